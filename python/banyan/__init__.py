@@ -1,0 +1,1 @@
+"""Banyan, an OpenAI-compatible LLM serving runtime."""

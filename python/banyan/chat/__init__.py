@@ -1,0 +1,1 @@
+"""Conversations in, events out: templates, tool-call formats and the parser."""

@@ -1,0 +1,68 @@
+"""What every chat API decodes to: messages of ordered, typed blocks."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+
+@dataclass(frozen=True)
+class Text:
+    text: str
+
+
+@dataclass(frozen=True)
+class Reasoning:
+    text: str
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    id: str
+    name: str
+    arguments: str  # JSON text
+
+
+@dataclass(frozen=True)
+class ToolResult:
+    call_id: str
+    text: str
+
+
+Block = Text | Reasoning | ToolCall | ToolResult
+
+
+@dataclass(frozen=True)
+class Message:
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    blocks: list[Block]
+    name: str | None = None
+
+
+@dataclass(frozen=True)
+class Tool:
+    name: str
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool = False
+
+
+@dataclass(frozen=True)
+class OutputFormat:
+    kind: Literal["json_object", "json_schema", "regex", "ebnf", "choice"]
+    spec: Any = None  # the schema, the pattern, the grammar or the list of choices
+    whitespace: str | None = None  # a regex for the whitespace in JSON
+    param: str = "response_format"  # the field to name in an error
+
+
+@dataclass(frozen=True)
+class Conversation:
+    messages: list[Message]
+    tools: list[Tool] = field(default_factory=list)
+    tool_choice: Literal["none", "auto", "required"] = "auto"
+    allowed_tools: list[str] | None = None  # a named choice is "required", with one name and no parallel calls
+    parallel_tool_calls: bool = True
+    output_format: OutputFormat | None = None
+    continue_final_message: bool = False
+    add_generation_prompt: bool = True
+    template_kwargs: dict[str, Any] = field(default_factory=dict)
+    separate_reasoning: bool = True
+    reasoning_budget: int | None = None

@@ -1,0 +1,111 @@
+"""The server's settings. Each field is the flag of the same name, so the CLI and its docs derive from here."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypeVar
+
+T = TypeVar("T")
+
+
+class StartupError(Exception):
+    """A fault that the operator can mend. Its message says how, and is shown without a traceback."""
+
+
+def flag(default: T, help: str, *aliases: str) -> T:
+    return field(default=default, metadata={"help": help, "aliases": aliases})
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    """The model and its tokenizer."""
+
+    model_path: str = flag("", "A checkpoint folder, or a Hugging Face hub id.", "--model")
+    tokenizer_path: str | None = flag(None, "Where the tokenizer is, if not with the model.", "--tokenizer")
+    revision: str | None = flag(None, "The hub branch, tag or commit.")
+    download_dir: str | None = flag(None, "The hub cache folder.")
+    load_format: Literal["auto", "safetensors", "dummy"] = flag("auto", "dummy fills the weights at random.")
+    dtype: Literal["auto", "bfloat16", "float16", "half", "float32", "float"] = flag(
+        "auto", "The type of weights and KV. auto is the checkpoint's on a GPU, and float32 on a CPU."
+    )
+    context_length: int | None = flag(
+        None, "The most tokens in a prompt and its output. Default: the model's.", "--max-model-len"
+    )
+    json_model_override_args: dict[str, Any] | None = flag(
+        None, "A JSON object laid over config.json.", "--hf-overrides"
+    )
+
+
+@dataclass(frozen=True)
+class SchedulerConfig:
+    """Batching and the prefix cache."""
+
+    chunked_prefill_size: int = flag(
+        8192, "The most tokens in one step. -1 never splits a prompt.", "--max-num-batched-tokens"
+    )
+    max_running_requests: int | None = flag(
+        None, "The most requests in a batch. Default: 512 on a GPU, 64 on a CPU.", "--max-num-seqs"
+    )
+    schedule_policy: Literal["fcfs", "lpm"] = flag("fcfs", "Admit in order of arrival, or longest cached prefix first.")
+    enable_priority_scheduling: bool = flag(False, "Honour each request's priority: higher values run first.")
+    schedule_low_priority_values_first: bool = flag(False, "Lower priority values run first.")
+    disable_radix_cache: bool = flag(False, "Never reuse a prefix.", "--no-enable-prefix-caching")
+    disable_overlap_schedule: bool = flag(
+        False, "Finish each step before planning the next, for debugging.", "--no-async-scheduling"
+    )
+    watchdog_timeout: float = flag(300.0, "Seconds that one step may take before the server exits.")
+    decode_log_interval: int = flag(1000, "Steps between statistics lines.")
+
+
+@dataclass(frozen=True)
+class RunnerConfig:
+    """The device, its memory and its kernels."""
+
+    device: Literal["auto", "cuda", "cpu"] = flag("auto", "auto takes a GPU if there is one.")
+    mem_fraction_static: float | None = flag(
+        None,
+        "The share of device memory for weights and KV. Default: all that a step's activations leave.",
+        "--gpu-memory-utilization",
+    )
+    max_total_tokens: int | None = flag(None, "The KV pool's size in tokens. Default: from free memory.")
+    page_size: int | None = flag(None, "Tokens in a KV page, a power of two. Default: by device.", "--block-size")
+    attention_backend: Literal["triton", "flashinfer"] = flag("triton", "flashinfer needs the extra of that name.")
+    sampling_backend: Literal["triton", "flashinfer"] = flag("triton", "flashinfer needs the extra of that name.")
+    disable_cuda_graph: bool = flag(False, "Run every step eagerly.", "--enforce-eager", "--disable-decode-cuda-graph")
+    disable_prefill_cuda_graph: bool = flag(False, "Run steps that hold prompt tokens eagerly.")
+    cuda_graph_max_bs: int | None = flag(
+        None, "The most tokens in a captured step. Default: 2048.", "--cuda-graph-max-bs-decode"
+    )
+
+
+@dataclass(frozen=True)
+class ChatConfig:
+    """Prompts and replies."""
+
+    chat_template: str | None = flag(None, "A Jinja file, or one of chatml, llama-2, llama-3 and mistral.")
+    tool_call_parser: str = flag("auto", "The model's tool-call format. auto reads it from the chat template.")
+    reasoning_parser: str = flag("auto", "The model's reasoning format. auto reads it from the chat template.")
+    constrained_json_whitespace_pattern: str | None = flag(None, "A regex for the whitespace in constrained JSON.")
+    sampling_defaults: Literal["model", "openai"] = flag(
+        "model", "Where unset sampling fields come from: the checkpoint's generation config, or OpenAI's defaults."
+    )
+    random_seed: int | None = flag(None, "Seeds the seeds of requests that bring none.", "--seed")
+    stream_interval: int = flag(1, "Tokens in each streamed chunk.")
+
+
+@dataclass(frozen=True)
+class HttpConfig:
+    """The HTTP server."""
+
+    host: str = flag("127.0.0.1", "The address to listen on.")
+    port: int = flag(30000, "The port to listen on.")
+    served_model_name: str | None = flag(None, "The model's public id. Default: the model path.")
+    enable_cache_report: bool = flag(False, "Report cached tokens in usage.", "--enable-prompt-tokens-details")
+    log_level: Literal["debug", "info", "warning", "error"] = flag("info", "The least severe level that is logged.")
+
+
+@dataclass(frozen=True)
+class Config:
+    model: ModelConfig = field(default_factory=ModelConfig)
+    scheduler: SchedulerConfig = field(default_factory=SchedulerConfig)
+    runner: RunnerConfig = field(default_factory=RunnerConfig)
+    chat: ChatConfig = field(default_factory=ChatConfig)
+    http: HttpConfig = field(default_factory=HttpConfig)

@@ -1,0 +1,22 @@
+"""What a model sees of one step."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from torch import Tensor
+
+
+class Attend(Protocol):
+    def __call__(self, q: Tensor, keys: Tensor, values: Tensor, scale: float, window: int | None) -> Tensor:
+        """Causal attention of q [tokens, heads, head_dim] over one layer's pages. The result has q's shape."""
+
+
+@dataclass(frozen=True)
+class ForwardBatch:
+    """All rows' tokens end to end, then padding."""
+
+    input_ids: Tensor  # [tokens] int32
+    positions: Tensor  # [tokens] int32
+    kv_addresses: Tensor  # [tokens] int32: page * page_size + offset
+    kv: Tensor  # [layers, 2 (keys, values), pages, kv_heads, page_size, head_dim]
+    attend: Attend

@@ -1,0 +1,171 @@
+"""What the processes say to each other.
+
+TokenizerManager -> Scheduler:  Submit, Abort
+Scheduler -> Detokenizer:       TokenBatch, one a step
+Detokenizer -> TokenizerManager: OutputBatch, one a step
+Detokenizer -> Scheduler:       Stop
+
+Values are validated before they are sent, so receivers trust them. Every submitted request
+gets exactly one Output with a `finish`, and none after it.
+"""
+
+from typing import Literal
+
+from msgspec import Struct
+
+
+class RequestError(Exception):
+    """A request that cannot be served. The message names the limit, and `param` the field."""
+
+    def __init__(self, message: str, param: str | None = None, status: int = 400) -> None:
+        super().__init__(message)
+        self.message, self.param, self.status = message, param, status
+
+
+class Sampling(Struct, frozen=True, omit_defaults=True):
+    """How tokens are chosen, and when to stop choosing."""
+
+    max_tokens: int  # 0 only computes the prompt
+    min_tokens: int = 0  # stop tokens are barred until the output has this many
+    temperature: float = 1.0  # 0 is greedy
+    top_k: int = 0  # 0 is off
+    top_p: float = 1.0
+    min_p: float = 0.0
+    seed: int = 0  # in [0, 2**63), and different for each choice of a request
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: dict[int, float] = {}
+    stop_token_ids: tuple[int, ...] = ()  # holds the EOS ids, unless the request ignores them
+
+
+class Logprobs(Struct, frozen=True, omit_defaults=True):
+    """Which log-probabilities to report, beside that of each output token."""
+
+    top: int = 0
+    token_ids: tuple[int, ...] = ()
+    prompt_start: int | None = None  # prompt tokens from this index (at least 1) on are scored too
+
+
+class Decoding(Struct, frozen=True, omit_defaults=True):
+    """How tokens become text."""
+
+    stop: tuple[str, ...] = ()
+    keep_stop: bool = False
+    skip_special_tokens: bool = True
+    marker_ids: tuple[int, ...] = ()  # tokens that a parser looks for: never skipped, and their places reported
+    interval: int = 1  # tokens in each Output; 0 sends one Output, at the end
+
+
+class Constraint(Struct, frozen=True, omit_defaults=True):
+    """What the output may be. Reasoning, if the output starts inside it, is free of the grammar."""
+
+    grammar: str | None = None  # in llguidance's form
+    reasoning_end: tuple[int, ...] = ()  # the tokens that close the reasoning; empty if there is none
+    reasoning_budget: int | None = None  # after this many tokens, `reasoning_end` is forced
+
+
+class GenerateRequest(Struct, frozen=True, omit_defaults=True):
+    """One choice of one prompt. `n` choices are `n` requests."""
+
+    id: int  # minted by the server
+    token_ids: list[int]
+    sampling: Sampling
+    decoding: Decoding = Decoding()
+    logprobs: Logprobs | None = None
+    constraint: Constraint | None = None
+    priority: int = 0
+    background: bool = False  # yields to every request that is not
+    cache_salt: str = ""
+
+
+class TokenLogprob(Struct, frozen=True, array_like=True):
+    """Finite, and from the raw logits: before masks, penalties and temperature."""
+
+    token_id: int
+    logprob: float
+    top: list[tuple[int, float]]
+    chosen: list[tuple[int, float]]  # for Logprobs.token_ids
+
+
+class Finish(Struct, frozen=True):
+    reason: Literal["stop", "length", "abort", "error"]
+    matched: int | str | None = None  # the stop token or string
+    message: str | None = None  # for an error
+
+
+class Load(Struct, frozen=True):
+    running: int = 0
+    waiting: int = 0
+    used_tokens: int = 0  # KV that cannot be evicted
+    waiting_tokens: int = 0
+
+
+class Capacity(Struct, frozen=True):
+    """What the loaded model and its KV pool can hold. The scheduler reports it once it is warm."""
+
+    device: str
+    vocab_size: int
+    context_length: int
+    page_size: int
+    num_pages: int  # usable pages, numbered from 1: page 0 takes the writes of padding
+    max_running_requests: int  # slots, numbered from 0
+
+    @property
+    def max_request_tokens(self) -> int:
+        """A request whose prompt and max_tokens sum to no more than this always gets to finish."""
+        return min(self.context_length, self.num_pages * self.page_size)
+
+
+class Submit(Struct, frozen=True, tag=True):
+    requests: list[GenerateRequest]
+
+
+class Abort(Struct, frozen=True, tag=True):
+    ids: list[int]
+
+
+class Stop(Struct, frozen=True, tag=True):
+    """The detokenizer met a stop string and has ended these requests. It is no abort."""
+
+    ids: list[int]
+
+
+class Opening(Struct, frozen=True, array_like=True):
+    """What the detokenizer needs to know about a request, sent with its first Tokens."""
+
+    decoding: Decoding
+    prompt_tail: list[int]  # the prompt's last few tokens, which decide the first token's leading space
+    cached_tokens: int
+    prompt_logprobs: list[TokenLogprob] | None
+
+
+class Tokens(Struct, array_like=True, gc=False):
+    id: int
+    token_ids: list[int]  # ends with the stop token, if one was met
+    logprobs: list[TokenLogprob] | None = None
+    opening: Opening | None = None
+    finish: Finish | None = None
+
+
+class TokenBatch(Struct, frozen=True, tag=True):
+    rows: list[Tokens]
+    load: Load
+
+
+class Output(Struct, array_like=True, gc=False):
+    """The next part of a request's output. Tokens past a stop string are dropped, and never counted."""
+
+    id: int
+    text: str
+    token_ids: list[int]
+    cached_tokens: int = 0
+    markers: list[int] | None = None  # where in `text` each token of Decoding.marker_ids begins
+    logprobs: list[TokenLogprob] | None = None  # one for each of token_ids
+    prompt_logprobs: list[TokenLogprob] | None = None  # in the first Output only
+    finish: Finish | None = None
+
+
+class OutputBatch(Struct, frozen=True, tag=True):
+    rows: list[Output]
+    load: Load

@@ -1,0 +1,1 @@
+"""One decoder, its families and their checkpoints."""

@@ -1,0 +1,113 @@
+"""What the scheduler and the runner say to each other. Neither imports the other."""
+
+from dataclasses import dataclass, field
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from banyan.messages import Capacity, Logprobs, Sampling, TokenLogprob
+
+
+@dataclass(frozen=True, slots=True)
+class CacheGroup:
+    """Layers whose KV rows have one shape, and that share one page table."""
+
+    layers: int
+    kv_heads: int
+    head_dim: int
+
+
+@dataclass(frozen=True, slots=True)
+class Admission:
+    """Resets a slot for a request, new or back from retraction."""
+
+    slot: int
+    token_ids: list[int]  # the prompt, then any output so far
+    num_prompt: int
+    num_cached: int  # KV is there for these, and the slot's first row starts after them
+    sampling: Sampling
+    logprobs: Logprobs | None
+
+
+@dataclass(frozen=True, slots=True)
+class PageWrite:
+    """Sets a slot's page table from entry `index` on."""
+
+    slot: int
+    index: int
+    pages: list[int]
+    group: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Forced:
+    """Output tokens that a grammar dictates. They follow the slot's last sampled token, from `position` on."""
+
+    slot: int
+    position: int
+    token_ids: list[int]
+
+
+@dataclass(frozen=True, slots=True)
+class Scoring:
+    """Asks for prompt logprobs: the logits at the row's token `offset + i` score `targets[i]`."""
+
+    row: int
+    offset: int
+    targets: list[int]
+
+
+@dataclass(frozen=True, slots=True)
+class StepPlan:
+    """One step. The first five lists have an entry for each row, and a slot is in at most one row.
+
+    A row computes KV for its slot's next `counts` tokens, and if it `samples`, appends what follows
+    them. The device owns the newest tokens and the exact lengths. `starts` is the host's upper bound
+    on each row's first position, exact unless drafts are in flight.
+
+    Rows come in the radix tree's order, so the rows under any node are adjacent, and `shared` is how
+    many leading tokens a row holds in the same full, committed pages as the row before it.
+    """
+
+    step: int
+    slots: list[int]
+    starts: list[int]
+    counts: list[int]
+    samples: list[bool]
+    shared: list[int]
+    admitted: list[Admission] = field(default_factory=list)
+    page_writes: list[PageWrite] = field(default_factory=list)  # applied in order, after admissions
+    forced: list[Forced] = field(default_factory=list)
+    scorings: list[Scoring] = field(default_factory=list)
+
+
+@dataclass(frozen=True, slots=True)
+class TokenMasks:
+    """Row `rows[i]` may choose token t only if bit t % 32 of `bits[i, t // 32]` is set."""
+
+    rows: list[int]
+    bits: NDArray[np.int32]  # [len(rows), ceil(vocab_size / 32)]
+
+
+@dataclass(frozen=True, slots=True)
+class StepResult:
+    step: int
+    token_ids: list[list[int]]  # by row: the accepted run, which is empty for a row that does not sample
+    logprobs: dict[int, list[TokenLogprob]] = field(default_factory=dict)  # by row, for slots that ask
+    prompt_logprobs: dict[int, list[TokenLogprob]] = field(default_factory=dict)  # by row, for each Scoring
+
+
+class Runner(Protocol):
+    """The loop is forward(N + 1), collect() of N, sample() of N + 1, so masks are built while the device works."""
+
+    capacity: Capacity
+
+    def forward(self, plan: StepPlan) -> None:
+        """Launches the model on a plan that has at least one row, and returns without waiting."""
+
+    def sample(self, masks: TokenMasks | None) -> None:
+        """Launches sampling for the last forward, and returns without waiting."""
+
+    def collect(self) -> StepResult:
+        """Waits for the oldest sampled step. This is the only place where the host waits for the device."""

@@ -1,0 +1,1 @@
+"""Decides what each step computes. Imports no torch and no sockets."""

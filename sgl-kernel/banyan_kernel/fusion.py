@@ -1,0 +1,55 @@
+"""What may come before and after a matrix product. `linear` folds these in, or runs them as kernels of their own."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from torch import Tensor
+
+Activation = Literal["silu", "gelu_tanh"]
+
+
+@dataclass
+class Residual:
+    """The residual stream, `total + pending`. As an epilogue: add the product to it.
+
+    A product that cannot add in place waits in `pending`, and the next norm adds it on its way.
+    """
+
+    total: Tensor  # [tokens, hidden]
+    pending: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class Normed:
+    """A prologue: the RMS norm of the residual stream."""
+
+    stream: Residual
+    weight: Tensor
+    eps: float
+
+
+@dataclass(frozen=True)
+class Gate:
+    """An epilogue for a product laid out as [gate | up]: activation(gate) * up."""
+
+    activation: Activation = "silu"
+
+
+@dataclass(frozen=True)
+class Rope:
+    """An epilogue for a product laid out as [q | k | v]: norm and rotate q and k, store k and v, return q.
+
+    Element i of a head pairs with element i + head_dim / 2.
+    """
+
+    cos_sin: Tensor  # [positions, head_dim] float32: the cosines, then the sines
+    positions: Tensor  # [tokens] int32
+    kv_addresses: Tensor  # [tokens] int32: page * page_size + offset
+    keys: Tensor  # [pages, kv_heads, page_size, head_dim]
+    values: Tensor
+    q_norm: Tensor | None = None  # [head_dim]; given together with k_norm
+    k_norm: Tensor | None = None
+    eps: float = 0.0
+
+
+Epilogue = Residual | Gate | Rope | None
