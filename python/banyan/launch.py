@@ -1,0 +1,248 @@
+"""Starts the scheduler and the detokenizer, and makes the three processes live and die together.
+
+The parent holds `Processes`. A child is a module with a function `main(child: Child) -> None`:
+
+    def main(child: Child) -> None:
+        runner = load(child.config)              # a StartupError's message reaches the operator
+        detokenizer = child.outbox("detokenizer")
+        child.ready(runner.capacity)
+        while True:
+            for message in child.receive(0 if has_work() else None):
+                ...
+            detokenizer.send(step())
+
+That is all a child does. Its title, logging, signals, watchdog and exit are arranged here. Children
+are fresh interpreters, so they inherit no threads and never import the parent's `__main__`.
+"""
+
+import contextlib
+import faulthandler
+import gc
+import importlib
+import logging
+import mmap
+import os
+import select
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import psutil
+from setproctitle import setproctitle
+
+from banyan.config import Config, StartupError
+from banyan.ipc import Inbox, Outbox, Role
+from banyan.messages import Capacity
+
+CHILDREN: dict[Role, str] = {
+    "scheduler": "banyan.managers.scheduler_process",
+    "detokenizer": "banyan.managers.detokenizer",
+}
+UNHEALTHY_SECONDS = 30.0  # in one step
+STUCK_LOADING_SECONDS = 600.0  # without using the CPU at all
+_LONGEST_SOCKET_FOLDER = 60  # a socket's whole path may have about 100 bytes
+
+
+class _Orders(msgspec.Struct):
+    role: Role
+    module: str
+    folder: str
+    config: Config
+
+
+class _Report(msgspec.Struct):
+    capacity: Capacity | None = None
+    error: str | None = None
+
+
+def enter_role(role: str, config: Config) -> None:
+    """Names this process in `ps` and in the log."""
+    setproctitle(f"banyan::{role}")
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter(f"%(asctime)s %(levelname)s {role}: %(message)s", "%Y-%m-%d %H:%M:%S"))
+    logger = logging.getLogger("banyan")
+    logger.handlers, logger.propagate = [handler], False
+    logger.setLevel(config.http.log_level.upper())
+
+
+def _map_clock(folder: Path, role: Role) -> "memoryview[float]":
+    """One shared number: when the child's current step began, or 0 while it waits for work."""
+    with (folder / f"{role}.clock").open("a+b") as file:
+        file.truncate(8)
+        return memoryview(mmap.mmap(file.fileno(), 8)).cast("d")
+
+
+class Child:
+    """A child process's view of the server."""
+
+    def __init__(self, orders: _Orders, lifeline: socket.socket) -> None:
+        self.config = orders.config
+        self._folder, self._lifeline = Path(orders.folder), lifeline
+        self._inbox = Inbox(self._folder, orders.role)
+        self._clock = _map_clock(self._folder, orders.role)
+
+    def outbox(self, role: Role) -> Outbox:
+        return Outbox(self._folder, role)
+
+    def ready(self, capacity: Capacity | None = None) -> None:
+        """Says that this child is warm, and exempts what it has loaded from garbage collection."""
+        gc.freeze()
+        self._lifeline.sendall(msgspec.json.encode(_Report(capacity)) + b"\n")
+
+    def receive(self, timeout: float | None) -> list[Any]:
+        """All the messages that have arrived, after waiting up to `timeout` seconds for one (None: for ever).
+
+        Call it once a step, busy or not: the time between calls is what /health and the watchdog judge.
+        """
+        if timeout != 0:
+            self._clock[0] = 0.0
+            self._inbox.wait(timeout)
+        self._clock[0] = time.monotonic()
+        return self._inbox.drain()
+
+
+def _run_child() -> None:
+    # A terminal or a service manager signals the whole group, and the parent needs its children while it drains.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    faulthandler.enable()
+    faulthandler.register(signal.SIGUSR1)
+    lifeline = socket.socket(fileno=int(sys.argv[1]))
+    lifeline.set_inheritable(False)
+    orders = msgspec.json.decode(lifeline.makefile("rb").readline(), type=_Orders)
+    enter_role(orders.role, orders.config)
+
+    def exit_with_parent() -> None:
+        with contextlib.suppress(OSError):
+            lifeline.recv(1)
+        shutil.rmtree(orders.folder, ignore_errors=True)
+        os._exit(0)
+
+    threading.Thread(target=exit_with_parent, name="lifeline", daemon=True).start()
+    try:
+        child = Child(orders, lifeline)
+        importlib.import_module(orders.module).main(child)
+    except StartupError as error:
+        lifeline.sendall(msgspec.json.encode(_Report(error=str(error))) + b"\n")
+    except BaseException:
+        logging.getLogger(__name__).exception("The %s failed.", orders.role)
+    os._exit(1)  # a normal exit would wait for threads and for the device
+
+
+class _Handle:
+    """The parent's view of one child."""
+
+    def __init__(self, orders: _Orders) -> None:
+        self.role = orders.role
+        self._clock = _map_clock(Path(orders.folder), orders.role)
+        self._suspended_at: float | None = None
+        self.lifeline, theirs = socket.socketpair()
+        with theirs:
+            program = f"from {__name__} import _run_child; _run_child()"
+            self.popen = subprocess.Popen(
+                [sys.executable, "-P", "-c", program, str(theirs.fileno())],
+                stdin=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
+            )
+        self.process = psutil.Process(self.popen.pid)
+        self.lifeline.sendall(msgspec.json.encode(orders) + b"\n")
+
+    def read_report(self) -> _Report:
+        with contextlib.suppress(OSError), self.lifeline.makefile("rb") as lines:
+            if line := lines.readline():
+                return msgspec.json.decode(line, type=_Report)
+        self.popen.wait()
+        return _Report(error=self.death())
+
+    def death(self) -> str | None:
+        status = self.popen.poll()
+        if status is None:
+            return None
+        if status == -signal.SIGKILL:
+            return f"The {self.role} was killed, perhaps because the machine ran out of memory."
+        cause = signal.strsignal(-status) if status < 0 else f"status {status}"
+        return f"The {self.role} exited ({cause}). The server's log says why."
+
+    def is_suspended(self) -> bool:
+        with contextlib.suppress(psutil.Error):
+            return self.process.status() == psutil.STATUS_STOPPED
+        return False
+
+    def seconds_stalled(self) -> float:
+        now = time.monotonic()
+        self._suspended_at = (self._suspended_at or now) if self.is_suspended() else None
+        return now - (self._clock[0] or self._suspended_at or now)
+
+
+class Processes:
+    """The running children. They start loading at once, and exit when this process does, however it ends."""
+
+    def __init__(self, config: Config, children: dict[Role, str] = CHILDREN) -> None:
+        base = tempfile.gettempdir()
+        self.folder = Path(
+            tempfile.mkdtemp(prefix="banyan-", dir=base if len(base) < _LONGEST_SOCKET_FOLDER else "/tmp")
+        )
+        self._watchdog_timeout = config.scheduler.watchdog_timeout
+        self._children = [_Handle(_Orders(role, module, str(self.folder), config)) for role, module in children.items()]
+
+    def wait_ready(self) -> Capacity:
+        """Blocks until every child is warm. A download may take any time, so only a child that does nothing is late."""
+        loading = {child.lifeline: child for child in self._children}
+        capacity, cpu_times = None, None
+        while loading:
+            readable, _, _ = select.select(list(loading), [], [], STUCK_LOADING_SECONDS)
+            for lifeline in readable:
+                report = loading.pop(lifeline).read_report()
+                if report.error:
+                    raise StartupError(report.error)
+                capacity = report.capacity or capacity
+            if not readable:
+                before, cpu_times = cpu_times, [child.process.cpu_times() for child in loading.values()]
+                if before == cpu_times:
+                    raise StartupError(self._dump_stacks(next(iter(loading.values())), STUCK_LOADING_SECONDS))
+        assert capacity is not None
+        return capacity
+
+    def is_healthy(self) -> bool:
+        limit = min(UNHEALTHY_SECONDS, self._watchdog_timeout)
+        return not any(c.death() or c.is_suspended() or c.seconds_stalled() > limit for c in self._children)
+
+    def find_fault(self) -> str | None:
+        """Why the server cannot go on, if a child is dead or stuck. Call it a few times a second."""
+        for child in self._children:
+            if death := child.death():
+                return death
+            if child.seconds_stalled() > self._watchdog_timeout:
+                return (
+                    self._dump_stacks(child, self._watchdog_timeout)
+                    + " If steps take so long, raise --watchdog-timeout."
+                )
+        return None
+
+    def _dump_stacks(self, child: _Handle, seconds: float) -> str:
+        with contextlib.suppress(psutil.Error):
+            child.process.send_signal(signal.SIGUSR1)
+            child.process.resume()
+        time.sleep(0.5)
+        return f"The {child.role} made no progress for {seconds:g} s. Its stacks are in the server's log."
+
+    def stop(self) -> None:
+        """Ends the children, and whatever they started. They hold nothing that needs saving."""
+        for child in self._children:
+            with contextlib.suppress(psutil.Error):
+                for process in [child.process, *child.process.children(recursive=True)]:
+                    process.kill()
+        for child in self._children:
+            child.lifeline.close()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                child.popen.wait(5)
+        shutil.rmtree(self.folder, ignore_errors=True)
