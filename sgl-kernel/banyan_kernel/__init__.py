@@ -1,0 +1,17 @@
+"""Banyan's compute operations. The tensors' device picks the kernel: torch on a CPU, Triton or CUDA on a GPU."""
+
+from banyan_kernel.fusion import Activation, Epilogue, Gate, Normed, Residual, Rope
+from banyan_kernel.ops import attention, linear, prepare_tokens, sample
+
+__all__ = [
+    "Activation",
+    "Epilogue",
+    "Gate",
+    "Normed",
+    "Residual",
+    "Rope",
+    "attention",
+    "linear",
+    "prepare_tokens",
+    "sample",
+]

@@ -1,0 +1,77 @@
+"""The public operations, and the one place that chooses among their implementations."""
+
+import functools
+import importlib
+from collections.abc import Callable
+from types import ModuleType
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from banyan_kernel.cuda import fused_linear
+from banyan_kernel.fusion import Epilogue, Gate, Normed, Residual, Rope
+from banyan_kernel.slots import SampleRows, Setting, Slots
+from banyan_kernel.worklist import WorkList
+
+Truncate = Callable[[Tensor, Tensor, Tensor], None]
+
+
+@functools.cache
+def _kernels(on_gpu: bool) -> ModuleType:
+    # The two packages export the same names. Triton is imported late, since a CPU install has none.
+    return importlib.import_module("banyan_kernel.triton" if on_gpu else "banyan_kernel.reference")
+
+
+def linear(x: Tensor | Normed, weight: Tensor, bias: Tensor | None = None, epilogue: Epilogue = None) -> Tensor:
+    """epilogue(x @ weight.T + bias), for weight [out, in]. A Residual epilogue is updated in place.
+
+    A few rows take one kernel for everything. More take cuBLAS, with a kernel before it and one after.
+    """
+    kernels = _kernels(weight.is_cuda)
+    fused = fused_linear.supports(x.stream.total if isinstance(x, Normed) else x, weight, epilogue)
+    if isinstance(x, Normed) and not (fused and x.stream.pending is None):
+        stream, norm, eps = x.stream, x.weight, x.eps
+        x, stream.pending = kernels.rms_norm(stream.total, stream.pending, norm, eps), None
+    if isinstance(x, Normed) or fused:
+        if not (isinstance(epilogue, Rope) and epilogue.q_norm is not None):
+            return fused_linear.run(x, weight, bias, epilogue)
+        product = fused_linear.run(x, weight, bias, None)  # a head's norm needs more outputs than one block has
+    else:
+        product = F.linear(x, weight, bias)
+    match epilogue:
+        case Gate():
+            return kernels.gated_activation(product, epilogue.activation)
+        case Rope():
+            return kernels.rope_and_store(product, epilogue)
+        case Residual():
+            epilogue.pending = product if epilogue.pending is None else product + epilogue.pending
+    return product
+
+
+def attention(q: Tensor, keys: Tensor, values: Tensor, scale: float, window: int | None, work: WorkList) -> Tensor:
+    """Causal attention of q [tokens, heads, head_dim] over pages [pages, kv_heads, page_size, head_dim].
+
+    With a window, a token sees itself and the window - 1 before it. Tokens in no work item are left unwritten.
+    """
+    return _kernels(q.is_cuda).attention(q, keys, values, scale, window, work)
+
+
+def prepare_tokens(slots: Slots, token_slots: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The ids, positions and KV addresses of the tokens that lie `offsets` past their slots' lengths."""
+    return _kernels(offsets.is_cuda).prepare_tokens(slots, token_slots, offsets)
+
+
+def sample(logits: Tensor, slots: Slots, rows: SampleRows, truncate: Truncate | None = None) -> None:
+    """Draws each row's next token into `rows.chosen`, and advances its slot.
+
+    The order is mask and bias, penalties, temperature, top-k, top-p, min-p, draw. The draw is the argmax of
+    the logits plus Gumbel noise hashed from (seed, position, token), so it has no state. `truncate`, given
+    the adjusted logits, top-k and top-p, takes over those two steps.
+    """
+    kernels = _kernels(logits.is_cuda)
+    if truncate is not None:
+        logits = kernels.adjust_logits(logits, slots, rows)
+        settings = slots.settings.index_select(0, rows.slots)
+        top_p = settings[:, Setting.TOP_P].contiguous().view(logits.dtype)
+        truncate(logits, settings[:, Setting.TOP_K].contiguous(), top_p)
+    kernels.sample(logits, slots, rows, truncate is not None)

@@ -1,0 +1,47 @@
+"""Attention over a work list."""
+
+import torch
+from torch import Tensor
+
+from banyan_kernel.worklist import WorkList
+
+
+def attention(q: Tensor, keys: Tensor, values: Tensor, scale: float, window: int | None, work: WorkList) -> Tensor:
+    _, kv_heads, page_size, head_dim = keys.shape
+    heads, positions, part_starts = q.shape[1], work.positions.tolist(), work.part_starts.tolist()
+    grouped = (q.float() * scale).unflatten(1, (kv_heads, -1)).transpose(0, 1)  # [kv_heads, tokens, group, head_dim]
+    out = torch.zeros_like(q)
+    partials = q.new_zeros(part_starts[-1], heads, head_dim, dtype=torch.float32)
+    log_sums = q.new_full((part_starts[-1], heads), -torch.inf, dtype=torch.float32)
+
+    for first, tokens, slot, start, end, part in work.items[: int(work.bounds[2])].tolist():
+        tile = slice(first, first + tokens)
+        earliest, latest = min(positions[tile]), max(positions[tile])
+        start, end = max(start, earliest - window + 1 if window else 0), min(end, latest + 1)
+        if start >= end:
+            continue
+        pages = work.pages[slot, start // page_size : -(-end // page_size)]
+        within = slice(start % page_size, start % page_size + end - start)
+        k, v = (cache.transpose(0, 1).index_select(1, pages).flatten(1, 2)[:, within] for cache in (keys, values))
+        scores = grouped[:, tile].flatten(1, 2) @ k.float().mT
+        if end > earliest + 1 or (window and start <= latest - window):
+            age = work.positions[tile, None, None] - torch.arange(start, end, device=q.device)
+            hidden = (age < 0) | (age >= window) if window else age < 0
+            scores.unflatten(1, (tokens, -1)).masked_fill_(hidden, -torch.inf)
+        result = (scores.softmax(-1) @ v.float()).unflatten(1, (tokens, -1)).transpose(0, 1).flatten(1, 2)
+        if part < 0:
+            out[tile] = result
+        else:
+            log_sum = scores.logsumexp(-1).unflatten(1, (tokens, -1)).transpose(0, 1).flatten(1, 2)
+            rows = work.part_starts[tile] + part
+            partials[rows], log_sums[rows] = result.where(log_sum[..., None] > -torch.inf, 0), log_sum
+
+    if part_starts[-1]:
+        counts = work.part_starts.diff()
+        owners = torch.arange(len(counts), device=q.device).repeat_interleave(counts)
+        peaks = log_sums.new_full((len(q), heads), -torch.inf)
+        peaks.scatter_reduce_(0, owners[:, None].expand_as(log_sums), log_sums, "amax")
+        weights = (log_sums - peaks[owners]).exp()
+        weights /= torch.zeros_like(peaks).index_add_(0, owners, weights)[owners]
+        out += partials.new_zeros(q.shape).index_add_(0, owners, partials * weights[..., None]).to(q.dtype)
+    return out

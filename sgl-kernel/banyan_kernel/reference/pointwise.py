@@ -1,0 +1,42 @@
+"""Operations on one token at a time."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from banyan_kernel.fusion import Activation, Rope
+from banyan_kernel.slots import Setting, Slots
+
+
+def rms_norm(total: Tensor, pending: Tensor | None, weight: Tensor, eps: float) -> Tensor:
+    """Adds `pending` into `total`, and returns the sum's norm."""
+    if pending is not None:
+        total += pending
+    x = total.float()
+    return (x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps)).to(total.dtype) * weight
+
+
+def gated_activation(product: Tensor, activation: Activation) -> Tensor:
+    gate, up = product.float().chunk(2, -1)
+    return ((F.silu(gate) if activation == "silu" else F.gelu(gate, approximate="tanh")) * up).to(product.dtype)
+
+
+def rope_and_store(product: Tensor, rope: Rope) -> Tensor:
+    _, kv_heads, page_size, head_dim = rope.keys.shape
+    heads = product.unflatten(1, (-1, head_dim))
+    qk, v = heads[:, :-kv_heads], heads[:, -kv_heads:]
+    if rope.q_norm is not None and rope.k_norm is not None:
+        q = rms_norm(qk[:, :-kv_heads], None, rope.q_norm, rope.eps)
+        qk = torch.cat([q, rms_norm(qk[:, -kv_heads:], None, rope.k_norm, rope.eps)], 1)
+    cos, sin = rope.cos_sin[rope.positions, None].chunk(2, -1)
+    low, high = qk.float().chunk(2, -1)
+    qk = torch.cat([low * cos - high * sin, high * cos + low * sin], -1).to(product.dtype)
+    page, offset = rope.kv_addresses // page_size, rope.kv_addresses % page_size
+    rope.keys[page, :, offset], rope.values[page, :, offset] = qk[:, -kv_heads:], v
+    return qk[:, :-kv_heads].contiguous()
+
+
+def prepare_tokens(slots: Slots, token_slots: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    positions = slots.settings[token_slots, Setting.LENGTH] + offsets
+    pages = slots.pages[token_slots, positions // slots.page_size]
+    return slots.tokens[token_slots, positions], positions, pages * slots.page_size + positions % slots.page_size

@@ -1,0 +1,48 @@
+"""Block sizes and crossovers, by compute capability. benchmark/kernels.py measures the candidates."""
+
+import functools
+from importlib import resources
+
+import msgspec
+import torch
+
+
+class Tile(msgspec.Struct, frozen=True):
+    """One attention kernel. A block takes `rows` (token, head) pairs against `keys` keys at a time."""
+
+    rows: int
+    keys: int
+    warps: int
+    stages: int
+    blocks_per_sm: int  # how many the work is cut for
+    overhead: int  # what starting an item costs, in keys
+
+
+class Streaming(msgspec.Struct, frozen=True):
+    """The fused linear kernel."""
+
+    max_rows: int  # above this, cuBLAS is faster
+    warps: int
+    segment: int  # elements of a weight row that a warp takes at a time
+    ring_bytes: int
+
+
+class Tuning(msgspec.Struct, frozen=True):
+    wide: Tile
+    narrow: Tile
+    streaming: Streaming | None = None
+    dependent_launch: bool = False
+
+
+@functools.cache
+def tuning(device: torch.device) -> Tuning:
+    tables = msgspec.json.decode(resources.files("banyan_kernel").joinpath("tuning.json").read_bytes())
+    if device.type != "cuda":
+        return msgspec.convert(tables["cpu"], Tuning)
+    major, minor = torch.cuda.get_device_capability(device)
+    return msgspec.convert(tables.get(f"sm{major}{minor}", tables["gpu"]), Tuning)
+
+
+@functools.cache
+def multiprocessors(device: torch.device) -> int:
+    return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 1
