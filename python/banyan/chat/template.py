@@ -1,0 +1,146 @@
+"""Finds a checkpoint's chat templates, and renders them in a sandbox to the text that transformers gives."""
+
+import codecs
+import json
+from datetime import datetime
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, NoReturn
+
+import jinja2
+import jinja2.ext
+import jinja2.nodes
+import jinja2.parser
+import msgspec
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from banyan.checkpoint import read_json
+from banyan.config import StartupError
+from banyan.messages import RequestError
+
+BUILT_IN = Path(__file__).with_name("templates")
+_LARGEST_CACHED_JSON = 64 * 1024
+
+
+class Template:
+    """One compiled Jinja template."""
+
+    def __init__(self, source: str, special_tokens: dict[str, str]) -> None:
+        self.source, self._special_tokens = source, special_tokens
+        try:
+            self._compiled = _ENVIRONMENT.from_string(source)
+        except jinja2.TemplateSyntaxError as error:
+            raise StartupError(f"The chat template has an error on line {error.lineno}: {error.message}") from error
+
+    def render(self, messages: list[dict[str, Any]], **variables: Any) -> str:
+        defaults = {"tools": None, "documents": None, "add_generation_prompt": False, **self._special_tokens}
+        try:
+            return self._compiled.render(defaults | variables | {"messages": messages})
+        except Exception as error:  # a template is a program, and the request's values can make it raise anything
+            raise RequestError(f"The model's chat template refused this conversation: {error}", "messages") from error
+
+
+def load_templates(choice: str | None, folder: Path, settings: dict[str, Any]) -> dict[str, Template]:
+    """The templates by name: `default`, and `tool_use` if there is one. A base model has none."""
+    sources = _chosen_sources(choice) if choice else _checkpoint_sources(folder, settings)
+    if sources and "default" not in sources:
+        raise StartupError(f"None of the chat templates {sorted(sources)} is named 'default'. Pass --chat-template.")
+    tokens = _special_tokens(settings)
+    return {name: Template(sources[name], tokens) for name in ("default", "tool_use") if name in sources}
+
+
+def _chosen_sources(choice: str) -> dict[str, str]:
+    built_in = {path.stem: path for path in BUILT_IN.glob("*.jinja")}
+    path = built_in.get(choice, Path(choice).expanduser())
+    if path.suffix == ".json" and (sources := _named_sources(read_json(path))):
+        return sources
+    source = "" if path.suffix == ".json" else _read_source(path)
+    if "messages" not in source:
+        raise StartupError(
+            f"--chat-template {choice!r} is neither a file with a template that reads `messages`, "
+            f"nor one of {', '.join(sorted(built_in))}."
+        )
+    return {"default": source}
+
+
+def _checkpoint_sources(folder: Path, settings: dict[str, Any]) -> dict[str, str]:
+    files = {path.stem: path for path in folder.glob("additional_chat_templates/*.jinja")}
+    files["default"] = folder / "chat_template.jinja"
+    sources = {name: source for name, path in files.items() if (source := _read_source(path))}
+    return sources or _named_sources(settings) or _named_sources(read_json(folder / "chat_template.json"))
+
+
+def _named_sources(settings: dict[str, Any]) -> dict[str, str]:
+    match settings.get("chat_template"):
+        case None | "":
+            return {}
+        case str(source):
+            return {"default": source}
+        case dict(sources):
+            return sources
+        case list(entries) if all(isinstance(entry, dict) and {"name", "template"} <= set(entry) for entry in entries):
+            return {entry["name"]: entry["template"] for entry in entries}
+    raise StartupError("`chat_template` must be a string, or a list of objects with a `name` and a `template`.")
+
+
+def _read_source(path: Path) -> str:
+    """A template file's text, or "" if there is no such file. Jinja itself reads CRLF as LF."""
+    try:
+        content = path.read_bytes() if path.is_file() else b""
+        return content.decode("utf-16" if content[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise StartupError(f"The chat template {path} could not be read: {error}") from error
+
+
+def _special_tokens(settings: dict[str, Any]) -> dict[str, str]:
+    extra = settings.get("extra_special_tokens")
+    named = {name: token for name, token in settings.items() if name.endswith("_token")}
+    named |= extra if isinstance(extra, dict) else {}
+    spellings = {name: token.get("content") if isinstance(token, dict) else token for name, token in named.items()}
+    return {name: spelling for name, spelling in spellings.items() if isinstance(spelling, str)}
+
+
+def to_json(
+    value: Any, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, sort_keys: bool = False
+) -> str:
+    """The `tojson` filter. Every request brings the same tools, and packing one is far quicker than printing it."""
+    options = (ensure_ascii, indent, separators and tuple(separators), sort_keys)
+    if isinstance(value, dict | list):
+        try:
+            packed = msgspec.msgpack.encode(value)
+        except (TypeError, ValueError, OverflowError):
+            return _dump(value, *options)
+        if len(packed) <= _LARGEST_CACHED_JSON:
+            return _dump_packed(packed, options)
+    return _dump(value, *options)
+
+
+@lru_cache(maxsize=1024)
+def _dump_packed(packed: bytes, options: tuple[Any, ...]) -> str:
+    return _dump(msgspec.msgpack.decode(packed), *options)
+
+
+def _dump(value: Any, ensure_ascii: bool, indent: Any, separators: Any, sort_keys: bool) -> str:
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+class _GenerationTag(jinja2.ext.Extension):
+    """`{% generation %}` marks the text that training learns from. Serving renders its body and no more."""
+
+    tags = {"generation"}
+
+    def parse(self, parser: jinja2.parser.Parser) -> jinja2.nodes.Node:
+        line = next(parser.stream).lineno
+        return jinja2.nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
+
+
+_ENVIRONMENT = ImmutableSandboxedEnvironment(
+    trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, jinja2.ext.loopcontrols]
+)
+_ENVIRONMENT.filters["tojson"] = to_json
+_ENVIRONMENT.globals["raise_exception"] = _raise_exception
+_ENVIRONMENT.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
