@@ -1,0 +1,118 @@
+"""Builds a decoder from a checkpoint, and refuses one that does not fit it exactly."""
+
+import logging
+from collections.abc import Collection
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from banyan.checkpoint import read_model_config
+from banyan.config import ModelConfig, StartupError
+from banyan.layers.parameters import Parameters
+from banyan.models.decoder import EMBEDDING, HEAD, Decoder, DecoderSpec
+from banyan.models.families import find_family
+from banyan.models.weight_copy import copy_weights
+from banyan.models.weight_files import FLOAT_TYPES, Stored, find_tensors
+
+logger = logging.getLogger(__name__)
+
+DTYPES = {
+    "bfloat16": torch.bfloat16,
+    "float16": torch.float16,
+    "half": torch.float16,
+    "float32": torch.float32,
+    "float": torch.float32,
+}
+NAMES_SHOWN = 5
+
+
+def load_model(config: ModelConfig, device: torch.device) -> Decoder:
+    keys = read_model_config(config)
+    family = find_family(keys)
+    if quantization := keys.get("quantization_config"):
+        method = quantization.get("quant_method", quantization) if isinstance(quantization, dict) else quantization
+        raise StartupError(f"config.json has a quantization_config ({method}), and only unquantized weights load.")
+    spec = _limit_context(family.spec(keys), config.context_length)
+    dtype = _choose_dtype(config.dtype, keys, device)
+
+    if config.load_format == "dummy":
+        decoder, targets = _allocate(spec, dtype, device)
+        generator = torch.Generator(device).manual_seed(0)
+        for name, target in targets.items():
+            target.normal_(1.0 if name.endswith("norm.weight") else 0.0, 0.02, generator=generator)
+        return decoder
+
+    tensors = {ours: stored for name, stored in find_tensors(config).items() if (ours := family.rename(name))}
+    if spec.tied_head:
+        spec = replace(spec, tied_head=_merge_head(tensors))
+    decoder, targets = _allocate(spec, dtype, device)
+    _check_fit(tensors, targets)
+    copy_weights([(tensors[name], target) for name, target in targets.items()], device)
+    torch.cuda.empty_cache()  # returns what dtype conversion used, and does nothing on a CPU
+    return decoder
+
+
+def _limit_context(spec: DecoderSpec, requested: int | None) -> DecoderSpec:
+    if requested is None:
+        return spec
+    if not 0 < requested <= spec.context_length:
+        raise StartupError(
+            f"--context-length is {requested:,}, and the model takes from 1 to {spec.context_length:,} tokens. "
+            "For more, set a rope_scaling with --json-model-override-args."
+        )
+    return replace(spec, context_length=requested)
+
+
+def _choose_dtype(requested: str, keys: dict[str, Any], device: torch.device) -> torch.dtype:
+    if requested != "auto":
+        return DTYPES[requested]
+    if device.type == "cpu":
+        return torch.float32
+    return DTYPES.get(str(keys.get("dtype") or keys.get("torch_dtype")), torch.bfloat16)
+
+
+def _allocate(spec: DecoderSpec, dtype: torch.dtype, device: torch.device) -> tuple[Decoder, dict[str, Tensor]]:
+    parameters = Parameters(dtype, device, spec.context_length)
+    try:
+        return Decoder(spec, parameters), parameters.targets
+    except torch.OutOfMemoryError as error:
+        raise StartupError(
+            f"The weights do not fit in the free memory of {device} as {dtype}. "
+            "Free the device, or choose a smaller model or --dtype."
+        ) from error
+
+
+def _merge_head(tensors: dict[str, Stored]) -> bool:
+    """Leaves a tied checkpoint's one matrix under the embedding's name. False if it really holds two."""
+    head, embedding = f"{HEAD}.weight", f"{EMBEDDING}.weight"
+    if head in tensors and embedding in tensors and not tensors[head].equals(tensors[embedding]):
+        logger.warning("config.json ties %s to %s, but they differ. Both are loaded.", head, embedding)
+        return False
+    if head in tensors:
+        tensors[embedding] = tensors.pop(head)
+    return True
+
+
+def _check_fit(tensors: dict[str, Stored], targets: dict[str, Tensor]) -> None:
+    shared = [(name, tensors[name], target) for name, target in targets.items() if name in tensors]
+    faults: dict[str, Collection[str]] = {
+        "Missing": targets.keys() - tensors.keys(),
+        "Unused": tensors.keys() - targets.keys(),
+        "Misshapen": [
+            f"{name} is {list(stored.shape)} instead of {list(target.shape)}"
+            for name, stored, target in shared
+            if stored.shape != target.shape
+        ],
+        "Of an unsupported type": [
+            f"{name} is {stored.type_name}" for name, stored, _ in shared if stored.type_name not in FLOAT_TYPES
+        ],
+    }
+    if report := [f"{fault}: {_abridge(names)}." for fault, names in faults.items() if names]:
+        raise StartupError(" ".join(["The checkpoint's weights do not fit its config.json.", *report]))
+
+
+def _abridge(names: Collection[str]) -> str:
+    rest = len(names) - NAMES_SHOWN
+    return ", ".join(sorted(names)[:NAMES_SHOWN]) + (f" and {rest} more" if rest > 0 else "")

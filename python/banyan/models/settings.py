@@ -1,0 +1,75 @@
+"""The keys of config.json that shape a decoder, checked, in the spellings of transformers 4 and 5."""
+
+from typing import Annotated, Any, Literal, TypeVar
+
+import msgspec
+
+from banyan.config import StartupError
+from banyan.layers.rope import ROPE_TYPES, RopeSpec
+from banyan_kernel.fusion import Activation
+
+T = TypeVar("T")
+Count = Annotated[int, msgspec.Meta(gt=0)]
+LayerType = Literal["full_attention", "sliding_attention"]
+ACTIVATIONS: dict[str, Activation] = {"silu": "silu", "swish": "silu", "gelu_pytorch_tanh": "gelu_tanh"}
+
+
+class Settings(msgspec.Struct, frozen=True):
+    vocab_size: Count
+    hidden_size: Count
+    intermediate_size: Count
+    num_hidden_layers: Count
+    num_attention_heads: Count
+    max_position_embeddings: Count
+    num_key_value_heads: Count | None = None
+    head_dim: Count | None = None
+    hidden_act: str = "silu"
+    rms_norm_eps: float = 1e-6
+    tie_word_embeddings: bool = False
+    attention_bias: bool = False
+    mlp_bias: bool = False
+    layer_types: list[LayerType] | None = None
+    sliding_window: Count | None = None
+    use_sliding_window: bool = False
+    max_window_layers: int = 0
+    rope_parameters: dict[str, Any] | None = None  # transformers 5; the next three are transformers 4
+    rope_scaling: dict[str, Any] | None = None
+    rope_theta: float = 10_000.0
+    partial_rotary_factor: float | None = None
+
+    def __post_init__(self) -> None:
+        heads, kv_heads = self.num_attention_heads, self.num_key_value_heads
+        if kv_heads and heads % kv_heads:
+            raise ValueError(f"num_attention_heads ({heads}) must be a multiple of num_key_value_heads ({kv_heads})")
+        if self.layer_types and len(self.layer_types) < self.num_hidden_layers:
+            raise ValueError(f"there are {len(self.layer_types)} layer_types for {self.num_hidden_layers} layers")
+        if self.hidden_act not in ACTIVATIONS:
+            raise ValueError(f"hidden_act is {self.hidden_act!r}, which is none of {', '.join(ACTIVATIONS)}")
+
+
+def convert(keys: dict[str, Any], kind: type[T], what: str) -> T:
+    try:
+        return msgspec.convert(keys, kind, strict=False)
+    except msgspec.ValidationError as error:
+        raise StartupError(f"The {what} in config.json cannot be used: {error}.") from error
+
+
+def read_rope(settings: Settings, layer_type: LayerType, head_dim: int) -> RopeSpec:
+    keys: dict[str, Any] = {
+        "rope_type": "default",
+        "rope_theta": settings.rope_theta,
+        "partial_rotary_factor": settings.partial_rotary_factor,
+        "original_max_position_embeddings": settings.max_position_embeddings,
+    }
+    # rope_scaling comes last, since operators lay it over configs of either spelling to stretch the context.
+    for given in filter(None, (settings.rope_parameters, settings.rope_scaling)):
+        flat = given.get(layer_type) or given
+        spelled = {"rope_type": flat.get("type")} | flat
+        keys |= {key: value for key, value in spelled.items() if value is not None}
+    rope_type = str(keys["rope_type"])
+    if rope_type not in ROPE_TYPES:
+        raise StartupError(f"The rope type {rope_type!r} is not supported. These are: {', '.join(ROPE_TYPES)}.")
+    if keys["partial_rotary_factor"] not in (None, 1):
+        raise StartupError(f"partial_rotary_factor is {keys['partial_rotary_factor']}, and only 1 is supported.")
+    keys |= {"head_dim": head_dim, "max_position_embeddings": settings.max_position_embeddings}
+    return convert(keys, ROPE_TYPES[rope_type], f"{rope_type} rope settings")

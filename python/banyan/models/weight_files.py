@@ -1,0 +1,90 @@
+"""Finds a checkpoint's safetensors files, and where each tensor lies in them."""
+
+import glob
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+import numpy as np
+import torch
+
+from banyan.checkpoint import locate, read_json
+from banyan.config import ModelConfig, StartupError
+
+SINGLE_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
+LENGTH_BYTES = 8  # a file opens with its header's length
+MAX_HEADER_BYTES = 100_000_000  # the format's own limit
+FLOAT_TYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float64}
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A tensor in a file."""
+
+    path: Path
+    offset: int
+    size: int  # in bytes
+    type_name: str
+    shape: tuple[int, ...]
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return FLOAT_TYPES[self.type_name]
+
+    def equals(self, other: "Stored") -> bool:
+        if (self.type_name, self.shape) != (other.type_name, other.shape):
+            return False
+        mine, theirs = (np.memmap(each.path, np.uint8, "r", each.offset, each.size) for each in (self, other))
+        return np.array_equal(mine, theirs)
+
+
+class _Entry(msgspec.Struct):
+    dtype: str
+    shape: tuple[int, ...]
+    data_offsets: tuple[int, int]
+
+
+def find_tensors(config: ModelConfig) -> dict[str, Stored]:
+    """Every tensor of the checkpoint by name, after any download."""
+    index_path = locate(config.model_path, config) / INDEX_FILE
+    index = read_json(index_path).get("weight_map", {})
+    if not isinstance(index, dict) or not all(isinstance(file, str) for file in index.values()):
+        raise StartupError(f"The weight_map in {index_path} must map tensor names to file names.")
+    files = sorted(set(index.values())) or [SINGLE_FILE]
+    folder = locate(config.model_path, config, [glob.escape(file) for file in files])
+    tensors: dict[str, Stored] = {}
+    for file in files:
+        if not (folder / file).is_file():
+            hint = f"{INDEX_FILE} names it" if index else f"there is no {INDEX_FILE}. Weights must be safetensors"
+            raise StartupError(f"{folder / file} is missing, and {hint}.")
+        # Where two shards hold a tensor, the index says which is meant.
+        tensors |= {name: each for name, each in _read_header(folder / file).items() if index.get(name, file) == file}
+    return tensors
+
+
+def _read_header(path: Path) -> dict[str, Stored]:
+    with path.open("rb") as file:
+        length = int.from_bytes(file.read(LENGTH_BYTES), "little")
+        if length > MAX_HEADER_BYTES:
+            raise StartupError(f"{path} is not a safetensors file. If it is a Git LFS pointer, run git lfs pull.")
+        _require_size(path, LENGTH_BYTES + length)
+        try:
+            header = msgspec.json.decode(file.read(length), type=dict[str, object])
+            header.pop("__metadata__", None)
+            entries = msgspec.convert(header, dict[str, _Entry])
+        except msgspec.DecodeError as error:
+            raise StartupError(f"{path} has a damaged header: {error}.") from error
+    tensors = {}
+    for name, entry in entries.items():
+        start, end = entry.data_offsets
+        stored = tensors[name] = Stored(path, LENGTH_BYTES + length + start, end - start, entry.dtype, entry.shape)
+        if start < 0 or (entry.dtype in FLOAT_TYPES and stored.size != math.prod(entry.shape) * stored.dtype.itemsize):
+            raise StartupError(f"{path} has a damaged header: the bytes of {name} do not fit its shape.")
+    _require_size(path, max((stored.offset + stored.size for stored in tensors.values()), default=0))
+    return tensors
+
+
+def _require_size(path: Path, needed: int) -> None:
+    if (size := path.stat().st_size) < needed:
+        raise StartupError(f"{path} is truncated: it has {size:,} bytes and needs {needed:,}. Fetch it again.")

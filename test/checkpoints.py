@@ -1,0 +1,75 @@
+"""Tiny random checkpoints, written by transformers, so that our reader is never checked against our own writer."""
+
+import copy
+import json
+from pathlib import Path
+
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+SPECIAL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
+VOCAB_SIZE = 320
+BOS_ID, EOS_ID = VOCAB_SIZE - 3, VOCAB_SIZE - 1
+CHAT_TEMPLATE = (
+    "{% for m in messages %}<|im_start|>{{ m['role'] }}\n{{ m['content'] }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+TINY = {
+    "vocab_size": VOCAB_SIZE,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "max_position_embeddings": 512,
+    "bos_token_id": BOS_ID,
+    "eos_token_id": EOS_ID,
+}
+
+
+def write_checkpoint(folder, family="llama", *, seed=0, dtype=torch.float32, shard_size="1GB", **settings):
+    """Writes a model of transformers' type `family`, with `settings` laid over TINY, and returns the folder."""
+    config = transformers.AutoConfig.for_model(family, **copy.deepcopy(TINY | settings))
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    generator = torch.Generator().manual_seed(seed)
+    # transformers' own start (zero biases, unit norms, nearly flat attention) would hide most mistakes.
+    for name, parameter in model.named_parameters():
+        spread = 0.3 if parameter.ndim == 1 else 1.5 * parameter.shape[1] ** -0.5
+        parameter.data.normal_(1.0 if name.endswith("norm.weight") else 0.0, spread, generator=generator)
+    model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
+    write_tokenizer(folder)
+    return Path(folder)
+
+
+def write_tokenizer(folder):
+    """Byte-level BPE of VOCAB_SIZE tokens: the 256 bytes, a few merges, then SPECIAL_TOKENS."""
+    pairs = [(first, second) for first in "Ġetao" for second in "etaoinshrdlcu"][: BOS_ID - 256]
+    pieces = sorted(pre_tokenizers.ByteLevel.alphabet()) + ["".join(pair) for pair in pairs]
+    tokenizer = Tokenizer(models.BPE({piece: i for i, piece in enumerate(pieces)}, pairs))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(SPECIAL_TOKENS)
+    transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer,
+        bos_token=SPECIAL_TOKENS[0],
+        eos_token=SPECIAL_TOKENS[2],
+        chat_template=CHAT_TEMPLATE,
+    ).save_pretrained(folder)
+
+
+def load_reference(folder, dtype=torch.float32):
+    """transformers' own model for a checkpoint."""
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, attn_implementation="eager")
+
+
+def respell_as_transformers_4(folder):
+    path = Path(folder) / "config.json"
+    config = json.loads(path.read_text())
+    rope = config.pop("rope_parameters")
+    config.pop("layer_types", None)
+    config["torch_dtype"], config["rope_theta"] = config.pop("dtype"), rope.pop("rope_theta")
+    rope["type"] = rope.pop("rope_type")
+    config["rope_scaling"] = None if rope["type"] == "default" else rope
+    path.write_text(json.dumps(config))

@@ -1,0 +1,235 @@
+import json
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from banyan.config import ModelConfig, StartupError
+from banyan.layers.forward_batch import ForwardBatch
+from banyan.models import weight_copy
+from banyan.models.loader import load_model
+from checkpoints import VOCAB_SIZE, load_reference, respell_as_transformers_4, write_checkpoint
+
+PROMPT = torch.randint(VOCAB_SIZE, (40,), generator=torch.Generator().manual_seed(0))
+PAGE_SIZE = 4
+EMBEDDING, HEAD, NORM = "model.embed_tokens.weight", "lm_head.weight", "model.norm.weight"
+
+
+def load(folder, device="cpu", **settings):
+    return load_model(ModelConfig(model_path=str(folder), **settings), torch.device(device))
+
+
+def logits_of(model, chunks=(25, 14, 1)):
+    """Runs PROMPT in chunks, so that the later ones read back the stored keys and values."""
+    group, device, found = model.cache_group, model.embedding.device, []
+    shape = (group.layers, 2, len(PROMPT) // PAGE_SIZE, group.kv_heads, PAGE_SIZE, group.head_dim)
+    kv = torch.zeros(shape, dtype=model.dtype, device=device)
+    everywhere = torch.arange(len(PROMPT), dtype=torch.int32, device=device)
+    for ids, positions in zip(PROMPT.int().to(device).split(chunks), everywhere.split(chunks)):
+
+        def attend(q, keys, values, scale, window, behind=positions[:, None] - everywhere):
+            k, v = (
+                x.transpose(1, 2).flatten(0, 1).repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (keys, values)
+            )
+            scores = torch.einsum("qhd,khd->hqk", q, k) * scale
+            unseen = (behind < 0) | (behind >= (window or len(PROMPT)))
+            return torch.einsum("hqk,khd->qhd", scores.masked_fill(unseen, -torch.inf).softmax(-1), v).contiguous()
+
+        stream = model.forward(ForwardBatch(ids, positions, positions, kv, attend))
+        found.append(model.logits(stream.total if stream.pending is None else stream.total + stream.pending))
+    return torch.cat(found).cpu()
+
+
+def assert_matches_transformers(model, folder, tolerance=1e-4):
+    with torch.no_grad():
+        expected = load_reference(folder)(PROMPT[None]).logits[0]
+    torch.testing.assert_close(logits_of(model).float(), expected, atol=tolerance, rtol=0)
+
+
+def rope(rope_type, **keys):
+    return {"rope_parameters": {"rope_type": rope_type, "rope_theta": 500.0, **keys}}
+
+
+def edit_weights(folder, changes):
+    """Sets tensors by name. None removes one."""
+    tensors = load_file(folder / "model.safetensors") | changes
+    kept = {name: tensor.clone() for name, tensor in tensors.items() if tensor is not None}
+    save_file(kept, folder / "model.safetensors", metadata={"format": "pt"})
+
+
+@pytest.fixture(scope="module")
+def llama(tmp_path_factory):
+    return write_checkpoint(tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture
+def folder(llama, tmp_path):
+    """A checkpoint that the test may damage."""
+    return shutil.copytree(llama, tmp_path / "copy")
+
+
+STRETCH = {"factor": 4.0, "original_max_position_embeddings": 128}
+QWEN_WINDOW = {"use_sliding_window": True, "sliding_window": 7, "max_window_layers": 1}
+VARIANTS = {
+    "llama": ("llama", rope("default")),
+    "llama, groups of 1, biases": ("llama", {"num_key_value_heads": 4, "attention_bias": True, "mlp_bias": True}),
+    "llama, groups of 4, tied": ("llama", {"num_key_value_heads": 1, "tie_word_embeddings": True}),
+    "llama, gelu, large eps": ("llama", {"hidden_act": "gelu_pytorch_tanh", "rms_norm_eps": 0.01}),
+    "llama, a window that it ignores": ("llama", {"sliding_window": 7}),
+    "llama, sharded bf16": ("llama", {"shard_size": "40KB", "dtype": torch.bfloat16}),
+    "llama, linear rope": ("llama", rope("linear", factor=2.5)),
+    "llama, llama3 rope": ("llama", rope("llama3", low_freq_factor=1.0, high_freq_factor=4.0, **STRETCH)),
+    "mistral, window": ("mistral", {"sliding_window": 7}),
+    "mistral, groups of 3": ("mistral", {"sliding_window": None, "num_attention_heads": 6, "head_dim": 32}),
+    "qwen2, window off, fp16": ("qwen2", QWEN_WINDOW | {"use_sliding_window": False, "dtype": torch.float16}),
+    "qwen2, window in the last layer": ("qwen2", QWEN_WINDOW),
+    "qwen2, yarn": ("qwen2", rope("yarn", **STRETCH)),
+    "qwen2, yarn with a set magnitude": ("qwen2", rope("yarn", attention_factor=1.3, **STRETCH)),
+    "qwen3, tied, large eps": ("qwen3", {"tie_word_embeddings": True, "head_dim": 32, "rms_norm_eps": 0.01}),
+    "qwen3, biases, window": ("qwen3", QWEN_WINDOW | {"attention_bias": True}),
+    "qwen3, tuned yarn": (
+        "qwen3",
+        rope("yarn", beta_fast=8.0, beta_slow=2.0, truncate=False, mscale=1.0, mscale_all_dim=0.5, **STRETCH),
+    ),
+}
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_logits_match_transformers_in_both_config_spellings(variant, device, tmp_path):
+    family, settings = VARIANTS[variant]
+    write_checkpoint(tmp_path, family, **settings)
+    assert (tmp_path / "model.safetensors.index.json").exists() == ("shard_size" in settings)
+    model = load(tmp_path, device, dtype="float32")
+    assert_matches_transformers(model, tmp_path)
+    respell_as_transformers_4(tmp_path)
+    assert load(tmp_path).spec == model.spec
+
+
+def test_layer_types_choose_the_windowed_layers(tmp_path):
+    write_checkpoint(tmp_path, "qwen3", layer_types=["sliding_attention", "full_attention"], **QWEN_WINDOW)
+    assert_matches_transformers(load(tmp_path), tmp_path)
+
+
+def test_rope_scaling_override_keeps_the_checkpoints_theta(tmp_path):
+    plain = write_checkpoint(tmp_path / "plain", **rope("default"))
+    stretched = write_checkpoint(tmp_path / "stretched", **rope("yarn", factor=4.0))
+    model = load(plain, json_model_override_args={"rope_scaling": {"type": "yarn", "factor": 4}})
+    assert model.spec.context_length == 2048
+    assert_matches_transformers(model, stretched)
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "tolerance"), [("bfloat16", torch.bfloat16, 0.4), ("half", torch.half, 0.05)]
+)
+def test_narrow_dtypes_stay_close(llama, name, dtype, tolerance):
+    model = load(llama, dtype=name)
+    assert logits_of(model).dtype == dtype
+    assert_matches_transformers(model, llama, tolerance)
+
+
+def test_tensors_larger_than_a_buffer_load_inside_inference_mode(llama, monkeypatch):
+    monkeypatch.setattr(weight_copy, "BUFFER_BYTES", 1000)
+    with torch.inference_mode():
+        assert_matches_transformers(load(llama), llama)
+
+
+@pytest.mark.parametrize("names", [[EMBEDDING, HEAD], [HEAD]])
+def test_tied_matrix_is_held_once_under_whichever_names_it_was_saved(names, tmp_path):
+    write_checkpoint(tmp_path, tie_word_embeddings=True)
+    expected = logits_of(load(tmp_path))
+    edit_weights(
+        tmp_path, {EMBEDDING: None} | dict.fromkeys(names, load_file(tmp_path / "model.safetensors")[EMBEDDING])
+    )
+    model = load(tmp_path)
+    assert model.head.weight is model.embedding
+    assert torch.equal(logits_of(model), expected)
+
+
+def test_head_that_differs_is_kept_although_the_config_ties_it(llama):
+    assert_matches_transformers(load(llama, json_model_override_args={"tie_word_embeddings": True}), llama)
+
+
+def test_saved_rope_buffers_are_ignored(llama, folder):
+    edit_weights(folder, {"model.layers.0.self_attn.rotary_emb.inv_freq": torch.ones(8)})
+    assert_matches_transformers(load(folder), llama)
+
+
+def test_dummy_weights_need_only_the_config(llama, tmp_path):
+    shutil.copy(llama / "config.json", tmp_path)
+    first, second = (logits_of(load(tmp_path, load_format="dummy")) for _ in range(2))
+    assert first.std() > 0.01
+    assert torch.equal(first, second)
+
+
+def test_context_length_is_the_models_unless_lowered(llama):
+    assert load(llama).spec.context_length == 512
+    assert load(llama, context_length=100).spec.context_length == 100
+    with pytest.raises(StartupError, match="--context-length is 513.* 512 tokens"):
+        load(llama, context_length=513)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ({"architectures": ["MambaForCausalLM"]}, "MambaForCausalLM.*Supported: LlamaForCausalLM"),
+        ({"architectures": None}, "architectures None"),
+        ({"quantization_config": {"quant_method": "awq"}}, r"quantization_config \(awq\)"),
+        ({"rope_scaling": {"type": "longrope"}}, "rope type 'longrope'"),
+        ({"rope_scaling": {"rope_type": "linear"}}, "linear rope.*`factor`"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor is 0.5"),
+        ({"hidden_act": "relu2"}, "hidden_act is .relu2."),
+        ({"hidden_size": "wide"}, "hidden_size"),
+        ({"num_hidden_layers": 0}, "num_hidden_layers"),
+        ({"num_key_value_heads": 3}, r"multiple of num_key_value_heads \(3\)"),
+        ({"layer_types": ["full_attention"]}, "1 layer_types for 2 layers"),
+        ({"layer_types": ["linear_attention"] * 2}, "linear_attention"),
+        ({"num_hidden_layers": 3}, "Missing: model.layers.2.input_layernorm.weight, .* and 4 more"),
+    ],
+)
+def test_bad_config_is_refused_by_name(llama, overrides, message):
+    with pytest.raises(StartupError, match=message):
+        load(llama, json_model_override_args=overrides)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({HEAD: None}, f"Missing: {HEAD}"),
+        ({"model.layers.0.mlp.up_proj.bias": torch.ones(96)}, "Unused: model.layers.0.mlp.up_proj.bias"),
+        ({HEAD: torch.ones(64, 320)}, rf"{HEAD} is \[64, 320\] instead of \[320, 64\]"),
+        ({NORM: torch.ones(64, dtype=torch.int8)}, f"{NORM} is I8"),
+    ],
+)
+def test_bad_weight_is_refused_by_name(folder, changes, message):
+    edit_weights(folder, changes)
+    with pytest.raises(StartupError, match=message):
+        load(folder)
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda data: data[:-1], "is truncated"),
+        (lambda data: data[:100], "is truncated"),
+        (lambda data: b"", "is truncated"),
+        (lambda data: data[:8] + b"?" + data[9:], "has a damaged header"),
+        (lambda data: data.replace(b"[320,64]", b"[321,64]"), "has a damaged header"),
+        (lambda data: b"version 1\noid sha256:0\nsize 1\n", "is not a safetensors file"),
+    ],
+)
+def test_damaged_file_is_refused_by_name(folder, damage, message):
+    path = folder / "model.safetensors"
+    path.write_bytes(damage(path.read_bytes()))
+    with pytest.raises(StartupError, match=f"model.safetensors {message}"):
+        load(folder)
+
+
+def test_absent_file_is_refused_by_name(folder):
+    (folder / "model.safetensors").unlink()
+    with pytest.raises(StartupError, match="model.safetensors is missing"):
+        load(folder)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {HEAD: "part-2.safetensors"}}))
+    with pytest.raises(StartupError, match="part-2.safetensors is missing"):
+        load(folder)
