@@ -99,6 +99,8 @@ class HttpConfig:
     port: int = flag(30000, "The port to listen on.")
     served_model_name: str | None = flag(None, "The model's public id. Default: the model path.")
     enable_cache_report: bool = flag(False, "Report cached tokens in usage.", "--enable-prompt-tokens-details")
+    max_body_bytes: int = flag(32 << 20, "The largest request body.")
+    shutdown_timeout: float = flag(25.0, "Seconds that open requests get to finish after SIGTERM.")
     log_level: Literal["debug", "info", "warning", "error"] = flag("info", "The least severe level that is logged.")
 
 

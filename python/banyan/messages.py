@@ -55,6 +55,7 @@ class Decoding(Struct, frozen=True, omit_defaults=True):
     skip_special_tokens: bool = True
     marker_ids: tuple[int, ...] = ()  # tokens that a parser looks for: never skipped, and their places reported
     interval: int = 1  # tokens in each Output; 0 sends one Output, at the end
+    stop_after: int = 0  # a stop string that ends within this many tokens does not count
 
 
 class Constraint(Struct, frozen=True, omit_defaults=True):

@@ -1,4 +1,4 @@
-"""A checkpoint's tokenizer, with the ids that transformers' AutoTokenizer gives and without the cost of importing it."""
+"""A checkpoint's tokenizer: the ids of transformers' AutoTokenizer, without the cost of importing it."""
 
 from dataclasses import dataclass
 from pathlib import Path
