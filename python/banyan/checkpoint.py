@@ -1,30 +1,49 @@
 """Finds a checkpoint's files, on disk or on the hub, and reads its JSON."""
 
+import functools
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from banyan.config import ModelConfig, StartupError
 
-SMALL_FILES = ["*.json", "*.jinja", "*.model", "*.txt"]
+SMALL_FILES = ("*.json", "*.jinja", "*.model", "*.txt")
 
 
-def locate(source: str, config: ModelConfig, patterns: list[str] = SMALL_FILES) -> Path:
+def locate(source: str, config: ModelConfig, patterns: Sequence[str] = SMALL_FILES) -> Path:
     """The folder of `source`. A hub id has the files that match `patterns` downloaded first."""
+    if not source:
+        raise StartupError("There is no model to serve. Give --model-path a checkpoint folder or a hub id.")
     folder = Path(source).expanduser()
     if folder.is_dir():
         return folder
-    from huggingface_hub import snapshot_download
-
     revision = config.revision if source == config.model_path else None
     try:
-        return Path(
-            snapshot_download(
-                source, revision=revision, cache_dir=config.download_dir, allow_patterns=patterns, ignore_patterns="*/*"
-            )
-        )
+        return _download(source, revision, config.download_dir, tuple(patterns))
     except (OSError, ValueError) as error:
         raise StartupError(f"{source!r} is not a folder, and could not be fetched from the hub: {error}") from error
+
+
+@functools.cache  # the hub is asked even when every file is here
+def _download(repo: str, revision: str | None, cache: str | None, patterns: tuple[str, ...]) -> Path:
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.utils.tqdm import tqdm
+
+    class Hidden(tqdm):
+        def __init__(self, *args: Any, **kwargs: Any) -> None:
+            super().__init__(*args, **kwargs | {"disable": True})
+
+    small = patterns == SMALL_FILES  # every process asks for these, and they come in a moment
+    folder = snapshot_download(
+        repo,
+        revision=revision,
+        cache_dir=cache,
+        allow_patterns=list(patterns),
+        ignore_patterns="*/*" if small else None,
+        tqdm_class=Hidden if small else None,
+    )
+    return Path(folder)
 
 
 def read_json(path: Path) -> dict[str, Any]:
