@@ -1,0 +1,22 @@
+"""Token sequences as bytes, so that comparing and hashing long prefixes runs at the speed of memory."""
+
+import struct
+from collections.abc import Sequence
+
+TOKEN_BYTES = 4
+
+
+def encode(token_ids: list[int]) -> bytes:
+    return struct.pack(f"{len(token_ids)}i", *token_ids)
+
+
+def common_length(a: Sequence[int], b: Sequence[int]) -> int:
+    """The length of the common prefix. Comparing halves keeps the linear part of the work out of Python."""
+    low, high = 0, min(len(a), len(b))
+    while low < high:
+        middle = (low + high + 1) // 2
+        if a[low:middle] == b[low:middle]:
+            low = middle
+        else:
+            high = middle - 1
+    return low

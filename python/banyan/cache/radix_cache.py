@@ -1,0 +1,121 @@
+"""The prefix cache: a radix tree of full, committed KV pages."""
+
+from collections import OrderedDict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from banyan.cache.keys import TOKEN_BYTES, common_length
+from banyan.cache.page_pool import PagePool
+
+
+@dataclass(eq=False, slots=True, repr=False)
+class Node:
+    """A run of pages. A split adds a node above it, so a locked node always ends at the same token."""
+
+    parent: "Node | None"
+    edge: tuple[str, bytes]  # its name among its siblings: the salt, and its first page's tokens
+    key: bytearray
+    pages: list[int]
+    children: "dict[tuple[str, bytes], Node]" = field(default_factory=dict)
+    locks: int = 0  # requests whose prefix ends here, plus children that are locked
+
+
+class RadixCache:
+    """Every `key` is a whole number of pages, in the form of `keys.encode`."""
+
+    def __init__(self, pool: PagePool, page_size: int) -> None:
+        self.pool = pool
+        self.page_bytes = page_size * TOKEN_BYTES
+        self.root = Node(None, ("", b""), bytearray(), [], locks=1)
+        # Least recently used first. A node is unlocked after all below it, so the first is always a leaf.
+        self.unlocked: OrderedDict[Node, None] = OrderedDict()
+        self.evictable = 0
+
+    @property
+    def available(self) -> int:
+        return len(self.pool.free) + self.evictable
+
+    def allocate(self, count: int) -> list[int]:
+        """Takes up to `available` pages, and evicts no more than it must."""
+        while (missing := count - len(self.pool.free)) > 0:
+            self._trim(next(iter(self.unlocked)), missing)
+        return self.pool.take(count)
+
+    def match(self, salt: str, key: bytes) -> int:
+        """How many leading pages of `key` are cached. It is no use of them, so their age stays."""
+        return sum(matched for _, matched in self._follow(self.root, salt, key))
+
+    def lock_prefix(self, salt: str, key: bytes) -> tuple[Node, list[int]]:
+        """The cached leading pages of `key`. They stay until their node is unlocked."""
+        node, pages = self._descend(self.root, salt, key)
+        self._lock(node)
+        return node, pages
+
+    def extend(self, start: Node, salt: str, key: bytes, pages: list[int]) -> tuple[Node, list[int]]:
+        """Adds the pages that follow a locked node, and moves the lock to their end.
+
+        Returns that end, and the pages that the tree already had for the start of `key`. The
+        caller's copies of those remain the caller's; the rest of `pages` now belong to the tree.
+        """
+        node, existing = self._descend(start, salt, key)
+        if len(existing) < len(pages):
+            rest = key[len(existing) * self.page_bytes :]
+            leaf = Node(node, (salt, rest[: self.page_bytes]), bytearray(rest), pages[len(existing) :])
+            node.children[leaf.edge] = leaf
+            node = leaf
+            self.evictable += len(leaf.pages)
+        self._lock(node)
+        self.unlock(start)
+        return node, existing
+
+    def unlock(self, node: Node) -> None:
+        node.locks -= 1
+        while node.locks == 0 and node.parent is not None:
+            self.unlocked[node] = None
+            self.evictable += len(node.pages)
+            node = node.parent
+            node.locks -= 1
+
+    def _lock(self, node: Node) -> None:
+        node.locks += 1
+        while node.locks == 1 and node.parent is not None:
+            self.unlocked.pop(node, None)
+            self.evictable -= len(node.pages)
+            node = node.parent
+            node.locks += 1
+
+    def _follow(self, node: Node, salt: str, key: bytes) -> Iterator[tuple[Node, int]]:
+        """Each node along `key`, with how many of its pages match. Only the last can match in part."""
+        offset = 0
+        while child := node.children.get((salt, key[offset : offset + self.page_bytes])):
+            end = offset + len(child.key)
+            if not key.startswith(child.key, offset):
+                yield child, common_length(child.key, key[offset:end]) // self.page_bytes
+                return
+            yield child, len(child.pages)
+            node, offset = child, end
+
+    def _descend(self, node: Node, salt: str, key: bytes) -> tuple[Node, list[int]]:
+        """The node where the match ends, which the caller must lock, and the pages on the way to it."""
+        pages: list[int] = []
+        for child, matched in self._follow(node, salt, key):
+            node = child if matched == len(child.pages) else self._split(node, child, matched)
+            pages += node.pages
+        return node, pages
+
+    def _split(self, parent: Node, lower: Node, num_pages: int) -> Node:
+        cut = num_pages * self.page_bytes
+        upper = Node(parent, lower.edge, lower.key[:cut], lower.pages[:num_pages], locks=min(lower.locks, 1))
+        del lower.key[:cut], lower.pages[:num_pages]
+        lower.parent, lower.edge = upper, (upper.edge[0], bytes(lower.key[: self.page_bytes]))
+        parent.children[upper.edge] = upper
+        upper.children[lower.edge] = lower
+        return upper
+
+    def _trim(self, leaf: Node, count: int) -> None:
+        keep = max(len(leaf.pages) - count, 0)
+        self.pool.give(leaf.pages[keep:])
+        self.evictable -= len(leaf.pages) - keep
+        del leaf.key[keep * self.page_bytes :], leaf.pages[keep:]
+        if keep == 0 and leaf.parent is not None:
+            del leaf.parent.children[leaf.edge], self.unlocked[leaf]

@@ -1,0 +1,118 @@
+"""Where one request stands in its constraint: first the reasoning, if any, then the grammar."""
+
+from collections import deque
+
+import numpy as np
+from llguidance import LLMatcher
+from numpy.typing import NDArray
+
+from banyan.messages import Constraint, Finish
+
+Mask = NDArray[np.uint32]  # token t is allowed if bit t % 32 of word t // 32 is set
+COMPLETE = Finish("stop")
+
+
+class Guide:
+    """`matcher` is None where only the reasoning has a limit. `eos_ids` are those that it uses to offer the end."""
+
+    def __init__(
+        self, constraint: Constraint, stop_ids: frozenset[int], matcher: LLMatcher | None, eos_ids: list[int]
+    ) -> None:
+        self._matcher = matcher
+        self._stop_ids = stop_ids
+        self._eos_ids = eos_ids
+        self._closer = list(constraint.reasoning_end)  # empty once the reasoning is over
+        self._recent: deque[int] = deque(maxlen=len(self._closer))
+        self._budget = constraint.reasoning_budget
+
+    @property
+    def matcher(self) -> LLMatcher | None:
+        """The grammar, once it binds."""
+        return None if self._closer else self._matcher
+
+    @property
+    def restricts(self) -> bool:
+        """Whether the next token needs a mask."""
+        return self._matcher is not None or self._must_close()
+
+    def advance(self, token: int) -> Finish | None:
+        """Takes an output token. Returns the request's end, if the grammar allows nothing more."""
+        if self._closer:
+            self._recent.append(token)
+            if self._budget is not None:
+                self._budget -= 1
+            if list(self._recent) == self._closer:
+                self._closer = []
+        elif self._matcher is not None:
+            self._matcher.consume_token(token)
+            if self._matcher.is_stopped():
+                return failure(self._matcher.get_error()) if self._matcher.is_error() else COMPLETE
+        return None
+
+    def complete_mask(self, mask: Mask) -> Finish | list[int]:
+        """Finishes the next token's mask, which holds `matcher`'s own if there is one.
+
+        Returns the request's end, or else the tokens that must come next, which are usually none.
+        """
+        matcher = self.matcher
+        if matcher is None:
+            if self._must_close():
+                return self._force(mask, self._rest_of_closer())
+            mask[:] = 0xFFFFFFFF
+            for token in self._stop_ids:  # to stop inside the reasoning would escape the grammar
+                _bar(mask, token)
+            return []
+        if matcher.is_error():
+            return failure(matcher.get_error())
+        if matcher.is_accepting():
+            for token in self._eos_ids:
+                _bar(mask, token)
+            if not mask.any():
+                return COMPLETE
+            for token in self._stop_ids:
+                _allow(mask, token)
+            return []
+        if forced := matcher.compute_ff_tokens():
+            return self._force(mask, forced)
+        self._bar_early_stops(mask, matcher)
+        return []
+
+    def _must_close(self) -> bool:
+        return bool(self._closer) and self._budget is not None and self._budget <= 0
+
+    def _rest_of_closer(self) -> list[int]:
+        """The model may have begun to close its reasoning just as the budget ran out."""
+        recent = list(self._recent)
+        begun = next(n for n in range(len(recent), -1, -1) if recent[len(recent) - n :] == self._closer[:n])
+        return self._closer[begun:]
+
+    def _force(self, mask: Mask, forced: list[int]) -> list[int]:
+        mask[:] = 0
+        _allow(mask, forced[0])
+        # The sampler bars stop tokens until min_tokens, so only its answer can confirm one.
+        return [] if forced[0] in self._stop_ids else forced
+
+    def _bar_early_stops(self, mask: Mask, matcher: LLMatcher) -> None:
+        """A stop token that is also text stays if it completes the grammar, or if there is no other way on."""
+        early = []
+        for token in self._stop_ids:
+            if int(mask[token >> 5]) >> (token & 31) & 1:
+                after = matcher.deep_copy()
+                if not (after.consume_token(token) and after.is_accepting()):
+                    early.append(token)
+                    _bar(mask, token)
+        if early and not mask.any():
+            for token in early:
+                _allow(mask, token)
+
+
+def failure(reason: str) -> Finish:
+    return Finish("error", message=f"The output constraint cannot be enforced: {reason.strip()}")
+
+
+def _allow(mask: Mask, token: int) -> None:
+    mask[token >> 5] |= 1 << (token & 31)
+
+
+def _bar(mask: Mask, token: int) -> None:
+    mask[token >> 5] &= 0xFFFFFFFF ^ (1 << (token & 31))

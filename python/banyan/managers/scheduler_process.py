@@ -1,0 +1,95 @@
+"""The scheduler process: the one loop, between the sockets, the scheduler and the runner."""
+
+import threading
+import time
+from collections.abc import Callable
+
+from llguidance import LLTokenizer
+
+from banyan.grammar.masks import Grammars
+from banyan.launch import Child
+from banyan.messages import Abort, Capacity, Load, Stop, Submit, TokenBatch
+from banyan.plan import Runner
+from banyan.scheduler.scheduler import Scheduler
+from banyan.scheduler.statistics import StatisticsLog
+
+
+class Loop:
+    """`depth` is how many steps stay in flight between turns: 1 overlaps the host with the device, and 0 does not."""
+
+    def __init__(self, scheduler: Scheduler, runner: Runner, depth: int, send: Callable[[TokenBatch], None]) -> None:
+        self.load = Load()  # as last sent
+        self._scheduler = scheduler
+        self._runner = runner
+        self._depth = depth
+        self._send = send
+
+    def turn(self, messages: list[Submit | Abort | Stop]) -> bool:
+        """Launches one step and commits one. Returns False once nothing can happen until the next message."""
+        scheduler, runner = self._scheduler, self._runner
+        for message in messages:
+            self._apply(message)
+        plan = scheduler.plan()
+        if plan is None:
+            return self._commit(keep=0)
+        runner.forward(plan)
+        # Masks depend on the last step's tokens. Both are dealt with while the device runs this forward.
+        self._commit(keep=1)
+        runner.sample(scheduler.masks())
+        if self._depth == 0:
+            self._commit(keep=0)
+        return True
+
+    def _apply(self, message: Submit | Abort | Stop) -> None:
+        if isinstance(message, Submit):
+            for request in message.requests:
+                self._scheduler.add(request)
+        else:
+            end = self._scheduler.abort if isinstance(message, Abort) else self._scheduler.stop
+            for request_id in message.ids:
+                end(request_id)
+
+    def _commit(self, keep: int) -> bool:
+        """Commits a step if more than `keep` are in flight, and sends whatever is new."""
+        due = self._scheduler.steps_in_flight > keep
+        if due:
+            self._scheduler.commit(self._runner.collect())
+        batch = self._scheduler.take_output()
+        if batch.rows or batch.load != self.load:
+            self.load = batch.load
+            self._send(batch)
+        return due
+
+
+def main(child: Child) -> None:
+    from banyan.runner.model_runner import ModelRunner  # torch: the loop itself runs without it
+
+    runner = ModelRunner(child.config)
+    config, capacity = child.config.scheduler, runner.capacity
+    scheduler = Scheduler(config, capacity, _grammars(child, capacity))
+    loop = Loop(scheduler, runner, 0 if config.disable_overlap_schedule else 1, child.outbox("detokenizer").send)
+    statistics = StatisticsLog(scheduler.totals, capacity, config.decode_log_interval)
+    child.ready(capacity)
+    while True:
+        idle_since = time.monotonic()
+        messages = child.receive(None)
+        statistics.skip(time.monotonic() - idle_since)
+        while loop.turn(messages):
+            statistics.update(loop.load)
+            messages = child.receive(0)
+
+
+def _grammars(child: Child, capacity: Capacity) -> Grammars:
+    own_inbox, lock = child.outbox("scheduler"), threading.Lock()
+
+    def wake() -> None:
+        with lock:
+            own_inbox.send(Submit([]))
+
+    def vocabulary() -> LLTokenizer:
+        from banyan.grammar.compiler import load_vocabulary  # start-up does not pay for the tokenizer's imports
+        from banyan.tokenizer import Tokenizer
+
+        return load_vocabulary(Tokenizer.load(child.config.model), capacity.vocab_size)
+
+    return Grammars(vocabulary, capacity.vocab_size, wake)

@@ -1,0 +1,94 @@
+"""Who holds which slots and pages."""
+
+from collections.abc import Iterable
+
+from banyan.cache.audit import AuditError, audit
+from banyan.cache.page_pool import PagePool
+from banyan.cache.radix_cache import RadixCache
+from banyan.scheduler.request import Request, Seat
+
+# Admission leaves this many tokens free for each seat, so that a newcomer is seldom retracted at once.
+HEADROOM = 32
+
+
+class Memory:
+    def __init__(self, num_slots: int, num_pages: int, page_size: int, caching: bool) -> None:
+        self.page_size = page_size
+        self.cache = RadixCache(PagePool(num_pages), page_size)
+        self.free_slots = list(reversed(range(num_slots)))
+        self.version = 0  # changes whenever a request that did not fit might now
+        self._num_slots = num_slots
+        self._caching = caching
+
+    @property
+    def used_tokens(self) -> int:
+        return (self.cache.pool.num_pages - self.cache.available) * self.page_size
+
+    def reusable(self, request: Request) -> bytes:
+        """The key of the request's leading pages that could come from the cache."""
+        num_pages = request.max_cached() // self.page_size if self._caching else 0
+        return request.key(0, num_pages * self.page_size)
+
+    def cached_tokens(self, request: Request) -> int:
+        return self.cache.match(request.source.cache_salt, self.reusable(request)) * self.page_size
+
+    def seat(self, request: Request) -> Seat | None:
+        """Gives a request a free slot and pages for all the tokens it has, unless pages are short."""
+        node, pages = self.cache.lock_prefix(request.source.cache_salt, self.reusable(request))
+        in_tree, length = len(pages), len(request.tokens)
+        needed = self._pages_for(length) - in_tree
+        seated = self._num_slots - len(self.free_slots)
+        if needed + self._pages_for(HEADROOM * seated) > self.cache.available:
+            self.cache.unlock(node)
+            return None
+        pages += self.cache.allocate(needed)
+        cached, room = in_tree * self.page_size, len(pages) * self.page_size
+        return Seat(request, self.free_slots.pop(), node, pages, in_tree, length, cached, cached, room)
+
+    def grow(self, seat: Seat, length: int) -> bool:
+        needed = self._pages_for(length) - len(seat.pages)
+        if needed > self.cache.available:
+            return False
+        seat.pages += self.cache.allocate(needed)
+        seat.room = len(seat.pages) * self.page_size
+        return True
+
+    def publish(self, seat: Seat) -> list[int]:
+        """Puts a seat's full, committed pages in the tree.
+
+        Where the tree has them already the seat takes the tree's, so that attention reads one
+        copy. Its own are returned, for the caller to free once no step reads them.
+        """
+        request, start = seat.request, seat.in_tree
+        end = min(seat.computed, len(request.tokens)) // self.page_size
+        if not self._caching or end == start:
+            return []
+        key = request.key(start * self.page_size, end * self.page_size)
+        seat.node, existing = self.cache.extend(seat.node, request.source.cache_salt, key, seat.pages[start:end])
+        seat.in_tree = end
+        self.version += 1
+        duplicates = seat.pages[start : start + len(existing)]
+        if existing:
+            seat.pages[start : start + len(existing)] = existing
+            seat.written = min(seat.written, start)
+        return duplicates
+
+    def free(self, pages: list[int]) -> None:
+        self.cache.pool.give(pages)
+        self.version += 1
+
+    def release(self, seat: Seat) -> None:
+        """Takes back a seat that no step in flight uses, and keeps its KV for whoever continues its text."""
+        self.free(self.publish(seat))
+        self.free(seat.pages[seat.in_tree :])
+        self.cache.unlock(seat.node)
+        self.free_slots.append(seat.slot)
+
+    def audit(self, seats: list[Seat], duplicates: Iterable[int]) -> None:
+        if sorted(self.free_slots + [seat.slot for seat in seats]) != list(range(self._num_slots)):
+            raise AuditError("A slot has several owners or none.")
+        private = [*duplicates, *(page for seat in seats for page in seat.pages[seat.in_tree :])]
+        audit(self.cache, private, [(seat.node, seat.pages[: seat.in_tree]) for seat in seats])
+
+    def _pages_for(self, tokens: int) -> int:
+        return -(-tokens // self.page_size)

@@ -1,0 +1,76 @@
+"""Which waiting request goes next."""
+
+import heapq
+
+from banyan.config import SchedulerConfig
+from banyan.messages import GenerateRequest
+from banyan.scheduler.memory import Memory
+from banyan.scheduler.request import Request, Tier
+
+LPM_ROUND = 128
+
+
+def tier_of(source: GenerateRequest, config: SchedulerConfig) -> Tier:
+    priority = source.priority if config.enable_priority_scheduling else 0
+    return source.background, priority if config.schedule_low_priority_values_first else -priority
+
+
+class ArrivalQueue:
+    """By tier, then by arrival. A request that ends while it waits is dropped when it reaches the front."""
+
+    def __init__(self) -> None:
+        self._heap: list[tuple[tuple[Tier, int], Request]] = []
+
+    def push(self, request: Request) -> None:
+        heapq.heappush(self._heap, (request.rank, request))
+
+    def first(self) -> Request | None:
+        while self._heap and self._heap[0][1].status == "finished":
+            heapq.heappop(self._heap)
+        return self._heap[0][1] if self._heap else None
+
+    def pop(self) -> None:
+        """Removes the request that `first` has just given."""
+        heapq.heappop(self._heap)
+
+
+class PrefixQueue:
+    """Longest cached prefix first, within rounds of the oldest requests of the best tier.
+
+    A round takes no newcomers, so nobody starves, and only its members are matched against the
+    cache, so the length of the queue costs nothing.
+    """
+
+    def __init__(self, memory: Memory) -> None:
+        self._memory = memory
+        self._later = ArrivalQueue()
+        self._round: list[Request] = []  # the next to go is last
+        self._sorted_at: int | None = None
+
+    def push(self, request: Request) -> None:
+        if self._round and request.tier < self._round[-1].tier:
+            while self._round:
+                self._later.push(self._round.pop())
+        self._later.push(request)
+
+    def first(self) -> Request | None:
+        while self._round or self._start_round():
+            if self._sorted_at != self._memory.version:
+                self._sorted_at = self._memory.version
+                self._round.sort(key=lambda request: (-self._memory.cached_tokens(request), request.rank), reverse=True)
+            if self._round[-1].status != "finished":
+                return self._round[-1]
+            self._round.pop()
+        return None
+
+    def pop(self) -> None:
+        self._round.pop()
+
+    def _start_round(self) -> bool:
+        while len(self._round) < LPM_ROUND and (request := self._later.first()):
+            if self._round and request.tier != self._round[0].tier:
+                break
+            self._round.append(request)
+            self._later.pop()
+        self._sorted_at = None
+        return bool(self._round)

@@ -1,0 +1,102 @@
+"""A request as the scheduler sees it."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from banyan.cache.keys import TOKEN_BYTES, encode
+from banyan.cache.radix_cache import Node
+from banyan.grammar.guide import Guide
+from banyan.messages import Finish, GenerateRequest, Opening, TokenLogprob, Tokens
+from banyan.plan import Forced
+
+PROMPT_TAIL = 8
+LENGTH = Finish("length")
+
+# A retracted request has left the batch, and holds its seat until the step in flight commits.
+Status = Literal["waiting", "running", "retracted", "finished"]
+Tier = tuple[bool, int]  # background, then priority; the lower tier goes first
+
+
+class Request:
+    """What outlives retraction: the request's text, its grammar and its place in line."""
+
+    def __init__(self, source: GenerateRequest, tier: Tier, arrival: int, max_length: int) -> None:
+        self.source = source
+        self.tier = tier
+        self.rank = (tier, arrival)  # the lowest is admitted first and retracted last
+        self.status: Status = "waiting"
+        self.tokens = list(source.token_ids)  # the prompt, then the output
+        self.num_prompt = len(self.tokens)
+        self.max_length = min(self.num_prompt + source.sampling.max_tokens, max_length)
+        self.stop_ids = frozenset(source.sampling.stop_token_ids)
+        self.guide: Guide | None = None
+        self.seat: Seat | None = None
+        self.cached_tokens: int | None = None  # the hit at its first admission
+        self.prompt_logprobs: list[TokenLogprob] = []
+        self._key = b""
+        self._opened = False
+
+    def key(self, start: int, end: int) -> bytes:
+        """`tokens[start:end]` in the prefix cache's form."""
+        if (encoded := len(self._key) // TOKEN_BYTES) < end:
+            self._key += encode(self.tokens[encoded:end])
+        return self._key[start * TOKEN_BYTES : end * TOKEN_BYTES]
+
+    def unscored(self) -> range:
+        """The positions whose logits are still needed for prompt logprobs."""
+        asked = self.source.logprobs
+        if asked is None or asked.prompt_start is None:
+            return range(0)
+        return range(asked.prompt_start - 1 + len(self.prompt_logprobs), self.num_prompt - 1)
+
+    def max_cached(self) -> int:
+        """How many tokens the cache may supply. Logits come only from tokens that are computed."""
+        unscored = self.unscored()
+        return unscored.start if unscored else len(self.tokens) - 1
+
+    def append(self, run: list[int], logprobs: list[TokenLogprob] | None) -> Tokens:
+        """Takes output tokens in order, up to the first that ends the request."""
+        tokens = self.tokens
+        finish = None if run else LENGTH  # only a request for no tokens is given none
+        for kept, token in enumerate(run, 1):
+            tokens.append(token)
+            if token in self.stop_ids and len(tokens) - self.num_prompt > self.source.sampling.min_tokens:
+                finish = Finish("stop", token)
+            elif self.guide is not None:
+                finish = self.guide.advance(token)
+            if finish is None and len(tokens) >= self.max_length:
+                finish = LENGTH
+            if finish is not None:
+                return self.report(run[:kept], logprobs and logprobs[:kept], finish)
+        return self.report(run, logprobs, finish)
+
+    def report(self, run: list[int], logprobs: list[TokenLogprob] | None, finish: Finish | None) -> Tokens:
+        if self._opened:
+            return Tokens(self.source.id, run, logprobs, None, finish)
+        self._opened = True
+        source = self.source
+        asked = source.logprobs is not None and source.logprobs.prompt_start is not None
+        scored = asked and self.cached_tokens is not None and not self.unscored()
+        tail = source.token_ids[-PROMPT_TAIL:]
+        opening = Opening(source.decoding, tail, self.cached_tokens or 0, self.prompt_logprobs if scored else None)
+        return Tokens(source.id, run, logprobs, opening, finish)
+
+
+@dataclass(eq=False, slots=True, repr=False)
+class Seat:
+    """One admission of a request: its slot, its pages, and how far the device has got."""
+
+    request: Request
+    slot: int
+    node: Node  # locked, at the end of the first `in_tree` pages
+    pages: list[int]
+    in_tree: int
+    prefill_end: int  # the request's length at admission
+    computed: int  # tokens whose KV is committed
+    planned: int  # tokens with KV once the steps in flight have run: an upper bound if they hold drafts
+    room: int  # tokens that `pages` hold
+    written: int = 0  # leading entries of `pages` that the device's table agrees with
+    decoding: bool = False  # each next token comes from the device, where before it came from the host
+    count: int = 0  # its tokens in the step being planned
+    last_step: int = 0  # the newest step that has a row for it
+    forced: Forced | None = None  # output that the device has yet to be told

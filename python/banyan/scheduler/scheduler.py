@@ -1,0 +1,317 @@
+"""Continuous batching: decides what each step computes, and applies what comes back."""
+
+from collections import deque
+from dataclasses import dataclass, field
+from itertools import count as counter
+
+from banyan.config import SchedulerConfig
+from banyan.grammar.masks import Grammars
+from banyan.messages import Capacity, Finish, GenerateRequest, Load, TokenBatch, Tokens
+from banyan.plan import Forced, StepPlan, StepResult, TokenMasks
+from banyan.scheduler.batch import Batch
+from banyan.scheduler.memory import Memory
+from banyan.scheduler.policy import ArrivalQueue, PrefixQueue, tier_of
+from banyan.scheduler.prefills import Prefills
+from banyan.scheduler.request import Request, Seat, Tier
+from banyan.scheduler.statistics import Totals
+
+
+@dataclass(slots=True)
+class _Step:
+    """A step in flight, and the memory that must outlast it."""
+
+    plan: StepPlan
+    seats: list[Seat]
+    leaving: list[Seat] = field(default_factory=list)
+    duplicates: list[int] = field(default_factory=list)
+
+
+class Scheduler:
+    """The calls for a step are `plan`, `masks` and `commit`. The step before commits ahead of `masks`."""
+
+    def __init__(self, config: SchedulerConfig, capacity: Capacity, grammars: Grammars, draft_tokens: int = 0) -> None:
+        self.totals = Totals()
+        self._config = config
+        self._capacity = capacity
+        self._grammars = grammars
+        self._draft_tokens = draft_tokens
+        self._splits = config.chunked_prefill_size > 0
+        slots = capacity.max_running_requests
+        self._budget = config.chunked_prefill_size if self._splits else capacity.context_length + slots
+        self._left = 0  # of the budget, in the step being planned
+        # With no more seats than the budget has tokens, every running request gets a token in every step.
+        slots = min(slots, self._budget)
+        self._memory = Memory(slots, capacity.num_pages, capacity.page_size, not config.disable_radix_cache)
+        self._queue = PrefixQueue(self._memory) if config.schedule_policy == "lpm" else ArrivalQueue()
+        self._prefills = Prefills(self._memory)
+        self._batch = Batch(capacity.page_size)
+        self._requests: dict[int, Request] = {}
+        self._arrivals = counter()
+        self._waiting_tokens = 0
+        self._refused: tuple[Request, int] | None = None  # who did not fit, at which version of the memory
+        self._steps: deque[_Step] = deque()
+        self._outbox: list[Tokens] = []
+
+    @property
+    def steps_in_flight(self) -> int:
+        return len(self._steps)
+
+    def add(self, source: GenerateRequest) -> None:
+        limit = self._capacity.max_request_tokens
+        request = Request(source, tier_of(source, self._config), next(self._arrivals), limit)
+        self._requests[source.id] = request
+        self._waiting_tokens += request.num_prompt
+        if request.num_prompt + min(source.sampling.max_tokens, 1) > limit:
+            message = f"The prompt has {request.num_prompt:,} tokens, and with its output must fit in {limit:,}."
+            self._end(request, Finish("error", message=message))
+        elif source.constraint is not None:
+            self._grammars.prepare(source.id, source.constraint, request.stop_ids)
+        else:
+            self._queue.push(request)
+
+    def abort(self, request_id: int) -> None:
+        if request := self._requests.get(request_id):
+            self._end(request, Finish("abort"))
+
+    def stop(self, request_id: int) -> None:
+        """Drops a request whose end the detokenizer has already reported."""
+        if request := self._requests.get(request_id):
+            self._retire(request)
+
+    def plan(self) -> StepPlan | None:
+        """The next step. With none, and none in flight, nothing can run until a message or a grammar arrives."""
+        self._enqueue_prepared()
+        behind, growing = self._plan_decodes()
+        retractions = self.totals.retractions
+        admitting = self._grow(growing) and retractions == self.totals.retractions
+        # Forced text is output, so it goes ahead of prompts.
+        behind.sort(key=lambda seat: (seat.request.tier, seat.forced is None, seat.request.rank))
+        for seat in behind:
+            if admitting:
+                self._admit(ahead_of=seat.request.tier)
+            if seat.request.seat is seat and seat.request.status == "running":
+                self._plan_chunk(seat)
+        if admitting:
+            self._admit(ahead_of=None)
+        planned = self._batch.plan(self.totals.steps + 1)
+        if planned is None:
+            return None
+        self.totals.steps += 1
+        self._steps.append(_Step(*planned))
+        return planned[0]
+
+    def masks(self) -> TokenMasks | None:
+        """What the rows of the newest step may sample. Text that a grammar dictates is output here and now."""
+        step = self._steps[-1]
+        guides = {
+            row: guide
+            for row, seat in enumerate(step.seats)
+            if (guide := seat.request.guide) and guide.restricts
+            if step.plan.samples[row] and seat.request.status == "running"
+        }
+        if not guides:
+            return None
+        bits, outcomes = self._grammars.masks(list(guides.values()))
+        for row, outcome in zip(guides, outcomes):
+            seat = step.seats[row]
+            if isinstance(outcome, Finish):
+                self._end(seat.request, outcome)
+            elif outcome and seat.request.source.logprobs is None:
+                self._jump(seat, outcome)
+        return TokenMasks(list(guides), bits)
+
+    def commit(self, result: StepResult) -> None:
+        """Applies the oldest step in flight."""
+        step = self._steps.popleft()
+        for row, scores in result.prompt_logprobs.items():
+            step.seats[row].request.prompt_logprobs += scores
+        logprobs = result.logprobs
+        for row, (seat, count, run) in enumerate(zip(step.seats, step.plan.counts, result.token_ids)):
+            request = seat.request
+            if request.status == "finished":
+                continue
+            start, known = seat.computed, len(request.tokens)
+            if start + count > known:  # the row held drafts, and those rejected leave no KV
+                seat.planned -= count - len(run)
+                count = len(run)
+            seat.computed = start + count
+            if start < seat.prefill_end:
+                self._publish(seat)
+            if start + count >= known:
+                tokens = request.append(run, logprobs.get(row))
+                self._outbox.append(tokens)
+                if tokens.finish is not None:
+                    self._retire(request)
+        if step.duplicates:
+            self._memory.free(step.duplicates)
+        for seat in step.leaving:
+            self._release(seat)
+
+    def take_output(self) -> TokenBatch:
+        """All that has been output since the last call."""
+        rows, self._outbox = self._outbox, []
+        self.totals.output_tokens += sum([len(row.token_ids) for row in rows])
+        running = len(self._batch.seats)
+        load = Load(running, len(self._requests) - running, self._memory.used_tokens, self._waiting_tokens)
+        return TokenBatch(rows, load)
+
+    def audit(self) -> None:
+        """Raises AuditError unless every slot and page has exactly one owner."""
+        seats = self._batch.seats + [seat for step in self._steps for seat in step.leaving]
+        self._memory.audit(seats, (page for step in self._steps for page in step.duplicates))
+
+    def _enqueue_prepared(self) -> None:
+        for request_id, guide in self._grammars.take_prepared():
+            if request := self._requests.get(request_id):
+                if isinstance(guide, Finish):
+                    self._end(request, guide)
+                else:
+                    request.guide = guide
+                    self._queue.push(request)
+
+    def _plan_decodes(self) -> tuple[list[Seat], list[Seat]]:
+        """Starts the budget. Returns the seats that are behind the host's tokens, and those that need pages."""
+        seats = self._batch.seats
+        # Drafts get only what leaves an equal share for each running request and one newcomer.
+        width = max(1, min(1 + self._draft_tokens, self._budget // (len(seats) + 1)))
+        left, behind, growing = self._budget, [], []
+        for seat in seats:
+            request = seat.request
+            if seat.decoding:
+                # A mask covers one position, so a guided row has no drafts. The last token needs no KV.
+                count = width if request.guide is None else 1
+                if seat.planned + count >= request.max_length:
+                    count = request.max_length - 1 - seat.planned
+                seat.count = count
+                left -= count
+                if seat.planned + count > seat.room:
+                    growing.append(seat)
+            else:
+                seat.count = 0
+                behind.append(seat)
+                if len(request.tokens) > seat.room:
+                    growing.append(seat)
+        self._left = left
+        return behind, growing
+
+    def _grow(self, seats: list[Seat]) -> bool:
+        """Finds pages for the seats, by retraction if it must. Returns whether none of them has to sit out."""
+        served = True
+        for seat in sorted(seats, key=lambda seat: seat.request.rank):
+            request = seat.request
+            length = max(seat.planned + seat.count, len(request.tokens))
+            while request.status == "running" and not self._memory.grow(seat, length):
+                if not self._retract(behind=None):
+                    self._left += seat.count
+                    seat.count, served = 0, False
+                    break
+        return served
+
+    def _plan_chunk(self, seat: Seat) -> None:
+        seat.count = min(min(len(seat.request.tokens), seat.room) - seat.planned, self._left)
+        self._left -= seat.count
+
+    def _admit(self, ahead_of: Tier | None) -> None:
+        memory = self._memory
+        while (request := self._queue.first()) and self._refused != (request, memory.version):
+            if ahead_of is not None and request.tier >= ahead_of:
+                return
+            seat = None
+            if memory.free_slots:
+                if self._left == 0:
+                    return
+                if self._prefills.follow(request):
+                    self._queue.pop()
+                    continue
+                if not self._splits and len(request.tokens) - memory.cached_tokens(request) > self._left:
+                    return
+                seat = memory.seat(request)
+            if seat is None:
+                self._refused = (request, memory.version)
+                self._retract(behind=request.tier)
+            else:
+                self._queue.pop()
+                self._start(seat)
+
+    def _start(self, seat: Seat) -> None:
+        request = seat.request
+        request.status, request.seat = "running", seat
+        self._waiting_tokens -= len(request.tokens)
+        if request.cached_tokens is None:
+            request.cached_tokens = seat.computed
+            self.totals.prompt_tokens += request.num_prompt
+            self.totals.cached_tokens += seat.computed
+        self._batch.add(seat)
+        self._prefills.lead(seat)
+        self._plan_chunk(seat)
+
+    def _retract(self, behind: Tier | None) -> bool:
+        """Sends the last in rank back to the queue, unless memory is already on its way back."""
+        if not self._batch.seats or any(step.leaving or step.duplicates for step in self._steps):
+            return False
+        seat = max(self._batch.seats, key=lambda seat: seat.request.rank)
+        if behind is not None and seat.request.tier <= behind:
+            return False
+        self.totals.retractions += 1
+        self._left += seat.count
+        seat.request.status = "retracted"
+        self._vacate(seat)
+        return True
+
+    def _jump(self, seat: Seat, forced: list[int]) -> None:
+        """The step in flight samples the first forced token, and the next catches up with the others at once."""
+        request = seat.request
+        position = len(request.tokens) + 1
+        tokens = request.append(forced, None)
+        self._outbox.append(tokens)
+        if tokens.finish is not None:
+            self._retire(request)
+        elif len(forced) > 1:
+            seat.forced, seat.decoding = Forced(seat.slot, position, forced[1:]), False
+
+    def _publish(self, seat: Seat) -> None:
+        in_tree = seat.in_tree
+        if duplicates := self._memory.publish(seat):
+            if self._in_flight(seat):
+                self._steps[-1].duplicates += duplicates
+            else:
+                self._memory.free(duplicates)
+        if seat.in_tree > in_tree and seat.request.status == "running":
+            self._batch.remove(seat)
+            self._batch.add(seat)
+        for follower in self._prefills.advance(seat):
+            self._queue.push(follower)
+
+    def _end(self, request: Request, finish: Finish) -> None:
+        self._outbox.append(request.report([], None, finish))
+        self._retire(request)
+
+    def _retire(self, request: Request) -> None:
+        """The one way out, from every state."""
+        del self._requests[request.source.id]
+        status, request.status = request.status, "finished"
+        if request.seat is None:
+            self._waiting_tokens -= len(request.tokens)
+        elif status == "running":
+            self._vacate(request.seat)
+
+    def _vacate(self, seat: Seat) -> None:
+        self._batch.remove(seat)
+        if self._in_flight(seat):
+            self._steps[-1].leaving.append(seat)
+        else:
+            self._release(seat)
+
+    def _release(self, seat: Seat) -> None:
+        request = seat.request
+        request.seat = None
+        self._memory.release(seat)
+        for follower in self._prefills.resign(seat):
+            self._queue.push(follower)
+        if request.status == "retracted":
+            request.status = "waiting"
+            self._waiting_tokens += len(request.tokens)
+            self._queue.push(request)
+
+    def _in_flight(self, seat: Seat) -> bool:
+        return bool(self._steps) and seat.last_step >= self._steps[0].plan.step

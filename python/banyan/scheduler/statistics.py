@@ -1,0 +1,61 @@
+"""What the scheduler says in the log."""
+
+import logging
+import time
+from dataclasses import dataclass, replace
+
+from banyan.messages import Capacity, Load
+
+logger = logging.getLogger(__name__)
+
+RETRACTION_LOG_SECONDS = 10.0
+
+
+@dataclass(slots=True)
+class Totals:
+    """Counts since the start."""
+
+    steps: int = 0
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    output_tokens: int = 0
+    retractions: int = 0
+
+
+class StatisticsLog:
+    """Writes a line every `interval` steps, and one for retractions at most every few seconds."""
+
+    def __init__(self, totals: Totals, capacity: Capacity, interval: int) -> None:
+        self._totals = totals
+        self._pool_tokens = capacity.num_pages * capacity.page_size
+        self._interval = interval
+        self._logged = replace(totals)
+        self._since = time.monotonic()
+        self._retractions = 0
+        self._quiet_until = 0.0
+
+    def skip(self, idle_seconds: float) -> None:
+        """Keeps time without work out of the token rate."""
+        self._since += idle_seconds
+
+    def update(self, load: Load) -> None:
+        totals = self._totals
+        if totals.retractions > self._retractions and (not load.running or time.monotonic() >= self._quiet_until):
+            logger.warning(
+                "%d request(s) retracted, for lack of KV pages or to make way for others. They will resume.",
+                totals.retractions - self._retractions,
+            )
+            self._retractions, self._quiet_until = totals.retractions, time.monotonic() + RETRACTION_LOG_SECONDS
+        if 0 < self._interval <= totals.steps - self._logged.steps:
+            now, before = time.monotonic(), self._logged
+            logger.info(
+                "%d running, %d waiting, KV %.0f%% used, %d of %d prompt tokens cached, %d retractions, %.1f tokens/s",
+                load.running,
+                load.waiting,
+                100 * load.used_tokens / self._pool_tokens,
+                totals.cached_tokens - before.cached_tokens,
+                totals.prompt_tokens - before.prompt_tokens,
+                totals.retractions - before.retractions,
+                (totals.output_tokens - before.output_tokens) / (now - self._since),
+            )
+            self._logged, self._since = replace(totals), now
