@@ -105,9 +105,22 @@ class HttpConfig:
 
 
 @dataclass(frozen=True)
+class StorageConfig:
+    """Files, batches and stored responses."""
+
+    file_storage_path: str | None = flag(
+        None, "The data folder, which replicas on one host may share. Default: ~/.local/share/banyan."
+    )
+    max_file_bytes: int = flag(512 << 20, "The largest upload.")
+    response_ttl: float = flag(7 * 86400.0, "Seconds that a stored response is kept. 0 stores none.")
+    batch_lease_seconds: float = flag(10.0, "Seconds after which the batches of a silent replica are taken over.")
+
+
+@dataclass(frozen=True)
 class Config:
     model: ModelConfig = field(default_factory=ModelConfig)
     scheduler: SchedulerConfig = field(default_factory=SchedulerConfig)
     runner: RunnerConfig = field(default_factory=RunnerConfig)
     chat: ChatConfig = field(default_factory=ChatConfig)
     http: HttpConfig = field(default_factory=HttpConfig)
+    storage: StorageConfig = field(default_factory=StorageConfig)
