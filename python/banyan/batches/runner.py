@@ -1,0 +1,65 @@
+"""Sends a file's requests to their endpoints, many at a time, and words the answers as OpenAI's batch output."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from typing import Any
+
+import orjson
+
+from banyan.batches.input_file import Line
+from banyan.storage.batches import Answer
+from banyan.storage.database import new_id
+
+Json = dict[str, Any]
+Endpoint = Callable[[Json], Awaitable[tuple[int, Json]]]  # a request's body in; the status and body of its reply out
+
+UNAVAILABLE = 503  # says nothing about the line, so it is never the line's answer
+RETRY_SECONDS = 1.0
+
+
+class LineRunner:
+    """Runs that overlap share `concurrency` evenly."""
+
+    def __init__(self, endpoints: Mapping[str, Endpoint], concurrency: int) -> None:
+        self.endpoints = endpoints
+        self._places = asyncio.Semaphore(concurrency)
+
+    async def run(self, lines: Iterator[Line], record: Callable[[Answer], Awaitable[None]]) -> None:
+        """Records one answer for each line, in the order that they finish. A failure or cancellation stops them all."""
+
+        async def answer(line: Line) -> None:
+            while (reply := await self.endpoints[line.url](line.body))[0] == UNAVAILABLE:
+                await asyncio.sleep(RETRY_SECONDS)
+            await record(_answered(line, *reply))
+
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                while line := await asyncio.to_thread(next, lines, None):
+                    await self._places.acquire()
+                    tasks.create_task(answer(line)).add_done_callback(lambda _: self._places.release())
+        except ExceptionGroup as failures:
+            raise failures.exceptions[0] from None
+
+
+def unanswered(line: Line, code: str, message: str) -> Answer:
+    return Answer(line.number, False, _output_line(line, None, {"code": code, "message": message}))
+
+
+def _answered(line: Line, status: int, body: Json) -> Answer:
+    text = _output_line(line, {"status_code": status, "request_id": new_id("req_"), "body": body}, None)
+    usage = body.get("usage") or {}
+    inputs, outputs = ("input", "output") if "input_tokens" in usage else ("prompt", "completion")
+    return Answer(
+        line.number,
+        status == 200,
+        text,
+        input_tokens=usage.get(f"{inputs}_tokens", 0),
+        cached_tokens=(usage.get(f"{inputs}_tokens_details") or {}).get("cached_tokens", 0),
+        output_tokens=usage.get(f"{outputs}_tokens", 0),
+        reasoning_tokens=(usage.get(f"{outputs}_tokens_details") or {}).get("reasoning_tokens", 0),
+    )
+
+
+def _output_line(line: Line, response: Json | None, error: Json | None) -> bytes:
+    fields = {"id": new_id("batch_req_"), "custom_id": line.custom_id, "response": response, "error": error}
+    return orjson.dumps(fields, option=orjson.OPT_APPEND_NEWLINE)

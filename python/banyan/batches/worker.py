@@ -1,0 +1,120 @@
+"""Takes batches from the data folder on lease, and sees each to its end."""
+
+import asyncio
+import contextlib
+import itertools
+import logging
+import time
+from collections.abc import Coroutine
+from typing import TypeVar
+
+from banyan.batches.input_file import InputFile
+from banyan.batches.jsonl import LineError
+from banyan.batches.runner import LineRunner, unanswered
+from banyan.config import Config
+from banyan.storage.batches import Ending, Lease, LeaseLost
+from banyan.storage.database import StorageError
+from banyan.storage.folder import DataFolder
+
+logger = logging.getLogger(__name__)
+T = TypeVar("T")
+
+MAX_LINES = 50_000
+MAX_BATCHES = 4  # that one replica runs at a time; the rest wait, or go to other replicas
+TICKS_PER_LEASE = 5  # at each tick a replica renews its leases and looks for a vacant batch
+
+
+class BatchWorker:
+    def __init__(self, folder: DataFolder, runner: LineRunner, model: str, config: Config) -> None:
+        self._folder, self._runner, self._model = folder, runner, model
+        self._max_characters = config.http.max_body_bytes
+        self._lease_seconds = config.storage.batch_lease_seconds
+        self._tick = self._lease_seconds / TICKS_PER_LEASE
+        self._held: set[asyncio.Task[None]] = set()
+        self._woken = asyncio.Event()
+
+    def wake(self) -> None:
+        """There may be a vacant batch, so do not wait for the tick."""
+        self._woken.set()
+
+    async def run(self) -> None:
+        """Runs until it is cancelled, and then hands its batches back."""
+        async with asyncio.TaskGroup() as tasks:
+            while True:
+                self._woken.clear()
+                if lease := await self._claim():
+                    task = tasks.create_task(self._hold(lease))
+                    self._held.add(task)
+                    task.add_done_callback(self._held.discard)
+                    task.add_done_callback(lambda _: self.wake())
+                    continue
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(self._tick):
+                        await self._woken.wait()
+
+    async def _claim(self) -> Lease | None:
+        with contextlib.suppress(StorageError):  # the sweep logs it, and the routes report it
+            if self._folder.database.exists():
+                model = self._model if len(self._held) < MAX_BATCHES else None
+                return await self._folder.batches.claim(model, self._lease_seconds)
+        return None
+
+    async def _hold(self, lease: Lease) -> None:
+        try:
+            source = InputFile(lease.input, [lease.batch.endpoint], self._max_characters, MAX_LINES)
+            errors = await self._renewing(lease, self._answer(lease, source), stoppable=True)
+            await self._renewing(lease, self._end(lease, source, errors or []), stoppable=False)
+            logger.info("%s is %s.", lease.batch.id, lease.batch.status)
+        except asyncio.CancelledError:
+            with contextlib.suppress(StorageError):
+                await lease.release()
+            raise
+        except LeaseLost:
+            logger.warning("%s was taken over by another replica.", lease.batch.id)
+        except StorageError as error:
+            logger.warning("%s will resume when its lease lapses. %s", lease.batch.id, error.message)
+        except Exception:
+            logger.exception("%s will resume when its lease lapses.", lease.batch.id)
+
+    async def _renewing(self, lease: Lease, work: Coroutine[None, None, T], stoppable: bool) -> T | None:
+        """Keeps the lease while `work` runs. Stoppable work gives None once the batch is cancelled or overdue."""
+        task = asyncio.create_task(work)
+        try:
+            while not task.done():
+                if stoppable and (lease.batch.status == "cancelling" or time.time() >= lease.batch.expires_at):
+                    return None
+                if not (await asyncio.wait([task], timeout=self._tick))[0]:
+                    await lease.renew()  # which also brings news of a cancellation
+            return task.result()
+        finally:
+            task.cancel()
+            await asyncio.gather(task, return_exceptions=True)
+
+    async def _answer(self, lease: Lease, source: InputFile) -> list[LineError]:
+        """Answers the lines that are left, unless the file has faults. Those are returned."""
+        if lease.batch.status == "validating":
+            count, errors = await asyncio.to_thread(source.check)
+            if errors:
+                return errors
+            await lease.start(count)
+        try:
+            await self._runner.run(source.lines(await lease.answered_lines()), lambda answer: lease.record([answer]))
+        except LineError as error:
+            return [error]
+        return []
+
+    async def _end(self, lease: Lease, source: InputFile, errors: list[LineError]) -> None:
+        await lease.renew()  # a line that was stopped while it recorded its answer has not updated our copy
+        batch = lease.batch
+        status: Ending = "cancelled" if batch.status == "cancelling" else "expired"
+        if errors or batch.status == "finalizing":
+            status = "failed" if errors else "completed"
+        elif batch.totals.lines:
+            lines, message = source.lines(await lease.answered_lines()), f"The batch was {status} before this line ran."
+            rest = (unanswered(line, f"batch_{status}", message) for line in lines)
+            try:
+                while answers := await asyncio.to_thread(lambda: list(itertools.islice(rest, 1000))):
+                    await lease.record(answers)
+            except LineError as error:
+                errors = [error]
+        await lease.end(status, [error.describe() for error in errors])
