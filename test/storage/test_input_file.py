@@ -56,7 +56,7 @@ def test_file_as_people_save_it_reads_like_a_clean_one(tmp_path, content):
 @pytest.mark.parametrize(
     ("line", "code", "words"),
     [
-        ('  {"custom_id": oops}', "invalid_json_line", "column 17"),
+        ('  {"custom_id": oops}', "invalid_json_line", "column 17, 'oops}'"),
         (request("b") + request("c"), "invalid_json_line", "not valid JSON"),
         ("[" * 900, "invalid_json_line", "not valid JSON"),
         ("{", "invalid_json_line", "one line"),

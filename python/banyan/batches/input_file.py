@@ -69,8 +69,8 @@ class InputFile:
         if type(custom_id) not in (str, int) or not 0 < len(str(custom_id)) <= MAX_ID_CHARACTERS:
             message = f"needs a custom_id of 1 to {MAX_ID_CHARACTERS} characters."
             return LineError(number, "invalid_custom_id", message, "custom_id")
-        if str(fields.get("method") or "POST").upper() != "POST":
-            return LineError(number, "invalid_method", "has a method other than POST.", "method")
+        if (method := str(fields.get("method") or "POST")).upper() != "POST":
+            return LineError(number, "invalid_method", f"has the method {method[:80]!r}, not POST.", "method")
         if not isinstance(url, str) or url not in self.urls:
             message = f"has the url {str(url)[:80]!r}, and this batch takes {' or '.join(self.urls)}."
             return LineError(number, "invalid_url", message, "url")

@@ -60,7 +60,8 @@ def _parse(number: int, line: str, encoding: str) -> tuple[int, dict[str, Any]] 
         if re.fullmatch(r"[\[{]", content):
             return LineError(number, "invalid_json_line", "opens JSON that spans lines. Put each request on one line.")
         column = error.pos + 1 + len(line) - len(line.lstrip(PADDING))
-        return LineError(number, "invalid_json_line", f"is not valid JSON at column {column}: {error.msg}.")
+        place = f"column {column}, {rest!r}" if (rest := content[error.pos : error.pos + 20]) else "its end"
+        return LineError(number, "invalid_json_line", f"is not valid JSON at {place}: {error.msg}.")
     if not isinstance(value, dict):
         return LineError(number, "invalid_json_line", "is not a JSON object. Put each request on a line of its own.")
     return number, value
