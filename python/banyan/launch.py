@@ -197,7 +197,8 @@ class Processes:
     def wait_ready(self) -> Capacity:
         """Blocks until every child is warm. A download may take any time, so only a child that does nothing is late."""
         loading = {child.lifeline: child for child in self._children}
-        capacity, cpu_times = None, None
+        capacity = None
+        cpu_times: list[object] = []
         while loading:
             readable, _, _ = select.select(list(loading), [], [], STUCK_LOADING_SECONDS)
             for lifeline in readable:

@@ -17,9 +17,9 @@ from msgspec import Struct
 class RequestError(Exception):
     """A request that cannot be served. The message names the limit, and `param` the field."""
 
-    def __init__(self, message: str, param: str | None = None, status: int = 400) -> None:
+    def __init__(self, message: str, param: str | None = None, status: int = 400, code: str | None = None) -> None:
         super().__init__(message)
-        self.message, self.param, self.status = message, param, status
+        self.message, self.param, self.status, self.code = message, param, status, code
 
 
 class Sampling(Struct, frozen=True, omit_defaults=True):
@@ -54,7 +54,7 @@ class Decoding(Struct, frozen=True, omit_defaults=True):
     keep_stop: bool = False
     skip_special_tokens: bool = True
     marker_ids: tuple[int, ...] = ()  # tokens that a parser looks for: never skipped, and their places reported
-    interval: int = 1  # tokens in each Output; 0 sends one Output, at the end
+    interval: int = 1  # an Output is sent once it has this many tokens
     stop_after: int = 0  # a stop string that ends within this many tokens does not count
 
 
@@ -165,6 +165,7 @@ class Output(Struct, array_like=True, gc=False):
     logprobs: list[TokenLogprob] | None = None  # one for each of token_ids
     prompt_logprobs: list[TokenLogprob] | None = None  # in the first Output only
     finish: Finish | None = None
+    ends: list[int] | None = None  # where in `text` each token ends, if there are several; the last ends with it
 
 
 class OutputBatch(Struct, frozen=True, tag=True):

@@ -25,6 +25,7 @@ class TextStream:
         self._length = 0
         self._markers: list[tuple[int, int]] = []
         self._token_ids: list[int] = []
+        self._ends: list[int] = []
         self._logprobs: list[TokenLogprob] = []
 
     def push(self, row: Tokens) -> bool:
@@ -35,6 +36,7 @@ class TextStream:
         for index, token_id in enumerate(shown):
             self._count += 1
             self._add(self._decode(token_id))
+            self._ends.append(self._length)
             if self.finish:
                 token_ids = token_ids[: index + 1]
                 break
@@ -45,12 +47,14 @@ class TextStream:
             self._add(self._partial.decode(errors="replace"))
             self._release(len(self._held))
             self.finish = self.finish or finish
-        return self.finish is not None or 0 < self._decoding.interval <= len(self._token_ids)
+        return self.finish is not None or self._decoding.interval <= len(self._token_ids)
 
     def take(self) -> Output:
         text = "".join(self._parts)
         output = Output(self._id, text, self._token_ids, self._cached_tokens, finish=self.finish)
-        self._parts, self._token_ids, self._length = [], [], 0
+        if len(self._token_ids) > 1:
+            output.ends = [*self._ends[: len(self._token_ids) - 1], len(text)]
+        self._parts, self._token_ids, self._ends, self._length = [], [], [], 0
         if self._markers:
             sent = len(text)
             output.markers = [start for start, end in self._markers if end <= sent]

@@ -1,0 +1,84 @@
+"""Request bodies: JSON to typed fields, with errors that name the field. Ranges are the validator's business."""
+
+import codecs
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Self, TypeVar
+
+import orjson
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic_core import ErrorDetails
+
+from banyan.messages import RequestError
+
+T = TypeVar("T")
+Json = dict[str, Any]
+Items = Annotated[list[T], Field(fail_fast=True)]  # a million wrong items make one error
+
+
+class Shape(BaseModel):
+    """An object within a body. Unknown fields are tolerated, since clients and routers add their own."""
+
+    model_config = ConfigDict(strict=True, allow_inf_nan=False, protected_namespaces=(), defer_build=True)
+
+
+class Body(Shape):
+    # Fields that would change the answer if they were ignored, each with what to do instead.
+    REFUSED: ClassVar[Mapping[str, str]] = {}
+
+    @classmethod
+    def parse(cls, data: Any, where: str = "") -> Self:
+        """A null field is an absent one. `where` is this object's own path, if it lies within a body."""
+        if not isinstance(data, dict):
+            raise RequestError(f"{f'`{where}`' if where else 'The body'} must be a JSON object.", where or None)
+        for name, advice in cls.REFUSED.items():
+            if data.get(name):
+                param = _spell([where, name])
+                raise RequestError(f"`{param}` is not supported. {advice}".strip(), param)
+        try:
+            return cls.model_validate({key: value for key, value in data.items() if value is not None})
+        except ValidationError as error:
+            raise _explain(error.errors(include_url=False, include_input=False), data, where) from None
+
+
+def decode_json(content: bytes | str, param: str | None = None) -> Any:
+    try:
+        return orjson.loads(content.removeprefix(codecs.BOM_UTF8) if isinstance(content, bytes) else content)
+    except orjson.JSONDecodeError as error:
+        near = error.doc[max(0, error.pos - 40) : error.pos + 12]
+        subject = f"`{param}`" if param else "The body"
+        raise RequestError(f"{subject} is not valid JSON: {error.msg}, near {near!r}.", param) from None
+
+
+def _explain(errors: list[ErrorDetails], data: Json, where: str) -> RequestError:
+    """A union fails once for each member. The member that got furthest is the one that the client meant."""
+    paths = [_path(error, data) for error in errors]
+    path = max((path for path in paths if path[:1] == paths[0][:1]), key=len)
+    faults = [error for error, other in zip(errors, paths) if other == path]
+    param = _spell([where, *path])
+    if faults[0]["type"] == "missing":
+        return RequestError(f"`{param}` is required.", param)
+    if faults[0]["type"] == "extra_forbidden":
+        return RequestError(f"`{param}` is not a known field.", param)
+    expected = dict.fromkeys(_expectation(fault) for fault in faults)
+    return RequestError(f"`{param}` must be {' or '.join(expected)}.", param)
+
+
+def _expectation(fault: ErrorDetails) -> str:
+    if fault["type"] in ("model_type", "dict_type", "model_attributes_type"):
+        return "an object"
+    message = fault["msg"]
+    return message.removeprefix("Input should be ") if message.startswith("Input should be ") else f"valid ({message})"
+
+
+def _path(error: ErrorDetails, data: Any) -> list[str | int]:
+    """The error's location, without the names that pydantic gives to the members of unions."""
+    path = []
+    for part in error["loc"]:
+        if (isinstance(data, dict) and part in data) or (isinstance(data, list) and isinstance(part, int)):
+            path.append(part)
+            data = data[part]  # type: ignore[index]
+    return path + [error["loc"][-1]] if error["type"] == "missing" and path[-1:] != [error["loc"][-1]] else path
+
+
+def _spell(path: list[str | int]) -> str:
+    return "".join(f"[{part}]" if isinstance(part, int) else f".{part[:80]}" for part in path).lstrip(".")

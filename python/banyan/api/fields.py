@@ -1,0 +1,153 @@
+"""The fields that SGLang's and vLLM's generating routes share, and what they mean."""
+
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from pydantic import ConfigDict, Field
+
+from banyan.api.body import Body, Items, Json, Shape, decode_json
+from banyan.chat.conversation import OutputFormat
+from banyan.managers.job import Options, SamplingOptions
+from banyan.messages import RequestError
+
+
+class SamplingFields(Body):
+    REFUSED = {
+        "stop_regex": "Use `stop`.",
+        "structural_tag": "Use `tools`, a JSON schema or a grammar.",
+        "use_beam_search": "Use `n`.",
+        "bad_words": "Use `logit_bias`.",
+        "allowed_token_ids": "Use `logit_bias` or a grammar.",
+    }
+
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    frequency_penalty: float | None = None
+    presence_penalty: float | None = None
+    repetition_penalty: float | None = None
+    logit_bias: dict[str, float] = {}
+    n: int = 1
+    stop: str | Items[str] = []
+    stop_token_ids: Items[int] = []
+    ignore_eos: bool = False
+    no_stop_trim: bool = False
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+    stream_interval: int | None = None
+
+    def build_options(self, seed: int | None, **others: Any) -> Options:
+        """`others` are the fields of Options that each route spells in its own way."""
+        sampling = SamplingOptions(
+            self.temperature,
+            self.top_k,
+            self.top_p,
+            self.min_p,
+            self.frequency_penalty,
+            self.presence_penalty,
+            self.repetition_penalty,
+            seed,
+            self.logit_bias,
+        )
+        return Options(
+            sampling,
+            self.n,
+            stop=[self.stop] if isinstance(self.stop, str) else self.stop,
+            stop_token_ids=self.stop_token_ids,
+            ignore_eos=self.ignore_eos,
+            keep_stop=self.no_stop_trim or self.include_stop_str_in_output,
+            skip_special_tokens=self.skip_special_tokens,
+            stream_interval=self.stream_interval,
+            **others,
+        )
+
+
+class NamedSchema(Shape):
+    spec: Json | bool | None = Field(None, alias="schema")
+
+
+class ResponseFormat(Shape):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+    spec: Json | None = Field(None, alias="schema")  # where llama.cpp's clients put it
+
+
+class StructuredOutputs(Shape):
+    model_config = ConfigDict(extra="allow")  # so that an unknown constraint can be refused
+
+    spec: Json | str | None = Field(None, alias="json")
+    json_object: bool | None = None
+    regex: str | None = None
+    choice: Items[str] | None = None
+    grammar: str | None = None
+    whitespace_pattern: str | None = None
+    disable_any_whitespace: bool | None = None
+
+
+class FormatFields(Body):
+    """Structured output, as OpenAI, SGLang, vLLM and older vLLM spell it."""
+
+    response_format: ResponseFormat | None = None
+    json_schema: Json | str | None = None
+    regex: str | None = None
+    ebnf: str | None = None
+    structured_outputs: StructuredOutputs | None = None
+    guided_json: Json | str | None = None
+    guided_regex: str | None = None
+    guided_choice: Items[str] | None = None
+    guided_grammar: str | None = None
+    guided_whitespace_pattern: str | None = None
+
+    def output_format(self, prefix: str = "") -> OutputFormat | None:
+        """`prefix` is where these fields lie in the body."""
+        asked = {prefix + param: given for param, given in self._spellings().items() if given[1] is not None}
+        if not asked:
+            return None
+        (param, (kind, spec)), *others = asked.items()
+        if others:
+            raise RequestError(f"`{param}` and `{others[0][0]}` both constrain the output. Send one.", others[0][0])
+        if kind == "json_schema" and isinstance(spec, str):
+            spec = decode_json(spec, param)
+        whitespace = self.guided_whitespace_pattern
+        if outputs := self.structured_outputs:
+            whitespace = "" if outputs.disable_any_whitespace else outputs.whitespace_pattern
+        return OutputFormat(kind, None if kind == "json_object" else spec, whitespace, param)
+
+    def _spellings(self) -> Mapping[str, tuple[Any, Any]]:
+        """Each field's kind of constraint, and its value."""
+        spellings = {
+            "response_format": _read_response_format(self.response_format),
+            "json_schema": ("json_schema", self.json_schema),
+            "regex": ("regex", self.regex),
+            "ebnf": ("ebnf", self.ebnf),
+            "guided_json": ("json_schema", self.guided_json),
+            "guided_regex": ("regex", self.guided_regex),
+            "guided_choice": ("choice", self.guided_choice),
+            "guided_grammar": ("ebnf", self.guided_grammar),
+        }
+        if (outputs := self.structured_outputs) is None:
+            return spellings
+        for name, value in (outputs.model_extra or {}).items():
+            if value:
+                param = f"structured_outputs.{name[:80]}"
+                raise RequestError(f"`{param}` is not supported.", param)
+        return spellings | {
+            "structured_outputs.json": ("json_schema", outputs.spec),
+            "structured_outputs.json_object": ("json_object", outputs.json_object or None),
+            "structured_outputs.regex": ("regex", outputs.regex),
+            "structured_outputs.choice": ("choice", outputs.choice),
+            "structured_outputs.grammar": ("ebnf", outputs.grammar),
+        }
+
+
+def _read_response_format(given: ResponseFormat | None) -> tuple[str, Any]:
+    if given is None or given.type == "text":
+        return "text", None
+    spec = given.json_schema.spec if given.json_schema else given.spec
+    if spec is not None:
+        return "json_schema", spec
+    if given.type == "json_schema":
+        param = "response_format.json_schema.schema"
+        raise RequestError(f"`{param}` is required.", param)
+    return "json_object", True

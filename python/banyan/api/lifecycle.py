@@ -1,0 +1,93 @@
+"""The HTTP process's life: answer 503 while loading, serve, then drain or fail."""
+
+import asyncio
+import contextlib
+import gc
+import logging
+import signal
+import socket
+import sys
+from collections.abc import Iterator
+
+import uvicorn
+import uvloop
+
+from banyan.api.app import App
+from banyan.api.service import Service
+from banyan.config import Config
+from banyan.launch import Processes
+
+logger = logging.getLogger(__name__)
+
+IDLE_CONNECTION_SECONDS = 120  # longer than a balancer's usual 60, so that the balancer is the one to close
+LAST_WORDS_SECONDS = 2.0  # for clients to read the errors of their failed requests
+
+
+class _Server(uvicorn.Server):
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """Signals belong to Lifecycle."""
+        yield
+
+
+def run(config: Config, processes: Processes, listener: socket.socket) -> int:
+    """Serves until a signal or a fault, and returns the exit status."""
+    # The loop gives up the GIL at every write. A thread that renders a template must hand it back soon.
+    sys.setswitchinterval(0.0005)
+    return uvloop.run(Lifecycle(config, processes, listener).run())
+
+
+class Lifecycle:
+    def __init__(self, config: Config, processes: Processes, listener: socket.socket) -> None:
+        self._config, self._processes, self._listener = config, processes, listener
+        self._app = App()
+        self._signals: asyncio.Queue[None] = asyncio.Queue()
+        settings = uvicorn.Config(
+            self._app,
+            http="httptools",
+            ws="none",
+            lifespan="on",
+            log_level="warning",
+            access_log=False,
+            proxy_headers=False,
+            server_header=False,
+            timeout_keep_alive=IDLE_CONNECTION_SECONDS,
+        )
+        self._server = _Server(settings)
+
+    async def run(self) -> int:
+        for number in signal.SIGINT, signal.SIGTERM:
+            asyncio.get_running_loop().add_signal_handler(number, self._signals.put_nowait, None)
+        host, port = self._listener.getsockname()[:2]
+        serving = asyncio.create_task(self._server.serve([self._listener]))
+        signalled = asyncio.create_task(self._signals.get())
+        loading = asyncio.create_task(Service.start(self._config, self._processes))
+        try:
+            await asyncio.wait([loading, signalled], return_when=asyncio.FIRST_COMPLETED)
+            if not loading.done():
+                loading.cancel()
+                return 0
+            self._app.state.service = service = loading.result()
+            gc.freeze()
+            logger.info("Serving %s at http://%s:%d", service.model_name, f"[{host}]" if ":" in host else host, port)
+            return await self._serve(service, serving, signalled)
+        finally:
+            self._server.should_exit = True
+            self._processes.stop()  # which also frees the thread that waits for them to load
+            await asyncio.wait([serving], timeout=LAST_WORDS_SECONDS)
+
+    async def _serve(self, service: Service, serving: asyncio.Task[None], signalled: asyncio.Task[None]) -> int:
+        fault = asyncio.create_task(service.manager.watch())
+        await asyncio.wait([serving, fault, signalled], return_when=asyncio.FIRST_COMPLETED)
+        if signalled.done():
+            patience = self._config.http.shutdown_timeout
+            logger.info("Stopping. Open requests have %g s to finish, and a second signal ends them now.", patience)
+            self._server.should_exit = True
+            again = asyncio.create_task(self._signals.get())
+            await asyncio.wait([serving, fault, again], timeout=patience, return_when=asyncio.FIRST_COMPLETED)
+        if fault.done():
+            logger.error("%s", fault.result())
+            return 1
+        fault.cancel()
+        service.manager.close("The server is shutting down.")
+        return 0 if signalled.done() else 1

@@ -1,0 +1,201 @@
+"""OpenAI's messages and tools, decoded to a Conversation."""
+
+from typing import Any, Literal
+
+import orjson
+
+from banyan.api.body import Body, Items, Json, Shape
+from banyan.chat.conversation import (
+    Block,
+    Conversation,
+    Message,
+    OutputFormat,
+    Reasoning,
+    Text,
+    Tool,
+    ToolCall,
+    ToolResult,
+)
+from banyan.managers.validator import check_range
+from banyan.messages import RequestError
+
+# A part's type -> the field that holds its text.
+_PART_FIELDS = {
+    "text": "text",
+    "input_text": "text",
+    "output_text": "text",
+    "refusal": "refusal",
+    "thinking": "thinking",
+}
+
+
+class ContentPart(Shape):
+    type: str = "text"
+    text: str | None = None
+    refusal: str | None = None
+    thinking: str | None = None
+
+
+class PastFunction(Shape):
+    name: str
+    arguments: str | Json | None = None
+
+
+class PastCall(Shape):
+    id: str | None = None
+    type: Literal["function"] | None = None
+    function: PastFunction
+
+
+class ChatMessage(Shape):
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
+    content: str | Items[ContentPart | str] | None = None
+    name: str | None = None
+    refusal: str | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+    tool_calls: Items[PastCall] | None = None
+    function_call: PastFunction | None = None
+    tool_call_id: str | None = None
+
+
+class Function(Shape):
+    name: str
+    description: str | None = None
+    parameters: Json | None = None
+    strict: bool | None = None
+
+
+class FunctionTool(Shape):
+    type: Literal["function"] = "function"
+    function: Function
+
+    def decode(self) -> Tool:
+        function = self.function
+        return Tool(function.name, function.description, function.parameters, bool(function.strict))
+
+
+class AllowedTools(Shape):
+    mode: Literal["auto", "required"]
+    tools: Items[FunctionTool]
+
+
+class ToolChoice(Shape):
+    type: Literal["function", "allowed_tools"] = "function"
+    function: Function | None = None
+    allowed_tools: AllowedTools | None = None
+
+
+class ConversationFields(Body):
+    REFUSED = {
+        "chat_template": "Start the server with --chat-template.",
+        "functions": "Use `tools`.",
+        "function_call": "Use `tool_choice`.",
+        "documents": "Put them in `chat_template_kwargs`.",
+    }
+
+    messages: Items[ChatMessage] = []
+    tools: Items[FunctionTool] = []
+    tool_choice: Literal["none", "auto", "required"] | ToolChoice = "auto"
+    parallel_tool_calls: bool = True
+    continue_final_message: bool = False
+    add_generation_prompt: bool = True
+    chat_template_kwargs: Json = {}
+    separate_reasoning: bool = True
+    reasoning_effort: str | None = None
+    thinking_token_budget: int | None = None
+    custom_params: Json = {}
+
+    def conversation(self, output_format: OutputFormat | None = None) -> Conversation:
+        if not self.messages:
+            raise RequestError("`messages` must hold at least one message.", "messages")
+        mode, allowed, is_named = self._tool_choice()
+        return Conversation(
+            [_message(message, f"messages[{index}]") for index, message in enumerate(self.messages)],
+            [tool.decode() for tool in self.tools],
+            mode,
+            allowed,
+            self.parallel_tool_calls and not is_named,
+            output_format,
+            self.continue_final_message,
+            self.add_generation_prompt and not self.continue_final_message,
+            effort_kwargs(self.reasoning_effort) | self.chat_template_kwargs,
+            self.separate_reasoning,
+            self._reasoning_budget(),
+        )
+
+    def _tool_choice(self) -> tuple[Literal["none", "auto", "required"], list[str] | None, bool]:
+        choice = self.tool_choice
+        if isinstance(choice, str):
+            return choice, None, False
+        if choice.type == "function" and choice.function:
+            return "required", [choice.function.name], True
+        if choice.type == "allowed_tools" and choice.allowed_tools:
+            return choice.allowed_tools.mode, [tool.function.name for tool in choice.allowed_tools.tools], False
+        raise RequestError(f"`tool_choice.{choice.type}` is required.", f"tool_choice.{choice.type}")
+
+    def _reasoning_budget(self) -> int | None:
+        param, budget = "thinking_token_budget", self.thinking_token_budget
+        if budget is None:
+            param, budget = "custom_params.thinking_budget", self.custom_params.get("thinking_budget")
+        if budget is None or budget == -1:
+            return None
+        if type(budget) is not int:
+            raise RequestError(f"`{param}` must be a valid integer.", param)
+        check_range(budget, 0, 2**31, param)
+        return budget
+
+
+def effort_kwargs(effort: str | None) -> dict[str, Any]:
+    """A reasoning effort, in the variables that chat templates read."""
+    if effort == "none":
+        return {"enable_thinking": False, "thinking": False}
+    return {"reasoning_effort": effort} if effort else {}
+
+
+def _message(message: ChatMessage, where: str) -> Message:
+    blocks = _content(message, f"{where}.content")
+    calls = [(call.id or "", call.function) for call in message.tool_calls or ()]
+    calls += [("", message.function_call)] if message.function_call else []
+    if message.role != "assistant":
+        if calls:
+            raise RequestError("Only an assistant's message may have `tool_calls`.", f"{where}.tool_calls")
+        if message.content is None and message.role not in ("tool", "function"):
+            raise RequestError(f"`{where}.content` is required.", f"{where}.content")
+    if message.role == "tool" or message.role == "function":
+        text = "\n".join(block.text for block in blocks if isinstance(block, Text))
+        return Message("tool", [ToolResult(message.tool_call_id or "", text)], message.name)
+    if message.role == "assistant":
+        if reasoning := message.reasoning_content or message.reasoning:
+            blocks.insert(0, Reasoning(reasoning))
+        if message.refusal:
+            blocks.append(Text(message.refusal))
+        blocks += [ToolCall(call_id, function.name, _arguments(function)) for call_id, function in calls]
+    return Message(message.role, blocks, message.name)
+
+
+def _arguments(function: PastFunction) -> str:
+    if not isinstance(function.arguments, dict):
+        return function.arguments or ""
+    try:
+        return orjson.dumps(function.arguments).decode()
+    except orjson.JSONEncodeError as error:
+        raise RequestError(f"The arguments of a past call cannot be written as JSON: {error}.", "messages") from None
+
+
+def _content(message: ChatMessage, where: str) -> list[Block]:
+    if not isinstance(message.content, list):
+        return [] if message.content is None else [Text(message.content)]
+    blocks: list[Block] = []
+    for index, part in enumerate(message.content):
+        if isinstance(part, str):
+            blocks.append(Text(part))
+            continue
+        name = _PART_FIELDS.get(part.type)
+        if name is None or (name == "thinking" and message.role != "assistant"):
+            param = f"{where}[{index}].type"
+            raise RequestError(f"`{param}` is {part.type[:40]!r}, and only text is supported here.", param)
+        if (text := getattr(part, name)) is None:
+            raise RequestError(f"`{where}[{index}].{name}` is required.", f"{where}[{index}].{name}")
+        blocks.append(Reasoning(text) if name == "thinking" else Text(text))
+    return blocks

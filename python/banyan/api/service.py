@@ -1,0 +1,89 @@
+"""A loaded model, as every API sees it. It knows nothing of HTTP."""
+
+import asyncio
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Self
+
+from banyan.chat.conversation import Conversation, OutputFormat
+from banyan.chat.model import ChatModel
+from banyan.chat.reply import Reply
+from banyan.checkpoint import locate, read_json, read_model_config
+from banyan.config import Config
+from banyan.launch import Processes
+from banyan.managers.job import Job, Options
+from banyan.managers.prompt_encoder import PromptEncoder
+from banyan.managers.tokenizer_manager import TokenizerManager
+from banyan.managers.validator import Validator
+from banyan.messages import Capacity, Constraint, RequestError
+from banyan.tokenizer import Tokenizer
+from banyan.vocabulary import Vocabulary
+
+MAX_COUNTED_TOKENS = 1 << 21  # in a text that is only tokenized
+
+
+@dataclass(frozen=True)
+class Service:
+    config: Config
+    manager: TokenizerManager
+    chat_model: ChatModel
+    tokenizer: Tokenizer
+    vocabulary: Vocabulary
+    background: bool = False  # its requests yield to all others
+    created: int = field(default_factory=lambda: int(time.time()))
+
+    @classmethod
+    async def start(cls, config: Config, processes: Processes) -> Self:
+        """Loads the front's share while the children load theirs, and returns once all are warm."""
+
+        def load() -> tuple[Tokenizer, ChatModel, PromptEncoder, Validator, Capacity]:
+            model = read_model_config(config.model)
+            tokenizer = Tokenizer.load(config.model)
+            vocab_size = (model.get("text_config") or model).get("vocab_size") or tokenizer.backend.get_vocab_size()
+            chat_model, encoder = ChatModel(config.chat, tokenizer, vocab_size), PromptEncoder(tokenizer)
+            generation = read_json(locate(config.model.model_path, config.model) / "generation_config.json")
+            capacity = processes.wait_ready()
+            validator = Validator(config.chat, capacity, tokenizer.eos_token_ids, generation)
+            return tokenizer, chat_model, encoder, validator, capacity
+
+        tokenizer, chat_model, encoder, validator, capacity = await asyncio.to_thread(load)
+        manager = TokenizerManager(processes, capacity, encoder, validator)
+        return cls(config, manager, chat_model, tokenizer, Vocabulary(tokenizer.backend))
+
+    @property
+    def model_name(self) -> str:
+        return self.config.http.served_model_name or self.config.model.model_path
+
+    def in_background(self) -> Self:
+        return replace(self, background=True)
+
+    async def chat(self, conversation: Conversation, options: Options) -> Reply:
+        """A reply whose choices have events."""
+        prompt = await asyncio.to_thread(self.chat_model.prepare, conversation)
+        options = replace(options, names={"prompt": "messages", **options.names})
+        job = Job(prompt.text, options, False, prompt.constraint, prompt.marker_ids)
+        return Reply(self.manager, await self.manager.prepare([job], self.background), prompt.new_parser)
+
+    async def complete(self, jobs: Sequence[Job]) -> Reply:
+        """A reply to raw prompts, whose choices have text alone."""
+        return Reply(self.manager, await self.manager.prepare(jobs, self.background))
+
+    async def constrain(self, output_format: OutputFormat | None) -> Constraint | None:
+        """For a Job."""
+        return await asyncio.to_thread(self.chat_model.constrain, output_format) if output_format else None
+
+    async def tokenize(self, source: str | Conversation, add_special_tokens: bool = True, salt: str = "") -> list[int]:
+        """The ids that the model would see, whether or not they fit."""
+        text, param = source, "prompt"
+        if not isinstance(text, str):
+            text = (await asyncio.to_thread(self.chat_model.prepare, text)).text
+            add_special_tokens, param = False, "messages"
+        token_ids = await self.manager.encoder.encode(text, add_special_tokens, salt, MAX_COUNTED_TOKENS)
+        if token_ids is None:
+            raise RequestError(f"`{param}` has more than {MAX_COUNTED_TOKENS:,} tokens.", param)
+        return token_ids
+
+    async def detokenize(self, token_ids: list[int], skip_special_tokens: bool = True) -> str:
+        backend = self.tokenizer.backend  # a batch is decoded without the GIL
+        return (await asyncio.to_thread(backend.decode_batch, [token_ids], skip_special_tokens))[0]

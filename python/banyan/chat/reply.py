@@ -1,0 +1,191 @@
+"""The one event stream. Every API reads a Reply, so parsing, usage and cancellation happen here and nowhere else."""
+
+from bisect import bisect_left
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal, Self
+
+from msgspec import Struct
+
+from banyan.chat.conversation import Reasoning, Text, ToolCall
+from banyan.chat.events import End, Event, collect
+from banyan.chat.parser import Parser
+from banyan.managers.tokenizer_manager import TokenizerManager
+from banyan.messages import Finish, GenerateRequest, Output, RequestError, TokenLogprob
+
+FinishReason = Literal["stop", "length", "tool_calls", "abort"]
+
+
+@dataclass(frozen=True)
+class Usage:
+    """A prompt counts once, however many choices it has."""
+
+    prompt_tokens: int
+    cached_tokens: int
+    completion_tokens: int
+    reasoning_tokens: int
+
+
+class Choice:
+    """All that one choice has produced so far. Without a parser it has text and no events."""
+
+    def __init__(self, index: int, prompt_index: int, request: GenerateRequest, parser: Parser | None) -> None:
+        self.index, self.prompt_index, self.request = index, prompt_index, request
+        self.events: list[Event] = []
+        self.token_ids: list[int] = []
+        self.logprobs: list[TokenLogprob] = []
+        self.prompt_logprobs: list[TokenLogprob] = []
+        self.cached_tokens = self.reasoning_tokens = 0
+        self.finish: Finish | None = None
+        self._parser = parser
+        self._pieces: list[str] = []
+
+    def text(self) -> str:
+        """The model's own text, markup included."""
+        self._pieces = ["".join(self._pieces)]
+        return self._pieces[0]
+
+    def blocks(self) -> list[Text | Reasoning | ToolCall]:
+        return collect(self.events)
+
+    def finish_reason(self) -> FinishReason:
+        assert self.finish is not None and self.finish.reason != "error"
+        called = (isinstance(event, End) and event.kind == "tool_call" and event.complete for event in self.events)
+        return "tool_calls" if self.finish.reason == "stop" and any(called) else self.finish.reason
+
+    def advance(self, output: Output) -> list[Event]:
+        self._pieces.append(output.text)
+        self.token_ids += output.token_ids
+        self.cached_tokens, self.finish = output.cached_tokens, output.finish
+        if output.logprobs:
+            self.logprobs += output.logprobs
+        if output.prompt_logprobs:
+            self.prompt_logprobs = output.prompt_logprobs
+        if (parser := self._parser) is None:
+            return []
+        if output.ends is None:
+            events = self._feed(parser, output.text, output.markers, len(output.token_ids))
+        else:
+            events = self._feed_each_token(parser, output.text, output.markers or [], output.ends)
+        if output.finish is not None:
+            events = events + parser.finish()
+        self.events += events
+        return events
+
+    def _feed(self, parser: Parser, text: str, markers: list[int] | None, tokens: int) -> list[Event]:
+        was_reasoning = parser.in_reasoning
+        events = parser.feed(text, markers)
+        if was_reasoning or parser.in_reasoning:
+            self.reasoning_tokens += tokens
+        return events
+
+    def _feed_each_token(self, parser: Parser, text: str, markers: list[int], ends: list[int]) -> list[Event]:
+        """So that the count of reasoning tokens does not depend on how many tokens arrive together."""
+        events, start = [], 0
+        for end in ends:
+            inside = markers and markers[bisect_left(markers, start) : bisect_left(markers, end)]
+            events += self._feed(parser, text[start:end], [place - start for place in inside] or None, 1)
+            start = end
+        return events
+
+
+class Update(Struct, gc=False):
+    """One choice's news. It is the choice's last if `output.finish` is set."""
+
+    choice: Choice
+    events: list[Event]
+    output: Output
+
+
+class Reply:
+    """A validated request and its choices. Nothing runs until it is entered, and leaving aborts what is left.
+
+        with reply:
+            async for updates in reply:
+                ...
+
+    Each round has at most one Update for a choice. A failure of the engine is raised as a RequestError.
+    """
+
+    def __init__(
+        self,
+        manager: TokenizerManager,
+        prompts: list[list[GenerateRequest]],
+        new_parser: Callable[[], Parser] | None = None,
+    ) -> None:
+        numbered = [(prompt_index, request) for prompt_index, requests in enumerate(prompts) for request in requests]
+        self.choices = [
+            Choice(index, prompt_index, request, new_parser() if new_parser else None)
+            for index, (prompt_index, request) in enumerate(numbered)
+        ]
+        self._manager = manager
+        self._unfinished = {choice.request.id: choice for choice in self.choices}
+        self._firsts = [self._unfinished[requests[0].id] for requests in prompts]
+
+    def __enter__(self) -> Self:
+        self._mailbox = self._manager.submit([choice.request for choice in self.choices])
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._manager.release([choice.request for choice in self._unfinished.values()])
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> list[Update]:
+        if not self._unfinished:
+            raise StopAsyncIteration
+        outputs = await self._mailbox.take()
+        updates = []
+        for output in outputs if len(outputs) == 1 else _merge(outputs):
+            choice = self._unfinished[output.id]
+            if output.finish is not None:
+                del self._unfinished[output.id]
+                if output.finish.reason == "error":
+                    raise RequestError(output.finish.message or "The engine failed this request.", status=500)
+            updates.append(Update(choice, choice.advance(output), output))
+        return updates
+
+    async def complete(self) -> None:
+        """Runs every choice to its end."""
+        with self:
+            async for _ in self:
+                pass
+
+    def usage(self) -> Usage:
+        return Usage(
+            sum(len(choice.request.token_ids) for choice in self._firsts),
+            sum(choice.cached_tokens for choice in self._firsts),
+            sum(len(choice.token_ids) for choice in self.choices),
+            sum(choice.reasoning_tokens for choice in self.choices),
+        )
+
+
+def _merge(outputs: list[Output]) -> list[Output]:
+    """One Output for each request, so that a reader that falls behind has less to send, and catches up."""
+    runs: dict[int, list[Output]] = {}
+    for output in outputs:
+        runs.setdefault(output.id, []).append(output)
+    return [run[0] if len(run) == 1 else _join(run) for run in runs.values()]
+
+
+def _join(run: list[Output]) -> Output:
+    token_ids, markers, ends, logprobs, offset = [], [], [], [], 0
+    for output in run:
+        token_ids += output.token_ids
+        logprobs += output.logprobs or []
+        markers += [offset + place for place in output.markers or ()]
+        ends += [offset + end for end in output.ends or [len(output.text)] * len(output.token_ids)]
+        offset += len(output.text)
+    first, last = run[0], run[-1]
+    return Output(
+        first.id,
+        "".join([output.text for output in run]),
+        token_ids,
+        last.cached_tokens,
+        markers or None,
+        logprobs or None,
+        first.prompt_logprobs,
+        last.finish,
+        [*ends[:-1], offset] if len(ends) > 1 else None,
+    )

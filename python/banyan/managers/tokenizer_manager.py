@@ -1,0 +1,138 @@
+"""The front's one door to the engine: prompts go in as validated ids, and outputs come back to whoever waits."""
+
+import asyncio
+import logging
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from banyan.ipc import Inbox, Outbox
+from banyan.launch import Processes
+from banyan.managers.job import Job
+from banyan.managers.prompt_encoder import PromptEncoder
+from banyan.managers.validator import MAX_PROMPT_TOKENS, Validator, check_size
+from banyan.messages import Abort, Capacity, GenerateRequest, Load, Output, RequestError, Submit
+
+logger = logging.getLogger(__name__)
+
+WATCH_SECONDS = 0.5
+
+
+class Mailbox:
+    """The outputs of one caller's requests. Putting never waits, so a slow reader delays nobody else."""
+
+    def __init__(self) -> None:
+        self._outputs: list[Output] = []
+        self._error: RequestError | None = None
+        self._waiter: asyncio.Future[None] | None = None
+        self._loop = asyncio.get_running_loop()
+
+    def put(self, output: Output) -> None:
+        self._outputs.append(output)
+        self._wake()
+
+    def fail(self, error: RequestError) -> None:
+        self._error = error
+        self._wake()
+
+    async def take(self) -> list[Output]:
+        """All that has arrived, which is at least one output."""
+        while not self._outputs:
+            if self._error:
+                raise self._error
+            self._waiter = self._loop.create_future()
+            await self._waiter
+        outputs, self._outputs = self._outputs, []
+        return outputs
+
+    def _wake(self) -> None:
+        if self._waiter is not None and not self._waiter.done():
+            self._waiter.set_result(None)
+
+
+class TokenizerManager:
+    """Lives on one event loop, and is made on it."""
+
+    def __init__(self, processes: Processes, capacity: Capacity, encoder: PromptEncoder, validator: Validator) -> None:
+        self.capacity, self.encoder, self.validator = capacity, encoder, validator
+        self.load = Load()  # as the scheduler last reported it
+        self._processes = processes
+        self._open: dict[int, Mailbox] = {}
+        self._closed: str | None = None
+        self._inbox, self._scheduler = Inbox(processes.folder, "front"), Outbox(processes.folder, "scheduler")
+        self._loop = asyncio.get_running_loop()
+        self._loop.add_reader(self._inbox.fileno(), self._receive)
+        self._receive()
+
+    async def prepare(self, jobs: Sequence[Job], background: bool = False) -> list[list[GenerateRequest]]:
+        """For each job, the requests of its choices. Nothing is sent, so one bad job costs the engine nothing."""
+        self._check_open()
+        self.validator.check_jobs(jobs)
+        prepared, tokens = [], 0
+        for job in jobs:
+            token_ids = await self._encode(job)
+            tokens += len(token_ids) * job.options.n
+            check_size(tokens, MAX_PROMPT_TOKENS, "tokens over all its choices", job.options.name("prompt"))
+            requests = self.validator.requests(job, token_ids)
+            prepared.append([replace(request, background=True) for request in requests] if background else requests)
+            if len(jobs) > 1:
+                await asyncio.sleep(0)  # short and remembered prompts are encoded without giving way
+        return prepared
+
+    def submit(self, requests: list[GenerateRequest]) -> Mailbox:
+        """Starts the requests. The caller owes a `release`, however it leaves."""
+        self._check_open()
+        mailbox = Mailbox()
+        self._scheduler.send(Submit(requests))
+        self._open.update((request.id, mailbox) for request in requests)
+        return mailbox
+
+    def release(self, requests: Sequence[GenerateRequest]) -> None:
+        """Forgets the requests, and aborts those that have not finished."""
+        if unfinished := [request.id for request in requests if self._open.pop(request.id, None)]:
+            logger.debug("Aborting %d requests whose caller left.", len(unfinished))
+            self._scheduler.send(Abort(unfinished))
+
+    def is_healthy(self) -> bool:
+        return self._closed is None and self._processes.is_healthy()
+
+    async def watch(self) -> str:
+        """Returns why the server cannot go on, once that is so, after failing every open request."""
+        while not (fault := self._processes.find_fault()):
+            await asyncio.sleep(WATCH_SECONDS)
+        self.close(fault)
+        return fault
+
+    def close(self, reason: str) -> None:
+        """Fails every open request, and all later ones, with a 503."""
+        if self._closed is not None:
+            return
+        self._closed = reason
+        self._loop.remove_reader(self._inbox.fileno())
+        self._inbox.close()
+        self._scheduler.close()
+        while self._open:
+            self._open.popitem()[1].fail(RequestError(reason, status=503))
+
+    def _check_open(self) -> None:
+        if self._closed is not None:
+            raise RequestError(self._closed, status=503)
+
+    async def _encode(self, job: Job) -> list[int]:
+        if not isinstance(job.prompt, str):
+            return job.prompt
+        # Well past the limit, so that a prompt that is only somewhat too long is told its exact length.
+        limit = 4 * self.capacity.context_length
+        token_ids = await self.encoder.encode(job.prompt, job.add_special_tokens, job.options.cache_salt, limit)
+        if token_ids is None:
+            raise self.validator.too_long(f"The prompt has more than {limit:,} tokens", job.options.name("prompt"))
+        return token_ids
+
+    def _receive(self) -> None:
+        for batch in self._inbox.drain():
+            self.load = batch.load
+            for output in batch.rows:
+                if mailbox := self._open.get(output.id):
+                    mailbox.put(output)
+                    if output.finish is not None:
+                        del self._open[output.id]

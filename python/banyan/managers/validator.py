@@ -1,0 +1,197 @@
+"""The one validator. Every route's values pass it, and what it returns is safe to put on the device."""
+
+import hashlib
+import logging
+import random
+from collections.abc import Collection, Mapping, Sequence
+from itertools import count
+from typing import Any
+
+from msgspec.structs import replace
+
+from banyan.config import ChatConfig
+from banyan.managers.job import Job, Options
+from banyan.messages import Capacity, Decoding, GenerateRequest, Logprobs, RequestError, Sampling
+
+logger = logging.getLogger(__name__)
+
+MAX_N = 128
+MAX_CHOICES = 4096  # in one request: prompts times n
+MAX_PROMPT_TOKENS = 1 << 23  # over all the choices of one request
+MAX_STOPS, MAX_STOP_CHARACTERS, MAX_STOP_IDS = 32, 1024, 256
+MAX_LOGIT_BIASES = 1024
+MAX_LOGPROBS = 128  # alternatives at one position
+MAX_SALT_CHARACTERS = 256
+GREEDY_BELOW = 1e-5  # a temperature or top_p
+UNSTREAMED_INTERVAL = 64  # a long reply is still parsed a little at a time
+
+# A field's neutral value, its lowest and its highest.
+_RANGES: dict[str, tuple[float, float, float]] = {
+    "temperature": (1.0, 0, 100),
+    "top_k": (0, -1, 2**63 - 1),
+    "top_p": (1.0, 0, 1),
+    "min_p": (0.0, 0, 1),
+    "frequency_penalty": (0.0, -2, 2),
+    "presence_penalty": (0.0, -2, 2),
+    "repetition_penalty": (1.0, 0.01, 2),
+}
+
+
+def check_range(value: float, lowest: float, highest: float, param: str) -> None:
+    if not lowest <= value <= highest:  # NaN fails too
+        raise RequestError(f"`{param}` must be from {lowest:,} to {highest:,}, and is {value:,}.", param)
+
+
+def check_size(size: int, limit: int, unit: str, param: str) -> None:
+    if size > limit:
+        raise RequestError(f"`{param}` may have at most {limit:,} {unit}, and has {size:,}.", param)
+
+
+class Validator:
+    def __init__(
+        self, config: ChatConfig, capacity: Capacity, eos_ids: Sequence[int], generation_config: Mapping[str, Any]
+    ) -> None:
+        self._config, self._capacity = config, capacity
+        self._eos_ids = tuple(token_id for token_id in eos_ids if token_id < capacity.vocab_size)
+        self._defaults = _defaults(generation_config if config.sampling_defaults == "model" else {})
+        self._seeds = random.Random(config.random_seed)
+        self._ids = count(1)
+
+    def check_jobs(self, jobs: Sequence[Job]) -> None:
+        """What can be refused before any prompt is tokenized."""
+        if not jobs:
+            raise RequestError("There is no prompt.", "prompt")
+        for job in jobs:
+            check_range(job.options.n, 1, MAX_N, job.options.name("n"))
+        check_size(sum(job.options.n for job in jobs), MAX_CHOICES, "choices", jobs[0].options.name("prompt"))
+
+    def check_token_ids(self, token_ids: Collection[int], param: str) -> None:
+        size = self._capacity.vocab_size
+        for token_id in (min(token_ids), max(token_ids)) if token_ids else ():
+            if not 0 <= token_id < size:
+                raise RequestError(f"`{param}` holds the token id {token_id}. Ids run from 0 to {size - 1:,}.", param)
+
+    def requests(self, job: Job, token_ids: list[int]) -> list[GenerateRequest]:
+        """A request for each choice."""
+        options = job.options
+        max_tokens = self._max_tokens(options, len(token_ids))
+        if not isinstance(job.prompt, str) or max(token_ids) >= self._capacity.vocab_size:
+            self.check_token_ids(token_ids, options.name("prompt"))
+        check_range(options.priority, -(2**63), 2**63 - 1, options.name("priority"))
+        check_size(len(options.cache_salt), MAX_SALT_CHARACTERS, "characters", options.name("cache_salt"))
+        sampling, decoding = self._sampling(options, max_tokens), self._decoding(job)
+        logprobs = self._logprobs(options, len(token_ids))
+        seed = self._seeds.getrandbits(63) if options.sampling.seed is None else options.sampling.seed
+        check_range(seed, -(2**63), 2**64 - 1, options.name("seed"))
+        return [
+            GenerateRequest(
+                next(self._ids),
+                token_ids,
+                replace(sampling, seed=_choice_seed(seed, choice)),
+                decoding,
+                logprobs,
+                job.constraint,
+                options.priority,
+                cache_salt=options.cache_salt,
+            )
+            for choice in range(options.n)
+        ]
+
+    def too_long(self, request_size: str, param: str) -> RequestError:
+        """The error for a request that can never fit. `request_size` is the start of its sentence."""
+        limit = self._capacity.max_request_tokens
+        if limit < self._capacity.context_length:
+            room = f"the KV pool holds {limit:,}. Shorten it, or start the server with a larger --max-total-tokens."
+        else:
+            room = f"the context holds {limit:,}. Shorten it."
+        return RequestError(f"{request_size}, and {room}", param, code="context_length_exceeded")
+
+    def _max_tokens(self, options: Options, prompt_length: int) -> int:
+        param, asked = options.name("max_tokens"), options.max_tokens
+        room = self._capacity.max_request_tokens - prompt_length
+        if prompt_length == 0:
+            raise RequestError("The prompt is empty. It needs at least one token.", options.name("prompt"))
+        if room < (0 if asked == 0 else 1):
+            size = f"The prompt has {prompt_length:,} tokens" + (" and needs room for output" if room == 0 else "")
+            raise self.too_long(size, options.name("prompt"))
+        if asked is None:
+            return min(room, max(options.default_max_tokens or room, options.min_tokens))
+        if asked > room:
+            size = (
+                f"The request needs {prompt_length + asked:,} tokens ({prompt_length:,} of prompt, {asked:,} of output)"
+            )
+            raise self.too_long(size, param)
+        check_range(asked, 0, room, param)
+        return asked
+
+    def _sampling(self, options: Options, max_tokens: int) -> Sampling:
+        values: dict[str, Any] = dict(self._defaults)
+        for name, (_, lowest, highest) in _RANGES.items():
+            if (value := getattr(options.sampling, name)) is not None:
+                check_range(value, lowest, highest, options.name(name))
+                values[name] = value
+        if not 0 < values["top_k"] < self._capacity.vocab_size:
+            values["top_k"] = 0
+        if min(values["temperature"], values["top_p"]) < GREEDY_BELOW:
+            values |= {"temperature": 0.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0}
+        check_range(options.min_tokens, 0, max_tokens, options.name("min_tokens"))
+        check_size(len(options.stop_token_ids), MAX_STOP_IDS, "ids", options.name("stop_token_ids"))
+        self.check_token_ids(options.stop_token_ids, options.name("stop_token_ids"))
+        stop_ids = {*options.stop_token_ids, *(() if options.ignore_eos else self._eos_ids)}
+        bias = self._logit_bias(options.sampling.logit_bias, options.name("logit_bias"))
+        return Sampling(max_tokens, options.min_tokens, logit_bias=bias, stop_token_ids=(*sorted(stop_ids),), **values)
+
+    def _logit_bias(self, biases: Mapping[str, float], param: str) -> dict[int, float]:
+        check_size(len(biases), MAX_LOGIT_BIASES, "entries", param)
+        for key, bias in biases.items():
+            if not (key.isdecimal() and len(key) < 19):
+                raise RequestError(f"The keys of `{param}` must be token ids, and one is {key[:40]!r}.", param)
+            check_range(bias, -100, 100, param)
+        by_id = {int(key): float(bias) for key, bias in biases.items()}
+        self.check_token_ids(by_id, param)
+        return by_id
+
+    def _decoding(self, job: Job) -> Decoding:
+        options = job.options
+        check_size(len(options.stop), MAX_STOPS, "strings", options.name("stop"))
+        for stop in options.stop:
+            check_size(len(stop), MAX_STOP_CHARACTERS, "characters in a string", options.name("stop"))
+        interval = self._config.stream_interval if options.stream_interval is None else options.stream_interval
+        check_range(interval, 1, 2**31, options.name("stream_interval"))
+        return Decoding(
+            tuple(filter(None, options.stop)),
+            options.keep_stop,
+            options.skip_special_tokens,
+            job.marker_ids,
+            interval if options.stream else UNSTREAMED_INTERVAL,
+            options.min_tokens,
+        )
+
+    def _logprobs(self, options: Options, prompt_length: int) -> Logprobs | None:
+        if (asked := options.logprobs) is None:
+            return None
+        check_range(asked.top, 0, min(MAX_LOGPROBS, self._capacity.vocab_size), options.name("top_logprobs"))
+        check_size(len(asked.token_ids), MAX_LOGPROBS, "ids", options.name("token_ids_logprob"))
+        self.check_token_ids(asked.token_ids, options.name("token_ids_logprob"))
+        if asked.prompt_start is None:
+            return asked
+        check_range(asked.prompt_start - 1, 0, prompt_length, options.name("logprob_start"))
+        return replace(asked, prompt_start=min(asked.prompt_start, prompt_length))
+
+
+def _defaults(generation_config: Mapping[str, Any]) -> dict[str, float]:
+    defaults = {}
+    for name, (neutral, lowest, highest) in _RANGES.items():
+        value = generation_config.get(name)
+        if isinstance(value, int | float) and lowest <= value <= highest:
+            defaults[name] = type(neutral)(value)
+            continue
+        if value is not None:
+            logger.warning("Ignoring %s=%r in generation_config.json: it is out of range.", name, value)
+        defaults[name] = neutral
+    return defaults
+
+
+def _choice_seed(seed: int, choice: int) -> int:
+    """Hashed, so that the second choice of one seed is not the first choice of the next."""
+    return int.from_bytes(hashlib.blake2b(b"%d %d" % (seed, choice), digest_size=8).digest()) >> 1
