@@ -1,13 +1,13 @@
 """Token sequences as bytes, so that comparing and hashing long prefixes runs at the speed of memory."""
 
-import struct
+from array import array
 from collections.abc import Sequence
 
 TOKEN_BYTES = 4
 
 
 def encode(token_ids: list[int]) -> bytes:
-    return struct.pack(f"{len(token_ids)}i", *token_ids)
+    return array("I", token_ids).tobytes()
 
 
 def common_length(a: Sequence[int], b: Sequence[int]) -> int:

@@ -41,9 +41,9 @@ class RadixCache:
             self._trim(next(iter(self.unlocked)), missing)
         return self.pool.take(count)
 
-    def match(self, salt: str, key: bytes) -> int:
+    def match(self, salt: str, key: bytes, locked_only: bool = False) -> int:
         """How many leading pages of `key` are cached. It is no use of them, so their age stays."""
-        return sum(matched for _, matched in self._follow(self.root, salt, key))
+        return sum(matched for node, matched in self._follow(self.root, salt, key) if node.locks or not locked_only)
 
     def lock_prefix(self, salt: str, key: bytes) -> tuple[Node, list[int]]:
         """The cached leading pages of `key`. They stay until their node is unlocked."""

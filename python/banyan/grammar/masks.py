@@ -1,6 +1,7 @@
 """Compiles grammars off the scheduler's loop, and builds each step's token masks."""
 
 import os
+import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
@@ -18,7 +19,7 @@ from banyan.messages import Constraint, Finish
 CACHED_GRAMMARS = 128
 COMPILER_THREADS = 4
 MASK_THREADS = 8
-PARALLEL_ROWS = 8  # for fewer, waking the threads costs more than it saves
+PARALLEL_ROWS = 4  # for fewer, waking the threads costs more than it saves
 
 
 class Grammars:
@@ -38,6 +39,7 @@ class Grammars:
         self._compiled: OrderedDict[str, Future[LLMatcher]] = OrderedDict()
         self._prepared: SimpleQueue[tuple[int, Constraint, frozenset[int], Future[LLMatcher] | None]] = SimpleQueue()
         self._mask_tokens = vocab_size  # more, once a tokenizer that is larger than the model has loaded
+        self._buffer = np.empty(0, np.int32)
 
     def prepare(self, request_id: int, constraint: Constraint, stop_ids: frozenset[int]) -> None:
         def deliver(compiled: Future[LLMatcher] | None) -> None:
@@ -68,8 +70,14 @@ class Grammars:
                 yield request_id, Guide(constraint, stop_ids, compiled.result().deep_copy(), vocabulary.eos_tokens)
 
     def masks(self, guides: list[Guide]) -> tuple[NDArray[np.int32], list[Finish | list[int]]]:
-        """A mask for each guide, and its outcome: the request's end, or the tokens that must come next."""
-        bits = np.empty((len(guides), -(-self._mask_tokens // 32)), np.int32)
+        """A mask for each guide, and its outcome: the request's end, or the tokens that must come next.
+
+        The next call overwrites the masks. By then the step that used them has been committed.
+        """
+        words = -(-self._mask_tokens // 32)
+        if len(self._buffer) < len(guides) * words:
+            self._buffer = np.empty(2 * len(guides) * words, np.int32)
+        bits = self._buffer[: len(guides) * words].reshape(-1, words)
         matchers = [(matcher, row) for row, guide in enumerate(guides) if (matcher := guide.matcher)]
         if len(matchers) >= PARALLEL_ROWS and self._threads:
             fill_next_token_bitmask_par(self._threads, matchers, bits)
@@ -77,9 +85,13 @@ class Grammars:
             for matcher, row in matchers:
                 fill_next_token_bitmask(matcher, bits, row)
         outcomes = [guide.complete_mask(mask) for guide, mask in zip(guides, bits.view(np.uint32))]
-        if self._mask_tokens == self._vocab_size:
-            return bits, outcomes
-        return bits[:, : -(-self._vocab_size // 32)].copy(), [self._within_model(outcome) for outcome in outcomes]
+        if self._mask_tokens > self._vocab_size:
+            bits = bits[:, : -(-self._vocab_size // 32)].copy()
+            outcomes = [self._within_model(outcome) for outcome in outcomes]
+        for row, outcome in enumerate(outcomes):
+            if isinstance(outcome, Finish):
+                bits[row] = -1  # the row's token is discarded, but the sampler must have one to choose
+        return bits, outcomes
 
     def _within_model(self, outcome: Finish | list[int]) -> Finish | list[int]:
         if isinstance(outcome, list) and max(outcome, default=0) >= self._vocab_size:
@@ -94,7 +106,8 @@ class Grammars:
     @cached_property
     def _threads(self) -> LLExecutor | None:
         """One core is left for the server's other processes."""
-        count = min(MASK_THREADS, (os.cpu_count() or 1) - 1)
+        cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+        count = min(MASK_THREADS, cores - 1)
         return LLExecutor(count) if count > 1 else None
 
 

@@ -1,5 +1,6 @@
 """The scheduler process: the one loop, between the sockets, the scheduler and the runner."""
 
+import gc
 import threading
 import time
 from collections.abc import Callable
@@ -12,6 +13,9 @@ from banyan.messages import Abort, Capacity, Load, Stop, Submit, TokenBatch
 from banyan.plan import Runner
 from banyan.scheduler.scheduler import Scheduler
 from banyan.scheduler.statistics import StatisticsLog
+
+QUIET_SECONDS = 2.0
+NEVER = 1 << 30
 
 
 class Loop:
@@ -64,19 +68,33 @@ class Loop:
 def main(child: Child) -> None:
     from banyan.runner.model_runner import ModelRunner  # torch: the loop itself runs without it
 
-    runner = ModelRunner(child.config)
+    serve(child, ModelRunner(child.config))
+
+
+def serve(child: Child, runner: Runner) -> None:
+    """Never returns. A runner's exception ends the process, since the device's state is then unknown."""
     config, capacity = child.config.scheduler, runner.capacity
     scheduler = Scheduler(config, capacity, _grammars(child, capacity))
     loop = Loop(scheduler, runner, 0 if config.disable_overlap_schedule else 1, child.outbox("detokenizer").send)
     statistics = StatisticsLog(scheduler.totals, capacity, config.decode_log_interval)
     child.ready(capacity)
+    # A full collection walks every waiting prompt. Under load, each object is examined once, while it is young.
+    gc.set_threshold(2000, NEVER, NEVER)
     while True:
         idle_since = time.monotonic()
-        messages = child.receive(None)
+        messages = _sleep(child)
         statistics.skip(time.monotonic() - idle_since)
         while loop.turn(messages):
             statistics.update(loop.load)
             messages = child.receive(0)
+
+
+def _sleep(child: Child) -> list[Submit | Abort | Stop]:
+    """Waits for messages, and collects garbage once if none comes soon."""
+    if messages := child.receive(QUIET_SECONDS):
+        return messages
+    gc.collect()
+    return child.receive(None)
 
 
 def _grammars(child: Child, capacity: Capacity) -> Grammars:

@@ -36,6 +36,11 @@ class Batch:
         if index < len(self.seats):
             self._shared[index] = min(self._shared[index], shared)
 
+    def own_pages(self, seat: Seat) -> int:
+        """How many of the seat's pages no other seat holds."""
+        index = self.seats.index(seat)
+        return len(seat.pages) - max(self._shared[index : index + 2]) // self._page_size
+
     def plan(self, step: int) -> tuple[StepPlan, list[Seat]] | None:
         """Makes a row of each seat that has a `count`, and records that the device will run it."""
         rows = [seat for seat in self.seats if seat.count]

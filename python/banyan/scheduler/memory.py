@@ -24,6 +24,17 @@ class Memory:
     def used_tokens(self) -> int:
         return (self.cache.pool.num_pages - self.cache.available) * self.page_size
 
+    @property
+    def spare_pages(self) -> int:
+        """What newcomers may take."""
+        seated = self._num_slots - len(self.free_slots)
+        return self.cache.available - self._pages_for(HEADROOM * seated)
+
+    def pages_needed(self, request: Request) -> int:
+        """What seating the request would take from `spare_pages`: all but the pages that a seat holds already."""
+        held = self.cache.match(request.source.cache_salt, self.reusable(request), locked_only=True)
+        return self._pages_for(len(request.tokens)) - held
+
     def reusable(self, request: Request) -> bytes:
         """The key of the request's leading pages that could come from the cache."""
         num_pages = request.max_cached() // self.page_size if self._caching else 0
@@ -37,8 +48,7 @@ class Memory:
         node, pages = self.cache.lock_prefix(request.source.cache_salt, self.reusable(request))
         in_tree, length = len(pages), len(request.tokens)
         needed = self._pages_for(length) - in_tree
-        seated = self._num_slots - len(self.free_slots)
-        if needed + self._pages_for(HEADROOM * seated) > self.cache.available:
+        if needed > self.spare_pages:
             self.cache.unlock(node)
             return None
         pages += self.cache.allocate(needed)

@@ -8,6 +8,7 @@ from banyan.scheduler.memory import Memory
 from banyan.scheduler.request import Request, Tier
 
 LPM_ROUND = 128
+LPM_MATCHES = 8  # for each request that leaves a round, so many may be matched against the cache again
 
 
 def tier_of(source: GenerateRequest, config: SchedulerConfig) -> Tier:
@@ -33,6 +34,10 @@ class ArrivalQueue:
         """Removes the request that `first` has just given."""
         heapq.heappop(self._heap)
 
+    def put_back(self, request: Request) -> None:
+        """Undoes `pop`."""
+        self.push(request)
+
 
 class PrefixQueue:
     """Longest cached prefix first, within rounds of the oldest requests of the best tier.
@@ -45,7 +50,8 @@ class PrefixQueue:
         self._memory = memory
         self._later = ArrivalQueue()
         self._round: list[Request] = []  # the next to go is last
-        self._sorted_at: int | None = None
+        self._sorted_at = 0  # a version of the memory
+        self._popped = 0  # since then
 
     def push(self, request: Request) -> None:
         if self._round and request.tier < self._round[-1].tier:
@@ -55,9 +61,8 @@ class PrefixQueue:
 
     def first(self) -> Request | None:
         while self._round or self._start_round():
-            if self._sorted_at != self._memory.version:
-                self._sorted_at = self._memory.version
-                self._round.sort(key=lambda request: (-self._memory.cached_tokens(request), request.rank), reverse=True)
+            if self._sorted_at != self._memory.version and (self._popped + 1) * LPM_MATCHES >= len(self._round):
+                self._sort()
             if self._round[-1].status != "finished":
                 return self._round[-1]
             self._round.pop()
@@ -65,6 +70,17 @@ class PrefixQueue:
 
     def pop(self) -> None:
         self._round.pop()
+        self._popped += 1
+
+    def put_back(self, request: Request) -> None:
+        if self._round and self._round[-1].tier != request.tier:
+            self.push(request)
+        else:
+            self._round.append(request)
+
+    def _sort(self) -> None:
+        self._sorted_at, self._popped = self._memory.version, 0
+        self._round.sort(key=lambda request: (-self._memory.cached_tokens(request), request.rank), reverse=True)
 
     def _start_round(self) -> bool:
         while len(self._round) < LPM_ROUND and (request := self._later.first()):
@@ -72,5 +88,5 @@ class PrefixQueue:
                 break
             self._round.append(request)
             self._later.pop()
-        self._sorted_at = None
+        self._sort()
         return bool(self._round)

@@ -8,15 +8,16 @@ from banyan.cache.keys import TOKEN_BYTES, common_length
 from banyan.scheduler.memory import Memory
 from banyan.scheduler.request import Request, Seat
 
-# Waiting costs a step or two, which a chat template's header is not worth.
+# Waiting costs a step or two, which a chat template's header is not worth, until a crowd repeats it.
 MIN_SAVED_TOKENS = 64
-MIN_SAVED_PAGES = 2
+MAX_REPEATED_TOKENS = 512
 
 
 @dataclass(eq=False, slots=True)
 class _Leader:
     text: tuple[str, bytes]  # the salt, and the tokens that it is computing
     seat: Seat
+    start: int  # where its computing began
     followers: list[tuple[int, Request]] = field(default_factory=list)  # each with the length it waits for
 
 
@@ -28,14 +29,14 @@ class Prefills:
 
     def __init__(self, memory: Memory) -> None:
         self._memory = memory
-        self._worthwhile = max(MIN_SAVED_TOKENS, MIN_SAVED_PAGES * memory.page_size)
         self._sorted: list[_Leader] = []  # by text, so a prompt's longest overlap is with a neighbour
         self._by_seat: dict[Seat, _Leader] = {}
+        self._repeated = 0  # tokens computed again rather than waited for, since a leader last ended
 
     def lead(self, seat: Seat) -> None:
-        if seat.prefill_end - seat.computed >= self._worthwhile:
-            request = seat.request
-            leader = self._by_seat[seat] = _Leader((request.source.cache_salt, request.key(0, seat.prefill_end)), seat)
+        if seat.prefill_end - seat.computed >= self._memory.page_size:
+            text = seat.request.source.cache_salt, seat.request.key(0, seat.prefill_end)
+            leader = self._by_seat[seat] = _Leader(text, seat, seat.computed)
             insort(self._sorted, leader, key=_text)
 
     def follow(self, request: Request) -> bool:
@@ -50,7 +51,10 @@ class Prefills:
                 if overlap > length:
                     best, length = leader, overlap
         length -= length % self._memory.page_size
-        if best is None or length - self._memory.cached_tokens(request) < self._worthwhile:
+        if best is None or length <= best.start or (saved := length - self._memory.cached_tokens(request)) <= 0:
+            return False
+        if length - best.start < MIN_SAVED_TOKENS and self._repeated + saved <= MAX_REPEATED_TOKENS:
+            self._repeated += saved
             return False
         best.followers.append((length, request))
         return True
@@ -69,5 +73,6 @@ class Prefills:
         leader = self._by_seat.pop(seat, None)
         if leader is None:
             return []
-        self._sorted.remove(leader)
+        del self._sorted[self._sorted.index(leader, bisect_left(self._sorted, leader.text, key=_text))]
+        self._repeated = 0
         return [request for _, request in leader.followers]

@@ -15,6 +15,9 @@ from banyan.scheduler.prefills import Prefills
 from banyan.scheduler.request import Request, Seat, Tier
 from banyan.scheduler.statistics import Totals
 
+# A step's background prompt tokens while live requests are open. So few hardly lengthen a decode step.
+BACKGROUND_TOKENS = 256
+
 
 @dataclass(slots=True)
 class _Step:
@@ -46,6 +49,7 @@ class Scheduler:
         self._prefills = Prefills(self._memory)
         self._batch = Batch(capacity.page_size)
         self._requests: dict[int, Request] = {}
+        self._live = 0  # of those requests, the ones that are not background
         self._arrivals = counter()
         self._waiting_tokens = 0
         self._refused: tuple[Request, int] | None = None  # who did not fit, at which version of the memory
@@ -60,6 +64,7 @@ class Scheduler:
         limit = self._capacity.max_request_tokens
         request = Request(source, tier_of(source, self._config), next(self._arrivals), limit)
         self._requests[source.id] = request
+        self._live += not source.background
         self._waiting_tokens += request.num_prompt
         if request.num_prompt + min(source.sampling.max_tokens, 1) > limit:
             message = f"The prompt has {request.num_prompt:,} tokens, and with its output must fit in {limit:,}."
@@ -128,9 +133,11 @@ class Scheduler:
         logprobs = result.logprobs
         for row, (seat, count, run) in enumerate(zip(step.seats, step.plan.counts, result.token_ids)):
             request = seat.request
-            if request.status == "finished":
-                continue
             start, known = seat.computed, len(request.tokens)
+            if request.status == "finished":
+                if start + count <= known:  # its token is discarded, but its KV is good for the cache
+                    seat.computed += count
+                continue
             if start + count > known:  # the row held drafts, and those rejected leave no KV
                 seat.planned -= count - len(run)
                 count = len(run)
@@ -197,17 +204,20 @@ class Scheduler:
     def _grow(self, seats: list[Seat]) -> bool:
         """Finds pages for the seats, by retraction if it must. Returns whether none of them has to sit out."""
         served = True
-        for seat in sorted(seats, key=lambda seat: seat.request.rank):
+        for seat in sorted(seats, key=_rank):
             request = seat.request
             length = max(seat.planned + seat.count, len(request.tokens))
             while request.status == "running" and not self._memory.grow(seat, length):
-                if not self._retract(behind=None):
+                if self._memory_is_returning():
                     self._left += seat.count
                     seat.count, served = 0, False
                     break
+                self._retract(max(self._batch.seats, key=_rank))
         return served
 
     def _plan_chunk(self, seat: Seat) -> None:
+        if seat.request.source.background and self._live and self._splits:
+            self._left = min(self._left, BACKGROUND_TOKENS)  # background comes last, so this costs no live request
         seat.count = min(min(len(seat.request.tokens), seat.room) - seat.planned, self._left)
         self._left -= seat.count
 
@@ -228,7 +238,7 @@ class Scheduler:
                 seat = memory.seat(request)
             if seat is None:
                 self._refused = (request, memory.version)
-                self._retract(behind=request.tier)
+                self._make_way(request)
             else:
                 self._queue.pop()
                 self._start(seat)
@@ -245,18 +255,34 @@ class Scheduler:
         self._prefills.lead(seat)
         self._plan_chunk(seat)
 
-    def _retract(self, behind: Tier | None) -> bool:
-        """Sends the last in rank back to the queue, unless memory is already on its way back."""
-        if not self._batch.seats or any(step.leaving or step.duplicates for step in self._steps):
-            return False
-        seat = max(self._batch.seats, key=lambda seat: seat.request.rank)
-        if behind is not None and seat.request.tier <= behind:
-            return False
+    def _make_way(self, first: Request) -> None:
+        """Retracts requests of later tiers, as many as it takes to seat a step's worth of those that wait."""
+        memory = self._memory
+        if self._memory_is_returning():
+            return
+        victims = sorted((seat for seat in self._batch.seats if seat.request.tier > first.tier), key=_rank)
+        slots, pages, tokens = len(memory.free_slots), memory.spare_pages, self._budget
+        claimants = []
+        while victims and tokens > 0 and (request := self._queue.first()) and request.tier == first.tier:
+            self._queue.pop()
+            claimants.append(request)
+            needed = memory.pages_needed(request)
+            slots, pages, tokens = slots - 1, pages - needed, tokens - needed * memory.page_size
+            while victims and (slots < 0 or pages < 0):
+                seat = victims.pop()
+                slots, pages = slots + 1, pages + self._batch.own_pages(seat)
+                self._retract(seat)
+        for request in reversed(claimants):
+            self._queue.put_back(request)
+
+    def _memory_is_returning(self) -> bool:
+        return any(step.leaving or step.duplicates for step in self._steps)
+
+    def _retract(self, seat: Seat) -> None:
         self.totals.retractions += 1
         self._left += seat.count
         seat.request.status = "retracted"
         self._vacate(seat)
-        return True
 
     def _jump(self, seat: Seat, forced: list[int]) -> None:
         """The step in flight samples the first forced token, and the next catches up with the others at once."""
@@ -289,6 +315,7 @@ class Scheduler:
     def _retire(self, request: Request) -> None:
         """The one way out, from every state."""
         del self._requests[request.source.id]
+        self._live -= not request.source.background
         status, request.status = request.status, "finished"
         if request.seat is None:
             self._waiting_tokens -= len(request.tokens)
@@ -315,3 +342,7 @@ class Scheduler:
 
     def _in_flight(self, seat: Seat) -> bool:
         return bool(self._steps) and seat.last_step >= self._steps[0].plan.step
+
+
+def _rank(seat: Seat) -> tuple[Tier, int]:
+    return seat.request.rank
