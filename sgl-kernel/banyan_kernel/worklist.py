@@ -22,6 +22,7 @@ Ints = NDArray[np.int64]
 ALIGNMENT = 64  # every range starts at a multiple of this
 MAX_NESTING = 4  # shared spans above one row: each costs it a partial result
 _SPLITS = np.array([1, 2, 3, 4, 5, 6, 8, 11, 16, 24, 32, 48])[:, None]
+_MOST_SPLITS = int(_SPLITS.max())
 
 
 class Item(IntEnum):
@@ -35,24 +36,35 @@ class Item(IntEnum):
     PART = 5  # which of its tokens' partial results this is, or -1 for their whole result
 
 
+class WorkSize(NamedTuple):
+    wide_items: int
+    narrow_items: int
+    parts: int
+
+
 @dataclass(frozen=True)
 class WorkList:
-    """A Schedule on the device. The sizes are upper bounds, so one captured launch serves many steps."""
+    """A Schedule on the device."""
 
     bounds: Tensor  # [3]: wide items are items[bounds[0]:bounds[1]], and narrow ones follow up to bounds[2]
     items: Tensor  # [any, len(Item)]
     part_starts: Tensor  # [tokens + 1]: token t's partial results are part_starts[t]:part_starts[t + 1]
     positions: Tensor  # [tokens]
     pages: Tensor  # [slots, pages]
-    wide_items: int
-    narrow_items: int
-    parts: int
+    size: WorkSize  # an upper bound, so that one captured launch serves many steps
 
 
 class Schedule(NamedTuple):
     items: Ints  # the wide ones, then the narrow ones, each longest first
     wide_items: int
     part_starts: Ints
+
+    @property
+    def size(self) -> WorkSize:
+        return WorkSize(self.wide_items, len(self.items) - self.wide_items, int(self.part_starts[-1]))
+
+
+NO_WORK = Schedule(np.zeros((0, len(Item)), np.int64), 0, np.zeros(1, np.int64))
 
 
 class Span(NamedTuple):
@@ -83,7 +95,12 @@ class Lane:
         waves = -(-(pieces * (2 * lengths > chunks)).sum(1) // self.capacity)
         evenly = (total + self.overhead * pieces.sum(1)) / self.capacity
         merging = _SPLITS[:, 0] * 2
-        return pieces[(np.maximum(evenly, waves * (chunks[:, 0] + self.overhead)) + merging).argmin()]
+        cost = np.maximum(evenly, waves * (chunks[:, 0] + self.overhead)) + merging
+        cost[pieces.sum(1) > self.most_items(len(lengths))] = np.inf
+        return pieces[cost.argmin()]
+
+    def most_items(self, ranges: int) -> int:
+        return min(ranges + 2 * self.capacity, ranges * _MOST_SPLITS)
 
 
 @dataclass(frozen=True)
@@ -100,6 +117,18 @@ class Planner:
             return Lane(max(1, tile.rows // (heads // kv_heads)), max(1, capacity), tile.overhead)
 
         return cls(lane(tuning(device).wide), lane(tuning(device).narrow))
+
+    def largest_size(self, tokens: int, rows: int) -> WorkSize:
+        """No schedule exceeds this. A tree has fewer spans than rows, and each range may end in a part of a tile."""
+        return self._size((MAX_NESTING + 1) * tokens // self.wide.tokens + 2 * rows, 2 * rows)
+
+    def usual_size(self, tokens: int, rows: int) -> WorkSize:
+        """Few schedules exceed this. A launch pays a little for each item that it does not have."""
+        return self._size(3 * tokens // self.wide.tokens + rows // 16 + 1, rows + rows // 8)
+
+    def _size(self, wide_ranges: int, narrow_ranges: int) -> WorkSize:
+        wide, narrow = self.wide.most_items(wide_ranges), self.narrow.most_items(narrow_ranges)
+        return WorkSize(wide, narrow, wide * self.wide.tokens + narrow * self.narrow.tokens)
 
     def plan(self, slots: Ints, counts: Ints, ends: Ints, shared: list[int]) -> Schedule:
         """Row i has counts[i] queries, at most ends[i] keys, and shared[i] keys in common with row i - 1."""

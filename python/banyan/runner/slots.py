@@ -1,0 +1,102 @@
+"""The slot table: what each running request keeps on the device from one step to the next."""
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from banyan.messages import Logprobs
+from banyan.plan import Admission, StepPlan
+from banyan.runner.transfer import upload
+from banyan_kernel.slots import IN_PROMPT, IS_STOP, Setting, Slots
+
+PAGES_AT = 16  # a slot's row is its settings, then its pages, then its tokens
+
+
+class SlotTable:
+    """The host writes into a copy of its own, and sends the cells that it changed as one scatter.
+
+    The last slot is for padding. Its length stays 0, and its pages are all page 0.
+    """
+
+    def __init__(self, slots: int, length: int, page_size: int, vocab_size: int, device: torch.device) -> None:
+        self.padding_slot = slots
+        self.logprobs: dict[int, Logprobs] = {}  # by slot, for those that ask
+        self._device = device
+        self._tokens_at = PAGES_AT + _aligned(length // page_size + 1)
+        self._host = np.zeros((slots + 1, self._tokens_at + _aligned(length + 1)), np.int32)
+        self._changed: list[NDArray[np.int64]] = []
+        self._matrix = matrix = torch.zeros(self._host.shape, dtype=torch.int32, device=device)
+        self.host_pages = self._host[:, PAGES_AT : self._tokens_at]
+        self.device = Slots(
+            settings=matrix[:, : len(Setting)],
+            pages=matrix[:, PAGES_AT : self._tokens_at],
+            tokens=matrix[:, self._tokens_at :],
+            history=torch.empty(slots + 1, vocab_size, dtype=torch.int32, device=device),
+            bias=torch.empty(slots + 1, vocab_size, dtype=torch.float32, device=device),
+            page_size=page_size,
+        )
+
+    def apply(self, plan: StepPlan) -> None:
+        for admission in plan.admitted:
+            self._admit(admission)
+        for write in plan.page_writes:
+            self._write(write.slot, PAGES_AT + write.index, write.pages)
+        for forced in plan.forced:
+            self._write(forced.slot, self._tokens_at + forced.position, forced.token_ids)
+            if self._host[forced.slot, Setting.ADJUSTED]:
+                self._add_history(forced.slot, np.array(forced.token_ids), 1)
+        if self._changed:
+            cells, self._changed = np.concatenate(self._changed), []
+            # A cell that was written twice is sent twice, with its last value both times.
+            indices, values = upload(np.stack([cells, self._host.take(cells)]), self._device)
+            self._matrix.view(-1).index_copy_(0, indices, values.int())
+
+    def _write(self, slot: int, column: int, values: list[int] | NDArray[np.int32]) -> None:
+        self._host[slot, column : column + len(values)] = values
+        first = slot * self._host.shape[1] + column
+        self._changed.append(np.arange(first, first + len(values)))
+
+    def _admit(self, admission: Admission) -> None:
+        slot, sampling = admission.slot, admission.sampling
+        penalties = sampling.frequency_penalty, sampling.presence_penalty, sampling.repetition_penalty
+        adjusted = penalties != (0, 0, 1) or bool(sampling.logit_bias) or sampling.min_tokens > 0
+        settings = np.empty(len(Setting), np.int32)
+        settings.view(np.uint32)[: Setting.TEMPERATURE] = (
+            admission.num_cached,
+            sampling.seed & 0xFFFFFFFF,
+            sampling.seed >> 32,
+            sampling.top_k if sampling.top_k < self.device.bias.shape[1] else 0,
+            adjusted,
+            admission.num_prompt + sampling.min_tokens,
+        )
+        reals = sampling.temperature, sampling.top_p, sampling.min_p, *penalties
+        settings.view(np.float32)[Setting.TEMPERATURE :] = reals
+        self._write(slot, 0, settings)
+        self._write(slot, self._tokens_at + admission.num_cached, admission.token_ids[admission.num_cached :])
+        if adjusted:
+            self._reset_adjustments(admission)
+        if admission.logprobs is None:
+            self.logprobs.pop(slot, None)
+        else:
+            self.logprobs[slot] = admission.logprobs
+
+    def _reset_adjustments(self, admission: Admission) -> None:
+        slot, sampling, tokens = admission.slot, admission.sampling, np.array(admission.token_ids)
+        self.device.history[slot].zero_()
+        self._add_history(slot, np.unique(tokens[: admission.num_prompt]), IN_PROMPT)
+        self._add_history(slot, np.unique(sampling.stop_token_ids), IS_STOP)
+        self._add_history(slot, tokens[admission.num_prompt :], 1)
+        bias = self.device.bias[slot].zero_()
+        if sampling.logit_bias:
+            biased, amounts = list(sampling.logit_bias), np.array(list(sampling.logit_bias.values()), np.float32)
+            bias.index_copy_(0, upload(np.array(biased), self._device), upload(amounts, self._device))
+
+    def _add_history(self, slot: int, tokens: NDArray[np.int64], amount: int) -> None:
+        history = self.device.history[slot]
+        tokens = tokens[tokens < len(history)]  # a tokenizer may have stop tokens that the model lacks
+        if len(tokens):
+            history.index_add_(0, upload(tokens, self._device), history.new_full((len(tokens),), amount))
+
+
+def _aligned(size: int) -> int:
+    return -(-size // 16) * 16

@@ -1,0 +1,166 @@
+"""Attention over a work list: one kernel, launched with a wide and a narrow tile, and a merge.
+
+A block takes one item for one KV head, with that head's whole group of query heads packed into its rows.
+Tensor cores bound the wide launch, and reading KV bounds the narrow one.
+"""
+
+import math
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from banyan_kernel.triton.launch import chained, release, wait
+from banyan_kernel.tuning import tuning
+from banyan_kernel.worklist import ALIGNMENT, Item, WorkList
+
+COLUMNS, ALIGN = tl.constexpr(len(Item)), tl.constexpr(ALIGNMENT)
+NOTHING = tl.constexpr(-1e30)  # the peak score of a row that has seen no key: finite, so that differences are
+
+
+def attention(q: Tensor, keys: Tensor, values: Tensor, scale: float, window: int | None, work: WorkList) -> Tensor:
+    tokens, heads, head_dim = q.shape
+    _, kv_heads, page_size, _ = keys.shape
+    group, block_dim, tiles = heads // kv_heads, max(16, triton.next_power_of_2(head_dim)), tuning(q.device)
+    out, partials = torch.empty_like(q), q.new_empty(max(1, work.size.parts), heads, head_dim)
+    log_sums = q.new_empty(max(1, work.size.parts), heads, dtype=torch.float32)
+    for lane, (tile, items) in enumerate([(tiles.wide, work.size.wide_items), (tiles.narrow, work.size.narrow_items)]):
+        if not items:
+            continue
+        # The tables are for 16-bit heads of up to 128, and larger ones take fewer keys to fit shared memory.
+        shrink = max(1, block_dim * q.element_size() // 256)
+        _attend[(items * kv_heads,)](
+            q, keys, values, out, partials, log_sums, work.bounds, work.items, work.part_starts, work.positions,
+            work.pages, work.pages.stride(0), scale * math.log2(math.e), lane, window or 0, kv_heads, group, head_dim,
+            page_size, max(tile.rows, triton.next_power_of_2(group)), max(16, tile.keys // shrink**2), block_dim,
+            num_warps=tile.warps, num_stages=tile.stages, **chained(q),
+        )  # fmt: skip
+    if work.size.parts:
+        bundle = math.gcd(heads, 4)
+        _merge[(tokens, heads // bundle)](
+            out, partials, log_sums, work.part_starts, heads, head_dim, bundle, block_dim, 8, num_warps=2, **chained(q)
+        )
+    return out
+
+
+@triton.jit
+def _attend(
+    q: tl.tensor, keys: tl.tensor, values: tl.tensor, out: tl.tensor, partials: tl.tensor, log_sums: tl.tensor,
+    bounds: tl.tensor, items: tl.tensor, part_starts: tl.tensor, positions: tl.tensor, pages: tl.tensor,
+    pages_stride: int, scale: tl.float32,
+    LANE: tl.constexpr, WINDOW: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr,
+    PAGE: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, DIM: tl.constexpr, CHAINED: tl.constexpr,
+) -> None:  # fmt: skip
+    # The work list, the page tables and the positions are older than the kernel that this one waits for.
+    release(CHAINED)
+    index, kv_head = tl.load(bounds + LANE) + tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS
+    if index >= tl.load(bounds + LANE + 1):
+        if tl.program_id(0) == 0:
+            wait(CHAINED)
+        return
+    item = items + index * COLUMNS
+    first, tokens, slot = tl.load(item), tl.load(item + 1), tl.load(item + 2)
+    start, end, part = tl.load(item + 3), tl.load(item + 4), tl.load(item + 5)
+    row, element = tl.arange(0, ROWS), tl.arange(0, DIM)
+    token, head = first + tl.minimum(row // GROUP, tokens - 1), kv_head * GROUP + row % GROUP
+    position = tl.load(positions + token)
+    destination = (tl.load(part_starts + token) + part).to(tl.int64) * KV_HEADS * GROUP + head
+    end = tl.minimum(end, tl.max(position) + 1)
+    clear = start  # every row sees every key before this one
+    if WINDOW:
+        start = tl.maximum(start, tl.maximum(tl.min(position) - WINDOW + 1, 0) // ALIGN * ALIGN)
+        clear = start
+    elif LANE == 0:
+        clear += tl.maximum(tl.minimum(end, tl.min(position) + 1) - start, 0) // KEYS * KEYS
+    pages += slot.to(tl.int64) * pages_stride
+    keys += kv_head * PAGE * HEAD_DIM
+    values += kv_head * PAGE * HEAD_DIM
+    wait(CHAINED)
+
+    own = token.to(tl.int64) * KV_HEADS * GROUP + head
+    query = tl.load(q + own[:, None] * HEAD_DIM + element[None, :], (element < HEAD_DIM)[None, :], 0.0)
+    result = tl.zeros([ROWS, DIM], tl.float32)
+    peak, mass = tl.full([ROWS], NOTHING, tl.float32), tl.zeros([ROWS], tl.float32)
+    if LANE == 0 and not WINDOW:
+        result, peak, mass = _scan(
+            result, peak, mass, query, keys, values, pages, position, start, clear, scale,
+            False, WINDOW, KV_HEADS, HEAD_DIM, PAGE, KEYS, DIM,
+        )  # fmt: skip
+    result, peak, mass = _scan(
+        result, peak, mass, query, keys, values, pages, position, clear, end, scale,
+        True, WINDOW, KV_HEADS, HEAD_DIM, PAGE, KEYS, DIM,
+    )  # fmt: skip
+
+    mass = tl.maximum(mass, 1e-30)
+    result = (result * (1 / mass)[:, None]).to(out.dtype.element_ty)
+    real = row // GROUP < tokens
+    inside = real[:, None] & (element < HEAD_DIM)[None, :]
+    if part < 0:
+        tl.store(out + own[:, None] * HEAD_DIM + element[None, :], result, inside)
+    else:
+        tl.store(partials + destination[:, None] * HEAD_DIM + element[None, :], result, inside)
+        tl.store(log_sums + destination, peak + tl.log2(mass), real)
+
+
+@triton.jit
+def _scan(
+    result: tl.tensor, peak: tl.tensor, mass: tl.tensor, query: tl.tensor, keys: tl.tensor, values: tl.tensor,
+    pages: tl.tensor, position: tl.tensor, start: tl.tensor, end: tl.tensor, scale: tl.tensor,
+    MASKED: tl.constexpr, WINDOW: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, PAGE: tl.constexpr,
+    KEYS: tl.constexpr, DIM: tl.constexpr,
+) -> "tuple[tl.tensor, tl.tensor, tl.tensor]":  # fmt: skip
+    """Folds keys start:end into a running softmax, in base 2."""
+    element = tl.arange(0, DIM)[None, :]
+    for first in range(start, end, KEYS):
+        key = first + tl.arange(0, KEYS)
+        if PAGE >= KEYS and ALIGN >= KEYS:
+            base = tl.load(pages + first // PAGE).to(tl.int64) * KV_HEADS * PAGE + first % PAGE
+            at = base * HEAD_DIM + (tl.arange(0, KEYS)[:, None] * HEAD_DIM + element)
+        else:
+            page = tl.load(pages + (tl.minimum(key, end - 1) if MASKED else key) // PAGE).to(tl.int64)
+            at = (page * KV_HEADS * PAGE + key % PAGE)[:, None] * HEAD_DIM + element
+        if MASKED or HEAD_DIM < DIM:  # what lies past the end may be another request's NaN
+            inside = (key < end)[:, None] & (element < HEAD_DIM)
+            k, v = tl.load(keys + at, inside, 0.0), tl.load(values + at, inside, 0.0)
+        else:
+            k, v = tl.load(keys + at), tl.load(values + at)
+        scores = tl.dot(query, k.T, input_precision="ieee")
+        if MASKED:
+            visible = key[None, :] <= tl.minimum(position, end - 1)[:, None]
+            if WINDOW:
+                visible &= key[None, :] > position[:, None] - WINDOW
+            scores = tl.where(visible, scores, -float("inf"))
+        higher = tl.maximum(peak, tl.max(scores, 1) * scale)
+        weights, fade = tl.exp2(scores * scale - higher[:, None]), tl.exp2(peak - higher)
+        result = tl.dot(weights.to(v.dtype), v, result * fade[:, None], input_precision="ieee")
+        peak, mass = higher, mass * fade + tl.sum(weights, 1)
+    return result, peak, mass
+
+
+@triton.jit
+def _merge(
+    out: tl.tensor, partials: tl.tensor, log_sums: tl.tensor, part_starts: tl.tensor,
+    HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, BUNDLE: tl.constexpr, DIM: tl.constexpr, PARTS: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:  # fmt: skip
+    release(CHAINED)
+    token = tl.program_id(0)
+    start, end = tl.load(part_starts + token), tl.load(part_starts + token + 1)
+    if start == end:
+        if token == 0:
+            wait(CHAINED)
+        return
+    wait(CHAINED)
+    head, element = tl.program_id(1) * BUNDLE + tl.arange(0, BUNDLE)[:, None], tl.arange(0, DIM)[None, :]
+    result = tl.zeros([BUNDLE, DIM], tl.float32)
+    peak, mass = tl.full([BUNDLE, 1], NOTHING, tl.float32), tl.zeros([BUNDLE, 1], tl.float32)
+    for first in range(start, end, PARTS):
+        for offset in tl.static_range(PARTS):  # unrolled, so that the loads are in flight together
+            row, real = tl.cast(first + offset, tl.int64) * HEADS + head, first + offset < end
+            log_sum = tl.load(log_sums + row, real, -float("inf"))
+            partial = tl.load(partials + row * HEAD_DIM + element, real & (element < HEAD_DIM), 0.0).to(tl.float32)
+            higher = tl.maximum(peak, log_sum)
+            weight, fade = tl.exp2(log_sum - higher), tl.exp2(peak - higher)
+            result, peak, mass = result * fade + partial * weight, higher, mass * fade + weight
+    tl.store(out + (token.to(tl.int64) * HEADS + head) * HEAD_DIM + element, result / mass, element < HEAD_DIM)

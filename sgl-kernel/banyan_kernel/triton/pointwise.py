@@ -1,0 +1,141 @@
+"""Operations on one token at a time. Memory bounds them on large steps, and launch latency on small ones."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from banyan_kernel.fusion import Activation, Rope
+from banyan_kernel.slots import Setting, Slots
+from banyan_kernel.triton.launch import chained, follow, release, wait
+
+LENGTH = tl.constexpr(Setting.LENGTH.value)
+
+
+def rms_norm(total: Tensor, pending: Tensor | None, weight: Tensor, eps: float) -> Tensor:
+    """For contiguous [tokens, hidden], a block a token."""
+    out, (tokens, hidden) = torch.empty_like(total), total.shape
+    block = triton.next_power_of_2(hidden)
+    warps = min(16, max(1, block // 512))
+    _rms_norm[(tokens,)](total, pending, weight, out, eps, hidden, block, num_warps=warps, **chained(out))
+    return out
+
+
+@triton.jit
+def _rms_norm(
+    total: tl.tensor, pending: tl.tensor, weight: tl.tensor, out: tl.tensor, eps: tl.float32,
+    HIDDEN: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr,
+) -> None:  # fmt: skip
+    release(CHAINED)
+    column = tl.arange(0, BLOCK)
+    inside, at = column < HIDDEN, tl.program_id(0).to(tl.int64) * HIDDEN + column
+    dtype = out.dtype.element_ty
+    scale = tl.load(weight + column, inside).to(tl.float32)
+    wait(CHAINED)
+    x = tl.load(total + at, inside, 0.0).to(tl.float32)
+    if pending is not None:
+        x = (x + tl.load(pending + at, inside, 0.0).to(tl.float32)).to(dtype).to(tl.float32)
+        tl.store(total + at, x, inside)
+    x *= tl.rsqrt(tl.sum(x * x) / HIDDEN + eps)
+    tl.store(out + at, x.to(dtype).to(tl.float32) * scale, inside)
+
+
+def gated_activation(product: Tensor, activation: Activation) -> Tensor:
+    """For contiguous [tokens, 2 * width]."""
+    tokens, width, block = product.shape[0], product.shape[1] // 2, 1024
+    out = product.new_empty(tokens, width)
+    _gate[(tokens * triton.cdiv(width, block),)](product, out, width, activation == "silu", block, **chained(out))
+    return out
+
+
+@triton.jit
+def _gate(
+    product: tl.tensor, out: tl.tensor,
+    WIDTH: tl.constexpr, SILU: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr,
+) -> None:  # fmt: skip
+    follow(CHAINED)
+    BLOCKS: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
+    token, column = (tl.program_id(0) // BLOCKS).to(tl.int64), tl.program_id(0) % BLOCKS * BLOCK + tl.arange(0, BLOCK)
+    source, inside = product + token * 2 * WIDTH + column, column < WIDTH
+    gate, up = tl.load(source, inside, 0.0).to(tl.float32), tl.load(source + WIDTH, inside, 0.0).to(tl.float32)
+    # (1 + tanh(z)) / 2 is sigmoid(2z).
+    opening = tl.sigmoid(gate if SILU else 1.5957691216 * (gate + 0.044715 * gate * gate * gate))
+    tl.store(out + token * WIDTH + column, gate * opening * up, inside)
+
+
+def rope_and_store(product: Tensor, rope: Rope) -> Tensor:
+    """For contiguous [tokens, (heads + 2 * kv_heads) * head_dim]. A block takes kv_heads heads of one token."""
+    _, kv_heads, page_size, head_dim = rope.keys.shape
+    tokens, bundles = product.shape[0], product.shape[1] // (kv_heads * head_dim)
+    q = product.new_empty(tokens, (bundles - 2) * kv_heads, head_dim)
+    heads, half = triton.next_power_of_2(kv_heads), triton.next_power_of_2(head_dim // 2)
+    _rope[(tokens * bundles,)](
+        product, q, rope.keys, rope.values, rope.cos_sin, rope.positions, rope.kv_addresses,
+        rope.q_norm, rope.k_norm, rope.eps, bundles, kv_heads, head_dim, page_size, heads, half,
+        num_warps=min(8, max(1, heads * half // 256)), **chained(q),
+    )  # fmt: skip
+    return q
+
+
+@triton.jit
+def _rope(
+    product: tl.tensor, q: tl.tensor, keys: tl.tensor, values: tl.tensor, cos_sin: tl.tensor, positions: tl.tensor,
+    kv_addresses: tl.tensor, q_norm: tl.tensor, k_norm: tl.tensor, eps: tl.float32,
+    BUNDLES: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, PAGE: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr, BLOCK_HALF: tl.constexpr, CHAINED: tl.constexpr,
+) -> None:  # fmt: skip
+    release(CHAINED)
+    HALF: tl.constexpr = HEAD_DIM // 2
+    token, bundle = (tl.program_id(0) // BUNDLES).to(tl.int64), tl.program_id(0) % BUNDLES
+    head, element = tl.arange(0, BLOCK_HEADS)[:, None], tl.arange(0, BLOCK_HALF)[None, :]
+    inside = (head < KV_HEADS) & (element < HALF)
+    dtype = q.dtype.element_ty
+    # Positions and addresses are older than the product that this kernel waits for.
+    angle = cos_sin + tl.load(positions + token).to(tl.int64) * HEAD_DIM + element
+    cos, sin = tl.load(angle, element < HALF, 0.0), tl.load(angle + HALF, element < HALF, 0.0)
+    address = tl.load(kv_addresses + token).to(tl.int64)
+    if q_norm is not None:
+        norm = q_norm if bundle < BUNDLES - 2 else k_norm
+        low_scale = tl.load(norm + element, element < HALF, 0.0).to(tl.float32)
+        high_scale = tl.load(norm + HALF + element, element < HALF, 0.0).to(tl.float32)
+    wait(CHAINED)
+
+    source = product + ((token * BUNDLES + bundle) * KV_HEADS + head) * HEAD_DIM + element
+    low, high = tl.load(source, inside, 0.0).to(tl.float32), tl.load(source + HALF, inside, 0.0).to(tl.float32)
+    if bundle < BUNDLES - 1:
+        if q_norm is not None:
+            scale = tl.rsqrt(tl.sum(low * low + high * high, 1, keep_dims=True) / HEAD_DIM + eps)
+            low = (low * scale).to(dtype).to(tl.float32) * low_scale
+            high = (high * scale).to(dtype).to(tl.float32) * high_scale
+        low, high = low * cos - high * sin, high * cos + low * sin
+    if bundle < BUNDLES - 2:
+        base, first, stride = q, (token * (BUNDLES - 2) + bundle) * KV_HEADS, 1
+    else:
+        base = keys if bundle == BUNDLES - 2 else values
+        first, stride = address // PAGE * KV_HEADS * PAGE + address % PAGE, PAGE
+    target = base + (first + head * stride) * HEAD_DIM + element
+    tl.store(target, low, inside)
+    tl.store(target + HALF, high, inside)
+
+
+def prepare_tokens(slots: Slots, token_slots: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    ids, positions, addresses = torch.empty_like(offsets), torch.empty_like(offsets), torch.empty_like(offsets)
+    count, block = len(offsets), 128
+    _prepare[(triton.cdiv(count, block),)](
+        slots.settings, slots.pages, slots.tokens, slots.tokens.stride(0), token_slots, offsets,
+        ids, positions, addresses, count, slots.page_size, block,
+    )  # fmt: skip
+    return ids, positions, addresses
+
+
+@triton.jit(do_not_specialize=["count"])
+def _prepare(
+    settings: tl.tensor, pages: tl.tensor, tokens: tl.tensor, stride: int, token_slots: tl.tensor, offsets: tl.tensor,
+    ids: tl.tensor, positions: tl.tensor, addresses: tl.tensor, count: int, PAGE: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    token = tl.minimum(tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), count - 1)
+    row = tl.load(token_slots + token).to(tl.int64) * stride
+    position = tl.load(settings + row + LENGTH) + tl.load(offsets + token)
+    tl.store(positions + token, position)
+    tl.store(ids + token, tl.load(tokens + row + position))
+    tl.store(addresses + token, tl.load(pages + row + position // PAGE) * PAGE + position % PAGE)

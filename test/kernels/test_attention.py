@@ -1,0 +1,121 @@
+"""Attention over a planned work list equals plain attention, row by row, for random trees of prefixes."""
+
+import os
+import random
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from banyan_kernel import reference
+from banyan_kernel.worklist import Item, Lane, Planner, WorkList, WorkSize
+
+ON_GPU = torch.cuda.is_available()
+SHAPES = [  # heads, KV heads, head size, page size, window
+    (8, 2, 128, 64, None),
+    (3, 1, 64, 16, None),
+    (2, 2, 80, 1, None),
+    (7, 1, 32, 4, 100),
+]
+
+
+def random_rows(draw, page_size, scale):
+    """Each row's pages, query count and length, in the order of a random tree whose nodes hold whole pages."""
+    numbers = iter(range(1, 1 << 30))
+
+    def grow(pages, depth):
+        if depth == 0 or draw.random() < 0.2:
+            count = draw.choice([1, 1, 1, 1, 2, 3, draw.randint(4, 40 * scale)])
+            length = len(pages) * page_size + draw.randint(0, 100 * scale) + count
+            yield pages + [next(numbers) for _ in range(-(-length // page_size) - len(pages))], count, length
+            return
+        pages = pages + [next(numbers) for _ in range(draw.randint(0, 150 * scale) // page_size)]
+        for _ in range(draw.randint(2, 3)):
+            yield from grow(pages, depth - 1)
+
+    return [row for _ in range(draw.randint(1, 2)) for row in grow([], draw.randint(1, 3 if scale > 1 else 2))]
+
+
+def plan(planner, rows, page_size, slack):
+    tables, counts, lengths = zip(*rows)
+    shared = [0] + [len(os.path.commonprefix([a, b])) * page_size for a, b in zip(tables, tables[1:])]
+    return planner.plan(np.arange(len(rows)), np.array(counts), np.array(lengths) + slack, shared)
+
+
+def plain_attention(q, kv, rows, window):
+    results = []
+    for (pages, count, length), queries in zip(rows, q.double().split([count for _, count, _ in rows])):
+        k, v = (x[pages].transpose(0, 1).flatten(1, 2)[:, :length].double() for x in kv)
+        k, v = (x.repeat_interleave(q.shape[1] // len(x), 0) for x in (k, v))
+        age = torch.arange(length - count, length, device=q.device)[:, None] - torch.arange(length, device=q.device)
+        scores = (queries.transpose(0, 1) @ k.mT * 0.3).masked_fill((age < 0) | (age >= (window or length)), -torch.inf)
+        results.append((scores.softmax(-1) @ v).transpose(0, 1))
+    return torch.cat(results)
+
+
+@pytest.mark.parametrize("shape", SHAPES, ids=str)
+@pytest.mark.parametrize("kernels", ["reference", "triton"])
+def test_work_list_equals_plain_attention(triton_kernels, device, dtype, assert_near, shape, kernels):
+    heads, kv_heads, head_dim, page_size, window = shape
+    interpreted = kernels == "triton" and not ON_GPU
+    shared_spans = 0
+    for seed in range(2 if interpreted else 12):
+        draw = random.Random(f"{seed} {shape} {dtype}")
+        torch.manual_seed(seed)
+        rows = random_rows(draw, page_size, scale=1 if interpreted else draw.choice([1, 4]))
+        planner = Planner.for_device(device, heads, kv_heads)
+        if not ON_GPU:
+            planner = Planner(Lane(draw.choice([5, 32]), 6, 16), replace(planner.narrow, capacity=20, overhead=16))
+        planner = replace(planner, min_saving=1, token_cost=0)
+        # The host may know only an upper bound on each length.
+        schedule = plan(planner, rows, page_size, slack=draw.choice([0, 70]))
+        shared_spans += len(schedule.items) != len(plan(replace(planner, min_saving=1 << 40), rows, page_size, 0).items)
+
+        # Whatever no row has written is NaN, as another request may have left it.
+        kv = torch.full((2, max(max(p) for p, _, _ in rows) + 1, kv_heads, page_size, head_dim), torch.nan)
+        table = torch.zeros(len(rows), max(len(p) for p, _, _ in rows), dtype=torch.int32)
+        for slot, (pages, _, length) in enumerate(rows):
+            table[slot, : len(pages)] = torch.tensor(pages)
+            at = torch.arange(length)
+            kv[:, table[slot, at // page_size], :, at % page_size] = torch.randn(length, 2, kv_heads, head_dim)
+        positions = np.concatenate([np.arange(length - count, length) for _, count, length in rows])
+        q, kv = torch.randn(len(positions), heads, head_dim).to(device, dtype), kv.to(device, dtype)
+        wide, total = schedule.wide_items, len(schedule.items)
+        arrays = [0, wide, total], schedule.items, schedule.part_starts, positions, table
+        tensors = [torch.as_tensor(x).to(device, torch.int32) for x in arrays]
+        work = WorkList(*tensors, WorkSize(wide + 1, total - wide + 1, schedule.size.parts))
+        assert all(np.less_equal(schedule.size, planner.largest_size(len(q), len(rows))))
+
+        attention = {"reference": reference, "triton": triton_kernels}[kernels].attention
+        assert_near(attention(q, *kv, 0.3, window, work), plain_attention(q, kv, rows, window))
+    assert shared_spans
+
+
+def keys_read(schedule):
+    return int((schedule.items[:, Item.END] - schedule.items[:, Item.START]).sum())
+
+
+H100 = Planner(Lane(32, 16, 256), Lane(4, 48, 96))
+
+
+def test_each_of_several_nested_prefixes_is_read_once():
+    # Twenty rows share 1,024 keys, and ten of them 2,048 more. Another twelve share 4,096. Each has 100 of its own.
+    shared = [0] + [3072] * 9 + [1024] * 10 + [0] + [4096] * 11
+    ends = np.array([3172] * 10 + [1124] * 10 + [4196] * 12)
+    assert keys_read(H100.plan(np.arange(32), np.ones(32, int), ends, shared)) == 1024 + 2048 + 4096 + 32 * 100
+
+
+def test_short_chunks_behind_a_cached_prefix_share_its_reading():
+    schedule = H100.plan(np.arange(4), np.array([1, 9, 12, 10]), np.full(4, 8192 + 64), [0, 8192, 8192, 8192])
+    assert keys_read(schedule) == 8192 + 4 * 64
+
+
+def test_rows_that_share_nothing_get_one_item_each_and_no_merge():
+    schedule = H100.plan(np.arange(200), np.ones(200, int), np.arange(500, 700), [0] * 200)
+    assert (len(schedule.items), schedule.wide_items, schedule.part_starts[-1]) == (200, 0, 0)
+
+
+def test_one_long_row_is_split_across_the_device():
+    schedule = H100.plan(np.arange(1), np.ones(1, int), np.array([16384]), [0])
+    assert len(schedule.items) >= 24 and keys_read(schedule) == 16384

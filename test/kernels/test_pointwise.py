@@ -1,0 +1,61 @@
+from dataclasses import replace
+
+import pytest
+import torch
+
+from banyan_kernel import Rope, reference
+from banyan_kernel.slots import Setting, Slots
+
+
+@pytest.mark.parametrize("hidden", [64, 576, 4096])
+@pytest.mark.parametrize("adds", [False, True])
+def test_rms_norm_matches_its_twin(triton_kernels, device, dtype, assert_near, hidden, adds):
+    torch.manual_seed(0)
+    total, pending, (weight, *_) = torch.randn(3, 5, hidden).to(device, dtype)
+    twin_total, pending = total.clone(), pending if adds else None
+    expected = reference.rms_norm(twin_total, pending, weight, 1e-5)
+    assert_near(triton_kernels.rms_norm(total, pending, weight, 1e-5), expected)
+    assert torch.equal(total, twin_total)
+
+
+@pytest.mark.parametrize("activation", ["silu", "gelu_tanh"])
+@pytest.mark.parametrize("width", [48, 1536])
+def test_gated_activation_matches_its_twin(triton_kernels, device, dtype, assert_near, activation, width):
+    torch.manual_seed(0)
+    product = (3 * torch.randn(3, 2 * width)).to(device, dtype)
+    assert_near(triton_kernels.gated_activation(product, activation), reference.gated_activation(product, activation))
+
+
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "head_dim", "page_size", "normed"),
+    [(9, 3, 64, 16, False), (16, 8, 128, 64, True), (2, 2, 80, 1, True), (4, 1, 16, 4, False)],
+)
+def test_rope_and_kv_write_match_their_twin(
+    triton_kernels, device, dtype, assert_near, heads, kv_heads, head_dim, page_size, normed
+):
+    torch.manual_seed(0)
+    tokens, pages = 5, 7
+    product = torch.randn(tokens, (heads + 2 * kv_heads) * head_dim).to(device, dtype)
+    kv = torch.randn(2, pages, kv_heads, page_size, head_dim).to(device, dtype)
+    angles = 7 * torch.rand(50, head_dim // 2, device=device)
+    positions = torch.randint(50, (tokens,)).to(device, torch.int32)
+    addresses = torch.randperm(pages * page_size)[:tokens].to(device, torch.int32)
+    norms = torch.randn(2, head_dim).to(device, dtype) if normed else (None, None)
+    rope = Rope(torch.cat([angles.cos(), angles.sin()], 1), positions, addresses, *kv, *norms, 1e-6)
+    twin = replace(rope, keys=kv[0].clone(), values=kv[1].clone())
+
+    assert_near(triton_kernels.rope_and_store(product, rope), reference.rope_and_store(product, twin))
+    assert_near(rope.keys.flatten(0, 2), twin.keys.flatten(0, 2))
+    assert torch.equal(rope.values, twin.values)
+
+
+def test_tokens_are_read_from_past_each_slots_length(triton_kernels, device):
+    matrix = torch.zeros(3, 32, dtype=torch.int32, device=device)
+    slots = Slots(matrix[:, :12], matrix[:, 16:20], matrix[:, 20:], matrix, matrix, page_size=4)
+    slots.settings[:, Setting.LENGTH] = torch.tensor([3, 0, 8])
+    slots.pages[:] = torch.tensor([[5, 2, 0, 0], [0, 0, 0, 0], [1, 3, 7, 0]])
+    slots.tokens[:] = torch.arange(100, 136).view(3, 12)
+    token_slots, offsets = (torch.tensor(x, dtype=torch.int32, device=device) for x in ([2, 0, 0], [0, 0, 1]))
+    for kernels in reference, triton_kernels:
+        found = [column.tolist() for column in kernels.prepare_tokens(slots, token_slots, offsets)]
+        assert found == [[132, 103, 104], [8, 3, 4], [28, 23, 8]]
