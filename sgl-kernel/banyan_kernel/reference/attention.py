@@ -22,7 +22,7 @@ def attention(q: Tensor, keys: Tensor, values: Tensor, scale: float, window: int
             continue
         pages = work.pages[slot, start // page_size : -(-end // page_size)]
         within = slice(start % page_size, start % page_size + end - start)
-        k, v = (cache.transpose(0, 1).index_select(1, pages).flatten(1, 2)[:, within] for cache in (keys, values))
+        k, v = (cache.index_select(0, pages).transpose(0, 1).flatten(1, 2)[:, within] for cache in (keys, values))
         scores = grouped[:, tile].flatten(1, 2) @ k.float().mT
         if end > earliest + 1 or (window and start <= latest - window):
             age = work.positions[tile, None, None] - torch.arange(start, end, device=q.device)
