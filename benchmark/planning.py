@@ -79,7 +79,7 @@ def per_request(loop: Loop, prompts: list[list[int]]) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--page-size", type=int, default=16)
+    parser.add_argument("--page-size", type=int, default=64)
     page_size = parser.parse_args().page_size
 
     print("A decode step, in µs of CPU time")
