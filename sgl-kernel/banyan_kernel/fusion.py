@@ -10,13 +10,16 @@ Activation = Literal["silu", "gelu_tanh"]
 
 @dataclass
 class Residual:
-    """The residual stream, `total + pending`. As an epilogue: add the product to it.
+    """The residual stream, `total` plus every part of `pending`. As an epilogue: add the product to it.
 
     A product that cannot add in place waits in `pending`, and the next norm adds it on its way.
     """
 
     total: Tensor  # [tokens, hidden]
-    pending: Tensor | None = None
+    pending: Tensor | None = None  # [parts, tokens, hidden]
+
+    def value(self) -> Tensor:
+        return self.total if self.pending is None else self.total + self.pending.sum(0)
 
 
 @dataclass(frozen=True)

@@ -5,13 +5,14 @@ import importlib
 from collections.abc import Callable
 from types import ModuleType
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from banyan_kernel.cuda import fused_linear
+from banyan_kernel.cuda import fused_linear, paged_attention, split_linear
 from banyan_kernel.fusion import Epilogue, Gate, Normed, Residual, Rope
 from banyan_kernel.slots import SampleRows, Setting, Slots
-from banyan_kernel.worklist import WorkList
+from banyan_kernel.worklist import Planner, WorkList
 
 Truncate = Callable[[Tensor, Tensor, Tensor], None]
 
@@ -25,7 +26,7 @@ def _kernels(on_gpu: bool) -> ModuleType:
 def linear(x: Tensor | Normed, weight: Tensor, bias: Tensor | None = None, epilogue: Epilogue = None) -> Tensor:
     """epilogue(x @ weight.T + bias), for weight [out, in]. A Residual epilogue is updated in place.
 
-    A few rows take one kernel for everything. More take cuBLAS, with a kernel before it and one after.
+    A few rows take one kernel for everything. More take the split kernel or cuBLAS, between two small kernels.
     """
     kernels = _kernels(weight.is_cuda)
     fused = fused_linear.supports(x.stream.total if isinstance(x, Normed) else x, weight, epilogue)
@@ -35,17 +36,32 @@ def linear(x: Tensor | Normed, weight: Tensor, bias: Tensor | None = None, epilo
     if isinstance(x, Normed) or fused:
         if not (isinstance(epilogue, Rope) and epilogue.q_norm is not None):
             return fused_linear.run(x, weight, bias, epilogue)
-        product = fused_linear.run(x, weight, bias, None)  # a head's norm needs more outputs than one block has
+        parts = fused_linear.run(x, weight, bias, None)[None]  # a head's norm needs more outputs than one block has
+    elif split_linear.supports(x, weight):
+        parts = split_linear.run(x, weight, bias, epilogue)
     else:
         product = F.linear(x, weight, bias)
-    match epilogue:
-        case Gate():
-            return kernels.gated_activation(product, epilogue.activation)
-        case Rope():
-            return kernels.rope_and_store(product, epilogue)
-        case Residual():
-            epilogue.pending = product if epilogue.pending is None else product + epilogue.pending
-    return product
+        parts = (kernels.gated_activation(product, epilogue.activation) if isinstance(epilogue, Gate) else product)[
+            None
+        ]
+    if isinstance(epilogue, Rope):
+        return kernels.rope_and_store(parts, epilogue)
+    if isinstance(epilogue, Residual):
+        epilogue.pending = parts if epilogue.pending is None else torch.cat([epilogue.pending, parts])
+        return epilogue.total
+    return parts[0]
+
+
+def take_rows(stream: Residual, rows: Tensor, out: Tensor | None = None) -> Tensor:
+    """The stream's value at these tokens."""
+    out = stream.total.new_empty(len(rows), stream.total.shape[1]) if out is None else out
+    _kernels(out.is_cuda).take_rows(stream.total, stream.pending, rows, out)
+    return out
+
+
+def attention_planner(keys: Tensor, heads: int) -> Planner:
+    """Plans for the kernels that `attention` runs over these pages."""
+    return Planner.for_device(keys.device, heads, keys.shape[1], persistent=paged_attention.supports(keys, heads))
 
 
 def attention(q: Tensor, keys: Tensor, values: Tensor, scale: float, window: int | None, work: WorkList) -> Tensor:
@@ -53,7 +69,8 @@ def attention(q: Tensor, keys: Tensor, values: Tensor, scale: float, window: int
 
     With a window, a token sees itself and the window - 1 before it. Tokens in no work item are left unwritten.
     """
-    return _kernels(q.is_cuda).attention(q, keys, values, scale, window, work)
+    wide = {"wide": paged_attention.run} if paged_attention.supports(keys, q.shape[1]) else {}
+    return _kernels(q.is_cuda).attention(q, keys, values, scale, window, work, **wide)
 
 
 def prepare_tokens(slots: Slots, token_slots: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor, Tensor]:

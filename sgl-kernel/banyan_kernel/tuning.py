@@ -2,6 +2,7 @@
 
 import functools
 from importlib import resources
+from typing import ClassVar
 
 import msgspec
 import torch
@@ -16,20 +17,46 @@ class Tile(msgspec.Struct, frozen=True):
     stages: int
     blocks_per_sm: int  # how many the work is cut for
     overhead: int  # what starting an item costs, in keys
+    merging: int  # what launching the merge costs, in keys
 
 
 class Streaming(msgspec.Struct, frozen=True):
     """The fused linear kernel."""
 
-    max_rows: int  # above this, cuBLAS is faster
+    max_rows: int  # above this, the split kernel is faster
     warps: int
     segment: int  # elements of a weight row that a warp takes at a time
     ring_bytes: int
 
 
+class Splitting(msgspec.Struct, frozen=True):
+    """The split linear kernel, for up to `rows` rows."""
+
+    rows: int
+    panels: int  # in a block, for weights that have more of them than the device has multiprocessors
+    blocks_per_sm: int
+    least_inputs: int  # in a split
+    ring_bytes: int
+
+
+class Persistent(msgspec.Struct, frozen=True):
+    """The CUDA attention kernel."""
+
+    rows: ClassVar[int] = 128
+    blocks_per_sm: ClassVar[int] = 1
+    least_tokens: int  # in a step that gives it all the items
+    overhead: int
+    merging: int
+    ring_bytes: int
+    sweep: int
+    turns: bool
+
+
 class Tuning(msgspec.Struct, frozen=True):
     wide: Tile
     narrow: Tile
+    persistent: Persistent | None = None
+    splitting: tuple[Splitting, ...] = ()
     streaming: Streaming | None = None
     dependent_launch: bool = False
 

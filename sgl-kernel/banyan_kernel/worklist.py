@@ -15,7 +15,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from banyan_kernel.tuning import Tile, multiprocessors, tuning
+from banyan_kernel.tuning import Persistent, Tile, multiprocessors, tuning
 
 Ints = NDArray[np.int64]
 
@@ -83,6 +83,7 @@ class Lane:
     tokens: int  # in a tile
     capacity: int  # items that run at once
     overhead: int
+    merging: int = 0
 
     def pieces(self, lengths: Ints) -> Ints:
         """Into how many items to split each range, so that the last of them ends soonest."""
@@ -94,7 +95,7 @@ class Lane:
         # Items near the full size run in waves. Small ones fill the gaps.
         waves = -(-(pieces * (2 * lengths > chunks)).sum(1) // self.capacity)
         evenly = (total + self.overhead * pieces.sum(1)) / self.capacity
-        merging = _SPLITS[:, 0] * 2
+        merging = _SPLITS[:, 0] * 2 + self.merging * (_SPLITS[:, 0] > 1)
         cost = np.maximum(evenly, waves * (chunks[:, 0] + self.overhead)) + merging
         cost[pieces.sum(1) > self.most_items(len(lengths))] = np.inf
         return pieces[cost.argmin()]
@@ -107,24 +108,37 @@ class Lane:
 class Planner:
     wide: Lane
     narrow: Lane
+    all_wide_from: int = 1 << 62  # a step with this many tokens gives every item to the wide kernel
     min_saving: int = 2048  # in keys read: a smaller shared span is not worth a launch and a merge
     token_cost: int = 16  # of one partial result, in keys read
 
     @classmethod
-    def for_device(cls, device: torch.device, heads: int, kv_heads: int) -> "Planner":
-        def lane(tile: Tile) -> Lane:
-            capacity = multiprocessors(device) * tile.blocks_per_sm // kv_heads
-            return Lane(max(1, tile.rows // (heads // kv_heads)), max(1, capacity), tile.overhead)
+    def for_device(cls, device: torch.device, heads: int, kv_heads: int, persistent: bool = False) -> "Planner":
+        """`persistent` says that the CUDA kernel takes the wide items."""
 
-        return cls(lane(tuning(device).wide), lane(tuning(device).narrow))
+        def lane(tile: Tile | Persistent) -> Lane:
+            capacity = multiprocessors(device) * tile.blocks_per_sm // kv_heads
+            return Lane(max(1, tile.rows // (heads // kv_heads)), max(1, capacity), tile.overhead, tile.merging)
+
+        tiles = tuning(device)
+        if persistent and tiles.persistent:
+            return cls(lane(tiles.persistent), lane(tiles.narrow), tiles.persistent.least_tokens)
+        return cls(lane(tiles.wide), lane(tiles.narrow))
 
     def largest_size(self, tokens: int, rows: int) -> WorkSize:
         """No schedule exceeds this. A tree has fewer spans than rows, and each range may end in a part of a tile."""
-        return self._size((MAX_NESTING + 1) * tokens // self.wide.tokens + 2 * rows, 2 * rows)
+        return self._size((MAX_NESTING + 1) * tokens // self.wide.tokens + 3 * rows, 2 * rows)
 
-    def usual_size(self, tokens: int, rows: int) -> WorkSize:
-        """Few schedules exceed this. A launch pays a little for each item that it does not have."""
-        return self._size(3 * tokens // self.wide.tokens + rows // 16 + 1, rows + rows // 8)
+    def usual_sizes(self, tokens: int, rows: int) -> list[WorkSize]:
+        """Sizes to capture, cheapest first. Few schedules exceed the last, and the others each spare a launch."""
+        tiles = 3 * tokens // self.wide.tokens + 1
+        if tokens >= self.all_wide_from:
+            sizes = [self._size(tiles + 2 * rows, 0)]
+        else:
+            sizes = [self._size(0, rows + rows // 8)] if tokens == rows else []
+            if tokens > rows or tokens > self.narrow.tokens:
+                sizes.append(self._size(tiles + rows // 16, rows + rows // 8))
+        return [sizes[0]._replace(parts=0), *sizes] if tokens == rows else sizes
 
     def _size(self, wide_ranges: int, narrow_ranges: int) -> WorkSize:
         wide, narrow = self.wide.most_items(wide_ranges), self.narrow.most_items(narrow_ranges)
@@ -142,7 +156,7 @@ class Planner:
             ranges[index] = first_tokens[first], counts[first:last].sum(), slots[first], start, end, 0
             own[first:last, Item.START] = end
 
-        is_wide = ranges[:, Item.TOKENS] > self.narrow.tokens
+        is_wide = ranges[:, Item.TOKENS] > (self.narrow.tokens if counts.sum() < self.all_wide_from else 0)
         tiles, source = self._tiles(ranges, rows)
         is_wide = is_wide[source]
         lengths = tiles[:, Item.END] - tiles[:, Item.START]

@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 import torch
 
-from banyan_kernel import reference
+import banyan_kernel
+from banyan_kernel import attention_planner, reference
 from banyan_kernel.worklist import Item, Lane, Planner, WorkList, WorkSize
 
 ON_GPU = torch.cuda.is_available()
@@ -17,6 +18,8 @@ SHAPES = [  # heads, KV heads, head size, page size, window
     (3, 1, 64, 16, None),
     (2, 2, 80, 1, None),
     (7, 1, 32, 4, 100),
+    (10, 2, 128, 128, 200),
+    (1, 1, 128, 8, None),
 ]
 
 
@@ -30,7 +33,7 @@ def random_rows(draw, page_size, scale):
             length = len(pages) * page_size + draw.randint(0, 100 * scale) + count
             yield pages + [next(numbers) for _ in range(-(-length // page_size) - len(pages))], count, length
             return
-        pages = pages + [next(numbers) for _ in range(draw.randint(0, 150 * scale) // page_size)]
+        pages = pages + [next(numbers) for _ in range(-(-draw.randint(0, 150 * scale) // page_size))]
         for _ in range(draw.randint(2, 3)):
             yield from grow(pages, depth - 1)
 
@@ -55,7 +58,7 @@ def plain_attention(q, kv, rows, window):
 
 
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
-@pytest.mark.parametrize("kernels", ["reference", "triton"])
+@pytest.mark.parametrize("kernels", ["reference", "triton", pytest.param("chosen", marks=pytest.mark.gpu)])
 def test_work_list_equals_plain_attention(triton_kernels, device, dtype, assert_near, shape, kernels):
     heads, kv_heads, head_dim, page_size, window = shape
     interpreted = kernels == "triton" and not ON_GPU
@@ -65,12 +68,16 @@ def test_work_list_equals_plain_attention(triton_kernels, device, dtype, assert_
         torch.manual_seed(seed)
         rows = random_rows(draw, page_size, scale=1 if interpreted else draw.choice([1, 4]))
         planner = Planner.for_device(device, heads, kv_heads)
+        if kernels == "chosen":  # on Hopper, the CUDA kernel
+            planner = attention_planner(torch.empty(1, kv_heads, page_size, head_dim).to(device, dtype), heads)
         if not ON_GPU:
             planner = Planner(Lane(draw.choice([5, 32]), 6, 16), replace(planner.narrow, capacity=20, overhead=16))
-        planner = replace(planner, min_saving=1, token_cost=0)
+        planner = replace(planner, min_saving=1, token_cost=0, all_wide_from=draw.choice([1, 1 << 30]))
         # The host may know only an upper bound on each length.
-        schedule = plan(planner, rows, page_size, slack=draw.choice([0, 70]))
-        shared_spans += len(schedule.items) != len(plan(replace(planner, min_saving=1 << 40), rows, page_size, 0).items)
+        slack = draw.choice([0, 70])
+        schedule = plan(planner, rows, page_size, slack)
+        unshared = plan(replace(planner, min_saving=1 << 40), rows, page_size, slack)
+        shared_spans += keys_read(schedule) < keys_read(unshared)
 
         # Whatever no row has written is NaN, as another request may have left it.
         kv = torch.full((2, max(max(p) for p, _, _ in rows) + 1, kv_heads, page_size, head_dim), torch.nan)
@@ -87,7 +94,7 @@ def test_work_list_equals_plain_attention(triton_kernels, device, dtype, assert_
         work = WorkList(*tensors, WorkSize(wide + 1, total - wide + 1, schedule.size.parts))
         assert all(np.less_equal(schedule.size, planner.largest_size(len(q), len(rows))))
 
-        attention = {"reference": reference, "triton": triton_kernels}[kernels].attention
+        attention = {"reference": reference, "triton": triton_kernels, "chosen": banyan_kernel}[kernels].attention
         assert_near(attention(q, *kv, 0.3, window, work), plain_attention(q, kv, rows, window))
     assert shared_spans
 

@@ -8,14 +8,19 @@ from banyan_kernel.slots import Setting, Slots
 
 
 @pytest.mark.parametrize("hidden", [64, 576, 4096])
-@pytest.mark.parametrize("adds", [False, True])
-def test_rms_norm_matches_its_twin(triton_kernels, device, dtype, assert_near, hidden, adds):
+@pytest.mark.parametrize("parts", [0, 1, 3])
+def test_residual_kernels_match_their_twins(triton_kernels, device, dtype, assert_near, hidden, parts):
     torch.manual_seed(0)
-    total, pending, (weight, *_) = torch.randn(3, 5, hidden).to(device, dtype)
-    twin_total, pending = total.clone(), pending if adds else None
+    total, (weight, *_) = torch.randn(2, 5, hidden).to(device, dtype)
+    twin_total, pending = total.clone(), torch.randn(parts, 5, hidden).to(device, dtype) if parts else None
+    rows, taken = torch.tensor([4, 0, 4], dtype=torch.int32, device=device), total.new_empty(2, 3, hidden)
+    for kernels, out in zip([triton_kernels, reference], taken):
+        kernels.take_rows(total, pending, rows, out)
+    assert_near(*taken)
+
     expected = reference.rms_norm(twin_total, pending, weight, 1e-5)
     assert_near(triton_kernels.rms_norm(total, pending, weight, 1e-5), expected)
-    assert torch.equal(total, twin_total)
+    assert_near(total, twin_total)
 
 
 @pytest.mark.parametrize("activation", ["silu", "gelu_tanh"])
@@ -35,7 +40,7 @@ def test_rope_and_kv_write_match_their_twin(
 ):
     torch.manual_seed(0)
     tokens, pages = 5, 7
-    product = torch.randn(tokens, (heads + 2 * kv_heads) * head_dim).to(device, dtype)
+    product = torch.randn(1 + normed, tokens, (heads + 2 * kv_heads) * head_dim).to(device, dtype)
     kv = torch.randn(2, pages, kv_heads, page_size, head_dim).to(device, dtype)
     angles = 7 * torch.rand(50, head_dim // 2, device=device)
     positions = torch.randint(50, (tokens,)).to(device, torch.int32)

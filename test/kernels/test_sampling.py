@@ -42,7 +42,9 @@ def random_case(device, vocab, count):
         "stops_from": [0, 5],
         "seed_high": [0, -5, 2**31 - 1],
     }
-    slots, rows = make_rows(device, vocab, [{k: draw.choice(v) for k, v in options.items()} for _ in range(count)], True)
+    slots, rows = make_rows(
+        device, vocab, [{k: draw.choice(v) for k, v in options.items()} for _ in range(count)], True
+    )
     torch.manual_seed(0)
     entries = torch.tensor([0, 0, 1, 3, IN_PROMPT, IN_PROMPT | 2, IS_STOP])
     slots.history.copy_(entries[torch.randint(len(entries), slots.history.shape)])
@@ -69,7 +71,13 @@ def test_sampling_matches_its_twin(triton_kernels, device, dtype, assert_near):
 
 
 def test_adjustments_follow_their_definitions(device):
-    settings = dict(adjusted=1, frequency_penalty=0.5, presence_penalty=0.25, repetition_penalty=2, temperature=0.5)
+    settings = {
+        "adjusted": 1,
+        "frequency_penalty": 0.5,
+        "presence_penalty": 0.25,
+        "repetition_penalty": 2,
+        "temperature": 0.5,
+    }
     slots, rows = make_rows(device, 5, [settings], True)
     slots.history[0] = torch.tensor([0, 2, IN_PROMPT, IN_PROMPT, 0])
     slots.bias[0, 4] = 3

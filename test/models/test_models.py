@@ -37,7 +37,7 @@ def logits_of(model, chunks=(25, 14, 1)):
             return torch.einsum("hqk,khd->qhd", scores.masked_fill(unseen, -torch.inf).softmax(-1), v).contiguous()
 
         stream = model.forward(ForwardBatch(ids, positions, positions, kv, attend))
-        found.append(model.logits(stream.total if stream.pending is None else stream.total + stream.pending))
+        found.append(model.logits(stream.value()))
     return torch.cat(found).cpu()
 
 

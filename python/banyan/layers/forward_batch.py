@@ -20,3 +20,4 @@ class ForwardBatch:
     kv_addresses: Tensor  # [tokens] int32: page * page_size + offset
     kv: Tensor  # [layers, 2 (keys, values), pages, kv_heads, page_size, head_dim]
     attend: Attend
+    wanted: Tensor | None = None  # the tokens whose final states are returned, if not all

@@ -11,7 +11,7 @@ from banyan.layers.linear import Linear
 from banyan.layers.mlp import Mlp, MlpSpec
 from banyan.layers.parameters import Parameters
 from banyan.plan import CacheGroup
-from banyan_kernel.fusion import Normed, Residual
+from banyan_kernel import Normed, Residual, take_rows
 
 EMBEDDING, HEAD = "model.embed_tokens", "lm_head"
 
@@ -65,6 +65,8 @@ class Decoder:
         stream, eps = Residual(torch.embedding(self.embedding, batch.input_ids)), self.spec.norm_eps
         for layer, keys, values in zip(self.layers, batch.kv[:, 0].unbind(), batch.kv[:, 1].unbind()):
             layer.attention(Normed(stream, layer.attention_norm, eps), batch, keys, values)
+            if layer is self.layers[-1] and batch.wanted is not None:
+                stream = Residual(take_rows(stream, batch.wanted))
             layer.mlp(Normed(stream, layer.mlp_norm, eps))
         return stream
 

@@ -36,22 +36,17 @@ class ForwardPass:
         self.planner = planner
         self._model, self._kv, self._slots, self._buffer, self._hidden = model, kv, slots, buffer, hidden
         self._flashinfer = flashinfer
+        self._every_row = torch.arange(len(hidden), dtype=torch.int32, device=hidden.device)
         self._shapes: list[Shape] = []
         self._graphs: dict[Shape, Launch] = {}
         self._captures_prefill = False
 
     def shapes(self, sizes: list[int]) -> list[Shape]:
-        """What to capture for these token counts, smallest first. Plain decoding needs no wide attention."""
+        """What to capture for these token counts, smallest first."""
         if self._flashinfer:
             return [Shape(tokens, NO_WORK.size) for tokens in sizes]
-        shapes, max_rows = [], len(self._hidden)
-        for tokens in sizes:
-            work = self.planner.usual_size(tokens, min(tokens, max_rows))
-            if tokens <= max_rows:
-                shapes.append(Shape(tokens, work._replace(wide_items=0)))
-            if tokens > min(self.planner.narrow.tokens, max_rows):
-                shapes.append(Shape(tokens, work))
-        return shapes
+        usual, max_rows = self.planner.usual_sizes, len(self._hidden)
+        return [Shape(tokens, work) for tokens in sizes for work in usual(tokens, min(tokens, max_rows))]
 
     def warm_up(self, shape: Shape) -> None:
         """Runs nothing but padding, which compiles the shape's kernels."""
@@ -74,7 +69,7 @@ class ForwardPass:
         self._buffer.fill(rows, schedule, (captured or needed).tokens)
         attend = self._plan_flashinfer(rows, captured.tokens if captured else None)
         if captured is None:
-            return self._launch(needed, attend)
+            return self._launch(needed, attend, keep_stream)
         self._graphs[captured]()
         return None
 
@@ -87,14 +82,13 @@ class ForwardPass:
             return None
         return self._flashinfer.plan(rows.counts, rows.ends, self._slots.host_pages[rows.slots], graph_rows)
 
-    def _launch(self, shape: Shape, attend: Attend | None) -> Residual:
+    def _launch(self, shape: Shape, attend: Attend | None, keep_stream: bool = False) -> Residual:
         inputs, slots = self._buffer.inputs(shape.tokens), self._slots.device
         ids, positions, addresses = banyan_kernel.prepare_tokens(slots, inputs.token_slots, inputs.offsets)
         work = WorkList(inputs.bounds, inputs.items, inputs.part_starts, positions, slots.pages, shape.work)
         attend = attend or partial(banyan_kernel.attention, work=work)
-        stream = self._model.forward(ForwardBatch(ids, positions, addresses, self._kv, attend))
         hidden, last_tokens = self._hidden[: shape.tokens], inputs.last_tokens[: shape.tokens]
-        torch.index_select(stream.total, 0, last_tokens, out=hidden)
-        if stream.pending is not None:
-            hidden += stream.pending.index_select(0, last_tokens)
+        wanted = last_tokens if len(hidden) < shape.tokens and not keep_stream else None
+        stream = self._model.forward(ForwardBatch(ids, positions, addresses, self._kv, attend, wanted))
+        banyan_kernel.take_rows(stream, last_tokens if wanted is None else self._every_row, hidden)
         return stream

@@ -38,7 +38,7 @@ def capture(launches: dict[Key, Launch], device: torch.device, description: str)
     gc.disable()  # freeing a graph or an event would end the capture
     try:
         with torch.cuda.stream(torch.cuda.Stream()):
-            for key in tqdm(order, description, mininterval=0.1 if sys.stderr.isatty() else 10):
+            for key in tqdm(order, description, mininterval=0.1 if sys.stderr.isatty() else 10, delay=0.5):
                 graph = torch.cuda.CUDAGraph()
                 graph.capture_begin(pool, capture_error_mode="thread_local")
                 try:

@@ -22,13 +22,12 @@ from banyan.runner.logprobs import Scores
 from banyan.runner.sampler import Sampler
 from banyan.runner.slots import SlotTable
 from banyan.runner.transfer import download, fence, reserve_staging, upload
-from banyan_kernel.fusion import Residual
-from banyan_kernel.worklist import Planner
+from banyan_kernel import Residual, attention_planner
 
 logger = logging.getLogger(__name__)
 
 SCORED_AT_ONCE = 256  # prompt tokens, each of which takes a row of logits
-COMPILED_SIZES = 32  # above this many tokens, every size runs the same kernels of ours
+COMPILED_SIZES = [1, 2, 4, 8, 16, 32, 64, 128, 192, 256, 512]  # any other step runs the kernels of one of these
 
 
 @dataclass(frozen=True)
@@ -80,19 +79,19 @@ class ModelRunner:
         self._captures_prefill = not runner.disable_prefill_cuda_graph and runner.attention_backend == "triton"
         self._captured_tokens = min(captured, tokens if self._captures_prefill else rows)
 
-        planner = Planner.for_device(device, spec.heads, model.cache_group.kv_heads)
         self._slots = slots = SlotTable(rows, length, page_size, spec.vocab_size, device)
-        buffer = StepBuffer(rows, Shape(tokens, planner.largest_size(tokens, rows)), slots.padding_slot, device)
         truncate = None
         if runner.sampling_backend == "flashinfer":
             flashinfer.prepare_truncate(device)
             truncate = flashinfer.truncate
-        self._sampler = Sampler(model, slots.device, buffer.inputs(0), truncate)
         working = working_bytes(model, tokens + self._captured_tokens, max(rows, SCORED_AT_ONCE))
         kv, attention = allocate_kv(model, runner, page_size, working, device), None
         if runner.attention_backend == "flashinfer":
             variants = [(layer.attention.scale, layer.attention.window) for layer in spec.layers]
             attention = flashinfer.FlashInferAttention(spec.heads, kv, rows, slots.host_pages.shape[1], variants)
+        planner = attention_planner(kv[0, 0], spec.heads)
+        buffer = StepBuffer(rows, Shape(tokens, planner.largest_size(tokens, rows)), slots.padding_slot, device)
+        self._sampler = Sampler(model, slots.device, buffer.inputs(0), truncate)
         self._forward = ForwardPass(model, kv, slots, buffer, self._sampler.hidden, planner, attention)
         name = torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
         self.capacity = Capacity(name, spec.vocab_size, spec.context_length, page_size, kv.shape[2] - 1, rows)
@@ -103,7 +102,7 @@ class ModelRunner:
         if self._device.type == "cuda":
             logger.info("Compiling kernels. This is slow only the first time.")
             reserve_staging(self._device)
-            for shape in self._forward.shapes(buckets(min(COMPILED_SIZES, self._step_tokens))):
+            for shape in self._forward.shapes([min(size, self._step_tokens) for size in COMPILED_SIZES]):
                 self._forward.warm_up(shape)
                 self._sampler.sample_eagerly(min(shape.tokens, rows))
         self._forward.capture(buckets(self._captured_tokens), self._captures_prefill)
@@ -122,8 +121,7 @@ class ModelRunner:
         self._flights.append(flight)
 
     def _score_prompts(self, plan: StepPlan, stream: Residual) -> list[tuple[int, Scores]]:
-        hidden = stream.total if stream.pending is None else stream.total + stream.pending
-        found = []
+        hidden, found = stream.value(), []
         for scoring in plan.scorings:
             first = sum(plan.counts[: scoring.row]) + scoring.offset
             wanted = self._slots.logprobs[plan.slots[scoring.row]]

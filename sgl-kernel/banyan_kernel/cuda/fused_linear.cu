@@ -8,7 +8,8 @@
 // A tile is 8 rows and the 8 that lie PAIR_DISTANCE after them, so that one thread ends up with both outputs
 // that an epilogue combines: gate and up, or the two halves of a rotation.
 
-using bf16 = unsigned short;
+#include "hopper.cuh"
+
 enum { STORE, ADD, SILU, GELU_TANH, ROPE };
 
 constexpr int TILES = OUTPUTS / 16;
@@ -17,13 +18,7 @@ constexpr int CHUNKS = SEGMENT / 8;                                        // of
 constexpr int STAGE = (16 + ROWS + NORMED) * CHUNKS;                       // weights, then x, then the norm's weight
 constexpr int GROUPS = (ROWS + 7) / 8;                                     // of 8 tokens, one matrix product each
 
-__device__ float widen(unsigned bits) { return __uint_as_float(bits << 16); }
-
-__device__ bf16 narrow(float value) {
-  bf16 bits;
-  asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(value));
-  return bits;
-}
+__device__ Element narrow(float value) { return pack(value, 0); }
 
 // Adds the squares of two inputs to `squares`, and multiplies them by their norm weights.
 __device__ void weigh(unsigned& pair, unsigned weights, float& squares) {
@@ -38,9 +33,8 @@ __device__ void multiply(float (&sums)[4], unsigned a0, unsigned a1, unsigned a2
       : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));
 }
 
-__device__ void copy(uint4* to, const bf16* from) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"((unsigned)__cvta_generic_to_shared(to)), "l"(from)
-               : "memory");
+__device__ void copy(uint4* to, const Element* from) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(address_of(to)), "l"(from) : "memory");
 }
 
 __device__ void commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
@@ -50,27 +44,23 @@ __device__ int place(int row, int chunk) { return row * CHUNKS + (chunk ^ (row &
 
 __device__ int first_row(int tile) { return tile * 8 / PAIR_DISTANCE * 2 * PAIR_DISTANCE + tile * 8 % PAIR_DISTANCE; }
 
-__device__ float activate(float x) {
-  return x / (1 + __expf(EPILOGUE == SILU ? -x : -1.5957691216f * (x + 0.044715f * x * x * x)));
-}
-
 extern "C" __global__ void __launch_bounds__(32 * WARPS, 2)
-    fused_linear(const bf16* x, const bf16* weight, const bf16* bias, const bf16* norm, float eps, bf16* out, int tokens,
-                 const float* cos_sin, const int* positions, const int* kv_addresses, bf16* keys, bf16* values) {
+    fused_linear(const Element* x, const Element* weight, const Element* bias, const Element* norm, float eps, Element* out, int tokens,
+                 const float* cos_sin, const int* positions, const int* kv_addresses, Element* keys, Element* values) {
   extern __shared__ uint4 rings[];
   __shared__ float partial[2][WARPS][ROWS][17];  // 16 outputs and the sum of squares; tiles take turns
 
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
   const int tiles = (TILES - blockIdx.x + gridDim.x - 1) / gridDim.x;
   uint4* const ring = rings + warp * STAGES * STAGE;
-  const auto column_of = [&](int step) { return (step % STEPS * WARPS + warp) * SEGMENT; };
-  const auto is_due = [&](int step) { return step < tiles * STEPS && column_of(step) < INPUTS; };
+  const auto input_of = [&](int step) { return (step % STEPS * WARPS + warp) * SEGMENT; };
+  const auto is_due = [&](int step) { return step < tiles * STEPS && input_of(step) < INPUTS; };
 
   const auto fetch_weights = [&](int step) {
     if (!is_due(step)) return;
     uint4* const stage = ring + step % STAGES * STAGE;
-    const int chunk = lane % CHUNKS, column = column_of(step) + chunk * 8;
-    const bf16* const tile = weight + (size_t)first_row(blockIdx.x + step / STEPS * gridDim.x) * INPUTS + column;
+    const int chunk = lane % CHUNKS, column = input_of(step) + chunk * 8;
+    const Element* const tile = weight + (size_t)first_row(blockIdx.x + step / STEPS * gridDim.x) * INPUTS + column;
 #pragma unroll
     for (int base = 0; base < 16; base += 32 / CHUNKS) {
       const int row = base + lane / CHUNKS;
@@ -81,7 +71,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 2)
   const auto fetch_inputs = [&](int step) {
     if (!is_due(step)) return;
     uint4* const stage = ring + step % STAGES * STAGE;
-    const int chunk = lane % CHUNKS, column = column_of(step) + chunk * 8;
+    const int chunk = lane % CHUNKS, column = input_of(step) + chunk * 8;
 #pragma unroll
     for (int base = 0; base < ROWS; base += 32 / CHUNKS) {
       const int token = base + lane / CHUNKS;
@@ -89,10 +79,10 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 2)
     }
   };
 
-  asm volatile("griddepcontrol.launch_dependents;");
+  release_successor();
 #pragma unroll
   for (int step = 0; step < STAGES; ++step) fetch_weights(step);
-  asm volatile("griddepcontrol.wait;" ::: "memory");
+  await_predecessor();
 #pragma unroll
   for (int step = 0; step < STAGES; ++step) fetch_inputs(step), commit();
 
@@ -104,8 +94,8 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 2)
 
   for (int turn = 0, step = 0; turn < tiles; ++turn) {
     const int low = first_row(blockIdx.x + turn * gridDim.x) + pair, high = low + PAIR_DISTANCE;
-    bf16* to = out + token * OUTPUTS + low;
-    bf16 old_low = 0, old_high = 0;  // loaded early, so that they are here when the tile ends
+    Element* to = out + token * OUTPUTS + low;
+    Element old_low = 0, old_high = 0;  // loaded early, so that they are here when the tile ends
     float cos = 1, sin = 0;
     if (EPILOGUE == ADD && finishes) old_low = __ldcg(to), old_high = __ldcg(to + PAIR_DISTANCE);
     if (EPILOGUE == ROPE && finishes) {
@@ -122,7 +112,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 2)
     for (int within = 0; within < STEPS; ++within, ++step) {
       asm volatile("cp.async.wait_group %0;" ::"n"(STAGES - 1) : "memory");
       __syncwarp();
-      if (column_of(within) < INPUTS) {
+      if (input_of(within) < INPUTS) {
         const uint4* const stage = ring + step % STAGES * STAGE;
         // A product sums over its inputs in any order, so a lane takes 8 adjacent ones from both operands.
 #pragma unroll
@@ -174,7 +164,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 2)
     a = a * scale + (BIASED ? widen(bias[low]) : 0) + widen(old_low);
     b = b * scale + (BIASED ? widen(bias[high]) : 0) + widen(old_high);
     if (EPILOGUE == SILU || EPILOGUE == GELU_TANH) {
-      out[token * PAIR_DISTANCE + low] = narrow(activate(a) * b);
+      out[token * PAIR_DISTANCE + low] = narrow(activate(a, EPILOGUE == SILU) * b);
     } else {
       to[0] = narrow(EPILOGUE == ROPE ? a * cos - b * sin : a);
       to[PAIR_DISTANCE] = narrow(EPILOGUE == ROPE ? b * cos + a * sin : b);

@@ -1,16 +1,15 @@
 """Launches fused_linear.cu. Its specification is the unfused path of `ops.linear`."""
 
 import functools
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from banyan_kernel.cuda.nvrtc import kernel
 from banyan_kernel.fusion import Epilogue, Gate, Normed, Residual, Rope
 from banyan_kernel.tuning import Streaming, multiprocessors, tuning
-
-if TYPE_CHECKING:
-    from banyan_kernel.cuda.nvrtc import Kernel
 
 TILE = 16  # weight rows that a block takes at a time
 STORE, ADD, SILU, GELU_TANH, ROPE = range(5)
@@ -68,21 +67,13 @@ def run(x: Tensor | Normed, weight: Tensor, bias: Tensor | None, epilogue: Epilo
             out, chosen = x.new_empty(tokens, outputs), variant(STORE, TILE // 2)
     tiles = outputs // TILE
     blocks = -(-tiles // -(-tiles // multiprocessors(x.device)))  # as few as give the same longest share
-    _kernel(chosen, tuning(x.device).streaming).launch(blocks, x, weight, bias, norm, float(eps), out, tokens, *rope)
+    _kernel(chosen, tuning(x.device).streaming)(blocks, x, weight, bias, norm, float(eps), out, tokens, *rope)
     return out
 
 
-def layout(variant: Variant, streaming: Streaming) -> tuple[dict[str, int], int]:
-    """The kernel's macros, and its bytes of shared memory."""
+@functools.cache
+def _kernel(variant: Variant, streaming: Streaming) -> Callable[..., None]:
     stage_bytes = streaming.warps * (TILE + variant.rows + variant.normed) * streaming.segment * 2
     stages = max(2, streaming.ring_bytes // stage_bytes)
-    constants = variant._asdict() | {"warps": streaming.warps, "segment": streaming.segment, "stages": stages}
-    return {name.upper(): int(value) for name, value in constants.items()}, stages * stage_bytes
-
-
-@functools.cache
-def _kernel(variant: Variant, streaming: Streaming) -> "Kernel":
-    from banyan_kernel.cuda.nvrtc import Kernel  # a CPU install has no CUDA bindings
-
-    constants, shared_bytes = layout(variant, streaming)
-    return Kernel("fused_linear", constants, 32 * streaming.warps, shared_bytes)
+    macros = variant._asdict() | {"warps": streaming.warps, "segment": streaming.segment, "stages": stages}
+    return kernel("fused_linear", 32 * streaming.warps, stages * stage_bytes, **macros)

@@ -2,35 +2,41 @@
 
 import contextlib
 import ctypes
+import functools
 import hashlib
 import os
 import tempfile
+from collections.abc import Callable
 from importlib import resources
 from pathlib import Path
 from typing import Any
 
 import torch
-from cuda.bindings import driver, nvrtc
 from torch import Tensor
 
-Argument = Tensor | int | float | None
+with contextlib.suppress(ImportError):  # a CPU install has none, and launches nothing
+    from cuda.bindings import driver, nvrtc
+
+HEADER = "hopper.cuh"
+LINE = 64  # elements in a line of a tile in shared memory
 
 
-def compile_source(name: str, constants: dict[str, int], architecture: str) -> bytes:
-    """The machine code of `name`.cu with these macros, from the disk cache if it is there."""
-    source = resources.files("banyan_kernel.cuda").joinpath(f"{name}.cu").read_bytes()
-    options = [f"-arch={architecture}", "-std=c++17", *(f"-D{key}={value}" for key, value in constants.items())]
-    digest = hashlib.sha256(source + repr((options, _check(nvrtc.nvrtcVersion()))).encode()).hexdigest()
+def compile_source(name: str, macros: dict[str, int], architecture: str) -> bytes:
+    """The machine code of `name`.cu, from the disk cache if it is there."""
+    folder = resources.files("banyan_kernel.cuda")
+    source, header = folder.joinpath(f"{name}.cu").read_bytes(), folder.joinpath(HEADER).read_bytes()
+    options = [f"-arch={architecture}", "-std=c++17", *(f"-D{key.upper()}={value:d}" for key, value in macros.items())]
+    digest = hashlib.sha256(source + header + repr((options, _check(nvrtc.nvrtcVersion()))).encode()).hexdigest()
     cached = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "banyan" / f"{name}-{digest[:32]}.cubin"
     with contextlib.suppress(OSError):
         return cached.read_bytes()
 
-    program = _check(nvrtc.nvrtcCreateProgram(source, f"{name}.cu".encode(), 0, [], []))
+    program = _check(nvrtc.nvrtcCreateProgram(source, f"{name}.cu".encode(), 1, [header], [HEADER.encode()]))
     (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [option.encode() for option in options])
     if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
         log = bytes(_check(nvrtc.nvrtcGetProgramLogSize(program)))
         nvrtc.nvrtcGetProgramLog(program, log)
-        raise RuntimeError(f"NVRTC could not compile {name}.cu with {constants}:\n{log.decode()}")
+        raise RuntimeError(f"NVRTC could not compile {name}.cu with {macros}:\n{log.decode()}")
     code = bytes(_check(nvrtc.nvrtcGetCUBINSize(program)))
     _check(nvrtc.nvrtcGetCUBIN(program, code))
     _check(nvrtc.nvrtcDestroyProgram(program))
@@ -42,34 +48,62 @@ def compile_source(name: str, constants: dict[str, int], architecture: str) -> b
     return code
 
 
-class Kernel:
-    """The function `name` of `name`.cu, loaded on the current device. It is launched as a programmatic dependent."""
+@functools.cache
+def kernel(name: str, threads: int, shared_bytes: int, **macros: int) -> Callable[..., None]:
+    """A function of (blocks, *arguments) that launches `name` of `name`.cu as a programmatic dependent."""
+    major, minor = torch.cuda.get_device_capability()
+    module = _check(driver.cuModuleLoadData(compile_source(name, macros, f"sm_{major}{minor}a")))
+    function = _check(driver.cuModuleGetFunction(module, name.encode()))
+    limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+    _check(driver.cuFuncSetAttribute(function, limit, shared_bytes))
+    dependent = driver.CUlaunchAttribute()
+    dependent.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    dependent.value.programmaticStreamSerializationAllowed = 1
+    config = driver.CUlaunchConfig()
+    config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
+    config.blockDimX, config.sharedMemBytes = threads, shared_bytes
+    config.attrs, config.numAttrs = [dependent], 1
 
-    def __init__(self, name: str, constants: dict[str, int], threads: int, shared_bytes: int) -> None:
-        major, minor = torch.cuda.get_device_capability()
-        module = _check(driver.cuModuleLoadData(compile_source(name, constants, f"sm_{major}{minor}a")))
-        self._function = _check(driver.cuModuleGetFunction(module, name.encode()))
-        limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-        _check(driver.cuFuncSetAttribute(self._function, limit, shared_bytes))
-        dependent = driver.CUlaunchAttribute()
-        dependent.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-        dependent.value.programmaticStreamSerializationAllowed = 1
-        self._config = config = driver.CUlaunchConfig()
-        config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
-        config.blockDimX, config.sharedMemBytes = threads, shared_bytes
-        config.attrs, config.numAttrs = [dependent], 1
-
-    def launch(self, blocks: int, *arguments: Argument) -> None:
-        self._config.gridDimX = blocks
-        self._config.hStream = driver.CUstream(torch.cuda.current_stream().cuda_stream)
+    def launch(blocks: int, *arguments: Any) -> None:
+        config.gridDimX, config.hStream = blocks, driver.CUstream(torch.cuda.current_stream().cuda_stream)
         values = [_marshal(argument) for argument in arguments]
         pointers = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
-        _check(driver.cuLaunchKernelEx(self._config, self._function, ctypes.addressof(pointers), 0))
+        _check(driver.cuLaunchKernelEx(config, function, ctypes.addressof(pointers), 0))
+
+    return launch
 
 
-def _marshal(argument: Argument) -> Any:
-    if isinstance(argument, int | float):
-        return ctypes.c_int(argument) if isinstance(argument, int) else ctypes.c_float(argument)
+def box_map(tensor: Tensor, lines: int) -> bytes:
+    """A kernel's TensorMap for a contiguous 16-bit tensor [z, y, x], whose box is `lines` lines along y."""
+    return _box_map(tensor.data_ptr(), *tensor.shape, lines)
+
+
+@functools.lru_cache(4096)
+def _box_map(address: int, depth: int, height: int, width: int, lines: int) -> bytes:
+    encoded = driver.cuTensorMapEncodeTiled(
+        driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16,
+        3,
+        address,
+        [driver.cuuint64_t(size) for size in (width, height, depth)],
+        [driver.cuuint64_t(stride) for stride in (2 * width, 2 * width * height)],
+        [driver.cuuint32_t(size) for size in (LINE, lines, 1)],
+        [driver.cuuint32_t(1)] * 3,
+        driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+        driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+        driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+        driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+    )
+    return ctypes.string_at(_check(encoded).getPtr(), 128)
+
+
+def _marshal(argument: Tensor | bytes | int | float | None) -> Any:
+    match argument:
+        case int():
+            return ctypes.c_int(argument)
+        case float():
+            return ctypes.c_float(argument)
+        case bytes():
+            return ctypes.create_string_buffer(argument)
     return ctypes.c_void_p(None if argument is None else argument.data_ptr())
 
 

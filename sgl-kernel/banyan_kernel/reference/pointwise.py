@@ -9,11 +9,15 @@ from banyan_kernel.slots import Setting, Slots
 
 
 def rms_norm(total: Tensor, pending: Tensor | None, weight: Tensor, eps: float) -> Tensor:
-    """Adds `pending` into `total`, and returns the sum's norm."""
+    """Adds the parts of `pending` into `total`, and returns the sum's norm."""
     if pending is not None:
-        total += pending
+        total += pending.sum(0, dtype=torch.float32)
     x = total.float()
     return (x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps)).to(total.dtype) * weight
+
+
+def take_rows(total: Tensor, pending: Tensor | None, rows: Tensor, out: Tensor) -> None:
+    out[:] = total[rows] if pending is None else total[rows] + pending[:, rows].sum(0, dtype=torch.float32)
 
 
 def gated_activation(product: Tensor, activation: Activation) -> Tensor:
@@ -21,7 +25,8 @@ def gated_activation(product: Tensor, activation: Activation) -> Tensor:
     return ((F.silu(gate) if activation == "silu" else F.gelu(gate, approximate="tanh")) * up).to(product.dtype)
 
 
-def rope_and_store(product: Tensor, rope: Rope) -> Tensor:
+def rope_and_store(parts: Tensor, rope: Rope) -> Tensor:
+    product = parts.sum(0)
     _, kv_heads, page_size, head_dim = rope.keys.shape
     heads = product.unflatten(1, (-1, head_dim))
     qk, v = heads[:, :-kv_heads], heads[:, -kv_heads:]

@@ -5,6 +5,7 @@ Tensor cores bound the wide launch, and reading KV bounds the narrow one.
 """
 
 import math
+from collections.abc import Callable
 
 import torch
 import triton
@@ -19,7 +20,11 @@ COLUMNS, ALIGN = tl.constexpr(len(Item)), tl.constexpr(ALIGNMENT)
 NOTHING = tl.constexpr(-1e30)  # the peak score of a row that has seen no key: finite, so that differences are
 
 
-def attention(q: Tensor, keys: Tensor, values: Tensor, scale: float, window: int | None, work: WorkList) -> Tensor:
+def attention(
+    q: Tensor, keys: Tensor, values: Tensor, scale: float, window: int | None, work: WorkList,
+    wide: Callable[..., None] | None = None,
+) -> Tensor:  # fmt: skip
+    """`wide` is another kernel for the wide items."""
     tokens, heads, head_dim = q.shape
     _, kv_heads, page_size, _ = keys.shape
     group, block_dim, tiles = heads // kv_heads, max(16, triton.next_power_of_2(head_dim)), tuning(q.device)
@@ -27,6 +32,9 @@ def attention(q: Tensor, keys: Tensor, values: Tensor, scale: float, window: int
     log_sums = q.new_empty(max(1, work.size.parts), heads, dtype=torch.float32)
     for lane, (tile, items) in enumerate([(tiles.wide, work.size.wide_items), (tiles.narrow, work.size.narrow_items)]):
         if not items:
+            continue
+        if wide and lane == 0:
+            wide(q, keys, values, scale, window, work, out, partials, log_sums)
             continue
         # The tables are for 16-bit heads of up to 128, and larger ones take fewer keys to fit shared memory.
         shrink = max(1, block_dim * q.element_size() // 256)

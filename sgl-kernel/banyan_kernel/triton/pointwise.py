@@ -12,19 +12,31 @@ from banyan_kernel.triton.launch import chained, follow, release, wait
 LENGTH = tl.constexpr(Setting.LENGTH.value)
 
 
+@triton.jit
+def _sum_parts(first: tl.tensor, inside: tl.tensor, stride: int, PARTS: tl.constexpr) -> tl.tensor:
+    parts = tl.load(first, inside, 0.0).to(tl.float32)
+    for part in tl.static_range(1, PARTS):
+        parts += tl.load(first + part * stride, inside, 0.0).to(tl.float32)
+    return parts
+
+
+def _parts(parts: Tensor | None) -> tuple[Tensor | None, int, int]:
+    return (None, 0, 0) if parts is None else (parts, parts.stride(0) if len(parts) > 1 else 0, len(parts))
+
+
 def rms_norm(total: Tensor, pending: Tensor | None, weight: Tensor, eps: float) -> Tensor:
     """For contiguous [tokens, hidden], a block a token."""
     out, (tokens, hidden) = torch.empty_like(total), total.shape
     block = triton.next_power_of_2(hidden)
-    warps = min(16, max(1, block // 512))
-    _rms_norm[(tokens,)](total, pending, weight, out, eps, hidden, block, num_warps=warps, **chained(out))
+    warps = min(16, max(1, block // 256))
+    _rms_norm[(tokens,)](total, *_parts(pending), weight, out, eps, hidden, block, num_warps=warps, **chained(out))
     return out
 
 
 @triton.jit
 def _rms_norm(
-    total: tl.tensor, pending: tl.tensor, weight: tl.tensor, out: tl.tensor, eps: tl.float32,
-    HIDDEN: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr,
+    total: tl.tensor, pending: tl.tensor, stride: int, PARTS: tl.constexpr, weight: tl.tensor, out: tl.tensor,
+    eps: tl.float32, HIDDEN: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
     release(CHAINED)
     column = tl.arange(0, BLOCK)
@@ -33,11 +45,31 @@ def _rms_norm(
     scale = tl.load(weight + column, inside).to(tl.float32)
     wait(CHAINED)
     x = tl.load(total + at, inside, 0.0).to(tl.float32)
-    if pending is not None:
-        x = (x + tl.load(pending + at, inside, 0.0).to(tl.float32)).to(dtype).to(tl.float32)
+    if PARTS:
+        x = (x + _sum_parts(pending + at, inside, stride, PARTS)).to(dtype).to(tl.float32)
         tl.store(total + at, x, inside)
     x *= tl.rsqrt(tl.sum(x * x) / HIDDEN + eps)
     tl.store(out + at, x.to(dtype).to(tl.float32) * scale, inside)
+
+
+def take_rows(total: Tensor, pending: Tensor | None, rows: Tensor, out: Tensor) -> None:
+    hidden, block = total.shape[1], 1024
+    grid = len(rows), triton.cdiv(hidden, block)
+    _take_rows[grid](total, *_parts(pending), rows, out, hidden, block, **chained(out))
+
+
+@triton.jit
+def _take_rows(
+    total: tl.tensor, pending: tl.tensor, stride: int, PARTS: tl.constexpr, rows: tl.tensor, out: tl.tensor,
+    HIDDEN: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr,
+) -> None:  # fmt: skip
+    follow(CHAINED)
+    row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    inside, at = column < HIDDEN, tl.load(rows + row).to(tl.int64) * HIDDEN + column
+    x = tl.load(total + at, inside, 0.0).to(tl.float32)
+    if PARTS:
+        x += _sum_parts(pending + at, inside, stride, PARTS)
+    tl.store(out + row * HIDDEN + column, x, inside)
 
 
 def gated_activation(product: Tensor, activation: Activation) -> Tensor:
@@ -63,14 +95,14 @@ def _gate(
     tl.store(out + token * WIDTH + column, gate * opening * up, inside)
 
 
-def rope_and_store(product: Tensor, rope: Rope) -> Tensor:
-    """For contiguous [tokens, (heads + 2 * kv_heads) * head_dim]. A block takes kv_heads heads of one token."""
+def rope_and_store(parts: Tensor, rope: Rope) -> Tensor:
+    """For contiguous [parts, tokens, (heads + 2 * kv_heads) * head_dim]. A block takes kv_heads heads of a token."""
     _, kv_heads, page_size, head_dim = rope.keys.shape
-    tokens, bundles = product.shape[0], product.shape[1] // (kv_heads * head_dim)
-    q = product.new_empty(tokens, (bundles - 2) * kv_heads, head_dim)
+    tokens, bundles = parts.shape[1], parts.shape[2] // (kv_heads * head_dim)
+    q = parts.new_empty(tokens, (bundles - 2) * kv_heads, head_dim)
     heads, half = triton.next_power_of_2(kv_heads), triton.next_power_of_2(head_dim // 2)
     _rope[(tokens * bundles,)](
-        product, q, rope.keys, rope.values, rope.cos_sin, rope.positions, rope.kv_addresses,
+        *_parts(parts), q, rope.keys, rope.values, rope.cos_sin, rope.positions, rope.kv_addresses,
         rope.q_norm, rope.k_norm, rope.eps, bundles, kv_heads, head_dim, page_size, heads, half,
         num_warps=min(8, max(1, heads * half // 256)), **chained(q),
     )  # fmt: skip
@@ -79,9 +111,9 @@ def rope_and_store(product: Tensor, rope: Rope) -> Tensor:
 
 @triton.jit
 def _rope(
-    product: tl.tensor, q: tl.tensor, keys: tl.tensor, values: tl.tensor, cos_sin: tl.tensor, positions: tl.tensor,
-    kv_addresses: tl.tensor, q_norm: tl.tensor, k_norm: tl.tensor, eps: tl.float32,
-    BUNDLES: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, PAGE: tl.constexpr,
+    parts: tl.tensor, part_stride: int, PARTS: tl.constexpr, q: tl.tensor, keys: tl.tensor, values: tl.tensor,
+    cos_sin: tl.tensor, positions: tl.tensor, kv_addresses: tl.tensor, q_norm: tl.tensor, k_norm: tl.tensor,
+    eps: tl.float32, BUNDLES: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, PAGE: tl.constexpr,
     BLOCK_HEADS: tl.constexpr, BLOCK_HALF: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
     release(CHAINED)
@@ -100,8 +132,9 @@ def _rope(
         high_scale = tl.load(norm + HALF + element, element < HALF, 0.0).to(tl.float32)
     wait(CHAINED)
 
-    source = product + ((token * BUNDLES + bundle) * KV_HEADS + head) * HEAD_DIM + element
-    low, high = tl.load(source, inside, 0.0).to(tl.float32), tl.load(source + HALF, inside, 0.0).to(tl.float32)
+    source = parts + ((token * BUNDLES + bundle) * KV_HEADS + head) * HEAD_DIM + element
+    low = _sum_parts(source, inside, part_stride, PARTS)
+    high = _sum_parts(source + HALF, inside, part_stride, PARTS)
     if bundle < BUNDLES - 1:
         if q_norm is not None:
             scale = tl.rsqrt(tl.sum(low * low + high * high, 1, keep_dims=True) / HEAD_DIM + eps)
