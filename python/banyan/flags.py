@@ -25,6 +25,9 @@ _RULES: dict[str, Rule] = {
     "port": (lambda value: 0 <= value < 65536, "from 0 to 65535"),
     "max_body_bytes": _POSITIVE,
     "shutdown_timeout": (lambda value: value >= 0, "at least 0"),
+    "max_file_bytes": _POSITIVE,
+    "response_ttl": (lambda value: value >= 0, "at least 0"),
+    "batch_lease_seconds": (lambda value: 1 <= value <= 3600, "from 1 to 3600"),
 }
 
 

@@ -8,14 +8,24 @@ from pydantic.json_schema import models_json_schema
 from starlette.exceptions import HTTPException
 
 from banyan.api.answer import error_body
+from banyan.api.anthropic import routes as anthropic
 from banyan.api.endpoint import Endpoint
 from banyan.api.native import generate, health, text
-from banyan.api.openai import chat, completions, models
+from banyan.api.openai import batches, chat, completions, files, models
+from banyan.api.openai.responses import routes as responses
 from banyan.api.transport import EndpointResponse, json_response
 from banyan.messages import RequestError
 
-ENDPOINTS: list[Endpoint[Any]] = [chat.ENDPOINT, completions.ENDPOINT, generate.ENDPOINT, *text.ENDPOINTS]
-ROUTERS: list[APIRouter] = [health.router, models.router]
+ENDPOINTS: list[Endpoint[Any]] = [
+    chat.ENDPOINT,
+    completions.ENDPOINT,
+    responses.ENDPOINT,
+    batches.ENDPOINT,
+    *anthropic.ENDPOINTS,
+    generate.ENDPOINT,
+    *text.ENDPOINTS,
+]
+ROUTERS: list[APIRouter] = [health.router, models.router, responses.router, files.router, batches.router]
 
 _SCHEMAS = "#/components/schemas/{model}"
 

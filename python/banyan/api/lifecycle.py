@@ -13,6 +13,7 @@ import uvicorn
 import uvloop
 
 from banyan.api.app import App
+from banyan.api.openai.batches import tending_data_folder
 from banyan.api.service import Service
 from banyan.config import Config
 from banyan.launch import Processes
@@ -78,7 +79,8 @@ class Lifecycle:
 
     async def _serve(self, service: Service, serving: asyncio.Task[None], signalled: asyncio.Task[None]) -> int:
         fault = asyncio.create_task(service.manager.watch())
-        await asyncio.wait([serving, fault, signalled], return_when=asyncio.FIRST_COMPLETED)
+        async with tending_data_folder(service):  # batches are handed back before the drain, for others to resume
+            await asyncio.wait([serving, fault, signalled], return_when=asyncio.FIRST_COMPLETED)
         if signalled.done():
             patience = self._config.http.shutdown_timeout
             logger.info("Stopping. Open requests have %g s to finish, and a second signal ends them now.", patience)

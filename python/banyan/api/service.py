@@ -17,6 +17,7 @@ from banyan.managers.prompt_encoder import PromptEncoder
 from banyan.managers.tokenizer_manager import TokenizerManager
 from banyan.managers.validator import Validator
 from banyan.messages import Capacity, Constraint, RequestError
+from banyan.storage.folder import DataFolder
 from banyan.tokenizer import Tokenizer
 from banyan.vocabulary import Vocabulary
 
@@ -30,6 +31,7 @@ class Service:
     chat_model: ChatModel
     tokenizer: Tokenizer
     vocabulary: Vocabulary
+    data: DataFolder
     background: bool = False  # its requests yield to all others
     created: int = field(default_factory=lambda: int(time.time()))
 
@@ -49,7 +51,7 @@ class Service:
 
         tokenizer, chat_model, encoder, validator, capacity = await asyncio.to_thread(load)
         manager = TokenizerManager(processes, capacity, encoder, validator)
-        return cls(config, manager, chat_model, tokenizer, Vocabulary(tokenizer.backend))
+        return cls(config, manager, chat_model, tokenizer, Vocabulary(tokenizer.backend), DataFolder(config.storage))
 
     @property
     def model_name(self) -> str:

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import Any
 
@@ -37,19 +38,23 @@ def json_response(content: Any, status: int = 200) -> Response:
     return Response(orjson.dumps(content), status, media_type="application/json")
 
 
-async def read_body(request: Request, limit: int) -> bytes:
-    refusal = f"The body is larger than {limit:,} bytes. Shorten it, or raise --max-body-bytes."
+async def read_pieces(request: Request, limit: int, refusal: RequestError) -> AsyncGenerator[bytes, None]:
+    """The body as it arrives. `refusal` is raised as soon as it is known to pass `limit`."""
     if int(request.headers.get("content-length", 0)) > limit:
-        raise RequestError(refusal, status=413)
-    pieces, size = [], 0
+        raise refusal
+    size = 0
     try:
         async for piece in request.stream():
-            pieces.append(piece)
             if (size := size + len(piece)) > limit:
-                raise RequestError(refusal, status=413)
+                raise refusal
+            yield piece
     except ClientDisconnect:
         raise RequestError("The connection closed before the body's end.") from None
-    return b"".join(pieces)
+
+
+async def read_body(request: Request, limit: int) -> bytes:
+    refusal = f"The body is larger than {limit:,} bytes. Shorten it, or raise --max-body-bytes."
+    return b"".join([piece async for piece in read_pieces(request, limit, RequestError(refusal, status=413))])
 
 
 def as_request_error(error: Exception) -> RequestError:

@@ -31,26 +31,22 @@ class BatchWorker:
         self._lease_seconds = config.storage.batch_lease_seconds
         self._tick = self._lease_seconds / TICKS_PER_LEASE
         self._held: set[asyncio.Task[None]] = set()
-        self._woken = asyncio.Event()
-
-    def wake(self) -> None:
-        """There may be a vacant batch, so do not wait for the tick."""
-        self._woken.set()
+        self._news = folder.batches.news
 
     async def run(self) -> None:
         """Runs until it is cancelled, and then hands its batches back."""
         async with asyncio.TaskGroup() as tasks:
             while True:
-                self._woken.clear()
+                self._news.clear()
                 if lease := await self._claim():
                     task = tasks.create_task(self._hold(lease))
                     self._held.add(task)
                     task.add_done_callback(self._held.discard)
-                    task.add_done_callback(lambda _: self.wake())
+                    task.add_done_callback(lambda _: self._news.set())
                     continue
                 with contextlib.suppress(TimeoutError):
                     async with asyncio.timeout(self._tick):
-                        await self._woken.wait()
+                        await self._news.wait()
 
     async def _claim(self) -> Lease | None:
         with contextlib.suppress(StorageError):  # the sweep logs it, and the routes report it
@@ -60,6 +56,7 @@ class BatchWorker:
         return None
 
     async def _hold(self, lease: Lease) -> None:
+        logger.info("Taking on %s.", lease.batch.id)
         try:
             source = InputFile(lease.input, [lease.batch.endpoint], self._max_characters, MAX_LINES)
             errors = await self._renewing(lease, self._answer(lease, source), stoppable=True)

@@ -4,6 +4,7 @@ Every change that a replica makes to a batch checks its lease in the same transa
 its number. So a replica that was killed or stalled can neither repeat an answer nor lose one.
 """
 
+import asyncio
 import contextlib
 import io
 import secrets
@@ -172,6 +173,7 @@ class Lease:
 class BatchStore:
     def __init__(self, database: Database, files: FileStore) -> None:
         self._database, self._files = database, files
+        self.news = asyncio.Event()  # this process has left a batch to be claimed
 
     async def add(
         self, input_file_id: str, endpoint: str, model: str, metadata: dict[str, str] | None, output_seconds: int
@@ -190,6 +192,7 @@ class BatchStore:
             )
 
         await self._database.write(insert)
+        self.news.set()
         return batch
 
     async def get(self, batch_id: str) -> Batch:
@@ -212,7 +215,9 @@ class BatchStore:
             connection.execute("UPDATE batches SET stop_at = 0 WHERE id = ?", (batch_id,))
             return _save(connection, batch)
 
-        return await self._database.write(cancel)
+        batch = await self._database.write(cancel)
+        self.news.set()
+        return batch
 
     async def claim(self, model: str | None, seconds: float) -> Lease | None:
         """Leases the oldest batch that nobody holds: one of `model`, or any that only has to be wound up."""
