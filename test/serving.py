@@ -36,16 +36,20 @@ def is_gone(process):
 
 
 class Server:
-    """`with Server(model, *flags) as server:` waits until it is ready, and ends its processes afterwards."""
+    """`with Server(model, *flags) as server:` waits until it is ready, and ends its processes afterwards.
 
-    def __init__(self, model, *flags, wait=True):
+    With `scripted`, the scheduler process is test/scripted.py, which says what each prompt tells it to.
+    """
+
+    def __init__(self, model, *flags, wait=True, scripted=False):
         self.model, self.url, self._wait = str(model), None, wait
         self._folder = tempfile.TemporaryDirectory()
         self._log = Path(self._folder.name, "server.log")
         self._children = {}
-        paths = os.pathsep.join(str(ROOT / name) for name in ("python", "sgl-kernel"))
+        paths = os.pathsep.join(str(ROOT / name) for name in ("python", "sgl-kernel", "test"))
         environment = os.environ | {"PYTHONPATH": paths, "XDG_DATA_HOME": self._folder.name}
-        command = [sys.executable, "-m", "server", "--model-path", self.model, "--port", "0", *map(str, flags)]
+        module = "scripted" if scripted else "server"
+        command = [sys.executable, "-m", module, "--model-path", self.model, "--port", "0", *map(str, flags)]
         with self._log.open("w") as log:
             self.popen = subprocess.Popen(command, stdout=log, stderr=log, env=environment)
         self.process = psutil.Process(self.popen.pid)

@@ -1,6 +1,7 @@
 """The `banyan` command."""
 
 import argparse
+import signal
 import socket
 import sys
 from collections.abc import Sequence
@@ -30,6 +31,7 @@ def serve(config: Config) -> int:
     """Runs the server until it is told to stop or a child fails, and returns the exit status."""
     from banyan.launch import Processes, enter_role
 
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # until the event loop takes the signal over
     with _listen(config.http) as listener:
         processes = Processes(config)
         try:

@@ -8,7 +8,11 @@ import orjson
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from pydantic_core import ErrorDetails
 
+from banyan.managers.validator import check_size
 from banyan.messages import RequestError
+
+MAX_FIELDS = 1024
+MAX_CONTAINERS = 200_000  # parsing holds the GIL, and objects and arrays are what makes it slow
 
 T = TypeVar("T")
 Json = dict[str, Any]
@@ -18,7 +22,10 @@ Items = Annotated[list[T], Field(fail_fast=True)]  # a million wrong items make 
 class Shape(BaseModel):
     """An object within a body. Unknown fields are tolerated, since clients and routers add their own."""
 
-    model_config = ConfigDict(strict=True, allow_inf_nan=False, protected_namespaces=(), defer_build=True)
+    # A length limit makes pydantic read each string, and so refuse one that is not Unicode.
+    model_config = ConfigDict(
+        strict=True, allow_inf_nan=False, str_min_length=0, protected_namespaces=(), defer_build=True
+    )
 
 
 class Body(Shape):
@@ -30,6 +37,7 @@ class Body(Shape):
         """A null field is an absent one. `where` is this object's own path, if it lies within a body."""
         if not isinstance(data, dict):
             raise RequestError(f"{f'`{where}`' if where else 'The body'} must be a JSON object.", where or None)
+        check_size(len(data), MAX_FIELDS, "fields", where or "body")
         for name, advice in cls.REFUSED.items():
             if data.get(name):
                 param = _spell([where, name])
@@ -41,11 +49,14 @@ class Body(Shape):
 
 
 def decode_json(content: bytes | str, param: str | None = None) -> Any:
+    subject = f"`{param}`" if param else "The body"
+    content = content.encode(errors="replace") if isinstance(content, str) else content.removeprefix(codecs.BOM_UTF8)
+    if len(content) > MAX_CONTAINERS and content.count(b"{") + content.count(b"[") > MAX_CONTAINERS:
+        raise RequestError(f"{subject} has more than {MAX_CONTAINERS:,} opening braces and brackets.", param)
     try:
-        return orjson.loads(content.removeprefix(codecs.BOM_UTF8) if isinstance(content, bytes) else content)
+        return orjson.loads(content)
     except orjson.JSONDecodeError as error:
         near = error.doc[max(0, error.pos - 40) : error.pos + 12]
-        subject = f"`{param}`" if param else "The body"
         raise RequestError(f"{subject} is not valid JSON: {error.msg}, near {near!r}.", param) from None
 
 

@@ -27,7 +27,7 @@ class SamplingFields(Body):
     frequency_penalty: float | None = None
     presence_penalty: float | None = None
     repetition_penalty: float | None = None
-    logit_bias: dict[str, float] = {}
+    logit_bias: dict[str, float] = Field({}, fail_fast=True)
     n: int = 1
     stop: str | Items[str] = []
     stop_token_ids: Items[int] = []

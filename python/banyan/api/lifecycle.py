@@ -74,7 +74,6 @@ class Lifecycle:
             return await self._serve(service, serving, signalled)
         finally:
             self._server.should_exit = True
-            self._processes.stop()  # which also frees the thread that waits for them to load
             await asyncio.wait([serving], timeout=LAST_WORDS_SECONDS)
 
     async def _serve(self, service: Service, serving: asyncio.Task[None], signalled: asyncio.Task[None]) -> int:

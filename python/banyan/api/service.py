@@ -1,10 +1,12 @@
 """A loaded model, as every API sees it. It knows nothing of HTTP."""
 
 import asyncio
+import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
-from typing import Self
+from typing import Self, TypeVar
 
 from banyan.chat.conversation import Conversation, OutputFormat
 from banyan.chat.model import ChatModel
@@ -20,6 +22,8 @@ from banyan.messages import Capacity, Constraint, RequestError
 from banyan.storage.folder import DataFolder
 from banyan.tokenizer import Tokenizer
 from banyan.vocabulary import Vocabulary
+
+T = TypeVar("T")
 
 MAX_COUNTED_TOKENS = 1 << 21  # in a text that is only tokenized
 
@@ -49,7 +53,7 @@ class Service:
             validator = Validator(config.chat, capacity, tokenizer.eos_token_ids, generation)
             return tokenizer, chat_model, encoder, validator, capacity
 
-        tokenizer, chat_model, encoder, validator, capacity = await asyncio.to_thread(load)
+        tokenizer, chat_model, encoder, validator, capacity = await _in_daemon_thread(load)
         manager = TokenizerManager(processes, capacity, encoder, validator)
         return cls(config, manager, chat_model, tokenizer, Vocabulary(tokenizer.backend), DataFolder(config.storage))
 
@@ -89,3 +93,18 @@ class Service:
     async def detokenize(self, token_ids: list[int], skip_special_tokens: bool = True) -> str:
         backend = self.tokenizer.backend  # a batch is decoded without the GIL
         return (await asyncio.to_thread(backend.decode_batch, [token_ids], skip_special_tokens))[0]
+
+
+def _in_daemon_thread(function: Callable[[], T]) -> asyncio.Future[T]:
+    """For work that may hang, such as a download: the process can exit without waiting for it."""
+    future: Future[T] = Future()
+    future.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            future.set_result(function())
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, name="loader", daemon=True).start()
+    return asyncio.wrap_future(future)

@@ -36,6 +36,8 @@ class _LogprobTable:
         """The columns for the prompt, whose first token nothing predicts."""
         columns = self.columns([TokenLogprob(choice.request.token_ids[0], 0.0, [], []), *choice.prompt_logprobs])
         columns["token_logprobs"][0] = columns["top_logprobs"][0] = None
+        if dropped := self._dropped_space(choice.request.token_ids):
+            columns["text_offset"] = [max(0, offset - dropped) for offset in columns["text_offset"]]
         self._offset = len(text)
         return columns
 
@@ -51,6 +53,11 @@ class _LogprobTable:
             "top_logprobs": [self._alternatives(record) for record in records],
             "text_offset": offsets,
         }
+
+    def _dropped_space(self, token_ids: list[int]) -> int:
+        """1 if the tokenizer gave the prompt's first token a space that the text lacks."""
+        first = next((token_id for token_id in token_ids if token_id not in self._hidden), token_ids[0])
+        return len(self._vocabulary[first]) - len(self._vocabulary.opening(first))
 
     def _alternatives(self, record: TokenLogprob) -> dict[str, float]:
         alternatives: dict[str, float] = {}

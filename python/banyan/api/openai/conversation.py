@@ -49,7 +49,7 @@ class PastCall(Shape):
 
 class ChatMessage(Shape):
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
-    content: str | Items[ContentPart | str] | None = None
+    content: str | Items[ContentPart] | None = None
     name: str | None = None
     refusal: str | None = None
     reasoning_content: str | None = None
@@ -188,9 +188,6 @@ def _content(message: ChatMessage, where: str) -> list[Block]:
         return [] if message.content is None else [Text(message.content)]
     blocks: list[Block] = []
     for index, part in enumerate(message.content):
-        if isinstance(part, str):
-            blocks.append(Text(part))
-            continue
         name = _PART_FIELDS.get(part.type)
         if name is None or (name == "thinking" and message.role != "assistant"):
             param = f"{where}[{index}].type"
