@@ -78,7 +78,7 @@ def measure(model: str, streams: int, tokens: int) -> None:
                 break
             time.sleep(0.1)
         front = psutil.Process(server.pid)
-        processes = {"http": front} | {"detokenizer": c for c in front.children() if "detok" in c.cmdline()[0]}
+        processes = {"http": front, "detokenizer": next(c for c in front.children() if "detok" in c.cmdline()[0])}
         for path in PROMPTS:
             stream_all(port, path, streams, 10)
             before, began = {role: sum(p.cpu_times()[:2]) for role, p in processes.items()}, time.monotonic()
