@@ -1,6 +1,8 @@
 """The `banyan` command."""
 
 import argparse
+import contextlib
+import resource
 import signal
 import socket
 import sys
@@ -32,6 +34,9 @@ def serve(config: Config) -> int:
     from banyan.launch import Processes, enter_role
 
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # until the event loop takes the signal over
+    with contextlib.suppress(ValueError, OSError):  # each stream is an open file, and 1,024 is a common soft limit
+        _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     with _listen(config.http) as listener:
         processes = Processes(config)
         try:

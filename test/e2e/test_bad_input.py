@@ -61,6 +61,7 @@ BAD = [
     (COMPLETIONS, {"regex": "a", "ebnf": "b"}, "ebnf", "Send one"),
     (COMPLETIONS, {"structured_outputs": {"structural_tag": "{}"}}, "structured_outputs.structural_tag", "supported"),
     (CHAT, {"messages": []}, "messages", "at least one"),
+    (CHAT, {"messages": SOUND[CHAT]["messages"] * 20_001}, "messages", "at most 20,000"),
     (CHAT, {"messages": ["Hi"]}, "messages[0]", "an object"),
     (CHAT, {"messages": [{"content": "Hi"}]}, "messages[0].role", "required"),
     (CHAT, {"messages": [{"role": "robot", "content": "Hi"}]}, "messages[0].role", "'assistant'"),

@@ -77,6 +77,8 @@ def _explain(errors: list[ErrorDetails], data: Json, where: str) -> RequestError
 def _expectation(fault: ErrorDetails) -> str:
     if fault["type"] in ("model_type", "dict_type", "model_attributes_type"):
         return "an object"
+    if fault["type"] == "too_long":
+        return f"a list of at most {fault['ctx']['max_length']:,} items"
     message = fault["msg"]
     return message.removeprefix("Input should be ") if message.startswith("Input should be ") else f"valid ({message})"
 

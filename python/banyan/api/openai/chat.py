@@ -2,10 +2,12 @@
 
 from dataclasses import dataclass, field
 
+from pydantic import Field
+
 from banyan.api.body import Items, Json
 from banyan.api.endpoint import Endpoint
 from banyan.api.openai.common import ChoicesAnswer, GenerationBody, ending
-from banyan.api.openai.conversation import ChatMessage, ConversationFields
+from banyan.api.openai.conversation import MAX_MESSAGES, ChatMessage, ConversationFields
 from banyan.api.service import Service
 from banyan.chat.conversation import Reasoning, Text, ToolCall
 from banyan.chat.events import Delta, Event, Start
@@ -23,7 +25,7 @@ class ChatBody(GenerationBody, ConversationFields):
         "echo": "Use /v1/completions.",
     }
 
-    messages: Items[ChatMessage]
+    messages: Items[ChatMessage] = Field(max_length=MAX_MESSAGES)
     max_completion_tokens: int | None = None
     logprobs: bool = False
     top_logprobs: int = 0

@@ -3,6 +3,7 @@
 from typing import Any, Literal
 
 import orjson
+from pydantic import Field
 
 from banyan.api.body import Body, Items, Json, Shape
 from banyan.chat.conversation import (
@@ -18,6 +19,8 @@ from banyan.chat.conversation import (
 )
 from banyan.managers.validator import check_range
 from banyan.messages import RequestError
+
+MAX_MESSAGES = 20_000
 
 # A part's type -> the field that holds its text.
 _PART_FIELDS = {
@@ -94,7 +97,7 @@ class ConversationFields(Body):
         "documents": "Put them in `chat_template_kwargs`.",
     }
 
-    messages: Items[ChatMessage] = []
+    messages: Items[ChatMessage] = Field([], max_length=MAX_MESSAGES)
     tools: Items[FunctionTool] = []
     tool_choice: Literal["none", "auto", "required"] | ToolChoice = "auto"
     parallel_tool_calls: bool = True
