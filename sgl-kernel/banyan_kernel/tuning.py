@@ -34,7 +34,6 @@ class Splitting(msgspec.Struct, frozen=True):
 
     rows: int
     panels: int  # in a block, for weights that have more of them than the device has multiprocessors
-    blocks_per_sm: int
     least_inputs: int  # in a split
     ring_bytes: int
 
@@ -44,17 +43,17 @@ class Persistent(msgspec.Struct, frozen=True):
 
     rows: ClassVar[int] = 128
     blocks_per_sm: ClassVar[int] = 1
-    least_tokens: int  # in a step that gives it all the items
+    least_keys: int  # a step of a few tokens with fewer keys than this goes to the narrow kernel, which starts sooner
     overhead: int
     merging: int
     ring_bytes: int
     sweep: int
-    turns: bool
 
 
 class Tuning(msgspec.Struct, frozen=True):
     wide: Tile
     narrow: Tile
+    min_saving: int = 2048  # in keys read: a shared span that saves less is not worth a merge
     persistent: Persistent | None = None
     splitting: tuple[Splitting, ...] = ()
     streaming: Streaming | None = None

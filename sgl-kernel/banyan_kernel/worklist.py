@@ -108,8 +108,8 @@ class Lane:
 class Planner:
     wide: Lane
     narrow: Lane
-    all_wide_from: int = 1 << 62  # a step with this many tokens gives every item to the wide kernel
-    min_saving: int = 2048  # in keys read: a smaller shared span is not worth a launch and a merge
+    min_saving: int
+    all_wide_from: int | None = None  # if set, the narrow kernel only takes whole steps, of fewer keys than this
     token_cost: int = 16  # of one partial result, in keys read
 
     @classmethod
@@ -122,8 +122,8 @@ class Planner:
 
         tiles = tuning(device)
         if persistent and tiles.persistent:
-            return cls(lane(tiles.persistent), lane(tiles.narrow), tiles.persistent.least_tokens)
-        return cls(lane(tiles.wide), lane(tiles.narrow))
+            return cls(lane(tiles.persistent), lane(tiles.narrow), tiles.min_saving, tiles.persistent.least_keys)
+        return cls(lane(tiles.wide), lane(tiles.narrow), tiles.min_saving)
 
     def largest_size(self, tokens: int, rows: int) -> WorkSize:
         """No schedule exceeds this. A tree has fewer spans than rows, and each range may end in a part of a tile."""
@@ -131,14 +131,13 @@ class Planner:
 
     def usual_sizes(self, tokens: int, rows: int) -> list[WorkSize]:
         """Sizes to capture, cheapest first. Few schedules exceed the last, and the others each spare a launch."""
-        tiles = 3 * tokens // self.wide.tokens + 1
-        if tokens >= self.all_wide_from:
-            sizes = [self._size(tiles + 2 * rows, 0)]
+        tiles, few = 3 * tokens // self.wide.tokens + 1, tokens <= self.narrow.tokens
+        narrow = self._size(0, rows + rows // 8)
+        if self.all_wide_from is None:
+            sizes = [narrow] * (few or tokens == rows) + [self._size(tiles + rows // 16, rows + rows // 8)] * (not few)
         else:
-            sizes = [self._size(0, rows + rows // 8)] if tokens == rows else []
-            if tokens > rows or tokens > self.narrow.tokens:
-                sizes.append(self._size(tiles + rows // 16, rows + rows // 8))
-        return [sizes[0]._replace(parts=0), *sizes] if tokens == rows else sizes
+            sizes = [narrow] * few + [self._size(tiles + 2 * rows, 0)]
+        return [size._replace(parts=0) for size in sizes if tokens == rows] + sizes
 
     def _size(self, wide_ranges: int, narrow_ranges: int) -> WorkSize:
         wide, narrow = self.wide.most_items(wide_ranges), self.narrow.most_items(narrow_ranges)
@@ -156,7 +155,9 @@ class Planner:
             ranges[index] = first_tokens[first], counts[first:last].sum(), slots[first], start, end, 0
             own[first:last, Item.START] = end
 
-        is_wide = ranges[:, Item.TOKENS] > (self.narrow.tokens if counts.sum() < self.all_wide_from else 0)
+        is_wide = ranges[:, Item.TOKENS] > self.narrow.tokens
+        if self.all_wide_from is not None:
+            is_wide[:] = counts.sum() > self.narrow.tokens or ends.sum() >= self.all_wide_from
         tiles, source = self._tiles(ranges, rows)
         is_wide = is_wide[source]
         lengths = tiles[:, Item.END] - tiles[:, Item.START]

@@ -71,8 +71,8 @@ def test_work_list_equals_plain_attention(triton_kernels, device, dtype, assert_
         if kernels == "chosen":  # on Hopper, the CUDA kernel
             planner = attention_planner(torch.empty(1, kv_heads, page_size, head_dim).to(device, dtype), heads)
         if not ON_GPU:
-            planner = Planner(Lane(draw.choice([5, 32]), 6, 16), replace(planner.narrow, capacity=20, overhead=16))
-        planner = replace(planner, min_saving=1, token_cost=0, all_wide_from=draw.choice([1, 1 << 30]))
+            planner = Planner(Lane(draw.choice([5, 32]), 6, 16), replace(planner.narrow, capacity=20, overhead=16), 1)
+        planner = replace(planner, min_saving=1, token_cost=0, all_wide_from=draw.choice([1, None]))
         # The host may know only an upper bound on each length.
         slack = draw.choice([0, 70])
         schedule = plan(planner, rows, page_size, slack)
@@ -103,7 +103,7 @@ def keys_read(schedule):
     return int((schedule.items[:, Item.END] - schedule.items[:, Item.START]).sum())
 
 
-H100 = Planner(Lane(32, 16, 256), Lane(4, 48, 96))
+H100 = Planner(Lane(32, 16, 256), Lane(4, 48, 96), 2048)
 
 
 def test_each_of_several_nested_prefixes_is_read_once():

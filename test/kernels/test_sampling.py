@@ -101,7 +101,7 @@ def test_any_logits_give_a_token_of_the_vocabulary(triton_kernels, device, fill)
 def test_draws_pass_a_chi_square_test(triton_kernels, device, top_k, top_p):
     kernels, vocab, batches, count = (triton_kernels, 128_256, 100, 1000) if ON_GPU else (reference, 500, 1, 1500)
     torch.manual_seed(1)
-    logits = 3 * torch.randn(vocab, device=device)
+    logits = 2 * torch.randn(vocab).to(device)
     exact, order = (logits.double() / 0.8).softmax(0).sort(descending=True)
     exact[top_k or vocab :] = 0
     exact /= exact.sum()

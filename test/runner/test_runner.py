@@ -111,7 +111,7 @@ def test_padded_replay_samples_what_eager_steps_do(folder, monkeypatch):
     found, choose = [], forward.ForwardPass._smallest_that_holds
     monkeypatch.setattr(forward.ForwardPass, "_smallest_that_holds", lambda *a: found.append(choose(*a)) or found[-1])
     assert list(map(tokens_of, generate(configure(folder), requests))) == list(map(tokens_of, eager))
-    assert {bool(shape.work.parts) for shape in found if shape} == {False, True}
+    assert {shape.tokens for shape in found if shape} >= {1, 2, 4, 8, 16}
 
 
 def test_retraction_changes_no_sampled_token(folder):

@@ -162,3 +162,14 @@ def test_background_prompts_take_small_chunks_only_beside_live_requests():
     assert [sum(plan.counts) for plan in simulation.turn(2).runner.plans] == [5 + 256, 1 + 256]
     simulation.run().submit(request(3, text(3, 1000), 1, background=True)).run()
     assert simulation.runner.plans[-1].counts == [1000]
+
+
+@pytest.mark.parametrize(
+    ("decodes", "prompt", "chunks"),
+    [(20, 600, [236, 236, 128]), (20, 1200, [300, 236, 236, 236, 192]), (20, 2100, [2100]), (3, 600, [600])],
+)
+def test_a_few_prompts_are_spread_over_the_steps_of_many_decodes(decodes, prompt, chunks):
+    simulation = Simulation(page_size=16, slots=32, context=4096)
+    simulation.submit(*(request(id, [id], 12) for id in range(decodes))).turn(2)
+    simulation.submit(request(99, text(0, prompt), 1)).run()
+    assert [max(plan.counts) for plan in simulation.runner.plans if max(plan.counts) > 1] == chunks

@@ -27,7 +27,7 @@ from banyan_kernel import Residual, attention_planner
 logger = logging.getLogger(__name__)
 
 SCORED_AT_ONCE = 256  # prompt tokens, each of which takes a row of logits
-COMPILED_SIZES = [1, 2, 4, 8, 16, 32, 64, 128, 192, 256, 512]  # any other step runs the kernels of one of these
+COMPILED_SIZES = [1, 2, 4, 8, 16, 32, 64, 96, 128, 192, 256, 1024]  # any other step runs the kernels of one of these
 
 
 @dataclass(frozen=True)

@@ -15,8 +15,9 @@ from banyan.scheduler.prefills import Prefills
 from banyan.scheduler.request import Request, Seat, Tier
 from banyan.scheduler.statistics import Totals
 
-# A step's background prompt tokens while live requests are open. So few hardly lengthen a decode step.
-BACKGROUND_TOKENS = 256
+LIGHT_STEP = 256  # up to about this many tokens, a step's products take little longer than reading the weights
+PACED_DECODES = range(16, 193)  # enough of them to be worth shielding, and few enough to leave room in a light step
+PACED_BACKLOG = 2048  # more prompt tokens than this are a burst, which large steps clear soonest
 
 
 @dataclass(slots=True)
@@ -89,6 +90,7 @@ class Scheduler:
         behind, growing = self._plan_decodes()
         retractions = self.totals.retractions
         admitting = self._grow(growing) and retractions == self.totals.retractions
+        self._pace(behind)
         # Forced text is output, so it goes ahead of prompts.
         behind.sort(key=lambda seat: (seat.request.tier, seat.forced is None, seat.request.rank))
         for seat in behind:
@@ -201,6 +203,14 @@ class Scheduler:
         self._left = left
         return behind, growing
 
+    def _pace(self, behind: list[Seat]) -> None:
+        """Spreads a few prompts over several decode steps, where they cost less and stall nobody."""
+        decodes = self._budget - self._left
+        if self._splits and decodes in PACED_DECODES:
+            backlog = self._waiting_tokens + sum(len(seat.request.tokens) - seat.planned for seat in behind)
+            if backlog <= PACED_BACKLOG:
+                self._left = min(self._left, max(LIGHT_STEP - decodes, backlog // 4))
+
     def _grow(self, seats: list[Seat]) -> bool:
         """Finds pages for the seats, by retraction if it must. Returns whether none of them has to sit out."""
         served = True
@@ -217,7 +227,7 @@ class Scheduler:
 
     def _plan_chunk(self, seat: Seat) -> None:
         if seat.request.source.background and self._live and self._splits:
-            self._left = min(self._left, BACKGROUND_TOKENS)  # background comes last, so this costs no live request
+            self._left = min(self._left, LIGHT_STEP)  # background comes last, so this costs no live request
         seat.count = min(min(len(seat.request.tokens), seat.room) - seat.planned, self._left)
         self._left -= seat.count
 

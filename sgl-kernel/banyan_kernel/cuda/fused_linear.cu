@@ -3,7 +3,7 @@
 // Reading the weights bounds it, so everything serves to keep that stream unbroken. A block takes tiles of 16
 // weight rows. Its warps split the inputs, and each feeds its own ring of shared memory with asynchronous copies,
 // so the only barrier is the one before a tile's epilogue. The rings fill with weights before the kernel waits
-// for its predecessor, and are small enough that the successor's fit beside them.
+// for its predecessor. They take most of shared memory, since two blocks on one multiprocessor would run at half speed.
 //
 // A tile is 8 rows and the 8 that lie PAIR_DISTANCE after them, so that one thread ends up with both outputs
 // that an epilogue combines: gate and up, or the two halves of a rotation.
@@ -44,7 +44,7 @@ __device__ int place(int row, int chunk) { return row * CHUNKS + (chunk ^ (row &
 
 __device__ int first_row(int tile) { return tile * 8 / PAIR_DISTANCE * 2 * PAIR_DISTANCE + tile * 8 % PAIR_DISTANCE; }
 
-extern "C" __global__ void __launch_bounds__(32 * WARPS, 2)
+extern "C" __global__ void __launch_bounds__(32 * WARPS)
     fused_linear(const Element* x, const Element* weight, const Element* bias, const Element* norm, float eps, Element* out, int tokens,
                  const float* cos_sin, const int* positions, const int* kv_addresses, Element* keys, Element* values) {
   extern __shared__ uint4 rings[];

@@ -3,7 +3,7 @@
 // One block stays on each multiprocessor and takes (item, KV head) pairs from a shared counter, longest first. So items
 // that tensor cores bound (a shared prefix, a prompt) run beside those that memory bounds (a row's own keys). A producer
 // warp runs ahead across items and keeps a ring of key and value blocks full. Two consumer warpgroups take 64 (token,
-// head) rows each, and take turns on the tensor cores, so that one's softmax overlaps the other's products.
+// head) rows each.
 
 #include "hopper.cuh"
 
@@ -34,10 +34,6 @@ __device__ inline float exp2_fast(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
 }
-
-__device__ inline void meet(int barrier, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory"); }
-__device__ inline void await_turn(int group) { meet(1 + group, 256); }
-__device__ inline void pass_turn(int group) { asm volatile("bar.arrive %0, 256;" ::"r"(2 - group) : "memory"); }
 
 // `sweep` adjacent items go through one KV head before the next, which keeps a long prompt's keys in L2.
 __device__ inline void produce(Shared& shared, Address tiles, const TensorMap& keys, const TensorMap& values, Work work,
@@ -128,14 +124,12 @@ struct Softmax {
 };
 
 // Adds the job's blocks into `result`. A block's softmax runs while the block before is multiplied by its values.
-__device__ inline void scan(Ring<BUFFERS>& ring, Address tiles, Address query, const Job& job, unsigned turn, int group,
+__device__ inline void scan(Ring<BUFFERS>& ring, Address tiles, Address query, const Job& job, unsigned turn,
                             const int (&positions)[2], float scale, Softmax& softmax, float (&result)[HALVES][32]) {
-  const bool takes_turns = TURNS && job.tokens * GROUP > 64;
   float scores[64];
   unsigned weights[32];
   const auto start_scores = [&] {
     ring.await_full(turn);
-    if (takes_turns) await_turn(group);
     begin_products();
 #pragma unroll
     for (int half = 0; half < HALVES; ++half)
@@ -172,7 +166,6 @@ __device__ inline void scan(Ring<BUFFERS>& ring, Address tiles, Address query, c
   };
 
   start_scores();
-  if (takes_turns) pass_turn(group);
   finish_products<0>();
   fold(job.start);
   keep_weights();
@@ -180,7 +173,6 @@ __device__ inline void scan(Ring<BUFFERS>& ring, Address tiles, Address query, c
   for (int block = 1; block < job.blocks; ++block) {
     start_scores();
     start_values();
-    if (takes_turns) pass_turn(group);
     finish_products<1>();
     fold(job.start + block * KEYS);
     ring.await_full(turn - 1);  // passes at once, but is a branch: the compiler would move the next wait above the fold
@@ -202,7 +194,6 @@ __device__ inline void consume(Shared& shared, Address tiles, char* staging, Wor
   const auto place = [&](int row, int chunk) {
     return staging + chunk / 8 * HALF_BYTES + (warp * 16 + row) * LINE_BYTES + (chunk % 8 ^ row % 8) * 16;
   };
-  if (TURNS && group == 1) pass_turn(group);
   await_predecessor();
   unsigned turn = 0;
   for (int letter = 0;; ++letter) {
@@ -231,11 +222,12 @@ __device__ inline void consume(Shared& shared, Address tiles, char* staging, Wor
     }
     const int positions[2] = {__shfl_sync(~0u, position, lane / 4), __shfl_sync(~0u, position, lane / 4 + 8)};
     asm volatile("cp.async.wait_all; fence.proxy.async.shared::cta;" ::: "memory");
-    meet(3 + group, 128);
+    asm volatile("bar.sync %0, 128;" ::"r"(1 + group) : "memory");
 
     Softmax softmax;
     float result[HALVES][32] = {};
-    scan(shared.tiles, tiles, address_of(staging) + group * 64 * LINE_BYTES, job, turn, group, positions, scale, softmax, result);
+    const Address query = address_of(staging) + group * 64 * LINE_BYTES;
+    scan(shared.tiles, tiles, query, job, turn, positions, scale, softmax, result);
     turn += 2 * job.blocks;
     if (rows <= 0) continue;
 

@@ -36,7 +36,6 @@ def run(
     launch = kernel(
         "paged_attention", 384, (buffers + 1) * tile_bytes, fp16=q.dtype == torch.float16, kv_heads=kv_heads,
         group=heads // kv_heads, head_dim=head_dim, page_size=page_size, window=window or 0, buffers=buffers,
-        turns=settings.turns,
     )  # fmt: skip
     maps = (box_map(cache.flatten(0, 1), min(page_size, LINE)) for cache in (keys, values))
     launch(

@@ -1,7 +1,5 @@
 """Launches split_linear.cu. Its specification is the unfused path of `ops.linear`."""
 
-from typing import NamedTuple
-
 import torch
 from torch import Tensor
 
@@ -11,14 +9,6 @@ from banyan_kernel.tuning import Splitting, multiprocessors, tuning
 
 PANEL = 128  # weight rows
 GATES = {"silu": 1, "gelu_tanh": 2}
-
-
-class Cut(NamedTuple):
-    """How one product is shared among blocks."""
-
-    panels: int
-    splits: int
-    ring_bytes: int
 
 
 def supports(x: Tensor, weight: Tensor) -> bool:
@@ -37,9 +27,9 @@ def run(x: Tensor, weight: Tensor, bias: Tensor | None, epilogue: Epilogue) -> T
     settings, tokens, (outputs, inputs) = _settings(x), len(x), weight.shape
     assert settings is not None
     gate = GATES[epilogue.activation] if isinstance(epilogue, Gate) else 0
-    panels, splits, ring_bytes = cut(settings, weight, can_split=epilogue is not None and not gate)
+    panels, splits = _cut(settings, weight, can_split=epilogue is not None and not gate)
     stage_bytes = (settings.rows + panels * PANEL) * LINE * 2
-    stages = ring_bytes // stage_bytes
+    stages = settings.ring_bytes // stage_bytes
     launch = kernel(
         "split_linear", 128 * -(-settings.rows // 64) + 32, stages * stage_bytes, fp16=x.dtype == torch.float16,
         rows=settings.rows, panels=panels, stages=stages, gate=gate, biased=bias is not None,
@@ -50,13 +40,13 @@ def run(x: Tensor, weight: Tensor, bias: Tensor | None, epilogue: Epilogue) -> T
     return out
 
 
-def cut(settings: Splitting, weight: Tensor, can_split: bool) -> Cut:
-    """As many blocks as run at once. Wide blocks read x less often, and each split costs a partial product."""
+def _cut(settings: Splitting, weight: Tensor, can_split: bool) -> tuple[int, int]:
+    """Panels and splits for a block on each multiprocessor. Wide blocks read x less often."""
     (outputs, inputs), sms = weight.shape, multiprocessors(weight.device)
     panels = settings.panels if outputs > sms * PANEL else 1
     tiles = -(-outputs // (panels * PANEL))
-    splits = min(sms * settings.blocks_per_sm // tiles, inputs // settings.least_inputs) if can_split else 1
-    return Cut(panels, max(1, splits), settings.ring_bytes)
+    splits = min(sms // tiles, inputs // settings.least_inputs) if can_split else 1
+    return panels, max(1, splits)
 
 
 def _settings(x: Tensor) -> Splitting | None:
