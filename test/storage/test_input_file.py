@@ -93,4 +93,5 @@ def test_faults_of_the_whole_file_have_no_line(tmp_path):
 def test_requests_and_reported_faults_are_capped(tmp_path):
     assert faults(saved(tmp_path, CLEAN, max_lines=3)) == []
     assert faults(saved(tmp_path, CLEAN, max_lines=2)) == [(3, "too_many_tasks")]
+    assert faults(saved(tmp_path, request("a", [[]] * 200_000), max_characters=1 << 20)) == [(1, "line_too_long")]
     assert len(faults(saved(tmp_path, "oops\n" * 500))) == 100

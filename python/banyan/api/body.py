@@ -8,11 +8,10 @@ import orjson
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from pydantic_core import ErrorDetails
 
-from banyan.managers.validator import check_size
+from banyan.managers.validator import MAX_CONTAINERS, check_size
 from banyan.messages import RequestError
 
 MAX_FIELDS = 1024
-MAX_CONTAINERS = 200_000  # parsing holds the GIL, and objects and arrays are what makes it slow
 
 T = TypeVar("T")
 Json = dict[str, Any]

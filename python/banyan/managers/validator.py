@@ -15,6 +15,7 @@ from banyan.messages import Capacity, Decoding, GenerateRequest, Logprobs, Reque
 
 logger = logging.getLogger(__name__)
 
+MAX_CONTAINERS = 200_000  # in one JSON text: parsing holds the GIL, and objects and arrays are what makes it slow
 MAX_N = 128
 MAX_CHOICES = 4096  # in one request: prompts times n
 MAX_PROMPT_TOKENS = 1 << 23  # over all the choices of one request

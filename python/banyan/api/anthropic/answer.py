@@ -33,7 +33,7 @@ _ERROR_TYPES = {
 
 
 def error_body(error: RequestError) -> Json:
-    # Claude Code knows by these first words that it has to compact the conversation.
+    # Agents look for Anthropic's first words here, to know that they have to compact the conversation.
     message = f"prompt is too long: {error.message}" if error.code == "context_length_exceeded" else error.message
     return {
         "type": "error",

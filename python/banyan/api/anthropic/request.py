@@ -178,7 +178,8 @@ class MessagesBody(GenerationBody):
                 if isinstance(block, ToolResult):
                     messages.append(Message("tool", [block]))
                 elif messages and messages[-1].role == role:
-                    messages[-1].blocks.append(block)
+                    # An assistant's blocks are pieces of one text. Anyone else's are paragraphs.
+                    messages[-1].blocks.extend([block] if role == "assistant" else [Text("\n\n"), block])
                 else:
                     messages.append(Message(role, [block]))
         if not self.messages or not messages:
@@ -201,4 +202,4 @@ def _blocks(role: Role, content: str | list[ContentBlock], where: str) -> list[B
             blocks.append(block.decode(f"{where}[{index}]"))
     if role == "system":
         blocks = [Text(_BILLING_LINE.sub("", block.text)) for block in blocks if isinstance(block, Text)]
-    return blocks if role == "user" else [block for block in blocks if block != Text("")]
+    return [block for block in blocks if block != Text("")] or ([Text("")] if role == "user" else [])

@@ -111,11 +111,12 @@ def to_messages(items: list[Json]) -> list[Message]:
     """The items of one turn of the model's become one message."""
     answered = {item["call_id"] for item in items if item["type"] == "function_call_output"}
     messages: list[Message] = []
-    for item in items:
+    for before, item in zip([None, *(item["type"] for item in items)], items):
         if item["type"] == "function_call" and item["status"] == "incomplete" and item["call_id"] not in answered:
             continue  # it was cut off or malformed, so it was never a call
         message = _message(item)
-        if message.role == "assistant" and messages and messages[-1].role == "assistant":
+        same_turn = messages and messages[-1].role == message.role == "assistant"
+        if same_turn and not before == item["type"] == "message":
             messages[-1].blocks.extend(message.blocks)
         elif message.blocks or item["type"] == "message":
             messages.append(message)

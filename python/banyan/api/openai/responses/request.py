@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal
 
+import orjson
 from pydantic import Field
 
 from banyan.api.body import Items, Json, Shape
@@ -63,9 +64,7 @@ class AllowedFunctions(Shape):
 class TextFormat(Shape):
     type: Literal["text", "json_object", "json_schema"]
     name: str | None = None
-    description: str | None = None
     spec: Json | None = Field(None, alias="schema")
-    strict: bool | None = None
 
 
 class TextSettings(Shape):
@@ -131,7 +130,10 @@ class ResponsesBody(GenerationBody):
 
     def echo(self) -> Json:
         """The settings that a response repeats."""
-        text_format = self._text_format().model_dump(by_alias=True, exclude_none=True)
+        given = self._text_format()
+        text_format: Json = {"type": given.type}
+        if given.type == "json_schema":
+            text_format |= {"name": given.name or "output", "schema": given.spec, "strict": True}
         choice = self.tool_choice
         return {
             "instructions": self.instructions,
@@ -140,12 +142,21 @@ class ResponsesBody(GenerationBody):
             "tools": [tool.echo() for tool in self.tools],
             "tool_choice": choice if isinstance(choice, str) else choice.model_dump(exclude_none=True),
             "parallel_tool_calls": self.parallel_tool_calls,
-            "text": {"format": {"name": "output"} | text_format if "schema" in text_format else text_format},
+            "text": {"format": text_format},
             "reasoning": {"effort": self.reasoning.effort, "summary": None},
             "truncation": "disabled",
             "background": False,
             "metadata": self.metadata,
         }
+
+    def check_echo(self) -> None:
+        """JSON is read to a greater depth than it is written."""
+        echo = self.echo()
+        for name, param in (("tools", "tools"), ("text", "text.format")):
+            try:
+                orjson.dumps([[[echo[name]]]])  # as deep as it lies in a batch's output
+            except orjson.JSONEncodeError:
+                raise RequestError(f"`{param}` is nested more than 250 levels deep.", param) from None
 
     def _choice(self) -> tuple[Literal["none", "auto", "required"], list[NamedFunction] | None]:
         choice = self.tool_choice

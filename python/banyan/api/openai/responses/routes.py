@@ -39,11 +39,16 @@ async def create_response(service: Service, body: ResponsesBody) -> ResponseAnsw
     def decode() -> Conversation:
         items.extend(referenced.get(index) or item.stored(f"input[{index}]") for index, item in enumerate(given))
         give_ids(items, response_id)
+        body.check_echo()
         return body.conversation(items)
 
     limit = "max_tokens" if body.max_output_tokens is None else "max_output_tokens"
     options = body.options(max_tokens=getattr(body, limit), names={"max_tokens": limit, "prompt": "input"})
-    reply = await service.chat(await asyncio.to_thread(decode), options)
+    try:
+        reply = await service.chat(await asyncio.to_thread(decode), options)
+    except RequestError as error:
+        error.param = "input" if error.param == "messages" else error.param
+        raise
     store = None
     if body.store and service.config.storage.response_ttl:
         await service.data.database.create()
