@@ -1,14 +1,26 @@
 """A conversation in; out come its prompt, its constraint and a parser for the reply."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 
-from banyan.chat.conversation import Conversation, OutputFormat, Text, Tool
-from banyan.chat.parser import Parser
+from banyan.chat.constraints import Constraints
+from banyan.chat.conversation import Conversation, OutputFormat, Text, Tool, ToolCall
+from banyan.chat.formats import CALL_FORMATS, REASONING_FORMATS, SMOLLM2, CallFormat, F, ReasoningFormat, choose
+from banyan.chat.parser import Parser, Place, Syntax
+from banyan.chat.prompt import Prompter
 from banyan.chat.template import load_templates
-from banyan.config import ChatConfig
+from banyan.chat.tool_grammar import ReplyRules
+from banyan.config import ChatConfig, StartupError
+from banyan.grammar.checker import Checker
+from banyan.grammar.compiler import GrammarError, with_whitespace
 from banyan.messages import Constraint, RequestError
 from banyan.tokenizer import Tokenizer
+
+MAX_TOOLS = 1024
+_TOOL_NAME = re.compile(r"[\w.:/-]{1,128}")
+_THINKING_SWITCHES = ("enable_thinking", "thinking")
 
 
 @dataclass(frozen=True)
@@ -23,32 +35,152 @@ class ChatModel:
     """What the server knows of how its model converses. Methods block, and any thread may call them."""
 
     def __init__(self, config: ChatConfig, tokenizer: Tokenizer, vocab_size: int) -> None:
-        self._templates = load_templates(config.chat_template, tokenizer.folder, tokenizer.settings)
+        templates = load_templates(config.chat_template, tokenizer.folder, tokenizer.settings)
+        self._source = source = "".join(template.source for template in templates.values())
+        self._tokenizer = tokenizer
+        try:
+            calls = _format(CALL_FORMATS, config.tool_call_parser, source, "--tool-call-parser")
+            self._reasoning = _format(REASONING_FORMATS, config.reasoning_parser, source, "--reasoning-parser")
+            with_whitespace({}, config.constrained_json_whitespace_pattern)
+        except (RequestError, GrammarError) as error:
+            raise StartupError(str(error)) from error
+        self._calls = calls or SMOLLM2
+        self._prompters = {name: Prompter(template, calls) for name, template in templates.items()}
+        tokens = {token.content: i for i, token in tokenizer.backend.get_added_tokens_decoder().items()}
+        self._with_tools = Syntax.of(self._calls, self._reasoning, tokens)
+        self._without_tools = Syntax.of(None, self._reasoning, tokens)
+        self._constraints = Constraints(Checker(tokenizer, vocab_size), config.constrained_json_whitespace_pattern)
 
     def prepare(self, conversation: Conversation) -> ChatPrompt:
-        if not self._templates:
+        if not self._prompters:
             raise RequestError(
                 "This model has no chat template. Use /v1/completions, or start the server with --chat-template.",
                 "messages",
             )
-        blocks = [block for message in conversation.messages for block in message.blocks]
-        if conversation.tools or conversation.output_format or not all(isinstance(block, Text) for block in blocks):
-            raise RequestError("Only plain chat is supported.", "messages")
-        messages = [
-            {"role": message.role, "content": "".join(b.text for b in message.blocks if isinstance(b, Text))}
-            for message in conversation.messages
-        ]
-        text = self._templates["default"].render(messages, add_generation_prompt=conversation.add_generation_prompt)
-        return ChatPrompt(text, None, (), Parser)
+        callable_tools = _callable_tools(conversation)
+        name = "tool_use" if conversation.tools and "tool_use" in self._prompters else "default"
+        text = self._prompters[name].render(conversation)
+        start, reasoning = _start(text, conversation, self._reasoning), self._reasoning
+        if reasoning and start == "turn" and conversation.reasoning_budget is not None:
+            # The budget is counted from the first token, so the model must not be left to open its reasoning.
+            switches = [conversation.template_kwargs.get(switch) for switch in _THINKING_SWITCHES]
+            if any(switches) or not (reasoning.on_request or False in switches):
+                text, start = text + reasoning.opener, "reasoning"
+        syntax = replace(
+            self._with_tools if conversation.tools else self._without_tools,
+            tools={tool.name: tool.parameters for tool in callable_tools},
+            earlier_calls=sum(isinstance(b, ToolCall) for message in conversation.messages for b in message.blocks),
+            start=start,
+            separate_reasoning=conversation.separate_reasoning,
+            structured=conversation.output_format is not None and conversation.tool_choice != "required",
+        )
+        constraint = self._constraint(conversation, callable_tools, syntax)
+        syntax = replace(syntax, calls=syntax.calls if callable_tools else None, constrained=constraint is not None)
+        return ChatPrompt(text, constraint, tuple(syntax.markup.marker_ids.values()), partial(Parser, syntax))
 
     def constrain(self, output_format: OutputFormat) -> Constraint:
         """The constraint for a raw prompt."""
-        raise RequestError("Structured output is not supported.", output_format.param)
+        return Constraint(self._constraints.answer(output_format))
 
     def text_parser(
         self, tool_call_parser: str | None = None, reasoning_parser: str | None = None, tools: Sequence[Tool] = ()
     ) -> Parser:
         """A parser for text that comes without token ids. None leaves a part unparsed; "auto" is the model's format."""
-        if tool_call_parser or reasoning_parser:
-            raise RequestError("Only plain chat is supported.", "tool_call_parser")
-        return Parser()
+        calls: CallFormat | None = self._calls
+        reasoning = self._reasoning
+        if tool_call_parser != "auto":
+            calls = _format(CALL_FORMATS, tool_call_parser, self._source, "tool_call_parser")
+        if reasoning_parser != "auto":
+            reasoning = _format(REASONING_FORMATS, reasoning_parser, self._source, "reasoning_parser")
+        start: Place = "reasoning" if reasoning and reasoning.implied else "turn"
+        parameters = {tool.name: tool.parameters for tool in tools}
+        return Parser(replace(Syntax.of(calls, reasoning, {}), tools=parameters, start=start))
+
+    def _constraint(self, conversation: Conversation, tools: list[Tool], syntax: Syntax) -> Constraint | None:
+        reasoning = syntax.reasoning if syntax.start == "reasoning" else None
+        budget = conversation.reasoning_budget if reasoning else None
+        binds = conversation.output_format is not None or _restricts_calls(conversation)
+        if not binds and budget is None:
+            return None
+        closer: tuple[int, ...] = ()
+        if reasoning and reasoning.closer in syntax.markup.marker_ids:
+            closer = (syntax.markup.marker_ids[reasoning.closer],)
+        elif reasoning and budget is not None:
+            if binds:  # text can be tokenized in many ways, and the scheduler would miss all but one
+                raise RequestError(
+                    f"This model has no single token for {reasoning.closer}, "
+                    "so a reasoning budget cannot be combined with an output format or a tool constraint."
+                )
+            closer = tuple(self._tokenizer.encode(reasoning.closer, add_special_tokens=False))
+        if not binds:
+            return Constraint(None, closer, budget)
+        rules = ReplyRules(
+            syntax.calls,
+            offered=tuple(tool.name for tool in conversation.tools),
+            required=conversation.tool_choice == "required",
+            parallel=conversation.parallel_tool_calls,
+            answer=self._constraints.answer(conversation.output_format) if conversation.output_format else None,
+            reasoning=syntax.reasoning,
+            frame=syntax.frame,
+            start="closed" if closer else syntax.start,
+        )
+        return Constraint(self._constraints.reply(rules, tools, syntax.markup), closer, budget)
+
+
+def _format(formats: Sequence[F], name: str | None, template: str, param: str) -> F | None:
+    try:
+        return choose(formats, name, template) if name else None
+    except LookupError as error:
+        raise RequestError(f"{param}: {error}", param) from error
+
+
+def _callable_tools(conversation: Conversation) -> list[Tool]:
+    if len(conversation.tools) > MAX_TOOLS:
+        raise RequestError(f"There are {len(conversation.tools):,} tools, and the limit is {MAX_TOOLS:,}.", "tools")
+    tools: dict[str, Tool] = {}
+    for tool in conversation.tools:
+        if not _TOOL_NAME.fullmatch(tool.name):
+            raise RequestError(
+                f"The tool name {tool.name[:140]!r} must be 1 to 128 letters, digits or any of _ - . : /", "tools"
+            )
+        if tool.name in tools:
+            raise RequestError(f"Two tools are named {tool.name!r}.", "tools")
+        tools[tool.name] = tool
+    allowed = _allowed(tools, conversation.allowed_tools)
+    if conversation.tool_choice == "required" and not allowed:
+        raise RequestError("`tool_choice` requires a call, and there is no tool to call.", "tool_choice")
+    return [] if conversation.tool_choice == "none" else allowed
+
+
+def _allowed(tools: Mapping[str, Tool], names: list[str] | None) -> list[Tool]:
+    if names is None:
+        return list(tools.values())
+    if missing := [name for name in names if name not in tools]:
+        raise RequestError(f"`tool_choice` names {missing[0][:140]!r}, which is not in `tools`.", "tool_choice")
+    return [tools[name] for name in dict.fromkeys(names)]
+
+
+def _restricts_calls(conversation: Conversation) -> bool:
+    return bool(conversation.tools) and (
+        conversation.tool_choice != "auto"
+        or conversation.allowed_tools is not None
+        or not conversation.parallel_tool_calls
+        or any(tool.strict for tool in conversation.tools)
+    )
+
+
+def _start(prompt: str, conversation: Conversation, reasoning: ReasoningFormat | None) -> Place:
+    """Where in a reply the prompt leaves the model."""
+    begun = ""
+    if conversation.continue_final_message:
+        begun = "".join(block.text for block in conversation.messages[-1].blocks if isinstance(block, Text))
+    if reasoning is None:
+        return "text" if begun else "turn"
+    opener, tail = reasoning.opener.strip(), prompt[-256:].rstrip()
+    if tail.endswith(opener) or begun.rfind(opener) > begun.rfind(reasoning.closer):
+        return "reasoning"
+    if tail.endswith(reasoning.closer):
+        return "answer"
+    if begun or (reasoning.frame.answer and tail.endswith(reasoning.frame.answer)):
+        return "text"
+    return "reasoning" if reasoning.implied else "turn"

@@ -32,7 +32,7 @@ class Template:
         except jinja2.TemplateSyntaxError as error:
             raise StartupError(f"The chat template has an error on line {error.lineno}: {error.message}") from error
 
-    def render(self, messages: list[dict[str, Any]], **variables: Any) -> str:
+    def render(self, messages: list[dict[str, Any]], variables: dict[str, Any]) -> str:
         defaults = {"tools": None, "documents": None, "add_generation_prompt": False, **self._special_tokens}
         try:
             return self._compiled.render(defaults | variables | {"messages": messages})

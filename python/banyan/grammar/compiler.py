@@ -1,11 +1,99 @@
-"""Builds llguidance grammars."""
+"""Builds llguidance grammars for JSON, regexes, EBNF and choices."""
+
+import json
+import re
+from typing import Any
 
 from llguidance import LLTokenizer
+from llguidance.gbnf_to_lark import any_to_lark
 
+from banyan.grammar import lark
 from banyan.tokenizer import Tokenizer
+
+MAX_SCHEMA_DEPTH = 64
+MAX_SOURCE_CHARACTERS = 100_000  # of a regex or an EBNF grammar
+MAX_CHOICES = 50_000
+_ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_SPACE = r"(?:[ \t\r\n]|\\[ trn]|\\x(?:20|0[9aAdD]))"
+_WHITESPACE_REGEX = re.compile(rf"(?:{_SPACE}|\[(?:{_SPACE}|\[{_SPACE}+\])+\]|\(\?:|[()|?*+]|\{{\d+,?\d*\}}){{1,200}}+")
+
+
+class GrammarError(Exception):
+    """A constraint that cannot be enforced. Its message completes the sentence "It cannot be enforced: ..."."""
+
+
+def vocabulary_arguments(tokenizer: Tokenizer, vocab_size: int) -> tuple[str, int, list[int] | None]:
+    size = max(vocab_size, tokenizer.backend.get_vocab_size())
+    return tokenizer.backend.to_str(), size, list(tokenizer.eos_token_ids) or None
 
 
 def load_vocabulary(tokenizer: Tokenizer, vocab_size: int) -> LLTokenizer:
     """llguidance's view of the tokenizer, which takes up to a second to build. Masks cover at least `vocab_size`."""
-    size = max(vocab_size, tokenizer.backend.get_vocab_size())
-    return LLTokenizer(tokenizer.backend.to_str(), n_vocab=size, eos_token=list(tokenizer.eos_token_ids) or None)
+    return LLTokenizer(*vocabulary_arguments(tokenizer, vocab_size))
+
+
+def check_depth(value: Any) -> None:
+    level = [value]
+    for _ in range(MAX_SCHEMA_DEPTH + 1):
+        if not (nested := [node for node in level if isinstance(node, dict | list)]):
+            return
+        level = [child for node in nested for child in (node.values() if isinstance(node, dict) else node)]
+    raise GrammarError(f"the schema is nested more than {MAX_SCHEMA_DEPTH} levels deep.")
+
+
+def with_whitespace(schema: Any, whitespace: str | None) -> dict[str, Any]:
+    """The schema with our options for llguidance. They replace its own, which could turn enforcement off.
+
+    By default JSON is one line with a space after each comma and colon: then all punctuation is forced text, and a
+    model cannot lose itself in whitespace.
+    """
+    if isinstance(schema, bool):
+        schema = {"allOf": [schema]}
+    if not isinstance(schema, dict):
+        raise GrammarError("a JSON schema must be an object.")
+    options: dict[str, Any] = _ONE_LINE
+    if whitespace is not None:
+        options = {"whitespace_pattern": _only_whitespace(whitespace)} if whitespace else {"whitespace_flexible": False}
+    return schema | {"x-guidance": options}
+
+
+def _only_whitespace(regex: str) -> str:
+    """Any other character would make the output something other than JSON."""
+    spaces = regex.replace("\\s", "[ \\t\\r\\n]")
+    if not _WHITESPACE_REGEX.fullmatch(spaces):
+        raise GrammarError(f"the whitespace pattern {regex[:80]!r} may match only spaces, tabs and line ends.")
+    return spaces
+
+
+def compile_format(kind: str, spec: Any, whitespace: str | None) -> str:
+    """The Lark grammar of an output format."""
+    grammar = lark.Grammar()
+    if kind in ("json_object", "json_schema"):
+        schema = {"type": "object"} if kind == "json_object" else _parsed(spec)
+        check_depth(schema)
+        return grammar.source(grammar.json(with_whitespace(schema, whitespace)))
+    if kind == "choice":
+        if not (isinstance(spec, list) and 0 < len(spec) <= MAX_CHOICES and all(isinstance(c, str) for c in spec)):
+            raise GrammarError(f"the choices must be a list of 1 to {MAX_CHOICES:,} strings.")
+        return grammar.source(grammar.sequence([lark.one_of(spec)]))
+    if not isinstance(spec, str) or len(spec) > MAX_SOURCE_CHARACTERS:
+        raise GrammarError(f"it must be a string of at most {MAX_SOURCE_CHARACTERS:,} characters.")
+    if kind == "regex":
+        return grammar.source(grammar.sequence([lark.pattern(spec) if spec else ""]))
+    try:
+        return any_to_lark(spec.removeprefix("\ufeff").replace("\r\n", "\n"))
+    except Exception as error:  # the converter raises nothing more specific
+        raise GrammarError(f"it is not valid GBNF or Lark: {str(error)[:300]}") from error
+
+
+def _parsed(schema: Any) -> Any:
+    try:
+        return json.loads(schema.removeprefix("\ufeff")) if isinstance(schema, str) else schema
+    except (ValueError, RecursionError) as error:
+        raise GrammarError(f"the schema is not valid JSON: {error}") from error
+
+
+def combine(main: str, **parts: str) -> str:
+    """One grammar, in which `main` refers to each part as @name."""
+    named = [{"name": name, "lark_grammar": source} for name, source in parts.items()]
+    return json.dumps({"grammars": [{"lark_grammar": main}, *named]}, ensure_ascii=False)

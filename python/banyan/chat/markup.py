@@ -1,0 +1,67 @@
+"""Spells a format's literals for one tokenizer, so that a special token is matched by its id and not by its text.
+
+Each such token, a marker, becomes one surrogate code point. Decoded text never holds surrogates, so no run of ordinary
+tokens can pass for a marker.
+"""
+
+import re
+from collections.abc import Iterable, Mapping
+
+TAG = re.compile(r"(<[^<>\s]+>|\[/?[A-Z_]+\]|◁[^◁▷]+▷)")
+_FIRST_SURROGATE = 0xD800
+
+
+def words(literal: str) -> list[str]:
+    """The parts of a literal, between which a model may put any whitespace or none."""
+    return [word for piece in literal.split() for word in TAG.split(piece) if word]
+
+
+class Stops:
+    """Finds the first of some literals. A search of unfinished text also finds the start of one, at the text's end."""
+
+    def __init__(self, spelled: Mapping[str, str]) -> None:
+        self.literals = spelled
+        whole = "|".join(map(re.escape, sorted(spelled, key=len, reverse=True))) or "(?!)"
+        prefixes = {spelling[:size] for spelling in spelled for size in range(1, len(spelling))}
+        partial = "|".join(map(re.escape, sorted(prefixes))) or "(?!)"
+        initials = re.escape("".join({spelling[0] for spelling in spelled}))
+        guard = f"(?=[{initials}])" if initials else ""
+        self.in_finished = re.compile(whole).search
+        self.in_unfinished = re.compile(rf"{guard}(?:(?P<partial>{partial})\Z|{whole})").search
+
+
+class Markup:
+    """Shared by all parsers of the same formats. `tokens` are the tokenizer's added tokens, by their text."""
+
+    def __init__(self, literals: Iterable[str], tokens: Mapping[str, int]) -> None:
+        tags = {tag for literal in literals for tag in TAG.findall(literal)}
+        self.marker_ids = {tag: tokens[tag] for tag in sorted(tags) if tag in tokens}
+        self._codes = {tag: chr(_FIRST_SURROGATE + i) for i, tag in enumerate(self.marker_ids)}
+        self._tags = {ord(code): tag for tag, code in self._codes.items()}
+        self._stops: dict[tuple[str, ...], Stops] = {}
+        self._words: dict[str, list[str]] = {}
+
+    def spell(self, literal: str) -> str:
+        return TAG.sub(lambda tag: self._codes.get(tag[0], tag[0]), literal)
+
+    def mark(self, text: str, markers: list[int]) -> str:
+        """Spells the markers of an output, which begin at the offsets `markers`."""
+        pieces, done = [], 0
+        for start in markers:
+            if (tag := TAG.match(text, start)) and tag[0] in self._codes:
+                pieces += [text[done:start], self._codes[tag[0]]]
+                done = tag.end()
+        return "".join(pieces) + text[done:]
+
+    def plain(self, spelled: str) -> str:
+        return spelled.translate(self._tags) if self._tags and not spelled.isascii() else spelled
+
+    def stops(self, literals: tuple[str, ...]) -> Stops:
+        if (stops := self._stops.get(literals)) is None:
+            stops = self._stops[literals] = Stops({self.spell(literal): literal for literal in literals if literal})
+        return stops
+
+    def words(self, literal: str) -> list[str]:
+        if (spelled := self._words.get(literal)) is None:
+            spelled = self._words[literal] = [self.spell(word) for word in words(literal)]
+        return spelled

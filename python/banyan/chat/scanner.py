@@ -1,0 +1,124 @@
+"""Reads text that arrives in pieces as if it were whole.
+
+Each read is a generator that yields until enough text has come to settle its result, so no result depends on how the
+text was split. Consumed text is dropped and lookahead is bounded, which keeps the time linear.
+"""
+
+import re
+from collections.abc import Callable, Generator
+from typing import TypeVar
+
+from banyan.chat.markup import Markup
+
+T = TypeVar("T")
+Reading = Generator[None, None, T]
+Sink = Callable[[str], object]
+
+_LONGEST_RUN = 256
+SPACE = re.compile(rf"[ \t\r\n]{{0,{_LONGEST_RUN}}}")
+NAME = re.compile(rf"[\w.:/-]{{0,{_LONGEST_RUN}}}")
+
+
+class CutOff(Exception):
+    """The output ended where more was needed."""
+
+
+class Malformed(Exception):
+    """The output does not follow its format."""
+
+
+class Scanner:
+    def __init__(self, markup: Markup) -> None:
+        self.ended = False
+        self.record: list[str] | None = None  # while it is a list, it collects all that is consumed
+        self._markup = markup
+        self._text, self._position = "", 0
+
+    def add(self, spelled: str) -> None:
+        self._text, self._position = self._text[self._position :] + spelled, 0
+
+    def take(self, count: int) -> str:
+        start = self._position
+        self._position += count
+        text = self._markup.plain(self._text[start : self._position])
+        if self.record is not None:
+            self.record.append(text)
+        return text
+
+    def before(self, literals: tuple[str, ...], sink: Sink) -> Reading[str]:
+        """Passes text to `sink` up to the first of `literals`, and returns that one, unconsumed."""
+        stops = self._markup.stops(literals)
+        while True:
+            found = (stops.in_finished if self.ended else stops.in_unfinished)(self._text, self._position)
+            if count := (found.start() if found else len(self._text)) - self._position:
+                sink(self.take(count))
+            if found and not found.lastgroup:
+                return stops.literals[found[0]]
+            if self.ended:
+                raise CutOff
+            yield
+
+    def drop(self, literal: str) -> str:
+        """Consumes a literal that is known to come next."""
+        return self.take(len(literal if len(literal) == 1 else self._markup.spell(literal)))
+
+    def through(self, literals: tuple[str, ...], sink: Sink) -> Reading[str]:
+        """As `before`, and consumes the literal."""
+        return self.drop((yield from self.before(literals, sink)))
+
+    def span(self, pattern: re.Pattern[str], at: int = 0) -> Reading[int]:
+        """The offset after a run of `pattern` at offset `at`. Nothing is consumed, and a character follows the run."""
+        while True:
+            run = pattern.match(self._text, self._position + at)
+            if run and run.end() < len(self._text):
+                return run.end() - self._position
+            yield from self._more()
+
+    def peek(self, start: int, end: int) -> str:
+        return self._text[self._position + start : self._position + end]
+
+    def next_character(self, at: int = 0) -> Reading[str]:
+        """The first character from offset `at` that is not whitespace, unconsumed."""
+        at = yield from self.span(SPACE, at)
+        return self.peek(at, at + 1)
+
+    def skip_space(self) -> Reading[str]:
+        """Consumes whitespace, and returns the character after it, unconsumed."""
+        while count := (yield from self.span(SPACE)):
+            self.take(count)
+        return self.peek(0, 1)
+
+    def exactly(self, spelled: str, at: int = 0) -> Reading[bool]:
+        while (seen := self.peek(at, at + len(spelled))) != spelled:
+            if not spelled.startswith(seen):
+                return False
+            yield from self._more()
+        return True
+
+    def ahead(self, literal: str, at: int = 0) -> Reading[int]:
+        """The offset after `literal`, however it is spaced, if it comes at offset `at`; otherwise 0."""
+        for word in self._markup.words(literal):
+            at = yield from self.span(SPACE, at)
+            if not (yield from self.exactly(word, at)):
+                return 0
+            at += len(word)
+        return at
+
+    def accept(self, literal: str) -> Reading[bool]:
+        """Consumes `literal` if it comes next."""
+        end = yield from self.ahead(literal)
+        self.take(end)
+        return end > 0
+
+    def expect(self, literal: str) -> Reading[None]:
+        if literal.strip() and not (yield from self.accept(literal)):
+            raise Malformed
+
+    def _more(self) -> Reading[None]:
+        if self.ended:
+            raise CutOff
+        yield
+
+
+def ignore(text: str) -> None:
+    """The sink for markup."""

@@ -1,0 +1,60 @@
+"""Tools, calls and results as plain text, for a chat template that has no place for them."""
+
+import json
+from typing import Any
+
+from banyan.chat.formats import CallFormat, Pairs
+from banyan.chat.template import to_json
+
+_EXAMPLE = ("function_name", {"parameter_name": "value"})
+
+
+def describe_tools(tools: list[dict[str, Any]], calls: CallFormat, may_call: bool) -> str:
+    listing = f"You can use these tools:\n<tools>[{', '.join(map(to_json, tools))}]</tools>\n\n"
+    if not may_call:
+        return listing + "Do not call a tool now. Answer in plain text."
+    return (
+        f"{listing}To call tools, reply in exactly this format, with nothing else:\n{write_calls(calls, [_EXAMPLE])}\n"
+        "Results come back inside <tool_response></tool_response>. "
+        "Once you have them, or if no tool is needed, answer the user in plain text."
+    )
+
+
+def write_result(text: str) -> str:
+    return f"<tool_response>\n{text}\n</tool_response>"
+
+
+def write_calls(calls: CallFormat, made: list[tuple[str, dict[str, Any]]]) -> str:
+    """The calls, each a name and its arguments, as the model would write them."""
+    texts = [_write_call(calls, name, arguments, number) for number, (name, arguments) in enumerate(made)]
+    opener = ("" if calls.bare else calls.opener) + "[" * calls.bracketed
+    closer = "]" * calls.bracketed + ("" if calls.bare else calls.closer)
+    separator = calls.separator or ""
+    return opener + (separator if calls.grouped else closer + separator + opener).join(texts) + closer
+
+
+def _write_call(calls: CallFormat, name: str, arguments: dict[str, Any], number: int) -> str:
+    if calls.envelope:
+        return json.dumps({"name": name, calls.envelope: arguments}, ensure_ascii=False)
+    body = _write_pairs(arguments, calls.pairs) if calls.pairs else json.dumps(arguments, ensure_ascii=False)
+    suffix = f":{number}" if calls.ids == "numbered" else ""
+    return f"{calls.call_start}{name}{suffix}{calls.name_end}{body}{calls.call_end}"
+
+
+def _write_pairs(members: dict[str, Any], pairs: Pairs) -> str:
+    return pairs.separator.join(
+        f"{pairs.key_start}{key}{pairs.key_end}{write_value(value, pairs)}{pairs.value_end}"
+        for key, value in members.items()
+    )
+
+
+def write_value(value: Any, pairs: Pairs) -> str:
+    if isinstance(value, str) and pairs.values != "python":
+        return f"{pairs.quote}{value}{pairs.quote}"
+    if pairs.python_words and (value is None or isinstance(value, bool)):
+        return str(value)
+    if pairs.values == "quoted" and isinstance(value, dict):
+        return "{" + _write_pairs(value, pairs) + "}"
+    if pairs.values == "quoted" and isinstance(value, list):
+        return "[" + ",".join(write_value(item, pairs) for item in value) + "]"
+    return json.dumps(value, ensure_ascii=False)

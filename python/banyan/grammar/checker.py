@@ -1,0 +1,79 @@
+"""Tries each new grammar in a process of its own, so that a bad one is refused before it reaches the scheduler."""
+
+import json
+import re
+import subprocess
+import sys
+import threading
+import weakref
+from contextlib import suppress
+from pathlib import Path
+from queue import Empty, LifoQueue
+from typing import Any
+
+from banyan.grammar import trial
+from banyan.grammar.compiler import GrammarError, vocabulary_arguments
+from banyan.messages import RequestError
+from banyan.tokenizer import Tokenizer
+
+MAX_GRAMMAR_CHARACTERS = 2 << 20
+_PROCESSES = 4
+_PLACE = re.compile(r"^(at )?\d+\(\d+\): |\n\s*\d+ \| .*|\n\s*\^.*", re.DOTALL)  # points into our text, not the user's
+
+
+class _Trial:
+    def __init__(self) -> None:
+        command = [sys.executable, "-P", str(Path(trial.__file__))]
+        self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, process_group=0)
+        weakref.finalize(self, _end, self._process)
+
+    def is_alive(self) -> bool:
+        return self._process.poll() is None
+
+    def ask(self, question: Any) -> str | None:
+        """None if the process died of it."""
+        assert self._process.stdin and self._process.stdout
+        with suppress(BrokenPipeError):
+            self._process.stdin.write(json.dumps(question).encode() + b"\n")
+            self._process.stdin.flush()
+        answer = self._process.stdout.readline()
+        return json.loads(answer) if answer else None
+
+
+def _end(process: subprocess.Popen[bytes]) -> None:
+    process.kill()
+    with suppress(BrokenPipeError), process:
+        pass
+
+
+class Checker:
+    """Any thread may call it. Processes start when first needed, so a server that sees no grammar has none."""
+
+    def __init__(self, tokenizer: Tokenizer, vocab_size: int) -> None:
+        self._tokenizer, self._vocab_size = tokenizer, vocab_size
+        self._idle: LifoQueue[_Trial] = LifoQueue()
+        self._places = threading.Semaphore(_PROCESSES)
+
+    def check(self, grammar: str) -> None:
+        if len(grammar) > MAX_GRAMMAR_CHARACTERS:
+            raise GrammarError(
+                f"its grammar has {len(grammar):,} characters, and the limit is {MAX_GRAMMAR_CHARACTERS:,}."
+            )
+        with self._places:
+            process = self._take()
+            fault = process.ask(grammar)
+            if fault is None:
+                raise GrammarError(f"it is nested too deeply, or takes over {trial.SECONDS} s to compile. Simplify it.")
+            self._idle.put(process)
+        if fault:
+            raise GrammarError(_PLACE.sub("", fault).strip()[:500])
+
+    def _take(self) -> _Trial:
+        with suppress(Empty):
+            while not (process := self._idle.get_nowait()).is_alive():
+                pass
+            return process
+        process = _Trial()
+        if process.ask(vocabulary_arguments(self._tokenizer, self._vocab_size)) is None:
+            raise RequestError("Output cannot be constrained: llguidance could not load this model's tokenizer.")
+        return process

@@ -1,0 +1,40 @@
+"""A process that compiles grammars only to see whether they compile.
+
+A short grammar can overflow llguidance's stack or keep it busy for minutes, and neither can be stopped in a thread.
+Here it costs one small process. Lines of JSON come on stdin, first the vocabulary and then each grammar; each is
+answered on stdout with its fault, or with "". The process ends with its stdin, and so with its parent.
+"""
+
+import json
+import resource
+import signal
+import sys
+import threading
+
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+
+SECONDS = 5
+_STACK_BYTES = 1 << 20  # less than the scheduler's threads have, so that what passes here passes there
+
+
+def _fault(vocabulary: LLTokenizer, grammar: str) -> str:
+    matcher = LLMatcher(vocabulary, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
+    matcher.compute_bitmask()
+    return matcher.get_error() or "\n".join(matcher.get_grammar_warnings())
+
+
+def _serve() -> None:
+    source, size, eos_ids = json.loads(sys.stdin.buffer.readline())
+    vocabulary = LLTokenizer(source, n_vocab=size, eos_token=eos_ids)
+    print('""', flush=True)
+    for line in sys.stdin.buffer:
+        signal.alarm(SECONDS)
+        fault = _fault(vocabulary, json.loads(line))
+        signal.alarm(0)
+        print(json.dumps(fault), flush=True)
+
+
+if __name__ == "__main__":
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    threading.stack_size(_STACK_BYTES)
+    threading.Thread(target=_serve).start()
