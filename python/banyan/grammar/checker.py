@@ -18,7 +18,8 @@ from banyan.tokenizer import Tokenizer
 
 MAX_GRAMMAR_CHARACTERS = 2 << 20
 _PROCESSES = 4
-_PLACE = re.compile(r"^(at )?\d+\(\d+\): |\n\s*\d+ \| .*|\n\s*\^.*", re.DOTALL)  # points into our text, not the user's
+# Places in a fault are in our text, not in the user's.
+_PLACES = re.compile(r"^(?:at )?\d+\(\d+\): |^ *\d+ \| .*|^ *\^+$|<non-verbose/>", re.MULTILINE)
 
 
 class _Trial:
@@ -65,8 +66,10 @@ class Checker:
             if fault is None:
                 raise GrammarError(f"it is nested too deeply, or takes over {trial.SECONDS} s to compile. Simplify it.")
             self._idle.put(process)
-        if fault:
-            raise GrammarError(_PLACE.sub("", fault).strip()[:500])
+        if fault.startswith("NoExtension"):
+            raise GrammarError("it allows no output.")
+        if cause := " ".join(_PLACES.sub("", fault).split()) or fault:
+            raise GrammarError(cause if len(cause) < 500 else f"{cause[:250]} ... {cause[-250:]}")
 
     def _take(self) -> _Trial:
         with suppress(Empty):
