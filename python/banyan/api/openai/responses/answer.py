@@ -51,7 +51,6 @@ class ResponseAnswer(NamedEventsAnswer):
             "error": None,
             "incomplete_details": None,
             "output": [],
-            "usage": None,
             "store": store is not None,
             "temperature": self._choice.request.sampling.temperature,
             "top_p": self._choice.request.sampling.top_p,
