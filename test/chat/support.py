@@ -19,8 +19,8 @@ DATA = Path(__file__).parents[1] / "data"
 SAMPLES = json.loads((DATA / "tool-calls.json").read_text())
 TOOLS = [Tool(**tool["function"]) for tool in SAMPLES["tools"]]
 SPECIAL = """
-    [TOOL_CALLS] [ARGS] [THINK] [/THINK] <|python_tag|> <|python_start|> <|python_end|> <|start|> <|channel|> <|message|>
-    <|constrain|> <|end|> <|call|> <|return|> <|tool_call> <tool_call|> <|"|> <|channel> <channel|>
+    [TOOL_CALLS] [ARGS] [THINK] [/THINK] <|python_tag|> <|python_start|> <|python_end|> <|start|> <|channel|>
+    <|message|> <|constrain|> <|end|> <|call|> <|return|> <|tool_call> <tool_call|> <|"|> <|channel> <channel|>
     <|tool_calls_section_begin|> <|tool_calls_section_end|> <|tool_call_begin|> <|tool_call_argument_begin|>
     <|tool_call_end|>
 """
@@ -48,6 +48,9 @@ FORMATS = {
 OWN_TEMPLATES = {
     "mistral_array": "{{ tools | tojson }}{% for m in messages %}{{ m.content }}{% if m.tool_calls %}[TOOL_CALLS]"
     "{{ m.tool_calls | tojson }}{% endif %}{% endfor %}",
+    "looks_up": "<tool_call>{{ tools | tojson }}{% for m in messages %}{{ m.content }}{% for c in m.tool_calls %}"
+    "{{ c.function.arguments | tojson }}{% for t in tools if t.function.name == c.function.name %} is known{% endfor %}"
+    "{% endfor %}{% endfor %}",
     "flat": "{% for t in tools or [] %}{{ t.name + ': ' + t.description }} {{ t.parameters | tojson }}\n{% endfor %}"
     "Call with <tool_call>.\n{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}",
 }

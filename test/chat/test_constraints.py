@@ -2,10 +2,10 @@ import functools
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from chat.support import allows, model
 
 from banyan.chat.conversation import OutputFormat
 from banyan.messages import RequestError
+from chat.support import allows, model
 
 POINT = {"type": "object", "properties": {"x": {"type": "integer"}}, "required": ["x"], "additionalProperties": False}
 LIST = {"type": "object", "properties": {"next": {"$ref": "#"}, "at": {"$ref": "#/$defs/p"}}, "$defs": {"p": POINT}}
@@ -75,6 +75,11 @@ def test_grammar_that_crashes_the_compiler_is_refused_and_others_go_on():
     with pytest.raises(RequestError, match="nested too deeply"):
         constrain("json_schema", {"$ref": "#/$defs/a0", "$defs": chain | {"a5000": {}}})
     assert allows(constrain("regex", "after"), "after")
+
+
+def test_grammar_that_takes_too_long_to_compile_is_refused():
+    with pytest.raises(RequestError, match="over 5 s to compile"):
+        constrain("regex", "a?" * 49_000)
 
 
 def test_requests_with_the_same_new_schema_share_one_build():

@@ -3,6 +3,10 @@ import random
 import re
 
 import pytest
+
+from banyan.chat.conversation import Conversation, Message, OutputFormat, Tool, ToolCall, ToolResult
+from banyan.chat.events import Delta, Start
+from banyan.messages import RequestError
 from chat.support import (
     ADDED,
     FORMATS,
@@ -21,10 +25,6 @@ from chat.support import (
     summary,
     units,
 )
-
-from banyan.chat.conversation import Conversation, Message, OutputFormat, Tool, ToolCall, ToolResult
-from banyan.chat.events import Delta, Start
-from banyan.messages import RequestError
 
 ADD, NOTE = {"name": "add", "arguments": {"a": 1, "b": -2}}, {"name": "note", "arguments": {"text": "done"}}
 ADD_JSON, NOTE_JSON = json.dumps(ADD), json.dumps(NOTE)
@@ -133,9 +133,21 @@ CASES = [
     ("qwen25", hermes("not a call"), [hermes("not a call")]),
     ("qwen25", 'Hi<tool_call>\n{"na', ["Hi"]),
     ("qwen25", '<tool_call>{"name": "add", "arguments": {"a": 1', [("add", '{"a": 1', False)]),
-    ("qwen25", hermes('{"name":"add","arguments":{"a":1,}}') + hermes(NOTE_JSON), [("add", '{"a":1,}', False), note("done")]),
-    ("qwen25", hermes('{"name":"add","arguments":{"a":1') + hermes(NOTE_JSON), [("add", '{"a":1\n', False), note("done")]),
-    ("qwen25", hermes('{"name":"add","arguments":{"a}}') + hermes(NOTE_JSON), [("add", '{"a}}\n', False), note("done")]),
+    (
+        "qwen25",
+        hermes('{"name":"add","arguments":{"a":1,}}') + hermes(NOTE_JSON),
+        [("add", '{"a":1,}', False), note("done")],
+    ),
+    (
+        "qwen25",
+        hermes('{"name":"add","arguments":{"a":1') + hermes(NOTE_JSON),
+        [("add", '{"a":1\n', False), note("done")],
+    ),
+    (
+        "qwen25",
+        hermes('{"name":"add","arguments":{"a}}') + hermes(NOTE_JSON),
+        [("add", '{"a}}\n', False), note("done")],
+    ),
     ("qwen25", hermes('{"name":"add","arguments":{"a":NaN}}'), [("add", '{"a":NaN}', False)]),
     ("qwen25", hermes('{"name":"add","arguments":[1]}'), [("add", "[1]", False)]),
     ("qwen25", hermes('{"name":"add","args":{"a":1}}'), [("add", "", False)]),
@@ -162,15 +174,29 @@ CASES = [
     ("qwen3_coder", coder("add", "<parameter=a>\n1\n<parameter=b>\n2\n"), [("add", '{"a": 1, "b": 2}', True)]),
     ("qwen3_coder", coder("add", "<parameter=a>\none\n</parameter>\n"), [("add", '{"a": "one"}', True)]),
     ("qwen3_coder", "<tool_call>\n<function=note>\n<parameter=text>\nhal", [("note", '{"text": "hal', False)]),
+    (
+        "qwen3_coder",
+        coder("add", '<parameter=a>\n["</parameter></function>"]\n</parameter>\n<parameter=b>["c"]</parameter>\n'),
+        [("add", '{"a": ["</parameter></function>"], "b": ["c"]}', True)],
+    ),
+    ("deepseekv3", f"<｜tool▁calls▁begin｜>{DS_BEGIN}odd", [f"<｜tool▁calls▁begin｜>{DS_BEGIN}odd"]),
     ("glm47", "The <tool_call> tag opens a call.", ["The <tool_call> tag opens a call."]),
     ("gemma4", "<|tool_call>call:add{a:None,b:null}<tool_call|>", [("add", '{"a": null, "b": null}', True)]),
     ("gemma4", '<|tool_call>call:note{text:<|"|>a:\\n,}<|"|>}<tool_call|>', [note("a:\\n,}")]),
     ("gemma4", "<|channel>thought\nhm\n<channel|>Yes", [("hm",), "Yes"]),
-    ("deepseekv31", f"<｜tool▁calls▁begin｜>{DS_BEGIN}add{DS_SEP}{{{DS_END}{DS_BEGIN}ping{DS_SEP}{{}}", [("add", "{", False), PING]),
+    (
+        "deepseekv31",
+        f"<｜tool▁calls▁begin｜>{DS_BEGIN}add{DS_SEP}{{{DS_END}{DS_BEGIN}ping{DS_SEP}{{}}",
+        [("add", "{", False), PING],
+    ),
     ("gpt-oss", HARMONY, [("Need it.",), note("done")]),
     ("gpt-oss", "<|channel|>final<|message|>Write to=functions.ping.<|return|>", ["Write to=functions.ping."]),
-    ("gpt-oss", "<|channel|>commentary<|message|>Wait.<|end|><|start|>assistant" + HARMONY, ["Wait.", ("Need it.",), note("done")]),
-]  # fmt: skip
+    (
+        "gpt-oss",
+        "<|channel|>commentary<|message|>Wait.<|end|><|start|>assistant" + HARMONY,
+        ["Wait.", ("Need it.",), note("done")],
+    ),
+]
 
 
 @pytest.mark.parametrize(("name", "output", "expected"), CASES)
@@ -224,11 +250,21 @@ def test_call_ids_have_the_shape_that_the_format_needs():
         ("qwen3", {"separate_reasoning": False}, "<think>\nhm\n</think>\n\nYes", ["<think>\nhm\n</think>\n\nYes"]),
         ("qwen3", {"tools": TOOLS}, "<think>hm\n" + hermes(NOTE_JSON), [("hm",), note("done")]),
         ("qwen3", {"tools": TOOLS, "tool_choice": "required"}, "<think>a<tool_call>b", [("a<tool_call>b",)]),
-        ("qwen3", {"tools": TOOLS, "output_format": OutputFormat("json_object")}, '{"<tool_call>": 1}', ['{"<tool_call>": 1}']),
+        (
+            "qwen3",
+            {"tools": TOOLS, "output_format": OutputFormat("json_object")},
+            '{"<tool_call>": 1}',
+            ['{"<tool_call>": 1}'],
+        ),
         ("mistral_medium_3_5", {}, "[THINK]hm[/THINK]Yes", [("hm",), "Yes"]),
-        ("gptoss", {}, "<|channel|>analysis<|message|>hm<|end|><|start|>assistant<|channel|>final<|message|>Yes", [("hm",), "Yes"]),
+        (
+            "gptoss",
+            {},
+            "<|channel|>analysis<|message|>hm<|end|><|start|>assistant<|channel|>final<|message|>Yes",
+            [("hm",), "Yes"],
+        ),
     ],
-)  # fmt: skip
+)
 def test_reasoning_starts_from_the_rendered_prompt(template, fields, output, expected, markers):
     assert parse(model(template, "auto", markers).prepare(ask(**fields)), output, markers) == expected
 

@@ -2,12 +2,12 @@ import json
 import re
 
 import pytest
-from chat.support import DATA, SAMPLES, TOOLS, ask, backend, model, say, template_source, tokenizer
 
 from banyan.chat.conversation import Conversation, Message, Reasoning, Text, Tool, ToolCall, ToolResult
 from banyan.chat.model import ChatModel
 from banyan.config import ChatConfig, StartupError
 from banyan.messages import RequestError
+from chat.support import DATA, SAMPLES, TOOLS, ask, backend, model, say, template_source, tokenizer
 
 TEMPLATES = sorted(path.stem for path in (DATA / "templates").glob("*.jinja"))
 CHAT = [("system", "Be brief."), ("user", "Hi ø"), ("assistant", "Hello."), ("user", "Add.")]
@@ -108,6 +108,11 @@ def test_template_that_shows_calls_but_no_tools_keeps_its_own_format():
     text = render("deepseekv3_v3", LOOP, TOOLS)
     assert "<tools>" in text and "<tool_call>" not in text
     assert f"<｜tool▁sep｜>add\n```json\n{CALL.arguments}\n```" in text
+
+
+def test_template_that_looks_up_a_calls_tool_always_gets_the_real_tools():
+    render("looks_up", LOOP[:1], TOOLS)
+    assert render("looks_up", LOOP, TOOLS).endswith(" is known-1")
 
 
 def test_developer_is_system_unless_the_template_names_it():

@@ -5,6 +5,9 @@ from dataclasses import replace
 import jsonschema
 import numpy as np
 import pytest
+
+from banyan.chat.conversation import OutputFormat, Tool
+from banyan.messages import Constraint, RequestError
 from chat.support import (
     FORMATS,
     NO_THINKING,
@@ -22,9 +25,6 @@ from chat.support import (
     summary,
     units,
 )
-
-from banyan.chat.conversation import OutputFormat, Tool
-from banyan.messages import Constraint, RequestError
 
 TREE = {"type": "object", "properties": {"kids": {"type": "array", "items": {"$ref": "#/$defs/tree"}, "maxItems": 2}}}
 RICH = {
@@ -143,6 +143,14 @@ def test_tool_choice_decides_between_prose_and_calls(name, call):
     assert verdicts(tool_choice="required") == [False, True, False]
     assert verdicts(parallel_tool_calls=False) == [True, True, True]
     assert verdicts(allowed_tools=["add"])[:2] == [True, False]
+
+
+@pytest.mark.parametrize(("pattern", "expected"), [("b", "yyyn"), ("^b", "nyyn"), ("b$", "nnyn"), ("^(b|x)$", "nnyy")])
+def test_pattern_of_a_raw_string_matches_anywhere_unless_anchored(pattern, expected):
+    tool = Tool("f", None, {"properties": {"v": {"type": "string", "pattern": pattern}}}, strict=True)
+    constraint = prepare("glm47", tools=[tool], tool_choice="required").constraint
+    call = "<tool_call>f<arg_key>v</arg_key><arg_value>{}</arg_value></tool_call>"
+    assert "".join("ny"[allows(constraint, call.format(text))] for text in ["abc", "bc", "b", "x"]) == expected
 
 
 def test_reply_with_tools_and_a_format_is_a_call_or_an_answer():

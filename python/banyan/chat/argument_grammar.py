@@ -208,6 +208,6 @@ def _listed(schema: dict[str, Any], default: tuple[Any, ...] = ()) -> list[Any]:
 
 
 def _searching(regex: str) -> str:
-    """A schema's pattern may match anywhere in a string. A whole match is always such a match, so only a pattern
-    with no anchor is widened."""
-    return regex if "^" in regex.replace("[^", "") or "$" in regex else f"(?s:.*)(?:{regex})(?s:.*)"
+    """A schema's pattern may match anywhere in a string, except at an end that it anchors."""
+    before = "" if "^" in regex.replace("[^", "") else "(?s:.*)"
+    return f"{before}(?:{regex}){'' if '$' in regex else '(?s:.*)'}"

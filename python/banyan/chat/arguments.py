@@ -90,28 +90,31 @@ def tagged_pairs(scanner: Scanner, pairs: Pairs, end: str, parameters: Any, sink
         sink(f"{comma}{_quote(key)}: ")
         comma, allowed = ", ", parameter_types(parameters, key)
         value = _RawString(sink, "null" in allowed) if is_raw_text(allowed) else _TypedValue(sink, allowed)
-        yield from _tagged_value(scanner, pairs, end, value.add)
+        yield from _tagged_value(scanner, pairs, end, value)
         value.close()
     if not (yield from scanner.ahead(end)):
         raise Malformed
     sink("}")
 
 
-def _tagged_value(scanner: Scanner, pairs: Pairs, end: str, sink: Sink) -> Reading[None]:
+def _tagged_value(scanner: Scanner, pairs: Pairs, end: str, value: "_RawString | _TypedValue") -> Reading[None]:
     """The end tag counts only before other markup. Where each tag has its own line, it may also be left out."""
     tag = pairs.value_end.strip()
     on_own_line = pairs.value_end.startswith("\n")
     unclosed = ("\n" + pairs.key_start, "\n" + end) if on_own_line else ()
     stops = (tag, pairs.value_end.rstrip(), *unclosed)
-    while (found := (yield from scanner.before(stops, sink))) not in unclosed:
+    while (found := (yield from scanner.before(stops, value.add))) not in unclosed:
         seen = scanner.drop(found)
-        if (yield from scanner.ahead(pairs.key_start)) or (yield from scanner.ahead(end)):
+        is_data = on_own_line and found == tag and value.has_strings and not (yield from scanner.exactly("\n"))
+        if not is_data and ((yield from scanner.ahead(pairs.key_start)) or (yield from scanner.ahead(end))):
             return
-        sink(seen)
+        value.add(seen)
 
 
 class _RawString:
     """Streams raw text as a JSON string, once it can no longer be a null."""
+
+    has_strings = False
 
     def __init__(self, sink: Sink, nullable: bool) -> None:
         self._sink, self._nulls = sink, _NULLS if nullable else ()
@@ -136,7 +139,11 @@ class _TypedValue:
     def __init__(self, sink: Sink, allowed: frozenset[str]) -> None:
         self._sink, self._allowed = sink, allowed
         self._pieces: list[str] = []
-        self.add = self._pieces.append
+        self.has_strings = False  # a JSON string can hold any markup, but no line end
+
+    def add(self, text: str) -> None:
+        self._pieces.append(text)
+        self.has_strings |= '"' in text
 
     def close(self) -> None:
         text = "".join(self._pieces)

@@ -5,6 +5,7 @@ from dataclasses import replace
 from banyan.chat.conversation import Conversation, Text, Tool, ToolCall
 from banyan.chat.formats import SMOLLM2, CallFormat
 from banyan.chat.history import arrange
+from banyan.chat.listings import Listings
 from banyan.chat.shapes import Json, find_shapes
 from banyan.chat.template import Template
 from banyan.chat.tool_text import describe_tools
@@ -21,6 +22,8 @@ class Prompter:
         if calls is None:  # the template may have a format of its own, but we could not read its calls
             self._shapes = replace(self._shapes, tools=None, calls=None)
         self._calls = calls or SMOLLM2
+        shape = self._shapes.tools
+        self._with_tools = Listings(template, shape) if shape and shape.only_listed else template
 
     def render(self, conversation: Conversation) -> str:
         if reserved := sorted(_OWN_VARIABLES & conversation.template_kwargs.keys()):
@@ -33,14 +36,17 @@ class Prompter:
             tools = [shape.wrap(function) for function in functions]
         elif functions:
             wrapped = [{"type": "function", "function": function} for function in functions]
-            guide = describe_tools(wrapped, self._calls, conversation.tool_choice != "none")
+            try:
+                guide = describe_tools(wrapped, self._calls, conversation.tool_choice != "none")
+            except (RecursionError, UnicodeError) as error:
+                raise RequestError("`tools` is nested too deeply, or is not valid Unicode.", "tools") from error
         messages, continues = conversation.messages, conversation.continue_final_message
         if continues:
             if any(isinstance(block, ToolCall) for block in messages[-1].blocks):
                 raise RequestError("A message with tool calls cannot be continued.", "continue_final_message")
             messages = [*messages[:-1], replace(messages[-1], blocks=[*messages[-1].blocks, Text(_CUT + " ")])]
         variables = {"tools": tools, "add_generation_prompt": conversation.add_generation_prompt and not continues}
-        text = self._template.render(
+        text = (self._with_tools if tools else self._template).render(
             arrange(messages, self._shapes, self._calls, guide), conversation.template_kwargs | variables
         )
         return _cut(text) if continues else text

@@ -4,7 +4,9 @@ Templates drop what they do not expect without a word, so each trial looks for i
 """
 
 import json
-from dataclasses import dataclass
+import re
+from collections import Counter
+from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any
 
@@ -13,6 +15,7 @@ from banyan.messages import RequestError
 
 Json = dict[str, Any]
 
+_WORD = re.compile(r"\w+|\W")
 _ARGUMENTS = {"trial_key": "trial_value"}
 _FUNCTION = {
     "name": "trial_tool",
@@ -25,6 +28,7 @@ _FUNCTION = {
 class ToolShape:
     flat: bool  # each tool is the function itself, not {"type": "function", "function": ...}
     complete: bool  # every tool needs a description and parameters
+    only_listed: bool = False  # the messages look the same whatever the tools are
 
     def wrap(self, function: Json) -> Json:
         if self.complete:
@@ -77,6 +81,8 @@ class _Trials:
         listed = [tools.wrap(_FUNCTION)] if tools else None
         style = self._call_style(listed)
         key = self._reasoning_key(listed, style)
+        if tools:
+            tools = replace(tools, only_listed=self._only_lists(tools, style))
         return Shapes(
             self._content_parts,
             "developer" in self._template.source and "trial_rule" in self._render([rule | {"role": "developer"}, user]),
@@ -124,6 +130,16 @@ class _Trials:
             if "trial_value0" in rendered and "trial_result0" in rendered and "{'trial_key'" not in rendered:
                 return as_text, content
         return None
+
+    def _only_lists(self, shape: ToolShape, style: tuple[bool, str | None] | None) -> bool:
+        """Whether a call changes the prompt by the same words with its tool listed as with another."""
+        changes = []
+        for name in "trial_tool", "other_tool":
+            tools = [shape.wrap(_FUNCTION | {"name": name})]
+            before = Counter(_WORD.findall(self._render([self._user], tools)))
+            after = Counter(_WORD.findall(self._render(self._exchange(*style) if style else [self._user], tools)))
+            changes.append((after - before, before - after))
+        return changes[0] == changes[1]
 
     def _reasoning_key(self, tools: list[Json] | None, style: tuple[bool, str | None] | None) -> str | None:
         for key in "reasoning_content", "reasoning", "thinking":

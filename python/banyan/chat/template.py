@@ -3,7 +3,6 @@
 import codecs
 import json
 from datetime import datetime
-from functools import lru_cache
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -11,7 +10,6 @@ import jinja2
 import jinja2.ext
 import jinja2.nodes
 import jinja2.parser
-import msgspec
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from banyan.checkpoint import read_json
@@ -19,7 +17,6 @@ from banyan.config import StartupError
 from banyan.messages import RequestError
 
 BUILT_IN = Path(__file__).with_name("templates")
-_LARGEST_CACHED_JSON = 64 * 1024
 
 
 class Template:
@@ -100,27 +97,10 @@ def _special_tokens(settings: dict[str, Any]) -> dict[str, str]:
     return {name: spelling for name, spelling in spellings.items() if isinstance(spelling, str)}
 
 
-def to_json(
+def _to_json(
     value: Any, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, sort_keys: bool = False
 ) -> str:
-    """The `tojson` filter. Every request brings the same tools, and packing one is far quicker than printing it."""
-    options = (ensure_ascii, indent, separators and tuple(separators), sort_keys)
-    if isinstance(value, dict | list):
-        try:
-            packed = msgspec.msgpack.encode(value)
-        except (TypeError, ValueError, OverflowError):
-            return _dump(value, *options)
-        if len(packed) <= _LARGEST_CACHED_JSON:
-            return _dump_packed(packed, options)
-    return _dump(value, *options)
-
-
-@lru_cache(maxsize=1024)
-def _dump_packed(packed: bytes, options: tuple[Any, ...]) -> str:
-    return _dump(msgspec.msgpack.decode(packed), *options)
-
-
-def _dump(value: Any, ensure_ascii: bool, indent: Any, separators: Any, sort_keys: bool) -> str:
+    """The `tojson` filter. Unlike Jinja's own, it escapes no HTML and keeps the order of keys."""
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
 
 
@@ -141,6 +121,6 @@ class _GenerationTag(jinja2.ext.Extension):
 _ENVIRONMENT = ImmutableSandboxedEnvironment(
     trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, jinja2.ext.loopcontrols]
 )
-_ENVIRONMENT.filters["tojson"] = to_json
+_ENVIRONMENT.filters["tojson"] = _to_json
 _ENVIRONMENT.globals["raise_exception"] = _raise_exception
 _ENVIRONMENT.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)

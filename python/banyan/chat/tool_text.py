@@ -1,16 +1,18 @@
 """Tools, calls and results as plain text, for a chat template that has no place for them."""
 
 import json
+from functools import lru_cache
 from typing import Any
 
+import msgspec
+
 from banyan.chat.formats import CallFormat, Pairs
-from banyan.chat.template import to_json
 
 _EXAMPLE = ("function_name", {"parameter_name": "value"})
 
 
 def describe_tools(tools: list[dict[str, Any]], calls: CallFormat, may_call: bool) -> str:
-    listing = f"You can use these tools:\n<tools>[{', '.join(map(to_json, tools))}]</tools>\n\n"
+    listing = f"You can use these tools:\n<tools>{_spaced(msgspec.json.encode(tools))}</tools>\n\n"
     if not may_call:
         return listing + "Do not call a tool now. Answer in plain text."
     return (
@@ -18,6 +20,11 @@ def describe_tools(tools: list[dict[str, Any]], calls: CallFormat, may_call: boo
         "Results come back inside <tool_response></tool_response>. "
         "Once you have them, or if no tool is needed, answer the user in plain text."
     )
+
+
+@lru_cache(maxsize=32)
+def _spaced(compact: bytes) -> str:
+    return msgspec.json.format(compact, indent=0).decode()
 
 
 def write_result(text: str) -> str:

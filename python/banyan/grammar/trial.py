@@ -10,10 +10,12 @@ import resource
 import signal
 import sys
 import threading
+from contextlib import suppress
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 SECONDS = 5
+_MEMORY_BYTES = 4 << 30
 _STACK_BYTES = 1 << 20  # less than the scheduler's threads have, so that what passes here passes there
 
 
@@ -28,13 +30,15 @@ def _serve() -> None:
     vocabulary = LLTokenizer(source, n_vocab=size, eos_token=eos_ids)
     print('""', flush=True)
     for line in sys.stdin.buffer:
-        signal.alarm(SECONDS)
+        signal.setitimer(signal.ITIMER_PROF, SECONDS)  # processor time, so that a busy machine refuses no more
         fault = _fault(vocabulary, json.loads(line))
-        signal.alarm(0)
+        signal.setitimer(signal.ITIMER_PROF, 0)
         print(json.dumps(fault), flush=True)
 
 
 if __name__ == "__main__":
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    with suppress(ValueError):  # the limit is lower already
+        resource.setrlimit(resource.RLIMIT_DATA, (_MEMORY_BYTES, _MEMORY_BYTES))
     threading.stack_size(_STACK_BYTES)
     threading.Thread(target=_serve).start()
