@@ -1,1 +1,13 @@
 """Banyan, an OpenAI-compatible LLM serving runtime."""
+
+import importlib
+from typing import Any
+
+_EXPORTS = {"Engine": "banyan.engine", "RequestError": "banyan.messages", "StartupError": "banyan.config"}
+
+
+def __getattr__(name: str) -> Any:
+    """Imports on first use: every process imports this package, and most need none of these."""
+    if name not in _EXPORTS:
+        raise AttributeError(f"module 'banyan' has no attribute {name!r}")
+    return getattr(importlib.import_module(_EXPORTS[name]), name)

@@ -95,6 +95,25 @@ def build_config(values: Mapping[str, Any]) -> Config:
     )
 
 
+def config_from_settings(settings: Mapping[str, Any], **defaults: Any) -> Config:
+    """The settings for keyword arguments, which are flags with underscores."""
+    parser = argparse.ArgumentParser(exit_on_error=False, allow_abbrev=False, add_help=False)
+    add_flags(parser)
+    parser.set_defaults(**defaults)
+    words = []
+    for name, value in settings.items():
+        flag = "--" + name.replace("_", "-")
+        if value is not None and value is not False:
+            words.append(flag if value is True else f"{flag}={json.dumps(value) if isinstance(value, dict) else value}")
+    try:
+        values, unknown = parser.parse_known_args(words)
+    except argparse.ArgumentError as error:
+        raise StartupError(str(error)) from None
+    if unknown:
+        raise StartupError(f"There is no flag {unknown[0]}.")
+    return build_config(vars(values))
+
+
 def reference() -> str:
     """The text of docs/flags.md."""
     lines = [

@@ -70,11 +70,7 @@ class GenerateBody(Body):
     def value(self, name: str, index: int, count: int) -> Any:
         """The field's value for one of `count` prompts."""
         given = getattr(self, name)
-        if not (is_batch(given) if name == "token_ids_logprob" else isinstance(given, list)):
-            return given
-        if len(given) != count:
-            raise RequestError(f"`{name}` has {len(given):,} values for {count:,} prompts.", name)
-        return given[index]
+        return _pick(name, given, index, count) if _is_per_prompt(name, given) else given
 
     def logprobs(self, index: int, count: int) -> Logprobs | None:
         if not self.value("return_logprob", index, count):
@@ -82,6 +78,26 @@ class GenerateBody(Body):
         start = self.value("logprob_start_len", index, count)
         top, token_ids = self.value("top_logprobs_num", index, count), self.value("token_ids_logprob", index, count)
         return Logprobs(top, tuple(token_ids), None if start == -1 else start + 1)
+
+
+def split_batch(data: Json) -> list[Json] | None:
+    """A body for each prompt of a batch, however long it is. None if there is a single prompt."""
+    param = "text" if data.get("text") is not None else "input_ids"
+    prompts = data.get(param)
+    if not isinstance(prompts, list) or (prompts and not is_batch(prompts)):
+        return None
+    listed = [name for name, given in data.items() if _is_per_prompt(name, given)]
+    return [data | {name: _pick(name, data[name], i, len(prompts)) for name in listed} for i in range(len(prompts))]
+
+
+def _is_per_prompt(name: str, given: Any) -> bool:
+    return is_batch(given) if name == "token_ids_logprob" else isinstance(given, list)
+
+
+def _pick(name: str, given: list[Any], index: int, count: int) -> Any:
+    if len(given) != count:
+        raise RequestError(f"`{name}` has {len(given):,} values for {count:,} prompts.", name)
+    return given[index]
 
 
 class _Columns:

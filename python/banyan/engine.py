@@ -1,0 +1,115 @@
+"""The engine without HTTP. Its methods take the fields of the routes that they stand for, and return their JSON."""
+
+import json
+import weakref
+from collections.abc import AsyncGenerator, Coroutine
+from typing import Any, Self
+
+from banyan.api import offline
+from banyan.api.native.generate import split_batch
+from banyan.embedded import EmbeddedService
+from banyan.flags import config_from_settings
+from banyan.messages import RequestError
+
+Json = dict[str, Any]
+CHAT, GENERATE, SCORE = "/v1/chat/completions", "/generate", "/v1/score"
+
+
+class Engine:
+    """Loads a model into child processes, which end with `shutdown()`, a `with` block or the program.
+
+    Settings are the server's flags, such as `context_length=4096`. Any thread or event loop may call the methods.
+    Bad settings raise StartupError, and bad requests RequestError.
+    """
+
+    def __init__(self, model_path: Any = None, **settings: Any) -> None:
+        self._embedded = EmbeddedService(
+            config_from_settings({"model_path": model_path} | settings, log_level="warning")
+        )
+        self._service = self._embedded.service
+        self._shutdown = weakref.finalize(self, self._embedded.close)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.shutdown()
+
+    def shutdown(self) -> None:
+        """Fails open calls and frees the device. It may be called again."""
+        self._shutdown()
+
+    def generate(self, prompt: Any = None, sampling_params: Any = None, **fields: Any) -> Any:
+        """/generate, for a text, a list of token ids, or a list of either of any length.
+
+        `stream=True` gives an iterator of chunks. `progress` turns a list's progress bar on or off.
+        """
+        return self._wait(self._generate(prompt, sampling_params, **fields))
+
+    async def async_generate(self, prompt: Any = None, sampling_params: Any = None, **fields: Any) -> Any:
+        return await self._await(self._generate(prompt, sampling_params, **fields))
+
+    def chat(self, messages: Any, **fields: Any) -> Any:
+        """/v1/chat/completions, for a conversation or a list of them. `stream` and `progress` are as in `generate`."""
+        return self._wait(self._chat(messages, **fields))
+
+    async def async_chat(self, messages: Any, **fields: Any) -> Any:
+        return await self._await(self._chat(messages, **fields))
+
+    def score(self, query: Any, items: Any, label_token_ids: Any, **fields: Any) -> list[list[float]]:
+        """/v1/score: for each item, the probability that each label is the next token."""
+        return self.request(SCORE, query=query, items=items, label_token_ids=label_token_ids, **fields)["scores"]
+
+    async def async_score(self, query: Any, items: Any, label_token_ids: Any, **fields: Any) -> list[list[float]]:
+        reply = await self.async_request(SCORE, query=query, items=items, label_token_ids=label_token_ids, **fields)
+        return reply["scores"]
+
+    def request(self, path: str, /, **fields: Any) -> Any:
+        """Any route that takes a JSON body, such as /tokenize or /v1/responses."""
+        return self._wait(self._request(path, _as_json(fields)))
+
+    async def async_request(self, path: str, /, **fields: Any) -> Any:
+        return await self._await(self._request(path, _as_json(fields)))
+
+    def _wait(self, work: Coroutine[Any, Any, Any]) -> Any:
+        result = self._embedded.call(work)
+        return self._embedded.iterate(result) if isinstance(result, AsyncGenerator) else result
+
+    async def _await(self, work: Coroutine[Any, Any, Any]) -> Any:
+        result = await self._embedded.async_call(work)
+        return self._embedded.async_iterate(result) if isinstance(result, AsyncGenerator) else result
+
+    async def _request(self, path: str, body: Json) -> Any:
+        route = offline.stream if body.get("stream") else offline.call
+        return await route(self._service, path, body)
+
+    async def _generate(self, prompt: Any, sampling_params: Any, progress: bool | None = None, **fields: Any) -> Any:
+        body = _as_json({"prompt": prompt, "sampling_params": sampling_params} | fields)
+        if (prompt := body.pop("prompt")) is not None:
+            first = prompt[0] if isinstance(prompt, list) and prompt else prompt
+            body["input_ids" if isinstance(first, int | list) else "text"] = prompt
+        if body.get("stream") or (bodies := split_batch(body)) is None:
+            return await self._request(GENERATE, body)
+        replies = await offline.call_each(self._service, GENERATE, bodies, progress)
+        return [entry for reply in replies for entry in (reply if isinstance(reply, list) else [reply])]
+
+    async def _chat(self, messages: Any, progress: bool | None = None, **fields: Any) -> Any:
+        body = _as_json({"messages": messages} | fields)
+        messages = body["messages"]
+        if not (isinstance(messages, list) and all(isinstance(conversation, list) for conversation in messages)):
+            return await self._request(CHAT, body)
+        if body.get("stream"):
+            raise RequestError("A stream takes one conversation.", "stream")
+        bodies = [body | {"messages": conversation} for conversation in messages]
+        return await offline.call_each(self._service, CHAT, bodies, progress)
+
+
+def _as_json(fields: Json) -> Json:
+    """The fields as a server would receive them, so that tuples, arrays, tensors and integer keys are all welcome."""
+
+    def convert(value: Any) -> Any:
+        if hasattr(value, "tolist"):
+            return value.tolist()
+        raise RequestError(f"A request holds JSON values, and {type(value).__name__} is not one.")
+
+    return json.loads(json.dumps(fields, default=convert))
