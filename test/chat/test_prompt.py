@@ -100,7 +100,7 @@ def test_template_with_no_place_for_tools_gets_them_as_text():
     assert rest.startswith(
         "<|im_start|>user\nAdd.<|im_end|>\n<|im_start|>assistant\n"
         '<tool_call>[{"name": "add", "arguments": {"a": 1, "b": -2}}]</tool_call><|im_end|>\n'
-        "<|im_start|>user\n<tool_response>\n-1\n</tool_response>"
+        "<|im_start|>user\nThe call to add returned:\n-1\n"
     )
 
 

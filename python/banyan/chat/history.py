@@ -2,6 +2,7 @@
 
 from collections import deque
 from dataclasses import dataclass, field
+from itertools import zip_longest
 from typing import Any
 
 import msgspec
@@ -86,12 +87,13 @@ def _arguments(call: ToolCall) -> dict[str, Any]:
 
 
 def _write_as_text(turns: list[_Turn], calls: CallFormat) -> None:
-    for turn in turns:
+    for turn, following in zip_longest(turns, turns[1:]):
         if turn.calls:
             written = write_calls(calls, [(call.name, call.arguments) for call in turn.calls])
             turn.text, turn.calls = f"{turn.text}\n{written}" if turn.text else written, []
         elif turn.role == "tool":
-            turn.role, turn.text, turn.name, turn.moved = "user", write_result(turn.text), None, True
+            turn.text = write_result(turn.name, turn.text, following is None or following.role != "tool")
+            turn.role, turn.name, turn.moved = "user", None, True
 
 
 def _one_call_a_turn(turns: list[_Turn]) -> list[_Turn]:

@@ -17,8 +17,7 @@ def describe_tools(tools: list[dict[str, Any]], calls: CallFormat, may_call: boo
         return listing + "Do not call a tool now. Answer in plain text."
     return (
         f"{listing}To call tools, reply in exactly this format, with nothing else:\n{write_calls(calls, [_EXAMPLE])}\n"
-        "Results come back inside <tool_response></tool_response>. "
-        "Once you have them, or if no tool is needed, answer the user in plain text."
+        "If no tool is needed, or once you have the results, answer the user in plain text."
     )
 
 
@@ -27,8 +26,10 @@ def _spaced(compact: bytes) -> str:
     return msgspec.json.format(compact, indent=0).decode()
 
 
-def write_result(text: str) -> str:
-    return f"<tool_response>\n{text}\n</tool_response>"
+def write_result(name: str | None, text: str, is_last: bool) -> str:
+    """A model that never saw results in training copies tags around them, and without the advice it calls again."""
+    advice = "\n\nIf that is enough, write your answer as a normal sentence. Do not repeat the call."
+    return f"The call to {name or 'the tool'} returned:\n{text}{advice if is_last else ''}"
 
 
 def write_calls(calls: CallFormat, made: list[tuple[str, dict[str, Any]]]) -> str:
