@@ -1,7 +1,7 @@
 """The server's settings. Each field is the flag of the same name, so the CLI and its docs derive from here."""
 
-from dataclasses import dataclass, field
-from typing import Any, Literal, TypeVar
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, Self, TypeVar
 
 T = TypeVar("T")
 
@@ -100,8 +100,30 @@ class HttpConfig:
     served_model_name: str | None = flag(None, "The model's public id. Default: the model path.")
     enable_cache_report: bool = flag(False, "Report cached tokens in usage.", "--enable-prompt-tokens-details")
     max_body_bytes: int = flag(32 << 20, "The largest request body.")
-    shutdown_timeout: float = flag(25.0, "Seconds that open requests get to finish after SIGTERM.")
+    max_queued_requests: int | None = flag(None, "The most requests that may wait. Others get 503. Default: no limit.")
+    timeout_keep_alive: int = flag(120, "Seconds that an idle connection stays open. Keep it above the balancer's.")
+    shutdown_delay: int = flag(0, "Seconds after SIGTERM in which probes get 503 but new requests are still served.")
+    shutdown_timeout: float = flag(25.0, "Seconds that open requests then get to finish.")
     log_level: Literal["debug", "info", "warning", "error"] = flag("info", "The least severe level that is logged.")
+    log_requests: bool = flag(False, "Log a line of JSON for each request.", "--enable-log-requests")
+    log_requests_level: int = flag(0, "0 logs sizes and times, 1 adds sampling, 2 the ends of texts, 3 whole texts.")
+
+
+@dataclass(frozen=True, repr=False)
+class AccessConfig:
+    """Keys, TLS and CORS."""
+
+    api_key: str | None = flag(None, "The key that every route needs, except probes, metrics and the web page.")
+    admin_api_key: str | None = flag(None, "The key that opens the routes that change the server.")
+    ssl_certfile: str | None = flag(None, "A PEM certificate chain, to serve HTTPS.")
+    ssl_keyfile: str | None = flag(None, "The certificate's private key, if it is not in the same file.")
+    allowed_origins: str | None = flag(None, "The origins whose pages may call the API, between commas, or *.")
+
+    def __post_init__(self) -> None:
+        for name, key in ("--api-key", self.api_key), ("--admin-api-key", self.admin_api_key):
+            # An unset shell variable gives an empty key, which must not leave the server open.
+            if key is not None and not (key and all("!" <= character <= "~" for character in key)):
+                raise StartupError(f"{name} must be one or more printable ASCII characters, without spaces.")
 
 
 @dataclass(frozen=True)
@@ -123,4 +145,9 @@ class Config:
     runner: RunnerConfig = field(default_factory=RunnerConfig)
     chat: ChatConfig = field(default_factory=ChatConfig)
     http: HttpConfig = field(default_factory=HttpConfig)
+    access: AccessConfig = field(default_factory=AccessConfig)
     storage: StorageConfig = field(default_factory=StorageConfig)
+
+    def without_keys(self) -> Self:
+        """The settings that may be shown, or sent to another process."""
+        return replace(self, access=replace(self.access, api_key=None, admin_api_key=None))

@@ -191,7 +191,7 @@ class Processes:
         self.folder = Path(
             tempfile.mkdtemp(prefix="banyan-", dir=base if len(base) < _LONGEST_SOCKET_FOLDER else "/tmp")
         )
-        self._watchdog_timeout = config.scheduler.watchdog_timeout
+        self._watchdog_timeout, config = config.scheduler.watchdog_timeout, config.without_keys()
         self._children = [_Handle(_Orders(role, module, str(self.folder), config)) for role, module in children.items()]
 
     def wait_ready(self) -> Capacity:

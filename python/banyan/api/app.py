@@ -5,8 +5,12 @@ from typing import Any
 from fastapi import APIRouter, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from pydantic.json_schema import models_json_schema
+from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+from starlette.types import ASGIApp, Receive, Scope, Send
 
+from banyan.api.access import Keys, is_public, needs
 from banyan.api.answer import error_body
 from banyan.api.anthropic import routes as anthropic
 from banyan.api.endpoint import Endpoint
@@ -14,6 +18,7 @@ from banyan.api.native import generate, health, text
 from banyan.api.openai import batches, chat, completions, files, models
 from banyan.api.openai.responses import routes as responses
 from banyan.api.transport import EndpointResponse, json_response
+from banyan.config import Config
 from banyan.messages import RequestError
 
 ENDPOINTS: list[Endpoint[Any]] = [
@@ -33,9 +38,10 @@ _SCHEMAS = "#/components/schemas/{model}"
 class App(FastAPI):
     """Its routes answer 503 until `state.service` is set."""
 
-    def __init__(self) -> None:
+    def __init__(self, config: Config) -> None:
         super().__init__(title="Banyan", docs_url=None, redoc_url=None)  # those pages load scripts from elsewhere
-        self.state.service = None
+        self.state.service, self.state.keys = None, Keys(config.access)
+        self._config = config.without_keys()
         for endpoint in ENDPOINTS:
             self._add_endpoint(endpoint)
         for router in ROUTERS:
@@ -43,17 +49,36 @@ class App(FastAPI):
         for kind in RequestError, HTTPException, RequestValidationError:
             self.add_exception_handler(kind, _refuse)
 
+    def build_middleware_stack(self) -> ASGIApp:
+        routes = super().build_middleware_stack()
+
+        async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
+            """The key is checked ahead of routing, so no route can be added without it."""
+            respond = routes
+            if scope["type"] == "http" and not is_public(scope["path"]):
+                try:
+                    self.state.keys.check(Headers(scope=scope), "user")
+                except RequestError as error:
+                    respond = await _refuse(Request(scope), error)
+            await respond(scope, receive, send)
+
+        app: ASGIApp = guarded
+        if origins := self._config.access.allowed_origins:
+            listed = [origin.strip("[]\"' /") for origin in origins.split(",")]  # vLLM's JSON list reads the same
+            app = CORSMiddleware(app, listed, ["*"], ["*"], expose_headers=["x-request-id", "retry-after"])
+        return app
+
     def _add_endpoint(self, endpoint: Endpoint[Any]) -> None:
         async def respond(request: Request) -> Response:
             return EndpointResponse(endpoint, request)
 
         schema = {"$ref": _SCHEMAS.format(model=endpoint.body.__name__)}
         body = {"requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}}
-        name, description = endpoint.handler.__name__, endpoint.handler.__doc__
+        about: dict[str, Any] = {"name": endpoint.handler.__name__, "description": endpoint.handler.__doc__}
         for path in endpoint.paths:
             for method in endpoint.methods:
                 self.add_api_route(
-                    path, respond, methods=[method], name=name, description=description, openapi_extra=body
+                    path, respond, methods=[method], dependencies=needs(endpoint.access), openapi_extra=body, **about
                 )
 
     def openapi(self) -> dict[str, Any]:
@@ -72,6 +97,7 @@ async def _refuse(request: Request, error: Exception) -> Response:
         fault = error.errors()[0]
         error = RequestError(f"`{fault['loc'][-1]}`: {fault['msg']}.", str(fault["loc"][-1]))
     assert isinstance(error, RequestError)
-    response = json_response(error_body(error), error.status)
+    word = next((endpoint.error_body for endpoint in ENDPOINTS if request.scope["path"] in endpoint.paths), error_body)
+    response = json_response(word(error), error.status)
     response.headers.update(headers or {})
     return response

@@ -4,6 +4,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
+from banyan.api.access import Access
 from banyan.api.answer import Answer, error_body
 from banyan.api.body import Body, Json
 from banyan.api.service import Service
@@ -19,6 +20,7 @@ class Endpoint(Generic[B]):
     handler: Callable[[Service, B], Awaitable[Answer | Json]]  # its docstring describes the route
     methods: tuple[str, ...] = ("POST",)
     error_body: Callable[[RequestError], Json] = error_body
+    access: Access = "user"
 
     async def open(self, service: Service, data: Any, *, background: bool = False) -> Answer | Json:
         """Validates the body, or raises RequestError. An Answer has not yet started to generate."""

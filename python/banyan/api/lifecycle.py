@@ -40,8 +40,8 @@ def run(config: Config, processes: Processes, listener: socket.socket) -> int:
 
 class Lifecycle:
     def __init__(self, config: Config, processes: Processes, listener: socket.socket) -> None:
-        self._config, self._processes, self._listener = config, processes, listener
-        self._app = App()
+        self._config, self._processes, self._listener = config.without_keys(), processes, listener
+        self._app = App(config)
         self._signals: asyncio.Queue[None] = asyncio.Queue()
         settings = uvicorn.Config(
             self._app,
