@@ -3,6 +3,7 @@
 import importlib
 from typing import Any
 
+__version__ = "0.1.0.dev0"
 _EXPORTS = {"Engine": "banyan.engine", "RequestError": "banyan.messages", "StartupError": "banyan.config"}
 
 

@@ -14,7 +14,7 @@ from banyan.api.access import Keys, is_public, needs
 from banyan.api.answer import error_body
 from banyan.api.anthropic import routes as anthropic
 from banyan.api.endpoint import Endpoint
-from banyan.api.native import generate, health, text
+from banyan.api.native import generate, health, info, text
 from banyan.api.openai import batches, chat, completions, files, models
 from banyan.api.openai.responses import routes as responses
 from banyan.api.transport import EndpointResponse, json_response
@@ -30,7 +30,7 @@ ENDPOINTS: list[Endpoint[Any]] = [
     generate.ENDPOINT,
     *text.ENDPOINTS,
 ]
-ROUTERS: list[APIRouter] = [health.router, models.router, responses.router, files.router, batches.router]
+ROUTERS: list[APIRouter] = [health.router, info.router, models.router, responses.router, files.router, batches.router]
 
 _SCHEMAS = "#/components/schemas/{model}"
 

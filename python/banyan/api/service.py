@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
-from typing import Self, TypeVar
+from typing import Any, Self, TypeVar
 
 from banyan.chat.conversation import Conversation, OutputFormat
 from banyan.chat.model import ChatModel
@@ -36,6 +36,7 @@ class Service:
     tokenizer: Tokenizer
     vocabulary: Vocabulary
     data: DataFolder
+    model_config: dict[str, Any]  # config.json
     background: bool = False  # its requests yield to all others
     created: int = field(default_factory=lambda: int(time.time()))
 
@@ -43,7 +44,7 @@ class Service:
     async def start(cls, config: Config, processes: Processes) -> Self:
         """Loads the front's share while the children load theirs, and returns once all are warm."""
 
-        def load() -> tuple[Tokenizer, ChatModel, PromptEncoder, Validator, Capacity]:
+        def load() -> tuple[dict[str, Any], Tokenizer, ChatModel, PromptEncoder, Validator, Capacity]:
             model = read_model_config(config.model)
             tokenizer = Tokenizer.load(config.model)
             vocab_size = (model.get("text_config") or model).get("vocab_size") or tokenizer.backend.get_vocab_size()
@@ -51,11 +52,12 @@ class Service:
             generation = read_json(locate(config.model.model_path, config.model) / "generation_config.json")
             capacity = processes.wait_ready()
             validator = Validator(config.chat, capacity, tokenizer.eos_token_ids, generation)
-            return tokenizer, chat_model, encoder, validator, capacity
+            return model, tokenizer, chat_model, encoder, validator, capacity
 
-        tokenizer, chat_model, encoder, validator, capacity = await _in_daemon_thread(load)
+        model, tokenizer, chat_model, encoder, validator, capacity = await _in_daemon_thread(load)
         manager = TokenizerManager(processes, capacity, encoder, validator)
-        return cls(config, manager, chat_model, tokenizer, Vocabulary(tokenizer.backend), DataFolder(config.storage))
+        vocabulary = Vocabulary(tokenizer.backend)
+        return cls(config, manager, chat_model, tokenizer, vocabulary, DataFolder(config.storage), model)
 
     @property
     def model_name(self) -> str:

@@ -1,0 +1,89 @@
+"""What the server says about its model, its settings and its load. Routers poll these, so none waits for the engine."""
+
+import time
+from dataclasses import asdict
+
+from fastapi import APIRouter, Request, Response
+
+from banyan import __version__
+from banyan.api.body import Json
+from banyan.api.service import Service
+from banyan.api.transport import json_response, service_of
+
+router = APIRouter()
+
+
+def model_info(service: Service) -> Json:
+    model = service.config.model
+    return {
+        "model_path": model.model_path,
+        "tokenizer_path": model.tokenizer_path or model.model_path,
+        "served_model_name": service.model_name,
+        "is_generation": True,
+        "has_image_understanding": False,
+        "model_type": service.model_config.get("model_type"),
+        "architectures": service.model_config.get("architectures"),
+    }
+
+
+def server_info(service: Service) -> Json:
+    """Every flag, with the values that were worked out at start-up in place of those left open."""
+    groups = asdict(service.config.without_keys()).values()
+    capacity = service.manager.capacity
+    return {
+        **{name: value for group in groups for name, value in group.items()},
+        "served_model_name": service.model_name,
+        "device": capacity.device,
+        "context_length": capacity.context_length,
+        "page_size": capacity.page_size,
+        "max_running_requests": capacity.max_running_requests,
+        "max_total_num_tokens": capacity.num_pages * capacity.page_size,
+        "max_req_input_len": capacity.max_request_tokens - 1,
+        "tp_size": 1,
+        "dp_size": 1,
+        "version": __version__,
+        "internal_states": [_load(service)],
+    }
+
+
+def _load(service: Service) -> Json:
+    load, capacity = service.manager.load, service.manager.capacity
+    pool = capacity.num_pages * capacity.page_size
+    return {
+        "dp_rank": 0,
+        "num_running_reqs": load.running,
+        "num_waiting_reqs": load.waiting,
+        "num_used_tokens": load.used_tokens,
+        "num_total_tokens": load.used_tokens + load.waiting_tokens,
+        "max_total_num_tokens": pool,
+        "token_usage": load.used_tokens / pool,
+    }
+
+
+@router.get("/model_info")
+@router.get("/get_model_info")
+async def get_model_info(request: Request) -> Response:
+    """Describes the model."""
+    return json_response(model_info(service_of(request)))
+
+
+@router.get("/server_info")
+@router.get("/get_server_info")
+async def get_server_info(request: Request) -> Response:
+    """The settings, the capacity and the load."""
+    return json_response(server_info(service_of(request)))
+
+
+@router.get("/get_load")
+async def get_load(request: Request) -> Response:
+    """The load as sglang-router reads it: KV tokens in use, and the tokens of waiting prompts."""
+    load = service_of(request).manager.load
+    counts = {"num_reqs": load.running + load.waiting, "num_waiting_reqs": load.waiting}
+    return json_response([{"dp_rank": 0, **counts, "num_tokens": load.used_tokens + load.waiting_tokens}])
+
+
+@router.get("/v1/loads")
+async def get_loads(request: Request) -> Response:
+    """The load in detail."""
+    now = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
+    return json_response({"timestamp": now, "version": __version__, "loads": [_load(service_of(request))]})
