@@ -104,6 +104,11 @@ def test_template_with_no_place_for_tools_gets_them_as_text():
     )
 
 
+def test_described_schema_begins_with_its_type():
+    text = render("smollm2", LOOP[:1], [Tool("f", None, {"properties": {}, "type": "object"})])
+    assert '"parameters": {"type": "object", "properties": {}}' in text
+
+
 def test_template_that_shows_calls_but_no_tools_keeps_its_own_format():
     text = render("deepseekv3_v3", LOOP, TOOLS)
     assert "<tools>" in text and "<tool_call>" not in text

@@ -35,9 +35,8 @@ class Prompter:
         if functions and shape:
             tools = [shape.wrap(function) for function in functions]
         elif functions:
-            wrapped = [{"type": "function", "function": function} for function in functions]
             try:
-                guide = describe_tools(wrapped, self._calls, conversation.tool_choice != "none")
+                guide = describe_tools(functions, self._calls, conversation.tool_choice != "none")
             except (RecursionError, UnicodeError) as error:
                 raise RequestError("`tools` is nested too deeply, or is not valid Unicode.", "tools") from error
         messages, continues = conversation.messages, conversation.continue_final_message

@@ -11,7 +11,8 @@ from banyan.chat.formats import CallFormat, Pairs
 _EXAMPLE = ("function_name", {"parameter_name": "value"})
 
 
-def describe_tools(tools: list[dict[str, Any]], calls: CallFormat, may_call: bool) -> str:
+def describe_tools(functions: list[dict[str, Any]], calls: CallFormat, may_call: bool) -> str:
+    tools = [{"type": "function", "function": _type_first(function)} for function in functions]
     listing = f"You can use these tools:\n<tools>{_spaced(msgspec.json.encode(tools))}</tools>\n\n"
     if not may_call:
         return listing + "Do not call a tool now. Answer in plain text."
@@ -19,6 +20,13 @@ def describe_tools(tools: list[dict[str, Any]], calls: CallFormat, may_call: boo
         f"{listing}To call tools, reply in exactly this format, with nothing else:\n{write_calls(calls, [_EXAMPLE])}\n"
         "If no tool is needed, or once you have the results, answer the user in plain text."
     )
+
+
+def _type_first(function: dict[str, Any]) -> dict[str, Any]:
+    """A small model that sees a schema begin with "properties" wraps its arguments in that key."""
+    if "parameters" not in function:
+        return function
+    return function | {"parameters": {"type": "object", **function["parameters"]}}
 
 
 @lru_cache(maxsize=32)
