@@ -5,28 +5,49 @@ import contextlib
 import resource
 import signal
 import socket
+import ssl
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 
-from banyan.config import Config, HttpConfig, StartupError
-from banyan.flags import add_flags, build_config
+from banyan import __version__
+from banyan.command_line import Parser
+from banyan.config import AccessConfig, Config, HttpConfig, StartupError
+from banyan.flags import build_config
 
 _BACKLOG = 4096
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    words = list(sys.argv[1:] if arguments is None else arguments)
     parser = argparse.ArgumentParser(prog="banyan", description="An OpenAI-compatible LLM serving runtime.")
-    commands = parser.add_subparsers(dest="command", required=True)
-    add_flags(
-        commands.add_parser("serve", help="Serve a model over HTTP.", usage="%(prog)s --model-path MODEL [flags]")
-    )
-    values = vars(parser.parse_args(arguments))
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(required=True)
+    for name, command in ("serve", _serve_command), ("run-batch", _run_batch_command):
+        commands.add_parser(name, help=command.__doc__).set_defaults(command=command)
     try:
-        sys.exit(serve(build_config(values)))
+        sys.exit(parser.parse_args(words[:1]).command(words[1:]))
     except StartupError as error:
         sys.exit(f"error: {error}")
     except KeyboardInterrupt:
         sys.exit(130)
+
+
+def _serve_command(words: list[str]) -> int:
+    """Serve a model over HTTP."""
+    return serve(build_config(Parser(usage="banyan serve --model-path MODEL [flags]").read(words)))
+
+
+def _run_batch_command(words: list[str]) -> int:
+    """Answer a JSONL file of requests, and resume if an earlier run was cut short."""
+    parser = Parser(usage="banyan run-batch --model-path MODEL -i FILE -o FILE [flags]")
+    parser.add_argument("-i", "--input-file", required=True, metavar="FILE", help="Requests, in OpenAI's batch format.")
+    parser.add_argument("-o", "--output-file", required=True, metavar="FILE", help="Answers are appended to it.")
+    values = parser.read(words)
+    from banyan.run_batch import run_batch
+
+    run_batch(build_config(values), Path(values["input_file"]).expanduser(), Path(values["output_file"]).expanduser())
+    return 0
 
 
 def serve(config: Config) -> int:
@@ -37,6 +58,7 @@ def serve(config: Config) -> int:
     with contextlib.suppress(ValueError, OSError):  # each stream is an open file, and 1,024 is a common soft limit
         _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    _check_certificate(config.access)
     with _listen(config.http) as listener:
         processes = Processes(config)
         try:
@@ -51,8 +73,25 @@ def serve(config: Config) -> int:
 def _listen(config: HttpConfig) -> socket.socket:
     family = socket.AF_INET6 if ":" in config.host else socket.AF_INET
     try:
-        return socket.create_server((config.host, config.port), family=family, backlog=_BACKLOG)
+        listener = socket.create_server((config.host, config.port), family=family, backlog=_BACKLOG)
     except OSError as error:
         raise StartupError(
             f"Cannot listen on {config.host} port {config.port}: {error.strerror}. Choose another --host or --port."
+        ) from error
+    if sys.platform == "linux":  # connections inherit it: a client that takes none of what is sent to it is dropped
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * config.timeout_keep_alive)
+    return listener
+
+
+def _check_certificate(config: AccessConfig) -> None:
+    if config.ssl_certfile is None:
+        if config.ssl_keyfile is not None:
+            raise StartupError("--ssl-keyfile needs --ssl-certfile.")
+        return
+    try:
+        ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(config.ssl_certfile, config.ssl_keyfile, password="")
+    except OSError as error:
+        raise StartupError(
+            f"Cannot load --ssl-certfile and --ssl-keyfile: {error.strerror}. "
+            "They must be a PEM certificate and its private key, without a password."
         ) from error

@@ -72,7 +72,10 @@ class RunnerConfig:
     disable_cuda_graph: bool = flag(False, "Run every step eagerly.", "--enforce-eager", "--disable-decode-cuda-graph")
     disable_prefill_cuda_graph: bool = flag(False, "Run steps that hold prompt tokens eagerly.")
     cuda_graph_max_bs: int | None = flag(
-        None, "The most tokens in a captured step. Default: 2048.", "--cuda-graph-max-bs-decode"
+        None,
+        "The most tokens in a captured step. Default: 2048.",
+        "--cuda-graph-max-bs-decode",
+        "--max-cudagraph-capture-size",
     )
 
 
@@ -86,6 +89,9 @@ class ChatConfig:
     constrained_json_whitespace_pattern: str | None = flag(None, "A regex for the whitespace in constrained JSON.")
     sampling_defaults: Literal["model", "openai"] = flag(
         "model", "Where unset sampling fields come from: the checkpoint's generation config, or OpenAI's defaults."
+    )
+    preferred_sampling_params: dict[str, Any] | None = flag(
+        None, 'Defaults that come before those, such as `{"temperature": 0.2}`.', "--override-generation-config"
     )
     random_seed: int | None = flag(None, "Seeds the seeds of requests that bring none.", "--seed")
     stream_interval: int = flag(1, "Tokens in each streamed chunk.")
@@ -101,7 +107,7 @@ class HttpConfig:
     enable_cache_report: bool = flag(False, "Report cached tokens in usage.", "--enable-prompt-tokens-details")
     max_body_bytes: int = flag(32 << 20, "The largest request body.")
     max_queued_requests: int | None = flag(None, "The most requests that may wait. Others get 503. Default: no limit.")
-    timeout_keep_alive: int = flag(120, "Seconds that an idle connection stays open. Keep it above the balancer's.")
+    timeout_keep_alive: int = flag(120, "Seconds until an idle connection, or one that is not read, is closed.")
     shutdown_delay: int = flag(0, "Seconds after SIGTERM in which probes get 503 but new requests are still served.")
     shutdown_timeout: float = flag(25.0, "Seconds that open requests then get to finish.")
     log_level: Literal["debug", "info", "warning", "error"] = flag("info", "The least severe level that is logged.")

@@ -7,8 +7,8 @@ from typing import Any, Self
 
 from banyan.api import offline
 from banyan.api.native.generate import split_batch
+from banyan.command_line import config_from_settings
 from banyan.embedded import EmbeddedService
-from banyan.flags import config_from_settings
 from banyan.messages import RequestError
 
 Json = dict[str, Any]

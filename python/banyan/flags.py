@@ -2,12 +2,14 @@
 
 import argparse
 import json
+import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import Field, fields
 from types import NoneType, UnionType
 from typing import Any, Literal, get_args, get_origin
 
 from banyan.config import Config, StartupError
+from banyan.peer_flags import OTHER_CHOICES, PEER_FLAGS, PeerFlag
 
 Rule = tuple[Callable[[Any], bool], str]
 _POSITIVE: Rule = (lambda value: value > 0, "greater than 0")
@@ -25,7 +27,7 @@ _RULES: dict[str, Rule] = {
     "port": (lambda value: 0 <= value < 65536, "from 0 to 65535"),
     "max_body_bytes": _POSITIVE,
     "max_queued_requests": (lambda value: value >= 0, "at least 0"),
-    "timeout_keep_alive": _POSITIVE,
+    "timeout_keep_alive": (lambda value: 1 <= value <= 86400, "from 1 to 86400"),
     "log_requests_level": (lambda value: 0 <= value <= 3, "from 0 to 3"),
     "shutdown_delay": (lambda value: value >= 0, "at least 0"),
     "shutdown_timeout": (lambda value: value >= 0, "at least 0"),
@@ -59,15 +61,43 @@ def _json_object(text: str) -> dict[str, Any]:
     return value
 
 
+def _count(text: str) -> int:
+    """As in vLLM, 32k is 32,000 and 32K is 32,768."""
+    if scaled := re.fullmatch(r"(\d+(?:\.\d+)?)([kmgKMG])", text):
+        unit = (1024 if scaled[2].isupper() else 1000) ** ("kmg".index(scaled[2].lower()) + 1)
+        return round(float(scaled[1]) * unit)
+    try:
+        return int(text)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"must be a whole number, and is {text!r}") from None
+
+
+def _choice(choices: tuple[str, ...], others: tuple[str, ...]) -> Callable[[str], str]:
+    def read(text: str) -> str:
+        for choice in choices + others:
+            if choice.lower() == text.lower():
+                return choice
+        raise argparse.ArgumentTypeError(f"must be one of {', '.join(choices)}, and is {text!r}")
+
+    return read
+
+
+def _choices(field: Field[Any]) -> tuple[str, ...]:
+    kind = _value_type(field)
+    return get_args(kind) if get_origin(kind) is Literal else ()
+
+
 def _parsing(field: Field[Any]) -> dict[str, Any]:
     kind = _value_type(field)
     if kind is bool:
         return {"action": "store_true"}
-    if get_origin(kind) is Literal:
-        return {"choices": get_args(kind)}
+    if choices := _choices(field):
+        return {"type": _choice(choices, OTHER_CHOICES.get(field.name, ())), "metavar": "|".join(choices)}
+    if get_origin(kind) is list:
+        return {"nargs": "+", "metavar": "TEXT"}
     if get_origin(kind) is dict:
         return {"type": _json_object, "metavar": "JSON"}
-    return {"type": kind, "metavar": {int: "N", float: "X"}.get(kind, "TEXT")}
+    return {"type": _count if kind is int else kind, "metavar": {int: "N", float: "X"}.get(kind, "TEXT")}
 
 
 def _shows_default(field: Field[Any]) -> bool:
@@ -82,6 +112,14 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
             section.add_argument(
                 *_spellings(field), default=field.default, help=text.replace("%", "%%"), **_parsing(field)
             )
+
+
+def peer_flags() -> Iterator[tuple[list[str], PeerFlag]]:
+    """Each with its spellings, less any that is one of Banyan's own."""
+    own = {spelling for _, group in _groups() for field in fields(group) for spelling in _spellings(field)}
+    for flag in PEER_FLAGS:
+        if spellings := [f"--{name}" for name in flag.spellings.split() if f"--{name}" not in own]:
+            yield spellings, flag
 
 
 def build_config(values: Mapping[str, Any]) -> Config:
@@ -99,41 +137,40 @@ def build_config(values: Mapping[str, Any]) -> Config:
     )
 
 
-def config_from_settings(settings: Mapping[str, Any], **defaults: Any) -> Config:
-    """The settings for keyword arguments, which are flags with underscores."""
-    parser = argparse.ArgumentParser(exit_on_error=False, allow_abbrev=False, add_help=False)
-    add_flags(parser)
-    parser.set_defaults(**defaults)
-    words = []
-    for name, value in settings.items():
-        flag = "--" + name.replace("_", "-")
-        if value is not None and value is not False:
-            words.append(flag if value is True else f"{flag}={json.dumps(value) if isinstance(value, dict) else value}")
-    try:
-        values, unknown = parser.parse_known_args(words)
-    except argparse.ArgumentError as error:
-        raise StartupError(str(error)) from None
-    if unknown:
-        raise StartupError(f"There is no flag {unknown[0]}.")
-    return build_config(vars(values))
-
-
 def reference() -> str:
     """The text of docs/flags.md."""
     lines = [
         "# Flags",
         "",
-        "`python -m server` and `banyan serve` take these flags. The names are SGLang's, and most other spellings are",
-        "vLLM's. `python -m banyan.flags > docs/flags.md` writes this page from `banyan/config.py`.",
+        "`python -m server`, `banyan serve`, `banyan run-batch` and `banyan.Engine` take these flags. The names are",
+        "SGLang's, and most other spellings are vLLM's. `python -m banyan.flags > docs/flags.md` writes this page.",
+        "",
+        "- The first word may be the model, as in `banyan serve HuggingFaceTB/SmolLM2-135M-Instruct`.",
+        "- A flag may have underscores, and may be cut to any start that is unique.",
+        "- A count may have a suffix: `32k` is 32,000 and `32K` is 32,768.",
+        "- `--config FILE` reads flags from YAML, one to a line: `context-length: 4096`, `enforce-eager: true`. The",
+        "  command line overrules the file.",
     ]
     for _, group in _groups():
         lines += ["", f"## {group.__doc__.rstrip('.')}", "", "| Flag | Default | Meaning |", "|---|---|---|"]
         for field in fields(group):
             names = ", ".join(f"`{name}`" for name in _spellings(field))
             default = f"`{field.default}`" if _shows_default(field) else ""
-            choices = ", ".join(f"`{choice}`" for choice in _parsing(field).get("choices", ()))
+            choices = ", ".join(f"`{choice}`" for choice in _choices(field))
             lines.append(f"| {names} | {default} | {field.metadata['help']}{choices and f' One of {choices}.'} |")
-    return "\n".join(lines)
+    return "\n".join(lines + _peer_reference())
+
+
+def _peer_reference() -> list[str]:
+    lines = []
+    for outcome, title in ("ignored", "are ignored, with a warning"), ("refused", "stop the start"):
+        lines += ["", f"## Flags of SGLang and vLLM that {title}", "", "| Flag | Except with | Why |", "|---|---|---|"]
+        for spellings, flag in peer_flags():
+            if flag.outcome == outcome:
+                names, values = (", ".join(f"`{word}`" for word in words) for words in (spellings, flag.values))
+                lines.append(f"| {names} | {values} | {flag.reason} |")
+    lines += ["", "These values are ignored with a warning too, and give the flag's default:", ""]
+    return lines + [f"- `--{name.replace('_', '-')}`: {', '.join(others)}" for name, others in OTHER_CHOICES.items()]
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from banyan.config import ChatConfig
+from banyan.config import ChatConfig, StartupError
 from banyan.managers.job import Job, Options
 from banyan.messages import Capacity, Decoding, GenerateRequest, Logprobs, RequestError, Sampling
 
@@ -55,6 +55,7 @@ class Validator:
         self._config, self._capacity = config, capacity
         self._eos_ids = tuple(token_id for token_id in eos_ids if token_id < capacity.vocab_size)
         self._defaults = _defaults(generation_config if config.sampling_defaults == "model" else {})
+        self._default_max_tokens = self._prefer(config.preferred_sampling_params or {})
         self._seeds = random.Random(config.random_seed)
         self._ids = count(1)
 
@@ -107,6 +108,19 @@ class Validator:
             room = f"the context holds {limit:,}. Shorten it."
         return RequestError(f"{request_size}, and {room}", param, code="context_length_exceeded")
 
+    def _prefer(self, preferred: Mapping[str, Any]) -> int | None:
+        """Lays the operator's defaults over the others, and returns theirs for the output's length."""
+        ranges = _RANGES | {"max_new_tokens": (0, 1, 2**31)}
+        for name, value in preferred.items():
+            if name not in ranges:
+                raise StartupError(f"--preferred-sampling-params has {name!r}, and may set {', '.join(ranges)}.")
+            neutral, lowest, highest = ranges[name]
+            if type(value) not in (int, type(neutral)) or not lowest <= value <= highest:
+                raise StartupError(f"--preferred-sampling-params needs {name} from {lowest:,} to {highest:,}.")
+            if name in self._defaults:
+                self._defaults[name] = type(neutral)(value)
+        return preferred.get("max_new_tokens")
+
     def _max_tokens(self, options: Options, prompt_length: int) -> int:
         param, asked = options.name("max_tokens"), options.max_tokens
         room = self._capacity.max_request_tokens - prompt_length
@@ -116,7 +130,7 @@ class Validator:
             size = f"The prompt has {prompt_length:,} tokens" + (" and needs room for output" if room == 0 else "")
             raise self.too_long(size, options.name("prompt"))
         if asked is None:
-            return min(room, max(options.default_max_tokens or room, options.min_tokens))
+            return min(room, max(self._default_max_tokens or options.default_max_tokens or room, options.min_tokens))
         if asked > room:
             size = (
                 f"The request needs {prompt_length + asked:,} tokens ({prompt_length:,} of prompt, {asked:,} of output)"

@@ -1,0 +1,112 @@
+"""SGLang's and vLLM's flags that are not Banyan's own, and what becomes of each.
+
+One that only tunes a peer's insides is ignored with a warning. One that would change the answers, the exposure or the
+devices in use stops the start, since ignoring it would mislead.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+Settings = Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class PeerFlag:
+    spellings: str  # between spaces, and without the leading dashes
+    outcome: Literal["ignored", "refused"]
+    reason: str
+    # Values that need neither a warning nor a refusal, and the settings that they stand for.
+    values: Mapping[str, Settings] = field(default_factory=dict)
+
+
+def _ignored(spellings: str, reason: str, *usual: str) -> PeerFlag:
+    return PeerFlag(spellings, "ignored", reason, dict.fromkeys(usual, {}))
+
+
+def _refused(spellings: str, reason: str, *harmless: str) -> PeerFlag:
+    return PeerFlag(spellings, "refused", reason, dict.fromkeys(harmless, {}))
+
+
+_BY_PRIORITY = {"enable_priority_scheduling": True, "schedule_low_priority_values_first": True}
+
+PEER_FLAGS = (
+    PeerFlag("scheduling-policy", "refused", "It may be fcfs or priority.", {"fcfs": {}, "priority": _BY_PRIORITY}),
+    PeerFlag(
+        "generation-config",
+        "refused",
+        "It may be auto or vllm. Give other defaults to --preferred-sampling-params.",
+        {"auto": {}, "vllm": {"sampling_defaults": "openai"}},
+    ),
+    _ignored("trust-remote-code no-trust-remote-code", "A checkpoint's own code is never run."),
+    _ignored("tokenizer-mode", "The fast tokenizer is always used.", "auto"),
+    _ignored("model-impl impl", "Each architecture has one implementation.", "auto"),
+    _ignored("skip-server-warmup", "The server is always warm when it is ready."),
+    _ignored("enable-auto-tool-choice", "Tool calls are always parsed."),
+    _ignored("enable-metrics", "/metrics is always served."),
+    _ignored("enable-prefix-caching", "The prefix cache is on unless --disable-radix-cache is given."),
+    _ignored("async-scheduling", "Steps overlap unless --disable-overlap-schedule is given."),
+    _ignored("no-enforce-eager", "CUDA graphs are on unless --disable-cuda-graph is given."),
+    _ignored("enable-mixed-chunk enable-chunked-prefill", "Prompt chunks and decoding always share steps."),
+    _ignored("max-prefill-tokens no-enable-chunked-prefill", "--chunked-prefill-size is a step's one budget."),
+    _ignored("schedule-conservativeness", "Admission needs no tuning: a request that runs out of pages resumes later."),
+    _ignored("radix-eviction-policy", "The least recently used prefix is evicted first.", "lru"),
+    _ignored(
+        "enable-hierarchical-cache enable-hicache hicache-ratio hicache-size hicache-write-policy kv-offloading-size "
+        "swap-space",
+        "KV stays on the device.",
+    ),
+    _ignored("num-gpu-blocks-override", "--max-total-tokens sizes the KV pool."),
+    _ignored(
+        "grammar-backend guided-decoding-backend structured-outputs-config",
+        "Grammars always use llguidance.",
+        "llguidance",
+        "auto",
+    ),
+    _ignored(
+        "cuda-graph-bs cuda-graph-bs-decode cudagraph-capture-sizes disable-cuda-graph-padding",
+        "The sizes of graphs follow from --cuda-graph-max-bs.",
+    ),
+    _ignored("enable-torch-compile torch-compile-max-bs compilation-config", "The model's kernels are already fused."),
+    _ignored(
+        "enable-p2p-check disable-custom-all-reduce enable-nccl-nvls enable-sp-layernorm enable-two-batch-overlap "
+        "distributed-executor-backend load-balance-method",
+        "It tunes a way of spanning devices that is not used here.",
+    ),
+    _ignored("enable-custom-logit-processor", "Processors are installed by name, with --custom-logit-processors."),
+    _ignored(
+        "disable-log-requests no-enable-log-requests disable-log-stats disable-uvicorn-access-log uvicorn-log-level "
+        "log-level-http show-time-cost",
+        "--log-level, --log-requests and --decode-log-interval decide what is logged.",
+    ),
+    _ignored("max-logprobs", "A request may ask for up to 128."),
+    _refused("tp-size tensor-parallel-size tp", "A server uses one device.", "1"),
+    _refused("pp-size pipeline-parallel-size pp", "There is no pipeline parallelism.", "1"),
+    _refused("dp-size data-parallel-size dp", "Start a server for each replica, behind a balancer.", "1"),
+    _refused(
+        "ep-size expert-parallel-size ep enable-ep-moe enable-expert-parallel", "There is no expert parallelism.", "1"
+    ),
+    _refused("attn-dp-size enable-dp-attention", "There is no data-parallel attention.", "1"),
+    _refused("nnodes", "A server uses one machine.", "1"),
+    _refused("node-rank dist-init-addr nccl-init-addr master-addr", "A server uses one machine.", "0"),
+    _refused("base-gpu-id", "Choose the device with CUDA_VISIBLE_DEVICES.", "0"),
+    _refused("disaggregation-mode disaggregation-bootstrap-port", "One server both prefills and decodes.", "null"),
+    _refused("quantization q torchao-config", "Weights are not quantized."),
+    _refused("kv-cache-dtype", "KV has the type that --dtype gives.", "auto"),
+    _refused("cpu-offload-gb", "The weights must fit the device.", "0"),
+    _refused(
+        "enable-lora lora-paths lora-modules max-lora-rank max-loras max-loras-per-batch max-device-loras",
+        "Merge the adapter into the checkpoint.",
+    ),
+    _refused("is-embedding runner task", "Models only generate.", "auto", "generate"),
+    _refused("enable-memory-saver enable-sleep-mode", "The device's memory is held until the server exits."),
+    _refused("enable-deterministic-inference", "A seed fixes the noise, but logits may differ with the batch."),
+    _refused("logits-processors", "Install processors with --custom-logit-processors, whose interface differs."),
+)
+
+# The peers' other choices for flags that Banyan has too. None changes what is answered, so each gives the default.
+OTHER_CHOICES = {
+    "attention_backend": ("fa3", "fa4", "flashmla", "torch_native", "trtllm_mha", "flash_attn", "triton_attn"),
+    "sampling_backend": ("pytorch",),
+    "schedule_policy": ("random", "dfs-weight", "lof"),
+}
