@@ -38,7 +38,7 @@ def main(child: launch.Child) -> None:
         began, messages = time.monotonic(), child.receive(0 if left else None)
         new = [request for message in messages if isinstance(message, Submit) for request in message.requests]
         left |= {request.id: request.sampling.max_tokens for request in new}
-        openings = {request.id: Opening(request.decoding, request.token_ids[-8:], 0, None) for request in new}
+        openings = {r.id: Opening(r.decoding, r.token_ids[-8:], 0, None, began) for r in new}
         rows = [
             Tokens(i, [random.randrange(size)], None, openings.get(i), Finish("length") if count == 1 else None)
             for i, count in left.items()

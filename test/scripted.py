@@ -6,6 +6,7 @@ in a step. A script that ends in FAIL ends in an error instead, and one that end
 
 import logging
 import sys
+import time
 from collections import deque
 
 from banyan import cli, launch
@@ -27,7 +28,8 @@ def steps(request, tokenizer):
     rows = [Tokens(request.id, ids[start : start + width]) for start in range(0, max(1, len(ids)), width)]
     for row in rows if request.logprobs else ():
         row.logprobs = [TokenLogprob(i, -1.0, [(i, -1.0)][: request.logprobs.top], []) for i in row.token_ids]
-    rows[0].opening, rows[-1].finish = Opening(request.decoding, request.token_ids[-8:], 0, None), finish
+    rows[0].opening = Opening(request.decoding, request.token_ids[-8:], 0, None, time.monotonic())
+    rows[-1].finish = finish
     return deque(rows)
 
 

@@ -11,12 +11,16 @@ from typing import Any, Literal
 import msgspec
 import zmq
 
-from banyan.messages import Abort, OutputBatch, Stop, Submit, TokenBatch
+from banyan.messages import Abort, EngineTotals, OutputBatch, Stop, Submit, TokenBatch
 
 logger = logging.getLogger(__name__)
 
 Role = Literal["front", "scheduler", "detokenizer"]
-ACCEPTS: dict[Role, Any] = {"front": OutputBatch, "scheduler": Submit | Abort | Stop, "detokenizer": TokenBatch}
+ACCEPTS: dict[Role, Any] = {
+    "front": OutputBatch | EngineTotals,
+    "scheduler": Submit | Abort | Stop,
+    "detokenizer": TokenBatch,
+}
 
 # Plain integers: arithmetic on pyzmq's enums costs more than a receive does.
 _EVENTS, _READABLE = int(zmq.EVENTS), int(zmq.POLLIN)

@@ -48,6 +48,8 @@ CHILDREN: dict[Role, str] = {
 }
 UNHEALTHY_SECONDS = 30.0  # in one step
 STUCK_LOADING_SECONDS = 600.0  # without using the CPU at all
+BEAT_SECONDS = 1.0
+FEWEST_MISSED_BEATS = 5
 _LONGEST_SOCKET_FOLDER = 60  # a socket's whole path may have about 100 bytes
 
 
@@ -74,7 +76,7 @@ def enter_role(role: str, config: Config) -> None:
 
 
 def _map_clock(folder: Path, role: Role) -> "memoryview[float]":
-    """One shared number: when the child's current step began, or 0 while it waits for work."""
+    """One shared number: when the child's current step began, or 0 while it waits; or the parent's last beat."""
     with (folder / f"{role}.clock").open("a+b") as file:
         file.truncate(8)
         return memoryview(mmap.mmap(file.fileno(), 8)).cast("d")
@@ -109,6 +111,23 @@ class Child:
         return self._inbox.drain()
 
 
+def _guard_parent(orders: _Orders, lifeline: socket.socket) -> None:
+    """Returns when the parent is gone, and kills one whose beat has stopped. One that never beats is left alone."""
+    clock, parent = _map_clock(Path(orders.folder), "front"), os.getppid()
+    allowed = max(orders.config.scheduler.watchdog_timeout / BEAT_SECONDS, FEWEST_MISSED_BEATS)
+    seen, missed = 0.0, 0  # beats are counted, not timed, since this process may have been suspended as well
+    while not select.select([lifeline], [], [], BEAT_SECONDS)[0]:
+        seen, missed = clock[0], missed + 1 if clock[0] == seen != 0 else 0
+        if missed > allowed:
+            message = "The HTTP process made no progress for %g s. Its stacks follow."
+            logging.getLogger(__name__).error(message, allowed * BEAT_SECONDS)
+            os.kill(parent, signal.SIGUSR1)
+            os.kill(parent, signal.SIGCONT)
+            time.sleep(0.5)
+            os.kill(parent, signal.SIGKILL)
+            return
+
+
 def _run_child() -> None:
     # A terminal or a service manager signals the whole group, and the parent needs its children while it drains.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
@@ -122,6 +141,8 @@ def _run_child() -> None:
 
     def exit_with_parent() -> None:
         with contextlib.suppress(OSError):
+            if orders.role == "detokenizer":  # one guard is enough, and the scheduler's loop should not be disturbed
+                _guard_parent(orders, lifeline)
             lifeline.recv(1)
         shutil.rmtree(orders.folder, ignore_errors=True)
         os._exit(0)
@@ -192,6 +213,7 @@ class Processes:
             tempfile.mkdtemp(prefix="banyan-", dir=base if len(base) < _LONGEST_SOCKET_FOLDER else "/tmp")
         )
         self._watchdog_timeout, config = config.scheduler.watchdog_timeout, config.without_keys()
+        self._clock = _map_clock(self.folder, "front")
         self._children = [_Handle(_Orders(role, module, str(self.folder), config)) for role, module in children.items()]
 
     def wait_ready(self) -> Capacity:
@@ -212,6 +234,12 @@ class Processes:
                     raise StartupError(self._dump_stacks(next(iter(loading.values())), STUCK_LOADING_SECONDS))
         assert capacity is not None
         return capacity
+
+    def beat(self) -> None:
+        """A server calls this every BEAT_SECONDS from its event loop. If it stops, the watchdog kills this process."""
+        if not self._clock[0]:
+            faulthandler.register(signal.SIGUSR1)
+        self._clock[0] = time.monotonic()
 
     def is_healthy(self) -> bool:
         limit = min(UNHEALTHY_SECONDS, self._watchdog_timeout)

@@ -4,6 +4,7 @@ TokenizerManager -> Scheduler:  Submit, Abort
 Scheduler -> Detokenizer:       TokenBatch, one a step
 Detokenizer -> TokenizerManager: OutputBatch, one a step
 Detokenizer -> Scheduler:       Stop
+Scheduler -> TokenizerManager:  EngineTotals, about one a second
 
 Values are validated before they are sent, so receivers trust them. Every submitted request
 gets exactly one Output with a `finish`, and none after it.
@@ -102,6 +103,15 @@ class Load(Struct, frozen=True):
     waiting_tokens: int = 0
 
 
+class EngineTotals(Struct, frozen=True, tag=True):
+    """The metrics that only the scheduler knows."""
+
+    retractions: int = 0
+    compiling: int = 0  # requests that wait for their grammars
+    accept_length: float = 0.0  # these two are of the latest verifications
+    accept_rate: float = 0.0
+
+
 class Capacity(Struct, frozen=True):
     """What the loaded model and its KV pool can hold. The scheduler reports it once it is warm."""
 
@@ -139,6 +149,7 @@ class Opening(Struct, frozen=True, array_like=True):
     prompt_tail: list[int]  # the prompt's last few tokens, which decide the first token's leading space
     cached_tokens: int
     prompt_logprobs: list[TokenLogprob] | None
+    admitted: float | None = None  # by time.monotonic, which all processes share
 
 
 class Tokens(Struct, array_like=True, gc=False):
@@ -166,6 +177,7 @@ class Output(Struct, array_like=True, gc=False):
     prompt_logprobs: list[TokenLogprob] | None = None  # in the first Output only
     finish: Finish | None = None
     ends: list[int] | None = None  # where in `text` each token ends, if there are several; the last ends with it
+    start: tuple[float, float] | None = None  # in the first Output: when it was admitted, and when its first token came
 
 
 class OutputBatch(Struct, frozen=True, tag=True):

@@ -1,5 +1,6 @@
 """The FastAPI app. A route with a JSON body joins ENDPOINTS, and any other comes on a router in ROUTERS."""
 
+from collections import Counter
 from typing import Any
 
 from fastapi import APIRouter, FastAPI, Request, Response
@@ -10,13 +11,16 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from banyan.api import health, metrics
 from banyan.api.access import Keys, is_public, needs
 from banyan.api.answer import error_body
 from banyan.api.anthropic import routes as anthropic
 from banyan.api.endpoint import Endpoint
-from banyan.api.native import generate, health, info, text
+from banyan.api.exchange import Exchange, Exchanges
+from banyan.api.native import generate, info, text
 from banyan.api.openai import batches, chat, completions, files, models
 from banyan.api.openai.responses import routes as responses
+from banyan.api.request_log import log_request
 from banyan.api.transport import EndpointResponse, json_response
 from banyan.config import Config
 from banyan.messages import RequestError
@@ -30,7 +34,15 @@ ENDPOINTS: list[Endpoint[Any]] = [
     generate.ENDPOINT,
     *text.ENDPOINTS,
 ]
-ROUTERS: list[APIRouter] = [health.router, info.router, models.router, responses.router, files.router, batches.router]
+ROUTERS: list[APIRouter] = [
+    health.router,
+    metrics.router,
+    info.router,
+    models.router,
+    responses.router,
+    files.router,
+    batches.router,
+]
 
 _SCHEMAS = "#/components/schemas/{model}"
 
@@ -41,6 +53,7 @@ class App(FastAPI):
     def __init__(self, config: Config) -> None:
         super().__init__(title="Banyan", docs_url=None, redoc_url=None)  # those pages load scripts from elsewhere
         self.state.service, self.state.keys = None, Keys(config.access)
+        self.state.stopping, self.state.probe, self.state.responses = False, None, Counter()
         self._config = config.without_keys()
         for endpoint in ENDPOINTS:
             self._add_endpoint(endpoint)
@@ -66,7 +79,10 @@ class App(FastAPI):
         if origins := self._config.access.allowed_origins:
             listed = [origin.strip("[]\"' /") for origin in origins.split(",")]  # vLLM's JSON list reads the same
             app = CORSMiddleware(app, listed, ["*"], ["*"], expose_headers=["x-request-id", "retry-after"])
-        return app
+        return Exchanges(app, self.state.responses, self._log if self._config.http.log_requests else None)
+
+    async def _log(self, exchange: Exchange) -> None:
+        await log_request(exchange, self.state.service)
 
     def _add_endpoint(self, endpoint: Endpoint[Any]) -> None:
         async def respond(request: Request) -> Response:

@@ -16,11 +16,10 @@ from banyan.api.app import App
 from banyan.api.openai.batches import tending_data_folder
 from banyan.api.service import Service
 from banyan.config import Config
-from banyan.launch import Processes
+from banyan.launch import BEAT_SECONDS, Processes
 
 logger = logging.getLogger(__name__)
 
-IDLE_CONNECTION_SECONDS = 120  # longer than a balancer's usual 60, so that the balancer is the one to close
 LAST_WORDS_SECONDS = 2.0  # for clients to read the errors of their failed requests
 
 
@@ -52,14 +51,15 @@ class Lifecycle:
             access_log=False,
             proxy_headers=False,
             server_header=False,
-            timeout_keep_alive=IDLE_CONNECTION_SECONDS,
+            timeout_keep_alive=config.http.timeout_keep_alive,
+            ssl_certfile=config.access.ssl_certfile,
+            ssl_keyfile=config.access.ssl_keyfile,
         )
         self._server = _Server(settings)
 
     async def run(self) -> int:
         for number in signal.SIGINT, signal.SIGTERM:
             asyncio.get_running_loop().add_signal_handler(number, self._signals.put_nowait, None)
-        host, port = self._listener.getsockname()[:2]
         serving = asyncio.create_task(self._server.serve([self._listener]))
         signalled = asyncio.create_task(self._signals.get())
         loading = asyncio.create_task(Service.start(self._config, self._processes))
@@ -70,19 +70,32 @@ class Lifecycle:
                 return 0
             self._app.state.service = service = loading.result()
             gc.freeze()
-            logger.info("Serving %s at http://%s:%d", service.model_name, f"[{host}]" if ":" in host else host, port)
+            self._beat()
+            logger.info("Serving %s at %s", service.model_name, self._url())
             return await self._serve(service, serving, signalled)
         finally:
             self._server.should_exit = True
             await asyncio.wait([serving], timeout=LAST_WORDS_SECONDS)
 
+    def _url(self) -> str:
+        host, port = self._listener.getsockname()[:2]
+        scheme = "https" if self._config.access.ssl_certfile else "http"
+        return f"{scheme}://{f'[{host}]' if ':' in host else host}:{port}"
+
+    def _beat(self) -> None:
+        self._processes.beat()
+        asyncio.get_running_loop().call_later(BEAT_SECONDS, self._beat)
+
     async def _serve(self, service: Service, serving: asyncio.Task[None], signalled: asyncio.Task[None]) -> int:
         fault = asyncio.create_task(service.manager.watch())
         async with tending_data_folder(service):  # batches are handed back before the drain, for others to resume
             await asyncio.wait([serving, fault, signalled], return_when=asyncio.FIRST_COMPLETED)
+            self._app.state.stopping = True
         if signalled.done():
-            patience = self._config.http.shutdown_timeout
+            http = self._config.http
+            patience = http.shutdown_delay + http.shutdown_timeout
             logger.info("Stopping. Open requests have %g s to finish, and a second signal ends them now.", patience)
+            self._server.config.timeout_lame_duck = http.shutdown_delay  # it serves on, and closes each connection
             self._server.should_exit = True
             again = asyncio.create_task(self._signals.get())
             await asyncio.wait([serving, fault, again], timeout=patience, return_when=asyncio.FIRST_COMPLETED)

@@ -55,7 +55,7 @@ class Service:
             return model, tokenizer, chat_model, encoder, validator, capacity
 
         model, tokenizer, chat_model, encoder, validator, capacity = await _in_daemon_thread(load)
-        manager = TokenizerManager(processes, capacity, encoder, validator)
+        manager = TokenizerManager(processes, capacity, encoder, validator, config.http.max_queued_requests)
         vocabulary = Vocabulary(tokenizer.backend)
         return cls(config, manager, chat_model, tokenizer, vocabulary, DataFolder(config.storage), model)
 

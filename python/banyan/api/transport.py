@@ -14,7 +14,9 @@ from starlette.types import Receive, Scope, Send
 from banyan.api.answer import Answer
 from banyan.api.body import decode_json
 from banyan.api.endpoint import Endpoint
+from banyan.api.exchange import Exchange
 from banyan.api.service import Service
+from banyan.managers.meter import Origin
 from banyan.messages import RequestError
 
 logger = logging.getLogger(__name__)
@@ -99,9 +101,13 @@ class EndpointResponse(Response):
     async def _work(self, service: Service, data: Any, scope: Scope, receive: Receive, send: Send) -> None:
         try:
             answer = await self._endpoint.open(service, data)
-            if isinstance(answer, Answer) and answer.stream:
-                await self._stream(answer, send)
-                return
+            if isinstance(answer, Answer):
+                service.manager.check_room()  # again: others came during validation, and no status has been sent yet
+                exchange: Exchange = scope["exchange"]
+                exchange.reply, answer.reply.origin = answer.reply, Origin(exchange.began, answer.stream)
+                if answer.stream:
+                    await self._stream(answer, send)
+                    return
             response = json_response(await answer.result() if isinstance(answer, Answer) else answer)
         except Exception as error:
             response = self._refusal(as_request_error(error))

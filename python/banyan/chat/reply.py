@@ -10,6 +10,7 @@ from msgspec import Struct
 from banyan.chat.conversation import Reasoning, Text, ToolCall
 from banyan.chat.events import End, Event, collect
 from banyan.chat.parser import Parser
+from banyan.managers.meter import Origin
 from banyan.managers.tokenizer_manager import TokenizerManager
 from banyan.messages import Finish, GenerateRequest, Output, RequestError, TokenLogprob
 
@@ -118,12 +119,13 @@ class Reply:
             Choice(index, prompt_index, request, new_parser() if new_parser else None)
             for index, (prompt_index, request) in enumerate(numbered)
         ]
+        self.origin = Origin()
         self._manager = manager
         self._unfinished = {choice.request.id: choice for choice in self.choices}
         self._firsts = [self._unfinished[requests[0].id] for requests in prompts]
 
     def __enter__(self) -> Self:
-        self._mailbox = self._manager.submit([choice.request for choice in self.choices])
+        self._mailbox = self._manager.submit([choice.request for choice in self.choices], self.origin)
         return self
 
     def __exit__(self, *_: object) -> None:

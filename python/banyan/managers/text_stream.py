@@ -1,5 +1,6 @@
 """Turns one request's tokens into text. Text that has been sent is final, and never holds part of a stop string."""
 
+import time
 from codecs import utf_8_decode
 
 from banyan.messages import Finish, Opening, Output, TokenLogprob, Tokens
@@ -16,6 +17,7 @@ class TextStream:
         self._stop_initials = frozenset(stop[0] for stop in decoding.stop)
         self._cached_tokens, self._prompt_logprobs = opening.cached_tokens, opening.prompt_logprobs
         self._opens_text = self._skipped_ids.issuperset(opening.prompt_tail)
+        self._start = (opening.admitted, time.monotonic()) if opening.admitted else None
         self._count = 0
         self._partial = b""  # the first bytes of a character
         self._held = ""  # the end of the text, while it could still become a stop string
@@ -63,6 +65,8 @@ class TextStream:
             output.logprobs, self._logprobs = self._logprobs, []
         if self._prompt_logprobs is not None:
             output.prompt_logprobs, self._prompt_logprobs = self._prompt_logprobs, None
+        if self._start is not None:
+            output.start, self._start = self._start, None
         return output
 
     def _decode(self, token_id: int) -> str:

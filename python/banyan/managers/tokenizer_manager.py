@@ -9,9 +9,10 @@ from msgspec.structs import replace
 from banyan.ipc import Inbox, Outbox
 from banyan.launch import Processes
 from banyan.managers.job import Job
+from banyan.managers.meter import Meter, Origin
 from banyan.managers.prompt_encoder import PromptEncoder
 from banyan.managers.validator import MAX_PROMPT_TOKENS, Validator, check_size
-from banyan.messages import Abort, Capacity, GenerateRequest, Load, Output, RequestError, Submit
+from banyan.messages import Abort, Capacity, EngineTotals, GenerateRequest, Load, Output, RequestError, Submit
 
 logger = logging.getLogger(__name__)
 
@@ -53,10 +54,18 @@ class Mailbox:
 class TokenizerManager:
     """Lives on one event loop, and is made on it."""
 
-    def __init__(self, processes: Processes, capacity: Capacity, encoder: PromptEncoder, validator: Validator) -> None:
+    def __init__(
+        self,
+        processes: Processes,
+        capacity: Capacity,
+        encoder: PromptEncoder,
+        validator: Validator,
+        max_queued: int | None,
+    ) -> None:
         self.capacity, self.encoder, self.validator = capacity, encoder, validator
         self.load = Load()  # as the scheduler last reported it
-        self._processes = processes
+        self.meter = Meter()
+        self._processes, self._max_queued = processes, max_queued
         self._open: dict[int, Mailbox] = {}
         self._closed: str | None = None
         self._inbox, self._scheduler = Inbox(processes.folder, "front"), Outbox(processes.folder, "scheduler")
@@ -68,6 +77,8 @@ class TokenizerManager:
         """For each job, the requests of its choices. Nothing is sent, so one bad job costs the engine nothing."""
         self._check_open()
         self.validator.check_jobs(jobs)
+        if not background:
+            self.check_room()
         prepared, tokens = [], 0
         for job in jobs:
             token_ids = await self._encode(job)
@@ -79,10 +90,22 @@ class TokenizerManager:
                 await asyncio.sleep(0)  # short and remembered prompts are encoded without giving way
         return prepared
 
-    def submit(self, requests: list[GenerateRequest]) -> Mailbox:
+    def check_room(self) -> None:
+        """Refuses a caller while the queue is full. One that passes is taken whole, however many choices it has."""
+        if self._max_queued is None:
+            return
+        # Background requests make way, so they count only as evidence: if more wait than they are, live ones wait.
+        places = self.load.running if self.load.waiting > self.meter.background else self.capacity.max_running_requests
+        if self.meter.live - max(places, 1) >= self._max_queued:
+            self.meter.refused += 1
+            message = f"The queue is full: --max-queued-requests is {self._max_queued:,}. Try again shortly."
+            raise RequestError(message, status=503, code="queue_full")
+
+    def submit(self, requests: list[GenerateRequest], origin: Origin) -> Mailbox:
         """Starts the requests. The caller owes a `release`, however it leaves."""
         self._check_open()
         mailbox = Mailbox()
+        self.meter.open(requests, origin)
         self._scheduler.send(Submit(requests))
         self._open.update((request.id, mailbox) for request in requests)
         return mailbox
@@ -130,7 +153,11 @@ class TokenizerManager:
 
     def _receive(self) -> None:
         for batch in self._inbox.drain():
+            if isinstance(batch, EngineTotals):
+                self.meter.engine = batch
+                continue
             self.load = batch.load
+            self.meter.observe(batch.rows)
             for output in batch.rows:
                 if mailbox := self._open.get(output.id):
                     mailbox.put(output)

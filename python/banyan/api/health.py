@@ -1,0 +1,72 @@
+"""Probes. None of them waits behind requests, so a full queue is healthy and a stuck process is not."""
+
+import asyncio
+
+from fastapi import APIRouter, Request, Response
+
+from banyan.api.service import Service
+from banyan.api.transport import service_of
+from banyan.chat.reply import Reply
+from banyan.managers.job import Job, Options
+from banyan.messages import RequestError
+
+PROBE_SECONDS = 20.0
+LOOK_SECONDS = 0.1
+
+router = APIRouter()
+
+
+def _healthy_service(request: Request) -> Service:
+    service = service_of(request)
+    if request.app.state.stopping:
+        raise RequestError("The server is shutting down.", status=503)
+    if not service.manager.is_healthy():
+        raise RequestError("The engine is not making progress.", status=503)
+    return service
+
+
+@router.get("/health")
+async def health(request: Request) -> Response:
+    """200 while the scheduler and the detokenizer make progress."""
+    _healthy_service(request)
+    return Response()
+
+
+@router.get("/ready")
+async def ready(request: Request) -> Response:
+    """200 while the server should be sent requests."""
+    _healthy_service(request)
+    return Response()
+
+
+@router.get("/health_generate")
+async def health_generate(request: Request) -> Response:
+    """Like /health, and an engine with an empty batch has to generate a token."""
+    service, state = _healthy_service(request), request.app.state
+    if state.probe is None or state.probe.done():
+        if service.manager.load.running:
+            return Response()
+        state.probe = asyncio.create_task(_generate(service))  # one for all callers, since they need no key
+    probe = state.probe
+    while not (await asyncio.wait([probe], timeout=LOOK_SECONDS))[0]:
+        _healthy_service(request)
+        if service.manager.load.running > 1:  # other requests have come, and the probe yields to them
+            return Response()
+    if fault := probe.result():
+        raise RequestError(fault, status=503)
+    return Response()
+
+
+async def _generate(service: Service) -> str | None:
+    """What went wrong, if anything did."""
+    try:
+        async with asyncio.timeout(PROBE_SECONDS):
+            requests = await service.manager.prepare([Job([0], Options(max_tokens=1))], background=True)
+            reply = Reply(service.manager, requests)
+            reply.origin.counted = False
+            await reply.complete()
+    except RequestError as error:
+        return error.message
+    except TimeoutError:
+        return None if service.manager.load.running else f"The engine gave no token in {PROBE_SECONDS:g} s."
+    return None
