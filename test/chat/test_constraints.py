@@ -22,6 +22,12 @@ def constrain(*arguments, **config):
         (("json_object",), ['{"a": [1, "雪"]}', "{}"], ["[]", "{", '{\n"a": 1}']),
         (("json_schema", LIST), ['{"next": {"at": {"x": 1}}}'], ['{"next": {"at": {"x": "1"}}}']),
         (("json_schema", '{"type": "integer"}'), ["-3"], ["3.5"]),
+        (
+            ("json_schema", {"type": "array", "items": {"type": "string", "format": "date"}}),
+            ['["2024-02-29", "2000-02-29", "1999-12-31"]'],
+            ['["0000-01-01"]', '["2023-02-29"]', '["1900-02-29"]', '["2024-04-31"]'],
+        ),
+        (("json_schema", {"format": "date-time"}), ['"2024-01-31T23:59:00.5+01:00"'], ['"2023-02-29T00:00:00Z"']),
         (("json_schema", True), ["null"], ["x"]),
         (("json_schema", POINT, ""), ['{"x":1}'], ['{"x": 1}']),
         (("json_schema", POINT, "[\\n ]{0,3}"), ['{\n  "x": 1\n}', '{"x":1}'], ['{    "x":1}']),

@@ -2,11 +2,14 @@
 
 import json
 import re
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import jsonschema
 import openai
 import pytest
+
+from serving import ROOT, Server
 
 ASK = [{"role": "user", "content": "Say hello."}]
 WORD = {"type": "string", "maxLength": 6}
@@ -133,3 +136,20 @@ def test_unenforceable_constraint_is_a_400_and_the_server_goes_on(client):
     with pytest.raises(openai.BadRequestError, match="unclosed group"):
         chat(client, stream=True, extra_body={"regex": "(ab"})
     assert chat(client, extra_body={"regex": "ab"})[0].message.content == "ab"
+
+
+def test_budget_ends_the_reasoning_and_the_grammar_binds_after_it(tiny_model, tmp_path):
+    folder = shutil.copytree(tiny_model, tmp_path / "thinker")
+    for path in folder.glob("tokenizer*.json"):
+        path.write_text(path.read_text().replace("<|im_start|>", "</think>"))
+    template = ROOT / "test/data/templates/qwen3_5_think.jinja"
+    flags = ("--device", "cpu", "--served-model-name", "org/tiny", "--max-total-tokens", 8000)
+    with Server(folder, *flags, "--chat-template", template) as server:
+        client, budget = server.openai(), {"thinking_token_budget": 12}
+        answers = chat(client, n=4, extra_body=budget | {"regex": "yes|no"})
+        calls = chat(client, n=4, extra_body=budget, tools=TOOLS, tool_choice="required", parallel_tool_calls=False)
+        [direct] = chat(client, extra_body={"regex": "yes|no", "chat_template_kwargs": {"enable_thinking": False}})
+    assert all(choice.message.reasoning_content for choice in answers + calls)
+    assert {choice.message.content for choice in [*answers, direct]} <= {"yes", "no"}
+    assert [len(names_of_valid_calls(choice)) for choice in calls] == [1] * 4
+    assert not direct.message.model_extra.get("reasoning_content")

@@ -8,25 +8,12 @@ from banyan.chat.formats import Pairs
 from banyan.chat.markup import TAG, Markup, words
 from banyan.chat.tool_text import write_value
 from banyan.grammar import lark
-from banyan.grammar.compiler import GrammarError, with_whitespace
+from banyan.grammar.compiler import GrammarError, for_llguidance, rewritten
 from banyan.grammar.lark import Part, Rule, Terminal
+from banyan.grammar.string_formats import STRING_FORMATS
 
 _MOST_VISITS = 20_000
 _KEY = lark.pattern("[A-Za-z_][A-Za-z0-9_]*")
-_DATE = r"[1-9]\d{3}-(?:(?:0[1-9]|1[0-2])-(?:0[1-9]|1\d|2[0-8])|(?:0[13-9]|1[0-2])-(?:29|30)|(?:0[13578]|1[02])-31)"
-_LEAP_DAY = r"(?:[1-9]\d(?:0[48]|[2468][048]|[13579][26])|(?:[2468][048]|[13579][26])00)-02-29"
-_TIME = r"(?:[01]\d|2[0-3]):[0-5]\d:[0-5]\d(?:\.\d{1,9})?(?:Z|[+-](?:[01]\d|2[0-3]):[0-5]\d)"
-_OCTET = r"(?:25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)"
-_HOST = r"[a-zA-Z0-9]+(?:[.-][a-zA-Z0-9]+)*"
-_STRING_FORMATS = {
-    "date": f"{_DATE}|{_LEAP_DAY}",
-    "time": _TIME,
-    "date-time": f"(?:{_DATE}|{_LEAP_DAY})T{_TIME}",
-    "uuid": "[0-9a-fA-F]{8}(?:-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}",
-    "ipv4": rf"{_OCTET}(?:\.{_OCTET}){{3}}",
-    "email": rf"[\w+-]+(?:\.[\w+-]+)*@{_HOST}",
-    "uri": rf"[a-z][a-z0-9+.-]*://{_HOST}(?::\d{{1,5}})?(?:[/?](?:[\w.~!$&'()*+,;=:@/?-]|%[0-9a-fA-F]{{2}})*)?",
-}
 _NUMBER_KEYWORDS = {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"}
 _ENFORCED = _NUMBER_KEYWORDS | {
     *("type", "enum", "const", "pattern", "format", "minLength", "maxLength"),
@@ -45,16 +32,9 @@ def spelled(literal: str, markup: Markup) -> list[Part]:
     return [lark.token(ids[piece]) if piece in ids else piece for piece in TAG.split(literal) if piece]
 
 
-def _rebased(schema: Any, is_map: bool = False) -> Any:
-    """The schema with its references changed to hold once it lies at #/$defs/root."""
-    if isinstance(schema, list):
-        return [_rebased(item) for item in schema]
-    if not isinstance(schema, dict):
-        return schema
-    if is_map:
-        return {name: _rebased(item) for name, item in schema.items()}
-    maps = ("properties", "patternProperties", "$defs", "definitions")
-    moved = {k: v if k in ("const", "enum") else _rebased(v, k in maps) for k, v in schema.items() if k != "$id"}
+def _rebase(schema: dict[str, Any]) -> dict[str, Any]:
+    """Changes a reference so that it holds once the whole schema lies at #/$defs/root."""
+    moved = {key: value for key, value in schema.items() if key != "$id"}
     if isinstance(reference := schema.get("$ref"), str) and (reference == "#" or reference.startswith("#/")):
         moved["$ref"] = "#/$defs/root" + reference[1:]
     return moved
@@ -139,8 +119,8 @@ class PairsGrammar:
 
     def _json(self, schema: Any) -> Rule:
         if '"$ref"' in json.dumps(schema):
-            schema = {"$defs": {"root": _rebased(self._root)}, "allOf": [_rebased(schema)]}
-        return self._grammar.json(with_whitespace(schema, None))
+            schema = {"$defs": {"root": rewritten(self._root, _rebase)}, "allOf": [rewritten(schema, _rebase)]}
+        return self._grammar.json(for_llguidance(schema, None))
 
     def _texts(self, schema: dict[str, Any]) -> list[Terminal]:
         """The strings that fit a plain schema and hold no markup that would end them."""
@@ -154,9 +134,9 @@ class PairsGrammar:
         if "pattern" in schema:
             limits.append(lark.pattern(_searching(schema["pattern"])).source)
         if "format" in schema:
-            if schema["format"] not in _STRING_FORMATS:
+            if schema["format"] not in STRING_FORMATS:
                 raise GrammarError(f"in this model's format, the string format {schema['format']!r} is unknown.")
-            limits.append(lark.pattern(_STRING_FORMATS[schema["format"]]).source)
+            limits.append(lark.pattern(STRING_FORMATS[schema["format"]]).source)
         return [lark.text_without(self._barred, " & ".join(limits))]
 
     def _quoted(self, schema: Any) -> Rule:
@@ -172,7 +152,7 @@ class PairsGrammar:
         rules = [grammar.sequence([*quote, text, *quote]) for text in self._texts(schema)]
         if scalars := sorted(allowed - {"string", "array", "object"}):
             kept = {key: value for key, value in schema.items() if key in {*_NUMBER_KEYWORDS, "enum", "const"}}
-            rules.append(grammar.json(with_whitespace(kept | {"type": scalars}, None)))
+            rules.append(grammar.json(for_llguidance(kept | {"type": scalars}, None)))
         if "enum" in schema or "const" in schema:
             nested = [write_value(value, self._pairs) for value in _listed(schema) if isinstance(value, list | dict)]
             return rules + [grammar.sequence(spelled(text, self._markup)) for text in nested]

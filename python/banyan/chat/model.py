@@ -14,7 +14,7 @@ from banyan.chat.template import load_templates
 from banyan.chat.tool_grammar import ReplyRules
 from banyan.config import ChatConfig, StartupError
 from banyan.grammar.checker import Checker
-from banyan.grammar.compiler import GrammarError, with_whitespace
+from banyan.grammar.compiler import GrammarError, for_llguidance
 from banyan.messages import Constraint, RequestError
 from banyan.tokenizer import Tokenizer
 
@@ -41,7 +41,7 @@ class ChatModel:
         try:
             calls = _format(CALL_FORMATS, config.tool_call_parser, source, "--tool-call-parser")
             self._reasoning = _format(REASONING_FORMATS, config.reasoning_parser, source, "--reasoning-parser")
-            with_whitespace({}, config.constrained_json_whitespace_pattern)
+            for_llguidance({}, config.constrained_json_whitespace_pattern)
         except (RequestError, GrammarError) as error:
             raise StartupError(str(error)) from error
         self._calls = calls or SMOLLM2

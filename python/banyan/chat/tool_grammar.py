@@ -9,7 +9,7 @@ from banyan.chat.formats import CallFormat, Frame, ReasoningFormat
 from banyan.chat.markup import Markup
 from banyan.chat.parser import Place
 from banyan.grammar import lark
-from banyan.grammar.compiler import GrammarError, combine, with_whitespace
+from banyan.grammar.compiler import GrammarError, combine, for_llguidance
 from banyan.grammar.lark import Part, Rule
 
 _SPACE = "[ \\t\\r\\n]*"
@@ -116,7 +116,7 @@ class _Builder:
             raise GrammarError("the parameters must be an object schema.")
         schema = schema | {"type": "object"}
         if calls.pairs is None:
-            arguments = self._grammar.json(with_whitespace(schema, None))
+            arguments = self._grammar.json(for_llguidance(schema, None))
         else:
             end = calls.call_end or calls.closer
             try:

@@ -2,17 +2,20 @@
 
 import json
 import re
+from collections.abc import Callable
 from typing import Any
 
 from llguidance import LLTokenizer
 from llguidance.gbnf_to_lark import any_to_lark
 
 from banyan.grammar import lark
+from banyan.grammar.string_formats import STRING_FORMATS
 from banyan.tokenizer import Tokenizer
 
 MAX_SCHEMA_DEPTH = 64
 MAX_SOURCE_CHARACTERS = 100_000  # of a regex or an EBNF grammar
 MAX_CHOICES = 50_000
+_SCHEMAS_BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
 _ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _SPACE = r"(?:[ \t\r\n]|\\[ trn]|\\x(?:20|0[9aAdD]))"
 _WHITESPACE_REGEX = re.compile(rf"(?:{_SPACE}|\[(?:{_SPACE}|\[{_SPACE}+\])+\]|\(\?:|[()|?*+]|\{{\d+,?\d*\}}){{1,200}}+")
@@ -41,7 +44,29 @@ def check_depth(value: Any) -> None:
     raise GrammarError(f"the schema is nested more than {MAX_SCHEMA_DEPTH} levels deep.")
 
 
-def with_whitespace(schema: Any, whitespace: str | None) -> dict[str, Any]:
+def rewritten(schema: Any, change: Callable[[dict[str, Any]], dict[str, Any]]) -> Any:
+    """A copy, with `change` applied to the schema and to every schema within it."""
+    if isinstance(schema, list):
+        return [rewritten(item, change) for item in schema]
+    if not isinstance(schema, dict):
+        return schema
+    copy = dict(schema)
+    for key, value in schema.items():
+        if key in _SCHEMAS_BY_NAME and isinstance(value, dict):
+            copy[key] = {name: rewritten(item, change) for name, item in value.items()}
+        elif key not in ("const", "enum"):
+            copy[key] = rewritten(value, change)
+    return change(copy)
+
+
+def _with_real_dates(schema: dict[str, Any]) -> dict[str, Any]:
+    """llguidance's dates include the year 0 and a leap day in every year, which clients then fail to read."""
+    if schema.get("format") not in ("date", "date-time") or "pattern" in schema:
+        return schema
+    return schema | {"pattern": f"^(?:{STRING_FORMATS[schema['format']]})$"}
+
+
+def for_llguidance(schema: Any, whitespace: str | None) -> dict[str, Any]:
     """The schema with our options for llguidance. They replace its own, which could turn enforcement off.
 
     By default JSON is one line with a space after each comma and colon: then all punctuation is forced text, and a
@@ -54,7 +79,7 @@ def with_whitespace(schema: Any, whitespace: str | None) -> dict[str, Any]:
     options: dict[str, Any] = _ONE_LINE
     if whitespace is not None:
         options = {"whitespace_pattern": _only_whitespace(whitespace)} if whitespace else {"whitespace_flexible": False}
-    return schema | {"x-guidance": options}
+    return rewritten(schema, _with_real_dates) | {"x-guidance": options}
 
 
 def _only_whitespace(regex: str) -> str:
@@ -71,7 +96,7 @@ def compile_format(kind: str, spec: Any, whitespace: str | None) -> str:
     if kind in ("json_object", "json_schema"):
         schema = {"type": "object"} if kind == "json_object" else _parsed(spec)
         check_depth(schema)
-        return grammar.source(grammar.json(with_whitespace(schema, whitespace)))
+        return grammar.source(grammar.json(for_llguidance(schema, whitespace)))
     if kind == "choice":
         if not (isinstance(spec, list) and 0 < len(spec) <= MAX_CHOICES and all(isinstance(c, str) for c in spec)):
             raise GrammarError(f"the choices must be a list of 1 to {MAX_CHOICES:,} strings.")
