@@ -11,13 +11,13 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from banyan.api import health, metrics
+from banyan.api import health, metrics, page
 from banyan.api.access import Keys, is_public, needs
 from banyan.api.answer import error_body
 from banyan.api.anthropic import routes as anthropic
 from banyan.api.endpoint import Endpoint
 from banyan.api.exchange import Exchange, Exchanges
-from banyan.api.native import generate, info, text
+from banyan.api.native import control, generate, info, score, sessions, text
 from banyan.api.openai import batches, chat, completions, files, models
 from banyan.api.openai.responses import routes as responses
 from banyan.api.request_log import log_request
@@ -32,11 +32,15 @@ ENDPOINTS: list[Endpoint[Any]] = [
     batches.ENDPOINT,
     *anthropic.ENDPOINTS,
     generate.ENDPOINT,
+    score.ENDPOINT,
+    *sessions.ENDPOINTS,
+    *control.ENDPOINTS,
     *text.ENDPOINTS,
 ]
 ROUTERS: list[APIRouter] = [
     health.router,
     metrics.router,
+    page.router,
     info.router,
     models.router,
     responses.router,
@@ -89,7 +93,7 @@ class App(FastAPI):
             return EndpointResponse(endpoint, request)
 
         schema = {"$ref": _SCHEMAS.format(model=endpoint.body.__name__)}
-        body = {"requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}}
+        body = {"requestBody": {"required": "GET" not in endpoint.methods, "content": {"application/json": {"schema": schema}}}}
         about: dict[str, Any] = {"name": endpoint.handler.__name__, "description": endpoint.handler.__doc__}
         for path in endpoint.paths:
             for method in endpoint.methods:
