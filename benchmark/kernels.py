@@ -68,7 +68,7 @@ class Bench:
         group, self.page_size = self.model.cache_group, page_size
         size = group.layers, 2, POOL // page_size, group.kv_heads, page_size, group.head_dim
         self.kv = torch.empty(size, dtype=self.model.dtype, device=DEVICE).normal_()
-        self.slots = SlotTable(ROWS, CONTEXT, page_size, self.model.spec.vocab_size, DEVICE)
+        self.slots = SlotTable(ROWS, CONTEXT, page_size, self.model.spec.vocab_size, 1, DEVICE)
         self.slots.device.tokens.random_(self.model.spec.vocab_size)
 
     def prepare(self, step: Step, **sampling: float) -> Callable[[], None]:
@@ -78,9 +78,9 @@ class Bench:
             attention_planner(self.kv[0, 0], self.model.spec.heads),
         )
         rows, tokens = Rows.of(plan), sum(plan.counts)
-        buffer = StepBuffer(ROWS, Shape(tokens, planner.largest_size(tokens, ROWS)), ROWS, DEVICE)
-        sampler = Sampler(self.model, self.slots.device, buffer.inputs(0), None)
-        forward = ForwardPass(self.model, self.kv, self.slots, buffer, sampler.hidden, planner, None)
+        buffer = StepBuffer(ROWS, ROWS, Shape(tokens, planner.largest_size(tokens, ROWS)), ROWS, DEVICE)
+        sampler = Sampler(self.model, self.slots.device, buffer.inputs(tokens), None, None)
+        forward = ForwardPass(self.model, self.kv, self.slots, buffer, sampler.hidden, planner)
         self.slots.apply(plan)
         lengths = self.slots.device.settings.clone()
 
@@ -91,7 +91,7 @@ class Bench:
 
         run()
         if tokens <= 2048:
-            forward.capture([tokens], prefill=True)
+            forward.capture([tokens])
             sampler.capture([len(plan.slots)])
         return run
 

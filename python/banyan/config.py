@@ -20,6 +20,7 @@ class ModelConfig:
 
     model_path: str = flag("", "A checkpoint folder, or a Hugging Face hub id.", "--model")
     tokenizer_path: str | None = flag(None, "Where the tokenizer is, if not with the model.", "--tokenizer")
+    skip_tokenizer_init: bool = flag(False, "Load no tokenizer: token ids go in, and token ids come out.")
     revision: str | None = flag(None, "The hub branch, tag or commit.")
     download_dir: str | None = flag(None, "The hub cache folder.")
     load_format: Literal["auto", "safetensors", "dummy"] = flag("auto", "dummy fills the weights at random.")
@@ -80,6 +81,24 @@ class RunnerConfig:
 
 
 @dataclass(frozen=True)
+class SpeculationConfig:
+    """Speculative decoding."""
+
+    speculative_algorithm: Literal["EAGLE", "EAGLE3", "NGRAM"] | None = flag(None, "What drafts. NGRAM needs no head.")
+    speculative_draft_model_path: str | None = flag(
+        None, "An EAGLE head's folder or hub id.", "--speculative-draft-model"
+    )
+    speculative_num_steps: int | None = flag(None, "The depth of a draft. Default: 4 for EAGLE, 7 for NGRAM.")
+    speculative_eagle_topk: int | None = flag(None, "Nodes grown at each depth; 1 makes a chain. Default: 4.")
+    speculative_num_draft_tokens: int | None = flag(
+        None, "The most nodes that are verified, the root among them. Default: 8, or all of a chain."
+    )
+    disable_adaptive_speculation: bool = flag(
+        False, "Draft the largest tree that fits a step, even if it does not pay."
+    )
+
+
+@dataclass(frozen=True)
 class ChatConfig:
     """Prompts and replies."""
 
@@ -94,7 +113,11 @@ class ChatConfig:
         None, 'Defaults that come before those, such as `{"temperature": 0.2}`.', "--override-generation-config"
     )
     random_seed: int | None = flag(None, "Seeds the seeds of requests that bring none.", "--seed")
+    allow_auto_truncate: bool = flag(False, "Cut a request that is too long: its output first, then its prompt's end.")
     stream_interval: int = flag(1, "Tokens in each streamed chunk.")
+    incremental_streaming_output: bool = flag(
+        False, "Each chunk of /generate holds only what is new.", "--stream-output"
+    )
 
 
 @dataclass(frozen=True)
@@ -149,6 +172,7 @@ class Config:
     model: ModelConfig = field(default_factory=ModelConfig)
     scheduler: SchedulerConfig = field(default_factory=SchedulerConfig)
     runner: RunnerConfig = field(default_factory=RunnerConfig)
+    speculation: SpeculationConfig = field(default_factory=SpeculationConfig)
     chat: ChatConfig = field(default_factory=ChatConfig)
     http: HttpConfig = field(default_factory=HttpConfig)
     access: AccessConfig = field(default_factory=AccessConfig)

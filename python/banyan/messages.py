@@ -112,6 +112,19 @@ class EngineTotals(Struct, frozen=True, tag=True):
     accept_rate: float = 0.0
 
 
+VERIFIED_TOKENS = 256  # the most drafts in a step: beyond it, each costs as much as a token of its own
+
+
+class Draft(Struct, frozen=True):
+    """A tree that the runner offers to draft. Costs are in plain decode steps."""
+
+    nodes: int  # with the root
+    depth: int
+    reach: int  # places past a slot's length that drafting writes
+    cost: float
+    token_cost: float  # of verifying one node
+
+
 class Capacity(Struct, frozen=True):
     """What the loaded model and its KV pool can hold. The scheduler reports it once it is warm."""
 
@@ -121,6 +134,7 @@ class Capacity(Struct, frozen=True):
     page_size: int
     num_pages: int  # usable pages, numbered from 1: page 0 takes the writes of padding
     max_running_requests: int  # slots, numbered from 0
+    drafts: tuple[Draft, ...] = ()  # largest first
 
     @property
     def max_request_tokens(self) -> int:
@@ -158,6 +172,7 @@ class Tokens(Struct, array_like=True, gc=False):
     logprobs: list[TokenLogprob] | None = None
     opening: Opening | None = None
     finish: Finish | None = None
+    verified: bool = False  # whether they come from a step that verified drafts
 
 
 class TokenBatch(Struct, frozen=True, tag=True):
@@ -178,6 +193,8 @@ class Output(Struct, array_like=True, gc=False):
     finish: Finish | None = None
     ends: list[int] | None = None  # where in `text` each token ends, if there are several; the last ends with it
     start: tuple[float, float] | None = None  # in the first Output: when it was admitted, and when its first token came
+    verifications: int = 0  # so far: steps that verified drafts
+    verified_tokens: int = 0  # so far: the tokens that those steps gave
 
 
 class OutputBatch(Struct, frozen=True, tag=True):

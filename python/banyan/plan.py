@@ -1,7 +1,7 @@
 """What the scheduler and the runner say to each other. Neither imports the other."""
 
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -59,6 +59,22 @@ class Scoring:
 
 
 @dataclass(frozen=True, slots=True)
+class Drafting:
+    """Asks for the next step's drafts, at the end of this one."""
+
+    offer: int  # among Capacity.drafts
+    rows: list[bool]  # whether to draft for each row. Those that are have pages for the offer's reach.
+    reported: list[int]  # rows whose trees the host needs
+
+
+class Tree(NamedTuple):
+    """Nodes 1 and up. Node 0 is the row's last token, and any first few nodes are a tree too."""
+
+    token_ids: list[int]
+    parents: list[int]
+
+
+@dataclass(frozen=True, slots=True)
 class StepPlan:
     """One step. The first five lists have an entry for each row, and a slot is in at most one row.
 
@@ -80,14 +96,20 @@ class StepPlan:
     page_writes: list[PageWrite] = field(default_factory=list)  # applied in order, after admissions
     forced: list[Forced] = field(default_factory=list)
     scorings: list[Scoring] = field(default_factory=list)
+    drafts: list[int] = field(default_factory=list)  # how many of each row's tokens are drafts; empty if none are
+    drafting: Drafting | None = None
 
 
 @dataclass(frozen=True, slots=True)
 class TokenMasks:
-    """Row `rows[i]` may choose token t only if bit t % 32 of `bits[i, t // 32]` is set."""
+    """Row `rows[i]` of the logits may choose token t only if bit t % 32 of `bits[i, t // 32]` is set.
+
+    Each row of the plan has a row of logits, followed by one for each of its drafts.
+    """
 
     rows: list[int]
     bits: NDArray[np.int32]  # [len(rows), ceil(vocab_size / 32)]
+    barred: list[int] = field(default_factory=list)  # the rows of logits of drafts that may not be accepted
 
 
 @dataclass(frozen=True, slots=True)
@@ -96,6 +118,7 @@ class StepResult:
     token_ids: list[list[int]]  # by row: the accepted run, which is empty for a row that does not sample
     logprobs: dict[int, list[TokenLogprob]] = field(default_factory=dict)  # by row, for slots that ask
     prompt_logprobs: dict[int, list[TokenLogprob]] = field(default_factory=dict)  # by row, for each Scoring
+    trees: dict[int, Tree] = field(default_factory=dict)  # by row, for Drafting.reported
 
 
 class Runner(Protocol):

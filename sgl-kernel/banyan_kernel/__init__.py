@@ -1,7 +1,20 @@
 """Banyan's compute operations. The tensors' device picks the kernel: torch on a CPU, Triton or CUDA on a GPU."""
 
 from banyan_kernel.fusion import Activation, Epilogue, Gate, Normed, Residual, Rope
-from banyan_kernel.ops import attention, attention_planner, linear, prepare_tokens, sample, take_rows
+from banyan_kernel.ops import (
+    accept,
+    attention,
+    attention_planner,
+    branch,
+    continue_matches,
+    gather_paths,
+    linear,
+    norm,
+    prepare_tokens,
+    prune,
+    sample,
+    take_rows,
+)
 
 __all__ = [
     "Activation",
@@ -10,10 +23,16 @@ __all__ = [
     "Normed",
     "Residual",
     "Rope",
+    "accept",
     "attention",
     "attention_planner",
+    "branch",
+    "continue_matches",
+    "gather_paths",
     "linear",
+    "norm",
     "prepare_tokens",
+    "prune",
     "sample",
     "take_rows",
 ]

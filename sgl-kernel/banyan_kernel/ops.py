@@ -11,7 +11,7 @@ from torch import Tensor
 
 from banyan_kernel.cuda import fused_linear, paged_attention, split_linear
 from banyan_kernel.fusion import Epilogue, Gate, Normed, Residual, Rope
-from banyan_kernel.slots import SampleRows, Setting, Slots
+from banyan_kernel.slots import AcceptRows, Beam, SampleRows, Setting, Slots, Tokens, Trees
 from banyan_kernel.worklist import Planner, WorkList
 
 Truncate = Callable[[Tensor, Tensor, Tensor], None]
@@ -31,8 +31,7 @@ def linear(x: Tensor | Normed, weight: Tensor, bias: Tensor | None = None, epilo
     kernels = _kernels(weight.is_cuda)
     fused = fused_linear.supports(x.stream.total if isinstance(x, Normed) else x, weight, epilogue)
     if isinstance(x, Normed) and not (fused and x.stream.pending is None):
-        stream, norm, eps = x.stream, x.weight, x.eps
-        x, stream.pending = kernels.rms_norm(stream.total, stream.pending, norm, eps), None
+        x = norm(x)
     if isinstance(x, Normed) or fused:
         if not (isinstance(epilogue, Rope) and epilogue.q_norm is not None):
             return fused_linear.run(x, weight, bias, epilogue)
@@ -52,9 +51,17 @@ def linear(x: Tensor | Normed, weight: Tensor, bias: Tensor | None = None, epilo
     return parts[0]
 
 
-def take_rows(stream: Residual, rows: Tensor, out: Tensor | None = None) -> Tensor:
-    """The stream's value at these tokens."""
-    out = stream.total.new_empty(len(rows), stream.total.shape[1]) if out is None else out
+def norm(x: Normed) -> Tensor:
+    """Runs the prologue on its own. The stream's `pending` is added into its `total` on the way."""
+    stream = x.stream
+    normed, stream.pending = _kernels(x.weight.is_cuda).rms_norm(stream.total, stream.pending, x.weight, x.eps), None
+    return normed
+
+
+def take_rows(stream: Residual, rows: Tensor | None = None, out: Tensor | None = None) -> Tensor:
+    """The stream's value at these tokens, or at all of them."""
+    if out is None:
+        out = stream.total.new_empty(len(stream.total if rows is None else rows), stream.total.shape[1])
     _kernels(out.is_cuda).take_rows(stream.total, stream.pending, rows, out)
     return out
 
@@ -73,13 +80,18 @@ def attention(q: Tensor, keys: Tensor, values: Tensor, scale: float, window: int
     return _kernels(q.is_cuda).attention(q, keys, values, scale, window, work, **wide)
 
 
-def prepare_tokens(slots: Slots, token_slots: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The ids, positions and KV addresses of the tokens that lie `offsets` past their slots' lengths."""
-    return _kernels(offsets.is_cuda).prepare_tokens(slots, token_slots, offsets)
+def prepare_tokens(
+    slots: Slots, token_slots: Tensor, offsets: Tensor, nodes: Tensor, base: Setting = Setting.LENGTH, lead: int = 0
+) -> Tokens:
+    """The tokens whose places lie `offsets` past their slots' `base`.
+
+    A token's id is that of its node in the slot's tree, or for node 0 that of the slot's text, `lead` places later.
+    """
+    return _kernels(offsets.is_cuda).prepare_tokens(slots, token_slots, offsets, nodes, base, lead)
 
 
 def sample(logits: Tensor, slots: Slots, rows: SampleRows, truncate: Truncate | None = None) -> None:
-    """Draws each row's next token into `rows.chosen`, and advances its slot.
+    """Draws each row's next token into `rows.chosen`. A node's penalties count the drafts above it.
 
     The order is mask and bias, penalties, temperature, top-k, top-p, min-p, draw. The draw is the argmax of
     the logits plus Gumbel noise hashed from (seed, position, token), so it has no state. `truncate`, given
@@ -92,3 +104,32 @@ def sample(logits: Tensor, slots: Slots, rows: SampleRows, truncate: Truncate | 
         top_p = settings[:, Setting.TOP_P].contiguous().view(logits.dtype)
         truncate(logits, settings[:, Setting.TOP_K].contiguous(), top_p)
     kernels.sample(logits, slots, rows, truncate is not None)
+
+
+def accept(slots: Slots, rows: AcceptRows, chosen: Tensor, mask_rows: Tensor) -> None:
+    """Follows each row's tree for as long as a child is its parent's draw, and appends those draws to the slot."""
+    _kernels(chosen.is_cuda).accept(slots, rows, chosen, mask_rows)
+
+
+def gather_paths(kv: Tensor, slots: Slots, row_slots: Tensor, paths: Tensor) -> None:
+    """Moves the KV of the accepted nodes together, in kv [layers, 2, pages, kv_heads, page_size, head_dim]."""
+    _kernels(kv.is_cuda).gather_paths(kv, slots, row_slots, paths)
+
+
+def branch(logits: Tensor, vocabulary: Tensor, slots: Slots, beam: Beam, level: int) -> None:
+    """Adds a level to the slots' trees: the likeliest children of the level before, whose logits are given.
+
+    logits is [rows * width, len(vocabulary)], and `vocabulary` has the columns' token ids. At level 0, a row's first
+    logits are the root's. A slot that samples is drafted under its own noise, so its likely draw ranks first.
+    """
+    _kernels(logits.is_cuda).branch(logits, vocabulary, slots, beam, level)
+
+
+def prune(grown: Trees, beam: Beam, nodes: int, trees: Trees) -> None:
+    """Copies the best of the first `nodes` of `grown` into `trees`, best first, so that any first few are a tree."""
+    _kernels(beam.slots.is_cuda).prune(grown, beam, nodes, trees)
+
+
+def continue_matches(slots: Slots, row_slots: Tensor) -> None:
+    """Drafts a chain: what followed the longest, and then the latest, earlier match of the end of the slot's text."""
+    _kernels(row_slots.is_cuda).continue_matches(slots, row_slots)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from enum import IntEnum
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -15,18 +16,41 @@ class Setting(IntEnum):
     TOP_K = 3  # 0 is off
     ADJUSTED = 4  # whether the slot's rows of `history` and `bias` are in use
     STOPS_FROM = 5  # the first position that may hold a stop token
-    TEMPERATURE = 6  # 0 is greedy
-    TOP_P = 7
-    MIN_P = 8
-    FREQUENCY_PENALTY = 9
-    PRESENCE_PENALTY = 10
-    REPETITION_PENALTY = 11
+    PREVIOUS_LENGTH = 6  # LENGTH before the slot's last step
+    TEMPERATURE = 7  # 0 is greedy
+    TOP_P = 8
+    MIN_P = 9
+    FREQUENCY_PENALTY = 10
+    PRESENCE_PENALTY = 11
+    REPETITION_PENALTY = 12
 
 
 # An entry of `Slots.history` counts a token's uses in the output, under two flags.
 IN_PROMPT = 1 << 30
 IS_STOP = 1 << 29
 USES = IS_STOP - 1
+
+UNMASKED, BARRED = -1, -2  # in place of a row of masks: any token may be drawn; the node may not even be accepted
+MAX_NODES = 64
+
+
+class Trees(NamedTuple):
+    """Each slot's guesses at what follows its last token, which is node 0. A node comes after its ancestors.
+
+    Bit d of node j's skips says that node j - d is not one of them. So a chain's are 0, as a plain token's are.
+    """
+
+    tokens: Tensor  # [slots, nodes] int32
+    skips: Tensor  # [slots, nodes] int64
+
+
+def ancestors(node: int, skips: int) -> list[int]:
+    """From the root to the parent."""
+    return [other for other in range(node) if not skips >> (node - other) & 1]
+
+
+def skips_of(node: int, ancestors: list[int]) -> int:
+    return sum(1 << (node - other) for other in range(node) if other not in ancestors)
 
 
 @dataclass(frozen=True)
@@ -38,16 +62,48 @@ class Slots:
     tokens: Tensor  # [slots, positions]
     history: Tensor  # [slots, vocab] int32
     bias: Tensor  # [slots, vocab] float32
+    trees: Trees
     page_size: int
 
 
-@dataclass(frozen=True)
-class SampleRows:
+class Tokens(NamedTuple):
+    """An entry for each token of a forward pass."""
+
+    ids: Tensor
+    positions: Tensor  # in its text
+    places: Tensor  # among its slot's keys: past its position, for a node that skips others
+    addresses: Tensor  # of its KV: page * page_size + offset
+    skips: Tensor
+
+
+class SampleRows(NamedTuple):
     """An int32 for each row of logits."""
 
     slots: Tensor
-    counts: Tensor  # tokens that the step computed, by which the slot's length grows
-    appends: Tensor  # 0 in the middle of a prompt, where the draw is dropped
-    mask_rows: Tensor  # a row of `masks`, or -1
+    offsets: Tensor  # from its slot's length to the place of the token that the logits follow
+    nodes: Tensor  # which node of the slot's tree that token is, or 0
+    mask_rows: Tensor  # a row of `masks`, UNMASKED or BARRED
     masks: Tensor  # [any, ceil(vocab / 32)]: a set bit allows its token
     chosen: Tensor  # the output
+
+
+class AcceptRows(NamedTuple):
+    """An int32 for each row of a step, unless it says otherwise. The last three are outputs."""
+
+    slots: Tensor
+    counts: Tensor  # tokens that the step computed
+    drafts: Tensor  # how many of them, at the end, are nodes below the root
+    appends: Tensor  # 0 in the middle of a prompt, where the draw is dropped
+    first_logits: Tensor  # the root's row of logits, which those of the other nodes follow
+    logit_tokens: Tensor  # for each row of logits, the step's token that it follows
+    paths: Tensor  # [rows, nodes]: the accepted nodes from the root down, and then -1
+    tips: Tensor  # the step's token that is the last accepted node
+    sources: Tensor  # for each of the step's tokens, the one that now holds its place; written only for drafts
+
+
+class Beam(NamedTuple):
+    """Trees that grow by a level of `width` nodes at a time."""
+
+    slots: Tensor  # [rows]
+    scores: Tensor  # [rows, nodes] float32: the log-probability of the path to each node
+    sources: Tensor  # [rows * width]: the row of logits that each node of the newest level came from

@@ -49,9 +49,10 @@ class WorkList:
     bounds: Tensor  # [3]: wide items are items[bounds[0]:bounds[1]], and narrow ones follow up to bounds[2]
     items: Tensor  # [any, len(Item)]
     part_starts: Tensor  # [tokens + 1]: token t's partial results are part_starts[t]:part_starts[t + 1]
-    positions: Tensor  # [tokens]
+    positions: Tensor  # [tokens]: each token's place among its slot's keys
     pages: Tensor  # [slots, pages]
     size: WorkSize  # an upper bound, so that one captured launch serves many steps
+    skips: Tensor | None = None  # [tokens] int64, for trees: bit d hides the key d places before the token's own
 
 
 class Schedule(NamedTuple):
@@ -215,7 +216,7 @@ class Planner:
         count = -(-ranges[:, Item.TOKENS] // size)
         if count.max() == 1:
             return ranges, source
-        tiles, source, before = ranges.repeat(count, 0), source.repeat(count), _ordinals(count) * size
+        tiles, source, before = ranges.repeat(count, 0), source.repeat(count), ordinals(count) * size
         after = np.maximum(tiles[:, Item.TOKENS] - before - size, 0)
         tiles[:, Item.FIRST_TOKEN] += before
         tiles[:, Item.TOKENS] -= before + after
@@ -226,7 +227,7 @@ class Planner:
 def _split(tiles: Ints, lengths: Ints, pieces: Ints) -> Ints:
     if pieces.max() == 1:
         return tiles
-    items, ordinal = tiles.repeat(pieces, 0), _ordinals(pieces)
+    items, ordinal = tiles.repeat(pieces, 0), ordinals(pieces)
     chunk = (-(-lengths // (pieces * ALIGNMENT)) * ALIGNMENT).repeat(pieces)
     items[:, Item.START] += ordinal * chunk
     items[:, Item.END] = np.minimum(items[:, Item.END], items[:, Item.START] + chunk)
@@ -234,7 +235,7 @@ def _split(tiles: Ints, lengths: Ints, pieces: Ints) -> Ints:
     return items
 
 
-def _ordinals(counts: Ints) -> Ints:
+def ordinals(counts: Ints) -> Ints:
     """[2, 3] gives [0, 1, 0, 1, 2]."""
     ends = counts.cumsum()
     return np.arange(ends[-1]) - (ends - counts).repeat(counts)

@@ -11,6 +11,7 @@ import torch
 import banyan_kernel
 from banyan_kernel import attention_planner, reference
 from banyan_kernel.worklist import Item, Lane, Planner, WorkList, WorkSize
+from draft_trees import skips_for
 
 ON_GPU = torch.cuda.is_available()
 SHAPES = [  # heads, KV heads, head size, page size, window
@@ -46,13 +47,17 @@ def plan(planner, rows, page_size, slack):
     return planner.plan(np.arange(len(rows)), np.array(counts), np.array(lengths) + slack, shared)
 
 
-def plain_attention(q, kv, rows, window):
+def plain_attention(q, kv, rows, window, trees):
+    """`trees` has, for some rows, the parent of each query after the first."""
     results = []
-    for (pages, count, length), queries in zip(rows, q.double().split([count for _, count, _ in rows])):
+    for (pages, count, length), queries, parents in zip(rows, q.double().split([row[1] for row in rows]), trees):
         k, v = (x[pages].transpose(0, 1).flatten(1, 2)[:, :length].double() for x in kv)
         k, v = (x.repeat_interleave(q.shape[1] // len(x), 0) for x in (k, v))
-        age = torch.arange(length - count, length, device=q.device)[:, None] - torch.arange(length, device=q.device)
-        scores = (queries.transpose(0, 1) @ k.mT * 0.3).masked_fill((age < 0) | (age >= (window or length)), -torch.inf)
+        seen = torch.ones(count, length, dtype=torch.bool).tril(length - count)
+        for node, parent in enumerate(parents, 1):
+            seen[node, length - count : length - count + node] = seen[parent, length - count : length - count + node]
+        seen &= seen.flip(1).cumsum(1).flip(1) <= (window or length)
+        scores = (queries.transpose(0, 1) @ k.mT * 0.3).masked_fill(~seen.to(q.device), -torch.inf)
         results.append((scores.softmax(-1) @ v).transpose(0, 1))
     return torch.cat(results)
 
@@ -92,10 +97,16 @@ def test_work_list_equals_plain_attention(triton_kernels, device, dtype, assert_
         arrays = [0, wide, total], schedule.items, schedule.part_starts, positions, table
         tensors = [torch.as_tensor(x).to(device, torch.int32) for x in arrays]
         work = WorkList(*tensors, WorkSize(wide + 1, total - wide + 1, schedule.size.parts))
+        trees = [
+            [draw.randrange(n) for n in range(1, count)] if seed % 2 and count <= 64 else [] for _, count, _ in rows
+        ]
+        if seed % 2:
+            skips = [skips_for(parents) if parents else [0] * count for parents, (_, count, _) in zip(trees, rows)]
+            work = replace(work, skips=torch.tensor(sum(skips, []), device=device))
         assert all(np.less_equal(schedule.size, planner.largest_size(len(q), len(rows))))
 
         attention = {"reference": reference, "triton": triton_kernels, "chosen": banyan_kernel}[kernels].attention
-        assert_near(attention(q, *kv, 0.3, window, work), plain_attention(q, kv, rows, window))
+        assert_near(attention(q, *kv, 0.3, window, work), plain_attention(q, kv, rows, window, trees))
     assert shared_spans
 
 

@@ -4,7 +4,6 @@ import pytest
 import torch
 
 from banyan_kernel import Rope, reference
-from banyan_kernel.slots import Setting, Slots
 
 
 @pytest.mark.parametrize("hidden", [64, 576, 4096])
@@ -52,15 +51,3 @@ def test_rope_and_kv_write_match_their_twin(
     assert_near(triton_kernels.rope_and_store(product, rope), reference.rope_and_store(product, twin))
     assert_near(rope.keys.flatten(0, 2), twin.keys.flatten(0, 2))
     assert torch.equal(rope.values, twin.values)
-
-
-def test_tokens_are_read_from_past_each_slots_length(triton_kernels, device):
-    matrix = torch.zeros(3, 32, dtype=torch.int32, device=device)
-    slots = Slots(matrix[:, :12], matrix[:, 16:20], matrix[:, 20:], matrix, matrix, page_size=4)
-    slots.settings[:, Setting.LENGTH] = torch.tensor([3, 0, 8])
-    slots.pages[:] = torch.tensor([[5, 2, 0, 0], [0, 0, 0, 0], [1, 3, 7, 0]])
-    slots.tokens[:] = torch.arange(100, 136).view(3, 12)
-    token_slots, offsets = (torch.tensor(x, dtype=torch.int32, device=device) for x in ([2, 0, 0], [0, 0, 1]))
-    for kernels in reference, triton_kernels:
-        found = [column.tolist() for column in kernels.prepare_tokens(slots, token_slots, offsets)]
-        assert found == [[132, 103, 104], [8, 3, 4], [28, 23, 8]]

@@ -1,22 +1,15 @@
 """The runner under the real scheduler, against transformers. With a GPU, these run there, through its graphs."""
 
-import contextlib
-import random
-
 import pytest
 import torch
 
-from banyan.config import Config, ModelConfig, RunnerConfig, SchedulerConfig, StartupError
-from banyan.grammar.masks import Grammars
-from banyan.managers.scheduler_process import Loop
-from banyan.messages import GenerateRequest, Logprobs, Sampling, Submit
+from banyan.config import StartupError
+from banyan.messages import GenerateRequest, Logprobs, Sampling
 from banyan.runner import forward
-from banyan.runner.graphs import buckets
+from banyan.runner.graphs import Graphs, buckets
 from banyan.runner.model_runner import ModelRunner
-from banyan.scheduler.scheduler import Scheduler
 from checkpoints import VOCAB_SIZE, load_reference, write_checkpoint
-
-ON_GPU = torch.cuda.is_available()
+from runner.driving import configure, conversations, generate, tokens_of
 
 
 @pytest.fixture(scope="module")
@@ -29,52 +22,6 @@ def folder(tmp_path_factory):
 def logits_of(folder):
     reference = load_reference(folder)
     return torch.no_grad()(lambda tokens: reference(torch.tensor([tokens])).logits[0])
-
-
-def configure(folder, dtype="float32", chunk=200, **runner):
-    runner = {"max_total_tokens": 8192, "cuda_graph_max_bs": 64} | runner
-    scheduler = SchedulerConfig(chunked_prefill_size=chunk, max_running_requests=12)
-    return Config(ModelConfig(str(folder), dtype=dtype), scheduler, RunnerConfig(**runner))
-
-
-@contextlib.contextmanager
-def no_sync():
-    """Makes every wait for the device an error, but for an event's."""
-    if ON_GPU:
-        torch.cuda.set_sync_debug_mode("error")
-    try:
-        yield
-    finally:
-        if ON_GPU:
-            torch.cuda.set_sync_debug_mode("default")
-
-
-def generate(config, requests):
-    """Each request's rows of output. One request arrives on each turn."""
-    runner, rows = ModelRunner(config), []
-    scheduler = Scheduler(config.scheduler, runner.capacity, Grammars(None, VOCAB_SIZE, None))
-    loop = Loop(scheduler, runner, 1, lambda batch: rows.extend(batch.rows))
-    with no_sync():
-        for request in requests:
-            loop.turn([Submit([request])])
-        while loop.turn([]):
-            pass
-    return [[row for row in rows if row.id == request.id] for request in requests]
-
-
-def tokens_of(rows):
-    return [token for row in rows for token in row.token_ids]
-
-
-def conversations(count, logprobs=None, **sampling):
-    """Prompts under two long prefixes, one inside the other, and under none."""
-    draw = random.Random(0)
-    long = draw.choices(range(VOCAB_SIZE), k=900)
-    prompts = [long[: draw.choice([0, 520, 900, 900])] + draw.choices(range(VOCAB_SIZE), k=3 + i) for i in range(count)]
-    return [
-        GenerateRequest(i, prompt, Sampling(draw.randint(1, 40), seed=i, **sampling), logprobs=logprobs)
-        for i, prompt in enumerate(prompts)
-    ]
 
 
 def worst_regret(logits_of, requests, outputs):
@@ -108,10 +55,10 @@ def test_greedy_output_in_half_precision_is_nearly_transformers(folder, logits_o
 def test_padded_replay_samples_what_eager_steps_do(folder, monkeypatch):
     requests = conversations(20, temperature=0.9, top_p=0.9, top_k=50, presence_penalty=0.5)
     eager = generate(configure(folder, disable_cuda_graph=True), requests)
-    found, choose = [], forward.ForwardPass._smallest_that_holds
-    monkeypatch.setattr(forward.ForwardPass, "_smallest_that_holds", lambda *a: found.append(choose(*a)) or found[-1])
+    found, choose = [], Graphs.fit
+    monkeypatch.setattr(Graphs, "fit", lambda *a: found.append(choose(*a)) or found[-1])
     assert list(map(tokens_of, generate(configure(folder), requests))) == list(map(tokens_of, eager))
-    assert {shape.tokens for shape in found if shape} >= {1, 2, 4, 8, 16}
+    assert {shape.tokens for shape in found if shape and any(shape.work)} >= {1, 2, 4, 8, 16}
 
 
 def test_retraction_changes_no_sampled_token(folder):

@@ -12,7 +12,7 @@ from itertools import pairwise
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
 from banyan.messages import Constraint, Finish, TokenLogprob
-from banyan.plan import Admission, StepResult
+from banyan.plan import Admission, StepResult, Tree
 
 EOS, VOCAB_SIZE = 256, 260
 ALPHABET = [*b"abcdefgh<>", EOS]  # all that the model ever says
@@ -29,6 +29,9 @@ class _Bytes:
 @cache
 def vocabulary():
     return LLTokenizer(TokenizerWrapper(_Bytes()), n_vocab=VOCAB_SIZE)
+
+
+BARRED = "barred"
 
 
 def choose(digest, sampling, num_output, allowed):
@@ -100,6 +103,7 @@ class _Slot:
     tokens: list
     length: int
     pages: list = field(default_factory=list)
+    tree: Tree | None = None
 
 
 class FakeRunner:
@@ -131,7 +135,9 @@ class FakeRunner:
         self.plans.append(plan)
 
     def sample(self, masks):
-        self._masks.append(dict(zip(masks.rows, masks.bits.tolist())) if masks else {})
+        self._masks.append(
+            dict(zip(masks.rows, masks.bits.tolist())) | dict.fromkeys(masks.barred, BARRED) if masks else {}
+        )
 
     def collect(self):
         plan, masks = self._launched.popleft(), self._masks.popleft()
@@ -147,7 +153,11 @@ class FakeRunner:
             for page in slot.pages[slot.length // size : (slot.length + count - 1) // size + 1]:
                 assert page not in cached and readers[page] == [row], "a shared page is written"
                 assert self._readers.get(page, [index]) == [index], "a page was reused too soon"
-            self._run(plan, row, slot, masks.get(row), result)
+            first = row + sum(plan.drafts[:row])
+            self._run(plan, row, slot, {index - first: mask for index, mask in masks.items()}, result)
+            slot.tree = None
+            if plan.drafting and plan.drafting.rows[row]:
+                self._draft(plan, row, slot, result)
         self._readers = {page: [plan.slots[row] for row in rows] for page, rows in readers.items() if self._launched}
         return result
 
@@ -174,10 +184,11 @@ class FakeRunner:
         assert all(rows[-1] - rows[0] == len(rows) - 1 for rows in readers.values()), "rows are out of tree order"
         return readers
 
-    def _run(self, plan, row, slot, mask, result):
+    def _run(self, plan, row, slot, masks, result):
         start, count, admission = slot.length, plan.counts[row], slot.admission
-        drafts = max(start + count - len(slot.tokens), 0)
-        assert not drafts or (drafts == count - 1 and plan.samples[row] and mask is None)
+        drafts = plan.drafts[row] if plan.drafts else 0
+        assert drafts == max(start + count - len(slot.tokens), 0)
+        assert not drafts or (drafts == count - 1 and plan.samples[row] and drafts <= len(slot.tree.token_ids))
         cells = [cell for page in slot.pages for cell in self._kv[page]][:start]
         digests = [sum(cells)]
 
@@ -190,13 +201,17 @@ class FakeRunner:
         run, logprobs = [], []
         if plan.samples[row]:
             assert len(cells) == len(slot.tokens)
-            allowed = [token for token in ALPHABET if mask is None or mask[token // 32] >> token % 32 & 1]
-            for _ in range(1 + self._random.randint(0, drafts)):
+            node = 0
+            while node is not None:
                 if run:
                     compute()
+                mask = masks.get(node)
+                allowed = [token for token in ALPHABET if mask is None or mask[token // 32] >> token % 32 & 1]
                 run.append(choose(digests[-1], admission.sampling, len(slot.tokens) - admission.num_prompt, allowed))
                 logprobs.append(score(digests[-1], run[-1]))
                 slot.tokens.append(run[-1])
+                edges = enumerate(list(zip(*slot.tree))[:drafts] if drafts else [], 1)
+                node = next((i for i, edge in edges if edge == (run[-1], node) and masks.get(i) != BARRED), None)
         slot.length = len(cells)
         for position in range(start, start + count):  # rejected drafts leave rubbish behind
             page, offset = divmod(position, self.capacity.page_size)
@@ -208,3 +223,23 @@ class FakeRunner:
             if scoring.row == row:
                 assert scoring.offset + len(scoring.targets) <= count
                 result.prompt_logprobs[row] = list(map(score, digests[1 + scoring.offset :], scoring.targets))
+
+    def _draft(self, plan, row, slot, result):
+        """A random tree, in which half the nodes are what the model would say without a grammar."""
+        offer, size, admission = self.capacity.drafts[plan.drafting.offer], self.capacity.page_size, slot.admission
+        assert plan.samples[row] and slot.length + offer.reach <= len(slot.pages) * size, "no pages to draft into"
+        cells = [cell for page in slot.pages for cell in self._kv[page]][: slot.length]
+        cell = hash((cells[-1], slot.tokens[-1]))
+        states, slot.tree = [(cell, sum(cells) + cell, len(slot.tokens) - admission.num_prompt)], Tree([], [])
+        for node in range(1, offer.nodes):
+            parent = self._random.choice([node - 1, self._random.randrange(node)])
+            cell, digest, num_output = states[parent]
+            token = self._random.choice(
+                [choose(digest, admission.sampling, num_output, ALPHABET), self._random.choice(ALPHABET)]
+            )
+            cell = hash((cell, token))
+            states.append((cell, digest + cell, num_output + 1))
+            slot.tree.token_ids.append(token)
+            slot.tree.parents.append(parent)
+        if row in plan.drafting.reported:
+            result.trees[row] = slot.tree

@@ -7,7 +7,7 @@ from concurrent.futures import Executor, Future
 from banyan.config import SchedulerConfig
 from banyan.grammar.masks import Grammars
 from banyan.managers.scheduler_process import Loop
-from banyan.messages import Abort, Capacity, Finish, GenerateRequest, Load, Sampling, Stop, Submit
+from banyan.messages import Abort, Capacity, Draft, Finish, GenerateRequest, Load, Sampling, Stop, Submit
 from banyan.scheduler.scheduler import Scheduler
 from scheduler.fake_model import VOCAB_SIZE, FakeRunner, Reply, run_alone, vocabulary
 
@@ -39,11 +39,12 @@ class LateCompiler(Executor):
 
 class Simulation:
     def __init__(self, page_size=4, pages=256, slots=16, context=1024, depth=1, drafts=0, seed=0, **settings):
-        self.capacity = Capacity("fake", VOCAB_SIZE, context, page_size, pages, slots)
+        offers = (Draft(drafts + 1, drafts, drafts - 1, 0.2, 0.01), Draft(2, 1, 0, 0.1, 0.01)) if drafts else ()
+        self.capacity = Capacity("fake", VOCAB_SIZE, context, page_size, pages, slots, offers)
         self.config = SchedulerConfig(**settings)
         self.compiler = LateCompiler()
         grammars = Grammars(vocabulary, VOCAB_SIZE, self.submit, self.compiler)
-        self.scheduler = Scheduler(self.config, self.capacity, grammars, drafts)
+        self.scheduler = Scheduler(self.config, self.capacity, grammars)
         self.runner = FakeRunner(self.capacity, seed, self.cached_pages)
         self.loop = Loop(self.scheduler, self.runner, depth, self._receive)
         self.requests, self.replies, self.cached_tokens = {}, {}, {}

@@ -58,7 +58,7 @@ def simulate(seed):
         slots=rng.choice([1, 4, 16, 16]),
         context=rng.choice([200, 1024]),
         depth=rng.choice([0, 1, 1, 1]),
-        drafts=rng.choice([0, 0, 1, 4]),
+        drafts=rng.choice([0, 0, 1, 4, 12]),
         seed=seed,
         chunked_prefill_size=rng.choice([-1, 3, 16, 50, 512]),
         schedule_policy=rng.choice(["fcfs", "lpm"]),

@@ -1,5 +1,6 @@
 """Where one request stands in its constraint: first the reasoning, if any, then the grammar."""
 
+import copy
 from collections import deque
 
 import numpy as np
@@ -48,6 +49,15 @@ class Guide:
             if self._matcher.is_stopped():
                 return failure(self._matcher.get_error()) if self._matcher.is_error() else COMPLETE
         return None
+
+    def after(self, token: int) -> "Guide | None":
+        """A copy that has taken the token, unless that might end the request."""
+        if token in self._stop_ids:
+            return None
+        guide = copy.copy(self)
+        guide._recent = self._recent.copy()
+        guide._matcher = self._matcher and self._matcher.deep_copy()
+        return None if guide.advance(token) else guide
 
     def complete_mask(self, mask: Mask) -> Finish | list[int]:
         """Finishes the next token's mask, which holds `matcher`'s own if there is one.

@@ -7,7 +7,7 @@ from torch import Tensor
 from banyan.layers.forward_batch import ForwardBatch
 from banyan.layers.parameters import Parameters
 from banyan.layers.rope import RopeSpec
-from banyan_kernel.fusion import Normed, Rope
+from banyan_kernel.fusion import Normed, Residual, Rope
 
 
 @dataclass(frozen=True)
@@ -24,18 +24,24 @@ class AttentionSpec:
 
 
 class Attention:
-    def __init__(self, spec: AttentionSpec, hidden_size: int, name: str, parameters: Parameters) -> None:
+    def __init__(
+        self, spec: AttentionSpec, hidden_size: int, name: str, parameters: Parameters, norm_eps: float, inputs: int = 0
+    ) -> None:
+        """`inputs` is the width of its input, if that is not `hidden_size`."""
         q_width, kv_width = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
         pieces = {f"{name}.q_proj": q_width, f"{name}.k_proj": kv_width, f"{name}.v_proj": kv_width}
-        self.spec = spec
-        self.qkv = parameters.linear(pieces, hidden_size, spec.qkv_bias)
+        self.spec, self.norm_eps = spec, norm_eps
+        self.qkv = parameters.linear(pieces, inputs or hidden_size, spec.qkv_bias)
         self.output = parameters.linear({f"{name}.o_proj": hidden_size}, q_width, spec.output_bias)
         self.q_norm = parameters.weight(f"{name}.q_norm", spec.head_dim) if spec.qk_norm else None
         self.k_norm = parameters.weight(f"{name}.k_norm", spec.head_dim) if spec.qk_norm else None
         self.cos_sin = parameters.rope_table(spec.rope)
 
-    def __call__(self, x: Normed, batch: ForwardBatch, keys: Tensor, values: Tensor) -> None:
-        """Stores the tokens' keys and values, and adds the block's output to x's stream."""
-        rope = Rope(self.cos_sin, batch.positions, batch.kv_addresses, keys, values, self.q_norm, self.k_norm, x.eps)
-        attended = batch.attend(self.qkv(x, rope), keys, values, self.spec.scale, self.spec.window)
-        self.output(attended.flatten(1), x.stream)
+    def store(self, x: Tensor | Normed, batch: ForwardBatch, keys: Tensor, values: Tensor) -> Tensor:
+        """Stores the tokens' keys and values, and returns their queries."""
+        norms = self.q_norm, self.k_norm, self.norm_eps
+        return self.qkv(x, Rope(self.cos_sin, batch.positions, batch.kv_addresses, keys, values, *norms))
+
+    def attend(self, queries: Tensor, batch: ForwardBatch, keys: Tensor, values: Tensor, stream: Residual) -> None:
+        """Adds the block's output to the stream."""
+        self.output(batch.attend(queries, keys, values, self.spec.scale, self.spec.window).flatten(1), stream)

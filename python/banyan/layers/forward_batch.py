@@ -1,6 +1,6 @@
 """What a model sees of one step."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 from torch import Tensor
@@ -21,3 +21,4 @@ class ForwardBatch:
     kv: Tensor  # [layers, 2 (keys, values), pages, kv_heads, page_size, head_dim]
     attend: Attend
     wanted: Tensor | None = None  # the tokens whose final states are returned, if not all
+    taps: dict[int, Tensor] = field(default_factory=dict)  # filled with the stream that enters these layers

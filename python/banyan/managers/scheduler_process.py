@@ -74,7 +74,8 @@ def main(child: Child) -> None:
 def serve(child: Child, runner: Runner) -> None:
     """Never returns. A runner's exception ends the process, since the device's state is then unknown."""
     config, capacity = child.config.scheduler, runner.capacity
-    scheduler = Scheduler(config, capacity, _grammars(child, capacity))
+    adaptive = not child.config.speculation.disable_adaptive_speculation
+    scheduler = Scheduler(config, capacity, _grammars(child, capacity), adaptive)
     loop = Loop(scheduler, runner, 0 if config.disable_overlap_schedule else 1, child.outbox("detokenizer").send)
     statistics = StatisticsLog(scheduler.totals, capacity, config.decode_log_interval)
     child.ready(capacity)

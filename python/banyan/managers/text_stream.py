@@ -18,7 +18,7 @@ class TextStream:
         self._cached_tokens, self._prompt_logprobs = opening.cached_tokens, opening.prompt_logprobs
         self._opens_text = self._skipped_ids.issuperset(opening.prompt_tail)
         self._start = (opening.admitted, time.monotonic()) if opening.admitted else None
-        self._count = 0
+        self._count = self._verifications = self._verified_tokens = 0
         self._partial = b""  # the first bytes of a character
         self._held = ""  # the end of the text, while it could still become a stop string
 
@@ -43,6 +43,9 @@ class TextStream:
                 token_ids = token_ids[: index + 1]
                 break
         self._token_ids += token_ids
+        if row.verified:
+            self._verifications += 1
+            self._verified_tokens += len(token_ids)
         if row.logprobs:
             self._logprobs += row.logprobs[: len(token_ids)]
         if finish and not self.finish:
@@ -54,6 +57,8 @@ class TextStream:
     def take(self) -> Output:
         text = "".join(self._parts)
         output = Output(self._id, text, self._token_ids, self._cached_tokens, finish=self.finish)
+        if self._verifications:
+            output.verifications, output.verified_tokens = self._verifications, self._verified_tokens
         if len(self._token_ids) > 1:
             output.ends = [*self._ends[: len(self._token_ids) - 1], len(text)]
         self._parts, self._token_ids, self._ends, self._length = [], [], [], 0

@@ -41,9 +41,9 @@ class DecoderSpec:
 
 
 class Layer:
-    def __init__(self, spec: LayerSpec, hidden_size: int, name: str, parameters: Parameters) -> None:
+    def __init__(self, spec: LayerSpec, hidden_size: int, name: str, parameters: Parameters, norm_eps: float) -> None:
         self.attention_norm = parameters.weight(f"{name}.input_layernorm", hidden_size)
-        self.attention = Attention(spec.attention, hidden_size, f"{name}.self_attn", parameters)
+        self.attention = Attention(spec.attention, hidden_size, f"{name}.self_attn", parameters, norm_eps)
         self.mlp_norm = parameters.weight(f"{name}.post_attention_layernorm", hidden_size)
         self.mlp = Mlp(spec.mlp, hidden_size, f"{name}.mlp", parameters)
 
@@ -53,9 +53,12 @@ class Decoder:
         hidden = spec.hidden_size
         self.spec = spec
         self.embedding = parameters.weight(EMBEDDING, spec.vocab_size, hidden)
-        self.layers = [Layer(layer, hidden, f"model.layers.{i}", parameters) for i, layer in enumerate(spec.layers)]
+        self.layers = [
+            Layer(layer, hidden, f"model.layers.{i}", parameters, spec.norm_eps) for i, layer in enumerate(spec.layers)
+        ]
         self.norm = parameters.weight("model.norm", hidden)
         self.head = Linear(self.embedding) if spec.tied_head else parameters.linear({HEAD: spec.vocab_size}, hidden)
+        self.weights = list(parameters.targets.values())
         self.dtype = self.embedding.dtype
         [row_shape] = {(layer.attention.kv_heads, layer.attention.head_dim) for layer in spec.layers}
         self.cache_group = CacheGroup(len(spec.layers), *row_shape)
@@ -63,11 +66,16 @@ class Decoder:
     def forward(self, batch: ForwardBatch) -> Residual:
         """The residual stream before the final norm. The batch's keys and values are stored on the way."""
         stream, eps = Residual(torch.embedding(self.embedding, batch.input_ids)), self.spec.norm_eps
-        for layer, keys, values in zip(self.layers, batch.kv[:, 0].unbind(), batch.kv[:, 1].unbind()):
-            layer.attention(Normed(stream, layer.attention_norm, eps), batch, keys, values)
+        for index, (layer, keys, values) in enumerate(zip(self.layers, batch.kv[:, 0], batch.kv[:, 1])):
+            if index in batch.taps:
+                take_rows(stream, out=batch.taps[index])
+            queries = layer.attention.store(Normed(stream, layer.attention_norm, eps), batch, keys, values)
+            layer.attention.attend(queries, batch, keys, values, stream)
             if layer is self.layers[-1] and batch.wanted is not None:
                 stream = Residual(take_rows(stream, batch.wanted))
             layer.mlp(Normed(stream, layer.mlp_norm, eps))
+        if len(self.layers) in batch.taps:
+            take_rows(stream, out=batch.taps[len(self.layers)])
         return stream
 
     def logits(self, hidden: Tensor) -> Tensor:

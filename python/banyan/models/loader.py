@@ -39,9 +39,7 @@ def load_model(config: ModelConfig, device: torch.device) -> Decoder:
 
     if config.load_format == "dummy":
         decoder, targets = _allocate(spec, dtype, device)
-        generator = torch.Generator(device).manual_seed(0)
-        for name, target in targets.items():
-            target.normal_(1.0 if name.endswith("norm.weight") else 0.0, 0.02, generator=generator)
+        fill_at_random(targets)
         return decoder
 
     tensors = {ours: stored for name, stored in find_tensors(config).items() if (ours := family.rename(name))}
@@ -95,21 +93,32 @@ def _merge_head(tensors: dict[str, Stored]) -> bool:
     return True
 
 
-def _check_fit(tensors: dict[str, Stored], targets: dict[str, Tensor]) -> None:
-    shared = [(name, tensors[name], target) for name, target in targets.items() if name in tensors]
+def fill_at_random(targets: dict[str, Tensor]) -> None:
+    generator = torch.Generator(next(iter(targets.values())).device).manual_seed(0)
+    for name, target in targets.items():
+        target.normal_(1.0 if "norm" in name else 0.0, 0.02, generator=generator)
+
+
+def misfits(shapes: dict[str, tuple[int, ...]], targets: dict[str, Tensor]) -> list[str]:
+    """A sentence for each way in which stored tensors of these shapes fail to fill the targets."""
     faults: dict[str, Collection[str]] = {
-        "Missing": targets.keys() - tensors.keys(),
-        "Unused": tensors.keys() - targets.keys(),
+        "Missing": targets.keys() - shapes.keys(),
+        "Unused": shapes.keys() - targets.keys(),
         "Misshapen": [
-            f"{name} is {list(stored.shape)} instead of {list(target.shape)}"
-            for name, stored, target in shared
-            if stored.shape != target.shape
-        ],
-        "Of an unsupported type": [
-            f"{name} is {stored.type_name}" for name, stored, _ in shared if stored.type_name not in FLOAT_TYPES
+            f"{name} is {list(shapes[name])} instead of {list(target.shape)}"
+            for name, target in targets.items()
+            if shapes.get(name, target.shape) != target.shape
         ],
     }
-    if report := [f"{fault}: {_abridge(names)}." for fault, names in faults.items() if names]:
+    return [f"{fault}: {_abridge(names)}." for fault, names in faults.items() if names]
+
+
+def _check_fit(tensors: dict[str, Stored], targets: dict[str, Tensor]) -> None:
+    report = misfits({name: stored.shape for name, stored in tensors.items()}, targets)
+    types = {name: tensors[name].type_name for name in targets.keys() & tensors.keys()}
+    if odd := [f"{name} is {type_name}" for name, type_name in types.items() if type_name not in FLOAT_TYPES]:
+        report.append(f"Of an unsupported type: {_abridge(odd)}.")
+    if report:
         raise StartupError(" ".join(["The checkpoint's weights do not fit its config.json.", *report]))
 
 

@@ -1,25 +1,22 @@
 """One step's inputs, in one buffer that one copy fills. Eager steps and replays read the same memory."""
 
-from dataclasses import dataclass
-from typing import Generic, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from banyan.plan import StepPlan
 from banyan.runner.transfer import staging
-from banyan_kernel.worklist import Ints, Item, Schedule, WorkSize
-
-Array = TypeVar("Array", Tensor, NDArray[np.int32])
+from banyan_kernel.slots import UNMASKED
+from banyan_kernel.worklist import NO_WORK, Ints, Item, Schedule, WorkList, WorkSize, ordinals
 
 
 class Shape(NamedTuple):
-    """The sizes that a forward pass is launched with. They may exceed the step's own, and the rest is padding."""
+    """The sizes of a launch. They may exceed the step's own, and the rest is padding."""
 
     tokens: int
-    work: WorkSize
+    work: WorkSize = NO_WORK.size
 
     def holds(self, other: "Shape") -> bool:
         return self.tokens >= other.tokens and all(ours >= theirs for ours, theirs in zip(self.work, other.work))
@@ -32,72 +29,99 @@ class Rows(NamedTuple):
     counts: Ints
     ends: Ints  # an upper bound on each row's length after the step
     samples: Ints
+    drafts: Ints
 
     @classmethod
     def of(cls, plan: StepPlan) -> "Rows":
         slots, counts, starts, samples = np.array([plan.slots, plan.counts, plan.starts, plan.samples], np.int64)
-        return cls(slots, counts, starts + counts, samples)
+        return cls(slots, counts, starts + counts, samples, np.array(plan.drafts) if plan.drafts else 0 * slots)
+
+    @classmethod
+    def none(cls) -> "Rows":
+        return cls(*np.zeros((5, 0), np.int64))
+
+    @property
+    def logits(self) -> int:
+        """A row of logits follows each row's last token and each draft."""
+        return len(self.slots) + int(self.drafts.sum())
 
 
-@dataclass(frozen=True, slots=True)
-class Inputs(Generic[Array]):
-    """The parts of the buffer. The first five have an entry for each row, and lie at the same place in every step."""
+class Inputs(NamedTuple):
+    """The parts of the buffer, as tensors or arrays. Up to `sources`, each starts at the same place in every step."""
 
-    slots: Array
-    counts: Array
-    appends: Array
-    mask_rows: Array
-    last_tokens: Array
-    bounds: Array
-    token_slots: Array
-    offsets: Array  # of each token within its row
-    part_starts: Array
-    items: Array
+    # For each row:
+    slots: Any
+    counts: Any
+    drafts: Any
+    appends: Any
+    first_logits: Any
+    # For each row of logits:
+    logit_slots: Any
+    logit_offsets: Any
+    logit_nodes: Any
+    logit_tokens: Any
+    mask_rows: Any
+    # For each token:
+    sources: Any
+    token_slots: Any
+    offsets: Any  # within its row
+    nodes: Any
+    # The work list:
+    part_starts: Any
+    bounds: Any
+    items: Any
+
+    def work_list(self, places: Tensor, pages: Tensor, size: WorkSize, skips: Tensor | None = None) -> WorkList:
+        return WorkList(self.bounds, self.items, self.part_starts, places, pages, size, skips)
 
 
 class StepBuffer:
-    def __init__(self, max_rows: int, largest: Shape, padding_slot: int, device: torch.device) -> None:
-        self._max_rows, self._padding_slot = max_rows, padding_slot
-        size = self._size(largest.tokens, largest.work.wide_items + largest.work.narrow_items)
+    def __init__(self, rows: int, logits: int, largest: Shape, padding_slot: int, device: torch.device) -> None:
+        self._fixed, self._padding_slot = [rows] * 5 + [logits] * 5, padding_slot
+        size = self._layout(largest.tokens)[1] + (largest.work.wide_items + largest.work.narrow_items) * len(Item)
         self._buffer = torch.zeros(size, dtype=torch.int32, device=device)
 
-    def inputs(self, tokens: int) -> Inputs[Tensor]:
-        return self._parts(self._buffer, tokens)
+    def inputs(self, tokens: int) -> Inputs:
+        return _cut(self._buffer, *self._layout(tokens))
 
     def fill(self, rows: Rows, schedule: Schedule, tokens: int) -> None:
         """Uploads a step, padded to `tokens`."""
-        size, count, ends = self._size(tokens, len(schedule.items)), len(rows.slots), rows.counts.cumsum()
-        source, array = staging(size, self._buffer.device)
+        parts, items_at = self._layout(tokens)
+        source, array = staging(items_at + schedule.items.size, self._buffer.device)
         array.fill(0)
-        to, real = self._parts(array, tokens), int(rows.counts.sum())
-        to.slots[:count], to.slots[count:] = rows.slots, self._padding_slot
-        to.counts[:count], to.appends[:count], to.last_tokens[:count] = rows.counts, rows.samples, ends - 1
-        to.mask_rows.fill(-1)
-        to.bounds[1:] = schedule.wide_items, len(schedule.items)
-        to.token_slots[:real], to.token_slots[real:] = rows.slots.repeat(rows.counts), self._padding_slot
+        to, count, real, logits = _cut(array, parts, items_at), len(rows.slots), int(rows.counts.sum()), rows.logits
+        for slots in to.slots, to.logit_slots, to.token_slots:
+            slots.fill(self._padding_slot)
+        to.slots[:count], to.counts[:count], to.appends[:count] = rows.slots, rows.counts, rows.samples
+        to.token_slots[:real], to.sources[:] = rows.slots.repeat(rows.counts), np.arange(tokens)
         if real > count:
-            to.offsets[:real] = np.arange(real) - (ends - rows.counts).repeat(rows.counts)
+            to.offsets[:real] = ordinals(rows.counts)
+
+        firsts, logit_tokens = np.arange(count), rows.counts.cumsum() - 1
+        if logits > count:
+            to.drafts[:count], to.logit_nodes[:logits] = rows.drafts, ordinals(rows.drafts + 1)
+            firsts += rows.drafts.cumsum() - rows.drafts
+            logit_tokens = (logit_tokens - rows.drafts).repeat(rows.drafts + 1) + to.logit_nodes[:logits]
+            to.nodes[logit_tokens] = to.logit_nodes[:logits]
+        to.first_logits[:count], to.logit_tokens[:logits] = firsts, logit_tokens
+        to.logit_slots[:logits], to.logit_offsets[:logits] = to.token_slots[logit_tokens], to.offsets[logit_tokens]
+        to.mask_rows.fill(UNMASKED)
+
         planned = len(schedule.part_starts)
         to.part_starts[:planned], to.part_starts[planned:] = schedule.part_starts, schedule.part_starts[-1]
-        to.items[:] = schedule.items
-        self._buffer[:size].copy_(source, non_blocking=True)
+        to.bounds[1:], to.items[:] = (schedule.wide_items, len(schedule.items)), schedule.items
+        self._buffer[: len(source)].copy_(source, non_blocking=True)
 
-    def _lengths(self, tokens: int) -> list[int]:
-        return [self._max_rows] * 5 + [3, tokens, tokens, tokens + 1]
-
-    def _size(self, tokens: int, items: int) -> int:
-        return sum(map(_aligned, self._lengths(tokens))) + items * len(Item)
-
-    def _parts(self, flat: Array, tokens: int) -> Inputs[Array]:
+    def _layout(self, tokens: int) -> tuple[list[slice], int]:
+        """Where each part lies, and where the items start."""
         parts, start = [], 0
-        for length in self._lengths(tokens):
-            parts.append(flat[start : start + length])
-            start += _aligned(length)
-        items = (len(flat) - start) // len(Item)
-        parts.append(flat[start : start + items * len(Item)].reshape(items, len(Item)))
-        return Inputs(*parts)
+        for length in *self._fixed, tokens, tokens, tokens, tokens, tokens + 1, 3:
+            parts.append(slice(start, start + length))
+            start += length + -length % 4  # Triton compiles a kernel anew for a pointer that is no multiple of 16 bytes
+        return parts, start
 
 
-def _aligned(length: int) -> int:
-    """Triton compiles a kernel anew for a pointer that is not a multiple of 16 bytes."""
-    return -(-length // 4) * 4
+def _cut(flat: Any, parts: list[slice], items_at: int) -> Inputs:
+    count = (len(flat) - items_at) // len(Item)
+    items = flat[items_at : items_at + count * len(Item)].reshape(count, len(Item))
+    return Inputs._make([*map(flat.__getitem__, parts), items])

@@ -1,10 +1,8 @@
-"""The first half of a step: the model's forward pass, replayed from a graph where one fits."""
+"""The first part of a step: the model's forward pass, replayed from a graph where one fits."""
 
-from bisect import bisect_left
+from dataclasses import dataclass, field
 from functools import partial
 
-import numpy as np
-import torch
 from torch import Tensor
 
 import banyan_kernel
@@ -12,83 +10,75 @@ from banyan.layers.forward_batch import Attend, ForwardBatch
 from banyan.models.decoder import Decoder
 from banyan.runner.batch import Rows, Shape, StepBuffer
 from banyan.runner.flashinfer import FlashInferAttention
-from banyan.runner.graphs import Launch, capture
+from banyan.runner.graphs import Graphs
 from banyan.runner.slots import SlotTable
-from banyan_kernel.fusion import Residual
-from banyan_kernel.worklist import NO_WORK, Planner, WorkList
-
-NO_ROWS = Rows(*np.zeros((4, 0), np.int64))
+from banyan_kernel import Residual
+from banyan_kernel.worklist import NO_WORK, Planner
 
 
+@dataclass
 class ForwardPass:
-    """Stores the step's KV, and leaves each row's last state in `hidden`."""
+    """Stores the step's KV, and leaves in `hidden` the state for each row of logits."""
 
-    def __init__(
-        self,
-        model: Decoder,
-        kv: Tensor,
-        slots: SlotTable,
-        buffer: StepBuffer,
-        hidden: Tensor,
-        planner: Planner,
-        flashinfer: FlashInferAttention | None,
-    ) -> None:
-        self.planner = planner
-        self._model, self._kv, self._slots, self._buffer, self._hidden = model, kv, slots, buffer, hidden
-        self._flashinfer = flashinfer
-        self._every_row = torch.arange(len(hidden), dtype=torch.int32, device=hidden.device)
-        self._shapes: list[Shape] = []
-        self._graphs: dict[Shape, Launch] = {}
-        self._captures_prefill = False
+    model: Decoder
+    kv: Tensor
+    slots: SlotTable
+    buffer: StepBuffer
+    hidden: Tensor
+    planner: Planner
+    flashinfer: FlashInferAttention | None = None
+    taps: dict[int, Tensor] = field(default_factory=dict)
+    branches: bool = False  # whether drafts may be trees other than chains
+    captures_prefill: bool = True
+
+    def __post_init__(self) -> None:
+        self._graphs = Graphs(self._launch, self.kv.device)
+        self._attends: dict[int, Attend | None] = {}  # FlashInfer's, for the captured sizes
 
     def shapes(self, sizes: list[int]) -> list[Shape]:
-        """What to capture for these token counts, smallest first."""
-        if self._flashinfer:
-            return [Shape(tokens, NO_WORK.size) for tokens in sizes]
-        usual, max_rows = self.planner.usual_sizes, len(self._hidden)
-        return [Shape(tokens, work) for tokens in sizes for work in usual(tokens, min(tokens, max_rows))]
+        """What to capture for these token counts, cheapest first."""
+        if self.flashinfer:
+            return [Shape(tokens) for tokens in sizes]
+        usual, rows = self.planner.usual_sizes, self.slots.padding_slot
+        return [Shape(tokens, work) for tokens in sizes for work in usual(tokens, min(tokens, rows))]
 
     def warm_up(self, shape: Shape) -> None:
         """Runs nothing but padding, which compiles the shape's kernels."""
-        self._buffer.fill(NO_ROWS, NO_WORK, shape.tokens)
-        self._launch(shape, self._plan_flashinfer(NO_ROWS, min(shape.tokens, len(self._hidden))))
+        self.buffer.fill(Rows.none(), NO_WORK, shape.tokens)
+        self._launch(shape, self._plan_flashinfer(Rows.none(), min(shape.tokens, self.slots.padding_slot)))
 
-    def capture(self, sizes: list[int], prefill: bool) -> None:
-        self._shapes, self._captures_prefill = self.shapes(sizes), prefill
-        launches: dict[Shape, Launch] = {
-            shape: partial(self._launch, shape, self._plan_flashinfer(NO_ROWS, shape.tokens)) for shape in self._shapes
-        }
-        self._graphs = capture(launches, self._kv.device, "Capturing the model")
+    def capture(self, sizes: list[int]) -> None:
+        self._attends = {tokens: self._plan_flashinfer(Rows.none(), tokens) for tokens in sizes}
+        self._graphs.capture(self.shapes(sizes), "Capturing the model")
 
-    def run(self, rows: Rows, shared: list[int], keep_stream: bool) -> Residual | None:
-        """With `keep_stream`, runs eagerly and returns every token's state."""
-        schedule = NO_WORK if self._flashinfer else self.planner.plan(rows.slots, rows.counts, rows.ends, shared)
+    def run(self, rows: Rows, shared: list[int], keep_stream: bool) -> tuple[int, Residual | None]:
+        """Returns the padded count of tokens. With `keep_stream`, runs eagerly and gives all their states too."""
+        schedule = NO_WORK if self.flashinfer else self.planner.plan(rows.slots, rows.counts, rows.ends, shared)
         needed = Shape(int(rows.counts.sum()), schedule.size)
-        eager = keep_stream or (needed.tokens > len(rows.slots) and not self._captures_prefill)
-        captured = None if eager else self._smallest_that_holds(needed)
-        self._buffer.fill(rows, schedule, (captured or needed).tokens)
+        eager = keep_stream or (not self.captures_prefill and needed.tokens > rows.logits)
+        captured = None if eager else self._graphs.fit(needed)
+        self.buffer.fill(rows, schedule, (captured or needed).tokens)
         attend = self._plan_flashinfer(rows, captured.tokens if captured else None)
         if captured is None:
-            return self._launch(needed, attend, keep_stream)
-        self._graphs[captured]()
-        return None
-
-    def _smallest_that_holds(self, needed: Shape) -> Shape | None:
-        first = bisect_left(self._shapes, needed.tokens, key=lambda shape: shape.tokens)
-        return next((shape for shape in self._shapes[first:] if shape.holds(needed)), None)
+            return needed.tokens, self._launch(needed, attend, keep_stream)
+        self._graphs.run(captured)
+        return captured.tokens, None
 
     def _plan_flashinfer(self, rows: Rows, graph_rows: int | None) -> Attend | None:
-        if self._flashinfer is None:
+        if self.flashinfer is None:
             return None
-        return self._flashinfer.plan(rows.counts, rows.ends, self._slots.host_pages[rows.slots], graph_rows)
+        return self.flashinfer.plan(rows.counts, rows.ends, self.slots.host_pages[rows.slots], graph_rows)
 
-    def _launch(self, shape: Shape, attend: Attend | None, keep_stream: bool = False) -> Residual:
-        inputs, slots = self._buffer.inputs(shape.tokens), self._slots.device
-        ids, positions, addresses = banyan_kernel.prepare_tokens(slots, inputs.token_slots, inputs.offsets)
-        work = WorkList(inputs.bounds, inputs.items, inputs.part_starts, positions, slots.pages, shape.work)
-        attend = attend or partial(banyan_kernel.attention, work=work)
-        hidden, last_tokens = self._hidden[: shape.tokens], inputs.last_tokens[: shape.tokens]
-        wanted = last_tokens if len(hidden) < shape.tokens and not keep_stream else None
-        stream = self._model.forward(ForwardBatch(ids, positions, addresses, self._kv, attend, wanted))
-        banyan_kernel.take_rows(stream, last_tokens if wanted is None else self._every_row, hidden)
+    def _launch(self, shape: Shape, attend: Attend | None = None, keep_stream: bool = False) -> Residual:
+        inputs, slots, count = self.buffer.inputs(shape.tokens), self.slots.device, shape.tokens
+        tokens = banyan_kernel.prepare_tokens(slots, inputs.token_slots, inputs.offsets, inputs.nodes)
+        work = inputs.work_list(tokens.places, slots.pages, shape.work, tokens.skips if self.branches else None)
+        attend = attend or self._attends.get(count) or partial(banyan_kernel.attention, work=work)
+        taps = {layer: tapped[:count] for layer, tapped in self.taps.items()}
+        hidden, logit_tokens = self.hidden[:count], inputs.logit_tokens[:count]
+        narrows = len(hidden) < count and not keep_stream and len(self.model.layers) not in taps
+        wanted = logit_tokens if narrows else None
+        batch = ForwardBatch(tokens.ids, tokens.positions, tokens.addresses, self.kv, attend, wanted, taps)
+        stream = self.model.forward(batch)
+        banyan_kernel.take_rows(stream, None if narrows else logit_tokens, hidden)
         return stream

@@ -2,16 +2,14 @@
 
 import gc
 import sys
-from collections.abc import Callable, Hashable
-from typing import TypeVar
+from bisect import bisect_left
+from collections.abc import Callable
 
 import torch
 from tqdm import tqdm
 
 from banyan.config import StartupError
-
-Key = TypeVar("Key", bound=Hashable)
-Launch = Callable[[], object]
+from banyan.runner.batch import Shape
 
 
 def buckets(largest: int) -> list[int]:
@@ -23,34 +21,48 @@ def buckets(largest: int) -> list[int]:
     return [*sizes, largest] if largest > 0 else []
 
 
-def capture(launches: dict[Key, Launch], device: torch.device, description: str) -> dict[Key, Launch]:
-    """Turns each launch into a graph's replay. They come smallest first, and their kernels are already compiled.
+class Graphs:
+    """One launch, at any shape. A CPU captures nothing, but pads to the same shapes as a GPU."""
 
-    A CPU keeps the launches as they are, so it pads as a GPU does.
-    """
-    if device.type != "cuda" or not launches:
-        return launches
-    replays: dict[Key, Launch] = {}
-    # Nothing in the pool outlives a replay, so the largest graph's memory serves all the others.
-    pool, order = torch.cuda.graph_pool_handle(), list(reversed(launches))
-    torch.cuda.synchronize()
-    torch.cuda.empty_cache()
-    gc.disable()  # freeing a graph or an event would end the capture
-    try:
-        with torch.cuda.stream(torch.cuda.Stream()):
-            for key in tqdm(order, description, mininterval=0.1 if sys.stderr.isatty() else 10, delay=0.5):
-                graph = torch.cuda.CUDAGraph()
-                graph.capture_begin(pool, capture_error_mode="thread_local")
-                try:
-                    launches[key]()
-                finally:
-                    graph.capture_end()
-                replays[key] = graph.replay
-    except RuntimeError as error:
-        raise StartupError(
-            f"A CUDA graph could not be captured: {str(error).splitlines()[0]} Lower --mem-fraction-static, "
-            "--max-total-tokens or --cuda-graph-max-bs, or start with --disable-cuda-graph."
-        ) from error
-    finally:
-        gc.enable()
-    return {key: replays[key] for key in launches}
+    def __init__(self, launch: Callable[[Shape], object], device: torch.device) -> None:
+        self._launch, self._device = launch, device
+        self._shapes: list[Shape] = []
+        self._graphs: dict[Shape, torch.cuda.CUDAGraph] = {}
+
+    def fit(self, needed: Shape) -> Shape | None:
+        """The cheapest captured shape that holds `needed`."""
+        first = bisect_left(self._shapes, needed.tokens, key=lambda shape: shape.tokens)
+        return next((shape for shape in self._shapes[first:] if shape.holds(needed)), None)
+
+    def run(self, shape: Shape) -> None:
+        if graph := self._graphs.get(shape):
+            graph.replay()
+        else:
+            self._launch(shape)
+
+    def capture(self, shapes: list[Shape], description: str) -> None:
+        """The shapes come cheapest first."""
+        self._shapes = shapes
+        if self._device.type != "cuda" or not shapes:
+            return
+        # Nothing in the pool outlives a replay, so the largest graph's memory serves all the others.
+        pool, interval = torch.cuda.graph_pool_handle(), 0.1 if sys.stderr.isatty() else 10
+        torch.cuda.synchronize()
+        torch.cuda.empty_cache()
+        gc.disable()  # freeing a graph or an event would end the capture
+        try:
+            with torch.cuda.stream(torch.cuda.Stream()):
+                for shape in tqdm(shapes[::-1], description, mininterval=interval, delay=0.5):
+                    self._graphs[shape] = graph = torch.cuda.CUDAGraph()
+                    graph.capture_begin(pool, capture_error_mode="thread_local")
+                    try:
+                        self._launch(shape)
+                    finally:
+                        graph.capture_end()
+        except RuntimeError as error:
+            raise StartupError(
+                f"A CUDA graph could not be captured: {str(error).splitlines()[0]} Lower --mem-fraction-static, "
+                "--max-total-tokens or --cuda-graph-max-bs, or start with --disable-cuda-graph."
+            ) from error
+        finally:
+            gc.enable()

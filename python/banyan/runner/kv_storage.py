@@ -9,6 +9,7 @@ from torch import Tensor
 
 from banyan.config import RunnerConfig, StartupError
 from banyan.models.decoder import Decoder
+from banyan.plan import CacheGroup
 from banyan_kernel.worklist import MAX_NESTING
 
 logger = logging.getLogger(__name__)
@@ -19,19 +20,27 @@ GPU_SLACK = 3 * GIB // 2  # for graphs, kernels' code, cuBLAS's workspaces and f
 CPU_SHARE = 0.25  # of the available memory: other programs live there too
 
 
-def working_bytes(model: Decoder, tokens: int, rows: int) -> int:
-    """An upper bound on the activations of a step."""
+def working_bytes(model: Decoder, tokens: int, rows: int, taps: int) -> int:
+    """An upper bound on the activations of a step, with the layers that a drafter taps and its copies of them."""
     spec, group = model.spec, model.cache_group
     q_width, kv_width = spec.heads * group.head_dim, group.kv_heads * group.head_dim
     attention = (MAX_NESTING + 4) * q_width + 2 * kv_width
-    token = model.dtype.itemsize * (4 * spec.hidden_size + 3 * spec.intermediate_size + attention)
+    token = model.dtype.itemsize * ((4 + 4 * taps) * spec.hidden_size + 3 * spec.intermediate_size + attention)
     return tokens * token + rows * spec.vocab_size * 16  # logits, and their float32 copies for logprobs
 
 
-def allocate_kv(model: Decoder, config: RunnerConfig, page_size: int, working: int, device: torch.device) -> Tensor:
-    """[layers, 2, pages, kv_heads, page_size, head_dim], in what `working` bytes leave. Page 0 is for padding."""
-    group = model.cache_group
-    page_bytes = 2 * group.layers * group.kv_heads * page_size * group.head_dim * model.dtype.itemsize
+def allocate_kv(
+    groups: list[CacheGroup],
+    dtype: torch.dtype,
+    config: RunnerConfig,
+    page_size: int,
+    working: int,
+    device: torch.device,
+) -> list[Tensor]:
+    """For each group, [layers, 2, pages, kv_heads, page_size, head_dim], in what `working` bytes leave."""
+    page_bytes = (
+        sum(2 * group.layers * group.kv_heads * group.head_dim for group in groups) * page_size * dtype.itemsize
+    )
     free, total, in_use = _memory(device)
     if config.mem_fraction_static is not None:
         room = min(int(config.mem_fraction_static * total) - in_use, free)
@@ -52,11 +61,12 @@ def allocate_kv(model: Decoder, config: RunnerConfig, page_size: int, working: i
         if config.max_total_tokens // page_size > pages:
             logger.warning("--max-total-tokens is %d, and only %d fit.", config.max_total_tokens, pages * page_size)
         pages = min(pages, config.max_total_tokens // page_size)
-    shape = group.layers, 2, pages + 1, group.kv_heads, page_size, group.head_dim
-    kv = torch.empty(shape, dtype=model.dtype, device=device)
-    kv[:, :, 0] = 0
-    logger.info("The KV pool holds %s tokens in %.2f GiB.", f"{pages * page_size:,}", kv.nbytes / GIB)
-    return kv
+    shapes = [(group.layers, 2, pages + 1, group.kv_heads, page_size, group.head_dim) for group in groups]
+    pools = [torch.empty(shape, dtype=dtype, device=device) for shape in shapes]
+    for pool in pools:
+        pool[:, :, 0] = 0  # page 0 is for padding
+    logger.info("The KV pool holds %s tokens in %.2f GiB.", f"{pages * page_size:,}", pages * page_bytes / GIB)
+    return pools
 
 
 def _memory(device: torch.device) -> tuple[int, int, int]:

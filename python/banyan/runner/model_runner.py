@@ -2,19 +2,20 @@
 
 import logging
 from collections import deque
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from banyan.config import Config, RunnerConfig, StartupError
-from banyan.messages import Capacity
+from banyan.messages import VERIFIED_TOKENS, Capacity
 from banyan.models.loader import load_model
 from banyan.plan import StepPlan, StepResult, TokenMasks
 from banyan.runner import flashinfer
 from banyan.runner.batch import Rows, Shape, StepBuffer
+from banyan.runner.drafting import DraftPass
+from banyan.runner.flight import Flight
 from banyan.runner.forward import ForwardPass
 from banyan.runner.graphs import buckets
 from banyan.runner.kv_storage import allocate_kv, working_bytes
@@ -22,34 +23,43 @@ from banyan.runner.logprobs import Scores
 from banyan.runner.sampler import Sampler
 from banyan.runner.slots import SlotTable
 from banyan.runner.transfer import download, fence, reserve_staging, upload
+from banyan.speculative.drafter import Drafter, TreeShape, tree_shapes
+from banyan.speculative.eagle import EagleDrafter
+from banyan.speculative.head_files import load_head
+from banyan.speculative.ngram import NgramDrafter
 from banyan_kernel import Residual, attention_planner
 
 logger = logging.getLogger(__name__)
 
 SCORED_AT_ONCE = 256  # prompt tokens, each of which takes a row of logits
 COMPILED_SIZES = [1, 2, 4, 8, 16, 32, 64, 96, 128, 192, 256, 1024]  # any other step runs the kernels of one of these
+DEFAULTS = {"cuda": (64, 512, 2048), "cpu": (16, 64, 16)}  # page size, running requests, captured tokens
 
 
 @dataclass(frozen=True)
-class Defaults:
+class Limits:
+    """The sizes that the flags and the device set."""
+
     page_size: int
-    max_running_requests: int
+    length: int  # of a request
+    rows: int  # in a step, as are the next two
+    logits: int
+    tokens: int
     captured_tokens: int
+    captures_prefill: bool
 
-
-DEFAULTS = {"cuda": Defaults(64, 512, 2048), "cpu": Defaults(16, 64, 16)}
-
-
-@dataclass(slots=True)
-class Flight:
-    """A step between its launch and its collection."""
-
-    plan: StepPlan
-    prompt_scores: list[tuple[int, Scores]] = field(default_factory=list)  # with their rows
-    scored_rows: list[int] = field(default_factory=list)
-    scores: Scores | None = None
-    chosen: Tensor | None = None
-    wait: Callable[[], None] | None = None
+    @classmethod
+    def of(cls, config: Config, context_length: int, device: torch.device) -> "Limits":
+        runner, chunk = config.runner, config.scheduler.chunked_prefill_size
+        page_size, rows, captured = DEFAULTS[device.type]
+        rows = config.scheduler.max_running_requests or rows
+        logits = rows + (VERIFIED_TOKENS if config.speculation.speculative_algorithm else 0)
+        length = min(context_length, runner.max_total_tokens or context_length)
+        tokens = max(chunk, rows) if chunk > 0 else length + logits
+        captured = 0 if runner.disable_cuda_graph else runner.cuda_graph_max_bs or captured
+        prefill = not runner.disable_prefill_cuda_graph and runner.attention_backend == "triton"
+        captured = min(captured, tokens, tokens if prefill else logits)
+        return cls(runner.page_size or page_size, length, rows, logits, tokens, captured, prefill)
 
 
 class ModelRunner:
@@ -57,65 +67,94 @@ class ModelRunner:
 
     def __init__(self, config: Config) -> None:
         self._device = device = _choose_device(config.runner)
+        trees = tree_shapes(config.speculation)
+        if trees and config.runner.attention_backend == "flashinfer":
+            raise StartupError(
+                "FlashInfer's attention needs lengths that speculation leaves on the device. Choose one."
+            )
         self._model = load_model(config.model, device)
         self._flights: deque[Flight] = deque()
+        limits = Limits.of(config, self._model.spec.context_length, device)
         try:
-            self._allocate(config)
-            self._warm_up()
+            self._allocate(config, limits, trees)
+            self._warm_up(limits)
         except torch.OutOfMemoryError as error:
             raise StartupError(
                 f"{device} ran out of memory while warming up. Lower --mem-fraction-static, --max-total-tokens, "
                 "--chunked-prefill-size or --max-running-requests."
             ) from error
 
-    def _allocate(self, config: Config) -> None:
-        model, device, runner, defaults = self._model, self._device, config.runner, DEFAULTS[self._device.type]
-        spec, page_size = model.spec, runner.page_size or defaults.page_size
-        rows = config.scheduler.max_running_requests or defaults.max_running_requests
-        length = min(spec.context_length, runner.max_total_tokens or spec.context_length)
-        chunk = config.scheduler.chunked_prefill_size
-        self._step_tokens = tokens = max(chunk, rows) if chunk > 0 else length + rows
-        captured = 0 if runner.disable_cuda_graph else runner.cuda_graph_max_bs or defaults.captured_tokens
-        self._captures_prefill = not runner.disable_prefill_cuda_graph and runner.attention_backend == "triton"
-        self._captured_tokens = min(captured, tokens if self._captures_prefill else rows)
-
-        self._slots = slots = SlotTable(rows, length, page_size, spec.vocab_size, device)
+    def _allocate(self, config: Config, limits: Limits, trees: list[TreeShape]) -> None:
+        model, device, spec, rows = self._model, self._device, self._model.spec, limits.rows
+        head = load_head(config, model) if config.speculation.speculative_algorithm in ("EAGLE", "EAGLE3") else None
+        nodes, branches = (trees[0].nodes, trees[0].width > 1) if trees else (1, False)
+        self._slots = slots = SlotTable(rows, limits.length, limits.page_size, spec.vocab_size, nodes, device)
         truncate = None
-        if runner.sampling_backend == "flashinfer":
+        if config.runner.sampling_backend == "flashinfer":
             flashinfer.prepare_truncate(device)
             truncate = flashinfer.truncate
-        working = working_bytes(model, tokens + self._captured_tokens, max(rows, SCORED_AT_ONCE))
-        kv, attention = allocate_kv(model, runner, page_size, working, device), None
-        if runner.attention_backend == "flashinfer":
+
+        taps, groups = (
+            (len(head.spec.taps), [model.cache_group, head.cache_group]) if head else (0, [model.cache_group])
+        )
+        working = working_bytes(model, limits.tokens + limits.captured_tokens, max(limits.logits, SCORED_AT_ONCE), taps)
+        kv, *head_kv = allocate_kv(groups, model.dtype, config.runner, limits.page_size, working, device)
+        planner, attention = attention_planner(kv[0, 0], spec.heads), None
+        if config.runner.attention_backend == "flashinfer":
             variants = [(layer.attention.scale, layer.attention.window) for layer in spec.layers]
             attention = flashinfer.FlashInferAttention(spec.heads, kv, rows, slots.host_pages.shape[1], variants)
-        planner = attention_planner(kv[0, 0], spec.heads)
-        buffer = StepBuffer(rows, Shape(tokens, planner.largest_size(tokens, rows)), slots.padding_slot, device)
-        self._sampler = Sampler(model, slots.device, buffer.inputs(0), truncate)
-        self._forward = ForwardPass(model, kv, slots, buffer, self._sampler.hidden, planner, attention)
-        name = torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
-        self.capacity = Capacity(name, spec.vocab_size, spec.context_length, page_size, kv.shape[2] - 1, rows)
+        largest = Shape(limits.tokens, planner.largest_size(limits.tokens, rows))
+        buffer = StepBuffer(rows, limits.logits, largest, slots.padding_slot, device)
+        self._sampler = Sampler(model, slots.device, buffer.inputs(limits.tokens), truncate, kv if branches else None)
 
-    def _warm_up(self) -> None:
+        drafter: Drafter = EagleDrafter(head, model, head_kv[0], trees, rows, limits.tokens) if head else NgramDrafter()
+        draft_planner = attention_planner(head_kv[0][0, 0], head.spec.layer.attention.heads) if head else None
+        self._drafts = DraftPass(drafter, trees, draft_planner, slots, buffer, self._sampler.tips) if trees else None
+        self._forward = ForwardPass(
+            model,
+            kv,
+            slots,
+            buffer,
+            self._sampler.hidden,
+            planner,
+            attention,
+            drafter.taps,
+            branches,
+            limits.captures_prefill,
+        )
+        name = torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
+        offers = self._drafts.offers if self._drafts else ()
+        self.capacity = Capacity(
+            name, spec.vocab_size, spec.context_length, limits.page_size, kv.shape[2] - 1, rows, offers
+        )
+
+    def _warm_up(self, limits: Limits) -> None:
         """Compiles every kernel and captures every graph, so that no request waits for either."""
-        rows = self.capacity.max_running_requests
-        if self._device.type == "cuda":
+        on_gpu, sizes = self._device.type == "cuda", buckets(limits.captured_tokens)
+        if on_gpu:
             logger.info("Compiling kernels. This is slow only the first time.")
             reserve_staging(self._device)
-            for shape in self._forward.shapes([min(size, self._step_tokens) for size in COMPILED_SIZES]):
-                self._forward.warm_up(shape)
-                self._sampler.sample_eagerly(min(shape.tokens, rows))
-        self._forward.capture(buckets(self._captured_tokens), self._captures_prefill)
-        self._sampler.capture(buckets(min(self._captured_tokens, rows)))
-        if self._device.type == "cuda":  # the largest step has to fit, and its memory stays in torch's cache
-            self._forward.warm_up(self._forward.shapes([self._step_tokens])[-1])
-            self._sampler.sample_eagerly(rows)
+            for shape in self._forward.shapes([min(size, limits.tokens) for size in COMPILED_SIZES]):
+                self._rehearse(shape)
+        self._forward.capture(sizes)
+        self._sampler.capture(buckets(min(limits.captured_tokens, limits.logits)))
+        if self._drafts:
+            self._drafts.capture(sizes)
+        if on_gpu:  # the largest step has to fit, and its memory stays in torch's cache
+            self._rehearse(self._forward.shapes([limits.tokens])[-1])
             torch.cuda.synchronize()
 
+    def _rehearse(self, shape: Shape) -> None:
+        self._forward.warm_up(shape)
+        self._sampler.sample_eagerly(min(shape.tokens, len(self._sampler.hidden)))
+        if self._drafts:
+            self._drafts.warm_up(shape.tokens)
+
     def forward(self, plan: StepPlan) -> None:
-        flight = Flight(plan)
+        rows = Rows.of(plan)
         self._slots.apply(plan)
-        stream = self._forward.run(Rows.of(plan), plan.shared, keep_stream=bool(plan.scorings))
+        tokens, stream = self._forward.run(rows, plan.shared, keep_stream=bool(plan.scorings))
+        flight = Flight(plan, rows, tokens)
         if stream is not None and plan.scorings:
             flight.prompt_scores = self._score_prompts(plan, stream)
         self._flights.append(flight)
@@ -126,36 +165,37 @@ class ModelRunner:
             first = sum(plan.counts[: scoring.row]) + scoring.offset
             wanted = self._slots.logprobs[plan.slots[scoring.row]]
             states = hidden[first : first + len(scoring.targets)].split(SCORED_AT_ONCE)
-            for part, targets in zip(states, upload(np.array(scoring.targets), self._device).split(SCORED_AT_ONCE)):
+            for part, targets in zip(states, self._indices(scoring.targets).split(SCORED_AT_ONCE)):
                 found.append((scoring.row, Scores(self._model.logits(part), targets, [wanted] * len(part))))
         return found
 
     def sample(self, masks: TokenMasks | None) -> None:
         flight, sampler, wanted = self._flights[-1], self._sampler, self._slots.logprobs
-        slots, samples = flight.plan.slots, flight.plan.samples
+        plan, count = flight.plan, flight.rows.logits
         if masks is not None:
             sampler.set_masks(masks)
-        if wanted:
-            flight.scored_rows = [row for row, slot in enumerate(slots) if slot in wanted and samples[row]]
-        if flight.scored_rows:
-            logits, scored = sampler.sample_eagerly(len(slots)), upload(np.array(flight.scored_rows), self._device)
-            asked = [wanted[slots[row]] for row in flight.scored_rows]
-            flight.scores = Scores(logits.index_select(0, scored), sampler.chosen.index_select(0, scored), asked)
+        rows = zip(flight.logit_rows(), plan.slots, plan.samples) if wanted else ()
+        if asked := {index: wanted[slot] for own, slot, samples in rows if samples and slot in wanted for index in own}:
+            flight.scored, scored = list(asked), self._indices(list(asked))
+            logits = sampler.sample_eagerly(count).index_select(0, scored)
+            flight.scores = Scores(logits, sampler.chosen.index_select(0, scored), list(asked.values()))
         else:
-            sampler.sample(len(slots))
-        flight.chosen, flight.wait = download(sampler.chosen[: len(slots)]), fence(self._device)
+            sampler.sample(count)
+        flight.chosen = download(sampler.chosen[:count])
+        if plan.drafts:
+            flight.paths = download(sampler.paths[: len(plan.slots)])
+        if self._drafts:
+            self._drafts.run(flight.tokens, flight.rows, plan.shared, plan.drafting)
+        if plan.drafting and plan.drafting.reported:
+            slots = self._indices([plan.slots[row] for row in plan.drafting.reported])
+            flight.trees = [download(table.index_select(0, slots)) for table in self._slots.device.trees]
+        flight.wait = fence(self._device)
 
     def collect(self) -> StepResult:
-        flight = self._flights.popleft()
-        assert flight.wait is not None and flight.chosen is not None, "the step has not been sampled"
-        flight.wait()
-        runs = [[token] if samples else [] for token, samples in zip(flight.chosen.tolist(), flight.plan.samples)]
-        result = StepResult(flight.plan.step, runs)
-        if flight.scores is not None:
-            result.logprobs.update((row, [found]) for row, found in zip(flight.scored_rows, flight.scores.read()))
-        for row, scores in flight.prompt_scores:
-            result.prompt_logprobs.setdefault(row, []).extend(scores.read())
-        return result
+        return self._flights.popleft().land()
+
+    def _indices(self, values: list[int]) -> Tensor:
+        return upload(np.array(values), self._device)
 
 
 def _choose_device(config: RunnerConfig) -> torch.device:

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 from banyan.messages import Logprobs
 from banyan.plan import Admission, StepPlan
 from banyan.runner.transfer import upload
-from banyan_kernel.slots import IN_PROMPT, IS_STOP, Setting, Slots
+from banyan_kernel.slots import IN_PROMPT, IS_STOP, MAX_NODES, Setting, Slots, Trees
 
 PAGES_AT = 16  # a slot's row is its settings, then its pages, then its tokens
 
@@ -18,8 +18,12 @@ class SlotTable:
     The last slot is for padding. Its length stays 0, and its pages are all page 0.
     """
 
-    def __init__(self, slots: int, length: int, page_size: int, vocab_size: int, device: torch.device) -> None:
+    def __init__(
+        self, slots: int, length: int, page_size: int, vocab_size: int, nodes: int, device: torch.device
+    ) -> None:
+        length = max(length, MAX_NODES)  # padding is drafted for, too
         self.padding_slot = slots
+        self._drafts = nodes > 1
         self.logprobs: dict[int, Logprobs] = {}  # by slot, for those that ask
         self._device = device
         self._tokens_at = PAGES_AT + _aligned(length // page_size + 1)
@@ -33,6 +37,7 @@ class SlotTable:
             tokens=matrix[:, self._tokens_at :],
             history=torch.empty(slots + 1, vocab_size, dtype=torch.int32, device=device),
             bias=torch.empty(slots + 1, vocab_size, dtype=torch.float32, device=device),
+            trees=Trees(matrix.new_zeros(slots + 1, nodes), matrix.new_zeros(slots + 1, nodes, dtype=torch.int64)),
             page_size=page_size,
         )
 
@@ -68,11 +73,13 @@ class SlotTable:
             sampling.top_k if sampling.top_k < self.device.bias.shape[1] else 0,
             adjusted,
             admission.num_prompt + sampling.min_tokens,
+            admission.num_cached,
         )
         reals = sampling.temperature, sampling.top_p, sampling.min_p, *penalties
         settings.view(np.float32)[Setting.TEMPERATURE :] = reals
         self._write(slot, 0, settings)
-        self._write(slot, self._tokens_at + admission.num_cached, admission.token_ids[admission.num_cached :])
+        first = 0 if self._drafts else admission.num_cached  # only a drafter reads tokens whose KV is there
+        self._write(slot, self._tokens_at + first, admission.token_ids[first:])
         if adjusted:
             self._reset_adjustments(admission)
         if admission.logprobs is None:

@@ -7,7 +7,7 @@ from banyan.cache.keys import TOKEN_BYTES, encode
 from banyan.cache.radix_cache import Node
 from banyan.grammar.guide import Guide
 from banyan.messages import Finish, GenerateRequest, Opening, TokenLogprob, Tokens
-from banyan.plan import Forced
+from banyan.plan import Forced, Tree
 
 PROMPT_TAIL = 8
 LENGTH = Finish("length")
@@ -98,5 +98,8 @@ class Seat:
     written: int = 0  # leading entries of `pages` that the device's table agrees with
     decoding: bool = False  # each next token comes from the device, where before it came from the host
     count: int = 0  # its tokens in the step being planned
+    drafts: int = 0  # how many of them are drafts
+    offer: int | None = None  # what its last step drafted for it, among Capacity.drafts
+    tree: Tree | None = None  # those drafts, once they are known, if it has a guide
     last_step: int = 0  # the newest step that has a row for it
     forced: Forced | None = None  # output that the device has yet to be told

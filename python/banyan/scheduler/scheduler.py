@@ -1,22 +1,26 @@
 """Continuous batching: decides what each step computes, and applies what comes back."""
 
 from collections import deque
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import accumulate
 from itertools import count as counter
 
 from banyan.config import SchedulerConfig
 from banyan.grammar.masks import Grammars
-from banyan.messages import Capacity, Finish, GenerateRequest, Load, TokenBatch, Tokens
-from banyan.plan import Forced, StepPlan, StepResult, TokenMasks
+from banyan.grammar.trees import Node, mask_drafts
+from banyan.messages import VERIFIED_TOKENS, Capacity, Finish, GenerateRequest, Load, TokenBatch, Tokens
+from banyan.plan import Drafting, Forced, StepPlan, StepResult, TokenMasks, Tree
 from banyan.scheduler.batch import Batch
 from banyan.scheduler.memory import Memory
 from banyan.scheduler.policy import ArrivalQueue, PrefixQueue, tier_of
 from banyan.scheduler.prefills import Prefills
 from banyan.scheduler.request import Request, Seat, Tier
+from banyan.scheduler.speculation import DraftPolicy
 from banyan.scheduler.statistics import Totals
 
 LIGHT_STEP = 256  # up to about this many tokens, a step's products take little longer than reading the weights
 PACED_DECODES = range(16, 193)  # enough of them to be worth shielding, and few enough to leave room in a light step
+GUIDED_DRAFTS = 64  # in a step: the host builds a mask for each
 PACED_BACKLOG = 2048  # more prompt tokens than this are a burst, which large steps clear soonest
 
 
@@ -26,6 +30,7 @@ class _Step:
 
     plan: StepPlan
     seats: list[Seat]
+    verifying: dict[int, tuple[int, int]] = field(default_factory=dict)  # by row: the offer, and how many drafts
     leaving: list[Seat] = field(default_factory=list)
     duplicates: list[int] = field(default_factory=list)
 
@@ -33,12 +38,12 @@ class _Step:
 class Scheduler:
     """The calls for a step are `plan`, `masks` and `commit`. The step before commits ahead of `masks`."""
 
-    def __init__(self, config: SchedulerConfig, capacity: Capacity, grammars: Grammars, draft_tokens: int = 0) -> None:
+    def __init__(self, config: SchedulerConfig, capacity: Capacity, grammars: Grammars, adaptive: bool = True) -> None:
         self.totals = Totals()
         self._config = config
         self._capacity = capacity
         self._grammars = grammars
-        self._draft_tokens = draft_tokens
+        self._speculation = DraftPolicy(capacity.drafts, adaptive)
         self._splits = config.chunked_prefill_size > 0
         slots = capacity.max_running_requests
         self._budget = config.chunked_prefill_size if self._splits else capacity.context_length + slots
@@ -104,35 +109,69 @@ class Scheduler:
         if planned is None:
             return None
         self.totals.steps += 1
-        self._steps.append(_Step(*planned))
-        return planned[0]
+        step = _Step(*planned)
+        if self._speculation.offers:
+            self._speculate(step)
+        self._steps.append(step)
+        return step.plan
+
+    def _speculate(self, step: _Step) -> None:
+        """Adds to the plan the drafts that it verifies, and those that it makes."""
+        plan, seats, policy = step.plan, step.seats, self._speculation
+        step.verifying = {row: (seat.offer or 0, seat.drafts) for row, seat in enumerate(seats) if seat.drafts}
+        offer = policy.choose(len(seats))
+        for seat, samples in zip(seats, plan.samples):
+            fits = seat.planned + policy.reach <= min(seat.room, seat.request.max_length)
+            seat.offer = offer if samples and fits else None
+        drafted = [seat.offer is not None for seat in seats]
+        reported = [row for row, seat in enumerate(seats) if drafted[row] and seat.request.guide]
+        step.plan = replace(
+            plan,
+            drafts=[seat.drafts for seat in seats] if step.verifying else [],
+            drafting=Drafting(offer, drafted, reported) if offer is not None and any(drafted) else None,
+        )
 
     def masks(self) -> TokenMasks | None:
         """What the rows of the newest step may sample. Text that a grammar dictates is output here and now."""
         step = self._steps[-1]
-        guides = {
+        guided = {
             row: guide
             for row, seat in enumerate(step.seats)
-            if (guide := seat.request.guide) and guide.restricts
-            if step.plan.samples[row] and seat.request.status == "running"
+            if (guide := seat.request.guide) and step.plan.samples[row] and seat.request.status == "running"
         }
-        if not guides:
+        if not guided:
             return None
-        bits, outcomes = self._grammars.masks(list(guides.values()))
-        for row, outcome in zip(guides, outcomes):
+        rows = [row for row, guide in guided.items() if guide.restricts]
+        bits, outcomes = self._grammars.masks([guided[row] for row in rows])
+        for row, outcome in zip(rows, outcomes):
             seat = step.seats[row]
             if isinstance(outcome, Finish):
                 self._end(seat.request, outcome)
             elif outcome and seat.request.source.logprobs is None:
+                seat.planned -= step.verifying.pop(row, (0, 0))[1]  # no draft will be accepted
                 self._jump(seat, outcome)
-        return TokenMasks(list(guides), bits)
+        if not step.plan.drafts:
+            return TokenMasks(rows, bits)
+
+        drafts, bits = step.plan.drafts, bits.copy()
+        firsts, masks = [0, *accumulate(count + 1 for count in drafts)], dict(zip(rows, bits))
+        settled = {row for row, outcome in zip(rows, outcomes) if outcome}
+        roots = [
+            Node(Tree(*(column[: drafts[row]] for column in tree)), firsts[row], 0, guide, masks.get(row))
+            for row, guide in guided.items()
+            if drafts[row] and row not in settled and (tree := step.seats[row].tree)
+        ]
+        below = {index for row in guided for index in range(firsts[row] + 1, firsts[row + 1])}
+        return mask_drafts(self._grammars, TokenMasks([firsts[row] for row in rows], bits), roots, below)
 
     def commit(self, result: StepResult) -> None:
         """Applies the oldest step in flight."""
         step = self._steps.popleft()
         for row, scores in result.prompt_logprobs.items():
             step.seats[row].request.prompt_logprobs += scores
-        logprobs = result.logprobs
+        for row, tree in result.trees.items():
+            step.seats[row].tree = tree
+        logprobs, drafts = result.logprobs, step.plan.drafts
         for row, (seat, count, run) in enumerate(zip(step.seats, step.plan.counts, result.token_ids)):
             request = seat.request
             start, known = seat.computed, len(request.tokens)
@@ -140,14 +179,15 @@ class Scheduler:
                 if start + count <= known:  # its token is discarded, but its KV is good for the cache
                     seat.computed += count
                 continue
-            if start + count > known:  # the row held drafts, and those rejected leave no KV
-                seat.planned -= count - len(run)
+            if drafts and drafts[row]:  # those that were rejected leave no KV
                 count = len(run)
+                self._record(seat, step.verifying.get(row), count)
             seat.computed = start + count
             if start < seat.prefill_end:
                 self._publish(seat)
             if start + count >= known:
                 tokens = request.append(run, logprobs.get(row))
+                tokens.verified = row in step.verifying
                 self._outbox.append(tokens)
                 if tokens.finish is not None:
                     self._retire(request)
@@ -155,6 +195,14 @@ class Scheduler:
             self._memory.free(step.duplicates)
         for seat in step.leaving:
             self._release(seat)
+
+    def _record(self, seat: Seat, verified: tuple[int, int] | None, run_length: int) -> None:
+        if verified is not None:
+            offer, drafts = verified
+            seat.planned -= drafts + 1 - run_length
+            self._speculation.record(offer, run_length)
+            self.totals.verifications += 1
+            self.totals.verified_tokens += run_length
 
     def take_output(self) -> TokenBatch:
         """All that has been output since the last call."""
@@ -180,20 +228,22 @@ class Scheduler:
 
     def _plan_decodes(self) -> tuple[list[Seat], list[Seat]]:
         """Starts the budget. Returns the seats that are behind the host's tokens, and those that need pages."""
-        seats = self._batch.seats
-        # Drafts get only what leaves an equal share for each running request and one newcomer.
-        width = max(1, min(1 + self._draft_tokens, self._budget // (len(seats) + 1)))
+        seats, offers, reach = self._batch.seats, self._speculation.offers, self._speculation.reach
         left, behind, growing = self._budget, [], []
+        # Drafts get only what leaves a token for each running request, and half of the rest for prompts.
+        spare, guided = min(VERIFIED_TOKENS, (self._budget - len(seats)) // 2), GUIDED_DRAFTS
         for seat in seats:
-            request = seat.request
+            request, seat.drafts = seat.request, 0
             if seat.decoding:
-                # A mask covers one position, so a guided row has no drafts. The last token needs no KV.
-                count = width if request.guide is None else 1
-                if seat.planned + count >= request.max_length:
-                    count = request.max_length - 1 - seat.planned
+                count = min(1, most := request.max_length - 1 - seat.planned)  # the last token needs no KV
+                if seat.offer is not None and count:
+                    seat.drafts = min(offers[seat.offer].nodes - 1, most - 1, spare, guided if request.guide else spare)
+                    count += seat.drafts
+                    spare -= seat.drafts
+                    guided -= seat.drafts if request.guide else 0
                 seat.count = count
                 left -= count
-                if seat.planned + count > seat.room:
+                if seat.planned + count + reach > seat.room < request.max_length:
                     growing.append(seat)
             else:
                 seat.count = 0
@@ -216,7 +266,8 @@ class Scheduler:
         served = True
         for seat in sorted(seats, key=_rank):
             request = seat.request
-            length = max(seat.planned + seat.count, len(request.tokens))
+            reach = min(seat.planned + seat.count + self._speculation.reach, request.max_length)
+            length = max(reach, len(request.tokens))
             while request.status == "running" and not self._memory.grow(seat, length):
                 if self._memory_is_returning():
                     self._left += seat.count

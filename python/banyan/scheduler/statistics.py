@@ -20,6 +20,8 @@ class Totals:
     cached_tokens: int = 0
     output_tokens: int = 0
     retractions: int = 0
+    verifications: int = 0  # rows that held drafts
+    verified_tokens: int = 0  # the tokens that those rows gave
 
 
 class StatisticsLog:
@@ -48,8 +50,10 @@ class StatisticsLog:
             self._retractions, self._quiet_until = totals.retractions, time.monotonic() + RETRACTION_LOG_SECONDS
         if 0 < self._interval <= totals.steps - self._logged.steps:
             now, before = time.monotonic(), self._logged
+            verified = totals.verifications - before.verifications
+            accepted = totals.verified_tokens - before.verified_tokens
             logger.info(
-                "%d running, %d waiting, KV %.0f%% used, %d of %d prompt tokens cached, %d retractions, %.1f tokens/s",
+                "%d running, %d waiting, KV %.0f%% used, %d of %d prompt tokens cached, %d retractions, %.1f tokens/s%s",
                 load.running,
                 load.waiting,
                 100 * load.used_tokens / self._pool_tokens,
@@ -57,5 +61,8 @@ class StatisticsLog:
                 totals.prompt_tokens - before.prompt_tokens,
                 totals.retractions - before.retractions,
                 (totals.output_tokens - before.output_tokens) / (now - self._since),
+                f", accept length {accepted / verified:.2f}"
+                if verified
+                else "",
             )
             self._logged, self._since = replace(totals), now

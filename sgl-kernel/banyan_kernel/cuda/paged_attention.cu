@@ -28,7 +28,11 @@ struct Shared {
 struct Work {
   const Item* items;
   const int *bounds, *part_starts, *positions, *pages;
+  const Wide* skips;  // with TREES
 };
+
+// Where a row's token lies among the keys. Bit d of `skips` hides the key d places before it.
+struct Place { int position; Wide skips; };
 
 __device__ inline float exp2_fast(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
@@ -54,7 +58,7 @@ __device__ inline void produce(Shared& shared, Address tiles, const TensorMap& k
         const int position = work.positions[item.first_token + token];
         earliest = min(earliest, position), latest = max(latest, position);
       }
-      earliest = __reduce_min_sync(~0u, earliest), latest = __reduce_max_sync(~0u, latest);
+      earliest = __reduce_min_sync(~0u, earliest) - (TREES ? 63 : 0), latest = __reduce_max_sync(~0u, latest);
       const int start = WINDOW ? max(item.start, (earliest - WINDOW + 1) / 64 * 64) : item.start;
       const int end = min(item.end, latest + 1), blocks = max(1, (end - start + KEYS - 1) / KEYS);
       job = {item.first_token, item.tokens, rest / size, item.part, start, end, blocks, min(end, earliest + 1)};
@@ -91,15 +95,18 @@ __device__ inline void produce(Shared& shared, Address tiles, const TensorMap& k
 struct Softmax {
   float peak[2] = {NOTHING, NOTHING}, mass[2] = {}, fade[2];
 
-  // Hides the scores that a row at `positions` may not see, in the block that starts at key `first`.
-  __device__ static void mask(float (&scores)[64], const Job& job, int first, const int (&positions)[2]) {
+  // Hides the scores that the rows at `places` may not see, in the block that starts at key `first`.
+  __device__ static void mask(float (&scores)[64], const Job& job, int first, const Place (&places)[2]) {
     const int present = max(0, min(KEYS, job.end - first)), slid = present / PIECE * PIECE;
     const int slide = PIECE - present % PIECE;
 #pragma unroll
     for (int i = 0; i < 64; ++i) {
-      const int column = column_of(i), position = positions[i / 2 % 2] - first;
+      const int column = column_of(i), position = places[i / 2 % 2].position - first;
       const int key = column < slid ? column : column < slid + slide ? KEYS : column - slide;
-      if (key > min(position, present - 1) || (WINDOW && key <= position - WINDOW)) scores[i] = __int_as_float(0xff800000);
+      const Wide skips = TREES ? places[i / 2 % 2].skips : 0;
+      const bool skipped = position - key < 64 && skips >> ((position - key) & 63) & 1;
+      const bool too_old = WINDOW && key <= position - __popcll(skips) - WINDOW;
+      if (key > min(position, present - 1) || skipped || too_old) scores[i] = __int_as_float(0xff800000);
     }
   }
 
@@ -125,7 +132,7 @@ struct Softmax {
 
 // Adds the job's blocks into `result`. A block's softmax runs while the block before is multiplied by its values.
 __device__ inline void scan(Ring<BUFFERS>& ring, Address tiles, Address query, const Job& job, unsigned turn,
-                            const int (&positions)[2], float scale, Softmax& softmax, float (&result)[HALVES][32]) {
+                            const Place (&places)[2], float scale, Softmax& softmax, float (&result)[HALVES][32]) {
   float scores[64];
   unsigned weights[32];
   const auto start_scores = [&] {
@@ -149,7 +156,7 @@ __device__ inline void scan(Ring<BUFFERS>& ring, Address tiles, Address query, c
   const auto fold = [&](int first) {
     pin(scores);
     ring.release(turn);
-    if (WINDOW || first + KEYS > job.clear) Softmax::mask(scores, job, first, positions);
+    if (WINDOW || first + KEYS > job.clear) Softmax::mask(scores, job, first, places);
     softmax.fold(scores, scale);
     pin(scores);
   };
@@ -191,7 +198,7 @@ __device__ inline void scan(Ring<BUFFERS>& ring, Address tiles, Address query, c
 __device__ inline void consume(Shared& shared, Address tiles, char* staging, Work work, const Element* q, Element* out,
                                Element* partials, float* log_sums, float scale) {
   const int warp = warp_index() - 4, group = warp / 4, lane = threadIdx.x % 32;
-  const auto place = [&](int row, int chunk) {
+  const auto staged = [&](int row, int chunk) {
     return staging + chunk / 8 * HALF_BYTES + (warp * 16 + row) * LINE_BYTES + (chunk % 8 ^ row % 8) * 16;
   };
   await_predecessor();
@@ -211,23 +218,24 @@ __device__ inline void consume(Shared& shared, Address tiles, char* staging, Wor
     // Lane r looks up row r for the warp.
     const int own = warp * 16 + lane % 16, token = job.first_token + min(own / GROUP, job.tokens - 1);
     const int head = job.kv_head * GROUP + own % GROUP, source = token * HEADS + head;
-    const int position = work.positions[token];
+    const Place mine = {work.positions[token], TREES ? work.skips[token] : 0};
     const int target = job.part < 0 ? source : (work.part_starts[token] + job.part) * HEADS + head;
 #pragma unroll
     for (int i = 0; i < CHUNKS / 2; ++i) {
       const int row = (i * 32 + lane) / CHUNKS, chunk = lane % CHUNKS;
       const Element* const from = q + (size_t)__shfl_sync(~0u, source, row) * HEAD_DIM + chunk * 8;
       asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
-                   ::"r"(address_of(place(row, chunk))), "l"(from), "r"(row < rows ? 16 : 0) : "memory");
+                   ::"r"(address_of(staged(row, chunk))), "l"(from), "r"(row < rows ? 16 : 0) : "memory");
     }
-    const int positions[2] = {__shfl_sync(~0u, position, lane / 4), __shfl_sync(~0u, position, lane / 4 + 8)};
+    const auto place_of = [&](int row) { return Place{__shfl_sync(~0u, mine.position, row), __shfl_sync(~0u, mine.skips, row)}; };
+    const Place places[2] = {place_of(lane / 4), place_of(lane / 4 + 8)};
     asm volatile("cp.async.wait_all; fence.proxy.async.shared::cta;" ::: "memory");
     asm volatile("bar.sync %0, 128;" ::"r"(1 + group) : "memory");
 
     Softmax softmax;
     float result[HALVES][32] = {};
     const Address query = address_of(staging) + group * 64 * LINE_BYTES;
-    scan(shared.tiles, tiles, query, job, turn, positions, scale, softmax, result);
+    scan(shared.tiles, tiles, query, job, turn, places, scale, softmax, result);
     turn += 2 * job.blocks;
     if (rows <= 0) continue;
 
@@ -242,7 +250,7 @@ __device__ inline void consume(Shared& shared, Address tiles, char* staging, Wor
 #pragma unroll
       for (int chunk = 0; chunk < CHUNKS; ++chunk) {
         const float* const pair = &result[chunk / 8][chunk % 8 * 4 + 2 * lower];
-        ((unsigned*)place(row, chunk))[lane % 4] = pack(pair[0] * share, pair[1] * share);
+        ((unsigned*)staged(row, chunk))[lane % 4] = pack(pair[0] * share, pair[1] * share);
       }
     }
     __syncwarp();
@@ -250,7 +258,7 @@ __device__ inline void consume(Shared& shared, Address tiles, char* staging, Wor
     for (int i = 0; i < CHUNKS / 2; ++i) {
       const int row = (i * 32 + lane) / CHUNKS, chunk = lane % CHUNKS;
       Element* const to = (job.part < 0 ? out : partials) + (size_t)__shfl_sync(~0u, target, row) * HEAD_DIM + chunk * 8;
-      if (row < rows) *(uint4*)to = *(const uint4*)place(row, chunk);
+      if (row < rows) *(uint4*)to = *(const uint4*)staged(row, chunk);
     }
   }
 }
@@ -258,14 +266,14 @@ __device__ inline void consume(Shared& shared, Address tiles, char* staging, Wor
 extern "C" __global__ void __launch_bounds__(384, 1)
     paged_attention(const __grid_constant__ TensorMap keys, const __grid_constant__ TensorMap values, const Element* q,
                     Element* out, Element* partials, float* log_sums, const int* bounds, const Item* items,
-                    const int* part_starts, const int* positions, const int* pages, int pages_stride, int sweep,
-                    unsigned* counter, float scale) {
+                    const int* part_starts, const int* positions, const Wide* skips, const int* pages,
+                    int pages_stride, int sweep, unsigned* counter, float scale) {
   extern __shared__ __align__(1024) char buffers[];  // the ring, then the staging tile
   __shared__ Shared shared;
   if (threadIdx.x == 0) shared.tiles.init(8), shared.mail.init(8);
   __syncthreads();
   release_successor();
-  const Work work = {items, bounds, part_starts, positions, pages};
+  const Work work = {items, bounds, part_starts, positions, pages, skips};
   const int warp = warp_index();
   if (warp < 4) {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 56;");

@@ -36,11 +36,12 @@ def run(
     launch = kernel(
         "paged_attention", 384, (buffers + 1) * tile_bytes, fp16=q.dtype == torch.float16, kv_heads=kv_heads,
         group=heads // kv_heads, head_dim=head_dim, page_size=page_size, window=window or 0, buffers=buffers,
+        trees=work.skips is not None,
     )  # fmt: skip
     maps = (box_map(cache.flatten(0, 1), min(page_size, LINE)) for cache in (keys, values))
     launch(
         min(multiprocessors(q.device), work.size.wide_items * kv_heads), *maps, q, *outputs, work.bounds, work.items,
-        work.part_starts, work.positions, work.pages, work.pages.stride(0),
+        work.part_starts, work.positions, work.skips, work.pages, work.pages.stride(0),
         settings.sweep if tokens >= LONG_STEP else 1, _counter(q.device), scale * math.log2(math.e),
     )  # fmt: skip
 

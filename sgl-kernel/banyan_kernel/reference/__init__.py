@@ -1,14 +1,21 @@
 """Plain torch twins of the GPU kernels. They are the specification, and they serve on a CPU."""
 
 from banyan_kernel.reference.attention import attention
-from banyan_kernel.reference.pointwise import gated_activation, prepare_tokens, rms_norm, rope_and_store, take_rows
+from banyan_kernel.reference.drafting import branch, continue_matches, prune
+from banyan_kernel.reference.pointwise import gated_activation, rms_norm, rope_and_store, take_rows
 from banyan_kernel.reference.sampling import adjust_logits, sample
+from banyan_kernel.reference.tokens import accept, gather_paths, prepare_tokens
 
 __all__ = [
+    "accept",
     "adjust_logits",
     "attention",
+    "branch",
+    "continue_matches",
     "gated_activation",
+    "gather_paths",
     "prepare_tokens",
+    "prune",
     "rms_norm",
     "rope_and_store",
     "sample",

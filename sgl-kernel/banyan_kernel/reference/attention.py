@@ -9,6 +9,8 @@ from banyan_kernel.worklist import WorkList
 def attention(q: Tensor, keys: Tensor, values: Tensor, scale: float, window: int | None, work: WorkList) -> Tensor:
     _, kv_heads, page_size, head_dim = keys.shape
     heads, positions, part_starts = q.shape[1], work.positions.tolist(), work.part_starts.tolist()
+    skips = torch.zeros_like(work.positions).long() if work.skips is None else work.skips
+    skipped = (skips[:, None] >> torch.arange(64, device=q.device) & 1).sum(1)  # these do not count towards a window
     grouped = (q.float() * scale).unflatten(1, (kv_heads, -1)).transpose(0, 1)  # [kv_heads, tokens, group, head_dim]
     out = torch.zeros_like(q)
     partials = q.new_zeros(part_starts[-1], heads, head_dim, dtype=torch.float32)
@@ -17,16 +19,18 @@ def attention(q: Tensor, keys: Tensor, values: Tensor, scale: float, window: int
     for first, tokens, slot, start, end, part in work.items[: int(work.bounds[2])].tolist():
         tile = slice(first, first + tokens)
         earliest, latest = min(positions[tile]), max(positions[tile])
-        start, end = max(start, earliest - window + 1 if window else 0), min(end, latest + 1)
+        start, end = max(start, earliest - window - 62 if window else 0), min(end, latest + 1)
         if start >= end:
             continue
         pages = work.pages[slot, start // page_size : -(-end // page_size)]
         within = slice(start % page_size, start % page_size + end - start)
         k, v = (cache.index_select(0, pages).transpose(0, 1).flatten(1, 2)[:, within] for cache in (keys, values))
         scores = grouped[:, tile].flatten(1, 2) @ k.float().mT
-        if end > earliest + 1 or (window and start <= latest - window):
+        if end > earliest + 1 or window or work.skips is not None:
             age = work.positions[tile, None, None] - torch.arange(start, end, device=q.device)
-            hidden = (age < 0) | (age >= window) if window else age < 0
+            hidden = (age < 0) | (skips[tile, None, None] >> age.clamp(0, 63) & (age < 64)).bool()
+            if window:
+                hidden |= age - skipped[tile, None, None] >= window
             scores.unflatten(1, (tokens, -1)).masked_fill_(hidden, -torch.inf)
         result = (scores.softmax(-1) @ v.float()).unflatten(1, (tokens, -1)).transpose(0, 1).flatten(1, 2)
         if part < 0:

@@ -5,7 +5,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from banyan_kernel.fusion import Activation, Rope
-from banyan_kernel.slots import Setting, Slots
 
 
 def rms_norm(total: Tensor, pending: Tensor | None, weight: Tensor, eps: float) -> Tensor:
@@ -16,8 +15,9 @@ def rms_norm(total: Tensor, pending: Tensor | None, weight: Tensor, eps: float) 
     return (x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps)).to(total.dtype) * weight
 
 
-def take_rows(total: Tensor, pending: Tensor | None, rows: Tensor, out: Tensor) -> None:
-    out[:] = total[rows] if pending is None else total[rows] + pending[:, rows].sum(0, dtype=torch.float32)
+def take_rows(total: Tensor, pending: Tensor | None, rows: Tensor | None, out: Tensor) -> None:
+    taken = slice(None) if rows is None else rows
+    out[:] = total[taken] if pending is None else total[taken] + pending[:, taken].sum(0, dtype=torch.float32)
 
 
 def gated_activation(product: Tensor, activation: Activation) -> Tensor:
@@ -39,9 +39,3 @@ def rope_and_store(parts: Tensor, rope: Rope) -> Tensor:
     page, offset = rope.kv_addresses // page_size, rope.kv_addresses % page_size
     rope.keys[page, :, offset], rope.values[page, :, offset] = qk[:, -kv_heads:], v
     return qk[:, :-kv_heads].contiguous()
-
-
-def prepare_tokens(slots: Slots, token_slots: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    positions = slots.settings[token_slots, Setting.LENGTH] + offsets
-    pages = slots.pages[token_slots, positions // slots.page_size]
-    return slots.tokens[token_slots, positions], positions, pages * slots.page_size + positions % slots.page_size

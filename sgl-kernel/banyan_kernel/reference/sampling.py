@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from banyan_kernel.slots import IN_PROMPT, IS_STOP, USES, SampleRows, Setting, Slots
+from banyan_kernel.slots import IN_PROMPT, IS_STOP, USES, SampleRows, Setting, Slots, ancestors
 
 LIMIT = 1e30  # adjusted logits are clamped to this, so that differences of them stay finite
 
@@ -11,15 +11,17 @@ LIMIT = 1e30  # adjusted logits are clamped to this, so that differences of them
 def adjust_logits(logits: Tensor, slots: Slots, rows: SampleRows) -> Tensor:
     """Float32 logits after mask, bias, penalties and temperature. Only masked tokens are -inf, and none is NaN."""
     adjusted = logits.to(torch.float32, copy=True)
-    for x, slot, count, mask_row in zip(adjusted, rows.slots.tolist(), rows.counts.tolist(), rows.mask_rows.tolist()):
-        ints, floats = _settings(slots, slot)
+    for x, (slot, position, drafts), mask_row in zip(adjusted, _contexts(slots, rows), rows.mask_rows.tolist()):
+        ints, floats = read_settings(slots, slot)
         if ints[Setting.ADJUSTED]:
-            history, repetition = slots.history[slot], floats[Setting.REPETITION_PENALTY]
+            history, repetition = slots.history[slot].clone(), floats[Setting.REPETITION_PENALTY]
+            for token in drafts:
+                history[token] += 1
             uses = history & USES
             x += slots.bias[slot]
             x[:] = torch.where(history & (USES | IN_PROMPT) == 0, x, torch.where(x > 0, x / repetition, x * repetition))
             x -= uses * floats[Setting.FREQUENCY_PENALTY] + (uses > 0) * floats[Setting.PRESENCE_PENALTY]
-            if ints[Setting.LENGTH] + count < ints[Setting.STOPS_FROM]:
+            if position < ints[Setting.STOPS_FROM]:
                 x.masked_fill_(history & IS_STOP != 0, -LIMIT)  # finite, so a mask that allows only stops still holds
         x /= floats[Setting.TEMPERATURE] or 1.0
         x.clamp_(-LIMIT, LIMIT).nan_to_num_(nan=-LIMIT)
@@ -32,27 +34,32 @@ def adjust_logits(logits: Tensor, slots: Slots, rows: SampleRows) -> Tensor:
 def sample(logits: Tensor, slots: Slots, rows: SampleRows, truncated: bool) -> None:
     """`truncated` logits have been through `adjust_logits`, top-k and top-p already."""
     adjusted = logits if truncated else adjust_logits(logits, slots, rows)
-    for row, (slot, count, appends) in enumerate(zip(rows.slots.tolist(), rows.counts.tolist(), rows.appends.tolist())):
-        ints, floats = _settings(slots, slot)
-        x, position = adjusted[row], ints[Setting.LENGTH] + count
+    tokens = torch.arange(logits.shape[1], dtype=torch.int32, device=logits.device)
+    for row, (x, (slot, position, _)) in enumerate(zip(adjusted, _contexts(slots, rows))):
+        ints, floats = read_settings(slots, slot)
         if floats[Setting.TEMPERATURE] > 0:
             top_k, top_p = (0, 1.0) if truncated else (ints[Setting.TOP_K], floats[Setting.TOP_P])
-            noise = gumbel(ints[Setting.SEED_LOW], ints[Setting.SEED_HIGH], position, len(x)).to(x.device)
+            noise = gumbel(ints[Setting.SEED_LOW], ints[Setting.SEED_HIGH], position, tokens)
             x = (x + noise).masked_fill_(x < _floor(x, top_k, top_p, floats[Setting.MIN_P]), -torch.inf)
-        rows.chosen[row] = token = int(x.argmax())
-        slots.settings[slot, Setting.LENGTH] = position
-        if appends:
-            slots.tokens[slot, position] = token
-            if ints[Setting.ADJUSTED]:
-                slots.history[slot, token] += 1
+        rows.chosen[row] = x.argmax()
 
 
-def gumbel(seed_low: int, seed_high: int, position: int, vocab: int) -> Tensor:
-    """The noise of each token at one position."""
+def _contexts(slots: Slots, rows: SampleRows) -> list[tuple[int, int, list[int]]]:
+    """Each row's slot, the position that it draws for, and the drafts that lead there."""
+    contexts = []
+    for slot, offset, node in zip(rows.slots.tolist(), rows.offsets.tolist(), rows.nodes.tolist()):
+        path = [*ancestors(node, int(slots.trees.skips[slot, node])), node][1:] if node else []
+        position = int(slots.settings[slot, Setting.LENGTH]) + offset - node + len(path) + 1
+        contexts.append((slot, position, [int(slots.trees.tokens[slot, each]) for each in path]))
+    return contexts
+
+
+def gumbel(seed_low: int, seed_high: int, position: int, tokens: Tensor) -> Tensor:
+    """The noise of these tokens at one position."""
     low, high = torch.tensor([seed_low, seed_high], dtype=torch.int32)
     first_key = _mix(_mix(low ^ 0x3C6EF372) + position)
     second_key = _mix(_mix(high ^ first_key) + position)
-    bits = _mix(_mix(torch.arange(vocab, dtype=torch.int32) ^ first_key) + second_key)
+    bits = _mix(_mix(tokens ^ first_key) + second_key)
     # The winner is a token whose uniform is near 0, where a float is finest.
     uniform = (((bits & 0x7FFFFFFF).float() + 0.5) * 2.0**-31).clamp_(max=1 - 2.0**-24)
     return -(-(-uniform).log1p()).log()
@@ -77,6 +84,6 @@ def _floor(x: Tensor, top_k: int, top_p: float, min_p: float) -> Tensor:
     return floor
 
 
-def _settings(slots: Slots, slot: int) -> tuple[list[int], list[float]]:
+def read_settings(slots: Slots, slot: int) -> tuple[list[int], list[float]]:
     row = slots.settings[slot]
     return row.tolist(), row.view(torch.float32).tolist()

@@ -1,14 +1,21 @@
 """Triton kernels. Each has a twin of the same name in `reference`."""
 
 from banyan_kernel.triton.attention import attention
-from banyan_kernel.triton.pointwise import gated_activation, prepare_tokens, rms_norm, rope_and_store, take_rows
+from banyan_kernel.triton.drafting import branch, continue_matches, prune
+from banyan_kernel.triton.pointwise import gated_activation, rms_norm, rope_and_store, take_rows
 from banyan_kernel.triton.sampling import adjust_logits, sample
+from banyan_kernel.triton.tokens import accept, gather_paths, prepare_tokens
 
 __all__ = [
+    "accept",
     "adjust_logits",
     "attention",
+    "branch",
+    "continue_matches",
     "gated_activation",
+    "gather_paths",
     "prepare_tokens",
+    "prune",
     "rms_norm",
     "rope_and_store",
     "sample",

@@ -13,6 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from banyan_kernel.triton.launch import chained, release, wait
+from banyan_kernel.triton.tokens import count_bits
 from banyan_kernel.tuning import tuning
 from banyan_kernel.worklist import ALIGNMENT, Item, WorkList
 
@@ -40,9 +41,9 @@ def attention(
         shrink = max(1, block_dim * q.element_size() // 256)
         _attend[(items * kv_heads,)](
             q, keys, values, out, partials, log_sums, work.bounds, work.items, work.part_starts, work.positions,
-            work.pages, work.pages.stride(0), scale * math.log2(math.e), lane, window or 0, kv_heads, group, head_dim,
-            page_size, max(tile.rows, triton.next_power_of_2(group)), max(16, tile.keys // shrink**2), block_dim,
-            num_warps=tile.warps, num_stages=tile.stages, **chained(q),
+            work.skips, work.pages, work.pages.stride(0), scale * math.log2(math.e), lane, window or 0, kv_heads, group,
+            head_dim, page_size, max(tile.rows, triton.next_power_of_2(group)), max(16, tile.keys // shrink**2),
+            block_dim, num_warps=tile.warps, num_stages=tile.stages, **chained(q),
         )  # fmt: skip
     if work.size.parts:
         bundle = math.gcd(heads, 4)
@@ -55,8 +56,8 @@ def attention(
 @triton.jit
 def _attend(
     q: tl.tensor, keys: tl.tensor, values: tl.tensor, out: tl.tensor, partials: tl.tensor, log_sums: tl.tensor,
-    bounds: tl.tensor, items: tl.tensor, part_starts: tl.tensor, positions: tl.tensor, pages: tl.tensor,
-    pages_stride: int, scale: tl.float32,
+    bounds: tl.tensor, items: tl.tensor, part_starts: tl.tensor, positions: tl.tensor, skips: tl.tensor,
+    pages: tl.tensor, pages_stride: int, scale: tl.float32,
     LANE: tl.constexpr, WINDOW: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr,
     PAGE: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, DIM: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -75,12 +76,15 @@ def _attend(
     position = tl.load(positions + token)
     destination = (tl.load(part_starts + token) + part).to(tl.int64) * KV_HEADS * GROUP + head
     end = tl.minimum(end, tl.max(position) + 1)
+    skipped, earliest = None, tl.min(position)
+    if skips is not None:
+        skipped, earliest = tl.load(skips + token), earliest - 63
     clear = start  # every row sees every key before this one
     if WINDOW:
-        start = tl.maximum(start, tl.maximum(tl.min(position) - WINDOW + 1, 0) // ALIGN * ALIGN)
+        start = tl.maximum(start, tl.maximum(earliest - WINDOW + 1, 0) // ALIGN * ALIGN)
         clear = start
     elif LANE == 0:
-        clear += tl.maximum(tl.minimum(end, tl.min(position) + 1) - start, 0) // KEYS * KEYS
+        clear += tl.maximum(tl.minimum(end, earliest + 1) - start, 0) // KEYS * KEYS
     pages += slot.to(tl.int64) * pages_stride
     keys += kv_head * PAGE * HEAD_DIM
     values += kv_head * PAGE * HEAD_DIM
@@ -92,11 +96,11 @@ def _attend(
     peak, mass = tl.full([ROWS], NOTHING, tl.float32), tl.zeros([ROWS], tl.float32)
     if LANE == 0 and not WINDOW:
         result, peak, mass = _scan(
-            result, peak, mass, query, keys, values, pages, position, start, clear, scale,
+            result, peak, mass, query, keys, values, pages, position, None, start, clear, scale,
             False, WINDOW, KV_HEADS, HEAD_DIM, PAGE, KEYS, DIM,
         )  # fmt: skip
     result, peak, mass = _scan(
-        result, peak, mass, query, keys, values, pages, position, clear, end, scale,
+        result, peak, mass, query, keys, values, pages, position, skipped, clear, end, scale,
         True, WINDOW, KV_HEADS, HEAD_DIM, PAGE, KEYS, DIM,
     )  # fmt: skip
 
@@ -114,7 +118,7 @@ def _attend(
 @triton.jit
 def _scan(
     result: tl.tensor, peak: tl.tensor, mass: tl.tensor, query: tl.tensor, keys: tl.tensor, values: tl.tensor,
-    pages: tl.tensor, position: tl.tensor, start: tl.tensor, end: tl.tensor, scale: tl.tensor,
+    pages: tl.tensor, position: tl.tensor, skipped: tl.tensor, start: tl.tensor, end: tl.tensor, scale: tl.tensor,
     MASKED: tl.constexpr, WINDOW: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, PAGE: tl.constexpr,
     KEYS: tl.constexpr, DIM: tl.constexpr,
 ) -> "tuple[tl.tensor, tl.tensor, tl.tensor]":  # fmt: skip
@@ -136,8 +140,12 @@ def _scan(
         scores = tl.dot(query, k.T, input_precision="ieee")
         if MASKED:
             visible = key[None, :] <= tl.minimum(position, end - 1)[:, None]
+            age = position[:, None] - key[None, :]
+            if skipped is not None:
+                visible &= (age > 63) | (((skipped[:, None] >> (age & 63)) & 1) == 0)
+                age -= count_bits(skipped)[:, None]
             if WINDOW:
-                visible &= key[None, :] > position[:, None] - WINDOW
+                visible &= age < WINDOW
             scores = tl.where(visible, scores, -float("inf"))
         higher = tl.maximum(peak, tl.max(scores, 1) * scale)
         weights, fade = tl.exp2(scores * scale - higher[:, None]), tl.exp2(peak - higher)

@@ -6,10 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from banyan_kernel.fusion import Activation, Rope
-from banyan_kernel.slots import Setting, Slots
 from banyan_kernel.triton.launch import chained, follow, release, wait
-
-LENGTH = tl.constexpr(Setting.LENGTH.value)
 
 
 @triton.jit
@@ -52,9 +49,9 @@ def _rms_norm(
     tl.store(out + at, x.to(dtype).to(tl.float32) * scale, inside)
 
 
-def take_rows(total: Tensor, pending: Tensor | None, rows: Tensor, out: Tensor) -> None:
+def take_rows(total: Tensor, pending: Tensor | None, rows: Tensor | None, out: Tensor) -> None:
     hidden, block = total.shape[1], 1024
-    grid = len(rows), triton.cdiv(hidden, block)
+    grid = len(out), triton.cdiv(hidden, block)
     _take_rows[grid](total, *_parts(pending), rows, out, hidden, block, **chained(out))
 
 
@@ -65,7 +62,7 @@ def _take_rows(
 ) -> None:  # fmt: skip
     follow(CHAINED)
     row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    inside, at = column < HIDDEN, tl.load(rows + row).to(tl.int64) * HIDDEN + column
+    inside, at = column < HIDDEN, (row if rows is None else tl.load(rows + row).to(tl.int64)) * HIDDEN + column
     x = tl.load(total + at, inside, 0.0).to(tl.float32)
     if PARTS:
         x += _sum_parts(pending + at, inside, stride, PARTS)
@@ -149,26 +146,3 @@ def _rope(
     target = base + (first + head * stride) * HEAD_DIM + element
     tl.store(target, low, inside)
     tl.store(target + HALF, high, inside)
-
-
-def prepare_tokens(slots: Slots, token_slots: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    ids, positions, addresses = torch.empty_like(offsets), torch.empty_like(offsets), torch.empty_like(offsets)
-    count, block = len(offsets), 128
-    _prepare[(triton.cdiv(count, block),)](
-        slots.settings, slots.pages, slots.tokens, slots.tokens.stride(0), token_slots, offsets,
-        ids, positions, addresses, count, slots.page_size, block,
-    )  # fmt: skip
-    return ids, positions, addresses
-
-
-@triton.jit(do_not_specialize=["count"])
-def _prepare(
-    settings: tl.tensor, pages: tl.tensor, tokens: tl.tensor, stride: int, token_slots: tl.tensor, offsets: tl.tensor,
-    ids: tl.tensor, positions: tl.tensor, addresses: tl.tensor, count: int, PAGE: tl.constexpr, BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
-    token = tl.minimum(tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), count - 1)
-    row = tl.load(token_slots + token).to(tl.int64) * stride
-    position = tl.load(settings + row + LENGTH) + tl.load(offsets + token)
-    tl.store(positions + token, position)
-    tl.store(ids + token, tl.load(tokens + row + position))
-    tl.store(addresses + token, tl.load(pages + row + position // PAGE) * PAGE + position % PAGE)

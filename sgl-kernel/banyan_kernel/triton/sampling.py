@@ -13,11 +13,12 @@ from torch import Tensor
 from banyan_kernel.reference.sampling import LIMIT
 from banyan_kernel.slots import IN_PROMPT, IS_STOP, USES, SampleRows, Setting, Slots
 from banyan_kernel.triton.launch import chained, follow
+from banyan_kernel.triton.tokens import count_bits
 
 BLOCK, SWEEP = tl.constexpr(2048), tl.constexpr(16384)  # tokens in a surveyed block, and in a step over a whole row
 PEAK, MASS, SCORE, LOGIT, TOKEN, FINDINGS = map(tl.constexpr, range(6))  # what the survey finds in a block
 _PROMPT, _STOP, _USES, _LIMIT, _NONE = map(tl.constexpr, [IN_PROMPT, IS_STOP, USES, LIMIT, -float("inf")])
-LENGTH, SEED_LOW, SEED_HIGH, TOP_K, ADJUSTED, STOPS_FROM, TEMPERATURE, TOP_P, MIN_P, FREQUENCY, PRESENCE, REPETITION = (
+LENGTH, SEED_LOW, SEED_HIGH, TOP_K, ADJUSTED, STOPS_FROM, _, TEMPERATURE, TOP_P, MIN_P, FREQUENCY, PRESENCE, REPEAT = (
     tl.constexpr(setting.value) for setting in Setting
 )
 Row = tuple[tl.tensor, ...]  # quoted where it is used, since Triton would take it for a function
@@ -25,7 +26,7 @@ Row = tuple[tl.tensor, ...]  # quoted where it is used, since Triton would take 
 
 def adjust_logits(logits: Tensor, slots: Slots, rows: SampleRows) -> Tensor:
     (count, vocab), out = logits.shape, torch.empty_like(logits, dtype=torch.float32)
-    _adjust[(count, triton.cdiv(vocab, BLOCK.value))](out, *_sources(logits, slots, rows), vocab, **chained(out))
+    _adjust[(count, triton.cdiv(vocab, BLOCK.value))](out, _sources(logits, slots, rows), vocab, **chained(out))
     return out
 
 
@@ -35,51 +36,52 @@ def sample(logits: Tensor, slots: Slots, rows: SampleRows, truncated: bool) -> N
     blocks = triton.cdiv(vocab, BLOCK.value)
     padded = triton.next_power_of_2(blocks)
     findings = logits.new_empty(count, FINDINGS.value, padded, dtype=torch.float32)
-    _survey[(count, blocks)](findings, *sources, vocab, padded, truncated, **chained(logits))
-    _draw[(count,)](
-        findings, rows.appends, rows.chosen, slots.tokens, *sources, vocab, padded, truncated,
-        num_warps=16, **chained(logits),
-    )  # fmt: skip
+    _survey[(count, blocks)](findings, sources, vocab, padded, truncated, **chained(logits))
+    _draw[(count,)](findings, rows.chosen, sources, vocab, padded, truncated, num_warps=16, **chained(logits))
 
 
 def _sources(logits: Tensor, slots: Slots, rows: SampleRows) -> tuple[Tensor | int, ...]:
     tables = slots.settings, slots.settings.stride(0), slots.history, slots.bias
-    return logits, *tables, rows.slots, rows.counts, rows.mask_rows, rows.masks
+    trees = *slots.trees, slots.trees.tokens.shape[1]
+    return logits, *tables, *trees, rows.slots, rows.offsets, rows.nodes, rows.mask_rows, rows.masks
 
 
 @triton.jit
-def _open_row(
-    logits: tl.tensor, settings: tl.tensor, stride: int, history: tl.tensor, bias: tl.tensor, slots: tl.tensor,
-    counts: tl.tensor, mask_rows: tl.tensor, masks: tl.tensor, VOCAB: tl.constexpr,
-) -> "Row":  # fmt: skip
-    """This block's row of each table, and the position that is being drawn."""
+def _open_row(sources: "Row", VOCAB: tl.constexpr) -> "Row":
+    """This block's row of each table, the position that is being drawn, and the way there through the tree."""
+    logits, settings, stride, history, bias, tree_tokens, tree_skips, tree_size, slots, offsets, nodes = sources[:11]
     row = tl.program_id(0).to(tl.int64)
-    slot, mask_row = tl.load(slots + row).to(tl.int64), tl.load(mask_rows + row)
+    slot, node, mask_row = tl.load(slots + row).to(tl.int64), tl.load(nodes + row), tl.load(sources[11] + row)
     settings += slot * stride
-    position = tl.load(settings + LENGTH) + tl.load(counts + row)
-    masks += mask_row * ((VOCAB + 31) // 32)
-    return logits + row * VOCAB, settings, history + slot * VOCAB, bias + slot * VOCAB, masks, mask_row >= 0, position
+    skips = tl.load(tree_skips + slot * tree_size + node, node > 0, 0)
+    position = tl.load(settings + LENGTH) + tl.load(offsets + row) + 1 - count_bits(skips)
+    mask, drafts = sources[12] + mask_row * ((VOCAB + 31) // 32), tree_tokens + slot * tree_size
+    history, bias = history + slot * VOCAB, bias + slot * VOCAB
+    return logits + row * VOCAB, settings, history, bias, mask, mask_row >= 0, position, drafts, node, skips
 
 
 @triton.jit
-def _real(settings: tl.tensor, COLUMN: tl.constexpr) -> tl.tensor:
+def real_setting(settings: tl.tensor, COLUMN: tl.constexpr) -> tl.tensor:
     return tl.load(settings + COLUMN).to(tl.float32, bitcast=True)
 
 
 @triton.jit
 def _logits(row: "Row", token: tl.tensor, VOCAB: tl.constexpr, TRUNCATED: tl.constexpr) -> tl.tensor:
-    logits, settings, histories, bias, mask, masked, position = row
+    logits, settings, histories, bias, mask, masked, position, drafts, node, skips = row
     allowed = token < VOCAB
     x = tl.load(logits + token, allowed, 0.0).to(tl.float32)
     if not TRUNCATED:
         if tl.load(settings + ADJUSTED) != 0:
-            history, repetition = tl.load(histories + token, allowed, 0), _real(settings, REPETITION)
+            history, repetition = tl.load(histories + token, allowed, 0), real_setting(settings, REPEAT)
+            for back in range(node):
+                if (skips >> back) & 1 == 0:
+                    history += (token == tl.load(drafts + node - back)).to(tl.int32)
             uses = (history & _USES).to(tl.float32)
             x += tl.load(bias + token, allowed, 0.0)
             x = tl.where((history & (_USES | _PROMPT)) == 0, x, tl.where(x > 0, x / repetition, x * repetition))
-            x -= uses * _real(settings, FREQUENCY) + tl.minimum(uses, 1.0) * _real(settings, PRESENCE)
+            x -= uses * real_setting(settings, FREQUENCY) + tl.minimum(uses, 1.0) * real_setting(settings, PRESENCE)
             x = tl.where(((history & _STOP) != 0) & (position < tl.load(settings + STOPS_FROM)), -_LIMIT, x)
-        temperature = _real(settings, TEMPERATURE)
+        temperature = real_setting(settings, TEMPERATURE)
         x *= 1 / tl.where(temperature > 0, temperature, 1.0)
         x = tl.where(x > -_LIMIT, tl.minimum(x, _LIMIT), -_LIMIT)
         if masked:
@@ -95,40 +97,40 @@ def _mix(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def gumbel(settings: tl.tensor, position: tl.tensor, token: tl.tensor) -> tl.tensor:
+    first_key = _mix(_mix(tl.load(settings + SEED_LOW).to(tl.uint32) ^ 0x3C6EF372) + position.to(tl.uint32))
+    second_key = _mix(_mix(tl.load(settings + SEED_HIGH).to(tl.uint32) ^ first_key) + position.to(tl.uint32))
+    bits = _mix(_mix(token.to(tl.uint32) ^ first_key) + second_key)
+    u = tl.minimum(((bits & 0x7FFFFFFF).to(tl.float32) + 0.5) * 2.0**-31, 1 - 2.0**-24)
+    return -tl.log(tl.where(u < 1 / 64, u * (1 + u * (1 / 2 + u * (1 / 3 + u / 4))), -tl.log(1 - u)))
+
+
+@triton.jit
 def _winner(row: "Row", token: tl.tensor, x: tl.tensor) -> "Row":
     """The score, logit and id of the best of these tokens under the row's noise."""
-    settings, position, score = row[1], row[6].to(tl.uint32), x
-    if _real(settings, TEMPERATURE) > 0:
-        first_key = _mix(_mix(tl.load(settings + SEED_LOW).to(tl.uint32) ^ 0x3C6EF372) + position)
-        second_key = _mix(_mix(tl.load(settings + SEED_HIGH).to(tl.uint32) ^ first_key) + position)
-        bits = _mix(_mix(token.to(tl.uint32) ^ first_key) + second_key)
-        u = tl.minimum(((bits & 0x7FFFFFFF).to(tl.float32) + 0.5) * 2.0**-31, 1 - 2.0**-24)
-        score -= tl.log(tl.where(u < 1 / 64, u * (1 + u * (1 / 2 + u * (1 / 3 + u / 4))), -tl.log(1 - u)))
+    score = x
+    if real_setting(row[1], TEMPERATURE) > 0:
+        score += gumbel(row[1], row[6], token)
     best = tl.max(score)
     chosen = tl.min(tl.where(score == best, token, 1 << 30))
     return best, tl.max(tl.where(token == chosen, x, _NONE)), chosen
 
 
 @triton.jit
-def _adjust(
-    out: tl.tensor, logits: tl.tensor, settings: tl.tensor, stride: int, history: tl.tensor, bias: tl.tensor,
-    slots: tl.tensor, counts: tl.tensor, mask_rows: tl.tensor, masks: tl.tensor,
-    VOCAB: tl.constexpr, CHAINED: tl.constexpr,
-) -> None:  # fmt: skip
+def _adjust(out: tl.tensor, sources: "Row", VOCAB: tl.constexpr, CHAINED: tl.constexpr) -> None:
     follow(CHAINED)
-    row = _open_row(logits, settings, stride, history, bias, slots, counts, mask_rows, masks, VOCAB)
+    row = _open_row(sources, VOCAB)
     token = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     tl.store(out + tl.program_id(0).to(tl.int64) * VOCAB + token, _logits(row, token, VOCAB, False), token < VOCAB)
 
 
 @triton.jit
 def _survey(
-    findings: tl.tensor, logits: tl.tensor, settings: tl.tensor, stride: int, history: tl.tensor, bias: tl.tensor,
-    slots: tl.tensor, counts: tl.tensor, mask_rows: tl.tensor, masks: tl.tensor,
+    findings: tl.tensor, sources: "Row",
     VOCAB: tl.constexpr, BLOCKS: tl.constexpr, TRUNCATED: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
     follow(CHAINED)
-    row = _open_row(logits, settings, stride, history, bias, slots, counts, mask_rows, masks, VOCAB)
+    row = _open_row(sources, VOCAB)
     token = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     x = _logits(row, token, VOCAB, TRUNCATED)
     score, logit, chosen = _winner(row, token, x)
@@ -136,7 +138,7 @@ def _survey(
     tl.store(findings + SCORE * BLOCKS, score)
     tl.store(findings + LOGIT * BLOCKS, logit)
     tl.store(findings + TOKEN * BLOCKS, chosen.to(tl.float32))
-    if _real(row[1], TEMPERATURE) > 0:
+    if real_setting(row[1], TEMPERATURE) > 0:
         peak = tl.maximum(tl.max(x), -_LIMIT)
         tl.store(findings + PEAK * BLOCKS, peak)
         tl.store(findings + MASS * BLOCKS, tl.sum(tl.exp(x - peak)))
@@ -173,25 +175,23 @@ def _top_k(row: "Row", k: tl.tensor, peak: tl.tensor, total: tl.tensor, VOCAB: t
 
 @triton.jit
 def _draw(
-    findings: tl.tensor, appends: tl.tensor, chosen: tl.tensor, tokens: tl.tensor, logits: tl.tensor,
-    settings: tl.tensor, stride: int, history: tl.tensor, bias: tl.tensor, slots: tl.tensor, counts: tl.tensor,
-    mask_rows: tl.tensor, masks: tl.tensor,
+    findings: tl.tensor, chosen: tl.tensor, sources: "Row",
     VOCAB: tl.constexpr, BLOCKS: tl.constexpr, TRUNCATED: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
     follow(CHAINED)
-    row = _open_row(logits, settings, stride, history, bias, slots, counts, mask_rows, masks, VOCAB)
-    own, position, block = row[1], row[6], tl.arange(0, BLOCKS)
+    row = _open_row(sources, VOCAB)
+    own, block = row[1], tl.arange(0, BLOCKS)
     findings += tl.program_id(0) * FINDINGS * BLOCKS + block
     real = block * BLOCK < VOCAB
     scores, values = tl.load(findings + SCORE * BLOCKS, real, _NONE), tl.load(findings + LOGIT * BLOCKS, real, _NONE)
     winners = tl.load(findings + TOKEN * BLOCKS, real, 0.0).to(tl.int32)
     best = tl.argmax(scores, 0)
 
-    if _real(own, TEMPERATURE) > 0:
+    if real_setting(own, TEMPERATURE) > 0:
         peaks = tl.load(findings + PEAK * BLOCKS, real, _NONE)
-        peak, top_p = tl.max(peaks), _real(own, TOP_P)
+        peak, top_p = tl.max(peaks), real_setting(own, TOP_P)
         total = tl.sum(tl.load(findings + MASS * BLOCKS, real, 0.0) * tl.exp(peaks - peak))
-        floor = peak + tl.log(_real(own, MIN_P))
+        floor = peak + tl.log(real_setting(own, MIN_P))
         if not TRUNCATED:  # noqa: SIM102 (decided at compile time)
             if tl.load(own + TOP_K) > 0:
                 kth, total = _top_k(row, tl.load(own + TOP_K), peak, total, VOCAB)
@@ -215,11 +215,4 @@ def _draw(
                 value = tl.max(tl.where(block == best, values, _NONE))
                 searching = (value < peak) & (tl.max(scores) > _NONE)
 
-    drawn = tl.sum(tl.where(block == best, winners, 0))
-    tl.debug_barrier()  # every warp has read the state that is about to change
-    tl.store(chosen + tl.program_id(0), drawn)
-    tl.store(own + LENGTH, position)
-    if tl.load(appends + tl.program_id(0)) != 0:
-        tl.store(tokens + tl.load(slots + tl.program_id(0)).to(tl.int64) * stride + position, drawn)
-        if tl.load(own + ADJUSTED) != 0:
-            tl.atomic_add(row[2] + drawn, 1)
+    tl.store(chosen + tl.program_id(0), tl.sum(tl.where(block == best, winners, 0)))

@@ -1,0 +1,45 @@
+"""Masks for drafts: each node of a tree gets the mask that it would get if the tokens above it had been output."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from banyan.grammar.guide import Guide
+from banyan.grammar.masks import Grammars
+from banyan.plan import TokenMasks, Tree
+
+
+class Node(NamedTuple):
+    tree: Tree
+    root_row: int  # among the step's rows of logits
+    number: int
+    guide: Guide
+    mask: NDArray[np.int32] | None
+
+
+def mask_drafts(grammars: Grammars, masks: TokenMasks, roots: list[Node], drafts: set[int]) -> TokenMasks:
+    """Adds to the roots' `masks`. Of `drafts`, the rows of logits of guided drafts, those not reached are barred.
+
+    So is a node where the host has to act, by ending the request or forcing text. Its token can still be output, as
+    its parent's draw, and is then the next step's root.
+    """
+    rows, bits, level, barred = list(masks.rows), [masks.bits], roots, set(drafts)
+    while level:
+        children = [
+            Node(parent.tree, parent.root_row, index, guide, None)
+            for parent in level
+            for index, (token, above) in enumerate(zip(*parent.tree), 1)
+            if above == parent.number and (parent.mask is None or int(parent.mask[token >> 5]) >> (token & 31) & 1)
+            if (guide := parent.guide.after(token))
+        ]
+        level = [child for child in children if not child.guide.restricts]
+        if restricted := [child for child in children if child.guide.restricts]:
+            found, outcomes = grammars.masks([child.guide for child in restricted])
+            for child, mask, outcome in zip(restricted, found.copy(), outcomes):
+                if not outcome:
+                    level.append(child._replace(mask=mask))
+                    rows.append(child.root_row + child.number)
+                    bits.append(mask[None])
+        barred -= {node.root_row + node.number for node in level}
+    return TokenMasks(rows, np.concatenate(bits), sorted(barred))

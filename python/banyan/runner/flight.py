@@ -1,0 +1,53 @@
+"""A step between its launch and its collection: what is on its way to the host, and the result that it makes."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+from banyan.plan import StepPlan, StepResult, Tree
+from banyan.runner.batch import Rows
+from banyan.runner.logprobs import Scores
+from banyan_kernel.slots import ancestors
+
+
+@dataclass(slots=True)
+class Flight:
+    plan: StepPlan
+    rows: Rows
+    tokens: int  # that the step was padded to
+    prompt_scores: list[tuple[int, Scores]] = field(default_factory=list)  # with their rows
+    scored: list[int] = field(default_factory=list)  # the rows of logits in `scores`
+    scores: Scores | None = None
+    chosen: Tensor | None = None
+    paths: Tensor | None = None  # if the step verifies drafts
+    trees: list[Tensor] = field(default_factory=list)  # the tokens and the skips, if the plan asks
+    wait: Callable[[], None] | None = None
+
+    def logit_rows(self) -> list[range]:
+        """Those of each row, the root's first."""
+        ends = (self.rows.drafts + 1).cumsum().tolist()
+        return list(map(range, [0, *ends], ends))
+
+    def land(self) -> StepResult:
+        assert self.wait is not None and self.chosen is not None, "the step has not been sampled"
+        self.wait()
+        chosen, samples = self.chosen.tolist(), self.plan.samples
+        if self.paths is None:
+            taken = [[row] if sampled else [] for row, sampled in enumerate(samples)]
+        else:
+            paths = zip(self.logit_rows(), self.paths.tolist(), samples)
+            taken = [[own[node] for node in path if node >= 0] if sampled else [] for own, path, sampled in paths]
+        result = StepResult(self.plan.step, [list(map(chosen.__getitem__, run)) for run in taken])
+        if self.scores is not None:
+            found = dict(zip(self.scored, self.scores.read()))
+            result.logprobs.update(
+                (row, [found[i] for i in run]) for row, run in enumerate(taken) if run and run[0] in found
+            )
+        for row, scores in self.prompt_scores:
+            result.prompt_logprobs.setdefault(row, []).extend(scores.read())
+        if self.trees and self.plan.drafting:
+            for row, tokens, skips in zip(self.plan.drafting.reported, *(table.tolist() for table in self.trees)):
+                parents = [ancestors(node, skips[node])[-1] for node in range(1, len(skips))]
+                result.trees[row] = Tree(tokens[1:], parents)
+        return result

@@ -1,0 +1,38 @@
+"""Chooses how much to draft, so that speculation never costs more than it brings."""
+
+from banyan.messages import VERIFIED_TOKENS, Draft
+
+HOPED_FOR = 0.7  # the share of drafts that are accepted, until there is evidence
+HOPE = 3.0  # the weight of that guess, in verifications
+MEMORY = 0.995  # of evidence from one step to the next. As it fades, an offer that did badly is tried again.
+
+
+class DraftPolicy:
+    """`offers` are the runner's, largest first. Unless `adaptive`, the largest that fits a step is always taken."""
+
+    def __init__(self, offers: tuple[Draft, ...], adaptive: bool) -> None:
+        self.offers = offers
+        self.reach = max((offer.reach for offer in offers), default=0)
+        self._adaptive = adaptive
+        self._hoped = [sum(HOPED_FOR**depth for depth in range(offer.depth + 1)) for offer in offers]
+        self._trials, self._tokens = [0.0] * len(offers), [0.0] * len(offers)
+
+    def record(self, offer: int, run_length: int) -> None:
+        self._trials[offer] += 1
+        self._tokens[offer] += run_length
+
+    def choose(self, rows: int) -> int | None:
+        """The offer with the most tokens for its time, if it beats plain decoding. Call it once a step."""
+        best, best_speed = None, 1.0
+        for index, offer in enumerate(self.offers):
+            self._trials[index] *= MEMORY
+            self._tokens[index] *= MEMORY
+            if rows * offer.nodes > VERIFIED_TOKENS:
+                continue
+            if not self._adaptive:
+                return index
+            run_length = (self._tokens[index] + HOPE * self._hoped[index]) / (self._trials[index] + HOPE)
+            speed = run_length / (1 + offer.cost + rows * (offer.nodes - 1) * offer.token_cost)
+            if speed > best_speed:
+                best, best_speed = index, speed
+        return best

@@ -1,0 +1,1 @@
+"""Speculative decoding: drafters that guess the tokens which the next step verifies."""

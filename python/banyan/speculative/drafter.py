@@ -1,0 +1,50 @@
+"""What the runner asks of a drafter. Whatever it drafts, the output is the same: only the speed depends on it."""
+
+from typing import NamedTuple, Protocol
+
+from torch import Tensor
+
+from banyan.config import SpeculationConfig, StartupError
+from banyan_kernel.slots import MAX_NODES, Slots
+from banyan_kernel.worklist import WorkList
+
+
+class TreeShape(NamedTuple):
+    """`depth` levels of `width` nodes are grown, and the best `nodes` are kept, the root among them."""
+
+    depth: int
+    width: int
+    nodes: int
+
+
+class Drafter(Protocol):
+    taps: dict[int, Tensor]  # where the model leaves the stream that enters these layers, by token
+
+    def cost(self, shape: TreeShape) -> float:
+        """The time that drafting takes, in plain decode steps."""
+
+    def catch_up(self, slots: Slots, token_slots: Tensor, offsets: Tensor, sources: Tensor) -> None:
+        """Takes in the tokens of the step that has just been accepted. It is called whether or not `draft` follows."""
+
+    def draft(self, shape: TreeShape, slots: Slots, row_slots: Tensor, tips: Tensor, work: WorkList) -> None:
+        """Writes the slots' trees. `work` is for `shape.width` tokens a row."""
+
+
+def tree_shapes(config: SpeculationConfig) -> list[TreeShape]:
+    """The tree that the flags ask for, and the chains that it shrinks to."""
+    if config.speculative_algorithm is None:
+        return []
+    depth, nodes = config.speculative_num_steps, config.speculative_num_draft_tokens
+    if config.speculative_algorithm == "NGRAM":
+        if config.speculative_eagle_topk not in (None, 1):
+            raise StartupError("NGRAM drafts chains. Leave out --speculative-eagle-topk.")
+        depth, width = depth or (nodes or 8) - 1, 1
+    else:
+        depth, width = depth or 4, config.speculative_eagle_topk or 4
+    if depth * width >= MAX_NODES:
+        raise StartupError(
+            f"--speculative-num-steps times --speculative-eagle-topk is {depth * width}: keep it under {MAX_NODES}."
+        )
+    nodes = min(nodes or (8 if width > 1 else depth + 1), depth * width + 1)
+    full = TreeShape(min(depth, nodes - 1), width, nodes)
+    return [full, *(TreeShape(short, 1, short + 1) for short in (3, 1) if short <= depth and short + 1 < nodes)]

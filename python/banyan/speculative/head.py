@@ -1,0 +1,98 @@
+"""An EAGLE head: one decoder layer that goes from a token's state and the next token to that token's state."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from banyan.layers.attention import Attention
+from banyan.layers.forward_batch import ForwardBatch
+from banyan.layers.mlp import Mlp
+from banyan.layers.parameters import Parameters
+from banyan.models.decoder import Decoder, LayerSpec
+from banyan.plan import CacheGroup
+from banyan_kernel import Normed, Residual, norm, take_rows
+
+LAYER = "layers.0"
+
+
+@dataclass(frozen=True)
+class HeadSpec:
+    layer: LayerSpec
+    hidden_size: int
+    norm_eps: float
+    taps: tuple[int, ...]  # the target's layers whose input the head reads; one past the last is its output
+    third: bool = False  # EAGLE-3, to which all but the next field belong
+    fc_bias: bool = False
+    vocab_size: int = 0
+    own_embedding: bool = False
+    fuses_taps: bool = False
+    norm_before_fc: bool = False
+    fc_norm: bool = False
+    norm_before_residual: bool = False
+    norm_output: bool = False
+
+
+class Head:
+    """Its tensors go by their published names."""
+
+    def __init__(self, spec: HeadSpec, target: Decoder, parameters: Parameters) -> None:
+        hidden, attention, target_hidden = spec.hidden_size, spec.layer.attention, target.spec.hidden_size
+        self.spec, self._target = spec, target
+        self.cache_group = CacheGroup(1, attention.kv_heads, attention.head_dim)
+        inputs = 2 * hidden if spec.third else hidden
+        self._attention = Attention(attention, hidden, f"{LAYER}.self_attn", parameters, spec.norm_eps, inputs)
+        self._mlp_norm = parameters.weight(f"{LAYER}.post_attention_layernorm", hidden)
+        self._mlp = Mlp(spec.layer.mlp, hidden, f"{LAYER}.mlp", parameters)
+        self._embedding, self._output = target.embedding, target.head
+        if not spec.third:
+            self._fc = parameters.linear({"fc": hidden}, 2 * hidden, spec.fc_bias)
+        else:
+            self._embedding_norm = parameters.weight(f"{LAYER}.input_layernorm", hidden)
+            self._state_norm = parameters.weight(f"{LAYER}.hidden_norm", hidden)
+            self._final_norm = parameters.weight("norm", hidden)
+            self._output = parameters.linear({"lm_head": spec.vocab_size}, hidden)
+        if spec.own_embedding:
+            self._embedding = parameters.weight("embed_tokens", target.spec.vocab_size, hidden)
+        if spec.fuses_taps:
+            taps, joined = range(len(spec.taps)), len(spec.taps) * target_hidden
+            self._tap_norms = [parameters.weight(f"fc_norm.{i}", target_hidden) for i in taps if spec.fc_norm]
+            self._joined_norm = parameters.weight("input_norm", joined) if spec.norm_before_fc else None
+            self._fc = parameters.linear({"fc": hidden}, joined, spec.fc_bias)
+        # The token id of each column of logits.
+        self.vocabulary = torch.arange(len(self._output.weight), dtype=torch.int32, device=self._embedding.device)
+        self.weights_read = 3 * hidden * spec.layer.mlp.width + sum(
+            product.weight.numel() for product in (self._attention.qkv, self._attention.output, self._output)
+        )
+
+    def states(self, tapped: list[Tensor]) -> Tensor:
+        """The states of tokens that the target has computed."""
+        if not self.spec.fuses_taps:
+            return norm(Normed(Residual(tapped[0]), self._target.norm, self._target.spec.norm_eps))
+        if self._tap_norms:
+            tapped = [self._normed(x, weight) for x, weight in zip(tapped, self._tap_norms)]
+        joined = torch.cat(tapped, 1)
+        return self._fc(joined if self._joined_norm is None else self._normed(joined, self._joined_norm))
+
+    def store(self, states: Tensor, batch: ForwardBatch) -> tuple[Tensor, Residual]:
+        """Stores the KV of each state with the token after it. Returns the queries and the residual stream."""
+        embedded = take_rows(Residual(self._embedding), batch.input_ids)
+        if self.spec.third:
+            normed = self._normed(states, self._state_norm)
+            x = torch.cat([self._normed(embedded, self._embedding_norm), normed], 1)
+            stream = Residual(normed if self.spec.norm_before_residual else states)
+        else:
+            x = self._fc(torch.cat([embedded, states], 1))
+            stream = Residual(x)
+        return self._attention.store(x, batch, batch.kv[0, 0], batch.kv[0, 1]), stream
+
+    def step(self, states: Tensor, batch: ForwardBatch) -> tuple[Tensor, Residual]:
+        """The logits that follow the batch's tokens, and those tokens' states. `states` may be overwritten."""
+        queries, stream = self.store(states, batch)
+        self._attention.attend(queries, batch, batch.kv[0, 0], batch.kv[0, 1], stream)
+        self._mlp(Normed(stream, self._mlp_norm, self.spec.norm_eps))
+        final = norm(Normed(stream, self._final_norm, self.spec.norm_eps)) if self.spec.third else take_rows(stream)
+        return self._output(final), Residual(final) if self.spec.norm_output else stream
+
+    def _normed(self, x: Tensor, weight: Tensor) -> Tensor:
+        return norm(Normed(Residual(x), weight, self.spec.norm_eps))

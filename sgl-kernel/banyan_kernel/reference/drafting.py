@@ -1,0 +1,50 @@
+"""Grows the trees of tokens that the next step verifies."""
+
+import torch
+from torch import Tensor
+
+from banyan_kernel.reference.sampling import LIMIT, gumbel, read_settings
+from banyan_kernel.slots import Beam, Setting, Slots, Trees, ancestors, skips_of
+
+LONGEST_MATCH = 8
+
+
+def branch(logits: Tensor, vocabulary: Tensor, slots: Slots, beam: Beam, level: int) -> None:
+    width, trees = len(logits) // len(beam.slots), slots.trees
+    for row, slot in enumerate(beam.slots.tolist()):
+        ints, floats = read_settings(slots, slot)
+        parents = list(range(1 + (level - 1) * width, 1 + level * width)) if level else [0]
+        x = logits[row * width :][: len(parents)].float()
+        if floats[Setting.TEMPERATURE] > 0:
+            seed, position = (ints[Setting.SEED_LOW], ints[Setting.SEED_HIGH]), ints[Setting.LENGTH] + level + 1
+            x = x / floats[Setting.TEMPERATURE] + gumbel(*seed, position, vocabulary)
+        scores = x.clamp(-LIMIT, LIMIT).nan_to_num(nan=-LIMIT).log_softmax(1)
+        best = (scores + beam.scores[row, parents, None] if level else scores).flatten().topk(width)
+        for child, (score, index) in enumerate(zip(best.values.tolist(), best.indices.tolist())):
+            (parent, token), node = divmod(index, len(vocabulary)), 1 + level * width + child
+            above = ancestors(parents[parent], int(trees.skips[slot, parents[parent]]) if level else 0)
+            trees.tokens[slot, node], trees.skips[slot, node] = (
+                vocabulary[token],
+                skips_of(node, [*above, parents[parent]]),
+            )
+            beam.scores[row, node], beam.sources[row * width + child] = score, row * width + parent
+
+
+def prune(grown: Trees, beam: Beam, nodes: int, trees: Trees) -> None:
+    for row, slot in enumerate(beam.slots.tolist()):
+        order = [0, *(beam.scores[row, 1:nodes].argsort(descending=True, stable=True) + 1).tolist()]
+        for rank, node in enumerate(order[1 : trees.tokens.shape[1]], 1):
+            above = [order.index(ancestor) for ancestor in ancestors(node, int(grown.skips[slot, node]))]
+            trees.tokens[slot, rank], trees.skips[slot, rank] = grown.tokens[slot, node], skips_of(rank, above)
+
+
+def continue_matches(slots: Slots, row_slots: Tensor) -> None:
+    for slot in row_slots.tolist():
+        last, drafts = int(slots.settings[slot, Setting.LENGTH]), slots.trees.tokens[slot, 1:]
+        if last == 0:
+            continue
+        text, ends = slots.tokens[slot, : last + 1], torch.arange(last, device=row_slots.device)
+        back = torch.arange(min(LONGEST_MATCH, last), device=ends.device)[:, None]
+        lengths = ((ends >= back) & (text[ends - back] == text[last - back])).cumprod(0).sum(0)
+        end = int((lengths * last + ends).argmax())
+        drafts[:] = text[end + 1 + torch.arange(len(drafts), device=ends.device) % (last - end)]

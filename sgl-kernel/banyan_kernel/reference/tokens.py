@@ -1,0 +1,53 @@
+"""From slots to a step's tokens, and from its draws back to the slots."""
+
+import torch
+from torch import Tensor
+
+from banyan_kernel.slots import BARRED, AcceptRows, Setting, Slots, Tokens, ancestors
+
+
+def prepare_tokens(
+    slots: Slots, token_slots: Tensor, offsets: Tensor, nodes: Tensor, base: Setting, lead: int
+) -> Tokens:
+    places = (slots.settings[token_slots, base] + offsets).clamp_(min=0)
+    ids = torch.where(nodes > 0, slots.trees.tokens[token_slots, nodes], slots.tokens[token_slots, places + lead])
+    skips = slots.trees.skips[token_slots, nodes].where(nodes > 0, 0)
+    skipped = (skips[:, None] >> torch.arange(64, device=skips.device) & 1).sum(1, dtype=torch.int32)
+    addresses = slots.pages[token_slots, places // slots.page_size] * slots.page_size + places % slots.page_size
+    return Tokens(ids, (places - skipped).clamp_(min=0), places, addresses, skips)
+
+
+def accept(slots: Slots, rows: AcceptRows, chosen: Tensor, mask_rows: Tensor) -> None:
+    drawn, masks, logit_tokens = chosen.tolist(), mask_rows.tolist(), rows.logit_tokens.tolist()
+    columns = (column.tolist() for column in (rows.slots, rows.counts, rows.drafts, rows.appends, rows.first_logits))
+    rows.paths.fill_(-1)
+    for row, (slot, count, drafts, appends, first) in enumerate(zip(*columns)):
+        path, tokens, skips = [0], slots.trees.tokens[slot].tolist(), slots.trees.skips[slot].tolist()
+        for node in range(1, drafts + 1):
+            is_child = ancestors(node, skips[node])[-1] == path[-1]
+            if is_child and tokens[node] == drawn[first + path[-1]] and masks[first + node] != BARRED:
+                path.append(node)
+        length = int(slots.settings[slot, Setting.LENGTH])
+        known = length + count - drafts
+        slots.settings[slot, Setting.PREVIOUS_LENGTH] = length
+        slots.settings[slot, Setting.LENGTH] = known + len(path) - 1
+        for depth, node in enumerate(path):
+            rows.paths[row, depth] = node
+            rows.tips[row] = logit_tokens[first + node]
+            if depth:
+                rows.sources[logit_tokens[first] + depth] = logit_tokens[first + node]
+            if appends:
+                slots.tokens[slot, known + depth] = drawn[first + node]
+                if slots.settings[slot, Setting.ADJUSTED]:
+                    slots.history[slot, drawn[first + node]] += 1
+
+
+def gather_paths(kv: Tensor, slots: Slots, row_slots: Tensor, paths: Tensor) -> None:
+    for slot, path in zip(row_slots.tolist(), paths.tolist()):
+        root, size = int(slots.settings[slot, Setting.PREVIOUS_LENGTH]), slots.page_size
+        for depth, node in enumerate(path):
+            if node > depth:
+                to, source = (
+                    kv[:, :, slots.pages[slot, at // size], :, at % size] for at in (root + depth, root + node)
+                )
+                to.copy_(source)

@@ -1,0 +1,150 @@
+"""Grows the trees of tokens that the next step verifies. Launch latency bounds all of it."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from banyan_kernel.reference.drafting import LONGEST_MATCH
+from banyan_kernel.reference.sampling import LIMIT
+from banyan_kernel.slots import Beam, Slots, Trees
+from banyan_kernel.triton.launch import chained, follow
+from banyan_kernel.triton.sampling import LENGTH, TEMPERATURE, gumbel, real_setting
+
+BLOCK = tl.constexpr(1024)  # of the vocabulary, or of a text
+_LIMIT, _NONE, _LONGEST_MATCH = map(tl.constexpr, [LIMIT, -float("inf"), LONGEST_MATCH])
+
+
+def branch(logits: Tensor, vocabulary: Tensor, slots: Slots, beam: Beam, level: int) -> None:
+    """Each block of the vocabulary offers its best few tokens, and then a block for each row chooses among them."""
+    (count, vocab), width = logits.shape, len(logits) // len(beam.slots)
+    blocks = triton.cdiv(vocab, BLOCK.value)
+    sizes = width, triton.next_power_of_2(width), triton.next_power_of_2(blocks)
+    values = logits.new_empty(count, sizes[2], sizes[1], dtype=torch.float32)
+    offers = values, torch.empty_like(values, dtype=torch.int32), values.new_empty(count, sizes[2])
+    _offer[(count, blocks)](
+        logits, vocabulary, slots.settings, slots.settings.stride(0), beam.slots, *offers, level, vocab, *sizes,
+        **chained(logits),
+    )  # fmt: skip
+    nodes = slots.trees.tokens.shape[1]
+    _choose[(len(beam.slots),)](*offers, *slots.trees, *beam, level, blocks, nodes, *sizes, **chained(logits))
+
+
+@triton.jit(do_not_specialize=["level"])
+def _offer(
+    logits: tl.tensor, vocabulary: tl.tensor, settings: tl.tensor, stride: int, slots: tl.tensor, values: tl.tensor,
+    tokens: tl.tensor, log_sums: tl.tensor, level: int,
+    VOCAB: tl.constexpr, WIDTH: tl.constexpr, PADDED: tl.constexpr, BLOCKS: tl.constexpr, CHAINED: tl.constexpr,
+) -> None:  # fmt: skip
+    follow(CHAINED)
+    row, index = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    settings += tl.load(slots + row // WIDTH).to(tl.int64) * stride
+    token = tl.load(vocabulary + index, index < VOCAB, 0)
+    x = tl.load(logits + row.to(tl.int64) * VOCAB + index, index < VOCAB, 0.0).to(tl.float32)
+    if real_setting(settings, TEMPERATURE) > 0:
+        x = x / real_setting(settings, TEMPERATURE) + gumbel(settings, tl.load(settings + LENGTH) + level + 1, token)
+    x = tl.where(index < VOCAB, tl.where(x > -_LIMIT, tl.minimum(x, _LIMIT), -_LIMIT), _NONE)
+    at = row * BLOCKS + tl.program_id(1)
+    for rank in tl.static_range(WIDTH):
+        best, where = tl.max(x, 0, return_indices=True)
+        if rank == 0:
+            tl.store(log_sums + at, best + tl.log(tl.sum(tl.exp(x - best))))
+        taken = tl.arange(0, BLOCK) == where
+        tl.store(values + at * PADDED + rank, best)
+        tl.store(tokens + at * PADDED + rank + 0 * index, token, taken)
+        x = tl.where(taken, _NONE, x)
+
+
+@triton.jit(do_not_specialize=["level"])
+def _choose(
+    values: tl.tensor, tokens: tl.tensor, log_sums: tl.tensor, tree_tokens: tl.tensor, tree_skips: tl.tensor,
+    slots: tl.tensor, scores: tl.tensor, sources: tl.tensor, level: int, OFFERS: tl.constexpr, NODES: tl.constexpr,
+    WIDTH: tl.constexpr, PADDED: tl.constexpr, BLOCKS: tl.constexpr, CHAINED: tl.constexpr,
+) -> None:  # fmt: skip
+    follow(CHAINED)
+    row, parent = tl.program_id(0), tl.arange(0, PADDED)[:, None]
+    tree, first_parent = tl.load(slots + row) * NODES, tl.maximum(1 + (level - 1) * WIDTH, 0)
+    is_parent, first = parent < tl.where(level > 0, WIDTH, 1), (row * WIDTH + parent) * BLOCKS
+    block = tl.arange(0, BLOCKS)[None, :]
+    sums = tl.load(log_sums + first + block, is_parent & (block < OFFERS), _NONE)
+    peak = tl.maximum(tl.max(sums, 1, keep_dims=True), -_LIMIT)
+    total = peak + tl.log(tl.maximum(tl.sum(tl.exp(sums - peak), 1, keep_dims=True), 1.0))
+    offer = tl.arange(0, BLOCKS * PADDED)[None, :]
+    offered = is_parent & (offer // PADDED < OFFERS) & (offer % PADDED < WIDTH)
+    score = tl.load(values + first * PADDED + offer, offered, _NONE) - total
+    score += tl.load(scores + row * NODES + first_parent + parent, is_parent & (level > 0), 0.0)
+    score = tl.reshape(score, [PADDED * BLOCKS * PADDED])
+
+    child, winners, bests = tl.arange(0, PADDED), tl.zeros([PADDED], tl.int32), tl.zeros([PADDED], tl.float32)
+    for rank in tl.static_range(WIDTH):
+        best, where = tl.max(score, 0, return_indices=True)
+        winners, bests = tl.where(child == rank, where, winners), tl.where(child == rank, best, bests)
+        score = tl.where(tl.arange(0, PADDED * BLOCKS * PADDED) == where, _NONE, score)
+    real, node, above = child < WIDTH, 1 + level * WIDTH + child, winners // (BLOCKS * PADDED)
+    gap = (node - first_parent - above).to(tl.int64)
+    inherited = tl.load(tree_skips + tree + first_parent + above, real & (level > 0), 0)
+    tl.store(tree_tokens + tree + node, tl.load(tokens + row * WIDTH * BLOCKS * PADDED + winners, real, 0), real)
+    tl.store(tree_skips + tree + node, (inherited << gap) | ((tl.full([PADDED], 1, tl.int64) << gap) - 2), real)
+    tl.store(scores + row * NODES + node, bests, real)
+    tl.store(sources + row * WIDTH + child, row * WIDTH + above, real)
+
+
+def prune(grown: Trees, beam: Beam, nodes: int, trees: Trees) -> None:
+    size = grown.tokens.shape[1]
+    _prune[(len(beam.slots),)](
+        *grown, beam.slots, beam.scores, *trees, nodes, size, trees.tokens.shape[1], triton.next_power_of_2(size),
+        **chained(beam.slots),
+    )  # fmt: skip
+
+
+@triton.jit(do_not_specialize=["nodes"])
+def _prune(
+    grown_tokens: tl.tensor, grown_skips: tl.tensor, slots: tl.tensor, scores: tl.tensor, tree_tokens: tl.tensor,
+    tree_skips: tl.tensor, nodes: int,
+    GROWN: tl.constexpr, KEPT: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr,
+) -> None:  # fmt: skip
+    follow(CHAINED)
+    slot, node = tl.load(slots + tl.program_id(0)), tl.arange(0, BLOCK)
+    drafted = (node > 0) & (node < nodes)
+    score = tl.where(node == 0, -_NONE, tl.load(scores + tl.program_id(0) * GROWN + node, drafted, _NONE))
+    # No child scores more than its parent, which is older. So every node ranks after its ancestors.
+    age = node[:, None] - node[None, :]
+    ahead = (score[None, :] > score[:, None]) | ((score[None, :] == score[:, None]) & (age > 0))
+    rank = tl.sum(ahead.to(tl.int32), 1)
+    skips = tl.load(grown_skips + slot * GROWN + node, drafted, 0)
+    is_ancestor = (age > 0) & (((skips[:, None] >> tl.maximum(age, 0)) & 1) == 0)
+    bits = (ahead & ~is_ancestor).to(tl.int64) << tl.maximum(rank[:, None] - rank[None, :], 0)
+    kept = drafted & (rank < KEPT)
+    tl.store(tree_tokens + slot * KEPT + rank, tl.load(grown_tokens + slot * GROWN + node, kept, 0), kept)
+    tl.store(tree_skips + slot * KEPT + rank, tl.sum(bits, 1), kept)
+
+
+def continue_matches(slots: Slots, row_slots: Tensor) -> None:
+    nodes = slots.trees.tokens.shape[1]
+    _continue_matches[(len(row_slots),)](
+        slots.settings, slots.tokens, slots.tokens.stride(0), slots.trees.tokens, row_slots, nodes,
+        triton.next_power_of_2(nodes), num_warps=8, **chained(row_slots),
+    )  # fmt: skip
+
+
+@triton.jit
+def _continue_matches(
+    settings: tl.tensor, tokens: tl.tensor, stride: int, tree_tokens: tl.tensor, slots: tl.tensor,
+    NODES: tl.constexpr, PADDED: tl.constexpr, CHAINED: tl.constexpr,
+) -> None:  # fmt: skip
+    follow(CHAINED)
+    slot = tl.load(slots + tl.program_id(0)).to(tl.int64)
+    last, text = tl.load(settings + slot * stride + LENGTH), tokens + slot * stride
+    if last > 0:
+        best = tl.zeros([BLOCK], tl.int64)  # a match's length, above where it ends
+        for first in range(0, last, BLOCK):
+            end, length = first + tl.arange(0, BLOCK), tl.zeros([BLOCK], tl.int64)
+            matches = end < last
+            for back in tl.static_range(_LONGEST_MATCH):
+                earlier = tl.load(text + end - back, (end >= back) & (end < last), -1)
+                matches &= earlier == tl.load(text + last - back, last >= back, -2)
+                length += matches.to(tl.int64)
+            best = tl.maximum(best, tl.where(end < last, (length << 32) + end, 0))
+        found, node = tl.max(best).to(tl.int32), tl.arange(0, PADDED)
+        drafts = tl.load(text + found + 1 + tl.maximum(node - 1, 0) % (last - found))
+        tl.store(tree_tokens + slot * NODES + node, drafts, (node > 0) & (node < NODES))
