@@ -27,7 +27,7 @@ class EmbeddedService:
         self._processes = Processes(config)
         self._loop = uvloop.new_event_loop()
         self._stopping = asyncio.Event()
-        self._closed, self._closing = False, threading.Lock()
+        self._closed, self._closing = False, threading.RLock()
         started: Future[Service] = Future()
         self._thread = threading.Thread(target=self._run, args=(config, started), name="banyan", daemon=True)
         self._thread.start()
@@ -70,7 +70,6 @@ class EmbeddedService:
                 return
             self._closed = True
             self._loop.call_soon_threadsafe(self._stopping.set)
-        self._processes.stop()
         if threading.current_thread() is not self._thread:  # any thread may collect an Engine that was dropped
             self._thread.join()
 
@@ -90,8 +89,11 @@ class EmbeddedService:
             self._loop.call_soon_threadsafe(lambda: self._loop.create_task(close()))
 
     def _run(self, config: Config, started: Future[Service]) -> None:
-        with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
-            runner.run(self._live(config, started))
+        try:
+            with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
+                runner.run(self._live(config, started))
+        finally:
+            self._processes.stop()
 
     async def _live(self, config: Config, started: Future[Service]) -> None:
         serving = asyncio.create_task(self._serve(config, started))

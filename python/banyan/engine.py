@@ -7,6 +7,7 @@ from typing import Any, Self
 
 from banyan.api import offline
 from banyan.api.native.generate import split_batch
+from banyan.api.native.info import server_info
 from banyan.command_line import config_from_settings
 from banyan.embedded import EmbeddedService
 from banyan.messages import RequestError
@@ -70,6 +71,14 @@ class Engine:
 
     async def async_request(self, path: str, /, **fields: Any) -> Any:
         return await self._await(self._request(path, _as_json(fields)))
+
+    def server_info(self) -> Json:
+        """/server_info: the settings, the capacity and the load."""
+
+        async def read() -> Json:
+            return server_info(self._service)
+
+        return self._embedded.call(read())
 
     def _wait(self, work: Coroutine[Any, Any, Any]) -> Any:
         result = self._embedded.call(work)

@@ -26,8 +26,10 @@ class Tokenizer:
         model_folder = locate(config.model_path, config)
         folder = locate(config.tokenizer_path, config) if config.tokenizer_path else model_folder
         model = read_json(model_folder / "config.json") | (config.json_model_override_args or {})
-        settings = _read_settings(folder)
-        if (folder / "tokenizer.json").is_file():
+        settings = {} if config.skip_tokenizer_init else _read_settings(folder)
+        if config.skip_tokenizer_init:
+            backend = tokenizers.Tokenizer(tokenizers.models.BPE())  # it has no tokens, so every id's text is empty
+        elif (folder / "tokenizer.json").is_file():
             backend = _read_backend(folder / "tokenizer.json")
             if model.get("model_type") != "mistral":  # transformers takes Mistral's file as it is
                 _apply_class(backend, settings)

@@ -93,7 +93,7 @@ class App(FastAPI):
             return EndpointResponse(endpoint, request)
 
         schema = {"$ref": _SCHEMAS.format(model=endpoint.body.__name__)}
-        body = {"requestBody": {"required": "GET" not in endpoint.methods, "content": {"application/json": {"schema": schema}}}}
+        body = {"requestBody": {"required": endpoint.needs_body, "content": {"application/json": {"schema": schema}}}}
         about: dict[str, Any] = {"name": endpoint.handler.__name__, "description": endpoint.handler.__doc__}
         for path in endpoint.paths:
             for method in endpoint.methods:

@@ -1,28 +1,45 @@
 """A route that takes a JSON body, as data. The HTTP app serves it, and anything else may call it directly."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 from banyan.api.access import Access
 from banyan.api.answer import Answer, error_body
-from banyan.api.body import Body, Json
+from banyan.api.body import Body, Json, decode_json
 from banyan.api.service import Service
 from banyan.messages import RequestError
 
 B = TypeVar("B", bound=Body)
 
 
+class PlainText(str):
+    """A result that is sent as it is, and not as JSON."""
+
+
+Result = Json | list[Any] | str | None  # None is an empty response
+
+
 @dataclass(frozen=True)
 class Endpoint(Generic[B]):
     paths: tuple[str, ...]
     body: type[B]
-    handler: Callable[[Service, B], Awaitable[Answer | Json]]  # its docstring describes the route
+    handler: Callable[[Service, B], Awaitable[Answer | Result]]  # its docstring describes the route
     methods: tuple[str, ...] = ("POST",)
     error_body: Callable[[RequestError], Json] = error_body
     access: Access = "user"
+    needs_body: bool = True  # if not, the fields may be in the query too
 
-    async def open(self, service: Service, data: Any, *, background: bool = False) -> Answer | Json:
+    def fields(self, content: bytes, query: Mapping[str, str]) -> Any:
+        data = decode_json(content) if content or self.needs_body else {}
+        if self.needs_body or not isinstance(data, dict):
+            return data
+        for name, field in self.body.model_fields.items():
+            if name in query:
+                data.setdefault(name, query[name] if field.annotation is str else decode_json(query[name], name))
+        return data
+
+    async def open(self, service: Service, data: Any, *, background: bool = False) -> Answer | Result:
         """Validates the body, or raises RequestError. An Answer has not yet started to generate."""
         try:
             return await self.handler(service.in_background() if background else service, self.body.parse(data))

@@ -16,16 +16,15 @@ from banyan.config import Config
 from banyan.launch import Processes
 from banyan.managers.job import Job, Options
 from banyan.managers.prompt_encoder import PromptEncoder
+from banyan.managers.sessions import Sessions
 from banyan.managers.tokenizer_manager import TokenizerManager
-from banyan.managers.validator import Validator
+from banyan.managers.validator import MAX_COUNTED_TOKENS, Validator
 from banyan.messages import Capacity, Constraint, RequestError
 from banyan.storage.folder import DataFolder
 from banyan.tokenizer import Tokenizer
 from banyan.vocabulary import Vocabulary
 
 T = TypeVar("T")
-
-MAX_COUNTED_TOKENS = 1 << 21  # in a text that is only tokenized
 
 
 @dataclass(frozen=True)
@@ -37,6 +36,7 @@ class Service:
     vocabulary: Vocabulary
     data: DataFolder
     model_config: dict[str, Any]  # config.json
+    sessions: Sessions = field(default_factory=Sessions)
     background: bool = False  # its requests yield to all others
     created: int = field(default_factory=lambda: int(time.time()))
 
@@ -66,8 +66,13 @@ class Service:
     def in_background(self) -> Self:
         return replace(self, background=True)
 
+    def need_tokenizer(self, param: str) -> None:
+        if self.config.model.skip_tokenizer_init:
+            raise RequestError(f"`{param}` needs a tokenizer, and the server has --skip-tokenizer-init.", param)
+
     async def chat(self, conversation: Conversation, options: Options) -> Reply:
         """A reply whose choices have events."""
+        self.need_tokenizer(options.names.get("prompt", "messages"))
         prompt = await asyncio.to_thread(self.chat_model.prepare, conversation)
         options = replace(options, names={"prompt": "messages", **options.names})
         job = Job(prompt.text, options, False, prompt.constraint, prompt.marker_ids)
@@ -75,18 +80,25 @@ class Service:
 
     async def complete(self, jobs: Sequence[Job]) -> Reply:
         """A reply to raw prompts, whose choices have text alone."""
+        for job in jobs:
+            if isinstance(job.prompt, str) or job.options.stop:
+                self.need_tokenizer(job.options.name("stop" if job.options.stop else "prompt"))
         return Reply(self.manager, await self.manager.prepare(jobs, self.background))
 
     async def constrain(self, output_format: OutputFormat | None) -> Constraint | None:
         """For a Job."""
-        return await asyncio.to_thread(self.chat_model.constrain, output_format) if output_format else None
+        if output_format is None:
+            return None
+        self.need_tokenizer(output_format.param)
+        return await asyncio.to_thread(self.chat_model.constrain, output_format)
 
     async def tokenize(self, source: str | Conversation, add_special_tokens: bool = True, salt: str = "") -> list[int]:
         """The ids that the model would see, whether or not they fit."""
-        text, param = source, "prompt"
+        text, param = source, "prompt" if isinstance(source, str) else "messages"
+        self.need_tokenizer(param)
         if not isinstance(text, str):
             text = (await asyncio.to_thread(self.chat_model.prepare, text)).text
-            add_special_tokens, param = False, "messages"
+            add_special_tokens = False
         token_ids = await self.manager.encoder.encode(text, add_special_tokens, salt, MAX_COUNTED_TOKENS)
         if token_ids is None:
             raise RequestError(f"`{param}` has more than {MAX_COUNTED_TOKENS:,} tokens.", param)

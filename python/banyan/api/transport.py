@@ -12,8 +12,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from banyan.api.answer import Answer
-from banyan.api.body import decode_json
-from banyan.api.endpoint import Endpoint
+from banyan.api.endpoint import Endpoint, PlainText, Result
 from banyan.api.exchange import Exchange
 from banyan.api.service import Service
 from banyan.managers.meter import Origin
@@ -77,7 +76,8 @@ class EndpointResponse(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
             service = service_of(self._request)
-            data = decode_json(await read_body(self._request, service.config.http.max_body_bytes))
+            content = await read_body(self._request, service.config.http.max_body_bytes)
+            data = self._endpoint.fields(content, self._request.query_params)
         except RequestError as error:
             await self._refusal(error)(scope, receive, send)
             return
@@ -108,7 +108,7 @@ class EndpointResponse(Response):
                 if answer.stream:
                     await self._stream(answer, send)
                     return
-            response = json_response(await answer.result() if isinstance(answer, Answer) else answer)
+            response = _respond(await answer.result() if isinstance(answer, Answer) else answer)
         except Exception as error:
             response = self._refusal(as_request_error(error))
         await response(scope, receive, send)
@@ -126,6 +126,12 @@ class EndpointResponse(Response):
             last = b"".join(map(frame, answer.failure(as_request_error(error))))
         self._streaming = False
         await send({"type": "http.response.body", "body": last + answer.TERMINATOR})
+
+
+def _respond(result: Result) -> Response:
+    if result is None:
+        return Response()
+    return Response(result, media_type="text/plain") if isinstance(result, PlainText) else json_response(result)
 
 
 async def _departure(receive: Receive) -> None:

@@ -64,8 +64,9 @@ class OutputFile:
             try:
                 if line.strip():
                     self._note(orjson.loads(line.decode("utf-8-sig")), ids)
-            except (ValueError, LookupError, TypeError):
-                if line.endswith(b"\n") or not _LINE_START.startswith(line[: len(_LINE_START)]):
+            except (ValueError, LookupError, TypeError) as error:
+                is_torn = isinstance(error, ValueError) and not line.endswith(b"\n")
+                if not (is_torn and _LINE_START.startswith(line[: len(_LINE_START)])):
                     raise StartupError(
                         f"Line {number} of {self.path} is not an answer to this input. Choose another --output-file."
                     ) from None

@@ -1,7 +1,7 @@
 """The one event stream. Every API reads a Reply, so parsing, usage and cancellation happen here and nowhere else."""
 
 from bisect import bisect_left
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal, Self
 
@@ -120,12 +120,14 @@ class Reply:
             for index, (prompt_index, request) in enumerate(numbered)
         ]
         self.origin = Origin()
+        self.labels: Sequence[str | None] = [None] * len(prompts)  # by prompt: the id that its client knows it by
         self._manager = manager
         self._unfinished = {choice.request.id: choice for choice in self.choices}
         self._firsts = [self._unfinished[requests[0].id] for requests in prompts]
 
     def __enter__(self) -> Self:
-        self._mailbox = self._manager.submit([choice.request for choice in self.choices], self.origin)
+        labels = {c.request.id: self.labels[c.prompt_index] for c in self.choices if not c.request.background}
+        self._mailbox = self._manager.submit([choice.request for choice in self.choices], self.origin, labels)
         return self
 
     def __exit__(self, *_: object) -> None:

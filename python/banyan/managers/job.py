@@ -1,6 +1,6 @@
 """What every API asks of the TokenizerManager. The values have the right types, and are otherwise unchecked."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from banyan.messages import Constraint, Logprobs
@@ -38,6 +38,7 @@ class Options:
     logprobs: Logprobs | None = None
     priority: int = 0
     cache_salt: str = ""
+    truncates: bool = True  # under --allow-auto-truncate
     # What the API calls a field, for errors, where it differs. Keys are the fields here and in SamplingOptions,
     # and "prompt", "top_logprobs", "token_ids_logprob" and "logprob_start".
     names: Mapping[str, str] = field(default_factory=dict)
@@ -55,3 +56,4 @@ class Job:
     add_special_tokens: bool = True
     constraint: Constraint | None = None
     marker_ids: tuple[int, ...] = ()
+    history: Callable[[], list[int]] | None = None  # the tokens that go before the prompt

@@ -30,7 +30,7 @@ class PromptEncoder:
         self._backend = tokenizer.backend
         self._piece_characters, self._free_bytes = piece_characters, cache_bytes
         self._cuts = find_cuts(self._backend)
-        self._longest_token = max(map(len, self._backend.get_vocab()))
+        self._longest_token = max(map(len, self._backend.get_vocab()), default=0)
         self._cache: OrderedDict[Key, Ids] = OrderedDict()
         self._encoding: dict[Key, asyncio.Task[dict[Key, Ids]]] = {}
 

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from msgspec.structs import replace
 
@@ -11,7 +11,7 @@ from banyan.launch import Processes
 from banyan.managers.job import Job
 from banyan.managers.meter import Meter, Origin
 from banyan.managers.prompt_encoder import PromptEncoder
-from banyan.managers.validator import MAX_PROMPT_TOKENS, Validator, check_size
+from banyan.managers.validator import MAX_COUNTED_TOKENS, MAX_PROMPT_TOKENS, Validator, check_size
 from banyan.messages import Abort, Capacity, EngineTotals, GenerateRequest, Load, Output, RequestError, Submit
 
 logger = logging.getLogger(__name__)
@@ -22,7 +22,8 @@ WATCH_SECONDS = 0.5
 class Mailbox:
     """The outputs of one caller's requests. Putting never waits, so a slow reader delays nobody else."""
 
-    def __init__(self) -> None:
+    def __init__(self, labels: Mapping[int, str | None]) -> None:
+        self.labels = labels  # of the requests that may be aborted by name: what their client calls them
         self._outputs: list[Output] = []
         self._error: RequestError | None = None
         self._waiter: asyncio.Future[None] | None = None
@@ -82,6 +83,8 @@ class TokenizerManager:
         prepared, tokens = [], 0
         for job in jobs:
             token_ids = await self._encode(job)
+            if job.history:
+                token_ids = job.history() + token_ids
             tokens += len(token_ids) * job.options.n
             check_size(tokens, MAX_PROMPT_TOKENS, "tokens over all its choices", job.options.name("prompt"))
             requests = self.validator.requests(job, token_ids)
@@ -101,10 +104,10 @@ class TokenizerManager:
             message = f"The queue is full: --max-queued-requests is {self._max_queued:,}. Try again shortly."
             raise RequestError(message, status=503, code="queue_full")
 
-    def submit(self, requests: list[GenerateRequest], origin: Origin) -> Mailbox:
+    def submit(self, requests: list[GenerateRequest], origin: Origin, labels: Mapping[int, str | None]) -> Mailbox:
         """Starts the requests. The caller owes a `release`, however it leaves."""
         self._check_open()
-        mailbox = Mailbox()
+        mailbox = Mailbox(labels)
         self.meter.open(requests, origin)
         self._scheduler.send(Submit(requests))
         self._open.update((request.id, mailbox) for request in requests)
@@ -115,6 +118,12 @@ class TokenizerManager:
         if unfinished := [request.id for request in requests if self._open.pop(request.id, None)]:
             logger.debug("Aborting %d requests whose caller left.", len(unfinished))
             self._scheduler.send(Abort(unfinished))
+
+    def abort(self, label: str | None) -> None:
+        """Ends the live requests that have the label, or with None all of them. Their callers are told."""
+        self._check_open()
+        live = ((i, mailbox.labels[i]) for i, mailbox in self._open.items() if i in mailbox.labels)
+        self._scheduler.send(Abort([i for i, own in live if label is None or own == label]))
 
     def is_healthy(self) -> bool:
         return self._closed is None and self._processes.is_healthy()
@@ -146,6 +155,8 @@ class TokenizerManager:
             return job.prompt
         # Well past the limit, so that a prompt that is only somewhat too long is told its exact length.
         limit = 4 * self.capacity.context_length
+        if self.validator.truncates(job.options):
+            limit = max(limit, MAX_COUNTED_TOKENS)
         token_ids = await self.encoder.encode(job.prompt, job.add_special_tokens, job.options.cache_salt, limit)
         if token_ids is None:
             raise self.validator.too_long(f"The prompt has more than {limit:,} tokens", job.options.name("prompt"))

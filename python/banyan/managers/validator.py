@@ -1,5 +1,6 @@
 """The one validator. Every route's values pass it, and what it returns is safe to put on the device."""
 
+import dataclasses
 import hashlib
 import logging
 import random
@@ -19,6 +20,7 @@ MAX_CONTAINERS = 200_000  # in one JSON text: parsing holds the GIL, and objects
 MAX_N = 128
 MAX_CHOICES = 4096  # in one request: prompts times n
 MAX_PROMPT_TOKENS = 1 << 23  # over all the choices of one request
+MAX_COUNTED_TOKENS = 1 << 21  # in a text that is only tokenized, or that will be cut
 MAX_STOPS, MAX_STOP_CHARACTERS, MAX_STOP_IDS = 32, 1024, 256
 MAX_LOGIT_BIASES = 1024
 MAX_LOGPROBS = 128  # alternatives at one position
@@ -76,6 +78,8 @@ class Validator:
     def requests(self, job: Job, token_ids: list[int]) -> list[GenerateRequest]:
         """A request for each choice."""
         options = job.options
+        if self.truncates(options):
+            options, token_ids = self._truncate(options, token_ids)
         max_tokens = self._max_tokens(options, len(token_ids))
         if not isinstance(job.prompt, str) or max(token_ids) >= self._capacity.vocab_size:
             self.check_token_ids(token_ids, options.name("prompt"))
@@ -99,13 +103,17 @@ class Validator:
             for choice in range(options.n)
         ]
 
+    def truncates(self, options: Options) -> bool:
+        return self._config.allow_auto_truncate and options.truncates
+
     def too_long(self, request_size: str, param: str) -> RequestError:
         """The error for a request that can never fit. `request_size` is the start of its sentence."""
         limit = self._capacity.max_request_tokens
         if limit < self._capacity.context_length:
             room = f"the KV pool holds {limit:,}. Shorten it, or start the server with a larger --max-total-tokens."
         else:
-            room = f"the context holds {limit:,}. Shorten it."
+            room = f"the context holds {limit:,}. Shorten it"
+            room += "." if self._config.allow_auto_truncate else ", or start the server with --allow-auto-truncate."
         return RequestError(f"{request_size}, and {room}", param, code="context_length_exceeded")
 
     def _prefer(self, preferred: Mapping[str, Any]) -> int | None:
@@ -120,6 +128,13 @@ class Validator:
             if name in self._defaults:
                 self._defaults[name] = type(neutral)(value)
         return preferred.get("max_new_tokens")
+
+    def _truncate(self, options: Options, token_ids: list[int]) -> tuple[Options, list[int]]:
+        limit, asked = self._capacity.max_request_tokens, options.max_tokens
+        token_ids = token_ids[: limit if asked == 0 else limit - 1]
+        room = limit - len(token_ids)
+        max_tokens = None if asked is None else min(asked, room)
+        return dataclasses.replace(options, max_tokens=max_tokens, min_tokens=min(options.min_tokens, room)), token_ids
 
     def _max_tokens(self, options: Options, prompt_length: int) -> int:
         param, asked = options.name("max_tokens"), options.max_tokens

@@ -47,8 +47,9 @@ class MessageAnswer(NamedEventsAnswer):
         self._choice = reply.choices[0]
         self._reports_cache = service.config.http.enable_cache_report
         self._was_cut_to_fit = self._choice.request.sampling.max_tokens != body.max_tokens
+        reply.labels = [f"msg_{secrets.token_hex(16)}"]
         self._envelope: Json = {
-            "id": f"msg_{secrets.token_hex(16)}",
+            "id": reply.labels[0],
             "type": "message",
             "role": "assistant",
             "model": service.model_name,

@@ -57,6 +57,8 @@ def _load(service: Service) -> Json:
         "num_total_tokens": load.used_tokens + load.waiting_tokens,
         "max_total_num_tokens": pool,
         "token_usage": load.used_tokens / pool,
+        "gen_throughput": service.manager.meter.throughput(),
+        "cache_hit_rate": service.manager.meter.hit_rate(),
     }
 
 

@@ -8,10 +8,10 @@ from banyan.api.body import Body, Items, Json
 from banyan.api.endpoint import Endpoint
 from banyan.api.openai.conversation import ConversationFields, FunctionTool
 from banyan.api.prompts import Texts, TokenIds, is_batch, list_prompts
-from banyan.api.service import MAX_COUNTED_TOKENS, Service
+from banyan.api.service import Service
 from banyan.chat.conversation import Reasoning, Text, Tool, ToolCall
 from banyan.chat.events import End, collect
-from banyan.managers.validator import check_size
+from banyan.managers.validator import MAX_COUNTED_TOKENS, check_size
 from banyan.messages import RequestError
 
 
@@ -54,6 +54,7 @@ async def tokenize(service: Service, body: TokenizeBody) -> Json:
 
 async def detokenize(service: Service, body: DetokenizeBody) -> Json:
     """The text of a list of token ids, or of several."""
+    service.need_tokenizer("tokens")
     lists = list_prompts(body.tokens or [[]], "tokens")
     check_size(sum(map(len, lists)), MAX_COUNTED_TOKENS, "ids", "tokens")
     for token_ids in lists:

@@ -66,6 +66,7 @@ class ChoicesAnswer(Answer):
             "created": int(time.time()),
             "model": service.model_name,
         }
+        reply.labels = [self._envelope["id"]] * len(reply.labels)
         if self._usage_last:
             self._envelope["usage"] = None
 

@@ -34,6 +34,7 @@ class ResponseAnswer(NamedEventsAnswer):
         store: Callable[[Json], Awaitable[None]] | None,
     ) -> None:
         super().__init__(reply, body.stream)
+        reply.labels = [response_id]
         self._choice, self._store = reply.choices[0], store
         self._reports_cache = service.config.http.enable_cache_report
         self._namespaced = {
