@@ -19,6 +19,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from importlib import resources
 from pathlib import Path
 from typing import Any
@@ -34,10 +35,11 @@ from workloads import WORKLOADS, Turn, Workload, Writer  # noqa: E402
 
 QUOTE = 1  # the id of '"' in the yardstick's tokenizer
 RECORD = {"name": {"type": "string"}, "note": {"type": "string"}, "kind": {"enum": ["fig", "oak", "elm"]}}
-SCHEMA = {
-    "type": "array",
-    "minItems": 100,  # so that max_tokens ends every answer, as it does without the schema
-    "items": {"type": "object", "properties": RECORD, "required": list(RECORD), "additionalProperties": False},
+RECORDS = {"type": "object", "properties": RECORD, "required": list(RECORD), "additionalProperties": False}
+# Both end at max_tokens, as they do without a schema. Random weights never choose a quote, unless a bias favours it.
+SCHEMAS = {
+    "records": ({"type": "array", "minItems": 100, "items": RECORDS}, 20.5),  # much of their text is forced
+    "one string": (RECORDS, -100),  # none of it is, so each token needs a mask
 }
 
 
@@ -105,17 +107,20 @@ def four_prompts(writer: Writer) -> Workload:
     return replace(agents, users=users, system="")
 
 
-def json_users(writer: Writer, **fields: Any) -> Workload:
-    # Random weights never choose a quote, so a bias ends a string every ten words or so.
-    sampling = {"temperature": 0.7, "top_p": 0.9, "logit_bias": {QUOTE: 20.5}, "ignore_eos": True} | fields
-    return Workload(writer.users(64, 2, (128, 512), (128, 384)), sampling=sampling)
+def json_users(writer: Writer, schema: dict[str, Any] | None, quote_bias: float) -> Workload:
+    """The same texts and lengths under any schema. The salt keeps one run from finding another's prompts cached."""
+    fields = {"temperature": 0.7, "top_p": 0.9, "logit_bias": {QUOTE: quote_bias}, "ignore_eos": True}
+    if schema:
+        fields["response_format"] = {"type": "json_schema", "json_schema": {"name": "trees", "schema": schema}}
+    salt = f"{bool(schema)} {quote_bias}"
+    return Workload(writer.users(64, 2, (128, 512), (128, 384)), sampling=fields | {"cache_salt": salt})
 
 
 def tool_users(writer: Writer) -> Workload:
     def tool(index: int) -> dict[str, Any]:
-        fields = {name: {"type": "string", "description": writer.text(12)} for name in ("path", "query")}
+        fields = {name: {"type": "string", "description": writer.text(6)} for name in ("path", "query")}
         parameters = {"type": "object", "properties": fields, "required": ["path"]}
-        function = {"name": f"tool_{index}", "description": writer.text(40), "parameters": parameters}
+        function = {"name": f"tool_{index}", "description": writer.text(12), "parameters": parameters}
         return {"type": "function", "function": function}
 
     agents = WORKLOADS["agents"](writer)
@@ -154,10 +159,11 @@ def main() -> None:
     with trial(args.shape, args.workdir) as server:
         with_sharing = {name: server.plain(make, name) for name, make in shared.items()}
         if "schema" in args.only:
-            fields = {"response_format": {"type": "json_schema", "json_schema": {"name": "trees", "schema": SCHEMA}}}
-            # The same lengths and texts, and a salt so that neither finds the other's prompts cached.
-            bound = server.chats(lambda writer: json_users(writer, cache_salt="bound", **fields), "json")
-            report("schema", bound, server.chats(json_users, "json"))
+            free = server.chats(partial(json_users, schema=None, quote_bias=-100), "json")
+            for name, (schema, bias) in SCHEMAS.items():
+                report(
+                    f"schema, {name}", server.chats(partial(json_users, schema=schema, quote_bias=bias), "json"), free
+                )
         if "tools" in args.only:
             report("tools", server.chats(tool_users, "agents"), server.plain(WORKLOADS["agents"], "agents"))
     if shared:
