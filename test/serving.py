@@ -16,7 +16,6 @@ import psutil
 
 ROOT = Path(__file__).parents[1]
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-_OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 def wait_until(condition, seconds=30):
@@ -35,7 +34,47 @@ def is_gone(process):
         return True
 
 
-class Server:
+class Client:
+    """Calls a server, or a balancer in front of some."""
+
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+    def __init__(self, url):
+        self.url = url
+
+    def openai(self):
+        import openai
+
+        return openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0, timeout=120)
+
+    def open(self, path, body=None, method=None, headers=None):
+        """The response, whatever its status. A body is bytes, or anything that JSON can hold."""
+        data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
+        headers = {"Content-Type": "application/json"} | (headers or {})
+        request = urllib.request.Request(self.url + path, data, headers, method=method)
+        try:
+            return self.opener.open(request, timeout=120)
+        except urllib.error.HTTPError as response:
+            return response
+
+    def request(self, path, body=None, method=None):
+        """The status and the JSON."""
+        with self.open(path, body, method) as response:
+            return response.status, json.loads(response.read() or "null")
+
+    def post(self, path, **body):
+        status, reply = self.request(path, body)
+        assert status == 200, reply
+        return reply
+
+    def stream(self, path, **body):
+        """The chunks of a stream that ends as it should."""
+        with self.open(path, body | {"stream": True}) as response:
+            assert response.status == 200, response.read()
+            return read_events(response)
+
+
+class Server(Client):
     """`with Server(model, *flags) as server:` waits until it is ready, and ends its processes afterwards.
 
     With `scripted`, the scheduler process is test/scripted.py, which says what each prompt tells it to.
@@ -80,7 +119,7 @@ class Server:
     def wait_ready(self):
         def address():
             assert self.popen.poll() is None, self.log()
-            return re.search(r"Serving .* at (http://\S+)\n", self.log())
+            return re.search(r"Serving .* at (https?://\S+)\n", self.log())
 
         self.url = wait_until(address, 280)[1]
 
@@ -96,36 +135,6 @@ class Server:
         if role not in self._children:
             self._children[role] = wait_until(find)
         return self._children[role]
-
-    def openai(self):
-        import openai
-
-        return openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0, timeout=120)
-
-    def open(self, path, body=None, method=None):
-        """The response, whatever its status. A body is bytes, or anything that JSON can hold."""
-        data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
-        request = urllib.request.Request(self.url + path, data, {"Content-Type": "application/json"}, method=method)
-        try:
-            return _OPENER.open(request, timeout=120)
-        except urllib.error.HTTPError as response:
-            return response
-
-    def request(self, path, body=None, method=None):
-        """The status and the JSON."""
-        with self.open(path, body, method) as response:
-            return response.status, json.loads(response.read() or "null")
-
-    def post(self, path, **body):
-        status, reply = self.request(path, body)
-        assert status == 200, reply
-        return reply
-
-    def stream(self, path, **body):
-        """The chunks of a stream that ends as it should."""
-        with self.open(path, body | {"stream": True}) as response:
-            assert response.status == 200, response.read()
-            return read_events(response)
 
 
 def read_events(response):

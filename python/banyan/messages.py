@@ -108,8 +108,9 @@ class EngineTotals(Struct, frozen=True, tag=True):
 
     retractions: int = 0
     compiling: int = 0  # requests that wait for their grammars
-    accept_length: float = 0.0  # these two are of the latest verifications
-    accept_rate: float = 0.0
+    verifications: int = 0
+    drafted_tokens: int = 0
+    verified_tokens: int = 0  # the drafts accepted, and one more for each verification
 
 
 VERIFIED_TOKENS = 256  # the most drafts in a step: beyond it, each costs as much as a token of its own

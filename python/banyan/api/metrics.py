@@ -39,6 +39,7 @@ class _Collector(Collector):
     def _engine(self) -> Iterator[Metric]:
         capacity, load, meter = self._manager.capacity, self._manager.load, self._manager.meter
         pool, totals = capacity.num_pages * capacity.page_size, meter.engine
+        accept_length, accept_rate = meter.acceptance()
         for name, about, value in (
             ("num_running_reqs", "Requests in the batch.", load.running),
             ("num_queue_reqs", "Requests that wait.", load.waiting),
@@ -50,8 +51,8 @@ class _Collector(Collector):
             ("num_pages", "Pages in the KV pool.", capacity.num_pages),
             ("cache_hit_rate", f"The cached share of the last {RECENT_PROMPTS} prompts' tokens.", meter.hit_rate()),
             ("gen_throughput", f"Output tokens a second, over the last {RECENT_SECONDS} s.", meter.throughput()),
-            ("spec_accept_length", "Tokens that a verification has yielded of late.", totals.accept_length),
-            ("spec_accept_rate", "The share of drafted tokens accepted of late.", totals.accept_rate),
+            ("spec_accept_length", "Tokens that a verification has yielded of late.", accept_length),
+            ("spec_accept_rate", "The share of drafted tokens accepted of late.", accept_rate),
             ("num_retracted_requests_total", "Times that a request had to leave the batch.", totals.retractions),
         ):
             yield self._family(f"sglang:{name}", about, (_RANKS, value))
@@ -78,6 +79,8 @@ class _Collector(Collector):
             ("sglang:generation_tokens_histogram", "A request's output tokens.", meter.output_lengths),
             ("banyan:num_failed_requests_total", "Requests that the engine failed.", meter.failed),
             ("banyan:num_refused_requests_total", "HTTP requests that met a full queue.", meter.refused),
+            ("banyan:spec_verifications_total", "Drafts verified.", meter.engine.verifications),
+            ("banyan:spec_verified_tokens_total", "Tokens that verifications gave.", meter.engine.verified_tokens),
             ("banyan:num_live_reqs", "Requests in the engine that are not a batch's.", meter.live),
             ("banyan:num_background_reqs", "Requests in the engine that are a batch's.", meter.background),
         ]

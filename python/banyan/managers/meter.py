@@ -13,6 +13,7 @@ from banyan.messages import EngineTotals, GenerateRequest, Output
 
 RECENT_SECONDS = 5  # for the token rate
 RECENT_PROMPTS = 100  # for the cache's hit rate
+RECENT_REPORTS = 10  # of the scheduler's, for speculation
 
 
 def _bounds(lowest: int, highest: int, steps: Sequence[float]) -> list[float]:
@@ -73,6 +74,7 @@ class Meter:
         self.cached_tokens = self.aborted = self.failed = self.refused = 0
         self.live = self.background = 0  # in the engine now, running or waiting
         self.engine = EngineTotals()  # as the scheduler last reported them
+        self._verified = deque([self.engine], RECENT_REPORTS + 1)  # the reports that brought verifications
         self._open: dict[int, _Progress] = {}
         self._prompts: deque[tuple[int, int]] = deque(maxlen=RECENT_PROMPTS)  # cached tokens, all tokens
         self._marks: deque[tuple[float, int]] = deque(maxlen=RECENT_SECONDS + 1)  # a time, the output before it
@@ -103,6 +105,17 @@ class Meter:
                 progress.last = now
             if output.finish is not None:
                 self._end(self._open.pop(output.id), output.finish.reason, now)
+
+    def note(self, totals: EngineTotals) -> None:
+        if totals.verifications > self.engine.verifications:
+            self._verified.append(totals)
+        self.engine = totals
+
+    def acceptance(self) -> tuple[float, float]:
+        """Of late, the tokens that a verification has given, and the share of drafts accepted. 0 before the first."""
+        old, new = self._verified[0], self._verified[-1]
+        rows, tokens = new.verifications - old.verifications, new.verified_tokens - old.verified_tokens
+        return tokens / max(1, rows), (tokens - rows) / max(1, new.drafted_tokens - old.drafted_tokens)
 
     def throughput(self) -> float:
         """Output tokens a second, of late."""

@@ -12,7 +12,7 @@ from banyan.launch import Child
 from banyan.messages import Abort, Capacity, Load, Stop, Submit, TokenBatch
 from banyan.plan import Runner
 from banyan.scheduler.scheduler import Scheduler
-from banyan.scheduler.statistics import StatisticsLog
+from banyan.scheduler.statistics import StatisticsLog, TotalsReport
 
 QUIET_SECONDS = 2.0
 NEVER = 1 << 30
@@ -78,6 +78,7 @@ def serve(child: Child, runner: Runner) -> None:
     scheduler = Scheduler(config, capacity, _grammars(child, capacity), adaptive)
     loop = Loop(scheduler, runner, 0 if config.disable_overlap_schedule else 1, child.outbox("detokenizer").send)
     statistics = StatisticsLog(scheduler.totals, capacity, config.decode_log_interval)
+    report = TotalsReport(scheduler.totals, child.outbox("front").send)
     child.ready(capacity)
     # A full collection walks every waiting prompt. Under load, each object is examined once, while it is young.
     gc.set_threshold(2000, NEVER, NEVER)
@@ -87,7 +88,9 @@ def serve(child: Child, runner: Runner) -> None:
         statistics.skip(time.monotonic() - idle_since)
         while loop.turn(messages):
             statistics.update(loop.load)
+            report.update()
             messages = child.receive(0)
+        report.flush()
 
 
 def _sleep(child: Child) -> list[Submit | Abort | Stop]:

@@ -165,7 +165,7 @@ class TokenizerManager:
     def _receive(self) -> None:
         for batch in self._inbox.drain():
             if isinstance(batch, EngineTotals):
-                self.meter.engine = batch
+                self.meter.note(batch)
                 continue
             self.load = batch.load
             self.meter.observe(batch.rows)

@@ -32,6 +32,7 @@ class Request:
         self.guide: Guide | None = None
         self.seat: Seat | None = None
         self.cached_tokens: int | None = None  # the hit at its first admission
+        self.admitted: float | None = None  # the time of that, for the metrics alone
         self.prompt_logprobs: list[TokenLogprob] = []
         self._key = b""
         self._opened = False
@@ -78,7 +79,8 @@ class Request:
         asked = source.logprobs is not None and source.logprobs.prompt_start is not None
         scored = asked and self.cached_tokens is not None and not self.unscored()
         tail = source.token_ids[-PROMPT_TAIL:]
-        opening = Opening(source.decoding, tail, self.cached_tokens or 0, self.prompt_logprobs if scored else None)
+        scores = self.prompt_logprobs if scored else None
+        opening = Opening(source.decoding, tail, self.cached_tokens or 0, scores, self.admitted)
         return Tokens(source.id, run, logprobs, opening, finish)
 
 

@@ -1,5 +1,6 @@
 """Continuous batching: decides what each step computes, and applies what comes back."""
 
+import time
 from collections import deque
 from dataclasses import dataclass, field, replace
 from itertools import accumulate
@@ -76,6 +77,7 @@ class Scheduler:
             message = f"The prompt has {request.num_prompt:,} tokens, and with its output must fit in {limit:,}."
             self._end(request, Finish("error", message=message))
         elif source.constraint is not None:
+            self.totals.grammars_asked += 1
             self._grammars.prepare(source.id, source.constraint, request.stop_ids)
         else:
             self._queue.push(request)
@@ -203,6 +205,7 @@ class Scheduler:
             self._speculation.record(offer, run_length)
             self.totals.verifications += 1
             self.totals.verified_tokens += run_length
+            self.totals.drafted_tokens += drafts
 
     def take_output(self) -> TokenBatch:
         """All that has been output since the last call."""
@@ -219,6 +222,7 @@ class Scheduler:
 
     def _enqueue_prepared(self) -> None:
         for request_id, guide in self._grammars.take_prepared():
+            self.totals.grammars_prepared += 1
             if request := self._requests.get(request_id):
                 if isinstance(guide, Finish):
                     self._end(request, guide)
@@ -309,7 +313,7 @@ class Scheduler:
         request.status, request.seat = "running", seat
         self._waiting_tokens -= len(request.tokens)
         if request.cached_tokens is None:
-            request.cached_tokens = seat.computed
+            request.cached_tokens, request.admitted = seat.computed, time.monotonic()
             self.totals.prompt_tokens += request.num_prompt
             self.totals.cached_tokens += seat.computed
         self._batch.add(seat)

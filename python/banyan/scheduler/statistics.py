@@ -1,14 +1,16 @@
-"""What the scheduler says in the log."""
+"""What the scheduler says of itself, in the log and to the metrics."""
 
 import logging
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from banyan.messages import Capacity, Load
+from banyan.messages import Capacity, EngineTotals, Load
 
 logger = logging.getLogger(__name__)
 
 RETRACTION_LOG_SECONDS = 10.0
+REPORT_SECONDS = 1.0
 
 
 @dataclass(slots=True)
@@ -22,6 +24,29 @@ class Totals:
     retractions: int = 0
     verifications: int = 0  # rows that held drafts
     verified_tokens: int = 0  # the tokens that those rows gave
+    drafted_tokens: int = 0
+    grammars_asked: int = 0
+    grammars_prepared: int = 0
+
+
+class TotalsReport:
+    """Sends the totals when they have changed, and while the loop is busy no more than once a second."""
+
+    def __init__(self, totals: Totals, send: Callable[[EngineTotals], None]) -> None:
+        self._totals, self._send = totals, send
+        self._sent, self._due = EngineTotals(), 0.0
+
+    def update(self) -> None:
+        if time.monotonic() >= self._due:
+            self.flush()
+
+    def flush(self) -> None:
+        totals, self._due = self._totals, time.monotonic() + REPORT_SECONDS
+        compiling = totals.grammars_asked - totals.grammars_prepared
+        speculation = totals.verifications, totals.drafted_tokens, totals.verified_tokens
+        if (report := EngineTotals(totals.retractions, compiling, *speculation)) != self._sent:
+            self._sent = report
+            self._send(report)
 
 
 class StatisticsLog:
@@ -61,8 +86,6 @@ class StatisticsLog:
                 totals.prompt_tokens - before.prompt_tokens,
                 totals.retractions - before.retractions,
                 (totals.output_tokens - before.output_tokens) / (now - self._since),
-                f", accept length {accepted / verified:.2f}"
-                if verified
-                else "",
+                f", accept length {accepted / verified:.2f}" if verified else "",
             )
             self._logged, self._since = replace(totals), now

@@ -58,6 +58,7 @@ def _load(service: Service) -> Json:
         "max_total_num_tokens": pool,
         "token_usage": load.used_tokens / pool,
         "gen_throughput": service.manager.meter.throughput(),
+        "avg_spec_accept_length": service.manager.meter.acceptance()[0],
         "cache_hit_rate": service.manager.meter.hit_rate(),
     }
 
