@@ -14,6 +14,7 @@ from banyan import __version__
 from banyan.command_line import Parser
 from banyan.config import AccessConfig, Config, HttpConfig, StartupError
 from banyan.flags import build_config
+from banyan.training.options import Options
 
 _BACKLOG = 4096
 
@@ -23,7 +24,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="banyan", description="An OpenAI-compatible LLM serving runtime.")
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True)
-    for name, command in ("serve", _serve_command), ("run-batch", _run_batch_command):
+    named = {"serve": _serve_command, "run-batch": _run_batch_command, "train-draft": _train_draft_command}
+    for name, command in named.items():
         commands.add_parser(name, help=command.__doc__).set_defaults(command=command)
     try:
         sys.exit(parser.parse_args(words[:1]).command(words[1:]))
@@ -47,6 +49,20 @@ def _run_batch_command(words: list[str]) -> int:
     from banyan.run_batch import run_batch
 
     run_batch(build_config(values), Path(values["input_file"]).expanduser(), Path(values["output_file"]).expanduser())
+    return 0
+
+
+def _train_draft_command(words: list[str]) -> int:
+    """Train an EAGLE-3 head for a model, and resume if an earlier run was cut short."""
+    parser = Parser(usage="banyan train-draft --model-path MODEL -o FOLDER [-i FILE] [flags]")
+    parser.add_argument("-i", "--input-file", metavar="FILE", help="JSONL of prompts. Default: the model invents them.")
+    parser.add_argument("-o", "--output-dir", required=True, metavar="FOLDER", help="Where the head is written.")
+    Options.add_to(parser)
+    values = parser.read(words)
+    from banyan.training.command import train_draft
+
+    prompts = None if values["input_file"] is None else Path(values["input_file"]).expanduser()
+    train_draft(build_config(values), Options.read(values), prompts, Path(values["output_dir"]).expanduser())
     return 0
 
 

@@ -66,7 +66,7 @@ class ModelRunner:
     """Implements plan.Runner. Only `collect` waits for the device."""
 
     def __init__(self, config: Config) -> None:
-        self._device = device = _choose_device(config.runner)
+        self._device = device = choose_device(config.runner)
         trees = tree_shapes(config.speculation)
         if trees and config.runner.attention_backend == "flashinfer":
             raise StartupError(
@@ -198,7 +198,7 @@ class ModelRunner:
         return upload(np.array(values), self._device)
 
 
-def _choose_device(config: RunnerConfig) -> torch.device:
+def choose_device(config: RunnerConfig) -> torch.device:
     if config.device != "cpu" and torch.cuda.is_available():
         return torch.device("cuda", torch.cuda.current_device())
     if config.device == "cuda":

@@ -1,0 +1,79 @@
+"""The output folder: the head, and under training/ all that a run needs to resume."""
+
+import contextlib
+import fcntl
+import json
+import os
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from banyan.checkpoint import read_json
+from banyan.config import StartupError
+from banyan.training.samples import Sample
+
+
+class Folder:
+    """`run` says what the head is made from. A folder is never taken from another run, or from anything else."""
+
+    def __init__(self, path: Path, run: dict[str, Any]) -> None:
+        self.path, work = path, path / "training"
+        self.checkpoint, self._samples = work / "checkpoint.pt", work / "samples.jsonl"
+        self._growing, record = work / "samples.unfinished.jsonl", work / "run.json"
+        if not record.exists() and path.is_dir() and any(entry != work for entry in path.iterdir()):
+            raise StartupError(f"{path} holds other files. Give --output-dir a new or empty folder.")
+        work.mkdir(parents=True, exist_ok=True)
+        self._lock = (work / "lock").open("w")
+        try:
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise StartupError(f"Another run is writing to {path}.") from None
+        if self.samples():
+            earlier = read_json(record)
+            if changed := [name for name in run if earlier.get(name) != run[name]]:
+                raise StartupError(f"{path} was begun with another {changed[0]}. Give --output-dir a new folder.")
+        with replacing(record) as fresh:
+            fresh.write_text(json.dumps(run))
+
+    def close(self) -> None:
+        self._lock.close()
+
+    @property
+    def has_all_samples(self) -> bool:
+        return self._samples.exists()
+
+    def samples(self) -> list[Sample]:
+        path, samples = self._samples if self.has_all_samples else self._growing, []
+        for line in path.read_bytes().splitlines() if path.exists() else ():
+            with contextlib.suppress(msgspec.DecodeError):  # a run was cut off in the middle of it
+                samples.append(msgspec.json.decode(line, type=Sample))
+        return samples
+
+    @contextlib.contextmanager
+    def adding_samples(self) -> Iterator[Callable[[Sample], None]]:
+        with self._growing.open("ab", buffering=0) as file:
+
+            def add(sample: Sample) -> None:
+                file.write(msgspec.json.encode(sample) + b"\n")
+
+            if file.tell():
+                file.write(b"\n")
+            yield add
+
+    def finish_samples(self) -> None:
+        self._growing.replace(self._samples)
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A file to write, which takes the place of `path` once it is whole."""
+    fresh = path.with_name(f".{path.name}.new")
+    try:
+        yield fresh
+        with fresh.open("rb") as file:
+            os.fsync(file.fileno())
+        fresh.replace(path)
+    finally:
+        fresh.unlink(missing_ok=True)

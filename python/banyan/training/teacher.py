@@ -1,0 +1,43 @@
+"""Runs the served decoder over whole samples."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from banyan.layers.forward_batch import ForwardBatch
+from banyan.models.decoder import Decoder
+from banyan.training.attention import attend
+from banyan_kernel import Normed, norm
+
+
+@dataclass(frozen=True)
+class Lesson:
+    """Each tensor is [rows, width, hidden]."""
+
+    tapped: list[Tensor]
+    final: Tensor  # after the last norm
+
+
+@torch.no_grad()
+def teach(target: Decoder, tokens: Tensor, taps: tuple[int, ...]) -> Lesson:
+    (rows, width), group, spec = tokens.shape, target.cache_group, target.spec
+    addresses = torch.arange(rows * width, dtype=torch.int32, device=tokens.device)
+    positions = (addresses % width).clamp(max=spec.context_length - 1)  # only padding lies past the context
+    # A row is one page. No layer's keys are read again, so all layers share one layer's room.
+    pages = target.embedding.new_empty(2, rows, group.kv_heads, width, group.head_dim)
+    tapped = {layer: target.embedding.new_empty(rows * width, spec.hidden_size) for layer in taps}
+    kv = pages.expand(len(target.layers), *pages.shape)
+    stream = target.forward(ForwardBatch(tokens.flatten(), positions, addresses, kv, _attend_to_pages, taps=tapped))
+    final = norm(Normed(stream, target.norm, spec.norm_eps))
+    return Lesson([tapped[layer].view(rows, width, -1) for layer in taps], final.view(rows, width, -1))
+
+
+def _attend_to_pages(q: Tensor, keys: Tensor, values: Tensor, scale: float, window: int | None) -> Tensor:
+    rows, _, width, _ = keys.shape
+    visible = None
+    if window is not None and window < width:
+        visible = q.new_ones(width, width, dtype=torch.bool).tril().triu(1 - window)
+    return (
+        attend(q.unflatten(0, (rows, width)).transpose(1, 2), keys, values, scale, visible).flatten(0, 1).contiguous()
+    )
