@@ -49,10 +49,12 @@ __device__ inline void produce(Shared& shared, Address tiles, const TensorMap& k
     Job job = {};
     const int* pages = work.pages;
     int page = 0;
-    const auto page_of = [&](int key) { return piece < KEYS && key < job.end ? pages[key / PAGE_SIZE] : 0; };
+    const auto page_of = [&](int key, int end) { return piece < KEYS && key < end ? pages[key / PAGE_SIZE] : 0; };
     if (unit < units) {
       const int base = unit / (sweep * KV_HEADS) * sweep, size = min(sweep, count - base), rest = unit - base * KV_HEADS;
       const Item item = work.items[base + rest % size];
+      pages += (size_t)item.slot * pages_stride;
+      if (!WINDOW) page = page_of(item.start + piece, item.end);  // on its way together with the positions
       int earliest = 1 << 30, latest = 0;
       for (int token = lane; token < item.tokens; token += 32) {
         const int position = work.positions[item.first_token + token];
@@ -62,8 +64,7 @@ __device__ inline void produce(Shared& shared, Address tiles, const TensorMap& k
       const int start = WINDOW ? max(item.start, (earliest - WINDOW + 1) / 64 * 64) : item.start;
       const int end = min(item.end, latest + 1), blocks = max(1, (end - start + KEYS - 1) / KEYS);
       job = {item.first_token, item.tokens, rest / size, item.part, start, end, blocks, min(end, earliest + 1)};
-      pages += (size_t)item.slot * pages_stride;
-      page = page_of(start + piece);
+      if (WINDOW) page = page_of(start + piece, end);
     }
     if (letter == 0) await_predecessor();  // the work list, the pages and the positions are older than it
     shared.mail.await_empty(letter);
@@ -75,7 +76,7 @@ __device__ inline void produce(Shared& shared, Address tiles, const TensorMap& k
       // What lies past the end may be another request's NaN. The last piece is slid back so that it never gets there.
       const int y = key < job.end ? key % PAGE_SIZE - max(0, key + PIECE - job.end) : -PIECE;
       const int z = page * KV_HEADS + job.kv_head;
-      page = page_of(key + KEYS);
+      page = page_of(key + KEYS, job.end);
 #pragma unroll
       for (int kind = 0; kind < 2; ++kind, ++turn) {
         shared.tiles.await_empty(turn);

@@ -46,9 +46,20 @@ def attention(
             block_dim, num_warps=tile.warps, num_stages=tile.stages, **chained(q),
         )  # fmt: skip
     if work.size.parts:
-        bundle = math.gcd(heads, 4)
+        # A few tokens have many parts each, and latency bounds them. Many have few, and instructions do.
+        bundle, at_once = math.gcd(heads, 4), 8 if tokens <= 8 else 2
         _merge[(tokens, heads // bundle)](
-            out, partials, log_sums, work.part_starts, heads, head_dim, bundle, block_dim, 8, num_warps=2, **chained(q)
+            out,
+            partials,
+            log_sums,
+            work.part_starts,
+            heads,
+            head_dim,
+            bundle,
+            block_dim,
+            at_once,
+            num_warps=2,
+            **chained(q),
         )
     return out
 
