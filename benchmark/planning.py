@@ -30,7 +30,7 @@ class NullRunner:
     def forward(self, plan: StepPlan) -> None:
         self._plans.append(plan)
 
-    def sample(self, masks: TokenMasks | None) -> None:
+    def sample(self, masks: TokenMasks | None, processings: object) -> None:
         pass
 
     def collect(self) -> StepResult:

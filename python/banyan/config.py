@@ -113,6 +113,9 @@ class ChatConfig:
         None, 'Defaults that come before those, such as `{"temperature": 0.2}`.', "--override-generation-config"
     )
     random_seed: int | None = flag(None, "Seeds the seeds of requests that bring none.", "--seed")
+    custom_logit_processors: list[str] | None = flag(
+        None, "Functions that a request may name, each as `NAME=MODULE:FUNCTION` or `NAME=FILE.py:FUNCTION`."
+    )
     allow_auto_truncate: bool = flag(False, "Cut a request that is too long: its output first, then its prompt's end.")
     stream_interval: int = flag(1, "Tokens in each streamed chunk.")
     incremental_streaming_output: bool = flag(

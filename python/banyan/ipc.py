@@ -11,14 +11,14 @@ from typing import Any, Literal
 import msgspec
 import zmq
 
-from banyan.messages import Abort, EngineTotals, OutputBatch, Stop, Submit, TokenBatch
+from banyan.messages import Abort, Command, EngineTotals, OutputBatch, Receipt, Stop, Submit, TokenBatch
 
 logger = logging.getLogger(__name__)
 
 Role = Literal["front", "scheduler", "detokenizer"]
 ACCEPTS: dict[Role, Any] = {
-    "front": OutputBatch | EngineTotals,
-    "scheduler": Submit | Abort | Stop,
+    "front": OutputBatch | EngineTotals | Receipt,
+    "scheduler": Submit | Abort | Stop | Command,
     "detokenizer": TokenBatch,
 }
 

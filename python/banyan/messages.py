@@ -1,10 +1,10 @@
 """What the processes say to each other.
 
-TokenizerManager -> Scheduler:  Submit, Abort
+TokenizerManager -> Scheduler:  Submit, Abort, Command
 Scheduler -> Detokenizer:       TokenBatch, one a step
 Detokenizer -> TokenizerManager: OutputBatch, one a step
 Detokenizer -> Scheduler:       Stop
-Scheduler -> TokenizerManager:  EngineTotals, about one a second
+Scheduler -> TokenizerManager:  EngineTotals, about one a second; a Receipt for each Command
 
 Values are validated before they are sent, so receivers trust them. Every submitted request
 gets exactly one Output with a `finish`, and none after it.
@@ -67,6 +67,15 @@ class Constraint(Struct, frozen=True, omit_defaults=True):
     reasoning_budget: int | None = None  # after this many tokens, `reasoning_end` is forced
 
 
+class Hooks(Struct, frozen=True, omit_defaults=True):
+    """Where a request reaches into the model. Its steps run eagerly. Vectors travel as float32, row after row."""
+
+    embeds: bytes = b""  # the prompt, whose token ids then only hold places
+    hidden_states: bool = False  # the last layer's, after its norm, for every position that is computed
+    processor: str = ""  # one of Capacity.processors
+    params: str = "{}"  # the processor's, as JSON
+
+
 class GenerateRequest(Struct, frozen=True, omit_defaults=True):
     """One choice of one prompt. `n` choices are `n` requests."""
 
@@ -79,6 +88,7 @@ class GenerateRequest(Struct, frozen=True, omit_defaults=True):
     priority: int = 0
     background: bool = False  # yields to every request that is not
     cache_salt: str = ""
+    hooks: Hooks | None = None
 
 
 class TokenLogprob(Struct, frozen=True, array_like=True):
@@ -93,7 +103,8 @@ class TokenLogprob(Struct, frozen=True, array_like=True):
 class Finish(Struct, frozen=True):
     reason: Literal["stop", "length", "abort", "error"]
     matched: int | str | None = None  # the stop token or string
-    message: str | None = None  # for an error
+    message: str | None = None  # for an error, as is its HTTP status
+    status: int = 500
 
 
 class Load(Struct, frozen=True):
@@ -136,6 +147,8 @@ class Capacity(Struct, frozen=True):
     num_pages: int  # usable pages, numbered from 1: page 0 takes the writes of padding
     max_running_requests: int  # slots, numbered from 0
     drafts: tuple[Draft, ...] = ()  # largest first
+    hidden_size: int = 0
+    processors: tuple[str, ...] = ()  # the names of the custom logit processors
 
     @property
     def max_request_tokens(self) -> int:
@@ -157,6 +170,58 @@ class Stop(Struct, frozen=True, tag=True):
     ids: list[int]
 
 
+class Flush(Struct, frozen=True, tag=True):
+    """Empties the prefix cache."""
+
+
+class Pause(Struct, frozen=True, tag=True):
+    retract: bool  # whether running requests give up their KV, and compute it again when they resume
+
+
+class Resume(Struct, frozen=True, tag=True):
+    pass
+
+
+class Tune(Struct, frozen=True, tag=True):
+    """The settings that can change while the server runs. None leaves one as it is."""
+
+    chunked_prefill_size: int | None = None
+    schedule_policy: Literal["fcfs", "lpm"] | None = None
+    speculative_num_draft_tokens: int | None = None
+    disable_adaptive_speculation: bool | None = None
+
+
+class StartProfile(Struct, frozen=True, tag=True):
+    output_dir: str
+    activities: tuple[str, ...] = ("CPU", "GPU")
+    num_steps: int | None = None  # in each trace; None records until StopProfile
+    start_step: int = 0  # how many steps to let pass first
+    by_stage: bool = False
+    with_stack: bool = False
+    record_shapes: bool = False
+
+
+class StopProfile(Struct, frozen=True, tag=True):
+    pass
+
+
+Order = Flush | Pause | Resume | Tune | StartProfile | StopProfile
+
+
+class Command(Struct, frozen=True, tag=True):
+    """Is obeyed between steps, with none in flight."""
+
+    id: int
+    order: Order
+
+
+class Receipt(Struct, frozen=True, tag=True):
+    id: int
+    text: str
+    refused: bool = False
+    param: str | None = None
+
+
 class Opening(Struct, frozen=True, array_like=True):
     """What the detokenizer needs to know about a request, sent with its first Tokens."""
 
@@ -174,6 +239,7 @@ class Tokens(Struct, array_like=True, gc=False):
     opening: Opening | None = None
     finish: Finish | None = None
     verified: bool = False  # whether they come from a step that verified drafts
+    states: bytes | None = None  # the hidden states since the last Tokens
 
 
 class TokenBatch(Struct, frozen=True, tag=True):
@@ -196,6 +262,7 @@ class Output(Struct, array_like=True, gc=False):
     start: tuple[float, float] | None = None  # in the first Output: when it was admitted, and when its first token came
     verifications: int = 0  # so far: steps that verified drafts
     verified_tokens: int = 0  # so far: the tokens that those steps gave
+    states: bytes | None = None  # the hidden states since the last Output
 
 
 class OutputBatch(Struct, frozen=True, tag=True):

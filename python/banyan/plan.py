@@ -1,12 +1,13 @@
 """What the scheduler and the runner say to each other. Neither imports the other."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from banyan.messages import Capacity, Logprobs, Sampling, TokenLogprob
+from banyan.messages import Capacity, Finish, Logprobs, Sampling, StartProfile, TokenLogprob
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,6 +29,7 @@ class Admission:
     num_cached: int  # KV is there for these, and the slot's first row starts after them
     sampling: Sampling
     logprobs: Logprobs | None
+    embedded: bool = False  # the prompt is vectors, so its token ids mean nothing
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,6 +58,25 @@ class Scoring:
     row: int
     offset: int
     targets: list[int]
+
+
+@dataclass(frozen=True, slots=True)
+class Embedding:
+    """Vectors that take the place of the row's first tokens."""
+
+    row: int
+    vectors: bytes  # [tokens, hidden_size] float32
+
+
+@dataclass(frozen=True, slots=True)
+class Processing:
+    """A call of a custom processor on the logits of a row that has no drafts."""
+
+    row: int
+    name: str
+    params: str
+    prompt_ids: list[int]
+    output_ids: list[int]
 
 
 @dataclass(frozen=True, slots=True)
@@ -98,6 +119,8 @@ class StepPlan:
     scorings: list[Scoring] = field(default_factory=list)
     drafts: list[int] = field(default_factory=list)  # how many of each row's tokens are drafts; empty if none are
     drafting: Drafting | None = None
+    embeddings: Sequence[Embedding] = ()
+    captures: Sequence[int] = ()  # rows, without drafts, whose hidden states are wanted
 
 
 @dataclass(frozen=True, slots=True)
@@ -119,6 +142,8 @@ class StepResult:
     logprobs: dict[int, list[TokenLogprob]] = field(default_factory=dict)  # by row, for slots that ask
     prompt_logprobs: dict[int, list[TokenLogprob]] = field(default_factory=dict)  # by row, for each Scoring
     trees: dict[int, Tree] = field(default_factory=dict)  # by row, for Drafting.reported
+    states: dict[int, NDArray[np.float32]] = field(default_factory=dict)  # by row, for StepPlan.captures
+    failures: dict[int, Finish] = field(default_factory=dict)  # by row, where a processor raised
 
 
 class Runner(Protocol):
@@ -129,8 +154,14 @@ class Runner(Protocol):
     def forward(self, plan: StepPlan) -> None:
         """Launches the model on a plan that has at least one row, and returns without waiting."""
 
-    def sample(self, masks: TokenMasks | None) -> None:
+    def sample(self, masks: TokenMasks | None, processings: Sequence[Processing] = ()) -> None:
         """Launches sampling for the last forward, and returns without waiting."""
 
     def collect(self) -> StepResult:
         """Waits for the oldest sampled step. This is the only place where the host waits for the device."""
+
+    def start_profile(self, order: StartProfile) -> None:
+        """Raises RequestError if it cannot, as does `stop_profile`."""
+
+    def stop_profile(self) -> str:
+        """Says what was written."""

@@ -134,7 +134,7 @@ class FakeRunner:
         self._launched.append(plan)
         self.plans.append(plan)
 
-    def sample(self, masks):
+    def sample(self, masks, processings):
         self._masks.append(
             dict(zip(masks.rows, masks.bits.tolist())) | dict.fromkeys(masks.barred, BARRED) if masks else {}
         )

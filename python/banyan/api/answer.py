@@ -57,7 +57,7 @@ class Answer(ABC):
     async def result(self) -> Any:
         await self.reply.complete()
         await self.settle()
-        if any(choice.logprobs or choice.prompt_logprobs for choice in self.reply.choices):
+        if any(choice.logprobs or choice.prompt_logprobs or choice.states for choice in self.reply.choices):
             return await asyncio.to_thread(self.whole)  # there may be millions of them
         return self.whole()
 
@@ -69,7 +69,7 @@ class Answer(ABC):
             async for updates in self.reply:
                 chunks = []
                 for update in updates:
-                    if update.output.prompt_logprobs:
+                    if update.output.prompt_logprobs or (update.output.finish and update.choice.states):
                         chunks += await asyncio.to_thread(self.encode, update)
                     else:
                         chunks += self.encode(update)

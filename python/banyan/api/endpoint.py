@@ -36,7 +36,8 @@ class Endpoint(Generic[B]):
             return data
         for name, field in self.body.model_fields.items():
             if name in query:
-                data.setdefault(name, query[name] if field.annotation is str else decode_json(query[name], name))
+                is_text = isinstance(field.default, str) or field.annotation is str
+                data.setdefault(name, query[name] if is_text else decode_json(query[name], name))
         return data
 
     async def open(self, service: Service, data: Any, *, background: bool = False) -> Answer | Result:

@@ -1,5 +1,6 @@
 """The fields that SGLang's and vLLM's generating routes share, and what they mean."""
 
+import json
 from collections.abc import Mapping
 from typing import Any, Literal
 
@@ -8,7 +9,7 @@ from pydantic import ConfigDict, Field
 from banyan.api.body import Body, Items, Json, Shape, decode_json
 from banyan.chat.conversation import OutputFormat
 from banyan.managers.job import Options, SamplingOptions
-from banyan.messages import RequestError
+from banyan.messages import Hooks, RequestError
 
 
 class SamplingFields(Body):
@@ -36,6 +37,12 @@ class SamplingFields(Body):
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
     stream_interval: int | None = None
+    custom_params: Json = {}
+
+    def hooks(self, processor: str | None, embeds: bytes = b"", hidden_states: bool = False) -> Hooks | None:
+        if not (processor or embeds or hidden_states):
+            return None
+        return Hooks(embeds, hidden_states, processor or "", json.dumps(self.custom_params))
 
     def build_options(self, seed: int | None, **others: Any) -> Options:
         """`others` are the fields of Options that each route spells in its own way."""

@@ -35,7 +35,8 @@ async def health(request: Request) -> Response:
 @router.get("/ready")
 async def ready(request: Request) -> Response:
     """200 while the server should be sent requests."""
-    _healthy_service(request)
+    if _healthy_service(request).manager.paused:
+        raise RequestError("Generation is paused.", status=503)
     return Response()
 
 
@@ -44,13 +45,13 @@ async def health_generate(request: Request) -> Response:
     """Like /health, and an engine with an empty batch has to generate a token."""
     service, state = _healthy_service(request), request.app.state
     if state.probe is None or state.probe.done():
-        if service.manager.load.running:
+        if service.manager.load.running or service.manager.paused:
             return Response()
         state.probe = asyncio.create_task(_generate(service))  # one for all callers, since they need no key
     probe = state.probe
     while not (await asyncio.wait([probe], timeout=LOOK_SECONDS))[0]:
         _healthy_service(request)
-        if service.manager.load.running > 1:  # other requests have come, and the probe yields to them
+        if service.manager.load.running > 1 or service.manager.paused:  # the probe yields to other requests
             return Response()
     if fault := probe.result():
         raise RequestError(fault, status=503)

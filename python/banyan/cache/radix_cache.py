@@ -41,6 +41,11 @@ class RadixCache:
             self._trim(next(iter(self.unlocked)), missing)
         return self.pool.take(count)
 
+    def clear(self) -> None:
+        """Evicts every page that is not locked."""
+        while self.unlocked:
+            self._trim(next(iter(self.unlocked)), self.evictable)
+
     def match(self, salt: str, key: bytes, locked_only: bool = False) -> int:
         """How many leading pages of `key` are cached. It is no use of them, so their age stays."""
         return sum(matched for node, matched in self._follow(self.root, salt, key) if node.locks or not locked_only)

@@ -36,7 +36,8 @@ class Choice:
         self.token_ids: list[int] = []
         self.logprobs: list[TokenLogprob] = []
         self.prompt_logprobs: list[TokenLogprob] = []
-        self.cached_tokens = self.reasoning_tokens = 0
+        self.states = bytearray()  # hidden states, in the form that Hooks gives
+        self.cached_tokens = self.reasoning_tokens = self.verifications = self.verified_tokens = 0
         self.finish: Finish | None = None
         self._parser = parser
         self._pieces: list[str] = []
@@ -62,6 +63,10 @@ class Choice:
             self.logprobs += output.logprobs
         if output.prompt_logprobs:
             self.prompt_logprobs = output.prompt_logprobs
+        if output.states:
+            self.states += output.states
+        if output.finish is not None:
+            self.verifications, self.verified_tokens = output.verifications, output.verified_tokens
         if (parser := self._parser) is None:
             return []
         if output.ends is None:
@@ -146,7 +151,8 @@ class Reply:
             if output.finish is not None:
                 del self._unfinished[output.id]
                 if output.finish.reason == "error":
-                    raise RequestError(output.finish.message or "The engine failed this request.", status=500)
+                    message = output.finish.message or "The engine failed this request."
+                    raise RequestError(message, status=output.finish.status)
             updates.append(Update(choice, choice.advance(output), output))
         return updates
 
@@ -192,4 +198,7 @@ def _join(run: list[Output]) -> Output:
         first.prompt_logprobs,
         last.finish,
         [*ends[:-1], offset] if len(ends) > 1 else None,
+        verifications=last.verifications,
+        verified_tokens=last.verified_tokens,
+        states=b"".join([output.states for output in run if output.states]) or None,
     )

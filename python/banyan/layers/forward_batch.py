@@ -1,5 +1,6 @@
 """What a model sees of one step."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -22,3 +23,4 @@ class ForwardBatch:
     attend: Attend
     wanted: Tensor | None = None  # the tokens whose final states are returned, if not all
     taps: dict[int, Tensor] = field(default_factory=dict)  # filled with the stream that enters these layers
+    embeddings: Sequence[tuple[int, Tensor]] = ()  # vectors that replace the tokens from these indices on

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from banyan.messages import Constraint, Logprobs
+from banyan.messages import Constraint, Hooks, Logprobs
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,6 +38,7 @@ class Options:
     logprobs: Logprobs | None = None
     priority: int = 0
     cache_salt: str = ""
+    hooks: Hooks | None = None  # with `embeds`, the prompt is as many zeros as there are vectors
     truncates: bool = True  # under --allow-auto-truncate
     # What the API calls a field, for errors, where it differs. Keys are the fields here and in SamplingOptions,
     # and "prompt", "top_logprobs", "token_ids_logprob" and "logprob_start".

@@ -72,6 +72,7 @@ class Meter:
         self.queued, self.between_tokens = Histogram(_REQUEST_SECONDS), Histogram(_TOKEN_SECONDS)
         self.prompt_lengths, self.output_lengths = Histogram(_LENGTHS), Histogram(_LENGTHS)
         self.cached_tokens = self.aborted = self.failed = self.refused = 0
+        self.verifications = self.verified_tokens = 0  # of the requests that have ended
         self.live = self.background = 0  # in the engine now, running or waiting
         self.engine = EngineTotals()  # as the scheduler last reported them
         self._verified = deque([self.engine], RECENT_REPORTS + 1)  # the reports that brought verifications
@@ -104,6 +105,8 @@ class Meter:
                 self.between_tokens.add(now - progress.last, gaps)
                 progress.last = now
             if output.finish is not None:
+                self.verifications += output.verifications
+                self.verified_tokens += output.verified_tokens
                 self._end(self._open.pop(output.id), output.finish.reason, now)
 
     def note(self, totals: EngineTotals) -> None:

@@ -55,6 +55,10 @@ class PromptEncoder:
             ids += self._after
         return ids
 
+    def forget(self) -> None:
+        self._free_bytes += sum(_size(*entry) for entry in self._cache.items())
+        self._cache.clear()
+
     def _cut(self, text: str) -> Iterator[str]:
         start = 0
         while self._cuts and (cut := self._cuts.search(text, start + self._piece_characters)):

@@ -9,7 +9,24 @@ from llguidance import LLTokenizer
 
 from banyan.grammar.masks import Grammars
 from banyan.launch import Child
-from banyan.messages import Abort, Capacity, Load, Stop, Submit, TokenBatch
+from banyan.messages import (
+    Abort,
+    Capacity,
+    Command,
+    Flush,
+    Load,
+    Order,
+    Pause,
+    Receipt,
+    RequestError,
+    Resume,
+    StartProfile,
+    Stop,
+    StopProfile,
+    Submit,
+    TokenBatch,
+    Tune,
+)
 from banyan.plan import Runner
 from banyan.scheduler.scheduler import Scheduler
 from banyan.scheduler.statistics import StatisticsLog, TotalsReport
@@ -17,41 +34,76 @@ from banyan.scheduler.statistics import StatisticsLog, TotalsReport
 QUIET_SECONDS = 2.0
 NEVER = 1 << 30
 
+Message = Submit | Abort | Stop | Command
+
 
 class Loop:
     """`depth` is how many steps stay in flight between turns: 1 overlaps the host with the device, and 0 does not."""
 
-    def __init__(self, scheduler: Scheduler, runner: Runner, depth: int, send: Callable[[TokenBatch], None]) -> None:
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        runner: Runner,
+        depth: int,
+        send: Callable[[TokenBatch], None],
+        reply: Callable[[Receipt], None] = lambda _: None,
+    ) -> None:
         self.load = Load()  # as last sent
         self._scheduler = scheduler
         self._runner = runner
         self._depth = depth
-        self._send = send
+        self._send, self._reply = send, reply
+        self._paused = False
 
-    def turn(self, messages: list[Submit | Abort | Stop]) -> bool:
+    def turn(self, messages: list[Message]) -> bool:
         """Launches one step and commits one. Returns False once nothing can happen until the next message."""
         scheduler, runner = self._scheduler, self._runner
         for message in messages:
             self._apply(message)
-        plan = scheduler.plan()
+        plan = None if self._paused else scheduler.plan()
         if plan is None:
             return self._commit(keep=0)
         runner.forward(plan)
         # Masks depend on the last step's tokens. Both are dealt with while the device runs this forward.
         self._commit(keep=1)
-        runner.sample(scheduler.masks())
+        runner.sample(scheduler.masks(), scheduler.processings())
         if self._depth == 0:
             self._commit(keep=0)
         return True
 
-    def _apply(self, message: Submit | Abort | Stop) -> None:
+    def _apply(self, message: Message) -> None:
         if isinstance(message, Submit):
             for request in message.requests:
                 self._scheduler.add(request)
+        elif isinstance(message, Command):
+            while self._commit(keep=0):
+                pass
+            try:
+                self._reply(Receipt(message.id, self._obey(message.order)))
+            except RequestError as refusal:
+                self._reply(Receipt(message.id, refusal.message, True, refusal.param))
         else:
             end = self._scheduler.abort if isinstance(message, Abort) else self._scheduler.stop
             for request_id in message.ids:
                 end(request_id)
+
+    def _obey(self, order: Order) -> str:
+        match order:
+            case Flush():
+                self._scheduler.flush()
+            case Pause(retract):
+                self._paused = True
+                if retract:
+                    self._scheduler.retract_all()
+            case Resume():
+                self._paused = False
+            case Tune():
+                self._scheduler.tune(order)
+            case StartProfile():
+                self._runner.start_profile(order)
+            case StopProfile():
+                return self._runner.stop_profile()
+        return ""
 
     def _commit(self, keep: int) -> bool:
         """Commits a step if more than `keep` are in flight, and sends whatever is new."""
@@ -76,7 +128,8 @@ def serve(child: Child, runner: Runner) -> None:
     config, capacity = child.config.scheduler, runner.capacity
     adaptive = not child.config.speculation.disable_adaptive_speculation
     scheduler = Scheduler(config, capacity, _grammars(child, capacity), adaptive)
-    loop = Loop(scheduler, runner, 0 if config.disable_overlap_schedule else 1, child.outbox("detokenizer").send)
+    depth, front = 0 if config.disable_overlap_schedule else 1, child.outbox("front")
+    loop = Loop(scheduler, runner, depth, child.outbox("detokenizer").send, front.send)
     statistics = StatisticsLog(scheduler.totals, capacity, config.decode_log_interval)
     report = TotalsReport(scheduler.totals, child.outbox("front").send)
     child.ready(capacity)
@@ -93,7 +146,7 @@ def serve(child: Child, runner: Runner) -> None:
         report.flush()
 
 
-def _sleep(child: Child) -> list[Submit | Abort | Stop]:
+def _sleep(child: Child) -> list[Message]:
     """Waits for messages, and collects garbage once if none comes soon."""
     if messages := child.receive(QUIET_SECONDS):
         return messages

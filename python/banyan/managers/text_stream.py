@@ -29,6 +29,7 @@ class TextStream:
         self._token_ids: list[int] = []
         self._ends: list[int] = []
         self._logprobs: list[TokenLogprob] = []
+        self._states: list[bytes] = []
 
     def push(self, row: Tokens) -> bool:
         """Takes a step's tokens, up to any stop string. Returns whether an Output is due."""
@@ -48,6 +49,8 @@ class TextStream:
             self._verified_tokens += len(token_ids)
         if row.logprobs:
             self._logprobs += row.logprobs[: len(token_ids)]
+        if row.states:
+            self._states.append(row.states)
         if finish and not self.finish:
             self._add(self._partial.decode(errors="replace"))
             self._release(len(self._held))
@@ -68,6 +71,8 @@ class TextStream:
             self._markers = [(start - sent, end - sent) for start, end in self._markers if end > sent]
         if self._logprobs:
             output.logprobs, self._logprobs = self._logprobs, []
+        if self._states:
+            output.states, self._states = b"".join(self._states), []
         if self._prompt_logprobs is not None:
             output.prompt_logprobs, self._prompt_logprobs = self._prompt_logprobs, None
         if self._start is not None:

@@ -3,8 +3,9 @@
 import asyncio
 import logging
 from collections.abc import Mapping, Sequence
+from itertools import chain, count
 
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from banyan.ipc import Inbox, Outbox
 from banyan.launch import Processes
@@ -12,7 +13,22 @@ from banyan.managers.job import Job
 from banyan.managers.meter import Meter, Origin
 from banyan.managers.prompt_encoder import PromptEncoder
 from banyan.managers.validator import MAX_COUNTED_TOKENS, MAX_PROMPT_TOKENS, Validator, check_size
-from banyan.messages import Abort, Capacity, EngineTotals, GenerateRequest, Load, Output, RequestError, Submit
+from banyan.messages import (
+    Abort,
+    Capacity,
+    Command,
+    EngineTotals,
+    GenerateRequest,
+    Load,
+    Order,
+    Output,
+    Pause,
+    Receipt,
+    RequestError,
+    Resume,
+    Submit,
+    Tune,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -69,6 +85,10 @@ class TokenizerManager:
         self._processes, self._max_queued = processes, max_queued
         self._open: dict[int, Mailbox] = {}
         self._closed: str | None = None
+        self.paused = False  # as the scheduler last confirmed, as are the settings that have changed since the start
+        self.tuned: dict[str, object] = {}
+        self._commands: dict[int, tuple[Order, asyncio.Future[Receipt | None]]] = {}
+        self._command_ids = count()
         self._inbox, self._scheduler = Inbox(processes.folder, "front"), Outbox(processes.folder, "scheduler")
         self._loop = asyncio.get_running_loop()
         self._loop.add_reader(self._inbox.fileno(), self._receive)
@@ -91,6 +111,7 @@ class TokenizerManager:
             prepared.append([replace(request, background=True) for request in requests] if background else requests)
             if len(jobs) > 1:
                 await asyncio.sleep(0)  # short and remembered prompts are encoded without giving way
+        self.validator.check_vectors(chain.from_iterable(prepared))
         return prepared
 
     def check_room(self) -> None:
@@ -125,6 +146,18 @@ class TokenizerManager:
         live = ((i, mailbox.labels[i]) for i, mailbox in self._open.items() if i in mailbox.labels)
         self._scheduler.send(Abort([i for i, own in live if label is None or own == label]))
 
+    async def command(self, order: Order) -> str:
+        """Waits until the scheduler has obeyed, and returns what it has to say. A refusal is raised."""
+        self._check_open()
+        command, answered = Command(next(self._command_ids), order), self._loop.create_future()
+        self._scheduler.send(command)
+        self._commands[command.id] = order, answered
+        receipt = await asyncio.shield(answered)
+        self._check_open()
+        if receipt.refused:
+            raise RequestError(receipt.text, receipt.param)
+        return receipt.text
+
     def is_healthy(self) -> bool:
         return self._closed is None and self._processes.is_healthy()
 
@@ -145,6 +178,8 @@ class TokenizerManager:
         self._scheduler.close()
         while self._open:
             self._open.popitem()[1].fail(RequestError(reason, status=503))
+        while self._commands:
+            self._commands.popitem()[1][1].set_result(None)
 
     def _check_open(self) -> None:
         if self._closed is not None:
@@ -162,10 +197,22 @@ class TokenizerManager:
             raise self.validator.too_long(f"The prompt has more than {limit:,} tokens", job.options.name("prompt"))
         return token_ids
 
+    def _note(self, receipt: Receipt) -> None:
+        """Keeps track of what was obeyed, even if whoever ordered it has left."""
+        order, answered = self._commands.pop(receipt.id)
+        answered.set_result(receipt)
+        if isinstance(order, Pause | Resume):
+            self.paused = isinstance(order, Pause)
+        elif isinstance(order, Tune) and not receipt.refused:
+            self.tuned |= {name: value for name, value in asdict(order).items() if value is not None}
+
     def _receive(self) -> None:
         for batch in self._inbox.drain():
             if isinstance(batch, EngineTotals):
                 self.meter.note(batch)
+                continue
+            if isinstance(batch, Receipt):
+                self._note(batch)
                 continue
             self.load = batch.load
             self.meter.observe(batch.rows)

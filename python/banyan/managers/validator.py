@@ -4,7 +4,7 @@ import dataclasses
 import hashlib
 import logging
 import random
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from itertools import count
 from typing import Any
 
@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from banyan.config import ChatConfig, StartupError
 from banyan.managers.job import Job, Options
-from banyan.messages import Capacity, Decoding, GenerateRequest, Logprobs, RequestError, Sampling
+from banyan.messages import Capacity, Decoding, GenerateRequest, Hooks, Logprobs, RequestError, Sampling
 
 logger = logging.getLogger(__name__)
 
@@ -25,6 +25,8 @@ MAX_STOPS, MAX_STOP_CHARACTERS, MAX_STOP_IDS = 32, 1024, 256
 MAX_LOGIT_BIASES = 1024
 MAX_LOGPROBS = 128  # alternatives at one position
 MAX_SALT_CHARACTERS = 256
+MAX_VECTOR_VALUES = 1 << 24  # in the embeddings and the hidden states of all the choices of one request
+MAX_PARAMS_CHARACTERS = 1 << 16
 GREEDY_BELOW = 1e-5  # a temperature or top_p
 UNSTREAMED_INTERVAL = 64  # a long reply is still parsed a little at a time
 
@@ -89,6 +91,9 @@ class Validator:
         logprobs = self._logprobs(options, len(token_ids))
         seed = self._seeds.getrandbits(63) if options.sampling.seed is None else options.sampling.seed
         check_range(seed, -(2**63), 2**64 - 1, options.name("seed"))
+        hooks, salt = None, options.cache_salt
+        if options.hooks is not None:
+            hooks, salt = self._hooks(options.hooks, len(token_ids), salt)
         return [
             GenerateRequest(
                 next(self._ids),
@@ -98,10 +103,21 @@ class Validator:
                 logprobs,
                 job.constraint,
                 options.priority,
-                cache_salt=options.cache_salt,
+                cache_salt=salt,
+                hooks=hooks,
             )
             for choice in range(options.n)
         ]
+
+    def check_vectors(self, requests: Iterable[GenerateRequest]) -> None:
+        vectors, param = 0, "input_embeds"
+        for request in requests:
+            if request.hooks and request.hooks.embeds:
+                vectors += len(request.token_ids)
+            if request.hooks and request.hooks.hidden_states:
+                vectors, param = vectors + len(request.token_ids) + request.sampling.max_tokens, "return_hidden_states"
+        if vectors:
+            check_size(vectors, MAX_VECTOR_VALUES // self._capacity.hidden_size, "vectors over all its choices", param)
 
     def truncates(self, options: Options) -> bool:
         return self._config.allow_auto_truncate and options.truncates
@@ -196,6 +212,21 @@ class Validator:
             interval if options.stream else UNSTREAMED_INTERVAL,
             options.min_tokens,
         )
+
+    def _hooks(self, hooks: Hooks, prompt_length: int, salt: str) -> tuple[Hooks, str]:
+        """The hooks, and the salt under which their request's KV is cached."""
+        installed = self._capacity.processors
+        if hooks.processor and hooks.processor not in installed:
+            offer = f"It has {', '.join(installed)}." if installed else "Install one with --custom-logit-processors."
+            message = f"This server has no logit processor named {hooks.processor[:80]!r}. {offer}"
+            raise RequestError(message, "custom_logit_processor")
+        check_size(len(hooks.params), MAX_PARAMS_CHARACTERS, "characters", "custom_params")
+        if not hooks.embeds:
+            return hooks, salt
+        # The token ids say nothing about this KV, so the salt does. It is too long to be one that a client sent.
+        embeds = hooks.embeds[: 4 * self._capacity.hidden_size * prompt_length]
+        digest = hashlib.sha256(embeds).hexdigest()
+        return replace(hooks, embeds=embeds), digest.rjust(MAX_SALT_CHARACTERS + 1) + salt
 
     def _logprobs(self, options: Options, prompt_length: int) -> Logprobs | None:
         if (asked := options.logprobs) is None:

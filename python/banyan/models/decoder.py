@@ -11,7 +11,7 @@ from banyan.layers.linear import Linear
 from banyan.layers.mlp import Mlp, MlpSpec
 from banyan.layers.parameters import Parameters
 from banyan.plan import CacheGroup
-from banyan_kernel import Normed, Residual, take_rows
+from banyan_kernel import Normed, Residual, norm, take_rows
 
 EMBEDDING, HEAD = "model.embed_tokens", "lm_head"
 
@@ -66,6 +66,8 @@ class Decoder:
     def forward(self, batch: ForwardBatch) -> Residual:
         """The residual stream before the final norm. The batch's keys and values are stored on the way."""
         stream, eps = Residual(torch.embedding(self.embedding, batch.input_ids)), self.spec.norm_eps
+        for first, vectors in batch.embeddings:
+            stream.total[first : first + len(vectors)] = vectors
         for index, (layer, keys, values) in enumerate(zip(self.layers, batch.kv[:, 0], batch.kv[:, 1])):
             if index in batch.taps:
                 take_rows(stream, out=batch.taps[index])
@@ -77,6 +79,10 @@ class Decoder:
         if len(self.layers) in batch.taps:
             take_rows(stream, out=batch.taps[len(self.layers)])
         return stream
+
+    def final_states(self, hidden: Tensor) -> Tensor:
+        """What the head reads, from rows of the residual stream."""
+        return norm(Normed(Residual(hidden), self.norm, self.spec.norm_eps))
 
     def logits(self, hidden: Tensor) -> Tensor:
         """[rows, vocab_size] in the model's dtype, from rows of the residual stream."""

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
+from banyan.messages import Finish
 from banyan.plan import StepPlan, StepResult, Tree
 from banyan.runner.batch import Rows
 from banyan.runner.logprobs import Scores
@@ -22,6 +23,8 @@ class Flight:
     chosen: Tensor | None = None
     paths: Tensor | None = None  # if the step verifies drafts
     trees: list[Tensor] = field(default_factory=list)  # the tokens and the skips, if the plan asks
+    states: Tensor | None = None  # of the rows that the plan captures, end to end
+    failures: dict[int, Finish] = field(default_factory=dict)
     wait: Callable[[], None] | None = None
 
     def logit_rows(self) -> list[range]:
@@ -38,7 +41,9 @@ class Flight:
         else:
             paths = zip(self.logit_rows(), self.paths.tolist(), samples)
             taken = [[own[node] for node in path if node >= 0] if sampled else [] for own, path, sampled in paths]
-        result = StepResult(self.plan.step, [list(map(chosen.__getitem__, run)) for run in taken])
+        result = StepResult(
+            self.plan.step, [list(map(chosen.__getitem__, run)) for run in taken], failures=self.failures
+        )
         if self.scores is not None:
             found = dict(zip(self.scored, self.scores.read()))
             result.logprobs.update(
@@ -46,6 +51,9 @@ class Flight:
             )
         for row, scores in self.prompt_scores:
             result.prompt_logprobs.setdefault(row, []).extend(scores.read())
+        if self.states is not None:
+            parts = self.states.split([self.plan.counts[row] for row in self.plan.captures])
+            result.states.update((row, part.numpy()) for row, part in zip(self.plan.captures, parts))
         if self.trees and self.plan.drafting:
             for row, tokens, skips in zip(self.plan.drafting.reported, *(table.tolist() for table in self.trees)):
                 parents = [ancestors(node, skips[node])[-1] for node in range(1, len(skips))]

@@ -1,5 +1,6 @@
 """The first part of a step: the model's forward pass, replayed from a graph where one fits."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -51,16 +52,18 @@ class ForwardPass:
         self._attends = {tokens: self._plan_flashinfer(Rows.none(), tokens) for tokens in sizes}
         self._graphs.capture(self.shapes(sizes), "Capturing the model")
 
-    def run(self, rows: Rows, shared: list[int], keep_stream: bool) -> tuple[int, Residual | None]:
+    def run(
+        self, rows: Rows, shared: list[int], keep_stream: bool, embeddings: Sequence[tuple[int, Tensor]] = ()
+    ) -> tuple[int, Residual | None]:
         """Returns the padded count of tokens. With `keep_stream`, runs eagerly and gives all their states too."""
         schedule = NO_WORK if self.flashinfer else self.planner.plan(rows.slots, rows.counts, rows.ends, shared)
         needed = Shape(int(rows.counts.sum()), schedule.size)
-        eager = keep_stream or (not self.captures_prefill and needed.tokens > rows.logits)
+        eager = keep_stream or bool(embeddings) or (not self.captures_prefill and needed.tokens > rows.logits)
         captured = None if eager else self._graphs.fit(needed)
         self.buffer.fill(rows, schedule, (captured or needed).tokens)
         attend = self._plan_flashinfer(rows, captured.tokens if captured else None)
         if captured is None:
-            return needed.tokens, self._launch(needed, attend, keep_stream)
+            return needed.tokens, self._launch(needed, attend, keep_stream, embeddings)
         self._graphs.run(captured)
         return captured.tokens, None
 
@@ -69,7 +72,13 @@ class ForwardPass:
             return None
         return self.flashinfer.plan(rows.counts, rows.ends, self.slots.host_pages[rows.slots], graph_rows)
 
-    def _launch(self, shape: Shape, attend: Attend | None = None, keep_stream: bool = False) -> Residual:
+    def _launch(
+        self,
+        shape: Shape,
+        attend: Attend | None = None,
+        keep_stream: bool = False,
+        embeddings: Sequence[tuple[int, Tensor]] = (),
+    ) -> Residual:
         inputs, slots, count = self.buffer.inputs(shape.tokens), self.slots.device, shape.tokens
         tokens = banyan_kernel.prepare_tokens(slots, inputs.token_slots, inputs.offsets, inputs.nodes)
         work = inputs.work_list(tokens.places, slots.pages, shape.work, tokens.skips if self.branches else None)
@@ -78,7 +87,7 @@ class ForwardPass:
         hidden, logit_tokens = self.hidden[:count], inputs.logit_tokens[:count]
         narrows = len(hidden) < count and not keep_stream and len(self.model.layers) not in taps
         wanted = logit_tokens if narrows else None
-        batch = ForwardBatch(tokens.ids, tokens.positions, tokens.addresses, self.kv, attend, wanted, taps)
+        batch = ForwardBatch(tokens.ids, tokens.positions, tokens.addresses, self.kv, attend, wanted, taps, embeddings)
         stream = self.model.forward(batch)
         banyan_kernel.take_rows(stream, None if narrows else logit_tokens, hidden)
         return stream

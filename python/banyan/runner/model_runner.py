@@ -2,16 +2,18 @@
 
 import logging
 from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from banyan.config import Config, RunnerConfig, StartupError
-from banyan.messages import VERIFIED_TOKENS, Capacity
+from banyan.messages import VERIFIED_TOKENS, Capacity, RequestError, StartProfile
 from banyan.models.loader import load_model
-from banyan.plan import StepPlan, StepResult, TokenMasks
+from banyan.plan import Processing, StepPlan, StepResult, TokenMasks
 from banyan.runner import flashinfer
 from banyan.runner.batch import Rows, Shape, StepBuffer
 from banyan.runner.drafting import DraftPass
@@ -20,6 +22,8 @@ from banyan.runner.forward import ForwardPass
 from banyan.runner.graphs import buckets
 from banyan.runner.kv_storage import allocate_kv, working_bytes
 from banyan.runner.logprobs import Scores
+from banyan.runner.processors import Processors
+from banyan.runner.profiler import Profile
 from banyan.runner.sampler import Sampler
 from banyan.runner.slots import SlotTable
 from banyan.runner.transfer import download, fence, reserve_staging, upload
@@ -27,7 +31,7 @@ from banyan.speculative.drafter import Drafter, TreeShape, tree_shapes
 from banyan.speculative.eagle import EagleDrafter
 from banyan.speculative.head_files import load_head
 from banyan.speculative.ngram import NgramDrafter
-from banyan_kernel import Residual, attention_planner
+from banyan_kernel import Residual, attention_planner, take_rows
 
 logger = logging.getLogger(__name__)
 
@@ -72,6 +76,8 @@ class ModelRunner:
             raise StartupError(
                 "FlashInfer's attention needs lengths that speculation leaves on the device. Choose one."
             )
+        self._processors = Processors(config.chat.custom_logit_processors or ())
+        self._profile: Profile | None = None
         self._model = load_model(config.model, device)
         self._flights: deque[Flight] = deque()
         limits = Limits.of(config, self._model.spec.context_length, device)
@@ -124,9 +130,8 @@ class ModelRunner:
         )
         name = torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
         offers = self._drafts.offers if self._drafts else ()
-        self.capacity = Capacity(
-            name, spec.vocab_size, spec.context_length, limits.page_size, kv.shape[2] - 1, rows, offers
-        )
+        sizes = spec.vocab_size, spec.context_length, limits.page_size, kv.shape[2] - 1, rows
+        self.capacity = Capacity(name, *sizes, offers, spec.hidden_size, self._processors.names)
 
     def _warm_up(self, limits: Limits) -> None:
         """Compiles every kernel and captures every graph, so that no request waits for either."""
@@ -151,13 +156,30 @@ class ModelRunner:
             self._drafts.warm_up(shape.tokens)
 
     def forward(self, plan: StepPlan) -> None:
+        if self._profile:
+            self._profile.before_step(plan)
         rows = Rows.of(plan)
         self._slots.apply(plan)
-        tokens, stream = self._forward.run(rows, plan.shared, keep_stream=bool(plan.scorings))
+        embeddings = self._upload_embeddings(plan) if plan.embeddings else ()
+        tokens, stream = self._forward.run(rows, plan.shared, bool(plan.scorings or plan.captures), embeddings)
         flight = Flight(plan, rows, tokens)
         if stream is not None and plan.scorings:
             flight.prompt_scores = self._score_prompts(plan, stream)
+        if stream is not None and plan.captures:
+            flight.states = self._capture(plan, rows, stream)
         self._flights.append(flight)
+
+    def _upload_embeddings(self, plan: StepPlan) -> list[tuple[int, Tensor]]:
+        found = []
+        for given in plan.embeddings:
+            vectors = np.frombuffer(given.vectors, np.float32).reshape(-1, self.capacity.hidden_size)
+            found.append((sum(plan.counts[: given.row]), upload(vectors.copy(), self._device)))
+        return found
+
+    def _capture(self, plan: StepPlan, rows: Rows, stream: Residual) -> Tensor:
+        tokens = np.flatnonzero(np.isin(np.arange(len(rows.counts)), plan.captures).repeat(rows.counts))
+        hidden = take_rows(stream, upload(tokens.astype(np.int32), self._device))
+        return download(self._model.final_states(hidden).float())
 
     def _score_prompts(self, plan: StepPlan, stream: Residual) -> list[tuple[int, Scores]]:
         hidden, found = stream.value(), []
@@ -169,16 +191,19 @@ class ModelRunner:
                 found.append((scoring.row, Scores(self._model.logits(part), targets, [wanted] * len(part))))
         return found
 
-    def sample(self, masks: TokenMasks | None) -> None:
+    def sample(self, masks: TokenMasks | None, processings: Sequence[Processing] = ()) -> None:
         flight, sampler, wanted = self._flights[-1], self._sampler, self._slots.logprobs
         plan, count = flight.plan, flight.rows.logits
         if masks is not None:
             sampler.set_masks(masks)
+        edit = partial(self._process, flight, processings) if processings else None
         rows = zip(flight.logit_rows(), plan.slots, plan.samples) if wanted else ()
         if asked := {index: wanted[slot] for own, slot, samples in rows if samples and slot in wanted for index in own}:
             flight.scored, scored = list(asked), self._indices(list(asked))
-            logits = sampler.sample_eagerly(count).index_select(0, scored)
+            logits = sampler.sample_eagerly(count, edit).index_select(0, scored)
             flight.scores = Scores(logits, sampler.chosen.index_select(0, scored), list(asked.values()))
+        elif edit:
+            sampler.sample_eagerly(count, edit)
         else:
             sampler.sample(count)
         flight.chosen = download(sampler.chosen[:count])
@@ -190,9 +215,28 @@ class ModelRunner:
             slots = self._indices([plan.slots[row] for row in plan.drafting.reported])
             flight.trees = [download(table.index_select(0, slots)) for table in self._slots.device.trees]
         flight.wait = fence(self._device)
+        if self._profile:
+            self._profile.after_step()
+
+    def _process(self, flight: Flight, processings: Sequence[Processing], logits: Tensor) -> None:
+        own = flight.logit_rows()
+        for call in processings:
+            if failure := self._processors.apply(call, logits[own[call.row].start]):
+                flight.failures[call.row] = failure
 
     def collect(self) -> StepResult:
         return self._flights.popleft().land()
+
+    def start_profile(self, order: StartProfile) -> None:
+        if self._profile and self._profile.is_active:
+            raise RequestError("A profile is being recorded. Call /stop_profile first.")
+        self._profile = Profile(order, self._device)
+
+    def stop_profile(self) -> str:
+        if (profile := self._profile) is None:
+            raise RequestError("No profile is being recorded. Call /start_profile first.")
+        self._profile = None
+        return profile.stop()
 
     def _indices(self, values: list[int]) -> Tensor:
         return upload(np.array(values), self._device)

@@ -1,5 +1,7 @@
 """The second part of a step: from the last hidden states to each row's accepted run of tokens."""
 
+from collections.abc import Callable
+
 import numpy as np
 from torch import Tensor
 
@@ -45,12 +47,15 @@ class Sampler:
     def sample(self, logits: int) -> None:
         self._graphs.run(self._graphs.fit(Shape(logits)) or Shape(logits))
 
-    def sample_eagerly(self, count: int) -> Tensor:
-        """Also returns the `count` rows of raw logits, which a graph does not keep."""
+    def sample_eagerly(self, count: int, edit: Callable[[Tensor], None] | None = None) -> Tensor:
+        """Also returns the `count` rows of raw logits, which a graph does not keep. `edit` changes a copy of them."""
         given, slots, logits = self._inputs, self._slots, self._model.logits(self.hidden[:count])
         columns = given.logit_slots, given.logit_offsets, given.logit_nodes, given.mask_rows
         drawn = SampleRows._make([*(column[:count] for column in columns), self._masks, self.chosen[:count]])
-        banyan_kernel.sample(logits, slots, drawn, self._truncate)
+        edited = logits
+        if edit is not None:
+            edit(edited := logits.clone())
+        banyan_kernel.sample(edited, slots, drawn, self._truncate)
         by_row = (
             column[:count] for column in (given.slots, given.counts, given.drafts, given.appends, given.first_logits)
         )

@@ -90,7 +90,8 @@ class SlotTable:
     def _reset_adjustments(self, admission: Admission) -> None:
         slot, sampling, tokens = admission.slot, admission.sampling, np.array(admission.token_ids)
         self.device.history[slot].zero_()
-        self._add_history(slot, np.unique(tokens[: admission.num_prompt]), IN_PROMPT)
+        if not admission.embedded:
+            self._add_history(slot, np.unique(tokens[: admission.num_prompt]), IN_PROMPT)
         self._add_history(slot, np.unique(sampling.stop_token_ids), IS_STOP)
         self._add_history(slot, tokens[admission.num_prompt :], 1)
         bias = self.device.bias[slot].zero_()

@@ -81,8 +81,9 @@ def _describe_chunk(plan: StepPlan, row: int, seat: Seat) -> None:
     """Adds what a row needs when its tokens come from the host: a prompt, retracted output or forced text."""
     request, start, end = seat.request, seat.planned, seat.planned + seat.count
     if not seat.last_step:
-        sampling, logprobs = request.source.sampling, request.source.logprobs
-        plan.admitted.append(Admission(seat.slot, request.tokens.copy(), request.num_prompt, start, sampling, logprobs))
+        source = request.source
+        settings = source.sampling, source.logprobs, bool(source.hooks and source.hooks.embeds)
+        plan.admitted.append(Admission(seat.slot, request.tokens.copy(), request.num_prompt, start, *settings))
     if seat.forced is not None:
         plan.forced.append(seat.forced)
         seat.forced = None

@@ -90,3 +90,7 @@ class PrefixQueue:
             self._later.pop()
         self._sort()
         return bool(self._round)
+
+
+def new_queue(policy: str, memory: Memory) -> ArrivalQueue | PrefixQueue:
+    return PrefixQueue(memory) if policy == "lpm" else ArrivalQueue()

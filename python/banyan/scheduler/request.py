@@ -3,6 +3,9 @@
 from dataclasses import dataclass
 from typing import Literal
 
+import numpy as np
+from numpy.typing import NDArray
+
 from banyan.cache.keys import TOKEN_BYTES, encode
 from banyan.cache.radix_cache import Node
 from banyan.grammar.guide import Guide
@@ -34,8 +37,12 @@ class Request:
         self.cached_tokens: int | None = None  # the hit at its first admission
         self.admitted: float | None = None  # the time of that, for the metrics alone
         self.prompt_logprobs: list[TokenLogprob] = []
+        # The host has to see each of its steps, so it gets no drafts and never jumps ahead.
+        self.stepwise = bool(source.hooks and (source.hooks.hidden_states or source.hooks.processor))
+        self._captured = 0 if source.hooks and source.hooks.hidden_states else None  # positions, reported or not
+        self._states: list[bytes] = []  # those not yet reported
         self._key = b""
-        self._opened = False
+        self._opened = self._has_only_tokens = False
 
     def key(self, start: int, end: int) -> bytes:
         """`tokens[start:end]` in the prefix cache's form."""
@@ -53,7 +60,15 @@ class Request:
     def max_cached(self) -> int:
         """How many tokens the cache may supply. Logits come only from tokens that are computed."""
         unscored = self.unscored()
-        return unscored.start if unscored else len(self.tokens) - 1
+        most = unscored.start if unscored else len(self.tokens) - 1
+        return most if self._captured is None else min(most, self._captured)
+
+    def capture(self, start: int, states: NDArray[np.float32]) -> None:
+        """Keeps the hidden states from position `start` on, but for those that came before a retraction."""
+        assert self._captured is not None and start <= self._captured
+        new = states[self._captured - start :]
+        self._states.append(new.tobytes())
+        self._captured += len(new)
 
     def append(self, run: list[int], logprobs: list[TokenLogprob] | None) -> Tokens:
         """Takes output tokens in order, up to the first that ends the request."""
@@ -72,16 +87,20 @@ class Request:
         return self.report(run, logprobs, finish)
 
     def report(self, run: list[int], logprobs: list[TokenLogprob] | None, finish: Finish | None) -> Tokens:
-        if self._opened:
+        if self._has_only_tokens:
             return Tokens(self.source.id, run, logprobs, None, finish)
-        self._opened = True
+        states, self._states = b"".join(self._states) or None, []
+        opening = None if self._opened else self._opening()
+        self._opened, self._has_only_tokens = True, self._captured is None
+        return Tokens(self.source.id, run, logprobs, opening, finish, states=states)
+
+    def _opening(self) -> Opening:
         source = self.source
         asked = source.logprobs is not None and source.logprobs.prompt_start is not None
         scored = asked and self.cached_tokens is not None and not self.unscored()
         tail = source.token_ids[-PROMPT_TAIL:]
         scores = self.prompt_logprobs if scored else None
-        opening = Opening(source.decoding, tail, self.cached_tokens or 0, scores, self.admitted)
-        return Tokens(source.id, run, logprobs, opening, finish)
+        return Opening(source.decoding, tail, self.cached_tokens or 0, scores, self.admitted)
 
 
 @dataclass(eq=False, slots=True, repr=False)

@@ -2,6 +2,7 @@
 
 import time
 from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from itertools import count as counter
@@ -9,11 +10,22 @@ from itertools import count as counter
 from banyan.config import SchedulerConfig
 from banyan.grammar.masks import Grammars
 from banyan.grammar.trees import Node, mask_drafts
-from banyan.messages import VERIFIED_TOKENS, Capacity, Finish, GenerateRequest, Load, TokenBatch, Tokens
-from banyan.plan import Drafting, Forced, StepPlan, StepResult, TokenMasks, Tree
+from banyan.messages import (
+    VERIFIED_TOKENS,
+    Capacity,
+    Finish,
+    GenerateRequest,
+    Load,
+    RequestError,
+    TokenBatch,
+    Tokens,
+    Tune,
+)
+from banyan.plan import Drafting, Forced, Processing, StepPlan, StepResult, TokenMasks, Tree
+from banyan.scheduler import hooks
 from banyan.scheduler.batch import Batch
 from banyan.scheduler.memory import Memory
-from banyan.scheduler.policy import ArrivalQueue, PrefixQueue, tier_of
+from banyan.scheduler.policy import new_queue, tier_of
 from banyan.scheduler.prefills import Prefills
 from banyan.scheduler.request import Request, Seat, Tier
 from banyan.scheduler.speculation import DraftPolicy
@@ -37,7 +49,7 @@ class _Step:
 
 
 class Scheduler:
-    """The calls for a step are `plan`, `masks` and `commit`. The step before commits ahead of `masks`."""
+    """The calls for a step are `plan`, `masks`, `processings` and `commit`. The step before commits after `plan`."""
 
     def __init__(self, config: SchedulerConfig, capacity: Capacity, grammars: Grammars, adaptive: bool = True) -> None:
         self.totals = Totals()
@@ -52,11 +64,12 @@ class Scheduler:
         # With no more seats than the budget has tokens, every running request gets a token in every step.
         slots = min(slots, self._budget)
         self._memory = Memory(slots, capacity.num_pages, capacity.page_size, not config.disable_radix_cache)
-        self._queue = PrefixQueue(self._memory) if config.schedule_policy == "lpm" else ArrivalQueue()
+        self._queue = new_queue(config.schedule_policy, self._memory)
         self._prefills = Prefills(self._memory)
         self._batch = Batch(capacity.page_size)
         self._requests: dict[int, Request] = {}
         self._live = 0  # of those requests, the ones that are not background
+        self._hooked = 0  # and the ones that have Hooks
         self._arrivals = counter()
         self._waiting_tokens = 0
         self._refused: tuple[Request, int] | None = None  # who did not fit, at which version of the memory
@@ -72,6 +85,7 @@ class Scheduler:
         request = Request(source, tier_of(source, self._config), next(self._arrivals), limit)
         self._requests[source.id] = request
         self._live += not source.background
+        self._hooked += source.hooks is not None
         self._waiting_tokens += request.num_prompt
         if request.num_prompt + min(source.sampling.max_tokens, 1) > limit:
             message = f"The prompt has {request.num_prompt:,} tokens, and with its output must fit in {limit:,}."
@@ -90,6 +104,32 @@ class Scheduler:
         """Drops a request whose end the detokenizer has already reported."""
         if request := self._requests.get(request_id):
             self._retire(request)
+
+    def flush(self) -> None:
+        """Empties the prefix cache. No step may be in flight, here or in `retract_all`."""
+        if running := len(self._batch.seats):
+            raise RequestError(f"{running:,} running request(s) hold KV. Wait, or pause with the mode `retract`.")
+        self._memory.cache.clear()
+
+    def retract_all(self) -> None:
+        for seat in self._batch.seats.copy():
+            seat.request.status = "retracted"
+            self._vacate(seat)
+
+    def tune(self, order: Tune) -> None:
+        """Applies all of the order, or none."""
+        largest, budget = self._config.chunked_prefill_size, order.chunked_prefill_size
+        # The runner's buffers hold the first budget, and every seat needs a token of it.
+        if budget is not None and not (seats := min(self._capacity.max_running_requests, largest)) <= budget <= largest:
+            allowed = f"be from {seats:,} to {largest:,}" if self._splits else "not change from -1"
+            raise RequestError(f"`chunked_prefill_size` must {allowed}.", "server_args.chunked_prefill_size")
+        self._speculation.tune(order)
+        self._budget = budget or self._budget
+        if order.schedule_policy is not None:
+            before, self._queue = self._queue, new_queue(order.schedule_policy, self._memory)
+            while request := before.first():
+                before.pop()
+                self._queue.push(request)
 
     def plan(self) -> StepPlan | None:
         """The next step. With none, and none in flight, nothing can run until a message or a grammar arrives."""
@@ -114,6 +154,8 @@ class Scheduler:
         step = _Step(*planned)
         if self._speculation.offers:
             self._speculate(step)
+        if self._hooked:
+            step.plan = hooks.add_hooks(step.plan, step.seats)
         self._steps.append(step)
         return step.plan
 
@@ -125,6 +167,8 @@ class Scheduler:
         for seat, samples in zip(seats, plan.samples):
             fits = seat.planned + policy.reach <= min(seat.room, seat.request.max_length)
             seat.offer = offer if samples and fits else None
+        for seat in seats if self._hooked else ():
+            seat.offer = None if seat.request.stepwise else seat.offer
         drafted = [seat.offer is not None for seat in seats]
         reported = [row for row, seat in enumerate(seats) if drafted[row] and seat.request.guide]
         step.plan = replace(
@@ -132,6 +176,10 @@ class Scheduler:
             drafts=[seat.drafts for seat in seats] if step.verifying else [],
             drafting=Drafting(offer, drafted, reported) if offer is not None and any(drafted) else None,
         )
+
+    def processings(self) -> Sequence[Processing]:
+        """The calls of custom processors for the newest step."""
+        return hooks.processings(self._steps[-1].plan, self._steps[-1].seats) if self._hooked else ()
 
     def masks(self) -> TokenMasks | None:
         """What the rows of the newest step may sample. Text that a grammar dictates is output here and now."""
@@ -149,7 +197,7 @@ class Scheduler:
             seat = step.seats[row]
             if isinstance(outcome, Finish):
                 self._end(seat.request, outcome)
-            elif outcome and seat.request.source.logprobs is None:
+            elif outcome and seat.request.source.logprobs is None and not seat.request.stepwise:
                 seat.planned -= step.verifying.pop(row, (0, 0))[1]  # no draft will be accepted
                 self._jump(seat, outcome)
         if not step.plan.drafts:
@@ -168,7 +216,13 @@ class Scheduler:
 
     def commit(self, result: StepResult) -> None:
         """Applies the oldest step in flight."""
+        for row, finish in result.failures.items():  # ended while their step is in flight, as an abort would be
+            if (request := self._steps[0].seats[row].request).status != "finished":
+                self._end(request, finish)
         step = self._steps.popleft()
+        for row, states in result.states.items():
+            if (seat := step.seats[row]).request.status != "finished":
+                seat.request.capture(seat.computed, states)
         for row, scores in result.prompt_logprobs.items():
             step.seats[row].request.prompt_logprobs += scores
         for row, tree in result.trees.items():
@@ -381,6 +435,7 @@ class Scheduler:
         """The one way out, from every state."""
         del self._requests[request.source.id]
         self._live -= not request.source.background
+        self._hooked -= request.source.hooks is not None
         status, request.status = request.status, "finished"
         if request.seat is None:
             self._waiting_tokens -= len(request.tokens)

@@ -1,6 +1,6 @@
 """Chooses how much to draft, so that speculation never costs more than it brings."""
 
-from banyan.messages import VERIFIED_TOKENS, Draft
+from banyan.messages import VERIFIED_TOKENS, Draft, RequestError, Tune
 
 HOPED_FOR = 0.7  # the share of drafts that are accepted, until there is evidence
 HOPE = 3.0  # the weight of that guess, in verifications
@@ -13,9 +13,18 @@ class DraftPolicy:
     def __init__(self, offers: tuple[Draft, ...], adaptive: bool) -> None:
         self.offers = offers
         self.reach = max((offer.reach for offer in offers), default=0)
-        self._adaptive = adaptive
+        self._adaptive, self._most_nodes = adaptive, VERIFIED_TOKENS
         self._hoped = [sum(HOPED_FOR**depth for depth in range(offer.depth + 1)) for offer in offers]
         self._trials, self._tokens = [0.0] * len(offers), [0.0] * len(offers)
+
+    def tune(self, order: Tune) -> None:
+        nodes, fixed = order.speculative_num_draft_tokens, order.disable_adaptive_speculation
+        sizes = [1, *sorted(offer.nodes for offer in self.offers)]
+        if nodes is not None and nodes not in sizes:
+            message = f"`speculative_num_draft_tokens` must be one of {sizes}, the sizes that were set up at the start."
+            raise RequestError(message, "server_args.speculative_num_draft_tokens")
+        self._most_nodes = nodes or self._most_nodes
+        self._adaptive = self._adaptive if fixed is None else not fixed
 
     def record(self, offer: int, run_length: int) -> None:
         self._trials[offer] += 1
@@ -27,7 +36,7 @@ class DraftPolicy:
         for index, offer in enumerate(self.offers):
             self._trials[index] *= MEMORY
             self._tokens[index] *= MEMORY
-            if rows * offer.nodes > VERIFIED_TOKENS:
+            if rows * offer.nodes > VERIFIED_TOKENS or offer.nodes > self._most_nodes:
                 continue
             if not self._adaptive:
                 return index

@@ -2,6 +2,9 @@
 
 import time
 from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
 
 from banyan.api.answer import Answer
 from banyan.api.body import Json
@@ -63,6 +66,7 @@ class GenerateAnswer(Answer):
     ) -> None:
         super().__init__(reply, stream)
         self._sessions, self._branches, self._began = service.sessions, branches, began
+        self._capacity = service.manager.capacity
         self._is_list = is_batch or len(reply.choices) > 1
         self._incremental = service.config.chat.incremental_streaming_output
         self._has_text = not service.config.model.skip_tokenizer_init
@@ -116,4 +120,18 @@ class GenerateAnswer(Answer):
             "abort": {"message": "The request was aborted."},
         }
         reason = {"type": choice.finish.reason, **details[choice.finish.reason]}
-        return {"finish_reason": reason, "e2e_latency": time.monotonic() - self._began}
+        meta = {"finish_reason": reason, "e2e_latency": time.monotonic() - self._began}
+        if self._capacity.drafts:
+            meta["spec_verify_ct"] = choice.verifications
+        if choice.verifications:
+            meta["spec_accept_length"] = choice.verified_tokens / choice.verifications
+        if choice.request.hooks and choice.request.hooks.hidden_states:
+            meta["hidden_states"] = self._states(choice)
+        return meta
+
+    def _states(self, choice: Choice) -> list[Any]:
+        """An entry for each output token: the prompt's matrix for the first, and a vector for each of the others."""
+        length, states = len(choice.request.token_ids), np.frombuffer(choice.states, np.float32)
+        rows = states.reshape(-1, self._capacity.hidden_size)[: length + max(0, len(choice.token_ids) - 1)]
+        vectors = [row.tolist() for row in rows]  # one at a time, so that the event loop gets its turns
+        return [vectors[:length], *vectors[length:]]

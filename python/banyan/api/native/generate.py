@@ -1,7 +1,9 @@
 """/generate."""
 
+import asyncio
 import secrets
 import time
+from functools import partial
 from typing import Any
 
 from pydantic import ConfigDict
@@ -10,10 +12,11 @@ from banyan.api.body import Body, Items, Json
 from banyan.api.endpoint import Endpoint
 from banyan.api.fields import FormatFields, SamplingFields
 from banyan.api.native.answer import GenerateAnswer
+from banyan.api.native.embeds import Embeds, has_matrices, read_embeds
 from banyan.api.native.sessions import SessionParams
 from banyan.api.prompts import Texts, TokenIds, is_batch, list_prompts
 from banyan.api.service import Service
-from banyan.managers.job import Job
+from banyan.managers.job import Job, Options
 from banyan.managers.sessions import Branch
 from banyan.messages import Logprobs, RequestError
 
@@ -41,13 +44,11 @@ _NAMES = {name: f"sampling_params.{name}" for name in SamplingFields.model_field
 class GenerateBody(Body):
     """In a batch, a field that may be a list has a value for each prompt."""
 
-    REFUSED = dict.fromkeys(
-        ("input_embeds", "image_data", "lora_path", "custom_logit_processor", "return_hidden_states"),
-        "",
-    )
+    REFUSED = dict.fromkeys(("image_data", "video_data", "audio_data", "lora_path"), "")
 
     text: Texts | None = None
     input_ids: TokenIds | None = None
+    input_embeds: Embeds | None = None
     sampling_params: Json | Items[Json] = {}
     rid: Texts | None = None
     stream: bool = False
@@ -56,6 +57,8 @@ class GenerateBody(Body):
     top_logprobs_num: int | Items[int] = 0
     token_ids_logprob: TokenIds = []
     return_text_in_logprobs: bool = False
+    return_hidden_states: bool | Items[bool] = False
+    custom_logit_processor: str | Items[str | None] | None = None
     priority: int | Items[int] = 0
     cache_salt: Texts = ""
     extra_key: Texts = ""  # SGLang's second salt
@@ -63,11 +66,11 @@ class GenerateBody(Body):
 
     def prompts(self) -> tuple[str, str | list[Any]]:
         """The field that holds the prompts, and its value."""
-        if self.text is not None and self.input_ids is None:
-            return "text", self.text
-        if self.input_ids is not None and self.text is None:
-            return "input_ids", self.input_ids
-        raise RequestError("Send either `text` or `input_ids`.", "text")
+        fields = {"text": self.text, "input_ids": self.input_ids, "input_embeds": self.input_embeds}
+        sent = [(name, given) for name, given in fields.items() if given is not None]
+        if len(sent) != 1:
+            raise RequestError("Send one of `text`, `input_ids` and `input_embeds`.", "text")
+        return sent[0]
 
     def value(self, name: str, index: int, count: int) -> Any:
         """The field's value for one of `count` prompts."""
@@ -109,34 +112,52 @@ def _pick(name: str, given: list[Any], index: int, count: int) -> Any:
 async def generate(service: Service, body: GenerateBody) -> GenerateAnswer:
     """Continues one raw prompt or several, each with its own settings."""
     began = time.monotonic()
-    param, given = body.prompts()
-    prompts = [given] if body.session_params and given == [] else list_prompts(given, param)
-    count, names = len(prompts), _NAMES | {"prompt": param}
-    jobs, ids, branches, parsed = [], [], [], None
-    for index, prompt in enumerate(prompts):
+    prompts, is_list = await _read_prompts(service, body)
+    count, jobs, ids, branches, parsed = len(prompts), [], [], [], None
+    for index, (prompt, embeds) in enumerate(prompts):
         if (raw := body.value("sampling_params", index, count)) is not parsed:
             parsed, params = raw, SamplingParams.parse(raw, "sampling_params")
             constraint = await service.constrain(params.output_format("sampling_params."))
         ids.append(body.value("rid", index, count) or secrets.token_hex(16))
         branches.append(branch := _branch(service, body.value("session_params", index, count), ids[-1], params.n))
-        options = params.build_options(
-            params.sampling_seed,
-            max_tokens=params.max_new_tokens,
-            default_max_tokens=None if "max_new_tokens" in raw else DEFAULT_MAX_TOKENS,  # null is no limit
-            min_tokens=params.min_new_tokens,
-            stream=body.stream,
-            logprobs=body.logprobs(index, count),
-            priority=body.value("priority", index, count),
-            cache_salt=body.salt(index, count),
-            truncates=branch is None,
-            names=names,
-        )
+        options = _options(body, params, embeds, index, count)
+        if embeds and (branch or (options.logprobs and options.logprobs.prompt_start is not None)):
+            param = "session_params" if branch else "logprob_start_len"
+            raise RequestError(f"`{param}` needs a prompt of tokens, and `input_embeds` has none.", param)
         history = branch.history if branch and branch.start else None
         jobs.append(Job(prompt, options, add_special_tokens=not history, constraint=constraint, history=history))
     reply = await service.complete(jobs)
     reply.labels = ids
-    wording = {"stream": body.stream, "is_batch": is_batch(given), "logprob_texts": body.return_text_in_logprobs}
+    wording = {"stream": body.stream, "is_batch": is_list, "logprob_texts": body.return_text_in_logprobs}
     return GenerateAnswer(service, reply, branches, began=began, **wording)
+
+
+async def _read_prompts(service: Service, body: GenerateBody) -> tuple[list[tuple[str | list[int], bytes]], bool]:
+    """Each prompt with its vectors, if it has any, and whether they came as a list."""
+    param, given = body.prompts()
+    if (vectors := body.input_embeds) is not None:
+        size = service.manager.capacity.hidden_size
+        packed = await asyncio.to_thread(read_embeds, vectors, size)
+        return [([0] * (len(embeds) // (4 * size)), embeds) for embeds in packed], has_matrices(vectors)
+    prompts = [given] if body.session_params and given == [] else list_prompts(given, param)
+    return [(prompt, b"") for prompt in prompts], is_batch(given)
+
+
+def _options(body: GenerateBody, params: SamplingParams, embeds: bytes, index: int, count: int) -> Options:
+    value = partial(body.value, index=index, count=count)
+    return params.build_options(
+        params.sampling_seed,
+        max_tokens=params.max_new_tokens,
+        default_max_tokens=None if "max_new_tokens" in value("sampling_params") else DEFAULT_MAX_TOKENS,  # null: all
+        min_tokens=params.min_new_tokens,
+        stream=body.stream,
+        logprobs=body.logprobs(index, count),
+        priority=value("priority"),
+        cache_salt=body.salt(index, count),
+        hooks=params.hooks(value("custom_logit_processor"), embeds, value("return_hidden_states")),
+        truncates=not value("session_params"),
+        names=_NAMES | {"prompt": body.prompts()[0]},
+    )
 
 
 def _branch(service: Service, given: Json | None, rid: str, n: int) -> Branch | None:

@@ -29,7 +29,10 @@ def model_info(service: Service) -> Json:
 def server_info(service: Service) -> Json:
     """Every flag, with the values that were worked out at start-up in place of those left open."""
     groups = asdict(service.config.without_keys()).values()
-    capacity = service.manager.capacity
+    capacity, meter = service.manager.capacity, service.manager.meter
+    state = _load(service) | {"last_gen_throughput": meter.throughput()}
+    if meter.verifications:
+        state["avg_spec_accept_length"] = meter.verified_tokens / meter.verifications
     return {
         **{name: value for group in groups for name, value in group.items()},
         "served_model_name": service.model_name,
@@ -39,10 +42,13 @@ def server_info(service: Service) -> Json:
         "max_running_requests": capacity.max_running_requests,
         "max_total_num_tokens": capacity.num_pages * capacity.page_size,
         "max_req_input_len": capacity.max_request_tokens - 1,
+        **service.manager.tuned,
+        "paused": service.manager.paused,
+        "custom_logit_processors": capacity.processors,
         "tp_size": 1,
         "dp_size": 1,
         "version": __version__,
-        "internal_states": [_load(service)],
+        "internal_states": [state],
     }
 
 

@@ -22,9 +22,8 @@ class GenerationBody(SamplingFields, FormatFields):
     REFUSED = {
         **SamplingFields.REFUSED,
         "lora_path": "",
-        "custom_logit_processor": "",
-        "logits_processors": "",
-        "return_hidden_states": "",
+        "logits_processors": "Use `custom_logit_processor`.",
+        "return_hidden_states": "Use /generate.",
         "truncate_prompt_tokens": "Shorten the prompt.",
         "prompt_logprobs": "Use `echo` with `logprobs` on /v1/completions.",
     }
@@ -38,12 +37,14 @@ class GenerationBody(SamplingFields, FormatFields):
     return_token_ids: bool = False
     priority: int = 0
     cache_salt: str = ""
+    custom_logit_processor: str | None = None
     rid: str | None = None
     request_id: str | None = None
 
     def options(self, **others: Any) -> Options:
-        own = {"max_tokens": self.max_tokens, "min_tokens": self.min_tokens, "stream": self.stream}
-        return self.build_options(self.seed, priority=self.priority, cache_salt=self.cache_salt, **own | others)
+        own: Json = {"max_tokens": self.max_tokens, "min_tokens": self.min_tokens, "stream": self.stream}
+        own |= {"priority": self.priority, "cache_salt": self.cache_salt}
+        return self.build_options(self.seed, hooks=self.hooks(self.custom_logit_processor), **own | others)
 
 
 class ChoicesAnswer(Answer):

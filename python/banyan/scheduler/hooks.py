@@ -1,0 +1,31 @@
+"""What a step does for the requests that have Hooks. A step without such a request never comes here."""
+
+from dataclasses import replace
+
+from banyan.plan import Embedding, Processing, StepPlan
+from banyan.scheduler.request import Seat
+
+
+def add_hooks(plan: StepPlan, seats: list[Seat]) -> StepPlan:
+    embeddings, captures = [], []
+    for row, seat in enumerate(seats):
+        request, start = seat.request, plan.starts[row]
+        if (hooks := request.source.hooks) is None:
+            continue
+        if hooks.embeds and start < request.num_prompt:
+            width = len(hooks.embeds) // request.num_prompt
+            embeddings.append(Embedding(row, hooks.embeds[start * width : (start + plan.counts[row]) * width]))
+        if hooks.hidden_states:
+            captures.append(row)
+    return replace(plan, embeddings=embeddings, captures=captures)
+
+
+def processings(plan: StepPlan, seats: list[Seat]) -> list[Processing]:
+    """Once the step before has been committed, the host has every token that these rows follow."""
+    found = []
+    for row, seat in enumerate(seats):
+        request, hooks = seat.request, seat.request.source.hooks
+        if hooks and hooks.processor and plan.samples[row] and request.status != "finished":
+            prompt, output = request.tokens[: request.num_prompt], request.tokens[request.num_prompt :]
+            found.append(Processing(row, hooks.processor, hooks.params, [] if hooks.embeds else prompt, output))
+    return found
