@@ -36,6 +36,22 @@ def test_scores_are_next_token_probabilities(server, model, reference):
         ("/v1/score", {"query": "a", "items": [], "label_token_ids": [1]}, "items"),
         ("/v1/score", {"query": "a", "items": "b", "label_token_ids": []}, "label_token_ids"),
         ("/v1/score", {"query": "a", "items": "b", "label_token_ids": [320]}, "label_token_ids"),
+        ("/generate", {"text": "a", "input_embeds": [[0] * 64]}, "text"),
+        ("/generate", {"input_embeds": []}, "input_embeds"),
+        ("/generate", {"input_embeds": [[[0] * 64], []]}, "input_embeds"),
+        ("/generate", {"input_embeds": [[0] * 64, [0] * 63]}, "input_embeds"),
+        ("/generate", {"input_embeds": [[1e39] * 64]}, "input_embeds"),
+        (
+            "/generate",
+            {"input_embeds": [[0] * 64], "return_logprob": True, "logprob_start_len": 0},
+            "logprob_start_len",
+        ),
+        (
+            "/generate",
+            {"text": "a", "return_hidden_states": True, "sampling_params": {"n": 9, "max_new_tokens": 30000}},
+            "return_hidden_states",
+        ),
+        ("/generate", {"text": "a", "custom_logit_processor": "os:system"}, "custom_logit_processor"),
         ("/generate", {"text": "a", "session_params": {"rid": "a"}}, "session_params.id"),
         ("/generate", {"text": "a", "session_params": {"id": "a"}, "sampling_params": {"n": 2}}, "sampling_params.n"),
     ],
@@ -48,6 +64,55 @@ def test_bad_field_is_named(server, path, body, param):
 def test_both_salts_keep_caches_apart(server):
     salts = [{"cache_salt": "a"}, {"extra_key": "a"}, {"cache_salt": "a", "extra_key": "b"}, {"extra_key": "a"}]
     assert [server.generate([8] * 9, **salt)["meta_info"]["cached_tokens"] for salt in salts] == [0, 0, 0, 8]
+
+
+def test_embeddings_stand_for_their_tokens_and_share_kv_only_with_their_equals(server, reference):
+    def embed(*prompts):
+        vectors = [reference.model.embed_tokens.weight[prompt].tolist() for prompt in prompts]
+        replies = server.post("/generate", input_embeds=vectors, sampling_params=GREEDY)
+        assert [reply["output_ids"] for reply in replies] == [continuation(reference, prompt) for prompt in prompts]
+        return [reply["meta_info"]["cached_tokens"] for reply in replies]
+
+    first, second, zeros = list(range(50, 91)), list(range(150, 191)), [0] * 41
+    assert embed(first) == [0]
+    reply = server.generate(zeros)
+    assert (reply["output_ids"], reply["meta_info"]["cached_tokens"]) == (continuation(reference, zeros), 0)
+    assert embed(second, first) == [0, 40]
+
+
+def test_hidden_states_have_an_entry_for_each_output_token(server, reference):
+    prompt = list(range(70, 110))
+    output = server.generate(prompt)["output_ids"]
+    expected = reference.model(torch.tensor([prompt + output[:-1]])).last_hidden_state[0]
+    whole, other = server.generate([prompt, [1]], return_hidden_states=[True, False])
+    streamed = server.stream("/generate", input_ids=prompt, sampling_params=GREEDY, return_hidden_states=True)[-1]
+    for first, *rest in whole["meta_info"]["hidden_states"], streamed["meta_info"]["hidden_states"]:
+        assert (len(first), len(rest)) == (40, 5)
+        torch.testing.assert_close(torch.tensor(first + rest), expected, atol=1e-3, rtol=1e-3)
+    assert "hidden_states" not in other["meta_info"]
+
+    params = GREEDY | {"max_new_tokens": 50, "custom_params": {"step": 1}, "stop": "C"}  # 32 to 34 spell ABC
+    stopped = server.generate([31], params, custom_logit_processor="up", return_hidden_states=True)
+    assert (stopped["text"], len(stopped["meta_info"]["hidden_states"])) == ("AB", 3)
+
+
+def test_processor_is_picked_by_name_on_each_route(server):
+    settings = [GREEDY | {"custom_params": {"step": step}} for step in (2, 3)]
+    replies = server.generate([[10], [10]], settings, custom_logit_processor=["up", None])
+    assert replies[0]["output_ids"] == [12, 14, 16, 18, 20, 22]
+    assert replies[1]["output_ids"] == server.generate([10])["output_ids"]
+    fields = {"custom_logit_processor": "up", "custom_params": {"step": 1}, "max_tokens": 3}
+    assert server.post("/v1/completions", prompt=[31], **fields)["choices"][0]["text"] == "ABC"
+
+
+@pytest.mark.parametrize(("fault", "status"), [("value", 400), ("crash", 500)])
+def test_processor_that_raises_is_an_error_of_its_request(server, fault, status):
+    params = GREEDY | {"custom_params": {"fault": fault, "after": 2}}
+    body = {"input_ids": [1], "sampling_params": params, "custom_logit_processor": "faulty"}
+    found, error = server.request("/generate", body)
+    assert found == status and "on purpose" in error["message"]
+    assert "on purpose" in server.stream("/generate", **body)[-1]["error"]["message"]
+    assert len(server.generate([1])["output_ids"]) == 6
 
 
 def test_info_has_what_routers_read_and_no_key(server, model):
