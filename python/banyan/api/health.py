@@ -7,11 +7,12 @@ from fastapi import APIRouter, Request, Response
 from banyan.api.service import Service
 from banyan.api.transport import service_of
 from banyan.chat.reply import Reply
-from banyan.managers.job import Job, Options
+from banyan.managers.job import Job, Options, SamplingOptions
 from banyan.messages import RequestError
 
 PROBE_SECONDS = 20.0
 LOOK_SECONDS = 0.1
+_PROBE = Job([0], Options(SamplingOptions(seed=0), max_tokens=1))  # seeded, so it draws nothing from --random-seed
 
 router = APIRouter()
 
@@ -45,29 +46,34 @@ async def health_generate(request: Request) -> Response:
     """Like /health, and an engine with an empty batch has to generate a token."""
     service, state = _healthy_service(request), request.app.state
     if state.probe is None or state.probe.done():
-        if service.manager.load.running or service.manager.paused:
+        if _is_taken(service):
             return Response()
         state.probe = asyncio.create_task(_generate(service))  # one for all callers, since they need no key
     probe = state.probe
     while not (await asyncio.wait([probe], timeout=LOOK_SECONDS))[0]:
         _healthy_service(request)
-        if service.manager.load.running > 1 or service.manager.paused:  # the probe yields to other requests
+        if _is_taken(service):
             return Response()
     if fault := probe.result():
         raise RequestError(fault, status=503)
     return Response()
 
 
+def _is_taken(service: Service) -> bool:
+    """Whether a probe would have to wait, for other requests or for the end of a pause."""
+    manager = service.manager
+    return manager.paused or bool(manager.load.running and manager.meter.live + manager.meter.background)
+
+
 async def _generate(service: Service) -> str | None:
     """What went wrong, if anything did."""
     try:
         async with asyncio.timeout(PROBE_SECONDS):
-            requests = await service.manager.prepare([Job([0], Options(max_tokens=1))], background=True)
-            reply = Reply(service.manager, requests)
+            reply = Reply(service.manager, await service.manager.prepare([_PROBE], background=True))
             reply.origin.counted = False
             await reply.complete()
     except RequestError as error:
         return error.message
     except TimeoutError:
-        return None if service.manager.load.running else f"The engine gave no token in {PROBE_SECONDS:g} s."
+        return f"The engine gave no token in {PROBE_SECONDS:g} s."
     return None

@@ -13,6 +13,7 @@ import uvicorn
 import uvloop
 
 from banyan.api.app import App
+from banyan.api.connection import Connection
 from banyan.api.openai.batches import tending_data_folder
 from banyan.api.service import Service
 from banyan.config import Config
@@ -44,7 +45,7 @@ class Lifecycle:
         self._signals: asyncio.Queue[None] = asyncio.Queue()
         settings = uvicorn.Config(
             self._app,
-            http="httptools",
+            http=Connection,
             ws="none",
             lifespan="on",
             log_level="warning",

@@ -78,7 +78,8 @@ class StatisticsLog:
             verified = totals.verifications - before.verifications
             accepted = totals.verified_tokens - before.verified_tokens
             logger.info(
-                "%d running, %d waiting, KV %.0f%% used, %d of %d prompt tokens cached, %d retractions, %.1f tokens/s%s",
+                "%d running, %d waiting, KV %.0f%% used, %d of %d prompt tokens cached, "
+                "%d retractions, %.1f tokens/s%s",
                 load.running,
                 load.waiting,
                 100 * load.used_tokens / self._pool_tokens,

@@ -1,0 +1,46 @@
+"""Limits on a connection that hold before any route, and so before the key, is looked at."""
+
+import asyncio
+
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+MAX_HEAD_BYTES = 64 << 10
+
+
+class Connection(HttpToolsProtocol):
+    """uvicorn's own takes headers without end, and times out only a connection that is idle after a response."""
+
+    _receiving = False  # a request has begun, and has not all arrived
+    _head_bytes: int | None = None  # so far, while its headers arrive
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._expect_data()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(exc)
+        self._unset_keepalive_if_required()
+
+    def data_received(self, data: bytes) -> None:
+        if self._head_bytes is not None:  # its first piece is not counted, since that may hold another request's end
+            self._head_bytes += len(data)
+        super().data_received(data)
+        if self._head_bytes is not None and self._head_bytes > MAX_HEAD_BYTES:
+            self.send_400_response(f"The request's headers are too large. Keep them under {MAX_HEAD_BYTES:,} bytes.")
+        elif self._receiving or self.cycle is None or self.cycle.response_complete:
+            self._expect_data()
+
+    def on_message_begin(self) -> None:
+        self._receiving, self._head_bytes = True, 0
+        super().on_message_begin()
+
+    def on_headers_complete(self) -> None:
+        self._head_bytes = None
+        super().on_headers_complete()
+
+    def on_message_complete(self) -> None:
+        self._receiving = False
+        super().on_message_complete()
+
+    def _expect_data(self) -> None:
+        self.timeout_keep_alive_task = self.loop.call_later(self.timeout_keep_alive, self.timeout_keep_alive_handler)
