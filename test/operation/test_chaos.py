@@ -1,0 +1,148 @@
+"""Many clients at once, on the real engine: well behaved, mistaken, departing and stalled."""
+
+import asyncio
+import json
+import random
+import re
+import resource
+from collections import Counter
+from urllib.parse import urlsplit
+
+import aiohttp
+import pytest
+
+from operation.support import COMPLETIONS, scrape, wait_for_metric, wait_idle
+from serving import Server, wait_until
+
+POOL, CLIENTS, ROUNDS = 1024, 64, 5
+GROWTH_LIMIT = 8 << 20  # of any process, after the first round
+BEHAVIOURS = {"whole": 30, "stream": 30, "invalid": 15, "leave": 15, "half-sent": 4, "stall": 6}
+FAULTS = [
+    {"temperature": -1},
+    {"max_tokens": POOL},
+    {"n": 10**6},
+    {"stop": ["x"] * 99},
+    {"regex": "(ab"},
+    {"seed": "x"},
+]
+EXTRAS = [{}, {}, {}, {"n": 3}, {"stop": ["e", " a"]}, {"regex": "[a-z]{3,9}"}, {"presence_penalty": 1, "top_k": 5}]
+
+
+def draw(number):
+    """A request's behaviour, path and body, from its number alone."""
+    rng = random.Random(number)
+    (behaviour,) = rng.choices(list(BEHAVIOURS), list(BEHAVIOURS.values()))
+    prompt = f"topic {rng.randrange(30)} " * rng.randrange(1, 8) + str(rng.random())
+    path, body = rng.choice(
+        [
+            (COMPLETIONS, {"prompt": prompt}),
+            ("/v1/chat/completions", {"messages": [{"role": "user", "content": prompt}]}),
+        ]
+    )
+    body |= {"max_tokens": rng.randrange(1, 12), "seed": number} | rng.choice(EXTRAS)
+    body["stream"] = behaviour in ("stream", "stall") or (behaviour != "whole" and rng.random() < 0.5)
+    if behaviour == "invalid":
+        body |= rng.choice(FAULTS)
+    elif behaviour == "leave":
+        body |= {"max_tokens": 500, "ignore_eos": True}
+    elif behaviour == "stall":  # more than the client's buffers hold
+        body |= {"logprobs": 100} if path == COMPLETIONS else {"logprobs": True, "top_logprobs": 100}
+    return rng, behaviour, path, body
+
+
+class Crowd:
+    def __init__(self, url):
+        self.url, self.outcomes = url, Counter()
+        self.choices = self.abandoned = 0  # that were received whole; that may have reached the engine and were left
+
+    async def run(self, numbers):
+        async def client():
+            for number in numbers:
+                self.outcomes[await self.ask(session, number)] += 1
+
+        async with aiohttp.ClientSession(self.url, read_bufsize=1024) as session:
+            await asyncio.gather(*(client() for _ in range(CLIENTS)))
+
+    async def ask(self, session, number):
+        rng, behaviour, path, body = draw(number)
+        if behaviour in ("leave", "half-sent"):
+            content = json.dumps(body).encode()
+            head = (
+                f"POST {path} HTTP/1.1\r\nHost: a\r\nX-Request-Id: r{number}\r\nContent-Length: {len(content)}\r\n\r\n"
+            )
+            _, writer = await asyncio.open_connection("127.0.0.1", urlsplit(self.url).port)
+            writer.write(head.encode() + (content if behaviour == "leave" else content[:10]))
+            await asyncio.sleep(rng.choice([0, 0.01, 0.1, 0.4]))
+            writer.close()
+            self.abandoned += body.get("n", 1) * (behaviour == "leave")
+            return behaviour
+        async with session.post(path, json=body, headers={"X-Request-Id": f"r{number}"}) as response:
+            if behaviour == "stall":
+                await asyncio.sleep(rng.uniform(0.2, 1))
+            text = await response.text()
+        if response.status == 503:
+            assert json.loads(text)["code"] == "queue_full"
+            return "refused"
+        assert response.status == (400 if behaviour == "invalid" else 200), (number, text)
+        if response.status == 200:
+            self.check(body, text)
+        return behaviour
+
+    def check(self, body, text):
+        events = [text]
+        if body["stream"]:
+            *events, last = [line[6:] for line in text.split("\n") if line.startswith("data: ")]
+            assert last == "[DONE]"
+        ended = [c["index"] for event in events for c in json.loads(event)["choices"] if c["finish_reason"]]
+        assert sorted(ended) == list(range(body.get("n", 1)))
+        self.choices += len(ended)
+
+
+@pytest.mark.timeout(1200)
+@pytest.mark.parametrize("count", [750, pytest.param(20_000, marks=pytest.mark.slow)])
+def test_every_request_ends_once_pages_balance_and_memory_is_flat(tiny_model, count):
+    flags = ["--max-total-tokens", POOL, "--page-size", 4, "--max-running-requests", 32, "--chunked-prefill-size", 256]
+    with Server(tiny_model, "--device", "cpu", *flags, "--max-queued-requests", 44, "--log-requests") as server:
+        crowd, sizes = Crowd(server.url), []
+        processes = [server.process, server.child("scheduler"), server.child("detokenizer")]
+        for start in range(ROUNDS):
+            asyncio.run(crowd.run(iter(range(start, count, ROUNDS))))
+            wait_idle(server)
+            sizes.append([process.memory_info().rss for process in processes])
+
+        wait_until(lambda: server.log().count('{"id": "r') >= count)
+        assert sorted(map(int, re.findall(r'\{"id": "r(\d+)"', server.log()))) == list(range(count))
+        assert "Traceback" not in server.log() and crowd.outcomes.keys() >= BEHAVIOURS.keys()
+        metric = scrape(server)
+        ended, aborted = metric("sglang:num_requests_total"), metric("sglang:num_aborted_requests_total")
+        assert crowd.choices + aborted <= ended <= crowd.choices + crowd.abandoned and aborted > 0
+        assert metric("banyan:num_failed_requests_total") == 0
+
+        wait_for_metric(server, "sglang:num_used_tokens", 0)
+        whole_pool = server.post(COMPLETIONS, prompt=[7] * (POOL - 1), max_tokens=1)  # one lost page would stop it
+        assert whole_pool["usage"]["total_tokens"] == POOL
+
+        retractions = metric("sglang:num_retracted_requests_total")
+        print(dict(crowd.outcomes), f"{ended:.0f} choices ended, {aborted:.0f} aborted, {retractions:.0f} retractions")
+        print("MiB of http, scheduler, detokenizer:", [[round(size / 2**20, 1) for size in row] for row in sizes])
+        assert all(last - first < GROWTH_LIMIT for first, last in zip(sizes[0], sizes[-1]))
+
+
+def test_a_thousand_streams_are_open_at_once(tiny_model):
+    streams = 1000
+    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+
+    async def hold(server):
+        body = {"prompt": [1], "max_tokens": 200, "ignore_eos": True, "stream": True}
+        async with aiohttp.ClientSession(server.url, connector=aiohttp.TCPConnector(limit=0)) as session:
+            responses = await asyncio.gather(*(session.post(COMPLETIONS, json=body) for _ in range(streams)))
+            for response in responses:
+                assert (await response.content.readline()).startswith(b"data: {")
+            assert scrape(server)("sglang:num_running_reqs") == streams and server.request("/health")[0] == 200
+            print(f"{streams} streams: the HTTP process has {server.process.memory_info().rss >> 20} MiB")
+
+    flags = ["--max-running-requests", streams, "--max-total-tokens", 256 * streams, "--context-length", 256]
+    with Server(tiny_model, "--device", "cpu", *flags) as server:
+        asyncio.run(hold(server))
+        wait_idle(server)
+        assert scrape(server)("sglang:num_aborted_requests_total") == streams

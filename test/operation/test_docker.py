@@ -1,0 +1,81 @@
+"""The files of docker/, before the programs that read them. No image is built. nginx is in test_balancers.py."""
+
+import json
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+from urllib.parse import quote
+
+import kubernetes_validate
+import pytest
+import yaml
+
+from banyan.command_line import Parser
+from banyan.flags import build_config
+from operation.support import COMPLETIONS, DOCKER, free_port, pointed_at, program, running
+from serving import ROOT, Client, Server, wait_until
+
+
+def check_launch(arguments, grace_seconds):
+    config = build_config(Parser().read(arguments))
+    assert config.access.api_key and config.http.shutdown_delay + config.http.shutdown_timeout < grace_seconds
+
+
+def test_compose_file():
+    command = [program("docker-compose"), "-f", DOCKER / "compose.yaml", "config", "--format", "json"]
+    printed = subprocess.check_output(command, env=os.environ | {"MODEL": "org/model", "API_KEY": "key"})
+    services = json.loads(printed)["services"]
+    mounts = [volume for service in services.values() for volume in service["volumes"] if volume["type"] == "bind"]
+    assert mounts and all(os.path.isfile(mount["source"]) for mount in mounts)
+    assert services["replica-a"]["stop_grace_period"] == "2m0s"
+    check_launch(services["replica-a"]["command"], 120)
+
+
+def test_kubernetes_manifests():
+    manifests = list(yaml.safe_load_all((DOCKER / "kubernetes.yaml").read_text()))
+    for manifest in manifests:
+        kubernetes_validate.validate(manifest, kubernetes_validate.latest_version(), strict=True)
+    pod = manifests[0]["spec"]["template"]["spec"]
+    check_launch(pod["containers"][0]["args"], pod["terminationGracePeriodSeconds"])
+
+
+@pytest.mark.slow
+def test_what_the_dockerfile_copies_makes_a_wheel_with_the_page_in_it(tmp_path):
+    for line in (DOCKER / "Dockerfile").read_text().splitlines():
+        for name in shlex.split(line)[1:-1] if line.startswith("COPY") else ():
+            if (ROOT / name).is_dir():
+                shutil.copytree(ROOT / name, tmp_path / name, ignore=shutil.ignore_patterns("*.egg-info"))
+            else:
+                shutil.copy(ROOT / name, tmp_path)
+    target = tmp_path / "installed"
+    subprocess.run([sys.executable, "-m", "pip", "install", "-q", "--no-deps", "-t", target, tmp_path], check=True)
+    shipped, written = ({f.name for f in (top / "banyan/api/page").glob("*.*")} for top in (target, ROOT / "python"))
+    assert shipped == written and (target / "bin/banyan").exists()
+
+
+def test_promtool_accepts_the_settings_and_the_alerts():
+    subprocess.run([program("promtool"), "check", "config", DOCKER / "prometheus.yml"], check=True)
+
+
+@pytest.mark.slow
+def test_every_query_of_the_dashboard_and_the_alerts_finds_data_in_prometheus(script_model, tmp_path):
+    panels = json.loads((DOCKER / "grafana/dashboard.json").read_text())["panels"]
+    queries = [target["expr"].replace("$__rate_interval", "1m") for panel in panels for target in panel["targets"]]
+    rules = yaml.safe_load((DOCKER / "alerts.yml").read_text())["groups"][0]["rules"]
+    queries += [rule["expr"].rsplit(" ", 2)[0] for rule in rules]  # without the comparison
+    prometheus, address = program("prometheus"), f"127.0.0.1:{free_port()}"
+
+    def has_data(query):
+        first.stream(COMPLETIONS, prompt="«the tide»")
+        found = Client(f"http://{address}").request(f"/api/v1/query?query={quote(query)}")[1]["data"]["result"]
+        return any(series["value"][1] != "NaN" for series in found)
+
+    with Server(script_model, scripted=True) as first, Server(script_model, scripted=True) as second:
+        (tmp_path / "prometheus.yml").write_text(pointed_at("prometheus.yml", [first, second]))
+        shutil.copy(DOCKER / "alerts.yml", tmp_path)
+        flags = [f"--config.file={tmp_path}/prometheus.yml", f"--storage.tsdb.path={tmp_path}/data"]
+        with running([prometheus, *flags, f"--web.listen-address={address}"], f"http://{address}/-/ready"):
+            for query in queries:
+                wait_until(lambda query=query: has_data(query), 60)
