@@ -1,6 +1,7 @@
 """From what the operator wrote to settings. Words, a YAML file and keyword arguments all pass one parser."""
 
 import argparse
+import contextlib
 import difflib
 import json
 import sys
@@ -18,12 +19,17 @@ _SHORT = {"-tp": "--tp", "-pp": "--pp", "-dp": "--dp", "-q": "--quantization"}  
 class _PeerAction(argparse.Action):
     def __call__(self, _: object, namespace: argparse.Namespace, values: Any, spelling: str | None = None) -> None:
         flag: PeerFlag = self.const
-        if (value := " ".join(values)) in flag.values:
-            vars(namespace).update(flag.values[value])
-        elif flag.outcome == "refused":
-            raise StartupError(f"{f'{spelling} {value}'.strip()} is not supported. {flag.reason}")
-        else:
+        value = " ".join(values)
+        settings = flag.values.get(value)
+        if flag.translate:
+            with contextlib.suppress(ValueError):
+                settings = flag.translate(value)
+        if settings is not None:
+            vars(namespace).update(settings)
+        elif flag.outcome == "ignored":
             _warn(f"{spelling} is ignored. {flag.reason}")
+        else:
+            raise StartupError(f"{f'{spelling} {value}'.strip()} is not supported. {flag.reason}")
 
 
 class Parser(argparse.ArgumentParser):
@@ -38,17 +44,14 @@ class Parser(argparse.ArgumentParser):
             self.add_argument(*spellings, action=_PeerAction, nargs="*", const=flag, **hidden)
 
     def error(self, message: str) -> NoReturn:
-        if message.startswith("ambiguous option"):
-            word, _, matches = message.removeprefix("ambiguous option: ").rpartition(" could match ")
-            message = f"{word.partition('=')[0]} could be any of {matches}"
         raise StartupError(message.removeprefix("argument ").rstrip(".") + ".")
 
     def read(self, words: Sequence[str]) -> dict[str, Any]:
         """The values by field name. As in vLLM, the first word may be the model, and a flag may have underscores."""
-        words = [_respell(word) for word in words]
+        words = [self._respell(word) for word in words]
         if words and not words[0].startswith("-"):
             words.insert(0, "--model-path")
-        finder = argparse.ArgumentParser(add_help=False)
+        finder = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
         finder.add_argument("--config", nargs="?")
         if path := finder.parse_known_args(words)[0].config:
             words = [*self.spell(_read_yaml(Path(path))), *words]
@@ -77,6 +80,18 @@ class Parser(argparse.ArgumentParser):
             elif value is not None:
                 yield f"{flag}={json.dumps(value, default=str) if isinstance(value, dict | list) else value}"
 
+    def _respell(self, word: str) -> str:
+        """A flag in full. argparse would call a start ambiguous that fits two spellings of one flag."""
+        flag, equals, value = word.partition("=")
+        if not flag.startswith("--"):
+            return _SHORT.get(flag, flag) + equals + value
+        if (flag := flag.replace("_", "-")) not in (known := self._option_string_actions):
+            fits = {action: spelling for spelling, action in reversed(known.items()) if spelling.startswith(flag)}
+            if len(fits) > 1:
+                raise StartupError(f"{flag} could be any of {', '.join(sorted(fits.values()))}.")
+            flag = next(iter(fits.values()), flag)
+        return flag + equals + value
+
     def _explain(self, word: str, words: Sequence[str]) -> str:
         if word.startswith("--"):
             flag = word.partition("=")[0]
@@ -96,11 +111,6 @@ def config_from_settings(settings: Mapping[str, Any], **defaults: Any) -> Config
 
 def _warn(line: str) -> None:
     print(f"warning: {line}", file=sys.stderr)
-
-
-def _respell(word: str) -> str:
-    flag, equals, value = word.partition("=")
-    return (flag.replace("_", "-") if flag.startswith("--") else _SHORT.get(flag, flag)) + equals + value
 
 
 def _read_yaml(path: Path) -> dict[str, Any]:

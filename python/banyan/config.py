@@ -86,7 +86,7 @@ class SpeculationConfig:
 
     speculative_algorithm: Literal["EAGLE", "EAGLE3", "NGRAM"] | None = flag(None, "What drafts. NGRAM needs no head.")
     speculative_draft_model_path: str | None = flag(
-        None, "An EAGLE head's folder or hub id.", "--speculative-draft-model"
+        None, "An EAGLE head's folder or hub id.", "--speculative-draft-model", "--spec-model"
     )
     speculative_num_steps: int | None = flag(None, "The depth of a draft. Default: 4 for EAGLE, 7 for NGRAM.")
     speculative_eagle_topk: int | None = flag(None, "Nodes grown at each depth; 1 makes a chain. Default: 4.")

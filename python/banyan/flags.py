@@ -166,8 +166,9 @@ def reference() -> str:
 
 def _peer_reference() -> list[str]:
     lines = []
-    for outcome, title in ("ignored", "are ignored, with a warning"), ("refused", "stop the start"):
-        lines += ["", f"## Flags of SGLang and vLLM that {title}", "", "| Flag | Except with | Why |", "|---|---|---|"]
+    titles = {"translated": "are translated", "ignored": "are ignored, with a warning", "refused": "stop the start"}
+    for outcome, title in titles.items():
+        lines += ["", f"## Peers' flags that {title}", "", "| Flag | Passes silently with | Note |", "|---|---|---|"]
         for spellings, flag in peer_flags():
             if flag.outcome == outcome:
                 names, values = (", ".join(f"`{word}`" for word in words) for words in (spellings, flag.values))

@@ -4,7 +4,8 @@ One that only tunes a peer's insides is ignored with a warning. One that would c
 devices in use stops the start, since ignoring it would mislead.
 """
 
-from collections.abc import Mapping
+import json
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -14,10 +15,11 @@ Settings = Mapping[str, Any]
 @dataclass(frozen=True)
 class PeerFlag:
     spellings: str  # between spaces, and without the leading dashes
-    outcome: Literal["ignored", "refused"]
+    outcome: Literal["translated", "ignored", "refused"]
     reason: str
     # Values that need neither a warning nor a refusal, and the settings that they stand for.
     values: Mapping[str, Settings] = field(default_factory=dict)
+    translate: Callable[[str], Settings] | None = None  # for any other value. It raises ValueError if it cannot.
 
 
 def _ignored(spellings: str, reason: str, *usual: str) -> PeerFlag:
@@ -28,15 +30,50 @@ def _refused(spellings: str, reason: str, *harmless: str) -> PeerFlag:
     return PeerFlag(spellings, "refused", reason, dict.fromkeys(harmless, {}))
 
 
+def _chain(tokens: str) -> Settings:
+    """vLLM drafts chains, and counts them without their root."""
+    depth = int(tokens)
+    return {"speculative_num_steps": depth, "speculative_eagle_topk": 1, "speculative_num_draft_tokens": depth + 1}
+
+
+def _method(name: str) -> Settings:
+    if name not in ("eagle", "eagle3", "ngram"):
+        raise ValueError(name)
+    return {"speculative_algorithm": name.upper()}
+
+
+def _speculation(text: str) -> Settings:
+    given = json.loads(text)
+    if not isinstance(given, dict):
+        raise ValueError(text)
+    settings = {**_method(str(given.get("method"))), **_chain(str(given.get("num_speculative_tokens")))}
+    return settings | {"speculative_draft_model_path": str(given["model"])} if given.get("model") else settings
+
+
 _BY_PRIORITY = {"enable_priority_scheduling": True, "schedule_low_priority_values_first": True}
 
 PEER_FLAGS = (
-    PeerFlag("scheduling-policy", "refused", "It may be fcfs or priority.", {"fcfs": {}, "priority": _BY_PRIORITY}),
+    PeerFlag("scheduling-policy", "translated", "It may be fcfs or priority.", {"fcfs": {}, "priority": _BY_PRIORITY}),
     PeerFlag(
         "generation-config",
-        "refused",
+        "translated",
         "It may be auto or vllm. Give other defaults to --preferred-sampling-params.",
         {"auto": {}, "vllm": {"sampling_defaults": "openai"}},
+    ),
+    PeerFlag("spec-method", "translated", "It may be eagle, eagle3 or ngram.", translate=_method),
+    PeerFlag("spec-tokens", "translated", "It is the length of a chain of drafts.", translate=_chain),
+    PeerFlag(
+        "speculative-config",
+        "translated",
+        "It needs `method` (eagle, eagle3 or ngram) and `num_speculative_tokens`, and may have `model`.",
+        translate=_speculation,
+    ),
+    _ignored("speculative-token-map", "A head drafts from the vocabulary that it was saved with."),
+    _ignored(
+        "speculative-accept-threshold-single speculative-accept-threshold-acc",
+        "A draft is accepted only if the model would have sampled it.",
+        "1",
+        "1.0",
     ),
     _ignored("trust-remote-code no-trust-remote-code", "A checkpoint's own code is never run."),
     _ignored("tokenizer-mode", "The fast tokenizer is always used.", "auto"),

@@ -41,6 +41,7 @@ def test_sglang_and_vllm_spellings_give_the_same_settings():
         ("--model m --nnodes 2", "--nnodes 2 is not supported. A server uses one machine."),
         ("--model m --enable-sleep-mode", "--enable-sleep-mode is not supported."),
         ("--model m --scheduling-policy lottery", "It may be fcfs or priority."),
+        ("--model m --speculative-config {}", "It needs `method`"),
         ("--model m --api-key first secret", "a word too many after --api-key"),
         ("--model m --api-kye=secret", "Did you mean --api-key?"),
         ("--model m --a=secret", "--a could be any of"),
@@ -65,6 +66,20 @@ def test_vllm_launch_line_keeps_its_meaning(capsys):
         "--schedule-low-priority-values-first --sampling-defaults openai --tp 1 --dp-size 1"
     )
     assert capsys.readouterr().err == ""
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        '--speculative-config {"method":"eagle3","model":"h","num_speculative_tokens":3}',
+        "--spec-method eagle3 --spec-model h --spec-tokens 3",
+    ],
+)
+def test_vllm_speculation_is_a_chain(line):
+    assert parse(f"m {line}") == parse(
+        "m --speculative-algo EAGLE3 --speculative-draft h --speculative-num-steps 3 --speculative-eagle-topk 1 "
+        "--speculative-num-draft-tokens 4"
+    )
 
 
 def test_each_flag_without_a_meaning_gets_one_line(capsys):

@@ -7,7 +7,7 @@ from concurrent.futures import Executor, Future
 from banyan.config import SchedulerConfig
 from banyan.grammar.masks import Grammars
 from banyan.managers.scheduler_process import Loop
-from banyan.messages import Abort, Capacity, Draft, Finish, GenerateRequest, Load, Sampling, Stop, Submit
+from banyan.messages import Abort, Capacity, Command, Draft, Finish, GenerateRequest, Load, Sampling, Stop, Submit
 from banyan.scheduler.scheduler import Scheduler
 from scheduler.fake_model import VOCAB_SIZE, FakeRunner, Reply, run_alone, vocabulary
 
@@ -65,6 +65,9 @@ class Simulation:
     def stop(self, id):
         self.stopped.add(id)
         self._inbox.append(Stop([id]))
+
+    def command(self, order):
+        self._inbox.append(Command(0, order))
 
     def turn(self, times=1):
         """As in the real process, a loop that has said that it is idle sleeps until a message comes."""

@@ -5,7 +5,7 @@ import random
 import pytest
 
 from banyan.cache.audit import AuditError
-from banyan.messages import Constraint, Logprobs
+from banyan.messages import Constraint, Flush, Logprobs, Pause, Resume, Tune
 from banyan.scheduler.memory import Memory
 from banyan.scheduler.scheduler import Scheduler
 from scheduler.fake_model import EOS, run_alone
@@ -49,7 +49,13 @@ def random_request(rng, id, earlier, limit):
     )
 
 
-def simulate(seed):
+def random_order(rng):
+    nodes, budget = rng.choice([None, None, 1, 2]), rng.choice([None, 16, 30])
+    tune = Tune(budget, rng.choice(["fcfs", "lpm"]), nodes, rng.choice([True, False]))
+    return rng.choice([Pause(retract=True), Pause(retract=False), Resume(), Resume(), Resume(), Flush(), tune])
+
+
+def simulate(seed, orders=0.0):
     rng = random.Random(seed)
     page_size = rng.choice([1, 4, 4, 16, 16])
     simulation = Simulation(
@@ -76,6 +82,9 @@ def simulate(seed):
                 simulation.compiler.run_one()
             if rng.random() < 0.06:
                 rng.choice([simulation.abort, simulation.stop])(rng.choice(requests).id)
+            if orders and rng.random() < orders:
+                simulation.command(random_order(rng))
+    simulation.command(Resume())
     return simulation.run()
 
 
@@ -87,6 +96,13 @@ def test_every_request_gets_the_reply_it_gets_alone(first_seed):
     assert any(run.scheduler.totals.retractions for run in runs)
     assert any(plan.forced for plan in plans) and any(plan.scorings for plan in plans)
     assert any(max(plan.shared) for plan in plans)
+
+
+def test_pausing_flushing_and_tuning_change_no_reply():
+    runs = [simulate(seed, orders=0.3) for seed in range(200, 230)]
+    admissions = [admission for run in runs for plan in run.runner.plans for admission in plan.admitted]
+    resumed = sum(len(admission.token_ids) > admission.num_prompt for admission in admissions)
+    assert resumed > sum(run.scheduler.totals.retractions for run in runs), "no pause retracted anything"
 
 
 def simulate_until_failure():
