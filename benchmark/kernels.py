@@ -2,6 +2,7 @@
 """Times whole steps of a model with random weights on a GPU, says which kernels they go to, and tries other tunings.
 
 python benchmark/kernels.py llama-8b --steps chat,agents --vary persistent.overhead=64,256
+python benchmark/kernels.py qwen-moe --steps single --vary mixing.up.columns=32,64 --vary mixing.up.stages=3,4
 """
 
 import argparse
@@ -65,6 +66,7 @@ class Bench:
         with tempfile.TemporaryDirectory() as folder:
             Path(folder, "config.json").write_text(json.dumps(SHAPES[shape]))
             self.model = load_model(ModelConfig(folder, load_format="dummy", context_length=CONTEXT), DEVICE)
+        self.model.embedding.normal_()  # as in the yardstick: distinct tokens spread over the experts
         group, self.page_size = self.model.cache_group, page_size
         size = group.layers, 2, POOL // page_size, group.kv_heads, page_size, group.head_dim
         self.kv = torch.empty(size, dtype=self.model.dtype, device=DEVICE).normal_()
@@ -142,9 +144,11 @@ def retune(changes: dict[str, Any]) -> None:
     """Makes this device's table the shipped one with `changes`. A dotted path through a list sets every entry."""
     table = msgspec.json.decode(msgspec.json.encode(SHIPPED.setdefault("table", msgspec.to_builtins(tuning(DEVICE)))))
     for path, value in changes.items():
-        section, _, key = path.rpartition(".")
-        target = table[section] if section else table
-        for entry in target if isinstance(target, list) else [target]:
+        (*sections, key), entries = path.split("."), [table]
+        for section in sections:
+            found = [entry[section] for entry in entries]
+            entries = [entry for each in found for entry in (each if isinstance(each, list) else [each])]
+        for entry in entries:
             entry[key] = value
     changed = msgspec.convert(table, type(tuning(DEVICE)))
     for name in table:

@@ -29,16 +29,19 @@ TINY = {
 }
 
 
-def write_checkpoint(folder, family="llama", *, seed=0, dtype=torch.float32, shard_size="1GB", **settings):
+def write_checkpoint(
+    folder, family="llama", *, seed=0, dtype=torch.float32, shard_size="1GB", original_format=True, **settings
+):
     """Writes a model of transformers' type `family`, with `settings` laid over TINY, and returns the folder."""
     config = transformers.AutoConfig.for_model(family, **copy.deepcopy(TINY | settings))
     model = transformers.AutoModelForCausalLM.from_config(config)
     generator = torch.Generator().manual_seed(seed)
     # transformers' own start (zero biases, unit norms, nearly flat attention) would hide most mistakes.
-    for name, parameter in model.named_parameters():
-        spread = 0.3 if parameter.ndim == 1 else 1.5 * parameter.shape[1] ** -0.5
+    learned_buffers = [(name, buffer) for name, buffer in model.named_buffers() if name.endswith("correction_bias")]
+    for name, parameter in [*model.named_parameters(), *learned_buffers]:
+        spread = 0.3 if parameter.ndim == 1 else 1.5 * parameter.shape[-1] ** -0.5
         parameter.data.normal_(1.0 if name.endswith("norm.weight") else 0.0, spread, generator=generator)
-    model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
+    model.to(dtype).save_pretrained(folder, max_shard_size=shard_size, save_original_format=original_format)
     write_tokenizer(folder)
     return Path(folder)
 
@@ -70,6 +73,8 @@ def respell_as_transformers_4(folder):
     rope = config.pop("rope_parameters")
     config.pop("layer_types", None)
     config["torch_dtype"], config["rope_theta"] = config.pop("dtype"), rope.pop("rope_theta")
+    if "partial_rotary_factor" in rope:
+        config["partial_rotary_factor"] = rope.pop("partial_rotary_factor")
     rope["type"] = rope.pop("rope_type")
     config["rope_scaling"] = None if rope["type"] == "default" else rope
     path.write_text(json.dumps(config))

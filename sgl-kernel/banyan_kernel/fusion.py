@@ -42,10 +42,10 @@ class Gate:
 class Rope:
     """An epilogue for a product laid out as [q | k | v]: norm and rotate q and k, store k and v, return q.
 
-    Element i of a head pairs with element i + head_dim / 2.
+    A head's first `rotary` elements turn, element i with element i + rotary / 2.
     """
 
-    cos_sin: Tensor  # [positions, head_dim] float32: the cosines, then the sines
+    cos_sin: Tensor  # [positions, rotary] float32: the cosines, then the sines
     positions: Tensor  # [tokens] int32
     kv_addresses: Tensor  # [tokens] int32: page * page_size + offset
     keys: Tensor  # [pages, kv_heads, page_size, head_dim]
@@ -53,6 +53,11 @@ class Rope:
     q_norm: Tensor | None = None  # [head_dim]; given together with k_norm
     k_norm: Tensor | None = None
     eps: float = 0.0
+
+    @property
+    def pairwise(self) -> bool:
+        """Whether an element's result depends only on it and on the element half a head away."""
+        return self.q_norm is None and self.cos_sin.shape[1] == self.keys.shape[3]
 
 
 Epilogue = Residual | Gate | Rope | None

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from banyan_kernel.cuda import fused_linear, paged_attention, split_linear
+from banyan_kernel.experts import Experts, Router
 from banyan_kernel.fusion import Epilogue, Gate, Normed, Residual, Rope
 from banyan_kernel.slots import AcceptRows, Beam, SampleRows, Setting, Slots, Tokens, Trees
 from banyan_kernel.worklist import Planner, WorkList
@@ -33,9 +34,9 @@ def linear(x: Tensor | Normed, weight: Tensor, bias: Tensor | None = None, epilo
     if isinstance(x, Normed) and not (fused and x.stream.pending is None):
         x = norm(x)
     if isinstance(x, Normed) or fused:
-        if not (isinstance(epilogue, Rope) and epilogue.q_norm is not None):
+        if not isinstance(epilogue, Rope) or epilogue.pairwise:
             return fused_linear.run(x, weight, bias, epilogue)
-        parts = fused_linear.run(x, weight, bias, None)[None]  # a head's norm needs more outputs than one block has
+        parts = fused_linear.run(x, weight, bias, None)[None]  # a block's outputs are not enough for this epilogue
     elif split_linear.supports(x, weight):
         parts = split_linear.run(x, weight, bias, epilogue)
     else:
@@ -55,6 +56,14 @@ def norm(x: Normed) -> Tensor:
     """Runs the prologue on its own. The stream's `pending` is added into its `total` on the way."""
     stream = x.stream
     normed, stream.pending = _kernels(x.weight.is_cuda).rms_norm(stream.total, stream.pending, x.weight, x.eps), None
+    return normed
+
+
+def mix_experts(x: Normed, router: Router, experts: Experts) -> Tensor:
+    """Adds each token's chosen experts to x's stream, as pending parts. Returns the norm that they read."""
+    kernels, stream = _kernels(x.weight.is_cuda), x.stream
+    normed, routes = kernels.route(stream.total, stream.pending, x.weight, x.eps, router)
+    stream.pending = kernels.run_experts(normed, routes, experts)
     return normed
 
 

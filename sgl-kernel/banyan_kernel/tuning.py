@@ -50,9 +50,32 @@ class Persistent(msgspec.Struct, frozen=True):
     sweep: int
 
 
+class Product(msgspec.Struct, frozen=True):
+    """One of the experts' two products. A block takes `columns` weight rows, `inputs` at a time."""
+
+    columns: int
+    inputs: int
+    warps: int
+    stages: int
+
+
+class Mixing(msgspec.Struct, frozen=True):
+    """A mixture of experts, for steps of up to `tokens`. The last entry takes all larger ones."""
+
+    sparsity: ClassVar[int] = 16  # `tokens` is for one expert chosen in this many. Denser routing fills tiles sooner
+    tokens: int
+    rows: int  # of one expert's tokens, in a block
+    up: Product
+    down: Product
+    router_splits: int = 8
+    router_inputs: int = 128
+    grouped: bool = True  # otherwise each token reads its experts for itself, and starts sooner
+
+
 class Tuning(msgspec.Struct, frozen=True):
     wide: Tile
     narrow: Tile
+    mixing: tuple[Mixing, ...]
     min_saving: int = 2048  # in keys read: a shared span that saves less is not worth a merge
     persistent: Persistent | None = None
     splitting: tuple[Splitting, ...] = ()
@@ -62,11 +85,24 @@ class Tuning(msgspec.Struct, frozen=True):
 
 @functools.cache
 def tuning(device: torch.device) -> Tuning:
-    tables = msgspec.json.decode(resources.files("banyan_kernel").joinpath("tuning.json").read_bytes())
+    tables = _tables()
     if device.type != "cuda":
-        return msgspec.convert(tables["cpu"], Tuning)
+        return tables["cpu"]
     major, minor = torch.cuda.get_device_capability(device)
-    return msgspec.convert(tables.get(f"sm{major}{minor}", tables["gpu"]), Tuning)
+    return tables.get(f"sm{major}{minor}", tables["gpu"])
+
+
+def mixing(x: torch.Tensor, top_k: int, experts: int) -> Mixing:
+    """The entry for tokens x. float32 runs without tensor cores, and so takes the CPU's small tiles."""
+    entries = (_tables()["cpu"] if x.dtype == torch.float32 else tuning(x.device)).mixing
+    load = len(x) * top_k * Mixing.sparsity
+    return next((entry for entry in entries if load <= entry.tokens * experts), entries[-1])
+
+
+@functools.cache
+def _tables() -> dict[str, Tuning]:
+    text = resources.files("banyan_kernel").joinpath("tuning.json").read_bytes()
+    return msgspec.json.decode(text, type=dict[str, Tuning])
 
 
 @functools.cache

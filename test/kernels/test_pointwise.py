@@ -31,17 +31,24 @@ def test_gated_activation_matches_its_twin(triton_kernels, device, dtype, assert
 
 
 @pytest.mark.parametrize(
-    ("heads", "kv_heads", "head_dim", "page_size", "normed"),
-    [(9, 3, 64, 16, False), (16, 8, 128, 64, True), (2, 2, 80, 1, True), (4, 1, 16, 4, False)],
+    ("heads", "kv_heads", "head_dim", "page_size", "normed", "rotary"),
+    [
+        (9, 3, 64, 16, False, 64),
+        (16, 8, 128, 64, True, 128),
+        (2, 2, 80, 1, True, 80),
+        (4, 1, 16, 4, False, 16),
+        (4, 2, 128, 4, True, 64),
+        (3, 1, 96, 4, False, 72),
+    ],
 )
 def test_rope_and_kv_write_match_their_twin(
-    triton_kernels, device, dtype, assert_near, heads, kv_heads, head_dim, page_size, normed
+    triton_kernels, device, dtype, assert_near, heads, kv_heads, head_dim, page_size, normed, rotary
 ):
     torch.manual_seed(0)
     tokens, pages = 5, 7
     product = torch.randn(1 + normed, tokens, (heads + 2 * kv_heads) * head_dim).to(device, dtype)
     kv = torch.randn(2, pages, kv_heads, page_size, head_dim).to(device, dtype)
-    angles = 7 * torch.rand(50, head_dim // 2, device=device)
+    angles = 7 * torch.rand(50, rotary // 2, device=device)
     positions = torch.randint(50, (tokens,)).to(device, torch.int32)
     addresses = torch.randperm(pages * page_size)[:tokens].to(device, torch.int32)
     norms = torch.randn(2, head_dim).to(device, dtype) if normed else (None, None)

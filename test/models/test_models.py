@@ -9,7 +9,8 @@ from banyan.config import ModelConfig, StartupError
 from banyan.layers.forward_batch import ForwardBatch
 from banyan.models import weight_copy
 from banyan.models.loader import load_model
-from checkpoints import VOCAB_SIZE, load_reference, respell_as_transformers_4, write_checkpoint
+from checkpoints import VOCAB_SIZE, load_reference, write_checkpoint
+from models.variants import GLM, QWEN_WINDOW, rope
 
 PROMPT = torch.randint(VOCAB_SIZE, (40,), generator=torch.Generator().manual_seed(0))
 PAGE_SIZE = 4
@@ -47,10 +48,6 @@ def assert_matches_transformers(model, folder, tolerance=1e-4):
     torch.testing.assert_close(logits_of(model).float(), expected, atol=tolerance, rtol=0)
 
 
-def rope(rope_type, **keys):
-    return {"rope_parameters": {"rope_type": rope_type, "rope_theta": 500.0, **keys}}
-
-
 def edit_weights(folder, changes):
     """Sets tensors by name. None removes one."""
     tensors = load_file(folder / "model.safetensors") | changes
@@ -67,44 +64,6 @@ def llama(tmp_path_factory):
 def folder(llama, tmp_path):
     """A checkpoint that the test may damage."""
     return shutil.copytree(llama, tmp_path / "copy")
-
-
-STRETCH = {"factor": 4.0, "original_max_position_embeddings": 128}
-QWEN_WINDOW = {"use_sliding_window": True, "sliding_window": 7, "max_window_layers": 1}
-VARIANTS = {
-    "llama": ("llama", rope("default")),
-    "llama, groups of 1, biases": ("llama", {"num_key_value_heads": 4, "attention_bias": True, "mlp_bias": True}),
-    "llama, groups of 4, tied": ("llama", {"num_key_value_heads": 1, "tie_word_embeddings": True}),
-    "llama, gelu, large eps": ("llama", {"hidden_act": "gelu_pytorch_tanh", "rms_norm_eps": 0.01}),
-    "llama, a window that it ignores": ("llama", {"sliding_window": 7}),
-    "llama, sharded bf16": ("llama", {"shard_size": "40KB", "dtype": torch.bfloat16}),
-    "llama, linear rope": ("llama", rope("linear", factor=2.5)),
-    "llama, llama3 rope": ("llama", rope("llama3", low_freq_factor=1.0, high_freq_factor=4.0, **STRETCH)),
-    "mistral, window": ("mistral", {"sliding_window": 7}),
-    "mistral, groups of 3": ("mistral", {"sliding_window": None, "num_attention_heads": 6, "head_dim": 32}),
-    "qwen2, window off, fp16": ("qwen2", QWEN_WINDOW | {"use_sliding_window": False, "dtype": torch.float16}),
-    "qwen2, window in the last layer": ("qwen2", QWEN_WINDOW),
-    "qwen2, yarn": ("qwen2", rope("yarn", **STRETCH)),
-    "qwen2, yarn with a set magnitude": ("qwen2", rope("yarn", attention_factor=1.3, **STRETCH)),
-    "qwen3, tied, large eps": ("qwen3", {"tie_word_embeddings": True, "head_dim": 32, "rms_norm_eps": 0.01}),
-    "qwen3, biases, window": ("qwen3", QWEN_WINDOW | {"attention_bias": True}),
-    "qwen3, tuned yarn": (
-        "qwen3",
-        rope("yarn", beta_fast=8.0, beta_slow=2.0, truncate=False, mscale=1.0, mscale_all_dim=0.5, **STRETCH),
-    ),
-}
-
-
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-@pytest.mark.parametrize("variant", VARIANTS)
-def test_logits_match_transformers_in_both_config_spellings(variant, device, tmp_path):
-    family, settings = VARIANTS[variant]
-    write_checkpoint(tmp_path, family, **settings)
-    assert (tmp_path / "model.safetensors.index.json").exists() == ("shard_size" in settings)
-    model = load(tmp_path, device, dtype="float32")
-    assert_matches_transformers(model, tmp_path)
-    respell_as_transformers_4(tmp_path)
-    assert load(tmp_path).spec == model.spec
 
 
 def test_layer_types_choose_the_windowed_layers(tmp_path):
@@ -156,6 +115,23 @@ def test_saved_rope_buffers_are_ignored(llama, folder):
     assert_matches_transformers(load(folder), llama)
 
 
+def test_built_in_draft_layer_is_passed_over_and_no_other(tmp_path):
+    write_checkpoint(tmp_path, "glm4_moe", **GLM)
+    expected = logits_of(load(tmp_path))
+    edit_weights(tmp_path, {"model.layers.2.eh_proj.weight": torch.ones(64, 128)})
+    assert torch.equal(logits_of(load(tmp_path)), expected)
+    edit_weights(tmp_path, {"model.layers.3.eh_proj.weight": torch.ones(64, 128)})
+    with pytest.raises(StartupError, match="Unused: model.layers.3.eh_proj.weight"):
+        load(tmp_path)
+
+
+def test_missing_expert_is_refused_by_name(tmp_path):
+    write_checkpoint(tmp_path, "glm4_moe", **GLM)
+    edit_weights(tmp_path, {"model.layers.1.mlp.experts.7.up_proj.weight": None})
+    with pytest.raises(StartupError, match=r"Missing: model.layers.1.mlp.experts.7.up_proj.weight\.$"):
+        load(tmp_path)
+
+
 def test_dummy_weights_need_only_the_config(llama, tmp_path):
     shutil.copy(llama / "config.json", tmp_path)
     first, second = (logits_of(load(tmp_path, load_format="dummy")) for _ in range(2))
@@ -178,7 +154,10 @@ def test_context_length_is_the_models_unless_lowered(llama):
         ({"quantization_config": {"quant_method": "awq"}}, r"quantization_config \(awq\)"),
         ({"rope_scaling": {"type": "longrope"}}, "rope type 'longrope'"),
         ({"rope_scaling": {"rope_type": "linear"}}, "linear rope.*`factor`"),
-        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor is 0.5"),
+        ({"partial_rotary_factor": 0.2}, "partial_rotary_factor is 0.2"),
+        ({"partial_rotary_factor": 2}, "partial_rotary_factor is 2"),
+        ({"architectures": ["MixtralForCausalLM"], "num_experts_per_tok": 9}, "num_experts_per_tok is 9.* 8 experts"),
+        ({"architectures": ["Glm4MoeForCausalLM"], "n_group": 3}, r"128 experts .* n_group \(3\)"),
         ({"hidden_act": "relu2"}, "hidden_act is .relu2."),
         ({"hidden_size": "wide"}, "hidden_size"),
         ({"num_hidden_layers": 0}, "num_hidden_layers"),

@@ -1,5 +1,7 @@
 """Allocates a model's tensors once, and records where each checkpoint tensor belongs."""
 
+from collections.abc import Container
+
 import torch
 from torch import Tensor
 
@@ -13,22 +15,46 @@ Pieces = dict[str, int]
 class Parameters:
     def __init__(self, dtype: torch.dtype, device: torch.device, context_length: int) -> None:
         self.targets: dict[str, Tensor] = {}  # by checkpoint name; contiguous, and unset until the loader fills them
+        self._wholes: dict[str, tuple[Tensor, list[str]]] = {}  # with the targets that they are made of
         self._dtype, self._device, self._context_length = dtype, device, context_length
         self._rope_tables: dict[RopeSpec, Tensor] = {}
 
-    def weight(self, module: str, rows: int, *trailing: int) -> Tensor:
-        return self._fused({module: rows}, "weight", *trailing)
+    def tensor(self, name: str, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+        self.targets[name] = torch.empty(shape, dtype=dtype or self._dtype, device=self._device)
+        return self.targets[name]
 
-    def linear(self, pieces: Pieces, inputs: int, bias: bool = False) -> Linear:
-        return Linear(self._fused(pieces, "weight", inputs), self._fused(pieces, "bias") if bias else None)
+    def weight(self, module: str, *shape: int) -> Tensor:
+        return self.tensor(f"{module}.weight", *shape)
+
+    def linear(self, pieces: Pieces, inputs: int, bias: bool = False, whole: str | None = None) -> Linear:
+        """`whole` names the module in checkpoints that hold the pieces fused."""
+
+        def fused(suffix: str, *trailing: int) -> Tensor:
+            sizes = {f"{module}.{suffix}": outputs for module, outputs in pieces.items()}
+            return self._fused(sizes, whole and f"{whole}.{suffix}", (-1,), *trailing)
+
+        return Linear(fused("weight", inputs), fused("bias") if bias else None)
+
+    def stacked(self, module: str, whole: str, count: int, pieces: Pieces, inputs: int) -> Tensor:
+        """[count, outputs, inputs], from numbered modules under `module`, or from its one tensor `whole`."""
+        sizes = {f"{module}.{i}.{piece}.weight": outputs for i in range(count) for piece, outputs in pieces.items()}
+        return self._fused(sizes, f"{module}.{whole}", (count, -1), inputs)
 
     def rope_table(self, spec: RopeSpec) -> Tensor:
         if spec not in self._rope_tables:
             self._rope_tables[spec] = rope_table(spec, self._context_length).to(self._device)
         return self._rope_tables[spec]
 
-    def _fused(self, pieces: Pieces, suffix: str, *trailing: int) -> Tensor:
-        whole = torch.empty(sum(pieces.values()), *trailing, dtype=self._dtype, device=self._device)
-        for module, part in zip(pieces, whole.split(list(pieces.values()))):
-            self.targets[f"{module}.{suffix}"] = part
-        return whole
+    def targets_for(self, stored: Container[str]) -> dict[str, Tensor]:
+        """The targets, but with each whole that a checkpoint of these names holds in place of its pieces."""
+        wholes = {name: tensor for name, (tensor, _) in self._wholes.items() if name in stored}
+        covered = {piece for name in wholes for piece in self._wholes[name][1]}
+        return {name: tensor for name, tensor in self.targets.items() if name not in covered} | wholes
+
+    def _fused(self, sizes: dict[str, int], whole: str | None, leading: tuple[int, ...], *trailing: int) -> Tensor:
+        rows = torch.empty(sum(sizes.values()), *trailing, dtype=self._dtype, device=self._device)
+        self.targets.update(zip(sizes, rows.split(list(sizes.values()))))
+        shaped = rows.unflatten(0, leading)
+        if whole:
+            self._wholes[whole] = shaped, list(sizes)
+        return shaped

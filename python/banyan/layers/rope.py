@@ -13,7 +13,7 @@ Positive = Annotated[float, msgspec.Meta(gt=0)]
 class RopeSpec(msgspec.Struct, frozen=True, kw_only=True):
     """The default type, which the others rescale."""
 
-    head_dim: int
+    head_dim: int  # the part of a head that turns
     max_position_embeddings: int
     rope_theta: Annotated[float, msgspec.Meta(gt=1)]
 

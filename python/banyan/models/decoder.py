@@ -9,6 +9,7 @@ from banyan.layers.attention import Attention, AttentionSpec
 from banyan.layers.forward_batch import ForwardBatch
 from banyan.layers.linear import Linear
 from banyan.layers.mlp import Mlp, MlpSpec
+from banyan.layers.moe import Moe, MoeSpec
 from banyan.layers.parameters import Parameters
 from banyan.plan import CacheGroup
 from banyan_kernel import Normed, Residual, norm, take_rows
@@ -19,7 +20,7 @@ EMBEDDING, HEAD = "model.embed_tokens", "lm_head"
 @dataclass(frozen=True)
 class LayerSpec:
     attention: AttentionSpec
-    mlp: MlpSpec
+    mlp: MlpSpec | MoeSpec
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,7 @@ class DecoderSpec:
     norm_eps: float
     tied_head: bool
     layers: tuple[LayerSpec, ...]
+    draft_layers: int = 0  # that the checkpoint may hold after the last, and the decoder does not run
 
     @property
     def heads(self) -> int:
@@ -39,13 +41,19 @@ class DecoderSpec:
     def intermediate_size(self) -> int:
         return max(layer.mlp.width for layer in self.layers)
 
+    @property
+    def picks(self) -> int:
+        """The most experts that a token runs in a layer."""
+        return max(layer.mlp.routing.top_k if isinstance(layer.mlp, MoeSpec) else 0 for layer in self.layers)
+
 
 class Layer:
     def __init__(self, spec: LayerSpec, hidden_size: int, name: str, parameters: Parameters, norm_eps: float) -> None:
         self.attention_norm = parameters.weight(f"{name}.input_layernorm", hidden_size)
         self.attention = Attention(spec.attention, hidden_size, f"{name}.self_attn", parameters, norm_eps)
         self.mlp_norm = parameters.weight(f"{name}.post_attention_layernorm", hidden_size)
-        self.mlp = Mlp(spec.mlp, hidden_size, f"{name}.mlp", parameters)
+        place = hidden_size, f"{name}.mlp", parameters
+        self.mlp = Moe(spec.mlp, *place) if isinstance(spec.mlp, MoeSpec) else Mlp(spec.mlp, *place)
 
 
 class Decoder:

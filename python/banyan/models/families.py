@@ -1,91 +1,82 @@
-"""Model families. Each says how its config.json becomes a decoder's spec, and how its weights are named."""
-
-import re
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any
+"""The model families, by their names in config.json."""
 
 from banyan.config import StartupError
-from banyan.layers.attention import AttentionSpec
-from banyan.layers.mlp import MlpSpec
-from banyan.models.decoder import DecoderSpec, LayerSpec
-from banyan.models.settings import ACTIVATIONS, LayerType, Settings, convert, read_rope
-
-WeightMap = tuple[tuple[str, str | None], ...]
-"""Patterns for whole checkpoint names, and the decoder's name for each. None marks a buffer that holds no weights."""
-
-LLAMA_WEIGHTS: WeightMap = ((r".*\.rotary_emb\.(inv_freq|cos_cached|sin_cached)", None),)
-
-
-@dataclass(frozen=True)
-class Family:
-    defaults: dict[str, Any] = field(default_factory=dict)  # for keys that config.json may leave out
-    fixed: dict[str, Any] = field(default_factory=dict)  # for keys that the family's reference model ignores
-    slides: Callable[[Settings, int], bool] = lambda settings, layer: True  # where layer_types is absent
-    qkv_bias: bool = False  # whatever attention_bias says
-    qk_norm: bool = False
-    weight_map: WeightMap = LLAMA_WEIGHTS
-
-    def spec(self, config: dict[str, Any]) -> DecoderSpec:
-        settings = convert(self.defaults | config | self.fixed, Settings, "model settings")
-        count = settings.num_hidden_layers
-        types = settings.layer_types or [
-            "sliding_attention" if self.slides(settings, i) else "full_attention" for i in range(count)
-        ]
-        layers = tuple(self._layer(settings, layer_type) for layer_type in types[:count])
-        return DecoderSpec(
-            vocab_size=settings.vocab_size,
-            hidden_size=settings.hidden_size,
-            context_length=max(layer.attention.rope.reach() for layer in layers),
-            norm_eps=settings.rms_norm_eps,
-            tied_head=settings.tie_word_embeddings,
-            layers=layers,
-        )
-
-    def rename(self, name: str) -> str | None:
-        for pattern, replacement in self.weight_map:
-            if match := re.fullmatch(pattern, name):
-                return replacement and match.expand(replacement)
-        return name
-
-    def _layer(self, settings: Settings, layer_type: LayerType) -> LayerSpec:
-        heads = settings.num_attention_heads
-        head_dim = settings.head_dim or settings.hidden_size // heads
-        attention = AttentionSpec(
-            heads=heads,
-            kv_heads=settings.num_key_value_heads or heads,
-            head_dim=head_dim,
-            scale=head_dim**-0.5,
-            rope=read_rope(settings, layer_type, head_dim),
-            window=settings.sliding_window if layer_type == "sliding_attention" else None,
-            qkv_bias=self.qkv_bias or settings.attention_bias,
-            output_bias=settings.attention_bias,
-            qk_norm=self.qk_norm,
-        )
-        mlp = MlpSpec(settings.intermediate_size, ACTIVATIONS[settings.hidden_act], settings.mlp_bias)
-        return LayerSpec(attention, mlp)
-
-
-def _later_layers_slide(settings: Settings, layer: int) -> bool:
-    return settings.use_sliding_window and layer >= settings.max_window_layers
-
+from banyan.models.family import Family, Keys
+from banyan.models.weight_map import LLAMA_WEIGHTS, Rule
 
 _NO_BIASES = {"attention_bias": False, "mlp_bias": False}
-_QWEN_DEFAULTS = {"max_position_embeddings": 32768, "sliding_window": 4096, "max_window_layers": 28}
+_MISTRAL = {"max_position_embeddings": 131072, "num_key_value_heads": 8}
+_QWEN = {"max_position_embeddings": 32768, "sliding_window": 4096, "use_sliding_window": False, "max_window_layers": 28}
+_QWEN_MOE = _QWEN | {"norm_topk_prob": False, "decoder_sparse_step": 1, "mlp_only_layers": None}
+_LOCAL_EXPERTS = {"num_local_experts": "num_experts"}
+
+LLAMA = Family(defaults={"max_position_embeddings": 2048}, fixed={"sliding_window": None})
+
+MISTRAL = Family(defaults=_MISTRAL | {"sliding_window": 4096}, fixed=_NO_BIASES)
+
+MIXTRAL = Family(
+    defaults=_MISTRAL | {"rope_theta": 1e6, "rms_norm_eps": 1e-5, "num_experts": 8, "num_experts_per_tok": 2},
+    fixed=_NO_BIASES,
+    spellings=_LOCAL_EXPERTS,
+    weight_map=(
+        *LLAMA_WEIGHTS,
+        Rule(r"\.block_sparse_moe\.", ".mlp."),
+        Rule(r"\.w1\.", ".gate_proj."),
+        Rule(r"\.w2\.", ".down_proj."),
+        Rule(r"\.w3\.", ".up_proj."),
+    ),
+)
+
+QWEN2 = Family(
+    defaults=_QWEN,
+    fixed=_NO_BIASES | {"qkv_bias": True},
+    slides=lambda _, traits, layer: traits.use_sliding_window and layer >= traits.max_window_layers,
+)
+
+QWEN2_MOE = Family(
+    defaults=_QWEN_MOE
+    | {"num_experts": 60, "num_experts_per_tok": 4, "moe_intermediate_size": 1408}
+    | {"shared_expert_intermediate_size": 5632, "qkv_bias": True},
+    fixed=_NO_BIASES | {"shared_expert_gate": True},
+    slides=lambda _, traits, layer: traits.use_sliding_window and layer % 2 == 0 and layer < traits.max_window_layers,
+)
+
+QWEN3 = Family(defaults=_QWEN | {"head_dim": 128}, fixed={"mlp_bias": False, "use_qk_norm": True}, slides=QWEN2.slides)
+
+QWEN3_MOE = Family(
+    defaults=_QWEN_MOE | {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768},
+    fixed=QWEN3.fixed | {"layer_types": None},
+    spellings=_LOCAL_EXPERTS,
+    slides=lambda _, traits, layer: traits.use_sliding_window,
+)
+
+GLM4_MOE = Family(
+    defaults={"max_position_embeddings": 131072, "rms_norm_eps": 1e-5, "partial_rotary_factor": 0.5}
+    | {"qkv_bias": False, "use_qk_norm": False, "num_nextn_predict_layers": 1, "first_k_dense_replace": 1}
+    | {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 1408, "n_shared_experts": 1}
+    | {"norm_topk_prob": True, "routed_scaling_factor": 1.0, "n_group": 1, "topk_group": 1},
+    fixed=_NO_BIASES | {"sliding_window": None, "scoring_func": "sigmoid", "score_correction": True},
+    spellings={
+        "n_routed_experts": "num_experts",
+        "attention_bias": "qkv_bias",
+        "num_mtp_layers": "num_nextn_predict_layers",
+    },
+    weight_map=(*LLAMA_WEIGHTS, Rule(r"\.shared_experts\.", ".shared_expert.")),
+)
 
 FAMILIES: dict[str, Family] = {
-    "LlamaForCausalLM": Family(defaults={"max_position_embeddings": 2048}, fixed={"sliding_window": None}),
-    "MistralForCausalLM": Family(
-        defaults={"max_position_embeddings": 131072, "num_key_value_heads": 8, "sliding_window": 4096}, fixed=_NO_BIASES
-    ),
-    "Qwen2ForCausalLM": Family(defaults=_QWEN_DEFAULTS, fixed=_NO_BIASES, slides=_later_layers_slide, qkv_bias=True),
-    "Qwen3ForCausalLM": Family(
-        defaults=_QWEN_DEFAULTS | {"head_dim": 128}, fixed={"mlp_bias": False}, slides=_later_layers_slide, qk_norm=True
-    ),
+    "LlamaForCausalLM": LLAMA,
+    "MistralForCausalLM": MISTRAL,
+    "MixtralForCausalLM": MIXTRAL,
+    "Qwen2ForCausalLM": QWEN2,
+    "Qwen2MoeForCausalLM": QWEN2_MOE,
+    "Qwen3ForCausalLM": QWEN3,
+    "Qwen3MoeForCausalLM": QWEN3_MOE,
+    "Glm4MoeForCausalLM": GLM4_MOE,
 }
 
 
-def find_family(config: dict[str, Any]) -> Family:
+def find_family(config: Keys) -> Family:
     architectures = config.get("architectures")
     for name, family in FAMILIES.items():
         if isinstance(architectures, list) and name in architectures:

@@ -15,6 +15,7 @@ from banyan.models.decoder import EMBEDDING, HEAD, Decoder, DecoderSpec
 from banyan.models.families import find_family
 from banyan.models.weight_copy import copy_weights
 from banyan.models.weight_files import FLOAT_TYPES, Stored, find_tensors
+from banyan.models.weight_map import Rule, translate
 
 logger = logging.getLogger(__name__)
 
@@ -38,14 +39,16 @@ def load_model(config: ModelConfig, device: torch.device) -> Decoder:
     dtype = _choose_dtype(config.dtype, keys, device)
 
     if config.load_format == "dummy":
-        decoder, targets = _allocate(spec, dtype, device)
-        fill_at_random(targets)
+        decoder, parameters = _allocate(spec, dtype, device)
+        fill_at_random(parameters.targets)
         return decoder
 
-    tensors = {ours: stored for name, stored in find_tensors(config).items() if (ours := family.rename(name))}
+    drafting = (Rule(rf"^model\.layers\.{len(spec.layers) + i}\.", None) for i in range(spec.draft_layers))
+    tensors = translate(find_tensors(config), (*family.weight_map, *drafting))
     if spec.tied_head:
         spec = replace(spec, tied_head=_merge_head(tensors))
-    decoder, targets = _allocate(spec, dtype, device)
+    decoder, parameters = _allocate(spec, dtype, device)
+    targets = parameters.targets_for(tensors)
     _check_fit(tensors, targets)
     copy_weights([(tensors[name], target) for name, target in targets.items()], device)
     torch.cuda.empty_cache()  # returns what dtype conversion used, and does nothing on a CPU
@@ -71,10 +74,10 @@ def _choose_dtype(requested: str, keys: dict[str, Any], device: torch.device) ->
     return DTYPES.get(str(keys.get("dtype") or keys.get("torch_dtype")), torch.bfloat16)
 
 
-def _allocate(spec: DecoderSpec, dtype: torch.dtype, device: torch.device) -> tuple[Decoder, dict[str, Tensor]]:
+def _allocate(spec: DecoderSpec, dtype: torch.dtype, device: torch.device) -> tuple[Decoder, Parameters]:
     parameters = Parameters(dtype, device, spec.context_length)
     try:
-        return Decoder(spec, parameters), parameters.targets
+        return Decoder(spec, parameters), parameters
     except torch.OutOfMemoryError as error:
         raise StartupError(
             f"The weights do not fit in the free memory of {device} as {dtype}. "

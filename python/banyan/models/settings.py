@@ -10,11 +10,14 @@ from banyan_kernel.fusion import Activation
 
 T = TypeVar("T")
 Count = Annotated[int, msgspec.Meta(gt=0)]
+Natural = Annotated[int, msgspec.Meta(ge=0)]
 LayerType = Literal["full_attention", "sliding_attention"]
 ACTIVATIONS: dict[str, Activation] = {"silu": "silu", "swish": "silu", "gelu_pytorch_tanh": "gelu_tanh"}
 
 
 class Settings(msgspec.Struct, frozen=True):
+    """The keys that every family has."""
+
     vocab_size: Count
     hidden_size: Count
     intermediate_size: Count
@@ -29,9 +32,7 @@ class Settings(msgspec.Struct, frozen=True):
     attention_bias: bool = False
     mlp_bias: bool = False
     layer_types: list[LayerType] | None = None
-    sliding_window: Count | None = None
-    use_sliding_window: bool = False
-    max_window_layers: int = 0
+    sliding_window: Natural | None = None
     rope_parameters: dict[str, Any] | None = None  # transformers 5; the next three are transformers 4
     rope_scaling: dict[str, Any] | None = None
     rope_theta: float = 10_000.0
@@ -47,7 +48,54 @@ class Settings(msgspec.Struct, frozen=True):
             raise ValueError(f"hidden_act is {self.hidden_act!r}, which is none of {', '.join(ACTIVATIONS)}")
 
 
-def convert(keys: dict[str, Any], kind: type[T], what: str) -> T:
+class Traits(msgspec.Struct, frozen=True):
+    """The keys that only some families have."""
+
+    qkv_bias: bool = False  # whatever attention_bias says
+    use_qk_norm: bool = False
+    use_sliding_window: bool = False
+    max_window_layers: int = 0
+    num_nextn_predict_layers: Natural = 0
+
+
+class Mixture(msgspec.Struct, frozen=True):
+    """The keys of a mixture of experts."""
+
+    num_experts: Count
+    num_experts_per_tok: Count
+    moe_intermediate_size: Count | None = None
+    scoring_func: Literal["softmax", "sigmoid"] = "softmax"
+    score_correction: bool = False
+    norm_topk_prob: bool = True
+    routed_scaling_factor: float = 1.0
+    n_group: Count = 1
+    topk_group: Count = 1
+    n_shared_experts: Natural = 0
+    shared_expert_intermediate_size: Natural = 0
+    shared_expert_gate: bool = False
+    first_k_dense_replace: Natural = 0
+    decoder_sparse_step: Count = 1
+    mlp_only_layers: list[int] | None = None
+
+    def __post_init__(self) -> None:
+        group, rest = divmod(self.num_experts, self.n_group)
+        if rest or self.topk_group > self.n_group or (self.n_group > 1 and group < 2):
+            raise ValueError(
+                f"{self.num_experts} experts do not make n_group ({self.n_group}) equal groups of two or more, "
+                f"to keep topk_group ({self.topk_group}) of"
+            )
+        if self.num_experts_per_tok > group * self.topk_group:
+            raise ValueError(
+                f"num_experts_per_tok is {self.num_experts_per_tok}, and a token has {group * self.topk_group} experts "
+                "to choose from"
+            )
+
+    def is_sparse(self, layer: int) -> bool:
+        dense = layer < self.first_k_dense_replace or layer in (self.mlp_only_layers or [])
+        return not dense and (layer + 1) % self.decoder_sparse_step == 0
+
+
+def convert(keys: object, kind: type[T], what: str) -> T:
     try:
         return msgspec.convert(keys, kind, strict=False)
     except msgspec.ValidationError as error:
@@ -69,7 +117,9 @@ def read_rope(settings: Settings, layer_type: LayerType, head_dim: int) -> RopeS
     rope_type = str(keys["rope_type"])
     if rope_type not in ROPE_TYPES:
         raise StartupError(f"The rope type {rope_type!r} is not supported. These are: {', '.join(ROPE_TYPES)}.")
-    if keys["partial_rotary_factor"] not in (None, 1):
-        raise StartupError(f"partial_rotary_factor is {keys['partial_rotary_factor']}, and only 1 is supported.")
-    keys |= {"head_dim": head_dim, "max_position_embeddings": settings.max_position_embeddings}
+    share = convert(keys["partial_rotary_factor"] or 1, float, "partial_rotary_factor")
+    rotary = int(head_dim * share) if 0 < share <= 1 else 0
+    if not rotary or rotary % 2 or head_dim % 2:
+        raise StartupError(f"partial_rotary_factor is {share}, which turns no whole pairs in a head of {head_dim}.")
+    keys |= {"head_dim": rotary, "max_position_embeddings": settings.max_position_embeddings}
     return convert(keys, ROPE_TYPES[rope_type], f"{rope_type} rope settings")

@@ -25,7 +25,8 @@ def working_bytes(model: Decoder, tokens: int, rows: int, taps: int) -> int:
     spec, group = model.spec, model.cache_group
     q_width, kv_width = spec.heads * group.head_dim, group.kv_heads * group.head_dim
     attention = (MAX_NESTING + 4) * q_width + 2 * kv_width
-    token = model.dtype.itemsize * ((4 + 4 * taps) * spec.hidden_size + 3 * spec.intermediate_size + attention)
+    streams = 4 + 4 * taps + spec.picks
+    token = model.dtype.itemsize * (streams * spec.hidden_size + 3 * spec.intermediate_size + attention)
     return tokens * token + rows * spec.vocab_size * 16  # logits, and their float32 copies for logprobs
 
 

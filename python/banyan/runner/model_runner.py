@@ -36,7 +36,7 @@ from banyan_kernel import Residual, attention_planner, take_rows
 logger = logging.getLogger(__name__)
 
 SCORED_AT_ONCE = 256  # prompt tokens, each of which takes a row of logits
-COMPILED_SIZES = [1, 2, 4, 8, 16, 32, 64, 96, 128, 192, 256, 1024]  # any other step runs the kernels of one of these
+COMPILED_SIZES = [1, 2, 4, 8, 16, 32, 64, 96, 128, 192, 256, 512, 1024, 2048]  # other steps run the kernels of these
 DEFAULTS = {"cuda": (64, 512, 2048), "cpu": (16, 64, 16)}  # page size, running requests, captured tokens
 
 

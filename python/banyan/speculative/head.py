@@ -7,7 +7,7 @@ from torch import Tensor
 
 from banyan.layers.attention import Attention
 from banyan.layers.forward_batch import ForwardBatch
-from banyan.layers.mlp import Mlp
+from banyan.layers.mlp import Mlp, MlpSpec
 from banyan.layers.parameters import Parameters
 from banyan.models.decoder import Decoder, LayerSpec
 from banyan.plan import CacheGroup
@@ -43,6 +43,7 @@ class Head:
         inputs = 2 * hidden if spec.third else hidden
         self._attention = Attention(attention, hidden, f"{LAYER}.self_attn", parameters, spec.norm_eps, inputs)
         self._mlp_norm = parameters.weight(f"{LAYER}.post_attention_layernorm", hidden)
+        assert isinstance(spec.layer.mlp, MlpSpec)
         self._mlp = Mlp(spec.layer.mlp, hidden, f"{LAYER}.mlp", parameters)
         self._embedding, self._output = target.embedding, target.head
         if not spec.third:

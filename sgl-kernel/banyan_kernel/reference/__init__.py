@@ -2,6 +2,7 @@
 
 from banyan_kernel.reference.attention import attention
 from banyan_kernel.reference.drafting import branch, continue_matches, prune
+from banyan_kernel.reference.experts import route, run_experts
 from banyan_kernel.reference.pointwise import gated_activation, rms_norm, rope_and_store, take_rows
 from banyan_kernel.reference.sampling import adjust_logits, sample
 from banyan_kernel.reference.tokens import accept, gather_paths, prepare_tokens
@@ -18,6 +19,8 @@ __all__ = [
     "prune",
     "rms_norm",
     "rope_and_store",
+    "route",
+    "run_experts",
     "sample",
     "take_rows",
 ]

@@ -34,8 +34,8 @@ def rope_and_store(parts: Tensor, rope: Rope) -> Tensor:
         q = rms_norm(qk[:, :-kv_heads], None, rope.q_norm, rope.eps)
         qk = torch.cat([q, rms_norm(qk[:, -kv_heads:], None, rope.k_norm, rope.eps)], 1)
     cos, sin = rope.cos_sin[rope.positions, None].chunk(2, -1)
-    low, high = qk.float().chunk(2, -1)
-    qk = torch.cat([low * cos - high * sin, high * cos + low * sin], -1).to(product.dtype)
+    low, high, rest = qk.float().tensor_split([cos.shape[2], 2 * cos.shape[2]], -1)
+    qk = torch.cat([low * cos - high * sin, high * cos + low * sin, rest], -1).to(product.dtype)
     page, offset = rope.kv_addresses // page_size, rope.kv_addresses % page_size
     rope.keys[page, :, offset], rope.values[page, :, offset] = qk[:, -kv_heads:], v
     return qk[:, :-kv_heads].contiguous()

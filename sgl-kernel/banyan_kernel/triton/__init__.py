@@ -2,7 +2,9 @@
 
 from banyan_kernel.triton.attention import attention
 from banyan_kernel.triton.drafting import branch, continue_matches, prune
+from banyan_kernel.triton.experts import run_experts
 from banyan_kernel.triton.pointwise import gated_activation, rms_norm, rope_and_store, take_rows
+from banyan_kernel.triton.routing import route
 from banyan_kernel.triton.sampling import adjust_logits, sample
 from banyan_kernel.triton.tokens import accept, gather_paths, prepare_tokens
 
@@ -18,6 +20,8 @@ __all__ = [
     "prune",
     "rms_norm",
     "rope_and_store",
+    "route",
+    "run_experts",
     "sample",
     "take_rows",
 ]

@@ -10,14 +10,15 @@ from banyan_kernel.triton.launch import chained, follow, release, wait
 
 
 @triton.jit
-def _sum_parts(first: tl.tensor, inside: tl.tensor, stride: int, PARTS: tl.constexpr) -> tl.tensor:
+def sum_parts(first: tl.tensor, inside: tl.tensor, stride: int, PARTS: tl.constexpr) -> tl.tensor:
     parts = tl.load(first, inside, 0.0).to(tl.float32)
-    for part in tl.static_range(1, PARTS):
-        parts += tl.load(first + part * stride, inside, 0.0).to(tl.float32)
+    for _ in tl.static_range(1, PARTS):
+        first += stride
+        parts += tl.load(first, inside, 0.0).to(tl.float32)
     return parts
 
 
-def _parts(parts: Tensor | None) -> tuple[Tensor | None, int, int]:
+def parts_of(parts: Tensor | None) -> tuple[Tensor | None, int, int]:
     return (None, 0, 0) if parts is None else (parts, parts.stride(0) if len(parts) > 1 else 0, len(parts))
 
 
@@ -26,7 +27,7 @@ def rms_norm(total: Tensor, pending: Tensor | None, weight: Tensor, eps: float) 
     out, (tokens, hidden) = torch.empty_like(total), total.shape
     block = triton.next_power_of_2(hidden)
     warps = min(16, max(1, block // 256))
-    _rms_norm[(tokens,)](total, *_parts(pending), weight, out, eps, hidden, block, num_warps=warps, **chained(out))
+    _rms_norm[(tokens,)](total, *parts_of(pending), weight, out, eps, hidden, block, num_warps=warps, **chained(out))
     return out
 
 
@@ -37,22 +38,33 @@ def _rms_norm(
 ) -> None:  # fmt: skip
     release(CHAINED)
     column = tl.arange(0, BLOCK)
+    gain = tl.load(weight + column, column < HIDDEN).to(tl.float32)
+    wait(CHAINED)
+    add_and_norm(total, pending, stride, PARTS, gain, out, eps, HIDDEN, BLOCK)
+
+
+@triton.jit
+def add_and_norm(
+    total: tl.tensor, pending: tl.tensor, stride: int, PARTS: tl.constexpr, gain: tl.tensor, out: tl.tensor,
+    eps: tl.float32, HIDDEN: tl.constexpr, BLOCK: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Norms this block's token, and returns the factor that did it."""
+    column = tl.arange(0, BLOCK)
     inside, at = column < HIDDEN, tl.program_id(0).to(tl.int64) * HIDDEN + column
     dtype = out.dtype.element_ty
-    scale = tl.load(weight + column, inside).to(tl.float32)
-    wait(CHAINED)
     x = tl.load(total + at, inside, 0.0).to(tl.float32)
     if PARTS:
-        x = (x + _sum_parts(pending + at, inside, stride, PARTS)).to(dtype).to(tl.float32)
+        x = (x + sum_parts(pending + at, inside, stride, PARTS)).to(dtype).to(tl.float32)
         tl.store(total + at, x, inside)
-    x *= tl.rsqrt(tl.sum(x * x) / HIDDEN + eps)
-    tl.store(out + at, x.to(dtype).to(tl.float32) * scale, inside)
+    factor = tl.rsqrt(tl.sum(x * x) / HIDDEN + eps)
+    tl.store(out + at, (x * factor).to(dtype).to(tl.float32) * gain, inside)
+    return factor
 
 
 def take_rows(total: Tensor, pending: Tensor | None, rows: Tensor | None, out: Tensor) -> None:
     hidden, block = total.shape[1], 1024
     grid = len(out), triton.cdiv(hidden, block)
-    _take_rows[grid](total, *_parts(pending), rows, out, hidden, block, **chained(out))
+    _take_rows[grid](total, *parts_of(pending), rows, out, hidden, block, **chained(out))
 
 
 @triton.jit
@@ -65,7 +77,7 @@ def _take_rows(
     inside, at = column < HIDDEN, (row if rows is None else tl.load(rows + row).to(tl.int64)) * HIDDEN + column
     x = tl.load(total + at, inside, 0.0).to(tl.float32)
     if PARTS:
-        x += _sum_parts(pending + at, inside, stride, PARTS)
+        x += sum_parts(pending + at, inside, stride, PARTS)
     tl.store(out + row * HIDDEN + column, x, inside)
 
 
@@ -73,23 +85,28 @@ def gated_activation(product: Tensor, activation: Activation) -> Tensor:
     """For contiguous [tokens, 2 * width]."""
     tokens, width, block = product.shape[0], product.shape[1] // 2, 1024
     out = product.new_empty(tokens, width)
-    _gate[(tokens * triton.cdiv(width, block),)](product, out, width, activation == "silu", block, **chained(out))
+    _gate[(tokens * triton.cdiv(width, block),)](product, out, width, activation, block, **chained(out))
     return out
 
 
 @triton.jit
 def _gate(
     product: tl.tensor, out: tl.tensor,
-    WIDTH: tl.constexpr, SILU: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr,
+    WIDTH: tl.constexpr, ACTIVATION: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
     follow(CHAINED)
     BLOCKS: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
     token, column = (tl.program_id(0) // BLOCKS).to(tl.int64), tl.program_id(0) % BLOCKS * BLOCK + tl.arange(0, BLOCK)
     source, inside = product + token * 2 * WIDTH + column, column < WIDTH
     gate, up = tl.load(source, inside, 0.0).to(tl.float32), tl.load(source + WIDTH, inside, 0.0).to(tl.float32)
+    tl.store(out + token * WIDTH + column, activate(gate, up, ACTIVATION), inside)
+
+
+@triton.jit
+def activate(gate: tl.tensor, up: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
     # (1 + tanh(z)) / 2 is sigmoid(2z).
-    opening = tl.sigmoid(gate if SILU else 1.5957691216 * (gate + 0.044715 * gate * gate * gate))
-    tl.store(out + token * WIDTH + column, gate * opening * up, inside)
+    opening = tl.sigmoid(gate if ACTIVATION == "silu" else 1.5957691216 * (gate + 0.044715 * gate * gate * gate))
+    return gate * opening * up
 
 
 def rope_and_store(parts: Tensor, rope: Rope) -> Tensor:
@@ -99,8 +116,8 @@ def rope_and_store(parts: Tensor, rope: Rope) -> Tensor:
     q = parts.new_empty(tokens, (bundles - 2) * kv_heads, head_dim)
     heads, half = triton.next_power_of_2(kv_heads), triton.next_power_of_2(head_dim // 2)
     _rope[(tokens * bundles,)](
-        *_parts(parts), q, rope.keys, rope.values, rope.cos_sin, rope.positions, rope.kv_addresses,
-        rope.q_norm, rope.k_norm, rope.eps, bundles, kv_heads, head_dim, page_size, heads, half,
+        *parts_of(parts), q, rope.keys, rope.values, rope.cos_sin, rope.positions, rope.kv_addresses,
+        rope.q_norm, rope.k_norm, rope.eps, bundles, kv_heads, head_dim, rope.cos_sin.shape[1], page_size, heads, half,
         num_warps=min(8, max(1, heads * half // 256)), **chained(q),
     )  # fmt: skip
     return q
@@ -110,8 +127,8 @@ def rope_and_store(parts: Tensor, rope: Rope) -> Tensor:
 def _rope(
     parts: tl.tensor, part_stride: int, PARTS: tl.constexpr, q: tl.tensor, keys: tl.tensor, values: tl.tensor,
     cos_sin: tl.tensor, positions: tl.tensor, kv_addresses: tl.tensor, q_norm: tl.tensor, k_norm: tl.tensor,
-    eps: tl.float32, BUNDLES: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, PAGE: tl.constexpr,
-    BLOCK_HEADS: tl.constexpr, BLOCK_HALF: tl.constexpr, CHAINED: tl.constexpr,
+    eps: tl.float32, BUNDLES: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, ROTARY: tl.constexpr,
+    PAGE: tl.constexpr, BLOCK_HEADS: tl.constexpr, BLOCK_HALF: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
     release(CHAINED)
     HALF: tl.constexpr = HEAD_DIM // 2
@@ -119,19 +136,22 @@ def _rope(
     head, element = tl.arange(0, BLOCK_HEADS)[:, None], tl.arange(0, BLOCK_HALF)[None, :]
     inside = (head < KV_HEADS) & (element < HALF)
     dtype = q.dtype.element_ty
+    lower, upper, turns = element, element + HALF, element < ROTARY // 2
+    if ROTARY < HEAD_DIM:  # the other elements pair up too, and turn by no angle
+        lower, upper = tl.where(turns, element, element + ROTARY // 2), tl.where(turns, element + ROTARY // 2, upper)
     # Positions and addresses are older than the product that this kernel waits for.
-    angle = cos_sin + tl.load(positions + token).to(tl.int64) * HEAD_DIM + element
-    cos, sin = tl.load(angle, element < HALF, 0.0), tl.load(angle + HALF, element < HALF, 0.0)
+    angle = cos_sin + tl.load(positions + token).to(tl.int64) * ROTARY + element
+    cos, sin = tl.load(angle, turns, 1.0), tl.load(angle + ROTARY // 2, turns, 0.0)
     address = tl.load(kv_addresses + token).to(tl.int64)
     if q_norm is not None:
         norm = q_norm if bundle < BUNDLES - 2 else k_norm
-        low_scale = tl.load(norm + element, element < HALF, 0.0).to(tl.float32)
-        high_scale = tl.load(norm + HALF + element, element < HALF, 0.0).to(tl.float32)
+        low_scale = tl.load(norm + lower, element < HALF, 0.0).to(tl.float32)
+        high_scale = tl.load(norm + upper, element < HALF, 0.0).to(tl.float32)
     wait(CHAINED)
 
-    source = parts + ((token * BUNDLES + bundle) * KV_HEADS + head) * HEAD_DIM + element
-    low = _sum_parts(source, inside, part_stride, PARTS)
-    high = _sum_parts(source + HALF, inside, part_stride, PARTS)
+    source = parts + ((token * BUNDLES + bundle) * KV_HEADS + head) * HEAD_DIM
+    low = sum_parts(source + lower, inside, part_stride, PARTS)
+    high = sum_parts(source + upper, inside, part_stride, PARTS)
     if bundle < BUNDLES - 1:
         if q_norm is not None:
             scale = tl.rsqrt(tl.sum(low * low + high * high, 1, keep_dims=True) / HEAD_DIM + eps)
@@ -143,6 +163,6 @@ def _rope(
     else:
         base = keys if bundle == BUNDLES - 2 else values
         first, stride = address // PAGE * KV_HEADS * PAGE + address % PAGE, PAGE
-    target = base + (first + head * stride) * HEAD_DIM + element
-    tl.store(target, low, inside)
-    tl.store(target + HALF, high, inside)
+    target = base + (first + head * stride) * HEAD_DIM
+    tl.store(target + lower, low, inside)
+    tl.store(target + upper, high, inside)

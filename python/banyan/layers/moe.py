@@ -1,0 +1,61 @@
+"""The sparse feed-forward block: a few of many experts for each token, and perhaps one that all tokens share."""
+
+from dataclasses import dataclass
+
+import torch
+
+from banyan.layers.mlp import Mlp, MlpSpec
+from banyan.layers.parameters import Parameters
+from banyan_kernel import Gate, Normed, mix_experts
+from banyan_kernel.experts import Experts, Router, Routing
+
+
+@dataclass(frozen=True)
+class MoeSpec:
+    experts: int
+    expert: MlpSpec
+    routing: Routing
+    router_bias: bool = False
+    preference: bool = False
+    shared: MlpSpec | None = None
+    shared_gate: bool = False  # a sigmoid of the input scales the shared expert's output
+
+    @property
+    def width(self) -> int:
+        """That of a dense block which does as much work for a token."""
+        return self.routing.top_k * self.expert.width + (self.shared.width if self.shared else 0)
+
+
+class Moe:
+    def __init__(self, spec: MoeSpec, hidden_size: int, name: str, parameters: Parameters) -> None:
+        count, width = spec.experts, spec.expert.width
+        gate = parameters.linear({f"{name}.gate": count}, hidden_size, spec.router_bias)
+        preference = f"{name}.gate.e_score_correction_bias"
+        self.router = Router(
+            spec.routing,
+            gate.weight,
+            gate.bias,
+            parameters.tensor(preference, count, dtype=torch.float32) if spec.preference else None,
+        )
+        stack, halves = f"{name}.experts", {"gate_proj": width, "up_proj": width}
+        self.experts = Experts(
+            Gate(spec.expert.activation),
+            parameters.stacked(stack, "gate_up_proj", count, halves, hidden_size),
+            parameters.stacked(stack, "down_proj", count, {"down_proj": hidden_size}, width),
+            parameters.tensor(f"{stack}.gate_up_proj_bias", count, 2 * width) if spec.expert.bias else None,
+            parameters.tensor(f"{stack}.down_proj_bias", count, hidden_size) if spec.expert.bias else None,
+        )
+        self.shared = Mlp(spec.shared, hidden_size, f"{name}.shared_expert", parameters) if spec.shared else None
+        shared_gate = {f"{name}.shared_expert_gate": 1}
+        self.shared_gate = parameters.linear(shared_gate, hidden_size) if spec.shared_gate else None
+
+    def __call__(self, x: Normed) -> None:
+        """Adds the block's output to x's stream."""
+        normed = mix_experts(x, self.router, self.experts)
+        if self.shared is None:
+            return
+        output = self.shared.output(normed)
+        if self.shared_gate is None:
+            x.stream.total.add_(output)
+        else:
+            x.stream.total.addcmul_(output, self.shared_gate(normed).sigmoid_())

@@ -1,0 +1,47 @@
+"""What a mixture of experts is made of: a router that picks a few experts for each token, and the experts' weights."""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from torch import Tensor
+
+from banyan_kernel.fusion import Gate
+
+
+@dataclass(frozen=True)
+class Routing:
+    """A token goes to the `top_k` experts of highest score, and weighs their outputs by those scores."""
+
+    top_k: int
+    scoring: Literal["softmax", "sigmoid"] = "softmax"
+    normalize: bool = True  # the chosen scores, so that they sum to 1
+    scale: float = 1.0  # of the weights, after that
+    groups: int = 1  # of adjacent experts. A group is worth the sum of its two best, and only the best are open
+    top_groups: int = 1
+
+
+@dataclass(frozen=True)
+class Router:
+    routing: Routing
+    weight: Tensor  # [experts, hidden]
+    bias: Tensor | None = None  # [experts], added to the logits
+    preference: Tensor | None = None  # [experts] float32, added to the scores for the choice alone
+
+
+@dataclass(frozen=True)
+class Experts:
+    gate: Gate
+    gate_up: Tensor  # [experts, 2 * width, hidden]: the gate's rows, then up's
+    down: Tensor  # [experts, hidden, width]
+    gate_up_bias: Tensor | None = None  # [experts, 2 * width]
+    down_bias: Tensor | None = None  # [experts, hidden]
+
+
+class Routes(NamedTuple):
+    """A pick is one token's choice of one expert. Its number is token * top_k + rank."""
+
+    chosen: Tensor  # [tokens, top_k] int32, best first
+    weights: Tensor  # [tokens, top_k] float32
+    # For kernels that take an expert's tokens together:
+    counts: Tensor | None = None  # [experts] int32, strided
+    picks: Tensor | None = None  # [experts, tokens] int32: the first counts[e] of row e, in no order

@@ -1,0 +1,111 @@
+"""The experts' two products, as one kernel: gate and up with the activation, then down with the routing weight.
+
+A block takes a tile of one expert's picks against some of its weight rows, and finds which from the experts' counts.
+So the grid depends on the step's size alone, and blocks past the last tile leave at once. Reading the chosen experts
+bounds it until each has a few hundred picks, and tensor cores do from there.
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from banyan_kernel.experts import Experts, Routes
+from banyan_kernel.triton.launch import chained, release, wait
+from banyan_kernel.triton.pointwise import activate
+from banyan_kernel.triton.routing import COUNT_STRIDE
+from banyan_kernel.tuning import mixing
+
+
+def run_experts(x: Tensor, routes: Routes, experts: Experts) -> Tensor:
+    """For contiguous x [tokens, hidden]. The parts of a token that is in no expert's list are left unwritten."""
+    (tokens, top_k), (count, hidden, width) = routes.chosen.shape, experts.down.shape
+    tiles, picks = mixing(x, top_k, count), tokens * top_k
+    most_tiles = min(picks, (picks + count * (tiles.rows - 1)) // tiles.rows) if tiles.grouped else picks
+    opened, parts = x.new_empty(picks, width), x.new_empty(top_k, tokens, hidden)
+    for source, weight, bias, out, activation, tile in (
+        (x, experts.gate_up, experts.gate_up_bias, opened, experts.gate.activation, tiles.up),
+        (opened, experts.down, experts.down_bias, parts, None, tiles.down),
+    ):
+        _, outputs, inputs = weight.shape
+        _multiply[(most_tiles * triton.cdiv(outputs, tile.columns),)](
+            source, weight, bias, out, *routes, tokens, activation, top_k, count, triton.next_power_of_2(count),
+            outputs, inputs, tiles.rows, tile.columns, tile.inputs,
+            num_warps=tile.warps, num_stages=tile.stages, **chained(x),
+        )  # fmt: skip
+    return parts
+
+
+@triton.jit
+def _find_tile(
+    chosen: tl.tensor, counts: tl.tensor, picks: tl.tensor, tokens: int,
+    EXPERTS: tl.constexpr, EVERY_EXPERT: tl.constexpr, PANELS: tl.constexpr, ROWS: tl.constexpr,
+) -> "tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]":  # fmt: skip
+    """This block's expert, its panel of weight rows, its picks, and how many of those are real."""
+    block, row = tl.program_id(0), tl.arange(0, ROWS)
+    if counts is None:
+        expert = tl.load(chosen + block // PANELS, cache_modifier=".cg")
+        panel, pick, size = block % PANELS, block // PANELS + 0 * row, 1
+    else:
+        every = tl.arange(0, EVERY_EXPERT)
+        loads = tl.load(counts + every * COUNT_STRIDE, every < EXPERTS, 0, cache_modifier=".cg")
+        blocks = tl.cdiv(loads, ROWS) * PANELS
+        before = tl.cumsum(blocks) <= block
+        expert, within = tl.sum(before.to(tl.int32)), block - tl.sum(tl.where(before, blocks, 0))
+        load = tl.sum(tl.where(every == expert, loads, 0))
+        # An expert's tiles for one panel are neighbours, so that the panel leaves memory once.
+        tiles = tl.maximum(tl.cdiv(load, ROWS), 1)
+        panel, first = within // tiles, within % tiles * ROWS
+        size = load - first
+        pick = tl.load(picks + expert * tokens + first + row, row < size, 0, cache_modifier=".cg")
+    return expert, panel, pick, size
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _multiply(
+    source: tl.tensor, weight: tl.tensor, bias: tl.tensor, out: tl.tensor, chosen: tl.tensor, weights: tl.tensor,
+    counts: tl.tensor, picks: tl.tensor, tokens: int,
+    ACTIVATION: tl.constexpr, TOP_K: tl.constexpr, EXPERTS: tl.constexpr, EVERY_EXPERT: tl.constexpr,
+    OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:  # fmt: skip
+    GATED: tl.constexpr = ACTIVATION is not None
+    PANELS: tl.constexpr = (OUTPUTS + COLUMNS - 1) // COLUMNS
+    # The first product waits before it releases the second, which may therefore read the routes without waiting.
+    if GATED:
+        wait(CHAINED)
+    release(CHAINED)
+    expert, panel, pick, size = _find_tile(chosen, counts, picks, tokens, EXPERTS, EVERY_EXPERT, PANELS, ROWS)
+    if expert >= EXPERTS:
+        if tl.program_id(0) == 0:
+            wait(CHAINED)
+        return
+    pick, real = pick.to(tl.int64), (tl.arange(0, ROWS) < size)[:, None]
+    column, element = panel * COLUMNS + tl.arange(0, COLUMNS), tl.arange(0, STEP)[None, :]
+    weight_row = column % OUTPUTS if OUTPUTS % COLUMNS else column
+    if GATED:  # gate and up take turns, which leaves each pair in one thread's registers
+        weight_row = weight_row // 2 + weight_row % 2 * (OUTPUTS // 2)
+    else:
+        share = tl.load(weights + pick, cache_modifier=".cg")
+        wait(CHAINED)
+    source += (pick // TOP_K if GATED else pick)[:, None] * INPUTS + element
+    weight += expert.to(tl.int64) * OUTPUTS * INPUTS + (weight_row[:, None] * INPUTS + element)
+
+    sums = tl.zeros([ROWS, COLUMNS], tl.float32)
+    for first in range(0, INPUTS, STEP):
+        if INPUTS % STEP:
+            inside = first + element < INPUTS
+            x, w = tl.load(source + first, real & inside, 0.0), tl.load(weight + first, inside, 0.0)
+        else:
+            x, w = tl.load(source + first, real, 0.0), tl.load(weight + first)
+        sums = tl.dot(x, w.T, sums, input_precision="ieee")
+    if bias is not None:
+        sums += tl.load(bias + expert * OUTPUTS + weight_row).to(tl.float32)[None, :]
+
+    if GATED:
+        gate, up = tl.split(sums.reshape(ROWS, COLUMNS // 2, 2))
+        half = (panel * (COLUMNS // 2) + tl.arange(0, COLUMNS // 2))[None, :]
+        target = out + pick[:, None] * (OUTPUTS // 2) + half
+        tl.store(target, activate(gate, up, ACTIVATION), real & (half < OUTPUTS // 2))
+    else:
+        target = out + (pick % TOP_K * tokens + pick // TOP_K)[:, None] * OUTPUTS + column[None, :]
+        tl.store(target, sums * share[:, None], real & (column < OUTPUTS)[None, :])

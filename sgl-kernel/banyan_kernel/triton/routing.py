@@ -1,0 +1,162 @@
+"""Routing in two launches, which also do the norm before it and the grouping of tokens by expert after it.
+
+The first multiplies the raw stream by the router, whose columns carry the norm's weight, and splits the inputs across
+blocks. The second takes a token a block: it norms, finishes the logits, ranks them, and enters the token in its
+experts' lists. Launch latency bounds both on small steps, and reading the stream on large ones.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from banyan_kernel.experts import Router, Routes
+from banyan_kernel.triton.launch import chained, release, wait
+from banyan_kernel.triton.pointwise import add_and_norm, parts_of, sum_parts
+from banyan_kernel.tuning import mixing
+
+COUNT_STRIDE = tl.constexpr(
+    8
+)  # a count has a 32-byte sector to itself, so that different experts' atomics do not queue
+
+
+def route(total: Tensor, pending: Tensor | None, weight: Tensor, eps: float, router: Router) -> tuple[Tensor, Routes]:
+    """For contiguous [tokens, hidden]. A token of NaNs, as padding may be, names the first experts and joins none."""
+    (tokens, hidden), experts, routing = total.shape, len(router.weight), router.routing
+    tiles, top_k = mixing(total, routing.top_k, experts), routing.top_k
+    every_expert, block = max(16, triton.next_power_of_2(experts)), triton.next_power_of_2(hidden)
+    routes = Routes(
+        total.new_empty(tokens, top_k, dtype=torch.int32), total.new_empty(tokens, top_k, dtype=torch.float)
+    )
+    if tiles.grouped:
+        counts = routes.chosen.new_empty(experts, COUNT_STRIDE.value)[:, 0]
+        routes = routes._replace(counts=counts, picks=routes.chosen.new_empty(experts, tokens))
+
+    rows, columns = min(tiles.rows, 64), min(tiles.rows, every_expert)
+    steps = triton.cdiv(hidden, tiles.router_splits * tiles.router_inputs)
+    splits = triton.cdiv(hidden, steps * tiles.router_inputs)
+    products, x = routes.weights.new_empty(tokens, splits, experts), torch.empty_like(total)
+    _score[triton.cdiv(tokens, rows), triton.cdiv(experts, columns), splits](
+        total, *parts_of(pending), weight, router.weight, products, routes.counts, tokens,
+        hidden, experts, splits, steps, rows, columns, tiles.router_inputs,
+        num_warps=8 if rows > 32 else 4, num_stages=1, **chained(x),
+    )  # fmt: skip
+    _choose[(tokens,)](
+        total, *parts_of(pending), weight, x, eps, products, router.bias, router.preference, *routes, routing.scale,
+        hidden, block, experts, every_expert, splits, top_k, routing.scoring == "softmax", routing.normalize,
+        experts // routing.groups, routing.top_groups,
+        num_warps=min(16, max(4, block // 512)), **chained(x),
+    )  # fmt: skip
+    return x, routes
+
+
+@triton.jit
+def _weighted_router(
+    router: tl.tensor, norm: tl.tensor, expert: tl.tensor, column: tl.tensor, end: tl.tensor,
+    HIDDEN: tl.constexpr, EXPERTS: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    plain = tl.load(router + expert[:, None] * HIDDEN + column, (expert < EXPERTS)[:, None] & (column < end), 0.0)
+    return (plain.to(tl.float32) * tl.load(norm + column, column < end, 0.0).to(tl.float32)).to(plain.dtype)
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _score(
+    total: tl.tensor, pending: tl.tensor, stride: int, PARTS: tl.constexpr, norm: tl.tensor, router: tl.tensor,
+    products: tl.tensor, counts: tl.tensor, tokens: int,
+    HIDDEN: tl.constexpr, EXPERTS: tl.constexpr, SPLITS: tl.constexpr, STEPS: tl.constexpr, ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr, INPUTS: tl.constexpr, CHAINED: tl.constexpr,
+) -> None:  # fmt: skip
+    release(CHAINED)
+    token = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
+    expert, split = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS), tl.program_id(2)
+    column = split * STEPS * INPUTS + tl.arange(0, INPUTS)[None, :]
+    end = tl.minimum((split + 1) * STEPS * INPUTS, HIDDEN)
+    weights = _weighted_router(router, norm, expert, column, end, HIDDEN, EXPERTS)
+    wait(CHAINED)
+    if counts is not None:
+        tl.store(counts + expert * COUNT_STRIDE, 0, (expert < EXPERTS) & (tl.program_id(0) + split == 0))
+    sums = tl.zeros([ROWS, COLUMNS], tl.float32)
+    for step in range(STEPS):
+        own = column + step * INPUTS
+        at, inside = token * HIDDEN + own, (token < tokens) & (own < end)
+        x = tl.load(total + at, inside, 0.0)
+        if PARTS:
+            x = (x.to(tl.float32) + sum_parts(pending + at, inside, stride, PARTS)).to(weights.dtype)
+        sums = tl.dot(x, weights.T, sums, input_precision="ieee")
+        if STEPS > 1:
+            weights = _weighted_router(router, norm, expert, own + INPUTS, end, HIDDEN, EXPERTS)
+    target = products + (token * SPLITS + split) * EXPERTS + expert[None, :]
+    tl.store(target, sums, (token < tokens) & (expert < EXPERTS)[None, :])
+
+
+@triton.jit
+def _rank(merit: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
+    """How many entries come before each. Of equals, the lower index does."""
+    RIVALS: tl.constexpr = min(SIZE, 32)  # at a time, which bounds the registers
+    index, rank = tl.arange(0, SIZE)[:, None], tl.zeros([SIZE], tl.int32)
+    for first in range(0, SIZE, RIVALS):
+        others = first + tl.arange(0, RIVALS)
+        rivals = tl.gather(merit, others, 0)[None, :]
+        before = (rivals > merit[:, None]) | ((rivals == merit[:, None]) & (others[None, :] < index))
+        rank += tl.sum(before.to(tl.int32), 1)
+    return rank
+
+
+@triton.jit
+def _close_groups(
+    merit: tl.tensor, EXPERTS: tl.constexpr, EVERY_EXPERT: tl.constexpr, GROUP: tl.constexpr, TOP_GROUPS: tl.constexpr
+) -> tl.tensor:
+    """Gives -inf to the experts outside the best groups."""
+    GROUPS: tl.constexpr = triton.next_power_of_2(EXPERTS // GROUP)
+    expert = tl.arange(0, EVERY_EXPERT)
+    members = tl.where(expert[None, :] // GROUP == tl.arange(0, GROUPS)[:, None], merit[None, :], -float("inf"))
+    best, leader = tl.max(members, 1, return_indices=True)
+    worth = best + tl.max(tl.where(expert[None, :] == leader[:, None], -float("inf"), members), 1)
+    standing = tl.gather(_rank(worth, GROUPS), tl.minimum(expert // GROUP, GROUPS - 1), 0)
+    return tl.where(standing < TOP_GROUPS, merit, -float("inf"))
+
+
+@triton.jit
+def _choose(
+    total: tl.tensor, pending: tl.tensor, stride: int, PARTS: tl.constexpr, norm: tl.tensor, x: tl.tensor,
+    eps: tl.float32, products: tl.tensor, bias: tl.tensor, preference: tl.tensor, chosen: tl.tensor,
+    weights: tl.tensor, counts: tl.tensor, picks: tl.tensor, scale: tl.float32,
+    HIDDEN: tl.constexpr, BLOCK: tl.constexpr, EXPERTS: tl.constexpr, EVERY_EXPERT: tl.constexpr, SPLITS: tl.constexpr,
+    TOP_K: tl.constexpr, SOFTMAX: tl.constexpr, NORMALIZE: tl.constexpr, GROUP: tl.constexpr, TOP_GROUPS: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:  # fmt: skip
+    release(CHAINED)
+    token, column, expert = tl.program_id(0), tl.arange(0, BLOCK), tl.arange(0, EVERY_EXPERT)
+    real = expert < EXPERTS
+    gain = tl.load(norm + column, column < HIDDEN).to(tl.float32)
+    wait(CHAINED)
+    logits = sum_parts(products + token.to(tl.int64) * SPLITS * EXPERTS + expert, real, EXPERTS, SPLITS)
+    logits *= add_and_norm(total, pending, stride, PARTS, gain, x, eps, HIDDEN, BLOCK)
+    if bias is not None:
+        logits += tl.load(bias + expert, real, 0.0).to(tl.float32)
+    finite = tl.abs(logits) < float("inf")
+    logits = tl.where(real, tl.where(finite, logits, 0.0), -float("inf"))
+
+    if SOFTMAX:
+        scores = tl.exp(logits - tl.max(logits))
+        if preference is not None or TOP_GROUPS * GROUP < EXPERTS or not NORMALIZE:
+            scores /= tl.sum(scores)
+    else:
+        scores = tl.sigmoid(logits)
+    merit = logits  # in the scores' order, and ready sooner
+    if preference is not None:
+        merit = scores + tl.load(preference + expert, real, -float("inf"))
+    elif TOP_GROUPS * GROUP < EXPERTS:
+        merit = tl.where(real, scores, -float("inf"))
+    if TOP_GROUPS * GROUP < EXPERTS:
+        merit = _close_groups(merit, EXPERTS, EVERY_EXPERT, GROUP, TOP_GROUPS)
+
+    rank = _rank(merit, EVERY_EXPERT)
+    pick, taken = token * TOP_K + rank, (rank < TOP_K) & real
+    if counts is not None:
+        place = tl.atomic_add(counts + expert * COUNT_STRIDE, 1, taken & finite, sem="relaxed")
+        tl.store(picks + expert * tl.num_programs(0) + place, pick, taken & finite)
+    if NORMALIZE:
+        scores /= tl.sum(tl.where(taken, scores, 0.0)) + 1e-20
+    tl.store(chosen + pick, expert, taken)
+    tl.store(weights + pick, scores * scale, taken)

@@ -1,0 +1,71 @@
+import pytest
+import torch
+
+from banyan_kernel import Gate, reference
+from banyan_kernel.experts import Experts, Router, Routing
+
+MIXTURES = {  # experts, hidden size, width, routing, activation, biases
+    "softmax": (8, 64, 32, Routing(2), "silu", False),
+    "unnormalized, odd sizes": (6, 104, 40, Routing(3, normalize=False), "gelu_tanh", True),
+    "sigmoid in groups": (12, 96, 64, Routing(3, "sigmoid", scale=2.5, groups=4, top_groups=2), "silu", False),
+    "large": (128, 2048, 768, Routing(8), "silu", False),
+}
+SMALL = list(MIXTURES)[:-1]
+
+
+def draw(name, tokens, device, dtype):
+    """The arguments of `route`, and the experts."""
+    count, hidden, width, routing, activation, biased = MIXTURES[name]
+    torch.manual_seed(tokens)
+
+    def normal(*shape, scale=1.0):
+        return (torch.randn(shape, device=device) * scale).to(dtype)
+
+    biases = [normal(*shape) if biased else None for shape in [(count,), (count, 2 * width), (count, hidden)]]
+    preference = normal(count, scale=0.2).float() if routing.scoring == "sigmoid" else None
+    router = Router(routing, normal(count, hidden, scale=hidden**-0.5), biases[0], preference)
+    weights = normal(count, 2 * width, hidden, scale=hidden**-0.5), normal(count, hidden, width, scale=width**-0.5)
+    pending = normal(2, tokens, hidden) if tokens % 2 else None
+    stream = normal(tokens, hidden, scale=3), pending, 1 + normal(hidden, scale=0.3), 1e-5
+    return (*stream, router), Experts(Gate(activation), *weights, *biases[1:])
+
+
+@pytest.mark.parametrize(
+    ("name", "tokens"),
+    [(name, tokens) for name in SMALL for tokens in (1, 2, 61)]
+    + [pytest.param("large", n, marks=pytest.mark.gpu) for n in (1, 2, 7, 96, 255, 1000, 4097)]
+    + [pytest.param(name, 700, marks=pytest.mark.gpu) for name in SMALL],
+)
+def test_mixture_matches_its_twin(triton_kernels, device, dtype, assert_near, name, tokens):
+    (total, *rest), experts = draw(name, tokens, device, dtype)
+    twin_total = total.clone()
+    x, routes = triton_kernels.route(total, *rest)
+    twin_x, twin_routes = reference.route(twin_total, *rest)
+    assert_near(total, twin_total)
+    assert_near(x, twin_x)
+
+    # Rounding may swap experts that nearly tie, so weights are compared by expert, where the two chose the same.
+    (ours, order), (theirs, twin_order) = routes.chosen.sort(), twin_routes.chosen.sort()
+    same = (ours == theirs).all(1)
+    assert (~same).sum() <= {torch.float32: tokens // 1000, torch.float16: tokens // 50}.get(dtype, 1 + tokens // 8)
+    weights, twin_weights = routes.weights.gather(1, order), twin_routes.weights.gather(1, twin_order)
+    torch.testing.assert_close(weights[same], twin_weights[same], rtol=max(1e-4, 4 * torch.finfo(dtype).eps), atol=0)
+
+    parts, twin_parts = (kernels.run_experts(x, routes, experts) for kernels in (triton_kernels, reference))
+    assert_near(parts.flatten(0, 1), twin_parts.flatten(0, 1))
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("tokens", [2, 20])
+@pytest.mark.parametrize("name", ["softmax", "sigmoid in groups"])
+@pytest.mark.parametrize("junk", [torch.nan, torch.inf])
+def test_padding_routes_in_range_and_disturbs_no_token(triton_kernels, device, name, tokens, junk):
+    (total, *rest), experts = draw(name, tokens, device, torch.float32)
+    clean = triton_kernels.run_experts(*triton_kernels.route(total, *rest), experts)
+    real = tokens // 2
+    total[real:, 3] = junk
+    x, routes = triton_kernels.route(total, *rest)
+    assert 0 <= routes.chosen.min() <= routes.chosen.max() < len(experts.down)
+    assert (routes.chosen[real:] == routes.chosen[-1]).all()
+    assert routes.counts is None or routes.counts.sum() == routes.chosen[:real].numel()
+    assert torch.equal(triton_kernels.run_experts(x, routes, experts)[:, :real], clean[:, :real])

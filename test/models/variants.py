@@ -1,0 +1,52 @@
+"""The table of model variants: transformers' type for each, and the settings of a tiny checkpoint."""
+
+import torch
+
+
+def rope(rope_type, **keys):
+    return {"rope_parameters": {"rope_type": rope_type, "rope_theta": 500.0, **keys}}
+
+
+STRETCH = {"factor": 4.0, "original_max_position_embeddings": 128}
+QWEN_WINDOW = {"use_sliding_window": True, "sliding_window": 7, "max_window_layers": 1}
+EXPERTS = {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 32}
+GLM = {"n_routed_experts": 12, "num_experts_per_tok": 3, "moe_intermediate_size": 32}
+VARIANTS = {
+    "llama": ("llama", rope("default")),
+    "llama, groups of 1, biases": ("llama", {"num_key_value_heads": 4, "attention_bias": True, "mlp_bias": True}),
+    "llama, groups of 4, tied": ("llama", {"num_key_value_heads": 1, "tie_word_embeddings": True}),
+    "llama, gelu, large eps": ("llama", {"hidden_act": "gelu_pytorch_tanh", "rms_norm_eps": 0.01}),
+    "llama, a window that it ignores": ("llama", {"sliding_window": 7}),
+    "llama, sharded bf16": ("llama", {"shard_size": "40KB", "dtype": torch.bfloat16}),
+    "llama, linear rope": ("llama", rope("linear", factor=2.5)),
+    "llama, llama3 rope": ("llama", rope("llama3", low_freq_factor=1.0, high_freq_factor=4.0, **STRETCH)),
+    "mistral, window": ("mistral", {"sliding_window": 7}),
+    "mistral, groups of 3": ("mistral", {"sliding_window": None, "num_attention_heads": 6, "head_dim": 32}),
+    "qwen2, window off, fp16": ("qwen2", QWEN_WINDOW | {"use_sliding_window": False, "dtype": torch.float16}),
+    "qwen2, window in the last layer": ("qwen2", QWEN_WINDOW),
+    "qwen2, yarn": ("qwen2", rope("yarn", **STRETCH)),
+    "qwen2, yarn with a set magnitude": ("qwen2", rope("yarn", attention_factor=1.3, **STRETCH)),
+    "qwen3, tied, large eps": ("qwen3", {"tie_word_embeddings": True, "head_dim": 32, "rms_norm_eps": 0.01}),
+    "qwen3, biases, window": ("qwen3", QWEN_WINDOW | {"attention_bias": True}),
+    "qwen3, tuned yarn": (
+        "qwen3",
+        rope("yarn", beta_fast=8.0, beta_slow=2.0, truncate=False, mscale=1.0, mscale_all_dim=0.5, **STRETCH),
+    ),
+    "mixtral, window": ("mixtral", {"sliding_window": 7}),
+    "mixtral, stacked experts": ("mixtral", {"num_local_experts": 4, "original_format": False}),
+    "qwen2-moe": ("qwen2_moe", EXPERTS | {"shared_expert_intermediate_size": 48}),
+    "qwen2-moe, a dense layer, window": (
+        "qwen2_moe",
+        EXPERTS | QWEN_WINDOW | {"shared_expert_intermediate_size": 48, "decoder_sparse_step": 2, "qkv_bias": False},
+    ),
+    "qwen3-moe, sharded": ("qwen3_moe", EXPERTS | {"norm_topk_prob": True, "shard_size": "90KB"}),
+    "qwen3-moe, stacked experts, a dense layer, window": (
+        "qwen3_moe",
+        EXPERTS | QWEN_WINDOW | {"mlp_only_layers": [1], "original_format": False},
+    ),
+    "glm-4.5, biases": ("glm4_moe", GLM | {"attention_bias": True, "first_k_dense_replace": 0}),
+    "glm-4.5, groups, qk norm": (
+        "glm4_moe",
+        GLM | {"n_group": 4, "topk_group": 2, "routed_scaling_factor": 2.5, "use_qk_norm": True, "n_shared_experts": 2},
+    ),
+}
