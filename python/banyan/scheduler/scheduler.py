@@ -55,6 +55,7 @@ class Scheduler:
         self.totals = Totals()
         self._config = config
         self._capacity = capacity
+        self._longest = capacity.max_request_tokens  # drafting may reach past a request's own end, up to this
         self._grammars = grammars
         self._speculation = DraftPolicy(capacity.drafts, adaptive)
         self._splits = config.chunked_prefill_size > 0
@@ -81,7 +82,7 @@ class Scheduler:
         return len(self._steps)
 
     def add(self, source: GenerateRequest) -> None:
-        limit = self._capacity.max_request_tokens
+        limit = self._longest
         request = Request(source, tier_of(source, self._config), next(self._arrivals), limit)
         self._requests[source.id] = request
         self._live += not source.background
@@ -165,7 +166,7 @@ class Scheduler:
         step.verifying = {row: (seat.offer or 0, seat.drafts) for row, seat in enumerate(seats) if seat.drafts}
         offer = policy.choose(len(seats))
         for seat, samples in zip(seats, plan.samples):
-            fits = seat.planned + policy.reach <= min(seat.room, seat.request.max_length)
+            fits = seat.planned + policy.reach <= min(seat.room, self._longest)
             seat.offer = offer if samples and fits else None
         for seat in seats if self._hooked else ():
             seat.offer = None if seat.request.stepwise else seat.offer
@@ -301,7 +302,7 @@ class Scheduler:
                     guided -= seat.drafts if request.guide else 0
                 seat.count = count
                 left -= count
-                if seat.planned + count + reach > seat.room < request.max_length:
+                if seat.planned + count + reach > seat.room < self._longest:
                     growing.append(seat)
             else:
                 seat.count = 0
@@ -324,7 +325,7 @@ class Scheduler:
         served = True
         for seat in sorted(seats, key=_rank):
             request = seat.request
-            reach = min(seat.planned + seat.count + self._speculation.reach, request.max_length)
+            reach = min(seat.planned + seat.count + self._speculation.reach, self._longest)
             length = max(reach, len(request.tokens))
             while request.status == "running" and not self._memory.grow(seat, length):
                 if self._memory_is_returning():
