@@ -15,7 +15,8 @@ from operation.support import COMPLETIONS, scrape, wait_for_metric, wait_idle
 from serving import Server, wait_until
 
 POOL, CLIENTS, ROUNDS = 1024, 64, 5
-GROWTH_LIMIT = 8 << 20  # of any process, after the first round
+GROWTH_LIMIT = 3 << 20  # of any process, after the first round
+LOG_LINE = re.compile(r'\{"id": "r(\d+)".*?"status": (\d+)')
 BEHAVIOURS = {"whole": 30, "stream": 30, "invalid": 15, "leave": 15, "half-sent": 4, "stall": 6}
 FAULTS = [
     {"temperature": -1},
@@ -26,39 +27,47 @@ FAULTS = [
     {"seed": "x"},
 ]
 EXTRAS = [{}, {}, {}, {"n": 3}, {"stop": ["e", " a"]}, {"regex": "[a-z]{3,9}"}, {"presence_penalty": 1, "top_k": 5}]
+FLAGS = f"""--device cpu --max-total-tokens {POOL} --page-size 4 --max-running-requests 32 --chunked-prefill-size 256
+--enable-priority-scheduling --max-queued-requests 44 --log-requests"""
 
 
 def draw(number):
     """A request's behaviour, path and body, from its number alone."""
     rng = random.Random(number)
     (behaviour,) = rng.choices(list(BEHAVIOURS), list(BEHAVIOURS.values()))
-    prompt = f"topic {rng.randrange(30)} " * rng.randrange(1, 8) + str(rng.random())
+    # Few enough that the first round fills the cache of tokenized prompts, whose growth would hide a leak.
+    prompt = f"topic {rng.randrange(30)} " * rng.randrange(1, 8) + rng.choice("ab")
     path, body = rng.choice(
         [
             (COMPLETIONS, {"prompt": prompt}),
             ("/v1/chat/completions", {"messages": [{"role": "user", "content": prompt}]}),
         ]
     )
-    body |= {"max_tokens": rng.randrange(1, 12), "seed": number} | rng.choice(EXTRAS)
+    body |= {"max_tokens": rng.randrange(1, 12), "seed": number, "priority": int(rng.random() < 0.1)} | rng.choice(
+        EXTRAS
+    )
     body["stream"] = behaviour in ("stream", "stall") or (behaviour != "whole" and rng.random() < 0.5)
     if behaviour == "invalid":
         body |= rng.choice(FAULTS)
     elif behaviour == "leave":
         body |= {"max_tokens": 500, "ignore_eos": True}
-    elif behaviour == "stall":  # more than the client's buffers hold
+    elif behaviour == "stall":
         body |= {"logprobs": 100} if path == COMPLETIONS else {"logprobs": True, "top_logprobs": 100}
     return rng, behaviour, path, body
 
 
 class Crowd:
     def __init__(self, url):
-        self.url, self.outcomes = url, Counter()
+        self.url, self.outcomes, self.left = url, Counter(), set()
         self.choices = self.abandoned = 0  # that were received whole; that may have reached the engine and were left
 
     async def run(self, numbers):
         async def client():
             for number in numbers:
-                self.outcomes[await self.ask(session, number)] += 1
+                while (outcome := await self.ask(session, number)) == "refused":
+                    self.outcomes[outcome] += 1
+                    await asyncio.sleep(0.1)
+                self.outcomes[outcome] += 1
 
         async with aiohttp.ClientSession(self.url, read_bufsize=1024) as session:
             await asyncio.gather(*(client() for _ in range(CLIENTS)))
@@ -74,6 +83,7 @@ class Crowd:
             writer.write(head.encode() + (content if behaviour == "leave" else content[:10]))
             await asyncio.sleep(rng.choice([0, 0.01, 0.1, 0.4]))
             writer.close()
+            self.left.add(number)  # it may have been refused, and does not ask again
             self.abandoned += body.get("n", 1) * (behaviour == "leave")
             return behaviour
         async with session.post(path, json=body, headers={"X-Request-Id": f"r{number}"}) as response:
@@ -99,10 +109,9 @@ class Crowd:
 
 
 @pytest.mark.timeout(1200)
-@pytest.mark.parametrize("count", [750, pytest.param(20_000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [500, pytest.param(20_000, marks=pytest.mark.slow)])
 def test_every_request_ends_once_pages_balance_and_memory_is_flat(tiny_model, count):
-    flags = ["--max-total-tokens", POOL, "--page-size", 4, "--max-running-requests", 32, "--chunked-prefill-size", 256]
-    with Server(tiny_model, "--device", "cpu", *flags, "--max-queued-requests", 44, "--log-requests") as server:
+    with Server(tiny_model, *FLAGS.split()) as server:
         crowd, sizes = Crowd(server.url), []
         processes = [server.process, server.child("scheduler"), server.child("detokenizer")]
         for start in range(ROUNDS):
@@ -110,8 +119,12 @@ def test_every_request_ends_once_pages_balance_and_memory_is_flat(tiny_model, co
             wait_idle(server)
             sizes.append([process.memory_info().rss for process in processes])
 
-        wait_until(lambda: server.log().count('{"id": "r') >= count)
-        assert sorted(map(int, re.findall(r'\{"id": "r(\d+)"', server.log()))) == list(range(count))
+        def ends():
+            return [int(number) for number, status in LOG_LINE.findall(server.log()) if status != "503"]
+
+        wait_until(lambda: len(set(ends()) | crowd.left) == count)
+        assert len(ends()) == len(set(ends()))
+        assert {int(number) for number, _ in LOG_LINE.findall(server.log())} == set(range(count))
         assert "Traceback" not in server.log() and crowd.outcomes.keys() >= BEHAVIOURS.keys()
         metric = scrape(server)
         ended, aborted = metric("sglang:num_requests_total"), metric("sglang:num_aborted_requests_total")
@@ -125,6 +138,7 @@ def test_every_request_ends_once_pages_balance_and_memory_is_flat(tiny_model, co
         retractions = metric("sglang:num_retracted_requests_total")
         print(dict(crowd.outcomes), f"{ended:.0f} choices ended, {aborted:.0f} aborted, {retractions:.0f} retractions")
         print("MiB of http, scheduler, detokenizer:", [[round(size / 2**20, 1) for size in row] for row in sizes])
+        assert retractions > 0
         assert all(last - first < GROWTH_LIMIT for first, last in zip(sizes[0], sizes[-1]))
 
 
