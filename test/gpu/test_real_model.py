@@ -1,0 +1,30 @@
+"""Real weights in bf16, through the server's default kernels and graphs, and the OpenAI SDK."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from serving import SMOL, Server
+
+pytestmark = pytest.mark.gpu
+
+ANSWERS = {"What is the capital of France?": "Paris", "What is the capital of Japan?": "Tokyo"}
+SYSTEM = "You are a helpful assistant. " + "Answer briefly and truthfully. " * 150
+
+
+def test_answers_are_sensible_alone_and_behind_a_shared_prompt():
+    with Server(SMOL, "--max-total-tokens", 30_000) as server, ThreadPoolExecutor(32) as pool:
+        client = server.openai()
+
+        def ask(question, *before):
+            messages = [*before, {"role": "user", "content": question}]
+            chunks = client.chat.completions.create(
+                model=SMOL, messages=messages, temperature=0, max_tokens=40, stream=True
+            )
+            answer = "".join(chunk.choices[0].delta.content or "" for chunk in chunks)
+            assert ANSWERS[question] in answer
+
+        for question in ANSWERS:
+            ask(question)
+        list(pool.map(lambda question: ask(question, {"role": "system", "content": SYSTEM}), [*ANSWERS] * 16))
+        assert "KV pool" in server.log() and "Compiling kernels" in server.log()
