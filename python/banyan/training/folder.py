@@ -27,13 +27,20 @@ class Folder:
         work.mkdir(parents=True, exist_ok=True)
         self._lock = (work / "lock").open("w")
         try:
+            self._claim(record, run)
+        except BaseException:
+            self.close()
+            raise
+
+    def _claim(self, record: Path, run: dict[str, Any]) -> None:
+        try:
             fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            raise StartupError(f"Another run is writing to {path}.") from None
+            raise StartupError(f"Another run is writing to {self.path}.") from None
         if self.samples():
             earlier = read_json(record)
             if changed := [name for name in run if earlier.get(name) != run[name]]:
-                raise StartupError(f"{path} was begun with another {changed[0]}. Give --output-dir a new folder.")
+                raise StartupError(f"{self.path} was begun with another {changed[0]}. Give --output-dir a new folder.")
         with replacing(record) as fresh:
             fresh.write_text(json.dumps(run))
 

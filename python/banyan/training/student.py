@@ -22,6 +22,7 @@ class Student:
     def __init__(self, target: Decoder, vocabulary: Tensor, longest: int) -> None:
         self._target, self.vocabulary, layers = target, vocabulary, len(target.layers)
         self._attention = attention = target.spec.layers[-1].attention
+        self._inner = max(target.spec.intermediate_size, 2 * target.spec.hidden_size)  # an expert is too narrow
         self.taps = tuple(sorted({min(max(tap, 1), layers) for tap in default_taps(layers)}))
         # Gradients would underflow in float16.
         self.dtype = torch.float32 if target.dtype == torch.float32 else torch.bfloat16
@@ -73,7 +74,7 @@ class Student:
             "model_type": "llama",
             "num_hidden_layers": 1,
             "hidden_size": spec.hidden_size,
-            "intermediate_size": spec.intermediate_size,
+            "intermediate_size": self._inner,
             "hidden_act": "silu",
             "num_attention_heads": attention.heads,
             "num_key_value_heads": attention.kv_heads,
@@ -100,7 +101,7 @@ class Student:
         }
 
     def _first_weights(self) -> dict[str, Tensor]:
-        hidden, inner, spec = self._target.spec.hidden_size, self._target.spec.intermediate_size, self._attention
+        hidden, inner, spec = self._target.spec.hidden_size, self._inner, self._attention
         generator = torch.Generator().manual_seed(0)
 
         def drawn(outputs: int, inputs: int) -> Tensor:
@@ -120,7 +121,7 @@ class Student:
             "fc": drawn(hidden, len(self.taps) * hidden),
             **{f"fc_norm.{i}": torch.ones(hidden) for i in range(len(self.taps))},
             **{f"{LAYER}.{name}": x for name, x in layer.items()},
-            "norm": self._target.norm.to(torch.float32, copy=True),
+            "norm": self._target.norm.weight.to(torch.float32, copy=True),
         }
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from banyan.layers.forward_batch import ForwardBatch
 from banyan.models.decoder import Decoder
 from banyan.training.attention import attend
-from banyan_kernel import Normed, norm
+from banyan_kernel import norm
 
 
 @dataclass(frozen=True)
@@ -29,15 +29,37 @@ def teach(target: Decoder, tokens: Tensor, taps: tuple[int, ...]) -> Lesson:
     tapped = {layer: target.embedding.new_empty(rows * width, spec.hidden_size) for layer in taps}
     kv = pages.expand(len(target.layers), *pages.shape)
     stream = target.forward(ForwardBatch(tokens.flatten(), positions, addresses, kv, _attend_to_pages, taps=tapped))
-    final = norm(Normed(stream, target.norm, spec.norm_eps))
+    final = norm(target.norm(stream))
     return Lesson([tapped[layer].view(rows, width, -1) for layer in taps], final.view(rows, width, -1))
 
 
-def _attend_to_pages(q: Tensor, keys: Tensor, values: Tensor, scale: float, window: int | None) -> Tensor:
+def _attend_to_pages(
+    q: Tensor, keys: Tensor, values: Tensor, scale: float, window: int | None,
+    *, cap: float | None = None, sinks: Tensor | None = None,
+) -> Tensor:  # fmt: skip
     rows, _, width, _ = keys.shape
+    if cap or sinks is not None:  # torch's fused attention has neither
+        return torch.cat(
+            [_attend_by_hand(*row, scale, window, cap, sinks) for row in zip(q.split(width), keys, values)]
+        )
     visible = None
     if window is not None and window < width:
         visible = q.new_ones(width, width, dtype=torch.bool).tril().triu(1 - window)
     return (
         attend(q.unflatten(0, (rows, width)).transpose(1, 2), keys, values, scale, visible).flatten(0, 1).contiguous()
     )
+
+
+def _attend_by_hand(
+    q: Tensor, keys: Tensor, values: Tensor, scale: float, window: int | None, cap: float | None, sinks: Tensor | None
+) -> Tensor:
+    """One row: q is [width, heads, head_dim], and the others are [kv_heads, width, head_dim]."""
+    keys, values = (x.repeat_interleave(q.shape[1] // len(x), 0) for x in (keys, values))
+    scores = (q.transpose(0, 1) @ keys.mT).float().mul_(scale)
+    if cap:
+        scores.div_(cap).tanh_().mul_(cap)
+    visible = torch.ones_like(scores[0], dtype=torch.bool).tril().triu(1 - (window or len(q)))
+    log_sums = scores.masked_fill_(~visible, -torch.inf).logsumexp(2, keepdim=True)
+    if sinks is not None:
+        log_sums = log_sums.logaddexp(sinks.float()[:, None, None])
+    return (scores.sub_(log_sums).exp_().to(q.dtype) @ values).transpose(0, 1)
