@@ -1,6 +1,7 @@
 """A Service inside another program. It has a thread of its own, so it needs no event loop and disturbs none."""
 
 import asyncio
+import atexit
 import contextlib
 import threading
 from collections.abc import AsyncGenerator, Coroutine, Generator
@@ -31,6 +32,7 @@ class EmbeddedService:
         started: Future[Service] = Future()
         self._thread = threading.Thread(target=self._run, args=(config, started), name="banyan", daemon=True)
         self._thread.start()
+        atexit.register(self.close)
         try:
             self.service = started.result()
         except BaseException:
@@ -63,15 +65,16 @@ class EmbeddedService:
         finally:
             self._discard(groups)
 
-    def close(self) -> None:
-        """Fails open calls, and ends the children."""
+    def stop(self) -> None:
+        """Has open calls fail, and the children end. It does not wait, so the garbage collector may call it."""
         with self._closing:
-            if self._closed:
-                return
-            self._closed = True
-            self._loop.call_soon_threadsafe(self._stopping.set)
-        if threading.current_thread() is not self._thread:  # any thread may collect an Engine that was dropped
-            self._thread.join()
+            if not self._closed:
+                self._closed = True
+                self._loop.call_soon_threadsafe(self._stopping.set)
+
+    def close(self) -> None:
+        self.stop()
+        self._thread.join()
 
     def _submit(self, work: Coroutine[Any, Any, T]) -> Future[T]:
         with self._closing:
@@ -94,6 +97,7 @@ class EmbeddedService:
                 runner.run(self._live(config, started))
         finally:
             self._processes.stop()
+            atexit.unregister(self.close)
 
     async def _live(self, config: Config, started: Future[Service]) -> None:
         serving = asyncio.create_task(self._serve(config, started))

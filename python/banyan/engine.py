@@ -28,7 +28,7 @@ class Engine:
             config_from_settings({"model_path": model_path} | settings, log_level="warning")
         )
         self._service = self._embedded.service
-        self._shutdown = weakref.finalize(self, self._embedded.close)
+        weakref.finalize(self, self._embedded.stop)
 
     def __enter__(self) -> Self:
         return self
@@ -38,7 +38,7 @@ class Engine:
 
     def shutdown(self) -> None:
         """Fails open calls and frees the device. It may be called again."""
-        self._shutdown()
+        self._embedded.close()
 
     def generate(self, prompt: Any = None, sampling_params: Any = None, **fields: Any) -> Any:
         """/generate, for a text, a list of token ids, or a list of either of any length.
@@ -82,11 +82,16 @@ class Engine:
 
     def _wait(self, work: Coroutine[Any, Any, Any]) -> Any:
         result = self._embedded.call(work)
-        return self._embedded.iterate(result) if isinstance(result, AsyncGenerator) else result
+        return self._held_by(self._embedded.iterate(result)) if isinstance(result, AsyncGenerator) else result
 
     async def _await(self, work: Coroutine[Any, Any, Any]) -> Any:
         result = await self._embedded.async_call(work)
-        return self._embedded.async_iterate(result) if isinstance(result, AsyncGenerator) else result
+        return self._held_by(self._embedded.async_iterate(result)) if isinstance(result, AsyncGenerator) else result
+
+    def _held_by(self, stream: object) -> Any:
+        """An Engine is not collected while one of its streams lives."""
+        weakref.finalize(stream, lambda engine: None, self)
+        return stream
 
     async def _request(self, path: str, body: Json) -> Any:
         route = offline.stream if body.get("stream") else offline.call

@@ -125,6 +125,14 @@ def test_shutdown_fails_open_calls_and_leaves_no_process_or_thread(model):
     assert set(psutil.Process().children()) <= before[0] and set(threading.enumerate()) <= before[1]
 
 
+def test_dropped_engine_ends_with_its_last_stream(model):
+    before = set(psutil.Process().children())
+    stream = banyan.Engine(model, **SETTINGS).generate([1], GREEDY, stream=True)
+    assert len(list(stream)[-1]["output_ids"]) == 6
+    del stream
+    wait_until(lambda: set(psutil.Process().children()) <= before)
+
+
 def test_failed_start_says_why_and_leaves_no_process(tmp_path):
     before = set(psutil.Process().children())
     with pytest.raises(banyan.StartupError, match="config.json"):

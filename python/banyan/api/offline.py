@@ -1,10 +1,11 @@
 """Calls routes by their paths, without HTTP: one body, or any number with a progress bar."""
 
 import asyncio
+import sys
 from collections.abc import AsyncGenerator, Sequence
 from typing import Any
 
-from tqdm.auto import tqdm
+from tqdm import tqdm
 
 from banyan.api.answer import Answer
 from banyan.api.app import ENDPOINTS
@@ -35,7 +36,7 @@ async def stream(service: Service, path: str, body: Json) -> AsyncGenerator[list
 
 
 async def call_each(service: Service, path: str, bodies: Sequence[Json], progress: bool | None) -> list[Any]:
-    """The replies, in order. All bodies are validated before any runs. `progress=None` asks whether anyone watches."""
+    """The replies, in order. All bodies are validated before any runs. By default, a bar shows to a person."""
     endpoint, answers = _endpoint(path), []
     for index, body in enumerate(bodies):
         try:
@@ -55,7 +56,9 @@ async def call_each(service: Service, path: str, bodies: Sequence[Json], progres
             bar.update()
         return result
 
-    with tqdm(total=len(answers), unit="prompt", disable=None if progress is None else not progress) as bar:
+    if progress is None:
+        progress = sys.stderr.isatty() or "ipykernel" in sys.modules
+    with tqdm(total=len(answers), unit="prompt", disable=not progress) as bar:
         try:
             async with asyncio.TaskGroup() as group:
                 tasks = [group.create_task(finish(answer)) for answer in answers]
