@@ -6,13 +6,15 @@ import random
 import re
 import resource
 from collections import Counter
+from contextlib import ExitStack
+from http.client import IncompleteRead
 from urllib.parse import urlsplit
 
 import aiohttp
 import pytest
 
-from operation.support import COMPLETIONS, scrape, wait_for_metric, wait_idle
-from serving import Server, wait_until
+from operation.support import COMPLETIONS, ENDLESS, scrape, wait_for_metric, wait_idle
+from serving import Server, is_gone, read_events, wait_until
 
 POOL, CLIENTS, ROUNDS = 1024, 64, 5
 GROWTH_LIMIT = 3 << 20  # of any process, after the first round
@@ -140,6 +142,26 @@ def test_every_request_ends_once_pages_balance_and_memory_is_flat(tiny_model, co
         print("MiB of http, scheduler, detokenizer:", [[round(size / 2**20, 1) for size in row] for row in sizes])
         assert retractions > 0
         assert all(last - first < GROWTH_LIMIT for first, last in zip(sizes[0], sizes[-1]))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("blow", ["kill", "suspend"])
+@pytest.mark.parametrize("role", ["http", "scheduler", "detokenizer"])
+def test_blow_to_any_process_gives_errors_and_an_exit_and_leaves_no_orphan(tiny_model, role, blow):
+    flags = ["--device", "cpu", "--max-total-tokens", 24000, "--max-running-requests", 2, "--watchdog-timeout", 5]
+    with Server(tiny_model, *flags) as server, ExitStack() as stack:
+        processes = {"http": server.process} | {name: server.child(name) for name in ("scheduler", "detokenizer")}
+        streams = [stack.enter_context(server.open(COMPLETIONS, ENDLESS)) for _ in range(4)]
+        wait_for_metric(server, "sglang:num_queue_reqs", 2)
+        getattr(processes[role], blow)()
+        for stream in streams:
+            if role == "http":
+                with pytest.raises((IncompleteRead, ConnectionError)):
+                    stream.read()
+            else:
+                assert role in read_events(stream)[-1]["error"]["message"]
+        assert server.popen.wait(20) != 0
+        wait_until(lambda: all(map(is_gone, processes.values())), 10)
 
 
 def test_a_thousand_streams_are_open_at_once(tiny_model):
