@@ -77,7 +77,7 @@ class Bench:
         """A function that runs the step as the server would, always from the same state."""
         plan, planner = (
             self._plan(step, Sampling(1, **sampling)),
-            attention_planner(self.kv[0, 0], self.model.spec.heads),
+            attention_planner(self.kv[0, 0], self.model.spec.heads, self.model.spec.plain_softmax),
         )
         rows, tokens = Rows.of(plan), sum(plan.counts)
         buffer = StepBuffer(ROWS, ROWS, Shape(tokens, planner.largest_size(tokens, ROWS)), ROWS, DEVICE)

@@ -37,10 +37,10 @@ def write_checkpoint(
     model = transformers.AutoModelForCausalLM.from_config(config)
     generator = torch.Generator().manual_seed(seed)
     # transformers' own start (zero biases, unit norms, nearly flat attention) would hide most mistakes.
-    learned_buffers = [(name, buffer) for name, buffer in model.named_buffers() if name.endswith("correction_bias")]
-    for name, parameter in [*model.named_parameters(), *learned_buffers]:
+    learned_buffers = [buffer for name, buffer in model.named_buffers() if name.endswith("correction_bias")]
+    for parameter in [*model.parameters(), *learned_buffers]:
         spread = 0.3 if parameter.ndim == 1 else 1.5 * parameter.shape[-1] ** -0.5
-        parameter.data.normal_(1.0 if name.endswith("norm.weight") else 0.0, spread, generator=generator)
+        parameter.data.normal_(1.0 if (parameter == 1).all() else 0.0, spread, generator=generator)
     model.to(dtype).save_pretrained(folder, max_shard_size=shard_size, save_original_format=original_format)
     write_tokenizer(folder)
     return Path(folder)
@@ -62,15 +62,21 @@ def write_tokenizer(folder):
     ).save_pretrained(folder)
 
 
-def load_reference(folder, dtype=torch.float32):
+def load_reference(folder, dtype=torch.float32, **options):
     """transformers' own model for a checkpoint."""
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, attn_implementation="eager")
+    return transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=dtype, attn_implementation="eager", **options
+    )
 
 
 def respell_as_transformers_4(folder):
     path = Path(folder) / "config.json"
     config = json.loads(path.read_text())
+    if "rope_parameters" not in config:
+        return
     rope = config.pop("rope_parameters")
+    if "sliding_attention" in rope:
+        rope, config["rope_local_base_freq"] = rope["full_attention"], rope["sliding_attention"]["rope_theta"]
     config.pop("layer_types", None)
     config["torch_dtype"], config["rope_theta"] = config.pop("dtype"), rope.pop("rope_theta")
     if "partial_rotary_factor" in rope:

@@ -5,7 +5,9 @@ from typing import Literal, NamedTuple
 
 from torch import Tensor
 
-from banyan_kernel.fusion import Gate
+from banyan_kernel.fusion import Activation
+
+MX_BLOCK = 32  # weights that share a scale
 
 
 @dataclass(frozen=True)
@@ -29,12 +31,30 @@ class Router:
 
 
 @dataclass(frozen=True)
+class Stack:
+    """One product's weights, for every expert.
+
+    With `scales` they are MXFP4: `weight` is [experts, outputs, blocks, MX_BLOCK / 2] bytes, each two 4-bit floats
+    (a sign, two bits of exponent, one of mantissa), the low one first. A block is multiplied by 2 ** (scale - 127).
+    """
+
+    weight: Tensor  # [experts, outputs, inputs]
+    bias: Tensor | None = None  # [experts, outputs]
+    scales: Tensor | None = None  # [experts, outputs, blocks] uint8
+
+
+class Clamp(NamedTuple):
+    """Makes the activation gate * sigmoid(sharpness * gate) * (up + 1), after gate <= limit and |up| <= limit."""
+
+    limit: float
+    sharpness: float
+
+
+@dataclass(frozen=True)
 class Experts:
-    gate: Gate
-    gate_up: Tensor  # [experts, 2 * width, hidden]: the gate's rows, then up's
-    down: Tensor  # [experts, hidden, width]
-    gate_up_bias: Tensor | None = None  # [experts, 2 * width]
-    down_bias: Tensor | None = None  # [experts, hidden]
+    gate_up: Stack  # the gate's rows, then up's
+    down: Stack
+    activation: Activation | Clamp
 
 
 class Routes(NamedTuple):

@@ -24,11 +24,12 @@ class Residual:
 
 @dataclass(frozen=True)
 class Normed:
-    """A prologue: the RMS norm of the residual stream."""
+    """A prologue: the RMS norm of the residual stream. With a bias, it is the layer norm."""
 
     stream: Residual
     weight: Tensor
     eps: float
+    bias: Tensor | None = None
 
 
 @dataclass(frozen=True)

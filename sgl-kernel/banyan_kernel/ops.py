@@ -31,7 +31,7 @@ def linear(x: Tensor | Normed, weight: Tensor, bias: Tensor | None = None, epilo
     """
     kernels = _kernels(weight.is_cuda)
     fused = fused_linear.supports(x.stream.total if isinstance(x, Normed) else x, weight, epilogue)
-    if isinstance(x, Normed) and not (fused and x.stream.pending is None):
+    if isinstance(x, Normed) and not (fused and x.stream.pending is None and x.bias is None):
         x = norm(x)
     if isinstance(x, Normed) or fused:
         if not isinstance(epilogue, Rope) or epilogue.pairwise:
@@ -54,13 +54,14 @@ def linear(x: Tensor | Normed, weight: Tensor, bias: Tensor | None = None, epilo
 
 def norm(x: Normed) -> Tensor:
     """Runs the prologue on its own. The stream's `pending` is added into its `total` on the way."""
-    stream = x.stream
-    normed, stream.pending = _kernels(x.weight.is_cuda).rms_norm(stream.total, stream.pending, x.weight, x.eps), None
+    kernels, stream = _kernels(x.weight.is_cuda), x.stream
+    normed, stream.pending = kernels.rms_norm(stream.total, stream.pending, x.weight, x.eps, x.bias), None
     return normed
 
 
 def mix_experts(x: Normed, router: Router, experts: Experts) -> Tensor:
     """Adds each token's chosen experts to x's stream, as pending parts. Returns the norm that they read."""
+    assert x.bias is None, "routing folds in an RMS norm only"
     kernels, stream = _kernels(x.weight.is_cuda), x.stream
     normed, routes = kernels.route(stream.total, stream.pending, x.weight, x.eps, router)
     stream.pending = kernels.run_experts(normed, routes, experts)
@@ -75,18 +76,23 @@ def take_rows(stream: Residual, rows: Tensor | None = None, out: Tensor | None =
     return out
 
 
-def attention_planner(keys: Tensor, heads: int) -> Planner:
-    """Plans for the kernels that `attention` runs over these pages."""
-    return Planner.for_device(keys.device, heads, keys.shape[1], persistent=paged_attention.supports(keys, heads))
+def attention_planner(keys: Tensor, heads: int, plain: bool = True) -> Planner:
+    """Plans for the kernels that `attention` runs over these pages. `plain` says that it gets no cap and no sinks."""
+    return Planner.for_device(keys.device, heads, keys.shape[1], paged_attention.supports(keys, heads, plain))
 
 
-def attention(q: Tensor, keys: Tensor, values: Tensor, scale: float, window: int | None, work: WorkList) -> Tensor:
+def attention(
+    q: Tensor, keys: Tensor, values: Tensor, scale: float, window: int | None, work: WorkList,
+    cap: float | None = None, sinks: Tensor | None = None,
+) -> Tensor:  # fmt: skip
     """Causal attention of q [tokens, heads, head_dim] over pages [pages, kv_heads, page_size, head_dim].
 
-    With a window, a token sees itself and the window - 1 before it. Tokens in no work item are left unwritten.
+    With a window, a token sees itself and the window - 1 before it. A cap makes a scaled score cap * tanh(score / cap).
+    sinks [heads] are scores that join the softmax, and have no value. Tokens in no work item are left unwritten.
     """
-    wide = {"wide": paged_attention.run} if paged_attention.supports(keys, q.shape[1]) else {}
-    return _kernels(q.is_cuda).attention(q, keys, values, scale, window, work, **wide)
+    plain = cap is None and sinks is None
+    wide = {"wide": paged_attention.run} if paged_attention.supports(keys, q.shape[1], plain) else {}
+    return _kernels(q.is_cuda).attention(q, keys, values, scale, window, work, cap, sinks, **wide)
 
 
 def prepare_tokens(

@@ -14,13 +14,16 @@ from banyan_kernel.worklist import Item, Lane, Planner, WorkList, WorkSize
 from draft_trees import skips_for
 
 ON_GPU = torch.cuda.is_available()
-SHAPES = [  # heads, KV heads, head size, page size, window
+SHAPES = [  # heads, KV heads, head size, page size, window, and then perhaps a soft cap and whether there are sinks
     (8, 2, 128, 64, None),
     (3, 1, 64, 16, None),
     (2, 2, 80, 1, None),
     (7, 1, 32, 4, 100),
     (10, 2, 128, 128, 200),
     (1, 1, 128, 8, None),
+    (2, 1, 256, 16, None, 3.0, False),
+    (4, 1, 64, 64, 30, None, True),
+    (2, 1, 64, 16, None, 3.0, True),
 ]
 
 
@@ -47,7 +50,7 @@ def plan(planner, rows, page_size, slack):
     return planner.plan(np.arange(len(rows)), np.array(counts), np.array(lengths) + slack, shared)
 
 
-def plain_attention(q, kv, rows, window, trees):
+def plain_attention(q, kv, rows, window, trees, cap, sinks):
     """`trees` has, for some rows, the parent of each query after the first."""
     results = []
     for (pages, count, length), queries, parents in zip(rows, q.double().split([row[1] for row in rows]), trees):
@@ -57,15 +60,19 @@ def plain_attention(q, kv, rows, window, trees):
         for node, parent in enumerate(parents, 1):
             seen[node, length - count : length - count + node] = seen[parent, length - count : length - count + node]
         seen &= seen.flip(1).cumsum(1).flip(1) <= (window or length)
-        scores = (queries.transpose(0, 1) @ k.mT * 0.3).masked_fill(~seen.to(q.device), -torch.inf)
-        results.append((scores.softmax(-1) @ v).transpose(0, 1))
+        scores = queries.transpose(0, 1) @ k.mT * 0.3
+        scores = (cap * (scores / cap).tanh() if cap else scores).masked_fill(~seen.to(q.device), -torch.inf)
+        if sinks is not None:
+            scores = torch.cat([scores, sinks.double()[:, None, None].expand(-1, count, 1)], 2)
+        results.append((scores.softmax(-1)[..., :length] @ v).transpose(0, 1))
     return torch.cat(results)
 
 
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
 @pytest.mark.parametrize("kernels", ["reference", "triton", pytest.param("chosen", marks=pytest.mark.gpu)])
 def test_work_list_equals_plain_attention(triton_kernels, device, dtype, assert_near, shape, kernels):
-    heads, kv_heads, head_dim, page_size, window = shape
+    heads, kv_heads, head_dim, page_size, window, cap, sunk = (*shape, None, False)[:7]
+    sinks = torch.linspace(2, 8, heads).to(device, dtype) if sunk else None
     interpreted = kernels == "triton" and not ON_GPU
     shared_spans = 0
     for seed in range(2 if interpreted else 12):
@@ -74,7 +81,8 @@ def test_work_list_equals_plain_attention(triton_kernels, device, dtype, assert_
         rows = random_rows(draw, page_size, scale=1 if interpreted else draw.choice([1, 4]))
         planner = Planner.for_device(device, heads, kv_heads)
         if kernels == "chosen":  # on Hopper, the CUDA kernel
-            planner = attention_planner(torch.empty(1, kv_heads, page_size, head_dim).to(device, dtype), heads)
+            page = torch.empty(1, kv_heads, page_size, head_dim).to(device, dtype)
+            planner = attention_planner(page, heads, plain=not (cap or sunk))
         if not ON_GPU:
             planner = Planner(Lane(draw.choice([5, 32]), 6, 16), replace(planner.narrow, capacity=20, overhead=16), 1)
         planner = replace(planner, min_saving=1, token_cost=0, all_wide_from=draw.choice([1, None]))
@@ -106,7 +114,8 @@ def test_work_list_equals_plain_attention(triton_kernels, device, dtype, assert_
         assert all(np.less_equal(schedule.size, planner.largest_size(len(q), len(rows))))
 
         attention = {"reference": reference, "triton": triton_kernels, "chosen": banyan_kernel}[kernels].attention
-        assert_near(attention(q, *kv, 0.3, window, work), plain_attention(q, kv, rows, window, trees))
+        expected = plain_attention(q, kv, rows, window, trees, cap, sinks)
+        assert_near(attention(q, *kv, 0.3, window, work, cap, sinks), expected)
     assert shared_spans
 
 

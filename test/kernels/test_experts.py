@@ -1,13 +1,14 @@
 import pytest
 import torch
 
-from banyan_kernel import Gate, reference
-from banyan_kernel.experts import Experts, Router, Routing
+from banyan_kernel import reference
+from banyan_kernel.experts import Clamp, Experts, Router, Routing, Stack
 
 MIXTURES = {  # experts, hidden size, width, routing, activation, biases
     "softmax": (8, 64, 32, Routing(2), "silu", False),
     "unnormalized, odd sizes": (6, 104, 40, Routing(3, normalize=False), "gelu_tanh", True),
     "sigmoid in groups": (12, 96, 64, Routing(3, "sigmoid", scale=2.5, groups=4, top_groups=2), "silu", False),
+    "clamped, in mxfp4": (5, 96, 160, Routing(2), Clamp(1.5, 1.702), True),
     "large": (128, 2048, 768, Routing(8), "silu", False),
 }
 SMALL = list(MIXTURES)[:-1]
@@ -24,15 +25,22 @@ def draw(name, tokens, device, dtype):
     biases = [normal(*shape) if biased else None for shape in [(count,), (count, 2 * width), (count, hidden)]]
     preference = normal(count, scale=0.2).float() if routing.scoring == "sigmoid" else None
     router = Router(routing, normal(count, hidden, scale=hidden**-0.5), biases[0], preference)
-    weights = normal(count, 2 * width, hidden, scale=hidden**-0.5), normal(count, hidden, width, scale=width**-0.5)
+
+    def stack(outputs, inputs, bias):
+        if "mxfp4" not in name:
+            return Stack(normal(count, outputs, inputs, scale=inputs**-0.5), bias)
+        blocks = count, outputs, inputs // 32
+        codes, scales = torch.randint(256, (*blocks, 16)), torch.randint(120, 124, blocks)
+        return Stack(codes.to(device, torch.uint8), bias, scales.to(device, torch.uint8))
+
     pending = normal(2, tokens, hidden) if tokens % 2 else None
     stream = normal(tokens, hidden, scale=3), pending, 1 + normal(hidden, scale=0.3), 1e-5
-    return (*stream, router), Experts(Gate(activation), *weights, *biases[1:])
+    return (*stream, router), Experts(stack(2 * width, hidden, biases[1]), stack(hidden, width, biases[2]), activation)
 
 
 @pytest.mark.parametrize(
     ("name", "tokens"),
-    [(name, tokens) for name in SMALL for tokens in (1, 2, 61)]
+    [(name, tokens) for name in SMALL for tokens in (1, 2, 37)]
     + [pytest.param("large", n, marks=pytest.mark.gpu) for n in (1, 2, 7, 96, 255, 1000, 4097)]
     + [pytest.param(name, 700, marks=pytest.mark.gpu) for name in SMALL],
 )
@@ -56,7 +64,7 @@ def test_mixture_matches_its_twin(triton_kernels, device, dtype, assert_near, na
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-@pytest.mark.parametrize("tokens", [2, 20])
+@pytest.mark.parametrize("tokens", [2, 6])
 @pytest.mark.parametrize("name", ["softmax", "sigmoid in groups"])
 @pytest.mark.parametrize("junk", [torch.nan, torch.inf])
 def test_padding_routes_in_range_and_disturbs_no_token(triton_kernels, device, name, tokens, junk):
@@ -65,7 +73,7 @@ def test_padding_routes_in_range_and_disturbs_no_token(triton_kernels, device, n
     real = tokens // 2
     total[real:, 3] = junk
     x, routes = triton_kernels.route(total, *rest)
-    assert 0 <= routes.chosen.min() <= routes.chosen.max() < len(experts.down)
+    assert 0 <= routes.chosen.min() <= routes.chosen.max() < len(experts.down.weight)
     assert (routes.chosen[real:] == routes.chosen[-1]).all()
     assert routes.counts is None or routes.counts.sum() == routes.chosen[:real].numel()
     assert torch.equal(triton_kernels.run_experts(x, routes, experts)[:, :real], clean[:, :real])

@@ -7,18 +7,19 @@ from banyan_kernel import Rope, reference
 
 
 @pytest.mark.parametrize("hidden", [64, 576, 4096])
-@pytest.mark.parametrize("parts", [0, 1, 3])
-def test_residual_kernels_match_their_twins(triton_kernels, device, dtype, assert_near, hidden, parts):
+@pytest.mark.parametrize(("parts", "biased"), [(0, False), (1, False), (3, False), (2, True)])
+def test_residual_kernels_match_their_twins(triton_kernels, device, dtype, assert_near, hidden, parts, biased):
     torch.manual_seed(0)
-    total, (weight, *_) = torch.randn(2, 5, hidden).to(device, dtype)
+    total, (weight, bias, *_) = (torch.randn(2, 5, hidden) + biased).to(device, dtype)
+    bias = bias if biased else None
     twin_total, pending = total.clone(), torch.randn(parts, 5, hidden).to(device, dtype) if parts else None
     rows, taken = torch.tensor([4, 0, 4], dtype=torch.int32, device=device), total.new_empty(2, 3, hidden)
     for kernels, out in zip([triton_kernels, reference], taken):
         kernels.take_rows(total, pending, rows, out)
     assert_near(*taken)
 
-    expected = reference.rms_norm(twin_total, pending, weight, 1e-5)
-    assert_near(triton_kernels.rms_norm(total, pending, weight, 1e-5), expected)
+    expected = reference.rms_norm(twin_total, pending, weight, 1e-5, bias)
+    assert_near(triton_kernels.rms_norm(total, pending, weight, 1e-5, bias), expected)
     assert_near(total, twin_total)
 
 

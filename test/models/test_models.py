@@ -3,14 +3,15 @@ import shutil
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 
 from banyan.config import ModelConfig, StartupError
 from banyan.layers.forward_batch import ForwardBatch
 from banyan.models import weight_copy
 from banyan.models.loader import load_model
-from checkpoints import VOCAB_SIZE, load_reference, write_checkpoint
-from models.variants import GLM, QWEN_WINDOW, rope
+from checkpoints import TINY, VOCAB_SIZE, load_reference, write_checkpoint
+from models.variants import GEMMA3, GEMMA3_ROPE, GLM, QWEN_WINDOW, rope
 
 PROMPT = torch.randint(VOCAB_SIZE, (40,), generator=torch.Generator().manual_seed(0))
 PAGE_SIZE = 4
@@ -29,7 +30,8 @@ def logits_of(model, chunks=(25, 14, 1)):
     everywhere = torch.arange(len(PROMPT), dtype=torch.int32, device=device)
     for ids, positions in zip(PROMPT.int().to(device).split(chunks), everywhere.split(chunks)):
 
-        def attend(q, keys, values, scale, window, behind=positions[:, None] - everywhere):
+        def attend(q, keys, values, scale, window, cap, sinks, behind=positions[:, None] - everywhere):
+            assert cap is None and sinks is None
             k, v = (
                 x.transpose(1, 2).flatten(0, 1).repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (keys, values)
             )
@@ -77,6 +79,47 @@ def test_rope_scaling_override_keeps_the_checkpoints_theta(tmp_path):
     model = load(plain, json_model_override_args={"rope_scaling": {"type": "yarn", "factor": 4}})
     assert model.spec.context_length == 2048
     assert_matches_transformers(model, stretched)
+
+
+FACTORS = {"short_factor": [1.0, 1.1, 1.3, 1.2, 1.5, 2.0], "long_factor": [1.0, 2.0, 3.0, 5.0, 8.0, 13.0]}
+LONGROPE = {"pad_token_id": None} | rope("longrope", partial_rotary_factor=0.75, **FACTORS)
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("llama", rope("dynamic", factor=4.0)),
+        ("llama", rope("dynamic", factor=4.0) | {"max_position_embeddings": 16}),
+        ("phi3", LONGROPE | {"original_max_position_embeddings": len(PROMPT)}),
+        ("phi3", LONGROPE | {"original_max_position_embeddings": len(PROMPT) - 1}),
+    ],
+)
+def test_rope_that_varies_with_length_is_transformers_at_the_context_length(family, settings, tmp_path):
+    write_checkpoint(tmp_path, family, **settings)
+    assert_matches_transformers(load(tmp_path, context_length=len(PROMPT)), tmp_path)
+
+
+@pytest.mark.parametrize("original_format", [True, False])
+def test_text_part_of_a_model_with_images_is_served(original_format, tmp_path):
+    text = TINY | GEMMA3 | {"rope_parameters": GEMMA3_ROPE}
+    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    torch.manual_seed(0)
+    config = transformers.Gemma3Config(text_config=text, vision_config=vision)
+    transformers.Gemma3ForConditionalGeneration(config).save_pretrained(tmp_path, save_original_format=original_format)
+    ours = load(tmp_path)
+    assert ours.spec.context_length == 512
+    assert_matches_transformers(ours, tmp_path, 1e-5)
+
+
+def test_gpt2_loads_without_its_prefix_and_with_saved_masks(tmp_path):
+    write_checkpoint(tmp_path, "gpt2")
+    expected, tensors = logits_of(load(tmp_path)), load_file(tmp_path / "model.safetensors")
+    bare = {name.removeprefix("transformer."): tensor for name, tensor in tensors.items()}
+    edit_weights(tmp_path, dict.fromkeys(tensors) | bare | {"h.0.attn.bias": torch.ones(1, 1, 8, 8).bool()})
+    assert torch.equal(logits_of(load(tmp_path)), expected)
+    edit_weights(tmp_path, {"transformer.ln_f.bias": torch.ones(64), "h.0.mlp.c_fc.weight": torch.ones(3)})
+    with pytest.raises(StartupError, match=r"Unused: transformer.ln_f.bias.*up_proj.weight is \[3\]"):
+        load(tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -152,7 +195,10 @@ def test_context_length_is_the_models_unless_lowered(llama):
         ({"architectures": ["MambaForCausalLM"]}, "MambaForCausalLM.*Supported: LlamaForCausalLM"),
         ({"architectures": None}, "architectures None"),
         ({"quantization_config": {"quant_method": "awq"}}, r"quantization_config \(awq\)"),
-        ({"rope_scaling": {"type": "longrope"}}, "rope type 'longrope'"),
+        ({"rope_scaling": {"type": "mrope"}}, "rope type 'mrope'"),
+        ({"rope_scaling": {"type": "su", "short_factor": [1], "long_factor": [1]}}, "longrope.*8 entries"),
+        ({"quantization_config": {"quant_method": "mxfp4"}}, r"quantization_config \(mxfp4\)"),
+        ({"architectures": ["Gemma3ForCausalLM"], "use_bidirectional_attention": True}, "only causal"),
         ({"rope_scaling": {"rope_type": "linear"}}, "linear rope.*`factor`"),
         ({"partial_rotary_factor": 0.2}, "partial_rotary_factor is 0.2"),
         ({"partial_rotary_factor": 2}, "partial_rotary_factor is 2"),
@@ -179,6 +225,7 @@ def test_bad_config_is_refused_by_name(llama, overrides, message):
         ({"model.layers.0.mlp.up_proj.bias": torch.ones(96)}, "Unused: model.layers.0.mlp.up_proj.bias"),
         ({HEAD: torch.ones(64, 320)}, rf"{HEAD} is \[64, 320\] instead of \[320, 64\]"),
         ({NORM: torch.ones(64, dtype=torch.int8)}, f"{NORM} is I8"),
+        ({NORM: torch.ones(64, dtype=torch.uint8)}, f"{NORM} is U8"),
     ],
 )
 def test_bad_weight_is_refused_by_name(folder, changes, message):

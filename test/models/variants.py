@@ -11,6 +11,13 @@ STRETCH = {"factor": 4.0, "original_max_position_embeddings": 128}
 QWEN_WINDOW = {"use_sliding_window": True, "sliding_window": 7, "max_window_layers": 1}
 EXPERTS = {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 32}
 GLM = {"n_routed_experts": 12, "num_experts_per_tok": 3, "moe_intermediate_size": 32}
+GEMMA = {"sliding_window": 7, "query_pre_attn_scalar": 40, "tie_word_embeddings": True}
+GEMMA3 = GEMMA | {"num_hidden_layers": 3, "sliding_window_pattern": 3}
+GEMMA3_ROPE = {
+    "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 900.0},
+    "sliding_attention": {"rope_type": "default", "rope_theta": 70.0},
+}
+GPT_OSS = {"num_local_experts": 6, "num_experts_per_tok": 3, "sliding_window": 7, "swiglu_limit": 1.5}
 VARIANTS = {
     "llama": ("llama", rope("default")),
     "llama, groups of 1, biases": ("llama", {"num_key_value_heads": 4, "attention_bias": True, "mlp_bias": True}),
@@ -49,4 +56,15 @@ VARIANTS = {
         "glm4_moe",
         GLM | {"n_group": 4, "topk_group": 2, "routed_scaling_factor": 2.5, "use_qk_norm": True, "n_shared_experts": 2},
     ),
+    "gpt-oss": ("gpt_oss", GPT_OSS),
+    "gemma 2, no caps": ("gemma2", GEMMA | {"attn_logit_softcapping": None, "final_logit_softcapping": None}),
+    "gemma 2, tight caps": ("gemma2", GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 5.0}),
+    "gemma 3, head of 256": ("gemma3_text", GEMMA | {"head_dim": 256, "query_pre_attn_scalar": 4096}),
+    "gemma 3, two ropes": ("gemma3_text", GEMMA3 | {"rope_parameters": GEMMA3_ROPE}),
+    "phi-3, window": ("phi3", {"sliding_window": 7, "pad_token_id": None}),
+    "phi-3, partial rotary": ("phi3", {"pad_token_id": None} | rope("default", partial_rotary_factor=0.75)),
+    "smollm3, listed layers": ("smollm3", {"no_rope_layers": [0, 1], "pad_token_id": None} | rope("yarn", **STRETCH)),
+    "smollm3, window": ("smollm3", QWEN_WINDOW | {"no_rope_layer_interval": 2, "pad_token_id": None}),
+    "gpt-2, scale by layer": ("gpt2", {"n_inner": 80, "scale_attn_by_inverse_layer_idx": True}),
+    "gpt-2": ("gpt2", {}),
 }

@@ -21,6 +21,8 @@ class AttentionSpec:
     qkv_bias: bool
     output_bias: bool
     qk_norm: bool
+    cap: float | None = None  # scores approach it softly
+    sinks: bool = False
 
 
 class Attention:
@@ -31,10 +33,11 @@ class Attention:
         q_width, kv_width = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
         pieces = {f"{name}.q_proj": q_width, f"{name}.k_proj": kv_width, f"{name}.v_proj": kv_width}
         self.spec, self.norm_eps = spec, norm_eps
-        self.qkv = parameters.linear(pieces, inputs or hidden_size, spec.qkv_bias)
+        self.qkv = parameters.linear(pieces, inputs or hidden_size, spec.qkv_bias, f"{name}.qkv_proj")
         self.output = parameters.linear({f"{name}.o_proj": hidden_size}, q_width, spec.output_bias)
         self.q_norm = parameters.weight(f"{name}.q_norm", spec.head_dim) if spec.qk_norm else None
         self.k_norm = parameters.weight(f"{name}.k_norm", spec.head_dim) if spec.qk_norm else None
+        self.sinks = parameters.tensor(f"{name}.sinks", spec.heads) if spec.sinks else None
         self.cos_sin = parameters.rope_table(spec.rope)
 
     def store(self, x: Tensor | Normed, batch: ForwardBatch, keys: Tensor, values: Tensor) -> Tensor:
@@ -44,4 +47,6 @@ class Attention:
 
     def attend(self, queries: Tensor, batch: ForwardBatch, keys: Tensor, values: Tensor, stream: Residual) -> None:
         """Adds the block's output to the stream."""
-        self.output(batch.attend(queries, keys, values, self.spec.scale, self.spec.window).flatten(1), stream)
+        spec = self.spec
+        attended = batch.attend(queries, keys, values, spec.scale, spec.window, cap=spec.cap, sinks=self.sinks)
+        self.output(attended.flatten(1), stream)

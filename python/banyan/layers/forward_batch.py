@@ -8,8 +8,11 @@ from torch import Tensor
 
 
 class Attend(Protocol):
-    def __call__(self, q: Tensor, keys: Tensor, values: Tensor, scale: float, window: int | None) -> Tensor:
-        """Causal attention of q [tokens, heads, head_dim] over one layer's pages. The result has q's shape."""
+    def __call__(
+        self, q: Tensor, keys: Tensor, values: Tensor, scale: float, window: int | None,
+        *, cap: float | None = None, sinks: Tensor | None = None,
+    ) -> Tensor:  # fmt: skip
+        """Causal attention of q [tokens, heads, head_dim] over one layer's pages, as the kernel library's."""
 
 
 @dataclass(frozen=True)

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import torch
 
 from banyan.layers.mlp import Mlp, MlpSpec
-from banyan.layers.parameters import Parameters
-from banyan_kernel import Gate, Normed, mix_experts
-from banyan_kernel.experts import Experts, Router, Routing
+from banyan.layers.parameters import Parameters, Pieces
+from banyan_kernel import Normed, mix_experts
+from banyan_kernel.experts import MX_BLOCK, Clamp, Experts, Router, Routing, Stack
 
 
 @dataclass(frozen=True)
@@ -19,6 +19,8 @@ class MoeSpec:
     preference: bool = False
     shared: MlpSpec | None = None
     shared_gate: bool = False  # a sigmoid of the input scales the shared expert's output
+    clamp: Clamp | None = None  # takes the place of the experts' activation
+    mxfp4: bool = False
 
     @property
     def width(self) -> int:
@@ -37,13 +39,20 @@ class Moe:
             gate.bias,
             parameters.tensor(preference, count, dtype=torch.float32) if spec.preference else None,
         )
-        stack, halves = f"{name}.experts", {"gate_proj": width, "up_proj": width}
+
+        def stack(whole: str, pieces: Pieces, inputs: int) -> Stack:
+            module, outputs = f"{name}.experts", sum(pieces.values())
+            bias = parameters.tensor(f"{module}.{whole}_bias", count, outputs) if spec.expert.bias else None
+            if not spec.mxfp4:
+                return Stack(parameters.stacked(module, whole, count, pieces, inputs), bias)
+            blocks = count, outputs, inputs // MX_BLOCK
+            packed = parameters.tensor(f"{module}.{whole}_blocks", *blocks, MX_BLOCK // 2, dtype=torch.uint8)
+            return Stack(packed, bias, parameters.tensor(f"{module}.{whole}_scales", *blocks, dtype=torch.uint8))
+
         self.experts = Experts(
-            Gate(spec.expert.activation),
-            parameters.stacked(stack, "gate_up_proj", count, halves, hidden_size),
-            parameters.stacked(stack, "down_proj", count, {"down_proj": hidden_size}, width),
-            parameters.tensor(f"{stack}.gate_up_proj_bias", count, 2 * width) if spec.expert.bias else None,
-            parameters.tensor(f"{stack}.down_proj_bias", count, hidden_size) if spec.expert.bias else None,
+            stack("gate_up_proj", {"gate_proj": width, "up_proj": width}, hidden_size),
+            stack("down_proj", {"down_proj": hidden_size}, width),
+            spec.clamp or spec.expert.activation,
         )
         self.shared = Mlp(spec.shared, hidden_size, f"{name}.shared_expert", parameters) if spec.shared else None
         shared_gate = {f"{name}.shared_expert_gate": 1}

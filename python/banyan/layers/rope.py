@@ -17,8 +17,8 @@ class RopeSpec(msgspec.Struct, frozen=True, kw_only=True):
     max_position_embeddings: int
     rope_theta: Annotated[float, msgspec.Meta(gt=1)]
 
-    def frequencies(self) -> Tensor:
-        """Radians per position for each pair of a head's elements, fastest first."""
+    def frequencies(self, context: int) -> Tensor:
+        """Radians per position for each pair of a head's elements, fastest first, if `context` tokens are served."""
         return 1.0 / self.rope_theta ** (torch.arange(0, self.head_dim, 2, dtype=torch.float32) / self.head_dim)
 
     def magnitude(self) -> float:
@@ -32,11 +32,51 @@ class RopeSpec(msgspec.Struct, frozen=True, kw_only=True):
 class LinearRope(RopeSpec, frozen=True, kw_only=True):
     factor: Positive
 
-    def frequencies(self) -> Tensor:
-        return super().frequencies() / self.factor
+    def frequencies(self, context: int) -> Tensor:
+        return super().frequencies(context) / self.factor
 
     def reach(self) -> int:
         return int(self.max_position_embeddings * self.factor)
+
+
+class DynamicRope(LinearRope, frozen=True, kw_only=True):
+    """Raises theta for a context past the trained one. Cached keys cannot follow a sequence's own length."""
+
+    def frequencies(self, context: int) -> Tensor:
+        growth = 1 + self.factor * max(context / self.max_position_embeddings - 1, 0)
+        pairs = torch.arange(0, self.head_dim, 2, dtype=torch.float32)
+        return RopeSpec.frequencies(self, context) / growth ** (pairs / max(self.head_dim - 2, 1))
+
+
+class LongRope(RopeSpec, frozen=True, kw_only=True):
+    """Slows each pair by a factor of its own. The context served picks the list, for the same reason."""
+
+    short_factor: tuple[Positive, ...]
+    long_factor: tuple[Positive, ...]
+    original_max_position_embeddings: Annotated[int, msgspec.Meta(gt=1)]
+    factor: Positive | None = None
+    attention_factor: float | None = None
+
+    def __post_init__(self) -> None:
+        if not len(self.short_factor) == len(self.long_factor) == self.head_dim // 2:
+            raise ValueError(f"short_factor and long_factor must have {self.head_dim // 2} entries each")
+
+    def frequencies(self, context: int) -> Tensor:
+        factors = self.long_factor if context > self.original_max_position_embeddings else self.short_factor
+        return super().frequencies(context) / torch.tensor(factors)
+
+    def magnitude(self) -> float:
+        if self.attention_factor is not None:
+            return self.attention_factor
+        stretch = self.factor or self.max_position_embeddings / self.original_max_position_embeddings
+        return math.sqrt(1 + math.log(max(stretch, 1), self.original_max_position_embeddings))
+
+
+class NoRope(RopeSpec, frozen=True, kw_only=True):
+    """For a layer without rotary positions, which then runs the same kernels as the others."""
+
+    def frequencies(self, context: int) -> Tensor:
+        return torch.zeros(self.head_dim // 2)
 
 
 class Llama3Rope(RopeSpec, frozen=True, kw_only=True):
@@ -47,8 +87,8 @@ class Llama3Rope(RopeSpec, frozen=True, kw_only=True):
     high_freq_factor: Positive
     original_max_position_embeddings: Positive
 
-    def frequencies(self) -> Tensor:
-        plain = super().frequencies()
+    def frequencies(self, context: int) -> Tensor:
+        plain = super().frequencies(context)
         turns = plain * self.original_max_position_embeddings / math.tau
         return torch.lerp(plain / self.factor, plain, _ramp(turns, self.low_freq_factor, self.high_freq_factor))
 
@@ -65,8 +105,8 @@ class YarnRope(RopeSpec, frozen=True, kw_only=True):
     mscale: float = 0.0
     mscale_all_dim: float = 0.0
 
-    def frequencies(self) -> Tensor:
-        plain = super().frequencies()
+    def frequencies(self, context: int) -> Tensor:
+        plain = super().frequencies(context)
         first, last = self._pair_that_turns(self.beta_fast), self._pair_that_turns(self.beta_slow)
         if self.truncate:
             first, last = math.floor(first), math.ceil(last)
@@ -91,14 +131,16 @@ class YarnRope(RopeSpec, frozen=True, kw_only=True):
 ROPE_TYPES: dict[str, type[RopeSpec]] = {
     "default": RopeSpec,
     "linear": LinearRope,
+    "dynamic": DynamicRope,
     "llama3": Llama3Rope,
     "yarn": YarnRope,
+    "longrope": LongRope,
 }
 
 
 def rope_table(spec: RopeSpec, positions: int) -> Tensor:
     """[positions, head_dim] float32: the cosines, then the sines."""
-    angles = torch.outer(torch.arange(positions, dtype=torch.float32), spec.frequencies())
+    angles = torch.outer(torch.arange(positions, dtype=torch.float32), spec.frequencies(positions))
     return torch.cat([angles.cos(), angles.sin()], dim=1).mul_(spec.magnitude())
 
 

@@ -10,9 +10,10 @@ from banyan.layers.forward_batch import ForwardBatch
 from banyan.layers.linear import Linear
 from banyan.layers.mlp import Mlp, MlpSpec
 from banyan.layers.moe import Moe, MoeSpec
+from banyan.layers.norm import Norm
 from banyan.layers.parameters import Parameters
 from banyan.plan import CacheGroup
-from banyan_kernel import Normed, Residual, norm, take_rows
+from banyan_kernel import Residual, norm, take_rows
 
 EMBEDDING, HEAD = "model.embed_tokens", "lm_head"
 
@@ -32,6 +33,11 @@ class DecoderSpec:
     tied_head: bool
     layers: tuple[LayerSpec, ...]
     draft_layers: int = 0  # that the checkpoint may hold after the last, and the decoder does not run
+    layer_norms: bool = False  # in place of RMS norms
+    output_norms: bool = False  # a dense layer's blocks norm their outputs too
+    embedding_scale: float = 1.0
+    learned_positions: int = 0
+    logit_cap: float | None = None
 
     @property
     def heads(self) -> int:
@@ -42,18 +48,48 @@ class DecoderSpec:
         return max(layer.mlp.width for layer in self.layers)
 
     @property
+    def plain_softmax(self) -> bool:
+        return not any(layer.attention.cap or layer.attention.sinks for layer in self.layers)
+
+    @property
     def picks(self) -> int:
         """The most experts that a token runs in a layer."""
         return max(layer.mlp.routing.top_k if isinstance(layer.mlp, MoeSpec) else 0 for layer in self.layers)
 
 
+def _norm(spec: DecoderSpec, module: str, parameters: Parameters) -> Norm:
+    bias = parameters.tensor(f"{module}.bias", spec.hidden_size) if spec.layer_norms else None
+    return Norm(parameters.weight(module, spec.hidden_size), spec.norm_eps, bias)
+
+
 class Layer:
-    def __init__(self, spec: LayerSpec, hidden_size: int, name: str, parameters: Parameters, norm_eps: float) -> None:
-        self.attention_norm = parameters.weight(f"{name}.input_layernorm", hidden_size)
-        self.attention = Attention(spec.attention, hidden_size, f"{name}.self_attn", parameters, norm_eps)
-        self.mlp_norm = parameters.weight(f"{name}.post_attention_layernorm", hidden_size)
-        place = hidden_size, f"{name}.mlp", parameters
+    """Its two steps each add a block's output to the stream."""
+
+    def __init__(self, model: DecoderSpec, index: int, parameters: Parameters) -> None:
+        spec, hidden, name = model.layers[index], model.hidden_size, f"model.layers.{index}"
+        self.attention_norm = _norm(model, f"{name}.input_layernorm", parameters)
+        self.attention = Attention(spec.attention, hidden, f"{name}.self_attn", parameters, model.norm_eps)
+        self.mlp_norm = _norm(model, f"{name}.post_attention_layernorm", parameters)
+        place = hidden, f"{name}.mlp", parameters
         self.mlp = Moe(spec.mlp, *place) if isinstance(spec.mlp, MoeSpec) else Mlp(spec.mlp, *place)
+        blocks = ("self_attn", "mlp") if model.output_norms else ()
+        self.output_norms = [_norm(model, f"{name}.{block}.output_norm", parameters) for block in blocks]
+
+    def attend(self, stream: Residual, batch: ForwardBatch, keys: Tensor, values: Tensor) -> None:
+        queries = self.attention.store(self.attention_norm(stream), batch, keys, values)
+        output = Residual(torch.zeros_like(stream.total)) if self.output_norms else stream
+        self.attention.attend(queries, batch, keys, values, output)
+        if self.output_norms:
+            stream.pending = norm(self.output_norms[0](output))[None]
+
+    def feed_forward(self, stream: Residual) -> None:
+        if not self.output_norms:
+            self.mlp(self.mlp_norm(stream))
+            return
+        assert isinstance(self.mlp, Mlp)
+        output = Residual(torch.zeros_like(stream.total))
+        self.mlp.output(self.mlp_norm(stream), output)
+        stream.pending = norm(self.output_norms[1](output))[None]
 
 
 class Decoder:
@@ -61,10 +97,10 @@ class Decoder:
         hidden = spec.hidden_size
         self.spec = spec
         self.embedding = parameters.weight(EMBEDDING, spec.vocab_size, hidden)
-        self.layers = [
-            Layer(layer, hidden, f"model.layers.{i}", parameters, spec.norm_eps) for i, layer in enumerate(spec.layers)
-        ]
-        self.norm = parameters.weight("model.norm", hidden)
+        learned = spec.learned_positions
+        self.positions = parameters.weight("model.embed_positions", learned, hidden) if learned else None
+        self.layers = [Layer(spec, index, parameters) for index in range(len(spec.layers))]
+        self.norm = _norm(spec, "model.norm", parameters)
         self.head = Linear(self.embedding) if spec.tied_head else parameters.linear({HEAD: spec.vocab_size}, hidden)
         self.weights = list(parameters.targets.values())
         self.dtype = self.embedding.dtype
@@ -73,25 +109,37 @@ class Decoder:
 
     def forward(self, batch: ForwardBatch) -> Residual:
         """The residual stream before the final norm. The batch's keys and values are stored on the way."""
-        stream, eps = Residual(torch.embedding(self.embedding, batch.input_ids)), self.spec.norm_eps
-        for first, vectors in batch.embeddings:
-            stream.total[first : first + len(vectors)] = vectors
+        stream = Residual(self._embed(batch))
         for index, (layer, keys, values) in enumerate(zip(self.layers, batch.kv[:, 0], batch.kv[:, 1])):
             if index in batch.taps:
                 take_rows(stream, out=batch.taps[index])
-            queries = layer.attention.store(Normed(stream, layer.attention_norm, eps), batch, keys, values)
-            layer.attention.attend(queries, batch, keys, values, stream)
+            layer.attend(stream, batch, keys, values)
             if layer is self.layers[-1] and batch.wanted is not None:
                 stream = Residual(take_rows(stream, batch.wanted))
-            layer.mlp(Normed(stream, layer.mlp_norm, eps))
+            layer.feed_forward(stream)
         if len(self.layers) in batch.taps:
             take_rows(stream, out=batch.taps[len(self.layers)])
         return stream
 
     def final_states(self, hidden: Tensor) -> Tensor:
         """What the head reads, from rows of the residual stream."""
-        return norm(Normed(Residual(hidden), self.norm, self.spec.norm_eps))
+        return norm(self.norm(Residual(hidden)))
 
     def logits(self, hidden: Tensor) -> Tensor:
         """[rows, vocab_size] in the model's dtype, from rows of the residual stream."""
-        return self.head(Normed(Residual(hidden), self.norm, self.spec.norm_eps))
+        return self.capped(self.head(self.norm(Residual(hidden))))
+
+    def capped(self, logits: Tensor) -> Tensor:
+        """Applies the soft cap, if there is one, in place."""
+        cap = self.spec.logit_cap
+        return logits.div_(cap).tanh_().mul_(cap) if cap else logits
+
+    def _embed(self, batch: ForwardBatch) -> Tensor:
+        embedded = torch.embedding(self.embedding, batch.input_ids)
+        if self.spec.embedding_scale != 1:
+            embedded *= self.spec.embedding_scale
+        for first, vectors in batch.embeddings:
+            embedded[first : first + len(vectors)] = vectors
+        if self.positions is not None:
+            embedded += torch.embedding(self.positions, batch.positions)
+        return embedded

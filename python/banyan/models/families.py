@@ -1,8 +1,10 @@
 """The model families, by their names in config.json."""
 
+from dataclasses import replace
+
 from banyan.config import StartupError
 from banyan.models.family import Family, Keys
-from banyan.models.weight_map import LLAMA_WEIGHTS, Rule
+from banyan.models.weight_map import LLAMA_WEIGHTS, Rule, add_one, deinterleave, transpose
 
 _NO_BIASES = {"attention_bias": False, "mlp_bias": False}
 _MISTRAL = {"max_position_embeddings": 131072, "num_key_value_heads": 8}
@@ -30,7 +32,7 @@ MIXTRAL = Family(
 QWEN2 = Family(
     defaults=_QWEN,
     fixed=_NO_BIASES | {"qkv_bias": True},
-    slides=lambda _, traits, layer: traits.use_sliding_window and layer >= traits.max_window_layers,
+    slides=lambda traits, layer: traits.use_sliding_window and layer >= traits.max_window_layers,
 )
 
 QWEN2_MOE = Family(
@@ -38,7 +40,7 @@ QWEN2_MOE = Family(
     | {"num_experts": 60, "num_experts_per_tok": 4, "moe_intermediate_size": 1408}
     | {"shared_expert_intermediate_size": 5632, "qkv_bias": True},
     fixed=_NO_BIASES | {"shared_expert_gate": True},
-    slides=lambda _, traits, layer: traits.use_sliding_window and layer % 2 == 0 and layer < traits.max_window_layers,
+    slides=lambda traits, layer: traits.use_sliding_window and layer % 2 == 0 and layer < traits.max_window_layers,
 )
 
 QWEN3 = Family(defaults=_QWEN | {"head_dim": 128}, fixed={"mlp_bias": False, "use_qk_norm": True}, slides=QWEN2.slides)
@@ -47,7 +49,7 @@ QWEN3_MOE = Family(
     defaults=_QWEN_MOE | {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768},
     fixed=QWEN3.fixed | {"layer_types": None},
     spellings=_LOCAL_EXPERTS,
-    slides=lambda _, traits, layer: traits.use_sliding_window,
+    slides=lambda traits, layer: traits.use_sliding_window,
 )
 
 GLM4_MOE = Family(
@@ -64,6 +66,109 @@ GLM4_MOE = Family(
     weight_map=(*LLAMA_WEIGHTS, Rule(r"\.shared_experts\.", ".shared_expert.")),
 )
 
+GPT_OSS = Family(
+    defaults={"max_position_embeddings": 131072, "rope_theta": 150_000.0, "rms_norm_eps": 1e-5, "head_dim": 64}
+    | {"attention_bias": True, "sliding_window": 128, "num_key_value_heads": 8}
+    | {"num_experts": 128, "num_experts_per_tok": 4, "swiglu_limit": 7.0, "swiglu_alpha": 1.702},
+    fixed={"mlp_bias": True},
+    spellings=_LOCAL_EXPERTS,
+    slides=lambda traits, layer: layer % 2 == 0,
+    weight_map=(
+        Rule(r"\.router\.", ".gate."),
+        Rule(r"\.experts\.(gate_up|down)_proj$", relayout=transpose),
+        Rule(r"\.experts\.gate_up_proj", relayout=deinterleave),
+    ),
+    sinks=True,
+    takes_mxfp4=True,
+)
+
+_GEMMA = (
+    {"hidden_size": 2304, "intermediate_size": 9216, "num_hidden_layers": 26, "num_attention_heads": 8}
+    | {"num_key_value_heads": 4, "head_dim": 256, "query_pre_attn_scalar": 256, "sliding_window": 4096}
+    | {"hidden_activation": "gelu_pytorch_tanh", "tie_word_embeddings": True, "use_bidirectional_attention": None}
+)
+
+GEMMA2 = Family(
+    defaults=_GEMMA
+    | {"max_position_embeddings": 8192, "attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0},
+    fixed={"mlp_bias": False},
+    spellings={"hidden_activation": "hidden_act"},
+    slides=lambda traits, layer: (layer + 1) % traits.sliding_window_pattern != 0,
+    weight_map=(
+        *LLAMA_WEIGHTS,
+        Rule(r"norm\.weight$", relayout=add_one),
+        Rule(r"\.post_attention_layernorm\.", ".self_attn.output_norm."),
+        Rule(r"\.pre_feedforward_layernorm\.", ".post_attention_layernorm."),
+        Rule(r"\.post_feedforward_layernorm\.", ".mlp.output_norm."),
+    ),
+    output_norms=True,
+    scaled_embedding=True,
+)
+
+GEMMA3 = replace(
+    GEMMA2,
+    defaults=_GEMMA
+    | {"vocab_size": 262208, "max_position_embeddings": 131072, "final_logit_softcapping": None}
+    | {"sliding_window_pattern": 6, "rope_theta": 1e6, "rope_local_base_freq": 10_000.0},
+    fixed={"mlp_bias": False, "use_qk_norm": True},
+)
+
+GEMMA3_TEXT_PART = replace(
+    GEMMA3,
+    section="text_config",
+    weight_map=(
+        Rule(r"^(model\.)?(vision_tower|multi_modal_projector)\.", None),
+        Rule(r"^language_model\.", ""),
+        Rule(r"^model\.language_model\.", "model."),
+        *GEMMA3.weight_map,
+    ),
+)
+
+PHI3 = Family(
+    defaults={"max_position_embeddings": 4096, "original_max_position_embeddings": 4096, "rms_norm_eps": 1e-5},
+    fixed=_NO_BIASES | {"layer_types": None},
+)
+
+SMOLLM3 = Family(
+    defaults={"max_position_embeddings": 32768, "rope_theta": 2e6, "tie_word_embeddings": True}
+    | {"num_key_value_heads": 4, "use_sliding_window": False, "no_rope_layers": None, "no_rope_layer_interval": 4},
+    slides=lambda traits, layer: traits.use_sliding_window and not traits.rotates(layer),
+)
+
+GPT2 = Family(
+    defaults={"max_position_embeddings": 1024, "hidden_act": "gelu_new", "rms_norm_eps": 1e-5}
+    | {"tie_word_embeddings": True, "scale_attn_weights": True, "scale_attn_by_inverse_layer_idx": False},
+    fixed={"attention_bias": True, "mlp_bias": True}
+    | dict.fromkeys(["num_key_value_heads", "head_dim", "sliding_window", "rope_parameters", "rope_scaling"]),
+    spellings={
+        "n_embd": "hidden_size",
+        "n_inner": "intermediate_size",
+        "n_layer": "num_hidden_layers",
+        "n_head": "num_attention_heads",
+        "n_positions": "max_position_embeddings",
+        "activation_function": "hidden_act",
+        "layer_norm_epsilon": "rms_norm_eps",
+    },
+    weight_map=(
+        Rule(r"\.attn\.(masked_)?bias$", None),  # saved causal masks
+        Rule(r"^transformer\.", ""),
+        Rule(r"\.c_(attn|proj|fc)\.weight$", relayout=transpose),
+        Rule(r"^wte\.", "model.embed_tokens."),
+        Rule(r"^wpe\.", "model.embed_positions."),
+        Rule(r"^ln_f\.", "model.norm."),
+        Rule(r"^h\.", "model.layers."),
+        Rule(r"\.ln_1\.", ".input_layernorm."),
+        Rule(r"\.ln_2\.", ".post_attention_layernorm."),
+        Rule(r"\.attn\.c_attn\.", ".self_attn.qkv_proj."),
+        Rule(r"\.attn\.c_proj\.", ".self_attn.o_proj."),
+        Rule(r"\.mlp\.c_fc\.", ".mlp.up_proj."),
+        Rule(r"\.mlp\.c_proj\.", ".mlp.down_proj."),
+    ),
+    gated_mlp=False,
+    layer_norms=True,
+    learned_positions=True,
+)
+
 FAMILIES: dict[str, Family] = {
     "LlamaForCausalLM": LLAMA,
     "MistralForCausalLM": MISTRAL,
@@ -73,6 +178,13 @@ FAMILIES: dict[str, Family] = {
     "Qwen3ForCausalLM": QWEN3,
     "Qwen3MoeForCausalLM": QWEN3_MOE,
     "Glm4MoeForCausalLM": GLM4_MOE,
+    "GptOssForCausalLM": GPT_OSS,
+    "Gemma2ForCausalLM": GEMMA2,
+    "Gemma3ForCausalLM": GEMMA3,
+    "Gemma3ForConditionalGeneration": GEMMA3_TEXT_PART,
+    "Phi3ForCausalLM": PHI3,
+    "SmolLM3ForCausalLM": SMOLLM3,
+    "GPT2LMHeadModel": GPT2,
 }
 
 

@@ -4,13 +4,15 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from banyan.config import StartupError
 from banyan.layers.attention import AttentionSpec
 from banyan.layers.mlp import MlpSpec
 from banyan.layers.moe import MoeSpec
+from banyan.layers.rope import NoRope
 from banyan.models.decoder import DecoderSpec, LayerSpec
 from banyan.models.settings import ACTIVATIONS, Mixture, Settings, Traits, convert, read_rope
 from banyan.models.weight_map import LLAMA_WEIGHTS, WeightMap
-from banyan_kernel.experts import Routing
+from banyan_kernel.experts import MX_BLOCK, Clamp, Routing
 
 Keys = dict[str, Any]
 
@@ -22,53 +24,84 @@ class Family:
     defaults: Keys = field(default_factory=dict)  # for keys that config.json may leave out
     fixed: Keys = field(default_factory=dict)  # for keys that the family's reference model ignores, or lacks
     spellings: dict[str, str] = field(default_factory=dict)  # the family's names for keys, and ours
-    slides: Callable[[Settings, Traits, int], bool] = lambda settings, traits, layer: True  # without layer_types
+    section: str | None = None  # of config.json, if the decoder's keys are not at its top
+    slides: Callable[[Traits, int], bool] = lambda traits, layer: True  # where layer_types is absent
     weight_map: WeightMap = LLAMA_WEIGHTS
+    # What its reference model does without a key for it:
+    sinks: bool = False
+    gated_mlp: bool = True
+    layer_norms: bool = False
+    output_norms: bool = False
+    scaled_embedding: bool = False  # by the root of the hidden size
+    learned_positions: bool = False
+    takes_mxfp4: bool = False  # for its experts
 
     def spec(self, config: Keys) -> DecoderSpec:
-        keys = self.defaults | config | {ours: config[its] for its, ours in self.spellings.items() if its in config}
+        if self.section:
+            config = convert(config.get(self.section) or {}, Keys, self.section) | config
+        keys = self.defaults | config
+        keys |= {ours: keys[its] for its, ours in self.spellings.items() if its in keys}
         own = {key: keys[key] for key in self.defaults} | self.fixed
-        settings, traits = (
-            convert(keys | self.fixed, Settings, "model settings"),
-            convert(own, Traits, "model settings"),
-        )
+        settings = convert(keys | self.fixed, Settings, "model settings")
+        traits = convert(own, Traits, "model settings")
         mixture = convert(own, Mixture, "expert settings") if own.get("num_experts") else None
+        width = settings.intermediate_size or 4 * settings.hidden_size
+        dense = MlpSpec(width, ACTIVATIONS[settings.hidden_act], settings.mlp_bias, self.gated_mlp)
+        mxfp4 = self._is_mxfp4(config.get("quantization_config"))
+        sparse = _sparse(dense, mixture, settings.hidden_size, mxfp4) if mixture else dense
         layers = tuple(
-            LayerSpec(self._attention(settings, traits, index), _feed_forward(settings, mixture, index))
-            for index in range(settings.num_hidden_layers)
+            LayerSpec(self._attention(settings, traits, i), sparse if mixture and mixture.is_sparse(i) else dense)
+            for i in range(settings.num_hidden_layers)
         )
         return DecoderSpec(
             vocab_size=settings.vocab_size,
             hidden_size=settings.hidden_size,
-            context_length=max(layer.attention.rope.reach() for layer in layers),
+            context_length=min(layer.attention.rope.reach() for layer in layers),
             norm_eps=settings.rms_norm_eps,
             tied_head=settings.tie_word_embeddings,
             layers=layers,
             draft_layers=traits.num_nextn_predict_layers,
+            layer_norms=self.layer_norms,
+            output_norms=self.output_norms,
+            embedding_scale=settings.hidden_size**0.5 if self.scaled_embedding else 1.0,
+            learned_positions=settings.max_position_embeddings if self.learned_positions else 0,
+            logit_cap=traits.final_logit_softcapping,
         )
+
+    def _is_mxfp4(self, quantization: object) -> bool:
+        method = quantization.get("quant_method", quantization) if isinstance(quantization, dict) else quantization
+        if method and not (method == "mxfp4" and self.takes_mxfp4):
+            kinds = "unquantized weights and MXFP4 experts" if self.takes_mxfp4 else "unquantized weights"
+            raise StartupError(f"config.json has a quantization_config ({method}), and only {kinds} load.")
+        return bool(method)
 
     def _attention(self, settings: Settings, traits: Traits, index: int) -> AttentionSpec:
         heads, types = settings.num_attention_heads, settings.layer_types
         head_dim = settings.head_dim or settings.hidden_size // heads
-        slides = types[index] == "sliding_attention" if types else self.slides(settings, traits, index)
+        slides = types[index] == "sliding_attention" if types else self.slides(traits, index)
+        rope = read_rope(settings, traits, "sliding_attention" if slides else "full_attention", head_dim)
+        if self.learned_positions or not traits.rotates(index):
+            rope = NoRope(head_dim=head_dim, max_position_embeddings=rope.reach(), rope_theta=rope.rope_theta)
+        scale = (traits.query_pre_attn_scalar or head_dim) ** -0.5 if traits.scale_attn_weights else 1.0
         return AttentionSpec(
             heads=heads,
             kv_heads=settings.num_key_value_heads or heads,
             head_dim=head_dim,
-            scale=head_dim**-0.5,
-            rope=read_rope(settings, "sliding_attention" if slides else "full_attention", head_dim),
-            window=(settings.sliding_window or None) if slides else None,
+            scale=scale / (index + 1) if traits.scale_attn_by_inverse_layer_idx else scale,
+            rope=rope,
+            window=settings.sliding_window if slides and 0 < (settings.sliding_window or 0) < rope.reach() else None,
             qkv_bias=traits.qkv_bias or settings.attention_bias,
             output_bias=settings.attention_bias,
             qk_norm=traits.use_qk_norm,
+            cap=traits.attn_logit_softcapping,
+            sinks=self.sinks,
         )
 
 
-def _feed_forward(settings: Settings, mixture: Mixture | None, index: int) -> MlpSpec | MoeSpec:
-    dense = MlpSpec(settings.intermediate_size, ACTIVATIONS[settings.hidden_act], settings.mlp_bias)
-    if mixture is None or not mixture.is_sparse(index):
-        return dense
+def _sparse(dense: MlpSpec, mixture: Mixture, hidden_size: int, mxfp4: bool) -> MoeSpec:
     width = mixture.moe_intermediate_size or dense.width
+    if mxfp4 and (width % MX_BLOCK or hidden_size % MX_BLOCK):
+        raise StartupError(f"MXFP4 has blocks of {MX_BLOCK} weights, and the experts are {hidden_size} by {width}.")
     shared_width = mixture.shared_expert_intermediate_size or mixture.n_shared_experts * width
     routing = Routing(
         top_k=mixture.num_experts_per_tok,
@@ -86,4 +119,6 @@ def _feed_forward(settings: Settings, mixture: Mixture | None, index: int) -> Ml
         preference=mixture.score_correction,
         shared=replace(dense, width=shared_width) if shared_width else None,
         shared_gate=mixture.shared_expert_gate,
+        clamp=Clamp(mixture.swiglu_limit, mixture.swiglu_alpha) if mixture.swiglu_limit else None,
+        mxfp4=mxfp4,
     )

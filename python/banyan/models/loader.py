@@ -14,7 +14,7 @@ from banyan.layers.parameters import Parameters
 from banyan.models.decoder import EMBEDDING, HEAD, Decoder, DecoderSpec
 from banyan.models.families import find_family
 from banyan.models.weight_copy import copy_weights
-from banyan.models.weight_files import FLOAT_TYPES, Stored, find_tensors
+from banyan.models.weight_files import Stored, find_tensors
 from banyan.models.weight_map import Rule, translate
 
 logger = logging.getLogger(__name__)
@@ -32,9 +32,6 @@ NAMES_SHOWN = 5
 def load_model(config: ModelConfig, device: torch.device) -> Decoder:
     keys = read_model_config(config)
     family = find_family(keys)
-    if quantization := keys.get("quantization_config"):
-        method = quantization.get("quant_method", quantization) if isinstance(quantization, dict) else quantization
-        raise StartupError(f"config.json has a quantization_config ({method}), and only unquantized weights load.")
     spec = _limit_context(family.spec(keys), config.context_length)
     dtype = _choose_dtype(config.dtype, keys, device)
 
@@ -99,7 +96,11 @@ def _merge_head(tensors: dict[str, Stored]) -> bool:
 def fill_at_random(targets: dict[str, Tensor]) -> None:
     generator = torch.Generator(next(iter(targets.values())).device).manual_seed(0)
     for name, target in targets.items():
-        target.normal_(1.0 if "norm" in name else 0.0, 0.02, generator=generator)
+        if target.is_floating_point():
+            target.normal_(1.0 if "norm" in name else 0.0, 0.02, generator=generator)
+        else:  # MXFP4's codes, and scales of about 2 ** -7
+            least, end = (119, 122) if name.endswith("scales") else (0, 256)
+            target.random_(least, end, generator=generator)
 
 
 def misfits(shapes: dict[str, tuple[int, ...]], targets: dict[str, Tensor]) -> list[str]:
@@ -117,9 +118,9 @@ def misfits(shapes: dict[str, tuple[int, ...]], targets: dict[str, Tensor]) -> l
 
 
 def _check_fit(tensors: dict[str, Stored], targets: dict[str, Tensor]) -> None:
-    report = misfits({name: stored.shape for name, stored in tensors.items()}, targets)
-    types = {name: tensors[name].type_name for name in targets.keys() & tensors.keys()}
-    if odd := [f"{name} is {type_name}" for name, type_name in types.items() if type_name not in FLOAT_TYPES]:
+    report = misfits({name: stored.loaded_shape for name, stored in tensors.items()}, targets)
+    both = [(name, tensors[name], target) for name, target in targets.items() if name in tensors]
+    if odd := [f"{name} is {found.type_name}" for name, found, target in both if not found.converts_to(target.dtype)]:
         report.append(f"Of an unsupported type: {_abridge(odd)}.")
     if report:
         raise StartupError(" ".join(["The checkpoint's weights do not fit its config.json.", *report]))

@@ -5,14 +5,19 @@ from typing import Annotated, Any, Literal, TypeVar
 import msgspec
 
 from banyan.config import StartupError
-from banyan.layers.rope import ROPE_TYPES, RopeSpec
+from banyan.layers.rope import ROPE_TYPES, Positive, RopeSpec
 from banyan_kernel.fusion import Activation
 
 T = TypeVar("T")
 Count = Annotated[int, msgspec.Meta(gt=0)]
 Natural = Annotated[int, msgspec.Meta(ge=0)]
 LayerType = Literal["full_attention", "sliding_attention"]
-ACTIVATIONS: dict[str, Activation] = {"silu": "silu", "swish": "silu", "gelu_pytorch_tanh": "gelu_tanh"}
+ACTIVATIONS: dict[str, Activation] = {
+    "silu": "silu",
+    "swish": "silu",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "gelu_new": "gelu_tanh",
+}
 
 
 class Settings(msgspec.Struct, frozen=True):
@@ -20,10 +25,10 @@ class Settings(msgspec.Struct, frozen=True):
 
     vocab_size: Count
     hidden_size: Count
-    intermediate_size: Count
     num_hidden_layers: Count
     num_attention_heads: Count
     max_position_embeddings: Count
+    intermediate_size: Count | None = None  # four times the hidden size
     num_key_value_heads: Count | None = None
     head_dim: Count | None = None
     hidden_act: str = "silu"
@@ -55,7 +60,27 @@ class Traits(msgspec.Struct, frozen=True):
     use_qk_norm: bool = False
     use_sliding_window: bool = False
     max_window_layers: int = 0
+    sliding_window_pattern: Count = 2  # the last of each so many layers has no window
     num_nextn_predict_layers: Natural = 0
+    query_pre_attn_scalar: Positive | None = None  # stands for head_dim in the scores' scale
+    scale_attn_weights: bool = True
+    scale_attn_by_inverse_layer_idx: bool = False
+    attn_logit_softcapping: Positive | None = None
+    final_logit_softcapping: Positive | None = None
+    use_bidirectional_attention: bool | None = None
+    rope_local_base_freq: float | None = None  # gives the windowed layers a theta of their own, and no scaling
+    original_max_position_embeddings: Count | None = None
+    no_rope_layers: list[int] | None = None  # despite its name, 1 for a layer that has rope
+    no_rope_layer_interval: Natural = 0
+
+    def __post_init__(self) -> None:
+        if self.use_bidirectional_attention:
+            raise ValueError("use_bidirectional_attention is set, and only causal attention is supported")
+
+    def rotates(self, layer: int) -> bool:
+        if self.no_rope_layers is not None:
+            return self.no_rope_layers[layer : layer + 1] != [0]
+        return not self.no_rope_layer_interval or (layer + 1) % self.no_rope_layer_interval != 0
 
 
 class Mixture(msgspec.Struct, frozen=True):
@@ -76,6 +101,8 @@ class Mixture(msgspec.Struct, frozen=True):
     first_k_dense_replace: Natural = 0
     decoder_sparse_step: Count = 1
     mlp_only_layers: list[int] | None = None
+    swiglu_limit: Positive | None = None
+    swiglu_alpha: float = 1.0
 
     def __post_init__(self) -> None:
         group, rest = divmod(self.num_experts, self.n_group)
@@ -102,19 +129,23 @@ def convert(keys: object, kind: type[T], what: str) -> T:
         raise StartupError(f"The {what} in config.json cannot be used: {error}.") from error
 
 
-def read_rope(settings: Settings, layer_type: LayerType, head_dim: int) -> RopeSpec:
+def read_rope(settings: Settings, traits: Traits, layer_type: LayerType, head_dim: int) -> RopeSpec:
+    local_theta = traits.rope_local_base_freq if layer_type == "sliding_attention" else None
     keys: dict[str, Any] = {
         "rope_type": "default",
-        "rope_theta": settings.rope_theta,
+        "rope_theta": local_theta or settings.rope_theta,
         "partial_rotary_factor": settings.partial_rotary_factor,
         "original_max_position_embeddings": settings.max_position_embeddings,
     }
     # rope_scaling comes last, since operators lay it over configs of either spelling to stretch the context.
     for given in filter(None, (settings.rope_parameters, settings.rope_scaling)):
-        flat = given.get(layer_type) or given
+        flat = given.get(layer_type) or ({} if local_theta else given)
         spelled = {"rope_type": flat.get("type")} | flat
         keys |= {key: value for key, value in spelled.items() if value is not None}
-    rope_type = str(keys["rope_type"])
+    if traits.original_max_position_embeddings:
+        keys["original_max_position_embeddings"] = traits.original_max_position_embeddings
+    early_longrope = keys["rope_type"] in ("su", "yarn") and "long_factor" in keys
+    rope_type = "longrope" if early_longrope else str(keys["rope_type"])
     if rope_type not in ROPE_TYPES:
         raise StartupError(f"The rope type {rope_type!r} is not supported. These are: {', '.join(ROPE_TYPES)}.")
     share = convert(keys["partial_rotary_factor"] or 1, float, "partial_rotary_factor")

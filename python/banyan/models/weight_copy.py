@@ -17,7 +17,7 @@ BUFFER_BYTES = 16 << 20
 
 
 def copy_weights(pairs: list[tuple[Stored, Tensor]], device: torch.device) -> None:
-    """Fills each tensor, converting its dtype.
+    """Fills each tensor, converting its dtype and layout.
 
     A thread reads a range into a staging buffer, which is pinned for a GPU, and waits for that range's copy.
     Both release the GIL, so one thread's copy overlaps the others' reads.
@@ -42,13 +42,26 @@ def copy_weights(pairs: list[tuple[Stored, Tensor]], device: torch.device) -> No
             buffers.put(buffer)
         return size
 
-    parts = [
+    total, interval = sum(stored.size for stored, _ in pairs), 0.1 if sys.stderr.isatty() else 10
+    progress = tqdm(desc="Loading weights", total=total, unit="B", unit_scale=True, mininterval=interval)
+    with progress, ThreadPoolExecutor(threads) as pool:
+
+        def fill(unchanged: list[tuple[Stored, Tensor]]) -> None:
+            for size in pool.map(copy, _ranges(unchanged)):
+                progress.update(size)
+
+        fill([pair for pair in pairs if not pair[0].relayouts])
+        for stored, target in pairs:
+            if stored.relayouts:  # one at a time, since each is on the device twice
+                whole = torch.empty(stored.shape, dtype=stored.dtype, device=device)
+                fill([(stored, whole)])
+                target.copy_(stored.laid_out(whole))
+
+
+def _ranges(pairs: list[tuple[Stored, Tensor]]) -> list[tuple[Stored, int, Tensor]]:
+    """Offsets in the files, each with the part of a tensor that a buffer read from there fills."""
+    return [
         (stored, stored.offset + i * BUFFER_BYTES, piece)
         for stored, target in sorted(pairs, key=lambda pair: (pair[0].path, pair[0].offset))  # a cold disk's order
         for i, piece in enumerate(target.view(-1).split(BUFFER_BYTES // stored.dtype.itemsize))
     ]
-    total, interval = sum(stored.size for stored, _ in pairs), 0.1 if sys.stderr.isatty() else 10
-    progress = tqdm(desc="Loading weights", total=total, unit="B", unit_scale=True, mininterval=interval)
-    with progress, ThreadPoolExecutor(threads) as pool:
-        for size in pool.map(copy, parts):
-            progress.update(size)

@@ -2,12 +2,14 @@
 
 import glob
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
 import numpy as np
 import torch
+from torch import Tensor
 
 from banyan.checkpoint import locate, read_json
 from banyan.config import ModelConfig, StartupError
@@ -15,7 +17,9 @@ from banyan.config import ModelConfig, StartupError
 SINGLE_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
 LENGTH_BYTES = 8  # a file opens with its header's length
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
-FLOAT_TYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float64}
+TYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float64, "U8": torch.uint8}
+
+Relayout = Callable[[Tensor], Tensor]
 
 
 @dataclass(frozen=True)
@@ -27,10 +31,26 @@ class Stored:
     size: int  # in bytes
     type_name: str
     shape: tuple[int, ...]
+    relayouts: tuple[Relayout, ...] = ()  # from the file's layout to the decoder's
 
     @property
     def dtype(self) -> torch.dtype:
-        return FLOAT_TYPES[self.type_name]
+        return TYPES[self.type_name]
+
+    @property
+    def loaded_shape(self) -> tuple[int, ...]:
+        try:
+            return tuple(self.laid_out(torch.empty(self.shape, device="meta")).shape) if self.relayouts else self.shape
+        except (RuntimeError, IndexError):  # it is misshapen, and the loader says so
+            return self.shape
+
+    def laid_out(self, x: Tensor) -> Tensor:
+        for relayout in self.relayouts:
+            x = relayout(x)
+        return x
+
+    def converts_to(self, dtype: torch.dtype) -> bool:
+        return self.type_name in TYPES and self.dtype.is_floating_point == dtype.is_floating_point
 
     def equals(self, other: "Stored") -> bool:
         if (self.type_name, self.shape) != (other.type_name, other.shape):
@@ -79,7 +99,7 @@ def _read_header(path: Path) -> dict[str, Stored]:
     for name, entry in entries.items():
         start, end = entry.data_offsets
         stored = tensors[name] = Stored(path, LENGTH_BYTES + length + start, end - start, entry.dtype, entry.shape)
-        if start < 0 or (entry.dtype in FLOAT_TYPES and stored.size != math.prod(entry.shape) * stored.dtype.itemsize):
+        if start < 0 or (entry.dtype in TYPES and stored.size != math.prod(entry.shape) * stored.dtype.itemsize):
             raise StartupError(f"{path} has a damaged header: the bytes of {name} do not fit its shape.")
     _require_size(path, max((stored.offset + stored.size for stored in tensors.values()), default=0))
     return tensors

@@ -1,30 +1,51 @@
-"""From a checkpoint's names for its tensors to the decoder's."""
+"""From a checkpoint's names and layouts for its tensors to the decoder's."""
 
 import re
+from dataclasses import replace
 from typing import NamedTuple
 
-from banyan.models.weight_files import Stored
+from torch import Tensor
+
+from banyan.models.weight_files import Relayout, Stored
 
 
 class Rule(NamedTuple):
     """Rewrites a pattern wherever it occurs in a name. A replacement of None marks a tensor that is not needed."""
 
     pattern: str
-    replacement: str | None
+    replacement: str | None = r"\g<0>"
+    relayout: Relayout | None = None
 
 
 WeightMap = tuple[Rule, ...]
-"""Each rule sees the name that those before it left."""
+"""Each rule sees the names that those before it left."""
 
 LLAMA_WEIGHTS: WeightMap = (Rule(r"\.rotary_emb\.(inv_freq|cos_cached|sin_cached)$", None),)
 
 
 def translate(tensors: dict[str, Stored], rules: WeightMap) -> dict[str, Stored]:
-    for pattern, replacement in rules:
-        matches = {name for name in tensors if re.search(pattern, name)}
-        moved = {} if replacement is None else {re.sub(pattern, replacement, name): name for name in matches}
-        # A name that is taken leaves its claimant where it was, to be reported as unused.
-        matches -= {old for new, old in moved.items() if new in tensors and new not in matches}
-        kept = {name: stored for name, stored in tensors.items() if name not in matches}
-        tensors = {new: tensors[old] for new, old in moved.items()} | kept
+    for pattern, replacement, relayout in rules:
+        matched = {name: stored for name, stored in tensors.items() if re.search(pattern, name)}
+        tensors = {name: stored for name, stored in tensors.items() if name not in matched}
+        if replacement is None:
+            continue
+        for name, stored in matched.items():
+            ours = re.sub(pattern, replacement, name)
+            if ours in tensors:  # it keeps its name, and is reported as unused
+                tensors[name] = stored
+            else:
+                tensors[ours] = replace(stored, relayouts=(*stored.relayouts, relayout)) if relayout else stored
     return tensors
+
+
+def transpose(x: Tensor) -> Tensor:
+    return x.mT
+
+
+def add_one(x: Tensor) -> Tensor:
+    return x.float() + 1
+
+
+def deinterleave(x: Tensor) -> Tensor:
+    """For a stack of experts whose gate and up rows take turns."""
+    return x.unflatten(1, (-1, 2)).transpose(1, 2).flatten(1, 2)

@@ -95,7 +95,11 @@ class FlashInferAttention:
                 )
         tokens = int(counts.sum())
 
-        def attend(q: Tensor, keys: Tensor, values: Tensor, scale: float, window: int | None) -> Tensor:
+        def attend(
+            q: Tensor, keys: Tensor, values: Tensor, scale: float, window: int | None,
+            *, cap: float | None = None, sinks: Tensor | None = None,
+        ) -> Tensor:  # fmt: skip
+            assert cap is None and sinks is None, "the runner refuses such a model"
             out = q.new_empty(q.shape)
             out[tokens:].zero_()
             wrappers[scale, window].run(q[:tokens], (keys, values), out=out[:tokens])

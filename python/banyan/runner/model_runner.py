@@ -105,8 +105,10 @@ class ModelRunner:
         )
         working = working_bytes(model, limits.tokens + limits.captured_tokens, max(limits.logits, SCORED_AT_ONCE), taps)
         kv, *head_kv = allocate_kv(groups, model.dtype, config.runner, limits.page_size, working, device)
-        planner, attention = attention_planner(kv[0, 0], spec.heads), None
+        planner, attention = attention_planner(kv[0, 0], spec.heads, spec.plain_softmax), None
         if config.runner.attention_backend == "flashinfer":
+            if not spec.plain_softmax:
+                raise StartupError("This model's attention has a soft cap or sinks. Use --attention-backend triton.")
             variants = [(layer.attention.scale, layer.attention.window) for layer in spec.layers]
             attention = flashinfer.FlashInferAttention(spec.heads, kv, rows, slots.host_pages.shape[1], variants)
         largest = Shape(limits.tokens, planner.largest_size(limits.tokens, rows))

@@ -69,7 +69,7 @@ class Head:
     def states(self, tapped: list[Tensor]) -> Tensor:
         """The states of tokens that the target has computed."""
         if not self.spec.fuses_taps:
-            return norm(Normed(Residual(tapped[0]), self._target.norm, self._target.spec.norm_eps))
+            return self._target.final_states(tapped[0])
         if self._tap_norms:
             tapped = [self._normed(x, weight) for x, weight in zip(tapped, self._tap_norms)]
         joined = torch.cat(tapped, 1)

@@ -17,7 +17,7 @@ DEPTH_WEIGHTS = [0.8**depth for depth in range(DEPTH)]
 def loss(student: Student, target: Decoder, batch: Batch) -> Tensor:
     """The cross-entropy to the target's distribution over the draft vocabulary, averaged over depths and origins."""
     lesson = teach(target, batch.tokens, student.taps)
-    wanted = F.linear(lesson.final.to(student.dtype), student.output).softmax(2)
+    wanted = target.capped(F.linear(lesson.final.to(student.dtype), student.output)).softmax(2)
     terms = []
     for depth, (logits, counted) in enumerate(zip(student.unroll(batch.tokens, lesson.tapped), _counted(batch))):
         entropies = -(wanted.roll(-1 - depth, 1) * logits.log_softmax(2, dtype=torch.float32)).sum(2)

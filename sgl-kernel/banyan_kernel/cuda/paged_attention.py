@@ -14,10 +14,12 @@ ROWS = Persistent.rows  # (token, head) pairs in a tile, and keys in a block
 LONG_STEP = 2048  # from this many tokens on, items go through the KV heads in sweeps
 
 
-def supports(keys: Tensor, heads: int) -> bool:
+def supports(keys: Tensor, heads: int, plain: bool) -> bool:
+    """The kernel has only the plain softmax, with no cap and no sinks."""
     _, kv_heads, page_size, head_dim = keys.shape
     return (
-        tuning(keys.device).persistent is not None
+        plain
+        and tuning(keys.device).persistent is not None
         and keys.dtype in (torch.bfloat16, torch.float16)
         and head_dim in (64, 128)
         and page_size >= 8

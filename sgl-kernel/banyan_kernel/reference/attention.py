@@ -6,7 +6,10 @@ from torch import Tensor
 from banyan_kernel.worklist import WorkList
 
 
-def attention(q: Tensor, keys: Tensor, values: Tensor, scale: float, window: int | None, work: WorkList) -> Tensor:
+def attention(
+    q: Tensor, keys: Tensor, values: Tensor, scale: float, window: int | None, work: WorkList,
+    cap: float | None = None, sinks: Tensor | None = None,
+) -> Tensor:  # fmt: skip
     _, kv_heads, page_size, head_dim = keys.shape
     heads, positions, part_starts = q.shape[1], work.positions.tolist(), work.part_starts.tolist()
     skips = torch.zeros_like(work.positions).long() if work.skips is None else work.skips
@@ -26,6 +29,8 @@ def attention(q: Tensor, keys: Tensor, values: Tensor, scale: float, window: int
         within = slice(start % page_size, start % page_size + end - start)
         k, v = (cache.index_select(0, pages).transpose(0, 1).flatten(1, 2)[:, within] for cache in (keys, values))
         scores = grouped[:, tile].flatten(1, 2) @ k.float().mT
+        if cap:
+            scores = cap * (scores / cap).tanh()
         if end > earliest + 1 or window or work.skips is not None:
             age = work.positions[tile, None, None] - torch.arange(start, end, device=q.device)
             hidden = (age < 0) | (skips[tile, None, None] >> age.clamp(0, 63) & (age < 64)).bool()
@@ -33,10 +38,13 @@ def attention(q: Tensor, keys: Tensor, values: Tensor, scale: float, window: int
                 hidden |= age - skipped[tile, None, None] >= window
             scores.unflatten(1, (tokens, -1)).masked_fill_(hidden, -torch.inf)
         result = (scores.softmax(-1) @ v.float()).unflatten(1, (tokens, -1)).transpose(0, 1).flatten(1, 2)
-        if part < 0:
+        if part < 0 and sinks is None:
             out[tile] = result
+            continue
+        log_sum = scores.logsumexp(-1).unflatten(1, (tokens, -1)).transpose(0, 1).flatten(1, 2)
+        if part < 0 and sinks is not None:
+            out[tile] = result * (log_sum - sinks).sigmoid()[..., None]
         else:
-            log_sum = scores.logsumexp(-1).unflatten(1, (tokens, -1)).transpose(0, 1).flatten(1, 2)
             rows = work.part_starts[tile] + part
             partials[rows], log_sums[rows] = result.where(log_sum[..., None] > -torch.inf, 0), log_sum
 
@@ -46,6 +54,7 @@ def attention(q: Tensor, keys: Tensor, values: Tensor, scale: float, window: int
         peaks = log_sums.new_full((len(q), heads), -torch.inf)
         peaks.scatter_reduce_(0, owners[:, None].expand_as(log_sums), log_sums, "amax")
         weights = (log_sums - peaks[owners]).exp()
-        weights /= torch.zeros_like(peaks).index_add_(0, owners, weights)[owners]
+        sunk = torch.zeros_like(peaks) if sinks is None else (sinks - peaks).exp()
+        weights /= sunk.index_add_(0, owners, weights)[owners]
         out += partials.new_zeros(q.shape).index_add_(0, owners, partials * weights[..., None]).to(q.dtype)
     return out

@@ -4,8 +4,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from banyan_kernel.experts import Experts, Router, Routes
+from banyan_kernel.experts import Clamp, Experts, Router, Routes, Stack
+from banyan_kernel.fusion import Activation
 from banyan_kernel.reference.pointwise import gated_activation, rms_norm
+
+FP4_MAGNITUDES = 0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0
 
 
 def route(total: Tensor, pending: Tensor | None, weight: Tensor, eps: float, router: Router) -> tuple[Tensor, Routes]:
@@ -30,8 +33,23 @@ def run_experts(x: Tensor, routes: Routes, experts: Experts) -> Tensor:
     parts = x.new_empty(routes.chosen.shape[1], *x.shape)
     for expert in routes.chosen.unique().tolist():
         tokens, ranks = torch.where(routes.chosen == expert)
-        up_bias, down_bias = (None if b is None else b[expert] for b in (experts.gate_up_bias, experts.down_bias))
-        opened = gated_activation(F.linear(x[tokens], experts.gate_up[expert], up_bias), experts.gate.activation)
-        weighted = F.linear(opened, experts.down[expert], down_bias) * routes.weights[tokens, ranks, None]
+        opened = _activate(_product(x[tokens], experts.gate_up, expert), experts.activation)
+        weighted = _product(opened, experts.down, expert) * routes.weights[tokens, ranks, None]
         parts[ranks, tokens] = weighted.to(x.dtype)
     return parts
+
+
+def _product(x: Tensor, stack: Stack, expert: int) -> Tensor:
+    weight = stack.weight[expert]
+    if stack.scales is not None:
+        codes = torch.stack([weight & 15, weight >> 4], -1).flatten(2).int()
+        values = torch.tensor([*FP4_MAGNITUDES, *(-each for each in FP4_MAGNITUDES)], device=x.device)[codes]
+        weight = values.ldexp(stack.scales[expert, ..., None].int() - 127).flatten(1).to(x.dtype)
+    return F.linear(x, weight, None if stack.bias is None else stack.bias[expert])
+
+
+def _activate(product: Tensor, activation: Activation | Clamp) -> Tensor:
+    if not isinstance(activation, Clamp):
+        return gated_activation(product, activation)
+    gate, up = product.float().clamp(max=activation.limit).chunk(2, -1)
+    return (gate * (activation.sharpness * gate).sigmoid() * (up.clamp(min=-activation.limit) + 1)).to(product.dtype)

@@ -7,10 +7,12 @@ from torch import Tensor
 from banyan_kernel.fusion import Activation, Rope
 
 
-def rms_norm(total: Tensor, pending: Tensor | None, weight: Tensor, eps: float) -> Tensor:
-    """Adds the parts of `pending` into `total`, and returns the sum's norm."""
+def rms_norm(total: Tensor, pending: Tensor | None, weight: Tensor, eps: float, bias: Tensor | None = None) -> Tensor:
+    """Adds the parts of `pending` into `total`, and returns the sum's norm. With a bias, it centres the sum first."""
     if pending is not None:
         total += pending.sum(0, dtype=torch.float32)
+    if bias is not None:
+        return F.layer_norm(total, weight.shape, weight, bias, eps)
     x = total.float()
     return (x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps)).to(total.dtype) * weight
 

@@ -18,12 +18,13 @@ from banyan_kernel.tuning import tuning
 from banyan_kernel.worklist import ALIGNMENT, Item, WorkList
 
 COLUMNS, ALIGN = tl.constexpr(len(Item)), tl.constexpr(ALIGNMENT)
+LOG2_E = tl.constexpr(math.log2(math.e))
 NOTHING = tl.constexpr(-1e30)  # the peak score of a row that has seen no key: finite, so that differences are
 
 
 def attention(
     q: Tensor, keys: Tensor, values: Tensor, scale: float, window: int | None, work: WorkList,
-    wide: Callable[..., None] | None = None,
+    cap: float | None = None, sinks: Tensor | None = None, wide: Callable[..., None] | None = None,
 ) -> Tensor:  # fmt: skip
     """`wide` is another kernel for the wide items."""
     tokens, heads, head_dim = q.shape
@@ -41,9 +42,9 @@ def attention(
         shrink = max(1, block_dim * q.element_size() // 256)
         _attend[(items * kv_heads,)](
             q, keys, values, out, partials, log_sums, work.bounds, work.items, work.part_starts, work.positions,
-            work.skips, work.pages, work.pages.stride(0), scale * math.log2(math.e), lane, window or 0, kv_heads, group,
-            head_dim, page_size, max(tile.rows, triton.next_power_of_2(group)), max(16, tile.keys // shrink**2),
-            block_dim, num_warps=tile.warps, num_stages=tile.stages, **chained(q),
+            work.skips, work.pages, work.pages.stride(0), scale * LOG2_E.value, sinks, lane, window or 0, cap or 0,
+            kv_heads, group, head_dim, page_size, max(tile.rows, triton.next_power_of_2(group)),
+            max(16, tile.keys // shrink**2), block_dim, num_warps=tile.warps, num_stages=tile.stages, **chained(q),
         )  # fmt: skip
     if work.size.parts:
         # A few tokens have many parts each, and latency bounds them. Many have few, and instructions do.
@@ -68,9 +69,10 @@ def attention(
 def _attend(
     q: tl.tensor, keys: tl.tensor, values: tl.tensor, out: tl.tensor, partials: tl.tensor, log_sums: tl.tensor,
     bounds: tl.tensor, items: tl.tensor, part_starts: tl.tensor, positions: tl.tensor, skips: tl.tensor,
-    pages: tl.tensor, pages_stride: int, scale: tl.float32,
-    LANE: tl.constexpr, WINDOW: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr,
-    PAGE: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, DIM: tl.constexpr, CHAINED: tl.constexpr,
+    pages: tl.tensor, pages_stride: int, scale: tl.float32, sinks: tl.tensor,
+    LANE: tl.constexpr, WINDOW: tl.constexpr, CAP: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr,
+    HEAD_DIM: tl.constexpr, PAGE: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, DIM: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
     # The work list, the page tables and the positions are older than the kernel that this one waits for.
     release(CHAINED)
@@ -105,14 +107,17 @@ def _attend(
     query = tl.load(q + own[:, None] * HEAD_DIM + element[None, :], (element < HEAD_DIM)[None, :], 0.0)
     result = tl.zeros([ROWS, DIM], tl.float32)
     peak, mass = tl.full([ROWS], NOTHING, tl.float32), tl.zeros([ROWS], tl.float32)
+    if sinks is not None:  # of a token's items, exactly one starts at key 0
+        takes = tl.load(item + 3) == 0
+        peak, mass = tl.where(takes, tl.load(sinks + head).to(tl.float32) * LOG2_E, peak), tl.where(takes, 1.0, mass)
     if LANE == 0 and not WINDOW:
         result, peak, mass = _scan(
             result, peak, mass, query, keys, values, pages, position, None, start, clear, scale,
-            False, WINDOW, KV_HEADS, HEAD_DIM, PAGE, KEYS, DIM,
+            False, WINDOW, CAP, KV_HEADS, HEAD_DIM, PAGE, KEYS, DIM,
         )  # fmt: skip
     result, peak, mass = _scan(
         result, peak, mass, query, keys, values, pages, position, skipped, clear, end, scale,
-        True, WINDOW, KV_HEADS, HEAD_DIM, PAGE, KEYS, DIM,
+        True, WINDOW, CAP, KV_HEADS, HEAD_DIM, PAGE, KEYS, DIM,
     )  # fmt: skip
 
     mass = tl.maximum(mass, 1e-30)
@@ -130,8 +135,8 @@ def _attend(
 def _scan(
     result: tl.tensor, peak: tl.tensor, mass: tl.tensor, query: tl.tensor, keys: tl.tensor, values: tl.tensor,
     pages: tl.tensor, position: tl.tensor, skipped: tl.tensor, start: tl.tensor, end: tl.tensor, scale: tl.tensor,
-    MASKED: tl.constexpr, WINDOW: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, PAGE: tl.constexpr,
-    KEYS: tl.constexpr, DIM: tl.constexpr,
+    MASKED: tl.constexpr, WINDOW: tl.constexpr, CAP: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr,
+    PAGE: tl.constexpr, KEYS: tl.constexpr, DIM: tl.constexpr,
 ) -> "tuple[tl.tensor, tl.tensor, tl.tensor]":  # fmt: skip
     """Folds keys start:end into a running softmax, in base 2."""
     element = tl.arange(0, DIM)[None, :]
@@ -149,6 +154,9 @@ def _scan(
         else:
             k, v = tl.load(keys + at), tl.load(values + at)
         scores = tl.dot(query, k.T, input_precision="ieee")
+        if CAP > 0:  # tanh(z) is 2 sigmoid(2z) - 1
+            unscaled_cap = CAP * LOG2_E / scale
+            scores = (2 * tl.sigmoid(scores * (2 / unscaled_cap)) - 1) * unscaled_cap
         if MASKED:
             visible = key[None, :] <= tl.minimum(position, end - 1)[:, None]
             age = position[:, None] - key[None, :]

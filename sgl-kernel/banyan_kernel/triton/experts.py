@@ -9,27 +9,34 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from banyan_kernel.experts import Experts, Routes
+from banyan_kernel.experts import MX_BLOCK, Clamp, Experts, Routes
 from banyan_kernel.triton.launch import chained, release, wait
 from banyan_kernel.triton.pointwise import activate
 from banyan_kernel.triton.routing import COUNT_STRIDE
 from banyan_kernel.tuning import mixing
 
+MX = tl.constexpr(MX_BLOCK)
+MOST_UNPACKED = 4096  # weights that a block unpacks at a time, which happens in its registers
+
 
 def run_experts(x: Tensor, routes: Routes, experts: Experts) -> Tensor:
     """For contiguous x [tokens, hidden]. The parts of a token that is in no expert's list are left unwritten."""
-    (tokens, top_k), (count, hidden, width) = routes.chosen.shape, experts.down.shape
+    (tokens, top_k), hidden, (count, both_widths) = routes.chosen.shape, x.shape[1], experts.gate_up.weight.shape[:2]
     tiles, picks = mixing(x, top_k, count), tokens * top_k
     most_tiles = min(picks, (picks + count * (tiles.rows - 1)) // tiles.rows) if tiles.grouped else picks
-    opened, parts = x.new_empty(picks, width), x.new_empty(top_k, tokens, hidden)
-    for source, weight, bias, out, activation, tile in (
-        (x, experts.gate_up, experts.gate_up_bias, opened, experts.gate.activation, tiles.up),
-        (opened, experts.down, experts.down_bias, parts, None, tiles.down),
+    opened, parts = x.new_empty(picks, both_widths // 2), x.new_empty(top_k, tokens, hidden)
+    gating = ("clamped", *experts.activation) if isinstance(experts.activation, Clamp) else (experts.activation, 0, 0)
+    for source, stack, out, activation, tile in (
+        (x, experts.gate_up, opened, gating, tiles.up),
+        (opened, experts.down, parts, (None, 0, 0), tiles.down),
     ):
-        _, outputs, inputs = weight.shape
-        _multiply[(most_tiles * triton.cdiv(outputs, tile.columns),)](
-            source, weight, bias, out, *routes, tokens, activation, top_k, count, triton.next_power_of_2(count),
-            outputs, inputs, tiles.rows, tile.columns, tile.inputs,
+        outputs, columns, step = stack.weight.shape[1], tile.columns, tile.inputs
+        if stack.scales is not None:
+            columns = min(columns, 128)
+            step = min(step, max(64, MOST_UNPACKED // columns))
+        _multiply[(most_tiles * triton.cdiv(outputs, columns),)](
+            source, stack.weight, stack.bias, stack.scales, out, *routes, tokens, *activation, top_k, count,
+            triton.next_power_of_2(count), outputs, source.shape[1], tiles.rows, columns, step,
             num_warps=tile.warps, num_stages=tile.stages, **chained(x),
         )  # fmt: skip
     return parts
@@ -60,13 +67,34 @@ def _find_tile(
     return expert, panel, pick, size
 
 
+@triton.jit
+def _load_weights(
+    weight: tl.tensor, scales: tl.tensor, row: tl.tensor, step: tl.tensor,
+    INPUTS: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """[COLUMNS, STEP] of these rows, from input step * STEP on, and zeros past the last."""
+    PER_ELEMENT: tl.constexpr = 1 if scales is None else 2
+    element = (step * (STEP // PER_ELEMENT) + tl.arange(0, STEP // PER_ELEMENT))[None, :]
+    at = weight + row[:, None] * (INPUTS // PER_ELEMENT) + element
+    found = tl.load(at, element < INPUTS // PER_ELEMENT, 0) if INPUTS % STEP else tl.load(at)
+    if scales is not None:
+        block = tl.arange(0, STEP // MX)[None, :] + step * (STEP // MX)
+        exponents = tl.load(scales + row[:, None] * (INPUTS // MX) + block, block < INPUTS // MX, 0).to(tl.int32)
+        # In the low bits of a float16's exponent, a code reads as its value times 2 ** -14, subnormals too.
+        codes = tl.join(found & 15, found >> 4).reshape(COLUMNS, STEP // MX, MX).to(tl.uint16)
+        small = (((codes & 8) << 12) | ((codes & 7) << 9)).to(tl.float16, bitcast=True).to(tl.float32)
+        factors = (exponents << 23).to(tl.float32, bitcast=True) * 16384.0
+        found = (small * factors[:, :, None]).reshape(COLUMNS, STEP)
+    return found
+
+
 @triton.jit(do_not_specialize=["tokens"])
 def _multiply(
-    source: tl.tensor, weight: tl.tensor, bias: tl.tensor, out: tl.tensor, chosen: tl.tensor, weights: tl.tensor,
-    counts: tl.tensor, picks: tl.tensor, tokens: int,
-    ACTIVATION: tl.constexpr, TOP_K: tl.constexpr, EXPERTS: tl.constexpr, EVERY_EXPERT: tl.constexpr,
-    OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr,
-    CHAINED: tl.constexpr,
+    source: tl.tensor, weight: tl.tensor, bias: tl.tensor, scales: tl.tensor, out: tl.tensor, chosen: tl.tensor,
+    weights: tl.tensor, counts: tl.tensor, picks: tl.tensor, tokens: int,
+    ACTIVATION: tl.constexpr, LIMIT: tl.constexpr, SHARPNESS: tl.constexpr, TOP_K: tl.constexpr, EXPERTS: tl.constexpr,
+    EVERY_EXPERT: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    STEP: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
     GATED: tl.constexpr = ACTIVATION is not None
     PANELS: tl.constexpr = (OUTPUTS + COLUMNS - 1) // COLUMNS
@@ -88,24 +116,29 @@ def _multiply(
         share = tl.load(weights + pick, cache_modifier=".cg")
         wait(CHAINED)
     source += (pick // TOP_K if GATED else pick)[:, None] * INPUTS + element
-    weight += expert.to(tl.int64) * OUTPUTS * INPUTS + (weight_row[:, None] * INPUTS + element)
+    weight += expert.to(tl.int64) * OUTPUTS * (INPUTS if scales is None else INPUTS // 2)
+    if scales is not None:
+        scales += expert.to(tl.int64) * OUTPUTS * (INPUTS // MX)
 
     sums = tl.zeros([ROWS, COLUMNS], tl.float32)
-    for first in range(0, INPUTS, STEP):
-        if INPUTS % STEP:
-            inside = first + element < INPUTS
-            x, w = tl.load(source + first, real & inside, 0.0), tl.load(weight + first, inside, 0.0)
-        else:
-            x, w = tl.load(source + first, real, 0.0), tl.load(weight + first)
+    for step in range((INPUTS + STEP - 1) // STEP):
+        first = step * STEP
+        x = tl.load(source + first, real & (first + element < INPUTS) if INPUTS % STEP else real, 0.0)
+        w = _load_weights(weight, scales, weight_row, step, INPUTS, COLUMNS, STEP).to(x.dtype)
         sums = tl.dot(x, w.T, sums, input_precision="ieee")
     if bias is not None:
         sums += tl.load(bias + expert * OUTPUTS + weight_row).to(tl.float32)[None, :]
 
     if GATED:
         gate, up = tl.split(sums.reshape(ROWS, COLUMNS // 2, 2))
+        if ACTIVATION == "clamped":
+            gate, up = tl.minimum(gate, LIMIT), tl.minimum(tl.maximum(up, -LIMIT), LIMIT)
+            opened = gate * tl.sigmoid(SHARPNESS * gate) * (up + 1)
+        else:
+            opened = activate(gate, up, ACTIVATION)
         half = (panel * (COLUMNS // 2) + tl.arange(0, COLUMNS // 2))[None, :]
         target = out + pick[:, None] * (OUTPUTS // 2) + half
-        tl.store(target, activate(gate, up, ACTIVATION), real & (half < OUTPUTS // 2))
+        tl.store(target, opened, real & (half < OUTPUTS // 2))
     else:
         target = out + (pick % TOP_K * tokens + pick // TOP_K)[:, None] * OUTPUTS + column[None, :]
         tl.store(target, sums * share[:, None], real & (column < OUTPUTS)[None, :])

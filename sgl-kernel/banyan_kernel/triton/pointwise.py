@@ -22,31 +22,33 @@ def parts_of(parts: Tensor | None) -> tuple[Tensor | None, int, int]:
     return (None, 0, 0) if parts is None else (parts, parts.stride(0) if len(parts) > 1 else 0, len(parts))
 
 
-def rms_norm(total: Tensor, pending: Tensor | None, weight: Tensor, eps: float) -> Tensor:
+def rms_norm(total: Tensor, pending: Tensor | None, weight: Tensor, eps: float, bias: Tensor | None = None) -> Tensor:
     """For contiguous [tokens, hidden], a block a token."""
     out, (tokens, hidden) = torch.empty_like(total), total.shape
     block = triton.next_power_of_2(hidden)
     warps = min(16, max(1, block // 256))
-    _rms_norm[(tokens,)](total, *parts_of(pending), weight, out, eps, hidden, block, num_warps=warps, **chained(out))
+    _rms_norm[(tokens,)](
+        total, *parts_of(pending), weight, bias, out, eps, hidden, block, num_warps=warps, **chained(out)
+    )
     return out
 
 
 @triton.jit
 def _rms_norm(
-    total: tl.tensor, pending: tl.tensor, stride: int, PARTS: tl.constexpr, weight: tl.tensor, out: tl.tensor,
-    eps: tl.float32, HIDDEN: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr,
+    total: tl.tensor, pending: tl.tensor, stride: int, PARTS: tl.constexpr, weight: tl.tensor, bias: tl.tensor,
+    out: tl.tensor, eps: tl.float32, HIDDEN: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
     release(CHAINED)
     column = tl.arange(0, BLOCK)
     gain = tl.load(weight + column, column < HIDDEN).to(tl.float32)
     wait(CHAINED)
-    add_and_norm(total, pending, stride, PARTS, gain, out, eps, HIDDEN, BLOCK)
+    add_and_norm(total, pending, stride, PARTS, gain, bias, out, eps, HIDDEN, BLOCK)
 
 
 @triton.jit
 def add_and_norm(
-    total: tl.tensor, pending: tl.tensor, stride: int, PARTS: tl.constexpr, gain: tl.tensor, out: tl.tensor,
-    eps: tl.float32, HIDDEN: tl.constexpr, BLOCK: tl.constexpr,
+    total: tl.tensor, pending: tl.tensor, stride: int, PARTS: tl.constexpr, gain: tl.tensor, bias: tl.tensor,
+    out: tl.tensor, eps: tl.float32, HIDDEN: tl.constexpr, BLOCK: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """Norms this block's token, and returns the factor that did it."""
     column = tl.arange(0, BLOCK)
@@ -56,8 +58,13 @@ def add_and_norm(
     if PARTS:
         x = (x + sum_parts(pending + at, inside, stride, PARTS)).to(dtype).to(tl.float32)
         tl.store(total + at, x, inside)
+    if bias is not None:
+        x = tl.where(inside, x - tl.sum(x) / HIDDEN, 0.0)
     factor = tl.rsqrt(tl.sum(x * x) / HIDDEN + eps)
-    tl.store(out + at, (x * factor).to(dtype).to(tl.float32) * gain, inside)
+    x = (x * factor).to(dtype).to(tl.float32) * gain
+    if bias is not None:
+        x += tl.load(bias + column, inside).to(tl.float32)
+    tl.store(out + at, x, inside)
     return factor
 
 
