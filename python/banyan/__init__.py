@@ -1,7 +1,12 @@
 """Banyan, an OpenAI-compatible LLM serving runtime."""
 
 import importlib
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from banyan.config import StartupError as StartupError
+    from banyan.engine import Engine as Engine
+    from banyan.messages import RequestError as RequestError
 
 __version__ = "0.1.0.dev0"
 _EXPORTS = {"Engine": "banyan.engine", "RequestError": "banyan.messages", "StartupError": "banyan.config"}

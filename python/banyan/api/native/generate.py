@@ -69,7 +69,7 @@ class GenerateBody(Body):
         fields = {"text": self.text, "input_ids": self.input_ids, "input_embeds": self.input_embeds}
         sent = [(name, given) for name, given in fields.items() if given is not None]
         if len(sent) != 1:
-            raise RequestError("Send one of `text`, `input_ids` and `input_embeds`.", "text")
+            raise RequestError("Send either `text`, `input_ids` or `input_embeds`.", "text")
         return sent[0]
 
     def value(self, name: str, index: int, count: int) -> Any:
