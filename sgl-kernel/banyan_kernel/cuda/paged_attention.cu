@@ -29,6 +29,7 @@ struct Work {
   const Item* items;
   const int *bounds, *part_starts, *positions, *pages;
   const Wide* skips;  // with TREES
+  int pages_stride, pages_in_row;
 };
 
 // Where a row's token lies among the keys. Bit d of `skips` hides the key d places before it.
@@ -41,7 +42,7 @@ __device__ inline float exp2_fast(float x) {
 
 // `sweep` adjacent items go through one KV head before the next, which keeps a long prompt's keys in L2.
 __device__ inline void produce(Shared& shared, Address tiles, const TensorMap& keys, const TensorMap& values, Work work,
-                               int pages_stride, int sweep, unsigned* counter) {
+                               int sweep, unsigned* counter) {
   const int lane = threadIdx.x % 32, count = work.bounds[1], units = count * KV_HEADS;
   const int piece = lane / HALVES * PIECE;  // each lane copies one half of one piece
   unsigned turn = 0;
@@ -53,8 +54,9 @@ __device__ inline void produce(Shared& shared, Address tiles, const TensorMap& k
     if (unit < units) {
       const int base = unit / (sweep * KV_HEADS) * sweep, size = min(sweep, count - base), rest = unit - base * KV_HEADS;
       const Item item = work.items[base + rest % size];
-      pages += (size_t)item.slot * pages_stride;
-      if (!WINDOW) page = page_of(item.start + piece, item.end);  // on its way together with the positions
+      pages += (size_t)item.slot * work.pages_stride;
+      // This is on its way together with the positions. The item's end is only an upper bound, and may pass the row's.
+      if (!WINDOW) page = page_of(item.start + piece, min(item.end, work.pages_in_row * PAGE_SIZE));
       int earliest = 1 << 30, latest = 0;
       for (int token = lane; token < item.tokens; token += 32) {
         const int position = work.positions[item.first_token + token];
@@ -268,17 +270,17 @@ extern "C" __global__ void __launch_bounds__(384, 1)
     paged_attention(const __grid_constant__ TensorMap keys, const __grid_constant__ TensorMap values, const Element* q,
                     Element* out, Element* partials, float* log_sums, const int* bounds, const Item* items,
                     const int* part_starts, const int* positions, const Wide* skips, const int* pages,
-                    int pages_stride, int sweep, unsigned* counter, float scale) {
+                    int pages_stride, int pages_in_row, int sweep, unsigned* counter, float scale) {
   extern __shared__ __align__(1024) char buffers[];  // the ring, then the staging tile
   __shared__ Shared shared;
   if (threadIdx.x == 0) shared.tiles.init(8), shared.mail.init(8);
   __syncthreads();
   release_successor();
-  const Work work = {items, bounds, part_starts, positions, pages, skips};
+  const Work work = {items, bounds, part_starts, positions, pages, skips, pages_stride, pages_in_row};
   const int warp = warp_index();
   if (warp < 4) {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 56;");
-    if (warp == 0) produce(shared, address_of(buffers), keys, values, work, pages_stride, sweep, counter);
+    if (warp == 0) produce(shared, address_of(buffers), keys, values, work, sweep, counter);
   } else {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 224;");
     consume(shared, address_of(buffers), buffers + BUFFERS * TILE_BYTES, work, q, out, partials, log_sums, scale);

@@ -43,7 +43,7 @@ def run(
     maps = (box_map(cache.flatten(0, 1), min(page_size, LINE)) for cache in (keys, values))
     launch(
         min(multiprocessors(q.device), work.size.wide_items * kv_heads), *maps, q, *outputs, work.bounds, work.items,
-        work.part_starts, work.positions, work.skips, work.pages, work.pages.stride(0),
+        work.part_starts, work.positions, work.skips, work.pages, work.pages.stride(0), work.pages.shape[1],
         settings.sweep if tokens >= LONG_STEP else 1, _counter(q.device), scale * math.log2(math.e),
     )  # fmt: skip
 
