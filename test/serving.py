@@ -15,6 +15,8 @@ from pathlib import Path
 import psutil
 
 ROOT = Path(__file__).parents[1]
+_PATHS = [*(str(ROOT / name) for name in ("python", "sgl-kernel", "test")), os.environ.get("PYTHONPATH")]
+ENVIRONMENT = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, _PATHS))}  # for a child process
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
@@ -85,8 +87,7 @@ class Server(Client):
         self._folder = tempfile.TemporaryDirectory()
         self._log = Path(self._folder.name, "server.log")
         self._children = {}
-        paths = os.pathsep.join(str(ROOT / name) for name in ("python", "sgl-kernel", "test"))
-        environment = os.environ | {"PYTHONPATH": paths, "XDG_DATA_HOME": self._folder.name}
+        environment = ENVIRONMENT | {"XDG_DATA_HOME": self._folder.name}
         module = "scripted" if scripted else "server"
         command = [sys.executable, "-m", module, "--model-path", self.model, "--port", "0", *map(str, flags)]
         with self._log.open("w") as log:

@@ -1,5 +1,4 @@
 import asyncio
-import os
 import signal
 import subprocess
 import sys
@@ -14,7 +13,7 @@ from transformers import AutoTokenizer
 
 import banyan
 from native_support import ENDLESS, GREEDY, continuation
-from serving import ROOT, is_gone, wait_until
+from serving import ENVIRONMENT, is_gone, wait_until
 
 SETTINGS = {"device": "cpu", "max_total_tokens": 32768}
 
@@ -151,8 +150,7 @@ def test_plain_script_needs_no_main_guard_and_no_shutdown(model, reference, tmp_
         "next(stream)\n"
         "print(*(child.pid for child in psutil.Process().children()))\n"
     )
-    environment = os.environ | {"PYTHONPATH": f"{ROOT}/python:{ROOT}/sgl-kernel"}
-    run = subprocess.run([sys.executable, script], capture_output=True, text=True, env=environment, timeout=120)
+    run = subprocess.run([sys.executable, script], capture_output=True, text=True, env=ENVIRONMENT, timeout=120)
     answer, pids = run.stdout.splitlines()
     assert (run.returncode, answer) == (0, f"{continuation(reference, [1, 2])} False")
     assert "Traceback" not in run.stderr and "Warning" not in run.stderr

@@ -14,7 +14,7 @@ from banyan.cli import main
 from banyan.config import StartupError
 from banyan.storage.batches import Answer
 from scripted import WAIT
-from serving import ROOT, wait_until
+from serving import ENVIRONMENT, wait_until
 from tokenizer_kinds import train, write_model
 
 PROGRAM = "from banyan import cli, launch; launch.CHILDREN['scheduler'] = 'scripted'; cli.main()"
@@ -35,9 +35,8 @@ class Job:
         self.input.write_text("".join([*lines, request("bad", prompt="a", top_p=7), request(0, prompt=f"«{last}»")]))
 
     def start(self):
-        paths = os.pathsep.join(str(ROOT / name) for name in ("python", "test"))
         command = [sys.executable, "-c", PROGRAM, *self.words]
-        return subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=os.environ | {"PYTHONPATH": paths})
+        return subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=ENVIRONMENT)
 
     def wait_for_all_but_the_last(self):
         wait_until(lambda: self.output.exists() and self.output.read_bytes().count(b"\n") == 101)
