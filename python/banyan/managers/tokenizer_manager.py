@@ -118,8 +118,9 @@ class TokenizerManager:
         """Refuses a caller while the queue is full. One that passes is taken whole, however many choices it has."""
         if self._max_queued is None:
             return
-        # Background requests make way, so they count only as evidence: if more wait than they are, live ones wait.
-        places = self.load.running if self.load.waiting > self.meter.background else self.capacity.max_running_requests
+        # When requests wait, the batch is as large as KV allows. With background ones about, its size says nothing.
+        is_full = self.load.waiting and not self.meter.background
+        places = self.load.running if is_full else self.capacity.max_running_requests
         if self.meter.live - max(places, 1) >= self._max_queued:
             self.meter.refused += 1
             message = f"The queue is full: --max-queued-requests is {self._max_queued:,}. Try again shortly."
