@@ -23,6 +23,9 @@ class ModelConfig:
     skip_tokenizer_init: bool = flag(False, "Load no tokenizer: token ids go in, and token ids come out.")
     revision: str | None = flag(None, "The hub branch, tag or commit.")
     download_dir: str | None = flag(None, "The hub cache folder.")
+    model_impl: Literal["auto", "native", "transformers"] = flag(
+        "auto", "Whose code runs the model. auto is ours, or transformers' for an architecture that we lack.", "--impl"
+    )
     load_format: Literal["auto", "safetensors", "dummy"] = flag("auto", "dummy fills the weights at random.")
     dtype: Literal["auto", "bfloat16", "float16", "half", "float32", "float"] = flag(
         "auto", "The type of weights and KV. auto is the checkpoint's on a GPU, and float32 on a CPU."

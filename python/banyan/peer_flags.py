@@ -77,7 +77,6 @@ PEER_FLAGS = (
     ),
     _ignored("trust-remote-code no-trust-remote-code", "A checkpoint's own code is never run."),
     _ignored("tokenizer-mode", "The fast tokenizer is always used.", "auto"),
-    _ignored("model-impl impl", "Each architecture has one implementation.", "auto"),
     _ignored("skip-server-warmup", "The server is always warm when it is ready."),
     _ignored("enable-auto-tool-choice", "Tool calls are always parsed."),
     _ignored("enable-metrics", "/metrics is always served."),

@@ -48,12 +48,15 @@ class DecoderSpec:
         return max(layer.mlp.width for layer in self.layers)
 
     @property
+    def softmaxes(self) -> list[tuple[float, int | None]]:
+        return [(layer.attention.scale, layer.attention.window) for layer in self.layers]
+
+    @property
     def plain_softmax(self) -> bool:
         return not any(layer.attention.cap or layer.attention.sinks for layer in self.layers)
 
     @property
     def picks(self) -> int:
-        """The most experts that a token runs in a layer."""
         return max(layer.mlp.routing.top_k if isinstance(layer.mlp, MoeSpec) else 0 for layer in self.layers)
 
 
@@ -93,6 +96,10 @@ class Layer:
 
 
 class Decoder:
+    """Implements interface.Model."""
+
+    capturable = True
+
     def __init__(self, spec: DecoderSpec, parameters: Parameters) -> None:
         hidden = spec.hidden_size
         self.spec = spec

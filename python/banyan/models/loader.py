@@ -32,8 +32,9 @@ NAMES_SHOWN = 5
 def load_model(config: ModelConfig, device: torch.device) -> Decoder:
     keys = read_model_config(config)
     family = find_family(keys)
-    spec = _limit_context(family.spec(keys), config.context_length)
-    dtype = _choose_dtype(config.dtype, keys, device)
+    spec = family.spec(keys)
+    spec = replace(spec, context_length=choose_context(config.context_length, spec.context_length))
+    dtype = choose_dtype(config.dtype, keys, device)
 
     if config.load_format == "dummy":
         decoder, parameters = _allocate(spec, dtype, device)
@@ -52,18 +53,16 @@ def load_model(config: ModelConfig, device: torch.device) -> Decoder:
     return decoder
 
 
-def _limit_context(spec: DecoderSpec, requested: int | None) -> DecoderSpec:
-    if requested is None:
-        return spec
-    if not 0 < requested <= spec.context_length:
+def choose_context(requested: int | None, longest: int) -> int:
+    if requested is not None and not 0 < requested <= longest:
         raise StartupError(
-            f"--context-length is {requested:,}, and the model takes from 1 to {spec.context_length:,} tokens. "
+            f"--context-length is {requested:,}, and the model takes from 1 to {longest:,} tokens. "
             "For more, set a rope_scaling with --json-model-override-args."
         )
-    return replace(spec, context_length=requested)
+    return requested or longest
 
 
-def _choose_dtype(requested: str, keys: dict[str, Any], device: torch.device) -> torch.dtype:
+def choose_dtype(requested: str, keys: dict[str, Any], device: torch.device) -> torch.dtype:
     if requested != "auto":
         return DTYPES[requested]
     if device.type == "cpu":
@@ -114,18 +113,18 @@ def misfits(shapes: dict[str, tuple[int, ...]], targets: dict[str, Tensor]) -> l
             if shapes.get(name, target.shape) != target.shape
         ],
     }
-    return [f"{fault}: {_abridge(names)}." for fault, names in faults.items() if names]
+    return [f"{fault}: {abridge(names)}." for fault, names in faults.items() if names]
 
 
 def _check_fit(tensors: dict[str, Stored], targets: dict[str, Tensor]) -> None:
     report = misfits({name: stored.loaded_shape for name, stored in tensors.items()}, targets)
     both = [(name, tensors[name], target) for name, target in targets.items() if name in tensors]
     if odd := [f"{name} is {found.type_name}" for name, found, target in both if not found.converts_to(target.dtype)]:
-        report.append(f"Of an unsupported type: {_abridge(odd)}.")
+        report.append(f"Of an unsupported type: {abridge(odd)}.")
     if report:
         raise StartupError(" ".join(["The checkpoint's weights do not fit its config.json.", *report]))
 
 
-def _abridge(names: Collection[str]) -> str:
+def abridge(names: Collection[str]) -> str:
     rest = len(names) - NAMES_SHOWN
     return ", ".join(sorted(names)[:NAMES_SHOWN]) + (f" and {rest} more" if rest > 0 else "")

@@ -8,7 +8,7 @@ from torch import Tensor
 
 import banyan_kernel
 from banyan.layers.forward_batch import Attend, ForwardBatch
-from banyan.models.decoder import Decoder
+from banyan.models.interface import Model
 from banyan.runner.batch import Rows, Shape, StepBuffer
 from banyan.runner.flashinfer import FlashInferAttention
 from banyan.runner.graphs import Graphs
@@ -21,7 +21,7 @@ from banyan_kernel.worklist import NO_WORK, Planner
 class ForwardPass:
     """Stores the step's KV, and leaves in `hidden` the state for each row of logits."""
 
-    model: Decoder
+    model: Model
     kv: Tensor
     slots: SlotTable
     buffer: StepBuffer
@@ -85,7 +85,7 @@ class ForwardPass:
         attend = attend or self._attends.get(count) or partial(banyan_kernel.attention, work=work)
         taps = {layer: tapped[:count] for layer, tapped in self.taps.items()}
         hidden, logit_tokens = self.hidden[:count], inputs.logit_tokens[:count]
-        narrows = len(hidden) < count and not keep_stream and len(self.model.layers) not in taps
+        narrows = len(hidden) < count and not keep_stream and self.model.cache_group.layers not in taps
         wanted = logit_tokens if narrows else None
         batch = ForwardBatch(tokens.ids, tokens.positions, tokens.addresses, self.kv, attend, wanted, taps, embeddings)
         stream = self.model.forward(batch)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from banyan.config import RunnerConfig, StartupError
-from banyan.models.decoder import Decoder
+from banyan.models.interface import Model
 from banyan.plan import CacheGroup
 from banyan_kernel.worklist import MAX_NESTING
 
@@ -20,7 +20,7 @@ GPU_SLACK = 3 * GIB // 2  # for graphs, kernels' code, cuBLAS's workspaces and f
 CPU_SHARE = 0.25  # of the available memory: other programs live there too
 
 
-def working_bytes(model: Decoder, tokens: int, rows: int, taps: int) -> int:
+def working_bytes(model: Model, tokens: int, rows: int, taps: int) -> int:
     """An upper bound on the activations of a step, with the layers that a drafter taps and its copies of them."""
     spec, group = model.spec, model.cache_group
     q_width, kv_width = spec.heads * group.head_dim, group.kv_heads * group.head_dim

@@ -12,7 +12,9 @@ from torch import Tensor
 
 from banyan.config import Config, RunnerConfig, StartupError
 from banyan.messages import VERIFIED_TOKENS, Capacity, RequestError, StartProfile
-from banyan.models.loader import load_model
+from banyan.models.choice import open_model
+from banyan.models.decoder import Decoder
+from banyan.models.interface import Model
 from banyan.plan import Processing, StepPlan, StepResult, TokenMasks
 from banyan.runner import flashinfer
 from banyan.runner.batch import Rows, Shape, StepBuffer
@@ -53,14 +55,14 @@ class Limits:
     captures_prefill: bool
 
     @classmethod
-    def of(cls, config: Config, context_length: int, device: torch.device) -> "Limits":
-        runner, chunk = config.runner, config.scheduler.chunked_prefill_size
+    def of(cls, config: Config, model: Model, device: torch.device) -> "Limits":
+        runner, chunk, context_length = config.runner, config.scheduler.chunked_prefill_size, model.spec.context_length
         page_size, rows, captured = DEFAULTS[device.type]
         rows = config.scheduler.max_running_requests or rows
         logits = rows + (VERIFIED_TOKENS if config.speculation.speculative_algorithm else 0)
         length = min(context_length, runner.max_total_tokens or context_length)
         tokens = max(chunk, rows) if chunk > 0 else length + logits
-        captured = 0 if runner.disable_cuda_graph else runner.cuda_graph_max_bs or captured
+        captured = 0 if runner.disable_cuda_graph or not model.capturable else runner.cuda_graph_max_bs or captured
         prefill = not runner.disable_prefill_cuda_graph and runner.attention_backend == "triton"
         captured = min(captured, tokens, tokens if prefill else logits)
         return cls(runner.page_size or page_size, length, rows, logits, tokens, captured, prefill)
@@ -78,9 +80,9 @@ class ModelRunner:
             )
         self._processors = Processors(config.chat.custom_logit_processors or ())
         self._profile: Profile | None = None
-        self._model = load_model(config.model, device)
+        self._model = open_model(config.model, device)
         self._flights: deque[Flight] = deque()
-        limits = Limits.of(config, self._model.spec.context_length, device)
+        limits = Limits.of(config, self._model, device)
         try:
             self._allocate(config, limits, trees)
             self._warm_up(limits)
@@ -92,7 +94,11 @@ class ModelRunner:
 
     def _allocate(self, config: Config, limits: Limits, trees: list[TreeShape]) -> None:
         model, device, spec, rows = self._model, self._device, self._model.spec, limits.rows
-        head = load_head(config, model) if config.speculation.speculative_algorithm in ("EAGLE", "EAGLE3") else None
+        head = None
+        if config.speculation.speculative_algorithm in ("EAGLE", "EAGLE3"):
+            if not isinstance(model, Decoder):
+                raise StartupError("EAGLE cannot draft for a model that runs on transformers' code. NGRAM can.")
+            head = load_head(config, model)
         nodes, branches = (trees[0].nodes, trees[0].width > 1) if trees else (1, False)
         self._slots = slots = SlotTable(rows, limits.length, limits.page_size, spec.vocab_size, nodes, device)
         truncate = None
@@ -109,13 +115,12 @@ class ModelRunner:
         if config.runner.attention_backend == "flashinfer":
             if not spec.plain_softmax:
                 raise StartupError("This model's attention has a soft cap or sinks. Use --attention-backend triton.")
-            variants = [(layer.attention.scale, layer.attention.window) for layer in spec.layers]
-            attention = flashinfer.FlashInferAttention(spec.heads, kv, rows, slots.host_pages.shape[1], variants)
+            attention = flashinfer.FlashInferAttention(spec.heads, kv, rows, slots.host_pages.shape[1], spec.softmaxes)
         largest = Shape(limits.tokens, planner.largest_size(limits.tokens, rows))
         buffer = StepBuffer(rows, limits.logits, largest, slots.padding_slot, device)
         self._sampler = Sampler(model, slots.device, buffer.inputs(limits.tokens), truncate, kv if branches else None)
 
-        drafter: Drafter = EagleDrafter(head, model, head_kv[0], trees, rows, limits.tokens) if head else NgramDrafter()
+        drafter: Drafter = EagleDrafter(head, head_kv[0], trees, rows, limits.tokens) if head else NgramDrafter()
         draft_planner = attention_planner(head_kv[0][0, 0], head.spec.layer.attention.heads) if head else None
         self._drafts = DraftPass(drafter, trees, draft_planner, slots, buffer, self._sampler.tips) if trees else None
         self._forward = ForwardPass(

@@ -6,7 +6,7 @@ import numpy as np
 from torch import Tensor
 
 import banyan_kernel
-from banyan.models.decoder import Decoder
+from banyan.models.interface import Model
 from banyan.plan import TokenMasks
 from banyan.runner.batch import Inputs, Shape
 from banyan.runner.graphs import Graphs
@@ -22,7 +22,7 @@ class Sampler:
     """
 
     def __init__(
-        self, model: Decoder, slots: Slots, inputs: Inputs, truncate: Truncate | None, kv: Tensor | None
+        self, model: Model, slots: Slots, inputs: Inputs, truncate: Truncate | None, kv: Tensor | None
     ) -> None:
         rows, logits, zeros = len(inputs.slots), len(inputs.logit_slots), inputs.slots.new_zeros
         self.hidden = model.embedding.new_zeros(logits, model.spec.hidden_size)

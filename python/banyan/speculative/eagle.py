@@ -13,7 +13,6 @@ from torch import Tensor
 
 import banyan_kernel
 from banyan.layers.forward_batch import ForwardBatch
-from banyan.models.decoder import Decoder
 from banyan.speculative.drafter import TreeShape
 from banyan.speculative.head import Head
 from banyan_kernel import Residual, take_rows
@@ -22,11 +21,9 @@ from banyan_kernel.worklist import WorkList
 
 
 class EagleDrafter:
-    def __init__(
-        self, head: Head, target: Decoder, kv: Tensor, shapes: list[TreeShape], rows: int, tokens: int
-    ) -> None:
+    def __init__(self, head: Head, kv: Tensor, shapes: list[TreeShape], rows: int, tokens: int) -> None:
         """`rows` and `tokens` are the most in a step. `kv` is the head's."""
-        device, self._head, self._kv = kv.device, head, kv
+        device, target, self._head, self._kv = kv.device, head.target, head, kv
         self.taps = {layer: kv.new_zeros(tokens, target.spec.hidden_size) for layer in head.spec.taps}
         self._states = kv.new_zeros(tokens, head.spec.hidden_size)
         self._roots = torch.zeros(tokens, dtype=torch.int32, device=device)

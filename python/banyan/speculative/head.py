@@ -38,7 +38,7 @@ class Head:
 
     def __init__(self, spec: HeadSpec, target: Decoder, parameters: Parameters) -> None:
         hidden, attention, target_hidden = spec.hidden_size, spec.layer.attention, target.spec.hidden_size
-        self.spec, self._target = spec, target
+        self.spec, self.target = spec, target
         self.cache_group = CacheGroup(1, attention.kv_heads, attention.head_dim)
         inputs = 2 * hidden if spec.third else hidden
         self._attention = Attention(attention, hidden, f"{LAYER}.self_attn", parameters, spec.norm_eps, inputs)
@@ -69,7 +69,7 @@ class Head:
     def states(self, tapped: list[Tensor]) -> Tensor:
         """The states of tokens that the target has computed."""
         if not self.spec.fuses_taps:
-            return self._target.final_states(tapped[0])
+            return self.target.final_states(tapped[0])
         if self._tap_norms:
             tapped = [self._normed(x, weight) for x, weight in zip(tapped, self._tap_norms)]
         joined = torch.cat(tapped, 1)

@@ -1,0 +1,26 @@
+"""Chooses between our decoder and transformers' code for a checkpoint."""
+
+import logging
+
+import torch
+
+from banyan.checkpoint import read_model_config
+from banyan.config import ModelConfig
+from banyan.models.families import FAMILIES
+from banyan.models.interface import Model
+from banyan.models.loader import load_model
+
+logger = logging.getLogger(__name__)
+
+
+def open_model(config: ModelConfig, device: torch.device) -> Model:
+    keys = read_model_config(config)
+    names = keys.get("architectures")
+    has_family = not isinstance(names, list) or any(name in names for name in FAMILIES)
+    if config.model_impl == "native" or (config.model_impl == "auto" and has_family):
+        return load_model(config, device)
+    from banyan.models.fallback.loader import load_with_transformers  # importing transformers takes seconds
+
+    model = load_with_transformers(config, keys, device)
+    logger.info("The model runs on transformers' code.%s", "" if model.capturable else " It cannot run in CUDA graphs.")
+    return model

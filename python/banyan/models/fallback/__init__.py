@@ -1,0 +1,1 @@
+"""Serves a model that has no family, on transformers' code and our attention."""

@@ -1,0 +1,76 @@
+"""Has transformers load a checkpoint, and refuses what paged attention cannot serve."""
+
+from typing import Any
+
+import torch
+import transformers
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+from banyan.checkpoint import locate
+from banyan.config import ModelConfig, StartupError
+from banyan.models.fallback.model import TransformersModel, Unservable
+from banyan.models.families import FAMILIES
+from banyan.models.loader import abridge, choose_context, choose_dtype
+from banyan.models.weight_files import find_tensors
+
+LAYER_TYPES = {"full_attention", "sliding_attention"}
+
+
+def load_with_transformers(config: ModelConfig, keys: dict[str, Any], device: torch.device) -> TransformersModel:
+    architectures = keys.get("architectures")
+    causal = [name for name in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values() if name in (architectures or [])]
+    if not causal:
+        raise StartupError(
+            f"config.json has the architectures {architectures}. Supported: {', '.join(FAMILIES)}, and most other "
+            "causal models in transformers."
+        )
+    try:
+        kind = getattr(transformers, causal[0])
+        if not kind.is_backend_compatible():
+            raise Unservable("it does not use the attention interface")
+        if keys.get("quantization_config"):
+            raise Unservable("config.json has a quantization_config, and only unquantized weights load")
+        settings = kind.config_class.from_dict(keys)
+        context = choose_context(config.context_length, _longest_context(settings))
+        model = _load(kind, settings, config, choose_dtype(config.dtype, keys, device))
+        return TransformersModel(model.to(device).eval().requires_grad_(False), context)
+    except StartupError:
+        raise
+    except Exception as error:  # another library's model may fail in any way
+        raise StartupError(f"{causal[0]} cannot be served through transformers: {error}.") from error
+
+
+def _longest_context(settings: Any) -> int:
+    """Also refuses the kinds of layer that a short trial would not expose."""
+    keys = settings.get_text_config().to_dict()
+    if others := set(keys.get("layer_types") or []) - LAYER_TYPES:
+        raise Unservable(f"it has layers of the type {', '.join(sorted(others))}")
+    rope = keys.get("rope_parameters") or {}
+    if rope.get("rope_type") == "longrope":  # past this, frequencies would depend on a step's other requests
+        return int(rope["original_max_position_embeddings"])
+    return int(settings.get_text_config().max_position_embeddings)
+
+
+def _load(kind: Any, settings: Any, config: ModelConfig, dtype: torch.dtype) -> Any:
+    options = {"dtype": dtype, "attn_implementation": "eager"}
+    if config.load_format == "dummy":
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(0)
+            return transformers.AutoModelForCausalLM.from_config(settings, **options)
+    find_tensors(config)  # downloads the files, and names a damaged one
+    model, report = kind.from_pretrained(
+        locate(config.model_path, config),
+        config=settings,
+        output_loading_info=True,
+        ignore_mismatched_sizes=True,
+        use_safetensors=True,
+        **options,
+    )
+    faults = {
+        "Missing": report["missing_keys"],
+        "Unused": report["unexpected_keys"],
+        "Misshapen": [name for name, *_ in report["mismatched_keys"]],
+    }
+    if found := [f"{fault}: {abridge(names)}." for fault, names in faults.items() if names]:
+        raise StartupError(" ".join(["The checkpoint's weights do not fit its config.json.", *found]))
+    return model

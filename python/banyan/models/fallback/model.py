@@ -1,0 +1,124 @@
+"""One of transformers' causal models, as the runner sees a model."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+import banyan_kernel
+from banyan.layers.forward_batch import ForwardBatch
+from banyan.models.fallback.attention import NAME, STEP, Step
+from banyan.plan import CacheGroup
+from banyan_kernel import Residual
+from banyan_kernel.worklist import WorkList
+
+TRIAL = 4, 1, 1, 1, 1  # the chunks that a trial prompt is run in
+TRIAL_PAGE = 16
+
+
+class Unservable(Exception):
+    """Says why a model cannot run on paged attention."""
+
+
+@dataclass(frozen=True)
+class Sizes:
+    vocab_size: int
+    hidden_size: int
+    context_length: int
+    heads: int
+    intermediate_size: int
+    picks: int
+    softmaxes: list[tuple[float, int | None]]
+    plain_softmax: bool
+
+
+class TransformersModel:
+    """Takes over `model`, which comes with eager attention. Its states are those after the final norm."""
+
+    def __init__(self, model: Any, context_length: int) -> None:
+        self._model, self._body, self.dtype = model, model.get_decoder(), model.dtype
+        self.embedding: Tensor = model.get_input_embeddings().weight
+        prompt = torch.randint(len(self.embedding), (sum(TRIAL),), generator=torch.Generator().manual_seed(0))
+        prompt, places = prompt.to(self.embedding.device), torch.arange(len(prompt), device=self.embedding.device)
+        expected = model(input_ids=prompt[None], use_cache=False).logits[0]
+
+        model.set_attn_implementation(NAME)
+        self._run_body, survey = self._body.forward, Step()
+        output = self._run(survey, places, input_ids=prompt[None])
+        # The body now hands back what it is given, which leaves of the model its head, with any scale or cap.
+        self._body.forward = lambda *_, inputs_embeds, **__: type(output)(last_hidden_state=inputs_embeds)
+        shapes = {(call.heads, call.kv_heads, call.head_dim) for call in survey.calls}
+        if len(shapes) != 1:
+            raise Unservable("its layers' heads differ" if shapes else "it does not use the attention interface")
+        [(heads, kv_heads, head_dim)], keys = shapes, model.config.to_dict()
+        self.cache_group = CacheGroup(len(survey.calls), kv_heads, head_dim)
+        hidden = output.last_hidden_state.shape[2]
+        self.spec = Sizes(
+            vocab_size=expected.shape[1],
+            hidden_size=hidden,
+            context_length=context_length,
+            heads=heads,
+            intermediate_size=2 * max(keys.get("intermediate_size") or 0, 4 * hidden),  # nothing here is fused
+            picks=4 * (keys.get("num_experts_per_tok") or 0),
+            softmaxes=[(call.scale, call.window) for call in survey.calls],
+            plain_softmax=all(call.plain for call in survey.calls),
+        )
+        self._try_out(prompt, expected)
+        self.capturable = not (prompt.is_cuda and self._waits_for_device(prompt, places))
+
+    def forward(self, batch: ForwardBatch) -> Residual:
+        inputs = {"input_ids": batch.input_ids[None].long()}
+        if batch.embeddings:
+            inputs = {"inputs_embeds": self._model.get_input_embeddings()(inputs["input_ids"])}
+            for first, vectors in batch.embeddings:
+                inputs["inputs_embeds"][0, first : first + len(vectors)] = vectors
+        output = self._run(Step(batch.attend, batch.kv, batch.kv_addresses), batch.positions.long(), **inputs)
+        states = output.last_hidden_state[0].to(self.dtype).contiguous()
+        return Residual(states if batch.wanted is None else states.index_select(0, batch.wanted))
+
+    def final_states(self, hidden: Tensor) -> Tensor:
+        return hidden
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self._model(inputs_embeds=hidden[None], use_cache=False).logits[0].to(self.dtype).contiguous()
+
+    def _run(self, step: Step, positions: Tensor, **inputs: Tensor) -> Any:
+        # Given no mask, transformers looks for packed sequences in the positions, and waits for the device to do so.
+        mask = torch.ones_like(positions, dtype=torch.bool)[None]
+        outer = STEP.set(step)
+        try:
+            return self._run_body(**inputs, position_ids=positions[None], attention_mask=mask, use_cache=False)
+        finally:
+            STEP.reset(outer)
+
+    def _try_out(self, prompt: Tensor, expected: Tensor) -> None:
+        """Catches a model whose tokens meet outside attention, or whose scores have terms that we do not apply."""
+        group, found = self.cache_group, []
+        kv = self.embedding.new_zeros(group.layers, 2, 1, group.kv_heads, TRIAL_PAGE, group.head_dim, dtype=self.dtype)
+        planner = banyan_kernel.attention_planner(kv[0, 0], self.spec.heads, self.spec.plain_softmax)
+        ints = partial(torch.tensor, dtype=torch.int32, device=prompt.device)
+        for ids, end in zip(prompt.int().split(TRIAL), np.cumsum(TRIAL).tolist()):
+            schedule = planner.plan(np.array([0]), np.array([len(ids)]), np.array([end]), [0])
+            places, bounds = ints(range(end - len(ids), end)), ints([0, schedule.wide_items, len(schedule.items)])
+            work = WorkList(
+                bounds, ints(schedule.items), ints(schedule.part_starts), places, ints([[0]]), schedule.size
+            )
+            batch = ForwardBatch(ids, places, places, kv, partial(banyan_kernel.attention, work=work))
+            found.append(self.logits(self.forward(batch).total))
+        errors = (torch.cat(found).float() - expected.float()).std(1) / expected.float().std(1)
+        if not errors[TRIAL[0] :].median() < (1e-3 if self.dtype == torch.float32 else 0.1):
+            raise Unservable("on a trial prompt, its logits on paged attention differ from its own")
+
+    def _waits_for_device(self, prompt: Tensor, places: Tensor) -> bool:
+        mode = torch.cuda.get_sync_debug_mode()
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            self.logits(self._run(Step(), places, input_ids=prompt[None]).last_hidden_state[0])
+        except RuntimeError:
+            return True
+        finally:
+            torch.cuda.set_sync_debug_mode(mode)
+        return False
