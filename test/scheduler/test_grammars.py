@@ -90,3 +90,12 @@ def test_grammar_that_needs_a_token_the_model_lacks_fails():
     bits, outcomes = builder.masks(guides)
     assert "needs token 122" in outcomes[0].message
     assert bits.shape == (2, 3) and bytes(allowed(bits[1])) == b"AB"
+
+
+def test_drafts_under_the_forced_text_that_ends_a_request_are_not_cached():
+    simulation = Simulation(page_size=1, drafts=3)
+    first = request(1, text(1, 9), 40, [EOS], constraint=Constraint('start: /[ab]{4}/ "hgfedcba"'))
+    simulation.submit(first).run()
+    assert simulation.runner.plans[-1].drafts == [3]
+    simulation.submit(request(2, first.token_ids + simulation.replies[1].tokens + [1])).run()
+    assert simulation.cached_tokens[2] <= 9 + 4

@@ -1,5 +1,6 @@
 """Masks for drafts: each node of a tree gets the mask that it would get if the tokens above it had been output."""
 
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -10,7 +11,7 @@ from banyan.grammar.masks import Grammars
 from banyan.plan import TokenMasks, Tree
 
 
-class Node(NamedTuple):
+class _Node(NamedTuple):
     tree: Tree
     root_row: int  # among the step's rows of logits
     number: int
@@ -18,16 +19,26 @@ class Node(NamedTuple):
     mask: NDArray[np.int32] | None
 
 
-def mask_drafts(grammars: Grammars, masks: TokenMasks, roots: list[Node], drafts: set[int]) -> TokenMasks:
-    """Adds to the roots' `masks`. Of `drafts`, the rows of logits of guided drafts, those not reached are barred.
+def mask_drafts(
+    grammars: Grammars, roots: TokenMasks, drafts: list[int], guided: dict[int, tuple[Guide, Tree | None]]
+) -> TokenMasks:
+    """The masks of a step. `roots` and `guided` go by the plan's rows, and a row without a tree accepts no draft.
 
-    So is a node where the host has to act, by ending the request or forcing text. Its token can still be output, as
-    its parent's draw, and is then the next step's root.
+    A draft that the grammar does not reach is barred. So is one after which the host has to act, by ending the request
+    or forcing text. Its token can still be output, as its parent's draw, and is then the next step's root.
     """
-    rows, bits, level, barred = list(masks.rows), [masks.bits], roots, set(drafts)
+    firsts = [0, *accumulate(count + 1 for count in drafts)]
+    rows, bits = [firsts[row] for row in roots.rows], [roots.bits.copy()]
+    masks = dict(zip(roots.rows, bits[0]))
+    barred = {index for row in guided for index in range(firsts[row] + 1, firsts[row + 1])}
+    level = [
+        _Node(Tree(tree.token_ids[: drafts[row]], tree.parents[: drafts[row]]), firsts[row], 0, guide, masks.get(row))
+        for row, (guide, tree) in guided.items()
+        if tree
+    ]
     while level:
         children = [
-            Node(parent.tree, parent.root_row, index, guide, None)
+            _Node(parent.tree, parent.root_row, index, guide, None)
             for parent in level
             for index, (token, above) in enumerate(zip(*parent.tree), 1)
             if above == parent.number and (parent.mask is None or int(parent.mask[token >> 5]) >> (token & 31) & 1)

@@ -3,15 +3,13 @@
 import time
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
-from itertools import accumulate
+from dataclasses import dataclass, field
 from itertools import count as counter
 
 from banyan.config import SchedulerConfig
 from banyan.grammar.masks import Grammars
-from banyan.grammar.trees import Node, mask_drafts
+from banyan.grammar.trees import mask_drafts
 from banyan.messages import (
-    VERIFIED_TOKENS,
     Capacity,
     Finish,
     GenerateRequest,
@@ -21,7 +19,7 @@ from banyan.messages import (
     Tokens,
     Tune,
 )
-from banyan.plan import Drafting, Forced, Processing, StepPlan, StepResult, TokenMasks, Tree
+from banyan.plan import Forced, Processing, StepPlan, StepResult, TokenMasks
 from banyan.scheduler import hooks
 from banyan.scheduler.batch import Batch
 from banyan.scheduler.memory import Memory
@@ -33,7 +31,6 @@ from banyan.scheduler.statistics import Totals
 
 LIGHT_STEP = 256  # up to about this many tokens, a step's products take little longer than reading the weights
 PACED_DECODES = range(16, 193)  # enough of them to be worth shielding, and few enough to leave room in a light step
-GUIDED_DRAFTS = 64  # in a step: the host builds a mask for each
 PACED_BACKLOG = 2048  # more prompt tokens than this are a burst, which large steps clear soonest
 
 
@@ -154,29 +151,12 @@ class Scheduler:
         self.totals.steps += 1
         step = _Step(*planned)
         if self._speculation.offers:
-            self._speculate(step)
+            step.verifying = {row: (seat.offer or 0, seat.drafts) for row, seat in enumerate(step.seats) if seat.drafts}
+            step.plan = self._speculation.add_drafts(step.plan, step.seats, self._longest)
         if self._hooked:
             step.plan = hooks.add_hooks(step.plan, step.seats)
         self._steps.append(step)
         return step.plan
-
-    def _speculate(self, step: _Step) -> None:
-        """Adds to the plan the drafts that it verifies, and those that it makes."""
-        plan, seats, policy = step.plan, step.seats, self._speculation
-        step.verifying = {row: (seat.offer or 0, seat.drafts) for row, seat in enumerate(seats) if seat.drafts}
-        offer = policy.choose(len(seats))
-        for seat, samples in zip(seats, plan.samples):
-            fits = seat.planned + policy.reach <= min(seat.room, self._longest)
-            seat.offer = offer if samples and fits else None
-        for seat in seats if self._hooked else ():
-            seat.offer = None if seat.request.stepwise else seat.offer
-        drafted = [seat.offer is not None for seat in seats]
-        reported = [row for row, seat in enumerate(seats) if drafted[row] and seat.request.guide]
-        step.plan = replace(
-            plan,
-            drafts=[seat.drafts for seat in seats] if step.verifying else [],
-            drafting=Drafting(offer, drafted, reported) if offer is not None and any(drafted) else None,
-        )
 
     def processings(self) -> Sequence[Processing]:
         """The calls of custom processors for the newest step."""
@@ -203,17 +183,9 @@ class Scheduler:
                 self._jump(seat, outcome)
         if not step.plan.drafts:
             return TokenMasks(rows, bits)
-
-        drafts, bits = step.plan.drafts, bits.copy()
-        firsts, masks = [0, *accumulate(count + 1 for count in drafts)], dict(zip(rows, bits))
         settled = {row for row, outcome in zip(rows, outcomes) if outcome}
-        roots = [
-            Node(Tree(*(column[: drafts[row]] for column in tree)), firsts[row], 0, guide, masks.get(row))
-            for row, guide in guided.items()
-            if drafts[row] and row not in settled and (tree := step.seats[row].tree)
-        ]
-        below = {index for row in guided for index in range(firsts[row] + 1, firsts[row + 1])}
-        return mask_drafts(self._grammars, TokenMasks([firsts[row] for row in rows], bits), roots, below)
+        trees = {row: (guide, None if row in settled else step.seats[row].tree) for row, guide in guided.items()}
+        return mask_drafts(self._grammars, TokenMasks(rows, bits), step.plan.drafts, trees)
 
     def commit(self, result: StepResult) -> None:
         """Applies the oldest step in flight."""
@@ -233,7 +205,8 @@ class Scheduler:
             request = seat.request
             start, known = seat.computed, len(request.tokens)
             if request.status == "finished":
-                if start + count <= known:  # its token is discarded, but its KV is good for the cache
+                # Its token is discarded, but its KV is good for the cache, unless it is that of drafts.
+                if start + count <= known and not (drafts and drafts[row]):
                     seat.computed += count
                 continue
             if drafts and drafts[row]:  # those that were rejected leave no KV
@@ -287,19 +260,14 @@ class Scheduler:
 
     def _plan_decodes(self) -> tuple[list[Seat], list[Seat]]:
         """Starts the budget. Returns the seats that are behind the host's tokens, and those that need pages."""
-        seats, offers, reach = self._batch.seats, self._speculation.offers, self._speculation.reach
+        seats, reach = self._batch.seats, self._speculation.reach
         left, behind, growing = self._budget, [], []
-        # Drafts get only what leaves a token for each running request, and half of the rest for prompts.
-        spare, guided = min(VERIFIED_TOKENS, (self._budget - len(seats)) // 2), GUIDED_DRAFTS
+        if self._speculation.offers:
+            self._speculation.allot(seats, self._budget)
         for seat in seats:
-            request, seat.drafts = seat.request, 0
+            request = seat.request
             if seat.decoding:
-                count = min(1, most := request.max_length - 1 - seat.planned)  # the last token needs no KV
-                if seat.offer is not None and count:
-                    seat.drafts = min(offers[seat.offer].nodes - 1, most - 1, spare, guided if request.guide else spare)
-                    count += seat.drafts
-                    spare -= seat.drafts
-                    guided -= seat.drafts if request.guide else 0
+                count = min(1, request.max_length - 1 - seat.planned) + seat.drafts  # the last token needs no KV
                 seat.count = count
                 left -= count
                 if seat.planned + count + reach > seat.room < self._longest:

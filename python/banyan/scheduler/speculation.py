@@ -1,7 +1,12 @@
 """Chooses how much to draft, so that speculation never costs more than it brings."""
 
-from banyan.messages import VERIFIED_TOKENS, Draft, RequestError, Tune
+from dataclasses import replace
 
+from banyan.messages import VERIFIED_TOKENS, Draft, RequestError, Tune
+from banyan.plan import Drafting, StepPlan
+from banyan.scheduler.request import Seat
+
+GUIDED_DRAFTS = 64  # in a step: the host builds a mask for each
 HOPED_FOR = 0.7  # the share of drafts that are accepted, until there is evidence
 HOPE = 3.0  # the weight of that guess, in verifications
 MEMORY = 0.995  # of evidence from one step to the next. As it fades, an offer that did badly is tried again.
@@ -25,6 +30,28 @@ class DraftPolicy:
             raise RequestError(message, "server_args.speculative_num_draft_tokens")
         self._most_nodes = nodes or self._most_nodes
         self._adaptive = self._adaptive if fixed is None else not fixed
+
+    def allot(self, seats: list[Seat], budget: int) -> None:
+        """Sets how many drafts each seat verifies. They leave a token for each seat, and half the rest for prompts."""
+        spare, guided = min(VERIFIED_TOKENS, (budget - len(seats)) // 2), GUIDED_DRAFTS
+        for seat in seats:
+            request, seat.drafts = seat.request, 0
+            if seat.decoding and seat.offer is not None:
+                most = min(self.offers[seat.offer].nodes - 1, request.max_length - 2 - seat.planned, spare)
+                seat.drafts = max(0, min(most, guided) if request.guide else most)
+                spare -= seat.drafts
+                guided -= seat.drafts if request.guide else 0
+
+    def add_drafts(self, plan: StepPlan, seats: list[Seat], longest: int) -> StepPlan:
+        """The plan, with the drafts that it verifies and those that it makes. No slot's KV may pass `longest`."""
+        offer, drafts = self.choose(len(seats)), [seat.drafts for seat in seats]
+        for seat, samples in zip(seats, plan.samples):
+            fits = seat.planned + self.reach <= min(seat.room, longest)
+            seat.offer = offer if samples and fits and not seat.request.stepwise else None
+        drafted = [seat.offer is not None for seat in seats]
+        reported = [row for row, seat in enumerate(seats) if drafted[row] and seat.request.guide]
+        drafting = Drafting(offer, drafted, reported) if offer is not None and any(drafted) else None
+        return replace(plan, drafts=drafts if any(drafts) else [], drafting=drafting)
 
     def record(self, offer: int, run_length: int) -> None:
         self._trials[offer] += 1
