@@ -8,4 +8,5 @@ ruff check
 ruff format --check
 mypy
 lint-imports
-pytest "$@"
+# Two files at a time, on one thread each: the servers that tests start would otherwise fight over the cores.
+OMP_NUM_THREADS=1 pytest -n 2 --dist loadfile "$@"
