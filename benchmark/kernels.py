@@ -68,17 +68,15 @@ class Bench:
             self.model = load_model(ModelConfig(folder, load_format="dummy", context_length=CONTEXT), DEVICE)
         self.model.embedding.normal_()  # as in the yardstick: distinct tokens spread over the experts
         group, self.page_size = self.model.cache_group, page_size
-        size = group.layers, 2, POOL // page_size, group.kv_heads, page_size, group.head_dim
+        size = group.layers, group.planes, POOL // page_size, group.kv_heads, page_size, group.head_dim
         self.kv = torch.empty(size, dtype=self.model.dtype, device=DEVICE).normal_()
         self.slots = SlotTable(ROWS, CONTEXT, page_size, self.model.spec.vocab_size, 1, DEVICE)
         self.slots.device.tokens.random_(self.model.spec.vocab_size)
 
     def prepare(self, step: Step, **sampling: float) -> Callable[[], None]:
         """A function that runs the step as the server would, always from the same state."""
-        plan, planner = (
-            self._plan(step, Sampling(1, **sampling)),
-            attention_planner(self.kv[0, 0], self.model.spec.heads, self.model.spec.plain_softmax),
-        )
+        plan, spec = self._plan(step, Sampling(1, **sampling)), self.model.spec
+        planner = attention_planner(self.kv[0, 0], spec.heads, spec.plain_softmax, self.model.cache_group.latent)
         rows, tokens = Rows.of(plan), sum(plan.counts)
         buffer = StepBuffer(ROWS, ROWS, Shape(tokens, planner.largest_size(tokens, ROWS)), ROWS, DEVICE)
         sampler = Sampler(self.model, self.slots.device, buffer.inputs(tokens), None, None)

@@ -17,6 +17,11 @@ class CacheGroup:
     layers: int
     kv_heads: int
     head_dim: int
+    latent: bool = False  # a value is the first part of its key, and is not stored again
+
+    @property
+    def planes(self) -> int:
+        return 1 if self.latent else 2
 
 
 @dataclass(frozen=True, slots=True)

@@ -18,8 +18,9 @@ class Routing:
     scoring: Literal["softmax", "sigmoid"] = "softmax"
     normalize: bool = True  # the chosen scores, so that they sum to 1
     scale: float = 1.0  # of the weights, after that
-    groups: int = 1  # of adjacent experts. A group is worth the sum of its two best, and only the best are open
+    groups: int = 1  # of adjacent experts. Only the best groups are open to a token
     top_groups: int = 1
+    group_leaders: Literal[1, 2] = 2  # a group is worth the sum of so many of its best
 
 
 @dataclass(frozen=True)

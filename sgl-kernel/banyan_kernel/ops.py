@@ -13,7 +13,7 @@ from banyan_kernel.cuda import fused_linear, paged_attention, split_linear
 from banyan_kernel.experts import Experts, Router
 from banyan_kernel.fusion import Epilogue, Gate, Normed, Residual, Rope
 from banyan_kernel.slots import AcceptRows, Beam, SampleRows, Setting, Slots, Tokens, Trees
-from banyan_kernel.worklist import Planner, WorkList
+from banyan_kernel.worklist import Planner, WorkList, latent_bundles
 
 Truncate = Callable[[Tensor, Tensor, Tensor], None]
 
@@ -76,8 +76,10 @@ def take_rows(stream: Residual, rows: Tensor | None = None, out: Tensor | None =
     return out
 
 
-def attention_planner(keys: Tensor, heads: int, plain: bool = True) -> Planner:
+def attention_planner(keys: Tensor, heads: int, plain: bool = True, latent: bool = False) -> Planner:
     """Plans for the kernels that `attention` runs over these pages. `plain` says that it gets no cap and no sinks."""
+    if latent:
+        return Planner.for_device(keys.device, heads, latent_bundles(heads), latent=True)
     return Planner.for_device(keys.device, heads, keys.shape[1], paged_attention.supports(keys, heads, plain))
 
 
@@ -89,8 +91,9 @@ def attention(
 
     With a window, a token sees itself and the window - 1 before it. A cap makes a scaled score cap * tanh(score / cap).
     sinks [heads] are scores that join the softmax, and have no value. Tokens in no work item are left unwritten.
+    In latent attention, `values` is a view of the first elements of one head of keys, and the result has its width.
     """
-    plain = cap is None and sinks is None
+    plain = cap is None and sinks is None and values.shape == keys.shape
     wide = {"wide": paged_attention.run} if paged_attention.supports(keys, q.shape[1], plain) else {}
     return _kernels(q.is_cuda).attention(q, keys, values, scale, window, work, cap, sinks, **wide)
 
@@ -127,7 +130,7 @@ def accept(slots: Slots, rows: AcceptRows, chosen: Tensor, mask_rows: Tensor) ->
 
 
 def gather_paths(kv: Tensor, slots: Slots, row_slots: Tensor, paths: Tensor) -> None:
-    """Moves the KV of the accepted nodes together, in kv [layers, 2, pages, kv_heads, page_size, head_dim]."""
+    """Moves the KV of the accepted nodes together, in kv [layers, planes, pages, kv_heads, page_size, head_dim]."""
     _kernels(kv.is_cuda).gather_paths(kv, slots, row_slots, paths)
 
 

@@ -75,6 +75,7 @@ class Mixing(msgspec.Struct, frozen=True):
 class Tuning(msgspec.Struct, frozen=True):
     wide: Tile
     narrow: Tile
+    latent: Tile  # in place of `wide`, for latent attention
     mixing: tuple[Mixing, ...]
     min_saving: int = 2048  # in keys read: a shared span that saves less is not worth a merge
     persistent: Persistent | None = None

@@ -6,6 +6,7 @@ range is split to fill the device. A token in several items gets a partial resul
 are merged by log-sum-exp. Ranges are upper bounds: the kernels clip them by the tokens' true positions.
 """
 
+import math
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import NamedTuple
@@ -114,7 +115,9 @@ class Planner:
     token_cost: int = 16  # of one partial result, in keys read
 
     @classmethod
-    def for_device(cls, device: torch.device, heads: int, kv_heads: int, persistent: bool = False) -> "Planner":
+    def for_device(
+        cls, device: torch.device, heads: int, kv_heads: int, persistent: bool = False, latent: bool = False
+    ) -> "Planner":
         """`persistent` says that the CUDA kernel takes the wide items."""
 
         def lane(tile: Tile | Persistent) -> Lane:
@@ -124,7 +127,7 @@ class Planner:
         tiles = tuning(device)
         if persistent and tiles.persistent:
             return cls(lane(tiles.persistent), lane(tiles.narrow), tiles.min_saving, tiles.persistent.least_keys)
-        return cls(lane(tiles.wide), lane(tiles.narrow), tiles.min_saving)
+        return cls(lane(tiles.latent if latent else tiles.wide), lane(tiles.narrow), tiles.min_saving)
 
     def largest_size(self, tokens: int, rows: int) -> WorkSize:
         """No schedule exceeds this. A tree has fewer spans than rows, and each range may end in a part of a tile."""
@@ -222,6 +225,11 @@ class Planner:
         tiles[:, Item.TOKENS] -= before + after
         tiles[:, Item.END] -= after * (source < rows)  # a row's earlier tokens cannot see its later keys
         return tiles, source
+
+
+def latent_bundles(heads: int) -> int:
+    """Latent rows are too wide for one block to take all heads, so bundles of them each stand in for a KV head."""
+    return heads // math.gcd(heads, 16)
 
 
 def _split(tiles: Ints, lengths: Ints, pieces: Ints) -> Ints:

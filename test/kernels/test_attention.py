@@ -3,6 +3,7 @@
 import os
 import random
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 import pytest
@@ -10,20 +11,35 @@ import torch
 
 import banyan_kernel
 from banyan_kernel import attention_planner, reference
-from banyan_kernel.worklist import Item, Lane, Planner, WorkList, WorkSize
+from banyan_kernel.worklist import Item, Lane, Planner, WorkList, WorkSize, latent_bundles
 from draft_trees import skips_for
 
 ON_GPU = torch.cuda.is_available()
-SHAPES = [  # heads, KV heads, head size, page size, window, and then perhaps a soft cap and whether there are sinks
-    (8, 2, 128, 64, None),
-    (3, 1, 64, 16, None),
-    (2, 2, 80, 1, None),
-    (7, 1, 32, 4, 100),
-    (10, 2, 128, 128, 200),
-    (1, 1, 128, 8, None),
-    (2, 1, 256, 16, None, 3.0, False),
-    (4, 1, 64, 64, 30, None, True),
-    (2, 1, 64, 16, None, 3.0, True),
+
+
+class Shape(NamedTuple):
+    heads: int
+    kv_heads: int
+    head_dim: int
+    page_size: int
+    window: int | None = None
+    cap: float | None = None
+    sinks: bool = False
+    latent: int | None = None  # the part of a key that is its value
+
+
+SHAPES = [
+    Shape(8, 2, 128, 64),
+    Shape(3, 1, 64, 16),
+    Shape(2, 2, 80, 1),
+    Shape(7, 1, 32, 4, 100),
+    Shape(10, 2, 128, 128, 200),
+    Shape(1, 1, 128, 8),
+    Shape(2, 1, 256, 16, cap=3.0),
+    Shape(4, 1, 64, 64, 30, sinks=True),
+    Shape(2, 1, 64, 16, cap=3.0, sinks=True),
+    Shape(6, 1, 56, 4, latent=48),
+    Shape(16, 1, 576, 64, latent=512) if ON_GPU else Shape(16, 1, 80, 64, latent=64),
 ]
 
 
@@ -68,21 +84,21 @@ def plain_attention(q, kv, rows, window, trees, cap, sinks):
     return torch.cat(results)
 
 
-@pytest.mark.parametrize("shape", SHAPES, ids=str)
+@pytest.mark.parametrize("shape", SHAPES, ids=lambda shape: str(tuple(shape)))
 @pytest.mark.parametrize("kernels", ["reference", "triton", pytest.param("chosen", marks=pytest.mark.gpu)])
 def test_work_list_equals_plain_attention(triton_kernels, device, dtype, assert_near, shape, kernels):
-    heads, kv_heads, head_dim, page_size, window, cap, sunk = (*shape, None, False)[:7]
+    heads, kv_heads, head_dim, page_size, window, cap, sunk, latent = shape
     sinks = torch.linspace(2, 8, heads).to(device, dtype) if sunk else None
     interpreted = kernels == "triton" and not ON_GPU
     shared_spans = 0
     for seed in range(2 if interpreted else 12):
-        draw = random.Random(f"{seed} {shape} {dtype}")
+        draw = random.Random(f"{seed} {shape[:5]} {dtype}")
         torch.manual_seed(seed)
         rows = random_rows(draw, page_size, scale=1 if interpreted else draw.choice([1, 4]))
-        planner = Planner.for_device(device, heads, kv_heads)
+        planner = Planner.for_device(device, heads, latent_bundles(heads) if latent else kv_heads, latent=bool(latent))
         if kernels == "chosen":  # on Hopper, the CUDA kernel
             page = torch.empty(1, kv_heads, page_size, head_dim).to(device, dtype)
-            planner = attention_planner(page, heads, plain=not (cap or sunk))
+            planner = attention_planner(page, heads, not (cap or sunk), bool(latent))
         if not ON_GPU:
             planner = Planner(Lane(draw.choice([5, 32]), 6, 16), replace(planner.narrow, capacity=20, overhead=16), 1)
         planner = replace(planner, min_saving=1, token_cost=0, all_wide_from=draw.choice([1, None]))
@@ -114,6 +130,7 @@ def test_work_list_equals_plain_attention(triton_kernels, device, dtype, assert_
         assert all(np.less_equal(schedule.size, planner.largest_size(len(q), len(rows))))
 
         attention = {"reference": reference, "triton": triton_kernels, "chosen": banyan_kernel}[kernels].attention
+        kv = (kv[0], kv[0, ..., :latent]) if latent else kv
         expected = plain_attention(q, kv, rows, window, trees, cap, sinks)
         assert_near(attention(q, *kv, 0.3, window, work, cap, sinks), expected)
     assert shared_spans

@@ -8,6 +8,7 @@ MIXTURES = {  # experts, hidden size, width, routing, activation, biases
     "softmax": (8, 64, 32, Routing(2), "silu", False),
     "unnormalized, odd sizes": (6, 104, 40, Routing(3, normalize=False), "gelu_tanh", True),
     "sigmoid in groups": (12, 96, 64, Routing(3, "sigmoid", scale=2.5, groups=4, top_groups=2), "silu", False),
+    "softmax in groups": (12, 64, 32, Routing(3, groups=3, top_groups=2, group_leaders=1), "silu", False),
     "clamped, in mxfp4": (5, 96, 160, Routing(2), Clamp(1.5, 1.702), True),
     "large": (128, 2048, 768, Routing(8), "silu", False),
 }

@@ -16,14 +16,11 @@ from models.comparison import logprob_errors
 from models.variants import VARIANTS
 from runner.driving import configure
 
-LATENT = {"kv_lora_rank": 16, "q_lora_rank": 24, "qk_rope_head_dim": 8, "qk_nope_head_dim": 16, "v_head_dim": 12}
-SPARSE = {"n_routed_experts": 8, "num_experts_per_tok": 2, "n_group": 2, "topk_group": 1, "moe_intermediate_size": 32}
 OTHERS = {
     "granite": {"logits_scaling": 2.0, "attention_multiplier": 0.1, "embedding_multiplier": 3.0},
     "cohere2": {"sliding_window": 7, "layer_types": ["sliding_attention", "full_attention"], "logit_scale": 0.7},
     "gpt_neox": {},
     "nemotron": {},
-    "deepseek_v3": LATENT | SPARSE | {"first_k_dense_replace": 1, "num_key_value_heads": 4, "head_dim": 8},
 }
 CONVOLVING = {"layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False}
 
@@ -39,14 +36,16 @@ def test_model_without_a_family_gives_transformers_logprobs(family, tmp_path):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("family", ["granite", "deepseek_v3"])
+@pytest.mark.parametrize("family", ["granite", "cohere2"])
 def test_bfloat16_logprobs_are_nearly_transformers(family, tmp_path):
     write_checkpoint(tmp_path, family, dtype=torch.bfloat16, **OTHERS[family])
     assert logprob_errors(tmp_path, "bfloat16").quantile(0.75) < 0.4
 
 
-@pytest.mark.parametrize("variant", ["gemma 2, tight caps", "gpt-oss", "qwen2-moe, a dense layer, window"])
-def test_fallback_can_be_asked_for_and_has_caps_sinks_and_windows(variant, tmp_path):
+@pytest.mark.parametrize(
+    "variant", ["gemma 2, tight caps", "gpt-oss", "qwen2-moe, a dense layer, window", "deepseek v3"]
+)
+def test_fallback_can_be_asked_for_and_has_caps_sinks_windows_and_narrow_values(variant, tmp_path):
     family, settings = VARIANTS[variant]
     write_checkpoint(tmp_path, family, **settings)
     assert isinstance(open_on_cpu(tmp_path), Decoder)

@@ -9,15 +9,16 @@ import transformers
 from safetensors.torch import load_file, save_file
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from banyan.config import ModelConfig, SpeculationConfig, StartupError
+from banyan.config import ModelConfig, RunnerConfig, SpeculationConfig, StartupError
 from banyan.messages import GenerateRequest, Logprobs, Sampling
 from banyan.models.families import FAMILIES, find_family
 from banyan.models.loader import load_model
+from banyan.runner.kv_storage import allocate_kv
 from banyan.runner.model_runner import ModelRunner
 from banyan.training.teacher import teach
 from checkpoints import VOCAB_SIZE, load_reference, respell_as_transformers_4, write_checkpoint
 from models.comparison import logprob_errors
-from models.variants import GPT_OSS, VARIANTS
+from models.variants import DEEPSEEK, GPT_OSS, VARIANTS
 from runner.driving import configure, generate, tokens_of
 
 # Sizes at which a Hopper GPU runs its CUDA kernels.
@@ -44,7 +45,9 @@ def test_logprobs_are_transformers_in_both_config_spellings(variant, tmp_path):
 @pytest.mark.parametrize("variant", {family: name for name, (family, _) in VARIANTS.items()}.values())
 def test_bfloat16_logprobs_are_nearly_transformers(variant, tmp_path):
     family, settings = VARIANTS[variant]
-    write_checkpoint(tmp_path, family, **settings | WIDE | {"dtype": torch.bfloat16})
+    write_checkpoint(
+        tmp_path, family, **settings | ({} if "kv_lora_rank" in settings else WIDE) | {"dtype": torch.bfloat16}
+    )
     # Rounding sends a few tokens to other experts. Unrelated logprobs differ by about 6.
     assert logprob_errors(tmp_path, "bfloat16").quantile(0.75) < 0.4
 
@@ -68,7 +71,7 @@ def test_mxfp4_experts_stay_packed_and_give_what_transformers_unpacks(tmp_path):
         assert model.layers[0].mlp.experts.down.weight.dtype == torch.uint8
 
 
-UNUSUAL = ["gemma 2, tight caps", "gpt-oss", "gpt-2", "qwen2-moe"]
+UNUSUAL = ["gemma 2, tight caps", "gpt-oss", "gpt-2", "qwen2-moe", "deepseek v3"]
 
 
 @pytest.mark.parametrize("variant", UNUSUAL)
@@ -94,6 +97,13 @@ def test_draft_trainers_teacher_has_transformers_final_states(variant, tmp_path)
     with torch.no_grad():
         expected = load_reference(tmp_path).base_model(tokens).last_hidden_state
     torch.testing.assert_close(lesson.final, expected, atol=1e-4, rtol=0)
+
+
+def test_latent_cache_has_one_row_for_a_token(tmp_path):
+    write_checkpoint(tmp_path, "deepseek_v3", **DEEPSEEK)
+    group = load_model(ModelConfig(str(tmp_path)), torch.device("cpu")).cache_group
+    [pool] = allocate_kv([group], torch.float32, RunnerConfig(max_total_tokens=16), 16, 0, torch.device("cpu"))
+    assert pool[0, :, 0, :, 0].numel() == DEEPSEEK["kv_lora_rank"] + DEEPSEEK["qk_rope_head_dim"]
 
 
 def test_flashinfer_is_refused_for_a_softmax_that_it_is_not_given(tmp_path):

@@ -18,6 +18,9 @@ GEMMA3_ROPE = {
     "sliding_attention": {"rope_type": "default", "rope_theta": 70.0},
 }
 GPT_OSS = {"num_local_experts": 6, "num_experts_per_tok": 3, "sliding_window": 7, "swiglu_limit": 1.5}
+LATENT = {"kv_lora_rank": 32, "q_lora_rank": 24, "qk_rope_head_dim": 8, "qk_nope_head_dim": 16, "v_head_dim": 12}
+DEEPSEEK = LATENT | GLM | {"num_key_value_heads": 4, "head_dim": 8}
+DEEPSEEK |= {"first_k_dense_replace": 1, "n_group": 4, "topk_group": 2}
 VARIANTS = {
     "llama": ("llama", rope("default")),
     "llama, groups of 1, biases": ("llama", {"num_key_value_heads": 4, "attention_bias": True, "mlp_bias": True}),
@@ -56,6 +59,13 @@ VARIANTS = {
         "glm4_moe",
         GLM | {"n_group": 4, "topk_group": 2, "routed_scaling_factor": 2.5, "use_qk_norm": True, "n_shared_experts": 2},
     ),
+    "deepseek v2, plain queries": ("deepseek_v2", DEEPSEEK | {"q_lora_rank": None}),
+    "deepseek v2, groups, yarn": (
+        "deepseek_v2",
+        DEEPSEEK | {"topk_method": "group_limited_greedy"} | rope("yarn", mscale=0.7, mscale_all_dim=0.7, **STRETCH),
+    ),
+    "deepseek v3, halves turn, biases": ("deepseek_v3", DEEPSEEK | {"rope_interleave": False, "attention_bias": True}),
+    "deepseek v3": ("deepseek_v3", DEEPSEEK | {"rms_norm_eps": 0.01}),
     "gpt-oss": ("gpt_oss", GPT_OSS),
     "gemma 2, no caps": ("gemma2", GEMMA | {"attn_logit_softcapping": None, "final_logit_softcapping": None}),
     "gemma 2, tight caps": ("gemma2", GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 5.0}),

@@ -11,6 +11,14 @@ from banyan_kernel.fusion import Normed, Residual, Rope
 
 
 @dataclass(frozen=True)
+class LatentSpec:
+    rank: int
+    query_rank: int | None
+    value_dim: int
+    interleaved: bool  # adjacent elements turn together
+
+
+@dataclass(frozen=True)
 class AttentionSpec:
     heads: int
     kv_heads: int
@@ -23,6 +31,14 @@ class AttentionSpec:
     qk_norm: bool
     cap: float | None = None  # scores approach it softly
     sinks: bool = False
+    latent: LatentSpec | None = None
+
+    @property
+    def cache_row(self) -> tuple[int, int, bool]:
+        """The KV heads and their width, and whether they are latent."""
+        return (
+            (1, self.latent.rank + self.rope.head_dim, True) if self.latent else (self.kv_heads, self.head_dim, False)
+        )
 
 
 class Attention:

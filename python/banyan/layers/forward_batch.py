@@ -22,7 +22,7 @@ class ForwardBatch:
     input_ids: Tensor  # [tokens] int32
     positions: Tensor  # [tokens] int32
     kv_addresses: Tensor  # [tokens] int32: page * page_size + offset
-    kv: Tensor  # [layers, 2 (keys, values), pages, kv_heads, page_size, head_dim]
+    kv: Tensor  # [layers, planes (keys, then any values), pages, kv_heads, page_size, head_dim]
     attend: Attend
     wanted: Tensor | None = None  # the tokens whose final states are returned, if not all
     taps: dict[int, Tensor] = field(default_factory=dict)  # filled with the stream that enters these layers

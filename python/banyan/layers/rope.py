@@ -116,10 +116,12 @@ class YarnRope(RopeSpec, frozen=True, kw_only=True):
     def magnitude(self) -> float:
         if self.attention_factor is not None:
             return self.attention_factor
-        growth = 0.1 * math.log(max(self.factor, 1.0))
         if self.mscale and self.mscale_all_dim:
-            return (1 + growth * self.mscale) / (1 + growth * self.mscale_all_dim)
-        return 1 + growth
+            return self.sharpening(self.mscale) / self.sharpening(self.mscale_all_dim)
+        return self.sharpening(1.0)
+
+    def sharpening(self, strength: float) -> float:
+        return 1 + 0.1 * strength * math.log(max(self.factor, 1.0))
 
     def reach(self) -> int:
         return max(self.max_position_embeddings, int(self.original_max_position_embeddings * self.factor))

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from banyan.layers.attention import Attention, AttentionSpec
 from banyan.layers.forward_batch import ForwardBatch
+from banyan.layers.latent_attention import LatentAttention
 from banyan.layers.linear import Linear
 from banyan.layers.mlp import Mlp, MlpSpec
 from banyan.layers.moe import Moe, MoeSpec
@@ -71,7 +72,8 @@ class Layer:
     def __init__(self, model: DecoderSpec, index: int, parameters: Parameters) -> None:
         spec, hidden, name = model.layers[index], model.hidden_size, f"model.layers.{index}"
         self.attention_norm = _norm(model, f"{name}.input_layernorm", parameters)
-        self.attention = Attention(spec.attention, hidden, f"{name}.self_attn", parameters, model.norm_eps)
+        block = spec.attention, hidden, f"{name}.self_attn", parameters
+        self.attention = LatentAttention(*block) if spec.attention.latent else Attention(*block, model.norm_eps)
         self.mlp_norm = _norm(model, f"{name}.post_attention_layernorm", parameters)
         place = hidden, f"{name}.mlp", parameters
         self.mlp = Moe(spec.mlp, *place) if isinstance(spec.mlp, MoeSpec) else Mlp(spec.mlp, *place)
@@ -111,13 +113,13 @@ class Decoder:
         self.head = Linear(self.embedding) if spec.tied_head else parameters.linear({HEAD: spec.vocab_size}, hidden)
         self.weights = list(parameters.targets.values())
         self.dtype = self.embedding.dtype
-        [row_shape] = {(layer.attention.kv_heads, layer.attention.head_dim) for layer in spec.layers}
+        [row_shape] = {layer.attention.cache_row for layer in spec.layers}
         self.cache_group = CacheGroup(len(spec.layers), *row_shape)
 
     def forward(self, batch: ForwardBatch) -> Residual:
         """The residual stream before the final norm. The batch's keys and values are stored on the way."""
         stream = Residual(self._embed(batch))
-        for index, (layer, keys, values) in enumerate(zip(self.layers, batch.kv[:, 0], batch.kv[:, 1])):
+        for index, (layer, keys, values) in enumerate(zip(self.layers, batch.kv[:, 0], batch.kv[:, -1])):
             if index in batch.taps:
                 take_rows(stream, out=batch.taps[index])
             layer.attend(stream, batch, keys, values)

@@ -5,12 +5,12 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from banyan.config import StartupError
-from banyan.layers.attention import AttentionSpec
+from banyan.layers.attention import AttentionSpec, LatentSpec
 from banyan.layers.mlp import MlpSpec
 from banyan.layers.moe import MoeSpec
-from banyan.layers.rope import NoRope
+from banyan.layers.rope import NoRope, YarnRope
 from banyan.models.decoder import DecoderSpec, LayerSpec
-from banyan.models.settings import ACTIVATIONS, Mixture, Settings, Traits, convert, read_rope
+from banyan.models.settings import ACTIVATIONS, Latent, Mixture, Settings, Traits, convert, read_rope
 from banyan.models.weight_map import LLAMA_WEIGHTS, WeightMap
 from banyan_kernel.experts import MX_BLOCK, Clamp, Routing
 
@@ -19,7 +19,7 @@ Keys = dict[str, Any]
 
 @dataclass(frozen=True)
 class Family:
-    """Of the keys of `Traits` and `Mixture`, a family heeds those that it has a default for."""
+    """Of the keys of `Traits`, `Latent` and `Mixture`, a family heeds those that it has a default for."""
 
     defaults: Keys = field(default_factory=dict)  # for keys that config.json may leave out
     fixed: Keys = field(default_factory=dict)  # for keys that the family's reference model ignores, or lacks
@@ -45,12 +45,16 @@ class Family:
         settings = convert(keys | self.fixed, Settings, "model settings")
         traits = convert(own, Traits, "model settings")
         mixture = convert(own, Mixture, "expert settings") if own.get("num_experts") else None
+        latent = convert(own, Latent, "attention settings") if "kv_lora_rank" in own else None
         width = settings.intermediate_size or 4 * settings.hidden_size
         dense = MlpSpec(width, ACTIVATIONS[settings.hidden_act], settings.mlp_bias, self.gated_mlp)
         mxfp4 = self._is_mxfp4(config.get("quantization_config"))
         sparse = _sparse(dense, mixture, settings.hidden_size, mxfp4) if mixture else dense
         layers = tuple(
-            LayerSpec(self._attention(settings, traits, i), sparse if mixture and mixture.is_sparse(i) else dense)
+            LayerSpec(
+                _latent(settings, traits, latent) if latent else self._attention(settings, traits, i),
+                sparse if mixture and mixture.is_sparse(i) else dense,
+            )
             for i in range(settings.num_hidden_layers)
         )
         return DecoderSpec(
@@ -98,18 +102,38 @@ class Family:
         )
 
 
+def _latent(settings: Settings, traits: Traits, latent: Latent) -> AttentionSpec:
+    rope = read_rope(settings, traits, "full_attention", latent.qk_rope_head_dim)
+    head_dim = latent.qk_nope_head_dim + latent.qk_rope_head_dim
+    sharpening = rope.sharpening(rope.mscale_all_dim) if isinstance(rope, YarnRope) else 1.0
+    return AttentionSpec(
+        heads=settings.num_attention_heads,
+        kv_heads=settings.num_attention_heads,
+        head_dim=head_dim,
+        scale=head_dim**-0.5 * sharpening**2,
+        rope=rope,
+        window=None,
+        qkv_bias=settings.attention_bias,
+        output_bias=settings.attention_bias,
+        qk_norm=False,
+        latent=LatentSpec(latent.kv_lora_rank, latent.q_lora_rank, latent.v_head_dim, bool(latent.rope_interleave)),
+    )
+
+
 def _sparse(dense: MlpSpec, mixture: Mixture, hidden_size: int, mxfp4: bool) -> MoeSpec:
     width = mixture.moe_intermediate_size or dense.width
     if mxfp4 and (width % MX_BLOCK or hidden_size % MX_BLOCK):
         raise StartupError(f"MXFP4 has blocks of {MX_BLOCK} weights, and the experts are {hidden_size} by {width}.")
     shared_width = mixture.shared_expert_intermediate_size or mixture.n_shared_experts * width
+    groups, top_groups = mixture.groups()
     routing = Routing(
         top_k=mixture.num_experts_per_tok,
         scoring=mixture.scoring_func,
         normalize=mixture.norm_topk_prob,
         scale=mixture.routed_scaling_factor,
-        groups=mixture.n_group,
-        top_groups=mixture.topk_group,
+        groups=groups,
+        top_groups=top_groups,
+        group_leaders=1 if mixture.topk_method == "group_limited_greedy" else 2,
     )
     return MoeSpec(
         experts=mixture.num_experts,

@@ -83,6 +83,17 @@ class Traits(msgspec.Struct, frozen=True):
         return not self.no_rope_layer_interval or (layer + 1) % self.no_rope_layer_interval != 0
 
 
+class Latent(msgspec.Struct, frozen=True):
+    """The keys of latent attention."""
+
+    kv_lora_rank: Count
+    q_lora_rank: Count | None
+    qk_nope_head_dim: Count
+    qk_rope_head_dim: Count
+    v_head_dim: Count
+    rope_interleave: bool | None = True
+
+
 class Mixture(msgspec.Struct, frozen=True):
     """The keys of a mixture of experts."""
 
@@ -93,8 +104,9 @@ class Mixture(msgspec.Struct, frozen=True):
     score_correction: bool = False
     norm_topk_prob: bool = True
     routed_scaling_factor: float = 1.0
-    n_group: Count = 1
-    topk_group: Count = 1
+    n_group: Count | None = None
+    topk_group: Count | None = None
+    topk_method: Literal["greedy", "group_limited_greedy", "noaux_tc"] = "noaux_tc"
     n_shared_experts: Natural = 0
     shared_expert_intermediate_size: Natural = 0
     shared_expert_gate: bool = False
@@ -105,17 +117,22 @@ class Mixture(msgspec.Struct, frozen=True):
     swiglu_alpha: float = 1.0
 
     def __post_init__(self) -> None:
-        group, rest = divmod(self.num_experts, self.n_group)
-        if rest or self.topk_group > self.n_group or (self.n_group > 1 and group < 2):
+        groups, kept = self.groups()
+        group, rest = divmod(self.num_experts, groups)
+        if rest or kept > groups or (groups > 1 and group < 2):
             raise ValueError(
-                f"{self.num_experts} experts do not make n_group ({self.n_group}) equal groups of two or more, "
-                f"to keep topk_group ({self.topk_group}) of"
+                f"{self.num_experts} experts do not make n_group ({groups}) equal groups of two or more, "
+                f"to keep topk_group ({kept}) of"
             )
-        if self.num_experts_per_tok > group * self.topk_group:
+        if self.num_experts_per_tok > group * kept:
             raise ValueError(
-                f"num_experts_per_tok is {self.num_experts_per_tok}, and a token has {group * self.topk_group} experts "
+                f"num_experts_per_tok is {self.num_experts_per_tok}, and a token has {group * kept} experts "
                 "to choose from"
             )
+
+    def groups(self) -> tuple[int, int]:
+        """How many there are, and how many are open to a token."""
+        return (1, 1) if self.topk_method == "greedy" else (self.n_group or 1, self.topk_group or 1)
 
     def is_sparse(self, layer: int) -> bool:
         dense = layer < self.first_k_dense_replace or layer in (self.mlp_only_layers or [])

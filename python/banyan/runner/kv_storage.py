@@ -38,9 +38,11 @@ def allocate_kv(
     working: int,
     device: torch.device,
 ) -> list[Tensor]:
-    """For each group, [layers, 2, pages, kv_heads, page_size, head_dim], in what `working` bytes leave."""
+    """For each group, [layers, planes, pages, kv_heads, page_size, head_dim], in what `working` bytes leave."""
     page_bytes = (
-        sum(2 * group.layers * group.kv_heads * group.head_dim for group in groups) * page_size * dtype.itemsize
+        sum(group.planes * group.layers * group.kv_heads * group.head_dim for group in groups)
+        * page_size
+        * dtype.itemsize
     )
     free, total, in_use = _memory(device)
     if config.mem_fraction_static is not None:
@@ -62,7 +64,7 @@ def allocate_kv(
         if config.max_total_tokens // page_size > pages:
             logger.warning("--max-total-tokens is %d, and only %d fit.", config.max_total_tokens, pages * page_size)
         pages = min(pages, config.max_total_tokens // page_size)
-    shapes = [(group.layers, 2, pages + 1, group.kv_heads, page_size, group.head_dim) for group in groups]
+    shapes = [(group.layers, group.planes, pages + 1, group.kv_heads, page_size, group.head_dim) for group in groups]
     pools = [torch.empty(shape, dtype=dtype, device=device) for shape in shapes]
     for pool in pools:
         pool[:, :, 0] = 0  # page 0 is for padding

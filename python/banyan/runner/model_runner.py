@@ -111,10 +111,12 @@ class ModelRunner:
         )
         working = working_bytes(model, limits.tokens + limits.captured_tokens, max(limits.logits, SCORED_AT_ONCE), taps)
         kv, *head_kv = allocate_kv(groups, model.dtype, config.runner, limits.page_size, working, device)
-        planner, attention = attention_planner(kv[0, 0], spec.heads, spec.plain_softmax), None
+        planner, attention = attention_planner(kv[0, 0], spec.heads, spec.plain_softmax, groups[0].latent), None
         if config.runner.attention_backend == "flashinfer":
-            if not spec.plain_softmax:
-                raise StartupError("This model's attention has a soft cap or sinks. Use --attention-backend triton.")
+            if not spec.plain_softmax or groups[0].latent:
+                raise StartupError(
+                    "This model's attention is latent, or has a soft cap or sinks. Use --attention-backend triton."
+                )
             attention = flashinfer.FlashInferAttention(spec.heads, kv, rows, slots.host_pages.shape[1], spec.softmaxes)
         largest = Shape(limits.tokens, planner.largest_size(limits.tokens, rows))
         buffer = StepBuffer(rows, limits.logits, largest, slots.padding_slot, device)

@@ -25,7 +25,7 @@ def teach(target: Decoder, tokens: Tensor, taps: tuple[int, ...]) -> Lesson:
     addresses = torch.arange(rows * width, dtype=torch.int32, device=tokens.device)
     positions = (addresses % width).clamp(max=spec.context_length - 1)  # only padding lies past the context
     # A row is one page. No layer's keys are read again, so all layers share one layer's room.
-    pages = target.embedding.new_empty(2, rows, group.kv_heads, width, group.head_dim)
+    pages = target.embedding.new_empty(group.planes, rows, group.kv_heads, width, group.head_dim)
     tapped = {layer: target.embedding.new_empty(rows * width, spec.hidden_size) for layer in taps}
     kv = pages.expand(len(target.layers), *pages.shape)
     stream = target.forward(ForwardBatch(tokens.flatten(), positions, addresses, kv, _attend_to_pages, taps=tapped))

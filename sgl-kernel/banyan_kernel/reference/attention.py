@@ -10,12 +10,12 @@ def attention(
     q: Tensor, keys: Tensor, values: Tensor, scale: float, window: int | None, work: WorkList,
     cap: float | None = None, sinks: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
-    _, kv_heads, page_size, head_dim = keys.shape
+    _, kv_heads, page_size, head_dim = values.shape
     heads, positions, part_starts = q.shape[1], work.positions.tolist(), work.part_starts.tolist()
     skips = torch.zeros_like(work.positions).long() if work.skips is None else work.skips
     skipped = (skips[:, None] >> torch.arange(64, device=q.device) & 1).sum(1)  # these do not count towards a window
     grouped = (q.float() * scale).unflatten(1, (kv_heads, -1)).transpose(0, 1)  # [kv_heads, tokens, group, head_dim]
-    out = torch.zeros_like(q)
+    out = q.new_zeros(len(q), heads, head_dim)
     partials = q.new_zeros(part_starts[-1], heads, head_dim, dtype=torch.float32)
     log_sums = q.new_full((part_starts[-1], heads), -torch.inf, dtype=torch.float32)
 
@@ -56,5 +56,5 @@ def attention(
         weights = (log_sums - peaks[owners]).exp()
         sunk = torch.zeros_like(peaks) if sinks is None else (sinks - peaks).exp()
         weights /= sunk.index_add_(0, owners, weights)[owners]
-        out += partials.new_zeros(q.shape).index_add_(0, owners, partials * weights[..., None]).to(q.dtype)
+        out += partials.new_zeros(out.shape).index_add_(0, owners, partials * weights[..., None]).to(q.dtype)
     return out

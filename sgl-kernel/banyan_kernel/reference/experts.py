@@ -19,7 +19,8 @@ def route(total: Tensor, pending: Tensor | None, weight: Tensor, eps: float, rou
     merits = scores if router.preference is None else scores + router.preference
     if routing.top_groups < routing.groups:
         grouped = merits.unflatten(1, (routing.groups, -1))
-        closed = grouped.topk(2).values.sum(2).argsort(dim=1, descending=True, stable=True)[:, routing.top_groups :]
+        worth = grouped.topk(routing.group_leaders).values.sum(2)
+        closed = worth.argsort(dim=1, descending=True, stable=True)[:, routing.top_groups :]
         merits = grouped.scatter(1, closed[..., None].expand(-1, -1, grouped.shape[2]), -torch.inf).flatten(1)
     chosen = merits.argsort(dim=1, descending=True, stable=True)[:, : routing.top_k]
     weights = scores.gather(1, chosen)

@@ -15,7 +15,7 @@ from torch import Tensor
 from banyan_kernel.triton.launch import chained, release, wait
 from banyan_kernel.triton.tokens import count_bits
 from banyan_kernel.tuning import tuning
-from banyan_kernel.worklist import ALIGNMENT, Item, WorkList
+from banyan_kernel.worklist import ALIGNMENT, Item, WorkList, latent_bundles
 
 COLUMNS, ALIGN = tl.constexpr(len(Item)), tl.constexpr(ALIGNMENT)
 LOG2_E = tl.constexpr(math.log2(math.e))
@@ -27,24 +27,27 @@ def attention(
     cap: float | None = None, sinks: Tensor | None = None, wide: Callable[..., None] | None = None,
 ) -> Tensor:  # fmt: skip
     """`wide` is another kernel for the wide items."""
-    tokens, heads, head_dim = q.shape
-    _, kv_heads, page_size, _ = keys.shape
+    (tokens, heads, _), (_, kv_heads, page_size, head_dim) = q.shape, values.shape
+    if extra := keys.shape[3] - head_dim:  # latent attention
+        kv_heads = latent_bundles(heads)
     group, block_dim, tiles = heads // kv_heads, max(16, triton.next_power_of_2(head_dim)), tuning(q.device)
-    out, partials = torch.empty_like(q), q.new_empty(max(1, work.size.parts), heads, head_dim)
+    out, partials = q.new_empty(tokens, heads, head_dim), q.new_empty(max(1, work.size.parts), heads, head_dim)
     log_sums = q.new_empty(max(1, work.size.parts), heads, dtype=torch.float32)
-    for lane, (tile, items) in enumerate([(tiles.wide, work.size.wide_items), (tiles.narrow, work.size.narrow_items)]):
+    lanes = (tiles.latent if extra else tiles.wide, work.size.wide_items), (tiles.narrow, work.size.narrow_items)
+    for lane, (tile, items) in enumerate(lanes):
         if not items:
             continue
         if wide and lane == 0:
             wide(q, keys, values, scale, window, work, out, partials, log_sums)
             continue
         # The tables are for 16-bit heads of up to 128, and larger ones take fewer keys to fit shared memory.
-        shrink = max(1, block_dim * q.element_size() // 256)
+        shrink = max(1, block_dim * q.element_size() // (1024 if tile is tiles.latent else 256))
         _attend[(items * kv_heads,)](
             q, keys, values, out, partials, log_sums, work.bounds, work.items, work.part_starts, work.positions,
             work.skips, work.pages, work.pages.stride(0), scale * LOG2_E.value, sinks, lane, window or 0, cap or 0,
-            kv_heads, group, head_dim, page_size, max(tile.rows, triton.next_power_of_2(group)),
-            max(16, tile.keys // shrink**2), block_dim, num_warps=tile.warps, num_stages=tile.stages, **chained(q),
+            kv_heads, group, head_dim, extra, max(16, triton.next_power_of_2(extra)), page_size,
+            max(tile.rows, triton.next_power_of_2(group)), max(16, tile.keys // shrink**2), block_dim,
+            num_warps=tile.warps, num_stages=tile.stages, **chained(q),
         )  # fmt: skip
     if work.size.parts:
         # A few tokens have many parts each, and latency bounds them. Many have few, and instructions do.
@@ -71,8 +74,8 @@ def _attend(
     bounds: tl.tensor, items: tl.tensor, part_starts: tl.tensor, positions: tl.tensor, skips: tl.tensor,
     pages: tl.tensor, pages_stride: int, scale: tl.float32, sinks: tl.tensor,
     LANE: tl.constexpr, WINDOW: tl.constexpr, CAP: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr,
-    HEAD_DIM: tl.constexpr, PAGE: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, DIM: tl.constexpr,
-    CHAINED: tl.constexpr,
+    HEAD_DIM: tl.constexpr, EXTRA: tl.constexpr, EXTRA_DIM: tl.constexpr, PAGE: tl.constexpr, ROWS: tl.constexpr,
+    KEYS: tl.constexpr, DIM: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
     # The work list, the page tables and the positions are older than the kernel that this one waits for.
     release(CHAINED)
@@ -99,12 +102,17 @@ def _attend(
     elif LANE == 0:
         clear += tl.maximum(tl.minimum(end, earliest + 1) - start, 0) // KEYS * KEYS
     pages += slot.to(tl.int64) * pages_stride
-    keys += kv_head * PAGE * HEAD_DIM
-    values += kv_head * PAGE * HEAD_DIM
+    if not EXTRA:
+        keys += kv_head * PAGE * HEAD_DIM
+        values += kv_head * PAGE * HEAD_DIM
     wait(CHAINED)
 
     own = token.to(tl.int64) * KV_HEADS * GROUP + head
-    query = tl.load(q + own[:, None] * HEAD_DIM + element[None, :], (element < HEAD_DIM)[None, :], 0.0)
+    q += own[:, None] * (HEAD_DIM + EXTRA)
+    query, rest = tl.load(q + element[None, :], (element < HEAD_DIM)[None, :], 0.0), None
+    if EXTRA:
+        beyond = tl.arange(0, EXTRA_DIM)[None, :]
+        rest = tl.load(q + HEAD_DIM + beyond, beyond < EXTRA, 0.0)
     result = tl.zeros([ROWS, DIM], tl.float32)
     peak, mass = tl.full([ROWS], NOTHING, tl.float32), tl.zeros([ROWS], tl.float32)
     if sinks is not None:  # of a token's items, exactly one starts at key 0
@@ -112,12 +120,12 @@ def _attend(
         peak, mass = tl.where(takes, tl.load(sinks + head).to(tl.float32) * LOG2_E, peak), tl.where(takes, 1.0, mass)
     if LANE == 0 and not WINDOW:
         result, peak, mass = _scan(
-            result, peak, mass, query, keys, values, pages, position, None, start, clear, scale,
-            False, WINDOW, CAP, KV_HEADS, HEAD_DIM, PAGE, KEYS, DIM,
+            result, peak, mass, query, rest, keys, values, pages, position, None, start, clear, scale,
+            False, WINDOW, CAP, 1 if EXTRA else KV_HEADS, HEAD_DIM, EXTRA, EXTRA_DIM, PAGE, KEYS, DIM,
         )  # fmt: skip
     result, peak, mass = _scan(
-        result, peak, mass, query, keys, values, pages, position, skipped, clear, end, scale,
-        True, WINDOW, CAP, KV_HEADS, HEAD_DIM, PAGE, KEYS, DIM,
+        result, peak, mass, query, rest, keys, values, pages, position, skipped, clear, end, scale,
+        True, WINDOW, CAP, 1 if EXTRA else KV_HEADS, HEAD_DIM, EXTRA, EXTRA_DIM, PAGE, KEYS, DIM,
     )  # fmt: skip
 
     mass = tl.maximum(mass, 1e-30)
@@ -133,27 +141,38 @@ def _attend(
 
 @triton.jit
 def _scan(
-    result: tl.tensor, peak: tl.tensor, mass: tl.tensor, query: tl.tensor, keys: tl.tensor, values: tl.tensor,
-    pages: tl.tensor, position: tl.tensor, skipped: tl.tensor, start: tl.tensor, end: tl.tensor, scale: tl.tensor,
-    MASKED: tl.constexpr, WINDOW: tl.constexpr, CAP: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr,
-    PAGE: tl.constexpr, KEYS: tl.constexpr, DIM: tl.constexpr,
+    result: tl.tensor, peak: tl.tensor, mass: tl.tensor, query: tl.tensor, rest: tl.tensor, keys: tl.tensor,
+    values: tl.tensor, pages: tl.tensor, position: tl.tensor, skipped: tl.tensor, start: tl.tensor, end: tl.tensor,
+    scale: tl.tensor, MASKED: tl.constexpr, WINDOW: tl.constexpr, CAP: tl.constexpr, KV_HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr, EXTRA: tl.constexpr, EXTRA_DIM: tl.constexpr, PAGE: tl.constexpr, KEYS: tl.constexpr,
+    DIM: tl.constexpr,
 ) -> "tuple[tl.tensor, tl.tensor, tl.tensor]":  # fmt: skip
-    """Folds keys start:end into a running softmax, in base 2."""
+    """Folds keys start:end into a running softmax, in base 2. A latent key is its value and EXTRA elements more."""
+    WIDTH: tl.constexpr = HEAD_DIM + EXTRA
     element = tl.arange(0, DIM)[None, :]
     for first in range(start, end, KEYS):
         key = first + tl.arange(0, KEYS)
         if PAGE >= KEYS and ALIGN >= KEYS:
             base = tl.load(pages + first // PAGE).to(tl.int64) * KV_HEADS * PAGE + first % PAGE
-            at = base * HEAD_DIM + (tl.arange(0, KEYS)[:, None] * HEAD_DIM + element)
+            base, within = base * WIDTH, tl.arange(0, KEYS)[:, None] * WIDTH
+            at, row = base + (within + element), base + within
         else:
             page = tl.load(pages + (tl.minimum(key, end - 1) if MASKED else key) // PAGE).to(tl.int64)
-            at = (page * KV_HEADS * PAGE + key % PAGE)[:, None] * HEAD_DIM + element
-        if MASKED or HEAD_DIM < DIM:  # what lies past the end may be another request's NaN
+            row = (page * KV_HEADS * PAGE + key % PAGE)[:, None] * WIDTH
+            at = row + element
+        if EXTRA:
+            k = tl.load(keys + at, (key < end)[:, None] & (element < HEAD_DIM), 0.0)
+            v = k
+        elif MASKED or HEAD_DIM < DIM:  # what lies past the end may be another request's NaN
             inside = (key < end)[:, None] & (element < HEAD_DIM)
             k, v = tl.load(keys + at, inside, 0.0), tl.load(values + at, inside, 0.0)
         else:
             k, v = tl.load(keys + at), tl.load(values + at)
         scores = tl.dot(query, k.T, input_precision="ieee")
+        if EXTRA:
+            beyond = tl.arange(0, EXTRA_DIM)[None, :]
+            tail = tl.load(keys + row + HEAD_DIM + beyond, (key < end)[:, None] & (beyond < EXTRA), 0.0)
+            scores = tl.dot(rest, tail.T, scores, input_precision="ieee")
         if CAP > 0:  # tanh(z) is 2 sigmoid(2z) - 1
             unscaled_cap = CAP * LOG2_E / scale
             scores = (2 * tl.sigmoid(scores * (2 / unscaled_cap)) - 1) * unscaled_cap

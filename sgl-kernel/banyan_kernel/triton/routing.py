@@ -44,7 +44,7 @@ def route(total: Tensor, pending: Tensor | None, weight: Tensor, eps: float, rou
     _choose[(tokens,)](
         total, *parts_of(pending), weight, x, eps, products, router.bias, router.preference, *routes, routing.scale,
         hidden, block, experts, every_expert, splits, top_k, routing.scoring == "softmax", routing.normalize,
-        experts // routing.groups, routing.top_groups,
+        experts // routing.groups, routing.top_groups, routing.group_leaders,
         num_warps=min(16, max(4, block // 512)), **chained(x),
     )  # fmt: skip
     return x, routes
@@ -104,14 +104,16 @@ def _rank(merit: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _close_groups(
-    merit: tl.tensor, EXPERTS: tl.constexpr, EVERY_EXPERT: tl.constexpr, GROUP: tl.constexpr, TOP_GROUPS: tl.constexpr
-) -> tl.tensor:
+    merit: tl.tensor, EXPERTS: tl.constexpr, EVERY_EXPERT: tl.constexpr, GROUP: tl.constexpr, TOP_GROUPS: tl.constexpr,
+    LEADERS: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
     """Gives -inf to the experts outside the best groups."""
     GROUPS: tl.constexpr = triton.next_power_of_2(EXPERTS // GROUP)
     expert = tl.arange(0, EVERY_EXPERT)
     members = tl.where(expert[None, :] // GROUP == tl.arange(0, GROUPS)[:, None], merit[None, :], -float("inf"))
-    best, leader = tl.max(members, 1, return_indices=True)
-    worth = best + tl.max(tl.where(expert[None, :] == leader[:, None], -float("inf"), members), 1)
+    worth, leader = tl.max(members, 1, return_indices=True)
+    if LEADERS == 2:
+        worth += tl.max(tl.where(expert[None, :] == leader[:, None], -float("inf"), members), 1)
     standing = tl.gather(_rank(worth, GROUPS), tl.minimum(expert // GROUP, GROUPS - 1), 0)
     return tl.where(standing < TOP_GROUPS, merit, -float("inf"))
 
@@ -123,7 +125,7 @@ def _choose(
     weights: tl.tensor, counts: tl.tensor, picks: tl.tensor, scale: tl.float32,
     HIDDEN: tl.constexpr, BLOCK: tl.constexpr, EXPERTS: tl.constexpr, EVERY_EXPERT: tl.constexpr, SPLITS: tl.constexpr,
     TOP_K: tl.constexpr, SOFTMAX: tl.constexpr, NORMALIZE: tl.constexpr, GROUP: tl.constexpr, TOP_GROUPS: tl.constexpr,
-    CHAINED: tl.constexpr,
+    LEADERS: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
     release(CHAINED)
     token, column, expert = tl.program_id(0), tl.arange(0, BLOCK), tl.arange(0, EVERY_EXPERT)
@@ -149,7 +151,7 @@ def _choose(
     elif TOP_GROUPS * GROUP < EXPERTS:
         merit = tl.where(real, scores, -float("inf"))
     if TOP_GROUPS * GROUP < EXPERTS:
-        merit = _close_groups(merit, EXPERTS, EVERY_EXPERT, GROUP, TOP_GROUPS)
+        merit = _close_groups(merit, EXPERTS, EVERY_EXPERT, GROUP, TOP_GROUPS, LEADERS)
 
     rank = _rank(merit, EVERY_EXPERT)
     pick, taken = token * TOP_K + rank, (rank < TOP_K) & real

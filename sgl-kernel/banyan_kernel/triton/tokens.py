@@ -106,8 +106,8 @@ def _accept(
 
 
 def gather_paths(kv: Tensor, slots: Slots, row_slots: Tensor, paths: Tensor) -> None:
-    layers, _, pages, kv_heads, page_size, head_dim = kv.shape
-    _gather_paths[(len(row_slots), 2 * layers)](
+    layers, planes, pages, kv_heads, page_size, head_dim = kv.shape
+    _gather_paths[(len(row_slots), planes * layers)](
         kv, slots.settings, slots.pages, slots.pages.stride(0), row_slots, paths, pages, paths.shape[1], kv_heads,
         page_size, head_dim, triton.next_power_of_2(kv_heads), triton.next_power_of_2(head_dim), **chained(kv),
     )  # fmt: skip
