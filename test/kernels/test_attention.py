@@ -91,7 +91,9 @@ def test_work_list_equals_plain_attention(triton_kernels, device, dtype, assert_
     sinks = torch.linspace(2, 8, heads).to(device, dtype) if sunk else None
     interpreted = kernels == "triton" and not ON_GPU
     shared_spans = 0
-    for seed in range(2 if interpreted else 12):
+    for seed in range(12):
+        if interpreted and seed >= 2 and shared_spans:  # the interpreter is slow
+            break
         draw = random.Random(f"{seed} {shape[:5]} {dtype}")
         torch.manual_seed(seed)
         rows = random_rows(draw, page_size, scale=1 if interpreted else draw.choice([1, 4]))
