@@ -64,9 +64,12 @@ def write_tokenizer(folder):
 
 def load_reference(folder, dtype=torch.float32, **options):
     """transformers' own model for a checkpoint."""
-    return transformers.AutoModelForCausalLM.from_pretrained(
-        folder, dtype=dtype, attn_implementation="eager", **options
-    )
+    load = transformers.AutoModelForCausalLM.from_pretrained
+    model = load(folder, dtype=dtype, attn_implementation="eager", **options)
+    if model.config.model_type == "gpt_oss":  # transformers 5.17 clamps at 7, whatever the config says
+        for layer in model.model.layers:
+            layer.mlp.experts.limit = getattr(model.config, "swiglu_limit", 7.0)
+    return model
 
 
 def respell_as_transformers_4(folder):

@@ -149,6 +149,7 @@ class Capacity(Struct, frozen=True):
     drafts: tuple[Draft, ...] = ()  # largest first
     hidden_size: int = 0
     processors: tuple[str, ...] = ()  # the names of the custom logit processors
+    weight_bound: bool = False  # whether reading the weights takes most of a decode step
 
     @property
     def max_request_tokens(self) -> int:

@@ -40,7 +40,7 @@ class LateCompiler(Executor):
 class Simulation:
     def __init__(self, page_size=4, pages=256, slots=16, context=1024, depth=1, drafts=0, seed=0, **settings):
         offers = (Draft(drafts + 1, drafts, drafts - 1, 0.2, 0.01), Draft(2, 1, 0, 0.1, 0.01)) if drafts else ()
-        self.capacity = Capacity("fake", VOCAB_SIZE, context, page_size, pages, slots, offers)
+        self.capacity = Capacity("fake", VOCAB_SIZE, context, page_size, pages, slots, offers, weight_bound=True)
         self.config = SchedulerConfig(**settings)
         self.compiler = LateCompiler()
         grammars = Grammars(vocabulary, VOCAB_SIZE, self.submit, self.compiler)

@@ -173,3 +173,10 @@ def test_a_few_prompts_are_spread_over_the_steps_of_many_decodes(decodes, prompt
     simulation.submit(*(request(id, [id], 12) for id in range(decodes))).turn(2)
     simulation.submit(request(99, text(0, prompt), 1)).run()
     assert [max(plan.counts) for plan in simulation.runner.plans if max(plan.counts) > 1] == chunks
+
+
+def test_a_prompt_is_spread_by_what_it_has_to_compute():
+    simulation = Simulation(16, pages=512, slots=32, context=4096).submit(request(98, text(0, 3201), 1)).run()
+    simulation.submit(*(request(id, [id], 12) for id in range(20))).turn(2)
+    simulation.submit(request(99, text(0, 3200) + text(1, 300), 1)).run()
+    assert [max(plan.counts) for plan in simulation.runner.plans if max(plan.counts) > 1] == [3201, 236, 64]

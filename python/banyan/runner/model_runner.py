@@ -39,6 +39,7 @@ logger = logging.getLogger(__name__)
 
 SCORED_AT_ONCE = 256  # prompt tokens, each of which takes a row of logits
 COMPILED_SIZES = [1, 2, 4, 8, 16, 32, 64, 96, 128, 192, 256, 512, 1024, 2048]  # other steps run the kernels of these
+HEAVY_WEIGHTS = 4 << 30  # bytes. With fewer, launches and KV take most of a decode step.
 DEFAULTS = {"cuda": (64, 512, 2048), "cpu": (16, 64, 16)}  # page size, running requests, captured tokens
 
 
@@ -94,6 +95,7 @@ class ModelRunner:
 
     def _allocate(self, config: Config, limits: Limits, trees: list[TreeShape]) -> None:
         model, device, spec, rows = self._model, self._device, self._model.spec, limits.rows
+        heavy = device.type == "cuda" and torch.cuda.memory_allocated(device) >= HEAVY_WEIGHTS  # only they are there
         head = None
         if config.speculation.speculative_algorithm in ("EAGLE", "EAGLE3"):
             if not isinstance(model, Decoder):
@@ -140,7 +142,7 @@ class ModelRunner:
         name = torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
         offers = self._drafts.offers if self._drafts else ()
         sizes = spec.vocab_size, spec.context_length, limits.page_size, kv.shape[2] - 1, rows
-        self.capacity = Capacity(name, *sizes, offers, spec.hidden_size, self._processors.names)
+        self.capacity = Capacity(name, *sizes, offers, spec.hidden_size, self._processors.names, heavy)
 
     def _warm_up(self, limits: Limits) -> None:
         """Compiles every kernel and captures every graph, so that no request waits for either."""

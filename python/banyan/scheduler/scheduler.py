@@ -31,7 +31,7 @@ from banyan.scheduler.statistics import Totals
 
 LIGHT_STEP = 256  # up to about this many tokens, a step's products take little longer than reading the weights
 PACED_DECODES = range(16, 193)  # enough of them to be worth shielding, and few enough to leave room in a light step
-PACED_BACKLOG = 2048  # more prompt tokens than this are a burst, which large steps clear soonest
+PACED_WAITING, PACED_BACKLOG = 8, 2048  # more requests or uncached tokens are a burst, which large steps clear soonest
 
 
 @dataclass(slots=True)
@@ -282,11 +282,15 @@ class Scheduler:
 
     def _pace(self, behind: list[Seat]) -> None:
         """Spreads a few prompts over several decode steps, where they cost less and stall nobody."""
-        decodes = self._budget - self._left
-        if self._splits and decodes in PACED_DECODES:
-            backlog = self._waiting_tokens + sum(len(seat.request.tokens) - seat.planned for seat in behind)
-            if backlog <= PACED_BACKLOG:
-                self._left = min(self._left, max(LIGHT_STEP - decodes, backlog // 4))
+        decodes, waiting = self._budget - self._left, len(self._requests) - len(self._batch.seats)
+        if not (self._capacity.weight_bound and self._splits and decodes in PACED_DECODES and waiting <= PACED_WAITING):
+            return
+        backlog = sum(len(seat.request.tokens) - seat.planned for seat in behind)
+        for request in self._requests.values() if waiting else ():
+            if request.seat is None:
+                backlog += len(request.tokens) - self._memory.cached_tokens(request)
+        if backlog <= PACED_BACKLOG:
+            self._left = min(self._left, max(LIGHT_STEP - decodes, backlog // 4))
 
     def _grow(self, seats: list[Seat]) -> bool:
         """Finds pages for the seats, by retraction if it must. Returns whether none of them has to sit out."""

@@ -1,8 +1,8 @@
 #!/usr/bin/env python3
 """Times whole steps of a model with random weights on a GPU, says which kernels they go to, and tries other tunings.
 
-python benchmark/kernels.py llama-8b --steps chat,agents --vary persistent.overhead=64,256
-python benchmark/kernels.py qwen-moe --steps single --vary mixing.up.columns=32,64 --vary mixing.up.stages=3,4
+python benchmark/kernel_speed.py llama-8b --steps chat,agents --vary persistent.overhead=64,256
+python benchmark/kernel_speed.py qwen-moe --steps single --vary mixing.up.columns=32,64 --vary mixing.up.stages=3,4
 """
 
 import argparse
@@ -36,7 +36,7 @@ from shapes import SHAPES  # noqa: E402
 DEVICE = torch.device("cuda", 0)
 ROWS, CONTEXT, POOL = 512, 20_000, 280_000
 
-Step = tuple[int, list[tuple[int, int]]]  # a shared prefix's length; each row's own cached tokens, and new ones
+Step = tuple[list[int], list[tuple[int, int]]]  # the lengths of shared prefixes; each row's own cached and new tokens
 
 
 def decoding(rows: int, least: int, most: int) -> list[tuple[int, int]]:
@@ -45,19 +45,20 @@ def decoding(rows: int, least: int, most: int) -> list[tuple[int, int]]:
 
 
 STEPS: dict[str, Step] = {
-    "single": (0, [(256, 1)]),
-    "single-16k": (0, [(16384, 1)]),
-    "few": (0, decoding(8, 300, 1200)),
-    "some": (0, decoding(24, 300, 1200)),
-    "chat": (0, decoding(64, 200, 1200)),
-    "chat-mixed": (0, [*decoding(63, 200, 1200), (0, 576)]),
-    "agents": (8192, decoding(96, 100, 800)),
-    "agents-mixed": (8192, [*decoding(95, 100, 800), (300, 160)]),
-    "offline": (0, decoding(256, 200, 1500)),
-    "offline-late": (0, decoding(160, 600, 1600)),
-    "prompt-128": (0, [(0, 128)]),
-    "prompts": (0, [(0, 512)] * 16),
-    "long": (0, [(8192, 8192)]),
+    "single": ([0], [(256, 1)]),
+    "single-16k": ([0], [(16384, 1)]),
+    "few": ([0], decoding(8, 300, 1200)),
+    "some": ([0], decoding(24, 300, 1200)),
+    "chat": ([0], decoding(64, 200, 1200)),
+    "chat-mixed": ([0], [*decoding(63, 200, 1200), (0, 576)]),
+    "agents": ([8192], decoding(96, 100, 800)),
+    "agents-mixed": ([8192], [*decoding(95, 100, 800), (300, 160)]),
+    "four-prompts": ([2048] * 4, decoding(96, 100, 800)),
+    "offline": ([0], decoding(256, 200, 1500)),
+    "offline-late": ([0], decoding(160, 600, 1600)),
+    "prompt-128": ([0], [(0, 128)]),
+    "prompts": ([0], [(0, 512)] * 16),
+    "long": ([0], [(8192, 8192)]),
 }
 
 
@@ -96,14 +97,17 @@ class Bench:
         return run
 
     def _plan(self, step: Step, sampling: Sampling) -> StepPlan:
-        (prefix, rows), free = step, iter(random.Random(0).sample(range(1, self.kv.shape[2]), self.kv.shape[2] - 1))
-        shared = list(itertools.islice(free, prefix // self.page_size))
-        slots, starts = list(range(len(rows))), [prefix + cached for cached, _ in rows]
-        plan = StepPlan(0, slots, starts, [new for _, new in rows], [True] * len(rows), [0] + [prefix] * len(slots[1:]))
+        """The rows are dealt evenly among the prefixes."""
+        (prefixes, rows), free = step, iter(random.Random(0).sample(range(1, self.kv.shape[2]), self.kv.shape[2] - 1))
+        shared = [list(itertools.islice(free, length // self.page_size)) for length in prefixes]
+        groups = [slot * len(prefixes) // len(rows) for slot in range(len(rows))]
+        starts = [prefixes[group] + cached for group, (cached, _) in zip(groups, rows)]
+        overlaps = [0] + [prefixes[group] * (group == before) for before, group in itertools.pairwise(groups)]
+        plan = StepPlan(0, list(range(len(rows))), starts, [new for _, new in rows], [True] * len(rows), overlaps)
         for slot, (cached, new) in enumerate(rows):
             plan.admitted.append(Admission(slot, [], 0, starts[slot], sampling, None))
             own = itertools.islice(free, (cached + new) // self.page_size + 1)
-            plan.page_writes.append(PageWrite(slot, 0, [*shared, *own]))
+            plan.page_writes.append(PageWrite(slot, 0, [*shared[groups[slot]], *own]))
         return plan
 
 
