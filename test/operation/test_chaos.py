@@ -49,6 +49,13 @@ def draw(number):
         EXTRAS
     )
     body["stream"] = behaviour in ("stream", "stall") or (behaviour != "whole" and rng.random() < 0.5)
+    if number % 250 == 0:  # it outgrows the pool, whatever the timing of the others
+        return (
+            rng,
+            "whole",
+            COMPLETIONS,
+            {"prompt": prompt, "n": 8, "max_tokens": 150, "ignore_eos": True, "stream": False},
+        )
     if behaviour == "invalid":
         body |= rng.choice(FAULTS)
     elif behaviour == "leave":
@@ -173,7 +180,9 @@ def test_a_thousand_streams_are_open_at_once(tiny_model):
         async with aiohttp.ClientSession(server.url, connector=aiohttp.TCPConnector(limit=0)) as session:
             responses = await asyncio.gather(*(session.post(COMPLETIONS, json=body) for _ in range(streams)))
             for response in responses:
-                assert (await response.content.readline()).startswith(b"data: {")
+                while (line := await response.content.readline()) in (b": keep-alive\n", b"\n"):
+                    pass
+                assert line.startswith(b"data: {")
             assert scrape(server)("sglang:num_running_reqs") == streams and server.request("/health")[0] == 200
             print(f"{streams} streams: the HTTP process has {server.process.memory_info().rss >> 20} MiB")
 

@@ -247,3 +247,17 @@ def test_short_batch_does_not_wait_for_a_long_one(replica):
             assert (await folder.batches.get(long.id)).status != "completed"
 
     asyncio.run(main(replica()))
+
+
+def test_batch_whose_replica_dies_while_expiring_it_still_ends_as_expired(replica, skip_ahead):
+    async def main(folder):
+        batch = await add_batch(folder)
+        lease = await folder.batches.claim("m", 10)
+        await lease.start(3)
+        skip_ahead(DAY)
+        await lease.record([Answer(line, False, b"{}") for line in (1, 2, 3)])
+        async with working(folder, echo):
+            batch = await until(folder, batch, lambda batch: batch.status in ("expired", "completed"))
+        assert batch.status == "expired"
+
+    asyncio.run(main(replica()))

@@ -115,7 +115,9 @@ class Lease:
                 row = (batch.id, answer.line, answer.succeeded, answer.text)
                 if connection.execute("INSERT OR IGNORE INTO answers VALUES (?, ?, ?, ?)", row).rowcount:
                     batch.totals.count(answer)
-            if batch.status == "in_progress" and not batch.totals.lines - batch.totals.completed - batch.totals.failed:
+            left = batch.totals.lines - batch.totals.completed - batch.totals.failed
+            # An overdue batch's last lines are recorded as unanswered. Whoever ends it must not call it completed.
+            if batch.status == "in_progress" and not left and time.time() < batch.expires_at:
                 batch.enter("finalizing")
 
         await self._change(insert)
