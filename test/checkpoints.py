@@ -35,15 +35,19 @@ def write_checkpoint(
     """Writes a model of transformers' type `family`, with `settings` laid over TINY, and returns the folder."""
     config = transformers.AutoConfig.for_model(family, **copy.deepcopy(TINY | settings))
     model = transformers.AutoModelForCausalLM.from_config(config)
+    randomize(model, seed)
+    model.to(dtype).save_pretrained(folder, max_shard_size=shard_size, save_original_format=original_format)
+    write_tokenizer(folder)
+    return Path(folder)
+
+
+def randomize(model, seed=0):
     generator = torch.Generator().manual_seed(seed)
     # transformers' own start (zero biases, unit norms, nearly flat attention) would hide most mistakes.
     learned_buffers = [buffer for name, buffer in model.named_buffers() if name.endswith("correction_bias")]
     for parameter in [*model.parameters(), *learned_buffers]:
         spread = 0.3 if parameter.ndim == 1 else 1.5 * parameter.shape[-1] ** -0.5
         parameter.data.normal_(1.0 if (parameter == 1).all() else 0.0, spread, generator=generator)
-    model.to(dtype).save_pretrained(folder, max_shard_size=shard_size, save_original_format=original_format)
-    write_tokenizer(folder)
-    return Path(folder)
 
 
 def write_tokenizer(folder):

@@ -26,6 +26,7 @@ class ModelConfig:
     model_impl: Literal["auto", "native", "transformers"] = flag(
         "auto", "Whose code runs the model. auto is ours, or transformers' for an architecture that we lack.", "--impl"
     )
+    is_embedding: bool = flag(False, "Serve a causal model's embeddings instead of its text. Other kinds need no flag.")
     load_format: Literal["auto", "safetensors", "dummy"] = flag("auto", "dummy fills the weights at random.")
     dtype: Literal["auto", "bfloat16", "float16", "half", "float32", "float"] = flag(
         "auto", "The type of weights and KV. auto is the checkpoint's on a GPU, and float32 on a CPU."

@@ -8,12 +8,14 @@ from typing import Any, Self
 from banyan.api import offline
 from banyan.api.native.generate import split_batch
 from banyan.api.native.info import server_info
+from banyan.api.prompts import is_batch
 from banyan.command_line import config_from_settings
 from banyan.embedded import EmbeddedService
 from banyan.messages import RequestError
 
 Json = dict[str, Any]
-CHAT, GENERATE, SCORE = "/v1/chat/completions", "/generate", "/v1/score"
+CHAT, ENCODE, GENERATE, SCORE = "/v1/chat/completions", "/encode", "/generate", "/v1/score"
+ENCODED_TOGETHER = 256  # prompts in one body
 
 
 class Engine:
@@ -65,6 +67,13 @@ class Engine:
         reply = await self.async_request(SCORE, query=query, items=items, label_token_ids=label_token_ids, **fields)
         return reply["scores"]
 
+    def encode(self, prompt: Any = None, **fields: Any) -> Any:
+        """/encode, for a text, a list of token ids, or a list of either of any length."""
+        return self._wait(self._encode(prompt, **fields))
+
+    async def async_encode(self, prompt: Any = None, **fields: Any) -> Any:
+        return await self._await(self._encode(prompt, **fields))
+
     def request(self, path: str, /, **fields: Any) -> Any:
         """Any route that takes a JSON body, such as /tokenize or /v1/responses."""
         return self._wait(self._request(path, _as_json(fields)))
@@ -98,14 +107,20 @@ class Engine:
         return await route(self._service, path, body)
 
     async def _generate(self, prompt: Any, sampling_params: Any, progress: bool | None = None, **fields: Any) -> Any:
-        body = _as_json({"prompt": prompt, "sampling_params": sampling_params} | fields)
-        if (prompt := body.pop("prompt")) is not None:
-            first = prompt[0] if isinstance(prompt, list) and prompt else prompt
-            body["input_ids" if isinstance(first, int | list) else "text"] = prompt
+        body = _with_prompt(prompt, {"sampling_params": sampling_params} | fields)
         if body.get("stream") or (bodies := split_batch(body)) is None:
             return await self._request(GENERATE, body)
         replies = await offline.call_each(self._service, GENERATE, bodies, progress)
         return [entry for reply in replies for entry in (reply if isinstance(reply, list) else [reply])]
+
+    async def _encode(self, prompt: Any, **fields: Any) -> Any:
+        body, size = _with_prompt(prompt, fields), ENCODED_TOGETHER
+        name = "input_ids" if "input_ids" in body else "text"
+        if not (isinstance(prompts := body.get(name), list) and is_batch(prompts) and len(prompts) > size):
+            return await self._request(ENCODE, body)
+        bodies = [body | {name: prompts[first : first + size]} for first in range(0, len(prompts), size)]
+        replies = await offline.call_each(self._service, ENCODE, bodies, progress=False, prompts=size)
+        return [entry for reply in replies for entry in reply]
 
     async def _chat(self, messages: Any, progress: bool | None = None, **fields: Any) -> Any:
         body = _as_json({"messages": messages} | fields)
@@ -116,6 +131,15 @@ class Engine:
             raise RequestError("A stream takes one conversation.", "stream")
         bodies = [body | {"messages": conversation} for conversation in messages]
         return await offline.call_each(self._service, CHAT, bodies, progress)
+
+
+def _with_prompt(prompt: Any, fields: Json) -> Json:
+    """A native body, with the prompt in the field for its type."""
+    body = _as_json({"prompt": prompt} | fields)
+    if (prompt := body.pop("prompt")) is not None:
+        first = prompt[0] if isinstance(prompt, list) and prompt else prompt
+        body["input_ids" if isinstance(first, int | list) else "text"] = prompt
+    return body
 
 
 def _as_json(fields: Json) -> Json:

@@ -68,12 +68,17 @@ class Constraint(Struct, frozen=True, omit_defaults=True):
 
 
 class Hooks(Struct, frozen=True, omit_defaults=True):
-    """Where a request reaches into the model. Its steps run eagerly. Vectors travel as float32, row after row."""
+    """Where a request reaches into the model. Unless it pools, its steps run eagerly.
+
+    Vectors travel as float32, row after row.
+    """
 
     embeds: bytes = b""  # the prompt, whose token ids then only hold places
     hidden_states: bool = False  # the last layer's, after its norm, for every position that is computed
     processor: str = ""  # one of Capacity.processors
     params: str = "{}"  # the processor's, as JSON
+    pooled: bool = False  # it asks for no tokens, and its states are the prompt's one vector
+    second_segment: int | None = None  # where a pair's second text begins, for a model that tells them apart
 
 
 class GenerateRequest(Struct, frozen=True, omit_defaults=True):
@@ -137,6 +142,24 @@ class Draft(Struct, frozen=True):
     token_cost: float  # of verifying one node
 
 
+Task = Literal["generate", "embed", "classify"]
+
+
+class Pooling(Struct, frozen=True):
+    """A model that gives one vector for each prompt, and generates nothing."""
+
+    task: Task
+    size: int  # of the vector
+    whole: bool  # a prompt is computed in one step, and none of it comes from the cache
+    normalized: bool = False
+    # How the checkpoint wants its texts prepared, and its scores read:
+    max_text_tokens: int | None = None  # a longer text is cut
+    lowercase: bool = False
+    prefix: str = ""
+    padding_id: int | None = None  # dropped from a prompt's end
+    sigmoid: bool = False  # for a pair's score
+
+
 class Capacity(Struct, frozen=True):
     """What the loaded model and its KV pool can hold. The scheduler reports it once it is warm."""
 
@@ -150,6 +173,7 @@ class Capacity(Struct, frozen=True):
     hidden_size: int = 0
     processors: tuple[str, ...] = ()  # the names of the custom logit processors
     weight_bound: bool = False  # whether reading the weights takes most of a decode step
+    pooling: Pooling | None = None
 
     @property
     def max_request_tokens(self) -> int:

@@ -51,8 +51,15 @@ def _speculation(text: str) -> Settings:
 
 
 _BY_PRIORITY = {"enable_priority_scheduling": True, "schedule_low_priority_values_first": True}
+_POOLS = dict.fromkeys(["pooling", "embed", "embedding"], {"is_embedding": True})
 
 PEER_FLAGS = (
+    PeerFlag(
+        "runner task",
+        "translated",
+        "It may be auto, generate, pooling or embed.",
+        {"auto": {}, "generate": {}} | _POOLS,
+    ),
     PeerFlag("scheduling-policy", "translated", "It may be fcfs or priority.", {"fcfs": {}, "priority": _BY_PRIORITY}),
     PeerFlag(
         "generation-config",
@@ -134,7 +141,6 @@ PEER_FLAGS = (
         "enable-lora lora-paths lora-modules max-lora-rank max-loras max-loras-per-batch max-device-loras",
         "Merge the adapter into the checkpoint.",
     ),
-    _refused("is-embedding runner task", "Models only generate.", "auto", "generate"),
     _refused("enable-memory-saver enable-sleep-mode", "The device's memory is held until the server exits."),
     _refused("enable-deterministic-inference", "A seed fixes the noise, but logits may differ with the batch."),
     _refused("logits-processors", "Install processors with --custom-logit-processors, whose interface differs."),

@@ -74,6 +74,14 @@ class Embedding:
 
 
 @dataclass(frozen=True, slots=True)
+class Pool:
+    """Asks for the vector of the prompt that ends with this row."""
+
+    row: int
+    second_segment: int  # where it begins, or the prompt's length
+
+
+@dataclass(frozen=True, slots=True)
 class Processing:
     """A call of a custom processor on the logits of a row that has no drafts."""
 
@@ -126,6 +134,7 @@ class StepPlan:
     drafting: Drafting | None = None
     embeddings: Sequence[Embedding] = ()
     captures: Sequence[int] = ()  # rows, without drafts, whose hidden states are wanted
+    pools: Sequence[Pool] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -147,7 +156,7 @@ class StepResult:
     logprobs: dict[int, list[TokenLogprob]] = field(default_factory=dict)  # by row, for slots that ask
     prompt_logprobs: dict[int, list[TokenLogprob]] = field(default_factory=dict)  # by row, for each Scoring
     trees: dict[int, Tree] = field(default_factory=dict)  # by row, for Drafting.reported
-    states: dict[int, NDArray[np.float32]] = field(default_factory=dict)  # by row, for StepPlan.captures
+    states: dict[int, NDArray[np.float32]] = field(default_factory=dict)  # by row, for StepPlan.captures and pools
     failures: dict[int, Finish] = field(default_factory=dict)  # by row, where a processor raised
 
 

@@ -113,6 +113,7 @@ class Planner:
     min_saving: int
     all_wide_from: int | None = None  # if set, the narrow kernel only takes whole steps, of fewer keys than this
     token_cost: int = 16  # of one partial result, in keys read
+    causal: bool = True  # if not, every token is given its row's last place as its position
 
     @classmethod
     def for_device(
@@ -223,7 +224,8 @@ class Planner:
         after = np.maximum(tiles[:, Item.TOKENS] - before - size, 0)
         tiles[:, Item.FIRST_TOKEN] += before
         tiles[:, Item.TOKENS] -= before + after
-        tiles[:, Item.END] -= after * (source < rows)  # a row's earlier tokens cannot see its later keys
+        if self.causal:  # a row's earlier tokens cannot see its later keys
+            tiles[:, Item.END] -= after * (source < rows)
         return tiles, source
 
 

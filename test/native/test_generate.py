@@ -17,6 +17,12 @@ def bare(model, tmp_path_factory):
         yield server
 
 
+@pytest.mark.parametrize("path", ["/v1/embeddings", "/encode", "/classify", "/v1/rerank"])
+def test_model_that_generates_gives_no_vectors(server, path):
+    status, reply = server.request(path, {"input": "a", "text": "a", "query": "a", "documents": ["b"]})
+    assert status == 400 and "--is-embedding" in reply["error"]["message"]
+
+
 def test_scores_are_next_token_probabilities(server, model, reference):
     tokenizer, labels, items = AutoTokenizer.from_pretrained(model), [40, 7, 300], [" the tide", "", " a port"]
     for item_first in False, True:

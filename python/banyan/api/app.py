@@ -17,8 +17,8 @@ from banyan.api.answer import error_body
 from banyan.api.anthropic import routes as anthropic
 from banyan.api.endpoint import Endpoint
 from banyan.api.exchange import Exchange, Exchanges
-from banyan.api.native import control, generate, info, score, sessions, text
-from banyan.api.openai import batches, chat, completions, files, models
+from banyan.api.native import control, encode, generate, info, rerank, score, sessions, text
+from banyan.api.openai import batches, chat, completions, embeddings, files, models
 from banyan.api.openai.responses import routes as responses
 from banyan.api.request_log import log_request
 from banyan.api.transport import EndpointResponse, json_response
@@ -28,11 +28,14 @@ from banyan.messages import RequestError
 ENDPOINTS: list[Endpoint[Any]] = [
     chat.ENDPOINT,
     completions.ENDPOINT,
+    embeddings.ENDPOINT,
     responses.ENDPOINT,
     batches.ENDPOINT,
     *anthropic.ENDPOINTS,
     generate.ENDPOINT,
     score.ENDPOINT,
+    *encode.ENDPOINTS,
+    rerank.ENDPOINT,
     *sessions.ENDPOINTS,
     *control.ENDPOINTS,
     *text.ENDPOINTS,

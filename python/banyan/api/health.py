@@ -7,7 +7,7 @@ from fastapi import APIRouter, Request, Response
 from banyan.api.service import Service
 from banyan.api.transport import service_of
 from banyan.chat.reply import Reply
-from banyan.managers.job import Job, Options, SamplingOptions
+from banyan.managers.job import POOLED, Job, Options, SamplingOptions
 from banyan.messages import RequestError
 
 PROBE_SECONDS = 20.0
@@ -43,7 +43,7 @@ async def ready(request: Request) -> Response:
 
 @router.get("/health_generate")
 async def health_generate(request: Request) -> Response:
-    """Like /health, and an engine with an empty batch has to generate a token."""
+    """Like /health, and an engine with an empty batch has to generate a token, or pool one."""
     service, state = _healthy_service(request), request.app.state
     if state.probe is None or state.probe.done():
         if _is_taken(service):
@@ -69,7 +69,8 @@ async def _generate(service: Service) -> str | None:
     """What went wrong, if anything did."""
     try:
         async with asyncio.timeout(PROBE_SECONDS):
-            reply = Reply(service.manager, await service.manager.prepare([_PROBE], background=True))
+            job = Job([0], POOLED) if service.manager.capacity.pooling else _PROBE
+            reply = Reply(service.manager, await service.manager.prepare([job], background=True))
             reply.origin.counted = False
             await reply.complete()
     except RequestError as error:

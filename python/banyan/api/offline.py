@@ -35,14 +35,20 @@ async def stream(service: Service, path: str, body: Json) -> AsyncGenerator[list
     return answer.chunks()
 
 
-async def call_each(service: Service, path: str, bodies: Sequence[Json], progress: bool | None) -> list[Any]:
-    """The replies, in order. All bodies are validated before any runs. By default, a bar shows to a person."""
+async def call_each(
+    service: Service, path: str, bodies: Sequence[Json], progress: bool | None, prompts: int = 1
+) -> list[Any]:
+    """The replies, in order. All bodies are validated before any runs. By default, a bar shows to a person.
+
+    Each body but the last holds that many `prompts`.
+    """
     endpoint, answers = _endpoint(path), []
     for index, body in enumerate(bodies):
         try:
             answer = await endpoint.open(service, body)
         except RequestError as error:
-            raise RequestError(f"Prompt {index}: {error.message}", error.param, error.status, error.code) from None
+            place = f"Prompt {index}" if prompts == 1 else f"Counting from prompt {index * prompts}"
+            raise RequestError(f"{place}: {error.message}", error.param, error.status, error.code) from None
         assert isinstance(answer, Answer)
         answers.append(answer)
     tokens = 0

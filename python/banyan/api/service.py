@@ -72,6 +72,7 @@ class Service:
 
     async def chat(self, conversation: Conversation, options: Options) -> Reply:
         """A reply whose choices have events."""
+        self.manager.validator.check_task("generate")
         self.need_tokenizer(options.names.get("prompt", "messages"))
         prompt = await asyncio.to_thread(self.chat_model.prepare, conversation)
         options = replace(options, names={"prompt": "messages", **options.names})
@@ -89,6 +90,7 @@ class Service:
         """For a Job."""
         if output_format is None:
             return None
+        self.manager.validator.check_task("generate")
         self.need_tokenizer(output_format.param)
         return await asyncio.to_thread(self.chat_model.constrain, output_format)
 

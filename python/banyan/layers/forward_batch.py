@@ -27,3 +27,4 @@ class ForwardBatch:
     wanted: Tensor | None = None  # the tokens whose final states are returned, if not all
     taps: dict[int, Tensor] = field(default_factory=dict)  # filled with the stream that enters these layers
     embeddings: Sequence[tuple[int, Tensor]] = ()  # vectors that replace the tokens from these indices on
+    segments: Tensor | None = None  # [tokens] int32: 1 in the second text of a pair

@@ -48,6 +48,10 @@ class Options:
         return self.names.get(field_name, field_name)
 
 
+# It is seeded, so that it draws nothing from --random-seed, and takes no penalty from the checkpoint's defaults.
+POOLED = Options(SamplingOptions(seed=0, repetition_penalty=1), max_tokens=0, hooks=Hooks(pooled=True), truncates=False)
+
+
 @dataclass(frozen=True, slots=True)
 class Job:
     """One prompt, which gets `options.n` choices."""

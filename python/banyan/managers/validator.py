@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from banyan.config import ChatConfig, StartupError
 from banyan.managers.job import Job, Options
-from banyan.messages import Capacity, Decoding, GenerateRequest, Hooks, Logprobs, RequestError, Sampling
+from banyan.messages import Capacity, Decoding, GenerateRequest, Hooks, Logprobs, RequestError, Sampling, Task
 
 logger = logging.getLogger(__name__)
 
@@ -41,6 +41,12 @@ _RANGES: dict[str, tuple[float, float, float]] = {
     "repetition_penalty": (1.0, 0.01, 2),
 }
 
+_ROUTES: dict[Task, str] = {
+    "generate": "This model generates text, and gives no vectors. For embeddings, start it with --is-embedding.",
+    "embed": "This model only gives embeddings. Use /v1/embeddings or /encode.",
+    "classify": "This model only gives class scores. Use /classify or /v1/rerank.",
+}
+
 
 def check_range(value: float, lowest: float, highest: float, param: str) -> None:
     if not lowest <= value <= highest:  # NaN fails too
@@ -63,11 +69,19 @@ class Validator:
         self._seeds = random.Random(config.random_seed)
         self._ids = count(1)
 
+    def check_task(self, *tasks: Task) -> None:
+        """Refuses a route for these tasks, unless the model does one of them."""
+        own = self._capacity.pooling.task if self._capacity.pooling else "generate"
+        if own not in tasks:
+            raise RequestError(_ROUTES[own], code="unsupported_route")
+
     def check_jobs(self, jobs: Sequence[Job]) -> None:
         """What can be refused before any prompt is tokenized."""
         if not jobs:
             raise RequestError("There is no prompt.", "prompt")
         for job in jobs:
+            if not (job.options.hooks and job.options.hooks.pooled):
+                self.check_task("generate")
             check_range(job.options.n, 1, MAX_N, job.options.name("n"))
         check_size(sum(job.options.n for job in jobs), MAX_CHOICES, "choices", jobs[0].options.name("prompt"))
 

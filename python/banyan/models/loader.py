@@ -1,7 +1,8 @@
 """Builds a decoder from a checkpoint, and refuses one that does not fit it exactly."""
 
 import logging
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -46,11 +47,15 @@ def load_model(config: ModelConfig, device: torch.device) -> Decoder:
     if spec.tied_head:
         spec = replace(spec, tied_head=_merge_head(tensors))
     decoder, parameters = _allocate(spec, dtype, device)
+    fill(parameters, tensors, device)
+    return decoder
+
+
+def fill(parameters: Parameters, tensors: dict[str, Stored], device: torch.device) -> None:
     targets = parameters.targets_for(tensors)
     _check_fit(tensors, targets)
     copy_weights([(tensors[name], target) for name, target in targets.items()], device)
     torch.cuda.empty_cache()  # returns what dtype conversion used, and does nothing on a CPU
-    return decoder
 
 
 def choose_context(requested: int | None, longest: int) -> int:
@@ -72,8 +77,14 @@ def choose_dtype(requested: str, keys: dict[str, Any], device: torch.device) -> 
 
 def _allocate(spec: DecoderSpec, dtype: torch.dtype, device: torch.device) -> tuple[Decoder, Parameters]:
     parameters = Parameters(dtype, device, spec.context_length)
-    try:
+    with allocating(dtype, device):
         return Decoder(spec, parameters), parameters
+
+
+@contextmanager
+def allocating(dtype: torch.dtype, device: torch.device) -> Iterator[None]:
+    try:
+        yield
     except torch.OutOfMemoryError as error:
         raise StartupError(
             f"The weights do not fit in the free memory of {device} as {dtype}. "

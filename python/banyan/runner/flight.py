@@ -59,3 +59,17 @@ class Flight:
                 parents = [ancestors(node, skips[node])[-1] for node in range(1, len(skips))]
                 result.trees[row] = Tree(tokens[1:], parents)
         return result
+
+
+@dataclass(slots=True)
+class PooledFlight(Flight):
+    """Its `states` are a vector for each row, and it has no tokens."""
+
+    def land(self) -> StepResult:
+        assert self.wait is not None, "the step has not been pooled"
+        self.wait()
+        result = StepResult(self.plan.step, [[] for _ in self.plan.slots])
+        if self.states is not None:
+            vectors = self.states.numpy()
+            result.states.update((pool.row, vectors[pool.row]) for pool in self.plan.pools)
+        return result

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -15,6 +16,13 @@ from banyan.runner.graphs import Graphs
 from banyan.runner.slots import SlotTable
 from banyan_kernel import Residual
 from banyan_kernel.worklist import NO_WORK, Planner
+
+
+class Spans(NamedTuple):
+    """What a bidirectional model needs to know of each token in a step."""
+
+    last_places: Tensor  # of its row. Attention is told that the token is there, and so shows it the whole row.
+    segments: Tensor
 
 
 @dataclass
@@ -31,6 +39,7 @@ class ForwardPass:
     taps: dict[int, Tensor] = field(default_factory=dict)
     branches: bool = False  # whether drafts may be trees other than chains
     captures_prefill: bool = True
+    spans: Spans | None = None
 
     def __post_init__(self) -> None:
         self._graphs = Graphs(self._launch, self.kv.device)
@@ -81,13 +90,16 @@ class ForwardPass:
     ) -> Residual:
         inputs, slots, count = self.buffer.inputs(shape.tokens), self.slots.device, shape.tokens
         tokens = banyan_kernel.prepare_tokens(slots, inputs.token_slots, inputs.offsets, inputs.nodes)
-        work = inputs.work_list(tokens.places, slots.pages, shape.work, tokens.skips if self.branches else None)
+        places, segments = (span[:count] for span in self.spans) if self.spans else (tokens.places, None)
+        work = inputs.work_list(places, slots.pages, shape.work, tokens.skips if self.branches else None)
         attend = attend or self._attends.get(count) or partial(banyan_kernel.attention, work=work)
         taps = {layer: tapped[:count] for layer, tapped in self.taps.items()}
         hidden, logit_tokens = self.hidden[:count], inputs.logit_tokens[:count]
         narrows = len(hidden) < count and not keep_stream and self.model.cache_group.layers not in taps
         wanted = logit_tokens if narrows else None
-        batch = ForwardBatch(tokens.ids, tokens.positions, tokens.addresses, self.kv, attend, wanted, taps, embeddings)
+        batch = ForwardBatch(
+            tokens.ids, tokens.positions, tokens.addresses, self.kv, attend, wanted, taps, embeddings, segments
+        )
         stream = self.model.forward(batch)
         banyan_kernel.take_rows(stream, None if narrows else logit_tokens, hidden)
         return stream

@@ -3,7 +3,7 @@
 import logging
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -15,15 +15,17 @@ from banyan.messages import VERIFIED_TOKENS, Capacity, RequestError, StartProfil
 from banyan.models.choice import open_model
 from banyan.models.decoder import Decoder
 from banyan.models.interface import Model
+from banyan.models.pooling.loader import Pooled, load_pooled, pools
 from banyan.plan import Processing, StepPlan, StepResult, TokenMasks
 from banyan.runner import flashinfer
 from banyan.runner.batch import Rows, Shape, StepBuffer
 from banyan.runner.drafting import DraftPass
-from banyan.runner.flight import Flight
+from banyan.runner.flight import Flight, PooledFlight
 from banyan.runner.forward import ForwardPass
 from banyan.runner.graphs import buckets
 from banyan.runner.kv_storage import allocate_kv, working_bytes
 from banyan.runner.logprobs import Scores
+from banyan.runner.pooler import Pooler
 from banyan.runner.processors import Processors
 from banyan.runner.profiler import Profile
 from banyan.runner.sampler import Sampler
@@ -56,13 +58,14 @@ class Limits:
     captures_prefill: bool
 
     @classmethod
-    def of(cls, config: Config, model: Model, device: torch.device) -> "Limits":
+    def of(cls, config: Config, model: Model, device: torch.device, whole: bool = False) -> "Limits":
+        """`whole` says that no prompt may be split."""
         runner, chunk, context_length = config.runner, config.scheduler.chunked_prefill_size, model.spec.context_length
         page_size, rows, captured = DEFAULTS[device.type]
         rows = config.scheduler.max_running_requests or rows
         logits = rows + (VERIFIED_TOKENS if config.speculation.speculative_algorithm else 0)
         length = min(context_length, runner.max_total_tokens or context_length)
-        tokens = max(chunk, rows) if chunk > 0 else length + logits
+        tokens = max(chunk, rows) if chunk > 0 and not whole else max(chunk, length + logits)
         captured = 0 if runner.disable_cuda_graph or not model.capturable else runner.cuda_graph_max_bs or captured
         prefill = not runner.disable_prefill_cuda_graph and runner.attention_backend == "triton"
         captured = min(captured, tokens, tokens if prefill else logits)
@@ -81,11 +84,12 @@ class ModelRunner:
             )
         self._processors = Processors(config.chat.custom_logit_processors or ())
         self._profile: Profile | None = None
-        self._model = open_model(config.model, device)
+        pooled = _open_pooled(config, device) if pools(config.model) else None
+        self._model = pooled.model if pooled else open_model(config.model, device)
         self._flights: deque[Flight] = deque()
-        limits = Limits.of(config, self._model, device)
+        limits = Limits.of(config, self._model, device, whole=pooled is not None and pooled.about.whole)
         try:
-            self._allocate(config, limits, trees)
+            self._allocate(config, limits, trees, pooled)
             self._warm_up(limits)
         except torch.OutOfMemoryError as error:
             raise StartupError(
@@ -93,7 +97,7 @@ class ModelRunner:
                 "--chunked-prefill-size or --max-running-requests."
             ) from error
 
-    def _allocate(self, config: Config, limits: Limits, trees: list[TreeShape]) -> None:
+    def _allocate(self, config: Config, limits: Limits, trees: list[TreeShape], pooled: Pooled | None) -> None:
         model, device, spec, rows = self._model, self._device, self._model.spec, limits.rows
         heavy = device.type == "cuda" and torch.cuda.memory_allocated(device) >= HEAVY_WEIGHTS  # only they are there
         head = None
@@ -114,6 +118,8 @@ class ModelRunner:
         working = working_bytes(model, limits.tokens + limits.captured_tokens, max(limits.logits, SCORED_AT_ONCE), taps)
         kv, *head_kv = allocate_kv(groups, model.dtype, config.runner, limits.page_size, working, device)
         planner, attention = attention_planner(kv[0, 0], spec.heads, spec.plain_softmax, groups[0].latent), None
+        if pooled and pooled.bidirectional:
+            planner = replace(planner, causal=False)
         if config.runner.attention_backend == "flashinfer":
             if not spec.plain_softmax or groups[0].latent:
                 raise StartupError(
@@ -127,6 +133,7 @@ class ModelRunner:
         drafter: Drafter = EagleDrafter(head, head_kv[0], trees, rows, limits.tokens) if head else NgramDrafter()
         draft_planner = attention_planner(head_kv[0][0, 0], head.spec.layer.attention.heads) if head else None
         self._drafts = DraftPass(drafter, trees, draft_planner, slots, buffer, self._sampler.tips) if trees else None
+        self._pooler = pooler = Pooler(pooled, slots, self._sampler.hidden, limits.tokens) if pooled else None
         self._forward = ForwardPass(
             model,
             kv,
@@ -135,14 +142,16 @@ class ModelRunner:
             self._sampler.hidden,
             planner,
             attention,
-            drafter.taps,
+            pooler.taps if pooler else drafter.taps,
             branches,
             limits.captures_prefill,
+            pooler.spans if pooler else None,
         )
         name = torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
         offers = self._drafts.offers if self._drafts else ()
         sizes = spec.vocab_size, spec.context_length, limits.page_size, kv.shape[2] - 1, rows
-        self.capacity = Capacity(name, *sizes, offers, spec.hidden_size, self._processors.names, heavy)
+        pooling = pooled.about if pooled else None
+        self.capacity = Capacity(name, *sizes, offers, spec.hidden_size, self._processors.names, heavy, pooling)
 
     def _warm_up(self, limits: Limits) -> None:
         """Compiles every kernel and captures every graph, so that no request waits for either."""
@@ -153,7 +162,8 @@ class ModelRunner:
             for shape in self._forward.shapes([min(size, limits.tokens) for size in COMPILED_SIZES]):
                 self._rehearse(shape)
         self._forward.capture(sizes)
-        self._sampler.capture(buckets(min(limits.captured_tokens, limits.logits)))
+        if not self._pooler:
+            self._sampler.capture(buckets(min(limits.captured_tokens, limits.logits)))
         if self._drafts:
             self._drafts.capture(sizes)
         if on_gpu:  # the largest step has to fit, and its memory stays in torch's cache
@@ -162,7 +172,10 @@ class ModelRunner:
 
     def _rehearse(self, shape: Shape) -> None:
         self._forward.warm_up(shape)
-        self._sampler.sample_eagerly(min(shape.tokens, len(self._sampler.hidden)))
+        if self._pooler:
+            self._pooler.pool(np.array([shape.tokens]))
+        else:
+            self._sampler.sample_eagerly(min(shape.tokens, len(self._sampler.hidden)))
         if self._drafts:
             self._drafts.warm_up(shape.tokens)
 
@@ -170,6 +183,8 @@ class ModelRunner:
         if self._profile:
             self._profile.before_step(plan)
         rows = Rows.of(plan)
+        if self._pooler:
+            self._pooler.prepare(plan, rows)
         self._slots.apply(plan)
         embeddings = self._upload_embeddings(plan) if plan.embeddings else ()
         tokens, stream = self._forward.run(rows, plan.shared, bool(plan.scorings or plan.captures), embeddings)
@@ -203,6 +218,9 @@ class ModelRunner:
         return found
 
     def sample(self, masks: TokenMasks | None, processings: Sequence[Processing] = ()) -> None:
+        if self._pooler:
+            self._pool(self._pooler)
+            return
         flight, sampler, wanted = self._flights[-1], self._sampler, self._slots.logprobs
         plan, count = flight.plan, flight.rows.logits
         if masks is not None:
@@ -229,6 +247,13 @@ class ModelRunner:
         if self._profile:
             self._profile.after_step()
 
+    def _pool(self, pooler: Pooler) -> None:
+        step = self._flights.pop()
+        vectors = pooler.pool(step.rows.counts) if step.plan.pools else None
+        self._flights.append(PooledFlight(step.plan, step.rows, step.tokens, states=vectors, wait=fence(self._device)))
+        if self._profile:
+            self._profile.after_step()
+
     def _process(self, flight: Flight, processings: Sequence[Processing], logits: Tensor) -> None:
         own = flight.logit_rows()
         for call in processings:
@@ -251,6 +276,14 @@ class ModelRunner:
 
     def _indices(self, values: list[int]) -> Tensor:
         return upload(np.array(values), self._device)
+
+
+def _open_pooled(config: Config, device: torch.device) -> Pooled:
+    if config.speculation.speculative_algorithm:
+        raise StartupError("This model pools and generates nothing, so it takes no --speculative-algorithm.")
+    if config.runner.attention_backend == "flashinfer":
+        raise StartupError("This model pools, which needs --attention-backend triton.")
+    return load_pooled(config.model, device)
 
 
 def choose_device(config: RunnerConfig) -> torch.device:

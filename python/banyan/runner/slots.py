@@ -56,6 +56,11 @@ class SlotTable:
             indices, values = upload(np.stack([cells, self._host.take(cells)]), self._device)
             self._matrix.view(-1).index_copy_(0, indices, values.int())
 
+    def set_lengths(self, slots: NDArray[np.int64], lengths: NDArray[np.int64]) -> None:
+        """For steps that do not sample, which is what moves lengths on. The next `apply` sends them."""
+        self._host[slots, Setting.LENGTH] = lengths
+        self._changed.append(slots * self._host.shape[1] + Setting.LENGTH)
+
     def _write(self, slot: int, column: int, values: list[int] | NDArray[np.int32]) -> None:
         self._host[slot, column : column + len(values)] = values
         first = slot * self._host.shape[1] + column

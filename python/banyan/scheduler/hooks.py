@@ -2,12 +2,12 @@
 
 from dataclasses import replace
 
-from banyan.plan import Embedding, Processing, StepPlan
+from banyan.plan import Embedding, Pool, Processing, StepPlan
 from banyan.scheduler.request import Seat
 
 
 def add_hooks(plan: StepPlan, seats: list[Seat]) -> StepPlan:
-    embeddings, captures = [], []
+    embeddings, captures, pools = [], [], []
     for row, seat in enumerate(seats):
         request, start = seat.request, plan.starts[row]
         if (hooks := request.source.hooks) is None:
@@ -17,7 +17,9 @@ def add_hooks(plan: StepPlan, seats: list[Seat]) -> StepPlan:
             embeddings.append(Embedding(row, hooks.embeds[start * width : (start + plan.counts[row]) * width]))
         if hooks.hidden_states:
             captures.append(row)
-    return replace(plan, embeddings=embeddings, captures=captures)
+        if hooks.pooled and start + plan.counts[row] == request.num_prompt:
+            pools.append(Pool(row, request.num_prompt if hooks.second_segment is None else hooks.second_segment))
+    return replace(plan, embeddings=embeddings, captures=captures, pools=pools)
 
 
 def processings(plan: StepPlan, seats: list[Seat]) -> list[Processing]:

@@ -65,6 +65,9 @@ class Request:
 
     def capture(self, start: int, states: NDArray[np.float32]) -> None:
         """Keeps the hidden states from position `start` on, but for those that came before a retraction."""
+        if self.source.hooks and self.source.hooks.pooled:  # one vector stands for them all
+            self._states = [states.tobytes()]
+            return
         assert self._captured is not None and start <= self._captured
         new = states[self._captured - start :]
         self._states.append(new.tobytes())

@@ -55,13 +55,14 @@ class Scheduler:
         self._longest = capacity.max_request_tokens  # drafting may reach past a request's own end, up to this
         self._grammars = grammars
         self._speculation = DraftPolicy(capacity.drafts, adaptive)
-        self._splits = config.chunked_prefill_size > 0
+        whole = capacity.pooling is not None and capacity.pooling.whole
+        self._splits = config.chunked_prefill_size > 0 and not whole
         slots = capacity.max_running_requests
-        self._budget = config.chunked_prefill_size if self._splits else capacity.context_length + slots
+        self._budget = max(config.chunked_prefill_size, 0 if self._splits else capacity.context_length + slots)
         self._left = 0  # of the budget, in the step being planned
         # With no more seats than the budget has tokens, every running request gets a token in every step.
         slots = min(slots, self._budget)
-        self._memory = Memory(slots, capacity.num_pages, capacity.page_size, not config.disable_radix_cache)
+        self._memory = Memory(slots, capacity.num_pages, capacity.page_size, not (config.disable_radix_cache or whole))
         self._queue = new_queue(config.schedule_policy, self._memory)
         self._prefills = Prefills(self._memory)
         self._batch = Batch(capacity.page_size)
@@ -116,13 +117,16 @@ class Scheduler:
 
     def tune(self, order: Tune) -> None:
         """Applies all of the order, or none."""
-        largest, budget = self._config.chunked_prefill_size, order.chunked_prefill_size
+        largest, budget = self._config.chunked_prefill_size if self._splits else -1, order.chunked_prefill_size
         # The runner's buffers hold the first budget, and every seat needs a token of it.
         if budget is not None and not (seats := min(self._capacity.max_running_requests, largest)) <= budget <= largest:
-            allowed = f"be from {seats:,} to {largest:,}" if self._splits else "not change from -1"
+            allowed = (
+                f"be from {seats:,} to {largest:,}" if self._splits else "not change from -1: prompts are not split"
+            )
             raise RequestError(f"`chunked_prefill_size` must {allowed}.", "server_args.chunked_prefill_size")
         self._speculation.tune(order)
-        self._budget = budget or self._budget
+        if budget and self._splits:
+            self._budget = budget
         if order.schedule_policy is not None:
             before, self._queue = self._queue, new_queue(order.schedule_policy, self._memory)
             while request := before.first():

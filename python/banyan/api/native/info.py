@@ -19,7 +19,7 @@ def model_info(service: Service) -> Json:
         "model_path": model.model_path,
         "tokenizer_path": model.tokenizer_path or model.model_path,
         "served_model_name": service.model_name,
-        "is_generation": True,
+        "is_generation": service.manager.capacity.pooling is None,
         "has_image_understanding": False,
         "model_type": service.model_config.get("model_type"),
         "architectures": service.model_config.get("architectures"),

@@ -10,7 +10,7 @@ from fastapi import APIRouter, Query, Request, Response
 
 from banyan.api.body import Body, Json
 from banyan.api.endpoint import Endpoint
-from banyan.api.openai import chat, completions
+from banyan.api.openai import chat, completions, embeddings
 from banyan.api.openai.objects import MONTH_SECONDS, Expiry, check_metadata, page
 from banyan.api.openai.responses import routes as responses
 from banyan.api.service import Service
@@ -21,7 +21,8 @@ from banyan.messages import RequestError
 from banyan.storage.batches import Batch
 
 LINE_ENDPOINTS: dict[str, Endpoint[Any]] = {
-    endpoint.paths[0]: endpoint for endpoint in (chat.ENDPOINT, completions.ENDPOINT, responses.ENDPOINT)
+    endpoint.paths[0]: endpoint
+    for endpoint in (chat.ENDPOINT, completions.ENDPOINT, responses.ENDPOINT, embeddings.ENDPOINT)
 }
 _LATER_STATUSES = ("in_progress", "finalizing", "completed", "failed", "expired", "cancelling", "cancelled")
 

@@ -1,0 +1,44 @@
+"""/v1/embeddings."""
+
+import base64
+from typing import Literal
+
+from banyan.api.body import Json
+from banyan.api.endpoint import Endpoint
+from banyan.api.pooling import PoolingBody, VectorAnswer, check_dimensions, pool, pooling_for
+from banyan.api.prompts import Texts, TokenIds, list_prompts
+from banyan.api.service import Service
+from banyan.chat.reply import Reply
+from banyan.messages import Pooling
+
+
+class EmbeddingBody(PoolingBody):
+    input: Texts | TokenIds
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: int | None = None
+    add_special_tokens: bool = True
+
+
+class EmbeddingAnswer(VectorAnswer):
+    def __init__(self, service: Service, body: EmbeddingBody, reply: Reply, pooling: Pooling) -> None:
+        super().__init__(reply, pooling, body.dimensions)
+        self._model, self._packs = service.model_name, body.encoding_format == "base64"
+
+    def whole(self) -> Json:
+        vectors, tokens = self.vectors().astype("<f4", copy=False), self.reply.usage().prompt_tokens
+        worded = (base64.b64encode(row.tobytes()).decode() if self._packs else row.tolist() for row in vectors)
+        data = [{"object": "embedding", "index": index, "embedding": each} for index, each in enumerate(worded)]
+        usage = {"prompt_tokens": tokens, "total_tokens": tokens}
+        return {"object": "list", "data": data, "model": self._model, "usage": usage}
+
+
+async def embeddings(service: Service, body: EmbeddingBody) -> EmbeddingAnswer:
+    """The embedding of one text or of several."""
+    pooling = pooling_for(service, "embed")
+    check_dimensions(body.dimensions, pooling)
+    prompts = list_prompts(body.input, "input")
+    reply = await pool(service, body, prompts, "input", add_special_tokens=body.add_special_tokens)
+    return EmbeddingAnswer(service, body, reply, pooling)
+
+
+ENDPOINT = Endpoint(("/v1/embeddings",), EmbeddingBody, embeddings)
