@@ -9,7 +9,7 @@ import transformers
 from checkpoints import TINY, VOCAB_SIZE, randomize, write_tokenizer
 
 ENCODER = {"vocab_size": VOCAB_SIZE, "hidden_size": 64, "intermediate_size": 96}
-ENCODER |= {"num_hidden_layers": 2, "num_attention_heads": 4, "max_position_embeddings": 400}
+ENCODER |= {"num_hidden_layers": 2, "num_attention_heads": 4}
 HEADS = {
     "bare": transformers.AutoModel,
     "causal": transformers.AutoModelForCausalLM,
@@ -20,6 +20,7 @@ HEADS = {
 
 def write_model(folder, family, head, **settings):
     is_encoder = "bert" in family
+    settings = {"max_position_embeddings": 640} | settings
     config = transformers.AutoConfig.for_model(family, **(ENCODER if is_encoder else TINY) | settings)
     model = HEADS[head].from_config(config, attn_implementation="eager").eval().requires_grad_(False)
     randomize(model)

@@ -138,6 +138,27 @@ def test_work_list_equals_plain_attention(triton_kernels, device, dtype, assert_
     assert shared_spans
 
 
+@pytest.mark.parametrize("kernels", ["reference", "triton", pytest.param("chosen", marks=pytest.mark.gpu)])
+def test_tokens_at_their_rows_last_place_see_the_whole_row(triton_kernels, device, dtype, assert_near, kernels):
+    torch.manual_seed(0)
+    counts, page_size = np.array([600, 1, 9]), 64
+    table = torch.arange(30, dtype=torch.int32).view(3, 10)
+    q, kv = torch.randn(610, 1, 64).to(device, dtype), torch.randn(2, 30, 1, page_size, 64).to(device, dtype)
+    planner = attention_planner(kv[0], 1) if kernels == "chosen" else Planner.for_device(device, 1, 1)
+    assert planner.wide.tokens < counts[0]
+    schedule = replace(planner, causal=False).plan(np.arange(3), counts, counts, [0, 0, 0])
+    bounds = [0, schedule.wide_items, len(schedule.items)]
+    arrays = bounds, schedule.items, schedule.part_starts, (counts - 1).repeat(counts), table
+    work = WorkList(*(torch.as_tensor(x).to(device, torch.int32) for x in arrays), schedule.size)
+
+    expected = []
+    for queries, pages in zip(q[:, 0].double().split(counts.tolist()), table.tolist()):
+        k, v = kv[:, pages].flatten(1, 3)[:, : len(queries)].double()
+        expected.append((queries @ k.T * 0.3).softmax(-1) @ v)
+    attention = {"reference": reference, "triton": triton_kernels, "chosen": banyan_kernel}[kernels].attention
+    assert_near(attention(q, *kv, 0.3, None, work), torch.cat(expected)[:, None])
+
+
 def keys_read(schedule):
     return int((schedule.items[:, Item.END] - schedule.items[:, Item.START]).sum())
 

@@ -19,7 +19,8 @@ def bare(model, tmp_path_factory):
 
 @pytest.mark.parametrize("path", ["/v1/embeddings", "/encode", "/classify", "/v1/rerank"])
 def test_model_that_generates_gives_no_vectors(server, path):
-    status, reply = server.request(path, {"input": "a", "text": "a", "query": "a", "documents": ["b"]})
+    body = {"query": "a", "documents": ["b"]} if path == "/v1/rerank" else {"input": "a", "text": "a"}
+    status, reply = server.request(path, body)
     assert status == 400 and "--is-embedding" in reply["error"]["message"]
 
 

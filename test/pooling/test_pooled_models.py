@@ -13,10 +13,10 @@ from banyan.config import SpeculationConfig, StartupError
 from banyan.messages import Abort, GenerateRequest, Hooks, Sampling, Submit
 from banyan.runner.model_runner import ModelRunner
 from pooled_checkpoints import assert_near, states_of, unit, write_model, write_modules
-from runner.driving import configure, generate
+from runner.driving import ON_GPU, configure, generate
 
 _DRAW = random.Random(0)
-_LONG = _DRAW.choices(range(5, 300), k=390)  # several tiles of queries, and more than a chunk
+_LONG = _DRAW.choices(range(5, 300), k=600)  # more than a tile of queries on any device, and more than a chunk
 PROMPTS = [_LONG, _LONG[:1], _LONG[:300] + [7], *(_DRAW.choices(range(5, 300), k=2 + 3 * i) for i in range(20)), _LONG]
 MEAN = ("Pooling", {"pooling_mode": "mean"})
 
@@ -64,7 +64,7 @@ def test_decoder_embeds_its_last_token_in_chunks_and_behind_a_cached_prefix(tmp_
     config = configure(tmp_path, chunk=50)
     vectors, cached = run(embedding(config) if head == "causal" else config)
     assert_near(np.stack(vectors), torch.stack([unit(states_of(model, prompt)[-1]) for prompt in PROMPTS]))
-    assert cached[-1] == 384
+    assert cached[-1] == (576 if ON_GPU else 592)  # the whole pages before its last token
 
 
 @pytest.mark.parametrize("family", ["bert", "roberta", "llama", "qwen2", "gemma2", "gpt2"])
@@ -102,7 +102,7 @@ def test_encoder_in_a_small_pool_survives_an_abort_in_flight(tmp_path):
     model = write_model(tmp_path, "bert", "bare")
     requests = [request(*entry) for entry in enumerate(PROMPTS)]
     [aborted, *vectors], _ = run(
-        configure(tmp_path, max_total_tokens=400), requests, [[Submit(requests)], [Abort([0])]]
+        configure(tmp_path, max_total_tokens=640), requests, [[Submit(requests)], [Abort([0])]]
     )
     assert len(aborted) == 0
     assert_near(np.stack(vectors), torch.stack([unit(states_of(model, prompt)[0]) for prompt in PROMPTS[1:]]))

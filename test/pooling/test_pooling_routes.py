@@ -109,7 +109,7 @@ USER = [{"role": "user", "content": "Hello"}]
         ("embedder", "/v1/embeddings", {"input": []}, "`input` is empty"),
         ("embedder", "/v1/embeddings", {"input": [[5], []]}, "Item 1 of `input` is empty"),
         ("embedder", "/v1/embeddings", {"input": [320]}, "token id 320"),
-        ("embedder", "/v1/embeddings", {"input": [5] * 401}, "has 401 tokens"),
+        ("embedder", "/v1/embeddings", {"input": [5] * 641}, "has 641 tokens"),
         ("embedder", "/v1/embeddings", {"input": "a" * (2**21 + 1)}, "2,097,152 characters"),
         ("embedder", "/v1/embeddings", {"input": "a", "dimensions": 65}, "from 1 to 64"),
         ("embedder", "/v1/embeddings", {"input": "a", "encoding_format": "hex"}, "`encoding_format`"),
@@ -118,7 +118,7 @@ USER = [{"role": "user", "content": "Hello"}]
         ("ranker", "/classify", {"messages": USER}, "no chat template"),
         ("ranker", "/v1/rerank", {"query": "a", "documents": []}, "`documents` is empty"),
         ("ranker", "/v1/rerank", {"query": "a", "documents": ["b"], "top_n": 0}, "`top_n`"),
-        ("ranker", "/v1/rerank", {"query": "a", "documents": ["b", "c " * 400]}, "Item 1 of `documents` has 404"),
+        ("ranker", "/v1/rerank", {"query": "a", "documents": ["b", "c " * 640]}, "Item 1 of `documents` has 644"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -144,9 +144,9 @@ def test_engine_encodes_a_list_of_any_length_in_order(reward):
         reward.server.encode([*prompts, []])
 
 
-@pytest.mark.parametrize("text", ["Good.<|im_end|>", "~" * 600], ids=["ends with padding", "is cut"])
+@pytest.mark.parametrize("text", ["Good.<|im_end|>", "~" * 700], ids=["ends with padding", "is cut"])
 def test_reward_is_read_where_transformers_reads_it(reward, text):
-    inputs = reward.tokenizer(text, truncation=True, max_length=512, return_tensors="pt")
+    inputs = reward.tokenizer(text, truncation=True, max_length=640, return_tensors="pt")
     assert_near(reward.server.encode(text)["embedding"], reward.model(**inputs).logits[0])
 
 
