@@ -211,3 +211,8 @@ def test_no_other_folder_is_overwritten(model, trained, tmp_path):
     assert "Not a directory" in train(model, model / "config.json")[0]
     assert "begun with another --model-path" in train(shutil.copytree(model, tmp_path / "other"), trained[0])[0]
     assert "begun with another --input-file" in train(model, trained[0])[0]
+
+
+def test_a_model_without_a_family_is_refused_before_anything_is_generated(tmp_path):
+    status, _ = train(write_checkpoint(tmp_path / "model", "granite"), tmp_path / "head")
+    assert "GraniteForCausalLM" in status and not (tmp_path / "head").exists()

@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import shlex
 from pathlib import Path
+from typing import Any
 
 from banyan.chat.template import load_templates
 from banyan.checkpoint import read_model_config
@@ -25,6 +26,7 @@ def train_draft(config: Config, options: Options, input_path: Path | None, outpu
     model_keys, tokenizer = read_model_config(config.model), Tokenizer.load(config.model)
     chat = bool(load_templates(config.chat.chat_template, tokenizer.folder, tokenizer.settings))
     prompts = read_prompts(input_path, config.http.max_body_bytes, chat) if input_path else None
+    _check_family(model_keys)
     model = Path(config.model.model_path).expanduser()
     run = {
         "--model-path": str(model.resolve()) if model.is_dir() else config.model.model_path,
@@ -45,6 +47,13 @@ def train_draft(config: Config, options: Options, input_path: Path | None, outpu
         raise StartupError(f"Cannot use {error.filename or output_path}: {error.strerror or error}.") from error
     flags = f"--speculative-algorithm EAGLE3 --speculative-draft-model-path {shlex.quote(str(output_path))}"
     say(f"Done. Serve the model with {flags}")
+
+
+def _check_family(model_keys: dict[str, Any]) -> None:
+    """The engine would generate for a model on transformers' code, and only then would training refuse it."""
+    from banyan.models.families import find_family  # imports torch
+
+    find_family(model_keys)
 
 
 def _train(config: Config, options: Options, training: list[Sample], held_out: list[Sample], folder: Folder) -> None:
