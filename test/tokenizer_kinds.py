@@ -66,3 +66,10 @@ def write_model(folder, backend, model_type="llama", **settings):
     (folder / "tokenizer_config.json").write_text(json.dumps({"bos_token": "<s>", "eos_token": "</s>"} | settings))
     (folder / "config.json").write_text(json.dumps({"model_type": model_type, "vocab_size": backend.get_vocab_size()}))
     return folder
+
+
+def write_agent_model(folder, chat_template):
+    """A model whose tokenizer has tokens for reasoning and for tool calls."""
+    backend = Tokenizer.from_str(train("gpt2").to_str())
+    backend.add_tokens(["<think>", "</think>", "<tool_call>", "</tool_call>"])
+    return write_model(folder, backend, chat_template=chat_template)

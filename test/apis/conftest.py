@@ -1,8 +1,7 @@
 import pytest
-import tokenizers
 
 from serving import SMOL, Server
-from tokenizer_kinds import train, write_model
+from tokenizer_kinds import write_agent_model
 
 # With `mirror`, the whole prompt is the script, so the reply shows what the model was given.
 TEMPLATE = (
@@ -18,9 +17,7 @@ TEMPLATE = (
 @pytest.fixture(scope="package")
 def server(tmp_path_factory):
     """It says what stands between « and » in the prompt."""
-    backend = tokenizers.Tokenizer.from_str(train("gpt2").to_str())
-    backend.add_tokens(["<think>", "</think>", "<tool_call>", "</tool_call>"])
-    model = write_model(tmp_path_factory.mktemp("scripted"), backend, chat_template=TEMPLATE)
+    model = write_agent_model(tmp_path_factory.mktemp("scripted"), TEMPLATE)
     with Server(model, "--tool-call-parser", "hermes", "--reasoning-parser", "qwen3", scripted=True) as server:
         yield server
 

@@ -1,7 +1,6 @@
 import pytest
-import tokenizers
 
-from tokenizer_kinds import train, write_model
+from tokenizer_kinds import write_agent_model
 
 # The script is in the last message, so a tool's result can script the answer to it.
 TEMPLATE = (
@@ -14,9 +13,7 @@ TEMPLATE = (
 @pytest.fixture(scope="package")
 def script_model(tmp_path_factory):
     """For `Server(..., scripted=True)`, which says what stands between the prompt's last « and »."""
-    backend = tokenizers.Tokenizer.from_str(train("gpt2").to_str())
-    backend.add_tokens(["<think>", "</think>", "<tool_call>", "</tool_call>"])
-    return write_model(tmp_path_factory.mktemp("scripted"), backend, chat_template=TEMPLATE)
+    return write_agent_model(tmp_path_factory.mktemp("scripted"), TEMPLATE)
 
 
 @pytest.fixture(scope="package")

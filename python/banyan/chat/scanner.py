@@ -62,10 +62,6 @@ class Scanner:
         """Consumes a literal that is known to come next."""
         return self.take(len(literal if len(literal) == 1 else self._markup.spell(literal)))
 
-    def through(self, literals: tuple[str, ...], sink: Sink) -> Reading[str]:
-        """As `before`, and consumes the literal."""
-        return self.drop((yield from self.before(literals, sink)))
-
     def span(self, pattern: re.Pattern[str], at: int = 0) -> Reading[int]:
         """The offset after a run of `pattern` at offset `at`. Nothing is consumed, and a character follows the run."""
         while True:
