@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 from torch import Tensor
 
 from banyan_kernel.fusion import Activation
+from banyan_kernel.weights import Fp8, Int4
 
 MX_BLOCK = 32  # weights that share a scale
 
@@ -39,7 +40,7 @@ class Stack:
     (a sign, two bits of exponent, one of mantissa), the low one first. A block is multiplied by 2 ** (scale - 127).
     """
 
-    weight: Tensor  # [experts, outputs, inputs]
+    weight: Tensor | Fp8 | Int4  # [experts, outputs, inputs]
     bias: Tensor | None = None  # [experts, outputs]
     scales: Tensor | None = None  # [experts, outputs, blocks] uint8
 

@@ -1,5 +1,6 @@
 """What may come before and after a matrix product. `linear` folds these in, or runs them as kernels of their own."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -62,3 +63,6 @@ class Rope:
 
 
 Epilogue = Residual | Gate | Rope | None
+
+Amend = Callable[[Tensor, Tensor], None]
+"""Given a product's input [tokens, inputs], adds to the product [tokens, outputs] in place, before the epilogue."""

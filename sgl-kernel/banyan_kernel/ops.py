@@ -6,13 +6,14 @@ from collections.abc import Callable
 from types import ModuleType
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from banyan_kernel.cuda import fused_linear, paged_attention, split_linear
 from banyan_kernel.experts import Experts, Router
-from banyan_kernel.fusion import Epilogue, Gate, Normed, Residual, Rope
+from banyan_kernel.fusion import Amend, Epilogue, Gate, Normed, Residual, Rope
+from banyan_kernel.reference.products import product_of
 from banyan_kernel.slots import AcceptRows, Beam, SampleRows, Setting, Slots, Tokens, Trees
+from banyan_kernel.weights import Weight
 from banyan_kernel.worklist import Planner, WorkList, latent_bundles
 
 Truncate = Callable[[Tensor, Tensor, Tensor], None]
@@ -24,23 +25,33 @@ def _kernels(on_gpu: bool) -> ModuleType:
     return importlib.import_module("banyan_kernel.triton" if on_gpu else "banyan_kernel.reference")
 
 
-def linear(x: Tensor | Normed, weight: Tensor, bias: Tensor | None = None, epilogue: Epilogue = None) -> Tensor:
+def linear(
+    x: Tensor | Normed,
+    weight: Weight,
+    bias: Tensor | None = None,
+    epilogue: Epilogue = None,
+    amend: Amend | None = None,
+) -> Tensor:
     """epilogue(x @ weight.T + bias), for weight [out, in]. A Residual epilogue is updated in place.
 
     A few rows take one kernel for everything. More take the split kernel or cuBLAS, between two small kernels.
     """
-    kernels = _kernels(weight.is_cuda)
-    fused = fused_linear.supports(x.stream.total if isinstance(x, Normed) else x, weight, epilogue)
+    rows = x.stream.total if isinstance(x, Normed) else x
+    kernels = _kernels(rows.is_cuda)
+    plain = isinstance(weight, Tensor) and amend is None
+    fused = plain and fused_linear.supports(rows, weight, epilogue)
     if isinstance(x, Normed) and not (fused and x.stream.pending is None and x.bias is None):
         x = norm(x)
     if isinstance(x, Normed) or fused:
         if not isinstance(epilogue, Rope) or epilogue.pairwise:
             return fused_linear.run(x, weight, bias, epilogue)
         parts = fused_linear.run(x, weight, bias, None)[None]  # a block's outputs are not enough for this epilogue
-    elif split_linear.supports(x, weight):
+    elif plain and split_linear.supports(x, weight):
         parts = split_linear.run(x, weight, bias, epilogue)
     else:
-        product = F.linear(x, weight, bias)
+        product = product_of(x, weight, bias)
+        if amend:
+            amend(x, product)
         parts = (kernels.gated_activation(product, epilogue.activation) if isinstance(epilogue, Gate) else product)[
             None
         ]

@@ -4,14 +4,18 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from banyan.layers.layout import Layout
 from banyan_kernel import linear
-from banyan_kernel.fusion import Epilogue, Normed
+from banyan_kernel.fusion import Amend, Epilogue, Normed
+from banyan_kernel.weights import Weight
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True, eq=False)
 class Linear:
-    weight: Tensor  # [outputs, inputs]
+    weight: Weight
     bias: Tensor | None = None
+    layout: Layout | None = None  # None for a head that is the embedding
+    amend: Amend | None = None
 
     def __call__(self, x: Tensor | Normed, epilogue: Epilogue = None) -> Tensor:
-        return linear(x, self.weight, self.bias, epilogue)
+        return linear(x, self.weight, self.bias, epilogue, self.amend)

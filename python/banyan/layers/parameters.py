@@ -5,6 +5,7 @@ from collections.abc import Container
 import torch
 from torch import Tensor
 
+from banyan.layers.layout import Cut, Layout
 from banyan.layers.linear import Linear
 from banyan.layers.rope import RopeSpec, rope_table
 
@@ -15,6 +16,7 @@ Pieces = dict[str, int]
 class Parameters:
     def __init__(self, dtype: torch.dtype, device: torch.device, context_length: int) -> None:
         self.targets: dict[str, Tensor] = {}  # by checkpoint name; contiguous, and unset until the loader fills them
+        self.linears: list[Linear] = []
         self._wholes: dict[str, tuple[Tensor, list[str]]] = {}  # with the targets that they are made of
         self._dtype, self._device, self._context_length = dtype, device, context_length
         self._rope_tables: dict[RopeSpec, Tensor] = {}
@@ -33,7 +35,9 @@ class Parameters:
             sizes = {f"{module}.{suffix}": outputs for module, outputs in pieces.items()}
             return self._fused(sizes, whole and f"{whole}.{suffix}", (-1,), *trailing)
 
-        return Linear(fused("weight", inputs), fused("bias") if bias else None)
+        layout = Layout({module: Cut.of(outputs) for module, outputs in pieces.items()}, Cut.of(inputs), whole)
+        self.linears.append(Linear(fused("weight", inputs), fused("bias") if bias else None, layout))
+        return self.linears[-1]
 
     def stacked(self, module: str, whole: str, count: int, pieces: Pieces, inputs: int) -> Tensor:
         """[count, outputs, inputs], from numbered modules under `module`, or from its one tensor `whole`."""

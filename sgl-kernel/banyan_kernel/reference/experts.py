@@ -7,6 +7,7 @@ from torch import Tensor
 from banyan_kernel.experts import Clamp, Experts, Router, Routes, Stack
 from banyan_kernel.fusion import Activation
 from banyan_kernel.reference.pointwise import gated_activation, rms_norm
+from banyan_kernel.reference.products import product_of
 
 FP4_MAGNITUDES = 0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0
 
@@ -43,10 +44,11 @@ def run_experts(x: Tensor, routes: Routes, experts: Experts) -> Tensor:
 def _product(x: Tensor, stack: Stack, expert: int) -> Tensor:
     weight = stack.weight[expert]
     if stack.scales is not None:
+        assert isinstance(weight, Tensor)
         codes = torch.stack([weight & 15, weight >> 4], -1).flatten(2).int()
         values = torch.tensor([*FP4_MAGNITUDES, *(-each for each in FP4_MAGNITUDES)], device=x.device)[codes]
         weight = values.ldexp(stack.scales[expert, ..., None].int() - 127).flatten(1).to(x.dtype)
-    return F.linear(x, weight, None if stack.bias is None else stack.bias[expert])
+    return product_of(x, weight, None if stack.bias is None else stack.bias[expert])
 
 
 def _activate(product: Tensor, activation: Activation | Clamp) -> Tensor:

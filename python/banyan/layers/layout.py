@@ -1,0 +1,27 @@
+"""Where a product's weights lie in a checkpoint. Formats, adapters and updates all read this one description."""
+
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+
+class Cut(NamedTuple):
+    """The stretch of a dimension of `whole` entries that this rank holds."""
+
+    start: int
+    stop: int
+    whole: int
+
+    @classmethod
+    def of(cls, size: "int | Self") -> Self:
+        return cls(0, size, size) if isinstance(size, int) else size
+
+    @property
+    def size(self) -> int:
+        return self.stop - self.start
+
+
+@dataclass(frozen=True)
+class Layout:
+    pieces: dict[str, Cut]  # the modules that the product fuses, in order, each with its outputs
+    inputs: Cut
+    whole: str | None = None  # the module's name in checkpoints that hold the pieces fused
