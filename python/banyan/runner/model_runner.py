@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from banyan import compatibility
 from banyan.config import Config, RunnerConfig, StartupError
 from banyan.messages import VERIFIED_TOKENS, Capacity, RequestError, StartProfile
 from banyan.models.choice import open_model
@@ -78,14 +79,12 @@ class ModelRunner:
     def __init__(self, config: Config) -> None:
         self._device = device = choose_device(config.runner)
         trees = tree_shapes(config.speculation)
-        if trees and config.runner.attention_backend == "flashinfer":
-            raise StartupError(
-                "FlashInfer's attention needs lengths that speculation leaves on the device. Choose one."
-            )
+        compatibility.check(config)
         self._processors = Processors(config.chat.custom_logit_processors or ())
         self._profile: Profile | None = None
         pooled = _open_pooled(config, device) if pools(config.model) else None
         self._model = pooled.model if pooled else open_model(config.model, device)
+        compatibility.check(config, *_traits(self._model))
         self._flights: deque[Flight] = deque()
         limits = Limits.of(config, self._model, device, whole=pooled is not None and pooled.about.whole)
         try:
@@ -102,8 +101,7 @@ class ModelRunner:
         heavy = device.type == "cuda" and torch.cuda.memory_allocated(device) >= HEAVY_WEIGHTS  # only they are there
         head = None
         if config.speculation.speculative_algorithm in ("EAGLE", "EAGLE3"):
-            if not isinstance(model, Decoder):
-                raise StartupError("EAGLE cannot draft for a model that runs on transformers' code. NGRAM can.")
+            assert isinstance(model, Decoder)
             head = load_head(config, model)
         nodes, branches = (trees[0].nodes, trees[0].width > 1) if trees else (1, False)
         self._slots = slots = SlotTable(rows, limits.length, limits.page_size, spec.vocab_size, nodes, device)
@@ -121,10 +119,6 @@ class ModelRunner:
         if pooled and pooled.bidirectional:
             planner = replace(planner, causal=False)
         if config.runner.attention_backend == "flashinfer":
-            if not spec.plain_softmax or groups[0].latent:
-                raise StartupError(
-                    "This model's attention is latent, or has a soft cap or sinks. Use --attention-backend triton."
-                )
             attention = flashinfer.FlashInferAttention(spec.heads, kv, rows, slots.host_pages.shape[1], spec.softmaxes)
         largest = Shape(limits.tokens, planner.largest_size(limits.tokens, rows))
         buffer = StepBuffer(rows, limits.logits, largest, slots.padding_slot, device)
@@ -279,11 +273,16 @@ class ModelRunner:
 
 
 def _open_pooled(config: Config, device: torch.device) -> Pooled:
-    if config.speculation.speculative_algorithm:
-        raise StartupError("This model pools and generates nothing, so it takes no --speculative-algorithm.")
-    if config.runner.attention_backend == "flashinfer":
-        raise StartupError("This model pools, which needs --attention-backend triton.")
+    compatibility.check(config, compatibility.POOLING)
     return load_pooled(config.model, device)
+
+
+def _traits(model: Model) -> list[compatibility.Feature]:
+    traits = {
+        compatibility.FALLBACK: not isinstance(model, Decoder),
+        compatibility.UNUSUAL_ATTENTION: not model.spec.plain_softmax or model.cache_group.latent,
+    }
+    return [trait for trait, holds in traits.items() if holds]
 
 
 def choose_device(config: RunnerConfig) -> torch.device:

@@ -1,0 +1,35 @@
+"""The one table of features that cannot be used together. A pair in it stops start-up, and any other pair works."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from banyan.config import Config, StartupError
+
+
+class Feature(NamedTuple):
+    name: str  # as a message words it
+    flagged: Callable[[Config], object] | None = None  # None for a trait of the model, known once it is read
+
+
+SPECULATION = Feature("--speculative-algorithm", lambda c: c.speculation.speculative_algorithm)
+DRAFT_HEAD = Feature("a draft head", lambda c: c.speculation.speculative_algorithm not in (None, "NGRAM"))
+FLASHINFER = Feature("--attention-backend flashinfer", lambda c: c.runner.attention_backend == "flashinfer")
+
+POOLING = Feature("a model that pools")
+FALLBACK = Feature("a model that runs on transformers' code")
+UNUSUAL_ATTENTION = Feature("attention that is latent, or has a soft cap or sinks")
+
+CONFLICTS: list[tuple[Feature, Feature, str]] = [
+    (SPECULATION, POOLING, "It generates nothing."),
+    (DRAFT_HEAD, FALLBACK, "NGRAM can draft for it."),
+    (FLASHINFER, SPECULATION, "FlashInfer needs lengths that speculation leaves on the device. Choose one."),
+    (FLASHINFER, POOLING, "Use --attention-backend triton."),
+    (FLASHINFER, UNUSUAL_ATTENTION, "Use --attention-backend triton."),
+]
+
+
+def check(config: Config, *traits: Feature) -> None:
+    """Refuses a conflict among the flags, and the traits of the model that the caller knows."""
+    for *pair, advice in CONFLICTS:
+        if all(feature.flagged(config) if feature.flagged else feature in traits for feature in pair):
+            raise StartupError(f"Banyan cannot use {pair[0].name} with {pair[1].name}. {advice}")
