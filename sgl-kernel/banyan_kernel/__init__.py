@@ -8,14 +8,13 @@ from banyan_kernel.ops import (
     branch,
     continue_matches,
     gather_paths,
-    linear,
     mix_experts,
-    norm,
     prepare_tokens,
     prune,
     sample,
     take_rows,
 )
+from banyan_kernel.products import gated_linear, linear, norm
 
 __all__ = [
     "Activation",
@@ -29,6 +28,7 @@ __all__ = [
     "attention_planner",
     "branch",
     "continue_matches",
+    "gated_linear",
     "gather_paths",
     "linear",
     "mix_experts",

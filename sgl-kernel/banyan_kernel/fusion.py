@@ -34,6 +34,22 @@ class Normed:
 
 
 @dataclass(frozen=True)
+class Gated:
+    """A prologue: what a Gate makes of an earlier product."""
+
+    product: Tensor
+    activation: Activation
+
+
+Input = Tensor | Normed | Gated
+
+
+def rows_of(x: Input) -> Tensor:
+    """What the prologue reads."""
+    return x.stream.total if isinstance(x, Normed) else x.product if isinstance(x, Gated) else x
+
+
+@dataclass(frozen=True)
 class Gate:
     """An epilogue for a product laid out as [gate | up]: activation(gate) * up."""
 

@@ -1,79 +1,23 @@
-"""The public operations, and the one place that chooses among their implementations."""
+"""The public operations, other than matrix products."""
 
-import functools
-import importlib
 from collections.abc import Callable
-from types import ModuleType
 
-import torch
 from torch import Tensor
 
-from banyan_kernel.cuda import fused_linear, paged_attention, split_linear
+from banyan_kernel.cuda import paged_attention
+from banyan_kernel.devices import kernels_for
 from banyan_kernel.experts import Experts, Router
-from banyan_kernel.fusion import Amend, Epilogue, Gate, Normed, Residual, Rope
-from banyan_kernel.reference.products import product_of
+from banyan_kernel.fusion import Normed, Residual
 from banyan_kernel.slots import AcceptRows, Beam, SampleRows, Setting, Slots, Tokens, Trees
-from banyan_kernel.weights import Weight
 from banyan_kernel.worklist import Planner, WorkList, latent_bundles
 
 Truncate = Callable[[Tensor, Tensor, Tensor], None]
 
 
-@functools.cache
-def _kernels(on_gpu: bool) -> ModuleType:
-    # The two packages export the same names. Triton is imported late, since a CPU install has none.
-    return importlib.import_module("banyan_kernel.triton" if on_gpu else "banyan_kernel.reference")
-
-
-def linear(
-    x: Tensor | Normed,
-    weight: Weight,
-    bias: Tensor | None = None,
-    epilogue: Epilogue = None,
-    amend: Amend | None = None,
-) -> Tensor:
-    """epilogue(x @ weight.T + bias), for weight [out, in]. A Residual epilogue is updated in place.
-
-    A few rows take one kernel for everything. More take the split kernel or cuBLAS, between two small kernels.
-    """
-    rows = x.stream.total if isinstance(x, Normed) else x
-    kernels = _kernels(rows.is_cuda)
-    plain = isinstance(weight, Tensor) and amend is None
-    fused = plain and fused_linear.supports(rows, weight, epilogue)
-    if isinstance(x, Normed) and not (fused and x.stream.pending is None and x.bias is None):
-        x = norm(x)
-    if isinstance(x, Normed) or fused:
-        if not isinstance(epilogue, Rope) or epilogue.pairwise:
-            return fused_linear.run(x, weight, bias, epilogue)
-        parts = fused_linear.run(x, weight, bias, None)[None]  # a block's outputs are not enough for this epilogue
-    elif plain and split_linear.supports(x, weight):
-        parts = split_linear.run(x, weight, bias, epilogue)
-    else:
-        product = product_of(x, weight, bias)
-        if amend:
-            amend(x, product)
-        parts = (kernels.gated_activation(product, epilogue.activation) if isinstance(epilogue, Gate) else product)[
-            None
-        ]
-    if isinstance(epilogue, Rope):
-        return kernels.rope_and_store(parts, epilogue)
-    if isinstance(epilogue, Residual):
-        epilogue.pending = parts if epilogue.pending is None else torch.cat([epilogue.pending, parts])
-        return epilogue.total
-    return parts[0]
-
-
-def norm(x: Normed) -> Tensor:
-    """Runs the prologue on its own. The stream's `pending` is added into its `total` on the way."""
-    kernels, stream = _kernels(x.weight.is_cuda), x.stream
-    normed, stream.pending = kernels.rms_norm(stream.total, stream.pending, x.weight, x.eps, x.bias), None
-    return normed
-
-
 def mix_experts(x: Normed, router: Router, experts: Experts) -> Tensor:
     """Adds each token's chosen experts to x's stream, as pending parts. Returns the norm that they read."""
     assert x.bias is None, "routing folds in an RMS norm only"
-    kernels, stream = _kernels(x.weight.is_cuda), x.stream
+    kernels, stream = kernels_for(x.weight), x.stream
     normed, routes = kernels.route(stream.total, stream.pending, x.weight, x.eps, router)
     stream.pending = kernels.run_experts(normed, routes, experts)
     return normed
@@ -83,7 +27,7 @@ def take_rows(stream: Residual, rows: Tensor | None = None, out: Tensor | None =
     """The stream's value at these tokens, or at all of them."""
     if out is None:
         out = stream.total.new_empty(len(stream.total if rows is None else rows), stream.total.shape[1])
-    _kernels(out.is_cuda).take_rows(stream.total, stream.pending, rows, out)
+    kernels_for(out).take_rows(stream.total, stream.pending, rows, out)
     return out
 
 
@@ -106,7 +50,7 @@ def attention(
     """
     plain = cap is None and sinks is None and values.shape == keys.shape
     wide = {"wide": paged_attention.run} if paged_attention.supports(keys, q.shape[1], plain) else {}
-    return _kernels(q.is_cuda).attention(q, keys, values, scale, window, work, cap, sinks, **wide)
+    return kernels_for(q).attention(q, keys, values, scale, window, work, cap, sinks, **wide)
 
 
 def prepare_tokens(
@@ -116,7 +60,7 @@ def prepare_tokens(
 
     A token's id is that of its node in the slot's tree, or for node 0 that of the slot's text, `lead` places later.
     """
-    return _kernels(offsets.is_cuda).prepare_tokens(slots, token_slots, offsets, nodes, base, lead)
+    return kernels_for(offsets).prepare_tokens(slots, token_slots, offsets, nodes, base, lead)
 
 
 def sample(logits: Tensor, slots: Slots, rows: SampleRows, truncate: Truncate | None = None) -> None:
@@ -126,7 +70,7 @@ def sample(logits: Tensor, slots: Slots, rows: SampleRows, truncate: Truncate | 
     the logits plus Gumbel noise hashed from (seed, position, token), so it has no state. `truncate`, given
     the adjusted logits, top-k and top-p, takes over those two steps.
     """
-    kernels = _kernels(logits.is_cuda)
+    kernels = kernels_for(logits)
     if truncate is not None:
         logits = kernels.adjust_logits(logits, slots, rows)
         settings = slots.settings.index_select(0, rows.slots)
@@ -137,12 +81,12 @@ def sample(logits: Tensor, slots: Slots, rows: SampleRows, truncate: Truncate | 
 
 def accept(slots: Slots, rows: AcceptRows, chosen: Tensor, mask_rows: Tensor) -> None:
     """Follows each row's tree for as long as a child is its parent's draw, and appends those draws to the slot."""
-    _kernels(chosen.is_cuda).accept(slots, rows, chosen, mask_rows)
+    kernels_for(chosen).accept(slots, rows, chosen, mask_rows)
 
 
 def gather_paths(kv: Tensor, slots: Slots, row_slots: Tensor, paths: Tensor) -> None:
     """Moves the KV of the accepted nodes together, in kv [layers, planes, pages, kv_heads, page_size, head_dim]."""
-    _kernels(kv.is_cuda).gather_paths(kv, slots, row_slots, paths)
+    kernels_for(kv).gather_paths(kv, slots, row_slots, paths)
 
 
 def branch(logits: Tensor, vocabulary: Tensor, slots: Slots, beam: Beam, level: int) -> None:
@@ -151,14 +95,14 @@ def branch(logits: Tensor, vocabulary: Tensor, slots: Slots, beam: Beam, level: 
     logits is [rows * width, len(vocabulary)], and `vocabulary` has the columns' token ids. At level 0, a row's first
     logits are the root's. A slot that samples is drafted under its own noise, so its likely draw ranks first.
     """
-    _kernels(logits.is_cuda).branch(logits, vocabulary, slots, beam, level)
+    kernels_for(logits).branch(logits, vocabulary, slots, beam, level)
 
 
 def prune(grown: Trees, beam: Beam, nodes: int, trees: Trees) -> None:
     """Copies the best of the first `nodes` of `grown` into `trees`, best first, so that any first few are a tree."""
-    _kernels(beam.slots.is_cuda).prune(grown, beam, nodes, trees)
+    kernels_for(beam.slots).prune(grown, beam, nodes, trees)
 
 
 def continue_matches(slots: Slots, row_slots: Tensor) -> None:
     """Drafts a chain: what followed the longest, and then the latest, earlier match of the end of the slot's text."""
-    _kernels(row_slots.is_cuda).continue_matches(slots, row_slots)
+    kernels_for(row_slots).continue_matches(slots, row_slots)

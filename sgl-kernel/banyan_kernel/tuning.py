@@ -51,12 +51,23 @@ class Persistent(msgspec.Struct, frozen=True):
 
 
 class Product(msgspec.Struct, frozen=True):
-    """One of the experts' two products. A block takes `columns` weight rows, `inputs` at a time."""
+    """A product in Triton. A block takes `columns` weight rows, `inputs` at a time."""
 
     columns: int
     inputs: int
     warps: int
     stages: int
+    flipped: bool = False  # weights times tokens, rather than tokens times weights
+
+
+class Unpacking(msgspec.Struct, frozen=True):
+    """A dense product with quantized weights, for steps of up to `tokens`. The last entry takes all larger ones."""
+
+    tokens: int
+    rows: int
+    product: Product
+    blocks_per_sm: int = 1  # how many its inputs are split for
+    yields: bool = False  # to cuBLAS, for weights that it can take, or that can be expanded for it
 
 
 class Mixing(msgspec.Struct, frozen=True):
@@ -77,10 +88,11 @@ class Tuning(msgspec.Struct, frozen=True):
     narrow: Tile
     latent: Tile  # in place of `wide`, for latent attention
     mixing: tuple[Mixing, ...]
+    unpacking: tuple[Unpacking, ...]
     min_saving: int = 2048  # in keys read: a shared span that saves less is not worth a merge
     persistent: Persistent | None = None
     splitting: tuple[Splitting, ...] = ()
-    streaming: Streaming | None = None
+    streaming: dict[str, Streaming] = {}  # by the kind of weight
     dependent_launch: bool = False
 
 
@@ -98,6 +110,11 @@ def mixing(x: torch.Tensor, top_k: int, experts: int) -> Mixing:
     entries = (_tables()["cpu"] if x.dtype == torch.float32 else tuning(x.device)).mixing
     load = len(x) * top_k * Mixing.sparsity
     return next((entry for entry in entries if load <= entry.tokens * experts), entries[-1])
+
+
+def unpacking(device: torch.device, tokens: int, dtype: torch.dtype) -> Unpacking:
+    entries = (_tables()["cpu"] if dtype == torch.float32 else tuning(device)).unpacking
+    return next((entry for entry in entries if tokens <= entry.tokens), entries[-1])
 
 
 @functools.cache

@@ -8,7 +8,23 @@ import torch
 from torch import Tensor
 
 E4M3_MAX = 448.0
+LEAST_RANGE = 1e-12  # that a scale is made for, so that zeros have one too
 FP8_BLOCK = 128
+SHIFTS = 0, 16, 4, 20, 8, 24, 12, 28  # of a word's eight codes. One mask then gives two neighbours, 16 bits apart.
+
+
+@dataclass(frozen=True)
+class Rounded:
+    """A product's input in FP8, with scales laid out as an Fp8's."""
+
+    codes: Tensor  # [tokens, inputs]
+    scales: Tensor
+    dtype: torch.dtype  # before rounding
+
+    def dense(self) -> Tensor:
+        blocked = self.scales.shape[-1] > 1
+        scales = self.scales.repeat_interleave(FP8_BLOCK, -1)[..., : self.codes.shape[-1]] if blocked else self.scales
+        return self.codes.float().mul_(scales).to(self.dtype)
 
 
 @dataclass(frozen=True)
@@ -27,7 +43,7 @@ class Fp8:
     @classmethod
     def of(cls, weight: Tensor) -> Self:
         """Rounds to the nearest, with a scale for each row."""
-        scales = weight.abs().amax(-1, keepdim=True).float().clamp_(min=1e-12) / E4M3_MAX
+        scales = weight.abs().amax(-1, keepdim=True).float().clamp_(min=LEAST_RANGE) / E4M3_MAX
         return cls((weight / scales).clamp_(-E4M3_MAX, E4M3_MAX).to(torch.float8_e4m3fn), scales)
 
     @property
@@ -42,7 +58,7 @@ class Fp8:
         return replace(self, codes=self.codes[expert], scales=self.scales[expert])
 
     def dense(self, dtype: torch.dtype) -> Tensor:
-        return (self.codes.float() * self.scales.repeat_interleave(self.span, -1)[..., : self.shape[-1]]).to(dtype)
+        return Rounded(self.codes, self.scales, dtype).dense()
 
 
 @dataclass(frozen=True)
@@ -52,9 +68,8 @@ class Int4:
     The fields' layout is the kernels' own: `pack` and `dense` are the ways in and out.
     """
 
-    words: Tensor
-    scales: Tensor
-    zeros: Tensor
+    words: Tensor  # [..., outputs, inputs / 8] int32
+    groups: Tensor  # [..., outputs, groups, 2] in the model's dtype: the scale and the zero
     order: Tensor | None = None  # [..., inputs] int32: the input that each column of codes multiplies
 
     @classmethod
@@ -63,23 +78,28 @@ class Int4:
 
         A group is a multiple of 32 inputs. A zero is at most 16, and the scales have the model's dtype.
         """
-        return cls(codes[..., 0::2] | codes[..., 1::2] << 4, scales.contiguous(), zeros.contiguous(), order)
+        words = sum(codes[..., i::8].int() << shift for i, shift in enumerate(SHIFTS))
+        return cls(torch.as_tensor(words).contiguous(), torch.stack([scales, zeros.to(scales.dtype)], -1), order)
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return *self.words.shape[:-1], 2 * self.words.shape[-1]
+        return *self.words.shape[:-1], 8 * self.words.shape[-1]
 
     @property
     def group(self) -> int:
-        return self.shape[-1] // self.scales.shape[-1]
+        return self.shape[-1] // self.groups.shape[-2]
 
     def __getitem__(self, expert: int) -> Self:
-        order = None if self.order is None else self.order[expert]
-        return type(self)(self.words[expert], self.scales[expert], self.zeros[expert], order)
+        return type(self)(self.words[expert], self.groups[expert], None if self.order is None else self.order[expert])
+
+    def ordered(self, x: Tensor) -> Tensor:
+        """The input, with its columns in the codes' order."""
+        return x if self.order is None else x.index_select(1, self.order)
 
     def dense(self, dtype: torch.dtype) -> Tensor:
-        codes = torch.stack([self.words & 15, self.words >> 4], -1).view(*self.scales.shape, self.group)
-        weight = ((codes.float() - self.zeros[..., None]) * self.scales[..., None]).flatten(-2).to(dtype)
+        codes = torch.stack([self.words >> shift for shift in SHIFTS], -1).bitwise_and_(15)
+        scales, zeros = self.groups.float().split(1, -1)
+        weight = (codes.view(*zeros.shape[:-1], self.group) - zeros).mul_(scales).flatten(-2).to(dtype)
         if self.order is None:
             return weight
         return torch.empty_like(weight).scatter_(-1, self.order.long().unsqueeze(-2).expand_as(weight), weight)

@@ -1,21 +1,26 @@
 """The kernels that `linear` chooses on a GPU, against its torch path on the CPU in float32."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
 from banyan_kernel import Gate, Normed, Residual, Rope, linear
+from weight_kinds import draw_weight
 
 pytestmark = pytest.mark.gpu
 
 
-def run(kind, tokens, inputs, outputs, biased, device, dtype):
+def run(kind, tokens, inputs, outputs, biased, device, dtype, stored="plain"):
     """Everything that the call writes."""
     torch.manual_seed(0)
 
     def random(*shape, scale=1.0):
         return (torch.randn(shape) * scale).bfloat16().to(device, dtype)
 
-    x, weight = random(tokens, inputs, scale=3), random(outputs, inputs, scale=inputs**-0.5)
+    x, weight = random(tokens, inputs, scale=3), draw_weight(stored, (outputs, inputs), device, dtype)
+    if "fp8" in stored and tokens <= 8:  # the kernel for a few rows does not round them
+        weight = replace(weight, rounds_inputs=False)
     bias, normed = random(outputs) if biased else None, Normed(Residual(x), random(inputs), 1e-5)
     if kind == "residual":
         stream = Residual(random(tokens, outputs))
@@ -51,3 +56,29 @@ def test_linear_matches_the_torch_path(kind, tokens, inputs, outputs, biased, dt
     for actual, expected in zip(run(*case, "cuda", dtype), run(*case, "cpu", torch.float32)):
         actual, expected = actual.flatten(1).float().cpu(), expected.flatten(1)
         assert ((actual - expected).norm(dim=1) / expected.norm(dim=1)).max() < 1e-2
+
+
+@pytest.mark.parametrize("kind", ["residual", "silu", "rope"])
+@pytest.mark.parametrize(
+    ("stored", "tokens", "inputs", "outputs", "biased", "dtype"),
+    [
+        ("fp8", 1, 4096, 6144, False, torch.bfloat16),
+        ("fp8 blocks", 7, 1536, 640, True, torch.bfloat16),
+        ("fp8", 2, 2560, 640, True, torch.float16),
+        ("fp8", 27, 4096, 1024, True, torch.bfloat16),
+        ("fp8 static", 100, 1040, 17024, False, torch.float16),
+        ("fp8", 301, 960, 640, True, torch.bfloat16),
+        ("int4", 1, 4096, 6144, False, torch.bfloat16),
+        ("int4 by 32", 8, 2560, 640, True, torch.bfloat16),
+        ("int4 ordered", 3, 1536, 640, False, torch.float16),
+        ("int4 by row", 2, 512, 640, False, torch.bfloat16),
+    ],
+    ids=str,
+)
+def test_quantized_linear_matches_the_torch_path(kind, stored, tokens, inputs, outputs, biased, dtype):
+    case = kind, tokens, inputs, outputs, biased
+    # A normed input may round to the next FP8 code, since its float32 twin differs a little.
+    limit = 4e-2 if "fp8" in stored and tokens > 8 and kind != "residual" else 1e-2
+    for actual, expected in zip(run(*case, "cuda", dtype, stored), run(*case, "cpu", torch.float32, stored)):
+        actual, expected = actual.flatten(1).float().cpu(), expected.flatten(1)
+        assert ((actual - expected).norm(dim=1) / expected.norm(dim=1)).max() < limit

@@ -16,8 +16,23 @@ def device():
 
 
 @pytest.fixture
-def triton_kernels():
-    return pytest.importorskip("banyan_kernel.triton")
+def triton_kernels(monkeypatch):
+    kernels = pytest.importorskip("banyan_kernel.triton")
+    if not ON_GPU:  # the interpreter loses the carry when it rounds to FP8, and misreads its subnormals
+        from triton.runtime import interpreter
+
+        convert = interpreter._convert_float
+
+        def mended(values, source, target, rounding):
+            if target.is_fp8e4nv():
+                return torch.tensor(values).to(torch.float8_e4m3fn).view(torch.uint8).numpy()
+            if source.is_fp8e4nv():
+                wide = torch.float16 if target.is_fp16() else torch.float32
+                return torch.tensor(values).view(torch.float8_e4m3fn).to(wide).numpy()
+            return convert(values, source, target, rounding)
+
+        monkeypatch.setattr(interpreter, "_convert_float", mended)
+    return kernels
 
 
 # The interpreter gets bf16 arithmetic wrong.

@@ -3,6 +3,7 @@ import torch
 
 from banyan_kernel import reference
 from banyan_kernel.experts import Clamp, Experts, Router, Routing, Stack
+from weight_kinds import KINDS, draw_weight
 
 MIXTURES = {  # experts, hidden size, width, routing, activation, biases
     "softmax": (8, 64, 32, Routing(2), "silu", False),
@@ -78,3 +79,15 @@ def test_padding_routes_in_range_and_disturbs_no_token(triton_kernels, device, n
     assert (routes.chosen[real:] == routes.chosen[-1]).all()
     assert routes.counts is None or routes.counts.sum() == routes.chosen[:real].numel()
     assert torch.equal(triton_kernels.run_experts(x, routes, experts)[:, :real], clean[:, :real])
+
+
+@pytest.mark.parametrize("tokens", [1, 21, pytest.param(300, marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("kind", KINDS)
+def test_quantized_experts_match_their_twin(triton_kernels, device, dtype, kind, tokens):
+    stream, _ = draw("softmax", tokens, device, dtype)
+    stacks = [Stack(draw_weight(kind, shape, device, dtype)) for shape in [(8, 320, 64), (8, 64, 160)]]
+    x, routes = triton_kernels.route(*stream)
+    ours, twin = (each.run_experts(x, routes, Experts(*stacks, "silu")).float() for each in (triton_kernels, reference))
+    # Between the two products, a value that lies between two FP8 codes may go to either.
+    limit = 1e-3 if dtype == torch.float32 and "int4" in kind else 0.05
+    assert ((ours - twin).norm(dim=2) / twin.norm(dim=2)).max() < limit

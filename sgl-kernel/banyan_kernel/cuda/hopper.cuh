@@ -104,13 +104,19 @@ __device__ inline Wide describe(Address tile) { return 1ull << 62 | 64ull << 32 
 // A warp holds 16 rows of the sums. sums[i] of a lane is row lane / 4 + i / 2 % 2 * 8 and this column.
 __device__ inline int column_of(int i) { return i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2; }
 
+#if FP8  // a line holds twice as many
+#define LINE_PRODUCT(operands) "m64n128k32.f32.e4m3.e4m3 " operands ";"
+#else
+#define LINE_PRODUCT(operands) "m64n128k16.f32." ELEMENT "." ELEMENT " " operands ", 0, 0;"
+#endif
+
 // sums [64, 128] (+)= a [64 lines] @ b [128 lines].T
 __device__ inline void multiply_lines(float (&sums)[64], Address a, Address b, bool accumulate) {
 #pragma unroll
   for (int k = 0; k < 4; ++k)
     asm volatile(
-        "{ .reg .pred add; setp.ne.b32 add, %66, 0; wgmma.mma_async.sync.aligned.m64n128k16.f32." ELEMENT "." ELEMENT
-        " {" FIRST32 "," NEXT32 "}, %64, %65, add, 1, 1, 0, 0; }"
+        "{ .reg .pred add; setp.ne.b32 add, %66, 0; wgmma.mma_async.sync.aligned."
+        LINE_PRODUCT("{" FIRST32 "," NEXT32 "}, %64, %65, add, 1, 1") " }"
         : SUMS16(sums, 0), SUMS16(sums, 16), SUMS16(sums, 32), SUMS16(sums, 48)
         : "l"(describe(a) + 2 * k), "l"(describe(b) + 2 * k), "r"(int(accumulate || k)));
 }

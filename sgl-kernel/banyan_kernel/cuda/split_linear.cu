@@ -1,5 +1,6 @@
 // x [tokens <= ROWS, inputs] @ weight [outputs, inputs].T + bias, as `splits` partial products [splits, tokens, width]
 // that the next kernel adds up. With GATE there is one split, and it is activation(gate) * up, of half the width.
+// With FP8, both are codes with a scale for each row, and `inputs` counts pairs of them.
 //
 // Reading the weights bounds it. A block takes PANELS of 128 weight rows against one split of the inputs. Its ring
 // fills with weights before it waits for its predecessor, so memory stays busy through the small kernels in between.
@@ -15,9 +16,11 @@ constexpr int STAGE_BYTES = X_BYTES + PANELS * PANEL_BYTES;  // x is first: a pr
 
 extern "C" __global__ void __launch_bounds__(128 * GROUPS + 32)
     split_linear(const __grid_constant__ TensorMap x, const __grid_constant__ TensorMap weight, const Element* bias,
-                 Element* out, int tokens, int inputs, int width, int splits) {
+                 const float* x_scales, const float* weight_scales, Element* out, int tokens, int inputs, int width,
+                 int splits) {
   extern __shared__ __align__(1024) char stages[];
   __shared__ Ring<STAGES> ring;
+  __shared__ float scales[FP8 ? PANELS : 1][FP8 ? 128 : 1];
   if (threadIdx.x == 0) ring.init(4 * GROUPS);
   __syncthreads();
   release_successor();
@@ -49,7 +52,17 @@ extern "C" __global__ void __launch_bounds__(128 * GROUPS + 32)
     return;
   }
 
+  if (FP8 && threadIdx.x < 128) {
+#pragma unroll
+    for (int panel = 0; panel < PANELS; ++panel) {
+      const int column = first_column + panel * COLUMNS + threadIdx.x % COLUMNS;
+      scales[panel][threadIdx.x] = column < width ? weight_scales[column + threadIdx.x / COLUMNS * width] : 0;
+    }
+  }
   await_predecessor();
+  const int first_token = threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4;  // a thread has this one, and the eighth after
+  const auto scale_of = [&](int token) { return FP8 && token < tokens ? __ldcg(x_scales + token) : 1; };
+  const float token_scales[] = {scale_of(first_token), scale_of(first_token + 8)};
   float sums[PANELS][64];
   for (int step = 0; step < steps; ++step) {
     ring.await_full(step);
@@ -63,16 +76,20 @@ extern "C" __global__ void __launch_bounds__(128 * GROUPS + 32)
     finish_products<0>();
     ring.release(step);
   }
+  if (FP8) asm volatile("bar.sync 1, %0;" ::"n"(128 * GROUPS) : "memory");  // for `scales`
 
 #pragma unroll
   for (int panel = 0; panel < PANELS; ++panel) {
     pin(sums[panel]);
 #pragma unroll
     for (int i = 0; i < COLUMNS / 2; i += 2) {
-      const int token = threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4 + i / 2 % 2 * 8;
+      const int token = first_token + i / 2 % 2 * 8;
       const int column = first_column + panel * COLUMNS + column_of(i);
       if (token >= tokens || column >= width) continue;
-      const auto biased = [&](int j, int at) { return sums[panel][j] + (BIASED && split == 0 ? widen(bias[at]) : 0); };
+      const auto biased = [&](int j, int at) {
+        const float scale = FP8 ? token_scales[i / 2 % 2] * scales[panel][column_of(j)] : 1;
+        return sums[panel][j] * scale + (BIASED && split == 0 ? widen(bias[at]) : 0);
+      };
       const auto result = [&](int j) {
         const float own = biased(i + j, column + j);
         return GATE ? activate(own, GATE == SILU) * biased((i + j + 32) % 64, column + j + width) : own;

@@ -4,6 +4,7 @@ from banyan_kernel.reference.attention import attention
 from banyan_kernel.reference.drafting import branch, continue_matches, prune
 from banyan_kernel.reference.experts import route, run_experts
 from banyan_kernel.reference.pointwise import gated_activation, rms_norm, rope_and_store, take_rows
+from banyan_kernel.reference.products import multiply, round_input
 from banyan_kernel.reference.sampling import adjust_logits, sample
 from banyan_kernel.reference.tokens import accept, gather_paths, prepare_tokens
 
@@ -15,10 +16,12 @@ __all__ = [
     "continue_matches",
     "gated_activation",
     "gather_paths",
+    "multiply",
     "prepare_tokens",
     "prune",
     "rms_norm",
     "rope_and_store",
+    "round_input",
     "route",
     "run_experts",
     "sample",

@@ -7,7 +7,8 @@ from torch import Tensor
 from banyan_kernel.experts import Clamp, Experts, Router, Routes, Stack
 from banyan_kernel.fusion import Activation
 from banyan_kernel.reference.pointwise import gated_activation, rms_norm
-from banyan_kernel.reference.products import product_of
+from banyan_kernel.reference.products import multiply, round_input
+from banyan_kernel.weights import Fp8
 
 FP4_MAGNITUDES = 0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0
 
@@ -48,7 +49,8 @@ def _product(x: Tensor, stack: Stack, expert: int) -> Tensor:
         codes = torch.stack([weight & 15, weight >> 4], -1).flatten(2).int()
         values = torch.tensor([*FP4_MAGNITUDES, *(-each for each in FP4_MAGNITUDES)], device=x.device)[codes]
         weight = values.ldexp(stack.scales[expert, ..., None].int() - 127).flatten(1).to(x.dtype)
-    return product_of(x, weight, None if stack.bias is None else stack.bias[expert])
+    operand = round_input(x, weight.span, weight.input_scale) if isinstance(weight, Fp8) and weight.rounds_inputs else x
+    return multiply(operand, weight, None if stack.bias is None else stack.bias[expert])[0]
 
 
 def _activate(product: Tensor, activation: Activation | Clamp) -> Tensor:

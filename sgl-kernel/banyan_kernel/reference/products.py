@@ -4,17 +4,29 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from banyan_kernel.weights import E4M3_MAX, Foreign, Fp8, Weight
+from banyan_kernel.fusion import Gated, Input, Normed
+from banyan_kernel.reference.pointwise import gated_activation, rms_norm
+from banyan_kernel.weights import E4M3_MAX, LEAST_RANGE, Foreign, Rounded, Weight
 
 
-def product_of(x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
+def round_input(x: Input, span: int, scale: Tensor | None) -> Rounded:
+    """Runs the prologue, and rounds to FP8 by `scale`, or else so that each span of a token fills the range."""
+    if isinstance(x, Normed):
+        x = rms_norm(x.stream.total, x.stream.pending, x.weight, x.eps, x.bias)
+    elif isinstance(x, Gated):
+        x = gated_activation(x.product, x.activation)
+    spans = F.pad(x.float(), (0, -x.shape[1] % span)).unflatten(1, (-1, span))
+    scales = spans.abs().amax(2).clamp(min=LEAST_RANGE) / E4M3_MAX
+    if scale is not None:
+        scales[:] = scale
+    codes = (spans / scales[..., None]).clamp(-E4M3_MAX, E4M3_MAX).flatten(1)[:, : x.shape[1]]
+    return Rounded(codes.to(torch.float8_e4m3fn).contiguous(), scales, x.dtype)
+
+
+def multiply(x: Tensor | Rounded, weight: Weight, bias: Tensor | None, may_split: bool = False) -> Tensor:
+    """[parts, tokens, outputs], whose sum is x @ weight.T + bias. There is one part unless `may_split`."""
+    if isinstance(x, Rounded):
+        x = x.dense()
     if isinstance(weight, Foreign):
-        return weight.multiply(x) if bias is None else weight.multiply(x) + bias
-    if isinstance(weight, Fp8) and weight.rounds_inputs:
-        x = torch.cat([_rounded(span, weight.input_scale) for span in x.split(weight.span, -1)], -1)
-    return F.linear(x, weight if isinstance(weight, Tensor) else weight.dense(x.dtype), bias)
-
-
-def _rounded(x: Tensor, scale: Tensor | None) -> Tensor:
-    scale = x.abs().amax(-1, keepdim=True).float().clamp(min=1e-12) / E4M3_MAX if scale is None else scale
-    return ((x / scale).clamp(-E4M3_MAX, E4M3_MAX).to(torch.float8_e4m3fn).float() * scale).to(x.dtype)
+        return (weight.multiply(x) if bias is None else weight.multiply(x) + bias)[None]
+    return F.linear(x, weight if isinstance(weight, Tensor) else weight.dense(x.dtype), bias)[None]

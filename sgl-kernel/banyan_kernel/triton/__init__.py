@@ -4,6 +4,8 @@ from banyan_kernel.triton.attention import attention
 from banyan_kernel.triton.drafting import branch, continue_matches, prune
 from banyan_kernel.triton.experts import run_experts
 from banyan_kernel.triton.pointwise import gated_activation, rms_norm, rope_and_store, take_rows
+from banyan_kernel.triton.products import multiply
+from banyan_kernel.triton.rounding import round_input
 from banyan_kernel.triton.routing import route
 from banyan_kernel.triton.sampling import adjust_logits, sample
 from banyan_kernel.triton.tokens import accept, gather_paths, prepare_tokens
@@ -16,10 +18,12 @@ __all__ = [
     "continue_matches",
     "gated_activation",
     "gather_paths",
+    "multiply",
     "prepare_tokens",
     "prune",
     "rms_norm",
     "rope_and_store",
+    "round_input",
     "route",
     "run_experts",
     "sample",

@@ -9,14 +9,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from banyan_kernel.experts import MX_BLOCK, Clamp, Experts, Routes
+from banyan_kernel.experts import Clamp, Experts, Routes
 from banyan_kernel.triton.launch import chained, release, wait
 from banyan_kernel.triton.pointwise import activate
+from banyan_kernel.triton.rounding import round_input
 from banyan_kernel.triton.routing import COUNT_STRIDE
+from banyan_kernel.triton.tiles import accumulate, describe
 from banyan_kernel.tuning import mixing
-
-MX = tl.constexpr(MX_BLOCK)
-MOST_UNPACKED = 4096  # weights that a block unpacks at a time, which happens in its registers
+from banyan_kernel.weights import Fp8, Int4
 
 
 def run_experts(x: Tensor, routes: Routes, experts: Experts) -> Tensor:
@@ -30,14 +30,15 @@ def run_experts(x: Tensor, routes: Routes, experts: Experts) -> Tensor:
         (x, experts.gate_up, opened, gating, tiles.up),
         (opened, experts.down, parts, (None, 0, 0), tiles.down),
     ):
-        outputs, columns, step = stack.weight.shape[1], tile.columns, tile.inputs
-        if stack.scales is not None:
-            columns = min(columns, 128)
-            step = min(step, max(64, MOST_UNPACKED // columns))
-        _multiply[(most_tiles * triton.cdiv(outputs, columns),)](
-            source, stack.weight, stack.bias, stack.scales, out, *routes, tokens, *activation, top_k, count,
-            triton.next_power_of_2(count), outputs, source.shape[1], tiles.rows, columns, step,
-            num_warps=tile.warps, num_stages=tile.stages, **chained(x),
+        weight, source_scales = stack.weight, None
+        if isinstance(weight, Fp8) and weight.rounds_inputs:
+            rounded = round_input(source, weight.span, weight.input_scale)
+            source, source_scales = rounded.codes, rounded.scales
+        outputs, described = weight.shape[1], describe(weight, tile, stack.scales)
+        _multiply[(most_tiles * triton.cdiv(outputs, described["COLUMNS"]),)](
+            source, source_scales, weight.order if isinstance(weight, Int4) else None, stack.bias, out, *routes,
+            tokens, *activation, top_k, count, triton.next_power_of_2(count), outputs, source.shape[1], tiles.rows,
+            **described, **chained(x),
         )  # fmt: skip
     return parts
 
@@ -67,34 +68,14 @@ def _find_tile(
     return expert, panel, pick, size
 
 
-@triton.jit
-def _load_weights(
-    weight: tl.tensor, scales: tl.tensor, row: tl.tensor, step: tl.tensor,
-    INPUTS: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """[COLUMNS, STEP] of these rows, from input step * STEP on, and zeros past the last."""
-    PER_ELEMENT: tl.constexpr = 1 if scales is None else 2
-    element = (step * (STEP // PER_ELEMENT) + tl.arange(0, STEP // PER_ELEMENT))[None, :]
-    at = weight + row[:, None] * (INPUTS // PER_ELEMENT) + element
-    found = tl.load(at, element < INPUTS // PER_ELEMENT, 0) if INPUTS % STEP else tl.load(at)
-    if scales is not None:
-        block = tl.arange(0, STEP // MX)[None, :] + step * (STEP // MX)
-        exponents = tl.load(scales + row[:, None] * (INPUTS // MX) + block, block < INPUTS // MX, 0).to(tl.int32)
-        # In the low bits of a float16's exponent, a code reads as its value times 2 ** -14, subnormals too.
-        codes = tl.join(found & 15, found >> 4).reshape(COLUMNS, STEP // MX, MX).to(tl.uint16)
-        small = (((codes & 8) << 12) | ((codes & 7) << 9)).to(tl.float16, bitcast=True).to(tl.float32)
-        factors = (exponents << 23).to(tl.float32, bitcast=True) * 16384.0
-        found = (small * factors[:, :, None]).reshape(COLUMNS, STEP)
-    return found
-
-
 @triton.jit(do_not_specialize=["tokens"])
 def _multiply(
-    source: tl.tensor, weight: tl.tensor, bias: tl.tensor, scales: tl.tensor, out: tl.tensor, chosen: tl.tensor,
+    source: tl.tensor, source_scales: tl.tensor, order: tl.tensor, bias: tl.tensor, out: tl.tensor, chosen: tl.tensor,
     weights: tl.tensor, counts: tl.tensor, picks: tl.tensor, tokens: int,
     ACTIVATION: tl.constexpr, LIMIT: tl.constexpr, SHARPNESS: tl.constexpr, TOP_K: tl.constexpr, EXPERTS: tl.constexpr,
-    EVERY_EXPERT: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
-    STEP: tl.constexpr, CHAINED: tl.constexpr,
+    EVERY_EXPERT: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, ROWS: tl.constexpr, weight: tl.tensor,
+    scales: tl.tensor, KIND: tl.constexpr, GROUP: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr,
+    FLIPPED: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
     GATED: tl.constexpr = ACTIVATION is not None
     PANELS: tl.constexpr = (OUTPUTS + COLUMNS - 1) // COLUMNS
@@ -107,27 +88,23 @@ def _multiply(
         if tl.program_id(0) == 0:
             wait(CHAINED)
         return
-    pick, real = pick.to(tl.int64), (tl.arange(0, ROWS) < size)[:, None]
-    column, element = panel * COLUMNS + tl.arange(0, COLUMNS), tl.arange(0, STEP)[None, :]
+    pick, is_real = pick.to(tl.int64), tl.arange(0, ROWS) < size
+    column, real = panel * COLUMNS + tl.arange(0, COLUMNS), is_real[:, None]
     weight_row = column % OUTPUTS if OUTPUTS % COLUMNS else column
     if GATED:  # gate and up take turns, which leaves each pair in one thread's registers
         weight_row = weight_row // 2 + weight_row % 2 * (OUTPUTS // 2)
     else:
         share = tl.load(weights + pick, cache_modifier=".cg")
         wait(CHAINED)
-    source += (pick // TOP_K if GATED else pick)[:, None] * INPUTS + element
-    weight += expert.to(tl.int64) * OUTPUTS * (INPUTS if scales is None else INPUTS // 2)
-    if scales is not None:
-        scales += expert.to(tl.int64) * OUTPUTS * (INPUTS // MX)
-
-    sums = tl.zeros([ROWS, COLUMNS], tl.float32)
-    for step in range((INPUTS + STEP - 1) // STEP):
-        first = step * STEP
-        x = tl.load(source + first, real & (first + element < INPUTS) if INPUTS % STEP else real, 0.0)
-        w = _load_weights(weight, scales, weight_row, step, INPUTS, COLUMNS, STEP).to(x.dtype)
-        sums = tl.dot(x, w.T, sums, input_precision="ieee")
+    weight_row += expert.to(tl.int64) * OUTPUTS
+    if order is not None:
+        order += expert * INPUTS
+    sums = accumulate(
+        source, source_scales, pick // TOP_K if GATED else pick, is_real, order, weight, scales, weight_row,
+        0, (INPUTS + STEP - 1) // STEP, KIND, GROUP, INPUTS, ROWS, COLUMNS, STEP, FLIPPED,
+    )  # fmt: skip
     if bias is not None:
-        sums += tl.load(bias + expert * OUTPUTS + weight_row).to(tl.float32)[None, :]
+        sums += tl.load(bias + weight_row).to(tl.float32)[None, :]
 
     if GATED:
         gate, up = tl.split(sums.reshape(ROWS, COLUMNS // 2, 2))

@@ -42,18 +42,19 @@ def _rms_norm(
     column = tl.arange(0, BLOCK)
     gain = tl.load(weight + column, column < HIDDEN).to(tl.float32)
     wait(CHAINED)
-    add_and_norm(total, pending, stride, PARTS, gain, bias, out, eps, HIDDEN, BLOCK)
+    x, _ = add_and_norm(total, pending, stride, PARTS, gain, bias, eps, HIDDEN, BLOCK)
+    tl.store(out + tl.program_id(0).to(tl.int64) * HIDDEN + column, x, column < HIDDEN)
 
 
 @triton.jit
 def add_and_norm(
     total: tl.tensor, pending: tl.tensor, stride: int, PARTS: tl.constexpr, gain: tl.tensor, bias: tl.tensor,
-    out: tl.tensor, eps: tl.float32, HIDDEN: tl.constexpr, BLOCK: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """Norms this block's token, and returns the factor that did it."""
+    eps: tl.float32, HIDDEN: tl.constexpr, BLOCK: tl.constexpr,
+) -> "tuple[tl.tensor, tl.tensor]":  # fmt: skip
+    """The norm of this block's token, and the factor that made it."""
     column = tl.arange(0, BLOCK)
     inside, at = column < HIDDEN, tl.program_id(0).to(tl.int64) * HIDDEN + column
-    dtype = out.dtype.element_ty
+    dtype = total.dtype.element_ty
     x = tl.load(total + at, inside, 0.0).to(tl.float32)
     if PARTS:
         x = (x + sum_parts(pending + at, inside, stride, PARTS)).to(dtype).to(tl.float32)
@@ -63,9 +64,8 @@ def add_and_norm(
     factor = tl.rsqrt(tl.sum(x * x) / HIDDEN + eps)
     x = (x * factor).to(dtype).to(tl.float32) * gain
     if bias is not None:
-        x += tl.load(bias + column, inside).to(tl.float32)
-    tl.store(out + at, x, inside)
-    return factor
+        x += tl.load(bias + column, inside, 0.0).to(tl.float32)
+    return x, factor
 
 
 def take_rows(total: Tensor, pending: Tensor | None, rows: Tensor | None, out: Tensor) -> None:

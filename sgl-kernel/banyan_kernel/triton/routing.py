@@ -133,7 +133,9 @@ def _choose(
     gain = tl.load(norm + column, column < HIDDEN).to(tl.float32)
     wait(CHAINED)
     logits = sum_parts(products + token.to(tl.int64) * SPLITS * EXPERTS + expert, real, EXPERTS, SPLITS)
-    logits *= add_and_norm(total, pending, stride, PARTS, gain, None, x, eps, HIDDEN, BLOCK)
+    normed, factor = add_and_norm(total, pending, stride, PARTS, gain, None, eps, HIDDEN, BLOCK)
+    tl.store(x + token.to(tl.int64) * HIDDEN + column, normed, column < HIDDEN)
+    logits *= factor
     if bias is not None:
         logits += tl.load(bias + expert, real, 0.0).to(tl.float32)
     finite = tl.abs(logits) < float("inf")

@@ -1,0 +1,113 @@
+"""The inner loop of a matrix product, for each kind of weight. Dense products and the experts share it."""
+
+from typing import Any
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from banyan_kernel.experts import MX_BLOCK
+from banyan_kernel.tuning import Product
+from banyan_kernel.weights import FP8_BLOCK, Fp8, Int4
+
+MX = tl.constexpr(MX_BLOCK)
+MOST_UNPACKED = 8192  # weights that a block unpacks at a time, which happens in its registers
+
+
+def describe(weight: Tensor | Fp8 | Int4, tile: Product, exponents: Tensor | None = None) -> dict[str, Any]:
+    """The arguments of a kernel that passes them on to `accumulate`. With `exponents`, the weight is MXFP4."""
+    columns, step = tile.columns, tile.inputs
+    scales: Tensor | None
+    if isinstance(weight, Fp8):
+        kind, codes, scales, group = "fp8", weight.codes, weight.scales, weight.span
+        step = FP8_BLOCK if scales.shape[-1] > 1 else step * (2 if weight.rounds_inputs else 1)
+    elif isinstance(weight, Int4):
+        kind, codes, scales, group = "int4", weight.words, weight.groups, weight.group
+    else:
+        kind, codes, scales, group = "plain" if exponents is None else "mxfp4", weight, exponents, MX_BLOCK
+    if kind in ("int4", "mxfp4"):
+        columns = min(columns, 128)
+        step = min(step, max(64, MOST_UNPACKED // columns // (2 if kind == "mxfp4" else 1)))
+    return {
+        "weight": codes, "scales": scales, "KIND": kind, "GROUP": group, "COLUMNS": columns, "STEP": step,
+        "FLIPPED": tile.flipped, "num_warps": tile.warps, "num_stages": tile.stages,
+    }  # fmt: skip
+
+
+@triton.jit
+def load_weights(
+    weight: tl.tensor, scales: tl.tensor, row: tl.tensor, step: tl.tensor,
+    KIND: tl.constexpr, GROUP: tl.constexpr, INPUTS: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """[COLUMNS, STEP] of these rows, from input step * STEP on, and zeros past the last. FP8 is left unscaled."""
+    PER_ELEMENT: tl.constexpr = 8 if KIND == "int4" else 2 if KIND == "mxfp4" else 1
+    element = (step * (STEP // PER_ELEMENT) + tl.arange(0, STEP // PER_ELEMENT))[None, :]
+    at = weight + row[:, None] * (INPUTS // PER_ELEMENT) + element
+    if INPUTS % STEP:
+        found = tl.load(at, element < INPUTS // PER_ELEMENT, 0 if PER_ELEMENT > 1 else 0.0)
+    else:
+        found = tl.load(at)
+    if KIND == "mxfp4":
+        block = tl.arange(0, STEP // MX)[None, :] + step * (STEP // MX)
+        exponents = tl.load(scales + row[:, None] * (INPUTS // MX) + block, block < INPUTS // MX, 0).to(tl.int32)
+        # In the low bits of a float16's exponent, a code reads as its value times 2 ** -14, subnormals too.
+        codes = tl.join(found & 15, found >> 4).reshape(COLUMNS, STEP // MX, MX).to(tl.uint16)
+        small = (((codes & 8) << 12) | ((codes & 7) << 9)).to(tl.float16, bitcast=True).to(tl.float32)
+        factors = (exponents << 23).to(tl.float32, bitcast=True) * 16384.0
+        found = (small * factors[:, :, None]).reshape(COLUMNS, STEP)
+    if KIND == "int4":
+        SPAN: tl.constexpr = min(STEP, GROUP & -GROUP)  # of inputs that surely share a group
+        first = (step * STEP + tl.arange(0, STEP // SPAN) * SPAN)[None, :]
+        group = scales + (row[:, None] * (INPUTS // GROUP) + first // GROUP) * 2
+        scale, zero = tl.load(group, first < INPUTS, 0.0), tl.load(group + 1, first < INPUTS, 0.0)
+        nibble = tl.arange(0, 8)[None, None, :]
+        codes = (found[:, :, None] >> (nibble // 2 * 4 + nibble % 2 * 16) & 15).reshape(COLUMNS, STEP // SPAN, SPAN)
+        # In the low bits of 2 ** 23, a code needs no conversion.
+        raised = (codes | 0x4B000000).to(tl.float32, bitcast=True)
+        found = (raised - (zero.to(tl.float32) + 8388608.0)[:, :, None]) * scale.to(tl.float32)[:, :, None]
+        found = found.reshape(COLUMNS, STEP)
+    return found
+
+
+@triton.jit
+def accumulate(
+    x: tl.tensor, x_scales: tl.tensor, token: tl.tensor, real: tl.tensor, order: tl.tensor,
+    weight: tl.tensor, scales: tl.tensor, row: tl.tensor, first_step: tl.tensor, end_step: tl.tensor,
+    KIND: tl.constexpr, GROUP: tl.constexpr, INPUTS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    STEP: tl.constexpr, FLIPPED: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """[ROWS, COLUMNS] float32: the real ones of these tokens of x, times these rows of the weight.
+
+    FLIPPED multiplies the other way round, so that the weights fill the side that tensor cores want 64 of.
+    """
+    SPANS: tl.constexpr = (INPUTS + GROUP - 1) // GROUP
+    BLOCKED: tl.constexpr = KIND == "fp8" and SPANS > 1
+    sums = tl.zeros([COLUMNS, ROWS] if FLIPPED else [ROWS, COLUMNS], tl.float32)
+    for step in range(first_step, end_step):
+        element = step * STEP + tl.arange(0, STEP)[None, :]
+        inside = real[:, None] & (element < INPUTS) if INPUTS % STEP else real[:, None]
+        if order is not None:
+            element = tl.load(order + element, element < INPUTS, 0)
+        a = tl.load(x + token[:, None] * INPUTS + element, inside, 0.0)
+        b = load_weights(weight, scales, row, step, KIND, GROUP, INPUTS, COLUMNS, STEP).to(a.dtype)
+        if BLOCKED:
+            product = tl.dot(b, a.T, input_precision="ieee") if FLIPPED else tl.dot(a, b.T, input_precision="ieee")
+            sums += _scaled(product, x_scales, token * SPANS + step, real, scales, row * SPANS + step, FLIPPED)
+        elif FLIPPED:
+            sums = tl.dot(b, a.T, sums, input_precision="ieee")
+        else:
+            sums = tl.dot(a, b.T, sums, input_precision="ieee")
+    if KIND == "fp8" and not BLOCKED:
+        sums = _scaled(sums, x_scales, token, real, scales, row, FLIPPED)
+    return sums.T if FLIPPED else sums
+
+
+@triton.jit
+def _scaled(
+    product: tl.tensor, x_scales: tl.tensor, x_at: tl.tensor, real: tl.tensor, scales: tl.tensor, at: tl.tensor,
+    FLIPPED: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    product *= tl.expand_dims(tl.load(scales + at), 1 if FLIPPED else 0)
+    if x_scales is not None:
+        product *= tl.expand_dims(tl.load(x_scales + x_at, real, 0.0), 0 if FLIPPED else 1)
+    return product

@@ -1,0 +1,55 @@
+import pytest
+import torch
+
+from banyan_kernel import Normed, Residual, reference
+from banyan_kernel.fusion import Gated
+from banyan_kernel.weights import Fp8, Int4
+from weight_kinds import KINDS, draw_weight
+
+
+def test_a_packed_weight_is_its_code_less_its_zero_times_its_scale():
+    torch.manual_seed(0)
+    codes, zeros = torch.randint(16, (3, 64), dtype=torch.uint8), torch.randint(17, (3, 2), dtype=torch.uint8)
+    scales, order = torch.rand(3, 2), torch.randperm(64)
+    dense = Int4.pack(codes, scales, zeros, order.int()).dense(torch.float32)
+    expected = (codes.float() - zeros.repeat_interleave(32, 1)) * scales.repeat_interleave(32, 1)
+    assert torch.equal(dense[:, order], expected)
+
+
+@pytest.mark.parametrize("prologue", ["none", "norm", "layer norm", "gate"])
+@pytest.mark.parametrize(("span", "fixed"), [(320, None), (128, None), (320, 0.004)])
+def test_rounding_matches_its_twin(triton_kernels, device, dtype, prologue, span, fixed):
+    def rounded(kernels):
+        torch.manual_seed(0)
+        x, more, gain = (torch.randn(shape).to(device, dtype) for shape in [(5, 320), (2, 5, 320), (2, 320)])
+        x[0], more[:, 0] = 0, 0
+        x[1, :128] *= 50
+        source = {
+            "none": x,
+            "norm": Normed(Residual(x, more), gain[0], 1e-5),
+            "layer norm": Normed(Residual(x), gain[0], 1e-5, gain[1]),
+            "gate": Gated(torch.cat([x, more[0]], 1), "silu"),
+        }[prologue]
+        return kernels.round_input(source, span, fixed and torch.tensor([fixed], device=device)), x
+
+    (ours, total), (twin, twin_total) = rounded(triton_kernels), rounded(reference)
+    assert torch.equal(total, twin_total)
+    torch.testing.assert_close(ours.scales, twin.scales, rtol=1e-2, atol=0)
+    # A value that lies between two codes may go to either.
+    codes, twin_codes = ours.codes.float(), twin.codes.float()
+    torch.testing.assert_close(codes, twin_codes, rtol=1 / 7, atol=2**-9)
+    assert (codes == twin_codes).float().mean() > 0.9
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(
+    ("tokens", "inputs", "outputs"),
+    [(3, 1056, 72), (40, 256, 64), (70, 160, 40), pytest.param(300, 2048, 1024, marks=pytest.mark.gpu)],
+)
+def test_product_matches_its_twin(triton_kernels, device, dtype, assert_near, kind, tokens, inputs, outputs):
+    torch.manual_seed(0)
+    weight = draw_weight(kind, (outputs, inputs), device, dtype)
+    x, bias = torch.randn(tokens, inputs).to(device, dtype), torch.randn(outputs).to(device, dtype)
+    if isinstance(weight, Fp8) and weight.rounds_inputs:
+        x = reference.round_input(x, weight.span, weight.input_scale)
+    assert_near(triton_kernels.multiply(x, weight, bias, True).sum(0), reference.multiply(x, weight, bias)[0])
