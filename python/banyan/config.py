@@ -88,12 +88,14 @@ class RunnerConfig:
 class SpeculationConfig:
     """Speculative decoding."""
 
-    speculative_algorithm: Literal["EAGLE", "EAGLE3", "NGRAM"] | None = flag(None, "What drafts. NGRAM needs no head.")
+    speculative_algorithm: Literal["EAGLE", "EAGLE3", "NEXTN", "NGRAM"] | None = flag(
+        None, "What drafts. NEXTN is the model's own draft layer, and NGRAM needs no head either."
+    )
     speculative_draft_model_path: str | None = flag(
         None, "An EAGLE head's folder or hub id.", "--speculative-draft-model", "--spec-model"
     )
-    speculative_num_steps: int | None = flag(None, "The depth of a draft. Default: 4 for EAGLE, 7 for NGRAM.")
-    speculative_eagle_topk: int | None = flag(None, "Nodes grown at each depth; 1 makes a chain. Default: 4.")
+    speculative_num_steps: int | None = flag(None, "A draft's depth. Default: 4 (EAGLE), 3 (NEXTN), 7 (NGRAM).")
+    speculative_eagle_topk: int | None = flag(None, "Nodes grown at each depth. Default: 4, or 1 (a chain) for NEXTN.")
     speculative_num_draft_tokens: int | None = flag(
         None, "The most nodes that are verified, the root among them. Default: 8, or all of a chain."
     )

@@ -37,6 +37,8 @@ def _chain(tokens: str) -> Settings:
 
 
 def _method(name: str) -> Settings:
+    if name in ("mtp", "deepseek_mtp", "glm4_moe_mtp"):
+        return {"speculative_algorithm": "NEXTN"}
     if name not in ("eagle", "eagle3", "ngram"):
         raise ValueError(name)
     return {"speculative_algorithm": name.upper()}
@@ -67,12 +69,12 @@ PEER_FLAGS = (
         "It may be auto or vllm. Give other defaults to --preferred-sampling-params.",
         {"auto": {}, "vllm": {"sampling_defaults": "openai"}},
     ),
-    PeerFlag("spec-method", "translated", "It may be eagle, eagle3 or ngram.", translate=_method),
+    PeerFlag("spec-method", "translated", "It may be eagle, eagle3, mtp or ngram.", translate=_method),
     PeerFlag("spec-tokens", "translated", "It is the length of a chain of drafts.", translate=_chain),
     PeerFlag(
         "speculative-config",
         "translated",
-        "It needs `method` (eagle, eagle3 or ngram) and `num_speculative_tokens`, and may have `model`.",
+        "It needs `method` (eagle, eagle3, mtp or ngram) and `num_speculative_tokens`, and may have `model`.",
         translate=_speculation,
     ),
     _ignored("speculative-token-map", "A head drafts from the vocabulary that it was saved with."),

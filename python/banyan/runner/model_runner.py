@@ -100,7 +100,7 @@ class ModelRunner:
         model, device, spec, rows = self._model, self._device, self._model.spec, limits.rows
         heavy = device.type == "cuda" and torch.cuda.memory_allocated(device) >= HEAVY_WEIGHTS  # only they are there
         head = None
-        if config.speculation.speculative_algorithm in ("EAGLE", "EAGLE3"):
+        if config.speculation.speculative_algorithm in ("EAGLE", "EAGLE3", "NEXTN"):
             assert isinstance(model, Decoder)
             head = load_head(config, model)
         nodes, branches = (trees[0].nodes, trees[0].width > 1) if trees else (1, False)
@@ -125,7 +125,9 @@ class ModelRunner:
         self._sampler = Sampler(model, slots.device, buffer.inputs(limits.tokens), truncate, kv if branches else None)
 
         drafter: Drafter = EagleDrafter(head, head_kv[0], trees, rows, limits.tokens) if head else NgramDrafter()
-        draft_planner = attention_planner(head_kv[0][0, 0], head.spec.layer.attention.heads) if head else None
+        draft_planner = None
+        if head:
+            draft_planner = attention_planner(head_kv[0][0, 0], head.spec.layer.attention.heads, True, groups[1].latent)
         self._drafts = DraftPass(drafter, trees, draft_planner, slots, buffer, self._sampler.tips) if trees else None
         self._pooler = pooler = Pooler(pooled, slots, self._sampler.hidden, limits.tokens) if pooled else None
         self._forward = ForwardPass(

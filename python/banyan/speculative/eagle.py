@@ -1,4 +1,4 @@
-"""Drafts trees with an EAGLE head.
+"""Drafts trees with an EAGLE head, or with the model's own draft layer.
 
 The head keeps KV of its own in the target's pages. Its entry at a place is for the target's state there and the
 token after it. So the last entry of a cached page may be for another continuation, which costs a trifle of acceptance
@@ -13,6 +13,7 @@ from torch import Tensor
 
 import banyan_kernel
 from banyan.layers.forward_batch import ForwardBatch
+from banyan.speculative.draft_layer import DraftLayer
 from banyan.speculative.drafter import TreeShape
 from banyan.speculative.head import Head
 from banyan_kernel import Residual, take_rows
@@ -21,7 +22,7 @@ from banyan_kernel.worklist import WorkList
 
 
 class EagleDrafter:
-    def __init__(self, head: Head, kv: Tensor, shapes: list[TreeShape], rows: int, tokens: int) -> None:
+    def __init__(self, head: Head | DraftLayer, kv: Tensor, shapes: list[TreeShape], rows: int, tokens: int) -> None:
         """`rows` and `tokens` are the most in a step. `kv` is the head's."""
         device, target, self._head, self._kv = kv.device, head.target, head, kv
         self.taps = {layer: kv.new_zeros(tokens, target.spec.hidden_size) for layer in head.spec.taps}
@@ -34,8 +35,7 @@ class EagleDrafter:
             shape: [_level(level, shape.width, rows, device) for level in range(shape.depth)] for shape in shapes
         }
         # A level reads the head's weights, and launches about as many kernels as two layers.
-        target_weights = sum(weight.numel() for weight in target.weights)
-        self._level_cost = head.weights_read / target_weights + 1 / len(target.layers)
+        self._level_cost = head.share + 1 / len(target.layers)
 
     def cost(self, shape: TreeShape) -> float:
         return shape.depth * self._level_cost

@@ -1,5 +1,6 @@
 """An EAGLE head: one decoder layer that goes from a token's state and the next token to that token's state."""
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -62,9 +63,9 @@ class Head:
             self._fc = parameters.linear({"fc": hidden}, joined, spec.fc_bias)
         # The token id of each column of logits.
         self.vocabulary = torch.arange(len(self._output.weight), dtype=torch.int32, device=self._embedding.device)
-        self.weights_read = 3 * hidden * spec.layer.mlp.width + sum(
-            product.weight.numel() for product in (self._attention.qkv, self._attention.output, self._output)
-        )
+        products = self._attention.qkv, self._attention.output, self._output
+        read = 3 * hidden * spec.layer.mlp.width + sum(math.prod(product.weight.shape) for product in products)
+        self.share = read / sum(weight.numel() for weight in target.weights)  # of what a step of the model reads
 
     def states(self, tapped: list[Tensor]) -> Tensor:
         """The states of tokens that the target has computed."""

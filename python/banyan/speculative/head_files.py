@@ -17,6 +17,7 @@ from banyan.models.decoder import Decoder, DecoderSpec
 from banyan.models.families import FAMILIES
 from banyan.models.loader import fill_at_random, misfits
 from banyan.models.settings import Count, convert
+from banyan.speculative.draft_layer import DraftLayer, load_draft_layer
 from banyan.speculative.head import LAYER, Head, HeadSpec
 
 
@@ -38,11 +39,15 @@ def default_taps(layers: int) -> tuple[int, ...]:
     return 2, layers // 2, layers - 3
 
 
-def load_head(config: Config, target: Decoder) -> Head:
-    source, third = (
-        config.speculation.speculative_draft_model_path,
-        config.speculation.speculative_algorithm == "EAGLE3",
-    )
+def load_head(config: Config, target: Decoder) -> Head | DraftLayer:
+    source, algorithm = config.speculation.speculative_draft_model_path, config.speculation.speculative_algorithm
+    if algorithm == "NEXTN":
+        if source not in (None, config.model.model_path):
+            raise StartupError("NEXTN drafts with the model's own layer. Leave out --speculative-draft-model-path.")
+        return load_draft_layer(config.model, target)
+    third = algorithm == "EAGLE3"
+    if not source and target.spec.draft_layers:
+        raise StartupError("EAGLE needs --speculative-draft-model-path. For the model's own draft layer, use NEXTN.")
     if not source:
         raise StartupError("EAGLE needs --speculative-draft-model-path. `banyan train-draft` makes a head.")
     keys = read_json(locate(source, config.model) / "config.json")

@@ -1,0 +1,76 @@
+"""The draft layer that some checkpoints hold after their last: a head whose block is one of the model's own."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from banyan.checkpoint import read_model_config
+from banyan.config import ModelConfig, StartupError
+from banyan.layers.forward_batch import ForwardBatch
+from banyan.layers.norm import Norm
+from banyan.layers.parameters import Parameters
+from banyan.models.decoder import Decoder, Layer
+from banyan.models.families import find_family
+from banyan.models.loader import allocating, fill, fill_at_random
+from banyan.models.weight_files import find_tensors
+from banyan.models.weight_map import Rule, translate
+from banyan.plan import CacheGroup
+from banyan.speculative.head import HeadSpec
+from banyan_kernel import Residual, norm, take_rows
+
+
+class DraftLayer:
+    """Has the methods of a Head. Its states, like those that it reads from the model, are normed for the logits."""
+
+    def __init__(self, target: Decoder, parameters: Parameters) -> None:
+        model, index = target.spec, len(target.spec.layers)
+        name, hidden, layer = f"model.layers.{index}", model.hidden_size, model.layers[-1]
+        self.spec, self.target = HeadSpec(layer, hidden, model.norm_eps, (index,)), target
+        self.cache_group = CacheGroup(1, *layer.attention.cache_row)
+        self._embedding_norm, self._state_norm, self._final_norm = (
+            Norm(parameters.weight(f"{name}.{module}", hidden), model.norm_eps)
+            for module in ("enorm", "hnorm", "shared_head.norm")
+        )
+        self._join = parameters.linear({f"{name}.eh_proj": hidden}, 2 * hidden)
+        self._layer = Layer(replace(model, layers=(*model.layers, layer)), index, parameters)
+        self.vocabulary = torch.arange(model.vocab_size, dtype=torch.int32, device=target.embedding.device)
+        self.share = 2 / index  # one layer, and about as much again for the logits
+
+    def states(self, tapped: list[Tensor]) -> Tensor:
+        return self.target.final_states(tapped[0])
+
+    def store(self, states: Tensor, batch: ForwardBatch) -> tuple[Tensor, Residual]:
+        embedded = Residual(take_rows(Residual(self.target.embedding), batch.input_ids))
+        halves = norm(self._embedding_norm(embedded)), norm(self._state_norm(Residual(states)))
+        stream, layer = Residual(self._join(torch.cat(halves, 1))), self._layer
+        return layer.attention.store(layer.attention_norm(stream), batch, batch.kv[0, 0], batch.kv[0, -1]), stream
+
+    def step(self, states: Tensor, batch: ForwardBatch) -> tuple[Tensor, Residual]:
+        queries, stream = self.store(states, batch)
+        self._layer.attention.attend(queries, batch, batch.kv[0, 0], batch.kv[0, -1], stream)
+        self._layer.feed_forward(stream)
+        final = norm(self._final_norm(stream))
+        return self.target.head(final), Residual(final)
+
+
+def load_draft_layer(config: ModelConfig, target: Decoder) -> DraftLayer:
+    """The first of the checkpoint's draft layers, which serves at every depth."""
+    if not target.spec.draft_layers:
+        raise StartupError(
+            "NEXTN needs a model with a built-in draft layer (num_nextn_predict_layers), as DeepSeek-V3 and GLM-4.5 "
+            "have. For this one, use NGRAM, or EAGLE3 with a head."
+        )
+    device, prefix = target.embedding.device, f"model.layers.{len(target.spec.layers)}."
+    parameters = Parameters(target.dtype, device, target.spec.context_length)
+    with allocating(target.dtype, device):
+        layer = DraftLayer(target, parameters)
+    if config.load_format == "dummy":
+        fill_at_random(parameters.targets)
+        return layer
+    tensors = {name: stored for name, stored in find_tensors(config).items() if name.startswith(prefix)}
+    if not tensors:
+        raise StartupError(f"NEXTN needs the draft layer, and the checkpoint was saved without it ({prefix}*).")
+    copies = Rule(r"\.(embed_tokens|shared_head\.head)\.", None)  # of the model's own matrices
+    fill(parameters, translate(tensors, (*find_family(read_model_config(config)).weight_map, copies)), device)
+    return layer
