@@ -81,6 +81,15 @@ class Hooks(Struct, frozen=True, omit_defaults=True):
     second_segment: int | None = None  # where a pair's second text begins, for a model that tells them apart
 
 
+class Span(Struct, frozen=True, array_like=True):
+    """Prompt positions whose KV depends on more than the tokens up to them, such as an image's."""
+
+    start: int
+    stop: int
+    digest: bytes  # of all that they depend on
+    whole: bool = False  # its tokens see one another, so one step computes them all, and no hit ends among them
+
+
 class GenerateRequest(Struct, frozen=True, omit_defaults=True):
     """One choice of one prompt. `n` choices are `n` requests."""
 
@@ -94,6 +103,8 @@ class GenerateRequest(Struct, frozen=True, omit_defaults=True):
     background: bool = False  # yields to every request that is not
     cache_salt: str = ""
     hooks: Hooks | None = None
+    spans: tuple[Span, ...] = ()  # in order, none empty and none overlapping
+    adapter: str = ""  # the identity of the weights that adapt the model: other weights must have another
 
 
 class TokenLogprob(Struct, frozen=True, array_like=True):

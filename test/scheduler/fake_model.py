@@ -52,13 +52,22 @@ class Reply:
     finish: Finish | None = None
 
 
+def inputs(request):
+    """What the model reads for each token of a prompt. In a whole span, that depends on the later tokens too."""
+    read = [hash((token, len(request.adapter))) if request.adapter else token for token in request.token_ids]
+    for start, stop, digest, whole in ((span.start, span.stop, span.digest, span.whole) for span in request.spans):
+        extra = (*digest, *read[start : stop if whole else start])
+        read[start:stop] = [hash((token, extra)) for token in read[start:stop]]
+    return read
+
+
 def run_alone(request, max_length):
     """The expected reply: one token at a time, with no scheduler, pages or guide."""
     sampling, constraint, asked = request.sampling, request.constraint or Constraint(), request.logprobs
     reply, cell, digest, scores = Reply(), 0, 0, []
-    for token in request.token_ids:
+    for token, read in zip(request.token_ids, inputs(request)):
         scores.append(score(digest, token))
-        cell = hash((cell, token))
+        cell = hash((cell, read))
         digest += cell
     if asked and asked.prompt_start is not None:
         reply.prompt_logprobs = scores[asked.prompt_start :]
@@ -100,7 +109,7 @@ def _continues(matcher, token):
 @dataclass
 class _Slot:
     admission: Admission
-    tokens: list
+    tokens: list  # as the model reads them
     length: int
     pages: list = field(default_factory=list)
     tree: Tree | None = None
@@ -109,7 +118,8 @@ class _Slot:
 class FakeRunner:
     """Runs a step only when its result is collected, and checks what plan.py promises the device."""
 
-    def __init__(self, capacity, seed, cached_pages):
+    def __init__(self, capacity, seed, cached_pages, requests):
+        self._requests = requests  # by id, which is also the seed
         self.capacity = capacity
         self.plans = []
         self._random = random.Random(seed)
@@ -164,7 +174,8 @@ class FakeRunner:
     def _apply(self, plan):
         for admission in plan.admitted:
             assert admission.slot < self.capacity.max_running_requests
-            self._slots[admission.slot] = _Slot(admission, list(admission.token_ids), admission.num_cached)
+            tokens = inputs(self._requests[admission.sampling.seed]) + admission.token_ids[admission.num_prompt :]
+            self._slots[admission.slot] = _Slot(admission, tokens, admission.num_cached)
         for write in plan.page_writes:
             pages = self._slots[write.slot].pages
             assert write.index <= len(pages)
@@ -187,6 +198,9 @@ class FakeRunner:
     def _run(self, plan, row, slot, masks, result):
         start, count, admission = slot.length, plan.counts[row], slot.admission
         drafts = plan.drafts[row] if plan.drafts else 0
+        for span in self._requests[admission.sampling.seed].spans:
+            cuts = [edge for edge in (start, start + count) if span.start < edge < span.stop]
+            assert not (span.whole and cuts), "a whole span is split"
         assert drafts == max(start + count - len(slot.tokens), 0)
         assert not drafts or (drafts == count - 1 and plan.samples[row] and drafts <= len(slot.tree.token_ids))
         cells = [cell for page in slot.pages for cell in self._kv[page]][:start]

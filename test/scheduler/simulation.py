@@ -45,9 +45,9 @@ class Simulation:
         self.compiler = LateCompiler()
         grammars = Grammars(vocabulary, VOCAB_SIZE, self.submit, self.compiler)
         self.scheduler = Scheduler(self.config, self.capacity, grammars)
-        self.runner = FakeRunner(self.capacity, seed, self.cached_pages)
-        self.loop = Loop(self.scheduler, self.runner, depth, self._receive)
         self.requests, self.replies, self.cached_tokens = {}, {}, {}
+        self.runner = FakeRunner(self.capacity, seed, self.cached_pages, self.requests)
+        self.loop = Loop(self.scheduler, self.runner, depth, self._receive)
         self.opened, self.ended = [], []  # ids, in order
         self.aborted, self.stopped = set(), set()
         self._inbox = []

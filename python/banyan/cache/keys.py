@@ -1,9 +1,48 @@
 """Token sequences as bytes, so that comparing and hashing long prefixes runs at the speed of memory."""
 
 from array import array
+from collections import OrderedDict
 from collections.abc import Sequence
+from hashlib import sha256
+from itertools import count
+
+from banyan.messages import Span
 
 TOKEN_BYTES = 4
+FIRST_MARK = 1 << 31  # above every token id
+MAX_MARKS = 1 << 16
+
+
+class Marks:
+    """Numbers the spans. In a key, a span's number takes the place of its first token.
+
+    A token has too few bits for a digest, so the number is looked up by the whole digest and is no part of it. A span
+    that was forgotten gets a new number, which costs only a miss.
+    """
+
+    def __init__(self) -> None:
+        self._numbers: OrderedDict[bytes, int] = OrderedDict()  # least recently used first
+        self._serials = count()
+
+    def key(self, prompt: list[int], spans: Sequence[Span]) -> bytes:
+        marked = prompt.copy()
+        for span in spans:
+            name = sha256(encode(prompt[span.start : span.stop])).digest() + bytes([span.whole]) + span.digest
+            marked[span.start] = self._numbers[name] = self._numbers.pop(name, 0) or self._unused()
+        while len(self._numbers) > MAX_MARKS:
+            self._numbers.popitem(last=False)
+        return encode(marked)
+
+    def _unused(self) -> int:
+        while True:
+            laps, serial = divmod(next(self._serials), FIRST_MARK)
+            if not laps or FIRST_MARK + serial not in self._numbers.values():
+                return FIRST_MARK + serial
+
+
+def namespace(salt: str, adapter: str) -> str:
+    """Requests share pages only within one. No two pairs have the same."""
+    return f"{len(adapter)}:{adapter}{salt}" if salt or adapter else ""
 
 
 def encode(token_ids: list[int]) -> bytes:

@@ -32,7 +32,7 @@ class Memory:
 
     def pages_needed(self, request: Request) -> int:
         """What seating the request would take from `spare_pages`: all but the pages that a seat holds already."""
-        held = self.cache.match(request.source.cache_salt, self.reusable(request), locked_only=True)
+        held = self.cache.match(request.namespace, self._hit(request), locked_only=True)
         return self._pages_for(len(request.tokens)) - held
 
     def reusable(self, request: Request) -> bytes:
@@ -41,11 +41,11 @@ class Memory:
         return request.key(0, num_pages * self.page_size)
 
     def cached_tokens(self, request: Request) -> int:
-        return self.cache.match(request.source.cache_salt, self.reusable(request)) * self.page_size
+        return self.cache.match(request.namespace, self._hit(request)) * self.page_size
 
     def seat(self, request: Request) -> Seat | None:
         """Gives a request a free slot and pages for all the tokens it has, unless pages are short."""
-        node, pages = self.cache.lock_prefix(request.source.cache_salt, self.reusable(request))
+        node, pages = self.cache.lock_prefix(request.namespace, self._hit(request))
         in_tree, length = len(pages), len(request.tokens)
         needed = self._pages_for(length) - in_tree
         if needed > self.spare_pages:
@@ -74,7 +74,7 @@ class Memory:
         if not self._caching or end == start:
             return []
         key = request.key(start * self.page_size, end * self.page_size)
-        seat.node, existing = self.cache.extend(seat.node, request.source.cache_salt, key, seat.pages[start:end])
+        seat.node, existing = self.cache.extend(seat.node, request.namespace, key, seat.pages[start:end])
         seat.in_tree = end
         self.version += 1
         duplicates = seat.pages[start : start + len(existing)]
@@ -99,6 +99,14 @@ class Memory:
             raise AuditError("A slot has several owners or none.")
         private = [*duplicates, *(page for seat in seats for page in seat.pages[seat.in_tree :])]
         audit(self.cache, private, [(seat.node, seat.pages[: seat.in_tree]) for seat in seats])
+
+    def _hit(self, request: Request) -> bytes:
+        """A key whose cached pages end where the request can resume."""
+        key = self.reusable(request)
+        if not request.wholes:
+            return key
+        cached = self.cache.match(request.namespace, key) * self.page_size
+        return request.key(0, request.boundary(cached, self.page_size))
 
     def _pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_size)

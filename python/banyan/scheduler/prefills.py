@@ -35,13 +35,13 @@ class Prefills:
 
     def lead(self, seat: Seat) -> None:
         if seat.prefill_end - seat.computed >= self._memory.page_size:
-            text = seat.request.source.cache_salt, seat.request.key(0, seat.prefill_end)
+            text = seat.request.namespace, seat.request.key(0, seat.prefill_end)
             leader = self._by_seat[seat] = _Leader(text, seat, seat.computed)
             insort(self._sorted, leader, key=_text)
 
     def follow(self, request: Request) -> bool:
         """Keeps the request if a leader is about to cache enough of its prefix."""
-        salt, key = text = request.source.cache_salt, self._memory.reusable(request)
+        salt, key = text = request.namespace, self._memory.reusable(request)
         index = bisect_left(self._sorted, text, key=_text)
         best, length = None, 0
         for leader in self._sorted[max(index - 1, 0) : index + 1]:
@@ -50,7 +50,7 @@ class Prefills:
                 overlap = common_length(leader.text[1], key) // TOKEN_BYTES
                 if overlap > length:
                     best, length = leader, overlap
-        length -= length % self._memory.page_size
+        length = request.boundary(length, self._memory.page_size)
         if best is None or length <= best.start or (saved := length - self._memory.cached_tokens(request)) <= 0:
             return False
         if length - best.start < MIN_SAVED_TOKENS and self._repeated + saved <= MAX_REPEATED_TOKENS:

@@ -6,7 +6,7 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from banyan.cache.keys import TOKEN_BYTES, encode
+from banyan.cache.keys import TOKEN_BYTES, Marks, encode, namespace
 from banyan.cache.radix_cache import Node
 from banyan.grammar.guide import Guide
 from banyan.messages import Finish, GenerateRequest, Opening, TokenLogprob, Tokens
@@ -23,8 +23,10 @@ Tier = tuple[bool, int]  # background, then priority; the lower tier goes first
 class Request:
     """What outlives retraction: the request's text, its grammar and its place in line."""
 
-    def __init__(self, source: GenerateRequest, tier: Tier, arrival: int, max_length: int) -> None:
+    def __init__(self, source: GenerateRequest, tier: Tier, arrival: int, max_length: int, marks: Marks) -> None:
         self.source = source
+        self.namespace = namespace(source.cache_salt, source.adapter)
+        self.wholes = [span for span in source.spans if span.whole]
         self.tier = tier
         self.rank = (tier, arrival)  # the lowest is admitted first and retracted last
         self.status: Status = "waiting"
@@ -41,7 +43,7 @@ class Request:
         self.stepwise = bool(source.hooks and (source.hooks.hidden_states or source.hooks.processor))
         self._captured = 0 if source.hooks and source.hooks.hidden_states else None  # positions, reported or not
         self._states: list[bytes] = []  # those not yet reported
-        self._key = b""
+        self._key = marks.key(source.token_ids, source.spans) if source.spans else b""
         self._opened = self._has_only_tokens = False
 
     def key(self, start: int, end: int) -> bytes:
@@ -49,6 +51,14 @@ class Request:
         if (encoded := len(self._key) // TOKEN_BYTES) < end:
             self._key += encode(self.tokens[encoded:end])
         return self._key[start * TOKEN_BYTES : end * TOKEN_BYTES]
+
+    def boundary(self, length: int, unit: int = 1) -> int:
+        """The last multiple of `unit` up to `length` that is inside no whole span."""
+        length -= length % unit
+        for span in reversed(self.wholes):
+            if span.start < length < span.stop:
+                length = span.start - span.start % unit
+        return length
 
     def unscored(self) -> range:
         """The positions whose logits are still needed for prompt logprobs."""

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import count as counter
 
+from banyan.cache.keys import Marks
 from banyan.config import SchedulerConfig
 from banyan.grammar.masks import Grammars
 from banyan.grammar.trees import mask_drafts
@@ -59,6 +60,7 @@ class Scheduler:
         self._splits = config.chunked_prefill_size > 0 and not whole
         slots = capacity.max_running_requests
         self._budget = max(config.chunked_prefill_size, 0 if self._splits else capacity.context_length + slots)
+        self._largest_step = self._budget  # which the runner's buffers hold, however the budget is tuned
         self._left = 0  # of the budget, in the step being planned
         # With no more seats than the budget has tokens, every running request gets a token in every step.
         slots = min(slots, self._budget)
@@ -70,6 +72,7 @@ class Scheduler:
         self._live = 0  # of those requests, the ones that are not background
         self._hooked = 0  # and the ones that have Hooks
         self._arrivals = counter()
+        self._marks = Marks()
         self._waiting_tokens = 0
         self._refused: tuple[Request, int] | None = None  # who did not fit, at which version of the memory
         self._steps: deque[_Step] = deque()
@@ -81,7 +84,7 @@ class Scheduler:
 
     def add(self, source: GenerateRequest) -> None:
         limit = self._longest
-        request = Request(source, tier_of(source, self._config), next(self._arrivals), limit)
+        request = Request(source, tier_of(source, self._config), next(self._arrivals), limit, self._marks)
         self._requests[source.id] = request
         self._live += not source.background
         self._hooked += source.hooks is not None
@@ -89,6 +92,12 @@ class Scheduler:
         if request.num_prompt + min(source.sampling.max_tokens, 1) > limit:
             message = f"The prompt has {request.num_prompt:,} tokens, and with its output must fit in {limit:,}."
             self._end(request, Finish("error", message=message))
+        elif (widest := max((span.stop - span.start for span in request.wholes), default=0)) > self._largest_step:
+            message = (
+                f"{widest:,} tokens of the prompt must be computed together, and a step holds {self._largest_step:,}. "
+                "Send a smaller input, or start the server with a larger --chunked-prefill-size."
+            )
+            self._end(request, Finish("error", message=message, status=400))
         elif source.constraint is not None:
             self.totals.grammars_asked += 1
             self._grammars.prepare(source.id, source.constraint, request.stop_ids)
@@ -316,6 +325,19 @@ class Scheduler:
             self._left = min(self._left, LIGHT_STEP)  # background comes last, so this costs no live request
         seat.count = min(min(len(seat.request.tokens), seat.room) - seat.planned, self._left)
         self._left -= seat.count
+        if seat.request.wholes and seat.count:
+            self._keep_whole(seat)
+
+    def _keep_whole(self, seat: Seat) -> None:
+        """Ends the chunk before a whole span that it would cut, or after one that it begins with.
+
+        Later prompts then get nothing, so a span that waits for room is sure to find it.
+        """
+        start, end = seat.planned, seat.planned + seat.count
+        if span := next((span for span in seat.request.wholes if span.start < end < span.stop), None):
+            seat.count, self._left = 0, 0
+            room = self._largest_step - sum(other.count for other in self._batch.seats)
+            seat.count = (span.stop if span.start == start and span.stop - start <= room else span.start) - start
 
     def _admit(self, ahead_of: Tier | None) -> None:
         memory = self._memory
