@@ -60,8 +60,10 @@ def load_weights(
         first = (step * STEP + tl.arange(0, STEP // SPAN) * SPAN)[None, :]
         group = scales + (row[:, None] * (INPUTS // GROUP) + first // GROUP) * 2
         scale, zero = tl.load(group, first < INPUTS, 0.0), tl.load(group + 1, first < INPUTS, 0.0)
-        nibble = tl.arange(0, 8)[None, None, :]
-        codes = (found[:, :, None] >> (nibble // 2 * 4 + nibble % 2 * 16) & 15).reshape(COLUMNS, STEP // SPAN, SPAN)
+        # These joins put the codes in the order of weights.SHIFTS, and keep a word's in one thread.
+        codes = tl.join(found, found >> 8)
+        codes = tl.join(codes, codes >> 4)
+        codes = (tl.join(codes, codes >> 16) & 15).reshape(COLUMNS, STEP // SPAN, SPAN)
         # In the low bits of 2 ** 23, a code needs no conversion.
         raised = (codes | 0x4B000000).to(tl.float32, bitcast=True)
         found = (raised - (zero.to(tl.float32) + 8388608.0)[:, :, None]) * scale.to(tl.float32)[:, :, None]
