@@ -27,7 +27,15 @@ class ModelConfig:
         "auto", "Whose code runs the model. auto is ours, or transformers' for an architecture that we lack.", "--impl"
     )
     is_embedding: bool = flag(False, "Serve a causal model's embeddings instead of its text. Other kinds need no flag.")
-    load_format: Literal["auto", "safetensors", "dummy"] = flag("auto", "dummy fills the weights at random.")
+    load_format: Literal["auto", "safetensors", "pt", "gguf", "bitsandbytes", "layered", "dummy"] = flag(
+        "auto", "The kind of weight files. layered quantizes one product at a time, and dummy fills them at random."
+    )
+    quantization: str | None = flag(
+        None, "fp8 or bitsandbytes quantizes weights as they load. A quantized checkpoint needs no flag.", "-q"
+    )
+    torchao_config: str | None = flag(
+        None, "Quantize with torchao: int8wo, int8dq, int4wo-128, fp8wo, fp8dq-per_row..."
+    )
     dtype: Literal["auto", "bfloat16", "float16", "half", "float32", "float"] = flag(
         "auto", "The type of weights and KV. auto is the checkpoint's on a GPU, and float32 on a CPU."
     )

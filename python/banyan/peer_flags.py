@@ -136,7 +136,6 @@ PEER_FLAGS = (
     _refused("node-rank dist-init-addr nccl-init-addr master-addr", "A server uses one machine.", "0"),
     _refused("base-gpu-id", "Choose the device with CUDA_VISIBLE_DEVICES.", "0"),
     _refused("disaggregation-mode disaggregation-bootstrap-port", "One server both prefills and decodes.", "null"),
-    _refused("quantization q torchao-config", "Weights are not quantized."),
     _refused("kv-cache-dtype", "KV has the type that --dtype gives.", "auto"),
     _refused("cpu-offload-gb", "The weights must fit the device.", "0"),
     _refused(

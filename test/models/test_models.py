@@ -194,7 +194,7 @@ def test_context_length_is_the_models_unless_lowered(llama):
     [
         ({"architectures": ["MambaForCausalLM"]}, "MambaForCausalLM.*Supported: LlamaForCausalLM"),
         ({"architectures": None}, "architectures None"),
-        ({"quantization_config": {"quant_method": "awq"}}, r"quantization_config \(awq\)"),
+        ({"quantization_config": {"quant_method": "hqq"}}, r"quantization_config \(hqq\)"),
         ({"rope_scaling": {"type": "mrope"}}, "rope type 'mrope'"),
         ({"rope_scaling": {"type": "su", "short_factor": [1], "long_factor": [1]}}, "longrope.*8 entries"),
         ({"quantization_config": {"quant_method": "mxfp4"}}, r"quantization_config \(mxfp4\)"),

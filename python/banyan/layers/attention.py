@@ -54,6 +54,7 @@ class Attention:
         self.q_norm = parameters.weight(f"{name}.q_norm", spec.head_dim) if spec.qk_norm else None
         self.k_norm = parameters.weight(f"{name}.k_norm", spec.head_dim) if spec.qk_norm else None
         self.sinks = parameters.tensor(f"{name}.sinks", spec.heads) if spec.sinks else None
+        self.kv_scales = parameters.kv_scales(name)
         self.cos_sin = parameters.rope_table(spec.rope)
 
     def store(self, x: Tensor | Normed, batch: ForwardBatch, keys: Tensor, values: Tensor) -> Tensor:

@@ -19,6 +19,14 @@ class Cut(NamedTuple):
     def size(self) -> int:
         return self.stop - self.start
 
+    def within(self, offset: int = 0) -> slice:
+        """Its entries, in a dimension where the whole begins at `offset`."""
+        return slice(offset + self.start, offset + self.stop)
+
+
+Dimension = int | Cut | list[int | Cut]
+"""A list is several wholes laid end to end, as gate and up are, with a cut of each."""
+
 
 @dataclass(frozen=True)
 class Layout:

@@ -1,64 +1,170 @@
 """Allocates a model's tensors once, and records where each checkpoint tensor belongs."""
 
-from collections.abc import Container
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-from banyan.layers.layout import Cut, Layout
+from banyan.layers.layout import Cut, Dimension, Layout
 from banyan.layers.linear import Linear
 from banyan.layers.rope import RopeSpec, rope_table
+from banyan_kernel.weights import Foreign, Fp8, Int4, Weight
 
-Pieces = dict[str, int]
+Pieces = Mapping[str, int | Cut]
 """The modules that one product fuses, in order, each with its number of outputs."""
 
 
+class Matrix(Protocol):
+    """Quantized weights on their way from a checkpoint to a product."""
+
+    def dense(self, dtype: torch.dtype) -> Tensor: ...
+
+
+class Holding(Protocol):
+    """A way to keep a product's weights quantized in memory. Equal holdings keep them alike."""
+
+    piecewise: ClassVar[bool]  # whether some of a matrix's pieces can be stored without the others
+    stacks: ClassVar[bool]  # whether experts can be held so
+
+    def allocate(self, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Weight: ...
+
+    def store(self, weight: Any, pieces: dict[int, Any], afresh: bool) -> None:
+        """Writes pieces into one matrix in place, each from its first row on. Those that are tensors are rounded.
+
+        `afresh` says that nothing of the product's former weights will remain.
+        """
+
+    def dense(self, weight: Any, dtype: torch.dtype) -> Tensor: ...
+
+
+@dataclass(frozen=True)
+class Quantized:
+    holding: Holding
+    weight: Weight
+    matrices: list[dict[str, int]]  # one for each expert: its pieces' names, and their first rows
+
+    def matrix(self, index: int) -> Weight:
+        return self.weight if isinstance(self.weight, Foreign) or len(self.weight.shape) == 2 else self.weight[index]
+
+
+class Whole(NamedTuple):
+    """A checkpoint tensor that holds several pieces."""
+
+    shape: tuple[int, ...]
+    pieces: dict[str, tuple[tuple[int, ...], int]]  # each one's expert, if there are any, and its first row
+
+
 class Parameters:
+    """Any size may be a Cut. The tensor then has the cut's size, and is filled from that part of the stored one."""
+
     def __init__(self, dtype: torch.dtype, device: torch.device, context_length: int) -> None:
-        self.targets: dict[str, Tensor] = {}  # by checkpoint name; contiguous, and unset until the loader fills them
+        self.dtype, self.device, self._context_length = dtype, device, context_length
+        self.cuts: dict[str, list[list[Cut]]] = {}  # by checkpoint name, for each dimension
+        self.targets: dict[str, Tensor] = {}  # the unquantized of those; unset until the loader fills them
+        self.quantized: list[Quantized] = []  # the others
+        self.wholes: dict[str, Whole] = {}
         self.linears: list[Linear] = []
-        self._wholes: dict[str, tuple[Tensor, list[str]]] = {}  # with the targets that they are made of
-        self._dtype, self._device, self._context_length = dtype, device, context_length
+        self._elsewhere: set[str] = set()
         self._rope_tables: dict[RopeSpec, Tensor] = {}
 
-    def tensor(self, name: str, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
-        self.targets[name] = torch.empty(shape, dtype=dtype or self._dtype, device=self._device)
+    def tensor(self, name: str, *shape: Dimension, dtype: torch.dtype | None = None) -> Tensor:
+        cuts = self.cuts[name] = [[Cut.of(n) for n in (size if isinstance(size, list) else [size])] for size in shape]
+        sizes = [sum(cut.size for cut in dimension) for dimension in cuts]
+        self.targets[name] = torch.empty(sizes, dtype=dtype or self.dtype, device=self.device)
         return self.targets[name]
 
-    def weight(self, module: str, *shape: int) -> Tensor:
+    def weight(self, module: str, *shape: Dimension) -> Tensor:
         return self.tensor(f"{module}.weight", *shape)
 
-    def linear(self, pieces: Pieces, inputs: int, bias: bool = False, whole: str | None = None) -> Linear:
+    def linear(self, pieces: Pieces, inputs: int | Cut, bias: bool = False, whole: str | None = None) -> Linear:
         """`whole` names the module in checkpoints that hold the pieces fused."""
-
-        def fused(suffix: str, *trailing: int) -> Tensor:
-            sizes = {f"{module}.{suffix}": outputs for module, outputs in pieces.items()}
-            return self._fused(sizes, whole and f"{whole}.{suffix}", (-1,), *trailing)
-
         layout = Layout({module: Cut.of(outputs) for module, outputs in pieces.items()}, Cut.of(inputs), whole)
-        self.linears.append(Linear(fused("weight", inputs), fused("bias") if bias else None, layout))
+
+        def record(suffix: str, *trailing: Cut) -> list[dict[str, int]]:
+            named = {f"{module}.{suffix}": cut for module, cut in layout.pieces.items()}
+            return self._record({(): named}, whole and f"{whole}.{suffix}", (), *trailing)
+
+        outputs = sum(cut.size for cut in layout.pieces.values())
+        weight = self._product(record("weight", layout.inputs), (outputs,), layout.inputs, whole and f"{whole}.weight")
+        self.linears.append(Linear(weight, self._dense(record("bias"), (outputs,)) if bias else None, layout))
         return self.linears[-1]
 
-    def stacked(self, module: str, whole: str, count: int, pieces: Pieces, inputs: int) -> Tensor:
+    def stacked(
+        self, module: str, whole: str, count: int | Cut, pieces: Pieces, inputs: int | Cut
+    ) -> Tensor | Fp8 | Int4:
         """[count, outputs, inputs], from numbered modules under `module`, or from its one tensor `whole`."""
-        sizes = {f"{module}.{i}.{piece}.weight": outputs for i in range(count) for piece, outputs in pieces.items()}
-        return self._fused(sizes, f"{module}.{whole}", (count, -1), inputs)
+        experts, inputs, whole = Cut.of(count), Cut.of(inputs), f"{module}.{whole}"
+        self.elsewhere(*(f"{module}.{i}" for i in range(experts.whole) if not experts.start <= i < experts.stop))
+        named: dict[tuple[int, ...], dict[str, Cut]] = {
+            (i,): {f"{module}.{i}.{piece}.weight": Cut.of(outputs) for piece, outputs in pieces.items()}
+            for i in range(experts.start, experts.stop)
+        }
+        leading = experts.size, sum(Cut.of(outputs).size for outputs in pieces.values())
+        weight = self._product(self._record(named, whole, (experts.whole,), inputs), leading, inputs, whole)
+        assert not isinstance(weight, Foreign)
+        return weight
+
+    def kv_scales(self, module: str) -> Tensor | None:
+        """[2] float32, if the checkpoint has them: an FP8 cache holds keys and values divided by these."""
+        name = f"{module}.kv_scales"
+        return self.tensor(name, 2, dtype=torch.float32) if self.is_stored(name) else None
 
     def rope_table(self, spec: RopeSpec) -> Tensor:
         if spec not in self._rope_tables:
-            self._rope_tables[spec] = rope_table(spec, self._context_length).to(self._device)
+            self._rope_tables[spec] = rope_table(spec, self._context_length).to(self.device)
         return self._rope_tables[spec]
 
-    def targets_for(self, stored: Container[str]) -> dict[str, Tensor]:
-        """The targets, but with each whole that a checkpoint of these names holds in place of its pieces."""
-        wholes = {name: tensor for name, (tensor, _) in self._wholes.items() if name in stored}
-        covered = {piece for name in wholes for piece in self._wholes[name][1]}
-        return {name: tensor for name, tensor in self.targets.items() if name not in covered} | wholes
+    def elsewhere(self, *names: str) -> None:
+        """Says that these tensors, or all that lie under these modules, belong to other ranks."""
+        self._elsewhere.update(names)
 
-    def _fused(self, sizes: dict[str, int], whole: str | None, leading: tuple[int, ...], *trailing: int) -> Tensor:
-        rows = torch.empty(sum(sizes.values()), *trailing, dtype=self._dtype, device=self._device)
-        self.targets.update(zip(sizes, rows.split(list(sizes.values()))))
-        shaped = rows.unflatten(0, leading)
+    def is_elsewhere(self, name: str) -> bool:
+        steps = name.split(".")
+        return any(".".join(steps[: i + 1]) in self._elsewhere for i in range(len(steps)))
+
+    def tensors(self) -> Iterator[Tensor]:
+        """All the memory of the weights, but for what another library holds."""
+        yield from self.targets.values()
+        for product in self.quantized:
+            yield from (field for field in vars(product.weight).values() if isinstance(field, Tensor))
+
+    def is_stored(self, name: str) -> bool:
+        """A subclass that knows the checkpoint answers this, and the next."""
+        return False
+
+    def holding(self, matrices: list[dict[str, int]], whole: str | None, inputs: Cut, stack: bool) -> Holding | None:
+        return None
+
+    def _record(
+        self, matrices: dict[tuple[int, ...], dict[str, Cut]], whole: str | None, count: tuple[int, ...], *trailing: Cut
+    ) -> list[dict[str, int]]:
+        """Notes the pieces' cuts and their places in the whole. Returns their first rows here."""
+        firsts: list[dict[str, int]] = []
+        places, stored_row = {}, 0
+        for expert, pieces in matrices.items():
+            firsts.append({})
+            row = stored_row = 0
+            for name, cut in pieces.items():
+                self.cuts[name] = [[each] for each in (cut, *trailing)]
+                firsts[-1][name], places[name] = row, (expert, stored_row)
+                row, stored_row = row + cut.size, stored_row + cut.whole
         if whole:
-            self._wholes[whole] = shaped, list(sizes)
-        return shaped
+            self.wholes[whole] = Whole((*count, stored_row, *(cut.whole for cut in trailing)), places)
+        return firsts
+
+    def _product(
+        self, matrices: list[dict[str, int]], leading: tuple[int, ...], inputs: Cut, whole: str | None
+    ) -> Weight:
+        shape = *leading, inputs.size
+        if (holding := self.holding(matrices, whole, inputs, stack=len(leading) == 2)) is None:
+            return self._dense(matrices, shape)
+        self.quantized.append(Quantized(holding, holding.allocate(shape, self.dtype, self.device), matrices))
+        return self.quantized[-1].weight
+
+    def _dense(self, matrices: list[dict[str, int]], shape: tuple[int, ...]) -> Tensor:
+        tensor = torch.empty(shape, dtype=self.dtype, device=self.device)
+        for matrix, firsts in zip(tensor if tensor.ndim == 3 else [tensor], matrices):
+            self.targets.update(zip(firsts, matrix.tensor_split(list(firsts.values())[1:])))
+        return tensor

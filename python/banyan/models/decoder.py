@@ -111,7 +111,7 @@ class Decoder:
         self.layers = [Layer(spec, index, parameters) for index in range(len(spec.layers))]
         self.norm = _norm(spec, "model.norm", parameters)
         self.head = Linear(self.embedding) if spec.tied_head else parameters.linear({HEAD: spec.vocab_size}, hidden)
-        self.weights = list(parameters.targets.values())
+        self.parameters, self.weights = parameters, list(parameters.tensors())
         self.dtype = self.embedding.dtype
         [row_shape] = {layer.attention.cache_row for layer in spec.layers}
         self.cache_group = CacheGroup(len(spec.layers), *row_shape)

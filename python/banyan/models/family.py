@@ -74,10 +74,9 @@ class Family:
 
     def _is_mxfp4(self, quantization: object) -> bool:
         method = quantization.get("quant_method", quantization) if isinstance(quantization, dict) else quantization
-        if method and not (method == "mxfp4" and self.takes_mxfp4):
-            kinds = "unquantized weights and MXFP4 experts" if self.takes_mxfp4 else "unquantized weights"
-            raise StartupError(f"config.json has a quantization_config ({method}), and only {kinds} load.")
-        return bool(method)
+        if method == "mxfp4" and not self.takes_mxfp4:
+            raise StartupError("config.json has a quantization_config (mxfp4), which only gpt-oss's experts take.")
+        return method == "mxfp4"
 
     def _attention(self, settings: Settings, traits: Traits, index: int) -> AttentionSpec:
         heads, types = settings.num_attention_heads, settings.layer_types

@@ -17,21 +17,31 @@ from banyan.config import ModelConfig, StartupError
 SINGLE_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
 LENGTH_BYTES = 8  # a file opens with its header's length
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
-TYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float64, "U8": torch.uint8}
+FLOATS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float64}
+TYPES = FLOATS | {"F8_E4M3": torch.float8_e4m3fn, "U8": torch.uint8, "I8": torch.int8}
+TYPES |= {"I32": torch.int32, "I64": torch.int64}
 
 Relayout = Callable[[Tensor], Tensor]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Stored:
-    """A tensor in a file."""
+    """A tensor in a file, or one in memory."""
 
-    path: Path
+    place: Path | Tensor
     offset: int
     size: int  # in bytes
     type_name: str
     shape: tuple[int, ...]
     relayouts: tuple[Relayout, ...] = ()  # from the file's layout to the decoder's
+    spare: bool = False  # the model may have no place for it
+
+    @classmethod
+    def of(cls, tensor: "Tensor | Stored") -> "Stored":
+        if isinstance(tensor, Stored):
+            return tensor
+        name = next((name for name, dtype in TYPES.items() if dtype == tensor.dtype), str(tensor.dtype))
+        return cls(tensor.detach(), 0, tensor.nbytes, name, tuple(tensor.shape))
 
     @property
     def dtype(self) -> torch.dtype:
@@ -50,13 +60,23 @@ class Stored:
         return x
 
     def converts_to(self, dtype: torch.dtype) -> bool:
-        return self.type_name in TYPES and self.dtype.is_floating_point == dtype.is_floating_point
+        return self.type_name in FLOATS if dtype.is_floating_point else TYPES.get(self.type_name) == dtype
+
+    def load(self) -> Tensor:
+        """As it is stored, on the CPU. This is for small tensors."""
+        if isinstance(self.place, Tensor):
+            return self.place.cpu().reshape(self.shape)
+        data = np.fromfile(self.place, np.uint8, self.size, offset=self.offset)
+        return torch.from_numpy(data).view(self.dtype).view(self.shape)
 
     def equals(self, other: "Stored") -> bool:
-        if (self.type_name, self.shape) != (other.type_name, other.shape):
-            return False
-        mine, theirs = (np.memmap(each.path, np.uint8, "r", each.offset, each.size) for each in (self, other))
-        return np.array_equal(mine, theirs)
+        alike = (self.type_name, self.shape) == (other.type_name, other.shape)
+        return alike and np.array_equal(self._bytes(), other._bytes())
+
+    def _bytes(self) -> np.ndarray:
+        if isinstance(self.place, Tensor):
+            return self.load().flatten().view(torch.uint8).numpy()
+        return np.memmap(self.place, np.uint8, "r", self.offset, self.size)
 
 
 class _Entry(msgspec.Struct):

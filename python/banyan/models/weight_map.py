@@ -49,3 +49,11 @@ def add_one(x: Tensor) -> Tensor:
 def deinterleave(x: Tensor) -> Tensor:
     """For a stack of experts whose gate and up rows take turns."""
     return x.unflatten(1, (-1, 2)).transpose(1, 2).flatten(1, 2)
+
+
+INVERSES: dict[Relayout, Relayout] = {
+    transpose: transpose,
+    add_one: lambda x: x.float() - 1,
+    deinterleave: lambda x: x.unflatten(1, (2, -1)).transpose(1, 2).flatten(1, 2),
+}
+"""For reading a weight back as its checkpoint has it."""
