@@ -129,7 +129,7 @@ class StoredFp8(Encoded):
         scales = fetch(self.scales).float()[:, across][down]
         if not span:
             return codes.float() * scales
-        return Fp8(codes, scales, self.input_scale and fetch(self.input_scale).float())
+        return Fp8(codes, scales, fetch(self.input_scale).float() if self.input_scale else None)
 
     def _span(self, columns: slice) -> int | None:
         """How many of these columns in a row share a scale, if that is a number which the kernels take."""
