@@ -17,6 +17,7 @@ FLASHINFER = Feature("--attention-backend flashinfer", lambda c: c.runner.attent
 
 POOLING = Feature("a model that pools")
 FALLBACK = Feature("a model that runs on transformers' code")
+CROSS_ATTENTION = Feature("a model with cross attention")
 UNUSUAL_ATTENTION = Feature("attention that is latent, or has a soft cap or sinks")
 
 CONFLICTS: list[tuple[Feature, Feature, str]] = [
@@ -24,6 +25,8 @@ CONFLICTS: list[tuple[Feature, Feature, str]] = [
     (DRAFT_HEAD, FALLBACK, "NGRAM can draft for it."),
     (FLASHINFER, SPECULATION, "FlashInfer needs lengths that speculation leaves on the device. Choose one."),
     (FLASHINFER, POOLING, "Use --attention-backend triton."),
+    (DRAFT_HEAD, CROSS_ATTENTION, "NGRAM can draft for it."),
+    (FLASHINFER, CROSS_ATTENTION, "Use --attention-backend triton."),
     (FLASHINFER, UNUSUAL_ATTENTION, "Use --attention-backend triton."),
 ]
 

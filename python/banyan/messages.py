@@ -171,6 +171,21 @@ class Pooling(Struct, frozen=True):
     sigmoid: bool = False  # for a pair's score
 
 
+PREFACE_UNIT = 64  # attention's ranges of keys start at multiples of this
+
+
+def preface_places(tokens: int) -> int:
+    """The room that so many tokens take before a text that attends across to them."""
+    return -(-tokens // PREFACE_UNIT) * PREFACE_UNIT
+
+
+class EncoderDecoder(Struct, frozen=True):
+    """A model whose prompt is its encoder's input."""
+
+    max_tokens: int  # of the prompt, and of the start tokens with the output
+    start_ids: tuple[int, ...]  # that the decoder's text begins with
+
+
 class Capacity(Struct, frozen=True):
     """What the loaded model and its KV pool can hold. The scheduler reports it once it is warm."""
 
@@ -185,6 +200,7 @@ class Capacity(Struct, frozen=True):
     processors: tuple[str, ...] = ()  # the names of the custom logit processors
     weight_bound: bool = False  # whether reading the weights takes most of a decode step
     pooling: Pooling | None = None
+    encoder_decoder: EncoderDecoder | None = None
 
     @property
     def max_request_tokens(self) -> int:

@@ -24,6 +24,23 @@ class CacheGroup:
         return 1 if self.latent else 2
 
 
+class View(NamedTuple):
+    """From place `first` on, a text attends across to places start:stop."""
+
+    first: int
+    start: int
+    stop: int
+
+
+@dataclass(frozen=True, slots=True)
+class Preface:
+    """What a text attends across to. It takes the slot's first places, and the slot's first row holds all of them."""
+
+    places: int
+    prompt: range  # the places of the tokens that the client is counted for
+    views: tuple[View, ...]  # each lasts until the next
+
+
 @dataclass(frozen=True, slots=True)
 class Admission:
     """Resets a slot for a request, new or back from retraction."""
@@ -35,6 +52,7 @@ class Admission:
     sampling: Sampling
     logprobs: Logprobs | None
     embedded: bool = False  # the prompt is vectors, so its token ids mean nothing
+    preface: Preface | None = None
 
 
 @dataclass(frozen=True, slots=True)

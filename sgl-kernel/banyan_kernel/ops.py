@@ -40,17 +40,18 @@ def attention_planner(keys: Tensor, heads: int, plain: bool = True, latent: bool
 
 def attention(
     q: Tensor, keys: Tensor, values: Tensor, scale: float, window: int | None, work: WorkList,
-    cap: float | None = None, sinks: Tensor | None = None,
+    cap: float | None = None, sinks: Tensor | None = None, bias: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
     """Causal attention of q [tokens, heads, head_dim] over pages [pages, kv_heads, page_size, head_dim].
 
     With a window, a token sees itself and the window - 1 before it. A cap makes a scaled score cap * tanh(score / cap).
     sinks [heads] are scores that join the softmax, and have no value. Tokens in no work item are left unwritten.
     In latent attention, `values` is a view of the first elements of one head of keys, and the result has its width.
+    bias [heads, 2 * reach + 1] is added to the scaled scores, by how far the key lies past the query, up to +-reach.
     """
-    plain = cap is None and sinks is None and values.shape == keys.shape
+    plain = cap is None and sinks is None and bias is None and values.shape == keys.shape
     wide = {"wide": paged_attention.run} if paged_attention.supports(keys, q.shape[1], plain) else {}
-    return kernels_for(q).attention(q, keys, values, scale, window, work, cap, sinks, **wide)
+    return kernels_for(q).attention(q, keys, values, scale, window, work, cap, sinks, bias, **wide)
 
 
 def prepare_tokens(

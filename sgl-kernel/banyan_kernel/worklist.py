@@ -54,6 +54,7 @@ class WorkList:
     pages: Tensor  # [slots, pages]
     size: WorkSize  # an upper bound, so that one captured launch serves many steps
     skips: Tensor | None = None  # [tokens] int64, for trees: bit d hides the key d places before the token's own
+    places: Tensor | None = None  # [tokens]: where a bias counts distances from, if `positions` are not the true ones
 
 
 class Schedule(NamedTuple):

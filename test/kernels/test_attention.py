@@ -186,3 +186,26 @@ def test_rows_that_share_nothing_get_one_item_each_and_no_merge():
 def test_one_long_row_is_split_across_the_device():
     schedule = H100.plan(np.arange(1), np.ones(1, int), np.array([16384]), [0])
     assert len(schedule.items) >= 24 and keys_read(schedule) == 16384
+
+
+@pytest.mark.parametrize("causal", [True, False])
+@pytest.mark.parametrize("kernels", ["reference", "triton"])
+def test_bias_goes_by_the_distance_from_query_to_key(triton_kernels, device, dtype, assert_near, kernels, causal):
+    torch.manual_seed(0)
+    counts, ends, reach = np.array([70, 1]), np.array([140, 200]), 9
+    table, bias = torch.arange(8, dtype=torch.int32).view(2, 4), torch.randn(4, 2 * reach + 1).to(device, dtype) * 2
+    q, kv = torch.randn(71, 4, 32).to(device, dtype), torch.randn(2, 8, 2, 64, 32).to(device, dtype)
+    planner = replace(Planner.for_device(device, 4, 2), causal=causal)
+    schedule, places = planner.plan(np.arange(2), counts, ends, [0, 0]), np.r_[70:140, 199]
+    positions = places if causal else (ends - 1).repeat(counts)
+    arrays = [0, schedule.wide_items, len(schedule.items)], schedule.items, schedule.part_starts, positions, table
+    *tensors, true = (torch.as_tensor(x).to(device, torch.int32) for x in (*arrays, places))
+    work = WorkList(*tensors, schedule.size, places=None if causal else true)
+
+    expected = []
+    for query, slot, place, last in zip(q.double(), np.arange(2).repeat(counts), places, positions):
+        k, v = kv[:, table[slot]].transpose(1, 2).flatten(2, 3)[:, :, : last + 1].repeat_interleave(2, 1).double()
+        added = bias[:, [reach + min(max(key - place, -reach), reach) for key in range(last + 1)]]
+        expected.append(((query[:, None] @ k.mT * 0.3 + added[:, None]).softmax(-1) @ v)[:, 0])
+    attention = {"reference": reference, "triton": triton_kernels}[kernels].attention
+    assert_near(attention(q, *kv, 0.3, None, work, bias=bias), torch.stack(expected))

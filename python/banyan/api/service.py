@@ -15,6 +15,7 @@ from banyan.checkpoint import locate, read_json, read_model_config
 from banyan.config import Config
 from banyan.launch import Processes
 from banyan.managers.job import Job, Options
+from banyan.managers.paired_validator import PairedValidator
 from banyan.managers.prompt_encoder import PromptEncoder
 from banyan.managers.sessions import Sessions
 from banyan.managers.tokenizer_manager import TokenizerManager
@@ -51,7 +52,8 @@ class Service:
             chat_model, encoder = ChatModel(config.chat, tokenizer, vocab_size), PromptEncoder(tokenizer)
             generation = read_json(locate(config.model.model_path, config.model) / "generation_config.json")
             capacity = processes.wait_ready()
-            validator = Validator(config.chat, capacity, tokenizer.eos_token_ids, generation)
+            kind = PairedValidator if capacity.encoder_decoder else Validator
+            validator = kind(config.chat, capacity, tokenizer.eos_token_ids, generation)
             return model, tokenizer, chat_model, encoder, validator, capacity
 
         model, tokenizer, chat_model, encoder, validator, capacity = await _in_daemon_thread(load)
@@ -72,7 +74,7 @@ class Service:
 
     async def chat(self, conversation: Conversation, options: Options) -> Reply:
         """A reply whose choices have events."""
-        self.manager.validator.check_task("generate")
+        self.manager.validator.check_chat()
         self.need_tokenizer(options.names.get("prompt", "messages"))
         prompt = await asyncio.to_thread(self.chat_model.prepare, conversation)
         options = replace(options, names={"prompt": "messages", **options.names})

@@ -2,9 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from torch import Tensor
+
+from banyan_kernel.worklist import WorkList
 
 
 class Attend(Protocol):
@@ -13,6 +15,14 @@ class Attend(Protocol):
         *, cap: float | None = None, sinks: Tensor | None = None,
     ) -> Tensor:  # fmt: skip
         """Causal attention of q [tokens, heads, head_dim] over one layer's pages, as the kernel library's."""
+
+
+class Across(NamedTuple):
+    """For a model with cross attention."""
+
+    own: WorkList  # over the text's own keys, as `attend` has it
+    work: WorkList  # over those of its preface
+    sees: Tensor  # [tokens] bool: whether it has any there
 
 
 @dataclass(frozen=True)
@@ -28,3 +38,4 @@ class ForwardBatch:
     taps: dict[int, Tensor] = field(default_factory=dict)  # filled with the stream that enters these layers
     embeddings: Sequence[tuple[int, Tensor]] = ()  # vectors that replace the tokens from these indices on
     segments: Tensor | None = None  # [tokens] int32: 1 in the second text of a pair
+    across: Across | None = None

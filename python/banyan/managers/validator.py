@@ -75,6 +75,9 @@ class Validator:
         if own not in tasks:
             raise RequestError(_ROUTES[own], code="unsupported_route")
 
+    def check_chat(self) -> None:
+        self.check_task("generate")
+
     def check_jobs(self, jobs: Sequence[Job]) -> None:
         """What can be refused before any prompt is tokenized."""
         if not jobs:
@@ -166,9 +169,12 @@ class Validator:
         max_tokens = None if asked is None else min(asked, room)
         return dataclasses.replace(options, max_tokens=max_tokens, min_tokens=min(options.min_tokens, room)), token_ids
 
+    def _room(self, prompt_length: int) -> int:
+        return self._capacity.max_request_tokens - prompt_length
+
     def _max_tokens(self, options: Options, prompt_length: int) -> int:
         param, asked = options.name("max_tokens"), options.max_tokens
-        room = self._capacity.max_request_tokens - prompt_length
+        room = self._room(prompt_length)
         if prompt_length == 0:
             raise RequestError("The prompt is empty. It needs at least one token.", options.name("prompt"))
         if room < (0 if asked == 0 else 1):

@@ -9,6 +9,8 @@ from banyan.config import ModelConfig
 from banyan.models.families import FAMILIES
 from banyan.models.interface import Model
 from banyan.models.loader import load_model
+from banyan.models.paired.families import PAIRED_FAMILIES
+from banyan.models.paired.loader import load_paired
 
 logger = logging.getLogger(__name__)
 
@@ -16,6 +18,9 @@ logger = logging.getLogger(__name__)
 def open_model(config: ModelConfig, device: torch.device) -> Model:
     keys = read_model_config(config)
     names = keys.get("architectures")
+    for name, family in PAIRED_FAMILIES.items():
+        if isinstance(names, list) and name in names:
+            return load_paired(config, keys, family, device)
     has_family = not isinstance(names, list) or any(name in names for name in FAMILIES)
     if config.model_impl == "native" or (config.model_impl == "auto" and has_family):
         return load_model(config, device)

@@ -11,6 +11,7 @@ import banyan_kernel
 from banyan.layers.forward_batch import Attend, ForwardBatch
 from banyan.models.interface import Model
 from banyan.runner.batch import Rows, Shape, StepBuffer
+from banyan.runner.crossing import Crossing
 from banyan.runner.flashinfer import FlashInferAttention
 from banyan.runner.graphs import Graphs
 from banyan.runner.slots import SlotTable
@@ -40,6 +41,7 @@ class ForwardPass:
     branches: bool = False  # whether drafts may be trees other than chains
     captures_prefill: bool = True
     spans: Spans | None = None
+    crossing: Crossing | None = None
 
     def __post_init__(self) -> None:
         self._graphs = Graphs(self._launch, self.kv.device)
@@ -55,6 +57,8 @@ class ForwardPass:
     def warm_up(self, shape: Shape) -> None:
         """Runs nothing but padding, which compiles the shape's kernels."""
         self.buffer.fill(Rows.none(), NO_WORK, shape.tokens)
+        if self.crossing:
+            self.crossing.warm_up(shape.tokens)
         self._launch(shape, self._plan_flashinfer(Rows.none(), min(shape.tokens, self.slots.padding_slot)))
 
     def capture(self, sizes: list[int]) -> None:
@@ -65,11 +69,14 @@ class ForwardPass:
         self, rows: Rows, shared: list[int], keep_stream: bool, embeddings: Sequence[tuple[int, Tensor]] = ()
     ) -> tuple[int, Residual | None]:
         """Returns the padded count of tokens. With `keep_stream`, runs eagerly and gives all their states too."""
-        schedule = NO_WORK if self.flashinfer else self.planner.plan(rows.slots, rows.counts, rows.ends, shared)
-        needed = Shape(int(rows.counts.sum()), schedule.size)
+        planner = self.crossing or self.planner
+        schedule = NO_WORK if self.flashinfer else planner.plan(rows.slots, rows.counts, rows.ends, shared)
+        needed = Shape(int(rows.counts.sum()), self.crossing.size if self.crossing else schedule.size)
         eager = keep_stream or bool(embeddings) or (not self.captures_prefill and needed.tokens > rows.logits)
         captured = None if eager else self._graphs.fit(needed)
         self.buffer.fill(rows, schedule, (captured or needed).tokens)
+        if self.crossing:
+            self.crossing.fill((captured or needed).tokens)
         attend = self._plan_flashinfer(rows, captured.tokens if captured else None)
         if captured is None:
             return needed.tokens, self._launch(needed, attend, keep_stream, embeddings)
@@ -100,6 +107,8 @@ class ForwardPass:
         batch = ForwardBatch(
             tokens.ids, tokens.positions, tokens.addresses, self.kv, attend, wanted, taps, embeddings, segments
         )
+        if self.crossing:
+            batch = self.crossing.extend(batch, inputs.token_slots, work)
         stream = self.model.forward(batch)
         banyan_kernel.take_rows(stream, None if narrows else logit_tokens, hidden)
         return stream

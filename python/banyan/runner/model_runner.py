@@ -8,6 +8,7 @@ from functools import partial
 
 import numpy as np
 import torch
+from msgspec import structs
 from torch import Tensor
 
 from banyan import compatibility
@@ -16,11 +17,14 @@ from banyan.messages import VERIFIED_TOKENS, Capacity, RequestError, StartProfil
 from banyan.models.choice import open_model
 from banyan.models.decoder import Decoder
 from banyan.models.interface import Model
+from banyan.models.paired.model import Paired
 from banyan.models.pooling.loader import Pooled, load_pooled, pools
 from banyan.plan import Processing, StepPlan, StepResult, TokenMasks
 from banyan.runner import flashinfer
 from banyan.runner.batch import Rows, Shape, StepBuffer
+from banyan.runner.crossing import Crossing
 from banyan.runner.drafting import DraftPass
+from banyan.runner.encoding import EncoderPass
 from banyan.runner.flight import Flight, PooledFlight
 from banyan.runner.forward import ForwardPass
 from banyan.runner.graphs import buckets
@@ -130,6 +134,10 @@ class ModelRunner:
             draft_planner = attention_planner(head_kv[0][0, 0], head.spec.layer.attention.heads, True, groups[1].latent)
         self._drafts = DraftPass(drafter, trees, draft_planner, slots, buffer, self._sampler.tips) if trees else None
         self._pooler = pooler = Pooler(pooled, slots, self._sampler.hidden, limits.tokens) if pooled else None
+        self._crossing = None
+        if isinstance(model, Paired):
+            encoder = EncoderPass(model, kv, planner, slots, limits.tokens)
+            self._crossing = Crossing(encoder, planner, slots, limits.tokens, rows)
         self._forward = ForwardPass(
             model,
             kv,
@@ -142,12 +150,15 @@ class ModelRunner:
             branches,
             limits.captures_prefill,
             pooler.spans if pooler else None,
+            crossing=self._crossing,
         )
         name = torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
         offers = self._drafts.offers if self._drafts else ()
         sizes = spec.vocab_size, spec.context_length, limits.page_size, kv.shape[2] - 1, rows
         pooling = pooled.about if pooled else None
         self.capacity = Capacity(name, *sizes, offers, spec.hidden_size, self._processors.names, heavy, pooling)
+        if isinstance(model, Paired):
+            self.capacity = structs.replace(self.capacity, encoder_decoder=model.about)
 
     def _warm_up(self, limits: Limits) -> None:
         """Compiles every kernel and captures every graph, so that no request waits for either."""
@@ -178,10 +189,14 @@ class ModelRunner:
     def forward(self, plan: StepPlan) -> None:
         if self._profile:
             self._profile.before_step(plan)
+        if self._crossing:
+            plan = self._crossing.begin(plan)
         rows = Rows.of(plan)
         if self._pooler:
             self._pooler.prepare(plan, rows)
         self._slots.apply(plan)
+        if self._crossing:
+            self._crossing.compute_prefaces()
         embeddings = self._upload_embeddings(plan) if plan.embeddings else ()
         tokens, stream = self._forward.run(rows, plan.shared, bool(plan.scorings or plan.captures), embeddings)
         flight = Flight(plan, rows, tokens)
@@ -281,7 +296,8 @@ def _open_pooled(config: Config, device: torch.device) -> Pooled:
 
 def _traits(model: Model) -> list[compatibility.Feature]:
     traits = {
-        compatibility.FALLBACK: not isinstance(model, Decoder),
+        compatibility.FALLBACK: not isinstance(model, Decoder | Paired),
+        compatibility.CROSS_ATTENTION: isinstance(model, Paired),
         compatibility.UNUSUAL_ATTENTION: not model.spec.plain_softmax or model.cache_group.latent,
     }
     return [trait for trait, holds in traits.items() if holds]

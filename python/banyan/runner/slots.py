@@ -61,6 +61,11 @@ class SlotTable:
         self._host[slots, Setting.LENGTH] = lengths
         self._changed.append(slots * self._host.shape[1] + Setting.LENGTH)
 
+    def addresses(self, slots: NDArray[np.int64], places: NDArray[np.int64]) -> NDArray[np.int64]:
+        """Those of the KV at these places, once their pages have been written."""
+        size = self.device.page_size
+        return self.host_pages[slots, places // size] * size + places % size
+
     def _write(self, slot: int, column: int, values: list[int] | NDArray[np.int32]) -> None:
         self._host[slot, column : column + len(values)] = values
         first = slot * self._host.shape[1] + column
@@ -96,7 +101,8 @@ class SlotTable:
         slot, sampling, tokens = admission.slot, admission.sampling, np.array(admission.token_ids)
         self.device.history[slot].zero_()
         if not admission.embedded:
-            self._add_history(slot, np.unique(tokens[: admission.num_prompt]), IN_PROMPT)
+            first = admission.preface.places if admission.preface else 0
+            self._add_history(slot, np.unique(tokens[first : admission.num_prompt]), IN_PROMPT)
         self._add_history(slot, np.unique(sampling.stop_token_ids), IS_STOP)
         self._add_history(slot, tokens[admission.num_prompt :], 1)
         bias = self.device.bias[slot].zero_()

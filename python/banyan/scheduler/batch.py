@@ -82,7 +82,7 @@ def _describe_chunk(plan: StepPlan, row: int, seat: Seat) -> None:
     request, start, end = seat.request, seat.planned, seat.planned + seat.count
     if not seat.last_step:
         source = request.source
-        settings = source.sampling, source.logprobs, bool(source.hooks and source.hooks.embeds)
+        settings = source.sampling, source.logprobs, bool(source.hooks and source.hooks.embeds), request.preface
         plan.admitted.append(Admission(seat.slot, request.tokens.copy(), request.num_prompt, start, *settings))
     if seat.forced is not None:
         plan.forced.append(seat.forced)

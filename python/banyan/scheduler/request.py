@@ -10,7 +10,7 @@ from banyan.cache.keys import TOKEN_BYTES, Marks, encode, namespace
 from banyan.cache.radix_cache import Node
 from banyan.grammar.guide import Guide
 from banyan.messages import Finish, GenerateRequest, Opening, TokenLogprob, Tokens
-from banyan.plan import Forced, Tree
+from banyan.plan import Forced, Preface, Tree
 
 PROMPT_TAIL = 8
 LENGTH = Finish("length")
@@ -23,8 +23,11 @@ Tier = tuple[bool, int]  # background, then priority; the lower tier goes first
 class Request:
     """What outlives retraction: the request's text, its grammar and its place in line."""
 
-    def __init__(self, source: GenerateRequest, tier: Tier, arrival: int, max_length: int, marks: Marks) -> None:
+    def __init__(
+        self, source: GenerateRequest, tier: Tier, arrival: int, max_length: int, marks: Marks, preface: Preface | None
+    ) -> None:
         self.source = source
+        self.preface, self.text_start = preface, preface.places if preface else 0
         self.namespace = namespace(source.cache_salt, source.adapter)
         self.wholes = [span for span in source.spans if span.whole]
         self.tier = tier
@@ -59,6 +62,12 @@ class Request:
             if span.start < length < span.stop:
                 length = span.start - span.start % unit
         return length
+
+    def counted(self, places: int) -> int:
+        """How many of the client's tokens lie in so many leading places."""
+        if self.preface is None:
+            return places
+        return len(range(self.preface.prompt.start, min(self.preface.prompt.stop, places)))
 
     def unscored(self) -> range:
         """The positions whose logits are still needed for prompt logprobs."""
@@ -111,7 +120,7 @@ class Request:
         source = self.source
         asked = source.logprobs is not None and source.logprobs.prompt_start is not None
         scored = asked and self.cached_tokens is not None and not self.unscored()
-        tail = source.token_ids[-PROMPT_TAIL:]
+        tail = source.token_ids[max(self.text_start, self.num_prompt - PROMPT_TAIL) :]
         scores = self.prompt_logprobs if scored else None
         return Opening(source.decoding, tail, self.cached_tokens or 0, scores, self.admitted)
 

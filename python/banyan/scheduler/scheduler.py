@@ -21,7 +21,7 @@ from banyan.messages import (
     Tune,
 )
 from banyan.plan import Forced, Processing, StepPlan, StepResult, TokenMasks
-from banyan.scheduler import hooks
+from banyan.scheduler import hooks, prefaces
 from banyan.scheduler.batch import Batch
 from banyan.scheduler.memory import Memory
 from banyan.scheduler.policy import new_queue, tier_of
@@ -83,8 +83,9 @@ class Scheduler:
         return len(self._steps)
 
     def add(self, source: GenerateRequest) -> None:
-        limit = self._longest
-        request = Request(source, tier_of(source, self._config), next(self._arrivals), limit, self._marks)
+        limit, (source, preface) = self._longest, prefaces.lay_out(source, self._capacity)
+        request = Request(source, tier_of(source, self._config), next(self._arrivals), limit, self._marks, preface)
+        in_text = (span.stop - span.start for span in request.wholes if span.start >= request.text_start)
         self._requests[source.id] = request
         self._live += not source.background
         self._hooked += source.hooks is not None
@@ -92,7 +93,7 @@ class Scheduler:
         if request.num_prompt + min(source.sampling.max_tokens, 1) > limit:
             message = f"The prompt has {request.num_prompt:,} tokens, and with its output must fit in {limit:,}."
             self._end(request, Finish("error", message=message))
-        elif (widest := max((span.stop - span.start for span in request.wholes), default=0)) > self._largest_step:
+        elif (widest := max(in_text, default=0)) > self._largest_step:
             message = (
                 f"{widest:,} tokens of the prompt must be computed together, and a step holds {self._largest_step:,}. "
                 "Send a smaller input, or start the server with a larger --chunked-prefill-size."
@@ -323,7 +324,9 @@ class Scheduler:
     def _plan_chunk(self, seat: Seat) -> None:
         if seat.request.source.background and self._live and self._splits:
             self._left = min(self._left, LIGHT_STEP)  # background comes last, so this costs no live request
-        seat.count = min(min(len(seat.request.tokens), seat.room) - seat.planned, self._left)
+        # A preface has a pass of its own, so it may overdraw the budget.
+        allowed = self._left + max(seat.request.text_start - seat.planned, 0) if self._left > 0 else 0
+        seat.count = min(min(len(seat.request.tokens), seat.room) - seat.planned, allowed)
         self._left -= seat.count
         if seat.request.wholes and seat.count:
             self._keep_whole(seat)
@@ -346,7 +349,7 @@ class Scheduler:
                 return
             seat = None
             if memory.free_slots:
-                if self._left == 0:
+                if self._left <= 0:
                     return
                 if self._prefills.follow(request):
                     self._queue.pop()
@@ -366,9 +369,9 @@ class Scheduler:
         request.status, request.seat = "running", seat
         self._waiting_tokens -= len(request.tokens)
         if request.cached_tokens is None:
-            request.cached_tokens, request.admitted = seat.computed, time.monotonic()
-            self.totals.prompt_tokens += request.num_prompt
-            self.totals.cached_tokens += seat.computed
+            request.cached_tokens, request.admitted = request.counted(seat.computed), time.monotonic()
+            self.totals.prompt_tokens += request.counted(request.num_prompt)
+            self.totals.cached_tokens += request.cached_tokens
         self._batch.add(seat)
         self._prefills.lead(seat)
         self._plan_chunk(seat)

@@ -8,7 +8,7 @@ from banyan_kernel.worklist import WorkList
 
 def attention(
     q: Tensor, keys: Tensor, values: Tensor, scale: float, window: int | None, work: WorkList,
-    cap: float | None = None, sinks: Tensor | None = None,
+    cap: float | None = None, sinks: Tensor | None = None, bias: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
     _, kv_heads, page_size, head_dim = values.shape
     heads, positions, part_starts = q.shape[1], work.positions.tolist(), work.part_starts.tolist()
@@ -29,6 +29,10 @@ def attention(
         within = slice(start % page_size, start % page_size + end - start)
         k, v = (cache.index_select(0, pages).transpose(0, 1).flatten(1, 2)[:, within] for cache in (keys, values))
         scores = grouped[:, tile].flatten(1, 2) @ k.float().mT
+        if bias is not None:
+            places, reach = work.positions if work.places is None else work.places, bias.shape[1] // 2
+            ahead = (torch.arange(start, end, device=q.device) - places[tile, None]).clamp(-reach, reach)
+            scores += bias[:, reach + ahead].unflatten(0, (kv_heads, -1)).transpose(1, 2).flatten(1, 2)
         if cap:
             scores = cap * (scores / cap).tanh()
         if end > earliest + 1 or window or work.skips is not None:

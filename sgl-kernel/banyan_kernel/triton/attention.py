@@ -24,7 +24,8 @@ NOTHING = tl.constexpr(-1e30)  # the peak score of a row that has seen no key: f
 
 def attention(
     q: Tensor, keys: Tensor, values: Tensor, scale: float, window: int | None, work: WorkList,
-    cap: float | None = None, sinks: Tensor | None = None, wide: Callable[..., None] | None = None,
+    cap: float | None = None, sinks: Tensor | None = None, bias: Tensor | None = None,
+    wide: Callable[..., None] | None = None,
 ) -> Tensor:  # fmt: skip
     """`wide` is another kernel for the wide items."""
     (tokens, heads, _), (_, kv_heads, page_size, head_dim) = q.shape, values.shape
@@ -34,6 +35,7 @@ def attention(
     out, partials = q.new_empty(tokens, heads, head_dim), q.new_empty(max(1, work.size.parts), heads, head_dim)
     log_sums = q.new_empty(max(1, work.size.parts), heads, dtype=torch.float32)
     lanes = (tiles.latent if extra else tiles.wide, work.size.wide_items), (tiles.narrow, work.size.narrow_items)
+    places, reach = work.positions if work.places is None else work.places, 0 if bias is None else bias.shape[1] // 2
     for lane, (tile, items) in enumerate(lanes):
         if not items:
             continue
@@ -44,7 +46,8 @@ def attention(
         shrink = max(1, block_dim * q.element_size() // (1024 if tile is tiles.latent else 256))
         _attend[(items * kv_heads,)](
             q, keys, values, out, partials, log_sums, work.bounds, work.items, work.part_starts, work.positions,
-            work.skips, work.pages, work.pages.stride(0), scale * LOG2_E.value, sinks, lane, window or 0, cap or 0,
+            work.skips, work.pages, work.pages.stride(0), scale * LOG2_E.value, sinks, bias,
+            None if bias is None else places, reach, lane, window or 0, cap or 0,
             kv_heads, group, head_dim, extra, max(16, triton.next_power_of_2(extra)), page_size,
             max(tile.rows, triton.next_power_of_2(group)), max(16, tile.keys // shrink**2), block_dim,
             num_warps=tile.warps, num_stages=tile.stages, **chained(q),
@@ -72,7 +75,8 @@ def attention(
 def _attend(
     q: tl.tensor, keys: tl.tensor, values: tl.tensor, out: tl.tensor, partials: tl.tensor, log_sums: tl.tensor,
     bounds: tl.tensor, items: tl.tensor, part_starts: tl.tensor, positions: tl.tensor, skips: tl.tensor,
-    pages: tl.tensor, pages_stride: int, scale: tl.float32, sinks: tl.tensor,
+    pages: tl.tensor, pages_stride: int, scale: tl.float32, sinks: tl.tensor, bias: tl.tensor, places: tl.tensor,
+    REACH: tl.constexpr,
     LANE: tl.constexpr, WINDOW: tl.constexpr, CAP: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr,
     HEAD_DIM: tl.constexpr, EXTRA: tl.constexpr, EXTRA_DIM: tl.constexpr, PAGE: tl.constexpr, ROWS: tl.constexpr,
     KEYS: tl.constexpr, DIM: tl.constexpr, CHAINED: tl.constexpr,
@@ -118,14 +122,17 @@ def _attend(
     if sinks is not None:  # of a token's items, exactly one starts at key 0
         takes = tl.load(item + 3) == 0
         peak, mass = tl.where(takes, tl.load(sinks + head).to(tl.float32) * LOG2_E, peak), tl.where(takes, 1.0, mass)
+    biases, place = None, None
+    if REACH:
+        biases, place = bias + head * (2 * REACH + 1) + REACH, tl.load(places + token)
     if LANE == 0 and not WINDOW:
         result, peak, mass = _scan(
-            result, peak, mass, query, rest, keys, values, pages, position, None, start, clear, scale,
-            False, WINDOW, CAP, 1 if EXTRA else KV_HEADS, HEAD_DIM, EXTRA, EXTRA_DIM, PAGE, KEYS, DIM,
+            result, peak, mass, query, rest, keys, values, pages, position, None, start, clear, scale, biases, place,
+            REACH, False, WINDOW, CAP, 1 if EXTRA else KV_HEADS, HEAD_DIM, EXTRA, EXTRA_DIM, PAGE, KEYS, DIM,
         )  # fmt: skip
     result, peak, mass = _scan(
-        result, peak, mass, query, rest, keys, values, pages, position, skipped, clear, end, scale,
-        True, WINDOW, CAP, 1 if EXTRA else KV_HEADS, HEAD_DIM, EXTRA, EXTRA_DIM, PAGE, KEYS, DIM,
+        result, peak, mass, query, rest, keys, values, pages, position, skipped, clear, end, scale, biases, place,
+        REACH, True, WINDOW, CAP, 1 if EXTRA else KV_HEADS, HEAD_DIM, EXTRA, EXTRA_DIM, PAGE, KEYS, DIM,
     )  # fmt: skip
 
     mass = tl.maximum(mass, 1e-30)
@@ -143,7 +150,8 @@ def _attend(
 def _scan(
     result: tl.tensor, peak: tl.tensor, mass: tl.tensor, query: tl.tensor, rest: tl.tensor, keys: tl.tensor,
     values: tl.tensor, pages: tl.tensor, position: tl.tensor, skipped: tl.tensor, start: tl.tensor, end: tl.tensor,
-    scale: tl.tensor, MASKED: tl.constexpr, WINDOW: tl.constexpr, CAP: tl.constexpr, KV_HEADS: tl.constexpr,
+    scale: tl.tensor, biases: tl.tensor, place: tl.tensor, REACH: tl.constexpr,
+    MASKED: tl.constexpr, WINDOW: tl.constexpr, CAP: tl.constexpr, KV_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr, EXTRA: tl.constexpr, EXTRA_DIM: tl.constexpr, PAGE: tl.constexpr, KEYS: tl.constexpr,
     DIM: tl.constexpr,
 ) -> "tuple[tl.tensor, tl.tensor, tl.tensor]":  # fmt: skip
@@ -173,6 +181,9 @@ def _scan(
             beyond = tl.arange(0, EXTRA_DIM)[None, :]
             tail = tl.load(keys + row + HEAD_DIM + beyond, (key < end)[:, None] & (beyond < EXTRA), 0.0)
             scores = tl.dot(rest, tail.T, scores, input_precision="ieee")
+        if REACH:
+            ahead = tl.minimum(tl.maximum(key[None, :] - place[:, None], -REACH), REACH)
+            scores += tl.load(biases[:, None] + ahead).to(tl.float32) * (LOG2_E / scale)
         if CAP > 0:  # tanh(z) is 2 sigmoid(2z) - 1
             unscaled_cap = CAP * LOG2_E / scale
             scores = (2 * tl.sigmoid(scores * (2 / unscaled_cap)) - 1) * unscaled_cap

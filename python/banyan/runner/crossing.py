@@ -1,0 +1,122 @@
+"""What a step needs when texts attend across to their prefaces.
+
+A preface is computed by a pass of its own, and the step then takes it for a cached prefix. Both attentions read the
+slot's one page table, and differ only in their work lists: one has the keys after the preface, and one those within.
+"""
+
+from dataclasses import replace
+from typing import Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from banyan.layers.forward_batch import Across, ForwardBatch
+from banyan.messages import PREFACE_UNIT
+from banyan.plan import Admission, StepPlan, View
+from banyan.runner.batch import Rows, Shape, StepBuffer
+from banyan.runner.slots import SlotTable
+from banyan.runner.transfer import upload
+from banyan_kernel.worklist import ALIGNMENT, NO_WORK, Ints, Item, Planner, Schedule, WorkList, WorkSize
+
+assert PREFACE_UNIT % ALIGNMENT == 0
+NEVER = (1 << 31) - 1
+BLIND = View(NEVER, 0, 1)  # every token needs an item, so one that sees nothing reads a key, and its result is dropped
+
+
+class PrefacePass(Protocol):
+    def run(self, admitted: list[Admission]) -> None:
+        """Stores the KV of the prefaces, from `num_cached` on. Their page tables are written."""
+
+    def warm_up(self, tokens: int) -> None:
+        """Compiles what that takes for so many tokens."""
+
+
+class Crossing:
+    def __init__(self, prefaces: PrefacePass, planner: Planner, slots: SlotTable, tokens: int, views: int) -> None:
+        """`tokens` and `views` are the most in a step."""
+        count, device = slots.padding_slot + 1, slots.device.pages.device
+        self._prefaces, self._planner = prefaces, planner
+        self._due: list[Admission] = []
+        self._buffer = StepBuffer(0, 0, Shape(tokens, planner.largest_size(tokens, views)), slots.padding_slot, device)
+        self._schedule, self.size = NO_WORK, NO_WORK.size
+        # For each slot: where its text begins, then its last view, which is all that a decoding row needs.
+        self._host = np.tile(np.array([0, *BLIND]), (count, 1))
+        self._views: list[tuple[View, ...]] = [()] * count
+        # And on the device: where its text begins, and the first place that sees anything.
+        self._table = torch.tensor([0, NEVER], dtype=torch.int32).repeat(count, 1).to(device)
+
+    def begin(self, plan: StepPlan) -> StepPlan:
+        """Takes the prefaces out of a plan, for `compute_prefaces`."""
+        if not plan.admitted:
+            return plan
+        entries, admitted = [], []
+        for admission in plan.admitted:
+            places, views = (admission.preface.places, admission.preface.views) if admission.preface else (0, ())
+            self._host[admission.slot], self._views[admission.slot] = (places, *(views[-1] if views else BLIND)), views
+            entries.append((admission.slot, places, views[0].first if views else NEVER))
+            admitted.append(replace(admission, num_cached=max(admission.num_cached, places)))
+            if admission.num_cached < places:
+                self._due.append(admission)
+        sent = upload(np.array(entries), self._table.device)
+        self._table.index_copy_(0, sent[:, 0], sent[:, 1:].int())
+        skipped = np.maximum(self._host[plan.slots, 0] - plan.starts, 0)
+        return replace(
+            plan,
+            starts=(plan.starts + skipped).tolist(),
+            counts=(plan.counts - skipped).tolist(),
+            admitted=admitted,
+            scorings=[replace(each, offset=each.offset - int(skipped[each.row])) for each in plan.scorings],
+        )
+
+    def compute_prefaces(self) -> None:
+        """Comes after the plan has been applied to the slots."""
+        due, self._due = self._due, []
+        if due:
+            self._prefaces.run(due)
+
+    def plan(self, slots: Ints, counts: Ints, ends: Ints, shared: list[int]) -> Schedule:
+        """As the planner's, for attention within the texts. It plans attention across too, and `size` holds both."""
+        planner, common, (begins, firsts, starts, stops) = self._planner, np.array(shared), self._host[slots].T
+        own = _plan_from(planner, slots, counts, begins, ends, common)
+        if ((ends - counts < firsts) & (firsts < NEVER)).any():
+            slots, counts, starts, stops, common = self._split_by_view(slots, counts, ends, shared)
+        # Rows have keys in common only where their ranges begin together. Each keeps a key of its own.
+        common = np.minimum(common, np.minimum(stops, np.roll(stops, 1)) - 1) * (starts == np.roll(starts, 1))
+        if planner.all_wide_from is not None:  # a captured step has only one of the two kernels
+            planner = replace(planner, all_wide_from=0 if own.wide_items else NEVER)
+        self._schedule = _plan_from(planner, slots, counts, starts, stops, common)
+        self.size = WorkSize(*map(max, own.size, self._schedule.size))
+        return own
+
+    def fill(self, tokens: int) -> None:
+        """Uploads what was planned, padded to `tokens`."""
+        self._buffer.fill(Rows.none(), self._schedule, tokens)
+
+    def warm_up(self, tokens: int) -> None:
+        self._prefaces.warm_up(tokens)
+        self._buffer.fill(Rows.none(), NO_WORK, tokens)
+
+    def extend(self, batch: ForwardBatch, token_slots: Tensor, own: WorkList) -> ForwardBatch:
+        begins, firsts = self._table.index_select(0, token_slots).unbind(1)
+        work = self._buffer.inputs(len(token_slots)).work_list(own.positions, own.pages, own.size)
+        return replace(batch, positions=batch.positions - begins, across=Across(own, work, own.positions >= firsts))
+
+    def _split_by_view(self, slots: Ints, counts: Ints, ends: Ints, shared: list[int]) -> Ints:
+        """The columns of rows that each have one view. Views change only in prompts, where lengths are exact."""
+        pieces = []
+        for slot, count, end, common in zip(slots.tolist(), counts.tolist(), ends.tolist(), shared):
+            views = BLIND._replace(first=0), *self._views[slot]
+            for view, after in zip(views, [*(view.first for view in views[1:]), end]):
+                if (tokens := min(after, end) - max(view.first, end - count)) > 0:
+                    pieces.append((slot, tokens, view.start, view.stop, common))
+                    common = 0
+        return np.array(pieces).T
+
+
+def _plan_from(planner: Planner, slots: Ints, counts: Ints, starts: Ints, ends: Ints, shared: Ints) -> Schedule:
+    """Plans as the planner does, but row i reads only the keys from starts[i] on."""
+    schedule = planner.plan(slots, counts, ends - starts, np.maximum(shared - starts, 0).tolist())
+    items = schedule.items
+    items[:, Item.START : Item.END + 1] += starts.repeat(counts)[items[:, Item.FIRST_TOKEN], None]
+    return schedule
