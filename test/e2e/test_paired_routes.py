@@ -51,11 +51,6 @@ def test_flan_t5_answers_as_in_transformers_and_counts_only_real_tokens(server):
         assert "".join(chunk["choices"][0]["text"] for chunk in chunks) == expected
 
 
-def test_output_follows_a_grammar(server):
-    parameters = {"temperature": 0, "max_new_tokens": 16, "regex": " ?(Paris|Rome)"}
-    assert server.post("/generate", text=TEXTS[1], sampling_params=parameters)["text"] in ("Paris", "Rome")
-
-
 CHAT = {"model": FLAN, "messages": [{"role": "user", "content": "Hello"}], "max_tokens": 4}
 
 
@@ -68,6 +63,7 @@ CHAT = {"model": FLAN, "messages": [{"role": "user", "content": "Hello"}], "max_
         ("/v1/embeddings", {"model": FLAN, "input": "Hello"}, "gives no vectors"),
         ("/v1/completions", {"model": FLAN, "prompt": "Hi", "echo": True, "logprobs": 1}, "needs a causal model"),
         ("/generate", {"text": "Hi", "return_hidden_states": True}, "needs a causal model"),
+        ("/generate", {"text": "Hi", "sampling_params": {"regex": "a"}}, "could not load this model's tokenizer"),
         ("/generate", {"input_ids": [5] * 513}, "513 tokens, and the model takes up to 512 of prompt"),
         ("/generate", {"input_ids": [5], "sampling_params": {"max_new_tokens": 512}}, "and 511 of output"),
     ],

@@ -2,18 +2,21 @@
 
 import json
 import random
+import re
 from dataclasses import replace
 
 import pytest
 import torch
+from llguidance import LLMatcher
 from transformers.models.t5.modeling_t5 import T5Attention
 
 from banyan.config import SpeculationConfig, StartupError
-from banyan.messages import GenerateRequest, Logprobs, Sampling, Submit
+from banyan.messages import Constraint, GenerateRequest, Logprobs, Sampling, Submit
 from banyan.models.paired.model import Buckets, Paired
 from banyan.runner.graphs import Graphs
 from banyan.runner.model_runner import ModelRunner
-from checkpoints import VOCAB_SIZE
+from banyan.tokenizer import Tokenizer
+from checkpoints import EOS_ID, VOCAB_SIZE
 from paired_checkpoints import VARIANTS, write_paired
 from runner.driving import configure, generate, tokens_of
 
@@ -108,6 +111,13 @@ def test_ngram_drafts_from_the_encoders_input_and_changes_no_output(tmp_path):
     found = generate(replace(config, speculation=SpeculationConfig("NGRAM")), requests)
     assert list(map(tokens_of, found)) == list(map(tokens_of, generate(config, requests)))
     assert any(row.verified and len(row.token_ids) > 1 for row in found[0])
+
+
+def test_output_follows_a_grammar_that_forces_text(tmp_path):
+    write_paired(tmp_path, "bart")
+    config, rule = configure(tmp_path), Constraint(LLMatcher.grammar_from_regex("[a-c]{3}, and then [d-f]{3}"))
+    [rows] = generate(config, [GenerateRequest(0, LONG, Sampling(30, stop_token_ids=(EOS_ID,)), constraint=rule)])
+    assert re.fullmatch("[a-c]{3}, and then [d-f]{3}", Tokenizer.load(config.model).backend.decode(tokens_of(rows)))
 
 
 def test_repetition_penalty_counts_only_the_decoders_tokens(tmp_path):

@@ -1,5 +1,6 @@
 """The draft layer that some checkpoints hold after their last: a head whose block is one of the model's own."""
 
+import re
 from dataclasses import replace
 
 import torch
@@ -12,9 +13,9 @@ from banyan.layers.norm import Norm
 from banyan.layers.parameters import Parameters
 from banyan.models.decoder import Decoder, Layer
 from banyan.models.families import find_family
-from banyan.models.loader import allocating, fill, fill_at_random
-from banyan.models.weight_files import find_tensors
-from banyan.models.weight_map import Rule, translate
+from banyan.models.loader import allocating
+from banyan.models.weight_map import Rule
+from banyan.models.weights import Weights
 from banyan.plan import CacheGroup
 from banyan.speculative.head import HeadSpec
 from banyan_kernel import Residual, norm, take_rows
@@ -61,16 +62,14 @@ def load_draft_layer(config: ModelConfig, target: Decoder) -> DraftLayer:
             "NEXTN needs a model with a built-in draft layer (num_nextn_predict_layers), as DeepSeek-V3 and GLM-4.5 "
             "have. For this one, use NGRAM, or EAGLE3 with a head."
         )
-    device, prefix = target.embedding.device, f"model.layers.{len(target.spec.layers)}."
-    parameters = Parameters(target.dtype, device, target.spec.context_length)
-    with allocating(target.dtype, device):
-        layer = DraftLayer(target, parameters)
-    if config.load_format == "dummy":
-        fill_at_random(parameters.targets)
-        return layer
-    tensors = {name: stored for name, stored in find_tensors(config).items() if name.startswith(prefix)}
-    if not tensors:
+    keys, device, prefix = read_model_config(config), target.embedding.device, f"model.layers.{len(target.layers)}."
+    # The layer is saved with copies of the model's embedding and output matrix.
+    others = Rule(rf"^(?!{re.escape(prefix)})|\.(embed_tokens|shared_head\.head)\.", None)
+    rules = others, *find_family(keys).weight_map
+    weights = Weights(config, keys, rules, target.dtype, device, target.spec.context_length)
+    if not weights.sources and config.load_format != "dummy":
         raise StartupError(f"NEXTN needs the draft layer, and the checkpoint was saved without it ({prefix}*).")
-    copies = Rule(r"\.(embed_tokens|shared_head\.head)\.", None)  # of the model's own matrices
-    fill(parameters, translate(tensors, (*find_family(read_model_config(config)).weight_map, copies)), device)
+    with allocating(target.dtype, device):
+        layer = DraftLayer(target, weights)
+        weights.load()
     return layer

@@ -52,6 +52,7 @@ class _Bart(msgspec.Struct, frozen=True):
     decoder_attention_heads: Count = 16
     activation_function: str = "gelu"
     scale_embedding: bool = False
+    tie_word_embeddings: bool = True
 
     def __post_init__(self) -> None:
         if self.encoder_attention_heads != self.decoder_attention_heads:
@@ -83,6 +84,7 @@ def _t5(config: Keys) -> PairedSpec:
         gated=its.feed_forward_proj.startswith("gated"),
         buckets=Buckets(its.relative_attention_num_buckets, its.relative_attention_max_distance),
         logit_scale=its.d_model**-0.5 if scales else 1.0,
+        tied_head=scales,
     )
 
 
@@ -101,6 +103,7 @@ def _bart(config: Keys) -> PairedSpec:
         norm_first=False,
         learned_positions=range(2, positions + 2),
         embedding_scale=its.d_model**0.5 if its.scale_embedding else 1.0,
+        tied_head=its.tie_word_embeddings,
     )
 
 

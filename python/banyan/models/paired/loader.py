@@ -6,13 +6,11 @@ import torch
 
 from banyan.checkpoint import locate, read_json
 from banyan.config import ModelConfig, StartupError
-from banyan.layers.parameters import Parameters
 from banyan.models.family import Keys
-from banyan.models.loader import allocating, choose_context, choose_dtype, fill, fill_at_random
+from banyan.models.loader import allocating, choose_context, choose_dtype
 from banyan.models.paired.families import PairedFamily
 from banyan.models.paired.model import Paired
-from banyan.models.weight_files import Stored, find_tensors
-from banyan.models.weight_map import translate
+from banyan.models.weights import Weights
 
 SHARED, HEAD = "shared.weight", "lm_head.weight"
 LONGEST = 1 << 16  # that --context-length may ask of relative positions, which have no end of their own
@@ -21,28 +19,17 @@ LONGEST = 1 << 16  # that --context-length may ask of relative positions, which 
 def load_paired(config: ModelConfig, keys: Keys, family: PairedFamily, device: torch.device) -> Paired:
     if config.model_impl == "transformers":
         raise StartupError("This model is an encoder-decoder, and --model-impl transformers serves only causal ones.")
-    if keys.get("quantization_config"):
-        raise StartupError("config.json has a quantization_config, and an encoder-decoder must be unquantized.")
     spec, dtype = family.spec(keys), choose_dtype(config.dtype, keys, device)
     longest = choose_context(config.context_length or spec.max_tokens, LONGEST if spec.buckets else spec.max_tokens)
-    tensors = {} if config.load_format == "dummy" else translate(find_tensors(config), family.weight_map)
-    _merge_embeddings(tensors)
-    spec = replace(spec, max_tokens=longest, tied_head=HEAD not in tensors, logit_bias="final_logits_bias" in tensors)
-    parameters = Parameters(dtype, device, longest)
+    weights = Weights(config, keys, family.weight_map, dtype, device, longest)
+    for stack in "encoder", "decoder":  # the one embedding is saved under any of its names
+        weights.tie(f"{stack}.embed_tokens.weight", SHARED)
+    tied = (spec.tied_head or not weights.is_stored(HEAD)) and weights.tie(HEAD, SHARED)
+    spec = replace(spec, max_tokens=longest, tied_head=tied, logit_bias=weights.is_stored("final_logits_bias"))
     with allocating(dtype, device):
-        model = Paired(spec, _start_ids(config, keys, spec.vocab_size), parameters)
-    if config.load_format == "dummy":
-        fill_at_random(parameters.targets)
-    else:
-        fill(parameters, tensors, device)
+        model = Paired(spec, _start_ids(config, keys, spec.vocab_size), weights)
+        weights.load()
     return model
-
-
-def _merge_embeddings(tensors: dict[str, Stored]) -> None:
-    """The one matrix is saved under any of four names. A head that differs from it stays."""
-    for name in "encoder.embed_tokens.weight", "decoder.embed_tokens.weight", HEAD:
-        if name in tensors and (SHARED not in tensors or tensors[name].equals(tensors[SHARED])):
-            tensors[SHARED] = tensors.pop(name)
 
 
 def _start_ids(config: ModelConfig, keys: Keys, vocab_size: int) -> tuple[int, ...]:
