@@ -130,6 +130,34 @@ class ChatConfig:
 
 
 @dataclass(frozen=True)
+class MediaConfig:
+    """Images and videos."""
+
+    allowed_media_domains: list[str] | None = flag(
+        None, "The hosts whose http(s) URLs are fetched, each as HOST or HOST:PORT. Default: none."
+    )
+    media_fetch_timeout: float = flag(10.0, "Seconds for fetching all the URLs of one request.")
+    max_fetched_bytes: int = flag(32 << 20, "The most that is fetched for one request.")
+    max_image_pixels: int = flag(1 << 26, "The most pixels in an image or a frame, before it is scaled.")
+    max_video_frames: int = flag(32, "The most frames that the model is shown of one video.")
+    limit_mm_data_per_request: dict[str, Any] | None = flag(
+        None, 'The most of each kind in a prompt, such as `{"image": 4, "video": 0}`.', "--limit-mm-per-prompt"
+    )
+    mm_process_config: dict[str, Any] | None = flag(
+        None, 'Laid over preprocessor_config.json, such as `{"max_pixels": 1000000}`.', "--mm-processor-kwargs"
+    )
+
+    def __post_init__(self) -> None:
+        for kind, most in (self.limit_mm_data_per_request or {}).items():
+            if kind not in ("image", "video", "audio") or type(most) is not int or most < 0:
+                raise StartupError("--limit-mm-data-per-request must give `image` and `video` counts of 0 or more.")
+        if odd := [name for name in self.allowed_media_domains or () if not name or set(name) & set("/*, ")]:
+            raise StartupError(f"--allowed-media-domains has {odd[0]!r}. Give each host in full, as HOST or HOST:PORT.")
+        if min(self.max_video_frames, self.max_image_pixels) < 1:
+            raise StartupError("--max-video-frames and --max-image-pixels must be at least 1.")
+
+
+@dataclass(frozen=True)
 class HttpConfig:
     """The HTTP server."""
 
@@ -183,6 +211,7 @@ class Config:
     runner: RunnerConfig = field(default_factory=RunnerConfig)
     speculation: SpeculationConfig = field(default_factory=SpeculationConfig)
     chat: ChatConfig = field(default_factory=ChatConfig)
+    media: MediaConfig = field(default_factory=MediaConfig)
     http: HttpConfig = field(default_factory=HttpConfig)
     access: AccessConfig = field(default_factory=AccessConfig)
     storage: StorageConfig = field(default_factory=StorageConfig)

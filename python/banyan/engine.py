@@ -1,5 +1,6 @@
 """The engine without HTTP. Its methods take the fields of the routes that they stand for, and return their JSON."""
 
+import asyncio
 import json
 import weakref
 from collections.abc import AsyncGenerator, Coroutine
@@ -8,6 +9,7 @@ from typing import Any, Self
 from banyan.api import offline
 from banyan.api.native.generate import split_batch
 from banyan.api.native.info import server_info
+from banyan.api.native.media import FIELDS, as_base64
 from banyan.api.prompts import is_batch
 from banyan.command_line import config_from_settings
 from banyan.embedded import EmbeddedService
@@ -107,6 +109,8 @@ class Engine:
         return await route(self._service, path, body)
 
     async def _generate(self, prompt: Any, sampling_params: Any, progress: bool | None = None, **fields: Any) -> Any:
+        for name in FIELDS.keys() & fields.keys():
+            fields[name] = await asyncio.to_thread(as_base64, fields[name])
         body = _with_prompt(prompt, {"sampling_params": sampling_params} | fields)
         if body.get("stream") or (bodies := split_batch(body)) is None:
             return await self._request(GENERATE, body)

@@ -67,8 +67,32 @@ class Constraint(Struct, frozen=True, omit_defaults=True):
     reasoning_budget: int | None = None  # after this many tokens, `reasoning_end` is forced
 
 
+class Place(Struct, frozen=True, array_like=True):
+    """Where a picture lies, for a model whose positions have three axes: time, row and column."""
+
+    time: int
+    corner: int  # the position of its first row, and of its first column
+    shift: int  # the text after it has its tokens' indices plus this
+
+
+class Picture(Struct, frozen=True, array_like=True):
+    """What a vision tower reads as one: an image, a tile of one, or frames of a video. Its vectors replace tokens."""
+
+    start: int
+    length: int
+    digest: bytes  # of the whole image or video, and of which part this is
+    shape: tuple[int, int, int]  # frames, height and width
+    pixels: bytes  # [frames, 3, height, width] uint8. Empty if the request before it in its Submit has the same.
+    grid: tuple[int, int] = (1, 1)  # rows and columns
+    place: Place | None = None
+
+    @property
+    def stop(self) -> int:
+        return self.start + self.length
+
+
 class Hooks(Struct, frozen=True, omit_defaults=True):
-    """Where a request reaches into the model. Unless it pools, its steps run eagerly.
+    """Where a request reaches into the model. Steps that take or give vectors run eagerly, unless they pool.
 
     Vectors travel as float32, row after row.
     """
@@ -79,6 +103,7 @@ class Hooks(Struct, frozen=True, omit_defaults=True):
     params: str = "{}"  # the processor's, as JSON
     pooled: bool = False  # it asks for no tokens, and its states are the prompt's one vector
     second_segment: int | None = None  # where a pair's second text begins, for a model that tells them apart
+    pictures: tuple[Picture, ...] = ()  # in order
 
 
 class Span(Struct, frozen=True, array_like=True):

@@ -124,6 +124,8 @@ PEER_FLAGS = (
         "log-level-http show-time-cost",
         "--log-level, --log-requests and --decode-log-interval decide what is logged.",
     ),
+    _ignored("enable-multimodal", "A model that reads images is always served with them."),
+    _ignored("allowed-local-media-path", "Local files are never read for a client. Send data URLs."),
     _ignored("max-logprobs", "A request may ask for up to 128."),
     _refused("tp-size tensor-parallel-size tp", "A server uses one device.", "1"),
     _refused("pp-size pipeline-parallel-size pp", "There is no pipeline parallelism.", "1"),

@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from banyan.messages import Capacity, Finish, Logprobs, Sampling, StartProfile, TokenLogprob
+from banyan.messages import Capacity, Finish, Logprobs, Picture, Sampling, StartProfile, TokenLogprob
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,6 +73,13 @@ class Embedding:
     vectors: bytes  # [tokens, hidden_size] float32
 
 
+class Showing(NamedTuple):
+    """A picture that has tokens in this row. It may begin before the row, and end after it."""
+
+    row: int
+    picture: Picture
+
+
 @dataclass(frozen=True, slots=True)
 class Pool:
     """Asks for the vector of the prompt that ends with this row."""
@@ -135,6 +142,8 @@ class StepPlan:
     embeddings: Sequence[Embedding] = ()
     captures: Sequence[int] = ()  # rows, without drafts, whose hidden states are wanted
     pools: Sequence[Pool] = ()
+    showings: Sequence[Showing] = ()  # a row's come in order
+    shifts: Sequence[tuple[int, int]] = ()  # slots whose chunks begin after a picture, with its Place.shift
 
 
 @dataclass(frozen=True, slots=True)
@@ -157,7 +166,7 @@ class StepResult:
     prompt_logprobs: dict[int, list[TokenLogprob]] = field(default_factory=dict)  # by row, for each Scoring
     trees: dict[int, Tree] = field(default_factory=dict)  # by row, for Drafting.reported
     states: dict[int, NDArray[np.float32]] = field(default_factory=dict)  # by row, for StepPlan.captures and pools
-    failures: dict[int, Finish] = field(default_factory=dict)  # by row, where a processor raised
+    failures: dict[int, Finish] = field(default_factory=dict)  # by row, where a processor or a tower raised
 
 
 class Runner(Protocol):

@@ -6,23 +6,29 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
-from typing import Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from banyan.chat.conversation import Conversation, OutputFormat
-from banyan.chat.model import ChatModel
+from banyan.chat.model import ChatModel, ChatPrompt
 from banyan.chat.reply import Reply
 from banyan.checkpoint import locate, read_json, read_model_config
 from banyan.config import Config
 from banyan.launch import Processes
 from banyan.managers.job import Job, Options
+from banyan.managers.media_prompts import show_media
 from banyan.managers.prompt_encoder import PromptEncoder
 from banyan.managers.sessions import Sessions
 from banyan.managers.tokenizer_manager import TokenizerManager
 from banyan.managers.validator import MAX_COUNTED_TOKENS, Validator
+from banyan.media.families import find_vision
+from banyan.media.parts import Media
 from banyan.messages import Capacity, Constraint, RequestError
 from banyan.storage.folder import DataFolder
 from banyan.tokenizer import Tokenizer
 from banyan.vocabulary import Vocabulary
+
+if TYPE_CHECKING:
+    from banyan.media.reader import MediaReader
 
 T = TypeVar("T")
 
@@ -36,6 +42,7 @@ class Service:
     vocabulary: Vocabulary
     data: DataFolder
     model_config: dict[str, Any]  # config.json
+    media: "MediaReader | None" = None  # if the model sees
     sessions: Sessions = field(default_factory=Sessions)
     background: bool = False  # its requests yield to all others
     created: int = field(default_factory=lambda: int(time.time()))
@@ -44,20 +51,22 @@ class Service:
     async def start(cls, config: Config, processes: Processes) -> Self:
         """Loads the front's share while the children load theirs, and returns once all are warm."""
 
-        def load() -> tuple[dict[str, Any], Tokenizer, ChatModel, PromptEncoder, Validator, Capacity]:
+        def load() -> tuple[dict[str, Any], Tokenizer, ChatModel, PromptEncoder, Validator, Capacity, Any]:
             model = read_model_config(config.model)
             tokenizer = Tokenizer.load(config.model)
             vocab_size = (model.get("text_config") or model).get("vocab_size") or tokenizer.backend.get_vocab_size()
-            chat_model, encoder = ChatModel(config.chat, tokenizer, vocab_size), PromptEncoder(tokenizer)
+            media = _load_media(config, model, tokenizer)
+            chat_model = ChatModel(config.chat, tokenizer, vocab_size, media.placeholders if media else None)
+            encoder = PromptEncoder(tokenizer)
             generation = read_json(locate(config.model.model_path, config.model) / "generation_config.json")
             capacity = processes.wait_ready()
             validator = Validator(config.chat, capacity, tokenizer.eos_token_ids, generation)
-            return model, tokenizer, chat_model, encoder, validator, capacity
+            return model, tokenizer, chat_model, encoder, validator, capacity, media
 
-        model, tokenizer, chat_model, encoder, validator, capacity = await _in_daemon_thread(load)
+        model, tokenizer, chat_model, encoder, validator, capacity, media = await _in_daemon_thread(load)
         manager = TokenizerManager(processes, capacity, encoder, validator, config.http.max_queued_requests)
         vocabulary = Vocabulary(tokenizer.backend)
-        return cls(config, manager, chat_model, tokenizer, vocabulary, DataFolder(config.storage), model)
+        return cls(config, manager, chat_model, tokenizer, vocabulary, DataFolder(config.storage), model, media)
 
     @property
     def model_name(self) -> str:
@@ -76,7 +85,9 @@ class Service:
         self.need_tokenizer(options.names.get("prompt", "messages"))
         prompt = await asyncio.to_thread(self.chat_model.prepare, conversation)
         options = replace(options, names={"prompt": "messages", **options.names})
-        job = Job(prompt.text, options, False, prompt.constraint, prompt.marker_ids)
+        job = Job(prompt.text, options, self._lacks_bos(prompt), prompt.constraint, prompt.marker_ids)
+        if prompt.media:
+            [job] = await self.show([job], [prompt.media], ordered=True)
         return Reply(self.manager, await self.manager.prepare([job], self.background), prompt.new_parser)
 
     async def complete(self, jobs: Sequence[Job]) -> Reply:
@@ -85,6 +96,17 @@ class Service:
             if isinstance(job.prompt, str) or job.options.stop:
                 self.need_tokenizer(job.options.name("stop" if job.options.stop else "prompt"))
         return Reply(self.manager, await self.manager.prepare(jobs, self.background))
+
+    async def show(
+        self, jobs: Sequence[Job], media: Sequence[Sequence[Media | None]], ordered: bool = False
+    ) -> list[Job]:
+        """The jobs, each with its images in its prompt. `ordered` lists have an entry for each placeholder."""
+        if (first := next((each for own in media for each in own if each), None)) is None:
+            return list(jobs)
+        self.need_tokenizer(first.where)
+        if self.media is None:
+            raise first.refusal()
+        return await show_media(self.media, self.manager, jobs, media, ordered)
 
     async def constrain(self, output_format: OutputFormat | None) -> Constraint | None:
         """For a Job."""
@@ -99,8 +121,13 @@ class Service:
         text, param = source, "prompt" if isinstance(source, str) else "messages"
         self.need_tokenizer(param)
         if not isinstance(text, str):
-            text = (await asyncio.to_thread(self.chat_model.prepare, text)).text
-            add_special_tokens = False
+            prompt = await asyncio.to_thread(self.chat_model.prepare, text)
+            text, add_special_tokens = prompt.text, self._lacks_bos(prompt)
+            if prompt.media:
+                job = Job(text, Options(cache_salt=salt, names={"prompt": param}), add_special_tokens)
+                [job] = await self.show([job], [prompt.media], ordered=True)
+                assert isinstance(job.prompt, list)
+                return job.prompt
         token_ids = await self.manager.encoder.encode(text, add_special_tokens, salt, MAX_COUNTED_TOKENS)
         if token_ids is None:
             raise RequestError(f"`{param}` has more than {MAX_COUNTED_TOKENS:,} tokens.", param)
@@ -109,6 +136,18 @@ class Service:
     async def detokenize(self, token_ids: list[int], skip_special_tokens: bool = True) -> str:
         backend = self.tokenizer.backend  # a batch is decoded without the GIL
         return (await asyncio.to_thread(backend.decode_batch, [token_ids], skip_special_tokens))[0]
+
+    def _lacks_bos(self, prompt: ChatPrompt) -> bool:
+        """A text model's template writes its own. LLaVA's leaves it to the tokenizer."""
+        return self.media is not None and not prompt.text.startswith(self.tokenizer.settings.get("bos_token") or "")
+
+
+def _load_media(config: Config, model: dict[str, Any], tokenizer: Tokenizer) -> "MediaReader | None":
+    if (family := find_vision(model)) is None or config.model.skip_tokenizer_init:
+        return None
+    from banyan.media.reader import MediaReader  # PIL and transformers
+
+    return MediaReader(family, config, tokenizer)
 
 
 def _in_daemon_thread(function: Callable[[], T]) -> asyncio.Future[T]:

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from banyan.media.parts import Media
+
 
 @dataclass(frozen=True)
 class Text:
@@ -25,9 +27,10 @@ class ToolCall:
 class ToolResult:
     call_id: str
     text: str
+    media: tuple[Media, ...] = ()  # shown after the text
 
 
-Block = Text | Reasoning | ToolCall | ToolResult
+Block = Text | Reasoning | ToolCall | ToolResult | Media
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from functools import partial
 from banyan.chat.constraints import Constraints
 from banyan.chat.conversation import Conversation, OutputFormat, Text, Tool, ToolCall
 from banyan.chat.formats import CALL_FORMATS, REASONING_FORMATS, SMOLLM2, CallFormat, F, ReasoningFormat, choose
+from banyan.chat.media import Showing, media_of
 from banyan.chat.parser import Parser, Place, Syntax
 from banyan.chat.prompt import Prompter
 from banyan.chat.template import load_templates
@@ -15,6 +16,7 @@ from banyan.chat.tool_grammar import ReplyRules
 from banyan.config import ChatConfig, StartupError
 from banyan.grammar.checker import Checker
 from banyan.grammar.compiler import GrammarError, for_llguidance
+from banyan.media.parts import Media, Placeholders
 from banyan.messages import Constraint, RequestError
 from banyan.tokenizer import Tokenizer
 
@@ -29,15 +31,18 @@ class ChatPrompt:
     constraint: Constraint | None
     marker_ids: tuple[int, ...]  # for Decoding.marker_ids
     new_parser: Callable[[], Parser]  # one for each choice
+    media: Sequence[Media | None] = ()  # for each placeholder in the text; None for one that a user typed
 
 
 class ChatModel:
     """What the server knows of how its model converses. Methods block, and any thread may call them."""
 
-    def __init__(self, config: ChatConfig, tokenizer: Tokenizer, vocab_size: int) -> None:
+    def __init__(
+        self, config: ChatConfig, tokenizer: Tokenizer, vocab_size: int, placeholders: Placeholders | None = None
+    ) -> None:
         templates = load_templates(config.chat_template, tokenizer.folder, tokenizer.settings)
         self._source = source = "".join(template.source for template in templates.values())
-        self._tokenizer = tokenizer
+        self._tokenizer, self._placeholders = tokenizer, placeholders
         try:
             calls = _format(CALL_FORMATS, config.tool_call_parser, source, "--tool-call-parser")
             self._reasoning = _format(REASONING_FORMATS, config.reasoning_parser, source, "--reasoning-parser")
@@ -59,7 +64,8 @@ class ChatModel:
             )
         callable_tools = _callable_tools(conversation)
         name = "tool_use" if conversation.tools and "tool_use" in self._prompters else "default"
-        text = self._prompters[name].render(conversation)
+        showing = self._showing(conversation)
+        text = self._prompters[name].render(conversation, showing)
         start, reasoning = _start(text, conversation, self._reasoning), self._reasoning
         if reasoning and start == "turn" and conversation.reasoning_budget is not None:
             # The budget is counted from the first token, so the model must not be left to open its reasoning.
@@ -76,7 +82,8 @@ class ChatModel:
         )
         constraint = self._constraint(conversation, callable_tools, syntax)
         syntax = replace(syntax, calls=syntax.calls if callable_tools else None, constrained=constraint is not None)
-        return ChatPrompt(text, constraint, tuple(syntax.markup.marker_ids.values()), partial(Parser, syntax))
+        marker_ids, media = tuple(syntax.markup.marker_ids.values()), showing.media if showing else ()
+        return ChatPrompt(text, constraint, marker_ids, partial(Parser, syntax), media)
 
     def constrain(self, output_format: OutputFormat) -> Constraint:
         """The constraint for a raw prompt."""
@@ -95,6 +102,13 @@ class ChatModel:
         start: Place = "reasoning" if reasoning and reasoning.implied else "turn"
         parameters = {tool.name: tool.parameters for tool in tools}
         return Parser(replace(Syntax.of(calls, reasoning, {}), tools=parameters, start=start))
+
+    def _showing(self, conversation: Conversation) -> Showing | None:
+        if not (media := media_of(conversation.messages)):
+            return None
+        if self._placeholders is None:
+            raise media[0].refusal()
+        return Showing(self._placeholders)
 
     def _constraint(self, conversation: Conversation, tools: list[Tool], syntax: Syntax) -> Constraint | None:
         reasoning = syntax.reasoning if syntax.start == "reasoning" else None

@@ -6,6 +6,7 @@ from banyan.chat.conversation import Conversation, Text, Tool, ToolCall
 from banyan.chat.formats import SMOLLM2, CallFormat
 from banyan.chat.history import arrange
 from banyan.chat.listings import Listings
+from banyan.chat.media import Showing
 from banyan.chat.shapes import Json, find_shapes
 from banyan.chat.template import Template
 from banyan.chat.tool_text import describe_tools
@@ -25,7 +26,7 @@ class Prompter:
         shape = self._shapes.tools
         self._with_tools = Listings(template, shape) if shape and shape.only_listed else template
 
-    def render(self, conversation: Conversation) -> str:
+    def render(self, conversation: Conversation, showing: Showing | None = None) -> str:
         if reserved := sorted(_OWN_VARIABLES & conversation.template_kwargs.keys()):
             raise RequestError(f"`{reserved[0]}` cannot be a template argument.", "chat_template_kwargs")
         if not conversation.messages:
@@ -45,9 +46,12 @@ class Prompter:
                 raise RequestError("A message with tool calls cannot be continued.", "continue_final_message")
             messages = [*messages[:-1], replace(messages[-1], blocks=[*messages[-1].blocks, Text(_CUT + " ")])]
         variables = {"tools": tools, "add_generation_prompt": conversation.add_generation_prompt and not continues}
-        text = (self._with_tools if tools else self._template).render(
-            arrange(messages, self._shapes, self._calls, guide), conversation.template_kwargs | variables
+        arranged = arrange(showing.mark(messages) if showing else messages, self._shapes, self._calls, guide)
+        render, variables = (
+            (self._with_tools if tools else self._template).render,
+            conversation.template_kwargs | variables,
         )
+        text = showing.render(render, arranged, variables) if showing else render(arranged, variables)
         return _cut(text) if continues else text
 
 

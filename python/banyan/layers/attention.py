@@ -59,7 +59,8 @@ class Attention:
     def store(self, x: Tensor | Normed, batch: ForwardBatch, keys: Tensor, values: Tensor) -> Tensor:
         """Stores the tokens' keys and values, and returns their queries."""
         norms = self.q_norm, self.k_norm, self.norm_eps
-        return self.qkv(x, Rope(self.cos_sin, batch.positions, batch.kv_addresses, keys, values, *norms))
+        cos_sin = self.cos_sin if batch.cos_sin is None else batch.cos_sin
+        return self.qkv(x, Rope(cos_sin, batch.positions, batch.kv_addresses, keys, values, *norms))
 
     def attend(self, queries: Tensor, batch: ForwardBatch, keys: Tensor, values: Tensor, stream: Residual) -> None:
         """Adds the block's output to the stream."""

@@ -28,3 +28,4 @@ class ForwardBatch:
     taps: dict[int, Tensor] = field(default_factory=dict)  # filled with the stream that enters these layers
     embeddings: Sequence[tuple[int, Tensor]] = ()  # vectors that replace the tokens from these indices on
     segments: Tensor | None = None  # [tokens] int32: 1 in the second text of a pair
+    cos_sin: Tensor | None = None  # takes the place of the model's rope table, and `positions` are then its rows

@@ -28,6 +28,7 @@ from banyan.messages import (
     Tune,
 )
 from banyan.plan import Runner
+from banyan.scheduler.hooks import with_pixels
 from banyan.scheduler.scheduler import Scheduler
 from banyan.scheduler.statistics import StatisticsLog, TotalsReport
 
@@ -73,7 +74,7 @@ class Loop:
 
     def _apply(self, message: Message) -> None:
         if isinstance(message, Submit):
-            for request in message.requests:
+            for request in with_pixels(message.requests):
                 self._scheduler.add(request)
         elif isinstance(message, Command):
             while self._commit(keep=0):

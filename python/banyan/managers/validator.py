@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from banyan.config import ChatConfig, StartupError
 from banyan.managers.job import Job, Options
-from banyan.messages import Capacity, Decoding, GenerateRequest, Hooks, Logprobs, RequestError, Sampling, Task
+from banyan.messages import Capacity, Decoding, GenerateRequest, Hooks, Logprobs, RequestError, Sampling, Span, Task
 
 logger = logging.getLogger(__name__)
 
@@ -108,6 +108,10 @@ class Validator:
         hooks, salt = None, options.cache_salt
         if options.hooks is not None:
             hooks, salt = self._hooks(options.hooks, len(token_ids), salt)
+        later = hooks
+        spans = tuple(Span(each.start, each.stop, each.digest) for each in hooks.pictures) if hooks else ()
+        if hooks and spans:  # the pixels travel once
+            later = replace(hooks, pictures=tuple(replace(each, pixels=b"") for each in hooks.pictures))
         return [
             GenerateRequest(
                 next(self._ids),
@@ -118,7 +122,8 @@ class Validator:
                 job.constraint,
                 options.priority,
                 cache_salt=salt,
-                hooks=hooks,
+                hooks=later if choice else hooks,
+                spans=spans,
             )
             for choice in range(options.n)
         ]

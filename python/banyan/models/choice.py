@@ -6,6 +6,7 @@ import torch
 
 from banyan.checkpoint import read_model_config
 from banyan.config import ModelConfig
+from banyan.media.families import VISION_FAMILIES
 from banyan.models.families import FAMILIES
 from banyan.models.interface import Model
 from banyan.models.loader import load_model
@@ -16,7 +17,7 @@ logger = logging.getLogger(__name__)
 def open_model(config: ModelConfig, device: torch.device) -> Model:
     keys = read_model_config(config)
     names = keys.get("architectures")
-    has_family = not isinstance(names, list) or any(name in names for name in FAMILIES)
+    has_family = not isinstance(names, list) or any(name in names for name in (*FAMILIES, *VISION_FAMILIES))
     if config.model_impl == "native" or (config.model_impl == "auto" and has_family):
         return load_model(config, device)
     from banyan.models.fallback.loader import load_with_transformers  # importing transformers takes seconds

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from banyan.config import StartupError
+from banyan.media.families import VISION_FAMILIES, find_vision
 from banyan.models.family import Family, Keys
 from banyan.models.weight_map import LLAMA_WEIGHTS, Rule, add_one, deinterleave, transpose
 
@@ -218,4 +219,9 @@ def find_family(config: Keys) -> Family:
     for name, family in FAMILIES.items():
         if isinstance(architectures, list) and name in architectures:
             return family
-    raise StartupError(f"config.json has the architectures {architectures}. Supported: {', '.join(FAMILIES)}.")
+    if vision := find_vision(config):
+        from banyan.models.vision.text import text_family  # importing transformers takes seconds
+
+        return text_family(vision, config, FAMILIES)
+    supported = ", ".join([*FAMILIES, *VISION_FAMILIES])
+    raise StartupError(f"config.json has the architectures {architectures}. Supported: {supported}.")

@@ -1,7 +1,7 @@
 """The first part of a step: the model's forward pass, replayed from a graph where one fits."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import NamedTuple
 
@@ -13,6 +13,7 @@ from banyan.models.interface import Model
 from banyan.runner.batch import Rows, Shape, StepBuffer
 from banyan.runner.flashinfer import FlashInferAttention
 from banyan.runner.graphs import Graphs
+from banyan.runner.mrope import Mrope
 from banyan.runner.slots import SlotTable
 from banyan_kernel import Residual
 from banyan_kernel.worklist import NO_WORK, Planner
@@ -40,6 +41,7 @@ class ForwardPass:
     branches: bool = False  # whether drafts may be trees other than chains
     captures_prefill: bool = True
     spans: Spans | None = None
+    mrope: Mrope | None = None
 
     def __post_init__(self) -> None:
         self._graphs = Graphs(self._launch, self.kv.device)
@@ -62,17 +64,17 @@ class ForwardPass:
         self._graphs.capture(self.shapes(sizes), "Capturing the model")
 
     def run(
-        self, rows: Rows, shared: list[int], keep_stream: bool, embeddings: Sequence[tuple[int, Tensor]] = ()
+        self, rows: Rows, shared: list[int], keep_stream: bool, embeddings: Sequence[tuple[int, Tensor]] | None = None
     ) -> tuple[int, Residual | None]:
         """Returns the padded count of tokens. With `keep_stream`, runs eagerly and gives all their states too."""
         schedule = NO_WORK if self.flashinfer else self.planner.plan(rows.slots, rows.counts, rows.ends, shared)
         needed = Shape(int(rows.counts.sum()), schedule.size)
-        eager = keep_stream or bool(embeddings) or (not self.captures_prefill and needed.tokens > rows.logits)
+        eager = keep_stream or embeddings is not None or (not self.captures_prefill and needed.tokens > rows.logits)
         captured = None if eager else self._graphs.fit(needed)
         self.buffer.fill(rows, schedule, (captured or needed).tokens)
         attend = self._plan_flashinfer(rows, captured.tokens if captured else None)
         if captured is None:
-            return needed.tokens, self._launch(needed, attend, keep_stream, embeddings)
+            return needed.tokens, self._launch(needed, attend, keep_stream, embeddings or ())
         self._graphs.run(captured)
         return captured.tokens, None
 
@@ -100,6 +102,9 @@ class ForwardPass:
         batch = ForwardBatch(
             tokens.ids, tokens.positions, tokens.addresses, self.kv, attend, wanted, taps, embeddings, segments
         )
+        if self.mrope:
+            cos_sin, rows = self.mrope.table(tokens.positions, inputs.token_slots)
+            batch = replace(batch, cos_sin=cos_sin, positions=rows)
         stream = self.model.forward(batch)
         banyan_kernel.take_rows(stream, None if narrows else logit_tokens, hidden)
         return stream

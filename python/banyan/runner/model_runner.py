@@ -12,7 +12,7 @@ from torch import Tensor
 
 from banyan import compatibility
 from banyan.config import Config, RunnerConfig, StartupError
-from banyan.messages import VERIFIED_TOKENS, Capacity, RequestError, StartProfile
+from banyan.messages import VERIFIED_TOKENS, Capacity, Finish, RequestError, StartProfile
 from banyan.models.choice import open_model
 from banyan.models.decoder import Decoder
 from banyan.models.interface import Model
@@ -32,6 +32,7 @@ from banyan.runner.profiler import Profile
 from banyan.runner.sampler import Sampler
 from banyan.runner.slots import SlotTable
 from banyan.runner.transfer import download, fence, reserve_staging, upload
+from banyan.runner.viewer import Viewer
 from banyan.speculative.drafter import Drafter, TreeShape, tree_shapes
 from banyan.speculative.eagle import EagleDrafter
 from banyan.speculative.head_files import load_head
@@ -114,6 +115,8 @@ class ModelRunner:
             (len(head.spec.taps), [model.cache_group, head.cache_group]) if head else (0, [model.cache_group])
         )
         working = working_bytes(model, limits.tokens + limits.captured_tokens, max(limits.logits, SCORED_AT_ONCE), taps)
+        self.viewer = viewer = Viewer.open(config, model, rows, limits.tokens, device)
+        working += viewer.working_bytes() if viewer else 0
         kv, *head_kv = allocate_kv(groups, model.dtype, config.runner, limits.page_size, working, device)
         planner, attention = attention_planner(kv[0, 0], spec.heads, spec.plain_softmax, groups[0].latent), None
         if pooled and pooled.bidirectional:
@@ -142,6 +145,7 @@ class ModelRunner:
             branches,
             limits.captures_prefill,
             pooler.spans if pooler else None,
+            viewer.mrope if viewer else None,
         )
         name = torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
         offers = self._drafts.offers if self._drafts else ()
@@ -182,9 +186,15 @@ class ModelRunner:
         if self._pooler:
             self._pooler.prepare(plan, rows)
         self._slots.apply(plan)
-        embeddings = self._upload_embeddings(plan) if plan.embeddings else ()
+        embeddings = self._upload_embeddings(plan) if plan.embeddings else None
+        failures: dict[int, Finish] = {}
+        if self.viewer and plan.showings:
+            shown, failures = self.viewer.show(plan)
+            embeddings = shown + (embeddings or [])
+        if self.viewer and self.viewer.mrope:
+            self.viewer.mrope.prepare(plan)
         tokens, stream = self._forward.run(rows, plan.shared, bool(plan.scorings or plan.captures), embeddings)
-        flight = Flight(plan, rows, tokens)
+        flight = Flight(plan, rows, tokens, failures=failures)
         if stream is not None and plan.scorings:
             flight.prompt_scores = self._score_prompts(plan, stream)
         if stream is not None and plan.captures:

@@ -136,4 +136,5 @@ class Seat:
     offer: int | None = None  # what its last step drafted for it, among Capacity.drafts
     tree: Tree | None = None  # those drafts, once they are known, if it has a guide
     last_step: int = 0  # the newest step that has a row for it
+    spoiled: bool = False  # a step failed for it, so no KV from that step on may be cached
     forced: Forced | None = None  # output that the device has yet to be told

@@ -203,6 +203,7 @@ class Scheduler:
     def commit(self, result: StepResult) -> None:
         """Applies the oldest step in flight."""
         for row, finish in result.failures.items():  # ended while their step is in flight, as an abort would be
+            self._steps[0].seats[row].spoiled = True
             if (request := self._steps[0].seats[row].request).status != "finished":
                 self._end(request, finish)
         step = self._steps.popleft()
@@ -219,7 +220,7 @@ class Scheduler:
             start, known = seat.computed, len(request.tokens)
             if request.status == "finished":
                 # Its token is discarded, but its KV is good for the cache, unless it is that of drafts.
-                if start + count <= known and not (drafts and drafts[row]):
+                if start + count <= known and not (drafts and drafts[row]) and not seat.spoiled:
                     seat.computed += count
                 continue
             if drafts and drafts[row]:  # those that were rejected leave no KV

@@ -12,6 +12,7 @@ from banyan.api.openai.common import GenerationBody
 from banyan.api.openai.conversation import effort_kwargs
 from banyan.chat.conversation import Block, Conversation, Message, Reasoning, Text, Tool, ToolCall, ToolResult
 from banyan.managers.validator import check_range
+from banyan.media.parts import Media
 from banyan.messages import RequestError
 
 Role = Literal["user", "assistant", "system"]
@@ -21,7 +22,7 @@ _BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
 _TEXT_TYPES = ("text", "document")
 _BLOCK_TYPES = {
     "system": ("text",),
-    "user": (*_TEXT_TYPES, "tool_result"),
+    "user": (*_TEXT_TYPES, "image", "tool_result"),
     "assistant": ("text", "tool_use", "thinking", "redacted_thinking"),
 }
 
@@ -29,6 +30,7 @@ _BLOCK_TYPES = {
 class Source(Shape):
     type: str
     data: str | None = None
+    url: str | None = None
 
 
 class TextBlock(Shape):
@@ -47,6 +49,14 @@ class TextBlock(Shape):
         if self.type not in types:
             message = f"`{where}.type` is {self.type[:40]!r}, and here must be one of {', '.join(types)}."
             raise RequestError(message, f"{where}.type")
+
+    def image(self, where: str) -> Media:
+        source = self.source if isinstance(self.source, Source) else None
+        given = source and {"base64": source.data, "url": source.url}.get(source.type)
+        if not isinstance(given, str):
+            message = f"`{where}.source` must be of the type `base64`, with its `data`, or `url`, with its `url`."
+            raise RequestError(message, f"{where}.source")
+        return Media("image", (given,), where)
 
     def read(self, where: str) -> str:
         self.check_type(_TEXT_TYPES, where)
@@ -78,16 +88,18 @@ class ContentBlock(TextBlock):
                 raise RequestError(f"`{where}.input` cannot be written as JSON: {error}.", f"{where}.input") from None
             return ToolCall(self.need("id", where), self.need("name", where), arguments)
         if self.type == "tool_result":
-            return ToolResult(self.need("tool_use_id", where), self._result(f"{where}.content"))
-        return Text(self.read(where))
+            return ToolResult(self.need("tool_use_id", where), *self._result(f"{where}.content"))
+        return self.image(where) if self.type == "image" else Text(self.read(where))
 
-    def _result(self, where: str) -> str:
-        text = self.content or ""
+    def _result(self, where: str) -> tuple[str, tuple[Media, ...]]:
+        text, images = self.content or "", []
         if isinstance(text, dict):
             raise RequestError(f"`{where}` must be a string or a list of blocks.", where)
         if isinstance(text, list):
-            text = "\n".join(block.read(f"{where}[{index}]") for index, block in enumerate(text))
-        return f"Error: {text}" if self.is_error else text  # templates have no other place for the flag
+            blocks = [(block, f"{where}[{index}]") for index, block in enumerate(text)]
+            images = [block.image(place) for block, place in blocks if block.type == "image"]
+            text = "\n".join(block.read(place) for block, place in blocks if block.type != "image")
+        return f"Error: {text}" if self.is_error else text, tuple(images)  # templates have no other place for the flag
 
 
 class Turn(Shape):
@@ -178,8 +190,11 @@ class MessagesBody(GenerationBody):
                 if isinstance(block, ToolResult):
                     messages.append(Message("tool", [block]))
                 elif messages and messages[-1].role == role:
-                    # An assistant's blocks are pieces of one text. Anyone else's are paragraphs.
-                    messages[-1].blocks.extend([block] if role == "assistant" else [Text("\n\n"), block])
+                    # An assistant's blocks are pieces of one text. Anyone else's are paragraphs, or images.
+                    joins = (
+                        role == "assistant" or isinstance(block, Media) or isinstance(messages[-1].blocks[-1], Media)
+                    )
+                    messages[-1].blocks.extend([block] if joins else [Text("\n\n"), block])
                 else:
                     messages.append(Message(role, [block]))
         if not self.messages or not messages:

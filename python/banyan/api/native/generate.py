@@ -13,11 +13,13 @@ from banyan.api.endpoint import Endpoint
 from banyan.api.fields import FormatFields, SamplingFields
 from banyan.api.native.answer import GenerateAnswer
 from banyan.api.native.embeds import Embeds, has_matrices, read_embeds
+from banyan.api.native.media import FIELDS, MediaData, read_media
 from banyan.api.native.sessions import SessionParams
 from banyan.api.prompts import Texts, TokenIds, is_batch, list_prompts
 from banyan.api.service import Service
 from banyan.managers.job import Job, Options
 from banyan.managers.sessions import Branch
+from banyan.media.parts import Media
 from banyan.messages import Logprobs, RequestError
 
 DEFAULT_MAX_TOKENS = 128
@@ -44,11 +46,13 @@ _NAMES = {name: f"sampling_params.{name}" for name in SamplingFields.model_field
 class GenerateBody(Body):
     """In a batch, a field that may be a list has a value for each prompt."""
 
-    REFUSED = dict.fromkeys(("image_data", "video_data", "audio_data", "lora_path"), "")
+    REFUSED = dict.fromkeys(("audio_data", "lora_path"), "")
 
     text: Texts | None = None
     input_ids: TokenIds | None = None
     input_embeds: Embeds | None = None
+    image_data: MediaData | None = None
+    video_data: MediaData | None = None
     sampling_params: Json | Items[Json] = {}
     rid: Texts | None = None
     stream: bool = False
@@ -80,6 +84,19 @@ class GenerateBody(Body):
     def salt(self, index: int, count: int) -> str:
         salt, extra = self.value("cache_salt", index, count), self.value("extra_key", index, count)
         return f"{salt}\0{extra}" if extra else salt
+
+    def media(self, index: int, count: int, is_list: bool) -> list[Media]:
+        """For a single prompt, a list is all its own."""
+        found = []
+        for name in FIELDS:
+            if given := getattr(self, name):
+                if self.input_embeds is not None or self.session_params:
+                    raise RequestError(f"`{name}` cannot go with `input_embeds` or `session_params`.", name)
+                own = is_list and isinstance(given, list)
+                found += read_media(
+                    name, *((_pick(name, given, index, count), f"{name}[{index}]") if own else (given, name))
+                )
+        return found
 
     def logprobs(self, index: int, count: int) -> Logprobs | None:
         if not self.value("return_logprob", index, count):
@@ -126,6 +143,8 @@ async def generate(service: Service, body: GenerateBody) -> GenerateAnswer:
             raise RequestError(f"`{param}` needs a prompt of tokens, and `input_embeds` has none.", param)
         history = branch.history if branch and branch.start else None
         jobs.append(Job(prompt, options, add_special_tokens=not history, constraint=constraint, history=history))
+    if body.image_data or body.video_data:
+        jobs = await service.show(jobs, [body.media(index, count, is_list) for index in range(count)])
     reply = await service.complete(jobs)
     reply.labels = ids
     wording = {"stream": body.stream, "is_batch": is_list, "logprob_texts": body.return_text_in_logprobs}

@@ -20,7 +20,7 @@ def model_info(service: Service) -> Json:
         "tokenizer_path": model.tokenizer_path or model.model_path,
         "served_model_name": service.model_name,
         "is_generation": service.manager.capacity.pooling is None,
-        "has_image_understanding": False,
+        "has_image_understanding": service.media is not None,
         "model_type": service.model_config.get("model_type"),
         "architectures": service.model_config.get("architectures"),
     }

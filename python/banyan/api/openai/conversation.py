@@ -6,6 +6,7 @@ import orjson
 from pydantic import Field
 
 from banyan.api.body import Body, Items, Json, Shape
+from banyan.api.openai.media import MediaPart
 from banyan.chat.conversation import (
     Block,
     Conversation,
@@ -18,6 +19,7 @@ from banyan.chat.conversation import (
     ToolResult,
 )
 from banyan.managers.validator import check_range
+from banyan.media.parts import Media
 from banyan.messages import RequestError
 
 MAX_MESSAGES = 20_000
@@ -32,7 +34,7 @@ _PART_FIELDS = {
 }
 
 
-class ContentPart(Shape):
+class ContentPart(MediaPart):
     type: str = "text"
     text: str | None = None
     refusal: str | None = None
@@ -167,7 +169,8 @@ def _message(message: ChatMessage, where: str) -> Message:
             raise RequestError(f"`{where}.content` is required.", f"{where}.content")
     if message.role == "tool" or message.role == "function":
         text = "\n".join(block.text for block in blocks if isinstance(block, Text))
-        return Message("tool", [ToolResult(message.tool_call_id or "", text)], message.name)
+        media = tuple(block for block in blocks if isinstance(block, Media))
+        return Message("tool", [ToolResult(message.tool_call_id or "", text, media)], message.name)
     if message.role == "assistant":
         if reasoning := message.reasoning_content or message.reasoning:
             blocks.insert(0, Reasoning(reasoning))
@@ -191,10 +194,15 @@ def _content(message: ChatMessage, where: str) -> list[Block]:
         return [] if message.content is None else [Text(message.content)]
     blocks: list[Block] = []
     for index, part in enumerate(message.content):
+        if media := part.media(f"{where}[{index}]"):
+            blocks.append(media)
+            continue
         name = _PART_FIELDS.get(part.type)
         if name is None or (name == "thinking" and message.role != "assistant"):
             param = f"{where}[{index}].type"
-            raise RequestError(f"`{param}` is {part.type[:40]!r}, and only text is supported here.", param)
+            raise RequestError(
+                f"`{param}` is {part.type[:40]!r}, and only text, images and videos are supported here.", param
+            )
         if (text := getattr(part, name)) is None:
             raise RequestError(f"`{where}[{index}].{name}` is required.", f"{where}[{index}].{name}")
         blocks.append(Reasoning(text) if name == "thinking" else Text(text))

@@ -3,14 +3,16 @@
 from typing import Any, Literal
 
 from banyan.api.body import Items, Json, Shape
+from banyan.api.openai.media import MediaPart
 from banyan.chat.conversation import Block, Message, Reasoning, Text, ToolCall, ToolResult
+from banyan.media.parts import Media
 from banyan.messages import RequestError
 
 ID_PREFIXES = {"message": "msg", "reasoning": "rs", "function_call": "fc", "function_call_output": "fco"}
 _TEXT_PARTS = ("input_text", "output_text", "text", "refusal", "reasoning_text", "summary_text")
 
 
-class Part(Shape):
+class Part(MediaPart):
     type: str = "input_text"
     text: str | None = None
     refusal: str | None = None
@@ -60,7 +62,8 @@ class Item(Shape):
             return item | call | ({"namespace": self.namespace} if self.namespace else {})
         if kind == "function_call_output":
             parts = _parts(self.need("output", where), "input_text", f"{where}.output")
-            return item | {"call_id": self.need("call_id", where), "output": "\n".join(part["text"] for part in parts)}
+            is_text = all("text" in part for part in parts)
+            return item | {"call_id": self.need("call_id", where), "output": _text(parts) if is_text else parts}
         known = ", ".join([*ID_PREFIXES, "item_reference"])
         raise RequestError(f"`{where}.type` is {kind[:40]!r}, and must be one of {known}.", f"{where}.type")
 
@@ -74,14 +77,34 @@ def _parts(content: str | list[Part], kind: str, where: str) -> list[Json]:
         return [text_part(kind, content)]
     parts = []
     for index, part in enumerate(content):
+        if kind == "input_text" and (media := part.media(f"{where}[{index}]")):
+            parts.append(_media_part(media))
+            continue
         if part.type not in _TEXT_PARTS:
             param = f"{where}[{index}].type"
-            raise RequestError(f"`{param}` is {part.type[:40]!r}, and only text is supported here.", param)
+            raise RequestError(f"`{param}` is {part.type[:40]!r}, which is not supported here.", param)
         name = "refusal" if part.type == "refusal" else "text"
         if (text := getattr(part, name)) is None:
             raise RequestError(f"`{where}[{index}].{name}` is required.", f"{where}[{index}].{name}")
         parts.append(text_part(kind, text))
     return parts
+
+
+def _media_part(media: Media) -> Json:
+    if media.kind == "image":
+        return {"type": "input_image", "image_url": media.sources[0], "detail": "auto"}
+    return {"type": "video", "video": list(media.sources), "fps": media.fps}
+
+
+def _text(parts: list[Json]) -> str:
+    return "\n".join(part["text"] for part in parts if "text" in part)
+
+
+def _blocks(parts: list[Json], where: str) -> list[Block]:
+    return [
+        Text(part["text"]) if "text" in part else MediaPart.model_validate(part).media(f"{where}[{index}]") or Text("")
+        for index, part in enumerate(parts)
+    ]
 
 
 def item_id(kind: str, response_id: str, place: int | str) -> str:
@@ -107,14 +130,14 @@ def full_name(namespace: str | None, name: str) -> str:
     return f"{namespace.removesuffix('__')}__{name}" if namespace else name
 
 
-def to_messages(items: list[Json]) -> list[Message]:
-    """The items of one turn of the model's become one message."""
+def to_messages(items: list[Json], earlier: int = 0) -> list[Message]:
+    """The items of one turn of the model's become one message. The first `earlier` are a stored response's."""
     answered = {item["call_id"] for item in items if item["type"] == "function_call_output"}
     messages: list[Message] = []
-    for before, item in zip([None, *(item["type"] for item in items)], items):
+    for index, (before, item) in enumerate(zip([None, *(item["type"] for item in items)], items), -earlier):
         if item["type"] == "function_call" and item["status"] == "incomplete" and item["call_id"] not in answered:
             continue  # it was cut off or malformed, so it was never a call
-        message = _message(item)
+        message = _message(item, f"input[{index}]" if index >= 0 else "previous_response_id")
         same_turn = messages and messages[-1].role == message.role == "assistant"
         if same_turn and not before == item["type"] == "message":
             messages[-1].blocks.extend(message.blocks)
@@ -123,11 +146,14 @@ def to_messages(items: list[Json]) -> list[Message]:
     return messages
 
 
-def _message(item: Json) -> Message:
+def _message(item: Json, where: str) -> Message:
     if item["type"] == "message":
-        return Message(item["role"], [Text(part["text"]) for part in item["content"]])
+        return Message(item["role"], _blocks(item["content"], f"{where}.content"))
     if item["type"] == "function_call_output":
-        return Message("tool", [ToolResult(item["call_id"], item["output"])])
+        if isinstance(output := item["output"], str):
+            return Message("tool", [ToolResult(item["call_id"], output)])
+        media = tuple(block for block in _blocks(output, f"{where}.output") if isinstance(block, Media))
+        return Message("tool", [ToolResult(item["call_id"], _text(output), media)])
     if item["type"] == "function_call":
         name = full_name(item.get("namespace"), item["name"])
         return Message("assistant", [ToolCall(item["call_id"], name, item["arguments"])])

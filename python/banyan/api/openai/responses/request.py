@@ -105,7 +105,8 @@ class ResponsesBody(GenerationBody):
     def conversation(self, items: list[Json]) -> Conversation:
         """`items` is the whole input, in its stored form."""
         messages = [Message("system", [Text(self.instructions)])] if self.instructions else []
-        if not (messages := messages + to_messages(items)):
+        earlier = len(items) - (1 if isinstance(self.input, str) else len(self.input))
+        if not (messages := messages + to_messages(items, earlier)):
             raise RequestError("`input` must hold at least one message.", "input")
         check_range(self.thinking_token_budget or 0, 0, 2**31, "thinking_token_budget")
         mode, allowed = self._choice()

@@ -1,0 +1,50 @@
+"""`image_data` and `video_data`."""
+
+import base64
+import io
+from typing import Any
+
+from banyan.api.body import Items, Shape
+from banyan.media.parts import Kind, Media
+from banyan.messages import RequestError
+
+FIELDS: dict[str, Kind] = {"image_data": "image", "video_data": "video"}
+
+
+class Link(Shape):
+    url: str
+
+
+One = str | Link
+MediaData = One | Items[One | Items[One | Items[One]] | None]
+
+
+def read_media(name: str, given: Any, where: str) -> list[Media]:
+    """One prompt's images or videos. Within its list, a list is a video's frames, or more images."""
+    if not isinstance(given, list):
+        return [Media(FIELDS[name], (_source(given, where),), where)] if given else []
+    found = []
+    for index, entry in enumerate(given):
+        place = f"{where}[{index}]"
+        if FIELDS[name] == "video" and isinstance(entry, list):
+            found.append(Media("video", tuple(_source(frame, place) for frame in entry), place))
+        else:
+            found += read_media(name, entry, place)
+    return found
+
+
+def as_base64(given: Any) -> Any:
+    """For the Engine's callers, who may hold PIL images or the bytes of files. It blocks."""
+    if isinstance(given, list | tuple):
+        return [as_base64(entry) for entry in given]
+    if hasattr(given, "getexif"):
+        image, file = given.convert("RGB") if given.mode in ("CMYK", "YCbCr", "HSV", "F") else given, io.BytesIO()
+        image.save(file, "PNG", compress_level=0, exif=given.getexif())
+        given = file.getvalue()
+    return base64.b64encode(given).decode() if isinstance(given, bytes) else given
+
+
+def _source(given: Any, where: str) -> str:
+    if isinstance(given, list):
+        raise RequestError(f"`{where}` must hold frames, and holds a list.", where)
+    return given.url if isinstance(given, Link) else given

@@ -1,0 +1,37 @@
+"""Content parts that hold an image or a video, as OpenAI's two APIs, vLLM and Qwen's clients spell them."""
+
+from pydantic import Field
+
+from banyan.api.body import Items, Shape
+from banyan.api.native.media import Link
+from banyan.media.parts import Kind, Media
+from banyan.messages import RequestError
+
+# A part's type -> what it is, and the field that holds it.
+_PARTS: dict[str, tuple[Kind, str]] = {
+    "image_url": ("image", "image_url"),
+    "input_image": ("image", "image_url"),
+    "image": ("image", "image"),
+    "video_url": ("video", "video_url"),
+    "input_video": ("video", "video_url"),
+    "video": ("video", "video"),
+}
+
+
+class MediaPart(Shape):
+    type: str = "text"
+    image_url: str | Link | None = None
+    image: str | None = None
+    video_url: str | Link | None = None
+    video: str | Items[str] | None = None  # a file, or its frames
+    fps: float | None = Field(None, ge=0.001, le=1000)
+
+    def media(self, where: str) -> Media | None:
+        """None for a part of another type."""
+        if self.type not in _PARTS:
+            return None
+        kind, name = _PARTS[self.type]
+        if (given := getattr(self, name)) is None:
+            raise RequestError(f"`{where}.{name}` is required.", f"{where}.{name}")
+        sources = given if isinstance(given, list) else [given.url if isinstance(given, Link) else given]
+        return Media(kind, tuple(sources), where, self.fps)

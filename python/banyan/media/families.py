@@ -1,0 +1,45 @@
+"""The families that read images, by their names in config.json. The front and the device both go by this table."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from banyan.media.layouts import Layout, Patches, Tiles, Whole
+
+
+@dataclass(frozen=True)
+class VisionFamily:
+    """`text` and `tower` say where a checkpoint keeps each part, in any of the ways that transformers has saved it."""
+
+    layout: type[Layout]
+    text_module: str  # the attribute of transformers' model that our decoder replaces
+    text: str  # matches what stands for `model.` in the decoder's names
+    tower: str  # matches the start of a name, with the tower's own start as its first group
+    decoder: str | None = None  # the text model's architecture, if its type is none of transformers' causal models
+
+
+IDEFICS3 = VisionFamily(Tiles, "text_model", r"^model\.text_model\.", r"^model\.(vision_model\.|connector\.)")
+
+LLAVA = VisionFamily(
+    Whole,
+    "language_model",
+    r"^(language_model\.model|model\.language_model)\.",
+    r"^(?:model\.)?(vision_tower\.|multi_modal_projector\.)(?:vision_model\.)?",
+)
+
+QWEN2_VL = VisionFamily(
+    Patches, "language_model", r"^model\.language_model\.", r"^(?:model\.)?(visual\.)", "Qwen2ForCausalLM"
+)
+
+VISION_FAMILIES: dict[str, VisionFamily] = {
+    "Idefics3ForConditionalGeneration": IDEFICS3,
+    "SmolVLMForConditionalGeneration": IDEFICS3,
+    "LlavaForConditionalGeneration": LLAVA,
+    "Qwen2VLForConditionalGeneration": QWEN2_VL,
+    "Qwen2_5_VLForConditionalGeneration": QWEN2_VL,
+}
+
+
+def find_vision(keys: Mapping[str, Any]) -> VisionFamily | None:
+    names = keys.get("architectures")
+    return next((family for name, family in VISION_FAMILIES.items() if isinstance(names, list) and name in names), None)

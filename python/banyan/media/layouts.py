@@ -1,0 +1,178 @@
+"""The ways in which a model wants an image cut up, and written in a prompt.
+
+Pixels stay bytes until they are on the device. The front calls `image` and `video`, and the device `tower_inputs`.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from banyan.messages import Place
+
+Pixels = NDArray[np.uint8]  # [frames, 3, height, width]
+VIDEO_FRAME_TOKENS = 768  # the most that Qwen's models were trained on
+LONGEST_PADDED_SIDE = 4096
+
+
+class Cut(NamedTuple):
+    """What becomes a Picture."""
+
+    pixels: Pixels
+    token_id: int
+    length: int
+    grid: tuple[int, int] = (1, 1)
+    place: Place | None = None  # for an image that begins its prompt
+
+
+Parts = list[str | Cut]
+"""What replaces a placeholder."""
+
+
+class Layout(ABC):
+    """Has transformers' settings and PIL image processor for the model. Any thread may use it."""
+
+    inline = "{}"  # what surrounds a placeholder, where the chat template does not write it
+    rope_sections: Sequence[int] = ()  # if positions have three axes, how many of a head's pairs turn with each
+
+    def __init__(self, settings: Any, processor: Any) -> None:
+        self.settings, self.processor = settings, processor
+        self.image_id: int = settings.image_token_id
+        self.video_id = self.image_id
+
+    @property
+    @abstractmethod
+    def largest(self) -> tuple[tuple[int, int, int], int]:
+        """The shape and the length of the largest picture."""
+
+    @abstractmethod
+    def image(self, image: Any) -> Parts:
+        """For a PIL image in RGB."""
+
+    @abstractmethod
+    def video(self, frames: Iterable[Any], interval: float) -> Parts:
+        """The frames are decoded as they are asked for, have one size, and are `interval` seconds apart."""
+
+    @abstractmethod
+    def tower_inputs(self, pixels: Any) -> dict[str, Any]:
+        """The arguments of `get_image_features`, from a normalized tensor [pictures, frames, 3, height, width]."""
+
+    def _process(self, image: Any, **options: Any) -> tuple[Pixels, Any]:
+        found = self.processor(images=[image], do_rescale=False, do_normalize=False, **options)
+        pixels = np.asarray(found["pixel_values"]).astype(np.uint8, copy=False)
+        return pixels.reshape(-1, *pixels.shape[-3:]), found
+
+
+class Whole(Layout):
+    """LLaVA's: each image or frame is one square."""
+
+    @property
+    def largest(self) -> tuple[tuple[int, int, int], int]:
+        vision = self.settings.vision_config
+        class_tokens = vision.model_type == "clip_vision_model"
+        dropped = self.settings.vision_feature_select_strategy == "default"
+        length = (vision.image_size // vision.patch_size) ** 2 + class_tokens - dropped
+        return (1, vision.image_size, vision.image_size), length
+
+    def image(self, image: Any) -> Parts:
+        if self.processor.do_pad:  # padding comes before scaling, and would square a long side
+            image.thumbnail((LONGEST_PADDED_SIDE, LONGEST_PADDED_SIDE))
+        return [Cut(self._process(image)[0], self.image_id, self.largest[1])]
+
+    def video(self, frames: Iterable[Any], interval: float) -> Parts:
+        return [part for frame in frames for part in self.image(frame)]
+
+    def tower_inputs(self, pixels: Any) -> dict[str, Any]:
+        return {"pixel_values": pixels[:, 0]}
+
+
+class Tiles(Layout):
+    """Idefics3's: labelled tiles, row by row, and then the whole image at a tile's size."""
+
+    FENCE = "<fake_token_around_image>"
+
+    @property
+    def largest(self) -> tuple[tuple[int, int, int], int]:
+        side = self.processor.max_image_size["longest_edge"]
+        return (1, side, side), (side // self.settings.vision_config.patch_size // self.settings.scale_factor) ** 2
+
+    def image(self, image: Any, **options: Any) -> Parts:
+        pixels, found = self._process(image, do_pad=False, return_row_col_info=True, **options)
+        *tiles, whole = (Cut(tile[None], self.image_id, self.largest[1]) for tile in pixels)
+        parts: Parts = []
+        for index, tile in enumerate(tiles):
+            row, column = divmod(index, found["cols"][0][0])
+            newline = "\n" if row and not column else ""
+            parts += [f"{newline}{self.FENCE}<row_{row + 1}_col_{column + 1}>", tile]
+        return [*parts, ("\n\n" if tiles else "") + f"{self.FENCE}<global-img>", whole, self.FENCE]
+
+    def video(self, frames: Iterable[Any], interval: float) -> Parts:
+        parts: Parts = []
+        for index, frame in enumerate(frames):
+            minutes, seconds = divmod(int(index * interval), 60)
+            parts += [f"\nFrame from {minutes:02}:{seconds:02}:"]
+            parts += self.image(frame, do_resize=False, do_image_splitting=False)
+        return [*parts, "\n\n"]
+
+    def tower_inputs(self, pixels: Any) -> dict[str, Any]:
+        return {"pixel_values": pixels}
+
+
+class Patches(Layout):
+    """Qwen2-VL's: an image keeps about its size, frames go in pairs, and positions run along three axes."""
+
+    inline = "<|vision_start|>{}<|vision_end|>"
+
+    def __init__(self, settings: Any, processor: Any) -> None:
+        super().__init__(settings, processor)
+        self.video_id = settings.video_token_id
+        self.rope_sections = settings.text_config.rope_parameters.get("mrope_section", (16, 24, 24))
+        self._side: int = processor.patch_size * processor.merge_size  # of a token, in pixels
+        self._frames: int = processor.temporal_patch_size
+        self._least, self._most = processor.size["shortest_edge"], processor.size["longest_edge"]
+
+    @property
+    def largest(self) -> tuple[tuple[int, int, int], int]:
+        tokens = min(self._most // self._side**2, self.settings.text_config.max_position_embeddings)
+        rows = int(tokens**0.5)
+        columns = -(-tokens // rows)
+        return (self._frames, rows * self._side, columns * self._side), rows * columns
+
+    def image(self, image: Any) -> Parts:
+        return self._cuts([self._scale(image, self._most)[None]], self.image_id, 0)
+
+    def video(self, frames: Iterable[Any], interval: float) -> Parts:
+        most = max(self._least, min(self._most, VIDEO_FRAME_TOKENS * self._side**2))
+        scaled = [self._scale(frame, most) for frame in frames]
+        scaled += scaled[-1:] * (-len(scaled) % self._frames)
+        groups = [np.stack(scaled[first : first + self._frames]) for first in range(0, len(scaled), self._frames)]
+        vision = self.settings.vision_config
+        timed = self.settings.model_type != "qwen2_vl"  # which counts pairs of frames, however far apart they are
+        return self._cuts(groups, self.video_id, vision.tokens_per_second * self._frames * interval if timed else 1)
+
+    def tower_inputs(self, pixels: Any) -> dict[str, Any]:
+        count, (height, width) = len(pixels), pixels.shape[-2:]
+        patch, merged = self.processor.patch_size, self.processor.merge_size
+        sides = (height // self._side, merged, patch, width // self._side, merged, patch)
+        split = pixels.expand(-1, self._frames, -1, -1, -1).reshape(count, self._frames, 3, *sides)
+        # A row for each patch, with the patches of one token together.
+        rows = split.permute(0, 3, 6, 4, 7, 2, 1, 5, 8).flatten(5).flatten(0, 4)
+        grids = pixels.new_empty(0).long().new_tensor([[1, height // patch, width // patch]] * count)
+        return {"pixel_values": rows, "image_grid_thw": grids}
+
+    def _scale(self, image: Any, most: int) -> Pixels:
+        from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
+
+        height, width = smart_resize(image.height, image.width, self._side, self._least, most)
+        return np.asarray(image.resize((width, height), self.processor.resample)).transpose(2, 0, 1)
+
+    def _cuts(self, groups: list[Pixels], token_id: int, step: float) -> Parts:
+        rows, columns = (size // self._side for size in groups[0].shape[-2:])
+        parts: Parts = []
+        for index, pixels in enumerate(groups):
+            time = int(index * step)
+            shift = max(time + 1, rows, columns) - (index + 1) * rows * columns
+            parts.append(Cut(pixels, token_id, rows * columns, (rows, columns), Place(time, 0, shift)))
+        return parts

@@ -1,0 +1,38 @@
+"""Images and videos as a request names them, before anything is fetched or decoded."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from banyan.messages import RequestError
+
+Kind = Literal["image", "video"]
+MAX_FRAMES = 10_000  # in one video, before any are picked
+
+
+@dataclass(frozen=True)
+class Media:
+    kind: Kind
+    sources: tuple[str, ...]  # URLs or base64: one file, or a video's frames
+    where: str  # its place in the body
+    fps: float | None = None  # of frames that come one by one
+
+    def __post_init__(self) -> None:
+        if not 0 < len(self.sources) <= MAX_FRAMES:
+            raise RequestError(f"`{self.where}` must have from 1 to {MAX_FRAMES:,} frames.", self.where)
+
+    def refusal(self) -> RequestError:
+        """For a model that does not see."""
+        param = self.where if self.where.startswith(("image_data", "video_data")) else f"{self.where}.type"
+        return RequestError(f"`{param}` is {self.kind!r}, and this model reads only text.", param)
+
+
+@dataclass(frozen=True)
+class Placeholders:
+    """The tokens that stand for an image and for a video in a prompt. They may be the same."""
+
+    image: str
+    video: str
+    inline: str  # a format for one, where the chat template does not write it
+
+    def of(self, media: Media) -> str:
+        return self.image if media.kind == "image" else self.video

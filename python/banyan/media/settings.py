@@ -1,0 +1,33 @@
+"""A vision checkpoint's settings, as transformers reads them. Importing this takes seconds."""
+
+import copy
+from typing import Any
+
+import transformers
+from transformers.models.auto.image_processing_auto import AutoImageProcessor
+
+from banyan.checkpoint import locate, read_model_config
+from banyan.config import Config, StartupError
+from banyan.media.families import VisionFamily
+from banyan.media.layouts import Layout
+
+
+def read_settings(keys: dict[str, Any]) -> Any:
+    """config.json, with the many defaults that these checkpoints leave out."""
+    try:
+        return transformers.CONFIG_MAPPING[keys["model_type"]].from_dict(copy.deepcopy(keys))
+    except Exception as error:  # its checks raise several types
+        raise StartupError(f"transformers cannot read config.json: {error!r}") from error
+
+
+def load_layout(family: VisionFamily, config: Config) -> Layout:
+    settings, overrides = read_settings(read_model_config(config.model)), config.media.mm_process_config or {}
+    overrides = overrides.get("image", overrides)
+    try:
+        folder = locate(config.model.model_path, config.model)
+        processor = AutoImageProcessor.from_pretrained(folder, backend="pil", trust_remote_code=False, **overrides)
+        if unknown := sorted(overrides.keys() - processor.valid_kwargs.__annotations__.keys()):
+            raise StartupError(f"--mm-process-config has {unknown[0]!r}, which this model's image processor lacks.")
+        return family.layout(settings, processor)
+    except (OSError, ValueError, TypeError, AttributeError) as error:
+        raise StartupError(f"The model's image processor cannot be used: {error}") from error
