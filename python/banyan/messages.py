@@ -10,6 +10,8 @@ Values are validated before they are sent, so receivers trust them. Every submit
 gets exactly one Output with a `finish`, and none after it.
 """
 
+from collections.abc import Sequence
+from itertools import zip_longest
 from typing import Literal
 
 from msgspec import Struct
@@ -204,6 +206,15 @@ def preface_places(tokens: int) -> int:
     return -(-tokens // PREFACE_UNIT) * PREFACE_UNIT
 
 
+def picture_places(pictures: Sequence[Picture]) -> list[int]:
+    """Where each picture's vectors start in a preface, and where that ends. Adjacent pictures lie back to back."""
+    places = [0]
+    for picture, after in zip_longest(pictures, pictures[1:]):
+        stop = places[-1] + picture.grid[0] * picture.grid[1]
+        places.append(stop if after and after.start == picture.stop else preface_places(stop))
+    return places
+
+
 class EncoderDecoder(Struct, frozen=True):
     """A model whose prompt is its encoder's input."""
 
@@ -226,6 +237,7 @@ class Capacity(Struct, frozen=True):
     weight_bound: bool = False  # whether reading the weights takes most of a decode step
     pooling: Pooling | None = None
     encoder_decoder: EncoderDecoder | None = None
+    crosses_to_pictures: bool = False  # a picture is one token, and the vectors of its grid go in a preface
 
     @property
     def max_request_tokens(self) -> int:

@@ -15,7 +15,7 @@ from safetensors.torch import load_file, save_file
 from banyan.checkpoint import read_model_config
 from banyan.config import MediaConfig, SpeculationConfig, StartupError
 from banyan.managers.job import Job, Options, SamplingOptions
-from banyan.managers.validator import Validator
+from banyan.managers.preface_validators import validator_for
 from banyan.media.families import find_vision
 from banyan.media.parts import Media
 from banyan.media.reader import MediaReader
@@ -55,7 +55,7 @@ class Rig:
         self.config = config = replace(configure(folder, dtype, **options), speculation=SpeculationConfig(speculation))
         self.runner, self.tokenizer = ModelRunner(config), Tokenizer.load(config.model)
         self.reader = MediaReader(find_vision(read_model_config(config.model)), config, self.tokenizer)
-        self.validator = Validator(config.chat, self.runner.capacity, (), {})
+        self.validator = validator_for(self.runner.capacity)(config.chat, self.runner.capacity, (), {})
         self.encodes, self.spoils = 0, lambda pixels: False
         self._encode, self.runner.viewer.tower.encode = self.runner.viewer.tower.encode, self._count
 

@@ -16,7 +16,7 @@ from banyan.config import Config
 from banyan.launch import Processes
 from banyan.managers.job import Job, Options
 from banyan.managers.media_prompts import show_media
-from banyan.managers.paired_validator import PairedValidator
+from banyan.managers.preface_validators import validator_for
 from banyan.managers.prompt_encoder import PromptEncoder
 from banyan.managers.sessions import Sessions
 from banyan.managers.tokenizer_manager import TokenizerManager
@@ -61,8 +61,7 @@ class Service:
             encoder = PromptEncoder(tokenizer)
             generation = read_json(locate(config.model.model_path, config.model) / "generation_config.json")
             capacity = processes.wait_ready()
-            kind = PairedValidator if capacity.encoder_decoder else Validator
-            validator = kind(config.chat, capacity, tokenizer.eos_token_ids, generation)
+            validator = validator_for(capacity)(config.chat, capacity, tokenizer.eos_token_ids, generation)
             return model, tokenizer, chat_model, encoder, validator, capacity, media
 
         model, tokenizer, chat_model, encoder, validator, capacity, media = await _in_daemon_thread(load)

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from banyan.media.canvas import Canvas
 from banyan.media.layouts import Layout, Patches, Tiles, Whole
 
 
@@ -16,6 +17,7 @@ class VisionFamily:
     text: str  # matches what stands for `model.` in the decoder's names
     tower: str  # matches the start of a name, with the tower's own start as its first group
     decoder: str | None = None  # the text model's architecture, if its type is none of transformers' causal models
+    crosses: bool = False  # the text attends across to a picture's vectors, which then replace no tokens
 
 
 IDEFICS3 = VisionFamily(Tiles, "text_model", r"^model\.text_model\.", r"^model\.(vision_model\.|connector\.)")
@@ -31,12 +33,22 @@ QWEN2_VL = VisionFamily(
     Patches, "language_model", r"^model\.language_model\.", r"^(?:model\.)?(visual\.)", "Qwen2ForCausalLM"
 )
 
+MLLAMA = VisionFamily(
+    Canvas,
+    "language_model",
+    r"^(language_model\.model|model\.language_model)\.",
+    r"^(?:model\.)?(vision_model\.|multi_modal_projector\.)",
+    "LlamaForCausalLM",
+    crosses=True,
+)
+
 VISION_FAMILIES: dict[str, VisionFamily] = {
     "Idefics3ForConditionalGeneration": IDEFICS3,
     "SmolVLMForConditionalGeneration": IDEFICS3,
     "LlavaForConditionalGeneration": LLAVA,
     "Qwen2VLForConditionalGeneration": QWEN2_VL,
     "Qwen2_5_VLForConditionalGeneration": QWEN2_VL,
+    "MllamaForConditionalGeneration": MLLAMA,
 }
 
 

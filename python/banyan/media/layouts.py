@@ -59,6 +59,10 @@ class Layout(ABC):
     def tower_inputs(self, pixels: Any) -> dict[str, Any]:
         """The arguments of `get_image_features`, from a normalized tensor [pictures, frames, 3, height, width]."""
 
+    def features(self, module: Any, pixels: Any) -> Any:
+        """The pictures' vectors from transformers' model, as one tensor or several."""
+        return module.get_image_features(**self.tower_inputs(pixels), return_dict=True).pooler_output
+
     def _process(self, image: Any, **options: Any) -> tuple[Pixels, Any]:
         found = self.processor(images=[image], do_rescale=False, do_normalize=False, **options)
         pixels = np.asarray(found["pixel_values"]).astype(np.uint8, copy=False)

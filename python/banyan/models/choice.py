@@ -6,8 +6,9 @@ import torch
 
 from banyan.checkpoint import read_model_config
 from banyan.config import ModelConfig
-from banyan.media.families import VISION_FAMILIES
-from banyan.models.families import FAMILIES
+from banyan.media.families import VISION_FAMILIES, find_vision
+from banyan.models.cross_decoder import load_cross_decoder
+from banyan.models.families import FAMILIES, find_family
 from banyan.models.interface import Model
 from banyan.models.loader import load_model
 from banyan.models.paired.families import PAIRED_FAMILIES
@@ -24,6 +25,8 @@ def open_model(config: ModelConfig, device: torch.device) -> Model:
             return load_paired(config, keys, family, device)
     has_family = not isinstance(names, list) or any(name in names for name in (*FAMILIES, *VISION_FAMILIES))
     if config.model_impl == "native" or (config.model_impl == "auto" and has_family):
+        if (vision := find_vision(keys)) and vision.crosses:
+            return load_cross_decoder(config, keys, find_family(keys), device)
         return load_model(config, device)
     from banyan.models.fallback.loader import load_with_transformers  # importing transformers takes seconds
 

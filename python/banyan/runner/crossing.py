@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from banyan.layers.forward_batch import Across, ForwardBatch
-from banyan.messages import PREFACE_UNIT
-from banyan.plan import Admission, StepPlan, View
+from banyan.messages import PREFACE_UNIT, Finish
+from banyan.plan import StepPlan, View
 from banyan.runner.batch import Rows, Shape, StepBuffer
 from banyan.runner.slots import SlotTable
 from banyan.runner.transfer import upload
@@ -25,20 +25,20 @@ BLIND = View(NEVER, 0, 1)  # every token needs an item, so one that sees nothing
 
 
 class PrefacePass(Protocol):
-    def run(self, admitted: list[Admission]) -> None:
-        """Stores the KV of the prefaces, from `num_cached` on. Their page tables are written."""
+    def run(self, plan: StepPlan) -> dict[int, Finish]:
+        """Stores the KV of the prefaces that the plan's rows reach. Returns the rows for which that failed."""
 
     def warm_up(self, tokens: int) -> None:
         """Compiles what that takes for so many tokens."""
 
 
 class Crossing:
-    def __init__(self, prefaces: PrefacePass, planner: Planner, slots: SlotTable, tokens: int, views: int) -> None:
-        """`tokens` and `views` are the most in a step."""
+    def __init__(self, prefaces: PrefacePass, planner: Planner, slots: SlotTable, tokens: int) -> None:
+        """`tokens` is the most in a step. Each may have a view of its own."""
         count, device = slots.padding_slot + 1, slots.device.pages.device
         self._prefaces, self._planner = prefaces, planner
-        self._due: list[Admission] = []
-        self._buffer = StepBuffer(0, 0, Shape(tokens, planner.largest_size(tokens, views)), slots.padding_slot, device)
+        self._due: StepPlan | None = None
+        self._buffer = StepBuffer(0, 0, Shape(tokens, planner.largest_size(tokens, tokens)), slots.padding_slot, device)
         self._schedule, self.size = NO_WORK, NO_WORK.size
         # For each slot: where its text begins, then its last view, which is all that a decoding row needs.
         self._host = np.tile(np.array([0, *BLIND]), (count, 1))
@@ -57,7 +57,7 @@ class Crossing:
             entries.append((admission.slot, places, views[0].first if views else NEVER))
             admitted.append(replace(admission, num_cached=max(admission.num_cached, places)))
             if admission.num_cached < places:
-                self._due.append(admission)
+                self._due = plan
         sent = upload(np.array(entries), self._table.device)
         self._table.index_copy_(0, sent[:, 0], sent[:, 1:].int())
         skipped = np.maximum(self._host[plan.slots, 0] - plan.starts, 0)
@@ -66,14 +66,14 @@ class Crossing:
             starts=(plan.starts + skipped).tolist(),
             counts=(plan.counts - skipped).tolist(),
             admitted=admitted,
+            showings=(),
             scorings=[replace(each, offset=each.offset - int(skipped[each.row])) for each in plan.scorings],
         )
 
-    def compute_prefaces(self) -> None:
-        """Comes after the plan has been applied to the slots."""
-        due, self._due = self._due, []
-        if due:
-            self._prefaces.run(due)
+    def compute_prefaces(self) -> dict[int, Finish]:
+        """Comes after the plan has been applied to the slots. Returns the rows for which it failed."""
+        due, self._due = self._due, None
+        return self._prefaces.run(due) if due else {}
 
     def plan(self, slots: Ints, counts: Ints, ends: Ints, shared: list[int]) -> Schedule:
         """As the planner's, for attention within the texts. It plans attention across too, and `size` holds both."""

@@ -13,8 +13,9 @@ from torch import Tensor
 
 from banyan import compatibility
 from banyan.config import Config, RunnerConfig, StartupError
-from banyan.messages import VERIFIED_TOKENS, Capacity, Finish, RequestError, StartProfile
+from banyan.messages import VERIFIED_TOKENS, Capacity, RequestError, StartProfile
 from banyan.models.choice import open_model
+from banyan.models.cross_decoder import CrossDecoder
 from banyan.models.decoder import Decoder
 from banyan.models.interface import Model
 from banyan.models.paired.model import Paired
@@ -24,13 +25,13 @@ from banyan.runner import flashinfer
 from banyan.runner.batch import Rows, Shape, StepBuffer
 from banyan.runner.crossing import Crossing
 from banyan.runner.drafting import DraftPass
-from banyan.runner.encoding import EncoderPass
 from banyan.runner.flight import Flight, PooledFlight
 from banyan.runner.forward import ForwardPass
 from banyan.runner.graphs import buckets
 from banyan.runner.kv_storage import allocate_kv, working_bytes
 from banyan.runner.logprobs import Scores
 from banyan.runner.pooler import Pooler
+from banyan.runner.prefaces import EncoderPass, PicturePass
 from banyan.runner.processors import Processors
 from banyan.runner.profiler import Profile
 from banyan.runner.sampler import Sampler
@@ -139,8 +140,11 @@ class ModelRunner:
         self._pooler = pooler = Pooler(pooled, slots, self._sampler.hidden, limits.tokens) if pooled else None
         self._crossing = None
         if isinstance(model, Paired):
-            encoder = EncoderPass(model, kv, planner, slots, limits.tokens)
-            self._crossing = Crossing(encoder, planner, slots, limits.tokens, rows)
+            self._crossing = Crossing(
+                EncoderPass(model, kv, planner, slots, limits.tokens), planner, slots, limits.tokens
+            )
+        elif isinstance(model, CrossDecoder) and viewer:
+            self._crossing = Crossing(PicturePass(model, kv, viewer, slots), planner, slots, limits.tokens)
         self._forward = ForwardPass(
             model,
             kv,
@@ -161,8 +165,9 @@ class ModelRunner:
         sizes = spec.vocab_size, spec.context_length, limits.page_size, kv.shape[2] - 1, rows
         pooling = pooled.about if pooled else None
         self.capacity = Capacity(name, *sizes, offers, spec.hidden_size, self._processors.names, heavy, pooling)
-        if isinstance(model, Paired):
-            self.capacity = structs.replace(self.capacity, encoder_decoder=model.about)
+        if self._crossing:
+            about = model.about if isinstance(model, Paired) else None
+            self.capacity = structs.replace(self.capacity, encoder_decoder=about, crosses_to_pictures=not about)
 
     def _warm_up(self, limits: Limits) -> None:
         """Compiles every kernel and captures every graph, so that no request waits for either."""
@@ -199,10 +204,8 @@ class ModelRunner:
         if self._pooler:
             self._pooler.prepare(plan, rows)
         self._slots.apply(plan)
-        if self._crossing:
-            self._crossing.compute_prefaces()
         embeddings = self._upload_embeddings(plan) if plan.embeddings else None
-        failures: dict[int, Finish] = {}
+        failures = self._crossing.compute_prefaces() if self._crossing else {}
         if self.viewer and plan.showings:
             shown, failures = self.viewer.show(plan)
             embeddings = shown + (embeddings or [])
@@ -307,7 +310,7 @@ def _open_pooled(config: Config, device: torch.device) -> Pooled:
 def _traits(model: Model) -> list[compatibility.Feature]:
     traits = {
         compatibility.FALLBACK: not isinstance(model, Decoder | Paired),
-        compatibility.CROSS_ATTENTION: isinstance(model, Paired),
+        compatibility.CROSS_ATTENTION: isinstance(model, Paired | CrossDecoder),
         compatibility.UNUSUAL_ATTENTION: not model.spec.plain_softmax or model.cache_group.latent,
     }
     return [trait for trait, holds in traits.items() if holds]

@@ -47,6 +47,7 @@ def processings(plan: StepPlan, seats: list[Seat]) -> list[Processing]:
     for row, seat in enumerate(seats):
         request, hooks = seat.request, seat.request.source.hooks
         if hooks and hooks.processor and plan.samples[row] and request.status != "finished":
-            prompt, output = request.tokens[: request.num_prompt], request.tokens[request.num_prompt :]
+            own = request.preface.prompt if request.preface else range(request.num_prompt)
+            prompt, output = request.tokens[own.start : own.stop], request.tokens[request.num_prompt :]
             found.append(Processing(row, hooks.processor, hooks.params, [] if hooks.embeds else prompt, output))
     return found

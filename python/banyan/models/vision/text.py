@@ -18,6 +18,9 @@ def text_family(vision: VisionFamily, keys: Keys, families: Mapping[str, Family]
     family = families.get(vision.decoder or str(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(text.model_type)))
     if family is None:
         raise StartupError(f"The text model in config.json is of the type {text.model_type!r}, which has no family.")
-    read = text.to_dict() | {"tie_word_embeddings": settings.tie_word_embeddings, "rope_scaling": None}
+    read = text.to_dict() | {
+        "tie_word_embeddings": getattr(settings, "tie_word_embeddings", False),
+        "rope_scaling": None,
+    }
     rules = Rule(vision.tower, None), Rule(vision.text, "model."), Rule(r"^language_model\.lm_head\.", "lm_head.")
     return replace(family, section="text_config", fixed=read | family.fixed, weight_map=(*rules, *family.weight_map))

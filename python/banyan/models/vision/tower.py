@@ -43,7 +43,7 @@ class Tower:
     def encode(self, pixels: Tensor) -> Tensor:
         """[pictures, length, hidden_size], from bytes [pictures, frames, 3, height, width]. It waits for the device."""
         normalized = pixels.float().mul_(self._scale).sub_(self._mean).div_(self._std).to(self._dtype)
-        found = self._module.get_image_features(**self.layout.tower_inputs(normalized), return_dict=True).pooler_output
+        found = self.layout.features(self._module, normalized)
         vectors = found if isinstance(found, Tensor) else torch.cat(list(found))
         if not vectors.isfinite().all():
             raise ValueError(f"its vectors overflow {self._dtype}")

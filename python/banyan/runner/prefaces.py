@@ -1,6 +1,6 @@
-"""An encoder-decoder's pass over the prompts that a step admits. It runs eagerly, on all of them at once."""
+"""The passes that compute prefaces, as crossing.PrefacePass describes. They run eagerly."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
 
@@ -9,23 +9,27 @@ from torch import Tensor
 
 import banyan_kernel
 from banyan.layers.forward_batch import ForwardBatch
+from banyan.messages import Finish
+from banyan.models.cross_decoder import CrossDecoder
 from banyan.models.paired.model import Paired
-from banyan.plan import Admission
+from banyan.plan import StepPlan
 from banyan.runner.batch import Rows, Shape, StepBuffer
 from banyan.runner.slots import SlotTable
 from banyan.runner.transfer import upload
+from banyan.runner.viewer import Viewer
 from banyan_kernel.worklist import NO_WORK, Ints, Planner, Schedule, WorkSize, ordinals
 
 
 class EncoderPass:
-    """Implements crossing.PrefacePass."""
+    """Encodes all of a step's new prompts at once."""
 
     def __init__(self, model: Paired, kv: Tensor, planner: Planner, slots: SlotTable, budget: int) -> None:
         self._model, self._kv, self._slots, self._planner = model, kv, slots, replace(planner, causal=False)
         tokens, rows = budget + model.spec.max_tokens, slots.padding_slot  # the last prompt may overdraw the budget
         self._buffer = StepBuffer(0, 0, Shape(tokens, planner.largest_size(tokens, rows)), rows, kv.device)
 
-    def run(self, admitted: list[Admission]) -> None:
+    def run(self, plan: StepPlan) -> dict[int, Finish]:
+        admitted = [each for each in plan.admitted if each.preface and each.num_cached < each.preface.places]
         assert not any(each.num_cached for each in admitted), "an encoder's input is never partly reused"
         prompts = [each.token_ids[: len(each.preface.prompt)] for each in admitted if each.preface]
         slots, counts = np.array([each.slot for each in admitted]), np.array(list(map(len, prompts)))
@@ -34,6 +38,7 @@ class EncoderPass:
         schedule = self._planner.plan(slots, counts, counts, [0] * len(slots))
         ids = np.array(list(chain.from_iterable(prompts)))
         self._launch([ids, places, addresses, (counts - 1).repeat(counts)], schedule, schedule.size)
+        return {}
 
     def warm_up(self, tokens: int) -> None:
         self._launch([np.zeros(tokens, np.int64)] * 4, NO_WORK, WorkSize(1, 1, 1))
@@ -48,3 +53,28 @@ class EncoderPass:
         self._model.encode(
             ForwardBatch(ids, places, addresses, self._kv, partial(banyan_kernel.attention, work=work)), work
         )
+
+
+@dataclass
+class PicturePass:
+    """Takes one picture at a time, so that a prompt with many needs no more memory."""
+
+    model: CrossDecoder
+    kv: Tensor
+    viewer: Viewer
+    slots: SlotTable
+
+    def run(self, plan: StepPlan) -> dict[int, Finish]:
+        failures: dict[int, Finish] = {}
+        for showing in plan.showings:
+            shown, failed = self.viewer.show(replace(plan, showings=[showing]))
+            failures |= failed
+            for _, vectors in shown:
+                places = np.arange(showing.picture.stop - len(vectors), showing.picture.stop)
+                addresses = self.slots.addresses(np.full_like(places, plan.slots[showing.row]), places)
+                self.model.store(vectors, upload(addresses, self.kv.device), self.kv)
+        return failures
+
+    def warm_up(self, tokens: int) -> None:
+        vectors = self.kv.new_zeros(tokens, self.model.spec.hidden_size)
+        self.model.store(vectors, vectors.new_zeros(tokens).long(), self.kv)

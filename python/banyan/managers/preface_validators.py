@@ -1,14 +1,42 @@
-"""The validator for an encoder-decoder, whose prompt and output each have a limit of their own."""
+"""The validators for models with cross attention, whose slots hold more than a prompt and its output."""
 
 import dataclasses
 from collections.abc import Sequence
 
 from banyan.managers.job import Job, Options
 from banyan.managers.validator import Validator
-from banyan.messages import PREFACE_UNIT, EncoderDecoder, RequestError, preface_places
+from banyan.messages import PREFACE_UNIT, Capacity, EncoderDecoder, RequestError, picture_places, preface_places
+
+
+def validator_for(capacity: Capacity) -> type[Validator]:
+    return (
+        PairedValidator if capacity.encoder_decoder else PictureValidator if capacity.crosses_to_pictures else Validator
+    )
+
+
+class PictureValidator(Validator):
+    """A picture's vectors take room in the context, as tokens do."""
+
+    def _max_tokens(self, options: Options, prompt_length: int) -> int:
+        hooks = options.hooks
+        if not (hooks and hooks.pictures):
+            return super()._max_tokens(options, prompt_length)
+        if hooks.hidden_states:
+            raise RequestError("This model gives no hidden states for a prompt with images.", "return_hidden_states")
+        places = picture_places(hooks.pictures)[-1]
+        try:
+            return super()._max_tokens(options, places + prompt_length)
+        except RequestError as error:
+            if error.code != "context_length_exceeded":
+                raise
+            raise RequestError(
+                f"{error.message} Its images count as {places:,}.", error.param, code=error.code
+            ) from None
 
 
 class PairedValidator(Validator):
+    """An encoder-decoder's prompt and output each have a limit of their own."""
+
     def check_chat(self) -> None:
         message = "This model is an encoder-decoder, and has no conversations. Use /v1/completions or /generate."
         raise RequestError(message, code="unsupported_route")
