@@ -16,9 +16,10 @@ from banyan.models.paired.model import Buckets, Paired
 from banyan.runner.graphs import Graphs
 from banyan.runner.model_runner import ModelRunner
 from banyan.tokenizer import Tokenizer
+from banyan_kernel.worklist import Lane, Planner
 from checkpoints import EOS_ID, VOCAB_SIZE
 from paired_checkpoints import VARIANTS, write_paired
-from runner.driving import configure, generate, tokens_of
+from runner.driving import ON_GPU, configure, generate, tokens_of
 
 EVERYTHING = Logprobs(0, tuple(range(VOCAB_SIZE)))
 LONG = random.Random(0).choices(range(VOCAB_SIZE), k=150)
@@ -96,11 +97,17 @@ def test_pages_larger_than_a_prompt_and_unsplit_steps_change_nothing(tmp_path):
     assert errors(reference, start, requests, outputs).max() < 1e-4
 
 
-def test_every_step_of_the_decoder_fits_a_captured_shape(tmp_path, monkeypatch):
-    write_paired(tmp_path, "bart")
-    config, fit, fitted = configure(tmp_path, cuda_graph_max_bs=16), Graphs.fit, []
+@pytest.mark.parametrize("all_wide_from", [None, 160])
+def test_every_step_of_the_decoder_fits_a_captured_shape(tmp_path, monkeypatch, all_wide_from):
+    """The planner splits and shares as a GPU's does. The first row alone has 150 keys across, and over 160 in all."""
+    reference, start = write_paired(tmp_path, "bart")
+    planner, fit, fitted = Planner(Lane(32, 16, 16), Lane(4, 12, 16), 1, all_wide_from, 0), Graphs.fit, []
+    if not ON_GPU:
+        monkeypatch.setattr(Planner, "for_device", lambda *_, **__: planner)
     monkeypatch.setattr(Graphs, "fit", lambda *arguments: fitted.append(fit(*arguments)) or fitted[-1])
-    generate(config, [GenerateRequest(i, prompt, Sampling(18)) for i, prompt in enumerate(PROMPTS)])
+    requests = requests_for(PROMPTS)
+    outputs = generate(configure(tmp_path, cuda_graph_max_bs=16), requests)
+    assert errors(reference, start, requests, outputs).max() < 1e-4
     assert len(fitted) > 18 and None not in fitted
 
 

@@ -104,6 +104,16 @@ def test_drafts_are_accepted_and_the_output_is_that_of_plain_decoding(tmp_path, 
         assert sum(runs) / len(runs) > 2.5
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", KINDS)
+def test_drafts_are_accepted_in_bfloat16(tmp_path, kind):
+    write_model(tmp_path, kind, copying=True)
+    requests = [GenerateRequest(i, [*range(30), 40 + i], Sampling(40, temperature=0)) for i in range(4)]
+    found = generate(drafting(configure(tmp_path, "bfloat16", cuda_graph_max_bs=16)), requests)
+    runs = [len(row.token_ids) for rows in found for row in rows if row.verified]
+    assert sum(runs) / len(runs) > 2.5
+
+
 def test_model_without_a_draft_layer_is_refused(tmp_path):
     family, settings = VARIANTS[KINDS[0]]
     with pytest.raises(StartupError, match=r"saved without it \(model.layers.2"):

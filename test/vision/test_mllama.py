@@ -13,7 +13,7 @@ from vision_checkpoints import IMAGE_ID, data_url, noise
 WIDE, TALL, SQUARE, SMALL = noise(61, 20), noise(20, 45, 1), noise(40, 40, 2), noise(9, 9, 3)
 TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}{{ m.role }}: {% for part in m.content %}"
-    "{{ part.text if part.type == 'text' else '<|image|>' }}{% endfor %}\n{% endfor %}"
+    "{{ part.text if part.type == 'text' else '<|image|>' }}{% endfor %}{% endfor %}"
 )
 
 
@@ -150,6 +150,6 @@ def test_chat_with_two_images_answers_as_transformers_does(folder):
     with Server(folder, "--max-total-tokens", 2048) as server:
         options = {"messages": [{"role": "user", "content": content}], "temperature": 0, "max_tokens": 1}
         reply = server.post("/v1/chat/completions", model="m", logprobs=True, **options)
-    prompt, exact = Reference(folder).logprobs(f"{BOS}user: <|image|>or<|image|>\n", [WIDE, TALL], [0])
+    prompt, exact = Reference(folder).logprobs(f"{BOS}user: <|image|>or<|image|>", [WIDE, TALL], [0])
     assert reply["usage"]["prompt_tokens"] == len(prompt)
     assert reply["choices"][0]["logprobs"]["content"][0]["logprob"] == pytest.approx(exact[-1].max(), abs=1e-3)

@@ -9,9 +9,9 @@ from banyan.messages import PREFACE_UNIT, Capacity, EncoderDecoder, RequestError
 
 
 def validator_for(capacity: Capacity) -> type[Validator]:
-    return (
-        PairedValidator if capacity.encoder_decoder else PictureValidator if capacity.crosses_to_pictures else Validator
-    )
+    if capacity.encoder_decoder:
+        return PairedValidator
+    return PictureValidator if capacity.crosses_to_pictures else Validator
 
 
 class PictureValidator(Validator):

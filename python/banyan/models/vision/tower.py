@@ -10,6 +10,7 @@ from transformers.initialization import no_init_weights
 
 from banyan.checkpoint import read_model_config
 from banyan.config import Config
+from banyan.layers.layout import Cut
 from banyan.layers.parameters import Parameters
 from banyan.media.families import VisionFamily, find_vision
 from banyan.media.settings import load_layout
@@ -32,7 +33,8 @@ class Tower:
         delattr(self._module, family.text_module)
         self._module.eval().requires_grad_(False)
         self.parameters = Parameters(dtype, device, 1)
-        self.parameters.targets.update(self._module.state_dict())
+        for name, tensor in self._module.state_dict().items():
+            self.parameters.targets[name], self.parameters.cuts[name] = tensor, [[Cut.of(n)] for n in tensor.shape]
 
         normalizes = processor.do_normalize
         numbers = (processor.image_mean, processor.image_std) if normalizes else (0.0, 1.0)
