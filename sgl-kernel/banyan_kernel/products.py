@@ -1,14 +1,14 @@
 """Matrix products, and the choice of a kernel for each size and kind of weight.
 
-A few rows take one kernel for everything. More take a product between two small kernels.
+A few rows against plain weights take one kernel for everything. Other products run between two small kernels.
 """
 
 import torch
 from torch import Tensor
 
-from banyan_kernel.cuda import fused_linear, split_linear
+from banyan_kernel.cuda import fused_linear, split_linear, unpacking_linear
 from banyan_kernel.devices import kernels_for
-from banyan_kernel.fusion import Amend, Epilogue, Gate, Gated, Input, Normed, Residual, Rope, rows_of
+from banyan_kernel.fusion import Activation, Amend, Epilogue, Gate, Gated, Input, Normed, Residual, Rope, rows_of
 from banyan_kernel.weights import Fp8, Rounded, Weight
 
 
@@ -37,6 +37,18 @@ def _evaluate(x: Input) -> Tensor:
     return norm(x) if isinstance(x, Normed) else x
 
 
+def _multiply(
+    x: Input, weight: Weight, bias: Tensor | None, gate: Activation | None, may_split: bool
+) -> tuple[Tensor, bool]:
+    """Partial products [parts, tokens, outputs], and whether the gate was applied."""
+    if unpacking_linear.supports(rows_of(x), weight):
+        return unpacking_linear.run(_evaluate(x), weight, bias, gate, may_split), gate is not None
+    operand = _operand(x, weight)
+    if split_linear.supports(operand, weight):
+        return split_linear.run(operand, weight, bias, gate, may_split), gate is not None
+    return kernels_for(rows_of(x)).multiply(operand, weight, bias, may_split), False
+
+
 def _operand(x: Input, weight: Weight) -> Tensor | Rounded:
     if not (isinstance(weight, Fp8) and weight.rounds_inputs):
         return _evaluate(x)
@@ -50,19 +62,16 @@ def _linear(x: Input, weight: Weight, bias: Tensor | None, epilogue: Epilogue, a
     kernels, exact = kernels_for(rows_of(x)), None
     if amend:
         x = exact = _evaluate(x)
-    if fused_linear.supports(rows_of(x), weight):
-        source = x if isinstance(x, Normed) and fused_linear.folds(x, weight) else _evaluate(x)
-        if not amend and fused_linear.finishes(epilogue):
+    if isinstance(weight, Tensor) and fused_linear.supports(rows_of(x), weight, epilogue):
+        source = x if isinstance(x, Normed) and x.stream.pending is None and x.bias is None else _evaluate(x)
+        if not amend and (not isinstance(epilogue, Rope) or epilogue.pairwise):
             return fused_linear.run(source, weight, bias, epilogue)
         parts = fused_linear.run(source, weight, bias, None)[None]
     else:
-        operand, may_split = _operand(x, weight), isinstance(epilogue, Rope | Residual)
-        if not split_linear.supports(operand, weight):
-            parts = kernels.multiply(operand, weight, bias, may_split)
-        elif isinstance(epilogue, Gate) and not amend:
-            return split_linear.run(operand, weight, bias, epilogue.activation, False)[0]
-        else:
-            parts = split_linear.run(operand, weight, bias, None, may_split)
+        gate = epilogue.activation if isinstance(epilogue, Gate) and not amend else None
+        parts, gated = _multiply(x, weight, bias, gate, may_split=isinstance(epilogue, Rope | Residual))
+        if gated:
+            return parts[0]
     if amend and exact is not None:
         amend(exact, parts[0])
     match epilogue:

@@ -38,6 +38,18 @@ class Splitting(msgspec.Struct, frozen=True):
     ring_bytes: int
 
 
+class Unpacking(msgspec.Struct, frozen=True):
+    """The CUDA kernel for quantized weights, for steps of up to `tokens`."""
+
+    tokens: int
+    rows: int  # of those, in a block
+    warpgroups: int  # of 64 weight rows each, for weights that have enough rows to fill the device
+    narrow_warpgroups: int  # for the others
+    batch: int  # products that are issued together
+    least_inputs: int = 512  # in a split
+    yields: bool = True  # weights that FP8 tensor cores can take, to those
+
+
 class Persistent(msgspec.Struct, frozen=True):
     """The CUDA attention kernel."""
 
@@ -60,8 +72,8 @@ class Product(msgspec.Struct, frozen=True):
     flipped: bool = False  # weights times tokens, rather than tokens times weights
 
 
-class Unpacking(msgspec.Struct, frozen=True):
-    """A dense product with quantized weights, for steps of up to `tokens`. The last entry takes all larger ones."""
+class Tiling(msgspec.Struct, frozen=True):
+    """A dense Triton product with quantized weights, for steps of up to `tokens`. The last entry takes all larger ones."""
 
     tokens: int
     rows: int
@@ -88,11 +100,12 @@ class Tuning(msgspec.Struct, frozen=True):
     narrow: Tile
     latent: Tile  # in place of `wide`, for latent attention
     mixing: tuple[Mixing, ...]
-    unpacking: tuple[Unpacking, ...]
+    tiling: tuple[Tiling, ...]
     min_saving: int = 2048  # in keys read: a shared span that saves less is not worth a merge
     persistent: Persistent | None = None
     splitting: tuple[Splitting, ...] = ()
-    streaming: dict[str, Streaming] = {}  # by the kind of weight
+    unpacking: tuple[Unpacking, ...] = ()
+    streaming: Streaming | None = None
     dependent_launch: bool = False
 
 
@@ -112,8 +125,8 @@ def mixing(x: torch.Tensor, top_k: int, experts: int) -> Mixing:
     return next((entry for entry in entries if load <= entry.tokens * experts), entries[-1])
 
 
-def unpacking(device: torch.device, tokens: int, dtype: torch.dtype) -> Unpacking:
-    entries = (_tables()["cpu"] if dtype == torch.float32 else tuning(device)).unpacking
+def tiling(device: torch.device, tokens: int, dtype: torch.dtype) -> Tiling:
+    entries = (_tables()["cpu"] if dtype == torch.float32 else tuning(device)).tiling
     return next((entry for entry in entries if tokens <= entry.tokens), entries[-1])
 
 

@@ -10,7 +10,8 @@ from torch import Tensor
 E4M3_MAX = 448.0
 LEAST_RANGE = 1e-12  # that a scale is made for, so that zeros have one too
 FP8_BLOCK = 128
-SHIFTS = 0, 16, 4, 20, 8, 24, 12, 28  # of a word's eight codes. One mask then gives two neighbours, 16 bits apart.
+# Of 32 codes, word c holds code 8j + 2c + h at this shift. Those are the pairs that one thread gives to tensor cores.
+SHIFTS = [(j, h, 4 * j + 16 * h) for j in range(4) for h in range(2)]
 
 
 @dataclass(frozen=True)
@@ -78,8 +79,9 @@ class Int4:
 
         A group is a multiple of 32 inputs. A zero is at most 16, and the scales have the model's dtype.
         """
-        words = sum(codes[..., i::8].int() << shift for i, shift in enumerate(SHIFTS))
-        return cls(torch.as_tensor(words).contiguous(), torch.stack([scales, zeros.to(scales.dtype)], -1), order)
+        units = codes.unflatten(-1, (-1, 4, 4, 2))
+        words = torch.as_tensor(sum(units[..., j, :, h].int() << shift for j, h, shift in SHIFTS))
+        return cls(words.flatten(-2).contiguous(), torch.stack([scales, zeros.to(scales.dtype)], -1), order)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -97,7 +99,9 @@ class Int4:
         return x if self.order is None else x.index_select(1, self.order)
 
     def dense(self, dtype: torch.dtype) -> Tensor:
-        codes = torch.stack([self.words >> shift for shift in SHIFTS], -1).bitwise_and_(15)
+        codes = self.words.new_empty(*self.shape[:-1], self.shape[-1] // 32, 4, 4, 2, dtype=torch.uint8)
+        for j, h, shift in SHIFTS:
+            codes[..., j, :, h] = self.words.unflatten(-1, (-1, 4)) >> shift & 15
         scales, zeros = self.groups.float().split(1, -1)
         weight = (codes.view(*zeros.shape[:-1], self.group) - zeros).mul_(scales).flatten(-2).to(dtype)
         if self.order is None:

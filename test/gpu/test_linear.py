@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from banyan_kernel import Gate, Normed, Residual, Rope, linear
+from banyan_kernel.cuda import unpacking_linear
 from weight_kinds import draw_weight
 
 pytestmark = pytest.mark.gpu
@@ -19,7 +20,7 @@ def run(kind, tokens, inputs, outputs, biased, device, dtype, stored="plain"):
         return (torch.randn(shape) * scale).bfloat16().to(device, dtype)
 
     x, weight = random(tokens, inputs, scale=3), draw_weight(stored, (outputs, inputs), device, dtype)
-    if "fp8" in stored and tokens <= 8:  # the kernel for a few rows does not round them
+    if "fp8" in stored and unpacking_linear.supports(x.cuda().bfloat16(), weight):  # which does not round its input
         weight = replace(weight, rounds_inputs=False)
     bias, normed = random(outputs) if biased else None, Normed(Residual(x), random(inputs), 1e-5)
     if kind == "residual":
@@ -71,14 +72,17 @@ def test_linear_matches_the_torch_path(kind, tokens, inputs, outputs, biased, dt
         ("int4", 1, 4096, 6144, False, torch.bfloat16),
         ("int4 by 32", 8, 2560, 640, True, torch.bfloat16),
         ("int4 ordered", 3, 1536, 640, False, torch.float16),
-        ("int4 by row", 2, 512, 640, False, torch.bfloat16),
+        ("int4 by row", 12, 576, 640, False, torch.bfloat16),
+        ("int4", 50, 1184, 17024, True, torch.bfloat16),
+        ("int4", 200, 1280, 640, False, torch.float16),
+        ("fp8 blocks", 130, 1344, 640, False, torch.bfloat16),
     ],
     ids=str,
 )
 def test_quantized_linear_matches_the_torch_path(kind, stored, tokens, inputs, outputs, biased, dtype):
     case = kind, tokens, inputs, outputs, biased
     # A normed input may round to the next FP8 code, since its float32 twin differs a little.
-    limit = 4e-2 if "fp8" in stored and tokens > 8 and kind != "residual" else 1e-2
+    limit = 4e-2 if "fp8" in stored and "blocks" not in stored and tokens > 8 and kind != "residual" else 1e-2
     for actual, expected in zip(run(*case, "cuda", dtype, stored), run(*case, "cpu", torch.float32, stored)):
         actual, expected = actual.flatten(1).float().cpu(), expected.flatten(1)
         assert ((actual - expected).norm(dim=1) / expected.norm(dim=1)).max() < limit

@@ -83,11 +83,14 @@ def test_padding_routes_in_range_and_disturbs_no_token(triton_kernels, device, n
 
 @pytest.mark.parametrize("tokens", [1, 21, pytest.param(300, marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("kind", KINDS)
-def test_quantized_experts_match_their_twin(triton_kernels, device, dtype, kind, tokens):
+def test_quantized_experts_match_their_twin(triton_kernels, device, dtype, assert_near, kind, tokens):
     stream, _ = draw("softmax", tokens, device, dtype)
     stacks = [Stack(draw_weight(kind, shape, device, dtype)) for shape in [(8, 320, 64), (8, 64, 160)]]
     x, routes = triton_kernels.route(*stream)
-    ours, twin = (each.run_experts(x, routes, Experts(*stacks, "silu")).float() for each in (triton_kernels, reference))
-    # Between the two products, a value that lies between two FP8 codes may go to either.
-    limit = 1e-3 if dtype == torch.float32 and "int4" in kind else 0.05
-    assert ((ours - twin).norm(dim=2) / twin.norm(dim=2)).max() < limit
+    ours, twin = (each.run_experts(x, routes, Experts(*stacks, "silu")) for each in (triton_kernels, reference))
+    if "int4" in kind or "only" in kind:
+        assert_near(ours.flatten(0, 1), twin.flatten(0, 1))
+        return
+    # Between the two products, a value near the middle of two FP8 codes may go to either. They are up to 1/8 apart.
+    errors = (ours - twin).float().norm(dim=2) / twin.float().norm(dim=2)
+    assert errors.max() < 1 / 8 and errors.median() < 4 * max(torch.finfo(dtype).eps, 2e-3)

@@ -19,7 +19,7 @@ def round_input(x: Input, span: int, scale: Tensor | None) -> Rounded:
     scales = spans.abs().amax(2).clamp(min=LEAST_RANGE) / E4M3_MAX
     if scale is not None:
         scales[:] = scale
-    codes = (spans / scales[..., None]).clamp(-E4M3_MAX, E4M3_MAX).flatten(1)[:, : x.shape[1]]
+    codes = (spans * (1 / scales[..., None])).clamp(-E4M3_MAX, E4M3_MAX).flatten(1)[:, : x.shape[1]]
     return Rounded(codes.to(torch.float8_e4m3fn).contiguous(), scales, x.dtype)
 
 

@@ -62,9 +62,10 @@ def add_and_norm(
     if bias is not None:
         x = tl.where(inside, x - tl.sum(x) / HIDDEN, 0.0)
     factor = tl.rsqrt(tl.sum(x * x) / HIDDEN + eps)
-    x = (x * factor).to(dtype).to(tl.float32) * gain
-    if bias is not None:
-        x += tl.load(bias + column, inside, 0.0).to(tl.float32)
+    if bias is None:
+        x = (x * factor).to(dtype).to(tl.float32) * gain
+    else:
+        x = x * factor * gain + tl.load(bias + column, inside, 0.0).to(tl.float32)
     return x, factor
 
 

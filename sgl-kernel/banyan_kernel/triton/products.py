@@ -9,7 +9,7 @@ from torch import Tensor
 from banyan_kernel import reference
 from banyan_kernel.triton.launch import chained, follow
 from banyan_kernel.triton.tiles import accumulate, describe, load_weights
-from banyan_kernel.tuning import multiprocessors, unpacking
+from banyan_kernel.tuning import multiprocessors, tiling
 from banyan_kernel.weights import Fp8, Int4, Rounded, Weight
 
 LEAST_INPUTS = 512  # in a split
@@ -21,7 +21,7 @@ def multiply(x: Tensor | Rounded, weight: Weight, bias: Tensor | None, may_split
     source, x_scales = (x.codes, x.scales) if isinstance(x, Rounded) else (x.contiguous(), None)
     source = weight.ordered(source) if isinstance(weight, Int4) else source
     tokens, (outputs, inputs) = len(source), weight.shape
-    tiles = unpacking(source.device, tokens, x.dtype)
+    tiles = tiling(source.device, tokens, x.dtype)
     if tiles.yields and isinstance(weight, Int4):
         return F.linear(source, _expand(weight), bias)[None]
     if tiles.yields and isinstance(weight, Fp8) and isinstance(x, Rounded) and _suits_cublas(x, weight):

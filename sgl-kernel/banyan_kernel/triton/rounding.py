@@ -52,7 +52,9 @@ def _round(
 
     SPANS: tl.constexpr = (WIDTH + SPAN - 1) // SPAN
     spans, span = x.reshape(BLOCK // SPAN, SPAN), tl.arange(0, BLOCK // SPAN)
-    scale = tl.maximum(tl.max(tl.abs(spans), 1), LEAST) / LARGEST if fixed is None else tl.load(fixed + 0 * span)
+    # 16-bit values often lie just between two codes, and exact division sends them the way that the twin does.
+    largest = tl.maximum(tl.max(tl.abs(spans), 1), LEAST)
+    scale = tl.div_rn(largest, LARGEST) if fixed is None else tl.load(fixed + 0 * span)
     tl.store(scales + token * SPANS + span, scale, span < SPANS)
-    rounded = tl.clamp(spans * (1 / scale)[:, None], -LARGEST, LARGEST).reshape(BLOCK)
+    rounded = tl.clamp(spans * tl.div_rn(1.0, scale)[:, None], -LARGEST, LARGEST).reshape(BLOCK)
     tl.store(codes + token * WIDTH + column, rounded, inside)

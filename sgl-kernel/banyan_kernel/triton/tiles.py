@@ -60,10 +60,11 @@ def load_weights(
         first = (step * STEP + tl.arange(0, STEP // SPAN) * SPAN)[None, :]
         group = scales + (row[:, None] * (INPUTS // GROUP) + first // GROUP) * 2
         scale, zero = tl.load(group, first < INPUTS, 0.0), tl.load(group + 1, first < INPUTS, 0.0)
-        # These joins put the codes in the order of weights.SHIFTS, and keep a word's in one thread.
+        # This undoes weights.SHIFTS. Joins keep a word's codes in one thread, where a broadcast would not.
         codes = tl.join(found, found >> 8)
         codes = tl.join(codes, codes >> 4)
-        codes = (tl.join(codes, codes >> 16) & 15).reshape(COLUMNS, STEP // SPAN, SPAN)
+        codes = (tl.join(codes, codes >> 16) & 15).reshape(COLUMNS, STEP // 32, 4, 4, 2)
+        codes = codes.permute(0, 1, 3, 2, 4).reshape(COLUMNS, STEP // SPAN, SPAN)
         # In the low bits of 2 ** 23, a code needs no conversion.
         raised = (codes | 0x4B000000).to(tl.float32, bitcast=True)
         found = (raised - (zero.to(tl.float32) + 8388608.0)[:, :, None]) * scale.to(tl.float32)[:, :, None]
