@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from banyan.messages import Capacity, Finish, Logprobs, Sampling, StartProfile, TokenLogprob
+from banyan.messages import Capacity, Finish, Logprobs, Picture, Sampling, StartProfile, TokenLogprob
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,6 +24,23 @@ class CacheGroup:
         return 1 if self.latent else 2
 
 
+class View(NamedTuple):
+    """From place `first` on, a text attends across to places start:stop."""
+
+    first: int
+    start: int
+    stop: int
+
+
+@dataclass(frozen=True, slots=True)
+class Preface:
+    """What a text attends across to. It takes the slot's first places, and the slot's first row holds all of them."""
+
+    places: int
+    prompt: range  # the places of the tokens that the client is counted for
+    views: tuple[View, ...]  # each lasts until the next
+
+
 @dataclass(frozen=True, slots=True)
 class Admission:
     """Resets a slot for a request, new or back from retraction."""
@@ -35,6 +52,7 @@ class Admission:
     sampling: Sampling
     logprobs: Logprobs | None
     embedded: bool = False  # the prompt is vectors, so its token ids mean nothing
+    preface: Preface | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,6 +89,13 @@ class Embedding:
 
     row: int
     vectors: bytes  # [tokens, hidden_size] float32
+
+
+class Showing(NamedTuple):
+    """A picture that has tokens in this row. It may begin before the row, and end after it."""
+
+    row: int
+    picture: Picture
 
 
 @dataclass(frozen=True, slots=True)
@@ -135,6 +160,8 @@ class StepPlan:
     embeddings: Sequence[Embedding] = ()
     captures: Sequence[int] = ()  # rows, without drafts, whose hidden states are wanted
     pools: Sequence[Pool] = ()
+    showings: Sequence[Showing] = ()  # a row's come in order
+    shifts: Sequence[tuple[int, int]] = ()  # slots whose chunks begin after a picture, with its Place.shift
 
 
 @dataclass(frozen=True, slots=True)
@@ -157,7 +184,7 @@ class StepResult:
     prompt_logprobs: dict[int, list[TokenLogprob]] = field(default_factory=dict)  # by row, for each Scoring
     trees: dict[int, Tree] = field(default_factory=dict)  # by row, for Drafting.reported
     states: dict[int, NDArray[np.float32]] = field(default_factory=dict)  # by row, for StepPlan.captures and pools
-    failures: dict[int, Finish] = field(default_factory=dict)  # by row, where a processor raised
+    failures: dict[int, Finish] = field(default_factory=dict)  # by row, where a processor or a tower raised
 
 
 class Runner(Protocol):

@@ -8,19 +8,23 @@ from functools import partial
 
 import numpy as np
 import torch
+from msgspec import structs
 from torch import Tensor
 
 from banyan import compatibility
 from banyan.config import Config, RunnerConfig, StartupError
-from banyan.messages import VERIFIED_TOKENS, Capacity, RequestError, StartProfile
+from banyan.messages import VERIFIED_TOKENS, Capacity, Finish, RequestError, StartProfile
 from banyan.models.choice import open_model
 from banyan.models.decoder import Decoder
 from banyan.models.interface import Model
+from banyan.models.paired.model import Paired
 from banyan.models.pooling.loader import Pooled, load_pooled, pools
 from banyan.plan import Processing, StepPlan, StepResult, TokenMasks
 from banyan.runner import flashinfer
 from banyan.runner.batch import Rows, Shape, StepBuffer
+from banyan.runner.crossing import Crossing
 from banyan.runner.drafting import DraftPass
+from banyan.runner.encoding import EncoderPass
 from banyan.runner.flight import Flight, PooledFlight
 from banyan.runner.forward import ForwardPass
 from banyan.runner.graphs import buckets
@@ -32,6 +36,7 @@ from banyan.runner.profiler import Profile
 from banyan.runner.sampler import Sampler
 from banyan.runner.slots import SlotTable
 from banyan.runner.transfer import download, fence, reserve_staging, upload
+from banyan.runner.viewer import Viewer
 from banyan.speculative.drafter import Drafter, TreeShape, tree_shapes
 from banyan.speculative.eagle import EagleDrafter
 from banyan.speculative.head_files import load_head
@@ -114,6 +119,8 @@ class ModelRunner:
             (len(head.spec.taps), [model.cache_group, head.cache_group]) if head else (0, [model.cache_group])
         )
         working = working_bytes(model, limits.tokens + limits.captured_tokens, max(limits.logits, SCORED_AT_ONCE), taps)
+        self.viewer = viewer = Viewer.open(config, model, rows, limits.tokens, device)
+        working += viewer.working_bytes() if viewer else 0
         kv, *head_kv = allocate_kv(groups, model.dtype, config.runner, limits.page_size, working, device)
         planner, attention = attention_planner(kv[0, 0], spec.heads, spec.plain_softmax, groups[0].latent), None
         if pooled and pooled.bidirectional:
@@ -130,6 +137,10 @@ class ModelRunner:
             draft_planner = attention_planner(head_kv[0][0, 0], head.spec.layer.attention.heads, True, groups[1].latent)
         self._drafts = DraftPass(drafter, trees, draft_planner, slots, buffer, self._sampler.tips) if trees else None
         self._pooler = pooler = Pooler(pooled, slots, self._sampler.hidden, limits.tokens) if pooled else None
+        self._crossing = None
+        if isinstance(model, Paired):
+            encoder = EncoderPass(model, kv, planner, slots, limits.tokens)
+            self._crossing = Crossing(encoder, planner, slots, limits.tokens, rows)
         self._forward = ForwardPass(
             model,
             kv,
@@ -142,12 +153,16 @@ class ModelRunner:
             branches,
             limits.captures_prefill,
             pooler.spans if pooler else None,
+            viewer.mrope if viewer else None,
+            crossing=self._crossing,
         )
         name = torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
         offers = self._drafts.offers if self._drafts else ()
         sizes = spec.vocab_size, spec.context_length, limits.page_size, kv.shape[2] - 1, rows
         pooling = pooled.about if pooled else None
         self.capacity = Capacity(name, *sizes, offers, spec.hidden_size, self._processors.names, heavy, pooling)
+        if isinstance(model, Paired):
+            self.capacity = structs.replace(self.capacity, encoder_decoder=model.about)
 
     def _warm_up(self, limits: Limits) -> None:
         """Compiles every kernel and captures every graph, so that no request waits for either."""
@@ -178,13 +193,23 @@ class ModelRunner:
     def forward(self, plan: StepPlan) -> None:
         if self._profile:
             self._profile.before_step(plan)
+        if self._crossing:
+            plan = self._crossing.begin(plan)
         rows = Rows.of(plan)
         if self._pooler:
             self._pooler.prepare(plan, rows)
         self._slots.apply(plan)
-        embeddings = self._upload_embeddings(plan) if plan.embeddings else ()
+        if self._crossing:
+            self._crossing.compute_prefaces()
+        embeddings = self._upload_embeddings(plan) if plan.embeddings else None
+        failures: dict[int, Finish] = {}
+        if self.viewer and plan.showings:
+            shown, failures = self.viewer.show(plan)
+            embeddings = shown + (embeddings or [])
+        if self.viewer and self.viewer.mrope:
+            self.viewer.mrope.prepare(plan)
         tokens, stream = self._forward.run(rows, plan.shared, bool(plan.scorings or plan.captures), embeddings)
-        flight = Flight(plan, rows, tokens)
+        flight = Flight(plan, rows, tokens, failures=failures)
         if stream is not None and plan.scorings:
             flight.prompt_scores = self._score_prompts(plan, stream)
         if stream is not None and plan.captures:
@@ -281,7 +306,8 @@ def _open_pooled(config: Config, device: torch.device) -> Pooled:
 
 def _traits(model: Model) -> list[compatibility.Feature]:
     traits = {
-        compatibility.FALLBACK: not isinstance(model, Decoder),
+        compatibility.FALLBACK: not isinstance(model, Decoder | Paired),
+        compatibility.CROSS_ATTENTION: isinstance(model, Paired),
         compatibility.UNUSUAL_ATTENTION: not model.spec.plain_softmax or model.cache_group.latent,
     }
     return [trait for trait, holds in traits.items() if holds]
