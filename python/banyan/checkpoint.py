@@ -1,12 +1,15 @@
 """Finds a checkpoint's files, on disk or on the hub, and reads its JSON."""
 
 import functools
+import glob
 import json
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from banyan.config import ModelConfig, StartupError
+from banyan.gguf_files.folder import shard_names, unpack
 
 SMALL_FILES = ("*.json", "*.jinja", "*.model", "*.txt")
 
@@ -16,8 +19,34 @@ def locate(source: str, config: ModelConfig, patterns: Sequence[str] = SMALL_FIL
     if not source:
         raise StartupError("There is no model to serve. Give --model-path a checkpoint folder or a hub id.")
     folder = Path(source).expanduser()
+    if folder.suffix == ".gguf" and not folder.is_dir():
+        return _locate_gguf(source, config)
     if folder.is_dir():
-        return folder
+        wanted = (config.load_format == "gguf" and source == config.model_path) or not any(folder.glob("*.json"))
+        files = [path for path in folder.glob("*.gguf") if not path.name.startswith("mmproj")] if wanted else []
+        return _locate_gguf(_only_model(files), config) if files else folder
+    return _fetch(source, config, patterns)
+
+
+def _locate_gguf(source: str, config: ModelConfig) -> Path:
+    """`source` is a file, or owner/repository/file on the hub."""
+    path = Path(source).expanduser()
+    if not path.parent.is_dir() and not path.is_absolute() and len(path.parts) > 2:
+        repo, inner = "/".join(path.parts[:2]), Path(*path.parts[2:])
+        shards = [glob.escape(str(inner.with_name(name))) for name in shard_names(inner.name)]
+        path = _fetch(repo, replace(config, model_path=repo), shards) / inner
+    return unpack(path, config)
+
+
+def _only_model(files: list[Path]) -> str:
+    if len(firsts := sorted({shard_names(path.name)[0] for path in files})) > 1:
+        raise StartupError(
+            f"{files[0].parent} has several GGUF models. Point --model-path at one: {', '.join(firsts)}."
+        )
+    return str(files[0])
+
+
+def _fetch(source: str, config: ModelConfig, patterns: Sequence[str]) -> Path:
     revision = config.revision if source == config.model_path else None
     try:
         return _download(source, revision, config.download_dir, tuple(patterns))
@@ -63,5 +92,7 @@ def read_model_config(config: ModelConfig) -> dict[str, Any]:
     """config.json, with the operator's overrides."""
     path = locate(config.model_path, config) / "config.json"
     if not path.is_file():
-        raise StartupError(f"{path.parent} has no config.json. Point --model-path at a Hugging Face checkpoint.")
+        raise StartupError(
+            f"{path.parent} has no config.json. Point --model-path at a Hugging Face checkpoint, or a .gguf file."
+        )
     return read_json(path) | (config.json_model_override_args or {})

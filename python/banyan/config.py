@@ -82,6 +82,7 @@ class RunnerConfig:
     page_size: int | None = flag(None, "Tokens in a KV page, a power of two. Default: by device.", "--block-size")
     attention_backend: Literal["triton", "flashinfer"] = flag("triton", "flashinfer needs the extra of that name.")
     sampling_backend: Literal["triton", "flashinfer"] = flag("triton", "flashinfer needs the extra of that name.")
+    enable_torch_compile: bool = flag(False, "Compile what runs as torch operations, such as torchao's products.")
     disable_cuda_graph: bool = flag(False, "Run every step eagerly.", "--enforce-eager", "--disable-decode-cuda-graph")
     disable_prefill_cuda_graph: bool = flag(False, "Run steps that hold prompt tokens eagerly.")
     cuda_graph_max_bs: int | None = flag(

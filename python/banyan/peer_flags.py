@@ -112,7 +112,7 @@ PEER_FLAGS = (
         "cuda-graph-bs cuda-graph-bs-decode cudagraph-capture-sizes disable-cuda-graph-padding",
         "The sizes of graphs follow from --cuda-graph-max-bs.",
     ),
-    _ignored("enable-torch-compile torch-compile-max-bs compilation-config", "The model's kernels are already fused."),
+    _ignored("torch-compile-max-bs compilation-config", "--enable-torch-compile compiles for every size at once."),
     _ignored(
         "enable-p2p-check disable-custom-all-reduce enable-nccl-nvls enable-sp-layernorm enable-two-batch-overlap "
         "distributed-executor-backend load-balance-method",

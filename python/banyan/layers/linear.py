@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from banyan.layers.layout import Layout
-from banyan_kernel import linear
-from banyan_kernel.fusion import Amend, Epilogue, Normed
+from banyan_kernel import gated_linear, linear
+from banyan_kernel.fusion import Amend, Epilogue, Gate, Gated, Input
 from banyan_kernel.weights import Weight
 
 
@@ -17,5 +17,9 @@ class Linear:
     layout: Layout | None = None  # None for a head that is the embedding
     amend: Amend | None = None
 
-    def __call__(self, x: Tensor | Normed, epilogue: Epilogue = None) -> Tensor:
+    def __call__(self, x: Input, epilogue: Epilogue = None) -> Tensor:
         return linear(x, self.weight, self.bias, epilogue, self.amend)
+
+    def gated(self, x: Input, gate: Gate) -> Tensor | Gated:
+        """For the next product, which may run the activation as its prologue."""
+        return gated_linear(x, self.weight, self.bias, gate, self.amend)

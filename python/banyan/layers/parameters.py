@@ -1,11 +1,12 @@
 """Allocates a model's tensors once, and records where each checkpoint tensor belongs."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, is_dataclass
 from typing import Any, ClassVar, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from banyan.layers.layout import Cut, Dimension, Layout
 from banyan.layers.linear import Linear
@@ -47,6 +48,15 @@ class Quantized:
 
     def matrix(self, index: int) -> Weight:
         return self.weight if isinstance(self.weight, Foreign) or len(self.weight.shape) == 2 else self.weight[index]
+
+
+def memory_of(weight: Any) -> Iterator[Tensor]:
+    """The plain tensors in a weight of any kind, be it a subclass of Tensor."""
+    if isinstance(weight, Tensor) and not is_traceable_wrapper_subclass(weight):
+        yield weight
+    elif isinstance(weight, Tensor) or is_dataclass(weight):
+        for field in vars(weight).values():
+            yield from memory_of(field)
 
 
 class Whole(NamedTuple):
@@ -125,10 +135,10 @@ class Parameters:
         return any(".".join(steps[: i + 1]) in self._elsewhere for i in range(len(steps)))
 
     def tensors(self) -> Iterator[Tensor]:
-        """All the memory of the weights, but for what another library holds."""
+        """All the memory of the weights."""
         yield from self.targets.values()
         for product in self.quantized:
-            yield from (field for field in vars(product.weight).values() if isinstance(field, Tensor))
+            yield from memory_of(product.weight)
 
     def is_stored(self, name: str) -> bool:
         """A subclass that knows the checkpoint answers this, and the next."""

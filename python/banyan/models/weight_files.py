@@ -1,7 +1,9 @@
-"""Finds a checkpoint's safetensors files, and where each tensor lies in them."""
+"""Finds a checkpoint's weight files, and where each tensor lies in them."""
 
 import glob
 import math
+import pickle
+import zipfile
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,8 +15,9 @@ from torch import Tensor
 
 from banyan.checkpoint import locate, read_json
 from banyan.config import ModelConfig, StartupError
+from banyan.gguf_files.folder import GGUF_TENSORS
 
-SINGLE_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
+SINGLE_FILE, PT_FILES = "model.safetensors", ["pytorch_model.bin", "*.pt", "*.pth"]
 LENGTH_BYTES = 8  # a file opens with its header's length
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 FLOATS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float64}
@@ -87,20 +90,55 @@ class _Entry(msgspec.Struct):
 
 def find_tensors(config: ModelConfig) -> dict[str, Stored]:
     """Every tensor of the checkpoint by name, after any download."""
-    index_path = locate(config.model_path, config) / INDEX_FILE
-    index = read_json(index_path).get("weight_map", {})
-    if not isinstance(index, dict) or not all(isinstance(file, str) for file in index.values()):
-        raise StartupError(f"The weight_map in {index_path} must map tensor names to file names.")
-    files = sorted(set(index.values())) or [SINGLE_FILE]
-    folder = locate(config.model_path, config, [glob.escape(file) for file in files])
+    folder = locate(config.model_path, config)
+    if (folder / GGUF_TENSORS).is_file():
+        return {name: _gguf_tensor(**about) for name, about in read_json(folder / GGUF_TENSORS).items()}
+    if config.load_format == "gguf":
+        raise StartupError(f"--load-format is gguf, and {config.model_path} neither is nor holds a .gguf file.")
+    names = {"safetensors": [SINGLE_FILE], "pt": PT_FILES}.get(config.load_format, [SINGLE_FILE, *PT_FILES])
+    for name in names:
+        index = read_json(index_path := folder / f"{name}.index.json").get("weight_map", {})
+        if not isinstance(index, dict) or not all(isinstance(file, str) for file in index.values()):
+            raise StartupError(f"The weight_map in {index_path} must map tensor names to file names.")
+        patterns = [glob.escape(file) for file in sorted(set(index.values()))] or [name]
+        fetched = locate(config.model_path, config, patterns)
+        if paths := [fetched / file for file in sorted(set(index.values()))] or sorted(fetched.glob(name)):
+            break
+    else:
+        raise StartupError(f"{folder / names[0]} is missing, and so is any index of shards, or other file of weights.")
     tensors: dict[str, Stored] = {}
-    for file in files:
-        if not (folder / file).is_file():
-            hint = f"{INDEX_FILE} names it" if index else f"there is no {INDEX_FILE}. Weights must be safetensors"
-            raise StartupError(f"{folder / file} is missing, and {hint}.")
+    for path in paths:
+        if not path.is_file():
+            raise StartupError(f"{path} is missing, and {index_path.name} names it.")
+        found = _read_header(path) if name == SINGLE_FILE else _read_pickle(path)
+        if not index and (twice := tensors.keys() & found.keys()):
+            raise StartupError(
+                f"{min(twice)} is in {path} and in another {name} file. Keep one checkpoint in a folder."
+            )
         # Where two shards hold a tensor, the index says which is meant.
-        tensors |= {name: each for name, each in _read_header(folder / file).items() if index.get(name, file) == file}
+        tensors |= {key: each for key, each in found.items() if key not in index or fetched / index[key] == path}
     return tensors
+
+
+def _gguf_tensor(path: str, offset: int, size: int, type: str, shape: list[int], paired: int | None) -> Stored:
+    def halves(x: Tensor) -> Tensor:
+        return x.unflatten(0, (-1, (paired or 0) // 2, 2)).transpose(1, 2).flatten(0, 2)
+
+    return Stored(Path(path), offset, size, type, tuple(shape), (halves,) if paired else ())
+
+
+def _read_pickle(path: Path) -> dict[str, Stored]:
+    try:
+        content = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+    except pickle.UnpicklingError as error:
+        raise StartupError(f"{path} is damaged, or holds more than tensors. Code in a pickle is never run.") from error
+    except Exception as error:  # a cut-off file fails in many ways
+        raise StartupError(f"{path} is truncated or damaged: {error!r}. Fetch it again.") from error
+    for key in "state_dict", "model":  # as trainers wrap it
+        content = content[key] if isinstance(content, dict) and isinstance(content.get(key), dict) else content
+    if not isinstance(content, dict) or not all(isinstance(each, Tensor) for each in content.values()):
+        raise StartupError(f"{path} must hold a dictionary of tensors.")
+    return {str(name): Stored.of(tensor) for name, tensor in content.items()}
 
 
 def _read_header(path: Path) -> dict[str, Stored]:

@@ -14,6 +14,7 @@ from banyan import compatibility
 from banyan.config import Config, RunnerConfig, StartupError
 from banyan.messages import VERIFIED_TOKENS, Capacity, RequestError, StartProfile
 from banyan.models.choice import open_model
+from banyan.models.compiled import compile_model
 from banyan.models.decoder import Decoder
 from banyan.models.interface import Model
 from banyan.models.pooling.loader import Pooled, load_pooled, pools
@@ -85,6 +86,8 @@ class ModelRunner:
         pooled = _open_pooled(config, device) if pools(config.model) else None
         self._model = pooled.model if pooled else open_model(config.model, device)
         compatibility.check(config, *_traits(self._model))
+        if config.runner.enable_torch_compile:
+            compile_model(self._model)
         self._flights: deque[Flight] = deque()
         limits = Limits.of(config, self._model, device, whole=pooled is not None and pooled.about.whole)
         try:

@@ -30,6 +30,8 @@ def load_with_transformers(config: ModelConfig, keys: dict[str, Any], device: to
             raise Unservable("it does not use the attention interface")
         if keys.get("quantization_config"):
             raise Unservable("config.json has a quantization_config, and only unquantized weights load")
+        if config.quantization or config.torchao_config or config.load_format == "bitsandbytes":
+            raise Unservable("only our own decoder's weights can be quantized")
         settings = kind.config_class.from_dict(keys)
         context = choose_context(config.context_length, _longest_context(settings))
         model = _load(kind, settings, config, choose_dtype(config.dtype, keys, device))
@@ -57,13 +59,14 @@ def _load(kind: Any, settings: Any, config: ModelConfig, dtype: torch.dtype) -> 
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)
             return transformers.AutoModelForCausalLM.from_config(settings, **options)
-    find_tensors(config)  # downloads the files, and names a damaged one
+    tensors = find_tensors(config)  # downloads the files, and names a damaged one
     model, report = kind.from_pretrained(
         locate(config.model_path, config),
         config=settings,
         output_loading_info=True,
         ignore_mismatched_sizes=True,
-        use_safetensors=True,
+        use_safetensors=not any(isinstance(stored.place, torch.Tensor) for stored in tensors.values()),
+        weights_only=True,
         **options,
     )
     faults = {

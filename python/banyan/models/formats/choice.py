@@ -10,6 +10,7 @@ import torch
 from banyan.config import ModelConfig, StartupError
 from banyan.models.formats import methods
 from banyan.models.formats.encoded import Scheme
+from banyan.models.formats.torchao import Torchao
 
 METHODS = sorted(module.name.replace("_", "-") for module in pkgutil.iter_modules(methods.__path__))
 ON_LOAD = "fp8", "bitsandbytes"  # those that need no calibration
@@ -36,10 +37,8 @@ def choose_quantization(
     if stored and method != stored and (method, stored) != ("fp8", "compressed-tensors"):
         raise StartupError(f"The checkpoint is already quantized ({stored}), so {flag} cannot apply. Leave it out.")
     if stored:
-        return (None if stored in ("mxfp4", "gguf") else _scheme(stored, settings, device)), None  # they load by name
+        return (None if stored == "mxfp4" else _scheme(stored, settings, device)), None  # its tensors load by name
     if config.torchao_config:
-        from banyan.models.formats.torchao import Torchao  # importing torchao takes seconds
-
         request = Torchao(name=config.torchao_config)
         request.check(device)
         return None, request

@@ -79,7 +79,7 @@ class Encoder:
 
     def __init__(self, spec: EncoderSpec, parameters: Parameters) -> None:
         hidden = spec.hidden_size
-        self.spec = spec
+        self.spec, self.parameters = spec, parameters
         self.embedding = parameters.weight("embeddings.word_embeddings", spec.vocab_size, hidden)
         positions = parameters.weight("embeddings.position_embeddings", spec.positions, hidden)
         self.positions = positions[spec.first_position :]

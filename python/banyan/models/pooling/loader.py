@@ -7,20 +7,19 @@ import torch
 
 from banyan.checkpoint import read_model_config
 from banyan.config import ModelConfig, StartupError
-from banyan.layers.parameters import Parameters
 from banyan.messages import Pooling
 from banyan.models.decoder import HEAD, Decoder
 from banyan.models.families import FAMILIES
 from banyan.models.family import Family, Keys
 from banyan.models.interface import Model
-from banyan.models.loader import allocating, choose_context, choose_dtype, fill, fill_at_random
+from banyan.models.loader import allocating, choose_context, choose_dtype
 from banyan.models.pooling.encoder import Encoder, EncoderSpec
 from banyan.models.pooling.encoder_families import ENCODERS, EncoderFamily
 from banyan.models.pooling.head import LAST_TOKEN, Dense, Head, HeadSpec
 from banyan.models.pooling.sentence_files import SentenceFiles, dense_tensors, has_pooling_module
 from banyan.models.settings import convert
-from banyan.models.weight_files import find_tensors
-from banyan.models.weight_map import Rule, WeightMap, translate
+from banyan.models.weight_map import Rule, WeightMap
+from banyan.models.weights import Weights
 
 CLASSIFIER = "ForSequenceClassification"
 _ARCHITECTURE = re.compile(rf"(.+?)(ForCausalLM|LMHeadModel|Model|ForMaskedLM|{CLASSIFIER})")
@@ -61,21 +60,21 @@ def load_pooled(config: ModelConfig, device: torch.device) -> Pooled:
     context = choose_context(config.context_length, spec.context_length)
     # An encoder that names no type was trained in float32, which float16 follows more closely than bfloat16 does.
     dtype = choose_dtype(config.dtype, {"torch_dtype": "float16"} | keys if is_encoder else keys, device)
-    parameters = Parameters(dtype, device, context)
+    if isinstance(spec, EncoderSpec):
+        rules = family.weight_map if classifies else (*family.weight_map, Rule(r"^pooler\.", None))
+    else:
+        rules = _without_logits(family.weight_map, range(len(spec.layers), len(spec.layers) + spec.draft_layers))
+    parameters = Weights(config, keys, rules, dtype, device, context)
+    if not classifies and config.load_format != "dummy":
+        parameters.sources |= dense_tensors(config, head_spec)
     model: Model
     with allocating(dtype, device):
         if isinstance(spec, EncoderSpec):
             model = Encoder(replace(spec, context_length=context), parameters)
-            rules = family.weight_map if classifies else (*family.weight_map, Rule(r"^pooler\.", None))
         else:  # a tied head takes no memory
             model = Decoder(replace(spec, context_length=context, tied_head=True), parameters)
-            rules = _without_logits(family.weight_map, range(len(spec.layers), len(spec.layers) + spec.draft_layers))
         head = Head(head_spec, spec.hidden_size, parameters)
-    if config.load_format == "dummy":
-        fill_at_random(parameters.targets)
-    else:
-        extra = {} if classifies else dense_tensors(config, head_spec)
-        fill(parameters, translate(find_tensors(config), rules) | extra, device)
+        parameters.load()
 
     padding = keys.get("pad_token_id")
     about = Pooling(
@@ -109,8 +108,6 @@ def _find_family(config: ModelConfig, keys: Keys) -> Family | EncoderFamily:
         )
     if isinstance(family, Family) and keys.get("is_causal") is False:
         raise StartupError("config.json turns is_causal off, and a decoder's attention is always causal here.")
-    if isinstance(family, EncoderFamily) and keys.get("quantization_config"):
-        raise StartupError("config.json has a quantization_config, and only unquantized weights load.")
     return family
 
 

@@ -1,0 +1,1 @@
+"""Presents a GGUF file as a checkpoint folder."""
