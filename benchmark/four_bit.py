@@ -22,7 +22,7 @@ PRODUCT = re.compile(r"(.+\.layers\.\d+\..*(_proj|\.w[123]))\.weight")
 
 def words(entries: Tensor) -> Tensor:
     """Eight adjacent entries of a row to a 32-bit word, the first in its lowest bits."""
-    return (entries[:, 0::2] | entries[:, 1::2] << 4).contiguous().view(torch.int32)
+    return (entries[:, 0::2] | entries[:, 1::2] << 4).flatten().view(torch.int32).view(len(entries), -1)
 
 
 def quantize(weight: Tensor, group: int) -> dict[str, Tensor]:

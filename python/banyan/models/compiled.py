@@ -1,4 +1,4 @@
-"""`--enable-torch-compile`: compiles the parts of a model that run as torch operations. Our kernels stay as they are."""
+"""`--enable-torch-compile`: compiles the parts of a model that run as torch operations, and not our kernels."""
 
 import logging
 from collections.abc import Callable, Iterator
