@@ -114,7 +114,7 @@ class Planner:
     min_saving: int
     all_wide_from: int | None = None  # if set, the narrow kernel only takes whole steps, of fewer keys than this
     token_cost: int = 16  # of one partial result, in keys read
-    causal: bool = True  # if not, every token is given its row's last place as its position
+    causal: bool = True  # if not, every token's position is at or past its row's last key
 
     @classmethod
     def for_device(

@@ -1,13 +1,17 @@
 """Llama 3.2 Vision under the real reader, scheduler and runner, against transformers. With a GPU, these run there."""
 
+import random
+
 import pytest
 import torch
 import transformers
 
 from banyan.messages import RequestError
+from banyan_kernel.worklist import Lane, Planner
 from checkpoints import TINY, VOCAB_SIZE, randomize, write_tokenizer
+from runner.driving import ON_GPU, tokens_of
 from serving import Server
-from vision.test_vision_models import TOLERANCE, Rig, cached, tokens_of
+from vision.test_vision_models import TOLERANCE, Rig, cached
 from vision_checkpoints import IMAGE_ID, data_url, noise
 
 WIDE, TALL, SQUARE, SMALL = noise(61, 20), noise(20, 45, 1), noise(40, 40, 2), noise(9, 9, 3)
@@ -108,6 +112,22 @@ def test_logits_in_half_precision_are_nearly_transformers(tmp_path):
     assert max(errors(write_mllama(tmp_path, False, hidden_size=256), "float16")) < 0.2
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_random_prompts_are_right_in_small_tiles_and_a_small_pool(folder, monkeypatch, seed):
+    draw, reference, prompts = random.Random(seed), Reference(folder), []
+    if not ON_GPU:  # whose own tiles are small
+        planner = Planner(Lane(8, 16, 16), Lane(2, 12, 16), 1, [None, 300][seed % 2], 0)
+        monkeypatch.setattr(Planner, "for_device", lambda *_, **__: planner)
+    rig = Rig(folder, page_size=[1, 4, 64][seed], max_total_tokens=512, chunk=[13, 40, -1][seed])
+    for count in draw.choices(range(4), k=5):
+        text = "".join(draw.choice(["", "a", "some words " * 3]) + "<|image|>" for _ in range(count))
+        prompts.append((f"{BOS}{text}{draw.choice(['', 'so?'])}", draw.choices([WIDE, TALL], k=count)))
+    prompts += prompts[:2]
+    submits = [rig.requests(*prompt, max_tokens=draw.choice([1, 5, 40])) for prompt in prompts]
+    for prompt, [request], rows in zip(prompts, submits, rig.run(*submits, gap=[])):
+        assert reference.error(*prompt, request, rows) < TOLERANCE
+
+
 def test_another_image_gives_another_answer_and_no_reuse(folder):
     rig, reference, (text, _) = Rig(folder), Reference(folder), PROMPTS[-1]
     images = [SQUARE], [noise(40, 40, 9)], [SQUARE]
@@ -152,4 +172,4 @@ def test_chat_with_two_images_answers_as_transformers_does(folder):
         reply = server.post("/v1/chat/completions", model="m", logprobs=True, **options)
     prompt, exact = Reference(folder).logprobs(f"{BOS}user: <|image|>or<|image|>", [WIDE, TALL], [0])
     assert reply["usage"]["prompt_tokens"] == len(prompt)
-    assert reply["choices"][0]["logprobs"]["content"][0]["logprob"] == pytest.approx(exact[-1].max(), abs=1e-3)
+    assert reply["choices"][0]["logprobs"]["content"][0]["logprob"] == pytest.approx(float(exact[-1].max()), abs=1e-3)

@@ -37,6 +37,9 @@ class Crossing:
         """`tokens` is the most in a step. Each may have a view of its own."""
         count, device = slots.padding_slot + 1, slots.device.pages.device
         self._prefaces, self._planner = prefaces, planner
+        # By whether the texts' attention has wide items: where a captured step has one kernel, both must take it.
+        limits = (None, None) if planner.all_wide_from is None else (NEVER, 0)
+        self._across = [replace(planner, causal=False, all_wide_from=limit) for limit in limits]
         self._due: StepPlan | None = None
         self._buffer = StepBuffer(0, 0, Shape(tokens, planner.largest_size(tokens, tokens)), slots.padding_slot, device)
         self._schedule, self.size = NO_WORK, NO_WORK.size
@@ -77,15 +80,13 @@ class Crossing:
 
     def plan(self, slots: Ints, counts: Ints, ends: Ints, shared: list[int]) -> Schedule:
         """As the planner's, for attention within the texts. It plans attention across too, and `size` holds both."""
-        planner, common, (begins, firsts, starts, stops) = self._planner, np.array(shared), self._host[slots].T
-        own = _plan_from(planner, slots, counts, begins, ends, common)
+        common, (begins, firsts, starts, stops) = np.array(shared), self._host[slots].T
+        own = _plan_from(self._planner, slots, counts, begins, ends, common)
         if ((ends - counts < firsts) & (firsts < NEVER)).any():
             slots, counts, starts, stops, common = self._split_by_view(slots, counts, ends, shared)
         # Rows have keys in common only where their ranges begin together. Each keeps a key of its own.
         common = np.minimum(common, np.minimum(stops, np.roll(stops, 1)) - 1) * (starts == np.roll(starts, 1))
-        if planner.all_wide_from is not None:  # a captured step has only one of the two kernels
-            planner = replace(planner, all_wide_from=0 if own.wide_items else NEVER)
-        self._schedule = _plan_from(planner, slots, counts, starts, stops, common)
+        self._schedule = _plan_from(self._across[own.wide_items > 0], slots, counts, starts, stops, common)
         self.size = WorkSize(*map(max, own.size, self._schedule.size))
         return own
 
