@@ -80,7 +80,7 @@ class Bench:
         planner = attention_planner(self.kv[0, 0], spec.heads, spec.plain_softmax, self.model.cache_group.latent)
         rows, tokens = Rows.of(plan), sum(plan.counts)
         buffer = StepBuffer(ROWS, ROWS, Shape(tokens, planner.largest_size(tokens, ROWS)), ROWS, DEVICE)
-        sampler = Sampler(self.model, self.slots.device, buffer.inputs(tokens), None, None)
+        sampler = Sampler(self.model, self.slots.device, buffer.inputs(tokens), None, [])
         forward = ForwardPass(self.model, self.kv, self.slots, buffer, sampler.hidden, planner)
         self.slots.apply(plan)
         lengths = self.slots.device.settings.clone()

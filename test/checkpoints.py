@@ -48,6 +48,9 @@ def randomize(model, seed=0):
     for parameter in [*model.parameters(), *learned_buffers]:
         spread = 0.3 if parameter.ndim == 1 else 1.5 * parameter.shape[-1] ** -0.5
         parameter.data.normal_(1.0 if (parameter == 1).all() else 0.0, spread, generator=generator)
+    for name, parameter in model.named_parameters():
+        if name.endswith("A_log"):  # or a recurrent state would fade within a few tokens, and its faults with it
+            parameter.data -= 3
 
 
 def write_tokenizer(folder):
@@ -84,7 +87,8 @@ def respell_as_transformers_4(folder):
     rope = config.pop("rope_parameters")
     if "sliding_attention" in rope:
         rope, config["rope_local_base_freq"] = rope["full_attention"], rope["sliding_attention"]["rope_theta"]
-    config.pop("layer_types", None)
+    if "linear_attention" in (types := config.pop("layer_types", None) or []):
+        config["full_attention_interval"] = types.index("full_attention") + 1
     config["torch_dtype"], config["rope_theta"] = config.pop("dtype"), rope.pop("rope_theta")
     if "partial_rotary_factor" in rope:
         config["partial_rotary_factor"] = rope.pop("partial_rotary_factor")

@@ -19,11 +19,15 @@ POOLING = Feature("a model that pools")
 FALLBACK = Feature("a model that runs on transformers' code")
 CROSS_ATTENTION = Feature("a model with cross attention")
 UNUSUAL_ATTENTION = Feature("attention that is latent, or has a soft cap or sinks")
+RECURRENT = Feature("a model with recurrent layers")
+SEVERAL_POOLS = Feature("a model whose layers share KV, or cache different things")
 
 CONFLICTS: list[tuple[Feature, Feature, str]] = [
     (SPECULATION, POOLING, "It generates nothing."),
     (DRAFT_HEAD, FALLBACK, "NGRAM can draft for it."),
     (FLASHINFER, SPECULATION, "FlashInfer needs lengths that speculation leaves on the device. Choose one."),
+    (SPECULATION, RECURRENT, "A state cannot take back a rejected draft."),
+    (FLASHINFER, SEVERAL_POOLS, "Use --attention-backend triton."),
     (FLASHINFER, POOLING, "Use --attention-backend triton."),
     (DRAFT_HEAD, CROSS_ATTENTION, "NGRAM can draft for it."),
     (FLASHINFER, CROSS_ATTENTION, "Use --attention-backend triton."),

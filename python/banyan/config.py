@@ -94,6 +94,22 @@ class RunnerConfig:
 
 
 @dataclass(frozen=True)
+class CacheConfig:
+    """The pools of models with sliding windows or recurrent layers."""
+
+    disable_hybrid_swa_memory: bool = flag(
+        False, "Keep the pages that have left a layer's window.", "--disable-hybrid-kv-cache-manager"
+    )
+    swa_full_tokens_ratio: float | None = flag(
+        None,
+        "The window layers' pool, in tokens for each of the KV pool's. Default: 0.5, unless every layer has a window.",
+    )
+    max_mamba_cache_size: int | None = flag(
+        None, "Recurrent states in their pool, three for each running request. Default: up to half the pools' memory."
+    )
+
+
+@dataclass(frozen=True)
 class SpeculationConfig:
     """Speculative decoding."""
 
@@ -218,6 +234,7 @@ class Config:
     model: ModelConfig = field(default_factory=ModelConfig)
     scheduler: SchedulerConfig = field(default_factory=SchedulerConfig)
     runner: RunnerConfig = field(default_factory=RunnerConfig)
+    cache: CacheConfig = field(default_factory=CacheConfig)
     speculation: SpeculationConfig = field(default_factory=SpeculationConfig)
     chat: ChatConfig = field(default_factory=ChatConfig)
     media: MediaConfig = field(default_factory=MediaConfig)

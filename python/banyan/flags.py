@@ -23,6 +23,8 @@ _RULES: dict[str, Rule] = {
     "max_total_tokens": _POSITIVE,
     "page_size": (lambda value: value > 0 and value.bit_count() == 1, "a power of two"),
     "cuda_graph_max_bs": _POSITIVE,
+    "swa_full_tokens_ratio": (lambda value: 0 < value <= 1, "greater than 0 and at most 1"),
+    "max_mamba_cache_size": _POSITIVE,
     "speculative_num_steps": _POSITIVE,
     "speculative_eagle_topk": _POSITIVE,
     "speculative_num_draft_tokens": (lambda value: 2 <= value <= 64, "from 2 to 64"),

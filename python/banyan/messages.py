@@ -211,6 +211,16 @@ class EncoderDecoder(Struct, frozen=True):
     start_ids: tuple[int, ...]  # that the decoder's text begins with
 
 
+class SideGroup(Struct, frozen=True):
+    """A pool beside the full group's, for the layers that have one window, or with none for the recurrent layers.
+
+    Its pages are numbered from 1 too. A window's pool has one more after them, which stays blank.
+    """
+
+    num_pages: int
+    window: int | None = None
+
+
 class Capacity(Struct, frozen=True):
     """What the loaded model and its KV pool can hold. The scheduler reports it once it is warm."""
 
@@ -226,6 +236,7 @@ class Capacity(Struct, frozen=True):
     weight_bound: bool = False  # whether reading the weights takes most of a decode step
     pooling: Pooling | None = None
     encoder_decoder: EncoderDecoder | None = None
+    side_groups: tuple[SideGroup, ...] = ()  # numbered from 1
 
     @property
     def max_request_tokens(self) -> int:

@@ -18,6 +18,7 @@ class CacheGroup:
     kv_heads: int
     head_dim: int
     latent: bool = False  # a value is the first part of its key, and is not stored again
+    window: int | None = None  # a token sees this many, so older pages can go
 
     @property
     def planes(self) -> int:
@@ -42,6 +43,29 @@ class Preface:
 
 
 @dataclass(frozen=True, slots=True)
+class StateGroup:
+    """Recurrent layers. A page holds what all of them keep of one text, however long it is."""
+
+    layers: int
+    recent: tuple[int, ...]  # the shape of a layer's last inputs, in the model's dtype
+    state: tuple[int, ...]  # and of its state, in float32
+
+
+LayerCache = CacheGroup | StateGroup | int
+"""What one layer stores, as a group of one, or the earlier layer whose KV it reads in place of storing any."""
+
+SAVES = 2  # checkpoints that a row may make
+
+
+class StateRow(NamedTuple):
+    """The pages of a row's recurrent state."""
+
+    source: int  # holds it before the row's tokens; 0 at the start of a text
+    live: int  # takes it after them
+    saves: tuple[tuple[int, int], ...] = ()  # in order: after so many of the tokens, this page takes a copy
+
+
+@dataclass(frozen=True, slots=True)
 class Admission:
     """Resets a slot for a request, new or back from retraction."""
 
@@ -62,7 +86,7 @@ class PageWrite:
     slot: int
     index: int
     pages: list[int]
-    group: int = 0
+    group: int = 0  # the full one, or one of Capacity.side_groups
 
 
 @dataclass(frozen=True, slots=True)
@@ -162,6 +186,7 @@ class StepPlan:
     pools: Sequence[Pool] = ()
     showings: Sequence[Showing] = ()  # a row's come in order
     shifts: Sequence[tuple[int, int]] = ()  # slots whose chunks begin after a picture, with its Place.shift
+    state_rows: list[StateRow] = field(default_factory=list)  # by row, if the model has recurrent layers
 
 
 @dataclass(frozen=True, slots=True)

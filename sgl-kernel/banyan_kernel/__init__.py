@@ -7,10 +7,12 @@ from banyan_kernel.ops import (
     attention_planner,
     branch,
     continue_matches,
+    delta_rule,
     gather_paths,
     mix_experts,
     prepare_tokens,
     prune,
+    rope_and_store,
     sample,
     take_rows,
 )
@@ -28,6 +30,7 @@ __all__ = [
     "attention_planner",
     "branch",
     "continue_matches",
+    "delta_rule",
     "gated_linear",
     "gather_paths",
     "linear",
@@ -35,6 +38,7 @@ __all__ = [
     "norm",
     "prepare_tokens",
     "prune",
+    "rope_and_store",
     "sample",
     "take_rows",
 ]

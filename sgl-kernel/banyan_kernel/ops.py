@@ -7,7 +7,8 @@ from torch import Tensor
 from banyan_kernel.cuda import paged_attention
 from banyan_kernel.devices import kernels_for
 from banyan_kernel.experts import Experts, Router
-from banyan_kernel.fusion import Normed, Residual
+from banyan_kernel.fusion import Normed, Residual, Rope
+from banyan_kernel.recurrence import Delta, StateRows
 from banyan_kernel.slots import AcceptRows, Beam, SampleRows, Setting, Slots, Tokens, Trees
 from banyan_kernel.worklist import Planner, WorkList, latent_bundles
 
@@ -52,6 +53,21 @@ def attention(
     plain = cap is None and sinks is None and bias is None and values.shape == keys.shape
     wide = {"wide": paged_attention.run} if paged_attention.supports(keys, q.shape[1], plain) else {}
     return kernels_for(q).attention(q, keys, values, scale, window, work, cap, sinks, bias, **wide)
+
+
+def rope_and_store(product: Tensor, rope: Rope) -> Tensor:
+    """Runs the epilogue on its own."""
+    return kernels_for(product).rope_and_store(product[None], rope)
+
+
+def delta_rule(x: Tensor, controls: Tensor, delta: Delta, recent: Tensor, states: Tensor, rows: StateRows) -> Tensor:
+    """The gated delta rule, for x [tokens, q | k | v | gate] and controls [tokens, strengths | rates], both contiguous.
+
+    q, k and v go through a causal convolution and SiLU, and q and k get unit length. A token fades its head's state,
+    moves what the state recalls for k towards v, and reads it with q. That is normed, gated and returned, as
+    [tokens, heads * value_dim]. recent is [pages, taps - 1, q | k | v], and states [pages, heads, key_dim, value_dim].
+    """
+    return kernels_for(x).delta_rule(x, controls, delta, recent, states, rows)
 
 
 def prepare_tokens(

@@ -13,7 +13,7 @@ from banyan.models.fallback import loader
 from banyan.runner.model_runner import ModelRunner
 from checkpoints import write_checkpoint
 from models.comparison import logprob_errors
-from models.variants import VARIANTS
+from models.variants import SHARING, VARIANTS
 from runner.driving import configure
 
 OTHERS = {
@@ -21,6 +21,8 @@ OTHERS = {
     "cohere2": {"sliding_window": 7, "layer_types": ["sliding_attention", "full_attention"], "logit_scale": 0.7},
     "gpt_neox": {},
     "nemotron": {},
+    "gemma3n_text": SHARING | {"laurel_rank": 8, "activation_sparsity_pattern": [0.5] + [0.0] * 4},
+    "gemma4_text": SHARING | {"global_head_dim": 32},
 }
 CONVOLVING = {"layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False}
 
@@ -36,7 +38,7 @@ def test_model_without_a_family_gives_transformers_logprobs(family, tmp_path):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("family", ["granite", "cohere2"])
+@pytest.mark.parametrize("family", ["granite", "cohere2", "gemma4_text"])
 def test_bfloat16_logprobs_are_nearly_transformers(family, tmp_path):
     write_checkpoint(tmp_path, family, dtype=torch.bfloat16, **OTHERS[family])
     assert logprob_errors(tmp_path, "bfloat16").quantile(0.75) < 0.4

@@ -129,4 +129,5 @@ def test_distilgpt2_continues_as_transformers_does():
 def test_every_family_has_a_variant():
     types = {family for family, _ in VARIANTS.values()}
     types.add("gemma3")  # test_models.py has it, since its checkpoint takes a vision tower
-    assert {MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[family] for family in types} == FAMILIES.keys()
+    multimodal = {"Qwen3_5ForConditionalGeneration", "Qwen3_5MoeForConditionalGeneration"}  # in runner/test_groups.py
+    assert {MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[family] for family in types} | multimodal == FAMILIES.keys()

@@ -2,6 +2,8 @@
 
 import torch
 
+from checkpoints import VOCAB_SIZE
+
 
 def rope(rope_type, **keys):
     return {"rope_parameters": {"rope_type": rope_type, "rope_theta": 500.0, **keys}}
@@ -21,6 +23,12 @@ GPT_OSS = {"num_local_experts": 6, "num_experts_per_tok": 3, "sliding_window": 7
 LATENT = {"kv_lora_rank": 32, "q_lora_rank": 24, "qk_rope_head_dim": 8, "qk_nope_head_dim": 16, "v_head_dim": 12}
 DEEPSEEK = LATENT | GLM | {"num_key_value_heads": 4, "head_dim": 8}
 DEEPSEEK |= {"first_k_dense_replace": 1, "n_group": 4, "topk_group": 2}
+DELTA = {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 16, "linear_value_head_dim": 24}
+HYBRID = DELTA | {"num_hidden_layers": 3, "layer_types": ["linear_attention", "full_attention", "linear_attention"]}
+HYBRID_MOE = HYBRID | EXPERTS | {"shared_expert_intermediate_size": 48}
+SHARING = {"num_hidden_layers": 5, "num_kv_shared_layers": 2, "sliding_window": 7}
+SHARING |= {"layer_types": ["sliding_attention", "full_attention", *["sliding_attention"] * 2, "full_attention"]}
+SHARING |= {"vocab_size_per_layer_input": VOCAB_SIZE, "hidden_size_per_layer_input": 8}
 VARIANTS = {
     "llama": ("llama", rope("default")),
     "llama, groups of 1, biases": ("llama", {"num_key_value_heads": 4, "attention_bias": True, "mlp_bias": True}),
@@ -54,6 +62,10 @@ VARIANTS = {
         "qwen3_moe",
         EXPERTS | QWEN_WINDOW | {"mlp_only_layers": [1], "original_format": False},
     ),
+    "qwen3-next, a dense layer": ("qwen3_next", HYBRID_MOE | {"mlp_only_layers": [1], "norm_topk_prob": False}),
+    "qwen3.5, tied, two taps": ("qwen3_5_text", HYBRID | {"tie_word_embeddings": True, "linear_conv_kernel_dim": 2}),
+    "qwen3.5, biases": ("qwen3_5_text", HYBRID | {"attention_bias": True, "linear_num_value_heads": 2}),
+    "qwen3.5-moe": ("qwen3_5_moe_text", HYBRID_MOE),
     "glm-4.5, biases": ("glm4_moe", GLM | {"attention_bias": True, "first_k_dense_replace": 0}),
     "glm-4.5, groups, qk norm": (
         "glm4_moe",

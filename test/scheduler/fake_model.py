@@ -4,7 +4,7 @@ Every token depends on every cell before it, so a wrong, stale or recycled page 
 """
 
 import random
-from collections import deque
+from collections import defaultdict, deque
 from dataclasses import dataclass, field
 from functools import cache
 from itertools import pairwise
@@ -111,8 +111,12 @@ class _Slot:
     admission: Admission
     tokens: list  # as the model reads them
     length: int
-    pages: list = field(default_factory=list)
+    tables: dict = field(default_factory=lambda: defaultdict(list))  # by group
     tree: Tree | None = None
+
+    @property
+    def pages(self):
+        return self.tables[0]
 
 
 class FakeRunner:
@@ -121,7 +125,7 @@ class FakeRunner:
     def __init__(self, capacity, seed, cached_pages, requests):
         self._requests = requests  # by id, which is also the seed
         self.capacity = capacity
-        self.plans = []
+        self.plans, self.sides = [], []
         self._random = random.Random(seed)
         self._cached_pages = cached_pages
         self._kv = {page: [-1] * capacity.page_size for page in range(1, capacity.num_pages + 1)}
@@ -177,7 +181,7 @@ class FakeRunner:
             tokens = inputs(self._requests[admission.sampling.seed]) + admission.token_ids[admission.num_prompt :]
             self._slots[admission.slot] = _Slot(admission, tokens, admission.num_cached)
         for write in plan.page_writes:
-            pages = self._slots[write.slot].pages
+            pages = self._slots[write.slot].tables[write.group]
             assert write.index <= len(pages)
             pages[write.index : write.index + len(write.pages)] = write.pages
         for forced in plan.forced:
@@ -230,6 +234,8 @@ class FakeRunner:
         for position in range(start, start + count):  # rejected drafts leave rubbish behind
             page, offset = divmod(position, self.capacity.page_size)
             self._kv[slot.pages[page]][offset] = cells[position] if position < len(cells) else -2
+        for side in self.sides:
+            side.run(plan, row, slot.tables[side.number], start, cells)
         result.token_ids.append(run)
         if run and admission.logprobs:
             result.logprobs[row] = logprobs

@@ -9,6 +9,7 @@ from banyan.grammar.masks import Grammars
 from banyan.managers.scheduler_process import Loop
 from banyan.messages import Abort, Capacity, Command, Draft, Finish, GenerateRequest, Load, Sampling, Stop, Submit
 from banyan.scheduler.scheduler import Scheduler
+from scheduler.fake_groups import fake_side
 from scheduler.fake_model import VOCAB_SIZE, FakeRunner, Reply, run_alone, vocabulary
 
 
@@ -38,15 +39,18 @@ class LateCompiler(Executor):
 
 
 class Simulation:
-    def __init__(self, page_size=4, pages=256, slots=16, context=1024, depth=1, drafts=0, seed=0, **settings):
+    def __init__(self, page_size=4, pages=256, slots=16, context=1024, depth=1, drafts=0, seed=0, sides=(), **settings):
         offers = (Draft(drafts + 1, drafts, drafts - 1, 0.2, 0.01), Draft(2, 1, 0, 0.1, 0.01)) if drafts else ()
-        self.capacity = Capacity("fake", VOCAB_SIZE, context, page_size, pages, slots, offers, weight_bound=True)
+        self.capacity = Capacity(
+            "fake", VOCAB_SIZE, context, page_size, pages, slots, offers, weight_bound=True, side_groups=sides
+        )
         self.config = SchedulerConfig(**settings)
         self.compiler = LateCompiler()
         grammars = Grammars(vocabulary, VOCAB_SIZE, self.submit, self.compiler)
         self.scheduler = Scheduler(self.config, self.capacity, grammars)
         self.requests, self.replies, self.cached_tokens = {}, {}, {}
         self.runner = FakeRunner(self.capacity, seed, self.cached_pages, self.requests)
+        self.runner.sides = [fake_side(group, number, page_size, self) for number, group in enumerate(sides, 1)]
         self.loop = Loop(self.scheduler, self.runner, depth, self._receive)
         self.opened, self.ended = [], []  # ids, in order
         self.aborted, self.stopped = set(), set()
@@ -87,6 +91,7 @@ class Simulation:
                 break
             self.turn()
         assert self.loop.load == Load(), "the scheduler is stuck, or holds KV when idle"
+        assert not any(self.side(side.number).held() for side in self.runner.sides)
         for id, source in self.requests.items():
             self._check(id, run_alone(source, self.capacity.max_request_tokens))
         if self.config.chunked_prefill_size > 0:
@@ -98,10 +103,10 @@ class Simulation:
         return sum(sum(plan.counts) for plan in self.runner.plans)
 
     def cached_pages(self):
-        nodes = [self.scheduler._memory.cache.root]
-        for node in nodes:
-            nodes.extend(node.children.values())
-        return {page for node in nodes for page in node.pages}
+        return {page for node in self.scheduler._memory.cache.nodes() for page in node.pages}
+
+    def side(self, number):
+        return self.scheduler._memory.sides[number - 1]
 
     def _receive(self, batch):
         for row in batch.rows:

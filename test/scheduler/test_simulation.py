@@ -55,10 +55,10 @@ def random_order(rng):
     return rng.choice([Pause(retract=True), Pause(retract=False), Resume(), Resume(), Resume(), Flush(), tune])
 
 
-def simulate(seed, orders=0.0):
+def simulate(seed, orders=0.0, build=Simulation):
     rng = random.Random(seed)
     page_size = rng.choice([1, 4, 4, 16, 16])
-    simulation = Simulation(
+    simulation = build(
         page_size=page_size,
         pages=rng.choice([64, 160, 256, 256, 640]) // page_size,
         slots=rng.choice([1, 4, 16, 16]),

@@ -12,10 +12,7 @@ class AuditError(Exception):
 
 def audit(cache: RadixCache, private: Iterable[int], prefixes: Iterable[tuple[Node, list[int]]]) -> None:
     """`private` is every page held outside the pool and the tree; `prefixes` is each lock, with its holder's pages."""
-    nodes = [cache.root]
-    for node in nodes:
-        nodes.extend(node.children.values())
-
+    nodes = cache.nodes()
     owned = [*cache.pool.free, *private, *(page for node in nodes for page in node.pages)]
     everything = range(1, cache.pool.num_pages + 1)
     if sorted(owned) != list(everything):

@@ -1,7 +1,7 @@
 """The prefix cache: a radix tree of full, committed KV pages."""
 
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from banyan.cache.keys import TOKEN_BYTES, common_length
@@ -30,6 +30,7 @@ class RadixCache:
         # Least recently used first. A node is unlocked after all below it, so the first is always a leaf.
         self.unlocked: OrderedDict[Node, None] = OrderedDict()
         self.evictable = 0
+        self.on_evict: list[Callable[[list[int]], None]] = []  # each is told the pages that leave the tree
 
     @property
     def available(self) -> int:
@@ -49,6 +50,16 @@ class RadixCache:
     def match(self, salt: str, key: bytes, locked_only: bool = False) -> int:
         """How many leading pages of `key` are cached. It is no use of them, so their age stays."""
         return sum(matched for node, matched in self._follow(self.root, salt, key) if node.locks or not locked_only)
+
+    def peek(self, salt: str, key: bytes) -> list[int]:
+        """The pages that `match` counts."""
+        return [page for node, matched in self._follow(self.root, salt, key) for page in node.pages[:matched]]
+
+    def nodes(self) -> list[Node]:
+        nodes = [self.root]
+        for node in nodes:
+            nodes.extend(node.children.values())
+        return nodes
 
     def lock_prefix(self, salt: str, key: bytes) -> tuple[Node, list[int]]:
         """The cached leading pages of `key`. They stay until their node is unlocked."""
@@ -119,6 +130,8 @@ class RadixCache:
 
     def _trim(self, leaf: Node, count: int) -> None:
         keep = max(len(leaf.pages) - count, 0)
+        for notify in self.on_evict:
+            notify(leaf.pages[keep:])
         self.pool.give(leaf.pages[keep:])
         self.evictable -= len(leaf.pages) - keep
         del leaf.key[keep * self.page_bytes :], leaf.pages[keep:]

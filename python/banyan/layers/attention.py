@@ -32,6 +32,7 @@ class AttentionSpec:
     cap: float | None = None  # scores approach it softly
     sinks: bool = False
     latent: LatentSpec | None = None
+    gated: bool = False  # each head's query is followed by a gate for its output
 
     @property
     def cache_row(self) -> tuple[int, int, bool]:
@@ -47,7 +48,7 @@ class Attention:
     ) -> None:
         """`inputs` is the width of its input, if that is not `hidden_size`."""
         q_width, kv_width = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
-        pieces = {f"{name}.q_proj": q_width, f"{name}.k_proj": kv_width, f"{name}.v_proj": kv_width}
+        pieces = {f"{name}.q_proj": q_width * (1 + spec.gated), f"{name}.k_proj": kv_width, f"{name}.v_proj": kv_width}
         self.spec, self.norm_eps = spec, norm_eps
         self.qkv = parameters.linear(pieces, inputs or hidden_size, spec.qkv_bias, f"{name}.qkv_proj")
         self.output = parameters.linear({f"{name}.o_proj": hidden_size}, q_width, spec.output_bias)

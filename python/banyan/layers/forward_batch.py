@@ -1,11 +1,13 @@
 """What a model sees of one step."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import repeat
 from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
+from banyan_kernel.recurrence import StateRows
 from banyan_kernel.worklist import WorkList
 
 
@@ -25,6 +27,14 @@ class Across(NamedTuple):
     sees: Tensor  # [tokens] bool: whether it has any there
 
 
+class Home(NamedTuple):
+    """A layer's pages, in a model with several cache groups. A recurrent layer's are its last inputs and states."""
+
+    table: int  # 0 for the batch's own addresses and attention, or one of its `windows`, counted from 1
+    keys: Tensor
+    values: Tensor
+
+
 @dataclass(frozen=True)
 class ForwardBatch:
     """All rows' tokens end to end, then padding."""
@@ -40,3 +50,13 @@ class ForwardBatch:
     segments: Tensor | None = None  # [tokens] int32: 1 in the second text of a pair
     cos_sin: Tensor | None = None  # takes the place of the model's rope table, and `positions` are then its rows
     across: Across | None = None
+    homes: Sequence[Home] = ()  # by layer, in place of `kv`
+    windows: Sequence[tuple[Tensor, Attend]] = ()  # each window group's `kv_addresses` and `attend`
+    state_rows: StateRows | None = None
+
+    def by_layer(self) -> Iterable[tuple["ForwardBatch", Tensor, Tensor]]:
+        """The batch as each layer's cache group sees it, and the layer's keys and values."""
+        if not self.homes:
+            return zip(repeat(self), self.kv[:, 0], self.kv[:, -1])
+        views = [self, *(replace(self, kv_addresses=addresses, attend=attend) for addresses, attend in self.windows)]
+        return [(views[table], keys, values) for table, keys, values in self.homes]

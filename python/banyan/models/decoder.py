@@ -6,14 +6,16 @@ import torch
 from torch import Tensor
 
 from banyan.layers.attention import Attention, AttentionSpec
+from banyan.layers.delta import DeltaRule, DeltaSpec
 from banyan.layers.forward_batch import ForwardBatch
+from banyan.layers.gated_attention import GatedAttention
 from banyan.layers.latent_attention import LatentAttention
 from banyan.layers.linear import Linear
 from banyan.layers.mlp import Mlp, MlpSpec
 from banyan.layers.moe import Moe, MoeSpec
 from banyan.layers.norm import Norm
 from banyan.layers.parameters import Parameters
-from banyan.plan import CacheGroup
+from banyan.plan import CacheGroup, StateGroup
 from banyan_kernel import Residual, norm, take_rows
 
 EMBEDDING, HEAD = "model.embed_tokens", "lm_head"
@@ -23,6 +25,11 @@ EMBEDDING, HEAD = "model.embed_tokens", "lm_head"
 class LayerSpec:
     attention: AttentionSpec
     mlp: MlpSpec | MoeSpec
+    delta: DeltaSpec | None = None  # takes the place of attention
+
+    @property
+    def cache(self) -> CacheGroup | StateGroup:
+        return self.delta.cache if self.delta else CacheGroup(1, *self.attention.cache_row, self.attention.window)
 
 
 @dataclass(frozen=True)
@@ -46,7 +53,7 @@ class DecoderSpec:
 
     @property
     def intermediate_size(self) -> int:
-        return max(layer.mlp.width for layer in self.layers)
+        return max(max(layer.mlp.width, 2 * layer.delta.channels if layer.delta else 0) for layer in self.layers)
 
     @property
     def softmaxes(self) -> list[tuple[float, int | None]]:
@@ -66,14 +73,24 @@ def _norm(spec: DecoderSpec, module: str, parameters: Parameters) -> Norm:
     return Norm(parameters.weight(module, spec.hidden_size), spec.norm_eps, bias)
 
 
+def _attention(
+    model: DecoderSpec, spec: LayerSpec, name: str, parameters: Parameters
+) -> Attention | LatentAttention | DeltaRule:
+    if spec.delta:
+        return DeltaRule(spec.delta, model.hidden_size, f"{name}.linear_attn", parameters, model.norm_eps)
+    block = spec.attention, model.hidden_size, f"{name}.self_attn", parameters
+    if spec.attention.latent:
+        return LatentAttention(*block)
+    return (GatedAttention if spec.attention.gated else Attention)(*block, model.norm_eps)
+
+
 class Layer:
     """Its two steps each add a block's output to the stream."""
 
     def __init__(self, model: DecoderSpec, index: int, parameters: Parameters) -> None:
         spec, hidden, name = model.layers[index], model.hidden_size, f"model.layers.{index}"
         self.attention_norm = _norm(model, f"{name}.input_layernorm", parameters)
-        block = spec.attention, hidden, f"{name}.self_attn", parameters
-        self.attention = LatentAttention(*block) if spec.attention.latent else Attention(*block, model.norm_eps)
+        self.attention = _attention(model, spec, name, parameters)
         self.mlp_norm = _norm(model, f"{name}.post_attention_layernorm", parameters)
         place = hidden, f"{name}.mlp", parameters
         self.mlp = Moe(spec.mlp, *place) if isinstance(spec.mlp, MoeSpec) else Mlp(spec.mlp, *place)
@@ -115,14 +132,15 @@ class Decoder:
         self.dtype = self.embedding.dtype
         [row_shape] = {layer.attention.cache_row for layer in spec.layers}
         self.cache_group = CacheGroup(len(spec.layers), *row_shape)
+        self.layer_caches = [layer.cache for layer in spec.layers]
 
     def forward(self, batch: ForwardBatch) -> Residual:
         """The residual stream before the final norm. The batch's keys and values are stored on the way."""
         stream = Residual(self._embed(batch))
-        for index, (layer, keys, values) in enumerate(zip(self.layers, batch.kv[:, 0], batch.kv[:, -1])):
+        for index, (layer, cache) in enumerate(zip(self.layers, batch.by_layer())):
             if index in batch.taps:
                 take_rows(stream, out=batch.taps[index])
-            layer.attend(stream, batch, keys, values)
+            layer.attend(stream, *cache)
             if layer is self.layers[-1] and batch.wanted is not None:
                 stream = Residual(take_rows(stream, batch.wanted))
             layer.feed_forward(stream)

@@ -53,6 +53,43 @@ QWEN3_MOE = Family(
     slides=lambda traits, layer: traits.use_sliding_window,
 )
 
+QWEN3_5 = Family(
+    defaults={
+        "max_position_embeddings": 32768,
+        "head_dim": 256,
+        "num_key_value_heads": 4,
+        "partial_rotary_factor": 0.25,
+    }
+    | {"linear_num_key_heads": 16, "linear_num_value_heads": 32, "linear_key_head_dim": 128}
+    | {"linear_value_head_dim": 128, "linear_conv_kernel_dim": 4, "full_attention_interval": 4},
+    fixed=QWEN3.fixed | {"sliding_window": None},
+    section="text_config",
+    slides=lambda traits, layer: False,
+    weight_map=(
+        *LLAMA_WEIGHTS,
+        Rule(r"^(model\.)?(mtp|visual)\.", None),
+        Rule(r"^model\.language_model\.", "model."),
+        Rule(r"(?<!linear_attn\.)norm\.weight$", relayout=add_one),
+    ),
+    gated_attention=True,
+)
+
+QWEN3_5_MOE = replace(
+    QWEN3_5,
+    defaults=QWEN3_5.defaults
+    | {"num_key_value_heads": 2, "num_experts": 256, "num_experts_per_tok": 8}
+    | {"moe_intermediate_size": 512, "shared_expert_intermediate_size": 512},
+    fixed=QWEN3_5.fixed | {"shared_expert_gate": True},
+)
+
+QWEN3_NEXT = replace(
+    QWEN3_5_MOE,
+    defaults=QWEN3_5_MOE.defaults
+    | {"num_experts": 512, "num_experts_per_tok": 10, "norm_topk_prob": True}
+    | {"decoder_sparse_step": 1, "mlp_only_layers": None},
+    fixed=QWEN3_5_MOE.fixed | {"interleaved_projections": True},
+)
+
 GLM4_MOE = Family(
     defaults={"max_position_embeddings": 131072, "rms_norm_eps": 1e-5, "partial_rotary_factor": 0.5}
     | {"qkv_bias": False, "use_qk_norm": False, "num_nextn_predict_layers": 1, "first_k_dense_replace": 1}
@@ -201,6 +238,11 @@ FAMILIES: dict[str, Family] = {
     "Qwen2MoeForCausalLM": QWEN2_MOE,
     "Qwen3ForCausalLM": QWEN3,
     "Qwen3MoeForCausalLM": QWEN3_MOE,
+    "Qwen3NextForCausalLM": QWEN3_NEXT,
+    "Qwen3_5ForCausalLM": QWEN3_5,
+    "Qwen3_5ForConditionalGeneration": QWEN3_5,
+    "Qwen3_5MoeForCausalLM": QWEN3_5_MOE,
+    "Qwen3_5MoeForConditionalGeneration": QWEN3_5_MOE,
     "Glm4MoeForCausalLM": GLM4_MOE,
     "DeepseekV2ForCausalLM": DEEPSEEK_V2,
     "DeepseekV3ForCausalLM": DEEPSEEK_V3,

@@ -6,11 +6,12 @@ from typing import Any
 
 from banyan.config import StartupError
 from banyan.layers.attention import AttentionSpec, LatentSpec
+from banyan.layers.delta import DeltaSpec
 from banyan.layers.mlp import MlpSpec
 from banyan.layers.moe import MoeSpec
 from banyan.layers.rope import NoRope, YarnRope
 from banyan.models.decoder import DecoderSpec, LayerSpec
-from banyan.models.settings import ACTIVATIONS, Latent, Mixture, Settings, Traits, convert, read_rope
+from banyan.models.settings import ACTIVATIONS, Latent, Mixture, Recurrent, Settings, Traits, convert, read_rope
 from banyan.models.weight_map import LLAMA_WEIGHTS, WeightMap
 from banyan_kernel.experts import MX_BLOCK, Clamp, Routing
 
@@ -19,7 +20,7 @@ Keys = dict[str, Any]
 
 @dataclass(frozen=True)
 class Family:
-    """Of the keys of `Traits`, `Latent` and `Mixture`, a family heeds those that it has a default for."""
+    """Of the keys of `Traits`, `Latent`, `Recurrent` and `Mixture`, a family heeds those that it has a default for."""
 
     defaults: Keys = field(default_factory=dict)  # for keys that config.json may leave out
     fixed: Keys = field(default_factory=dict)  # for keys that the family's reference model ignores, or lacks
@@ -29,6 +30,7 @@ class Family:
     weight_map: WeightMap = LLAMA_WEIGHTS
     # What its reference model does without a key for it:
     sinks: bool = False
+    gated_attention: bool = False
     gated_mlp: bool = True
     layer_norms: bool = False
     output_norms: bool = False
@@ -46,6 +48,7 @@ class Family:
         traits = convert(own, Traits, "model settings")
         mixture = convert(own, Mixture, "expert settings") if own.get("num_experts") else None
         latent = convert(own, Latent, "attention settings") if "kv_lora_rank" in own else None
+        recurrent = convert(own, Recurrent, "linear attention settings") if "linear_key_head_dim" in own else None
         width = settings.intermediate_size or 4 * settings.hidden_size
         dense = MlpSpec(width, ACTIVATIONS[settings.hidden_act], settings.mlp_bias, self.gated_mlp)
         mxfp4 = self._is_mxfp4(config.get("quantization_config"))
@@ -54,6 +57,7 @@ class Family:
             LayerSpec(
                 _latent(settings, traits, latent) if latent else self._attention(settings, traits, i),
                 sparse if mixture and mixture.is_sparse(i) else dense,
+                _delta(settings, recurrent, i),
             )
             for i in range(settings.num_hidden_layers)
         )
@@ -98,6 +102,7 @@ class Family:
             qk_norm=traits.use_qk_norm,
             cap=traits.attn_logit_softcapping,
             sinks=self.sinks,
+            gated=self.gated_attention,
         )
 
 
@@ -117,6 +122,17 @@ def _latent(settings: Settings, traits: Traits, latent: Latent) -> AttentionSpec
         qk_norm=False,
         latent=LatentSpec(latent.kv_lora_rank, latent.q_lora_rank, latent.v_head_dim, bool(latent.rope_interleave)),
     )
+
+
+def _delta(settings: Settings, keys: Recurrent | None, index: int) -> DeltaSpec | None:
+    types = settings.layer_types
+    if not (types[index] == "linear_attention" if types else keys and (index + 1) % keys.full_attention_interval):
+        return None
+    if keys is None or ACTIVATIONS[settings.hidden_act] != "silu":
+        raise StartupError("config.json has linear_attention layers, which need a family that has them, and SiLU.")
+    heads = keys.linear_num_key_heads, keys.linear_num_value_heads
+    dims = keys.linear_key_head_dim, keys.linear_value_head_dim
+    return DeltaSpec(*heads, *dims, keys.linear_conv_kernel_dim, keys.interleaved_projections)
 
 
 def _sparse(dense: MlpSpec, mixture: Mixture, hidden_size: int, mxfp4: bool) -> MoeSpec:

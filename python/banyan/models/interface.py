@@ -1,12 +1,13 @@
 """What the runner needs of a model, be it our decoder or one of transformers'."""
 
-from typing import Protocol
+from collections.abc import Sequence
+from typing import Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
 
 from banyan.layers.forward_batch import ForwardBatch
-from banyan.plan import CacheGroup
+from banyan.plan import CacheGroup, LayerCache
 from banyan_kernel import Residual
 
 
@@ -36,10 +37,18 @@ class Outline(Protocol):
         """Whether no layer has a soft cap or sinks."""
 
 
+@runtime_checkable
+class Grouped(Protocol):
+    """A model whose layers may differ in what they cache. They take their pages from `ForwardBatch.by_layer`."""
+
+    @property
+    def layer_caches(self) -> Sequence[LayerCache]: ...
+
+
 class Model(Protocol):
     dtype: torch.dtype
     embedding: Tensor
-    cache_group: CacheGroup
+    cache_group: CacheGroup  # of all layers, unless it is Grouped and they differ
     capturable: bool  # in a CUDA graph
 
     @property

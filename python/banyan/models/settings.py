@@ -36,7 +36,7 @@ class Settings(msgspec.Struct, frozen=True):
     tie_word_embeddings: bool = False
     attention_bias: bool = False
     mlp_bias: bool = False
-    layer_types: list[LayerType] | None = None
+    layer_types: list[LayerType | Literal["linear_attention"]] | None = None
     sliding_window: Natural | None = None
     rope_parameters: dict[str, Any] | None = None  # transformers 5; the next three are transformers 4
     rope_scaling: dict[str, Any] | None = None
@@ -92,6 +92,23 @@ class Latent(msgspec.Struct, frozen=True):
     qk_rope_head_dim: Count
     v_head_dim: Count
     rope_interleave: bool | None = True
+
+
+class Recurrent(msgspec.Struct, frozen=True):
+    """The keys of gated delta-rule layers."""
+
+    linear_num_key_heads: Count
+    linear_num_value_heads: Count
+    linear_key_head_dim: Count
+    linear_value_head_dim: Count
+    linear_conv_kernel_dim: Annotated[int, msgspec.Meta(gt=1)]
+    full_attention_interval: Count  # where layer_types is absent, the last of each so many layers has attention
+    interleaved_projections: bool = False
+
+    def __post_init__(self) -> None:
+        keys, values = self.linear_num_key_heads, self.linear_num_value_heads
+        if values % keys:
+            raise ValueError(f"linear_num_value_heads ({values}) must be a multiple of linear_num_key_heads ({keys})")
 
 
 class Mixture(msgspec.Struct, frozen=True):

@@ -14,6 +14,7 @@ from banyan.runner.batch import Rows, Shape, StepBuffer
 from banyan.runner.crossing import Crossing
 from banyan.runner.flashinfer import FlashInferAttention
 from banyan.runner.graphs import Graphs
+from banyan.runner.grouped_cache import GroupedCache
 from banyan.runner.mrope import Mrope
 from banyan.runner.slots import SlotTable
 from banyan_kernel import Residual
@@ -44,6 +45,7 @@ class ForwardPass:
     spans: Spans | None = None
     mrope: Mrope | None = None
     crossing: Crossing | None = None
+    groups: GroupedCache | None = None
 
     def __post_init__(self) -> None:
         self._graphs = Graphs(self._launch, self.kv.device)
@@ -61,6 +63,8 @@ class ForwardPass:
         self.buffer.fill(Rows.none(), NO_WORK, shape.tokens)
         if self.crossing:
             self.crossing.warm_up(shape.tokens)
+        if self.groups:
+            self.groups.clear(shape.tokens)
         self._launch(shape, self._plan_flashinfer(Rows.none(), min(shape.tokens, self.slots.padding_slot)))
 
     def capture(self, sizes: list[int]) -> None:
@@ -71,14 +75,16 @@ class ForwardPass:
         self, rows: Rows, shared: list[int], keep_stream: bool, embeddings: Sequence[tuple[int, Tensor]] | None = None
     ) -> tuple[int, Residual | None]:
         """Returns the padded count of tokens. With `keep_stream`, runs eagerly and gives all their states too."""
-        planner = self.crossing or self.planner
+        planner = self.crossing or self.groups or self.planner
         schedule = NO_WORK if self.flashinfer else planner.plan(rows.slots, rows.counts, rows.ends, shared)
-        needed = Shape(int(rows.counts.sum()), self.crossing.size if self.crossing else schedule.size)
+        needed = Shape(int(rows.counts.sum()), (self.crossing or self.groups or schedule).size)
         eager = keep_stream or embeddings is not None or (not self.captures_prefill and needed.tokens > rows.logits)
         captured = None if eager else self._graphs.fit(needed)
         self.buffer.fill(rows, schedule, (captured or needed).tokens)
         if self.crossing:
             self.crossing.fill((captured or needed).tokens)
+        if self.groups:
+            self.groups.fill(rows, (captured or needed).tokens)
         attend = self._plan_flashinfer(rows, captured.tokens if captured else None)
         if captured is None:
             return needed.tokens, self._launch(needed, attend, keep_stream, embeddings or ())
@@ -114,6 +120,8 @@ class ForwardPass:
             batch = replace(batch, cos_sin=cos_sin, positions=rows)
         if self.crossing:
             batch = self.crossing.extend(batch, inputs.token_slots, work)
+        if self.groups:
+            batch = self.groups.bind(batch, inputs, work)
         stream = self.model.forward(batch)
         banyan_kernel.take_rows(stream, None if narrows else logit_tokens, hidden)
         return stream

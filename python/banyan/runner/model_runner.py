@@ -23,13 +23,15 @@ from banyan.models.pooling.loader import Pooled, load_pooled, pools
 from banyan.plan import Processing, StepPlan, StepResult, TokenMasks
 from banyan.runner import flashinfer
 from banyan.runner.batch import Rows, Shape, StepBuffer
+from banyan.runner.cache_layout import CacheLayout, Shares
 from banyan.runner.crossing import Crossing
 from banyan.runner.drafting import DraftPass
 from banyan.runner.encoding import EncoderPass
 from banyan.runner.flight import Flight, PooledFlight
 from banyan.runner.forward import ForwardPass
 from banyan.runner.graphs import buckets
-from banyan.runner.kv_storage import allocate_kv, working_bytes
+from banyan.runner.grouped_cache import GroupedCache
+from banyan.runner.kv_storage import allocate_groups, allocate_kv, working_bytes
 from banyan.runner.logprobs import Scores
 from banyan.runner.pooler import Pooler
 from banyan.runner.processors import Processors
@@ -90,7 +92,8 @@ class ModelRunner:
         self._profile: Profile | None = None
         pooled = _open_pooled(config, device) if pools(config.model) else None
         self._model = pooled.model if pooled else open_model(config.model, device)
-        compatibility.check(config, *_traits(self._model))
+        self._layout = CacheLayout.of(self._model, config)
+        compatibility.check(config, *_traits(self._model, self._layout))
         if config.runner.enable_torch_compile:
             compile_model(self._model)
         self._flights: deque[Flight] = deque()
@@ -112,7 +115,8 @@ class ModelRunner:
             assert isinstance(model, Decoder)
             head = load_head(config, model)
         nodes, branches = (trees[0].nodes, trees[0].width > 1) if trees else (1, False)
-        self._slots = slots = SlotTable(rows, limits.length, limits.page_size, spec.vocab_size, nodes, device)
+        windows = len(self._layout.windows) if self._layout else 0
+        self._slots = slots = SlotTable(rows, limits.length, limits.page_size, spec.vocab_size, nodes, device, windows)
         truncate = None
         if config.runner.sampling_backend == "flashinfer":
             flashinfer.prepare_truncate(device)
@@ -124,15 +128,23 @@ class ModelRunner:
         working = working_bytes(model, limits.tokens + limits.captured_tokens, max(limits.logits, SCORED_AT_ONCE), taps)
         self.viewer = viewer = Viewer.open(config, model, rows, limits.tokens, device)
         working += viewer.working_bytes() if viewer else 0
-        kv, *head_kv = allocate_kv(groups, model.dtype, config.runner, limits.page_size, working, device)
-        planner, attention = attention_planner(kv[0, 0], spec.heads, spec.plain_softmax, groups[0].latent), None
+        self._groups = grouped = attention = None
+        if self._layout:
+            shares = Shares(self._layout, config.cache, model.dtype, limits.page_size, limits.tokens, rows)
+            stores, head_kv = allocate_groups(shares, groups[1:], config.runner, working, device)
+            self._groups = grouped = GroupedCache(shares, stores, slots, spec, limits.logits)
+            kv, planner = stores.full[0], grouped.planner
+        else:
+            kv, *head_kv = allocate_kv(groups, model.dtype, config.runner, limits.page_size, working, device)
+            planner = attention_planner(kv[0, 0], spec.heads, spec.plain_softmax, groups[0].latent)
         if pooled and pooled.bidirectional:
             planner = replace(planner, causal=False)
         if config.runner.attention_backend == "flashinfer":
             attention = flashinfer.FlashInferAttention(spec.heads, kv, rows, slots.host_pages.shape[1], spec.softmaxes)
         largest = Shape(limits.tokens, planner.largest_size(limits.tokens, rows))
         buffer = StepBuffer(rows, limits.logits, largest, slots.padding_slot, device)
-        self._sampler = Sampler(model, slots.device, buffer.inputs(limits.tokens), truncate, kv if branches else None)
+        paged = grouped.paged if grouped else [(kv, slots.device)]
+        self._sampler = Sampler(model, slots.device, buffer.inputs(limits.tokens), truncate, paged if branches else [])
 
         drafter: Drafter = EagleDrafter(head, head_kv[0], trees, rows, limits.tokens) if head else NgramDrafter()
         draft_planner = None
@@ -158,6 +170,7 @@ class ModelRunner:
             pooler.spans if pooler else None,
             viewer.mrope if viewer else None,
             crossing=self._crossing,
+            groups=grouped,
         )
         name = torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
         offers = self._drafts.offers if self._drafts else ()
@@ -166,6 +179,8 @@ class ModelRunner:
         self.capacity = Capacity(name, *sizes, offers, spec.hidden_size, self._processors.names, heavy, pooling)
         if isinstance(model, Paired):
             self.capacity = structs.replace(self.capacity, encoder_decoder=model.about)
+        if grouped:
+            self.capacity = grouped.amend(self.capacity)
 
     def _warm_up(self, limits: Limits) -> None:
         """Compiles every kernel and captures every graph, so that no request waits for either."""
@@ -211,6 +226,8 @@ class ModelRunner:
             embeddings = shown + (embeddings or [])
         if self.viewer and self.viewer.mrope:
             self.viewer.mrope.prepare(plan)
+        if self._groups and plan.state_rows:
+            self._groups.route(rows, plan.state_rows)
         tokens, stream = self._forward.run(rows, plan.shared, bool(plan.scorings or plan.captures), embeddings)
         flight = Flight(plan, rows, tokens, failures=failures)
         if stream is not None and plan.scorings:
@@ -307,11 +324,13 @@ def _open_pooled(config: Config, device: torch.device) -> Pooled:
     return load_pooled(config.model, device)
 
 
-def _traits(model: Model) -> list[compatibility.Feature]:
+def _traits(model: Model, layout: CacheLayout | None) -> list[compatibility.Feature]:
     traits = {
         compatibility.FALLBACK: not isinstance(model, Decoder | Paired),
         compatibility.CROSS_ATTENTION: isinstance(model, Paired),
         compatibility.UNUSUAL_ATTENTION: not model.spec.plain_softmax or model.cache_group.latent,
+        compatibility.SEVERAL_POOLS: layout is not None,
+        compatibility.RECURRENT: layout is not None and layout.state is not None,
     }
     return [trait for trait, holds in traits.items() if holds]
 

@@ -18,11 +18,11 @@ from banyan_kernel.slots import BARRED, UNMASKED, AcceptRows, SampleRows, Slots
 class Sampler:
     """Reads `hidden`, which the forward pass fills, and writes `chosen`, `paths` and `tips`, as `accept` defines them.
 
-    `kv` is given if drafts branch, and their accepted KV has to be gathered.
+    `kv` has each pool with its page tables if drafts branch, and their accepted KV has to be gathered.
     """
 
     def __init__(
-        self, model: Model, slots: Slots, inputs: Inputs, truncate: Truncate | None, kv: Tensor | None
+        self, model: Model, slots: Slots, inputs: Inputs, truncate: Truncate | None, kv: list[tuple[Tensor, Slots]]
     ) -> None:
         rows, logits, zeros = len(inputs.slots), len(inputs.logit_slots), inputs.slots.new_zeros
         self.hidden = model.embedding.new_zeros(logits, model.spec.hidden_size)
@@ -61,6 +61,6 @@ class Sampler:
         )
         rows = AcceptRows._make([*by_row, given.logit_tokens, self.paths[:count], self.tips[:count], given.sources])
         banyan_kernel.accept(slots, rows, drawn.chosen, drawn.mask_rows)
-        if self._kv is not None:
-            banyan_kernel.gather_paths(self._kv, slots, rows.slots, rows.paths)
+        for pool, tables in self._kv:
+            banyan_kernel.gather_paths(pool, tables, rows.slots, rows.paths)
         return logits

@@ -1,5 +1,7 @@
 """The slot table: what each running request keeps on the device from one step to the next."""
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -9,7 +11,7 @@ from banyan.plan import Admission, StepPlan
 from banyan.runner.transfer import upload
 from banyan_kernel.slots import IN_PROMPT, IS_STOP, MAX_NODES, Setting, Slots, Trees
 
-PAGES_AT = 16  # a slot's row is its settings, then its pages, then its tokens
+PAGES_AT = 16  # a slot's row is its settings, then its pages in each table, then its tokens
 
 
 class SlotTable:
@@ -19,33 +21,44 @@ class SlotTable:
     """
 
     def __init__(
-        self, slots: int, length: int, page_size: int, vocab_size: int, nodes: int, device: torch.device
+        self,
+        slots: int,
+        length: int,
+        page_size: int,
+        vocab_size: int,
+        nodes: int,
+        device: torch.device,
+        windows: int = 0,
     ) -> None:
+        """`windows` is how many window groups have a page table beside the full groups'."""
         length = max(length, MAX_NODES)  # padding is drafted for, too
         self.padding_slot = slots
         self._drafts = nodes > 1
         self.logprobs: dict[int, Logprobs] = {}  # by slot, for those that ask
         self._device = device
-        self._tokens_at = PAGES_AT + _aligned(length // page_size + 1)
+        self._table = _aligned(length // page_size + 1)
+        self._tokens_at = PAGES_AT + (1 + windows) * self._table
         self._host = np.zeros((slots + 1, self._tokens_at + _aligned(length + 1)), np.int32)
         self._changed: list[NDArray[np.int64]] = []
         self._matrix = matrix = torch.zeros(self._host.shape, dtype=torch.int32, device=device)
-        self.host_pages = self._host[:, PAGES_AT : self._tokens_at]
+        self.host_pages = self._host[:, PAGES_AT : PAGES_AT + self._table]
+        pages, *window_pages = matrix[:, PAGES_AT : self._tokens_at].split(self._table, 1)
         self.device = Slots(
             settings=matrix[:, : len(Setting)],
-            pages=matrix[:, PAGES_AT : self._tokens_at],
+            pages=pages,
             tokens=matrix[:, self._tokens_at :],
             history=torch.empty(slots + 1, vocab_size, dtype=torch.int32, device=device),
             bias=torch.empty(slots + 1, vocab_size, dtype=torch.float32, device=device),
             trees=Trees(matrix.new_zeros(slots + 1, nodes), matrix.new_zeros(slots + 1, nodes, dtype=torch.int64)),
             page_size=page_size,
         )
+        self.tables = [self.device, *(replace(self.device, pages=table) for table in window_pages)]
 
     def apply(self, plan: StepPlan) -> None:
         for admission in plan.admitted:
             self._admit(admission)
         for write in plan.page_writes:
-            self._write(write.slot, PAGES_AT + write.index, write.pages)
+            self._write(write.slot, PAGES_AT + write.group * self._table + write.index, write.pages)
         for forced in plan.forced:
             self._write(forced.slot, self._tokens_at + forced.position, forced.token_ids)
             if self._host[forced.slot, Setting.ADJUSTED]:

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from banyan.cache.audit import AuditError, audit
 from banyan.cache.page_pool import PagePool
 from banyan.cache.radix_cache import RadixCache
+from banyan.plan import StepPlan
 from banyan.scheduler.request import Request, Seat
 
 # Admission leaves this many tokens free for each seat, so that a newcomer is seldom retracted at once.
@@ -12,6 +13,8 @@ HEADROOM = 32
 
 
 class Memory:
+    """For the full group alone. The four methods that do nothing here are for GroupedMemory."""
+
     def __init__(self, num_slots: int, num_pages: int, page_size: int, caching: bool) -> None:
         self.page_size = page_size
         self.cache = RadixCache(PagePool(num_pages), page_size)
@@ -93,6 +96,18 @@ class Memory:
         self.free(seat.pages[seat.in_tree :])
         self.cache.unlock(seat.node)
         self.free_slots.append(seat.slot)
+
+    def lacks_side_pages(self, request: Request) -> bool:
+        return False
+
+    def expect(self, seat: Seat, length: int) -> None:
+        """Another request will resume from this much of the seat's prompt."""
+
+    def let_go(self) -> None:
+        """Frees what the committed steps have left behind."""
+
+    def describe(self, plan: StepPlan, seats: list[Seat]) -> None:
+        """Adds the side groups' part to a plan whose rows are these seats."""
 
     def audit(self, seats: list[Seat], duplicates: Iterable[int]) -> None:
         if sorted(self.free_slots + [seat.slot for seat in seats]) != list(range(self._num_slots)):

@@ -56,6 +56,7 @@ class Prefills:
         if length - best.start < MIN_SAVED_TOKENS and self._repeated + saved <= MAX_REPEATED_TOKENS:
             self._repeated += saved
             return False
+        self._memory.expect(best.seat, length)
         best.followers.append((length, request))
         return True
 

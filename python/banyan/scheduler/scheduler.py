@@ -23,6 +23,7 @@ from banyan.messages import (
 from banyan.plan import Forced, Processing, StepPlan, StepResult, TokenMasks
 from banyan.scheduler import hooks, prefaces
 from banyan.scheduler.batch import Batch
+from banyan.scheduler.grouped_memory import GroupedMemory
 from banyan.scheduler.memory import Memory
 from banyan.scheduler.policy import new_queue, tier_of
 from banyan.scheduler.prefills import Prefills
@@ -64,7 +65,12 @@ class Scheduler:
         self._left = 0  # of the budget, in the step being planned
         # With no more seats than the budget has tokens, every running request gets a token in every step.
         slots = min(slots, self._budget)
-        self._memory = Memory(slots, capacity.num_pages, capacity.page_size, not (config.disable_radix_cache or whole))
+        caching = not (config.disable_radix_cache or whole)
+        self._memory = (
+            GroupedMemory(slots, capacity, caching, self._budget)
+            if capacity.side_groups
+            else Memory(slots, capacity.num_pages, capacity.page_size, caching)
+        )
         self._queue = new_queue(config.schedule_policy, self._memory)
         self._prefills = Prefills(self._memory)
         self._batch = Batch(capacity.page_size)
@@ -146,6 +152,7 @@ class Scheduler:
     def plan(self) -> StepPlan | None:
         """The next step. With none, and none in flight, nothing can run until a message or a grammar arrives."""
         self._enqueue_prepared()
+        self._memory.let_go()
         behind, growing = self._plan_decodes()
         retractions = self.totals.retractions
         admitting = self._grow(growing) and retractions == self.totals.retractions
@@ -163,6 +170,7 @@ class Scheduler:
         if planned is None:
             return None
         self.totals.steps += 1
+        self._memory.describe(*planned)
         step = _Step(*planned)
         if self._speculation.offers:
             step.verifying = {row: (seat.offer or 0, seat.drafts) for row, seat in enumerate(step.seats) if seat.drafts}
@@ -340,7 +348,7 @@ class Scheduler:
         start, end = seat.planned, seat.planned + seat.count
         if span := next((span for span in seat.request.wholes if span.start < end < span.stop), None):
             seat.count, self._left = 0, 0
-            room = self._largest_step - sum(other.count for other in self._batch.seats)
+            room = min(self._largest_step - sum(other.count for other in self._batch.seats), seat.room - start)
             seat.count = (span.stop if span.start == start and span.stop - start <= room else span.start) - start
 
     def _admit(self, ahead_of: Tier | None) -> None:
@@ -383,6 +391,9 @@ class Scheduler:
         if self._memory_is_returning():
             return
         victims = sorted((seat for seat in self._batch.seats if seat.request.tier > first.tier), key=_rank)
+        if victims and memory.lacks_side_pages(first):
+            self._retract(victims.pop())
+            return
         slots, pages, tokens = len(memory.free_slots), memory.spare_pages, self._budget
         claimants = []
         while victims and tokens > 0 and (request := self._queue.first()) and request.tier == first.tier:

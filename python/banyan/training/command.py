@@ -53,7 +53,8 @@ def _check_family(model_keys: dict[str, Any]) -> None:
     """The engine would generate for a model on transformers' code, and only then would training refuse it."""
     from banyan.models.families import find_family  # imports torch
 
-    find_family(model_keys)
+    if any(layer.delta for layer in find_family(model_keys).spec(model_keys).layers):
+        raise StartupError("This model has recurrent layers, and is served without speculation. A head has no use.")
 
 
 def _train(config: Config, options: Options, training: list[Sample], held_out: list[Sample], folder: Folder) -> None:

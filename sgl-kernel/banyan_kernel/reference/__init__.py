@@ -5,6 +5,7 @@ from banyan_kernel.reference.drafting import branch, continue_matches, prune
 from banyan_kernel.reference.experts import route, run_experts
 from banyan_kernel.reference.pointwise import gated_activation, rms_norm, rope_and_store, take_rows
 from banyan_kernel.reference.products import multiply, round_input
+from banyan_kernel.reference.recurrence import delta_rule
 from banyan_kernel.reference.sampling import adjust_logits, sample
 from banyan_kernel.reference.tokens import accept, gather_paths, prepare_tokens
 
@@ -14,6 +15,7 @@ __all__ = [
     "attention",
     "branch",
     "continue_matches",
+    "delta_rule",
     "gated_activation",
     "gather_paths",
     "multiply",

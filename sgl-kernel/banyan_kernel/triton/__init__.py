@@ -5,6 +5,7 @@ from banyan_kernel.triton.drafting import branch, continue_matches, prune
 from banyan_kernel.triton.experts import run_experts
 from banyan_kernel.triton.pointwise import gated_activation, rms_norm, rope_and_store, take_rows
 from banyan_kernel.triton.products import multiply
+from banyan_kernel.triton.recurrence import delta_rule
 from banyan_kernel.triton.rounding import round_input
 from banyan_kernel.triton.routing import route
 from banyan_kernel.triton.sampling import adjust_logits, sample
@@ -16,6 +17,7 @@ __all__ = [
     "attention",
     "branch",
     "continue_matches",
+    "delta_rule",
     "gated_activation",
     "gather_paths",
     "multiply",

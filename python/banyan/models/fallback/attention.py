@@ -1,5 +1,6 @@
 """Our paged attention, behind transformers' attention interface. A step is one sequence of all its tokens."""
 
+from collections.abc import Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -8,15 +9,20 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from banyan.layers.forward_batch import Attend
+from banyan.layers.forward_batch import ForwardBatch
 
 NAME = "banyan"
 
 
-class Mask(NamedTuple):
+@dataclass(frozen=True)
+class Mask:
     """Travels through the model in place of a mask tensor."""
 
     window: int | None
+
+    def __getitem__(self, _: object) -> "Mask":
+        """A model that shares KV slices its mask for the tokens whose logits it wants, which here is all of them."""
+        return self
 
 
 class Call(NamedTuple):
@@ -28,16 +34,16 @@ class Call(NamedTuple):
     scale: float
     window: int | None
     plain: bool
+    source: int | None  # the earlier layer whose keys and values it was handed
 
 
 @dataclass
 class Step:
-    """Layers are numbered by the order of their calls. Without `kv`, the calls are only recorded."""
+    """Layers are numbered by the order of their calls. Without `caches`, the calls are only recorded."""
 
-    attend: Attend | None = None
-    kv: Tensor | None = None
-    addresses: Tensor | None = None
     calls: list[Call] = field(default_factory=list)
+    caches: Iterator[tuple[Call, tuple[ForwardBatch, Tensor, Tensor]]] | None = None  # for the calls still to come
+    handed: list[tuple[Tensor, Tensor, int | None]] = field(default_factory=list)  # keys, values and window
 
 
 STEP: ContextVar[Step] = ContextVar("step")  # not an argument, since some models drop those that they do not know
@@ -54,17 +60,23 @@ def _attend(
     """From [1, heads, tokens, head_dim] to [1, tokens, heads, the values' head_dim]."""
     if not isinstance(attention_mask, Mask):
         raise TypeError("it builds its own attention mask")
-    step, (q, k, v) = STEP.get(), (x[0].transpose(0, 1) for x in (q, k, v))
-    head_dim, value_dim, window = q.shape[2], v.shape[2], attention_mask.window
+    step, q, window = STEP.get(), q[0].transpose(0, 1), attention_mask.window
+    head_dim, value_dim = q.shape[2], v.shape[3]
     scale = head_dim**-0.5 if scaling is None else scaling
-    step.calls.append(Call(q.shape[1], k.shape[1], head_dim, scale, window, softcap is None and s_aux is None))
-    if step.attend is None or step.kv is None or step.addresses is None:
+    if step.caches is None:
+        same = (keys is k and values is v and reach == window for keys, values, reach in step.handed)
+        source = next((layer for layer, found in enumerate(same) if found), None)
+        plain = softcap is None and s_aux is None
+        step.calls.append(Call(q.shape[1], k.shape[1], head_dim, scale, window, plain, source))
+        step.handed.append((k, v, window))
         return q.new_zeros(1, *q.shape[:2], value_dim), None
-    keys, values = step.kv[len(step.calls) - 1]
-    page, offset = step.addresses // keys.shape[2], step.addresses % keys.shape[2]
-    keys[page, :, offset] = k.to(keys.dtype)
-    values[page, :, offset] = F.pad(v, (0, head_dim - value_dim)).to(keys.dtype)  # pages have one width
-    attended = step.attend(q.to(keys.dtype).contiguous(), keys, values, scale, window, cap=softcap, sinks=s_aux)
+    call, (batch, keys, values) = next(step.caches)
+    if call.source is None:
+        page, offset = batch.kv_addresses // keys.shape[2], batch.kv_addresses % keys.shape[2]
+        keys[page, :, offset] = k[0].transpose(0, 1).to(keys.dtype)
+        padded = F.pad(v[0].transpose(0, 1), (0, head_dim - value_dim))  # pages have one width
+        values[page, :, offset] = padded.to(keys.dtype)
+    attended = batch.attend(q.to(keys.dtype).contiguous(), keys, values, scale, window, cap=softcap, sinks=s_aux)
     return attended[None, :, :, :value_dim].contiguous(), None
 
 

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 import banyan_kernel
-from banyan.layers.forward_batch import ForwardBatch
+from banyan.layers.forward_batch import ForwardBatch, Home
 from banyan.models.fallback.attention import NAME, STEP, Step
-from banyan.plan import CacheGroup
+from banyan.plan import CacheGroup, LayerCache
 from banyan_kernel import Residual
-from banyan_kernel.worklist import WorkList
+from banyan_kernel.worklist import WorkList, common_planner
 
 TRIAL = 4, 1, 1, 1, 1  # the chunks that a trial prompt is run in
 TRIAL_PAGE = 16
@@ -43,25 +43,33 @@ class TransformersModel:
         self.embedding: Tensor = model.get_input_embeddings().weight
         prompt = torch.randint(len(self.embedding), (sum(TRIAL),), generator=torch.Generator().manual_seed(0))
         prompt, places = prompt.to(self.embedding.device), torch.arange(len(prompt), device=self.embedding.device)
+        prompt[-1] = len(self.embedding) - 1  # some models have a second table, which the last tokens overrun
         expected = model(input_ids=prompt[None], use_cache=False).logits[0]
+        wrapped = model.base_model(input_ids=prompt[None], use_cache=False)  # a multimodal model's is around the body
 
         model.set_attn_implementation(NAME)
         self._run_body, survey = self._body.forward, Step()
         output = self._run(survey, places, input_ids=prompt[None])
         # The body now hands back what it is given, which leaves of the model its head, with any scale or cap.
+        model.base_model.forward = lambda *_, inputs_embeds, **__: type(wrapped)(last_hidden_state=inputs_embeds)
         self._body.forward = lambda *_, inputs_embeds, **__: type(output)(last_hidden_state=inputs_embeds)
-        shapes = {(call.heads, call.kv_heads, call.head_dim) for call in survey.calls}
-        if len(shapes) != 1:
-            raise Unservable("its layers' heads differ" if shapes else "it does not use the attention interface")
-        [(heads, kv_heads, head_dim)], keys = shapes, model.config.to_dict()
-        self.cache_group = CacheGroup(len(survey.calls), kv_heads, head_dim)
+        self._calls = calls = survey.calls
+        if len({call.heads for call in calls}) != 1:
+            raise Unservable("its layers' heads differ" if calls else "it does not use the attention interface")
+        heads, keys = calls[0].heads, model.config.get_text_config().to_dict()
+        self.cache_group = CacheGroup(len(calls), max(c.kv_heads for c in calls), max(c.head_dim for c in calls))
+        self.layer_caches: list[LayerCache] = [
+            CacheGroup(1, call.kv_heads, call.head_dim, window=call.window) if call.source is None else call.source
+            for call in calls
+        ]
         hidden = output.last_hidden_state.shape[2]
         self.spec = Sizes(
             vocab_size=expected.shape[1],
             hidden_size=hidden,
             context_length=context_length,
             heads=heads,
-            intermediate_size=2 * max(keys.get("intermediate_size") or 0, 4 * hidden),  # nothing here is fused
+            intermediate_size=2
+            * max(int(np.max(keys.get("intermediate_size") or 0)), 4 * hidden),  # nothing here is fused
             picks=4 * (keys.get("num_experts_per_tok") or 0),
             softmaxes=[(call.scale, call.window) for call in survey.calls],
             plain_softmax=all(call.plain for call in survey.calls),
@@ -70,12 +78,14 @@ class TransformersModel:
         self.capturable = not (prompt.is_cuda and self._waits_for_device(prompt, places))
 
     def forward(self, batch: ForwardBatch) -> Residual:
-        inputs = {"input_ids": batch.input_ids[None].long()}
-        if batch.embeddings:
-            inputs = {"inputs_embeds": self._model.get_input_embeddings()(inputs["input_ids"])}
+        def overwrite(module: object, ids: object, embedded: Tensor) -> None:
             for first, vectors in batch.embeddings:
-                inputs["inputs_embeds"][0, first : first + len(vectors)] = vectors
-        output = self._run(Step(batch.attend, batch.kv, batch.kv_addresses), batch.positions.long(), **inputs)
+                embedded[0, first : first + len(vectors)] = vectors
+
+        step = Step(caches=zip(self._calls, batch.by_layer()))
+        # Vectors come in through a hook, since a model with an embedding for each layer needs the ids beside them.
+        with self._model.get_input_embeddings().register_forward_hook(overwrite):
+            output = self._run(step, batch.positions.long(), input_ids=batch.input_ids[None].long())
         states = output.last_hidden_state[0].to(self.dtype).contiguous()
         return Residual(states if batch.wanted is None else states.index_select(0, batch.wanted))
 
@@ -96,9 +106,12 @@ class TransformersModel:
 
     def _try_out(self, prompt: Tensor, expected: Tensor) -> None:
         """Catches a model whose tokens meet outside attention, or whose scores have terms that we do not apply."""
-        group, found = self.cache_group, []
-        kv = self.embedding.new_zeros(group.layers, 2, 1, group.kv_heads, TRIAL_PAGE, group.head_dim, dtype=self.dtype)
-        planner = banyan_kernel.attention_planner(kv[0, 0], self.spec.heads, self.spec.plain_softmax)
+        homes: list[Home] = []
+        for call in self._calls:
+            kv = self.embedding.new_zeros(2, 1, call.kv_heads, TRIAL_PAGE, call.head_dim, dtype=self.dtype)
+            homes.append(Home(0, *kv) if call.source is None else homes[call.source])
+        heads, plain, found = self.spec.heads, self.spec.plain_softmax, []
+        planner = common_planner([banyan_kernel.attention_planner(home.keys, heads, plain) for home in homes])
         ints = partial(torch.tensor, dtype=torch.int32, device=prompt.device)
         for ids, end in zip(prompt.int().split(TRIAL), np.cumsum(TRIAL).tolist()):
             schedule = planner.plan(np.array([0]), np.array([len(ids)]), np.array([end]), [0])
@@ -106,7 +119,7 @@ class TransformersModel:
             work = WorkList(
                 bounds, ints(schedule.items), ints(schedule.part_starts), places, ints([[0]]), schedule.size
             )
-            batch = ForwardBatch(ids, places, places, kv, partial(banyan_kernel.attention, work=work))
+            batch = ForwardBatch(ids, places, places, kv, partial(banyan_kernel.attention, work=work), homes=homes)
             found.append(self.logits(self.forward(batch).total))
         errors = (torch.cat(found).float() - expected.float()).std(1) / expected.float().std(1)
         if not errors[TRIAL[0] :].median() < (1e-3 if self.dtype == torch.float32 else 0.1):
