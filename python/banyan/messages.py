@@ -222,6 +222,16 @@ class EncoderDecoder(Struct, frozen=True):
     start_ids: tuple[int, ...]  # that the decoder's text begins with
 
 
+class SideGroup(Struct, frozen=True):
+    """A pool beside the full group's, for the layers that have one window, or with none for the recurrent layers.
+
+    Its pages are numbered from 1 too. A window's pool has one more after them, which stays blank.
+    """
+
+    num_pages: int
+    window: int | None = None
+
+
 class Capacity(Struct, frozen=True):
     """What the loaded model and its KV pool can hold. The scheduler reports it once it is warm."""
 
@@ -238,6 +248,7 @@ class Capacity(Struct, frozen=True):
     pooling: Pooling | None = None
     encoder_decoder: EncoderDecoder | None = None
     crosses_to_pictures: bool = False  # a picture is one token, and the vectors of its grid go in a preface
+    side_groups: tuple[SideGroup, ...] = ()  # numbered from 1
 
     @property
     def max_request_tokens(self) -> int:
