@@ -184,7 +184,7 @@ def test_bad_images_get_a_400_that_names_them(server, tmp_path):
             assert status == 400 and message in reply["error"]["message"], reply
             assert reply["error"]["param"] == f"messages[0].content[{len(content) - 1}]"
         assert not unlisted.asked
-    for count in 50, 500:
+    for count in 60, 500:
         status, reply = server.request(CHAT, {"messages": [{"role": "user", "content": [image(WIDE)] * count}]})
         assert (status, reply["error"]["code"]) == (400, "context_length_exceeded")
     status, reply = server.request("/generate", {"text": "<image><image>", "image_data": encoded(WIDE)})

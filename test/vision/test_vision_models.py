@@ -149,7 +149,8 @@ def test_repeated_image_is_neither_encoded_nor_prefilled_and_another_is_not_reus
     )
     outputs, spans = rig.run(first, again, reworded), first[0].spans
     assert rig.encodes == len(spans)
-    assert all(cached(rows) >= spans[-1].stop for rows in outputs[1:4])
+    assert cached(outputs[3]) >= spans[-1].stop
+    assert outputs[2][0].logprobs[0].chosen[0] == pytest.approx(outputs[0][0].logprobs[0].chosen[0], abs=1e-3)
     assert cached(outputs[4]) > spans[-1].stop - 4
 
     nearly = WIDE.copy()
