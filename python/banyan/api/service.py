@@ -16,6 +16,7 @@ from banyan.config import Config
 from banyan.launch import Processes
 from banyan.managers.job import Job, Options
 from banyan.managers.media_prompts import show_media
+from banyan.managers.paired_validator import PairedValidator
 from banyan.managers.prompt_encoder import PromptEncoder
 from banyan.managers.sessions import Sessions
 from banyan.managers.tokenizer_manager import TokenizerManager
@@ -60,7 +61,8 @@ class Service:
             encoder = PromptEncoder(tokenizer)
             generation = read_json(locate(config.model.model_path, config.model) / "generation_config.json")
             capacity = processes.wait_ready()
-            validator = Validator(config.chat, capacity, tokenizer.eos_token_ids, generation)
+            kind = PairedValidator if capacity.encoder_decoder else Validator
+            validator = kind(config.chat, capacity, tokenizer.eos_token_ids, generation)
             return model, tokenizer, chat_model, encoder, validator, capacity, media
 
         model, tokenizer, chat_model, encoder, validator, capacity, media = await _in_daemon_thread(load)
@@ -81,7 +83,7 @@ class Service:
 
     async def chat(self, conversation: Conversation, options: Options) -> Reply:
         """A reply whose choices have events."""
-        self.manager.validator.check_task("generate")
+        self.manager.validator.check_chat()
         self.need_tokenizer(options.names.get("prompt", "messages"))
         prompt = await asyncio.to_thread(self.chat_model.prepare, conversation)
         options = replace(options, names={"prompt": "messages", **options.names})
