@@ -67,7 +67,7 @@ class Constraint(Struct, frozen=True, omit_defaults=True):
     reasoning_budget: int | None = None  # after this many tokens, `reasoning_end` is forced
 
 
-class Place(Struct, frozen=True, array_like=True):
+class Placement(Struct, frozen=True, array_like=True):
     """Where a picture lies, for a model whose positions have three axes: time, row and column."""
 
     time: int
@@ -84,7 +84,7 @@ class Picture(Struct, frozen=True, array_like=True):
     shape: tuple[int, int, int]  # frames, height and width
     pixels: bytes  # [frames, 3, height, width] uint8. Empty if the request before it in its Submit has the same.
     grid: tuple[int, int] = (1, 1)  # rows and columns
-    place: Place | None = None
+    place: Placement | None = None
 
     @property
     def stop(self) -> int:

@@ -161,7 +161,7 @@ class StepPlan:
     captures: Sequence[int] = ()  # rows, without drafts, whose hidden states are wanted
     pools: Sequence[Pool] = ()
     showings: Sequence[Showing] = ()  # a row's come in order
-    shifts: Sequence[tuple[int, int]] = ()  # slots whose chunks begin after a picture, with its Place.shift
+    shifts: Sequence[tuple[int, int]] = ()  # slots whose chunks begin after a picture, with its Placement.shift
 
 
 @dataclass(frozen=True, slots=True)

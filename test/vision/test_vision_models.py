@@ -20,6 +20,7 @@ from banyan.media.families import find_vision
 from banyan.media.parts import Media
 from banyan.media.reader import MediaReader
 from banyan.messages import Hooks, Logprobs, Submit
+from banyan.models.vision import packed
 from banyan.runner.model_runner import ModelRunner
 from banyan.tokenizer import Tokenizer
 from runner.driving import ON_GPU, configure, generate, tokens_of
@@ -129,6 +130,15 @@ def test_video_has_transformers_logits(family, count, fps, checkpoint):
     prompt = "See <video> and <image> too.", [TALL], [noise(40, 24, seed) for seed in range(count)], fps
     [request] = submit = rig.requests(*prompt, scored=True)
     assert error(reference, reference.inputs(*prompt), request, *rig.run(submit)) < TOLERANCE
+
+
+def test_windows_of_a_layer_share_one_attention_call(checkpoint, monkeypatch):
+    rig, calls, attend = Rig(checkpoint("qwen2.5-vl")), [], packed.scaled_dot_product_attention
+    monkeypatch.setattr(
+        packed, "scaled_dot_product_attention", lambda q, *a, **k: calls.append(len(q)) or attend(q, *a, **k)
+    )
+    rig.run(rig.requests("<image>", [WIDE]))
+    assert calls == [6, 1]  # 3 by 6 tokens in windows of 2 by 2, and then all together
 
 
 def test_video_for_a_model_of_stills_is_its_frames(checkpoint):

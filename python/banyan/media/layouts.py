@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from banyan.messages import Place
+from banyan.messages import Placement
 
 Pixels = NDArray[np.uint8]  # [frames, 3, height, width]
 VIDEO_FRAME_TOKENS = 768  # the most that Qwen's models were trained on
@@ -24,7 +24,7 @@ class Cut(NamedTuple):
     token_id: int
     length: int
     grid: tuple[int, int] = (1, 1)
-    place: Place | None = None  # for an image that begins its prompt
+    place: Placement | None = None  # for an image that begins its prompt
 
 
 Parts = list[str | Cut]
@@ -35,6 +35,7 @@ class Layout(ABC):
     """Has transformers' settings and PIL image processor for the model. Any thread may use it."""
 
     inline = "{}"  # what surrounds a placeholder, where the chat template does not write it
+    packs = False  # its tower lays all patches end to end, and attends within spans of them
     rope_sections: Sequence[int] = ()  # if positions have three axes, how many of a head's pairs turn with each
 
     def __init__(self, settings: Any, processor: Any) -> None:
@@ -124,6 +125,7 @@ class Patches(Layout):
     """Qwen2-VL's: an image keeps about its size, frames go in pairs, and positions run along three axes."""
 
     inline = "<|vision_start|>{}<|vision_end|>"
+    packs = True
 
     def __init__(self, settings: Any, processor: Any) -> None:
         super().__init__(settings, processor)
@@ -174,5 +176,5 @@ class Patches(Layout):
         for index, pixels in enumerate(groups):
             time = int(index * step)
             shift = max(time + 1, rows, columns) - (index + 1) * rows * columns
-            parts.append(Cut(pixels, token_id, rows * columns, (rows, columns), Place(time, 0, shift)))
+            parts.append(Cut(pixels, token_id, rows * columns, (rows, columns), Placement(time, 0, shift)))
         return parts

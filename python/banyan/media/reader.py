@@ -18,7 +18,7 @@ from banyan.media.layouts import Parts
 from banyan.media.parts import Media, Placeholders
 from banyan.media.settings import load_layout
 from banyan.media.sources import is_link, unpack
-from banyan.messages import Picture, Place, RequestError
+from banyan.messages import Picture, Placement, RequestError
 from banyan.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -174,5 +174,5 @@ def _files(media: Media, fetched: dict[str, bytes], salt: str) -> tuple[list[byt
 def _moved(picture: Picture, start: int, shift: int) -> Picture:
     """The picture of an image that begins at the token `start`, whose position is `start + shift`."""
     place, by = picture.place, start + shift
-    moved = place and Place(place.time + by, place.corner + by, place.shift + shift)
+    moved = place and Placement(place.time + by, place.corner + by, place.shift + shift)
     return replace(picture, start=picture.start + start, place=moved)

@@ -5,6 +5,7 @@ from itertools import accumulate
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from banyan.config import StartupError
@@ -31,10 +32,10 @@ class Mrope:
         self._rows = torch.arange(tokens, dtype=torch.int32, device=device)
         self._host = np.zeros(slots + 1, np.int32)  # the last slot is for padding
         self._shifts = torch.zeros(slots + 1, dtype=torch.int32, device=device)
-        self._token_shifts: Tensor | None = None  # [tokens, 3], during a step with pictures
+        self._token_shifts = torch.zeros(tokens, 3, dtype=torch.int32, device=device)
+        self._has_pictures = False  # in the next launch
 
     def prepare(self, plan: StepPlan) -> None:
-        self._token_shifts = None
         if not (plan.admitted or plan.showings):
             return
         before = self._host.copy()
@@ -43,21 +44,22 @@ class Mrope:
         for slot, shift in plan.shifts:
             self._host[slot] = shift
         if plan.showings:
-            self._token_shifts = upload(self._lay_out(plan), self._shifts.device)
+            shifts, self._has_pictures = self._lay_out(plan), True
+            self._token_shifts[: len(shifts)] = upload(shifts, self._shifts.device)
         if (before != self._host).any():
             self._shifts.copy_(upload(self._host.copy(), self._shifts.device))
 
     def table(self, positions: Tensor, token_slots: Tensor) -> tuple[Tensor, Tensor]:
         """The cosines and sines for these tokens, and each token's row in them."""
-        if self._token_shifts is None:
-            shifts = self._shifts.index_select(0, token_slots)[:, None]
+        if self._has_pictures:
+            shifts, self._has_pictures = self._token_shifts[: len(positions)].index_select(1, self._axes), False
         else:
-            shifts = self._token_shifts.index_select(1, self._axes)
+            shifts = self._shifts.index_select(0, token_slots)[:, None]
         angles = (positions[:, None] + shifts) * self._frequencies
         table = torch.cat([angles.cos(), angles.sin()], dim=1)
         return table if self._magnitude == 1 else table.mul_(self._magnitude), self._rows[: len(positions)]
 
-    def _lay_out(self, plan: StepPlan) -> np.typing.NDArray[np.int32]:
+    def _lay_out(self, plan: StepPlan) -> NDArray[np.int32]:
         """Each token's shifts. The slots are left with those that follow their rows' last pictures."""
         shifts = self._host[plan.slots].repeat(plan.counts)[:, None].repeat(3, axis=1)
         firsts = [0, *accumulate(plan.counts)]

@@ -1,23 +1,26 @@
 """A vision tower and its projector, on transformers' code."""
 
 import copy
-import re
 
 import torch
 import transformers
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers.initialization import no_init_weights
 
 from banyan.checkpoint import read_model_config
 from banyan.config import Config
-from banyan.layers.parameters import Parameters
+from banyan.layers.layout import Cut
 from banyan.media.families import VisionFamily, find_vision
 from banyan.media.settings import load_layout
-from banyan.models.loader import allocating, fill, fill_at_random
-from banyan.models.weight_files import find_tensors
-from banyan.models.weight_map import Rule, translate
+from banyan.models.loader import allocating
+from banyan.models.vision import packed
+from banyan.models.weight_map import Rule
+from banyan.models.weights import Weights
 
 _SAVED_BUFFERS = Rule(r"\.(position_ids|inv_freq)$", None)
+# Not cuDNN's, which builds a plan for each new shape.
+_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class Tower:
@@ -31,8 +34,14 @@ class Tower:
             self._module = transformers.AutoModel.from_config(settings, dtype=dtype, attn_implementation="sdpa")
         delattr(self._module, family.text_module)
         self._module.eval().requires_grad_(False)
-        self.parameters = Parameters(dtype, device, 1)
-        self.parameters.targets.update(self._module.state_dict())
+        if layout.packs:
+            self._module.config.vision_config._attn_implementation = packed.NAME
+
+        rules = Rule(f"^(?!{family.tower})", None), _SAVED_BUFFERS, Rule(family.tower, r"\1")
+        self.weights = weights = Weights(config.model, read_model_config(config.model), rules, dtype, device, 1)
+        for name, tensor in self._module.state_dict().items():
+            weights.targets[name], weights.cuts[name] = tensor, [[Cut.of(size)] for size in tensor.shape]
+        weights.load()
 
         normalizes = processor.do_normalize
         numbers = (processor.image_mean, processor.image_std) if normalizes else (0.0, 1.0)
@@ -40,6 +49,7 @@ class Tower:
         self._scale = processor.rescale_factor if processor.do_rescale else 1.0
 
     @torch.no_grad()
+    @sdpa_kernel(_BACKENDS)
     def encode(self, pixels: Tensor) -> Tensor:
         """[pictures, length, hidden_size], from bytes [pictures, frames, 3, height, width]. It waits for the device."""
         normalized = pixels.float().mul_(self._scale).sub_(self._mean).div_(self._std).to(self._dtype)
@@ -53,10 +63,4 @@ class Tower:
 def load_tower(config: Config, dtype: torch.dtype, device: torch.device) -> Tower:
     family = find_vision(read_model_config(config.model))
     assert family is not None
-    tower = Tower(family, config, dtype, device)
-    if config.model.load_format == "dummy":
-        fill_at_random(tower.parameters.targets)
-    else:
-        own = {name: stored for name, stored in find_tensors(config.model).items() if re.match(family.tower, name)}
-        fill(tower.parameters, translate(own, (_SAVED_BUFFERS, Rule(family.tower, r"\1"))), device)
-    return tower
+    return Tower(family, config, dtype, device)
