@@ -185,7 +185,7 @@ class StepPlan:
     captures: Sequence[int] = ()  # rows, without drafts, whose hidden states are wanted
     pools: Sequence[Pool] = ()
     showings: Sequence[Showing] = ()  # a row's come in order
-    shifts: Sequence[tuple[int, int]] = ()  # slots whose chunks begin after a picture, with its Place.shift
+    shifts: Sequence[tuple[int, int]] = ()  # slots whose chunks begin after a picture, with its Placement.shift
     state_rows: list[StateRow] = field(default_factory=list)  # by row, if the model has recurrent layers
 
 
