@@ -47,7 +47,7 @@ class Unpacking(msgspec.Struct, frozen=True):
     narrow_warpgroups: int  # for the others
     batch: int  # products that are issued together
     least_inputs: int = 512  # in a split
-    yields: bool = True  # weights that FP8 tensor cores can take, to those
+    ring_bytes: int = 224 << 10
 
 
 class Persistent(msgspec.Struct, frozen=True):

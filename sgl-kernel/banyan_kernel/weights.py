@@ -33,7 +33,7 @@ class Fp8:
     """A weight is its code times its scale. A row has one scale, or one for each FP8_BLOCK inputs.
 
     Inputs are rounded to FP8 too: by `input_scale`, or else by a scale for each span of a token that weights share a
-    scale over. Kernels that memory bounds skip that rounding, since it would gain them nothing.
+    scale over. The kernel that takes a few tokens against blocks skips that rounding, which gains it nothing.
     """
 
     codes: Tensor  # float8_e4m3fn

@@ -65,7 +65,7 @@ def test_linear_matches_the_torch_path(kind, tokens, inputs, outputs, biased, dt
     [
         ("fp8", 1, 4096, 6144, False, torch.bfloat16),
         ("fp8 blocks", 7, 1536, 640, True, torch.bfloat16),
-        ("fp8", 2, 2560, 640, True, torch.float16),
+        ("fp8 weights only", 2, 2576, 640, True, torch.float16),
         ("fp8", 27, 4096, 1024, True, torch.bfloat16),
         ("fp8 static", 100, 1040, 17024, False, torch.float16),
         ("fp8", 301, 960, 640, True, torch.bfloat16),
@@ -82,7 +82,7 @@ def test_linear_matches_the_torch_path(kind, tokens, inputs, outputs, biased, dt
 def test_quantized_linear_matches_the_torch_path(kind, stored, tokens, inputs, outputs, biased, dtype):
     case = kind, tokens, inputs, outputs, biased
     # A normed input may round to the next FP8 code, since its float32 twin differs a little.
-    limit = 4e-2 if "fp8" in stored and "blocks" not in stored and tokens > 8 and kind != "residual" else 1e-2
+    limit = 4e-2 if "fp8" in stored and "blocks" not in stored and "only" not in stored and kind != "residual" else 1e-2
     for actual, expected in zip(run(*case, "cuda", dtype, stored), run(*case, "cpu", torch.float32, stored)):
         actual, expected = actual.flatten(1).float().cpu(), expected.flatten(1)
         assert ((actual - expected).norm(dim=1) / expected.norm(dim=1)).max() < limit

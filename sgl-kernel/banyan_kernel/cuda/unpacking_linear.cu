@@ -13,7 +13,10 @@ enum { NONE, SILU, GELU_TANH };
 constexpr int HALF = 32 * WARPGROUPS;         // weight rows; one more warp produces
 constexpr int STEP = 8 * LINE_BYTES / BITS;   // inputs in a line of codes
 constexpr int SPAN = (GROUP & -GROUP) < STEP ? GROUP & -GROUP : STEP;  // of inputs that surely share a scale
-constexpr int SPANS = BITS == 4 ? STEP / SPAN : 1;
+constexpr int SPANS = STEP / SPAN;
+// Arithmetic on 16 bits takes time from the tensor cores. So where a batch of products has one scale, it is left out,
+// and the sums are kept in units of the latest scale.
+constexpr bool IN_UNITS = SPAN >= 16 * BATCH;
 constexpr int HALF_BYTES = HALF * LINE_BYTES, X_BYTES = ROWS * LINE_BYTES;
 constexpr int STAGE_BYTES = 2 * HALF_BYTES + STEP / LINE * X_BYTES;
 
@@ -30,7 +33,8 @@ PAIRWISE(times, "mul")
 __device__ unsigned widen_nibbles(unsigned word, unsigned scale_and_zero) {
   constexpr unsigned RAISED = FP16 ? 0x64006400 : 0x43004300;
   asm("lop3.b32 %0, %0, 0x000f000f, %1, 0xea;" : "+r"(word) : "r"(RAISED));
-  return times(minus(word, plus(__byte_perm(scale_and_zero, 0, 0x3232), RAISED)), __byte_perm(scale_and_zero, 0, 0x1010));
+  word = minus(word, plus(__byte_perm(scale_and_zero, 0, 0x3232), RAISED));
+  return IN_UNITS ? word : times(word, __byte_perm(scale_and_zero, 0, 0x1010));
 }
 
 // FP8 codes 2i and 2i + 1 of eight, unscaled. In the low bits of a bf16's exponent, one reads as its value / 2 ** 120.
@@ -116,28 +120,27 @@ extern "C" __global__ void __launch_bounds__(128 * WARPGROUPS + 32, 1)
   const float biases[] = {BIASED && split == 0 ? widen(bias[rows[0]]) : 0, BIASED && split == 0 ? widen(bias[rows[1]]) : 0};
   await_predecessor();
 
-  float sums[ROWS / 2] = {}, units[] = {1, 1};  // FP8's sums are in units of the latest scale
+  float sums[ROWS / 2] = {}, units[] = {1, 1};
   for (int step = 0; step < steps; ++step) {
     unsigned current[2][SPANS];
 #pragma unroll
     for (int i = 0; i < 2 * SPANS; ++i) current[i % 2][i / 2] = coming[i % 2][i / 2];
-    if (BITS == 4 || GROUP == STEP) load_scales(step + 1);
-    if (BITS == 8 && (GROUP == STEP || step == 0)) {
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        const float scale = __uint_as_float(current[half][0]), unit = fabsf(scale) < 1e-20f ? 1e-20f : scale;
-        const float ratio = __fdividef(units[half], unit);
-#pragma unroll
-        for (int i = 0; i < ROWS / 4; ++i) sums[i / 2 * 4 + half * 2 + i % 2] *= ratio;
-        units[half] = unit;
-      }
-    }
+    load_scales(step + 1);
     ring.await_full(step);
     const auto chunk_at = [&](int half, int row, int chunk) {
       return stage(step) + half * HALF_BYTES + (warp * 8 + row) * LINE_BYTES + (chunk ^ row) * 16;
     };
 #pragma unroll
     for (int batch = 0; batch < STEP / 16; batch += BATCH) {
+#pragma unroll
+      for (int half = 0; half < 2 * (IN_UNITS && batch * 16 % SPAN == 0); ++half) {
+        const unsigned bits = current[half][batch * 16 / SPAN];
+        const float scale = BITS == 8 ? __uint_as_float(bits) : widen(bits), unit = fabsf(scale) < 1e-20f ? 1e-20f : scale;
+        const float ratio = __fdividef(units[half], unit);
+#pragma unroll
+        for (int i = 0; i < ROWS / 4; ++i) sums[i / 2 * 4 + half * 2 + i % 2] *= ratio;
+        units[half] = unit;
+      }
       unsigned a[BATCH][4];  // for 16 inputs each: the first eight of the two rows, then the last eight
 #pragma unroll
       for (int k = 0; k < BATCH; k += 4) {
@@ -148,7 +151,7 @@ extern "C" __global__ void __launch_bounds__(128 * WARPGROUPS + 32, 1)
                        : "r"(chunk_at(lane / 8 % 2, lane % 8, (batch + k) / 2 + lane / 16)) : "memory");
 #pragma unroll
           for (int i = 0; i < 16; ++i) {
-            const int half = i % 2, eighth = i / 2, span = ((batch + k) * 16 + eighth * 8) / SPAN % SPANS;
+            const int half = i % 2, eighth = i / 2, span = ((batch + k) * 16 + eighth * 8) / SPAN;
             a[k + i / 4][i % 4] = widen_nibbles(words[eighth / 4 * 2 + half] >> eighth % 4 * 4, current[half][span]);
           }
         } else {

@@ -7,20 +7,14 @@ from banyan_kernel.cuda.nvrtc import LINE, box_map, kernel
 from banyan_kernel.cuda.split_linear import GATES
 from banyan_kernel.fusion import Activation
 from banyan_kernel.tuning import Unpacking, multiprocessors, tuning
-from banyan_kernel.weights import Fp8, Int4, Weight
-
-RING_BYTES = 224 << 10
-WHOLE_ROW = 1 << 30  # as a group
+from banyan_kernel.weights import FP8_BLOCK, Fp8, Int4, Weight
 
 
 def supports(x: Tensor, weight: Weight) -> bool:
     if not isinstance(weight, Fp8 | Int4) or x.dtype not in (torch.bfloat16, torch.float16):
         return False
-    settings = _settings(x)
-    if settings is None or weight.shape[1] % 16:
-        return False
     suits_fp8_cores = isinstance(weight, Fp8) and weight.rounds_inputs and weight.scales.shape[1] == 1
-    return not (suits_fp8_cores and settings.yields)
+    return _settings(x) is not None and weight.shape[1] % 16 == 0 and not suits_fp8_cores
 
 
 def run(x: Tensor, weight: Weight, bias: Tensor | None, gate: Activation | None, may_split: bool) -> Tensor:
@@ -30,14 +24,14 @@ def run(x: Tensor, weight: Weight, bias: Tensor | None, gate: Activation | None,
     else:
         assert isinstance(weight, Fp8)
         bits, codes, scales = 8, weight.codes, weight.scales
-        group = weight.span if scales.shape[1] > 1 else WHOLE_ROW
+        group = -(-weight.span // FP8_BLOCK) * FP8_BLOCK
     settings, tokens, (outputs, inputs), sms = _settings(x), len(x), weight.shape, multiprocessors(x.device)
     assert settings is not None
     warpgroups = settings.warpgroups if outputs > 128 * sms else settings.narrow_warpgroups
     tiles, lines = -(-tokens // settings.rows) * -(-outputs // (64 * warpgroups)), 16 // bits
     splits = max(1, min(sms // tiles, inputs // settings.least_inputs)) if may_split else 1
     stage_bytes = (64 * warpgroups + lines * settings.rows) * LINE * 2
-    stages = RING_BYTES // stage_bytes
+    stages = settings.ring_bytes // stage_bytes
     launch = kernel(
         "unpacking_linear", 128 * warpgroups + 32, stages * stage_bytes, fp16=x.dtype == torch.float16, bits=bits,
         group=group, rows=settings.rows, warpgroups=warpgroups, batch=settings.batch, stages=stages, gate=GATES[gate],
