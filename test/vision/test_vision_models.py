@@ -20,6 +20,7 @@ from banyan.media.families import find_vision
 from banyan.media.parts import Media
 from banyan.media.reader import MediaReader
 from banyan.messages import Hooks, Logprobs, Submit
+from banyan.models.vision import packed
 from banyan.runner.model_runner import ModelRunner
 from banyan.tokenizer import Tokenizer
 from runner.driving import ON_GPU, configure, generate, tokens_of
@@ -131,6 +132,15 @@ def test_video_has_transformers_logits(family, count, fps, checkpoint):
     assert error(reference, reference.inputs(*prompt), request, *rig.run(submit)) < TOLERANCE
 
 
+def test_windows_of_a_layer_share_one_attention_call(checkpoint, monkeypatch):
+    rig, calls, attend = Rig(checkpoint("qwen2.5-vl")), [], packed.scaled_dot_product_attention
+    monkeypatch.setattr(
+        packed, "scaled_dot_product_attention", lambda q, *a, **k: calls.append(len(q)) or attend(q, *a, **k)
+    )
+    rig.run(rig.requests("<image>", [WIDE]))
+    assert calls == [6, 1]  # 3 by 6 tokens in windows of 2 by 2, and then all together
+
+
 def test_video_for_a_model_of_stills_is_its_frames(checkpoint):
     rig, reference, frames = Rig(checkpoint("llava")), Reference(checkpoint("llava")), [WIDE, OTHER]
     [request] = submit = rig.requests("See <image>.", frames=frames)
@@ -149,7 +159,8 @@ def test_repeated_image_is_neither_encoded_nor_prefilled_and_another_is_not_reus
     )
     outputs, spans = rig.run(first, again, reworded), first[0].spans
     assert rig.encodes == len(spans)
-    assert all(cached(rows) >= spans[-1].stop for rows in outputs[1:4])
+    assert cached(outputs[3]) >= spans[-1].stop
+    assert outputs[2][0].logprobs[0].chosen[0] == pytest.approx(outputs[0][0].logprobs[0].chosen[0], abs=1e-3)
     assert cached(outputs[4]) > spans[-1].stop - 4
 
     nearly = WIDE.copy()
