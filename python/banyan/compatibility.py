@@ -14,6 +14,7 @@ class Feature(NamedTuple):
 SPECULATION = Feature("--speculative-algorithm", lambda c: c.speculation.speculative_algorithm)
 DRAFT_HEAD = Feature("a draft head", lambda c: c.speculation.speculative_algorithm not in (None, "NGRAM"))
 FLASHINFER = Feature("--attention-backend flashinfer", lambda c: c.runner.attention_backend == "flashinfer")
+LORA = Feature("adapters", lambda c: c.lora.enabled)
 
 POOLING = Feature("a model that pools")
 FALLBACK = Feature("a model that runs on transformers' code")
@@ -22,6 +23,8 @@ UNUSUAL_ATTENTION = Feature("attention that is latent, or has a soft cap or sink
 CONFLICTS: list[tuple[Feature, Feature, str]] = [
     (SPECULATION, POOLING, "It generates nothing."),
     (DRAFT_HEAD, FALLBACK, "NGRAM can draft for it."),
+    (LORA, POOLING, "Merge the adapter into the checkpoint."),
+    (LORA, FALLBACK, "Merge the adapter into the checkpoint."),
     (FLASHINFER, SPECULATION, "FlashInfer needs lengths that speculation leaves on the device. Choose one."),
     (FLASHINFER, POOLING, "Use --attention-backend triton."),
     (FLASHINFER, UNUSUAL_ATTENTION, "Use --attention-backend triton."),

@@ -1,5 +1,6 @@
 """The server's settings. Each field is the flag of the same name, so the CLI and its docs derive from here."""
 
+import json
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Self, TypeVar
 
@@ -105,6 +106,47 @@ class SpeculationConfig:
 
 
 @dataclass(frozen=True)
+class LoraConfig:
+    """LoRA adapters."""
+
+    enable_lora: bool = flag(False, "Make room for adapters. --lora-paths does too.")
+    lora_paths: list[str] | None = flag(
+        None, "PEFT folders or hub ids to load at start, each as `PATH` or `NAME=PATH`.", "--lora-modules"
+    )
+    max_lora_rank: int | None = flag(None, "The largest rank. Default: 16, or the largest among --lora-paths.")
+    max_device_loras: int = flag(8, "The most adapters in one step.", "--max-loras-per-batch", "--max-loras")
+    lora_target_modules: list[str] | None = flag(
+        None, "The modules that adapters may change, such as `q_proj v_proj`. Default: all."
+    )
+
+    def __post_init__(self) -> None:
+        if len(self.adapters()) < len(self.lora_paths or ()):
+            raise StartupError("--lora-paths has two adapters of one name.")
+
+    @property
+    def enabled(self) -> bool:
+        return self.enable_lora or bool(self.lora_paths)
+
+    def adapters(self) -> dict[str, str]:
+        """The paths of --lora-paths, by name."""
+        return dict(map(_named_adapter, self.lora_paths or ()))
+
+
+def _named_adapter(entry: str) -> tuple[str, str]:
+    """Both peers also take a JSON object, each with its own keys."""
+    name, path = entry.split("=", 1) if "=" in entry else (entry, entry)
+    if entry.startswith("{"):
+        try:
+            keys = {key.removeprefix("lora_"): value for key, value in json.loads(entry).items()}
+        except ValueError as error:
+            raise StartupError(f"--lora-paths has {entry!r}, which is not valid JSON: {error}.") from error
+        name, path = keys.get("name", ""), keys.get("path", "")
+    if not all(isinstance(part, str) and part and part.isprintable() for part in (name, path)):
+        raise StartupError(f"--lora-paths has {entry!r}, and takes PATH or NAME=PATH.")
+    return name, path
+
+
+@dataclass(frozen=True)
 class ChatConfig:
     """Prompts and replies."""
 
@@ -182,6 +224,7 @@ class Config:
     scheduler: SchedulerConfig = field(default_factory=SchedulerConfig)
     runner: RunnerConfig = field(default_factory=RunnerConfig)
     speculation: SpeculationConfig = field(default_factory=SpeculationConfig)
+    lora: LoraConfig = field(default_factory=LoraConfig)
     chat: ChatConfig = field(default_factory=ChatConfig)
     http: HttpConfig = field(default_factory=HttpConfig)
     access: AccessConfig = field(default_factory=AccessConfig)

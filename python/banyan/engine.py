@@ -81,6 +81,13 @@ class Engine:
     async def async_request(self, path: str, /, **fields: Any) -> Any:
         return await self._await(self._request(path, _as_json(fields)))
 
+    def load_lora_adapter(self, lora_name: str, lora_path: Any, **fields: Any) -> Json:
+        """/load_lora_adapter. A request then picks the adapter with `lora_path=lora_name`."""
+        return self.request("/load_lora_adapter", lora_name=lora_name, lora_path=str(lora_path), **fields)
+
+    def unload_lora_adapter(self, lora_name: str) -> Json:
+        return self.request("/unload_lora_adapter", lora_name=lora_name)
+
     def server_info(self) -> Json:
         """/server_info: the settings, the capacity and the load."""
 

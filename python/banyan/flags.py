@@ -26,6 +26,8 @@ _RULES: dict[str, Rule] = {
     "speculative_num_steps": _POSITIVE,
     "speculative_eagle_topk": _POSITIVE,
     "speculative_num_draft_tokens": (lambda value: 2 <= value <= 64, "from 2 to 64"),
+    "max_lora_rank": (lambda value: 1 <= value <= 1024, "from 1 to 1024"),
+    "max_device_loras": (lambda value: 1 <= value <= 1024, "from 1 to 1024"),
     "stream_interval": _POSITIVE,
     "port": (lambda value: 0 <= value < 65536, "from 0 to 65535"),
     "max_body_bytes": _POSITIVE,

@@ -104,7 +104,7 @@ class GenerateRequest(Struct, frozen=True, omit_defaults=True):
     cache_salt: str = ""
     hooks: Hooks | None = None
     spans: tuple[Span, ...] = ()  # in order, none empty and none overlapping
-    adapter: str = ""  # the identity of the weights that adapt the model: other weights must have another
+    adapter: str = ""  # a name, for which the scheduler puts the key of the load that has it on arrival
 
 
 class TokenLogprob(Struct, frozen=True, array_like=True):
@@ -185,6 +185,8 @@ class Capacity(Struct, frozen=True):
     processors: tuple[str, ...] = ()  # the names of the custom logit processors
     weight_bound: bool = False  # whether reading the weights takes most of a decode step
     pooling: Pooling | None = None
+    adapter_places: int = 0  # the most adapters in a step
+    adapters: tuple[str, ...] = ()  # those loaded at start, whose names are their keys
 
     @property
     def max_request_tokens(self) -> int:
@@ -241,7 +243,27 @@ class StopProfile(Struct, frozen=True, tag=True):
     pass
 
 
-Order = Flush | Pause | Resume | Tune | StartProfile | StopProfile
+class LoadAdapter(Struct, frozen=True, tag=True):
+    name: str
+    path: str
+    pinned: bool = False  # it keeps its place on the device once it has one
+    replaces: bool = False
+    key: str = ""  # minted by the scheduler, and different for each load
+
+
+class UnloadAdapter(Struct, frozen=True, tag=True):
+    name: str
+
+
+class ForgetAdapter(Struct, frozen=True, tag=True):
+    """For the runner alone: the last request of an unloaded adapter has ended."""
+
+    key: str
+
+
+# Orders that may take many steps. They are done in turn, so their Receipts can come after those of later orders.
+Chore = LoadAdapter | UnloadAdapter | ForgetAdapter
+Order = Flush | Pause | Resume | Tune | StartProfile | StopProfile | Chore
 
 
 class Command(Struct, frozen=True, tag=True):

@@ -139,10 +139,8 @@ PEER_FLAGS = (
     _refused("quantization q torchao-config", "Weights are not quantized."),
     _refused("kv-cache-dtype", "KV has the type that --dtype gives.", "auto"),
     _refused("cpu-offload-gb", "The weights must fit the device.", "0"),
-    _refused(
-        "enable-lora lora-paths lora-modules max-lora-rank max-loras max-loras-per-batch max-device-loras",
-        "Merge the adapter into the checkpoint.",
-    ),
+    _ignored("max-loaded-loras max-cpu-loras", "An adapter stays in the host's memory until it is unloaded."),
+    _ignored("lora-backend lora-dtype lora-eviction-policy", "Adapters have one implementation."),
     _refused("enable-memory-saver enable-sleep-mode", "The device's memory is held until the server exits."),
     _refused("enable-deterministic-inference", "A seed fixes the noise, but logits may differ with the batch."),
     _refused("logits-processors", "Install processors with --custom-logit-processors, whose interface differs."),

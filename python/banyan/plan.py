@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from banyan.messages import Capacity, Finish, Logprobs, Sampling, StartProfile, TokenLogprob
+from banyan.messages import Capacity, Chore, Finish, Logprobs, Sampling, StartProfile, TokenLogprob
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,6 +35,8 @@ class Admission:
     sampling: Sampling
     logprobs: Logprobs | None
     embedded: bool = False  # the prompt is vectors, so its token ids mean nothing
+    adapter: str = ""  # a key
+    place: int = 0  # the adapter's, on the device. No other running request has another adapter there.
 
 
 @dataclass(frozen=True, slots=True)
@@ -179,3 +181,11 @@ class Runner(Protocol):
 
     def stop_profile(self) -> str:
         """Says what was written."""
+
+    def prepare(self, order: Chore) -> None:
+        """Starts, on a thread, the part of an order that is slow and changes nothing."""
+
+    def is_prepared(self) -> bool: ...
+
+    def perform(self, order: Chore) -> str:
+        """Does the rest, once any preparation has ended. After a RequestError, nothing has changed."""

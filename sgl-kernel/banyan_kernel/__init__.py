@@ -3,6 +3,7 @@
 from banyan_kernel.fusion import Activation, Epilogue, Gate, Normed, Residual, Rope
 from banyan_kernel.ops import (
     accept,
+    add_adapters,
     attention,
     attention_planner,
     branch,
@@ -24,6 +25,7 @@ __all__ = [
     "Residual",
     "Rope",
     "accept",
+    "add_adapters",
     "attention",
     "attention_planner",
     "branch",

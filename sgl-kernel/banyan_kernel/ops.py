@@ -6,6 +6,8 @@ from torch import Tensor
 
 from banyan_kernel.cuda import paged_attention
 from banyan_kernel.devices import kernels_for
+from banyan_kernel.adapters import Bank
+from banyan_kernel.cuda import fused_linear, paged_attention, split_linear
 from banyan_kernel.experts import Experts, Router
 from banyan_kernel.fusion import Normed, Residual
 from banyan_kernel.slots import AcceptRows, Beam, SampleRows, Setting, Slots, Tokens, Trees
@@ -21,6 +23,12 @@ def mix_experts(x: Normed, router: Router, experts: Experts) -> Tensor:
     normed, routes = kernels.route(stream.total, stream.pending, x.weight, x.eps, router)
     stream.pending = kernels.run_experts(normed, routes, experts)
     return normed
+
+
+def add_adapters(x: Tensor, product: Tensor, bank: Bank, choices: Tensor) -> None:
+    """Adds to each row of the product what its token's adapter makes of x. `choices` is [tokens, len(Choice)]."""
+    kernels = _kernels(x.is_cuda)
+    kernels.expand(kernels.shrink(x, bank, choices), bank, choices, product)
 
 
 def take_rows(stream: Residual, rows: Tensor | None = None, out: Tensor | None = None) -> Tensor:

@@ -4,6 +4,8 @@ import random
 from collections import deque
 from concurrent.futures import Executor, Future
 
+from msgspec import structs
+
 from banyan.config import SchedulerConfig
 from banyan.grammar.masks import Grammars
 from banyan.managers.scheduler_process import Loop
@@ -38,9 +40,12 @@ class LateCompiler(Executor):
 
 
 class Simulation:
+    adapters = {"adapters": ("a", "ab", "abc", "abcd"), "adapter_places": 2}
+
     def __init__(self, page_size=4, pages=256, slots=16, context=1024, depth=1, drafts=0, seed=0, **settings):
         offers = (Draft(drafts + 1, drafts, drafts - 1, 0.2, 0.01), Draft(2, 1, 0, 0.1, 0.01)) if drafts else ()
         self.capacity = Capacity("fake", VOCAB_SIZE, context, page_size, pages, slots, offers, weight_bound=True)
+        self.capacity = structs.replace(self.capacity, **self.adapters)
         self.config = SchedulerConfig(**settings)
         self.compiler = LateCompiler()
         grammars = Grammars(vocabulary, VOCAB_SIZE, self.submit, self.compiler)

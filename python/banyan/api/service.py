@@ -14,6 +14,7 @@ from banyan.chat.reply import Reply
 from banyan.checkpoint import locate, read_json, read_model_config
 from banyan.config import Config
 from banyan.launch import Processes
+from banyan.managers.adapter_names import AdapterNames
 from banyan.managers.job import Job, Options
 from banyan.managers.prompt_encoder import PromptEncoder
 from banyan.managers.sessions import Sessions
@@ -36,6 +37,7 @@ class Service:
     vocabulary: Vocabulary
     data: DataFolder
     model_config: dict[str, Any]  # config.json
+    adapters: AdapterNames
     sessions: Sessions = field(default_factory=Sessions)
     background: bool = False  # its requests yield to all others
     created: int = field(default_factory=lambda: int(time.time()))
@@ -57,11 +59,15 @@ class Service:
         model, tokenizer, chat_model, encoder, validator, capacity = await _in_daemon_thread(load)
         manager = TokenizerManager(processes, capacity, encoder, validator, config.http.max_queued_requests)
         vocabulary = Vocabulary(tokenizer.backend)
-        return cls(config, manager, chat_model, tokenizer, vocabulary, DataFolder(config.storage), model)
+        return cls(config, manager, chat_model, tokenizer, vocabulary, DataFolder(config.storage), model, AdapterNames(config))
 
     @property
     def model_name(self) -> str:
         return self.config.http.served_model_name or self.config.model.model_path
+
+    def name_for(self, reply: Reply) -> str:
+        """The `model` of a reply."""
+        return reply.choices[0].request.adapter or self.model_name
 
     def in_background(self) -> Self:
         return replace(self, background=True)

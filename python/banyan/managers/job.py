@@ -38,6 +38,7 @@ class Options:
     logprobs: Logprobs | None = None
     priority: int = 0
     cache_salt: str = ""
+    adapter: str = ""  # the name of one that is loaded
     hooks: Hooks | None = None  # with `embeds`, the prompt is as many zeros as there are vectors
     truncates: bool = True  # under --allow-auto-truncate
     # What the API calls a field, for errors, where it differs. Keys are the fields here and in SamplingOptions,

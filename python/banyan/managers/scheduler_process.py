@@ -9,9 +9,11 @@ from llguidance import LLTokenizer
 
 from banyan.grammar.masks import Grammars
 from banyan.launch import Child
+from banyan.managers.chores import Chores
 from banyan.messages import (
     Abort,
     Capacity,
+    Chore,
     Command,
     Flush,
     Load,
@@ -54,6 +56,7 @@ class Loop:
         self._depth = depth
         self._send, self._reply = send, reply
         self._paused = False
+        self._chores = Chores(scheduler, runner, reply)
 
     def turn(self, messages: list[Message]) -> bool:
         """Launches one step and commits one. Returns False once nothing can happen until the next message."""
@@ -62,19 +65,22 @@ class Loop:
             self._apply(message)
         plan = None if self._paused else scheduler.plan()
         if plan is None:
-            return self._commit(keep=0)
+            return self._commit(keep=0) or self._chores.advance(idle=True)
         runner.forward(plan)
         # Masks depend on the last step's tokens. Both are dealt with while the device runs this forward.
         self._commit(keep=1)
         runner.sample(scheduler.masks(), scheduler.processings())
         if self._depth == 0:
             self._commit(keep=0)
+        self._chores.advance(idle=False)
         return True
 
     def _apply(self, message: Message) -> None:
         if isinstance(message, Submit):
             for request in message.requests:
                 self._scheduler.add(request)
+        elif isinstance(message, Command) and isinstance(message.order, Chore):
+            self._chores.add(message.id, message.order)
         elif isinstance(message, Command):
             while self._commit(keep=0):
                 pass

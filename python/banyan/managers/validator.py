@@ -119,6 +119,7 @@ class Validator:
                 options.priority,
                 cache_salt=salt,
                 hooks=hooks,
+                adapter=options.adapter,
             )
             for choice in range(options.n)
         ]

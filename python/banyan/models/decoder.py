@@ -112,6 +112,7 @@ class Decoder:
         self.norm = _norm(spec, "model.norm", parameters)
         self.head = Linear(self.embedding) if spec.tied_head else parameters.linear({HEAD: spec.vocab_size}, hidden)
         self.weights = list(parameters.targets.values())
+        self.linears = parameters.linears.copy()
         self.dtype = self.embedding.dtype
         [row_shape] = {layer.attention.cache_row for layer in spec.layers}
         self.cache_group = CacheGroup(len(spec.layers), *row_shape)

@@ -17,9 +17,11 @@ class Shape(NamedTuple):
 
     tokens: int
     work: WorkSize = NO_WORK.size
+    adapted: bool = False  # whether it runs adapters
 
     def holds(self, other: "Shape") -> bool:
-        return self.tokens >= other.tokens and all(ours >= theirs for ours, theirs in zip(self.work, other.work))
+        enough = self.tokens >= other.tokens and self.adapted == other.adapted
+        return enough and all(ours >= theirs for ours, theirs in zip(self.work, other.work))
 
 
 class Rows(NamedTuple):

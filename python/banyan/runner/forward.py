@@ -1,6 +1,7 @@
 """The first part of a step: the model's forward pass, replayed from a graph where one fits."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
@@ -10,6 +11,7 @@ from torch import Tensor
 import banyan_kernel
 from banyan.layers.forward_batch import Attend, ForwardBatch
 from banyan.models.interface import Model
+from banyan.runner.adapters import Adapters
 from banyan.runner.batch import Rows, Shape, StepBuffer
 from banyan.runner.flashinfer import FlashInferAttention
 from banyan.runner.graphs import Graphs
@@ -40,6 +42,7 @@ class ForwardPass:
     branches: bool = False  # whether drafts may be trees other than chains
     captures_prefill: bool = True
     spans: Spans | None = None
+    adapters: Adapters | None = None
 
     def __post_init__(self) -> None:
         self._graphs = Graphs(self._launch, self.kv.device)
@@ -47,10 +50,11 @@ class ForwardPass:
 
     def shapes(self, sizes: list[int]) -> list[Shape]:
         """What to capture for these token counts, cheapest first."""
+        kinds = (False, True) if self.adapters else (False,)  # a step without adapters pays nothing for them
         if self.flashinfer:
-            return [Shape(tokens) for tokens in sizes]
+            return [Shape(tokens, adapted=kind) for tokens in sizes for kind in kinds]
         usual, rows = self.planner.usual_sizes, self.slots.padding_slot
-        return [Shape(tokens, work) for tokens in sizes for work in usual(tokens, min(tokens, rows))]
+        return [Shape(tokens, work, kind) for tokens in sizes for work in usual(tokens, min(tokens, rows)) for kind in kinds]
 
     def warm_up(self, shape: Shape) -> None:
         """Runs nothing but padding, which compiles the shape's kernels."""
@@ -66,7 +70,7 @@ class ForwardPass:
     ) -> tuple[int, Residual | None]:
         """Returns the padded count of tokens. With `keep_stream`, runs eagerly and gives all their states too."""
         schedule = NO_WORK if self.flashinfer else self.planner.plan(rows.slots, rows.counts, rows.ends, shared)
-        needed = Shape(int(rows.counts.sum()), schedule.size)
+        needed = Shape(int(rows.counts.sum()), schedule.size, self.adapters is not None and self.adapters.are_used(rows))
         eager = keep_stream or bool(embeddings) or (not self.captures_prefill and needed.tokens > rows.logits)
         captured = None if eager else self._graphs.fit(needed)
         self.buffer.fill(rows, schedule, (captured or needed).tokens)
@@ -100,6 +104,7 @@ class ForwardPass:
         batch = ForwardBatch(
             tokens.ids, tokens.positions, tokens.addresses, self.kv, attend, wanted, taps, embeddings, segments
         )
-        stream = self.model.forward(batch)
+        with self.adapters.attached(inputs.token_slots, wanted) if self.adapters and shape.adapted else nullcontext():
+            stream = self.model.forward(batch)
         banyan_kernel.take_rows(stream, None if narrows else logit_tokens, hidden)
         return stream

@@ -8,18 +8,21 @@ from functools import partial
 
 import numpy as np
 import torch
+from msgspec import structs
 from torch import Tensor
 
 from banyan import compatibility
 from banyan.config import Config, RunnerConfig, StartupError
-from banyan.messages import VERIFIED_TOKENS, Capacity, RequestError, StartProfile
+from banyan.messages import VERIFIED_TOKENS, Capacity, Chore, RequestError, StartProfile
 from banyan.models.choice import open_model
 from banyan.models.decoder import Decoder
 from banyan.models.interface import Model
 from banyan.models.pooling.loader import Pooled, load_pooled, pools
 from banyan.plan import Processing, StepPlan, StepResult, TokenMasks
 from banyan.runner import flashinfer
+from banyan.runner.adapters import Adapters
 from banyan.runner.batch import Rows, Shape, StepBuffer
+from banyan.runner.chores import RunnerChores
 from banyan.runner.drafting import DraftPass
 from banyan.runner.flight import Flight, PooledFlight
 from banyan.runner.forward import ForwardPass
@@ -95,6 +98,7 @@ class ModelRunner:
                 f"{device} ran out of memory while warming up. Lower --mem-fraction-static, --max-total-tokens, "
                 "--chunked-prefill-size or --max-running-requests."
             ) from error
+        self._chores = RunnerChores(self._adapters, device)
 
     def _allocate(self, config: Config, limits: Limits, trees: list[TreeShape], pooled: Pooled | None) -> None:
         model, device, spec, rows = self._model, self._device, self._model.spec, limits.rows
@@ -103,6 +107,7 @@ class ModelRunner:
         if config.speculation.speculative_algorithm in ("EAGLE", "EAGLE3", "NEXTN"):
             assert isinstance(model, Decoder)
             head = load_head(config, model)
+        self._adapters = Adapters(config, model, rows) if config.lora.enabled else None
         nodes, branches = (trees[0].nodes, trees[0].width > 1) if trees else (1, False)
         self._slots = slots = SlotTable(rows, limits.length, limits.page_size, spec.vocab_size, nodes, device)
         truncate = None
@@ -142,12 +147,16 @@ class ModelRunner:
             branches,
             limits.captures_prefill,
             pooler.spans if pooler else None,
+            adapters=self._adapters,
         )
         name = torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
         offers = self._drafts.offers if self._drafts else ()
         sizes = spec.vocab_size, spec.context_length, limits.page_size, kv.shape[2] - 1, rows
         pooling = pooled.about if pooled else None
         self.capacity = Capacity(name, *sizes, offers, spec.hidden_size, self._processors.names, heavy, pooling)
+        if self._adapters:
+            places, names = config.lora.max_device_loras, tuple(self._adapters.images)
+            self.capacity = structs.replace(self.capacity, adapter_places=places, adapters=names)
 
     def _warm_up(self, limits: Limits) -> None:
         """Compiles every kernel and captures every graph, so that no request waits for either."""
@@ -182,6 +191,8 @@ class ModelRunner:
         if self._pooler:
             self._pooler.prepare(plan, rows)
         self._slots.apply(plan)
+        if self._adapters and plan.admitted:
+            self._adapters.admit(plan.admitted)
         embeddings = self._upload_embeddings(plan) if plan.embeddings else ()
         tokens, stream = self._forward.run(rows, plan.shared, bool(plan.scorings or plan.captures), embeddings)
         flight = Flight(plan, rows, tokens)
@@ -269,6 +280,15 @@ class ModelRunner:
             raise RequestError("No profile is being recorded. Call /start_profile first.")
         self._profile = None
         return profile.stop()
+
+    def prepare(self, order: Chore) -> None:
+        self._chores.prepare(order)
+
+    def is_prepared(self) -> bool:
+        return self._chores.is_prepared()
+
+    def perform(self, order: Chore) -> str:
+        return self._chores.perform(order)
 
     def _indices(self, values: list[int]) -> Tensor:
         return upload(np.array(values), self._device)

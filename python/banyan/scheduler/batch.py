@@ -1,6 +1,7 @@
 """The running requests, in the radix tree's order, and the plan that they make."""
 
 from bisect import bisect_right
+from dataclasses import replace
 
 from banyan.cache.keys import common_length
 from banyan.plan import Admission, PageWrite, Scoring, StepPlan
@@ -83,7 +84,10 @@ def _describe_chunk(plan: StepPlan, row: int, seat: Seat) -> None:
     if not seat.last_step:
         source = request.source
         settings = source.sampling, source.logprobs, bool(source.hooks and source.hooks.embeds)
-        plan.admitted.append(Admission(seat.slot, request.tokens.copy(), request.num_prompt, start, *settings))
+        admission = Admission(seat.slot, request.tokens.copy(), request.num_prompt, start, *settings)
+        if request.place is not None:
+            admission = replace(admission, adapter=source.adapter, place=request.place)
+        plan.admitted.append(admission)
     if seat.forced is not None:
         plan.forced.append(seat.forced)
         seat.forced = None

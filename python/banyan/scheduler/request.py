@@ -36,6 +36,7 @@ class Request:
         self.stop_ids = frozenset(source.sampling.stop_token_ids)
         self.guide: Guide | None = None
         self.seat: Seat | None = None
+        self.place: int | None = None  # its adapter's on the device, while it holds one
         self.cached_tokens: int | None = None  # the hit at its first admission
         self.admitted: float | None = None  # the time of that, for the metrics alone
         self.prompt_logprobs: list[TokenLogprob] = []

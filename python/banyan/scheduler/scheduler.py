@@ -22,6 +22,7 @@ from banyan.messages import (
 )
 from banyan.plan import Forced, Processing, StepPlan, StepResult, TokenMasks
 from banyan.scheduler import hooks
+from banyan.scheduler.adapters import AdapterPlaces
 from banyan.scheduler.batch import Batch
 from banyan.scheduler.memory import Memory
 from banyan.scheduler.policy import new_queue, tier_of
@@ -67,6 +68,7 @@ class Scheduler:
         self._memory = Memory(slots, capacity.num_pages, capacity.page_size, not (config.disable_radix_cache or whole))
         self._queue = new_queue(config.schedule_policy, self._memory)
         self._prefills = Prefills(self._memory)
+        self.adapters = AdapterPlaces(capacity.adapter_places, capacity.adapters, self._requeue, self._retract)
         self._batch = Batch(capacity.page_size)
         self._requests: dict[int, Request] = {}
         self._live = 0  # of those requests, the ones that are not background
@@ -84,6 +86,8 @@ class Scheduler:
 
     def add(self, source: GenerateRequest) -> None:
         limit = self._longest
+        if adapter := source.adapter:
+            source = self.adapters.open(source)
         request = Request(source, tier_of(source, self._config), next(self._arrivals), limit, self._marks)
         self._requests[source.id] = request
         self._live += not source.background
@@ -98,6 +102,8 @@ class Scheduler:
                 "Send a smaller input, or start the server with a larger --chunked-prefill-size."
             )
             self._end(request, Finish("error", message=message, status=400))
+        elif adapter and not source.adapter:
+            self._end(request, Finish("error", message=f"The adapter {adapter!r} has been unloaded.", status=400))
         elif source.constraint is not None:
             self.totals.grammars_asked += 1
             self._grammars.prepare(source.id, source.constraint, request.stop_ids)
@@ -145,6 +151,7 @@ class Scheduler:
     def plan(self) -> StepPlan | None:
         """The next step. With none, and none in flight, nothing can run until a message or a grammar arrives."""
         self._enqueue_prepared()
+        self.adapters.settle()
         behind, growing = self._plan_decodes()
         retractions = self.totals.retractions
         admitting = self._grow(growing) and retractions == self.totals.retractions
@@ -348,7 +355,7 @@ class Scheduler:
             if memory.free_slots:
                 if self._left == 0:
                     return
-                if self._prefills.follow(request):
+                if (request.source.adapter and not self.adapters.claim(request)) or self._prefills.follow(request):
                     self._queue.pop()
                     continue
                 if not self._splits and len(request.tokens) - memory.cached_tokens(request) > self._left:
@@ -393,6 +400,9 @@ class Scheduler:
         for request in reversed(claimants):
             self._queue.put_back(request)
 
+    def _requeue(self, request: Request) -> None:
+        self._queue.push(request)
+
     def _memory_is_returning(self) -> bool:
         return any(step.leaving or step.duplicates for step in self._steps)
 
@@ -436,6 +446,8 @@ class Scheduler:
         self._live -= not request.source.background
         self._hooked -= request.source.hooks is not None
         status, request.status = request.status, "finished"
+        if request.source.adapter:
+            self.adapters.close(request)
         if request.seat is None:
             self._waiting_tokens -= len(request.tokens)
         elif status == "running":
@@ -452,6 +464,7 @@ class Scheduler:
         request = seat.request
         request.seat = None
         self._memory.release(seat)
+        self.adapters.leave(request)
         for follower in self._prefills.resign(seat):
             self._queue.push(follower)
         if request.status == "retracted":

@@ -1,5 +1,6 @@
 """Plain torch twins of the GPU kernels. They are the specification, and they serve on a CPU."""
 
+from banyan_kernel.reference.adapters import expand, shrink
 from banyan_kernel.reference.attention import attention
 from banyan_kernel.reference.drafting import branch, continue_matches, prune
 from banyan_kernel.reference.experts import route, run_experts
@@ -14,6 +15,7 @@ __all__ = [
     "attention",
     "branch",
     "continue_matches",
+    "expand",
     "gated_activation",
     "gather_paths",
     "multiply",
@@ -25,5 +27,6 @@ __all__ = [
     "route",
     "run_experts",
     "sample",
+    "shrink",
     "take_rows",
 ]

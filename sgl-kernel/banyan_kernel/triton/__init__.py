@@ -1,5 +1,6 @@
 """Triton kernels. Each has a twin of the same name in `reference`."""
 
+from banyan_kernel.triton.adapters import expand, shrink
 from banyan_kernel.triton.attention import attention
 from banyan_kernel.triton.drafting import branch, continue_matches, prune
 from banyan_kernel.triton.experts import run_experts
@@ -16,6 +17,7 @@ __all__ = [
     "attention",
     "branch",
     "continue_matches",
+    "expand",
     "gated_activation",
     "gather_paths",
     "multiply",
@@ -27,5 +29,6 @@ __all__ = [
     "route",
     "run_experts",
     "sample",
+    "shrink",
     "take_rows",
 ]

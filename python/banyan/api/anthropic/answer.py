@@ -52,7 +52,7 @@ class MessageAnswer(NamedEventsAnswer):
             "id": reply.labels[0],
             "type": "message",
             "role": "assistant",
-            "model": service.model_name,
+            "model": service.name_for(reply),
         }
 
     def whole(self) -> Json:

@@ -19,7 +19,7 @@ async def create_message(service: Service, body: MessagesBody) -> MessageAnswer:
     check_range(body.max_tokens, 0, 2**31, "max_tokens")
     # The field is required, so clients send a large constant. As at Anthropic, it is cut to the room that is left.
     limit = {"max_tokens": None, "default_max_tokens": body.max_tokens} if body.max_tokens else {}
-    options = body.options(**limit, names={"stop": "stop_sequences"})
+    options = body.options(service, **limit, names={"stop": "stop_sequences"})
     return MessageAnswer(service, body, await service.chat(await asyncio.to_thread(body.conversation), options))
 
 

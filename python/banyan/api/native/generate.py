@@ -44,7 +44,7 @@ _NAMES = {name: f"sampling_params.{name}" for name in SamplingFields.model_field
 class GenerateBody(Body):
     """In a batch, a field that may be a list has a value for each prompt."""
 
-    REFUSED = dict.fromkeys(("image_data", "video_data", "audio_data", "lora_path"), "")
+    REFUSED = dict.fromkeys(("image_data", "video_data", "audio_data"), "")
 
     text: Texts | None = None
     input_ids: TokenIds | None = None
@@ -59,6 +59,7 @@ class GenerateBody(Body):
     return_text_in_logprobs: bool = False
     return_hidden_states: bool | Items[bool] = False
     custom_logit_processor: str | Items[str | None] | None = None
+    lora_path: str | Items[str | None] | None = None
     priority: int | Items[int] = 0
     cache_salt: Texts = ""
     extra_key: Texts = ""  # SGLang's second salt
@@ -120,7 +121,7 @@ async def generate(service: Service, body: GenerateBody) -> GenerateAnswer:
             constraint = await service.constrain(params.output_format("sampling_params."))
         ids.append(body.value("rid", index, count) or secrets.token_hex(16))
         branches.append(branch := _branch(service, body.value("session_params", index, count), ids[-1], params.n))
-        options = _options(body, params, embeds, index, count)
+        options = _options(service, body, params, embeds, index, count)
         if embeds and (branch or (options.logprobs and options.logprobs.prompt_start is not None)):
             param = "session_params" if branch else "logprob_start_len"
             raise RequestError(f"`{param}` needs a prompt of tokens, and `input_embeds` has none.", param)
@@ -143,7 +144,7 @@ async def _read_prompts(service: Service, body: GenerateBody) -> tuple[list[tupl
     return [(prompt, b"") for prompt in prompts], is_batch(given)
 
 
-def _options(body: GenerateBody, params: SamplingParams, embeds: bytes, index: int, count: int) -> Options:
+def _options(service: Service, body: GenerateBody, params: SamplingParams, embeds: bytes, index: int, count: int) -> Options:
     value = partial(body.value, index=index, count=count)
     return params.build_options(
         params.sampling_seed,
@@ -154,6 +155,7 @@ def _options(body: GenerateBody, params: SamplingParams, embeds: bytes, index: i
         logprobs=body.logprobs(index, count),
         priority=value("priority"),
         cache_salt=body.salt(index, count),
+        adapter=service.adapters.choose(None, value("lora_path")),
         hooks=params.hooks(value("custom_logit_processor"), embeds, value("return_hidden_states")),
         truncates=not value("session_params"),
         names=_NAMES | {"prompt": body.prompts()[0]},

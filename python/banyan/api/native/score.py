@@ -22,12 +22,14 @@ class ScoreBody(Body):
     apply_softmax: bool = False
     item_first: bool = False
     cache_salt: str = ""
+    model: str | None = None
+    lora_path: str | None = None
 
 
 class ScoreAnswer(Answer):
     def __init__(self, service: Service, body: ScoreBody, reply: Reply) -> None:
         super().__init__(reply, stream=False)
-        self._model, self._among_labels = service.model_name, body.apply_softmax
+        self._model, self._among_labels = service.name_for(reply), body.apply_softmax
 
     def whole(self) -> Json:
         scores, tokens = [self._scores(choice) for choice in self.reply.choices], self.reply.usage().prompt_tokens
@@ -62,6 +64,7 @@ async def score(service: Service, body: ScoreBody) -> ScoreAnswer:
         max_tokens=1,
         logprobs=Logprobs(token_ids=tuple(body.label_token_ids)),
         cache_salt=body.cache_salt,
+        adapter=service.adapters.choose(body.model, body.lora_path),
         truncates=False,  # the label follows the prompt's end
         names={"prompt": "items", "token_ids_logprob": "label_token_ids"},
     )

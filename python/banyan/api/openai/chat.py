@@ -158,6 +158,7 @@ async def chat_completions(service: Service, body: ChatBody) -> ChatAnswer:
         raise RequestError("`top_logprobs` needs `logprobs` to be true.", "top_logprobs")
     limit = "max_tokens" if body.max_completion_tokens is None else "max_completion_tokens"
     options = body.options(
+        service,
         max_tokens=getattr(body, limit),
         logprobs=Logprobs(body.top_logprobs) if body.logprobs else None,
         names={"max_tokens": limit},

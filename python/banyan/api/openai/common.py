@@ -21,7 +21,6 @@ class StreamOptions(Shape):
 class GenerationBody(SamplingFields, FormatFields):
     REFUSED = {
         **SamplingFields.REFUSED,
-        "lora_path": "",
         "logits_processors": "Use `custom_logit_processor`.",
         "return_hidden_states": "Use /generate.",
         "truncate_prompt_tokens": "Shorten the prompt.",
@@ -29,6 +28,7 @@ class GenerationBody(SamplingFields, FormatFields):
     }
 
     model: str | None = None
+    lora_path: str | None = None
     max_tokens: int | None = None
     min_tokens: int = 0
     seed: int | None = None
@@ -41,9 +41,10 @@ class GenerationBody(SamplingFields, FormatFields):
     rid: str | None = None
     request_id: str | None = None
 
-    def options(self, **others: Any) -> Options:
+    def options(self, service: Service, **others: Any) -> Options:
         own: Json = {"max_tokens": self.max_tokens, "min_tokens": self.min_tokens, "stream": self.stream}
         own |= {"priority": self.priority, "cache_salt": self.cache_salt}
+        own["adapter"] = service.adapters.choose(self.model, self.lora_path)
         return self.build_options(self.seed, hooks=self.hooks(self.custom_logit_processor), **own | others)
 
 
@@ -65,7 +66,7 @@ class ChoicesAnswer(Answer):
             "id": body.rid or body.request_id or self.ID_PREFIX + secrets.token_hex(16),
             "object": self.CHUNK_OBJECT,
             "created": int(time.time()),
-            "model": service.model_name,
+            "model": service.name_for(reply),
         }
         reply.labels = [self._envelope["id"]] * len(reply.labels)
         if self._usage_last:

@@ -10,26 +10,30 @@ from banyan.messages import RequestError
 router = APIRouter()
 
 
-def _card(service: Service) -> Json:
-    return {
+def _cards(service: Service) -> list[Json]:
+    base = {
         "id": service.model_name,
         "object": "model",
         "created": service.created,
         "owned_by": "banyan",
         "max_model_len": service.manager.capacity.context_length,
     }
+    adapters = service.adapters.paths.items()
+    return [base, *(base | {"id": name, "root": path, "parent": service.model_name} for name, path in adapters)]
 
 
 @router.get("/v1/models")
 async def list_models(request: Request) -> Response:
-    """Lists the served model."""
-    return json_response({"object": "list", "data": [_card(service_of(request))]})
+    """Lists the served model, and its adapters."""
+    return json_response({"object": "list", "data": _cards(service_of(request))})
 
 
 @router.get("/v1/models/{name:path}")
 async def retrieve_model(request: Request, name: str) -> Response:
-    """Describes the served model."""
+    """Describes the served model, or an adapter."""
     service = service_of(request)
-    if name != service.model_name:
-        raise RequestError(f"This server has only the model {service.model_name!r}.", "model", 404, "model_not_found")
-    return json_response(_card(service))
+    for card in _cards(service):
+        if card["id"] == name:
+            return json_response(card)
+    message = f"This server has only the model {service.model_name!r}{' and its adapters' * bool(service.adapters.paths)}."
+    raise RequestError(message, "model", 404, "model_not_found")

@@ -47,7 +47,7 @@ class ResponseAnswer(NamedEventsAnswer):
             "object": "response",
             "created_at": int(time.time()),
             "completed_at": None,
-            "model": service.model_name,
+            "model": service.name_for(reply),
             "status": "in_progress",
             "error": None,
             "incomplete_details": None,

@@ -43,7 +43,7 @@ async def create_response(service: Service, body: ResponsesBody) -> ResponseAnsw
         return body.conversation(items)
 
     limit = "max_tokens" if body.max_output_tokens is None else "max_output_tokens"
-    options = body.options(max_tokens=getattr(body, limit), names={"max_tokens": limit, "prompt": "input"})
+    options = body.options(service, max_tokens=getattr(body, limit), names={"max_tokens": limit, "prompt": "input"})
     try:
         reply = await service.chat(await asyncio.to_thread(decode), options)
     except RequestError as error:

@@ -1,0 +1,74 @@
+"""Orders that take a while: adapters, new weights, and the release of memory. Steps go on while one waits."""
+
+import time
+from collections import deque
+from collections.abc import Callable, Generator
+from itertools import count
+
+from msgspec.structs import replace
+
+from banyan.messages import (
+    Chore,
+    ForgetAdapter,
+    LoadAdapter,
+    Receipt,
+    RequestError,
+    UnloadAdapter,
+)
+from banyan.plan import Runner
+from banyan.scheduler.scheduler import Scheduler
+
+LOOK_SECONDS = 0.005
+
+Work = Generator[None, None, str]
+
+
+class Chores:
+    """One at a time, in order. Each is a generator that yields while it has to wait."""
+
+    def __init__(self, scheduler: Scheduler, runner: Runner, reply: Callable[[Receipt], None]) -> None:
+        self._scheduler, self._runner, self._reply = scheduler, runner, reply
+        self._queue: deque[tuple[int, Work]] = deque()
+        self._loads = count()
+
+    def add(self, command_id: int, order: Chore) -> None:
+        self._queue.append((command_id, self._work(order)))
+
+    def advance(self, idle: bool) -> bool:
+        """`idle` says that no step is in flight, and none could be planned. Returns whether to look again."""
+        for key in self._scheduler.adapters.take_unused():
+            self._runner.perform(ForgetAdapter(key))
+        if not self._queue:
+            return False
+        command_id, work = self._queue[0]
+        try:
+            next(work)
+        except StopIteration as end:
+            receipt = Receipt(command_id, end.value)
+        except RequestError as refusal:
+            receipt = Receipt(command_id, refusal.message, True, refusal.param)
+        else:
+            if idle:
+                time.sleep(LOOK_SECONDS)
+            return True
+        self._queue.popleft()
+        self._reply(receipt)
+        return True
+
+    def _work(self, order: Chore) -> Work:
+        adapters = self._scheduler.adapters
+        match order:
+            case LoadAdapter(name, _, pinned, replaces):
+                adapters.check_load(name, pinned, replaces)
+                order = replace(order, key=f"{name}\0{next(self._loads)}")
+                yield from self._prepare(order)
+                self._runner.perform(order)
+                adapters.load(name, order.key, pinned)
+            case UnloadAdapter(name):
+                adapters.unload(name)
+        return ""
+
+    def _prepare(self, order: Chore) -> Generator[None, None, None]:
+        self._runner.prepare(order)
+        while not self._runner.is_prepared():
+            yield

@@ -1,0 +1,120 @@
+"""Reads a PEFT folder of LoRA weights."""
+
+import math
+import pickle
+import re
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load
+from torch import Tensor
+
+from banyan.checkpoint import locate, read_json
+from banyan.config import ModelConfig, StartupError
+from banyan.layers.adapters import Factors
+from banyan.models.loader import abridge
+from banyan.models.weight_map import WeightMap, transpose
+
+SETTINGS, SAFETENSORS, PICKLE = "adapter_config.json", "adapter_model.safetensors", "adapter_model.bin"
+# Each of these makes an adapter more than a low-rank term.
+UNSUPPORTED = (
+    "use_dora", "lora_bias", "modules_to_save", "trainable_token_indices", "layer_replication", "target_parameters",
+    "alora_invocation_tokens", "use_qalora", "arrow_config", "use_bdlora",
+)  # fmt: skip
+CHANGES_THE_BASE = re.compile("pissa|olora|corda|loftq|lora_ga", re.IGNORECASE)
+_FACTOR = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_(?:embedding_)?([AB])(?:\.default)?(?:\.weight)?")
+
+
+class Settings(msgspec.Struct):
+    r: Annotated[int, msgspec.Meta(gt=0)]
+    lora_alpha: float
+    use_rslora: bool = False
+    rank_pattern: dict[str, Annotated[int, msgspec.Meta(gt=0)]] = {}
+    alpha_pattern: dict[str, float] = {}
+
+    @property
+    def largest_rank(self) -> int:
+        return max([self.r, *self.rank_pattern.values()])
+
+
+def read_settings(source: str, config: ModelConfig) -> Settings:
+    path = _locate(source, config) / SETTINGS
+    if not path.is_file():
+        raise StartupError(f"{path.parent} has no {SETTINGS}. Give a folder that PEFT saved.")
+    keys = {key: value for key, value in read_json(path).items() if value is not None}
+    if (kind := keys.get("peft_type", "LORA")) != "LORA":
+        raise StartupError(f"{path} is for {kind!r}, and only LORA adapters are supported.")
+    features = [key for key in UNSUPPORTED if keys.get(key)] + ["bias"] * (keys.get("bias", "none") != "none")
+    if features:
+        raise StartupError(f"{path} sets {', '.join(features)}, which is not supported. Merge it into the checkpoint.")
+    if CHANGES_THE_BASE.match(start := str(keys.get("init_lora_weights"))):
+        raise StartupError(f"{path} was initialized by {start}, which changes the base weights. Convert it to LoRA.")
+    try:
+        return msgspec.convert(keys, Settings)
+    except msgspec.ValidationError as error:
+        raise StartupError(f"{path} is not valid: {error}.") from error
+
+
+def read_factors(source: str, config: ModelConfig, rules: WeightMap) -> dict[str, Factors]:
+    """By the decoder's names for the modules."""
+    settings, pairs, others = read_settings(source, config), dict[str, dict[str, Tensor]](), []
+    for name, tensor in _read_tensors(_locate(source, config)).items():
+        if (match := _FACTOR.fullmatch(name)) and tensor.is_floating_point() and tensor.ndim == 2:
+            pairs.setdefault(match[1], {})[match[2]] = tensor
+        else:
+            others.append(name)
+    if others:
+        raise StartupError(f"These tensors are not LoRA factors: {abridge(others)}.")
+    if halves := [module for module, pair in pairs.items() if len(pair) < 2]:
+        raise StartupError(f"These modules lack lora_A or lora_B: {abridge(halves)}.")
+    if not pairs:
+        raise StartupError("It has no tensors.")
+    found = {}
+    for module, pair in pairs.items():
+        rank, alpha = _own(settings.rank_pattern, module, settings.r), settings.lora_alpha
+        if not len(pair["A"]) == pair["B"].shape[1] == rank:
+            shapes = f"{list(pair['A'].shape)} and {list(pair['B'].shape)}"
+            raise StartupError(f"{SETTINGS} gives {module} the rank {rank}, and its factors are {shapes}.")
+        scale = _own(settings.alpha_pattern, module, alpha) / (math.sqrt(rank) if settings.use_rslora else rank)
+        found[_translate(module, rules)] = Factors(module, pair["A"], pair["B"], scale)
+    return found
+
+
+def _locate(source: str, config: ModelConfig) -> Path:
+    return locate(source, config, [SETTINGS, SAFETENSORS, PICKLE])
+
+
+def _read_tensors(folder: Path) -> dict[str, Tensor]:
+    """Reads rather than maps, since a trainer may be writing the file again."""
+    path = next((folder / name for name in (SAFETENSORS, PICKLE) if (folder / name).is_file()), None)
+    if path is None:
+        raise StartupError(f"{folder} has neither {SAFETENSORS} nor {PICKLE}.")
+    try:
+        tensors = load(path.read_bytes()) if path.name == SAFETENSORS else torch.load(path, "cpu", weights_only=True)
+    except (SafetensorError, pickle.UnpicklingError, RuntimeError, EOFError, OSError) as error:
+        raise StartupError(f"{path} is cut off or damaged: {str(error).partition(chr(10))[0]}") from error
+    if not (isinstance(tensors, dict) and all(isinstance(tensor, Tensor) for tensor in tensors.values())):
+        raise StartupError(f"{path} holds more than tensors.")
+    return tensors
+
+
+def _own(patterns: dict[str, Any], module: str, default: float) -> Any:
+    """As in PEFT, the first pattern that matches the end of the module's name decides."""
+    try:
+        return next((value for key, value in patterns.items() if re.fullmatch(rf"(.*\.)?({key})", module)), default)
+    except re.error as error:
+        raise StartupError(f"{SETTINGS} has the pattern {error.pattern!r}, which is not valid: {error}.") from error
+
+
+def _translate(module: str, rules: WeightMap) -> str:
+    """PEFT's factors have one orientation, so a transposed weight needs nothing more. Other layouts are refused."""
+    name = f"{module}.weight"
+    for rule in rules:
+        if re.search(rule.pattern, name):
+            if rule.replacement is None or rule.relayout not in (None, transpose):
+                raise StartupError(f"The model takes no adapter at {module}.")
+            name = re.sub(rule.pattern, rule.replacement, name)
+    return name.removesuffix(".weight")
