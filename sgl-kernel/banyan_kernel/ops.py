@@ -4,10 +4,9 @@ from collections.abc import Callable
 
 from torch import Tensor
 
+from banyan_kernel.adapters import Bank
 from banyan_kernel.cuda import paged_attention
 from banyan_kernel.devices import kernels_for
-from banyan_kernel.adapters import Bank
-from banyan_kernel.cuda import fused_linear, paged_attention, split_linear
 from banyan_kernel.experts import Experts, Router
 from banyan_kernel.fusion import Normed, Residual
 from banyan_kernel.slots import AcceptRows, Beam, SampleRows, Setting, Slots, Tokens, Trees
@@ -27,7 +26,7 @@ def mix_experts(x: Normed, router: Router, experts: Experts) -> Tensor:
 
 def add_adapters(x: Tensor, product: Tensor, bank: Bank, choices: Tensor) -> None:
     """Adds to each row of the product what its token's adapter makes of x. `choices` is [tokens, len(Choice)]."""
-    kernels = _kernels(x.is_cuda)
+    kernels = kernels_for(x)
     kernels.expand(kernels.shrink(x, bank, choices), bank, choices, product)
 
 

@@ -11,7 +11,9 @@ from banyan_kernel.adapters import BAND, Bank
     "tokens, inputs, widths, places, bands",
     [(1, 64, (32,), 1, 1), (70, 1100, (80, 16, 16), 3, 2), (20, 72, (36, 10), 11, 1), (200, 64, (144, 144), 3, 1)],
 )
-def test_each_token_gains_its_own_adapter(triton_kernels, device, dtype, assert_near, tokens, inputs, widths, places, bands):
+def test_each_token_gains_its_own_adapter(
+    triton_kernels, device, dtype, assert_near, tokens, inputs, widths, places, bands
+):
     torch.manual_seed(0)
     sizes = [len(widths) * BAND * inputs, BAND * sum(widths)]
     down, up = (torch.randn(places, bands, sum(sizes), device=device) / 8).to(dtype).split(sizes, 2)

@@ -59,7 +59,9 @@ class Service:
         model, tokenizer, chat_model, encoder, validator, capacity = await _in_daemon_thread(load)
         manager = TokenizerManager(processes, capacity, encoder, validator, config.http.max_queued_requests)
         vocabulary = Vocabulary(tokenizer.backend)
-        return cls(config, manager, chat_model, tokenizer, vocabulary, DataFolder(config.storage), model, AdapterNames(config))
+        return cls(
+            config, manager, chat_model, tokenizer, vocabulary, DataFolder(config.storage), model, AdapterNames(config)
+        )
 
     @property
     def model_name(self) -> str:

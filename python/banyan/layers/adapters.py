@@ -83,7 +83,9 @@ class AdapterBanks:
             for band, (a_band, b_band) in enumerate(zip(a.split(BAND), b.T.split(BAND))):
                 for piece, rows in pieces.items():
                     down[band, piece, : len(a_band)] = a_band[:, layout.inputs.start : layout.inputs.stop]
-                    up[band, : len(b_band)].split(list(_widths(layout)), 1)[piece][:] = b_band[:, rows.start : rows.stop]
+                    up[band, : len(b_band)].split(list(_widths(layout)), 1)[piece][:] = b_band[
+                        :, rows.start : rows.stop
+                    ]
         return image
 
     def _check(self, name: str, factors: Factors) -> None:

@@ -54,7 +54,9 @@ class ForwardPass:
         if self.flashinfer:
             return [Shape(tokens, adapted=kind) for tokens in sizes for kind in kinds]
         usual, rows = self.planner.usual_sizes, self.slots.padding_slot
-        return [Shape(tokens, work, kind) for tokens in sizes for work in usual(tokens, min(tokens, rows)) for kind in kinds]
+        return [
+            Shape(tokens, work, kind) for tokens in sizes for work in usual(tokens, min(tokens, rows)) for kind in kinds
+        ]
 
     def warm_up(self, shape: Shape) -> None:
         """Runs nothing but padding, which compiles the shape's kernels."""
@@ -70,7 +72,9 @@ class ForwardPass:
     ) -> tuple[int, Residual | None]:
         """Returns the padded count of tokens. With `keep_stream`, runs eagerly and gives all their states too."""
         schedule = NO_WORK if self.flashinfer else self.planner.plan(rows.slots, rows.counts, rows.ends, shared)
-        needed = Shape(int(rows.counts.sum()), schedule.size, self.adapters is not None and self.adapters.are_used(rows))
+        needed = Shape(
+            int(rows.counts.sum()), schedule.size, self.adapters is not None and self.adapters.are_used(rows)
+        )
         eager = keep_stream or bool(embeddings) or (not self.captures_prefill and needed.tokens > rows.logits)
         captured = None if eager else self._graphs.fit(needed)
         self.buffer.fill(rows, schedule, (captured or needed).tokens)

@@ -41,9 +41,9 @@ class Expanding(NamedTuple):
 
 # For steps of up to so many tokens. The last entry takes all larger ones. benchmark/adapter_kernels.py tries others.
 TILES = {
-    192: (Shrinking(64, 1, 128, 512, 16, 4, 4), Expanding(64, 64, 8, 4)),
-    1024: (Shrinking(64, 4, 128, 512, 8, 4, 3), Expanding(64, 128, 4, 4)),
-    2048: (Shrinking(64, 4, 128, 1024, 4, 4, 3), Expanding(64, 128, 1, 4)),
+    192: (Shrinking(64, 1, 128, 512, 16, 4, 4), Expanding(64, 128, 8, 4)),
+    1024: (Shrinking(64, 4, 128, 512, 8, 4, 3), Expanding(64, 128, 2, 8)),
+    2048: (Shrinking(64, 4, 128, 1024, 4, 4, 3), Expanding(64, 128, 1, 8)),
 }
 
 
@@ -102,10 +102,11 @@ def _choices(choices: tl.tensor, token: tl.tensor, tokens: int) -> tuple[tl.tens
 def expand(low: Tensor, bank: Bank, choices: Tensor, product: Tensor) -> None:
     """For a product [tokens, outputs] whose rows are contiguous."""
     (splits, tokens, bands, pieces, _), tile = low.shape, _tiles(len(product))[1]
+    together = min(tile.places, triton.next_power_of_2(len(bank.up)))
     _expand[(triton.cdiv(max(bank.widths), tile.columns), pieces, triton.cdiv(tokens, tile.rows))](
         low, bank.up, bank.up.stride(0), bank.up.stride(1), bank.edges, choices, product, product.stride(0), tokens,
         product.shape[1], math.gcd(16, *bank.widths), splits, bands, pieces, BAND, tile.rows, tile.columns,
-        min(tile.places, triton.next_power_of_2(len(bank.up))), num_warps=tile.warps, num_stages=1, **chained(low),
+        together, bands == 1 and together >= len(bank.up), num_warps=tile.warps, num_stages=1, **chained(low),
     )  # fmt: skip
 
 
@@ -114,7 +115,7 @@ def _expand(
     low: tl.tensor, up: tl.tensor, place_stride: int, band_stride: int, edges: tl.tensor, choices: tl.tensor,
     product: tl.tensor, product_stride: int, tokens: int, OUTPUTS: tl.constexpr, ALIGNED: tl.constexpr,
     SPLITS: tl.constexpr, BANDS: tl.constexpr, PIECES: tl.constexpr, BAND: tl.constexpr, ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr, PLACES: tl.constexpr, CHAINED: tl.constexpr,
+    COLUMNS: tl.constexpr, PLACES: tl.constexpr, ONCE: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
     release(CHAINED)
     piece, token = tl.program_id(1), tl.program_id(2) * ROWS + tl.arange(0, ROWS)
@@ -124,37 +125,24 @@ def _expand(
     places, bands = _choices(choices, token, tokens)
     first, last = tl.min(tl.where(bands > 0, places, 1 << 30)), tl.max(tl.where(bands > 0, places, -1))
     if (first <= last) & (start < stop):
-        rank = tl.arange(0, PLACES * BAND)[:, None]
-        ranks = up + (rank // BAND).to(tl.int64) * place_stride + rank % BAND * OUTPUTS + column
-        held = (first + rank // BAND <= last) & (column < stop)
-        weights = tl.load(ranks + first.to(tl.int64) * place_stride, held, 0.0)
-        wait(CHAINED)
-        at, own = product + token[:, None].to(tl.int64) * product_stride + column, (bands > 0)[:, None] & (column < stop)
-        before = tl.load(at, own, 0.0)
-        lows = low + (token[:, None] * BANDS * PIECES + piece) * BAND + tl.arange(0, BAND)[None, :]
-        stride = tokens * BANDS * PIECES * BAND
-        spread = _spread(lows, stride, places - first, bands > 0, weights.dtype, SPLITS, ROWS, PLACES, BAND)
-        sums = tl.dot(spread, weights, input_precision="ieee")
-        rounds = (last - first) // PLACES + 1
-        for turn in range(1, rounds * tl.max(bands)):
+        at = product + token[:, None].to(tl.int64) * product_stride + column
+        inside = (token < tokens)[:, None] & (column < stop)
+        before, sums = tl.zeros((ROWS, COLUMNS), up.dtype.element_ty), tl.zeros((ROWS, COLUMNS), tl.float32)
+        rounds, rank = (last - first) // PLACES + 1, tl.arange(0, PLACES * BAND)[:, None]
+        for turn in range(1 if ONCE else rounds * tl.max(bands)):
             band, base = turn // rounds, first + turn % rounds * PLACES
-            offset = base.to(tl.int64) * place_stride + band.to(tl.int64) * band_stride
-            more = tl.load(ranks + offset, (base + rank // BAND <= last) & (column < stop), 0.0)
-            at_band = lows + band * PIECES * BAND
-            rest = _spread(at_band, stride, places - base, bands > band, more.dtype, SPLITS, ROWS, PLACES, BAND)
-            sums = tl.dot(rest, more, sums, input_precision="ieee")
-        tl.store(at, before.to(tl.float32) + sums, own)
+            place = base + rank // BAND
+            ranks = up + place.to(tl.int64) * place_stride + tl.cast(band, tl.int64) * band_stride + rank % BAND * OUTPUTS
+            weights = tl.load(ranks + column, (place <= last) & (column < stop), 0.0)
+            wait(CHAINED)  # which passes at once after the first turn
+            if turn == 0:
+                before = tl.load(at, inside, 0.0)
+            lows = low + ((token[:, None] * BANDS + band) * PIECES + piece) * BAND + tl.arange(0, BAND)[None, :]
+            own = sum_parts(lows, (band < bands)[:, None], tokens * BANDS * PIECES * BAND, SPLITS).to(weights.dtype)
+            # A token's ranks go in the columns of its place. Triton repeats them best by a product.
+            copies = (tl.arange(0, BAND)[:, None] == rank.T % BAND).to(weights.dtype)
+            spread = tl.where(places[:, None] == place.T, tl.dot(own, copies, input_precision="ieee"), 0.0)
+            sums = tl.dot(spread.to(weights.dtype), weights, sums, input_precision="ieee")
+        tl.store(at, before.to(tl.float32) + sums, inside)
     else:
         wait(CHAINED)
-
-
-@triton.jit
-def _spread(
-    lows: tl.tensor, stride: int, places: tl.tensor, filled: tl.tensor, dtype: tl.constexpr, SPLITS: tl.constexpr,
-    ROWS: tl.constexpr, PLACES: tl.constexpr, BAND: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """[ROWS, PLACES * BAND]: each token's band in the columns of its place, and zeros in the others."""
-    inside = (filled & (places >= 0) & (places < PLACES))[:, None]
-    band = sum_parts(lows, inside, stride, SPLITS).to(dtype)
-    own = (places[:, None] == tl.arange(0, PLACES)[None, :])[:, :, None]
-    return tl.reshape(tl.where(own, band[:, None, :], tl.zeros((ROWS, PLACES, BAND), dtype)), (ROWS, PLACES * BAND))

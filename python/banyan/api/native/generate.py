@@ -144,7 +144,9 @@ async def _read_prompts(service: Service, body: GenerateBody) -> tuple[list[tupl
     return [(prompt, b"") for prompt in prompts], is_batch(given)
 
 
-def _options(service: Service, body: GenerateBody, params: SamplingParams, embeds: bytes, index: int, count: int) -> Options:
+def _options(
+    service: Service, body: GenerateBody, params: SamplingParams, embeds: bytes, index: int, count: int
+) -> Options:
     value = partial(body.value, index=index, count=count)
     return params.build_options(
         params.sampling_seed,

@@ -121,7 +121,9 @@ async def completions(service: Service, body: CompletionBody) -> CompletionAnswe
     if body.best_of not in (None, body.n):
         raise RequestError("`best_of` must equal `n`. Ask for `n` choices with `logprobs`, and pick one.", "best_of")
     logprobs = None if body.logprobs is None else Logprobs(body.logprobs, prompt_start=1 if body.echo else None)
-    options = body.options(service, default_max_tokens=DEFAULT_MAX_TOKENS, logprobs=logprobs, names={"top_logprobs": "logprobs"})
+    options = body.options(
+        service, default_max_tokens=DEFAULT_MAX_TOKENS, logprobs=logprobs, names={"top_logprobs": "logprobs"}
+    )
     prompts = list_prompts(body.prompt, "prompt")
     constraint = await service.constrain(body.output_format())
     reply = await service.complete([Job(prompt, options, body.add_special_tokens, constraint) for prompt in prompts])

@@ -35,5 +35,6 @@ async def retrieve_model(request: Request, name: str) -> Response:
     for card in _cards(service):
         if card["id"] == name:
             return json_response(card)
-    message = f"This server has only the model {service.model_name!r}{' and its adapters' * bool(service.adapters.paths)}."
+    others = " and its adapters" if service.adapters.paths else ""
+    message = f"This server has only the model {service.model_name!r}{others}."
     raise RequestError(message, "model", 404, "model_not_found")
