@@ -72,7 +72,7 @@ class AdapterBanks:
         """This rank's share of an adapter, on the host."""
         for name, factors in adapter.items():
             self._check(name, factors)
-        bands = -(-max(len(factors.a) for factors in adapter.values()) // BAND)
+        bands = -(-max((len(factors.a) for factors in adapter.values()), default=0) // BAND)
         image = torch.zeros(bands, sum(self._sizes), dtype=self.memory.dtype, pin_memory=self.memory.is_cuda)
         views = list(self._cut(image))
         for name, (module, a, b, scale) in adapter.items():

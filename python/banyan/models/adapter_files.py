@@ -15,7 +15,7 @@ from torch import Tensor
 from banyan.checkpoint import locate, read_json
 from banyan.config import ModelConfig, StartupError
 from banyan.layers.adapters import Factors
-from banyan.models.loader import abridge
+from banyan.models.weight_fit import abridge
 from banyan.models.weight_map import WeightMap, transpose
 
 SETTINGS, SAFETENSORS, PICKLE = "adapter_config.json", "adapter_model.safetensors", "adapter_model.bin"

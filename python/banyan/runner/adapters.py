@@ -28,6 +28,7 @@ class Adapters:
 
     def __init__(self, config: Config, model: Model, slots: int) -> None:
         assert isinstance(model, Decoder)
+        self._is_elsewhere = model.parameters.is_elsewhere
         lora, self._config, paths = config.lora, config.model, config.lora.adapters()
         self._rules = find_family(read_model_config(config.model)).weight_map
         ranks = [BAND]
@@ -35,7 +36,7 @@ class Adapters:
             with _naming(name):
                 ranks.append(read_settings(path, config.model).largest_rank)
         targets, rank = set(lora.lora_target_modules or ()) - {"all"}, lora.max_lora_rank or max(ranks)
-        self.banks = AdapterBanks(model.linears, targets, lora.max_device_loras, rank, model.embedding)
+        self.banks = AdapterBanks(model.parameters.linears, targets, lora.max_device_loras, rank, model.embedding)
         self.images = {name: self.read(name, path) for name, path in paths.items()}  # by key
         self._resident = [""] * lora.max_device_loras
         self._host = np.zeros((slots + 1, len(Choice)), np.int32)  # the last slot is for padding
@@ -46,7 +47,8 @@ class Adapters:
     def read(self, name: str, path: str) -> Tensor:
         """An image for `images`. Any thread may call it."""
         with _naming(name):
-            return self.banks.image(read_factors(path, self._config, self._rules))
+            adapter = read_factors(path, self._config, self._rules)
+            return self.banks.image({at: own for at, own in adapter.items() if not self._is_elsewhere(f"{at}.weight")})
 
     def admit(self, admissions: Sequence[Admission]) -> None:
         before = self._host.copy()
