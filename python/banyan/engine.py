@@ -6,12 +6,13 @@ from collections.abc import AsyncGenerator, Coroutine
 from typing import Any, Self
 
 from banyan.api import offline
+from banyan.api.native import weights
 from banyan.api.native.generate import split_batch
 from banyan.api.native.info import server_info
 from banyan.api.prompts import is_batch
 from banyan.command_line import config_from_settings
 from banyan.embedded import EmbeddedService
-from banyan.messages import RequestError
+from banyan.messages import FromTensors, RequestError
 
 Json = dict[str, Any]
 CHAT, ENCODE, GENERATE, SCORE = "/v1/chat/completions", "/encode", "/generate", "/v1/score"
@@ -88,6 +89,36 @@ class Engine:
     def unload_lora_adapter(self, lora_name: str) -> Json:
         return self.request("/unload_lora_adapter", lora_name=lora_name)
 
+    def update_weights_from_disk(self, model_path: Any, **fields: Any) -> Json:
+        return self.request("/update_weights_from_disk", model_path=str(model_path), **fields)
+
+    def update_weights_from_tensor(self, named_tensors: Any, **fields: Any) -> Json:
+        """For a dict of torch tensors, pairs of a name and a tensor, or the bytes of a safetensors file."""
+        files = [named_tensors] if isinstance(named_tensors, bytes) else _as_safetensors(dict(named_tensors))
+        return self._wait(weights.update(self._service, FromTensors(files), weights.UpdateBody.parse(fields)))
+
+    def init_weights_update_group(
+        self, master_address: str, master_port: int, rank_offset: int, world_size: int, **fields: Any
+    ) -> Json:
+        fields |= {"master_address": master_address, "master_port": master_port}
+        return self.request("/init_weights_update_group", rank_offset=rank_offset, world_size=world_size, **fields)
+
+    def destroy_weights_update_group(self, group_name: str | None = None) -> Json:
+        return self.request("/destroy_weights_update_group", group_name=group_name)
+
+    def update_weights_from_distributed(self, names: Any, dtypes: Any, shapes: Any, **fields: Any) -> Json:
+        fields |= {"names": list(names), "dtypes": list(map(str, dtypes)), "shapes": list(shapes)}
+        return self.request("/update_weights_from_distributed", **fields)
+
+    def get_weights_by_name(self, name: str, truncate_size: int = 100) -> list[Any]:
+        return self.request("/get_weights_by_name", name=name, truncate_size=truncate_size)
+
+    def release_memory_occupation(self, tags: Any = None) -> None:
+        self.request("/release_memory_occupation", tags=tags)
+
+    def resume_memory_occupation(self, tags: Any = None) -> None:
+        self.request("/resume_memory_occupation", tags=tags)
+
     def server_info(self) -> Json:
         """/server_info: the settings, the capacity and the load."""
 
@@ -147,6 +178,13 @@ def _with_prompt(prompt: Any, fields: Json) -> Json:
         first = prompt[0] if isinstance(prompt, list) and prompt else prompt
         body["input_ids" if isinstance(first, int | list) else "text"] = prompt
     return body
+
+
+def _as_safetensors(tensors: Json) -> list[bytes]:
+    """A file for each, since tied ones cannot share a file."""
+    from safetensors.torch import save  # whoever has tensors has imported torch
+
+    return [save({name: tensor.detach().cpu().contiguous()}) for name, tensor in tensors.items()]
 
 
 def _as_json(fields: Json) -> Json:

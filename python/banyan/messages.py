@@ -261,8 +261,65 @@ class ForgetAdapter(Struct, frozen=True, tag=True):
     key: str
 
 
+class FromDisk(Struct, frozen=True, tag=True):
+    path: str
+    load_format: str = "auto"
+
+
+class FromTensors(Struct, frozen=True, tag=True):
+    files: list[bytes]  # in the safetensors format
+
+
+class FromGroup(Struct, frozen=True, tag=True):
+    group: str
+    tensors: list[tuple[str, str, tuple[int, ...]]]  # the name, dtype and shape of each broadcast
+
+
+class JoinGroup(Struct, frozen=True, tag=True):
+    name: str
+    address: str
+    port: int
+    rank: int  # of the model's first
+    size: int
+    backend: str
+    seconds: float  # to wait for the others, then and at each broadcast
+
+
+class LeaveGroup(Struct, frozen=True, tag=True):
+    name: str
+
+
+class ReadWeight(Struct, frozen=True, tag=True):
+    name: str
+    rows: int
+
+
+Part = Literal["kv_cache", "weights", "cuda_graph"]
+
+
+class ReleaseMemory(Struct, frozen=True, tag=True):
+    """Its Receipt lists the parts that are now released, as does ResumeMemory's."""
+
+    parts: tuple[Part, ...]
+
+
+class ResumeMemory(Struct, frozen=True, tag=True):
+    parts: tuple[Part, ...]
+
+
+Update = FromDisk | FromTensors | FromGroup
 # Orders that may take many steps. They are done in turn, so their Receipts can come after those of later orders.
-Chore = LoadAdapter | UnloadAdapter | ForgetAdapter
+Chore = (
+    LoadAdapter
+    | UnloadAdapter
+    | ForgetAdapter
+    | Update
+    | JoinGroup
+    | LeaveGroup
+    | ReadWeight
+    | ReleaseMemory
+    | ResumeMemory
+)
 Order = Flush | Pause | Resume | Tune | StartProfile | StopProfile | Chore
 
 

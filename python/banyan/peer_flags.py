@@ -140,7 +140,7 @@ PEER_FLAGS = (
     _refused("cpu-offload-gb", "The weights must fit the device.", "0"),
     _ignored("max-loaded-loras max-cpu-loras", "An adapter stays in the host's memory until it is unloaded."),
     _ignored("lora-backend lora-dtype lora-eviction-policy", "Adapters have one implementation."),
-    _refused("enable-memory-saver enable-sleep-mode", "The device's memory is held until the server exits."),
+    _ignored("enable-memory-saver enable-sleep-mode enable-weights-cpu-backup", "Memory can always be released."),
     _refused("enable-deterministic-inference", "A seed fixes the noise, but logits may differ with the batch."),
     _refused("logits-processors", "Install processors with --custom-logit-processors, whose interface differs."),
 )

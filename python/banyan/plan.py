@@ -187,5 +187,8 @@ class Runner(Protocol):
 
     def is_prepared(self) -> bool: ...
 
+    def check(self, order: Chore) -> None:
+        """Waits for that, and raises RequestError if the order cannot be done. All ranks check before any performs."""
+
     def perform(self, order: Chore) -> str:
-        """Does the rest, once any preparation has ended. After a RequestError, nothing has changed."""
+        """Does it. For new weights and for the release of memory, no request is running."""

@@ -39,7 +39,7 @@ def test_sglang_and_vllm_spellings_give_the_same_settings():
         ("--model m --port 80x", "--port: must be a whole number"),
         ("--model m --contxt-length 5", "There is no flag --contxt-length. Did you mean --context-length?"),
         ("--model m --nnodes 2", "--nnodes 2 is not supported. A server uses one machine."),
-        ("--model m --enable-sleep-mode", "--enable-sleep-mode is not supported."),
+        ("--model m --lora-paths a=x a=y", "--lora-paths has two adapters of one name."),
         ("--model m --scheduling-policy lottery", "It may be fcfs or priority."),
         ("--model m --speculative-config {}", "It needs `method`"),
         ("--model m --api-key first secret", "a word too many after --api-key"),

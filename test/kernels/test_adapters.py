@@ -9,7 +9,14 @@ from banyan_kernel.adapters import BAND, Bank
 
 @pytest.mark.parametrize(
     "tokens, inputs, widths, places, bands",
-    [(1, 64, (32,), 1, 1), (70, 1100, (80, 16, 16), 3, 2), (20, 72, (36, 10), 11, 1), (200, 64, (144, 144), 3, 1), (1030, 32, (16,), 2, 1), (64, 4096, (256, 64), 8, 1)],
+    [
+        (1, 64, (32,), 1, 1),
+        (70, 1100, (80, 16, 16), 3, 2),
+        (20, 72, (36, 10), 11, 1),
+        (200, 64, (144, 144), 3, 1),
+        (1030, 32, (16,), 2, 1),
+        (64, 4096, (256, 64), 8, 1),
+    ],
 )
 def test_each_token_gains_its_own_adapter(
     triton_kernels, device, dtype, assert_near, tokens, inputs, widths, places, bands

@@ -20,22 +20,7 @@ from models.variants import VARIANTS
 from runner.driving import configure, generate, tokens_of
 
 EVERY_TOKEN = tuple(range(VOCAB_SIZE))
-KINDS = {
-    "small": {"r": 4, "target_modules": ["q_proj", "v_proj"], "safe": False},
-    "patterns": {"rank_pattern": {"k_proj": 20, r"1\.mlp\.down_proj": 3}, "alpha_pattern": {"o_proj": 5}},
-    "wide": {"r": 40, "use_rslora": True, "lora_alpha": 6},
-}
-
-
-@pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    return write_checkpoint(tmp_path_factory.mktemp("base"))
-
-
-@pytest.fixture(scope="module")
-def oracles(model):
-    adapted = {name: write_adapter(model / name, model, i, **kind) for i, (name, kind) in enumerate(KINDS.items())}
-    return adapted | {"": load_reference(model).requires_grad_(False)}
+KINDS = "small", "patterns", "wide"
 
 
 def with_adapters(model, names, dtype="float32", **lora):

@@ -17,7 +17,8 @@ def simulation_with(places, **settings):
     simulation = Placed(**settings)
     simulation.performed = []
     runner = simulation.runner
-    runner.prepare, runner.is_prepared, runner.perform = lambda order: None, lambda: True, simulation.performed.append
+    runner.prepare = runner.check = lambda order: None
+    runner.is_prepared, runner.perform = lambda: True, simulation.performed.append
     return simulation
 
 

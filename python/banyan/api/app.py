@@ -17,7 +17,7 @@ from banyan.api.answer import error_body
 from banyan.api.anthropic import routes as anthropic
 from banyan.api.endpoint import Endpoint
 from banyan.api.exchange import Exchange, Exchanges
-from banyan.api.native import adapters, control, encode, generate, info, rerank, score, sessions, text
+from banyan.api.native import adapters, control, encode, generate, info, rerank, score, sessions, text, weights
 from banyan.api.openai import batches, chat, completions, embeddings, files, models
 from banyan.api.openai.responses import routes as responses
 from banyan.api.request_log import log_request
@@ -39,6 +39,7 @@ ENDPOINTS: list[Endpoint[Any]] = [
     *sessions.ENDPOINTS,
     *control.ENDPOINTS,
     *adapters.ENDPOINTS,
+    *weights.ENDPOINTS,
     *text.ENDPOINTS,
 ]
 ROUTERS: list[APIRouter] = [

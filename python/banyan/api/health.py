@@ -36,7 +36,7 @@ async def health(request: Request) -> Response:
 @router.get("/ready")
 async def ready(request: Request) -> Response:
     """200 while the server should be sent requests."""
-    if _healthy_service(request).manager.paused:
+    if _healthy_service(request).is_paused:
         raise RequestError("Generation is paused.", status=503)
     return Response()
 
@@ -62,7 +62,7 @@ async def health_generate(request: Request) -> Response:
 def _is_taken(service: Service) -> bool:
     """Whether a probe would have to wait, for other requests or for the end of a pause."""
     manager = service.manager
-    return manager.paused or bool(manager.load.running and manager.meter.live + manager.meter.background)
+    return service.is_paused or bool(manager.load.running and manager.meter.live + manager.meter.background)
 
 
 async def _generate(service: Service) -> str | None:

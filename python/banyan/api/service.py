@@ -28,6 +28,15 @@ from banyan.vocabulary import Vocabulary
 T = TypeVar("T")
 
 
+@dataclass
+class ServedWeights:
+    """As the scheduler last confirmed."""
+
+    path: str
+    version: str
+    released: list[str] = field(default_factory=list)  # parts of the device's memory
+
+
 @dataclass(frozen=True)
 class Service:
     config: Config
@@ -38,6 +47,7 @@ class Service:
     data: DataFolder
     model_config: dict[str, Any]  # config.json
     adapters: AdapterNames
+    weights: ServedWeights
     sessions: Sessions = field(default_factory=Sessions)
     background: bool = False  # its requests yield to all others
     created: int = field(default_factory=lambda: int(time.time()))
@@ -59,13 +69,16 @@ class Service:
         model, tokenizer, chat_model, encoder, validator, capacity = await _in_daemon_thread(load)
         manager = TokenizerManager(processes, capacity, encoder, validator, config.http.max_queued_requests)
         vocabulary = Vocabulary(tokenizer.backend)
-        return cls(
-            config, manager, chat_model, tokenizer, vocabulary, DataFolder(config.storage), model, AdapterNames(config)
-        )
+        served = AdapterNames(config), ServedWeights(config.model.model_path, config.http.weight_version)
+        return cls(config, manager, chat_model, tokenizer, vocabulary, DataFolder(config.storage), model, *served)
 
     @property
     def model_name(self) -> str:
         return self.config.http.served_model_name or self.config.model.model_path
+
+    @property
+    def is_paused(self) -> bool:
+        return self.manager.paused or bool(self.weights.released)
 
     def name_for(self, reply: Reply) -> str:
         """The `model` of a reply."""

@@ -10,10 +10,14 @@ from msgspec.structs import replace
 from banyan.messages import (
     Chore,
     ForgetAdapter,
+    FromGroup,
     LoadAdapter,
     Receipt,
+    ReleaseMemory,
     RequestError,
+    ResumeMemory,
     UnloadAdapter,
+    Update,
 )
 from banyan.plan import Runner
 from banyan.scheduler.scheduler import Scheduler
@@ -29,7 +33,8 @@ class Chores:
     def __init__(self, scheduler: Scheduler, runner: Runner, reply: Callable[[Receipt], None]) -> None:
         self._scheduler, self._runner, self._reply = scheduler, runner, reply
         self._queue: deque[tuple[int, Work]] = deque()
-        self._loads = count()
+        self._loads, self._idle = count(), False
+        self.released = ""  # the parts of the device's memory that are. No step can run without them.
 
     def add(self, command_id: int, order: Chore) -> None:
         self._queue.append((command_id, self._work(order)))
@@ -40,7 +45,7 @@ class Chores:
             self._runner.perform(ForgetAdapter(key))
         if not self._queue:
             return False
-        command_id, work = self._queue[0]
+        (command_id, work), self._idle = self._queue[0], idle
         try:
             next(work)
         except StopIteration as end:
@@ -60,15 +65,36 @@ class Chores:
         match order:
             case LoadAdapter(name, _, pinned, replaces):
                 adapters.check_load(name, pinned, replaces)
-                order = replace(order, key=f"{name}\0{next(self._loads)}")
-                yield from self._prepare(order)
-                self._runner.perform(order)
-                adapters.load(name, order.key, pinned)
+                key = f"{name}\0{next(self._loads)}"
+                yield from self._on_runner(replace(order, key=key))
+                adapters.load(name, key, pinned)
             case UnloadAdapter(name):
                 adapters.unload(name)
+            case ReleaseMemory() | ResumeMemory():
+                self.released = yield from self._on_runner(order)
+                return self.released
+            case _:
+                return (yield from self._on_runner(order))
         return ""
 
-    def _prepare(self, order: Chore) -> Generator[None, None, None]:
-        self._runner.prepare(order)
-        while not self._runner.is_prepared():
+    def _on_runner(self, order: Chore) -> Work:
+        runner, scheduler = self._runner, self._scheduler
+        runner.prepare(order)
+        while not runner.is_prepared():
+            yield
+        try:
+            if isinstance(order, FromGroup):  # what it receives may take the memory that steps need
+                yield from self._drain()
+            runner.check(order)
+            if isinstance(order, Update | ReleaseMemory):
+                yield from self._drain()
+                scheduler.retract_all()  # those that are paused
+                scheduler.flush()
+            return runner.perform(order)
+        finally:
+            scheduler.admitting = True
+
+    def _drain(self) -> Generator[None, None, None]:
+        self._scheduler.admitting = False
+        while not self._idle:
             yield

@@ -63,7 +63,7 @@ class Loop:
         scheduler, runner = self._scheduler, self._runner
         for message in messages:
             self._apply(message)
-        plan = None if self._paused else scheduler.plan()
+        plan = None if self._paused or self._chores.released else scheduler.plan()
         if plan is None:
             return self._commit(keep=0) or self._chores.advance(idle=True)
         runner.forward(plan)

@@ -41,8 +41,8 @@ class Graphs:
             self._launch(shape)
 
     def capture(self, shapes: list[Shape], description: str) -> None:
-        """The shapes come cheapest first."""
-        self._shapes = shapes
+        """The shapes come cheapest first. Earlier graphs are dropped."""
+        self._shapes, self._graphs = shapes, {}
         if self._device.type != "cuda" or not shapes:
             return
         # Nothing in the pool outlives a replay, so the largest graph's memory serves all the others.

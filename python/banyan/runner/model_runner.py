@@ -32,9 +32,11 @@ from banyan.runner.logprobs import Scores
 from banyan.runner.pooler import Pooler
 from banyan.runner.processors import Processors
 from banyan.runner.profiler import Profile
+from banyan.runner.release import Release
 from banyan.runner.sampler import Sampler
 from banyan.runner.slots import SlotTable
 from banyan.runner.transfer import download, fence, reserve_staging, upload
+from banyan.runner.updates import Updates
 from banyan.speculative.drafter import Drafter, TreeShape, tree_shapes
 from banyan.speculative.eagle import EagleDrafter
 from banyan.speculative.head_files import load_head
@@ -98,7 +100,10 @@ class ModelRunner:
                 f"{device} ran out of memory while warming up. Lower --mem-fraction-static, --max-total-tokens, "
                 "--chunked-prefill-size or --max-running-requests."
             ) from error
-        self._chores = RunnerChores(self._adapters, device)
+        weights = self._model.weights if isinstance(self._model, Decoder) else []
+        weights = [*weights, self._adapters.banks.memory] if self._adapters else weights
+        release = Release(weights, self._pools, device, self._drop_graphs, partial(self._warm_up, limits))
+        self._chores = RunnerChores(self._adapters, Updates(config.model, self._model), release, device)
 
     def _allocate(self, config: Config, limits: Limits, trees: list[TreeShape], pooled: Pooled | None) -> None:
         model, device, spec, rows = self._model, self._device, self._model.spec, limits.rows
@@ -120,6 +125,7 @@ class ModelRunner:
         )
         working = working_bytes(model, limits.tokens + limits.captured_tokens, max(limits.logits, SCORED_AT_ONCE), taps)
         kv, *head_kv = allocate_kv(groups, model.dtype, config.runner, limits.page_size, working, device)
+        self._pools = [kv, *head_kv]
         planner, attention = attention_planner(kv[0, 0], spec.heads, spec.plain_softmax, groups[0].latent), None
         if pooled and pooled.bidirectional:
             planner = replace(planner, causal=False)
@@ -174,6 +180,11 @@ class ModelRunner:
         if on_gpu:  # the largest step has to fit, and its memory stays in torch's cache
             self._rehearse(self._forward.shapes([limits.tokens])[-1])
             torch.cuda.synchronize()
+
+    def _drop_graphs(self) -> None:
+        for part in self._forward, self._sampler, self._drafts:
+            if part:
+                part.capture([])
 
     def _rehearse(self, shape: Shape) -> None:
         self._forward.warm_up(shape)
@@ -286,6 +297,9 @@ class ModelRunner:
 
     def is_prepared(self) -> bool:
         return self._chores.is_prepared()
+
+    def check(self, order: Chore) -> None:
+        self._chores.check(order)
 
     def perform(self, order: Chore) -> str:
         return self._chores.perform(order)

@@ -52,6 +52,7 @@ class Scheduler:
 
     def __init__(self, config: SchedulerConfig, capacity: Capacity, grammars: Grammars, adaptive: bool = True) -> None:
         self.totals = Totals()
+        self.admitting = True  # if not, only requests that have run before get seats
         self._config = config
         self._capacity = capacity
         self._longest = capacity.max_request_tokens  # drafting may reach past a request's own end, up to this
@@ -350,6 +351,8 @@ class Scheduler:
         memory = self._memory
         while (request := self._queue.first()) and self._refused != (request, memory.version):
             if ahead_of is not None and request.tier >= ahead_of:
+                return
+            if not self.admitting and request.cached_tokens is None:
                 return
             seat = None
             if memory.free_slots:

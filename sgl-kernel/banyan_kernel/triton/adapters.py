@@ -132,7 +132,9 @@ def _expand(
         for turn in range(1 if ONCE else rounds * tl.max(bands)):
             band, base = turn // rounds, first + turn % rounds * PLACES
             place = base + rank // BAND
-            ranks = up + place.to(tl.int64) * place_stride + tl.cast(band, tl.int64) * band_stride + rank % BAND * OUTPUTS
+            ranks = (
+                up + place.to(tl.int64) * place_stride + tl.cast(band, tl.int64) * band_stride + rank % BAND * OUTPUTS
+            )
             weights = tl.load(ranks + column, (place <= last) & (column < stop), 0.0)
             wait(CHAINED)  # which passes at once after the first turn
             if turn == 0:

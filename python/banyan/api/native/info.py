@@ -16,7 +16,8 @@ router = APIRouter()
 def model_info(service: Service) -> Json:
     model = service.config.model
     return {
-        "model_path": model.model_path,
+        "model_path": service.weights.path,
+        "weight_version": service.weights.version,
         "tokenizer_path": model.tokenizer_path or model.model_path,
         "served_model_name": service.model_name,
         "is_generation": service.manager.capacity.pooling is None,
@@ -44,6 +45,8 @@ def server_info(service: Service) -> Json:
         "max_req_input_len": capacity.max_request_tokens - 1,
         **service.manager.tuned,
         "paused": service.manager.paused,
+        "released": service.weights.released,
+        "weight_version": service.weights.version,
         "custom_logit_processors": capacity.processors,
         "tp_size": 1,
         "dp_size": 1,

@@ -1,0 +1,41 @@
+"""A torch.distributed group over which a trainer broadcasts weights. It stands apart from any default group."""
+
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+ROOM_LEFT = 1 << 30  # bytes of a GPU that received tensors leave free; the rest wait on the host
+
+
+class WeightGroup:
+    """Rank 0 is the trainer. Making one waits for the other members, and then may raise RuntimeError, as may any use.
+
+    The store's keys are those of a named group that torch makes, so a trainer may use its usual helper instead.
+    """
+
+    def __init__(
+        self, address: str, port: int, rank: int, size: int, name: str = "weight_update_group", backend: str = "nccl",
+        seconds: float = 120,
+    ) -> None:  # fmt: skip
+        if backend == "nccl" and not (dist.is_nccl_available() and torch.cuda.is_available()):
+            raise RuntimeError("The nccl backend needs a GPU. Use gloo.")
+        self._on_gpu, timeout = backend == "nccl", timedelta(seconds=seconds)
+        store: dist.Store = dist.TCPStore(address, port, size, rank == 0, timeout)
+        for prefix in name, f"{name}/", "cuda/" if self._on_gpu else "cpu/":
+            store = dist.PrefixStore(prefix, store)
+        kind: Any = dist.ProcessGroupNCCL if self._on_gpu else dist.ProcessGroupGloo
+        self._group = kind(store, rank, size, timeout)
+
+    def broadcast(self, tensor: Tensor) -> None:
+        """Rank 0 sends it, and the others receive into it. It is on a GPU for nccl, and on the host for gloo."""
+        self._group.broadcast([tensor], dist.BroadcastOptions()).wait()
+
+    def receive(self, dtype: torch.dtype, shape: tuple[int, ...], device: torch.device) -> Tensor:
+        self.broadcast(tensor := torch.empty(shape, dtype=dtype, device=device if self._on_gpu else "cpu"))
+        return tensor.cpu() if self._on_gpu and torch.cuda.mem_get_info(device)[0] < ROOM_LEFT else tensor
+
+    def close(self) -> None:
+        self._group.shutdown()

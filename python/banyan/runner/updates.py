@@ -1,0 +1,100 @@
+"""Where new weights come from. All of an update is at hand and has been checked before any of it is written."""
+
+from dataclasses import replace
+from typing import Any, cast
+
+import msgspec
+import torch
+import torch.distributed as dist
+from safetensors import SafetensorError
+from safetensors.torch import load
+from torch import Tensor
+
+from banyan.config import ModelConfig, StartupError
+from banyan.distributed.weight_group import WeightGroup
+from banyan.messages import FromDisk, FromGroup, FromTensors, JoinGroup, ReadWeight
+from banyan.models.decoder import Decoder
+from banyan.models.interface import Model
+from banyan.models.weight_files import find_tensors
+from banyan.models.weight_fit import Fit
+from banyan.models.weights import Weights
+
+MAX_VALUES_READ = 1 << 22
+
+
+class Updates:
+    """Whatever cannot be done raises StartupError."""
+
+    def __init__(self, config: ModelConfig, model: Model) -> None:
+        self._config, self._model = config, model
+        self._groups: dict[str, WeightGroup] = {}
+
+    @property
+    def _weights(self) -> Weights:
+        if not (isinstance(self._model, Decoder) and isinstance(self._model.parameters, Weights)):
+            raise StartupError("Weights can be read and replaced only in a model that runs on Banyan's own decoder.")
+        return self._model.parameters
+
+    def from_disk(self, order: FromDisk) -> Fit:
+        weights, load_format = self._weights, cast(Any, order.load_format)
+        config = replace(self._config, model_path=order.path, revision=None, load_format=load_format)
+        return weights.check_update(find_tensors(config), complete=True)
+
+    def from_tensors(self, order: FromTensors) -> Fit:
+        tensors: dict[str, Tensor] = {}
+        for index, file in enumerate(order.files):
+            try:
+                tensors |= load(file)
+            except SafetensorError as error:
+                message = f"Entry {index} of the tensors is cut off, or is not in the safetensors format: {error}"
+                raise StartupError(message) from error
+        if not tensors:
+            raise StartupError("The update has no tensors.")
+        return self._weights.check_update(tensors)
+
+    def from_group(self, order: FromGroup) -> Fit:
+        """Even tensors that will be refused are received, so that the sender goes on and the group stays in step."""
+        group, device = self._group(order.group), self._model.embedding.device
+        try:
+            tensors = {
+                name: group.receive(getattr(torch, dtype), shape, device) for name, dtype, shape in order.tensors
+            }
+        except RuntimeError as error:
+            self.leave(order.group)
+            message = f"The broadcast failed, and the group {order.group!r} has been left: {_first_line(error)}"
+            raise StartupError(message) from error
+        return self._weights.check_update(tensors)
+
+    def join(self, order: JoinGroup) -> None:
+        """Each rank of the model is a member."""
+        rank, ranks = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+        if order.name in self._groups:
+            raise StartupError(f"There is a group named {order.name!r}. Call /destroy_weights_update_group first.")
+        if order.rank + ranks > order.size:
+            raise StartupError(f"`world_size` must be at least `rank_offset` plus the server's {ranks} rank(s).")
+        try:
+            self._groups[order.name] = WeightGroup(
+                order.address, order.port, order.rank + rank, order.size, order.name, order.backend, order.seconds
+            )
+        except RuntimeError as error:
+            raise StartupError(f"The group could not be joined: {_first_line(error)}") from error
+
+    def leave(self, name: str) -> None:
+        self._group(name).close()
+        del self._groups[name]
+
+    def read(self, order: ReadWeight) -> str:
+        """The first rows, as JSON."""
+        rows = self._weights.read(order.name)[: order.rows]
+        if rows.numel() > MAX_VALUES_READ:
+            raise StartupError(f"That is {rows.numel():,} values, and the most is {MAX_VALUES_READ:,}. Ask for fewer.")
+        return msgspec.json.encode(rows.float().tolist()).decode()
+
+    def _group(self, name: str) -> WeightGroup:
+        if name not in self._groups:
+            raise StartupError(f"There is no group named {name!r}. Call /init_weights_update_group first.")
+        return self._groups[name]
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).partition("\n")[0]
