@@ -94,7 +94,7 @@ class RunnerChores:
 
     def _start(self, function: Callable[[], Any]) -> None:
         """The thread is a daemon, since a download may hang."""
-        self._preparing = future = Future()
+        self._preparing = future = Future[Any]()
 
         def run() -> None:
             try:

@@ -65,7 +65,7 @@ class Release:
                 if part == "weights":
                     storage.copy_(self._copies.pop(storage))
                 else:
-                    storage.fill_(0)
+                    torch.empty(0, dtype=torch.uint8, device=self._device).set_(storage).zero_()
             self.away.remove(part)
         if self.away == {"cuda_graph"}:
             try:
