@@ -10,6 +10,8 @@ Values are validated before they are sent, so receivers trust them. Every submit
 gets exactly one Output with a `finish`, and none after it.
 """
 
+from collections.abc import Sequence
+from itertools import zip_longest
 from typing import Literal
 
 from msgspec import Struct
@@ -67,8 +69,32 @@ class Constraint(Struct, frozen=True, omit_defaults=True):
     reasoning_budget: int | None = None  # after this many tokens, `reasoning_end` is forced
 
 
+class Placement(Struct, frozen=True, array_like=True):
+    """Where a picture lies, for a model whose positions have three axes: time, row and column."""
+
+    time: int
+    corner: int  # the position of its first row, and of its first column
+    shift: int  # the text after it has its tokens' indices plus this
+
+
+class Picture(Struct, frozen=True, array_like=True):
+    """What a vision tower reads as one: an image, a tile of one, or frames of a video. Its vectors replace tokens."""
+
+    start: int
+    length: int
+    digest: bytes  # of the whole image or video, and of which part this is
+    shape: tuple[int, int, int]  # frames, height and width
+    pixels: bytes  # [frames, 3, height, width] uint8. Empty if the request before it in its Submit has the same.
+    grid: tuple[int, int] = (1, 1)  # rows and columns
+    place: Placement | None = None
+
+    @property
+    def stop(self) -> int:
+        return self.start + self.length
+
+
 class Hooks(Struct, frozen=True, omit_defaults=True):
-    """Where a request reaches into the model. Unless it pools, its steps run eagerly.
+    """Where a request reaches into the model. Steps that take or give vectors run eagerly, unless they pool.
 
     Vectors travel as float32, row after row.
     """
@@ -79,6 +105,7 @@ class Hooks(Struct, frozen=True, omit_defaults=True):
     params: str = "{}"  # the processor's, as JSON
     pooled: bool = False  # it asks for no tokens, and its states are the prompt's one vector
     second_segment: int | None = None  # where a pair's second text begins, for a model that tells them apart
+    pictures: tuple[Picture, ...] = ()  # in order
 
 
 class Span(Struct, frozen=True, array_like=True):
@@ -171,6 +198,40 @@ class Pooling(Struct, frozen=True):
     sigmoid: bool = False  # for a pair's score
 
 
+PREFACE_UNIT = 64  # attention's ranges of keys start at multiples of this
+
+
+def preface_places(tokens: int) -> int:
+    """The room that so many tokens take before a text that attends across to them."""
+    return -(-tokens // PREFACE_UNIT) * PREFACE_UNIT
+
+
+def picture_places(pictures: Sequence[Picture]) -> list[int]:
+    """Where each picture's vectors start in a preface, and where that ends. Adjacent pictures lie back to back."""
+    places = [0]
+    for picture, after in zip_longest(pictures, pictures[1:]):
+        stop = places[-1] + picture.grid[0] * picture.grid[1]
+        places.append(stop if after and after.start == picture.stop else preface_places(stop))
+    return places
+
+
+class EncoderDecoder(Struct, frozen=True):
+    """A model whose prompt is its encoder's input."""
+
+    max_tokens: int  # of the prompt, and of the start tokens with the output
+    start_ids: tuple[int, ...]  # that the decoder's text begins with
+
+
+class SideGroup(Struct, frozen=True):
+    """A pool beside the full group's, for the layers that have one window, or with none for the recurrent layers.
+
+    Its pages are numbered from 1 too. A window's pool has one more after them, which stays blank.
+    """
+
+    num_pages: int
+    window: int | None = None
+
+
 class Capacity(Struct, frozen=True):
     """What the loaded model and its KV pool can hold. The scheduler reports it once it is warm."""
 
@@ -185,6 +246,9 @@ class Capacity(Struct, frozen=True):
     processors: tuple[str, ...] = ()  # the names of the custom logit processors
     weight_bound: bool = False  # whether reading the weights takes most of a decode step
     pooling: Pooling | None = None
+    encoder_decoder: EncoderDecoder | None = None
+    crosses_to_pictures: bool = False  # a picture is one token, and the vectors of its grid go in a preface
+    side_groups: tuple[SideGroup, ...] = ()  # numbered from 1
     adapter_places: int = 0  # the most adapters in a step
     adapters: tuple[str, ...] = ()  # those loaded at start, whose names are their keys
 

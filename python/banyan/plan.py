@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from banyan.messages import Capacity, Chore, Finish, Logprobs, Sampling, StartProfile, TokenLogprob
+from banyan.messages import Capacity, Chore, Finish, Logprobs, Picture, Sampling, StartProfile, TokenLogprob
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,10 +18,51 @@ class CacheGroup:
     kv_heads: int
     head_dim: int
     latent: bool = False  # a value is the first part of its key, and is not stored again
+    window: int | None = None  # a token sees this many, so older pages can go
 
     @property
     def planes(self) -> int:
         return 1 if self.latent else 2
+
+
+class View(NamedTuple):
+    """From place `first` on, a text attends across to places start:stop."""
+
+    first: int
+    start: int
+    stop: int
+
+
+@dataclass(frozen=True, slots=True)
+class Preface:
+    """What a text attends across to. It takes the slot's first places, and the slot's first row holds all of them."""
+
+    places: int
+    prompt: range  # the places of the tokens that the client is counted for
+    views: tuple[View, ...]  # each lasts until the next
+
+
+@dataclass(frozen=True, slots=True)
+class StateGroup:
+    """Recurrent layers. A page holds what all of them keep of one text, however long it is."""
+
+    layers: int
+    recent: tuple[int, ...]  # the shape of a layer's last inputs, in the model's dtype
+    state: tuple[int, ...]  # and of its state, in float32
+
+
+LayerCache = CacheGroup | StateGroup | int
+"""What one layer stores, as a group of one, or the earlier layer whose KV it reads in place of storing any."""
+
+SAVES = 2  # checkpoints that a row may make
+
+
+class StateRow(NamedTuple):
+    """The pages of a row's recurrent state."""
+
+    source: int  # holds it before the row's tokens; 0 at the start of a text
+    live: int  # takes it after them
+    saves: tuple[tuple[int, int], ...] = ()  # in order: after so many of the tokens, this page takes a copy
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,6 +76,7 @@ class Admission:
     sampling: Sampling
     logprobs: Logprobs | None
     embedded: bool = False  # the prompt is vectors, so its token ids mean nothing
+    preface: Preface | None = None
     adapter: str = ""  # a key
     place: int = 0  # the adapter's, on the device. No other running request has another adapter there.
 
@@ -46,7 +88,7 @@ class PageWrite:
     slot: int
     index: int
     pages: list[int]
-    group: int = 0
+    group: int = 0  # the full one, or one of Capacity.side_groups
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,6 +115,13 @@ class Embedding:
 
     row: int
     vectors: bytes  # [tokens, hidden_size] float32
+
+
+class Showing(NamedTuple):
+    """A picture that has tokens in this row. It may begin before the row, and end after it."""
+
+    row: int
+    picture: Picture
 
 
 @dataclass(frozen=True, slots=True)
@@ -137,6 +186,9 @@ class StepPlan:
     embeddings: Sequence[Embedding] = ()
     captures: Sequence[int] = ()  # rows, without drafts, whose hidden states are wanted
     pools: Sequence[Pool] = ()
+    showings: Sequence[Showing] = ()  # a row's come in order
+    shifts: Sequence[tuple[int, int]] = ()  # slots whose chunks begin after a picture, with its Placement.shift
+    state_rows: list[StateRow] = field(default_factory=list)  # by row, if the model has recurrent layers
 
 
 @dataclass(frozen=True, slots=True)
@@ -159,7 +211,7 @@ class StepResult:
     prompt_logprobs: dict[int, list[TokenLogprob]] = field(default_factory=dict)  # by row, for each Scoring
     trees: dict[int, Tree] = field(default_factory=dict)  # by row, for Drafting.reported
     states: dict[int, NDArray[np.float32]] = field(default_factory=dict)  # by row, for StepPlan.captures and pools
-    failures: dict[int, Finish] = field(default_factory=dict)  # by row, where a processor raised
+    failures: dict[int, Finish] = field(default_factory=dict)  # by row, where a processor or a tower raised
 
 
 class Runner(Protocol):

@@ -17,7 +17,7 @@ from banyan_kernel import add_adapters
 from banyan_kernel.adapters import BAND, Bank
 
 # The products that take each of a step's tokens. A router's is folded into another kernel.
-ADAPTABLE = re.compile(r"model\.layers\.\d+\.(self_attn|mlp)\.(?!gate$)")
+ADAPTABLE = re.compile(r"model\.layers\.\d+\.(self_attn|linear_attn|mlp)\.(?!gate$)")
 
 
 class Factors(NamedTuple):

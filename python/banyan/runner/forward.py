@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import NamedTuple
 
@@ -13,8 +13,11 @@ from banyan.layers.forward_batch import Attend, ForwardBatch
 from banyan.models.interface import Model
 from banyan.runner.adapters import Adapters
 from banyan.runner.batch import Rows, Shape, StepBuffer
+from banyan.runner.crossing import Crossing
 from banyan.runner.flashinfer import FlashInferAttention
 from banyan.runner.graphs import Graphs
+from banyan.runner.grouped_cache import GroupedCache
+from banyan.runner.mrope import Mrope
 from banyan.runner.slots import SlotTable
 from banyan_kernel import Residual
 from banyan_kernel.worklist import NO_WORK, Planner
@@ -42,6 +45,9 @@ class ForwardPass:
     branches: bool = False  # whether drafts may be trees other than chains
     captures_prefill: bool = True
     spans: Spans | None = None
+    mrope: Mrope | None = None
+    crossing: Crossing | None = None
+    groups: GroupedCache | None = None
     adapters: Adapters | None = None
 
     def __post_init__(self) -> None:
@@ -61,6 +67,10 @@ class ForwardPass:
     def warm_up(self, shape: Shape) -> None:
         """Runs nothing but padding, which compiles the shape's kernels."""
         self.buffer.fill(Rows.none(), NO_WORK, shape.tokens)
+        if self.crossing:
+            self.crossing.warm_up(shape.tokens)
+        if self.groups:
+            self.groups.clear(shape.tokens)
         self._launch(shape, self._plan_flashinfer(Rows.none(), min(shape.tokens, self.slots.padding_slot)))
 
     def capture(self, sizes: list[int]) -> None:
@@ -68,19 +78,23 @@ class ForwardPass:
         self._graphs.capture(self.shapes(sizes), "Capturing the model")
 
     def run(
-        self, rows: Rows, shared: list[int], keep_stream: bool, embeddings: Sequence[tuple[int, Tensor]] = ()
+        self, rows: Rows, shared: list[int], keep_stream: bool, embeddings: Sequence[tuple[int, Tensor]] | None = None
     ) -> tuple[int, Residual | None]:
         """Returns the padded count of tokens. With `keep_stream`, runs eagerly and gives all their states too."""
-        schedule = NO_WORK if self.flashinfer else self.planner.plan(rows.slots, rows.counts, rows.ends, shared)
-        needed = Shape(
-            int(rows.counts.sum()), schedule.size, self.adapters is not None and self.adapters.are_used(rows)
-        )
-        eager = keep_stream or bool(embeddings) or (not self.captures_prefill and needed.tokens > rows.logits)
+        planner = self.crossing or self.groups or self.planner
+        schedule = NO_WORK if self.flashinfer else planner.plan(rows.slots, rows.counts, rows.ends, shared)
+        adapted = self.adapters is not None and self.adapters.are_used(rows)
+        needed = Shape(int(rows.counts.sum()), (self.crossing or self.groups or schedule).size, adapted)
+        eager = keep_stream or embeddings is not None or (not self.captures_prefill and needed.tokens > rows.logits)
         captured = None if eager else self._graphs.fit(needed)
         self.buffer.fill(rows, schedule, (captured or needed).tokens)
+        if self.crossing:
+            self.crossing.fill((captured or needed).tokens)
+        if self.groups:
+            self.groups.fill(rows, (captured or needed).tokens)
         attend = self._plan_flashinfer(rows, captured.tokens if captured else None)
         if captured is None:
-            return needed.tokens, self._launch(needed, attend, keep_stream, embeddings)
+            return needed.tokens, self._launch(needed, attend, keep_stream, embeddings or ())
         self._graphs.run(captured)
         return captured.tokens, None
 
@@ -108,6 +122,13 @@ class ForwardPass:
         batch = ForwardBatch(
             tokens.ids, tokens.positions, tokens.addresses, self.kv, attend, wanted, taps, embeddings, segments
         )
+        if self.mrope:
+            cos_sin, rows = self.mrope.table(tokens.positions, inputs.token_slots)
+            batch = replace(batch, cos_sin=cos_sin, positions=rows)
+        if self.crossing:
+            batch = self.crossing.extend(batch, inputs.token_slots, work)
+        if self.groups:
+            batch = self.groups.bind(batch, inputs, work)
         with self.adapters.attached(inputs.token_slots, wanted) if self.adapters and shape.adapted else nullcontext():
             stream = self.model.forward(batch)
         banyan_kernel.take_rows(stream, None if narrows else logit_tokens, hidden)

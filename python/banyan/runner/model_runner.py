@@ -15,21 +15,28 @@ from banyan import compatibility
 from banyan.config import Config, RunnerConfig, StartupError
 from banyan.messages import VERIFIED_TOKENS, Capacity, Chore, RequestError, StartProfile
 from banyan.models.choice import open_model
+from banyan.models.compiled import compile_model
+from banyan.models.cross_decoder import CrossDecoder
 from banyan.models.decoder import Decoder
 from banyan.models.interface import Model
+from banyan.models.paired.model import Paired
 from banyan.models.pooling.loader import Pooled, load_pooled, pools
 from banyan.plan import Processing, StepPlan, StepResult, TokenMasks
 from banyan.runner import flashinfer
 from banyan.runner.adapters import Adapters
 from banyan.runner.batch import Rows, Shape, StepBuffer
+from banyan.runner.cache_layout import CacheLayout, Shares
 from banyan.runner.chores import RunnerChores
+from banyan.runner.crossing import Crossing
 from banyan.runner.drafting import DraftPass
 from banyan.runner.flight import Flight, PooledFlight
 from banyan.runner.forward import ForwardPass
 from banyan.runner.graphs import buckets
-from banyan.runner.kv_storage import allocate_kv, working_bytes
+from banyan.runner.grouped_cache import GroupedCache
+from banyan.runner.kv_storage import allocate_groups, allocate_kv, working_bytes
 from banyan.runner.logprobs import Scores
 from banyan.runner.pooler import Pooler
+from banyan.runner.prefaces import EncoderPass, PicturePass
 from banyan.runner.processors import Processors
 from banyan.runner.profiler import Profile
 from banyan.runner.release import Release
@@ -37,6 +44,7 @@ from banyan.runner.sampler import Sampler
 from banyan.runner.slots import SlotTable
 from banyan.runner.transfer import download, fence, reserve_staging, upload
 from banyan.runner.updates import Updates
+from banyan.runner.viewer import Viewer
 from banyan.speculative.drafter import Drafter, TreeShape, tree_shapes
 from banyan.speculative.eagle import EagleDrafter
 from banyan.speculative.head_files import load_head
@@ -89,7 +97,10 @@ class ModelRunner:
         self._profile: Profile | None = None
         pooled = _open_pooled(config, device) if pools(config.model) else None
         self._model = pooled.model if pooled else open_model(config.model, device)
-        compatibility.check(config, *_traits(self._model))
+        self._layout = CacheLayout.of(self._model, config)
+        compatibility.check(config, *_traits(self._model, self._layout))
+        if config.runner.enable_torch_compile:
+            compile_model(self._model)
         self._flights: deque[Flight] = deque()
         limits = Limits.of(config, self._model, device, whole=pooled is not None and pooled.about.whole)
         try:
@@ -114,7 +125,8 @@ class ModelRunner:
             head = load_head(config, model)
         self._adapters = Adapters(config, model, rows) if config.lora.enabled else None
         nodes, branches = (trees[0].nodes, trees[0].width > 1) if trees else (1, False)
-        self._slots = slots = SlotTable(rows, limits.length, limits.page_size, spec.vocab_size, nodes, device)
+        windows = len(self._layout.windows) if self._layout else 0
+        self._slots = slots = SlotTable(rows, limits.length, limits.page_size, spec.vocab_size, nodes, device, windows)
         truncate = None
         if config.runner.sampling_backend == "flashinfer":
             flashinfer.prepare_truncate(device)
@@ -124,16 +136,27 @@ class ModelRunner:
             (len(head.spec.taps), [model.cache_group, head.cache_group]) if head else (0, [model.cache_group])
         )
         working = working_bytes(model, limits.tokens + limits.captured_tokens, max(limits.logits, SCORED_AT_ONCE), taps)
-        kv, *head_kv = allocate_kv(groups, model.dtype, config.runner, limits.page_size, working, device)
-        self._pools = [kv, *head_kv]
-        planner, attention = attention_planner(kv[0, 0], spec.heads, spec.plain_softmax, groups[0].latent), None
+        self.viewer = viewer = Viewer.open(config, model, rows, limits.tokens, device)
+        working += viewer.working_bytes() if viewer else 0
+        self._groups = grouped = attention = None
+        if self._layout:
+            shares = Shares(self._layout, config.cache, model.dtype, limits.page_size, limits.tokens, rows)
+            stores, head_kv = allocate_groups(shares, groups[1:], config.runner, working, device)
+            self._groups = grouped = GroupedCache(shares, stores, slots, spec, limits.logits)
+            kv, planner = stores.full[0], grouped.planner
+            self._pools = [*stores.full, *stores.windows, *(stores.states or ()), *head_kv]
+        else:
+            kv, *head_kv = allocate_kv(groups, model.dtype, config.runner, limits.page_size, working, device)
+            planner = attention_planner(kv[0, 0], spec.heads, spec.plain_softmax, groups[0].latent)
+            self._pools = [kv, *head_kv]
         if pooled and pooled.bidirectional:
             planner = replace(planner, causal=False)
         if config.runner.attention_backend == "flashinfer":
             attention = flashinfer.FlashInferAttention(spec.heads, kv, rows, slots.host_pages.shape[1], spec.softmaxes)
         largest = Shape(limits.tokens, planner.largest_size(limits.tokens, rows))
         buffer = StepBuffer(rows, limits.logits, largest, slots.padding_slot, device)
-        self._sampler = Sampler(model, slots.device, buffer.inputs(limits.tokens), truncate, kv if branches else None)
+        paged = grouped.paged if grouped else [(kv, slots.device)]
+        self._sampler = Sampler(model, slots.device, buffer.inputs(limits.tokens), truncate, paged if branches else [])
 
         drafter: Drafter = EagleDrafter(head, head_kv[0], trees, rows, limits.tokens) if head else NgramDrafter()
         draft_planner = None
@@ -141,6 +164,13 @@ class ModelRunner:
             draft_planner = attention_planner(head_kv[0][0, 0], head.spec.layer.attention.heads, True, groups[1].latent)
         self._drafts = DraftPass(drafter, trees, draft_planner, slots, buffer, self._sampler.tips) if trees else None
         self._pooler = pooler = Pooler(pooled, slots, self._sampler.hidden, limits.tokens) if pooled else None
+        self._crossing = None
+        if isinstance(model, Paired):
+            self._crossing = Crossing(
+                EncoderPass(model, kv, planner, slots, limits.tokens), planner, slots, limits.tokens
+            )
+        elif isinstance(model, CrossDecoder) and viewer:
+            self._crossing = Crossing(PicturePass(model, kv, viewer, slots), planner, slots, limits.tokens)
         self._forward = ForwardPass(
             model,
             kv,
@@ -153,6 +183,9 @@ class ModelRunner:
             branches,
             limits.captures_prefill,
             pooler.spans if pooler else None,
+            viewer.mrope if viewer else None,
+            crossing=self._crossing,
+            groups=grouped,
             adapters=self._adapters,
         )
         name = torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
@@ -160,6 +193,11 @@ class ModelRunner:
         sizes = spec.vocab_size, spec.context_length, limits.page_size, kv.shape[2] - 1, rows
         pooling = pooled.about if pooled else None
         self.capacity = Capacity(name, *sizes, offers, spec.hidden_size, self._processors.names, heavy, pooling)
+        if self._crossing:
+            about = model.about if isinstance(model, Paired) else None
+            self.capacity = structs.replace(self.capacity, encoder_decoder=about, crosses_to_pictures=not about)
+        if grouped:
+            self.capacity = grouped.amend(self.capacity)
         if self._adapters:
             places, names = config.lora.max_device_loras, tuple(self._adapters.images)
             self.capacity = structs.replace(self.capacity, adapter_places=places, adapters=names)
@@ -198,15 +236,25 @@ class ModelRunner:
     def forward(self, plan: StepPlan) -> None:
         if self._profile:
             self._profile.before_step(plan)
+        if self._crossing:
+            plan = self._crossing.begin(plan)
         rows = Rows.of(plan)
         if self._pooler:
             self._pooler.prepare(plan, rows)
         self._slots.apply(plan)
         if self._adapters and plan.admitted:
             self._adapters.admit(plan.admitted)
-        embeddings = self._upload_embeddings(plan) if plan.embeddings else ()
+        embeddings = self._upload_embeddings(plan) if plan.embeddings else None
+        failures = self._crossing.compute_prefaces() if self._crossing else {}
+        if self.viewer and plan.showings:
+            shown, failures = self.viewer.show(plan)
+            embeddings = shown + (embeddings or [])
+        if self.viewer and self.viewer.mrope:
+            self.viewer.mrope.prepare(plan)
+        if self._groups and plan.state_rows:
+            self._groups.route(rows, plan.state_rows)
         tokens, stream = self._forward.run(rows, plan.shared, bool(plan.scorings or plan.captures), embeddings)
-        flight = Flight(plan, rows, tokens)
+        flight = Flight(plan, rows, tokens, failures=failures)
         if stream is not None and plan.scorings:
             flight.prompt_scores = self._score_prompts(plan, stream)
         if stream is not None and plan.captures:
@@ -313,10 +361,13 @@ def _open_pooled(config: Config, device: torch.device) -> Pooled:
     return load_pooled(config.model, device)
 
 
-def _traits(model: Model) -> list[compatibility.Feature]:
+def _traits(model: Model, layout: CacheLayout | None) -> list[compatibility.Feature]:
     traits = {
-        compatibility.FALLBACK: not isinstance(model, Decoder),
+        compatibility.FALLBACK: not isinstance(model, Decoder | Paired),
+        compatibility.CROSS_ATTENTION: isinstance(model, Paired | CrossDecoder),
         compatibility.UNUSUAL_ATTENTION: not model.spec.plain_softmax or model.cache_group.latent,
+        compatibility.SEVERAL_POOLS: layout is not None,
+        compatibility.RECURRENT: layout is not None and layout.state is not None,
     }
     return [trait for trait, holds in traits.items() if holds]
 

@@ -21,9 +21,10 @@ from banyan.messages import (
     Tune,
 )
 from banyan.plan import Forced, Processing, StepPlan, StepResult, TokenMasks
-from banyan.scheduler import hooks
+from banyan.scheduler import hooks, prefaces
 from banyan.scheduler.adapters import AdapterPlaces
 from banyan.scheduler.batch import Batch
+from banyan.scheduler.grouped_memory import GroupedMemory
 from banyan.scheduler.memory import Memory
 from banyan.scheduler.policy import new_queue, tier_of
 from banyan.scheduler.prefills import Prefills
@@ -66,7 +67,12 @@ class Scheduler:
         self._left = 0  # of the budget, in the step being planned
         # With no more seats than the budget has tokens, every running request gets a token in every step.
         slots = min(slots, self._budget)
-        self._memory = Memory(slots, capacity.num_pages, capacity.page_size, not (config.disable_radix_cache or whole))
+        caching = not (config.disable_radix_cache or whole)
+        self._memory = (
+            GroupedMemory(slots, capacity, caching, self._budget)
+            if capacity.side_groups
+            else Memory(slots, capacity.num_pages, capacity.page_size, caching)
+        )
         self._queue = new_queue(config.schedule_policy, self._memory)
         self._prefills = Prefills(self._memory)
         self.adapters = AdapterPlaces(capacity.adapter_places, capacity.adapters, self._requeue, self._retract)
@@ -86,10 +92,11 @@ class Scheduler:
         return len(self._steps)
 
     def add(self, source: GenerateRequest) -> None:
-        limit = self._longest
         if adapter := source.adapter:
             source = self.adapters.open(source)
-        request = Request(source, tier_of(source, self._config), next(self._arrivals), limit, self._marks)
+        limit, (source, preface) = self._longest, prefaces.lay_out(source, self._capacity)
+        request = Request(source, tier_of(source, self._config), next(self._arrivals), limit, self._marks, preface)
+        in_text = (span.stop - span.start for span in request.wholes if span.start >= request.text_start)
         self._requests[source.id] = request
         self._live += not source.background
         self._hooked += source.hooks is not None
@@ -97,7 +104,7 @@ class Scheduler:
         if request.num_prompt + min(source.sampling.max_tokens, 1) > limit:
             message = f"The prompt has {request.num_prompt:,} tokens, and with its output must fit in {limit:,}."
             self._end(request, Finish("error", message=message))
-        elif (widest := max((span.stop - span.start for span in request.wholes), default=0)) > self._largest_step:
+        elif (widest := max(in_text, default=0)) > self._largest_step:
             message = (
                 f"{widest:,} tokens of the prompt must be computed together, and a step holds {self._largest_step:,}. "
                 "Send a smaller input, or start the server with a larger --chunked-prefill-size."
@@ -153,6 +160,7 @@ class Scheduler:
         """The next step. With none, and none in flight, nothing can run until a message or a grammar arrives."""
         self._enqueue_prepared()
         self.adapters.settle()
+        self._memory.let_go()
         behind, growing = self._plan_decodes()
         retractions = self.totals.retractions
         admitting = self._grow(growing) and retractions == self.totals.retractions
@@ -170,6 +178,7 @@ class Scheduler:
         if planned is None:
             return None
         self.totals.steps += 1
+        self._memory.describe(*planned)
         step = _Step(*planned)
         if self._speculation.offers:
             step.verifying = {row: (seat.offer or 0, seat.drafts) for row, seat in enumerate(step.seats) if seat.drafts}
@@ -211,6 +220,7 @@ class Scheduler:
     def commit(self, result: StepResult) -> None:
         """Applies the oldest step in flight."""
         for row, finish in result.failures.items():  # ended while their step is in flight, as an abort would be
+            self._steps[0].seats[row].spoiled = True
             if (request := self._steps[0].seats[row].request).status != "finished":
                 self._end(request, finish)
         step = self._steps.popleft()
@@ -227,7 +237,7 @@ class Scheduler:
             start, known = seat.computed, len(request.tokens)
             if request.status == "finished":
                 # Its token is discarded, but its KV is good for the cache, unless it is that of drafts.
-                if start + count <= known and not (drafts and drafts[row]):
+                if start + count <= known and not (drafts and drafts[row]) and not seat.spoiled:
                     seat.computed += count
                 continue
             if drafts and drafts[row]:  # those that were rejected leave no KV
@@ -331,7 +341,9 @@ class Scheduler:
     def _plan_chunk(self, seat: Seat) -> None:
         if seat.request.source.background and self._live and self._splits:
             self._left = min(self._left, LIGHT_STEP)  # background comes last, so this costs no live request
-        seat.count = min(min(len(seat.request.tokens), seat.room) - seat.planned, self._left)
+        # A preface has a pass of its own, so it may overdraw the budget.
+        allowed = self._left + max(seat.request.text_start - seat.planned, 0) if self._left > 0 else 0
+        seat.count = min(min(len(seat.request.tokens), seat.room) - seat.planned, allowed)
         self._left -= seat.count
         if seat.request.wholes and seat.count:
             self._keep_whole(seat)
@@ -344,7 +356,7 @@ class Scheduler:
         start, end = seat.planned, seat.planned + seat.count
         if span := next((span for span in seat.request.wholes if span.start < end < span.stop), None):
             seat.count, self._left = 0, 0
-            room = self._largest_step - sum(other.count for other in self._batch.seats)
+            room = min(self._largest_step - sum(other.count for other in self._batch.seats), seat.room - start)
             seat.count = (span.stop if span.start == start and span.stop - start <= room else span.start) - start
 
     def _admit(self, ahead_of: Tier | None) -> None:
@@ -356,7 +368,7 @@ class Scheduler:
                 return
             seat = None
             if memory.free_slots:
-                if self._left == 0:
+                if self._left <= 0:
                     return
                 if (request.source.adapter and not self.adapters.claim(request)) or self._prefills.follow(request):
                     self._queue.pop()
@@ -376,9 +388,9 @@ class Scheduler:
         request.status, request.seat = "running", seat
         self._waiting_tokens -= len(request.tokens)
         if request.cached_tokens is None:
-            request.cached_tokens, request.admitted = seat.computed, time.monotonic()
-            self.totals.prompt_tokens += request.num_prompt
-            self.totals.cached_tokens += seat.computed
+            request.cached_tokens, request.admitted = request.counted(seat.computed), time.monotonic()
+            self.totals.prompt_tokens += request.counted(request.num_prompt)
+            self.totals.cached_tokens += request.cached_tokens
         self._batch.add(seat)
         self._prefills.lead(seat)
         self._plan_chunk(seat)
@@ -389,6 +401,9 @@ class Scheduler:
         if self._memory_is_returning():
             return
         victims = sorted((seat for seat in self._batch.seats if seat.request.tier > first.tier), key=_rank)
+        if victims and memory.lacks_side_pages(first):
+            self._retract(victims.pop())
+            return
         slots, pages, tokens = len(memory.free_slots), memory.spare_pages, self._budget
         claimants = []
         while victims and tokens > 0 and (request := self._queue.first()) and request.tier == first.tier:

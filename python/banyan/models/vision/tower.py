@@ -1,0 +1,66 @@
+"""A vision tower and its projector, on transformers' code."""
+
+import copy
+
+import torch
+import transformers
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from transformers.initialization import no_init_weights
+
+from banyan.checkpoint import read_model_config
+from banyan.config import Config
+from banyan.layers.layout import Cut
+from banyan.media.families import VisionFamily, find_vision
+from banyan.media.settings import load_layout
+from banyan.models.loader import allocating
+from banyan.models.vision import packed
+from banyan.models.weight_map import Rule
+from banyan.models.weights import Weights
+
+_SAVED_BUFFERS = Rule(r"\.(position_ids|inv_freq)$", None)
+# Not cuDNN's, which builds a plan for each new shape.
+_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+
+
+class Tower:
+    def __init__(self, family: VisionFamily, config: Config, dtype: torch.dtype, device: torch.device) -> None:
+        self.layout = layout = load_layout(family, config)
+        self._dtype, processor = dtype, layout.processor
+        settings = copy.deepcopy(layout.settings)
+        text = settings.text_config  # transformers builds this part too, so it is left next to nothing
+        text.num_hidden_layers, text.vocab_size, text.pad_token_id = 0, 1, None
+        with allocating(dtype, device), device, no_init_weights():
+            self._module = transformers.AutoModel.from_config(settings, dtype=dtype, attn_implementation="sdpa")
+        delattr(self._module, family.text_module)
+        self._module.eval().requires_grad_(False)
+        if layout.packs:
+            self._module.config.vision_config._attn_implementation = packed.NAME
+
+        rules = Rule(f"^(?!{family.tower})", None), _SAVED_BUFFERS, Rule(family.tower, r"\1")
+        self.weights = weights = Weights(config.model, read_model_config(config.model), rules, dtype, device, 1)
+        for name, tensor in self._module.state_dict().items():
+            weights.targets[name], weights.cuts[name] = tensor, [[Cut.of(size)] for size in tensor.shape]
+        weights.load()
+
+        normalizes = processor.do_normalize
+        numbers = (processor.image_mean, processor.image_std) if normalizes else (0.0, 1.0)
+        self._mean, self._std = (torch.tensor(each, device=device).reshape(-1, 1, 1) for each in numbers)
+        self._scale = processor.rescale_factor if processor.do_rescale else 1.0
+
+    @torch.no_grad()
+    @sdpa_kernel(_BACKENDS)
+    def encode(self, pixels: Tensor) -> Tensor:
+        """[pictures, length, hidden_size], from bytes [pictures, frames, 3, height, width]. It waits for the device."""
+        normalized = pixels.float().mul_(self._scale).sub_(self._mean).div_(self._std).to(self._dtype)
+        found = self.layout.features(self._module, normalized)
+        vectors = found if isinstance(found, Tensor) else torch.cat(list(found))
+        if not vectors.isfinite().all():
+            raise ValueError(f"its vectors overflow {self._dtype}")
+        return vectors.reshape(len(pixels), -1, vectors.shape[-1])
+
+
+def load_tower(config: Config, dtype: torch.dtype, device: torch.device) -> Tower:
+    family = find_vision(read_model_config(config.model))
+    assert family is not None
+    return Tower(family, config, dtype, device)
