@@ -13,7 +13,8 @@ class GatedAttention(Attention):
         """Stores the tokens' keys and values, and returns their queries and their gates, stacked."""
         pairs, kv = self.qkv(x).unflatten(1, (-1, keys.shape[3])).tensor_split([-2 * keys.shape[1]], 1)
         norms = self.q_norm, self.k_norm, self.norm_eps
-        rope = Rope(self.cos_sin, batch.positions, batch.kv_addresses, keys, values, *norms)
+        cos_sin = self.cos_sin if batch.cos_sin is None else batch.cos_sin
+        rope = Rope(cos_sin, batch.positions, batch.kv_addresses, keys, values, *norms)
         queries = rope_and_store(torch.cat([pairs[:, 0::2], kv], 1).flatten(1), rope)
         return torch.stack([queries, pairs[:, 1::2].sigmoid()])
 

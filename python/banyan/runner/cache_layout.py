@@ -49,10 +49,14 @@ class CacheLayout:
             counts[kind] += 1
         paged = [kind for kind in counts if isinstance(kind, CacheGroup)]
         full = [kind for kind in paged if not kind.window] or [replace(model.cache_group, layers=1)]
-        windows, states = [kind for kind in paged if kind.window], [kind for kind in counts if kind not in paged]
+        windows, states = (
+            [kind for kind in paged if kind.window],
+            [kind for kind in counts if isinstance(kind, StateGroup)],
+        )
         if counts[full[0]] == len(places):
             return None
-        [state] = [replace(kind, layers=counts[kind]) for kind in states if isinstance(kind, StateGroup)] or [None]
+        assert len(states) <= 1, "a model's recurrent layers have one shape"
+        state = replace(states[0], layers=counts[states[0]]) if states else None
         homes = [([*full, *windows, *states].index(kind), layer) for kind, layer in places]
         full, windows = ([replace(kind, layers=counts[kind]) for kind in kinds] for kinds in (full, windows))
         return cls(full, windows, state, homes)
