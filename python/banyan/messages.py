@@ -223,12 +223,9 @@ class EncoderDecoder(Struct, frozen=True):
 
 
 class SideGroup(Struct, frozen=True):
-    """A pool beside the full group's, for the layers that have one window, or with none for the recurrent layers.
+    """A pool beside the full group's, for the layers that have one window, or with none for the recurrent layers."""
 
-    Its pages are numbered from 1 too. A window's pool has one more after them, which stays blank.
-    """
-
-    num_pages: int
+    num_pages: int  # numbered from 1
     window: int | None = None
 
 

@@ -88,7 +88,7 @@ class PageWrite:
     slot: int
     index: int
     pages: list[int]
-    group: int = 0  # the full one, or one of Capacity.side_groups
+    group: int = 0  # the full one, or one of Capacity.side_groups, where page 0 stands for one that is gone
 
 
 @dataclass(frozen=True, slots=True)

@@ -48,6 +48,8 @@ def test_long_conversations_under_shared_prefixes_are_transformers(folders, name
     """The window pools are as small as they can be, and smaller than the longest request where the window allows."""
     config = replace(configure(folders[name], page_size=16), cache=CacheConfig(swa_full_tokens_ratio=0.01))
     requests, runner = conversations(8, temperature=0), ModelRunner(config)
+    for pool in runner._groups._stores.windows:  # attention loads more than it sees, and must not load these
+        pool[:, :, 0] = pool[:, :, 2:] = torch.nan
     outputs = generate(config, requests, runner)
     assert worst_regret(oracle(folders[name]), requests, outputs) < 1e-4
     assert sum(rows[0].opening.cached_tokens for rows in outputs) >= 2 * 896

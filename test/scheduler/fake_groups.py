@@ -28,7 +28,7 @@ class FakeWindow(_FakeSide):
         assert found == cells[first:start], "a window has lost its keys"
         for position in range(start, start + plan.counts[row]):
             self._write(table[position // size], position % size, cells[position] if position < len(cells) else -2)
-        self.most_in_a_row = max(self.most_in_a_row, sum(page <= self.group.num_pages for page in table))
+        self.most_in_a_row = max(self.most_in_a_row, sum(page > 0 for page in table))
 
 
 class FakeState(_FakeSide):

@@ -54,7 +54,7 @@ class Stores(NamedTuple):
     """The pools of a CacheLayout."""
 
     full: list[Tensor]
-    windows: list[Tensor]  # each ends with its blank page
+    windows: list[Tensor]  # each has a blank page after padding's
     states: list[Tensor]  # if there are any, the last inputs and the states: [layers, pages, ...]
 
 
@@ -79,7 +79,7 @@ def allocate_groups(
     for group in layout.windows:
         count = shares.window_pages(group, pages)
         stores.windows.append(_pool(group, count + 2, dtype, page_size, device))
-        stores.windows[-1][:, :, -1] = 0
+        stores.windows[-1][:, :, 1] = 0
         logger.info("Its %d layers with a window hold %s tokens.", group.layers, f"{count * page_size:,}")
     if state := layout.state:
         for shape, kind in (state.recent, dtype), (state.state, torch.float32):

@@ -58,7 +58,9 @@ class SlotTable:
         for admission in plan.admitted:
             self._admit(admission)
         for write in plan.page_writes:
-            self._write(write.slot, PAGES_AT + write.group * self._table + write.index, write.pages)
+            # A window's pool has padding's page, which may hold NaN, and then a blank one for the pages that are gone.
+            pages = [page + 1 for page in write.pages] if write.group else write.pages
+            self._write(write.slot, PAGES_AT + write.group * self._table + write.index, pages)
         for forced in plan.forced:
             self._write(forced.slot, self._tokens_at + forced.position, forced.token_ids)
             if self._host[forced.slot, Setting.ADJUSTED]:

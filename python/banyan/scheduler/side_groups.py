@@ -70,18 +70,18 @@ class Side(ABC):
 
 @dataclass(slots=True)
 class _Trail:
-    pages: list[int]  # blank before `first`
+    pages: list[int]  # 0 before `first`
     first: int
     written: int = 0  # leading entries that the device's table agrees with
 
 
 class Windows(Side):
-    """Attention loads some keys that it then masks, so the place of a page that is gone goes to a blank one."""
+    """Attention loads some keys that it then masks, so the device is told of each page that is gone."""
 
     def __init__(self, group: SideGroup, page_size: int, number: int) -> None:
         super().__init__(group, page_size)
         assert group.window is not None
-        self._window, self._blank, self._number = group.window, group.num_pages + 1, number
+        self._window, self._number = group.window, number
         self._trails: dict[Seat, _Trail] = {}
 
     def first(self, end: int) -> int:
@@ -92,7 +92,7 @@ class Windows(Side):
 
     def seat(self, seat: Seat) -> None:
         first, pages = self.first(seat.in_tree), self.cache.hold(self.resumed_from(seat.pages[: seat.in_tree]))
-        self._trails[seat] = _Trail([self._blank] * first + pages, first)
+        self._trails[seat] = _Trail([0] * first + pages, first)
 
     def can_grow(self, seat: Seat, length: int) -> bool:
         return self._pages_for(length) - len(self._trails[seat].pages) <= self.cache.available
@@ -122,7 +122,7 @@ class Windows(Side):
             first = self.first(min(seat.computed, len(seat.request.tokens)) // self._page_size)
             if first > trail.first:
                 self.cache.drop(trail.pages[trail.first : first])
-                trail.pages[trail.first : first] = [self._blank] * (first - trail.first)
+                trail.pages[trail.first : first] = [0] * (first - trail.first)
                 trail.first, trail.written, dropped = first, min(trail.written, trail.first), True
         return dropped
 
