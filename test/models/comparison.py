@@ -12,7 +12,7 @@ from runner.driving import configure, generate, tokens_of
 ANSWER = 6
 
 
-def logprob_errors(folder, dtype, reference=None, model_impl="auto"):
+def logprob_errors(folder, dtype, reference=None, **flags):
     """For each scored token, the largest error in the logprobs of the whole vocabulary.
 
     A prompt is scored in chunks and answered. Two more then find its first 32 tokens in the cache.
@@ -25,7 +25,7 @@ def logprob_errors(folder, dtype, reference=None, model_impl="auto"):
         for i, prompt in enumerate(prompts)
     ]
     config = configure(folder, dtype, chunk=19, page_size=8, max_total_tokens=512, cuda_graph_max_bs=16)
-    config = replace(config, model=replace(config.model, model_impl=model_impl))
+    config = replace(config, model=replace(config.model, **flags))
     found, reference = [], reference or load_reference(folder)
     outputs = generate(config, requests, turns=in_turn(requests))
     assert [rows[0].opening.cached_tokens for rows in outputs] == [0, 32, 32]

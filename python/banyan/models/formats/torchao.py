@@ -80,7 +80,10 @@ class TorchaoHolding:
             old.copy_(new)
 
     def dense(self, weight: Any, dtype: torch.dtype) -> Tensor:
-        return weight.multiply(torch.eye(weight.shape[1], dtype=dtype, device=weight.multiply.weight.device)).T
+        held = weight.multiply.weight
+        if "dequantize" in vars(type(held)):
+            return held.dequantize().to(dtype)
+        return F.linear(torch.eye(held.shape[1], dtype=dtype, device=held.device), held).T  # only its kernel reads it
 
     def quantize(self, weight: Tensor) -> Tensor:
         ao, (configure, options) = import_extra("torchao.quantization", "torchao"), _parse(self.name)
