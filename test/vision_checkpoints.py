@@ -9,8 +9,11 @@ import numpy as np
 import torch
 import transformers
 from PIL import Image
-from transformers.models.auto.image_processing_auto import AutoImageProcessor
+from transformers import CLIPImageProcessorPil, LlavaImageProcessorPil, Qwen2VLImageProcessorPil
+from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
+from transformers.models.smolvlm.image_processing_pil_smolvlm import SmolVLMImageProcessorPil
 
+from banyan.media.settings import load_processor
 from checkpoints import TINY, VOCAB_SIZE, randomize, write_tokenizer
 
 TOKENS = ["<image>", "<video>", "<fake_token_around_image>", "<end_of_utterance>", "<|vision_start|>", "<|vision_end|>"]
@@ -38,12 +41,12 @@ PATCHES = {"patch_size": 4, "min_pixels": 64, "max_pixels": 1600}
 
 # transformers' type and its settings, and the image processor and its settings.
 FAMILIES = {
-    "idefics3": ("idefics3", TILED, "Idefics3", TILES),
-    "smolvlm": ("smolvlm", TILED, "SmolVLM", TILES),
+    "idefics3": ("idefics3", TILED, Idefics3ImageProcessorPil, TILES),
+    "smolvlm": ("smolvlm", TILED, SmolVLMImageProcessorPil, TILES),
     "llava": (
         "llava",
         {"text_config": TEXT | {"model_type": "llama"}, "vision_config": VIT | {"model_type": "clip_vision_model"}},
-        "CLIP",
+        CLIPImageProcessorPil,
         CROPPED,
     ),
     "llava of siglip and qwen2": (
@@ -54,16 +57,16 @@ FAMILIES = {
             "vision_feature_select_strategy": "full",
             "vision_feature_layer": [-2, -1],
         },
-        "Llava",
+        LlavaImageProcessorPil,
         CROPPED | {"do_pad": True},
     ),
     "qwen2-vl": (
         "qwen2_vl",
         QWEN | {"vision_config": QWEN_VIT | {"embed_dim": 16, "hidden_size": 64}},
-        "Qwen2VL",
+        Qwen2VLImageProcessorPil,
         PATCHES,
     ),
-    "qwen2.5-vl": ("qwen2_5_vl", QWEN | {"vision_config": QWEN_VIT | WINDOWED}, "Qwen2VL", PATCHES),
+    "qwen2.5-vl": ("qwen2_5_vl", QWEN | {"vision_config": QWEN_VIT | WINDOWED}, Qwen2VLImageProcessorPil, PATCHES),
 }
 
 
@@ -76,7 +79,7 @@ def write_vision_checkpoint(folder, family, original_format=True):
         if parameter.ndim > 3:  # a convolution has more inputs than its last axis
             parameter.data *= (parameter.shape[-1] / parameter[0].numel()) ** 0.5
     model.save_pretrained(folder, save_original_format=original_format)
-    getattr(transformers, f"{processor}ImageProcessorPil")(**processing).save_pretrained(folder)
+    processor(**processing).save_pretrained(folder)
     write_tokenizer(folder)
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder, chat_template=TEMPLATE)
     tokenizer.add_tokens(TOKENS, special_tokens=True)
@@ -110,7 +113,7 @@ class Reference:
         load = transformers.AutoModelForImageTextToText.from_pretrained
         self.model = load(folder, dtype=torch.float32, attn_implementation="eager").requires_grad_(False)
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
-        self.processor = AutoImageProcessor.from_pretrained(folder, backend="pil")
+        self.processor = load_processor(folder, self.model.config.model_type)
 
     def inputs(self, text, images=(), frames=(), fps=2):
         config, images = self.model.config, list(images) or None

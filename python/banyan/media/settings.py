@@ -1,6 +1,8 @@
 """A vision checkpoint's settings, as transformers reads them. Importing this takes seconds."""
 
 import copy
+import importlib
+from pathlib import Path
 from typing import Any
 
 import transformers
@@ -11,6 +13,9 @@ from banyan.config import Config, StartupError
 from banyan.media.families import VisionFamily
 from banyan.media.layouts import Layout
 
+# Without torchvision, transformers 5.17 offers these only in their own modules.
+_HIDDEN = {"idefics3": "Idefics3ImageProcessorPil", "smolvlm": "SmolVLMImageProcessorPil"}
+
 
 def read_settings(keys: dict[str, Any]) -> Any:
     """config.json, with the many defaults that these checkpoints leave out."""
@@ -20,12 +25,19 @@ def read_settings(keys: dict[str, Any]) -> Any:
         raise StartupError(f"transformers cannot read config.json: {error!r}") from error
 
 
+def load_processor(folder: Path, model_type: str, **overrides: Any) -> Any:
+    """The checkpoint's image processor, in the form that needs only PIL."""
+    if name := _HIDDEN.get(model_type):
+        module = importlib.import_module(f"transformers.models.{model_type}.image_processing_pil_{model_type}")
+        return getattr(module, name).from_pretrained(folder, **overrides)
+    return AutoImageProcessor.from_pretrained(folder, backend="pil", trust_remote_code=False, **overrides)
+
+
 def load_layout(family: VisionFamily, config: Config) -> Layout:
     settings, overrides = read_settings(read_model_config(config.model)), config.media.mm_process_config or {}
     overrides = overrides.get("image", overrides)
     try:
-        folder = locate(config.model.model_path, config.model)
-        processor = AutoImageProcessor.from_pretrained(folder, backend="pil", trust_remote_code=False, **overrides)
+        processor = load_processor(locate(config.model.model_path, config.model), settings.model_type, **overrides)
         if unknown := sorted(overrides.keys() - processor.valid_kwargs.__annotations__.keys()):
             raise StartupError(f"--mm-process-config has {unknown[0]!r}, which this model's image processor lacks.")
         return family.layout(settings, processor)
