@@ -14,6 +14,7 @@ class Feature(NamedTuple):
 SPECULATION = Feature("--speculative-algorithm", lambda c: c.speculation.speculative_algorithm)
 DRAFT_HEAD = Feature("a draft head", lambda c: c.speculation.speculative_algorithm not in (None, "NGRAM"))
 FLASHINFER = Feature("--attention-backend flashinfer", lambda c: c.runner.attention_backend == "flashinfer")
+LORA = Feature("adapters", lambda c: c.lora.enabled)
 
 POOLING = Feature("a model that pools")
 FALLBACK = Feature("a model that runs on transformers' code")
@@ -25,6 +26,9 @@ SEVERAL_POOLS = Feature("a model whose layers share KV, or cache different thing
 CONFLICTS: list[tuple[Feature, Feature, str]] = [
     (SPECULATION, POOLING, "It generates nothing."),
     (DRAFT_HEAD, FALLBACK, "NGRAM can draft for it."),
+    (LORA, POOLING, "Merge the adapter into the checkpoint."),
+    (LORA, CROSS_ATTENTION, "Merge the adapter into the checkpoint."),
+    (LORA, FALLBACK, "Merge the adapter into the checkpoint."),
     (FLASHINFER, SPECULATION, "FlashInfer needs lengths that speculation leaves on the device. Choose one."),
     (SPECULATION, RECURRENT, "A state cannot take back a rejected draft."),
     (FLASHINFER, SEVERAL_POOLS, "Use --attention-backend triton."),

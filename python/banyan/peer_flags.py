@@ -140,11 +140,9 @@ PEER_FLAGS = (
     _refused("disaggregation-mode disaggregation-bootstrap-port", "One server both prefills and decodes.", "null"),
     _refused("kv-cache-dtype", "KV has the type that --dtype gives.", "auto"),
     _refused("cpu-offload-gb", "The weights must fit the device.", "0"),
-    _refused(
-        "enable-lora lora-paths lora-modules max-lora-rank max-loras max-loras-per-batch max-device-loras",
-        "Merge the adapter into the checkpoint.",
-    ),
-    _refused("enable-memory-saver enable-sleep-mode", "The device's memory is held until the server exits."),
+    _ignored("max-loaded-loras max-cpu-loras", "An adapter stays in the host's memory until it is unloaded."),
+    _ignored("lora-backend lora-dtype lora-eviction-policy", "Adapters have one implementation."),
+    _ignored("enable-memory-saver enable-sleep-mode enable-weights-cpu-backup", "Memory can always be released."),
     _refused("enable-deterministic-inference", "A seed fixes the noise, but logits may differ with the batch."),
     _refused("logits-processors", "Install processors with --custom-logit-processors, whose interface differs."),
 )

@@ -1,6 +1,7 @@
 """The first part of a step: the model's forward pass, replayed from a graph where one fits."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import NamedTuple
@@ -10,6 +11,7 @@ from torch import Tensor
 import banyan_kernel
 from banyan.layers.forward_batch import Attend, ForwardBatch
 from banyan.models.interface import Model
+from banyan.runner.adapters import Adapters
 from banyan.runner.batch import Rows, Shape, StepBuffer
 from banyan.runner.crossing import Crossing
 from banyan.runner.flashinfer import FlashInferAttention
@@ -46,6 +48,7 @@ class ForwardPass:
     mrope: Mrope | None = None
     crossing: Crossing | None = None
     groups: GroupedCache | None = None
+    adapters: Adapters | None = None
 
     def __post_init__(self) -> None:
         self._graphs = Graphs(self._launch, self.kv.device)
@@ -53,10 +56,13 @@ class ForwardPass:
 
     def shapes(self, sizes: list[int]) -> list[Shape]:
         """What to capture for these token counts, cheapest first."""
+        kinds = (False, True) if self.adapters else (False,)  # a step without adapters pays nothing for them
         if self.flashinfer:
-            return [Shape(tokens) for tokens in sizes]
+            return [Shape(tokens, adapted=kind) for tokens in sizes for kind in kinds]
         usual, rows = self.planner.usual_sizes, self.slots.padding_slot
-        return [Shape(tokens, work) for tokens in sizes for work in usual(tokens, min(tokens, rows))]
+        return [
+            Shape(tokens, work, kind) for tokens in sizes for work in usual(tokens, min(tokens, rows)) for kind in kinds
+        ]
 
     def warm_up(self, shape: Shape) -> None:
         """Runs nothing but padding, which compiles the shape's kernels."""
@@ -77,7 +83,8 @@ class ForwardPass:
         """Returns the padded count of tokens. With `keep_stream`, runs eagerly and gives all their states too."""
         planner = self.crossing or self.groups or self.planner
         schedule = NO_WORK if self.flashinfer else planner.plan(rows.slots, rows.counts, rows.ends, shared)
-        needed = Shape(int(rows.counts.sum()), (self.crossing or self.groups or schedule).size)
+        adapted = self.adapters is not None and self.adapters.are_used(rows)
+        needed = Shape(int(rows.counts.sum()), (self.crossing or self.groups or schedule).size, adapted)
         eager = keep_stream or embeddings is not None or (not self.captures_prefill and needed.tokens > rows.logits)
         captured = None if eager else self._graphs.fit(needed)
         self.buffer.fill(rows, schedule, (captured or needed).tokens)
@@ -122,6 +129,7 @@ class ForwardPass:
             batch = self.crossing.extend(batch, inputs.token_slots, work)
         if self.groups:
             batch = self.groups.bind(batch, inputs, work)
-        stream = self.model.forward(batch)
+        with self.adapters.attached(inputs.token_slots, wanted) if self.adapters and shape.adapted else nullcontext():
+            stream = self.model.forward(batch)
         banyan_kernel.take_rows(stream, None if narrows else logit_tokens, hidden)
         return stream

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from banyan import compatibility
 from banyan.config import Config, RunnerConfig, StartupError
-from banyan.messages import VERIFIED_TOKENS, Capacity, RequestError, StartProfile
+from banyan.messages import VERIFIED_TOKENS, Capacity, Chore, RequestError, StartProfile
 from banyan.models.choice import open_model
 from banyan.models.compiled import compile_model
 from banyan.models.cross_decoder import CrossDecoder
@@ -23,8 +23,10 @@ from banyan.models.paired.model import Paired
 from banyan.models.pooling.loader import Pooled, load_pooled, pools
 from banyan.plan import Processing, StepPlan, StepResult, TokenMasks
 from banyan.runner import flashinfer
+from banyan.runner.adapters import Adapters
 from banyan.runner.batch import Rows, Shape, StepBuffer
 from banyan.runner.cache_layout import CacheLayout, Shares
+from banyan.runner.chores import RunnerChores
 from banyan.runner.crossing import Crossing
 from banyan.runner.drafting import DraftPass
 from banyan.runner.flight import Flight, PooledFlight
@@ -37,9 +39,11 @@ from banyan.runner.pooler import Pooler
 from banyan.runner.prefaces import EncoderPass, PicturePass
 from banyan.runner.processors import Processors
 from banyan.runner.profiler import Profile
+from banyan.runner.release import Release
 from banyan.runner.sampler import Sampler
 from banyan.runner.slots import SlotTable
 from banyan.runner.transfer import download, fence, reserve_staging, upload
+from banyan.runner.updates import Updates
 from banyan.runner.viewer import Viewer
 from banyan.speculative.drafter import Drafter, TreeShape, tree_shapes
 from banyan.speculative.eagle import EagleDrafter
@@ -107,6 +111,10 @@ class ModelRunner:
                 f"{device} ran out of memory while warming up. Lower --mem-fraction-static, --max-total-tokens, "
                 "--chunked-prefill-size or --max-running-requests."
             ) from error
+        weights = self._model.weights if isinstance(self._model, Decoder) else []
+        weights = [*weights, self._adapters.banks.memory] if self._adapters else weights
+        release = Release(weights, self._pools, device, self._drop_graphs, partial(self._warm_up, limits))
+        self._chores = RunnerChores(self._adapters, Updates(config.model, self._model), release, device)
 
     def _allocate(self, config: Config, limits: Limits, trees: list[TreeShape], pooled: Pooled | None) -> None:
         model, device, spec, rows = self._model, self._device, self._model.spec, limits.rows
@@ -115,6 +123,7 @@ class ModelRunner:
         if config.speculation.speculative_algorithm in ("EAGLE", "EAGLE3", "NEXTN"):
             assert isinstance(model, Decoder)
             head = load_head(config, model)
+        self._adapters = Adapters(config, model, rows) if config.lora.enabled else None
         nodes, branches = (trees[0].nodes, trees[0].width > 1) if trees else (1, False)
         windows = len(self._layout.windows) if self._layout else 0
         self._slots = slots = SlotTable(rows, limits.length, limits.page_size, spec.vocab_size, nodes, device, windows)
@@ -135,9 +144,11 @@ class ModelRunner:
             stores, head_kv = allocate_groups(shares, groups[1:], config.runner, working, device)
             self._groups = grouped = GroupedCache(shares, stores, slots, spec, limits.logits)
             kv, planner = stores.full[0], grouped.planner
+            self._pools = [*stores.full, *stores.windows, *(stores.states or ()), *head_kv]
         else:
             kv, *head_kv = allocate_kv(groups, model.dtype, config.runner, limits.page_size, working, device)
             planner = attention_planner(kv[0, 0], spec.heads, spec.plain_softmax, groups[0].latent)
+            self._pools = [kv, *head_kv]
         if pooled and pooled.bidirectional:
             planner = replace(planner, causal=False)
         if config.runner.attention_backend == "flashinfer":
@@ -175,6 +186,7 @@ class ModelRunner:
             viewer.mrope if viewer else None,
             crossing=self._crossing,
             groups=grouped,
+            adapters=self._adapters,
         )
         name = torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
         offers = self._drafts.offers if self._drafts else ()
@@ -186,6 +198,9 @@ class ModelRunner:
             self.capacity = structs.replace(self.capacity, encoder_decoder=about, crosses_to_pictures=not about)
         if grouped:
             self.capacity = grouped.amend(self.capacity)
+        if self._adapters:
+            places, names = config.lora.max_device_loras, tuple(self._adapters.images)
+            self.capacity = structs.replace(self.capacity, adapter_places=places, adapters=names)
 
     def _warm_up(self, limits: Limits) -> None:
         """Compiles every kernel and captures every graph, so that no request waits for either."""
@@ -203,6 +218,11 @@ class ModelRunner:
         if on_gpu:  # the largest step has to fit, and its memory stays in torch's cache
             self._rehearse(self._forward.shapes([limits.tokens])[-1])
             torch.cuda.synchronize()
+
+    def _drop_graphs(self) -> None:
+        for part in self._forward, self._sampler, self._drafts:
+            if part:
+                part.capture([])
 
     def _rehearse(self, shape: Shape) -> None:
         self._forward.warm_up(shape)
@@ -222,6 +242,8 @@ class ModelRunner:
         if self._pooler:
             self._pooler.prepare(plan, rows)
         self._slots.apply(plan)
+        if self._adapters and plan.admitted:
+            self._adapters.admit(plan.admitted)
         embeddings = self._upload_embeddings(plan) if plan.embeddings else None
         failures = self._crossing.compute_prefaces() if self._crossing else {}
         if self.viewer and plan.showings:
@@ -317,6 +339,18 @@ class ModelRunner:
             raise RequestError("No profile is being recorded. Call /start_profile first.")
         self._profile = None
         return profile.stop()
+
+    def prepare(self, order: Chore) -> None:
+        self._chores.prepare(order)
+
+    def is_prepared(self) -> bool:
+        return self._chores.is_prepared()
+
+    def check(self, order: Chore) -> None:
+        self._chores.check(order)
+
+    def perform(self, order: Chore) -> str:
+        return self._chores.perform(order)
 
     def _indices(self, values: list[int]) -> Tensor:
         return upload(np.array(values), self._device)

@@ -1,5 +1,6 @@
 """Triton kernels. Each has a twin of the same name in `reference`."""
 
+from banyan_kernel.triton.adapters import expand, shrink
 from banyan_kernel.triton.attention import attention
 from banyan_kernel.triton.drafting import branch, continue_matches, prune
 from banyan_kernel.triton.experts import run_experts
@@ -18,6 +19,7 @@ __all__ = [
     "branch",
     "continue_matches",
     "delta_rule",
+    "expand",
     "gated_activation",
     "gather_paths",
     "multiply",
@@ -29,5 +31,6 @@ __all__ = [
     "route",
     "run_experts",
     "sample",
+    "shrink",
     "take_rows",
 ]
