@@ -70,11 +70,11 @@ FAMILIES = {
 }
 
 
-def write_vision_checkpoint(folder, family, original_format=True):
+def write_vision_checkpoint(folder, family, original_format=True, seed=0):
     model_type, settings, processor, processing = copy.deepcopy(FAMILIES[family])
     config = transformers.AutoConfig.for_model(model_type, image_token_id=IMAGE_ID, **settings)
     model = transformers.AutoModelForImageTextToText.from_config(config)
-    randomize(model)
+    randomize(model, seed)
     for parameter in model.parameters():
         if parameter.ndim > 3:  # a convolution has more inputs than its last axis
             parameter.data *= (parameter.shape[-1] / parameter[0].numel()) ** 0.5

@@ -13,7 +13,7 @@ from packaging.version import Version
 from safetensors.torch import load_file, save_file
 
 from banyan.checkpoint import read_model_config
-from banyan.config import MediaConfig, SpeculationConfig, StartupError
+from banyan.config import LoraConfig, MediaConfig, SpeculationConfig, StartupError
 from banyan.managers.job import Job, Options, SamplingOptions
 from banyan.managers.preface_validators import validator_for
 from banyan.media.families import find_vision
@@ -51,9 +51,10 @@ def checkpoint(tmp_path_factory):
 class Rig:
     """Counts the pictures that the tower encodes, and fails for those that `spoils` picks."""
 
-    def __init__(self, folder, dtype="float32", speculation=None, **runner):
+    def __init__(self, folder, dtype="float32", speculation=None, lora=None, **runner):
         options = {"chunk": 19, "page_size": 8, "max_total_tokens": 1024, "cuda_graph_max_bs": 16} | runner
-        self.config = config = replace(configure(folder, dtype, **options), speculation=SpeculationConfig(speculation))
+        features = {"speculation": SpeculationConfig(speculation), "lora": lora or LoraConfig()}
+        self.config = config = replace(configure(folder, dtype, **options), **features)
         self.runner, self.tokenizer = ModelRunner(config), Tokenizer.load(config.model)
         self.reader = MediaReader(find_vision(read_model_config(config.model)), config, self.tokenizer)
         self.validator = validator_for(self.runner.capacity)(config.chat, self.runner.capacity, (), {})
@@ -197,6 +198,17 @@ def test_positions_survive_drafts_and_retraction(checkpoint):
     assert len(admissions) > 2 and any(len(row.token_ids) > 1 for row in outputs[0])
     for prompt, request, rows in zip(prompts, requests, outputs):
         assert error(reference, reference.inputs(*prompt), request, rows) < TOLERANCE
+
+
+@pytest.mark.gpu
+def test_memory_kept_for_the_tower_covers_a_full_step_of_images(checkpoint):
+    rig = Rig(checkpoint("qwen2.5-vl"), "bfloat16", chunk=1024, max_total_tokens=2048)
+    kept = rig.runner.viewer.working_bytes()
+    submit = rig.requests("<image> " * 30, [noise(61, 33, seed) for seed in range(30)], max_tokens=1)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    [rows] = rig.run(submit)
+    assert rows[-1].finish.reason == "length" and 0 < torch.cuda.max_memory_allocated() - before < kept
 
 
 def edit_config(folder, edit):

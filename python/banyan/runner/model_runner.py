@@ -113,8 +113,9 @@ class ModelRunner:
             ) from error
         weights = self._model.weights if isinstance(self._model, Decoder) else []
         weights = [*weights, self._adapters.banks.memory] if self._adapters else weights
+        weights = [*weights, *self.viewer.tower.weights.tensors()] if self.viewer else weights
         release = Release(weights, self._pools, device, self._drop_graphs, partial(self._warm_up, limits))
-        self._chores = RunnerChores(self._adapters, Updates(config.model, self._model), release, device)
+        self._chores = RunnerChores(self._adapters, Updates(config.model, self._model, self.viewer), release, device)
 
     def _allocate(self, config: Config, limits: Limits, trees: list[TreeShape], pooled: Pooled | None) -> None:
         model, device, spec, rows = self._model, self._device, self._model.spec, limits.rows

@@ -1,6 +1,8 @@
 """Where new weights come from. All of an update is at hand and has been checked before any of it is written."""
 
-from dataclasses import replace
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from typing import Any, cast
 
 import msgspec
@@ -15,18 +17,33 @@ from banyan.distributed.weight_group import WeightGroup
 from banyan.messages import FromDisk, FromGroup, FromTensors, JoinGroup, ReadWeight
 from banyan.models.decoder import Decoder
 from banyan.models.interface import Model
-from banyan.models.weight_files import find_tensors
+from banyan.models.weight_files import Stored, find_tensors
 from banyan.models.weight_fit import Fit
 from banyan.models.weights import Weights
+from banyan.runner.viewer import Viewer
 
 MAX_VALUES_READ = 1 << 22
+
+
+@dataclass(frozen=True)
+class Checked:
+    """The decoder's part of an update, and any vision tower's."""
+
+    fits: list[Fit]
+    viewer: Viewer | None
+
+    def write(self) -> None:
+        for fit in self.fits:
+            fit.write()
+        if self.viewer:
+            self.viewer.forget()
 
 
 class Updates:
     """Whatever cannot be done raises StartupError."""
 
-    def __init__(self, config: ModelConfig, model: Model) -> None:
-        self._config, self._model = config, model
+    def __init__(self, config: ModelConfig, model: Model, viewer: Viewer | None = None) -> None:
+        self._config, self._model, self._viewer = config, model, viewer
         self._groups: dict[str, WeightGroup] = {}
 
     @property
@@ -35,12 +52,16 @@ class Updates:
             raise StartupError("Weights can be read and replaced only in a model that runs on Banyan's own decoder.")
         return self._model.parameters
 
-    def from_disk(self, order: FromDisk) -> Fit:
-        weights, load_format = self._weights, cast(Any, order.load_format)
-        config = replace(self._config, model_path=order.path, revision=None, load_format=load_format)
-        return weights.check_update(find_tensors(config), complete=True)
+    def _check(self, tensors: Mapping[str, Stored | Tensor], complete: bool = False) -> Checked:
+        parts = [self._weights, self._viewer.tower.weights] if self._viewer else [self._weights]
+        return Checked([part.check_update(tensors, complete) for part in parts], self._viewer)
 
-    def from_tensors(self, order: FromTensors) -> Fit:
+    def from_disk(self, order: FromDisk) -> Checked:
+        load_format = cast(Any, order.load_format)
+        config = replace(self._config, model_path=order.path, revision=None, load_format=load_format)
+        return self._check(find_tensors(config), complete=True)
+
+    def from_tensors(self, order: FromTensors) -> Checked:
         tensors: dict[str, Tensor] = {}
         for index, file in enumerate(order.files):
             try:
@@ -50,9 +71,9 @@ class Updates:
                 raise StartupError(message) from error
         if not tensors:
             raise StartupError("The update has no tensors.")
-        return self._weights.check_update(tensors)
+        return self._check(tensors)
 
-    def from_group(self, order: FromGroup) -> Fit:
+    def from_group(self, order: FromGroup) -> Checked:
         """Even tensors that will be refused are received, so that the sender goes on and the group stays in step."""
         group, device = self._group(order.group), self._model.embedding.device
         try:
@@ -63,7 +84,7 @@ class Updates:
             self.leave(order.group)
             message = f"The broadcast failed, and the group {order.group!r} has been left: {_first_line(error)}"
             raise StartupError(message) from error
-        return self._weights.check_update(tensors)
+        return self._check(tensors)
 
     def join(self, order: JoinGroup) -> None:
         """Each rank of the model is a member."""
@@ -85,7 +106,9 @@ class Updates:
 
     def read(self, order: ReadWeight) -> str:
         """The first rows, as JSON."""
-        rows = self._weights.read(order.name)[: order.rows]
+        tower = self._viewer and self._viewer.tower
+        weights = tower.weights if tower and re.match(tower.family.tower, order.name) else self._weights
+        rows = weights.read(order.name)[: order.rows]
         if rows.numel() > MAX_VALUES_READ:
             raise StartupError(f"That is {rows.numel():,} values, and the most is {MAX_VALUES_READ:,}. Ask for fewer.")
         return msgspec.json.encode(rows.float().tolist()).decode()

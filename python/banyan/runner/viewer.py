@@ -67,6 +67,8 @@ class Viewer:
                 f"The vision tower has no memory for {width:,} by {height:,} pixels. "
                 "Free the device, or allow smaller images with --mm-process-config."
             ) from error
+        except ValueError as error:
+            raise StartupError(f"The vision tower cannot encode a black image: {error}.") from error
         return torch.cuda.max_memory_reserved(self._device) - before + self._vector_bytes
 
     def forget(self) -> None:

@@ -25,6 +25,7 @@ _BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBack
 
 class Tower:
     def __init__(self, family: VisionFamily, config: Config, dtype: torch.dtype, device: torch.device) -> None:
+        self.family = family
         self.layout = layout = load_layout(family, config)
         self._dtype, processor = dtype, layout.processor
         settings = copy.deepcopy(layout.settings)
