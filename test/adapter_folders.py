@@ -2,7 +2,6 @@
 
 import warnings
 
-import peft
 import torch
 
 from checkpoints import load_reference
@@ -10,6 +9,8 @@ from checkpoints import load_reference
 
 def write_adapter(folder, checkpoint, seed=0, safe=True, **settings):
     """Returns PEFT's model with the adapter."""
+    import peft  # not while tests are collected: it imports Triton, before the kernels' tests can ask for the interpreter
+
     settings = {"r": 8, "lora_alpha": 16, "target_modules": "all-linear"} | settings
     with warnings.catch_warnings(action="ignore"):
         model = peft.get_peft_model(load_reference(checkpoint), peft.LoraConfig(**settings))

@@ -73,7 +73,7 @@ def read_factors(source: str, config: ModelConfig, rules: WeightMap) -> dict[str
     if not pairs:
         raise StartupError("It has no tensors.")
     found = {}
-    for module, pair in pairs.items():
+    for module, pair in sorted(pairs.items()):
         rank, alpha = _own(settings.rank_pattern, module, settings.r), settings.lora_alpha
         if not len(pair["A"]) == pair["B"].shape[1] == rank:
             shapes = f"{list(pair['A'].shape)} and {list(pair['B'].shape)}"
