@@ -131,7 +131,7 @@ class GenerateRequest(Struct, frozen=True, omit_defaults=True):
     cache_salt: str = ""
     hooks: Hooks | None = None
     spans: tuple[Span, ...] = ()  # in order, none empty and none overlapping
-    adapter: str = ""  # the identity of the weights that adapt the model: other weights must have another
+    adapter: str = ""  # a name, for which the scheduler puts the key of the load that has it on arrival
 
 
 class TokenLogprob(Struct, frozen=True, array_like=True):
@@ -223,12 +223,9 @@ class EncoderDecoder(Struct, frozen=True):
 
 
 class SideGroup(Struct, frozen=True):
-    """A pool beside the full group's, for the layers that have one window, or with none for the recurrent layers.
+    """A pool beside the full group's, for the layers that have one window, or with none for the recurrent layers."""
 
-    Its pages are numbered from 1 too. A window's pool has one more after them, which stays blank.
-    """
-
-    num_pages: int
+    num_pages: int  # numbered from 1
     window: int | None = None
 
 
@@ -249,6 +246,8 @@ class Capacity(Struct, frozen=True):
     encoder_decoder: EncoderDecoder | None = None
     crosses_to_pictures: bool = False  # a picture is one token, and the vectors of its grid go in a preface
     side_groups: tuple[SideGroup, ...] = ()  # numbered from 1
+    adapter_places: int = 0  # the most adapters in a step
+    adapters: tuple[str, ...] = ()  # those loaded at start, whose names are their keys
 
     @property
     def max_request_tokens(self) -> int:
@@ -305,7 +304,84 @@ class StopProfile(Struct, frozen=True, tag=True):
     pass
 
 
-Order = Flush | Pause | Resume | Tune | StartProfile | StopProfile
+class LoadAdapter(Struct, frozen=True, tag=True):
+    name: str
+    path: str
+    pinned: bool = False  # it keeps its place on the device once it has one
+    replaces: bool = False
+    key: str = ""  # minted by the scheduler, and different for each load
+
+
+class UnloadAdapter(Struct, frozen=True, tag=True):
+    name: str
+
+
+class ForgetAdapter(Struct, frozen=True, tag=True):
+    """For the runner alone: the last request of an unloaded adapter has ended."""
+
+    key: str
+
+
+class FromDisk(Struct, frozen=True, tag=True):
+    path: str
+    load_format: str = "auto"
+
+
+class FromTensors(Struct, frozen=True, tag=True):
+    files: list[bytes]  # in the safetensors format
+
+
+class FromGroup(Struct, frozen=True, tag=True):
+    group: str
+    tensors: list[tuple[str, str, tuple[int, ...]]]  # the name, dtype and shape of each broadcast
+
+
+class JoinGroup(Struct, frozen=True, tag=True):
+    name: str
+    address: str
+    port: int
+    rank: int  # of the model's first
+    size: int
+    backend: str
+    seconds: float  # to wait for the others, then and at each broadcast
+
+
+class LeaveGroup(Struct, frozen=True, tag=True):
+    name: str
+
+
+class ReadWeight(Struct, frozen=True, tag=True):
+    name: str
+    rows: int
+
+
+Part = Literal["kv_cache", "weights", "cuda_graph"]
+
+
+class ReleaseMemory(Struct, frozen=True, tag=True):
+    """Its Receipt lists the parts that are now released, as does ResumeMemory's."""
+
+    parts: tuple[Part, ...]
+
+
+class ResumeMemory(Struct, frozen=True, tag=True):
+    parts: tuple[Part, ...]
+
+
+Update = FromDisk | FromTensors | FromGroup
+# Orders that may take many steps. They are done in turn, so their Receipts can come after those of later orders.
+Chore = (
+    LoadAdapter
+    | UnloadAdapter
+    | ForgetAdapter
+    | Update
+    | JoinGroup
+    | LeaveGroup
+    | ReadWeight
+    | ReleaseMemory
+    | ResumeMemory
+)
+Order = Flush | Pause | Resume | Tune | StartProfile | StopProfile | Chore
 
 
 class Command(Struct, frozen=True, tag=True):

@@ -14,6 +14,7 @@ from banyan.chat.reply import Reply
 from banyan.checkpoint import locate, read_json, read_model_config
 from banyan.config import Config
 from banyan.launch import Processes
+from banyan.managers.adapter_names import AdapterNames
 from banyan.managers.job import Job, Options
 from banyan.managers.media_prompts import show_media
 from banyan.managers.preface_validators import validator_for
@@ -34,6 +35,15 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 
+@dataclass
+class ServedWeights:
+    """As the scheduler last confirmed."""
+
+    path: str
+    version: str
+    released: list[str] = field(default_factory=list)  # parts of the device's memory
+
+
 @dataclass(frozen=True)
 class Service:
     config: Config
@@ -43,6 +53,8 @@ class Service:
     vocabulary: Vocabulary
     data: DataFolder
     model_config: dict[str, Any]  # config.json
+    adapters: AdapterNames
+    weights: ServedWeights
     media: "MediaReader | None" = None  # if the model sees
     sessions: Sessions = field(default_factory=Sessions)
     background: bool = False  # its requests yield to all others
@@ -67,11 +79,21 @@ class Service:
         model, tokenizer, chat_model, encoder, validator, capacity, media = await _in_daemon_thread(load)
         manager = TokenizerManager(processes, capacity, encoder, validator, config.http.max_queued_requests)
         vocabulary = Vocabulary(tokenizer.backend)
-        return cls(config, manager, chat_model, tokenizer, vocabulary, DataFolder(config.storage), model, media)
+        served = AdapterNames(config), ServedWeights(config.model.model_path, config.http.weight_version)
+        data = DataFolder(config.storage)
+        return cls(config, manager, chat_model, tokenizer, vocabulary, data, model, *served, media)
 
     @property
     def model_name(self) -> str:
         return self.config.http.served_model_name or self.config.model.model_path
+
+    @property
+    def is_paused(self) -> bool:
+        return self.manager.paused or bool(self.weights.released)
+
+    def name_for(self, reply: Reply) -> str:
+        """The `model` of a reply."""
+        return reply.choices[0].request.adapter or self.model_name
 
     def in_background(self) -> Self:
         return replace(self, background=True)

@@ -127,6 +127,7 @@ class Validator:
                 cache_salt=salt,
                 hooks=later if choice else hooks,
                 spans=spans,
+                adapter=options.adapter,
             )
             for choice in range(options.n)
         ]

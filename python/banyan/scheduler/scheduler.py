@@ -22,6 +22,7 @@ from banyan.messages import (
 )
 from banyan.plan import Forced, Processing, StepPlan, StepResult, TokenMasks
 from banyan.scheduler import hooks, prefaces
+from banyan.scheduler.adapters import AdapterPlaces
 from banyan.scheduler.batch import Batch
 from banyan.scheduler.grouped_memory import GroupedMemory
 from banyan.scheduler.memory import Memory
@@ -52,6 +53,7 @@ class Scheduler:
 
     def __init__(self, config: SchedulerConfig, capacity: Capacity, grammars: Grammars, adaptive: bool = True) -> None:
         self.totals = Totals()
+        self.admitting = True  # if not, only requests that have run before get seats
         self._config = config
         self._capacity = capacity
         self._longest = capacity.max_request_tokens  # drafting may reach past a request's own end, up to this
@@ -73,6 +75,7 @@ class Scheduler:
         )
         self._queue = new_queue(config.schedule_policy, self._memory)
         self._prefills = Prefills(self._memory)
+        self.adapters = AdapterPlaces(capacity.adapter_places, capacity.adapters, self._requeue, self._retract)
         self._batch = Batch(capacity.page_size)
         self._requests: dict[int, Request] = {}
         self._live = 0  # of those requests, the ones that are not background
@@ -89,6 +92,8 @@ class Scheduler:
         return len(self._steps)
 
     def add(self, source: GenerateRequest) -> None:
+        if adapter := source.adapter:
+            source = self.adapters.open(source)
         limit, (source, preface) = self._longest, prefaces.lay_out(source, self._capacity)
         request = Request(source, tier_of(source, self._config), next(self._arrivals), limit, self._marks, preface)
         in_text = (span.stop - span.start for span in request.wholes if span.start >= request.text_start)
@@ -105,6 +110,8 @@ class Scheduler:
                 "Send a smaller input, or start the server with a larger --chunked-prefill-size."
             )
             self._end(request, Finish("error", message=message, status=400))
+        elif adapter and not source.adapter:
+            self._end(request, Finish("error", message=f"The adapter {adapter!r} has been unloaded.", status=400))
         elif source.constraint is not None:
             self.totals.grammars_asked += 1
             self._grammars.prepare(source.id, source.constraint, request.stop_ids)
@@ -152,6 +159,7 @@ class Scheduler:
     def plan(self) -> StepPlan | None:
         """The next step. With none, and none in flight, nothing can run until a message or a grammar arrives."""
         self._enqueue_prepared()
+        self.adapters.settle()
         self._memory.let_go()
         behind, growing = self._plan_decodes()
         retractions = self.totals.retractions
@@ -356,11 +364,13 @@ class Scheduler:
         while (request := self._queue.first()) and self._refused != (request, memory.version):
             if ahead_of is not None and request.tier >= ahead_of:
                 return
+            if not self.admitting and request.cached_tokens is None:
+                return
             seat = None
             if memory.free_slots:
                 if self._left <= 0:
                     return
-                if self._prefills.follow(request):
+                if (request.source.adapter and not self.adapters.claim(request)) or self._prefills.follow(request):
                     self._queue.pop()
                     continue
                 if not self._splits and len(request.tokens) - memory.cached_tokens(request) > self._left:
@@ -408,6 +418,9 @@ class Scheduler:
         for request in reversed(claimants):
             self._queue.put_back(request)
 
+    def _requeue(self, request: Request) -> None:
+        self._queue.push(request)
+
     def _memory_is_returning(self) -> bool:
         return any(step.leaving or step.duplicates for step in self._steps)
 
@@ -451,6 +464,8 @@ class Scheduler:
         self._live -= not request.source.background
         self._hooked -= request.source.hooks is not None
         status, request.status = request.status, "finished"
+        if request.source.adapter:
+            self.adapters.close(request)
         if request.seat is None:
             self._waiting_tokens -= len(request.tokens)
         elif status == "running":
@@ -467,6 +482,7 @@ class Scheduler:
         request = seat.request
         request.seat = None
         self._memory.release(seat)
+        self.adapters.leave(request)
         for follower in self._prefills.resign(seat):
             self._queue.push(follower)
         if request.status == "retracted":

@@ -1,5 +1,6 @@
 """Plain torch twins of the GPU kernels. They are the specification, and they serve on a CPU."""
 
+from banyan_kernel.reference.adapters import expand, shrink
 from banyan_kernel.reference.attention import attention
 from banyan_kernel.reference.drafting import branch, continue_matches, prune
 from banyan_kernel.reference.experts import route, run_experts
@@ -16,6 +17,7 @@ __all__ = [
     "branch",
     "continue_matches",
     "delta_rule",
+    "expand",
     "gated_activation",
     "gather_paths",
     "multiply",
@@ -27,5 +29,6 @@ __all__ = [
     "route",
     "run_experts",
     "sample",
+    "shrink",
     "take_rows",
 ]
