@@ -38,6 +38,10 @@ QWEN_VIT = {"depth": 2, "num_heads": 2, "patch_size": 4}
 WINDOWED = {"hidden_size": 16, "intermediate_size": 24, "out_hidden_size": 64, "window_size": 16}
 WINDOWED |= {"fullatt_block_indexes": [1], "tokens_per_second": 2}
 PATCHES = {"patch_size": 4, "min_pixels": 64, "max_pixels": 1600}
+# Sizes at which a Hopper GPU runs its CUDA kernels.
+WIDE_TEXT = {"hidden_size": 128, "head_dim": 64, "num_attention_heads": 2, "num_key_value_heads": 1}
+WIDE_TEXT |= {"rope_parameters": MROPE["rope_parameters"] | {"mrope_section": [8, 12, 12]}}
+WIDE_QWEN = QWEN | {"text_config": TEXT | WIDE_TEXT, "vision_config": QWEN_VIT | WINDOWED | {"out_hidden_size": 128}}
 
 # transformers' type and its settings, and the image processor and its settings.
 FAMILIES = {
@@ -67,6 +71,7 @@ FAMILIES = {
         PATCHES,
     ),
     "qwen2.5-vl": ("qwen2_5_vl", QWEN | {"vision_config": QWEN_VIT | WINDOWED}, Qwen2VLImageProcessorPil, PATCHES),
+    "qwen2.5-vl, wide": ("qwen2_5_vl", WIDE_QWEN, Qwen2VLImageProcessorPil, PATCHES),
 }
 
 
