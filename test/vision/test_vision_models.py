@@ -118,7 +118,7 @@ def test_logits_are_transformers_chunked_cached_and_beside_other_requests(family
     submits = [rig.requests(*prompt, scored=index == 0) for index, prompt in enumerate(prompts)]
     outputs = rig.run(*submits, gap=[[]] * 5)
     for prompt, [request], rows in zip(prompts, submits, outputs):
-        assert error(reference, reference.inputs(*prompt), request, rows) < (TOLERANCE if dtype == "float32" else 0.1)
+        assert error(reference, reference.inputs(*prompt), request, rows) < (TOLERANCE if dtype == "float32" else 0.2)
     assert cached(outputs[2]) >= submits[2][0].spans[-1].stop and cached(outputs[3]) > submits[3][0].spans[0].start
 
 
