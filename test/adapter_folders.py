@@ -9,7 +9,7 @@ from checkpoints import load_reference
 
 def write_adapter(folder, checkpoint, seed=0, safe=True, **settings):
     """Returns PEFT's model with the adapter."""
-    import peft  # not while tests are collected: it imports Triton, before the kernels' tests can ask for the interpreter
+    import peft  # late: it imports Triton, which the kernels' tests have to set up first
 
     settings = {"r": 8, "lora_alpha": 16, "target_modules": "all-linear"} | settings
     with warnings.catch_warnings(action="ignore"):

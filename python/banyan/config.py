@@ -141,7 +141,8 @@ class LoraConfig:
     max_lora_rank: int | None = flag(None, "The largest rank. Default: 16, or the largest among --lora-paths.")
     max_device_loras: int = flag(8, "The most adapters in one step.", "--max-loras-per-batch", "--max-loras")
     lora_target_modules: list[str] | None = flag(
-        None, "The modules that adapters may change, such as `q_proj v_proj`. Default: all."
+        None,
+        "What adapters may change, such as `q_proj v_proj`, or `all`. Default: the layers, and what --lora-paths do.",
     )
 
     def __post_init__(self) -> None:

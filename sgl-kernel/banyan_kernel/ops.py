@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from banyan_kernel.adapters import Bank
+from banyan_kernel.adapters import Bank, Choice
 from banyan_kernel.cuda import paged_attention
 from banyan_kernel.devices import kernels_for
 from banyan_kernel.experts import Experts, Router
@@ -26,9 +26,16 @@ def mix_experts(x: Normed, router: Router, experts: Experts) -> Tensor:
 
 
 def add_adapters(x: Tensor, product: Tensor, bank: Bank, choices: Tensor) -> None:
-    """Adds to each row of the product what its token's adapter makes of x. `choices` is [tokens, len(Choice)]."""
+    """Adds to each row of the product what its token's adapter makes of x. `choices` is [tokens, len(Choice)].
+
+    For an embedding, x is the token ids.
+    """
     kernels = kernels_for(x)
-    kernels.expand(kernels.shrink(x, bank, choices), bank, choices, product)
+    if x.is_floating_point():
+        low = kernels.shrink(x, bank, choices)
+    else:
+        low = bank.down[choices[:, Choice.PLACE], :, :, :, x].float().contiguous()[None]
+    kernels.expand(low, bank, choices, product)
 
 
 def take_rows(stream: Residual, rows: Tensor | None = None, out: Tensor | None = None) -> Tensor:

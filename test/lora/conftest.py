@@ -10,6 +10,7 @@ KINDS = {
     "small": {"r": 4, "target_modules": ["q_proj", "v_proj"], "safe": False},
     "patterns": {"rank_pattern": {"k_proj": 20, r"1\.mlp\.down_proj": 3}, "alpha_pattern": {"o_proj": 5}},
     "wide": {"r": 40, "use_rslora": True, "lora_alpha": 6},
+    "ends": {"r": 20, "target_modules": ["embed_tokens", "o_proj", "lm_head"]},
 }
 
 

@@ -1,5 +1,6 @@
 """Adapters under the real scheduler and runner, against PEFT."""
 
+import copy
 import json
 import random
 from dataclasses import replace
@@ -18,9 +19,10 @@ from banyan.runner.model_runner import ModelRunner
 from checkpoints import VOCAB_SIZE, load_reference, write_checkpoint
 from models.variants import VARIANTS
 from runner.driving import configure, generate, tokens_of
+from runner.heads import LAYOUTS, write_head
 
 EVERY_TOKEN = tuple(range(VOCAB_SIZE))
-KINDS = "small", "patterns", "wide"
+KINDS = "small", "patterns", "wide", "ends"
 
 
 def with_adapters(model, names, dtype="float32", **lora):
@@ -28,7 +30,7 @@ def with_adapters(model, names, dtype="float32", **lora):
     return replace(config, lora=LoraConfig(lora_paths=[f"{name}={model / name}" for name in names], **lora))
 
 
-def check(config, oracles, count, tolerance=2e-4):
+def check(config, oracles, count, tolerance=2e-4, runner=None):
     """All share a prefix, which none may take from another adapter. Some have their prompts scored."""
     draw, names, requests = random.Random(0), list(oracles), []
     prefix = draw.choices(EVERY_TOKEN, k=17)
@@ -36,7 +38,7 @@ def check(config, oracles, count, tolerance=2e-4):
         prompt, asked = prefix + draw.choices(EVERY_TOKEN, k=i + 1) * 2, Logprobs(0, EVERY_TOKEN, None if i % 3 else 1)
         sampling = Sampling(draw.randint(3, 9), seed=i)
         requests.append(GenerateRequest(i, prompt, sampling, logprobs=asked, adapter=names[i % len(names)]))
-    outputs = generate(config, requests)
+    outputs = generate(config, requests, runner)
     for request, rows in zip(requests, outputs):
         entries = (rows[0].opening.prompt_logprobs or []) + [entry for row in rows for entry in row.logprobs or []]
         assert len(tokens_of(rows)) == request.sampling.max_tokens
@@ -49,14 +51,29 @@ def check(config, oracles, count, tolerance=2e-4):
 
 
 @pytest.mark.parametrize("places", [8, 2, 1])
-def test_batch_of_three_adapters_and_the_base_equals_peft(model, oracles, places):
+def test_batch_of_four_adapters_and_the_base_equals_peft(model, oracles, places):
     cached = check(with_adapters(model, KINDS, max_device_loras=places), oracles, 12)
-    assert cached[:4] == [0] * 4 and 16 in cached
+    assert cached[:5] == [0] * 5 and 16 in cached
 
 
-def test_drafts_are_verified_under_their_adapters(model, oracles):
-    speculation = SpeculationConfig("NGRAM", speculative_num_draft_tokens=4)
+def test_drafts_are_verified_under_their_adapters(model, oracles, tmp_path):
+    write_head(tmp_path, LAYOUTS["eagle, no bias"], 64, VOCAB_SIZE)
+    speculation = SpeculationConfig("EAGLE", str(tmp_path), 3, 2, 6)
     check(replace(with_adapters(model, KINDS), speculation=speculation), oracles, 8)
+
+
+def test_adapter_adds_to_a_quantized_base(model, oracles):
+    """The oracles get the rounded weights. FP8's rounding of inputs is turned off, since they do not round."""
+    config = with_adapters(model, ["wide"])
+    runner = ModelRunner(replace(config, model=replace(config.model, quantization="fp8")))
+    weights, rounded = runner._model.parameters, {name: copy.deepcopy(oracles[name]) for name in ("wide", "")}
+    for linear in weights.linears[:-1]:
+        linear.weight = replace(linear.weight, rounds_inputs=False)
+    for oracle in rounded.values():
+        for name, parameter in oracle.named_parameters():
+            if "lora_" not in name:
+                parameter.copy_(weights.read(name.removeprefix("base_model.model.").replace(".base_layer", "")))
+    check(config, rounded, 4, runner=runner)
 
 
 @pytest.mark.gpu
@@ -68,11 +85,15 @@ def test_half_precision_on_the_fast_products(model, oracles):
     "variant, targets",
     [
         ("gpt-2", "all-linear"),
+        ("gpt-2", ["wte", "lm_head"]),
+        ("gemma 2, tight caps", ["embed_tokens", "lm_head", "down_proj"]),
+        ("qwen3.5, biases", "all-linear"),
+        ("qwen3-next, a dense layer", ["in_proj_qkvz", "in_proj_ba", "shared_expert_gate", "q_proj"]),
         ("phi-3, window", "all-linear"),
         ("deepseek v3", ["q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "o_proj"]),
     ],
 )
-def test_fused_transposed_and_latent_modules(tmp_path, variant, targets):
+def test_other_families(tmp_path, variant, targets):
     family, settings = VARIANTS[variant]
     model = write_checkpoint(tmp_path, family, **settings)
     oracles = {"a": write_adapter(model / "a", model, target_modules=targets), "": load_reference(model)}
@@ -121,6 +142,7 @@ def renamed(old, new):
         ({}, lambda tensors: tensors | {"score.weight": torch.ones(2, 2)}, "not LoRA factors: score.weight"),
         ({}, lambda tensors: tensors | {B: tensors[B][:32].clone()}, r"q_proj is \[32, 64\] instead of \[64, 64\]"),
         ({}, lambda tensors: tensors | {B: tensors[B] / 0}, "not all finite"),
+        ({}, lambda tensors: tensors | {"lm_head.weight": torch.ones(320, 64)}, "lm_head.weight, which differs"),
         ({}, renamed("layers.1.", "layers.2."), "no adapter at model.layers.2"),
         ({}, renamed("0.mlp.", "0.mlp.experts.3."), "no adapter at model.layers.0.mlp.experts.3"),
     ],

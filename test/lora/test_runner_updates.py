@@ -53,7 +53,7 @@ class Driver:
 @pytest.mark.parametrize("drafts", [None, "NGRAM"])
 def test_released_memory_is_freed_and_everything_runs_again(model, retrained, oracles, drafts):
     config = configure(model, max_total_tokens=1 << 17, cuda_graph_max_bs=8)
-    lora = LoraConfig(lora_paths=[f"a={model}/small"])
+    lora = LoraConfig(lora_paths=[f"a={model}/small"], max_device_loras=1)
     driver = Driver(replace(config, lora=lora, speculation=SpeculationConfig(drafts)))
     expected = continuation(oracles["small"], PROMPT)
     assert driver.submit(adapter="a").run() == expected

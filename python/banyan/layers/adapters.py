@@ -12,7 +12,7 @@ from torch import Tensor
 
 from banyan.config import StartupError
 from banyan.layers.layout import Cut, Layout
-from banyan.layers.linear import Linear
+from banyan.layers.linear import End, Linear
 from banyan_kernel import add_adapters
 from banyan_kernel.adapters import BAND, Bank
 
@@ -40,11 +40,11 @@ class AdapterBanks:
     """An image is [bands, elements]. A band holds BAND ranks of every product, so one copy fills a place."""
 
     def __init__(
-        self, linears: Iterable[Linear], targets: Collection[str], places: int, rank: int, like: Tensor
+        self, linears: Iterable[Linear | End], targets: Collection[str], places: int, rank: int, like: Tensor
     ) -> None:
         """`targets` are the last parts of modules' names. With none, every product that can take an adapter does."""
-        chosen = [(linear, linear.layout) for linear in linears if linear.layout and _takes(linear.layout, targets)]
-        self._linears, self._layouts = [linear for linear, _ in chosen], [layout for _, layout in chosen]
+        chosen = [(linear, linear.layout) for linear in linears if linear.layout and _takes(linear, targets)]
+        self._layouts = [layout for _, layout in chosen]
         self._sites = {name: site for i, layout in enumerate(self._layouts) for name, site in _sites(i, layout)}
         if unknown := set(targets) - {name.rpartition(".")[2] for name in self._sites}:
             raise StartupError(f"--lora-target-modules has {min(unknown)}, and the model takes no adapter there.")
@@ -52,21 +52,27 @@ class AdapterBanks:
         for layout in self._layouts:
             self._sizes += [len(layout.pieces) * BAND * layout.inputs.size, BAND * sum(_widths(layout))]
         self.memory = like.new_zeros(places, -(-rank // BAND), sum(self._sizes))
-        self._banks = [
-            Bank(down, up, like.new_tensor([0, *accumulate(_widths(layout))], dtype=torch.int32), _widths(layout))
-            for layout, (down, up) in zip(self._layouts, self._cut(self.memory))
-        ]
+        self._banks = {
+            linear: Bank(*views, like.new_tensor([0, *accumulate(_widths(layout))], dtype=torch.int32), _widths(layout))
+            for (linear, layout), views in zip(chosen, self._cut(self.memory))
+        }
 
     @contextmanager
     def attached(self, choices: Mapping[int, Tensor]) -> Iterator[None]:
         """Meanwhile, a product of n rows gains the adapters of `choices[n]`. At other times it runs as without them."""
-        for linear, bank in zip(self._linears, self._banks):
+        for linear, bank in self._banks.items():
             linear.amend = partial(_amend, bank, choices)
         try:
             yield
         finally:
-            for linear in self._linears:
+            for linear in self._banks:
                 linear.amend = None
+
+    def keep_attached(self, end: End, choices: Tensor) -> bool:
+        """From now on it goes by the first rows of `choices`, and not by `attached`. False if it takes no adapters."""
+        if bank := self._banks.pop(end, None):
+            end.amend = lambda x, product: add_adapters(x, product, bank, choices[: len(x)])
+        return bank is not None
 
     def image(self, adapter: Mapping[str, Factors]) -> Tensor:
         """This rank's share of an adapter, on the host."""
@@ -92,7 +98,7 @@ class AdapterBanks:
         module, a, b, _ = factors
         if (site := self._sites.get(name)) is None:
             known = ", ".join(sorted({name.rpartition(".")[2] for name in self._sites}))
-            raise StartupError(f"The model takes no adapter at {module}. In its layers, it takes them at {known}.")
+            raise StartupError(f"The model takes no adapter at {module}. Its --lora-target-modules are {known}.")
         shape = [next(iter(site.pieces.values())).whole, self._layouts[site.product].inputs.whole]
         if [len(b), a.shape[1]] != shape:
             raise StartupError(f"It is for another model: its {module} is {[len(b), a.shape[1]]} instead of {shape}.")
@@ -113,8 +119,9 @@ def _widths(layout: Layout) -> tuple[int, ...]:
     return tuple(cut.size for cut in layout.pieces.values())
 
 
-def _takes(layout: Layout, targets: Collection[str]) -> bool:
-    names = [name for name, _ in _sites(0, layout) if ADAPTABLE.match(name)]
+def _takes(linear: Linear | End, targets: Collection[str]) -> bool:
+    assert linear.layout is not None
+    names = [name for name, _ in _sites(0, linear.layout) if isinstance(linear, End) or ADAPTABLE.match(name)]
     return any(not targets or name.rpartition(".")[2] in targets for name in names)
 
 

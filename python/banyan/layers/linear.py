@@ -11,6 +11,14 @@ from banyan_kernel.weights import Weight
 
 
 @dataclass(slots=True, eq=False)
+class End:
+    """What adapters need of the embedding or the head: a product of the whole vocabulary, however it is computed."""
+
+    layout: Layout
+    amend: Amend | None = None  # the embedding's is given the token ids
+
+
+@dataclass(slots=True, eq=False)
 class Linear:
     weight: Weight
     bias: Tensor | None = None

@@ -4,7 +4,7 @@ import math
 import pickle
 import re
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import msgspec
 import torch
@@ -15,6 +15,7 @@ from torch import Tensor
 from banyan.checkpoint import locate, read_json
 from banyan.config import ModelConfig, StartupError
 from banyan.layers.adapters import Factors
+from banyan.models.decoder import EMBEDDING, HEAD
 from banyan.models.weight_fit import abridge
 from banyan.models.weight_map import WeightMap, transpose
 
@@ -25,6 +26,7 @@ UNSUPPORTED = (
     "alora_invocation_tokens", "use_qalora", "arrow_config", "use_bdlora",
 )  # fmt: skip
 CHANGES_THE_BASE = re.compile("pissa|olora|corda|loftq|lora_ga", re.IGNORECASE)
+_WEIGHT = re.compile(r"(?:base_model\.model\.)?(.+?)(?:\.base_layer)?\.weight")
 _FACTOR = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_(?:embedding_)?([AB])(?:\.default)?(?:\.weight)?")
 
 
@@ -35,12 +37,14 @@ class Settings(msgspec.Struct):
     rank_pattern: dict[str, Annotated[int, msgspec.Meta(gt=0)]] = {}
     alpha_pattern: dict[str, float] = {}
 
-    @property
-    def largest_rank(self) -> int:
-        return max([self.r, *self.rank_pattern.values()])
+
+class Adapter(NamedTuple):
+    factors: dict[str, Factors]  # by the decoder's names for the modules
+    # PEFT saves the embedding and the head too, if it adapts one. These go by the checkpoint's names, with our own.
+    copies: dict[str, tuple[str, Tensor]]
 
 
-def read_settings(source: str, config: ModelConfig) -> Settings:
+def _read_settings(source: str, config: ModelConfig) -> Settings:
     path = _locate(source, config) / SETTINGS
     if not path.is_file():
         raise StartupError(f"{path.parent} has no {SETTINGS}. Give a folder that PEFT saved.")
@@ -58,12 +62,13 @@ def read_settings(source: str, config: ModelConfig) -> Settings:
         raise StartupError(f"{path} is not valid: {error}.") from error
 
 
-def read_factors(source: str, config: ModelConfig, rules: WeightMap) -> dict[str, Factors]:
-    """By the decoder's names for the modules."""
-    settings, pairs, others = read_settings(source, config), dict[str, dict[str, Tensor]](), []
+def read_adapter(source: str, config: ModelConfig, rules: WeightMap) -> Adapter:
+    settings, pairs, copies, others = _read_settings(source, config), dict[str, dict[str, Tensor]](), {}, []
     for name, tensor in _read_tensors(_locate(source, config)).items():
         if (match := _FACTOR.fullmatch(name)) and tensor.is_floating_point() and tensor.ndim == 2:
             pairs.setdefault(match[1], {})[match[2]] = tensor
+        elif (match := _WEIGHT.fullmatch(name)) and (own := _translate(match[1], rules)) in (EMBEDDING, HEAD):
+            copies[f"{match[1]}.weight"] = f"{own}.weight", tensor
         else:
             others.append(name)
     if others:
@@ -80,7 +85,7 @@ def read_factors(source: str, config: ModelConfig, rules: WeightMap) -> dict[str
             raise StartupError(f"{SETTINGS} gives {module} the rank {rank}, and its factors are {shapes}.")
         scale = _own(settings.alpha_pattern, module, alpha) / (math.sqrt(rank) if settings.use_rslora else rank)
         found[_translate(module, rules)] = Factors(module, pair["A"], pair["B"], scale)
-    return found
+    return Adapter(found, copies)
 
 
 def _locate(source: str, config: ModelConfig) -> Path:

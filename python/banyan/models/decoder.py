@@ -10,7 +10,8 @@ from banyan.layers.delta import DeltaRule, DeltaSpec
 from banyan.layers.forward_batch import ForwardBatch
 from banyan.layers.gated_attention import GatedAttention
 from banyan.layers.latent_attention import LatentAttention
-from banyan.layers.linear import Linear
+from banyan.layers.layout import Cut, Layout
+from banyan.layers.linear import End, Linear
 from banyan.layers.mlp import Mlp, MlpSpec
 from banyan.layers.moe import Moe, MoeSpec
 from banyan.layers.norm import Norm
@@ -123,6 +124,8 @@ class Decoder:
         hidden = spec.hidden_size
         self.spec = spec
         self.embedding = parameters.weight(EMBEDDING, spec.vocab_size, hidden)
+        self.lookup = End(Layout({EMBEDDING: Cut.of(hidden)}, Cut.of(spec.vocab_size)))
+        self.readout = End(Layout({HEAD: Cut.of(spec.vocab_size)}, Cut.of(hidden)))
         learned = spec.learned_positions
         self.positions = parameters.weight("model.embed_positions", learned, hidden) if learned else None
         self.layers = [Layer(spec, index, parameters) for index in range(len(spec.layers))]
@@ -154,7 +157,10 @@ class Decoder:
 
     def logits(self, hidden: Tensor) -> Tensor:
         """[rows, vocab_size] in the model's dtype, from rows of the residual stream."""
-        return self.capped(self.head(self.norm(Residual(hidden))))
+        if self.readout.amend is None:
+            return self.capped(self.head(self.norm(Residual(hidden))))
+        self.readout.amend(states := self.final_states(hidden), logits := self.head(states))
+        return self.capped(logits)
 
     def capped(self, logits: Tensor) -> Tensor:
         """Applies the soft cap, if there is one, in place."""
@@ -163,6 +169,8 @@ class Decoder:
 
     def _embed(self, batch: ForwardBatch) -> Tensor:
         embedded = torch.embedding(self.embedding, batch.input_ids)
+        if self.lookup.amend:
+            self.lookup.amend(batch.input_ids, embedded)
         if self.spec.embedding_scale != 1:
             embedded *= self.spec.embedding_scale
         for first, vectors in batch.embeddings:

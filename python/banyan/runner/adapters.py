@@ -11,14 +11,16 @@ from torch import Tensor
 from banyan.checkpoint import read_model_config
 from banyan.config import Config, StartupError
 from banyan.layers.adapters import AdapterBanks
-from banyan.models.adapter_files import read_factors, read_settings
+from banyan.models.adapter_files import Adapter, read_adapter
 from banyan.models.decoder import Decoder
 from banyan.models.families import find_family
 from banyan.models.interface import Model
+from banyan.models.weights import Weights
 from banyan.plan import Admission
 from banyan.runner.batch import Rows
 from banyan.runner.transfer import upload
 from banyan_kernel.adapters import BAND, Choice
+from banyan_kernel.worklist import Ints
 
 logger = logging.getLogger(__name__)
 
@@ -26,29 +28,36 @@ logger = logging.getLogger(__name__)
 class Adapters:
     """Copies are in the steps' own stream, so a place may be refilled while a step in flight still reads it."""
 
-    def __init__(self, config: Config, model: Model, slots: int) -> None:
-        assert isinstance(model, Decoder)
-        self._is_elsewhere = model.parameters.is_elsewhere
-        lora, self._config, paths = config.lora, config.model, config.lora.adapters()
-        self._rules = find_family(read_model_config(config.model)).weight_map
-        ranks = [BAND]
-        for name, path in paths.items():
+    def __init__(self, config: Config, model: Model, slots: int, logits: int) -> None:
+        assert isinstance(model, Decoder) and isinstance(model.parameters, Weights)
+        lora, self._config, self._weights = config.lora, config.model, model.parameters
+        self._rules, first = find_family(read_model_config(config.model)).weight_map, {}
+        for name, path in lora.adapters().items():
             with _naming(name):
-                ranks.append(read_settings(path, config.model).largest_rank)
-        targets, rank = set(lora.lora_target_modules or ()) - {"all"}, lora.max_lora_rank or max(ranks)
-        self.banks = AdapterBanks(model.parameters.linears, targets, lora.max_device_loras, rank, model.embedding)
-        self.images = {name: self.read(name, path) for name, path in paths.items()}  # by key
+                first[name] = read_adapter(path, config.model, self._rules)
+        factors = [pair for adapter in first.values() for pair in adapter.factors.items()]
+        rank = lora.max_lora_rank or max([BAND, *(len(own.a) for _, own in factors)])
+        targets, ends = set(lora.lora_target_modules or ()), [model.lookup, model.readout]
+        if not targets:  # these two are large, and seldom adapted
+            ends = [end for end in ends if any(name in end.layout.pieces for name, _ in factors)]
+        products = [*model.parameters.linears, *ends]
+        self.banks = AdapterBanks(products, targets - {"all"}, lora.max_device_loras, rank, model.embedding)
+        self.images: dict[str, Tensor] = {}  # by key
+        for name, adapter in first.items():
+            with _naming(name):
+                self.images[name] = self._image(adapter)
         self._resident = [""] * lora.max_device_loras
         self._host = np.zeros((slots + 1, len(Choice)), np.int32)  # the last slot is for padding
         self._choices = torch.zeros(self._host.shape, dtype=torch.int32, device=model.embedding.device)
+        self._logit_choices = self._choices.new_zeros(logits, len(Choice))
+        self._adapts_logits = self.banks.keep_attached(model.readout, self._logit_choices)
         size = self.banks.memory.nbytes / (1 << 20)
         logger.info("There are places for %d adapters of rank %d, in %.0f MiB.", lora.max_device_loras, rank, size)
 
     def read(self, name: str, path: str) -> Tensor:
         """An image for `images`. Any thread may call it."""
         with _naming(name):
-            adapter = read_factors(path, self._config, self._rules)
-            return self.banks.image({at: own for at, own in adapter.items() if not self._is_elsewhere(f"{at}.weight")})
+            return self._image(read_adapter(path, self._config, self._rules))
 
     def admit(self, admissions: Sequence[Admission]) -> None:
         before = self._host.copy()
@@ -71,6 +80,29 @@ class Adapters:
         narrowed = {} if wanted is None else {len(wanted): choices.index_select(0, wanted)}
         with self.banks.attached({len(choices): choices} | narrowed):
             yield
+
+    def expect_logits(self, slots: Ints | list[int], counts: Ints | list[int]) -> None:
+        """The model's next logits have so many rows for each of these slots."""
+        if self._adapts_logits:
+            choices = self._host[np.repeat(slots, counts)]
+            self._logit_choices[: len(choices)].copy_(upload(choices, self._choices.device))
+
+    def _image(self, adapter: Adapter) -> Tensor:
+        is_elsewhere = self._weights.is_elsewhere
+        image = self.banks.image({at: own for at, own in adapter.factors.items() if not is_elsewhere(f"{at}.weight")})
+        for name, (own_name, copy) in adapter.copies.items():
+            if not is_elsewhere(own_name) and not self._is_base(name, own_name, copy):
+                raise StartupError(f"It holds {name}, which differs from the model's. Merge it into the checkpoint.")
+        return image
+
+    def _is_base(self, name: str, own_name: str, copy: Tensor) -> bool:
+        """Up to the rounding of a 16-bit type."""
+        if not (base := self._weights.read(name)).untyped_storage().nbytes():
+            raise StartupError(f"Its {name} cannot be compared with the model's while the weights are released.")
+        if cuts := self._weights.cuts.get(own_name):
+            copy = copy[cuts[0][0].within()]
+        pairs = zip(copy.split(4096), base.split(4096))
+        return copy.shape == base.shape and all(a.float().allclose(b.cpu().float(), 0.01, 1e-5) for a, b in pairs)
 
 
 @contextmanager

@@ -123,7 +123,8 @@ class ModelRunner:
         if config.speculation.speculative_algorithm in ("EAGLE", "EAGLE3", "NEXTN"):
             assert isinstance(model, Decoder)
             head = load_head(config, model)
-        self._adapters = Adapters(config, model, rows) if config.lora.enabled else None
+        logits = max(limits.logits, SCORED_AT_ONCE)
+        self._adapters = Adapters(config, model, rows, logits) if config.lora.enabled else None
         nodes, branches = (trees[0].nodes, trees[0].width > 1) if trees else (1, False)
         windows = len(self._layout.windows) if self._layout else 0
         self._slots = slots = SlotTable(rows, limits.length, limits.page_size, spec.vocab_size, nodes, device, windows)
@@ -278,6 +279,8 @@ class ModelRunner:
         for scoring in plan.scorings:
             first = sum(plan.counts[: scoring.row]) + scoring.offset
             wanted = self._slots.logprobs[plan.slots[scoring.row]]
+            if self._adapters:
+                self._adapters.expect_logits([plan.slots[scoring.row]], [SCORED_AT_ONCE])
             states = hidden[first : first + len(scoring.targets)].split(SCORED_AT_ONCE)
             for part, targets in zip(states, self._indices(scoring.targets).split(SCORED_AT_ONCE)):
                 found.append((scoring.row, Scores(self._model.logits(part), targets, [wanted] * len(part))))
@@ -289,6 +292,8 @@ class ModelRunner:
             return
         flight, sampler, wanted = self._flights[-1], self._sampler, self._slots.logprobs
         plan, count = flight.plan, flight.rows.logits
+        if self._adapters:
+            self._adapters.expect_logits(flight.rows.slots, flight.rows.drafts + 1)
         if masks is not None:
             sampler.set_masks(masks)
         edit = partial(self._process, flight, processings) if processings else None
