@@ -71,11 +71,12 @@ class Rope:
     q_norm: Tensor | None = None  # [head_dim]; given together with k_norm
     k_norm: Tensor | None = None
     eps: float = 0.0
+    kv_scales: Tensor | None = None  # [2] float32: k and v are stored divided by these, and q is multiplied by k's
 
     @property
     def pairwise(self) -> bool:
-        """Whether an element's result depends only on it and on the element half a head away."""
-        return self.q_norm is None and self.cos_sin.shape[1] == self.keys.shape[3]
+        """Whether an element's result depends only on it and on the element half a head away, and is not FP8."""
+        return self.q_norm is None and self.keys.itemsize > 1 and self.cos_sin.shape[1] == self.keys.shape[3]
 
 
 Epilogue = Residual | Gate | Rope | None

@@ -14,6 +14,11 @@ FP8_BLOCK = 128
 SHIFTS = [(j, h, 4 * j + 16 * h) for j in range(4) for h in range(2)]
 
 
+def narrowed(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """x in another type. What FP8 cannot hold becomes its largest value, where a plain cast may give NaN."""
+    return (x.clamp(-E4M3_MAX, E4M3_MAX) if dtype == torch.float8_e4m3fn else x).to(dtype)
+
+
 @dataclass(frozen=True)
 class Rounded:
     """A product's input in FP8, with scales laid out as an Fp8's."""
@@ -45,7 +50,7 @@ class Fp8:
     def of(cls, weight: Tensor) -> Self:
         """Rounds to the nearest, with a scale for each row."""
         scales = weight.abs().amax(-1, keepdim=True).float().clamp_(min=LEAST_RANGE) / E4M3_MAX
-        return cls((weight / scales).clamp_(-E4M3_MAX, E4M3_MAX).to(torch.float8_e4m3fn), scales)
+        return cls(narrowed(weight / scales, torch.float8_e4m3fn), scales)
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -25,7 +25,7 @@ def triton_kernels(monkeypatch):
 
         def mended(values, source, target, rounding):
             if target.is_fp8e4nv():
-                return torch.tensor(values).to(torch.float8_e4m3fn).view(torch.uint8).numpy()
+                return torch.tensor(values).clamp(-448, 448).to(torch.float8_e4m3fn).view(torch.uint8).numpy()
             if source.is_fp8e4nv():
                 wide = torch.float16 if target.is_fp16() else torch.float32
                 return torch.tensor(values).view(torch.float8_e4m3fn).to(wide).numpy()

@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from banyan_kernel.fusion import Activation, Rope
+from banyan_kernel.weights import narrowed
 
 
 def rms_norm(total: Tensor, pending: Tensor | None, weight: Tensor, eps: float, bias: Tensor | None = None) -> Tensor:
@@ -37,7 +38,10 @@ def rope_and_store(parts: Tensor, rope: Rope) -> Tensor:
         qk = torch.cat([q, rms_norm(qk[:, -kv_heads:], None, rope.k_norm, rope.eps)], 1)
     cos, sin = rope.cos_sin[rope.positions, None].chunk(2, -1)
     low, high, rest = qk.float().tensor_split([cos.shape[2], 2 * cos.shape[2]], -1)
-    qk = torch.cat([low * cos - high * sin, high * cos + low * sin, rest], -1).to(product.dtype)
+    qk = torch.cat([low * cos - high * sin, high * cos + low * sin, rest], -1)
+    q, k = qk[:, :-kv_heads], qk[:, -kv_heads:]
+    if rope.kv_scales is not None:
+        q, k, v = q * rope.kv_scales[0], k / rope.kv_scales[0], v.float() / rope.kv_scales[1]
     page, offset = rope.kv_addresses // page_size, rope.kv_addresses % page_size
-    rope.keys[page, :, offset], rope.values[page, :, offset] = qk[:, -kv_heads:], v
-    return qk[:, :-kv_heads].contiguous()
+    rope.keys[page, :, offset], rope.values[page, :, offset] = (narrowed(each, rope.keys.dtype) for each in (k, v))
+    return q.to(product.dtype).contiguous()

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from banyan_kernel.fusion import Gated, Input, Normed
 from banyan_kernel.reference.pointwise import gated_activation, rms_norm
-from banyan_kernel.weights import E4M3_MAX, LEAST_RANGE, Foreign, Rounded, Weight
+from banyan_kernel.weights import E4M3_MAX, LEAST_RANGE, Foreign, Rounded, Weight, narrowed
 
 
 def round_input(x: Input, span: int, scale: Tensor | None) -> Rounded:
@@ -19,8 +19,8 @@ def round_input(x: Input, span: int, scale: Tensor | None) -> Rounded:
     scales = spans.abs().amax(2).clamp(min=LEAST_RANGE) / E4M3_MAX
     if scale is not None:
         scales[:] = scale
-    codes = (spans * (1 / scales[..., None])).clamp(-E4M3_MAX, E4M3_MAX).flatten(1)[:, : x.shape[1]]
-    return Rounded(codes.to(torch.float8_e4m3fn).contiguous(), scales, x.dtype)
+    codes = (spans * (1 / scales[..., None])).flatten(1)[:, : x.shape[1]]
+    return Rounded(narrowed(codes, torch.float8_e4m3fn).contiguous(), scales, x.dtype)
 
 
 def multiply(x: Tensor | Rounded, weight: Weight, bias: Tensor | None, may_split: bool = False) -> Tensor:

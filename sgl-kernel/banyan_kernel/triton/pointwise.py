@@ -125,8 +125,8 @@ def rope_and_store(parts: Tensor, rope: Rope) -> Tensor:
     heads, half = triton.next_power_of_2(kv_heads), triton.next_power_of_2(head_dim // 2)
     _rope[(tokens * bundles,)](
         *parts_of(parts), q, rope.keys, rope.values, rope.cos_sin, rope.positions, rope.kv_addresses,
-        rope.q_norm, rope.k_norm, rope.eps, bundles, kv_heads, head_dim, rope.cos_sin.shape[1], page_size, heads, half,
-        num_warps=min(8, max(1, heads * half // 256)), **chained(q),
+        rope.q_norm, rope.k_norm, rope.eps, rope.kv_scales, bundles, kv_heads, head_dim, rope.cos_sin.shape[1],
+        page_size, heads, half, num_warps=min(8, max(1, heads * half // 256)), **chained(q),
     )  # fmt: skip
     return q
 
@@ -135,8 +135,9 @@ def rope_and_store(parts: Tensor, rope: Rope) -> Tensor:
 def _rope(
     parts: tl.tensor, part_stride: int, PARTS: tl.constexpr, q: tl.tensor, keys: tl.tensor, values: tl.tensor,
     cos_sin: tl.tensor, positions: tl.tensor, kv_addresses: tl.tensor, q_norm: tl.tensor, k_norm: tl.tensor,
-    eps: tl.float32, BUNDLES: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, ROTARY: tl.constexpr,
-    PAGE: tl.constexpr, BLOCK_HEADS: tl.constexpr, BLOCK_HALF: tl.constexpr, CHAINED: tl.constexpr,
+    eps: tl.float32, kv_scales: tl.tensor, BUNDLES: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr,
+    ROTARY: tl.constexpr, PAGE: tl.constexpr, BLOCK_HEADS: tl.constexpr, BLOCK_HALF: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
     release(CHAINED)
     HALF: tl.constexpr = HEAD_DIM // 2
@@ -166,11 +167,16 @@ def _rope(
             low = (low * scale).to(dtype).to(tl.float32) * low_scale
             high = (high * scale).to(dtype).to(tl.float32) * high_scale
         low, high = low * cos - high * sin, high * cos + low * sin
+    if kv_scales is not None:
+        divisor = tl.load(kv_scales + bundle // (BUNDLES - 1))
+        factor = tl.where(bundle < BUNDLES - 2, divisor, 1 / divisor)
+        low, high = low * factor, high * factor
     if bundle < BUNDLES - 2:
-        base, first, stride = q, (token * (BUNDLES - 2) + bundle) * KV_HEADS, 1
-    else:
-        base = keys if bundle == BUNDLES - 2 else values
-        first, stride = address // PAGE * KV_HEADS * PAGE + address % PAGE, PAGE
-    target = base + (first + head * stride) * HEAD_DIM
-    tl.store(target + lower, low, inside)
-    tl.store(target + upper, high, inside)
+        query = q + ((token * (BUNDLES - 2) + bundle) * KV_HEADS + head) * HEAD_DIM
+        tl.store(query + lower, low, inside)
+        tl.store(query + upper, high, inside)
+    else:  # a conversion to FP8 saturates
+        cache = keys if bundle == BUNDLES - 2 else values
+        cell = cache + ((address // PAGE * KV_HEADS + head) * PAGE + address % PAGE) * HEAD_DIM
+        tl.store(cell + lower, low, inside)
+        tl.store(cell + upper, high, inside)
