@@ -11,6 +11,7 @@ from torch import Tensor
 from banyan.checkpoint import read_model_config
 from banyan.config import Config, StartupError
 from banyan.layers.adapters import AdapterBanks
+from banyan.layers.linear import End, Linear
 from banyan.models.adapter_files import Adapter, read_adapter
 from banyan.models.decoder import Decoder
 from banyan.models.families import find_family
@@ -23,6 +24,8 @@ from banyan_kernel.adapters import BAND, Choice
 from banyan_kernel.worklist import Ints
 
 logger = logging.getLogger(__name__)
+
+GRAPH_BYTES = 1 << 30  # left free on a GPU for the second set of graphs, whose steps run adapters
 
 
 class Adapters:
@@ -40,7 +43,7 @@ class Adapters:
         targets, ends = set(lora.lora_target_modules or ()), [model.lookup, model.readout]
         if not targets:  # these two are large, and seldom adapted
             ends = [end for end in ends if any(name in end.layout.pieces for name, _ in factors)]
-        products = [*model.parameters.linears, *ends]
+        products: list[Linear | End] = [*model.parameters.linears, *ends]
         self.banks = AdapterBanks(products, targets - {"all"}, lora.max_device_loras, rank, model.embedding)
         self.images: dict[str, Tensor] = {}  # by key
         for name, adapter in first.items():

@@ -23,7 +23,7 @@ from banyan.models.paired.model import Paired
 from banyan.models.pooling.loader import Pooled, load_pooled, pools
 from banyan.plan import Processing, StepPlan, StepResult, TokenMasks
 from banyan.runner import flashinfer
-from banyan.runner.adapters import Adapters
+from banyan.runner.adapters import GRAPH_BYTES, Adapters
 from banyan.runner.batch import Rows, Shape, StepBuffer
 from banyan.runner.cache_layout import CacheLayout, Shares
 from banyan.runner.chores import RunnerChores
@@ -140,6 +140,7 @@ class ModelRunner:
         working = working_bytes(model, limits.tokens + limits.captured_tokens, max(limits.logits, SCORED_AT_ONCE), taps)
         self.viewer = viewer = Viewer.open(config, model, rows, limits.tokens, device)
         working += viewer.working_bytes() if viewer else 0
+        working += GRAPH_BYTES if self._adapters else 0
         self._groups = grouped = attention = None
         if self._layout:
             shares = Shares(self._layout, config.cache, model.dtype, limits.page_size, limits.tokens, rows)
