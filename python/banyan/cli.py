@@ -2,11 +2,13 @@
 
 import argparse
 import contextlib
+import logging
 import resource
 import signal
 import socket
 import ssl
 import sys
+import time
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -15,6 +17,8 @@ from banyan.command_line import Parser
 from banyan.config import AccessConfig, Config, HttpConfig, StartupError
 from banyan.flags import build_config
 from banyan.training.options import Options
+
+logger = logging.getLogger(__name__)
 
 _BACKLOG = 4096
 
@@ -74,6 +78,8 @@ def serve(config: Config) -> int:
     with contextlib.suppress(ValueError, OSError):  # each stream is an open file, and 1,024 is a common soft limit
         _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    if config.parallel.node_rank > 0:
+        return _serve_ranks(config)
     _check_certificate(config.access)
     with _listen(config.http) as listener:
         processes = Processes(config)
@@ -84,6 +90,23 @@ def serve(config: Config) -> int:
             return run(config, processes, listener)
         finally:
             processes.stop()
+
+
+def _serve_ranks(config: Config) -> int:
+    """Runs the ranks of a machine other than the first, for as long as all the ranks live."""
+    from banyan.launch import Processes, enter_role
+
+    processes = Processes(config)
+    try:
+        enter_role("node", config)
+        processes.wait_warm()
+        logger.info("Node %d is ready. Node 0 takes the requests.", config.parallel.node_rank)
+        while not (fault := processes.find_fault()):
+            time.sleep(0.25)
+        logger.error("%s", fault)
+        return 1
+    finally:
+        processes.stop()
 
 
 def _listen(config: HttpConfig) -> socket.socket:

@@ -15,10 +15,17 @@ SPECULATION = Feature("--speculative-algorithm", lambda c: c.speculation.specula
 DRAFT_HEAD = Feature("a draft head", lambda c: c.speculation.speculative_algorithm not in (None, "NGRAM"))
 FLASHINFER = Feature("--attention-backend flashinfer", lambda c: c.runner.attention_backend == "flashinfer")
 LORA = Feature("adapters", lambda c: c.lora.enabled)
+RANKS = Feature("--tp-size or --pp-size", lambda c: c.parallel.ranks > 1)
+PIPELINE = Feature("--pp-size", lambda c: c.parallel.pp_size > 1)
+NODES = Feature("--nnodes", lambda c: c.parallel.nnodes > 1)
+REPLICAS = Feature("--dp-size", lambda c: c.parallel.dp_size > 1)
+DP_ATTENTION = Feature("--attn-dp-size", lambda c: c.parallel.attn_dp_size > 1)
+SEQUENCE_PARALLEL = Feature("--enable-sp-layernorm", lambda c: c.parallel.enable_sp_layernorm)
 
 POOLING = Feature("a model that pools")
 FALLBACK = Feature("a model that runs on transformers' code")
 CROSS_ATTENTION = Feature("a model with cross attention")
+IMAGES = Feature("a model that reads images")
 UNUSUAL_ATTENTION = Feature("attention that is latent, or has a soft cap or sinks")
 RECURRENT = Feature("a model with recurrent layers")
 SEVERAL_POOLS = Feature("a model whose layers share KV, or cache different things")
@@ -36,6 +43,18 @@ CONFLICTS: list[tuple[Feature, Feature, str]] = [
     (DRAFT_HEAD, CROSS_ATTENTION, "NGRAM can draft for it."),
     (FLASHINFER, CROSS_ATTENTION, "Use --attention-backend triton."),
     (FLASHINFER, UNUSUAL_ATTENTION, "Use --attention-backend triton."),
+    (RANKS, POOLING, "Serve it on one device."),
+    (RANKS, FALLBACK, "Only the families in docs/models.md are split."),
+    (RANKS, CROSS_ATTENTION, "Serve it on one device."),
+    (REPLICAS, NODES, "Start a server for each replica, behind a router."),
+    (PIPELINE, SPECULATION, "The earlier stages would not know which drafts were accepted. Use --tp-size."),
+    (PIPELINE, RECURRENT, "Use --tp-size."),
+    (PIPELINE, DP_ATTENTION, "Raise --tp-size instead."),
+    (DP_ATTENTION, SEQUENCE_PARALLEL, "Each already gives the ranks different tokens. Choose one."),
+    (DP_ATTENTION, IMAGES, "Use --tp-size alone."),
+    (DP_ATTENTION, LORA, "Use --tp-size alone."),
+    (DP_ATTENTION, FLASHINFER, "Use --attention-backend triton."),
+    (SEQUENCE_PARALLEL, DRAFT_HEAD, "The head reads layers of which a rank has only some tokens. NGRAM can draft."),
 ]
 
 
@@ -44,3 +63,27 @@ def check(config: Config, *traits: Feature) -> None:
     for *pair, advice in CONFLICTS:
         if all(feature.flagged(config) if feature.flagged else feature in traits for feature in pair):
             raise StartupError(f"Banyan cannot use {pair[0].name} with {pair[1].name}. {advice}")
+
+
+def check_ranks(config: Config) -> None:
+    """Refuses sizes that do not fit each other, whatever the model."""
+    sizes = config.parallel
+    for name, part, whole_name, whole in (
+        ("--ep-size", sizes.ep_size, "--tp-size", sizes.tp_size),
+        ("--attn-dp-size", sizes.attn_dp_size, "--tp-size", sizes.tp_size),
+        ("--nnodes", sizes.nnodes, "--tp-size times --pp-size", sizes.ranks),
+    ):
+        if whole % part:
+            divisors = ", ".join(str(size) for size in range(1, whole + 1) if whole % size == 0)
+            raise StartupError(f"{name} is {part} and must divide {whole_name}, so it may be {divisors}.")
+    needs = {
+        "--dp-size is not supported. Start a server for each replica, behind a balancer.": sizes.dp_size == 1,
+        f"--node-rank may be from 0 to {sizes.nnodes - 1}, since it counts --nnodes.": sizes.node_rank < sizes.nnodes,
+        "--nnodes needs --dist-init-addr, the HOST:PORT of node 0.": sizes.nnodes == 1 or sizes.dist_init_addr,
+        "--pp-layer-partition needs a count for each of --pp-size.": len(sizes.stage_layers) in (0, sizes.pp_size),
+        "--enable-two-batch-overlap needs --attn-dp-size.": sizes.attn_dp_size > 1
+        or not sizes.enable_two_batch_overlap,
+        "--enable-sp-layernorm needs --tp-size.": sizes.tp_size > 1 or not sizes.enable_sp_layernorm,
+    }
+    if unmet := [message for message, met in needs.items() if not met]:
+        raise StartupError(unmet[0])

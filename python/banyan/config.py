@@ -173,6 +173,52 @@ def _named_adapter(entry: str) -> tuple[str, str]:
 
 
 @dataclass(frozen=True)
+class ParallelConfig:
+    """Several GPUs and machines."""
+
+    tp_size: int = flag(1, "Ranks that split each layer's weights.", "--tensor-parallel-size", "--tp")
+    pp_size: int = flag(1, "Pipeline stages, each of --tp-size ranks.", "--pipeline-parallel-size", "--pp")
+    pp_layer_partition: str | None = flag(None, "Each stage's layers, such as `42,38`. Default: as even as can be.")
+    dp_size: int = flag(1, "Replicas behind one server, each with its own ranks.", "--data-parallel-size", "--dp")
+    ep_size: int = flag(1, "Sets of ranks that the experts are dealt out among.", "--expert-parallel-size", "--ep")
+    enable_expert_parallel: bool = flag(False, "Make --ep-size equal to --tp-size.", "--enable-ep-moe")
+    attn_dp_size: int = flag(1, "Sets of ranks that each attend for requests of their own, and hold only their KV.")
+    enable_two_batch_overlap: bool = flag(False, "Exchange half of a step's tokens while the other half is computed.")
+    enable_sp_layernorm: bool = flag(False, "Between blocks, a rank holds and norms only its share of the tokens.")
+    nnodes: int = flag(1, "Machines that the ranks are spread over.")
+    node_rank: int = flag(0, "This machine's number. Machine 0 serves HTTP.")
+    dist_init_addr: str | None = flag(
+        None, "Machine 0's `HOST:PORT` on a private network.", "--nccl-init-addr", "--master-addr"
+    )
+    dist_timeout: float = flag(300.0, "Seconds that a rank may take to join, or stay silent, before all of them exit.")
+    base_gpu_id: int = flag(0, "The GPU of this machine's first rank.")
+    gpu_id_step: int = flag(1, "From one rank's GPU to the next. 0 puts all on one card, over gloo, for checking.")
+
+    @property
+    def ranks(self) -> int:
+        return self.tp_size * self.pp_size
+
+    @property
+    def expert_sets(self) -> int:
+        return self.tp_size if self.enable_expert_parallel else self.ep_size
+
+    @property
+    def node_ranks(self) -> range:
+        """Those on this machine."""
+        each = self.ranks // self.nnodes
+        return range(self.node_rank * each, (self.node_rank + 1) * each)
+
+    @property
+    def stage_layers(self) -> list[int]:
+        return [int(count) for count in self.pp_layer_partition.split(",")] if self.pp_layer_partition else []
+
+    @property
+    def meeting_point(self) -> tuple[str, int]:
+        host, _, port = (self.dist_init_addr or "").rpartition(":")
+        return host.strip("[]"), int(port)
+
+
+@dataclass(frozen=True)
 class ChatConfig:
     """Prompts and replies."""
 
@@ -281,6 +327,7 @@ class Config:
     cache: CacheConfig = field(default_factory=CacheConfig)
     speculation: SpeculationConfig = field(default_factory=SpeculationConfig)
     lora: LoraConfig = field(default_factory=LoraConfig)
+    parallel: ParallelConfig = field(default_factory=ParallelConfig)
     chat: ChatConfig = field(default_factory=ChatConfig)
     media: MediaConfig = field(default_factory=MediaConfig)
     http: HttpConfig = field(default_factory=HttpConfig)

@@ -11,7 +11,14 @@ from typing import Any, Literal, get_args, get_origin
 from banyan.config import Config, StartupError
 from banyan.peer_flags import OTHER_CHOICES, PEER_FLAGS, PeerFlag
 
-Rule = tuple[Callable[[Any], bool], str]
+
+def _is_address(text: str) -> bool:
+    found = re.fullmatch(r"(\[[0-9a-fA-F:]+\]|[\w.-]+):([0-9]{1,5})", text)
+    return found is not None and 0 < int(found[2]) < 65536
+
+
+Rule = tuple[Callable[[Any], object], str]
+_RANKS: Rule = (lambda value: 1 <= value <= 1024, "from 1 to 1024")
 _POSITIVE: Rule = (lambda value: value > 0, "greater than 0")
 _RULES: dict[str, Rule] = {
     "context_length": (lambda value: value > 1, "at least 2"),
@@ -30,6 +37,11 @@ _RULES: dict[str, Rule] = {
     "speculative_num_draft_tokens": (lambda value: 2 <= value <= 64, "from 2 to 64"),
     "max_lora_rank": (lambda value: 1 <= value <= 1024, "from 1 to 1024"),
     "max_device_loras": (lambda value: 1 <= value <= 1024, "from 1 to 1024"),
+    **dict.fromkeys(["tp_size", "pp_size", "dp_size", "ep_size", "attn_dp_size", "nnodes"], _RANKS),
+    **dict.fromkeys(["node_rank", "base_gpu_id", "gpu_id_step"], (lambda value: value >= 0, "at least 0")),
+    "pp_layer_partition": (re.compile(r" *[1-9][0-9]*( *, *[1-9][0-9]*)* *").fullmatch, "counts such as 42,38"),
+    "dist_init_addr": (_is_address, "HOST:PORT, with a port from 1 to 65535"),
+    "dist_timeout": (lambda value: 5 <= value <= 86400, "from 5 to 86400"),
     "stream_interval": _POSITIVE,
     "port": (lambda value: 0 <= value < 65536, "from 0 to 65535"),
     "max_body_bytes": _POSITIVE,

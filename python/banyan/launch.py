@@ -1,4 +1,4 @@
-"""Starts the scheduler and the detokenizer, and makes the three processes live and die together.
+"""Starts the scheduler and the detokenizer, and makes all the processes live and die together.
 
 The parent holds `Processes`. A child is a module with a function `main(child: Child) -> None`:
 
@@ -13,6 +13,9 @@ The parent holds `Processes`. A child is a module with a function `main(child: C
 
 That is all a child does. Its title, logging, signals, watchdog and exit are arranged here. Children
 are fresh interpreters, so they inherit no threads and never import the parent's `__main__`.
+
+A replica of the model is a detokenizer, a scheduler, which is its rank 0, and a child for each of its other ranks. On
+a machine other than the first there are only such ranks.
 """
 
 import contextlib
@@ -38,6 +41,7 @@ import msgspec
 import psutil
 from setproctitle import setproctitle
 
+from banyan.compatibility import check, check_ranks
 from banyan.config import Config, StartupError
 from banyan.ipc import Inbox, Outbox, Role
 from banyan.messages import Capacity
@@ -46,6 +50,7 @@ CHILDREN: dict[Role, str] = {
     "scheduler": "banyan.managers.scheduler_process",
     "detokenizer": "banyan.managers.detokenizer",
 }
+RANK = "banyan.managers.rank_process"
 UNHEALTHY_SECONDS = 30.0  # in one step
 STUCK_LOADING_SECONDS = 600.0  # without using the CPU at all
 BEAT_SECONDS = 1.0
@@ -54,15 +59,23 @@ _LONGEST_SOCKET_FOLDER = 60  # a socket's whole path may have about 100 bytes
 
 
 class _Orders(msgspec.Struct):
-    role: Role
+    role: Role | None  # None for a rank after the first, which has no inbox
     module: str
     folder: str
     config: Config
+    replica: int = 0
+    rank: int = 0
+
+    @property
+    def name(self) -> str:
+        name = self.role or f"rank-{self.rank}"
+        return f"{name}-of-replica-{self.replica}" if self.replica else name
 
 
 class _Report(msgspec.Struct):
     capacity: Capacity | None = None
     error: str | None = None
+    died: bool = False  # without a word, perhaps only because another rank did
 
 
 def enter_role(role: str, config: Config) -> None:
@@ -75,9 +88,9 @@ def enter_role(role: str, config: Config) -> None:
     logger.setLevel(config.http.log_level.upper())
 
 
-def _map_clock(folder: Path, role: Role) -> "memoryview[float]":
+def _map_clock(folder: Path, name: str) -> "memoryview[float]":
     """One shared number: when the child's current step began, or 0 while it waits; or the parent's last beat."""
-    with (folder / f"{role}.clock").open("a+b") as file:
+    with (folder / f"{name}.clock").open("a+b") as file:
         file.truncate(8)
         return memoryview(mmap.mmap(file.fileno(), 8)).cast("d")
 
@@ -87,12 +100,15 @@ class Child:
 
     def __init__(self, orders: _Orders, lifeline: socket.socket) -> None:
         self.config = orders.config
-        self._folder, self._lifeline = Path(orders.folder), lifeline
-        self._inbox = Inbox(self._folder, orders.role)
-        self._clock = _map_clock(self._folder, orders.role)
+        self.folder, self._lifeline = Path(orders.folder), lifeline
+        self.rank, ranks = orders.rank, orders.config.parallel.node_ranks
+        self.number = orders.replica * len(ranks) + orders.rank - ranks.start  # among this machine's ranks
+        if orders.role:
+            self._inbox = Inbox(self.folder, orders.role)
+        self._clock = _map_clock(self.folder, orders.name)
 
     def outbox(self, role: Role) -> Outbox:
-        return Outbox(self._folder, role)
+        return Outbox(self.folder, role)
 
     def ready(self, capacity: Capacity | None = None) -> None:
         """Says that this child is warm, and exempts what it has loaded from garbage collection."""
@@ -137,7 +153,7 @@ def _run_child() -> None:
     lifeline = socket.socket(fileno=int(sys.argv[1]))
     lifeline.set_inheritable(False)
     orders = msgspec.json.decode(lifeline.makefile("rb").readline(), type=_Orders)
-    enter_role(orders.role, orders.config)
+    enter_role(orders.name, orders.config)
 
     def exit_with_parent() -> None:
         with contextlib.suppress(OSError):
@@ -154,7 +170,7 @@ def _run_child() -> None:
     except StartupError as error:
         lifeline.sendall(msgspec.json.encode(_Report(error=str(error))) + b"\n")
     except BaseException:
-        logging.getLogger(__name__).exception("The %s failed.", orders.role)
+        logging.getLogger(__name__).exception("The %s failed.", orders.name)
     os._exit(1)  # a normal exit would wait for threads and for the device
 
 
@@ -162,8 +178,8 @@ class _Handle:
     """The parent's view of one child."""
 
     def __init__(self, orders: _Orders) -> None:
-        self.role = orders.role
-        self._clock = _map_clock(Path(orders.folder), orders.role)
+        self.role = orders.name
+        self._clock = _map_clock(Path(orders.folder), orders.name)
         self._suspended_at: float | None = None
         self.lifeline, theirs = socket.socketpair()
         with theirs:
@@ -182,7 +198,7 @@ class _Handle:
             if line := lines.readline():
                 return msgspec.json.decode(line, type=_Report)
         self.popen.wait()
-        return _Report(error=self.death())
+        return _Report(error=self.death(), died=True)
 
     def death(self) -> str | None:
         status = self.popen.poll()
@@ -208,32 +224,46 @@ class Processes:
     """The running children. They start loading at once, and exit when this process does, however it ends."""
 
     def __init__(self, config: Config, children: dict[Role, str] = CHILDREN) -> None:
+        check_ranks(config)
+        check(config)
         base = tempfile.gettempdir()
         self.folder = Path(
             tempfile.mkdtemp(prefix="banyan-", dir=base if len(base) < _LONGEST_SOCKET_FOLDER else "/tmp")
         )
         self._watchdog_timeout, config = config.scheduler.watchdog_timeout, config.without_keys()
         self._clock = _map_clock(self.folder, "front")
-        self._children = [_Handle(_Orders(role, module, str(self.folder), config)) for role, module in children.items()]
+        self.folders = [self.folder, *(self.folder / str(replica) for replica in range(1, config.parallel.dp_size))]
+        ranks = config.parallel.node_ranks
+        parts: list[tuple[Role | None, str, int]] = [(None, RANK, rank) for rank in ranks if rank]
+        parts[:0] = [(role, module, 0) for role, module in children.items() if 0 in ranks]
+        self._children = []
+        for replica, folder in enumerate(self.folders):  # each has a whole set of sockets
+            folder.mkdir(exist_ok=True)
+            for role, module, rank in parts:
+                self._children.append(_Handle(_Orders(role, module, str(folder), config, replica, rank)))
 
     def wait_ready(self) -> Capacity:
-        """Blocks until every child is warm. A download may take any time, so only a child that does nothing is late."""
+        """Blocks until every child is warm, and returns the capacity of the smallest replica."""
+        if not (capacities := self.wait_warm()):
+            raise StartupError("A --node-rank other than 0 takes no requests. Start it with `banyan serve`.")
+        return min(capacities, key=lambda capacity: capacity.num_pages)
+
+    def wait_warm(self) -> list[Capacity]:
+        """A download may take any time, so only a child that does nothing is late."""
         loading = {child.lifeline: child for child in self._children}
-        capacity = None
+        capacities: list[Capacity] = []
         cpu_times: list[object] = []
         while loading:
             readable, _, _ = select.select(list(loading), [], [], STUCK_LOADING_SECONDS)
-            for lifeline in readable:
-                report = loading.pop(lifeline).read_report()
+            for report in sorted((loading.pop(each).read_report() for each in readable), key=lambda it: it.died):
                 if report.error:
                     raise StartupError(report.error)
-                capacity = report.capacity or capacity
+                capacities += filter(None, [report.capacity])
             if not readable:
                 before, cpu_times = cpu_times, [child.process.cpu_times() for child in loading.values()]
                 if before == cpu_times:
                     raise StartupError(self._dump_stacks(next(iter(loading.values())), STUCK_LOADING_SECONDS))
-        assert capacity is not None
-        return capacity
+        return capacities
 
     def beat(self) -> None:
         """A server calls this every BEAT_SECONDS from its event loop. If it stops, the watchdog kills this process."""
@@ -247,7 +277,7 @@ class Processes:
 
     def find_fault(self) -> str | None:
         """Why the server cannot go on, if a child is dead or stuck. Call it a few times a second."""
-        for child in self._children:
+        for child in sorted(self._children, key=lambda child: child.popen.poll() == 1):  # ranks exit so after another
             if death := child.death():
                 return death
             if child.seconds_stalled() > self._watchdog_timeout:

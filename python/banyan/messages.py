@@ -248,6 +248,7 @@ class Capacity(Struct, frozen=True):
     side_groups: tuple[SideGroup, ...] = ()  # numbered from 1
     adapter_places: int = 0  # the most adapters in a step
     adapters: tuple[str, ...] = ()  # those loaded at start, whose names are their keys
+    stages: int = 1  # of the pipeline, each of which can be busy with a step of its own
 
     @property
     def max_request_tokens(self) -> int:

@@ -114,8 +114,7 @@ PEER_FLAGS = (
     ),
     _ignored("torch-compile-max-bs compilation-config", "--enable-torch-compile compiles for every size at once."),
     _ignored(
-        "enable-p2p-check disable-custom-all-reduce enable-nccl-nvls enable-sp-layernorm enable-two-batch-overlap "
-        "distributed-executor-backend load-balance-method",
+        "enable-p2p-check disable-custom-all-reduce enable-nccl-nvls distributed-executor-backend load-balance-method",
         "It tunes a way of spanning devices that is not used here.",
     ),
     _ignored("enable-custom-logit-processor", "Processors are installed by name, with --custom-logit-processors."),
@@ -127,16 +126,7 @@ PEER_FLAGS = (
     _ignored("enable-multimodal", "A model that reads images is always served with them."),
     _ignored("allowed-local-media-path", "Local files are never read for a client. Send data URLs."),
     _ignored("max-logprobs", "A request may ask for up to 128."),
-    _refused("tp-size tensor-parallel-size tp", "A server uses one device.", "1"),
-    _refused("pp-size pipeline-parallel-size pp", "There is no pipeline parallelism.", "1"),
-    _refused("dp-size data-parallel-size dp", "Start a server for each replica, behind a balancer.", "1"),
-    _refused(
-        "ep-size expert-parallel-size ep enable-ep-moe enable-expert-parallel", "There is no expert parallelism.", "1"
-    ),
-    _refused("attn-dp-size enable-dp-attention", "There is no data-parallel attention.", "1"),
-    _refused("nnodes", "A server uses one machine.", "1"),
-    _refused("node-rank dist-init-addr nccl-init-addr master-addr", "A server uses one machine.", "0"),
-    _refused("base-gpu-id", "Choose the device with CUDA_VISIBLE_DEVICES.", "0"),
+    _refused("enable-dp-attention", "Give --attn-dp-size, which divides --tp-size."),
     _refused("disaggregation-mode disaggregation-bootstrap-port", "One server both prefills and decodes.", "null"),
     _refused("kv-cache-dtype", "KV has the type that --dtype gives.", "auto"),
     _refused("cpu-offload-gb", "The weights must fit the device.", "0"),

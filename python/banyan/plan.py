@@ -220,7 +220,10 @@ class Runner(Protocol):
     capacity: Capacity
 
     def forward(self, plan: StepPlan) -> None:
-        """Launches the model on a plan that has at least one row, and returns without waiting."""
+        """Launches the model and returns without waiting.
+
+        A plan without rows only keeps step with ranks that have some. It is neither sampled nor collected.
+        """
 
     def sample(self, masks: TokenMasks | None, processings: Sequence[Processing] = ()) -> None:
         """Launches sampling for the last forward, and returns without waiting."""

@@ -57,6 +57,7 @@ class Experts:
     gate_up: Stack  # the gate's rows, then up's
     down: Stack
     activation: Activation | Clamp
+    among: tuple[int, int] | None = None  # if they are only some of the router's: the first one, and how many there are
 
 
 class Routes(NamedTuple):
@@ -67,3 +68,11 @@ class Routes(NamedTuple):
     # For kernels that take an expert's tokens together:
     counts: Tensor | None = None  # [experts] int32, strided
     picks: Tensor | None = None  # [experts, tokens] int32: the first counts[e] of row e, in no order
+
+    def within(self, first: int, count: int) -> "Routes":
+        """For a stack of `count` experts from `first` on. A pick of any other expert names the one past its end."""
+        own = slice(first, first + count)
+        chosen = (self.chosen - first).masked_fill_((self.chosen < own.start) | (self.chosen >= own.stop), count)
+        if self.counts is None or self.picks is None:
+            return self._replace(chosen=chosen)
+        return Routes(chosen, self.weights, self.counts[own], self.picks[own].clone())  # a clone is always aligned

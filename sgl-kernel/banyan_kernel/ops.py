@@ -21,7 +21,11 @@ def mix_experts(x: Normed, router: Router, experts: Experts) -> Tensor:
     assert x.bias is None, "routing folds in an RMS norm only"
     kernels, stream = kernels_for(x.weight), x.stream
     normed, routes = kernels.route(stream.total, stream.pending, x.weight, x.eps, router)
-    stream.pending = kernels.run_experts(normed, routes, experts)
+    if experts.among is None:
+        stream.pending = kernels.run_experts(normed, routes, experts)
+        return normed
+    routes = routes.within(experts.among[0], held := experts.gate_up.weight.shape[0])
+    stream.pending = kernels.run_experts(normed, routes, experts).masked_fill_(routes.chosen.T[..., None] == held, 0)
     return normed
 
 

@@ -38,7 +38,7 @@ def test_sglang_and_vllm_spellings_give_the_same_settings():
         ("--model m --dtype int3", "--dtype: must be one of auto, bfloat16"),
         ("--model m --port 80x", "--port: must be a whole number"),
         ("--model m --contxt-length 5", "There is no flag --contxt-length. Did you mean --context-length?"),
-        ("--model m --nnodes 2", "--nnodes 2 is not supported. A server uses one machine."),
+        ("--model m --enable-dp-attention", "--enable-dp-attention is not supported. Give --attn-dp-size"),
         ("--model m --lora-paths a=x a=y", "--lora-paths has two adapters of one name."),
         ("--model m --scheduling-policy lottery", "It may be fcfs or priority."),
         ("--model m --speculative-config {}", "It needs `method`"),

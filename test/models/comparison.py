@@ -12,10 +12,11 @@ from runner.driving import configure, generate, tokens_of
 ANSWER = 6
 
 
-def logprob_errors(folder, dtype, reference=None, **flags):
+def logprob_errors(folder, dtype, reference=None, spread=lambda config: (config, None), **flags):
     """For each scored token, the largest error in the logprobs of the whole vocabulary.
 
     A prompt is scored in chunks and answered. Two more then find its first 32 tokens in the cache.
+    `spread` gives the config and the runners of several ranks.
     """
     draw, everything = random.Random(0), tuple(range(VOCAB_SIZE))
     first, second, third = (draw.choices(everything, k=length) for length in (45, 20, 2))
@@ -27,8 +28,10 @@ def logprob_errors(folder, dtype, reference=None, **flags):
     config = configure(folder, dtype, chunk=19, page_size=8, max_total_tokens=512, cuda_graph_max_bs=16)
     config = replace(config, model=replace(config.model, **flags))
     found, reference = [], reference or load_reference(folder)
-    outputs = generate(config, requests, turns=in_turn(requests))
-    assert [rows[0].opening.cached_tokens for rows in outputs] == [0, 32, 32]
+    config, runners = spread(config)
+    outputs = generate(config, requests, runners, in_turn(requests))
+    elsewhere = len(runners or ()) > 1  # the second goes to idle ranks, which hold none of the first's KV
+    assert [rows[0].opening.cached_tokens for rows in outputs] == [0, 0 if elsewhere else 32, 32]
     for request, rows in zip(requests, outputs):
         entries = (rows[0].opening.prompt_logprobs or []) + [entry for row in rows for entry in row.logprobs or []]
         with torch.no_grad():

@@ -3,12 +3,14 @@
 import contextlib
 import random
 from concurrent.futures import Executor, Future
+from functools import partial
 
 import torch
 
 from banyan.config import Config, ModelConfig, RunnerConfig, SchedulerConfig
 from banyan.grammar.compiler import load_vocabulary
 from banyan.grammar.masks import Grammars
+from banyan.managers.lockstep import Lockstep
 from banyan.managers.scheduler_process import Loop
 from banyan.messages import GenerateRequest, Sampling, Submit
 from banyan.runner.model_runner import ModelRunner
@@ -45,18 +47,23 @@ def no_sync():
 
 
 def generate(config, requests, runner=None, turns=None):
-    """Each request's rows of output. `turns` holds each turn's messages, by default one request."""
-    runner, rows = runner or ModelRunner(config), []
-    size = runner.capacity.vocab_size
-    grammars = Grammars(lambda: load_vocabulary(Tokenizer.load(config.model), size), size, lambda: None, AtOnce())
-    scheduler = Scheduler(config.scheduler, runner.capacity, grammars, adaptive=False)
-    loop = Loop(scheduler, runner, 1, lambda batch: rows.extend(batch.rows))
-    with no_sync():
+    """Each request's rows of output. `turns` holds each turn's messages, by default one request.
+
+    `runner` may be a list, with one for each scheduler of several ranks.
+    """
+    runners, rows = runner if isinstance(runner, list) else [runner or ModelRunner(config)], []
+    capacity, size = runners[0].capacity, runners[0].capacity.vocab_size
+    grammars = partial(Grammars, lambda: load_vocabulary(Tokenizer.load(config.model), size), size, lambda: None)
+    schedulers = [Scheduler(config.scheduler, capacity, grammars(AtOnce()), adaptive=False) for _ in runners]
+    make = partial(Lockstep, schedulers, runners) if runners[1:] else partial(Loop, *schedulers, *runners)
+    loop = make(capacity.stages, lambda batch: rows.extend(batch.rows))
+    with no_sync() if config.parallel.ranks == 1 else contextlib.nullcontext():  # gloo passes through the host
         for messages in turns or [[Submit([request])] for request in requests]:
             loop.turn(messages)
         while loop.turn([]):
             pass
-    scheduler.audit()
+    for scheduler in schedulers:
+        scheduler.audit()
     return [[row for row in rows if row.id == request.id] for request in requests]
 
 

@@ -1,11 +1,16 @@
 """The gated delta-rule block. In place of keys and values, a text has a matrix for each head, and its last inputs."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch import Tensor
 
+from banyan.distributed.groups import Place
+from banyan.layers import sharding
 from banyan.layers.forward_batch import ForwardBatch
+from banyan.layers.layout import Cut
+from banyan.layers.linear import Linear
 from banyan.layers.parameters import Parameters
 from banyan.plan import StateGroup
 from banyan_kernel import Normed, Residual, delta_rule, norm
@@ -30,32 +35,48 @@ class DeltaSpec:
     def cache(self) -> StateGroup:
         return StateGroup(1, (self.taps - 1, self.channels), (self.value_heads, self.key_dim, self.value_dim))
 
+    def held(self, place: Place) -> "DeltaSpec":
+        """With only a rank's own heads."""
+        key_heads, value_heads = (sharding.heads(place, count).size for count in (self.key_heads, self.value_heads))
+        return replace(self, key_heads=key_heads, value_heads=value_heads)
+
 
 class DeltaRule:
     def __init__(self, spec: DeltaSpec, hidden_size: int, name: str, parameters: Parameters, norm_eps: float) -> None:
-        heads, width = spec.value_heads, spec.value_heads * spec.value_dim
-        pieces = [{"qkv": spec.channels, "z": width}, {"b": heads, "a": heads}]
+        place, served = parameters.place, spec.value_heads // spec.key_heads
+        own = partial(sharding.heads, place, spec.key_heads)  # of something so wide for each key head
+        heads, width = served, served * spec.value_dim
+        channels = {"q": own(spec.key_dim), "k": own(spec.key_dim), "v": own(width)}
+        pieces = [{"qkv": 2 * spec.key_dim + width, "z": width}, {"b": heads, "a": heads}]
         if spec.interleaved:
             pieces = [{"".join(fused): sum(fused.values())} for fused in pieces]
-        self.inputs, self.controls = (
-            parameters.linear({f"{name}.in_proj_{piece}": size for piece, size in fused.items()}, hidden_size)
-            for fused in pieces
-        )
+
+        def product(cuts: dict[str, Cut], whole: str | None = None) -> Linear:
+            named = {f"{name}.in_proj_{piece}": cut for piece, cut in cuts.items()}
+            return parameters.linear(named, hidden_size, whole=whole and f"{name}.in_proj_{whole}")
+
+        inputs, controls = ({piece: own(size) for piece, size in fused.items()} for fused in pieces)
+        divided = place.attention.size > 1 and not spec.interleaved  # a rank needs three stretches of `qkv`
+        self.inputs = [product(channels, "qkv"), product({"z": own(width)})] if divided else [product(inputs)]
+        self.controls = product(controls)
         self.delta = Delta(
-            parameters.weight(f"{name}.conv1d", spec.channels, 1, spec.taps),
-            parameters.tensor(f"{name}.A_log", heads, dtype=torch.float32),
-            parameters.tensor(f"{name}.dt_bias", heads, dtype=torch.float32),
+            parameters.weight(f"{name}.conv1d", list(channels.values()), 1, spec.taps),
+            parameters.tensor(f"{name}.A_log", own(heads), dtype=torch.float32),
+            parameters.tensor(f"{name}.dt_bias", own(heads), dtype=torch.float32),
             parameters.weight(f"{name}.norm", spec.value_dim),
             norm_eps,
         )
-        self.output = parameters.linear({f"{name}.out_proj": hidden_size}, width)
-        self.spec = spec
+        self._around = sharding.around_attention(place)
+        self.output = self._around.leaving(parameters.linear({f"{name}.out_proj": hidden_size}, own(width)))
+        self.spec = spec.held(place)
 
     def store(self, x: Normed, batch: ForwardBatch, recent: Tensor, states: Tensor) -> Tensor:
         """Takes the rows' states past their tokens, and returns what the tokens read on the way."""
         assert batch.state_rows is not None
-        spec, normed = self.spec, norm(x)
-        inputs, controls = self.inputs(normed), self.controls(normed)
+        spec, normed = self.spec, self._around.gather(norm(x))
+        (inputs, *rest), controls = [product(normed) for product in self.inputs], self.controls(normed)
+        if rest:
+            inputs = torch.cat([inputs, *rest], 1)
         if spec.interleaved:
             served = spec.value_heads // spec.key_heads
             parts = inputs.unflatten(1, (spec.key_heads, -1)).split(

@@ -53,6 +53,7 @@ class ForwardBatch:
     homes: Sequence[Home] = ()  # by layer, in place of `kv`
     windows: Sequence[tuple[Tensor, Attend]] = ()  # each window group's `kv_addresses` and `attend`
     state_rows: StateRows | None = None
+    entering: Tensor | None = None  # [tokens, hidden]: the stream, in a pipeline stage after the first
 
     def by_layer(self) -> Iterable[tuple["ForwardBatch", Tensor, Tensor]]:
         """The batch as each layer's cache group sees it, and the layer's keys and values."""

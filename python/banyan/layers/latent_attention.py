@@ -4,11 +4,15 @@ A head's keys and values are linear in the latent, so its query is carried into 
 out. Prefill does the same, which spares expanding the cached rows and costs more arithmetic.
 """
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
+from banyan.layers import sharding
 from banyan.layers.attention import AttentionSpec
 from banyan.layers.forward_batch import ForwardBatch
+from banyan.layers.layout import Cut
 from banyan.layers.norm import Norm
 from banyan.layers.parameters import Parameters
 from banyan_kernel import Normed, Residual, norm
@@ -19,21 +23,23 @@ NORM_EPS = 1e-6  # the reference models' inner norms take no eps from config.jso
 class LatentAttention:
     def __init__(self, spec: AttentionSpec, hidden_size: int, name: str, parameters: Parameters) -> None:
         assert spec.latent is not None
-        self.spec, self.latent = spec, spec.latent
-        rank, query_rank, heads, rotary = spec.latent.rank, spec.latent.query_rank, spec.heads, spec.rope.head_dim
-        query = {f"{name}.q_a_proj": query_rank} if query_rank else {f"{name}.q_proj": heads * spec.head_dim}
-        self.widths = [*query.values(), rank, rotary]
-        self.first = parameters.linear(
-            query | {f"{name}.kv_a_proj_with_mqa": rank + rotary}, hidden_size, spec.qkv_bias
-        )
+        self.spec, self.latent = spec.held(parameters.place), spec.latent
+        rank, query_rank, rotary = spec.latent.rank, spec.latent.query_rank, spec.rope.head_dim
+        heads = partial(sharding.heads, parameters.place, spec.heads)
+        around = sharding.around_attention(parameters.place)
+        query = {f"{name}.q_a_proj": Cut.of(query_rank)} if query_rank else {f"{name}.q_proj": heads(spec.head_dim)}
+        self.widths = [*(cut.size for cut in query.values()), rank, rotary]
+        pieces = query | {f"{name}.kv_a_proj_with_mqa": rank + rotary}
+        self.first = around.entering(parameters.linear(pieces, hidden_size, spec.qkv_bias))
         self.latent_norm = Norm(parameters.weight(f"{name}.kv_a_layernorm", rank), NORM_EPS)
         if query_rank:
             self.query_norm = Norm(parameters.weight(f"{name}.q_a_layernorm", query_rank), NORM_EPS)
-            self.query = parameters.linear({f"{name}.q_b_proj": heads * spec.head_dim}, query_rank)
+            self.query = parameters.linear({f"{name}.q_b_proj": heads(spec.head_dim)}, query_rank)
         widths = [spec.head_dim - rotary, spec.latent.value_dim]
-        expansion = parameters.weight(f"{name}.kv_b_proj", heads * sum(widths), rank)
-        self.to_keys, self.to_values = expansion.unflatten(0, (heads, -1)).split(widths, 1)
-        self.output = parameters.linear({f"{name}.o_proj": hidden_size}, heads * widths[1], spec.output_bias)
+        expansion = parameters.weight(f"{name}.kv_b_proj", heads(sum(widths)), rank)
+        self.to_keys, self.to_values = expansion.unflatten(0, (self.spec.heads, -1)).split(widths, 1)
+        output = parameters.linear({f"{name}.o_proj": hidden_size}, heads(widths[1]), spec.output_bias)
+        self.output = around.leaving(output)
         self.cos_sin = parameters.rope_table(spec.rope)
 
     def store(self, x: Normed, batch: ForwardBatch, keys: Tensor, values: Tensor) -> Tensor:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch.nn.functional as F
 from torch import Tensor
 
+from banyan.layers import sharding
 from banyan.layers.parameters import Parameters
 from banyan_kernel.fusion import Activation, Gate, Normed, Residual
 
@@ -19,10 +20,13 @@ class MlpSpec:
 
 class Mlp:
     def __init__(self, spec: MlpSpec, hidden_size: int, name: str, parameters: Parameters) -> None:
-        pieces = {f"{name}.gate_proj": spec.width} if spec.gated else {}
-        pieces[f"{name}.up_proj"] = spec.width
+        width = sharding.columns(parameters.place, spec.width)
+        pieces = {f"{name}.gate_proj": width} if spec.gated else {}
+        pieces[f"{name}.up_proj"] = width
         self.gate_up = parameters.linear(pieces, hidden_size, spec.bias, f"{name}.gate_up_proj")
-        self.down = parameters.linear({f"{name}.down_proj": hidden_size}, spec.width, spec.bias)
+        self.down = parameters.linear({f"{name}.down_proj": hidden_size}, width, spec.bias)
+        if width.start:  # the first rank adds it
+            self.down.bias = None
         self.spec, self.gate = spec, Gate(spec.activation)
 
     def __call__(self, x: Normed) -> None:

@@ -3,7 +3,10 @@
 from dataclasses import dataclass
 
 import torch
+from torch import Tensor
 
+from banyan.layers import sharding
+from banyan.layers.layout import Cut
 from banyan.layers.mlp import Mlp, MlpSpec
 from banyan.layers.parameters import Parameters, Pieces
 from banyan_kernel import Normed, mix_experts
@@ -30,7 +33,7 @@ class MoeSpec:
 
 class Moe:
     def __init__(self, spec: MoeSpec, hidden_size: int, name: str, parameters: Parameters) -> None:
-        count, width = spec.experts, spec.expert.width
+        count, (own, width) = spec.experts, sharding.experts(parameters.place, spec.experts, spec.expert.width)
         gate = parameters.linear({f"{name}.gate": count}, hidden_size, spec.router_bias)
         preference = f"{name}.gate.e_score_correction_bias"
         self.router = Router(
@@ -40,19 +43,21 @@ class Moe:
             parameters.tensor(preference, count, dtype=torch.float32) if spec.preference else None,
         )
 
-        def stack(whole: str, pieces: Pieces, inputs: int) -> Stack:
-            module, outputs = f"{name}.experts", sum(pieces.values())
-            bias = parameters.tensor(f"{module}.{whole}_bias", count, outputs) if spec.expert.bias else None
+        def stack(whole: str, pieces: Pieces, inputs: Cut) -> Stack:
+            module, outputs = f"{name}.experts", list(pieces.values())
+            bias = parameters.tensor(f"{module}.{whole}_bias", own, outputs) if spec.expert.bias else None
+            bias = None if inputs.start else bias  # the first of the ranks that split an expert adds it
             if not spec.mxfp4:
-                return Stack(parameters.stacked(module, whole, count, pieces, inputs), bias)
-            blocks = count, outputs, inputs // MX_BLOCK
+                return Stack(parameters.stacked(module, whole, own, pieces, inputs), bias)
+            blocks = own, outputs, Cut._make(edge // MX_BLOCK for edge in inputs)
             packed = parameters.tensor(f"{module}.{whole}_blocks", *blocks, MX_BLOCK // 2, dtype=torch.uint8)
             return Stack(packed, bias, parameters.tensor(f"{module}.{whole}_scales", *blocks, dtype=torch.uint8))
 
         self.experts = Experts(
-            stack("gate_up_proj", {"gate_proj": width, "up_proj": width}, hidden_size),
+            stack("gate_up_proj", {"gate_proj": width, "up_proj": width}, Cut.of(hidden_size)),
             stack("down_proj", {"down_proj": hidden_size}, width),
             spec.clamp or spec.expert.activation,
+            None if own.size == count else (own.start, count),
         )
         self.shared = Mlp(spec.shared, hidden_size, f"{name}.shared_expert", parameters) if spec.shared else None
         shared_gate = {f"{name}.shared_expert_gate": 1}
@@ -60,11 +65,19 @@ class Moe:
 
     def __call__(self, x: Normed) -> None:
         """Adds the block's output to x's stream."""
-        normed = mix_experts(x, self.router, self.experts)
+        self._add_shared(mix_experts(x, self.router, self.experts), x.stream.total)
+
+    def output(self, x: Normed) -> Tensor:
+        """Returns the block's output instead."""
+        normed, parts = mix_experts(x, self.router, self.experts), x.stream.pending
+        assert parts is not None
+        x.stream.pending = None
+        return self._add_shared(normed, parts.sum(0))
+
+    def _add_shared(self, normed: Tensor, total: Tensor) -> Tensor:
         if self.shared is None:
-            return
+            return total
         output = self.shared.output(normed)
         if self.shared_gate is None:
-            x.stream.total.add_(output)
-        else:
-            x.stream.total.addcmul_(output, self.shared_gate(normed).sigmoid_())
+            return total.add_(output)
+        return total.addcmul_(output, self.shared_gate(normed).sigmoid_())

@@ -29,7 +29,7 @@ from banyan.messages import (
     TokenBatch,
     Tune,
 )
-from banyan.plan import Runner
+from banyan.plan import Runner, StepPlan
 from banyan.scheduler.hooks import with_pixels
 from banyan.scheduler.scheduler import Scheduler
 from banyan.scheduler.statistics import StatisticsLog, TotalsReport
@@ -61,22 +61,29 @@ class Loop:
 
     def turn(self, messages: list[Message]) -> bool:
         """Launches one step and commits one. Returns False once nothing can happen until the next message."""
-        scheduler, runner = self._scheduler, self._runner
         for message in messages:
-            self._apply(message)
-        plan = None if self._paused or self._chores.released else scheduler.plan()
-        if plan is None:
+            self.apply(message)
+        if plan := self.plan():
+            self._runner.forward(plan)
+        return self.finish(plan)
+
+    def plan(self) -> StepPlan | None:
+        return None if self._paused or self._chores.released else self._scheduler.plan()
+
+    def finish(self, launched: StepPlan | None) -> bool:
+        """The rest of a turn."""
+        scheduler, runner = self._scheduler, self._runner
+        if launched is None:
             return self._commit(keep=0) or self._chores.advance(idle=True)
-        runner.forward(plan)
         # Masks depend on the last step's tokens. Both are dealt with while the device runs this forward.
-        self._commit(keep=1)
+        self._commit(keep=self._depth or 1)
         runner.sample(scheduler.masks(), scheduler.processings())
         if self._depth == 0:
             self._commit(keep=0)
         self._chores.advance(idle=False)
         return True
 
-    def _apply(self, message: Message) -> None:
+    def apply(self, message: Message) -> None:
         if isinstance(message, Submit):
             for request in with_pixels(message.requests):
                 self._scheduler.add(request)
@@ -125,18 +132,22 @@ class Loop:
 
 
 def main(child: Child) -> None:
-    from banyan.runner.model_runner import ModelRunner  # torch: the loop itself runs without it
+    from banyan.managers.rank_process import lead  # torch: the loop itself runs without it
 
-    serve(child, ModelRunner(child.config))
+    serve(child, *lead(child))
 
 
-def serve(child: Child, runner: Runner) -> None:
+def serve(child: Child, *runners: Runner) -> None:
     """Never returns. A runner's exception ends the process, since the device's state is then unknown."""
-    config, capacity = child.config.scheduler, runner.capacity
+    from banyan.managers.lockstep import Lockstep
+
+    config, capacity = child.config.scheduler, runners[0].capacity
     adaptive = not child.config.speculation.disable_adaptive_speculation
-    scheduler = Scheduler(config, capacity, _grammars(child, capacity), adaptive)
-    depth, front = 0 if config.disable_overlap_schedule else 1, child.outbox("front")
-    loop = Loop(scheduler, runner, depth, child.outbox("detokenizer").send, front.send)
+    schedulers = [Scheduler(config, capacity, _grammars(child, capacity), adaptive) for _ in runners]
+    scheduler, depth = schedulers[0], 0 if config.disable_overlap_schedule else capacity.stages
+    outputs = child.outbox("detokenizer").send, child.outbox("front").send
+    alone = len(runners) == 1
+    loop = Loop(scheduler, runners[0], depth, *outputs) if alone else Lockstep(schedulers, runners, depth, *outputs)
     statistics = StatisticsLog(scheduler.totals, capacity, config.decode_log_interval)
     report = TotalsReport(scheduler.totals, child.outbox("front").send)
     child.ready(capacity)

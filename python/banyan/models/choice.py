@@ -6,6 +6,7 @@ import torch
 
 from banyan.checkpoint import read_model_config
 from banyan.config import ModelConfig
+from banyan.distributed.groups import ALONE, Place
 from banyan.media.families import VISION_FAMILIES, find_vision
 from banyan.models.cross_decoder import load_cross_decoder
 from banyan.models.families import FAMILIES, find_family
@@ -17,7 +18,7 @@ from banyan.models.paired.loader import load_paired
 logger = logging.getLogger(__name__)
 
 
-def open_model(config: ModelConfig, device: torch.device) -> Model:
+def open_model(config: ModelConfig, device: torch.device, place: Place = ALONE) -> Model:
     keys = read_model_config(config)
     names = keys.get("architectures")
     for name, family in PAIRED_FAMILIES.items():
@@ -27,7 +28,7 @@ def open_model(config: ModelConfig, device: torch.device) -> Model:
     if config.model_impl == "native" or (config.model_impl == "auto" and has_family):
         if (vision := find_vision(keys)) and vision.crosses:
             return load_cross_decoder(config, keys, find_family(keys), device)
-        return load_model(config, device)
+        return load_model(config, device, place)
     from banyan.models.fallback.loader import load_with_transformers  # importing transformers takes seconds
 
     model = load_with_transformers(config, keys, device)

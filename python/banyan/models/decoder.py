@@ -1,10 +1,12 @@
 """The one decoder that every family runs on. Its tensors go by Llama's checkpoint names."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
+from banyan.distributed.groups import Place
+from banyan.layers import sharding
 from banyan.layers.attention import Attention, AttentionSpec
 from banyan.layers.delta import DeltaRule, DeltaSpec
 from banyan.layers.forward_batch import ForwardBatch
@@ -16,6 +18,7 @@ from banyan.layers.mlp import Mlp, MlpSpec
 from banyan.layers.moe import Moe, MoeSpec
 from banyan.layers.norm import Norm
 from banyan.layers.parameters import Parameters
+from banyan.models.shares import check_sizes, stage_layers
 from banyan.plan import CacheGroup, StateGroup
 from banyan_kernel import Residual, norm, take_rows
 
@@ -31,6 +34,9 @@ class LayerSpec:
     @property
     def cache(self) -> CacheGroup | StateGroup:
         return self.delta.cache if self.delta else CacheGroup(1, *self.attention.cache_row, self.attention.window)
+
+    def held(self, place: Place) -> "LayerSpec":
+        return replace(self, attention=self.attention.held(place), delta=self.delta and self.delta.held(place))
 
 
 @dataclass(frozen=True)
@@ -94,7 +100,8 @@ class Layer:
         self.attention = _attention(model, spec, name, parameters)
         self.mlp_norm = _norm(model, f"{name}.post_attention_layernorm", parameters)
         place = hidden, f"{name}.mlp", parameters
-        self.mlp = Moe(spec.mlp, *place) if isinstance(spec.mlp, MoeSpec) else Mlp(spec.mlp, *place)
+        mlp = Moe(spec.mlp, *place) if isinstance(spec.mlp, MoeSpec) else Mlp(spec.mlp, *place)
+        self.mlp = sharding.feed_forward(parameters.place, mlp.output, routes=isinstance(mlp, Moe)) or mlp
         blocks = ("self_attn", "mlp") if model.output_norms else ()
         self.output_norms = [_norm(model, f"{name}.{block}.output_norm", parameters) for block in blocks]
 
@@ -109,37 +116,52 @@ class Layer:
         if not self.output_norms:
             self.mlp(self.mlp_norm(stream))
             return
-        assert isinstance(self.mlp, Mlp)
+        assert not isinstance(self.mlp, Moe)
         output = Residual(torch.zeros_like(stream.total))
         self.mlp.output(self.mlp_norm(stream), output)
         stream.pending = norm(self.output_norms[1](output))[None]
 
 
 class Decoder:
-    """Implements interface.Model."""
-
-    capturable = True
+    """Implements interface.Model. Its `spec` has only this rank's layers and heads, and `whole` has all."""
 
     def __init__(self, spec: DecoderSpec, parameters: Parameters) -> None:
-        hidden = spec.hidden_size
-        self.spec = spec
-        self.embedding = parameters.weight(EMBEDDING, spec.vocab_size, hidden)
+        hidden, place = spec.hidden_size, parameters.place
+        check_sizes(
+            [block for layer in spec.layers for block in (layer.delta or layer.attention, layer.mlp)], place.sizes
+        )
+        held = stage_layers(len(spec.layers), place.sizes, place.stages.rank)
+        parameters.elsewhere(*(f"model.layers.{index}" for index in range(len(spec.layers)) if index not in held))
+        self.embedding = torch.empty(0, hidden, dtype=parameters.dtype, device=parameters.device)
+        if place.embeds or (place.samples and spec.tied_head):
+            self.embedding = parameters.weight(EMBEDDING, spec.vocab_size, hidden)
+        else:
+            parameters.elsewhere(EMBEDDING)
         self.lookup = End(Layout({EMBEDDING: Cut.of(hidden)}, Cut.of(spec.vocab_size)))
         self.readout = End(Layout({HEAD: Cut.of(spec.vocab_size)}, Cut.of(hidden)))
         learned = spec.learned_positions
         self.positions = parameters.weight("model.embed_positions", learned, hidden) if learned else None
-        self.layers = [Layer(spec, index, parameters) for index in range(len(spec.layers))]
+        self.layers = [Layer(spec, index, parameters) for index in held]
         self.norm = _norm(spec, "model.norm", parameters)
-        self.head = Linear(self.embedding) if spec.tied_head else parameters.linear({HEAD: spec.vocab_size}, hidden)
+        if place.samples:
+            own = sharding.vocabulary(place, spec.vocab_size)
+            head = Linear(self.embedding[own.within()]) if spec.tied_head else parameters.linear({HEAD: own}, hidden)
+            self.head = sharding.whole_logits(place, head, spec.vocab_size)
+        else:
+            parameters.elsewhere(HEAD)
+        self.whole, self.spec = spec, replace(spec, layers=tuple(spec.layers[index].held(place) for index in held))
+        self.capturable = place.capturable or parameters.device.type == "cpu"
+        self._dealer = sharding.around_attention(place) if place.sizes.enable_sp_layernorm else None
         self.parameters, self.weights = parameters, list(parameters.tensors())
         self.dtype = self.embedding.dtype
-        [row_shape] = {layer.attention.cache_row for layer in spec.layers}
-        self.cache_group = CacheGroup(len(spec.layers), *row_shape)
-        self.layer_caches = [layer.cache for layer in spec.layers]
+        [row_shape] = {layer.attention.cache_row for layer in self.spec.layers}
+        self.cache_group = CacheGroup(len(held), *row_shape)
+        self.layer_caches = [layer.cache for layer in self.spec.layers]
 
     def forward(self, batch: ForwardBatch) -> Residual:
         """The residual stream before the final norm. The batch's keys and values are stored on the way."""
-        stream = Residual(self._embed(batch))
+        entering = self._embed(batch) if batch.entering is None else batch.entering
+        stream = Residual(self._dealer.deal(entering) if self._dealer else entering)
         for index, (layer, cache) in enumerate(zip(self.layers, batch.by_layer())):
             if index in batch.taps:
                 take_rows(stream, out=batch.taps[index])
@@ -149,7 +171,7 @@ class Decoder:
             layer.feed_forward(stream)
         if len(self.layers) in batch.taps:
             take_rows(stream, out=batch.taps[len(self.layers)])
-        return stream
+        return Residual(self._dealer.gather(take_rows(stream))) if self._dealer else stream
 
     def final_states(self, hidden: Tensor) -> Tensor:
         """What the head reads, from rows of the residual stream."""

@@ -9,6 +9,7 @@ import torch
 
 from banyan.checkpoint import read_model_config
 from banyan.config import ModelConfig, StartupError
+from banyan.distributed.groups import ALONE, Place
 from banyan.layers.parameters import Parameters
 from banyan.models.decoder import EMBEDDING, HEAD, Decoder
 from banyan.models.families import find_family
@@ -28,14 +29,14 @@ DTYPES = {
 }
 
 
-def load_model(config: ModelConfig, device: torch.device) -> Decoder:
+def load_model(config: ModelConfig, device: torch.device, place: Place = ALONE) -> Decoder:
     keys = read_model_config(config)
     family = find_family(keys)
     spec = family.spec(keys)
     spec = replace(spec, context_length=choose_context(config.context_length, spec.context_length))
     dtype = choose_dtype(config.dtype, keys, device)
     drafting = (Rule(rf"^model\.layers\.{len(spec.layers) + i}\.", None) for i in range(spec.draft_layers))
-    weights = Weights(config, keys, (*family.weight_map, *drafting), dtype, device, spec.context_length)
+    weights = Weights(config, keys, (*family.weight_map, *drafting), dtype, device, spec.context_length, place)
     if spec.tied_head:
         spec = replace(spec, tied_head=weights.tie(f"{HEAD}.weight", f"{EMBEDDING}.weight"))
     with allocating(dtype, device):

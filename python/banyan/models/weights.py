@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from banyan.config import ModelConfig, StartupError
+from banyan.distributed.groups import ALONE, Place
 from banyan.layers.layout import Cut
 from banyan.layers.parameters import Holding, Parameters
 from banyan.models.formats.choice import choose_quantization
@@ -29,9 +30,9 @@ class Weights(Parameters):
 
     def __init__(
         self, config: ModelConfig, keys: dict[str, Any], rules: WeightMap,
-        dtype: torch.dtype, device: torch.device, context_length: int,
+        dtype: torch.dtype, device: torch.device, context_length: int, place: Place = ALONE,
     ) -> None:  # fmt: skip
-        super().__init__(dtype, device, context_length)
+        super().__init__(dtype, device, context_length, place)
         self._rules, self._load_format = rules, config.load_format
         self._scheme, self._requested = choose_quantization(config, keys, device)
         self._tied: dict[str, str] = {}

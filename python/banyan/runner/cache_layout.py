@@ -19,7 +19,8 @@ STATES_A_REQUEST, MOST_STATES_A_REQUEST = 3, 8  # its own, one that it resumes f
 
 def frees_windows(config: Config) -> bool:
     """If not, layers with a window keep all their pages in a full group, and attention masks the old ones."""
-    return not config.cache.disable_hybrid_swa_memory and config.runner.attention_backend != "flashinfer"
+    masks = config.runner.attention_backend == "flashinfer" or config.parallel.pp_size > 1  # stages' groups differ
+    return not (config.cache.disable_hybrid_swa_memory or masks)
 
 
 @dataclass(frozen=True)

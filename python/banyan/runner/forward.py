@@ -9,6 +9,8 @@ from typing import NamedTuple
 from torch import Tensor
 
 import banyan_kernel
+from banyan.distributed.groups import ALONE, Place
+from banyan.distributed.relay import Relay
 from banyan.layers.forward_batch import Attend, ForwardBatch
 from banyan.models.interface import Model
 from banyan.runner.adapters import Adapters
@@ -20,7 +22,7 @@ from banyan.runner.grouped_cache import GroupedCache
 from banyan.runner.mrope import Mrope
 from banyan.runner.slots import SlotTable
 from banyan_kernel import Residual
-from banyan_kernel.worklist import NO_WORK, Planner
+from banyan_kernel.worklist import NO_WORK, Planner, WorkSize
 
 
 class Spans(NamedTuple):
@@ -49,6 +51,8 @@ class ForwardPass:
     crossing: Crossing | None = None
     groups: GroupedCache | None = None
     adapters: Adapters | None = None
+    place: Place = ALONE
+    relay: Relay | None = None  # in a pipeline
 
     def __post_init__(self) -> None:
         self._graphs = Graphs(self._launch, self.kv.device)
@@ -82,21 +86,31 @@ class ForwardPass:
     ) -> tuple[int, Residual | None]:
         """Returns the padded count of tokens. With `keep_stream`, runs eagerly and gives all their states too."""
         planner = self.crossing or self.groups or self.planner
-        schedule = NO_WORK if self.flashinfer else planner.plan(rows.slots, rows.counts, rows.ends, shared)
+        planned = self.flashinfer is None and len(rows.slots) > 0
+        schedule = planner.plan(rows.slots, rows.counts, rows.ends, shared) if planned else NO_WORK
         adapted = self.adapters is not None and self.adapters.are_used(rows)
-        needed = Shape(int(rows.counts.sum()), (self.crossing or self.groups or schedule).size, adapted)
+        needed = Shape(int(rows.counts.sum()), (planned and (self.crossing or self.groups) or schedule).size, adapted)
         eager = keep_stream or embeddings is not None or (not self.captures_prefill and needed.tokens > rows.logits)
+        if self.place.peers.size > 1:  # ranks with other rows launch the same shape, in a graph or not
+            any_eager, tokens, *work = self.place.hosts.most([eager, needed.tokens, *needed.work])
+            needed, eager = Shape(tokens, WorkSize(*work)), bool(any_eager)
         captured = None if eager else self._graphs.fit(needed)
         self.buffer.fill(rows, schedule, (captured or needed).tokens)
         if self.crossing:
             self.crossing.fill((captured or needed).tokens)
-        if self.groups:
+        if self.groups and planned:
             self.groups.fill(rows, (captured or needed).tokens)
+        elif self.groups:
+            self.groups.clear((captured or needed).tokens)
         attend = self._plan_flashinfer(rows, captured.tokens if captured else None)
-        if captured is None:
-            return needed.tokens, self._launch(needed, attend, keep_stream, embeddings or ())
-        self._graphs.run(captured)
-        return captured.tokens, None
+        if self.relay:
+            self.relay.receive(needed.tokens)
+        stream = None if captured else self._launch(needed, attend, keep_stream, embeddings or ())
+        if captured:
+            self._graphs.run(captured)
+        if self.relay:
+            self.relay.send(needed.tokens)
+        return (captured or needed).tokens, stream
 
     def _plan_flashinfer(self, rows: Rows, graph_rows: int | None) -> Attend | None:
         if self.flashinfer is None:
@@ -118,7 +132,7 @@ class ForwardPass:
         taps = {layer: tapped[:count] for layer, tapped in self.taps.items()}
         hidden, logit_tokens = self.hidden[:count], inputs.logit_tokens[:count]
         narrows = len(hidden) < count and not keep_stream and self.model.cache_group.layers not in taps
-        wanted = logit_tokens if narrows else None
+        wanted = logit_tokens if narrows and self.place.narrows else None
         batch = ForwardBatch(
             tokens.ids, tokens.positions, tokens.addresses, self.kv, attend, wanted, taps, embeddings, segments
         )
@@ -129,7 +143,12 @@ class ForwardPass:
             batch = self.crossing.extend(batch, inputs.token_slots, work)
         if self.groups:
             batch = self.groups.bind(batch, inputs, work)
+        if self.relay and not self.place.embeds:
+            batch = replace(batch, entering=self.relay.states[:count])
         with self.adapters.attached(inputs.token_slots, wanted) if self.adapters and shape.adapted else nullcontext():
             stream = self.model.forward(batch)
-        banyan_kernel.take_rows(stream, None if narrows else logit_tokens, hidden)
+        if self.relay and not self.place.samples:
+            banyan_kernel.take_rows(stream, out=self.relay.states[:count])
+        else:
+            banyan_kernel.take_rows(stream, logit_tokens if wanted is None else None, hidden)
         return stream

@@ -13,6 +13,8 @@ from torch import Tensor
 
 from banyan import compatibility
 from banyan.config import Config, RunnerConfig, StartupError
+from banyan.distributed.groups import ALONE, Place
+from banyan.distributed.relay import Relay
 from banyan.messages import VERIFIED_TOKENS, Capacity, Chore, RequestError, StartProfile
 from banyan.models.choice import open_model
 from banyan.models.compiled import compile_model
@@ -89,14 +91,15 @@ class Limits:
 class ModelRunner:
     """Implements plan.Runner. Only `collect` waits for the device."""
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, place: Place = ALONE) -> None:
         self._device = device = choose_device(config.runner)
+        self._place = place
         trees = tree_shapes(config.speculation)
         compatibility.check(config)
         self._processors = Processors(config.chat.custom_logit_processors or ())
         self._profile: Profile | None = None
         pooled = _open_pooled(config, device) if pools(config.model) else None
-        self._model = pooled.model if pooled else open_model(config.model, device)
+        self._model = pooled.model if pooled else open_model(config.model, device, place)
         self._layout = CacheLayout.of(self._model, config)
         compatibility.check(config, *_traits(self._model, self._layout))
         if config.runner.enable_torch_compile:
@@ -139,8 +142,12 @@ class ModelRunner:
         )
         working = working_bytes(model, limits.tokens + limits.captured_tokens, max(limits.logits, SCORED_AT_ONCE), taps)
         self.viewer = viewer = Viewer.open(config, model, rows, limits.tokens, device)
+        compatibility.check(config, *[compatibility.IMAGES] if viewer else [])
         working += viewer.working_bytes() if viewer else 0
         working += GRAPH_BYTES if self._adapters else 0
+        place, width = self._place, spec.hidden_size
+        working += (place.peers.size - 1) * limits.tokens * (spec.picks + 4) * width * model.dtype.itemsize  # gathered
+        relay = Relay(place, model.embedding.new_zeros(limits.tokens, width)) if place.stages.size > 1 else None
         self._groups = grouped = attention = None
         if self._layout:
             shares = Shares(self._layout, config.cache, model.dtype, limits.page_size, limits.tokens, rows)
@@ -159,7 +166,8 @@ class ModelRunner:
         largest = Shape(limits.tokens, planner.largest_size(limits.tokens, rows))
         buffer = StepBuffer(rows, limits.logits, largest, slots.padding_slot, device)
         paged = grouped.paged if grouped else [(kv, slots.device)]
-        self._sampler = Sampler(model, slots.device, buffer.inputs(limits.tokens), truncate, paged if branches else [])
+        inputs = buffer.inputs(limits.tokens)
+        self._sampler = Sampler(model, slots.device, inputs, truncate, paged if branches else [], place.attention)
 
         drafter: Drafter = EagleDrafter(head, head_kv[0], trees, rows, limits.tokens) if head else NgramDrafter()
         draft_planner = None
@@ -190,12 +198,16 @@ class ModelRunner:
             crossing=self._crossing,
             groups=grouped,
             adapters=self._adapters,
+            place=place,
+            relay=relay,
         )
         name = torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
         offers = self._drafts.offers if self._drafts else ()
         sizes = spec.vocab_size, spec.context_length, limits.page_size, kv.shape[2] - 1, rows
         pooling = pooled.about if pooled else None
-        self.capacity = Capacity(name, *sizes, offers, spec.hidden_size, self._processors.names, heavy, pooling)
+        self.capacity = Capacity(
+            name, *sizes, offers, spec.hidden_size, self._processors.names, heavy, pooling, stages=place.stages.size
+        )
         if self._crossing:
             about = model.about if isinstance(model, Paired) else None
             self.capacity = structs.replace(self.capacity, encoder_decoder=about, crosses_to_pictures=not about)
@@ -214,7 +226,7 @@ class ModelRunner:
             for shape in self._forward.shapes([min(size, limits.tokens) for size in COMPILED_SIZES]):
                 self._rehearse(shape)
         self._forward.capture(sizes)
-        if not self._pooler:
+        if self._place.samples and not self._pooler:
             self._sampler.capture(buckets(min(limits.captured_tokens, limits.logits)))
         if self._drafts:
             self._drafts.capture(sizes)
@@ -231,12 +243,17 @@ class ModelRunner:
         self._forward.warm_up(shape)
         if self._pooler:
             self._pooler.pool(np.array([shape.tokens]))
-        else:
+        elif self._place.samples:
             self._sampler.sample_eagerly(min(shape.tokens, len(self._sampler.hidden)))
         if self._drafts:
             self._drafts.warm_up(shape.tokens)
 
     def forward(self, plan: StepPlan) -> None:
+        if not plan.slots:
+            self._forward.run(Rows.none(), [], False)
+            return
+        if not self._place.samples:
+            plan = replace(plan, scorings=[], captures=())
         if self._profile:
             self._profile.before_step(plan)
         if self._crossing:
@@ -292,6 +309,9 @@ class ModelRunner:
         if self._pooler:
             self._pool(self._pooler)
             return
+        if not self._place.samples:
+            self._hand_on()
+            return
         flight, sampler, wanted = self._flights[-1], self._sampler, self._slots.logprobs
         plan, count = flight.plan, flight.rows.logits
         if self._adapters:
@@ -313,6 +333,8 @@ class ModelRunner:
             flight.paths = download(sampler.paths[: len(plan.slots)])
         if self._drafts:
             self._drafts.run(flight.tokens, flight.rows, plan.shared, plan.drafting)
+        for table in self._slots.device.trees if plan.drafting else ():
+            self._place.attention.share(table)  # each rank runs the whole drafter, and rounding may set them apart
         if plan.drafting and plan.drafting.reported:
             slots = self._indices([plan.slots[row] for row in plan.drafting.reported])
             flight.trees = [download(table.index_select(0, slots)) for table in self._slots.device.trees]
@@ -324,6 +346,14 @@ class ModelRunner:
         step = self._flights.pop()
         vectors = pooler.pool(step.rows.counts) if step.plan.pools else None
         self._flights.append(PooledFlight(step.plan, step.rows, step.tokens, states=vectors, wait=fence(self._device)))
+        if self._profile:
+            self._profile.after_step()
+
+    def _hand_on(self) -> None:
+        """An earlier stage of a pipeline has no result. Its next plans bring the tokens that the last one draws."""
+        step = self._flights.pop()
+        self._slots.set_lengths(step.rows.slots, step.rows.ends)
+        self._flights.append(PooledFlight(step.plan, step.rows, step.tokens, wait=fence(self._device)))
         if self._profile:
             self._profile.after_step()
 

@@ -6,6 +6,7 @@ import numpy as np
 from torch import Tensor
 
 import banyan_kernel
+from banyan.distributed.groups import Group
 from banyan.models.interface import Model
 from banyan.plan import TokenMasks
 from banyan.runner.batch import Inputs, Shape
@@ -18,12 +19,15 @@ from banyan_kernel.slots import BARRED, UNMASKED, AcceptRows, SampleRows, Slots
 class Sampler:
     """Reads `hidden`, which the forward pass fills, and writes `chosen`, `paths` and `tips`, as `accept` defines them.
 
-    `kv` has each pool with its page tables if drafts branch, and their accepted KV has to be gathered.
+    `kv` has each pool with its page tables if drafts branch, and their accepted KV has to be gathered. The first
+    of `ranks` draws for all.
     """
 
     def __init__(
-        self, model: Model, slots: Slots, inputs: Inputs, truncate: Truncate | None, kv: list[tuple[Tensor, Slots]]
-    ) -> None:
+        self, model: Model, slots: Slots, inputs: Inputs, truncate: Truncate | None, kv: list[tuple[Tensor, Slots]],
+        ranks: Group,
+    ) -> None:  # fmt: skip
+        self._ranks = ranks
         rows, logits, zeros = len(inputs.slots), len(inputs.logit_slots), inputs.slots.new_zeros
         self.hidden = model.embedding.new_zeros(logits, model.spec.hidden_size)
         self.chosen, self.paths, self.tips = zeros(logits), zeros(rows, slots.trees.tokens.shape[1]), zeros(rows)
@@ -52,10 +56,14 @@ class Sampler:
         given, slots, logits = self._inputs, self._slots, self._model.logits(self.hidden[:count])
         columns = given.logit_slots, given.logit_offsets, given.logit_nodes, given.mask_rows
         drawn = SampleRows._make([*(column[:count] for column in columns), self._masks, self.chosen[:count]])
-        edited = logits
-        if edit is not None:
-            edit(edited := logits.clone())
-        banyan_kernel.sample(edited, slots, drawn, self._truncate)
+        if self._ranks.rank == 0:
+            edited = logits
+            if edit is not None:
+                edit(edited := logits.clone())
+            banyan_kernel.sample(edited, slots, drawn, self._truncate)
+        self._ranks.share(drawn.chosen)
+        if self.paths.shape[1] > 1:  # they say which drafts are barred
+            self._ranks.share(drawn.mask_rows)
         by_row = (
             column[:count] for column in (given.slots, given.counts, given.drafts, given.appends, given.first_logits)
         )

@@ -26,6 +26,7 @@ from banyan.scheduler.adapters import AdapterPlaces
 from banyan.scheduler.batch import Batch
 from banyan.scheduler.grouped_memory import GroupedMemory
 from banyan.scheduler.memory import Memory
+from banyan.scheduler.pipeline import microbatch
 from banyan.scheduler.policy import new_queue, tier_of
 from banyan.scheduler.prefills import Prefills
 from banyan.scheduler.request import Request, Seat, Tier
@@ -90,6 +91,15 @@ class Scheduler:
     @property
     def steps_in_flight(self) -> int:
         return len(self._steps)
+
+    @property
+    def requests(self) -> int:
+        return len(self._requests)
+
+    def cached_tokens(self, source: GenerateRequest) -> int:
+        """How much of a prompt the cache would supply now."""
+        source, preface = prefaces.lay_out(source, self._capacity)
+        return self._memory.cached_tokens(Request(source, (False, 0), 0, self._longest, self._marks, preface))
 
     def add(self, source: GenerateRequest) -> None:
         if adapter := source.adapter:
@@ -293,6 +303,9 @@ class Scheduler:
         """Starts the budget. Returns the seats that are behind the host's tokens, and those that need pages."""
         seats, reach = self._batch.seats, self._speculation.reach
         left, behind, growing = self._budget, [], []
+        if self._capacity.stages > 1:
+            oldest = self._steps[0].plan.step if self._steps else self.totals.steps + 1
+            seats = microbatch(seats, self._capacity.stages, oldest)
         if self._speculation.offers:
             self._speculation.allot(seats, self._budget)
         for seat in seats:

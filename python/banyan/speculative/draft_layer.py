@@ -25,7 +25,7 @@ class DraftLayer:
     """Has the methods of a Head. Its states, like those that it reads from the model, are normed for the logits."""
 
     def __init__(self, target: Decoder, parameters: Parameters) -> None:
-        model, index = target.spec, len(target.spec.layers)
+        model, index = target.whole, len(target.spec.layers)
         name, hidden, layer = f"model.layers.{index}", model.hidden_size, model.layers[-1]
         self.spec, self.target = HeadSpec(layer, hidden, model.norm_eps, (index,)), target
         self.cache_group = CacheGroup(1, *layer.attention.cache_row)

@@ -62,7 +62,8 @@ class Head:
             self._joined_norm = parameters.weight("input_norm", joined) if spec.norm_before_fc else None
             self._fc = parameters.linear({"fc": hidden}, joined, spec.fc_bias)
         # The token id of each column of logits.
-        self.vocabulary = torch.arange(self._output.weight.shape[0], dtype=torch.int32, device=self._embedding.device)
+        columns = spec.vocab_size if spec.third else target.spec.vocab_size
+        self.vocabulary = torch.arange(columns, dtype=torch.int32, device=self._embedding.device)
         products = self._attention.qkv, self._attention.output, self._output
         read = 3 * hidden * spec.layer.mlp.width + sum(math.prod(product.weight.shape) for product in products)
         self.share = read / sum(weight.numel() for weight in target.weights)  # of what a step of the model reads

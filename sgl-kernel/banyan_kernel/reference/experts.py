@@ -34,7 +34,7 @@ def route(total: Tensor, pending: Tensor | None, weight: Tensor, eps: float, rou
 def run_experts(x: Tensor, routes: Routes, experts: Experts) -> Tensor:
     """[top_k, tokens, hidden]: each pick's weighted output."""
     parts = x.new_empty(routes.chosen.shape[1], *x.shape)
-    for expert in routes.chosen.unique().tolist():
+    for expert in routes.chosen[routes.chosen < experts.gate_up.weight.shape[0]].unique().tolist():
         tokens, ranks = torch.where(routes.chosen == expert)
         opened = _activate(_product(x[tokens], experts.gate_up, expert), experts.activation)
         weighted = _product(opened, experts.down, expert) * routes.weights[tokens, ranks, None]

@@ -22,7 +22,7 @@ from banyan_kernel.weights import Fp8, Int4
 def run_experts(x: Tensor, routes: Routes, experts: Experts) -> Tensor:
     """For contiguous x [tokens, hidden]. The parts of a token that is in no expert's list are left unwritten."""
     (tokens, top_k), hidden, (count, both_widths) = routes.chosen.shape, x.shape[1], experts.gate_up.weight.shape[:2]
-    tiles, picks = mixing(x, top_k, count), tokens * top_k
+    tiles, picks = mixing(x, top_k, experts.among[1] if experts.among else count), tokens * top_k
     most_tiles = min(picks, (picks + count * (tiles.rows - 1)) // tiles.rows) if tiles.grouped else picks
     opened, parts = x.new_empty(picks, both_widths // 2), x.new_empty(top_k, tokens, hidden)
     gating = ("clamped", *experts.activation) if isinstance(experts.activation, Clamp) else (experts.activation, 0, 0)

@@ -1,0 +1,191 @@
+"""Rank 0 repeats the scheduler's calls of plan.Runner to the other ranks, as msgpack.
+
+The protocol's annotations are the wire's types, so a new field or method needs no change here.
+"""
+
+import functools
+import inspect
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, get_type_hints
+
+import msgspec
+import numpy as np
+import zmq
+
+from banyan.messages import Capacity, RequestError
+from banyan.plan import Forced, Processing, Runner, StepPlan, StepResult, TokenMasks
+
+
+class _Call(msgspec.Struct, array_like=True):
+    method: str
+    arguments: msgspec.Raw
+    answered: bool
+
+
+class _Answer(msgspec.Struct, array_like=True):
+    value: msgspec.Raw
+    refusal: tuple[str, str | None, int] | None = None
+
+
+def _pack_array(array: Any) -> tuple[str, tuple[int, ...], bytes]:
+    return array.dtype.str, array.shape, array.tobytes()
+
+
+def _unpack_array(_: type, packed: Any) -> Any:
+    dtype, shape, data = packed
+    return np.frombuffer(data, dtype).reshape(shape).copy()
+
+
+_encode = msgspec.msgpack.Encoder(enc_hook=_pack_array).encode
+
+
+@functools.cache
+def _readers(method: str) -> list[Callable[[msgspec.Raw], Any]]:
+    """For a method's arguments, and for what it returns."""
+    hints = get_type_hints(getattr(Runner, method))
+    returned = hints.pop("return")
+    kinds = tuple.__class_getitem__(tuple(hints.values())), returned
+    return [msgspec.msgpack.Decoder(kind, dec_hook=_unpack_array).decode for kind in kinds]
+
+
+class Link:
+    """Between rank 0 and one other. A send never blocks."""
+
+    def __init__(self, address: str, listens: bool = False) -> None:
+        self._socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.PAIR)
+        for option, value in (zmq.SNDHWM, 0), (zmq.RCVHWM, 0), (zmq.LINGER, 0), (zmq.IPV6, "[" in address):
+            self._socket.setsockopt(option, value)
+        (self._socket.bind if listens else self._socket.connect)(address)
+        self.address: str = self._socket.getsockopt_string(zmq.LAST_ENDPOINT)
+        self.send: Callable[[bytes], object] = self._socket.send
+        self.receive: Callable[[], bytes] = self._socket.recv
+
+    def hear(self, method: str) -> Any:
+        answer = msgspec.msgpack.decode(self.receive(), type=_Answer)
+        if answer.refusal:
+            message, param, status = answer.refusal
+            raise RequestError(message, param=param, status=status)
+        return _readers(method)[1](answer.value)
+
+
+def follow(runner: Runner, link: Link) -> None:
+    """Does as rank 0 says, until that sends an empty frame."""
+    link.send(_encode(runner.capacity))
+    while frame := link.receive():
+        call = msgspec.msgpack.decode(frame, type=_Call)
+        value, refusal = None, None
+        try:
+            value = getattr(runner, call.method)(*_readers(call.method)[0](call.arguments))
+        except RequestError as error:
+            refusal = error.message, error.param, error.status
+        if call.answered:
+            link.send(_encode(_Answer(msgspec.Raw(_encode(value)), refusal)))
+
+
+def common_capacity(own: Capacity, links: list[Link]) -> Capacity:
+    """Waits until all ranks are warm. A page has one number on all of them, so the smallest pool sets the size."""
+    return functools.reduce(_least, (msgspec.msgpack.decode(link.receive(), type=Capacity) for link in links), own)
+
+
+def _least(ours: Any, theirs: Any) -> Any:
+    if isinstance(ours, msgspec.Struct):
+        return type(ours)(*map(_least, msgspec.structs.astuple(ours), msgspec.structs.astuple(theirs)))
+    if isinstance(ours, tuple):
+        return tuple(map(_least, ours, theirs))
+    return min(ours, theirs) if type(ours) is int else ours
+
+
+def _tell(links: list[Link], method: str, *arguments: Any, answered: bool = False) -> None:
+    if links:
+        frame = _encode(_Call(method, msgspec.Raw(_encode(arguments)), answered))
+        for link in links:
+            link.send(frame)
+
+
+class Broadcast:
+    """Implements plan.Runner with all the ranks that serve one scheduler.
+
+    `head` draws the tokens, `beside` are the rest of its stage, and `before` are the earlier stages. If `blocks`, the
+    head's steps keep the host busy, so they are put off until their results are due and the earlier stages have work.
+    """
+
+    def __init__(
+        self, capacity: Capacity, head: Runner | Link, beside: list[Link], before: list[Link], blocks: bool = False
+    ) -> None:
+        self.capacity = capacity
+        self._head, self._beside, self._before, self._blocks = head, beside, before, blocks
+        self._put_off: deque[tuple[str, tuple[Any, ...]]] = deque()
+        self._plans: deque[StepPlan] = deque()
+        self._drawn: dict[int, Forced] = {}  # by slot: what the earlier stages have yet to hear
+
+    def forward(self, plan: StepPlan) -> None:
+        if self._before:
+            self._plans.append(plan)
+            for admission in plan.admitted:
+                self._drawn.pop(admission.slot, None)
+            drawn = [self._drawn.pop(slot) for slot in plan.slots if slot in self._drawn]
+            _tell(self._before, "forward", replace(plan, forced=drawn + plan.forced))
+        _tell(self._beside, "forward", plan)
+        self._launch("forward", plan)
+
+    def sample(self, masks: TokenMasks | None, processings: Sequence[Processing] = ()) -> None:
+        _tell(self._before + self._beside, "sample", None, processings)
+        self._launch("sample", masks and replace(masks, bits=masks.bits.copy()) if self._blocks else masks, processings)
+
+    def collect(self) -> StepResult:
+        self._catch_up("sample")
+        if isinstance(self._head, Link):
+            _tell([self._head], "collect", answered=True)
+            result: StepResult = self._head.hear("collect")
+        else:
+            result = self._head.collect()
+        _tell(self._before + self._beside, "collect")
+        if self._before:
+            plan = self._plans.popleft()
+            for slot, start, count, run in zip(plan.slots, plan.starts, plan.counts, result.token_ids):
+                if run:
+                    self._drawn[slot] = Forced(slot, start + count, run)
+        return result
+
+    def __getattr__(self, method: str) -> Callable[..., Any]:
+        """Any other method waits for all ranks. It returns the head's value, or raises the first refusal."""
+        signature = inspect.signature(getattr(Runner, method))
+
+        def call(*positional: Any, **named: Any) -> Any:
+            bound = signature.bind(self, *positional, **named)
+            bound.apply_defaults()
+            head, arguments = self._head, bound.args[1:]
+            links = ([head] if isinstance(head, Link) else []) + self._beside + self._before
+            self._catch_up(None)
+            _tell(links, method, *arguments, answered=True)
+            waits = [functools.partial(link.hear, method) for link in links]
+            if not isinstance(head, Link):
+                waits.insert(0, functools.partial(getattr(head, method), *arguments))
+            values, refusals = [], []
+            for wait in waits:
+                try:
+                    values.append(wait())
+                except RequestError as refusal:
+                    refusals.append(refusal)
+            if refusals:
+                raise refusals[0]
+            return values[0]
+
+        return call
+
+    def _launch(self, method: str, *arguments: Any) -> None:
+        if isinstance(self._head, Link):
+            _tell([self._head], method, *arguments)
+        elif self._blocks:
+            self._put_off.append((method, arguments))
+        else:
+            getattr(self._head, method)(*arguments)
+
+    def _catch_up(self, last: str | None) -> None:
+        while self._put_off:
+            method, arguments = self._put_off.popleft()
+            getattr(self._head, method)(*arguments)
+            if method == last:
+                return

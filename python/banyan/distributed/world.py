@@ -1,0 +1,172 @@
+"""How the ranks of one model find each other, form groups, and notice that one of them is gone.
+
+Rank 0 has the scheduler. Stages count backwards from it, so that the rank that samples has the grammars' masks at hand.
+"""
+
+import logging
+import os
+import socket
+import threading
+import time
+from collections.abc import Iterable
+from dataclasses import asdict
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import psutil
+import torch
+import torch.distributed as dist
+from torch.distributed import FileStore, TCPStore  # type: ignore[attr-defined]
+
+from banyan.config import Config, ParallelConfig, StartupError
+from banyan.distributed.broadcast import Link
+from banyan.distributed.groups import Group, Place
+
+logger = logging.getLogger(__name__)
+
+BEAT_SECONDS = 1.0
+PATIENCE = timedelta(hours=2)  # of a collective, which may wait for a rank that still loads. Beats catch the faults.
+# What may differ between machines: where things are, and what only the front reads.
+OWN_SECTIONS = {"chat", "http", "access", "storage"}
+OWN_SETTINGS = {"model_path", "tokenizer_path", "download_dir", "speculative_draft_model_path", "lora_paths"}
+OWN_SETTINGS |= {"node_rank", "dist_init_addr", "base_gpu_id", "mem_fraction_static"}
+
+
+class World:
+    """Making one waits for all the others. `links` lead from rank 0 to each other rank, or from that rank to rank 0."""
+
+    def __init__(self, config: Config, rank: int, folder: Path) -> None:
+        self.rank, self._sizes = rank, config.parallel
+        self._deadline = time.monotonic() + config.parallel.dist_timeout
+        try:
+            store, host = self._open_store(folder)
+            self._call_roll(store, config)
+            for variable in "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME":
+                os.environ.setdefault(variable, _interface(host))
+            silence = timedelta(seconds=config.parallel.dist_timeout)
+            dist.init_process_group("gloo", store=store, rank=rank, world_size=self._sizes.ranks, timeout=silence)
+            self.links = self._link(store, host, folder)
+        except RuntimeError as error:
+            raise StartupError(f"Rank {rank} lost the others while joining: {str(error).splitlines()[0]}") from error
+
+    def watch(self) -> None:
+        """From now on this process exits once another dies, or stays silent for --dist-timeout."""
+
+        def beat() -> None:
+            try:
+                while True:
+                    dist.all_reduce(torch.zeros(1))
+                    time.sleep(BEAT_SECONDS)
+            except RuntimeError as error:
+                logger.error("Another rank has died or fallen silent: %s", str(error).splitlines()[0])
+            os._exit(1)
+
+        threading.Thread(target=beat, name="beat", daemon=True).start()
+
+    def place(self, sizes: ParallelConfig, device: torch.device) -> Place:
+        """All ranks call it together."""
+        nccl = device.type == "cuda" and sizes.gpu_id_step > 0
+        grid = torch.arange(sizes.ranks).view(sizes.pp_size, sizes.attn_dp_size, -1).flip(0)
+        tensor = self._group(grid.flatten(1), nccl)
+        place = Place(
+            sizes,
+            tensor,
+            attention=self._group(grid.flatten(0, 1), nccl) if sizes.attn_dp_size > 1 else tensor,
+            peers=self._group(grid.mT.flatten(0, 1), nccl),
+            hosts=self._group(grid.flatten(1), False) if sizes.attn_dp_size > 1 else Group(),
+            stages=self._group(grid.flatten(1).T, nccl),
+        )
+        if nccl:
+            _connect(place, device)
+        return place
+
+    def _group(self, table: torch.Tensor, nccl: bool) -> Group:
+        """Makes a group of each row, and returns this rank's."""
+        own = Group()
+        for members in table.tolist() if table.shape[1] > 1 else ():
+            handle = dist.new_group(members, PATIENCE, "nccl" if nccl else "gloo")
+            if self.rank in members:
+                own = Group(members.index(self.rank), len(members), tuple(members), handle, not nccl)
+        return own
+
+    def _open_store(self, folder: Path) -> tuple[Any, str]:
+        """Also returns the address that this machine is reached at."""
+        sizes = self._sizes
+        if sizes.nnodes == 1:
+            return FileStore(str(folder / "ranks"), sizes.ranks), "127.0.0.1"
+        host, port = sizes.meeting_point
+        patience = timedelta(seconds=sizes.dist_timeout)
+        while True:  # node 0 may start later, and in a cluster its name may resolve later
+            try:
+                if self.rank > 0:
+                    with socket.create_connection((host, port), 5) as probe:
+                        own = probe.getsockname()[0]
+                    return TCPStore(host, port, timeout=patience), own
+                family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+                listener = socket.create_server(address, family=family)  # torch's own would bind every interface
+                store = TCPStore(host, port, None, True, patience, False, master_listen_fd=listener.detach())
+                return store, str(address[0])
+            except OSError as error:
+                if time.monotonic() > self._deadline or not (self.rank or isinstance(error, socket.gaierror)):
+                    fault = f"Node 0 did not answer in {sizes.dist_timeout:g} s" if self.rank else "Cannot listen"
+                    raise StartupError(f"{fault} at --dist-init-addr {sizes.dist_init_addr}: {error}.") from error
+                time.sleep(0.2)
+
+    def _call_roll(self, store: Any, config: Config) -> None:
+        """Ranks whose settings differ would wait for ever in different collectives."""
+        sizes, sections = self._sizes, (section for name, section in asdict(config).items() if name not in OWN_SECTIONS)
+        own = {name: value for section in sections for name, value in section.items() if name not in OWN_SETTINGS}
+        store.set(f"settings/{self.rank}", encoded := msgspec.json.encode(own))
+        if store.add(f"claims/{self.rank}", 1) > 1:
+            raise StartupError(f"Another machine has --node-rank {sizes.node_rank} too.")
+        own, absent = msgspec.json.decode(encoded), set(range(sizes.ranks))
+        while absent:
+            for rank in [rank for rank in absent if store.check([f"settings/{rank}"])]:
+                absent.remove(rank)
+                theirs = msgspec.json.decode(store.get(f"settings/{rank}"))
+                if odd := [f"--{name.replace('_', '-')}" for name, value in own.items() if theirs.get(name) != value]:
+                    time.sleep(BEAT_SECONDS)  # for the others to see it too, before the store goes
+                    raise StartupError(f"Every node needs the same {', '.join(odd)}, and rank {rank}'s differs.")
+            if absent and time.monotonic() > self._deadline:
+                nodes = {rank // len(sizes.node_ranks) for rank in absent}
+                raise StartupError(
+                    f"Rank {_listed(absent)} of node {_listed(nodes)} did not join in {sizes.dist_timeout:g} s. "
+                    "Start every node with the same --dist-init-addr, or raise --dist-timeout."
+                )
+            time.sleep(0.05 if absent else 0)
+
+    def _link(self, store: Any, host: str, folder: Path) -> list[Link]:
+        if self.rank > 0:
+            return [Link(store.get(f"link/{self.rank}").decode())]
+        links = []
+        for rank in range(1, self._sizes.ranks):
+            far = f"tcp://[{host}]:*" if ":" in host else f"tcp://{host}:*"
+            links.append(Link(f"ipc://{folder}/rank{rank}" if rank in self._sizes.node_ranks else far, listens=True))
+            store.set(f"link/{rank}", links[-1].address)
+        return links
+
+
+def _connect(place: Place, device: torch.device) -> None:
+    """NCCL allocates on first use, which has to come before the KV pool takes the memory, and before any capture."""
+    for group in place.tensor, place.attention, place.peers:
+        rows = torch.zeros(group.size, 1 << 20, device=device)
+        group.gather(group.scatter_sum(group.share(group.sum(rows)))())()
+    token, stages = torch.zeros(1, device=device), place.stages
+    if not place.embeds:
+        stages.receive(token, stages.rank - 1)
+    if not place.samples:
+        stages.send(token, stages.rank + 1).wait()
+    torch.cuda.synchronize()
+
+
+def _interface(address: str) -> str:
+    """Left to themselves, gloo and NCCL listen wherever the host's name leads."""
+    interfaces = psutil.net_if_addrs().items()
+    wanted = "127.0.0.1" if address.startswith("127.") else address
+    return next(name for name, own in interfaces if any(each.address.partition("%")[0] == wanted for each in own))
+
+
+def _listed(numbers: Iterable[int]) -> str:
+    return ", ".join(map(str, sorted(numbers)))

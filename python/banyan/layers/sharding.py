@@ -1,0 +1,186 @@
+"""Which stretch of a block's weights a rank holds, and the collectives that make the ranks' results whole.
+
+A block's first product is cut along its outputs and its last along its inputs, so each rank ends with a partial sum.
+With one rank nothing is wrapped, and every cut is whole.
+"""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, Protocol
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from banyan.distributed.groups import Group, Place
+from banyan.layers.layout import Cut
+from banyan.layers.linear import Linear
+from banyan_kernel import Epilogue, Normed, Residual, norm, take_rows
+
+VOCABULARY_TILE = 128
+
+
+class Product(Protocol):
+    """A Linear, perhaps with a collective."""
+
+    @property
+    def weight(self) -> Any: ...
+    def __call__(self, x: Tensor | Normed, epilogue: Epilogue = None) -> Tensor: ...
+
+
+def share(count: int, rank: int, ranks: int, width: int = 1) -> Cut:
+    """Of `count` things, each `width` wide. If there are fewer of them than ranks, neighbours hold the same one."""
+    first = rank * count // ranks
+    return Cut(first * width, (first + max(count // ranks, 1)) * width, count * width)
+
+
+def heads(place: Place, count: int, width: int = 1) -> Cut:
+    return share(count, place.attention.rank, place.attention.size, width)
+
+
+def columns(place: Place, width: int) -> Cut:
+    """Of a dense feed-forward block."""
+    return share(width, place.tensor.rank, place.tensor.size)
+
+
+def experts(place: Place, count: int, width: int) -> tuple[Cut, Cut]:
+    """A rank's experts, and its columns of each."""
+    sets = place.sizes.expert_sets
+    own_set, within = divmod(place.tensor.rank, place.tensor.size // sets)
+    return share(count, own_set, sets), share(width, within, place.tensor.size // sets)
+
+
+def vocabulary(place: Place, size: int) -> Cut:
+    """Any size will do: the shares are equal and aligned, and the last ones overlap those before."""
+    each = min(size, -(-size // (place.attention.size * VOCABULARY_TILE)) * VOCABULARY_TILE)
+    start = min(place.attention.rank * each, size - each)
+    return Cut(start, start + each, size)
+
+
+class Exchange:
+    """The ranks that split a block. Those `apart` hold different tokens of the stream, and those `alike` the same."""
+
+    def __init__(self, apart: Group, alike: Group) -> None:
+        self.apart, self.alike = apart, alike
+        self.size = apart.size * alike.size
+        self._tokens: int | None = None  # of the step that was dealt last
+
+    def deal(self, x: Tensor) -> Tensor:
+        """This rank's stretch of a step's tokens."""
+        self._tokens = len(x)
+        return self._padded(x).chunk(self.apart.size)[self.apart.rank].clone()
+
+    def gather(self, x: Tensor) -> Tensor:
+        return x if self.apart.size == 1 else self.apart.gather(x)()[: self._tokens]
+
+    def reduce(self, partial: Tensor) -> Tensor:
+        return self.alike.sum(self.apart.scatter_sum(self._padded(partial))())
+
+    def _padded(self, x: Tensor) -> Tensor:
+        return F.pad(x, (0, 0, 0, missing)) if (missing := -len(x) % self.apart.size) else x
+
+    def entering(self, linear: Linear) -> Product:
+        """For the first product of an attention block."""
+        return linear if self.apart.size == 1 else _Entering(linear, self)
+
+    def leaving(self, linear: Linear) -> Product:
+        """For the last."""
+        if self.apart.rank or self.alike.rank:
+            linear.bias = None
+        return linear if self.size == 1 else _Leaving(linear, self)
+
+
+@functools.cache
+def around_attention(place: Place) -> Exchange:
+    return Exchange(place.tensor, Group()) if place.sizes.enable_sp_layernorm else Exchange(Group(), place.attention)
+
+
+def around_feed_forward(place: Place) -> Exchange:
+    return Exchange(place.peers, place.attention) if place.peers.size > 1 else around_attention(place)
+
+
+def _add(stream: Epilogue, output: Tensor) -> Tensor:
+    if not isinstance(stream, Residual):
+        return output
+    stream.pending = output[None] if stream.pending is None else torch.cat([stream.pending, output[None]])
+    return stream.total
+
+
+@dataclass(frozen=True)
+class _Entering:
+    linear: Linear
+    exchange: Exchange
+
+    @property
+    def weight(self) -> Any:
+        return self.linear.weight
+
+    def __call__(self, x: Tensor | Normed, epilogue: Epilogue = None) -> Tensor:
+        return self.linear(self.exchange.gather(norm(x) if isinstance(x, Normed) else x), epilogue)
+
+
+class _Leaving(_Entering):
+    def __call__(self, x: Tensor | Normed, epilogue: Epilogue = None) -> Tensor:
+        return _add(epilogue, self.exchange.reduce(self.linear(x)))
+
+
+@dataclass(frozen=True)
+class _Logits:
+    linear: Linear
+    group: Group
+    size: int
+
+    @property
+    def weight(self) -> Any:
+        return self.linear.weight
+
+    def __call__(self, x: Tensor | Normed, epilogue: Epilogue = None) -> Tensor:
+        own = self.linear(x)
+        parts, each = self.group.gather(own)().chunk(self.group.size), own.shape[1]
+        overlaps = (max(0, (rank + 1) * each - self.size) for rank in range(self.group.size))
+        return torch.cat([part[:, overlap:] for part, overlap in zip(parts, overlaps)], 1)
+
+
+def whole_logits(place: Place, head: Linear, size: int) -> Product:
+    """For a head that was cut by `vocabulary`."""
+    return head if place.attention.size == 1 else _Logits(head, place.attention, size)
+
+
+@dataclass(frozen=True)
+class FeedForward:
+    """A feed-forward block whose `partial` gives this rank's part of the output for all ranks' tokens."""
+
+    partial: Callable[[Any], Tensor]
+    exchange: Exchange
+    routes: bool  # routing folds the norm in, so such a block is given the stream itself
+    halves: bool
+
+    def __call__(self, x: Normed) -> None:
+        self.output(x, x.stream)
+
+    def output(self, x: Normed, stream: Residual) -> None:
+        exchange, apart = self.exchange, self.exchange.apart
+        if apart.size == 1:
+            _add(stream, exchange.reduce(self.partial(x)))
+            return
+        if self.routes:
+            x.stream.total, x.stream.pending = take_rows(x.stream), None
+        own = x.stream.total if self.routes else norm(x)
+
+        def compute(rows: Tensor) -> Tensor:
+            return self.partial(replace(x, stream=Residual(rows)) if self.routes else rows)
+
+        if not self.halves or len(own) == 1:
+            _add(stream, exchange.reduce(compute(exchange.gather(own))))
+            return
+        # The second half arrives while the first is computed, and the first returns while the second is.
+        arriving = [apart.gather(half, aside=True) for half in own.chunk(2)]
+        returning = [apart.scatter_sum(compute(arrived()), aside=True) for arrived in arriving]
+        _add(stream, exchange.alike.sum(torch.cat([returned() for returned in returning])))
+
+
+def feed_forward(place: Place, partial: Callable[[Any], Tensor], routes: bool) -> FeedForward | None:
+    if place.tensor.size == 1:
+        return None
+    return FeedForward(partial, around_feed_forward(place), routes, place.sizes.enable_two_batch_overlap)

@@ -1,0 +1,88 @@
+"""What each rank holds, and the sizes and pairs of features that are refused."""
+
+import pytest
+import torch
+
+from banyan.cli import main
+from banyan.config import ModelConfig, ParallelConfig, StartupError
+from banyan.distributed.groups import Group, Place
+from banyan.layers import sharding
+from banyan.models.loader import load_model
+from checkpoints import write_checkpoint
+from models.variants import VARIANTS
+
+
+def share_of(folder, rank=0, stage=0, **settings):
+    sizes = ParallelConfig(**settings)
+    attention = sizes.tp_size // sizes.attn_dp_size
+    groups = Group(rank, sizes.tp_size), Group(rank % attention, attention), Group(0, sizes.attn_dp_size)
+    place = Place(sizes, *groups, stages=Group(stage, sizes.pp_size))
+    return load_model(ModelConfig(str(folder)), torch.device("cpu"), place)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """4 heads, 2 KV heads, and 6 experts of 32 columns, in 2 layers."""
+    family, settings = VARIANTS["qwen3-moe, sharded"]
+    return write_checkpoint(tmp_path_factory.mktemp("model"), family, **settings)
+
+
+def test_a_rank_holds_only_its_share(folder):
+    def shapes(model):
+        layer = model.layers[0]
+        gate_up = model.parameters.targets[next(name for name in model.parameters.targets if "up_proj" in name)]
+        experts = sum("layers.1" in name and "up_proj" in name for name in model.parameters.targets)
+        return len(model.layers), layer.attention.qkv.weight.shape[0], model.cache_group.kv_heads, experts, len(gate_up)
+
+    assert shapes(share_of(folder)) == (2, 128, 2, 6, 32)
+    assert shapes(share_of(folder, 3, tp_size=4)) == (2, 48, 1, 6, 8)
+    assert shapes(share_of(folder, 3, tp_size=4, ep_size=2)) == (2, 48, 1, 3, 16)
+    assert shapes(share_of(folder, 1, tp_size=2, ep_size=2, attn_dp_size=2)) == (2, 128, 2, 3, 32)
+    last = share_of(folder, stage=1, pp_size=2)
+    assert shapes(last) == (1, 128, 2, 6, 32) and len(last.embedding) == 0
+
+
+@pytest.mark.parametrize("size", [5, 320, 50257, 128256])
+@pytest.mark.parametrize("ranks", [2, 3, 8])
+def test_shares_of_the_vocabulary_are_equal_and_cover_it(size, ranks):
+    cuts = [sharding.vocabulary(Place(attention=Group(rank, ranks)), size) for rank in range(ranks)]
+    assert len({cut.size for cut in cuts}) == 1 and cuts[0].size < size / ranks + 128
+    assert set().union(*(range(cut.start, cut.stop) for cut in cuts)) == set(range(size))
+
+
+@pytest.mark.parametrize(
+    "sizes, complaint",
+    [
+        ({"tp_size": 3}, "4 attention heads do not divide among 3 ranks. .* --tp-size may be 1, 2, 4"),
+        ({"tp_size": 4, "ep_size": 4}, "6 experts do not divide among 4 ranks. .* --ep-size may be 1, 2."),
+        ({"tp_size": 8}, "--attn-dp-size may be 2, 4, 8."),
+        ({"pp_size": 3}, "2 layers, so --pp-size may be from 1 to 2."),
+        ({"pp_size": 2, "pp_layer_partition": "1,2"}, "adds up to 3, and the model has 2 layers."),
+    ],
+)
+def test_a_size_that_does_not_fit_the_model_is_refused_with_those_that_do(folder, sizes, complaint):
+    with pytest.raises(StartupError, match=complaint):
+        share_of(folder, **sizes)
+
+
+@pytest.mark.parametrize(
+    "flags, complaint",
+    [
+        ("--tp-size 0", "--tp-size must be from 1 to 1024"),
+        ("--tp-size 6 --ep-size 4", "--ep-size is 4 and must divide --tp-size, so it may be 1, 2, 3, 6."),
+        ("--tp-size 2 --attn-dp-size 4", "so it may be 1, 2."),
+        ("--tp-size 2 --pp-size 2 --nnodes 3", "so it may be 1, 2, 4."),
+        ("--tp-size 2 --nnodes 2", "--nnodes needs --dist-init-addr"),
+        ("--tp-size 2 --nnodes 2 --dist-init-addr node0", "must be HOST:PORT"),
+        ("--tp-size 2 --node-rank 1", "--node-rank may be from 0 to 0"),
+        ("--pp-size 2 --pp-layer-partition 4", "a count for each"),
+        ("--pp-size 2 --pp-layer-partition 4,0", "must be counts such as"),
+        ("--tp-size 2 --enable-two-batch-overlap", "needs --attn-dp-size"),
+        ("--pp-size 2 --speculative-algorithm NGRAM", "cannot use --pp-size with --speculative-algorithm"),
+    ],
+)
+def test_flags_that_do_not_fit_each_other_are_refused_before_anything_starts(flags, complaint, monkeypatch):
+    monkeypatch.setattr("signal.signal", lambda *_: None)  # the test's process keeps its own handlers
+    with pytest.raises(SystemExit) as refusal:
+        main(["serve", "--model-path", "absent", "--port", "0", *flags.split()])
+    assert complaint in str(refusal.value)

@@ -1,0 +1,121 @@
+"""Two real ranks over gloo, against transformers and against one rank. With a GPU, both run there and share it."""
+
+from dataclasses import replace
+
+import msgspec
+import pytest
+
+from banyan.config import ChatConfig
+from banyan.messages import GenerateRequest, Hooks, RequestError, Sampling, StartProfile
+from checkpoints import VOCAB_SIZE, write_checkpoint
+from models.comparison import logprob_errors
+from models.variants import VARIANTS
+from parallel.ranks import started
+from runner.driving import configure, generate
+from runner.heads import LAYOUTS, write_head
+from runner.test_speculation import FAVOURED, mixed_requests, speculating, summary
+
+BY_FAMILY = {family: name for name, (family, _) in VARIANTS.items()}
+WITH_MORE_TO_CUT = [
+    "llama, groups of 1, biases",
+    "llama, groups of 4, tied",
+    "mixtral, window",
+    "deepseek v2, plain queries",
+    "deepseek v3, halves turn, biases",
+]
+
+
+@pytest.fixture(scope="module")
+def ranks():
+    with started(2) as runners:
+        yield runners
+
+
+def errors(ranks, folder, variant, **sizes):
+    family, settings = VARIANTS[variant]
+    write_checkpoint(folder, family, **settings)
+    return logprob_errors(folder, "float32", spread=lambda config: ranks(config, **sizes))
+
+
+@pytest.mark.parametrize("variant", [*BY_FAMILY.values(), *WITH_MORE_TO_CUT])
+def test_every_family_gives_transformers_logprobs_with_its_weights_split(ranks, tmp_path, variant):
+    assert errors(ranks, tmp_path, variant, tp_size=2).max() < 1e-4
+
+
+EXPERTS = {"tp_size": 2, "ep_size": 2}
+DIVIDED = {"tp_size": 2, "attn_dp_size": 2}
+OVERLAPPED = EXPERTS | DIVIDED | {"enable_two_batch_overlap": True}
+SEQUENCES = {"tp_size": 2, "enable_sp_layernorm": True}
+WAYS = {
+    "experts, stacked with biases": ("gpt-oss", EXPERTS),
+    "experts, numbered, one shared": ("qwen2-moe", EXPERTS),
+    "divided attention": ("llama, groups of 1, biases", DIVIDED),
+    "divided latent attention": ("deepseek v3", EXPERTS | DIVIDED),
+    "two batches, latent": ("deepseek v3", OVERLAPPED),
+    "two batches": ("qwen2-moe", OVERLAPPED),
+    "sequences, output norms": ("gemma 3, two ropes", SEQUENCES),
+    "sequences, layer norms": ("gpt-2", SEQUENCES),
+    "sequences, latent": ("deepseek v3", SEQUENCES | EXPERTS),
+    "stages of 2 and 1 layers, tied": ("gemma 3, two ropes", {"pp_size": 2}),
+    "stages of 1 and 2 layers": ("gemma 3, two ropes", {"pp_size": 2, "pp_layer_partition": "1,2"}),
+    "stages, dense and then sparse": ("deepseek v3", {"pp_size": 2}),
+    "stages, learned positions": ("gpt-2, scale by layer", {"pp_size": 2}),
+}
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_every_way_of_splitting_gives_transformers_logprobs(ranks, tmp_path, way):
+    variant, sizes = WAYS[way]
+    assert errors(ranks, tmp_path, variant, **sizes).max() < 1e-4
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    family, settings = VARIANTS["qwen2-moe, a dense layer, window"]
+    return write_checkpoint(tmp_path_factory.mktemp("model"), family, num_hidden_layers=3, **settings)
+
+
+def crowd():
+    """Sampling, penalties, grammars that jump ahead, logprobs and a processor, all in the same steps."""
+    counting = Hooks(processor="count_up", params='{"step": 3}')
+    requests = [msgspec.structs.replace(each, token_ids=each.token_ids[-60:]) for each in mixed_requests()]
+    return [*requests, GenerateRequest(7, [5, 6, 7], Sampling(9, logit_bias=FAVOURED), hooks=counting)]
+
+
+def crowded(folder):
+    """A pool so small that requests are retracted."""
+    config = configure(folder, page_size=4, max_total_tokens=240, chunk=48)
+    return replace(config, chat=ChatConfig(custom_logit_processors=["logit_processors:count_up"]))
+
+
+@pytest.fixture(scope="module")
+def alone(folder):
+    return list(map(summary, generate(crowded(folder), crowd())))
+
+
+@pytest.mark.parametrize(
+    "sizes, drafter",
+    [({"pp_size": 2}, None), ({"tp_size": 2}, "eagle"), (OVERLAPPED, "eagle3"), (SEQUENCES, "NGRAM")],
+    ids=["stages", "tensors, EAGLE", "divided attention, EAGLE-3", "sequences, n-grams"],
+)
+def test_a_crowd_gets_what_one_rank_gives(ranks, folder, alone, tmp_path, sizes, drafter):
+    config = crowded(folder)
+    if drafter in LAYOUTS:
+        write_head(tmp_path, replace(LAYOUTS[drafter], draft_vocab=None), 64, VOCAB_SIZE)
+        config = speculating(config, LAYOUTS[drafter].algorithm, tmp_path, 2, 3, 6)
+    elif drafter:
+        config = speculating(config, drafter)
+    config, runners = ranks(config, **sizes)
+    found = generate(config, crowd(), runners)
+    assert list(map(summary, found)) == alone
+    assert any(row.verified for rows in found for row in rows) == bool(drafter)
+
+
+def test_an_order_reaches_every_rank_and_its_refusal_comes_back(ranks, folder, tmp_path):
+    config, [runner] = ranks(configure(folder), tp_size=2)
+    with pytest.raises(RequestError, match="No profile"):
+        runner.stop_profile()
+    runner.start_profile(StartProfile(str(tmp_path), activities=("CPU",)))
+    generate(config, [GenerateRequest(0, [1, 2], Sampling(1))], [runner])
+    assert runner.stop_profile().startswith("Wrote")
+    assert len(list(tmp_path.glob("*.trace.json.gz"))) == 2
