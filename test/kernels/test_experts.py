@@ -65,6 +65,21 @@ def test_mixture_matches_its_twin(triton_kernels, device, dtype, assert_near, na
     assert_near(parts.flatten(0, 1), twin_parts.flatten(0, 1))
 
 
+@pytest.mark.parametrize("tokens", [1, 2, 37, pytest.param(700, marks=pytest.mark.gpu)])
+def test_shares_of_the_experts_add_up_to_all_of_them(triton_kernels, device, dtype, assert_near, tokens):
+    stream, experts = draw("unnormalized, odd sizes", tokens, device, dtype)
+    x, routes = triton_kernels.route(*stream)
+    total = 0
+    for first in 0, 2, 4:
+        stacks = (
+            Stack(s.weight[first : first + 2], s.bias[first : first + 2]) for s in (experts.gate_up, experts.down)
+        )
+        own = routes.within(first, 2)
+        parts = triton_kernels.run_experts(x, own, Experts(*stacks, experts.activation, (first, 6)))
+        total += parts.masked_fill(own.chosen.T[..., None] == 2, 0)
+    assert_near(total.flatten(0, 1), reference.run_experts(x, routes, experts).flatten(0, 1))
+
+
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("tokens", [2, 6])
 @pytest.mark.parametrize("name", ["softmax", "sigmoid in groups"])

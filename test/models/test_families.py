@@ -52,8 +52,9 @@ def test_bfloat16_logprobs_are_nearly_transformers(variant, tmp_path):
     assert logprob_errors(tmp_path, "bfloat16").quantile(0.75) < 0.4
 
 
-def test_mxfp4_experts_stay_packed_and_give_what_transformers_unpacks(tmp_path):
-    write_checkpoint(tmp_path, "gpt_oss", **GPT_OSS)
+def write_mxfp4(tmp_path, **settings):
+    """Returns transformers' model of the unpacked weights."""
+    write_checkpoint(tmp_path, "gpt_oss", **GPT_OSS | settings)
     tensors, generator = load_file(tmp_path / "model.safetensors"), torch.Generator().manual_seed(0)
     for name in [name for name in tensors if name.endswith("_proj")]:
         experts, inputs, outputs = tensors.pop(name).shape
@@ -65,7 +66,11 @@ def test_mxfp4_experts_stay_packed_and_give_what_transformers_unpacks(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(keys))
 
     reference = load_reference(tmp_path, quantization_config=transformers.Mxfp4Config(dequantize=True))
-    assert logprob_errors(tmp_path, "float32", reference.to("cpu", torch.float32)).max() < 1e-4
+    return reference.to("cpu", torch.float32)
+
+
+def test_mxfp4_experts_stay_packed_and_give_what_transformers_unpacks(tmp_path):
+    assert logprob_errors(tmp_path, "float32", write_mxfp4(tmp_path)).max() < 1e-4
     for load_format in "auto", "dummy":
         model = load_model(ModelConfig(str(tmp_path), load_format=load_format), torch.device("cpu"))
         assert model.layers[0].mlp.experts.down.weight.dtype == torch.uint8

@@ -13,6 +13,7 @@ import pytest
 import yaml
 
 from banyan.command_line import Parser
+from banyan.compatibility import check_ranks
 from banyan.flags import build_config
 from operation.support import COMPLETIONS, DOCKER, free_port, pointed_at, program, running
 from serving import ROOT, Client, Server, wait_until
@@ -39,6 +40,21 @@ def test_kubernetes_manifests():
         kubernetes_validate.validate(manifest, kubernetes_validate.latest_version(), strict=True)
     pod = manifests[0]["spec"]["template"]["spec"]
     check_launch(pod["containers"][0]["args"], pod["terminationGracePeriodSeconds"])
+
+
+def test_leader_worker_set():
+    group, *others = yaml.safe_load_all((DOCKER / "leaderworkerset.yaml").read_text())
+    template = group["spec"]["leaderWorkerTemplate"]
+    pods = [template[role] for role in ("leaderTemplate", "workerTemplate")]
+    for manifest in *others, *(pod | {"apiVersion": "v1", "kind": "Pod"} for pod in pods):
+        kubernetes_validate.validate(manifest, kubernetes_validate.latest_version(), strict=True)
+    for index, pod in enumerate(pods):
+        given = {"LWS_GROUP_SIZE": template["size"], "LWS_WORKER_INDEX": index, "LWS_LEADER_ADDRESS": "banyan-0.banyan"}
+        [container] = pod["spec"]["containers"]
+        words = [word.replace("$(", "{").replace(")", "}").format(API_KEY="key", **given) for word in container["args"]]
+        check_launch(words, pod["spec"]["terminationGracePeriodSeconds"])
+        check_ranks(config := build_config(Parser().read(words)))
+        assert len(config.parallel.node_ranks) == int(container["resources"]["limits"]["nvidia.com/gpu"])
 
 
 @pytest.mark.slow

@@ -1,18 +1,25 @@
 """Two real ranks over gloo, against transformers and against one rank. With a GPU, both run there and share it."""
 
 from dataclasses import replace
+from functools import partial
+from unittest import mock
 
 import msgspec
 import pytest
+import torch
 
 from banyan.config import ChatConfig
-from banyan.messages import GenerateRequest, Hooks, RequestError, Sampling, StartProfile
-from checkpoints import VOCAB_SIZE, write_checkpoint
+from banyan.messages import GenerateRequest, Hooks, Logprobs, RequestError, Sampling, StartProfile
+from checkpoints import VOCAB_SIZE, load_reference, write_checkpoint
+from formats.test_quantized import FORMATS, MODELS
+from formats.writers import quantize_checkpoint
 from models.comparison import logprob_errors
+from models.test_families import write_mxfp4
 from models.variants import VARIANTS
 from parallel.ranks import started
-from runner.driving import configure, generate
+from runner.driving import configure, generate, tokens_of
 from runner.heads import LAYOUTS, write_head
+from runner.test_draft_layer import drafting, write_model
 from runner.test_speculation import FAVOURED, mixed_requests, speculating, summary
 
 BY_FAMILY = {family: name for name, (family, _) in VARIANTS.items()}
@@ -34,7 +41,7 @@ def ranks():
 def errors(ranks, folder, variant, **sizes):
     family, settings = VARIANTS[variant]
     write_checkpoint(folder, family, **settings)
-    return logprob_errors(folder, "float32", spread=lambda config: ranks(config, **sizes))
+    return logprob_errors(folder, "float32", spread=partial(ranks, **sizes))
 
 
 @pytest.mark.parametrize("variant", [*BY_FAMILY.values(), *WITH_MORE_TO_CUT])
@@ -53,6 +60,9 @@ WAYS = {
     "divided latent attention": ("deepseek v3", EXPERTS | DIVIDED),
     "two batches, latent": ("deepseek v3", OVERLAPPED),
     "two batches": ("qwen2-moe", OVERLAPPED),
+    "divided attention, windows": ("gpt-oss", DIVIDED),
+    "divided attention, recurrent": ("qwen3.5-moe", OVERLAPPED),
+    "sequences, recurrent": ("qwen3-next, a dense layer", SEQUENCES),
     "sequences, output norms": ("gemma 3, two ropes", SEQUENCES),
     "sequences, layer norms": ("gpt-2", SEQUENCES),
     "sequences, latent": ("deepseek v3", SEQUENCES | EXPERTS),
@@ -67,6 +77,61 @@ WAYS = {
 def test_every_way_of_splitting_gives_transformers_logprobs(ranks, tmp_path, way):
     variant, sizes = WAYS[way]
     assert errors(ranks, tmp_path, variant, **sizes).max() < 1e-4
+
+
+@pytest.mark.parametrize(
+    "name, model, sizes",
+    [
+        ("gptq", "llama", {"tp_size": 2}),
+        ("gptq, act-order", "experts", EXPERTS),
+        ("awq", "fused", {"tp_size": 2}),
+        ("compressed fp8, weights only", "llama", {"tp_size": 2}),
+        ("compressed int4", "experts", {"tp_size": 2}),
+        ("bitsandbytes nf4, nested", "llama", {"tp_size": 2}),
+    ],
+)
+def test_quantized_weights_are_split_too(ranks, tmp_path, name, model, sizes):
+    family, settings = MODELS[model]
+    (tmp_path / "quantized").mkdir()
+    plain = write_checkpoint(tmp_path / "plain", family, **settings)
+    with mock.patch("torch.distributed.is_initialized", bool):  # or compressed-tensors would share out its work
+        quantized, expanded = quantize_checkpoint(plain, tmp_path / "quantized", FORMATS[name][0])
+    found = logprob_errors(quantized, "float32", load_reference(expanded), spread=partial(ranks, **sizes))
+    assert found.max() < 1e-3
+
+
+@pytest.mark.parametrize("sizes", [{"tp_size": 2}, EXPERTS], ids=["by columns", "by experts"])
+def test_mxfp4_experts_are_split_while_packed(ranks, tmp_path, sizes):
+    reference = write_mxfp4(tmp_path, intermediate_size=128)
+    assert logprob_errors(tmp_path, "float32", reference, spread=partial(ranks, **sizes)).max() < 1e-4
+
+
+def test_a_checkpoints_own_draft_layer_is_accepted_as_on_one_rank(ranks, tmp_path):
+    write_model(tmp_path, "deepseek v3", copying=True)
+    config = drafting(configure(tmp_path, chunk=24, page_size=8, cuda_graph_max_bs=16), 3, 3, 8)
+    requests = [GenerateRequest(i, [*range(30), 40 + i], Sampling(20, temperature=i / 2, seed=i)) for i in range(2)]
+    expected, (config, runners) = generate(config, requests), ranks(config, tp_size=2)
+    runs = [
+        [[row.token_ids for row in rows] for rows in each] for each in (expected, generate(config, requests, runners))
+    ]
+    assert runs[0] == runs[1] and max(map(len, runs[1][0])) > 2
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("variant, sizes", [("llama", {"tp_size": 2}), ("mixtral, stacked experts", OVERLAPPED)])
+def test_two_ranks_that_share_a_card_match_one_rank(ranks, tmp_path, variant, sizes):
+    """In bfloat16, at sizes where a Hopper GPU runs its CUDA kernels. Unrelated logprobs differ by about 6."""
+    family, settings = VARIANTS[variant]
+    wide = {"hidden_size": 128, "head_dim": 64, "intermediate_size": 256, "dtype": torch.bfloat16}
+    config = configure(write_checkpoint(tmp_path, family, **settings | wide), "bfloat16", chunk=16)
+    asked = Logprobs(0, tuple(range(VOCAB_SIZE)), 1)
+    requests = [GenerateRequest(i, list(range(i, 120, 3)), Sampling(4, seed=i), logprobs=asked) for i in range(2)]
+    alone, (config, runners) = generate(config, requests), ranks(config, **sizes)
+    for both in zip(alone, generate(config, requests, runners)):
+        entries = (rows[0].opening.prompt_logprobs + rows[0].logprobs for rows in both)
+        one, two = (torch.tensor([[logprob for _, logprob in entry.chosen] for entry in each]) for each in entries)
+        assert len(two) == 40 and (one - two).abs().amax(1).quantile(0.75) < 0.4
+        assert len(tokens_of(both[1])) == 4
 
 
 @pytest.fixture(scope="module")

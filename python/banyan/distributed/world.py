@@ -53,11 +53,12 @@ class World:
 
     def watch(self) -> None:
         """From now on this process exits once another dies, or stays silent for --dist-timeout."""
+        group = dist.new_group(timeout=timedelta(seconds=self._sizes.dist_timeout))  # libraries use the default one
 
         def beat() -> None:
             try:
                 while True:
-                    dist.all_reduce(torch.zeros(1))
+                    dist.all_reduce(torch.zeros(1), group=group)
                     time.sleep(BEAT_SECONDS)
             except RuntimeError as error:
                 logger.error("Another rank has died or fallen silent: %s", str(error).splitlines()[0])
