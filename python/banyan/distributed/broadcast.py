@@ -150,7 +150,8 @@ class Broadcast:
         return result
 
     def __getattr__(self, method: str) -> Callable[..., Any]:
-        """Any other method waits for all ranks. It returns the head's value, or raises the first refusal."""
+        """Any other method waits for all ranks. It raises the first refusal, or returns the head's value, of which
+        a truth has to hold on all."""
         signature = inspect.signature(getattr(Runner, method))
 
         def call(*positional: Any, **named: Any) -> Any:
@@ -171,7 +172,7 @@ class Broadcast:
                     refusals.append(refusal)
             if refusals:
                 raise refusals[0]
-            return values[0]
+            return all(values) if isinstance(values[0], bool) else values[0]
 
         return call
 
