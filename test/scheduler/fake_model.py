@@ -122,8 +122,8 @@ class _Slot:
 class FakeRunner:
     """Runs a step only when its result is collected, and checks what plan.py promises the device."""
 
-    def __init__(self, capacity, seed, cached_pages, requests):
-        self._requests = requests  # by id, which is also the seed
+    def __init__(self, capacity, seed, cached_pages, requests=None):
+        self._requests = requests  # by id, which is also the seed; without them, there are no spans or adapters
         self.capacity = capacity
         self.plans, self.sides = [], []
         self._random = random.Random(seed)
@@ -178,7 +178,8 @@ class FakeRunner:
     def _apply(self, plan):
         for admission in plan.admitted:
             assert admission.slot < self.capacity.max_running_requests
-            tokens = inputs(self._requests[admission.sampling.seed]) + admission.token_ids[admission.num_prompt :]
+            prompt = inputs(self._requests[admission.sampling.seed]) if self._requests else []
+            tokens = prompt + admission.token_ids[len(prompt) :]
             self._slots[admission.slot] = _Slot(admission, tokens, admission.num_cached)
         for write in plan.page_writes:
             pages = self._slots[write.slot].tables[write.group]
@@ -202,7 +203,7 @@ class FakeRunner:
     def _run(self, plan, row, slot, masks, result):
         start, count, admission = slot.length, plan.counts[row], slot.admission
         drafts = plan.drafts[row] if plan.drafts else 0
-        for span in self._requests[admission.sampling.seed].spans:
+        for span in self._requests[admission.sampling.seed].spans if self._requests else ():
             cuts = [edge for edge in (start, start + count) if span.start < edge < span.stop]
             assert not (span.whole and cuts), "a whole span is split"
         assert drafts == max(start + count - len(slot.tokens), 0)
