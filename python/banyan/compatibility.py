@@ -21,6 +21,7 @@ NODES = Feature("--nnodes", lambda c: c.parallel.nnodes > 1)
 REPLICAS = Feature("--dp-size", lambda c: c.parallel.dp_size > 1)
 DP_ATTENTION = Feature("--attn-dp-size", lambda c: c.parallel.attn_dp_size > 1)
 SEQUENCE_PARALLEL = Feature("--enable-sp-layernorm", lambda c: c.parallel.enable_sp_layernorm)
+FP8_CACHE = Feature("--kv-cache-dtype fp8", lambda c: c.runner.kv_cache_dtype != "auto")
 
 POOLING = Feature("a model that pools")
 FALLBACK = Feature("a model that runs on transformers' code")
@@ -39,6 +40,8 @@ CONFLICTS: list[tuple[Feature, Feature, str]] = [
     (FLASHINFER, SPECULATION, "FlashInfer needs lengths that speculation leaves on the device. Choose one."),
     (SPECULATION, RECURRENT, "A state cannot take back a rejected draft."),
     (FLASHINFER, SEVERAL_POOLS, "Use --attention-backend triton."),
+    (FLASHINFER, FP8_CACHE, "Use --attention-backend triton."),
+    (FP8_CACHE, CROSS_ATTENTION, "Leave the flag out."),
     (FLASHINFER, POOLING, "Use --attention-backend triton."),
     (DRAFT_HEAD, CROSS_ATTENTION, "NGRAM can draft for it."),
     (FLASHINFER, CROSS_ATTENTION, "Use --attention-backend triton."),

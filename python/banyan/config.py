@@ -80,6 +80,9 @@ class RunnerConfig:
         "--gpu-memory-utilization",
     )
     max_total_tokens: int | None = flag(None, "The KV pool's size in tokens. Default: from free memory.")
+    kv_cache_dtype: Literal["auto", "fp8", "fp8_e4m3"] = flag(
+        "auto", "fp8, which is fp8_e4m3, halves the memory of a token's KV. auto is --dtype."
+    )
     page_size: int | None = flag(None, "Tokens in a KV page, a power of two. Default: by device.", "--block-size")
     attention_backend: Literal["triton", "flashinfer"] = flag("triton", "flashinfer needs the extra of that name.")
     sampling_backend: Literal["triton", "flashinfer"] = flag("triton", "flashinfer needs the extra of that name.")

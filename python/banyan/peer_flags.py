@@ -128,7 +128,6 @@ PEER_FLAGS = (
     _ignored("max-logprobs", "A request may ask for up to 128."),
     _refused("enable-dp-attention", "Give --attn-dp-size, which divides --tp-size."),
     _refused("disaggregation-mode disaggregation-bootstrap-port", "One server both prefills and decodes.", "null"),
-    _refused("kv-cache-dtype", "KV has the type that --dtype gives.", "auto"),
     _refused("cpu-offload-gb", "The weights must fit the device.", "0"),
     _ignored("max-loaded-loras max-cpu-loras", "An adapter stays in the host's memory until it is unloaded."),
     _ignored("lora-backend lora-dtype lora-eviction-policy", "Adapters have one implementation."),

@@ -73,7 +73,7 @@ class Product(msgspec.Struct, frozen=True):
 
 
 class Tiling(msgspec.Struct, frozen=True):
-    """A dense Triton product with quantized weights, for steps of up to `tokens`. The last entry takes all larger ones."""
+    """A dense Triton product with quantized weights, for steps of up to `tokens`. The last entry takes all others."""
 
     tokens: int
     rows: int

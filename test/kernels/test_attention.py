@@ -26,6 +26,7 @@ class Shape(NamedTuple):
     cap: float | None = None
     sinks: bool = False
     latent: int | None = None  # the part of a key that is its value
+    fp8: bool = False
 
 
 SHAPES = [
@@ -38,7 +39,9 @@ SHAPES = [
     Shape(2, 1, 256, 16, cap=3.0),
     Shape(4, 1, 64, 64, 30, sinks=True),
     Shape(2, 1, 64, 16, cap=3.0, sinks=True),
+    Shape(4, 2, 128, 64, fp8=True),
     Shape(6, 1, 56, 4, latent=48),
+    Shape(2, 1, 80, 16, latent=64, fp8=True),
     Shape(16, 1, 576, 64, latent=512) if ON_GPU else Shape(16, 1, 80, 64, latent=64),
 ]
 
@@ -87,7 +90,8 @@ def plain_attention(q, kv, rows, window, trees, cap, sinks):
 @pytest.mark.parametrize("shape", SHAPES, ids=lambda shape: str(tuple(shape)))
 @pytest.mark.parametrize("kernels", ["reference", "triton", pytest.param("chosen", marks=pytest.mark.gpu)])
 def test_work_list_equals_plain_attention(triton_kernels, device, dtype, assert_near, shape, kernels):
-    heads, kv_heads, head_dim, page_size, window, cap, sunk, latent = shape
+    heads, kv_heads, head_dim, page_size, window, cap, sunk, latent, fp8 = shape
+    stored = torch.float8_e4m3fn if fp8 else dtype
     sinks = torch.linspace(2, 8, heads).to(device, dtype) if sunk else None
     interpreted = kernels == "triton" and not ON_GPU
     shared_spans = 0
@@ -99,7 +103,7 @@ def test_work_list_equals_plain_attention(triton_kernels, device, dtype, assert_
         rows = random_rows(draw, page_size, scale=1 if interpreted else draw.choice([1, 4]))
         planner = Planner.for_device(device, heads, latent_bundles(heads) if latent else kv_heads, latent=bool(latent))
         if kernels == "chosen":  # on Hopper, the CUDA kernel
-            page = torch.empty(1, kv_heads, page_size, head_dim).to(device, dtype)
+            page = torch.empty(1, kv_heads, page_size, head_dim).to(device, stored)
             planner = attention_planner(page, heads, not (cap or sunk), bool(latent))
         if not ON_GPU:
             planner = Planner(Lane(draw.choice([5, 32]), 6, 16), replace(planner.narrow, capacity=20, overhead=16), 1)
@@ -118,7 +122,7 @@ def test_work_list_equals_plain_attention(triton_kernels, device, dtype, assert_
             at = torch.arange(length)
             kv[:, table[slot, at // page_size], :, at % page_size] = torch.randn(length, 2, kv_heads, head_dim)
         positions = np.concatenate([np.arange(length - count, length) for _, count, length in rows])
-        q, kv = torch.randn(len(positions), heads, head_dim).to(device, dtype), kv.to(device, dtype)
+        q, kv = torch.randn(len(positions), heads, head_dim).to(device, dtype), kv.to(device, stored)
         wide, total = schedule.wide_items, len(schedule.items)
         arrays = [0, wide, total], schedule.items, schedule.part_starts, positions, table
         tensors = [torch.as_tensor(x).to(device, torch.int32) for x in arrays]

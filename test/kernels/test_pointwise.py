@@ -59,3 +59,24 @@ def test_rope_and_kv_write_match_their_twin(
     assert_near(triton_kernels.rope_and_store(product, rope), reference.rope_and_store(product, twin))
     assert_near(rope.keys.flatten(0, 2), twin.keys.flatten(0, 2))
     assert torch.equal(rope.values, twin.values)
+
+
+@pytest.mark.parametrize("scales", [None, (0.5, 0.004)])
+def test_an_fp8_cache_gets_scaled_keys_and_values_that_saturate(triton_kernels, device, dtype, assert_near, scales):
+    torch.manual_seed(0)
+    product, angles = torch.randn(1, 5, 8 * 32).to(device, dtype), 7 * torch.rand(5, 16, device=device)
+    places = torch.arange(5, dtype=torch.int32, device=device)
+
+    def stored(kernels, kind, kv_scales):
+        kv = torch.zeros(2, 2, 2, 4, 32).to(device, kind)
+        rope = Rope(torch.cat([angles.cos(), angles.sin()], 1), places, places, *kv, kv_scales=kv_scales)
+        return kernels.rope_and_store(product, rope), kv.float()
+
+    q, kv = stored(reference, torch.float32, None)
+    factors = torch.tensor(scales or (1.0, 1.0), device=device)
+    for kernels in reference, triton_kernels:
+        scaled, codes = stored(kernels, torch.float8_e4m3fn, scales and factors)
+        assert_near(scaled, q * factors[0])
+        expected = (kv / factors.view(2, 1, 1, 1, 1)).clamp(-448, 448)
+        torch.testing.assert_close(codes, expected, rtol=1 / 16, atol=2**-10)
+        assert (codes.max() == 448) == bool(scales)

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 
 from banyan.config import ModelConfig, SpeculationConfig, StartupError
@@ -52,7 +53,8 @@ def test_fallback_can_be_asked_for_and_has_caps_sinks_windows_and_narrow_values(
     write_checkpoint(tmp_path, family, **settings)
     assert isinstance(open_on_cpu(tmp_path), Decoder)
     assert not isinstance(open_on_cpu(tmp_path, model_impl="transformers"), Decoder)
-    assert logprob_errors(tmp_path, "float32", model_impl="transformers").max() < 1e-4
+    unmended = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, attn_implementation="eager")
+    assert logprob_errors(tmp_path, "float32", unmended, model_impl="transformers").max() < 1e-4
 
 
 @pytest.fixture
@@ -97,5 +99,5 @@ def test_tokens_that_meet_outside_attention_are_caught_by_type_and_by_trial(tmp_
 
 
 def test_eagle_is_refused(granite):
-    with pytest.raises(StartupError, match="EAGLE.*transformers"):
+    with pytest.raises(StartupError, match="a draft head with a model that runs on transformers"):
         ModelRunner(replace(configure(granite), speculation=SpeculationConfig("EAGLE3", str(granite))))

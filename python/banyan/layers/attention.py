@@ -69,12 +69,21 @@ class Attention:
 
     def store(self, x: Tensor | Normed, batch: ForwardBatch, keys: Tensor, values: Tensor) -> Tensor:
         """Stores the tokens' keys and values, and returns their queries."""
-        norms = self.q_norm, self.k_norm, self.norm_eps
-        cos_sin = self.cos_sin if batch.cos_sin is None else batch.cos_sin
-        return self.qkv(x, Rope(cos_sin, batch.positions, batch.kv_addresses, keys, values, *norms))
+        return self.qkv(x, self._rope(batch, keys, values))
 
     def attend(self, queries: Tensor, batch: ForwardBatch, keys: Tensor, values: Tensor, stream: Residual) -> None:
         """Adds the block's output to the stream."""
-        spec = self.spec
+        self.output(self._attended(queries, batch, keys, values).flatten(1), stream)
+
+    def _rope(self, batch: ForwardBatch, keys: Tensor, values: Tensor) -> Rope:
+        norms = self.q_norm, self.k_norm, self.norm_eps
+        cos_sin = self.cos_sin if batch.cos_sin is None else batch.cos_sin
+        return Rope(cos_sin, batch.positions, batch.kv_addresses, keys, values, *norms, self._scales(keys))
+
+    def _attended(self, queries: Tensor, batch: ForwardBatch, keys: Tensor, values: Tensor) -> Tensor:
+        spec, scales = self.spec, self._scales(keys)
         attended = batch.attend(queries, keys, values, spec.scale, spec.window, cap=spec.cap, sinks=self.sinks)
-        self.output(attended.flatten(1), stream)
+        return attended if scales is None else attended.mul_(scales[1])
+
+    def _scales(self, keys: Tensor) -> Tensor | None:
+        return self.kv_scales if keys.itemsize == 1 else None

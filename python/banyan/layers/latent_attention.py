@@ -16,6 +16,7 @@ from banyan.layers.layout import Cut
 from banyan.layers.norm import Norm
 from banyan.layers.parameters import Parameters
 from banyan_kernel import Normed, Residual, norm
+from banyan_kernel.weights import narrowed
 
 NORM_EPS = 1e-6  # the reference models' inner norms take no eps from config.json
 
@@ -50,7 +51,7 @@ class LatentAttention:
         still, turning = q.unflatten(1, (self.spec.heads, -1)).tensor_split([-key.shape[1]], 2)
         turned = self._rotate(torch.cat([turning, key[:, None]], 1), batch.positions)
         row = torch.cat([norm(self.latent_norm(Residual(latent.contiguous()))), turned[:, -1]], 1)
-        keys.view(-1, row.shape[1])[batch.kv_addresses] = row
+        keys.view(-1, row.shape[1])[batch.kv_addresses] = narrowed(row, keys.dtype)
         return torch.cat([(still.transpose(0, 1) @ self.to_keys).transpose(0, 1), turned[:, :-1]], 2).contiguous()
 
     def attend(self, queries: Tensor, batch: ForwardBatch, keys: Tensor, values: Tensor, stream: Residual) -> None:

@@ -44,6 +44,7 @@ def allocate_kv(
     device: torch.device,
 ) -> list[Tensor]:
     """For each group, [layers, planes, pages, kv_heads, page_size, head_dim], in what `working` bytes leave."""
+    dtype = _cached_as(dtype, config)
     page_bytes, room = sum(_page_bytes(group, dtype, page_size) for group in groups), _Room(config, working, device)
     pages = room.pages(lambda pages: (pages + 1) * page_bytes, page_size)
     logger.info("The KV pool holds %s tokens in %.2f GiB.", f"{pages * page_size:,}", pages * page_bytes / GIB)
@@ -62,7 +63,8 @@ def allocate_groups(
     shares: Shares, others: list[CacheGroup], config: RunnerConfig, working: int, device: torch.device
 ) -> tuple[Stores, list[Tensor]]:
     """As `allocate_kv`, for a model of several groups. `others`, a draft head's, go by the full groups' pages."""
-    layout, dtype, page_size, room = shares.layout, shares.dtype, shares.page_size, _Room(config, working, device)
+    layout, page_size, room = shares.layout, shares.page_size, _Room(config, working, device)
+    dtype = _cached_as(shares.dtype, config)
     page_bytes = sum(_page_bytes(group, dtype, page_size) for group in layout.full + others)
     states = shares.state_pages(room.bytes)
     if not page_bytes and not shares.config.swa_full_tokens_ratio:  # the windows are all the KV that there is
@@ -82,10 +84,20 @@ def allocate_groups(
         stores.windows[-1][:, :, 1] = 0
         logger.info("Its %d layers with a window hold %s tokens.", group.layers, f"{count * page_size:,}")
     if state := layout.state:
-        for shape, kind in (state.recent, dtype), (state.state, torch.float32):
+        for shape, kind in (state.recent, shares.dtype), (state.state, torch.float32):
             stores.states.append(torch.empty(state.layers, states + 1, *shape, dtype=kind, device=device))
         logger.info("Its %d recurrent layers hold %d states.", state.layers, states)
     return stores, [_pool(group, pages + 1, dtype, page_size, device) for group in others]
+
+
+def _cached_as(dtype: torch.dtype, config: RunnerConfig) -> torch.dtype:
+    if config.kv_cache_dtype == "auto":
+        return dtype
+    if config.device != "cpu" and torch.cuda.is_available() and torch.cuda.get_device_capability() < (8, 9):
+        raise StartupError(
+            f"--kv-cache-dtype fp8 needs compute capability 8.9, which {torch.cuda.get_device_name()} lacks."
+        )
+    return torch.float8_e4m3fn
 
 
 def _page_bytes(group: CacheGroup, dtype: torch.dtype, page_size: int) -> int:

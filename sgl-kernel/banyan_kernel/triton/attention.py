@@ -176,11 +176,12 @@ def _scan(
             k, v = tl.load(keys + at, inside, 0.0), tl.load(values + at, inside, 0.0)
         else:
             k, v = tl.load(keys + at), tl.load(values + at)
+        k, v = k.to(query.dtype), v.to(query.dtype)  # from an FP8 cache
         scores = tl.dot(query, k.T, input_precision="ieee")
         if EXTRA:
             beyond = tl.arange(0, EXTRA_DIM)[None, :]
             tail = tl.load(keys + row + HEAD_DIM + beyond, (key < end)[:, None] & (beyond < EXTRA), 0.0)
-            scores = tl.dot(rest, tail.T, scores, input_precision="ieee")
+            scores = tl.dot(rest, tail.to(rest.dtype).T, scores, input_precision="ieee")
         if REACH:
             ahead = tl.minimum(tl.maximum(key[None, :] - place[:, None], -REACH), REACH)
             scores += tl.load(biases[:, None] + ahead).to(tl.float32) * (LOG2_E / scale)

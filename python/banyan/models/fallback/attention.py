@@ -10,6 +10,7 @@ from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from banyan.layers.forward_batch import ForwardBatch
+from banyan_kernel.weights import narrowed
 
 NAME = "banyan"
 
@@ -73,10 +74,11 @@ def _attend(
     call, (batch, keys, values) = next(step.caches)
     if call.source is None:
         page, offset = batch.kv_addresses // keys.shape[2], batch.kv_addresses % keys.shape[2]
-        keys[page, :, offset] = k[0].transpose(0, 1).to(keys.dtype)
+        keys[page, :, offset] = narrowed(k[0].transpose(0, 1), keys.dtype)
         padded = F.pad(v[0].transpose(0, 1), (0, head_dim - value_dim))  # pages have one width
-        values[page, :, offset] = padded.to(keys.dtype)
-    attended = batch.attend(q.to(keys.dtype).contiguous(), keys, values, scale, window, cap=softcap, sinks=s_aux)
+        values[page, :, offset] = narrowed(padded, keys.dtype)
+    q = q if keys.itemsize == 1 else q.to(keys.dtype)
+    attended = batch.attend(q.contiguous(), keys, values, scale, window, cap=softcap, sinks=s_aux)
     return attended[None, :, :, :value_dim].contiguous(), None
 
 
