@@ -53,7 +53,9 @@ def main() -> None:
     arguments, flags, first = parser.parse_args(), argparse.ArgumentParser(), None
     add_flags(flags)
     defaults = vars(flags.parse_args([]))
-    print("| Flags | Perplexity | Change | Weights, MB | Peak while loading, MB | Seconds to load |\n" + "|---" * 6 + "|")
+    print(
+        "| Flags | Perplexity | Change | Weights, MB | Peak while loading, MB | Seconds to load |\n" + "|---" * 6 + "|"
+    )
     for row in arguments.rows:
         values = vars(flags.parse_args(shlex.split(row)))
         config, scores = build_config(values).model, ["", ""]

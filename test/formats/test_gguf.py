@@ -9,6 +9,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
+from banyan import checkpoint
 from banyan.chat.template import load_templates
 from banyan.config import ModelConfig, StartupError
 from banyan.gguf_files.vocabulary import describe_tokenizer
@@ -123,6 +124,14 @@ def test_folder_of_shards_loads_and_a_missing_shard_is_named(original, tmp_path)
     (tmp_path / "model-00002-of-00002.gguf").unlink()
     with pytest.raises(StartupError, match="model-00002-of-00002.gguf is missing"):
         load(tmp_path)
+
+
+def test_file_on_the_hub_is_the_only_one_fetched(original, tmp_path, monkeypatch):
+    asked = []
+    write_gguf(original, tmp_path / "model.gguf")
+    monkeypatch.setattr(checkpoint, "_download", lambda *request: asked.append(request) or tmp_path)
+    assert_matches_transformers(load("owner/repository/model.gguf", revision="v2"), original)
+    assert set(asked) == {("owner/repository", "v2", None, ("model.gguf",))}
 
 
 def test_tokenizer_and_chat_template_come_from_the_file(original, tmp_path):

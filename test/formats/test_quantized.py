@@ -14,7 +14,16 @@ from banyan.models.formats.eight_bit import require_fp8, to_fnuz
 from banyan.models.weights import Weights
 from banyan_kernel.weights import Foreign, Fp8, Int4
 from checkpoints import write_checkpoint
-from formats.writers import awq, bitsandbytes, compressed, fp8_block, fp8_tensor, gptq, quantize_checkpoint
+from formats.writers import (
+    awq,
+    bitsandbytes,
+    compressed,
+    compressed_act_order,
+    fp8_block,
+    fp8_tensor,
+    gptq,
+    quantize_checkpoint,
+)
 from models.test_models import assert_matches_transformers, edit_weights, load, logits_of
 from models.variants import DEEPSEEK, EXPERTS
 
@@ -44,6 +53,7 @@ FORMATS = {  # a writer, what holds its weights, and the models to try
     "compressed int4": (compressed(GROUPS), Int4, "llama experts"),
     "compressed int4, zeros": (compressed(GROUPS | {"symmetric": False}), Int4, "fused"),
     "compressed int4, rows": (compressed(INT4 | {"strategy": "channel"}), Int4, "llama"),
+    "compressed int4, act-order": (compressed_act_order(64), Int4, "llama"),
     "gptq": (gptq(128), Int4, "llama fused experts latent"),
     "gptq, act-order": (gptq(64, act_order=True), Int4, "llama experts"),
     "gptq v2, rows": (gptq(-1, version="gptq_v2"), Int4, "llama"),
@@ -179,6 +189,14 @@ def test_fp8_on_load_rounds_each_row_and_spares_the_head_and_routers(kind, load_
             scales = stored.abs().amax(-1, keepdim=True) / 448
             stored = (stored / scales).to(torch.float8_e4m3fn).float() * scales
         torch.testing.assert_close(weights.read(name), stored)
+
+
+@pytest.mark.parametrize(("family", "settings"), [("gpt2", {}), ("gpt_oss", {"num_local_experts": 4})])
+def test_fp8_on_load_takes_weights_that_are_stored_transposed(family, settings, tmp_path):
+    weights = load(write_checkpoint(tmp_path, family, **settings), quantization="fp8").parameters
+    assert len(weights.quantized) == 8
+    for name, stored in load_file(tmp_path / "model.safetensors").items():
+        torch.testing.assert_close(weights.read(name), stored, rtol=2**-4, atol=1e-5)  # three bits of mantissa
 
 
 @pytest.mark.parametrize("name", ["fp8, static", "gptq, act-order", "awq", "compressed int4", "bitsandbytes fp4"])

@@ -120,6 +120,18 @@ def gptq(group, act_order=False, version="gptq"):
     return Writer(config | {"checkpoint_format": version}, write)
 
 
+def compressed_act_order(group):
+    """The library's current release no longer writes this."""
+
+    def write(weight):
+        groups = torch.randperm(weight.shape[1], generator=torch.Generator().manual_seed(0)) // group
+        codes, scales, zeros, value = on_grid(weight, groups)
+        tensors = {"packed": words(codes), "scale": scales, "zero_point": words(zeros.T).T, "g_idx": groups.int()}
+        return {f".weight_{key}": x for key, x in (tensors | {"shape": torch.tensor(weight.shape)}).items()}, value
+
+    return Writer(compressed({"num_bits": 4, "group_size": group, "symmetric": False}).config, write)
+
+
 def awq(group):
     def write(weight):
         codes, scales, zeros, value = on_grid(weight, torch.arange(weight.shape[1]) // group)

@@ -12,12 +12,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from banyan import __version__
 from banyan.config import ModelConfig, StartupError
 from banyan.extras import import_extra
 from banyan.gguf_files.model import describe_model
 
 GGUF_TENSORS = "gguf_tensors.json"
+REVISION = 1  # of the folder's content. Raising it retires what is cached.
 _SHARD = re.compile(r"(.+)-\d{5}-of-(\d{5})\.gguf")
 
 
@@ -30,7 +30,7 @@ def unpack(path: Path, config: ModelConfig) -> Path:
     shards = [path.absolute().with_name(name) for name in shard_names(path.name)]
     if missing := [shard for shard in shards if not shard.is_file()]:
         raise StartupError(f"{missing[0]} is missing.")
-    identity = [__version__, *((str(each), each.stat().st_size, each.stat().st_mtime_ns) for each in shards)]
+    identity = [REVISION, *((str(each), each.stat().st_size, each.stat().st_mtime_ns) for each in shards)]
     cache = Path(config.download_dir or os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "banyan" / "gguf"
     folder = cache / f"{path.stem}-{hashlib.sha256(repr(identity).encode()).hexdigest()[:16]}"
     if not folder.is_dir():

@@ -25,6 +25,12 @@ class Linear:
     layout: Layout | None = None  # None for a head that is the embedding
     amend: Amend | None = None
 
+    @property
+    def matrix(self) -> Tensor:
+        """The weight of a head or a router, which is never quantized."""
+        assert isinstance(self.weight, Tensor)
+        return self.weight
+
     def __call__(self, x: Input, epilogue: Epilogue = None) -> Tensor:
         return linear(x, self.weight, self.bias, epilogue, self.amend)
 

@@ -10,15 +10,10 @@ import torch
 from banyan.checkpoint import read_model_config
 from banyan.config import ModelConfig, StartupError
 from banyan.distributed.groups import ALONE, Place
-from banyan.layers.parameters import Parameters
 from banyan.models.decoder import EMBEDDING, HEAD, Decoder
 from banyan.models.families import find_family
-from banyan.models.weight_files import Stored
-from banyan.models.weight_fit import abridge, fill_at_random, fit, misfits
 from banyan.models.weight_map import Rule
 from banyan.models.weights import Weights
-
-__all__ = ["abridge", "allocating", "choose_context", "choose_dtype", "fill", "fill_at_random", "load_model", "misfits"]
 
 DTYPES = {
     "bfloat16": torch.bfloat16,
@@ -43,11 +38,6 @@ def load_model(config: ModelConfig, device: torch.device, place: Place = ALONE) 
         decoder = Decoder(spec, weights)
         weights.load()
     return decoder
-
-
-def fill(parameters: Parameters, tensors: dict[str, Stored], device: torch.device) -> None:
-    """For a model whose weights are never quantized or replaced. Others are built on `Weights`."""
-    fit(parameters, tensors).write()
 
 
 def choose_context(requested: int | None, longest: int) -> int:

@@ -105,7 +105,8 @@ def find_tensors(config: ModelConfig) -> dict[str, Stored]:
         if paths := [fetched / file for file in sorted(set(index.values()))] or sorted(fetched.glob(name)):
             break
     else:
-        raise StartupError(f"{folder / names[0]} is missing, and so is any index of shards, or other file of weights.")
+        hint = " For its GGUF file, add --load-format gguf." if any(folder.glob("*.gguf")) else ""
+        raise StartupError(f"{folder / names[0]} is missing, and no other file or index of weights is there.{hint}")
     tensors: dict[str, Stored] = {}
     for path in paths:
         if not path.is_file():

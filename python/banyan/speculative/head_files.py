@@ -15,8 +15,8 @@ from banyan.config import Config, StartupError
 from banyan.layers.parameters import Parameters
 from banyan.models.decoder import Decoder, DecoderSpec
 from banyan.models.families import FAMILIES
-from banyan.models.loader import fill_at_random, misfits
 from banyan.models.settings import Count, convert
+from banyan.models.weight_fit import fill_at_random, misfits
 from banyan.speculative.draft_layer import DraftLayer, load_draft_layer
 from banyan.speculative.head import LAYER, Head, HeadSpec
 

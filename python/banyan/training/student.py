@@ -26,7 +26,7 @@ class Student:
         self.taps = tuple(sorted({min(max(tap, 1), layers) for tap in default_taps(layers)}))
         # Gradients would underflow in float16.
         self.dtype = torch.float32 if target.dtype == torch.float32 else torch.bfloat16
-        self.output = target.head.weight[vocabulary].to(self.dtype)
+        self.output = target.head.matrix[vocabulary].to(self.dtype)
         self.weights = {name: x.to(vocabulary.device).requires_grad_() for name, x in self._first_weights().items()}
         rope = RopeSpec(
             head_dim=attention.head_dim, max_position_embeddings=longest, rope_theta=attention.rope.rope_theta

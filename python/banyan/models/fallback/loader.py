@@ -10,8 +10,9 @@ from banyan.checkpoint import locate
 from banyan.config import ModelConfig, StartupError
 from banyan.models.fallback.model import TransformersModel, Unservable
 from banyan.models.families import FAMILIES
-from banyan.models.loader import abridge, choose_context, choose_dtype
+from banyan.models.loader import choose_context, choose_dtype
 from banyan.models.weight_files import find_tensors
+from banyan.models.weight_fit import abridge
 
 LAYER_TYPES = {"full_attention", "sliding_attention"}
 

@@ -1,6 +1,7 @@
 """The scales of an FP8 KV cache, under the several names that checkpoints give them."""
 
 import re
+from dataclasses import replace
 
 import torch
 
@@ -26,5 +27,5 @@ def gather_kv_scales(tensors: dict[str, Stored]) -> dict[str, Stored]:
     for module, pair in scales.items():
         if len(pair) < 2:
             raise StartupError(f"{module} needs both a k_scale and a v_scale, and has only a {next(iter(pair))}_scale.")
-        rest[f"{module}.kv_scales"] = Stored.of(torch.tensor([pair["k"], pair["v"]]))
+        rest[f"{module}.kv_scales"] = replace(Stored.of(torch.tensor([pair["k"], pair["v"]])), spare=True)
     return rest

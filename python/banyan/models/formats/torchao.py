@@ -24,7 +24,9 @@ _QUIET = {"set_inductor_config": False}  # torchao would otherwise change the pr
 def _int4(ao: Any, on_gpu: bool, group: str = "128") -> Any:
     if on_gpu:
         return ao.Int4WeightOnlyConfig(int(group), int4_packing_format="tile_packed_to_4d", **_QUIET)
-    return ao.IntxWeightOnlyConfig(weight_dtype=torch.int4, granularity=ao.PerGroup(int(group)))  # a byte for each
+    return ao.IntxWeightOnlyConfig(
+        weight_dtype=vars(torch)["int4"], granularity=ao.PerGroup(int(group))
+    )  # a byte for each
 
 
 def _fp8_dynamic(ao: Any, on_gpu: bool, scale: str = "per_row") -> Any:
@@ -87,7 +89,7 @@ class TorchaoHolding:
 
     def quantize(self, weight: Tensor) -> Tensor:
         ao, (configure, options) = import_extra("torchao.quantization", "torchao"), _parse(self.name)
-        module = torch.nn.Linear(*weight.shape[::-1], bias=False, device="meta")
+        module = torch.nn.Linear(weight.shape[1], len(weight), bias=False, device="meta")
         module.weight = torch.nn.Parameter(weight, requires_grad=False)
         ao.quantize_(module, configure(ao, weight.is_cuda, **options))
         return module.weight
