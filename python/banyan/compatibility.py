@@ -14,6 +14,9 @@ class Feature(NamedTuple):
 SPECULATION = Feature("--speculative-algorithm", lambda c: c.speculation.speculative_algorithm)
 DRAFT_HEAD = Feature("a draft head", lambda c: c.speculation.speculative_algorithm not in (None, "NGRAM"))
 FLASHINFER = Feature("--attention-backend flashinfer", lambda c: c.runner.attention_backend == "flashinfer")
+HOST_TIER = Feature("--enable-hierarchical-cache", lambda c: c.transfer.enable_hierarchical_cache)
+DISAGGREGATION = Feature("--disaggregation-mode", lambda c: c.transfer.disaggregation_mode != "null")
+NO_PREFIX_CACHE = Feature("--disable-radix-cache", lambda c: c.scheduler.disable_radix_cache)
 
 POOLING = Feature("a model that pools")
 FALLBACK = Feature("a model that runs on transformers' code")
@@ -28,6 +31,13 @@ CONFLICTS: list[tuple[Feature, Feature, str]] = [
     (FLASHINFER, SPECULATION, "FlashInfer needs lengths that speculation leaves on the device. Choose one."),
     (SPECULATION, RECURRENT, "A state cannot take back a rejected draft."),
     (FLASHINFER, SEVERAL_POOLS, "Use --attention-backend triton."),
+    (HOST_TIER, NO_PREFIX_CACHE, "The tier is part of the prefix cache."),
+    (HOST_TIER, POOLING, "Leave the flag out."),
+    (DISAGGREGATION, POOLING, "It has nothing to decode."),
+    (HOST_TIER, RECURRENT, "Only pages of KV are moved, and its state is not among them."),
+    (DISAGGREGATION, RECURRENT, "Only pages of KV are moved, and its state is not among them."),
+    (HOST_TIER, CROSS_ATTENTION, "Leave the flag out."),
+    (DISAGGREGATION, CROSS_ATTENTION, "Let one server both prefill and decode."),
     (FLASHINFER, POOLING, "Use --attention-backend triton."),
     (DRAFT_HEAD, CROSS_ATTENTION, "NGRAM can draft for it."),
     (FLASHINFER, CROSS_ATTENTION, "Use --attention-backend triton."),

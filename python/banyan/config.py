@@ -1,7 +1,9 @@
 """The server's settings. Each field is the flag of the same name, so the CLI and its docs derive from here."""
 
+import ipaddress
+import re
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, Self, TypeVar
+from typing import Any, Literal, NamedTuple, Self, TypeVar
 
 T = TypeVar("T")
 
@@ -129,6 +131,58 @@ class SpeculationConfig:
     )
 
 
+class PrefillServer(NamedTuple):
+    host: str  # a name, an address or a network
+    port: int
+
+    def covers(self, host: str, port: int) -> bool:
+        """No name is looked up, so a name is covered only by itself."""
+        try:
+            return port == self.port and ipaddress.ip_address(host) in ipaddress.ip_network(self.host, strict=False)
+        except ValueError:
+            return port == self.port and "/" not in host and host.lower() == self.host.lower()
+
+
+@dataclass(frozen=True)
+class TransferConfig:
+    """KV in host memory, and between servers."""
+
+    enable_hierarchical_cache: bool = flag(
+        False, "Keep prefixes in host memory too, so that they outlast the KV pool.", "--enable-hicache"
+    )
+    hicache_ratio: float = flag(2.0, "The host tier's size, in KV pools.")
+    hicache_size: float | None = flag(None, "The host tier's size in GB, in place of the ratio.")
+    disaggregation_mode: Literal["null", "prefill", "decode"] = flag(
+        "null", "Compute prompts for other servers, or take their KV. It needs the extra `nixl`."
+    )
+    disaggregation_bootstrap_port: int = flag(8998, "The port on --host where a prefill server meets decode servers.")
+    disaggregation_prefill_servers: list[str] | None = flag(
+        None,
+        "Where a request may send a decode server, each as `NAME`, `ADDRESS` or `NETWORK`, with an optional "
+        "`:PORT`. Default: loopback, at the bootstrap port.",
+    )
+    disaggregation_timeout: float = flag(300.0, "Seconds that a request may wait for its KV, queues included.")
+
+    def __post_init__(self) -> None:
+        self.prefill_servers()
+
+    @property
+    def moves_pages(self) -> bool:
+        return self.enable_hierarchical_cache or self.disaggregation_mode != "null"
+
+    def prefill_servers(self) -> list[PrefillServer]:
+        servers = []
+        for entry in self.disaggregation_prefill_servers or ["127.0.0.1", "localhost"]:
+            found = re.fullmatch(
+                r"(?:\[([\da-fA-F:.]+(?:/\d+)?)\]|([\w.-]+|[\d.]+/\d+))(?::(\d{1,5}))?", entry, re.ASCII
+            )
+            if not found or int(found[3] or 0) > 65535:
+                forms = "`prefill-0`, `10.0.0.0/24:8998` and `[fd00::/64]`"
+                raise StartupError(f"--disaggregation-prefill-servers has {entry!r}, and takes forms such as {forms}.")
+            servers.append(PrefillServer(found[1] or found[2], int(found[3] or self.disaggregation_bootstrap_port)))
+        return servers
+
+
 @dataclass(frozen=True)
 class ChatConfig:
     """Prompts and replies."""
@@ -236,6 +290,7 @@ class Config:
     runner: RunnerConfig = field(default_factory=RunnerConfig)
     cache: CacheConfig = field(default_factory=CacheConfig)
     speculation: SpeculationConfig = field(default_factory=SpeculationConfig)
+    transfer: TransferConfig = field(default_factory=TransferConfig)
     chat: ChatConfig = field(default_factory=ChatConfig)
     media: MediaConfig = field(default_factory=MediaConfig)
     http: HttpConfig = field(default_factory=HttpConfig)

@@ -117,6 +117,15 @@ class Span(Struct, frozen=True, array_like=True):
     whole: bool = False  # its tokens see one another, so one step computes them all, and no hit ends among them
 
 
+class Handoff(Struct, frozen=True):
+    """Where a prompt's KV passes from a prefill server to a decode server."""
+
+    room: str  # the same on both, for this choice alone
+    digest: bytes  # of all that the KV is computed from
+    host: str = ""  # the prefill server's, as the decode server is told them
+    port: int = 0
+
+
 class GenerateRequest(Struct, frozen=True, omit_defaults=True):
     """One choice of one prompt. `n` choices are `n` requests."""
 
@@ -130,6 +139,7 @@ class GenerateRequest(Struct, frozen=True, omit_defaults=True):
     background: bool = False  # yields to every request that is not
     cache_salt: str = ""
     hooks: Hooks | None = None
+    handoff: Handoff | None = None
     spans: tuple[Span, ...] = ()  # in order, none empty and none overlapping
     adapter: str = ""  # the identity of the weights that adapt the model: other weights must have another
 

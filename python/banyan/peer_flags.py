@@ -96,11 +96,9 @@ PEER_FLAGS = (
     _ignored("max-prefill-tokens no-enable-chunked-prefill", "--chunked-prefill-size is a step's one budget."),
     _ignored("schedule-conservativeness", "Admission needs no tuning: a request that runs out of pages resumes later."),
     _ignored("radix-eviction-policy", "The least recently used prefix is evicted first.", "lru"),
-    _ignored(
-        "enable-hierarchical-cache enable-hicache hicache-ratio hicache-size hicache-write-policy kv-offloading-size "
-        "swap-space",
-        "KV stays on the device.",
-    ),
+    _ignored("hicache-write-policy", "Pages go to the host tier when their request ends.", "write_through"),
+    _ignored("kv-offloading-size swap-space", "--enable-hierarchical-cache keeps KV in host memory."),
+    _ignored("disaggregation-transfer-backend", "KV always moves over NIXL.", "nixl"),
     _ignored("num-gpu-blocks-override", "--max-total-tokens sizes the KV pool."),
     _ignored(
         "grammar-backend guided-decoding-backend structured-outputs-config",
@@ -137,7 +135,6 @@ PEER_FLAGS = (
     _refused("nnodes", "A server uses one machine.", "1"),
     _refused("node-rank dist-init-addr nccl-init-addr master-addr", "A server uses one machine.", "0"),
     _refused("base-gpu-id", "Choose the device with CUDA_VISIBLE_DEVICES.", "0"),
-    _refused("disaggregation-mode disaggregation-bootstrap-port", "One server both prefills and decodes.", "null"),
     _refused("kv-cache-dtype", "KV has the type that --dtype gives.", "auto"),
     _refused("cpu-offload-gb", "The weights must fit the device.", "0"),
     _refused(

@@ -88,9 +88,10 @@ class Generate:
     def _body(self, row: Json) -> Json:
         if callable(self._fields):
             return dict(self._fields(row))
-        if not (given := {name: row[name] for name in ("messages", "prompt") if name in row}):
+        given: Json = {name: row[name] for name in ("messages", "prompt") if name in row}
+        if not given:
             raise ValueError(f"The rows need a column `messages` or `prompt`, and have {', '.join(row)}.")
-        return {**self._fields, **given}
+        return dict(self._fields) | given
 
 
 async def _answer_all(engine: Engine, bodies: list[Json]) -> list[Json]:

@@ -8,7 +8,7 @@ from pydantic import ConfigDict, Field
 
 from banyan.api.body import Body, Items, Json, Shape, decode_json
 from banyan.chat.conversation import OutputFormat
-from banyan.managers.job import Options, SamplingOptions
+from banyan.managers.job import Bootstrap, Options, SamplingOptions
 from banyan.messages import Hooks, RequestError
 
 
@@ -68,6 +68,21 @@ class SamplingFields(Body):
             stream_interval=self.stream_interval,
             **others,
         )
+
+
+class RoutingFields(Body):
+    """What a router adds."""
+
+    bootstrap_room: int | Items[int] | None = None
+    bootstrap_host: str | Items[str | None] | None = None
+    bootstrap_port: int | Items[int | None] | None = None
+
+    def routing(self) -> Json:
+        """The fields of Options that these give."""
+        if self.bootstrap_room is None:
+            return {}
+        given: list[Any] = [self.bootstrap_room, self.bootstrap_host, self.bootstrap_port]
+        return {"bootstrap": Bootstrap(*(value if isinstance(value, list) else [value] for value in given))}
 
 
 class NamedSchema(Shape):

@@ -22,6 +22,15 @@ class SamplingOptions:
 
 
 @dataclass(frozen=True, slots=True)
+class Bootstrap:
+    """What a router sends to a prefill server and a decode server alike, for all the prompts of a body."""
+
+    rooms: Sequence[int]
+    hosts: Sequence[str | None]
+    ports: Sequence[int | None]
+
+
+@dataclass(frozen=True, slots=True)
 class Options:
     sampling: SamplingOptions = field(default_factory=SamplingOptions)
     n: int = 1
@@ -39,6 +48,7 @@ class Options:
     priority: int = 0
     cache_salt: str = ""
     hooks: Hooks | None = None  # with `embeds`, the prompt is as many zeros as there are vectors
+    bootstrap: Bootstrap | None = None
     truncates: bool = True  # under --allow-auto-truncate
     # What the API calls a field, for errors, where it differs. Keys are the fields here and in SamplingOptions,
     # and "prompt", "top_logprobs", "token_ids_logprob" and "logprob_start".

@@ -27,7 +27,7 @@ from banyan.messages import (
     TokenBatch,
     Tune,
 )
-from banyan.plan import Runner
+from banyan.plan import Mover, Runner
 from banyan.scheduler.hooks import with_pixels
 from banyan.scheduler.scheduler import Scheduler
 from banyan.scheduler.statistics import StatisticsLog, TotalsReport
@@ -61,6 +61,7 @@ class Loop:
         scheduler, runner = self._scheduler, self._runner
         for message in messages:
             self._apply(message)
+        scheduler.land_transfers()
         plan = None if self._paused else scheduler.plan()
         if plan is None:
             return self._commit(keep=0)
@@ -121,14 +122,22 @@ class Loop:
 def main(child: Child) -> None:
     from banyan.runner.model_runner import ModelRunner  # torch: the loop itself runs without it
 
-    serve(child, ModelRunner(child.config))
+    config = child.config
+    if not config.transfer.moves_pages:
+        serve(child, ModelRunner(config))
+    from banyan.kv_transfer.link import Link
+    from banyan.kv_transfer.mover import PageMover
+
+    link = None if config.transfer.disaggregation_mode == "null" else Link(config)
+    runner = ModelRunner(config)
+    serve(child, runner, PageMover(config, runner.pools, runner.weights, link, _waker(child)))
 
 
-def serve(child: Child, runner: Runner) -> None:
+def serve(child: Child, runner: Runner, mover: Mover | None = None) -> None:
     """Never returns. A runner's exception ends the process, since the device's state is then unknown."""
     config, capacity = child.config.scheduler, runner.capacity
     adaptive = not child.config.speculation.disable_adaptive_speculation
-    scheduler = Scheduler(config, capacity, _grammars(child, capacity), adaptive)
+    scheduler = Scheduler(config, capacity, _grammars(child, capacity), adaptive, mover)
     depth, front = 0 if config.disable_overlap_schedule else 1, child.outbox("front")
     loop = Loop(scheduler, runner, depth, child.outbox("detokenizer").send, front.send)
     statistics = StatisticsLog(scheduler.totals, capacity, config.decode_log_interval)
@@ -155,17 +164,22 @@ def _sleep(child: Child) -> list[Message]:
     return child.receive(None)
 
 
-def _grammars(child: Child, capacity: Capacity) -> Grammars:
+def _waker(child: Child) -> Callable[[], None]:
+    """Lets any thread end the loop's sleep."""
     own_inbox, lock = child.outbox("scheduler"), threading.Lock()
 
     def wake() -> None:
         with lock:
             own_inbox.send(Submit([]))
 
+    return wake
+
+
+def _grammars(child: Child, capacity: Capacity) -> Grammars:
     def vocabulary() -> LLTokenizer:
         from banyan.grammar.compiler import load_vocabulary  # start-up does not pay for the tokenizer's imports
         from banyan.tokenizer import Tokenizer
 
         return load_vocabulary(Tokenizer.load(child.config.model), capacity.vocab_size)
 
-    return Grammars(vocabulary, capacity.vocab_size, wake)
+    return Grammars(vocabulary, capacity.vocab_size, _waker(child))

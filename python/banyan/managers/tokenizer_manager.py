@@ -9,6 +9,7 @@ from msgspec.structs import asdict, replace
 
 from banyan.ipc import Inbox, Outbox
 from banyan.launch import Processes
+from banyan.managers.handoffs import Handoffs
 from banyan.managers.job import Job
 from banyan.managers.meter import Meter, Origin
 from banyan.managers.prompt_encoder import PromptEncoder
@@ -78,11 +79,12 @@ class TokenizerManager:
         encoder: PromptEncoder,
         validator: Validator,
         max_queued: int | None,
+        handoffs: Handoffs | None = None,
     ) -> None:
         self.capacity, self.encoder, self.validator = capacity, encoder, validator
         self.load = Load()  # as the scheduler last reported it
         self.meter = Meter()
-        self._processes, self._max_queued = processes, max_queued
+        self._processes, self._max_queued, self._handoffs = processes, max_queued, handoffs
         self._open: dict[int, Mailbox] = {}
         self._closed: str | None = None
         self.paused = False  # as the scheduler last confirmed, as are the settings that have changed since the start
@@ -112,6 +114,8 @@ class TokenizerManager:
             if len(jobs) > 1:
                 await asyncio.sleep(0)  # short and remembered prompts are encoded without giving way
         self.validator.check_vectors(chain.from_iterable(prepared))
+        if self._handoffs and (bootstrap := jobs[0].options.bootstrap):
+            return self._handoffs.attach(prepared, bootstrap)
         return prepared
 
     def check_room(self) -> None:

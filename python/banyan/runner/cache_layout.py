@@ -19,7 +19,8 @@ STATES_A_REQUEST, MOST_STATES_A_REQUEST = 3, 8  # its own, one that it resumes f
 
 def frees_windows(config: Config) -> bool:
     """If not, layers with a window keep all their pages in a full group, and attention masks the old ones."""
-    return not config.cache.disable_hybrid_swa_memory and config.runner.attention_backend != "flashinfer"
+    masked = config.cache.disable_hybrid_swa_memory or config.transfer.moves_pages  # transfers move full groups
+    return not masked and config.runner.attention_backend != "flashinfer"
 
 
 @dataclass(frozen=True)

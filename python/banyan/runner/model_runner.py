@@ -135,8 +135,10 @@ class ModelRunner:
             stores, head_kv = allocate_groups(shares, groups[1:], config.runner, working, device)
             self._groups = grouped = GroupedCache(shares, stores, slots, spec, limits.logits)
             kv, planner = stores.full[0], grouped.planner
+            self.pools = [*stores.full, *head_kv]  # all that the tree's pages number
         else:
             kv, *head_kv = allocate_kv(groups, model.dtype, config.runner, limits.page_size, working, device)
+            self.pools = [kv, *head_kv]
             planner = attention_planner(kv[0, 0], spec.heads, spec.plain_softmax, groups[0].latent)
         if pooled and pooled.bidirectional:
             planner = replace(planner, causal=False)
@@ -186,6 +188,11 @@ class ModelRunner:
             self.capacity = structs.replace(self.capacity, encoder_decoder=about, crosses_to_pictures=not about)
         if grouped:
             self.capacity = grouped.amend(self.capacity)
+
+    @property
+    def weights(self) -> list[Tensor]:
+        """Those that tell this model from another."""
+        return self._model.weights if isinstance(self._model, Decoder) else [self._model.embedding]
 
     def _warm_up(self, limits: Limits) -> None:
         """Compiles every kernel and captures every graph, so that no request waits for either."""

@@ -16,7 +16,8 @@ PROMPT_TAIL = 8
 LENGTH = Finish("length")
 
 # A retracted request has left the batch, and holds its seat until the step in flight commits.
-Status = Literal["waiting", "running", "retracted", "finished"]
+# A loading one has a seat, and joins the batch when its KV has arrived.
+Status = Literal["waiting", "loading", "running", "retracted", "finished"]
 Tier = tuple[bool, int]  # background, then priority; the lower tier goes first
 
 

@@ -20,7 +20,7 @@ from banyan.messages import (
     Tokens,
     Tune,
 )
-from banyan.plan import Forced, Processing, StepPlan, StepResult, TokenMasks
+from banyan.plan import Forced, Mover, Processing, StepPlan, StepResult, TokenMasks
 from banyan.scheduler import hooks, prefaces
 from banyan.scheduler.batch import Batch
 from banyan.scheduler.grouped_memory import GroupedMemory
@@ -30,6 +30,7 @@ from banyan.scheduler.prefills import Prefills
 from banyan.scheduler.request import Request, Seat, Tier
 from banyan.scheduler.speculation import DraftPolicy
 from banyan.scheduler.statistics import Totals
+from banyan.scheduler.transfers import Transfers
 
 LIGHT_STEP = 256  # up to about this many tokens, a step's products take little longer than reading the weights
 PACED_DECODES = range(16, 193)  # enough of them to be worth shielding, and few enough to leave room in a light step
@@ -50,7 +51,14 @@ class _Step:
 class Scheduler:
     """The calls for a step are `plan`, `masks`, `processings` and `commit`. The step before commits after `plan`."""
 
-    def __init__(self, config: SchedulerConfig, capacity: Capacity, grammars: Grammars, adaptive: bool = True) -> None:
+    def __init__(
+        self,
+        config: SchedulerConfig,
+        capacity: Capacity,
+        grammars: Grammars,
+        adaptive: bool = True,
+        mover: Mover | None = None,
+    ) -> None:
         self.totals = Totals()
         self._config = config
         self._capacity = capacity
@@ -73,6 +81,7 @@ class Scheduler:
         )
         self._queue = new_queue(config.schedule_policy, self._memory)
         self._prefills = Prefills(self._memory)
+        self._transfers = mover and Transfers(self._memory, mover)
         self._batch = Batch(capacity.page_size)
         self._requests: dict[int, Request] = {}
         self._live = 0  # of those requests, the ones that are not background
@@ -109,7 +118,7 @@ class Scheduler:
             self.totals.grammars_asked += 1
             self._grammars.prepare(source.id, source.constraint, request.stop_ids)
         else:
-            self._queue.push(request)
+            self._enqueue(request)
 
     def abort(self, request_id: int) -> None:
         if request := self._requests.get(request_id):
@@ -122,11 +131,15 @@ class Scheduler:
 
     def flush(self) -> None:
         """Empties the prefix cache. No step may be in flight, here or in `retract_all`."""
-        if running := len(self._batch.seats):
+        self.land_transfers(wait=True)
+        if running := len(self._batch.seats) + len(self._transferring()):
             raise RequestError(f"{running:,} running request(s) hold KV. Wait, or pause with the mode `retract`.")
         self._memory.cache.clear()
+        if self._transfers:
+            self._transfers.flush()
 
     def retract_all(self) -> None:
+        self.land_transfers(wait=True)
         for seat in self._batch.seats.copy():
             seat.request.status = "retracted"
             self._vacate(seat)
@@ -148,6 +161,21 @@ class Scheduler:
             while request := before.first():
                 before.pop()
                 self._queue.push(request)
+
+    def land_transfers(self, wait: bool = False) -> None:
+        """Acts on the transfers that have ended. With `wait`, those of the host tier all have."""
+        if not (landed := self._transfers and self._transfers.land(wait)):
+            return
+        self._refused = None
+        for request in landed.available:
+            self._queue.push(request)
+        for request, failure in landed.failed:
+            self._end(request, failure)
+        for seat in landed.freed:
+            self._free(seat)
+        for seat, cached in landed.filled:
+            self._start(seat, cached)
+            self._publish(seat)
 
     def plan(self) -> StepPlan | None:
         """The next step. With none, and none in flight, nothing can run until a message or a grammar arrives."""
@@ -268,7 +296,7 @@ class Scheduler:
 
     def audit(self) -> None:
         """Raises AuditError unless every slot and page has exactly one owner."""
-        seats = self._batch.seats + [seat for step in self._steps for seat in step.leaving]
+        seats = self._batch.seats + [seat for step in self._steps for seat in step.leaving] + self._transferring()
         self._memory.audit(seats, (page for step in self._steps for page in step.duplicates))
 
     def _enqueue_prepared(self) -> None:
@@ -279,7 +307,11 @@ class Scheduler:
                     self._end(request, guide)
                 else:
                     request.guide = guide
-                    self._queue.push(request)
+                    self._enqueue(request)
+
+    def _enqueue(self, request: Request) -> None:
+        if not (self._transfers and self._transfers.claim(request)):
+            self._queue.push(request)
 
     def _plan_decodes(self) -> tuple[list[Seat], list[Seat]]:
         """Starts the budget. Returns the seats that are behind the host's tokens, and those that need pages."""
@@ -371,19 +403,25 @@ class Scheduler:
                 self._make_way(request)
             else:
                 self._queue.pop()
-                self._start(seat)
+                self._take(seat)
 
-    def _start(self, seat: Seat) -> None:
+    def _take(self, seat: Seat) -> None:
         request = seat.request
-        request.status, request.seat = "running", seat
+        request.status, request.seat = "loading", seat
         self._waiting_tokens -= len(request.tokens)
+        self._prefills.lead(seat)
+        if not (self._transfers and self._transfers.fill(seat)):
+            self._start(seat, seat.computed)
+            self._plan_chunk(seat)
+
+    def _start(self, seat: Seat, cached: int) -> None:
+        request = seat.request
+        request.status = "running"
         if request.cached_tokens is None:
-            request.cached_tokens, request.admitted = request.counted(seat.computed), time.monotonic()
+            request.cached_tokens, request.admitted = request.counted(cached), time.monotonic()
             self.totals.prompt_tokens += request.counted(request.num_prompt)
             self.totals.cached_tokens += request.cached_tokens
         self._batch.add(seat)
-        self._prefills.lead(seat)
-        self._plan_chunk(seat)
 
     def _make_way(self, first: Request) -> None:
         """Retracts requests of later tiers, as many as it takes to seat a step's worth of those that wait."""
@@ -409,7 +447,11 @@ class Scheduler:
             self._queue.put_back(request)
 
     def _memory_is_returning(self) -> bool:
-        return any(step.leaving or step.duplicates for step in self._steps)
+        copying = bool(self._transfers and self._transfers.is_returning)
+        return copying or any(step.leaving or step.duplicates for step in self._steps)
+
+    def _transferring(self) -> list[Seat]:
+        return self._transfers.seats if self._transfers else []
 
     def _retract(self, seat: Seat) -> None:
         self.totals.retractions += 1
@@ -451,6 +493,8 @@ class Scheduler:
         self._live -= not request.source.background
         self._hooked -= request.source.hooks is not None
         status, request.status = request.status, "finished"
+        if self._transfers:
+            self._transfers.end(request)
         if request.seat is None:
             self._waiting_tokens -= len(request.tokens)
         elif status == "running":
@@ -464,6 +508,10 @@ class Scheduler:
             self._release(seat)
 
     def _release(self, seat: Seat) -> None:
+        if not (self._transfers and self._transfers.keep(seat)):
+            self._free(seat)
+
+    def _free(self, seat: Seat) -> None:
         request = seat.request
         request.seat = None
         self._memory.release(seat)

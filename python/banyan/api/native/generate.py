@@ -8,9 +8,9 @@ from typing import Any
 
 from pydantic import ConfigDict
 
-from banyan.api.body import Body, Items, Json
+from banyan.api.body import Items, Json
 from banyan.api.endpoint import Endpoint
-from banyan.api.fields import FormatFields, SamplingFields
+from banyan.api.fields import FormatFields, RoutingFields, SamplingFields
 from banyan.api.native.answer import GenerateAnswer
 from banyan.api.native.embeds import Embeds, has_matrices, read_embeds
 from banyan.api.native.media import FIELDS, MediaData, read_media
@@ -43,7 +43,7 @@ _NAMES = {name: f"sampling_params.{name}" for name in SamplingFields.model_field
 }
 
 
-class GenerateBody(Body):
+class GenerateBody(RoutingFields):
     """In a batch, a field that may be a list has a value for each prompt."""
 
     REFUSED = dict.fromkeys(("audio_data", "lora_path"), "")
@@ -176,6 +176,7 @@ def _options(body: GenerateBody, params: SamplingParams, embeds: bytes, index: i
         hooks=params.hooks(value("custom_logit_processor"), embeds, value("return_hidden_states")),
         truncates=not value("session_params"),
         names=_NAMES | {"prompt": body.prompts()[0]},
+        **body.routing(),
     )
 
 

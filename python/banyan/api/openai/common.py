@@ -7,7 +7,7 @@ from typing import Any
 
 from banyan.api.answer import Answer
 from banyan.api.body import Json, Shape
-from banyan.api.fields import FormatFields, SamplingFields
+from banyan.api.fields import FormatFields, RoutingFields, SamplingFields
 from banyan.api.service import Service
 from banyan.chat.reply import Choice, Reply
 from banyan.managers.job import Options
@@ -18,7 +18,7 @@ class StreamOptions(Shape):
     continuous_usage_stats: bool | None = None
 
 
-class GenerationBody(SamplingFields, FormatFields):
+class GenerationBody(SamplingFields, FormatFields, RoutingFields):
     REFUSED = {
         **SamplingFields.REFUSED,
         "lora_path": "",
@@ -43,7 +43,7 @@ class GenerationBody(SamplingFields, FormatFields):
 
     def options(self, **others: Any) -> Options:
         own: Json = {"max_tokens": self.max_tokens, "min_tokens": self.min_tokens, "stream": self.stream}
-        own |= {"priority": self.priority, "cache_salt": self.cache_salt}
+        own |= {"priority": self.priority, "cache_salt": self.cache_salt} | self.routing()
         return self.build_options(self.seed, hooks=self.hooks(self.custom_logit_processor), **own | others)
 
 

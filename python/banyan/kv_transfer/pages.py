@@ -1,0 +1,128 @@
+"""Copies pages between the KV pools and host memory, on a thread and a stream of their own.
+
+On the host a page is one row of bytes, which holds its part of every layer of every pool. The device gathers or
+scatters a block of such rows at a time, so that only large copies cross the bus.
+"""
+
+import contextlib
+import logging
+import threading
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from banyan.runner.transfer import upload
+
+logger = logging.getLogger(__name__)
+
+BLOCK_BYTES = 32 << 20  # near the bus's full speed, and a step's own upload never waits long behind one
+SLAB_BYTES = 256 << 20
+
+
+class HostPages:
+    """Numbered from 0. Pinning is slow, so memory is taken a slab at a time, when it is first asked for."""
+
+    def __init__(self, count: int, page_bytes: int, device: torch.device) -> None:
+        self._count, self._page_bytes, self._device = count, page_bytes, device
+        # torch rounds pinned allocations up to a power of two.
+        self._slab_pages = max(SLAB_BYTES, 1 << (16 * page_bytes - 1).bit_length()) // page_bytes
+        self._slabs: dict[int, Tensor] = {}
+        self._pinning = threading.Lock()
+
+    def runs(self, places: Sequence[int]) -> list[Tensor]:
+        """The pages in order, as the fewest tensors of [pages, page_bytes]."""
+        runs, start = [], 0
+        for end in range(1, len(places) + 1):
+            if end == len(places) or places[end] != places[end - 1] + 1 or places[end] % self._slab_pages == 0:
+                index, offset = divmod(places[start], self._slab_pages)
+                runs.append(self._slab(index)[offset : offset + end - start])
+                start = end
+        return runs
+
+    def pin_all(self) -> None:
+        for index in range(-(-self._count // self._slab_pages)):
+            self._slab(index)
+        logger.info("The host tier's memory is pinned.")
+
+    def _slab(self, index: int) -> Tensor:
+        if index not in self._slabs:
+            shape = min(self._slab_pages, self._count - index * self._slab_pages), self._page_bytes
+            on_gpu = self._device.type == "cuda"
+            with self._pinning, torch.cuda.device(self._device) if on_gpu else contextlib.nullcontext():
+                if index not in self._slabs:
+                    self._slabs[index] = torch.empty(shape, dtype=torch.uint8, pin_memory=on_gpu)
+        return self._slabs[index]
+
+
+class _Pool:
+    """A pool of [layers, planes, pages, ...] as a matrix, with a row for each page of each plane of each layer."""
+
+    def __init__(self, pool: Tensor) -> None:
+        planes, pages = pool.shape[0] * pool.shape[1], pool.shape[2]
+        rows = pool.view(planes * pages, -1).view(torch.uint8)
+        self.page_bytes = planes * rows.shape[1]
+        self._rows = rows.view(torch.int64) if rows.shape[1] % 8 == 0 else rows  # wide elements are copied faster
+        self._firsts = torch.arange(planes, device=pool.device) * pages
+
+    def gather(self, pages: Tensor) -> Tensor:
+        return self._rows.index_select(0, self._indices(pages)).view(torch.uint8).view(len(pages), -1)
+
+    def scatter(self, pages: Tensor, block: Tensor) -> None:
+        rows = block.clone(memory_format=torch.contiguous_format) if block.stride(0) > self.page_bytes else block
+        self._rows.index_copy_(0, self._indices(pages), rows.view(self._rows.dtype).view(-1, self._rows.shape[1]))
+
+    def _indices(self, pages: Tensor) -> Tensor:
+        return (pages[:, None] + self._firsts).view(-1)
+
+
+class PageCopier:
+    """Copies run in the order in which they were asked for. They wait for no step: none may be writing their pages."""
+
+    def __init__(self, pools: Sequence[Tensor]) -> None:
+        self.device = device = pools[0].device
+        self._pools = [_Pool(pool) for pool in pools]
+        self.page_bytes = sum(pool.page_bytes for pool in self._pools)
+        self.block_pages = max(BLOCK_BYTES // self.page_bytes, 1)
+        self._thread = ThreadPoolExecutor(1, "pages")
+        self._stream = None
+        if device.type == "cuda":
+            self._stream = torch.cuda.Stream(device, priority=-1)
+            self._stream.wait_stream(torch.cuda.current_stream(device))
+            block, padding = self.new_block(), [0] * self.block_pages
+            for to_host in True, False:  # loads the kernels, and leaves the stream its memory
+                self.copy(padding, block, range(self.block_pages), to_host).result()
+
+    def new_block(self) -> HostPages:
+        return HostPages(self.block_pages, self.page_bytes, self.device)
+
+    def copy(self, pages: Sequence[int], host: HostPages, places: Sequence[int], to_host: bool) -> Future[None]:
+        return self._thread.submit(self._copy, pages, host, places, to_host)
+
+    def wait(self) -> None:
+        """Returns once every copy so far has ended, and its callbacks have run."""
+        self._thread.submit(lambda: None).result()
+
+    @torch.inference_mode()
+    def _copy(self, pages: Sequence[int], host: HostPages, places: Sequence[int], to_host: bool) -> None:
+        move, size = self._save if to_host else self._load, self.block_pages
+        with torch.cuda.stream(self._stream) if self._stream else contextlib.nullcontext():
+            for index, own in enumerate(upload(np.array(pages, np.int64), self.device).split(size)):
+                move(own, host.runs(places[index * size : (index + 1) * size]))
+        if self._stream:
+            self._stream.record_event().synchronize()
+
+    def _save(self, pages: Tensor, runs: list[Tensor]) -> None:
+        parts = [pool.gather(pages) for pool in self._pools]
+        block = torch.cat(parts, 1) if len(parts) > 1 else parts[0]
+        for run, part in zip(runs, block.split([len(run) for run in runs])):
+            run.copy_(part, non_blocking=True)
+
+    def _load(self, pages: Tensor, runs: list[Tensor]) -> None:
+        block = torch.empty(len(pages), self.page_bytes, dtype=torch.uint8, device=self.device)
+        for run, part in zip(runs, block.split([len(run) for run in runs])):
+            part.copy_(run, non_blocking=True)
+        for pool, part in zip(self._pools, block.split([pool.page_bytes for pool in self._pools], 1)):
+            pool.scatter(pages, part)

@@ -1,0 +1,60 @@
+"""The decode server's side. It pulls: no peer ever writes to this process, let alone to a page."""
+
+import asyncio
+from collections.abc import Callable
+
+from banyan import plan
+from banyan.kv_transfer.agent import Agent
+from banyan.kv_transfer.wire import (
+    STALL_SECONDS,
+    Claim,
+    Connection,
+    Identity,
+    Ready,
+    Staged,
+    Taken,
+    TransferError,
+    Want,
+)
+
+
+class Receiver:
+    def __init__(self, agent: Agent, block_pages: int, identity: Identity, timeout: float) -> None:
+        self._agent, self._block_pages, self._identity = agent, block_pages, identity
+        self._timeout, self._stall = timeout, min(timeout, STALL_SECONDS)
+        self._fetches: dict[int, asyncio.Future[plan.Fetch]] = {}
+
+    async def receive(self, claim: plan.Claim, report: Callable[[plan.Available], None]) -> None:
+        handoff = claim.handoff
+        async with asyncio.timeout(self._timeout):
+            try:
+                async with asyncio.timeout(self._stall):
+                    connection = Connection(*await asyncio.open_connection(handoff.host, handoff.port))
+            except OSError as error:
+                raise TransferError(f"Nothing answers at {handoff.host} port {handoff.port}.") from error
+            try:
+                connection.send(Claim(handoff.room, handoff.digest, self._identity))
+                ready = await connection.receive(Ready)
+                self._fetches[claim.id] = fetching = asyncio.get_running_loop().create_future()
+                report(plan.Available(claim.id, ready.cached_tokens))
+                fetch = await fetching
+                for start in range(0, len(fetch.pages), self._block_pages):
+                    pages = fetch.pages[start : start + self._block_pages]
+                    await self._take(connection, ready, fetch.first + start, pages)
+                connection.send(Want(0, 0))
+            finally:
+                self._fetches.pop(claim.id, None)
+                connection.close()
+
+    def fetch(self, order: plan.Fetch) -> None:
+        if (fetching := self._fetches.get(order.id)) and not fetching.done():
+            fetching.set_result(order)
+
+    async def _take(self, connection: Connection, ready: Ready, first: int, pages: list[int]) -> None:
+        async with self._agent.block() as block, asyncio.timeout(self._stall):
+            connection.send(Want(first, len(pages)))
+            staged = await connection.receive(Staged)
+            await self._agent.read(ready.agent, ready.metadata, staged.address, block, len(pages))
+            connection.send(Taken())
+            await connection.receive(Taken)
+            await self._agent.copy(pages, block, to_host=False)
