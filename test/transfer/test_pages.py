@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from banyan.config import TransferConfig
+from banyan.config import SpeculationConfig, StartupError, TransferConfig
 from banyan.grammar.masks import Grammars
 from banyan.kv_transfer import pages
 from banyan.kv_transfer.mover import PageMover
@@ -16,9 +16,18 @@ from banyan.messages import GenerateRequest, Sampling, Submit
 from banyan.runner.model_runner import ModelRunner
 from banyan.scheduler.scheduler import Scheduler
 from checkpoints import VOCAB_SIZE, write_checkpoint
+from models.variants import HYBRID, SHARING, VARIANTS
 from runner.driving import configure, generate, no_sync, tokens_of
+from runner.heads import LAYOUTS, write_head
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+MODELS = {
+    "plain": ("llama", {}),
+    "draft head": ("llama", {}),
+    "windows": VARIANTS["gemma 3, two ropes"],
+    "latent": VARIANTS["deepseek v3"],
+    "several pools": ("gemma4_text", SHARING | {"global_head_dim": 32}),
+}
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -38,19 +47,28 @@ def test_pages_come_back_whole_in_other_places_and_touch_no_others(monkeypatch, 
     assert all(map(torch.equal, pools, expected))
 
 
-@pytest.mark.parametrize("device", DEVICES)
-def test_evicted_prefixes_return_beside_running_requests_and_change_no_output(tmp_path, device):
-    folder, draw = write_checkpoint(tmp_path), random.Random(0)
-    config = configure(folder, device=device, max_total_tokens=768, page_size=16)
-    prompts = [draw.choices(range(VOCAB_SIZE), k=300) for _ in range(5)]
-    requests = [GenerateRequest(i, prompts[i % 5] + [i], Sampling(10 + 7 * (i % 3), seed=i)) for i in range(10)]
+@pytest.mark.parametrize(
+    ("device", "kind"), [*(("cpu", kind) for kind in MODELS), pytest.param("cuda", "plain", marks=pytest.mark.gpu)]
+)
+def test_evicted_prefixes_return_beside_running_requests_and_change_no_output(tmp_path, device, kind):
+    (family, settings), draw = MODELS[kind], random.Random(0)
+    folder = write_checkpoint(tmp_path / "model", family, **settings)
+    config = configure(folder, device=device, max_total_tokens=256, page_size=16, cuda_graph_max_bs=4)
+    config = replace(config, transfer=TransferConfig(enable_hierarchical_cache=True, hicache_ratio=4))
+    if kind == "draft head":
+        (tmp_path / "head").mkdir()
+        write_head(tmp_path / "head", replace(LAYOUTS["eagle, no bias"], draft_vocab=None), 64, VOCAB_SIZE)
+        config = replace(config, speculation=SpeculationConfig("EAGLE", str(tmp_path / "head"), 2, 1))
+    prompts = [draw.choices(range(VOCAB_SIZE), k=100) for _ in range(5)]
+    requests = [GenerateRequest(i, prompts[i % 5] + [i], Sampling(2 + 4 * (i % 3), seed=i)) for i in range(10)]
     runner, rows = ModelRunner(config), []
     expected = generate(config, requests, runner)
     assert not any(own[0].opening.cached_tokens for own in expected), "nothing was evicted"
 
-    config = replace(config, transfer=TransferConfig(enable_hierarchical_cache=True, hicache_ratio=4))
+    for pool in runner.pools:  # so that no page of the first run can stand in for one that was not copied
+        pool.zero_()
     mover = PageMover(config, runner.pools, runner.weights, None, lambda: None)
-    scheduler = Scheduler(config.scheduler, runner.capacity, Grammars(None, VOCAB_SIZE, None), mover=mover)
+    scheduler = Scheduler(config.scheduler, runner.capacity, Grammars(None, VOCAB_SIZE, None), False, mover)
     loop = Loop(scheduler, runner, 1, lambda batch: rows.extend(batch.rows))
     with no_sync():
         loop.turn([Submit(requests)])
@@ -58,4 +76,11 @@ def test_evicted_prefixes_return_beside_running_requests_and_change_no_output(tm
             scheduler.audit()
     found = [[row for row in rows if row.id == request.id] for request in requests]
     assert list(map(tokens_of, found)) == list(map(tokens_of, expected))
-    assert [own[0].opening.cached_tokens for own in found] == [0] * 5 + [288] * 5
+    assert [own[0].opening.cached_tokens for own in found] == [0] * 5 + [96] * 5
+
+
+@pytest.mark.parametrize("flags", [{"enable_hierarchical_cache": True}, {"disaggregation_mode": "decode"}])
+def test_recurrent_model_is_refused(tmp_path, flags):
+    config = configure(write_checkpoint(tmp_path, "qwen3_5_text", **HYBRID))
+    with pytest.raises(StartupError, match="with a model with recurrent layers"):
+        ModelRunner(replace(config, transfer=TransferConfig(**flags)))

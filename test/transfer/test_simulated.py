@@ -4,17 +4,16 @@ from functools import partial
 
 import pytest
 
-from banyan.messages import Flush, Pause, Resume
+from banyan.messages import Flush, Pause, Resume, Span
 from banyan.plan import Copy, Fetch
 from banyan.scheduler.transfers import Transfers
-from scheduler import test_simulation
 from scheduler.simulation import request, text
+from scheduler.test_simulation import simulate
 from transfer.fake_mover import MovingSimulation
 
 
-def mixes(monkeypatch, seeds, **settings):
-    monkeypatch.setattr(test_simulation, "Simulation", partial(MovingSimulation, **settings))
-    return [test_simulation.simulate(seed, orders=0.2 * (seed % 3 == 0)) for seed in seeds]
+def mixes(seeds, **settings):
+    return [simulate(seed, 0.2 * (seed % 3 == 0), partial(MovingSimulation, **settings)) for seed in seeds]
 
 
 def loads(run):
@@ -22,20 +21,33 @@ def loads(run):
 
 
 @pytest.mark.parametrize("host_ratio", [1.5, 4])
-def test_host_tier_changes_no_reply(monkeypatch, host_ratio):
-    runs = mixes(monkeypatch, range(30), host_ratio=host_ratio)
+def test_host_tier_changes_no_reply(host_ratio):
+    runs = mixes(range(30), host_ratio=host_ratio)
     assert sum(len(loads(run)) for run in runs) > 10 and any(run.scheduler.totals.retractions for run in runs)
 
 
-def test_decode_server_gives_the_same_replies_and_a_lost_transfer_fails_alone(monkeypatch):
-    runs = mixes(monkeypatch, range(30, 60), role="decode", host_ratio=2, loss=0.1)
+def test_decode_server_gives_the_same_replies_and_a_lost_transfer_fails_alone():
+    runs = mixes(range(30, 60), role="decode", host_ratio=2, loss=0.1)
     assert any(run.mover.lost - run.aborted - run.stopped for run in runs)
     assert any(isinstance(order, Fetch) and order.first and order.pages for run in runs for order in run.mover.started)
 
 
-def test_prefill_server_keeps_each_prompt_intact_until_it_is_taken(monkeypatch):
-    for run in mixes(monkeypatch, range(60, 80), role="prefill", host_ratio=2, pace=0.1):
+def test_prefill_server_keeps_each_prompt_intact_until_it_is_taken():
+    for run in mixes(range(60, 80), role="prefill", host_ratio=2, pace=0.1):
         assert run.mover.offered == set(run.requests)
+
+
+def test_decode_server_computes_the_last_token_of_a_prompt_and_no_other():
+    simulation = MovingSimulation(role="decode").submit(request(1, text(1, 103), max_tokens=5)).run()
+    assert simulation.computed_tokens == 5
+
+
+@pytest.mark.parametrize(("role", "first"), [("null", 8), ("decode", 9)])
+def test_kv_that_arrives_never_ends_inside_a_whole_span(role, first):
+    prompt, spans = text(1, 30), (Span(9, 30, b"picture", whole=True),)
+    simulation = MovingSimulation(role, host_ratio=4, pages=16).submit(request(1, prompt, spans=spans)).run()
+    simulation.submit(request(2, text(2, 63), max_tokens=1)).run().submit(request(3, prompt, spans=spans)).run()
+    assert [a.num_cached for plan in simulation.runner.plans for a in plan.admitted][-1] == first
 
 
 def evicted():
@@ -72,4 +84,4 @@ def test_planted_release_under_a_copy_is_caught(monkeypatch):
 
     monkeypatch.setattr(Transfers, "keep", keep_nothing)
     with pytest.raises(AssertionError, match="differs from its run alone"):
-        mixes(monkeypatch, range(30), host_ratio=4)
+        mixes(range(30), host_ratio=4)
