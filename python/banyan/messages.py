@@ -140,6 +140,7 @@ class GenerateRequest(Struct, frozen=True, omit_defaults=True):
     cache_salt: str = ""
     hooks: Hooks | None = None
     handoff: Handoff | None = None
+    replica: int | None = None  # the one that it must go to, if any
     spans: tuple[Span, ...] = ()  # in order, none empty and none overlapping
     adapter: str = ""  # the identity of the weights that adapt the model: other weights must have another
 

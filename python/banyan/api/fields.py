@@ -73,16 +73,20 @@ class SamplingFields(Body):
 class RoutingFields(Body):
     """What a router adds."""
 
+    routed_dp_rank: int | None = None
+    data_parallel_rank: int | None = None  # its older name
     bootstrap_room: int | Items[int] | None = None
     bootstrap_host: str | Items[str | None] | None = None
     bootstrap_port: int | Items[int | None] | None = None
 
     def routing(self) -> Json:
         """The fields of Options that these give."""
+        replica = self.data_parallel_rank if self.routed_dp_rank is None else self.routed_dp_rank
         if self.bootstrap_room is None:
-            return {}
+            return {"replica": replica}
         given: list[Any] = [self.bootstrap_room, self.bootstrap_host, self.bootstrap_port]
-        return {"bootstrap": Bootstrap(*(value if isinstance(value, list) else [value] for value in given))}
+        bootstrap = Bootstrap(*(value if isinstance(value, list) else [value] for value in given))
+        return {"replica": replica, "bootstrap": bootstrap}
 
 
 class NamedSchema(Shape):

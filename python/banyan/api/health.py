@@ -1,6 +1,7 @@
 """Probes. None of them waits behind requests, so a full queue is healthy and a stuck process is not."""
 
 import asyncio
+from dataclasses import replace
 
 from fastapi import APIRouter, Request, Response
 
@@ -70,7 +71,9 @@ async def _generate(service: Service) -> str | None:
     try:
         async with asyncio.timeout(PROBE_SECONDS):
             job = Job([0], POOLED) if service.manager.capacity.pooling else _PROBE
-            reply = Reply(service.manager, await service.manager.prepare([job], background=True))
+            ranks = range(len(service.manager.replicas))
+            jobs = [replace(job, options=replace(job.options, replica=rank)) for rank in ranks]
+            reply = Reply(service.manager, await service.manager.prepare(jobs, background=True))
             reply.origin.counted = False
             await reply.complete()
     except RequestError as error:

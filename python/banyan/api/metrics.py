@@ -38,7 +38,9 @@ class _Collector(Collector):
 
     def _engine(self) -> Iterator[Metric]:
         capacity, load, meter = self._manager.capacity, self._manager.load, self._manager.meter
-        pool, totals = capacity.num_pages * capacity.page_size, meter.engine
+        replicas = list(self._manager.replicas)
+        num_pages = capacity.num_pages * len(replicas)
+        pool, totals = num_pages * capacity.page_size, meter.engine
         accept_length, accept_rate = meter.acceptance()
         for name, about, value in (
             ("num_running_reqs", "Requests in the batch.", load.running),
@@ -48,7 +50,7 @@ class _Collector(Collector):
             ("token_usage", "KV that cannot be evicted, as a share of the pool.", load.used_tokens / pool),
             ("max_total_num_tokens", "The KV pool's size in tokens.", pool),
             ("page_size", "Tokens in a KV page.", capacity.page_size),
-            ("num_pages", "Pages in the KV pool.", capacity.num_pages),
+            ("num_pages", "Pages in the KV pool.", num_pages),
             ("cache_hit_rate", f"The cached share of the last {RECENT_PROMPTS} prompts' tokens.", meter.hit_rate()),
             ("gen_throughput", f"Output tokens a second, over the last {RECENT_SECONDS} s.", meter.throughput()),
             ("spec_accept_length", "Tokens that a verification has yielded of late.", accept_length),
@@ -56,8 +58,15 @@ class _Collector(Collector):
             ("num_retracted_requests_total", "Times that a request had to leave the batch.", totals.retractions),
         ):
             yield self._family(f"sglang:{name}", about, (_RANKS, value))
-        pages = {"page_size": str(capacity.page_size), "num_pages": str(capacity.num_pages)}
+        pages = {"page_size": str(capacity.page_size), "num_pages": str(num_pages)}
         yield self._family("sglang:cache_config_info", "The KV pool's shape, in labels.", (_RANKS | pages, 1))
+        for name, about, values in (
+            ("requests_total", "Requests sent to a replica.", [replica.submitted for replica in replicas]),
+            ("running_reqs", "Requests in a replica's batch.", [replica.load.running for replica in replicas]),
+            ("used_tokens", "A replica's KV that cannot be evicted.", [r.load.used_tokens for r in replicas]),
+        ):
+            rows = [({"dp_rank": str(rank)}, value) for rank, value in enumerate(values)]
+            yield self._family(f"banyan:replica_{name}", about, *rows)
 
     def _requests(self) -> Iterator[Metric]:
         meter = self._manager.meter

@@ -14,7 +14,6 @@ from banyan.chat.reply import Reply
 from banyan.checkpoint import locate, read_json, read_model_config
 from banyan.config import Config
 from banyan.launch import Processes
-from banyan.managers.handoffs import Handoffs
 from banyan.managers.job import Job, Options
 from banyan.managers.media_prompts import show_media
 from banyan.managers.preface_validators import validator_for
@@ -66,8 +65,7 @@ class Service:
             return model, tokenizer, chat_model, encoder, validator, capacity, media
 
         model, tokenizer, chat_model, encoder, validator, capacity, media = await _in_daemon_thread(load)
-        handoffs = None if config.transfer.disaggregation_mode == "null" else Handoffs(config.transfer)
-        manager = TokenizerManager(processes, capacity, encoder, validator, config.http.max_queued_requests, handoffs)
+        manager = TokenizerManager(processes, capacity, encoder, validator, config)
         vocabulary = Vocabulary(tokenizer.backend)
         return cls(config, manager, chat_model, tokenizer, vocabulary, DataFolder(config.storage), model, media)
 

@@ -49,6 +49,7 @@ class Options:
     cache_salt: str = ""
     hooks: Hooks | None = None  # with `embeds`, the prompt is as many zeros as there are vectors
     bootstrap: Bootstrap | None = None
+    replica: int | None = None
     truncates: bool = True  # under --allow-auto-truncate
     # What the API calls a field, for errors, where it differs. Keys are the fields here and in SamplingOptions,
     # and "prompt", "top_logprobs", "token_ids_logprob" and "logprob_start".

@@ -7,18 +7,20 @@ from itertools import chain, count
 
 from msgspec.structs import asdict, replace
 
-from banyan.ipc import Inbox, Outbox
+from banyan.config import Config
 from banyan.launch import Processes
 from banyan.managers.handoffs import Handoffs
 from banyan.managers.job import Job
 from banyan.managers.meter import Meter, Origin
 from banyan.managers.prompt_encoder import PromptEncoder
-from banyan.managers.validator import MAX_COUNTED_TOKENS, MAX_PROMPT_TOKENS, Validator, check_size
+from banyan.managers.replicas import Replica, Replicas, agree
+from banyan.managers.validator import MAX_COUNTED_TOKENS, MAX_PROMPT_TOKENS, Validator, check_range, check_size
 from banyan.messages import (
     Abort,
     Capacity,
     Command,
     EngineTotals,
+    Flush,
     GenerateRequest,
     Load,
     Order,
@@ -27,7 +29,6 @@ from banyan.messages import (
     Receipt,
     RequestError,
     Resume,
-    Submit,
     Tune,
 )
 
@@ -78,23 +79,32 @@ class TokenizerManager:
         capacity: Capacity,
         encoder: PromptEncoder,
         validator: Validator,
-        max_queued: int | None,
-        handoffs: Handoffs | None = None,
+        config: Config,
     ) -> None:
         self.capacity, self.encoder, self.validator = capacity, encoder, validator
-        self.load = Load()  # as the scheduler last reported it
+        self.replicas = Replicas(processes.folders, capacity, config)  # `capacity` is that of each
         self.meter = Meter()
-        self._processes, self._max_queued, self._handoffs = processes, max_queued, handoffs
+        self._processes, self._max_queued = processes, config.http.max_queued_requests
+        self._handoffs = None if config.transfer.disaggregation_mode == "null" else Handoffs(config.transfer)
         self._open: dict[int, Mailbox] = {}
         self._closed: str | None = None
         self.paused = False  # as the scheduler last confirmed, as are the settings that have changed since the start
         self.tuned: dict[str, object] = {}
-        self._commands: dict[int, tuple[Order, asyncio.Future[Receipt | None]]] = {}
+        self._commands: dict[int, tuple[Order, list[Receipt], asyncio.Future[Receipt | None]]] = {}
         self._command_ids = count()
-        self._inbox, self._scheduler = Inbox(processes.folder, "front"), Outbox(processes.folder, "scheduler")
         self._loop = asyncio.get_running_loop()
-        self._loop.add_reader(self._inbox.fileno(), self._receive)
-        self._receive()
+        for replica in self.replicas:
+            self._loop.add_reader(replica.inbox.fileno(), self._receive, replica)
+            self._receive(replica)
+
+    @property
+    def load(self) -> Load:
+        """As the schedulers last reported it, all together."""
+        return self.replicas.load
+
+    @property
+    def max_running_requests(self) -> int:
+        return self.capacity.max_running_requests * len(self.replicas)
 
     async def prepare(self, jobs: Sequence[Job], background: bool = False) -> list[list[GenerateRequest]]:
         """For each job, the requests of its choices. Nothing is sent, so one bad job costs the engine nothing."""
@@ -110,6 +120,9 @@ class TokenizerManager:
             tokens += len(token_ids) * job.options.n
             check_size(tokens, MAX_PROMPT_TOKENS, "tokens over all its choices", job.options.name("prompt"))
             requests = self.validator.requests(job, token_ids)
+            if (rank := job.options.replica) is not None:
+                check_range(rank, 0, len(self.replicas) - 1, "routed_dp_rank")
+                requests = [replace(request, replica=rank) for request in requests]
             prepared.append([replace(request, background=True) for request in requests] if background else requests)
             if len(jobs) > 1:
                 await asyncio.sleep(0)  # short and remembered prompts are encoded without giving way
@@ -124,7 +137,7 @@ class TokenizerManager:
             return
         # When requests wait, the batch is as large as KV allows. With background ones about, its size says nothing.
         is_full = self.load.waiting and not self.meter.background
-        places = self.load.running if is_full else self.capacity.max_running_requests
+        places = self.load.running if is_full else self.max_running_requests
         if self.meter.live - max(places, 1) >= self._max_queued:
             self.meter.refused += 1
             message = f"The queue is full: --max-queued-requests is {self._max_queued:,}. Try again shortly."
@@ -135,7 +148,7 @@ class TokenizerManager:
         self._check_open()
         mailbox = Mailbox(labels)
         self.meter.open(requests, origin)
-        self._scheduler.send(Submit(requests))
+        self.replicas.submit(requests)
         self._open.update((request.id, mailbox) for request in requests)
         return mailbox
 
@@ -143,20 +156,20 @@ class TokenizerManager:
         """Forgets the requests, and aborts those that have not finished."""
         if unfinished := [request.id for request in requests if self._open.pop(request.id, None)]:
             logger.debug("Aborting %d requests whose caller left.", len(unfinished))
-            self._scheduler.send(Abort(unfinished))
+            self.replicas.broadcast(Abort(unfinished))
 
     def abort(self, label: str | None) -> None:
         """Ends the live requests that have the label, or with None all of them. Their callers are told."""
         self._check_open()
         live = ((i, mailbox.labels[i]) for i, mailbox in self._open.items() if i in mailbox.labels)
-        self._scheduler.send(Abort([i for i, own in live if label is None or own == label]))
+        self.replicas.broadcast(Abort([i for i, own in live if label is None or own == label]))
 
     async def command(self, order: Order) -> str:
-        """Waits until the scheduler has obeyed, and returns what it has to say. A refusal is raised."""
+        """Waits until every scheduler has obeyed, and returns what they have to say. A refusal is raised."""
         self._check_open()
         command, answered = Command(next(self._command_ids), order), self._loop.create_future()
-        self._scheduler.send(command)
-        self._commands[command.id] = order, answered
+        self.replicas.broadcast(command)
+        self._commands[command.id] = order, [], answered
         receipt = await asyncio.shield(answered)
         self._check_open()
         if receipt.refused:
@@ -178,13 +191,14 @@ class TokenizerManager:
         if self._closed is not None:
             return
         self._closed = reason
-        self._loop.remove_reader(self._inbox.fileno())
-        self._inbox.close()
-        self._scheduler.close()
+        for replica in self.replicas:
+            self._loop.remove_reader(replica.inbox.fileno())
+            replica.inbox.close()
+            replica.scheduler.close()
         while self._open:
             self._open.popitem()[1].fail(RequestError(reason, status=503))
         while self._commands:
-            self._commands.popitem()[1][1].set_result(None)
+            self._commands.popitem()[1][-1].set_result(None)
 
     def _check_open(self) -> None:
         if self._closed is not None:
@@ -204,25 +218,33 @@ class TokenizerManager:
 
     def _note(self, receipt: Receipt) -> None:
         """Keeps track of what was obeyed, even if whoever ordered it has left."""
-        order, answered = self._commands.pop(receipt.id)
-        answered.set_result(receipt)
+        order, receipts, answered = self._commands[receipt.id]
+        receipts.append(receipt)
+        if len(receipts) < len(self.replicas):
+            return
+        del self._commands[receipt.id]
+        answered.set_result(receipt := agree(receipts))
         if isinstance(order, Pause | Resume):
             self.paused = isinstance(order, Pause)
+        elif isinstance(order, Flush) and not receipt.refused:
+            self.replicas.router.forget()
         elif isinstance(order, Tune) and not receipt.refused:
             self.tuned |= {name: value for name, value in asdict(order).items() if value is not None}
 
-    def _receive(self) -> None:
-        for batch in self._inbox.drain():
+    def _receive(self, replica: Replica) -> None:
+        for batch in replica.inbox.drain():
             if isinstance(batch, EngineTotals):
-                self.meter.note(batch)
+                replica.totals = batch
+                self.meter.note(self.replicas.totals)
                 continue
             if isinstance(batch, Receipt):
                 self._note(batch)
                 continue
-            self.load = batch.load
+            replica.load = batch.load
             self.meter.observe(batch.rows)
             for output in batch.rows:
                 if mailbox := self._open.get(output.id):
                     mailbox.put(output)
-                    if output.finish is not None:
-                        del self._open[output.id]
+                if output.finish is not None:
+                    replica.finished += 1
+                    self._open.pop(output.id, None)

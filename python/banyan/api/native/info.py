@@ -9,6 +9,7 @@ from banyan import __version__
 from banyan.api.body import Json
 from banyan.api.service import Service
 from banyan.api.transport import json_response, service_of
+from banyan.messages import Load
 
 router = APIRouter()
 
@@ -30,7 +31,7 @@ def server_info(service: Service) -> Json:
     """Every flag, with the values that were worked out at start-up in place of those left open."""
     groups = asdict(service.config.without_keys()).values()
     capacity, meter = service.manager.capacity, service.manager.meter
-    state = _load(service) | {"last_gen_throughput": meter.throughput()}
+    state = {"last_gen_throughput": meter.throughput()}
     if meter.verifications:
         state["avg_spec_accept_length"] = meter.verified_tokens / meter.verifications
     return {
@@ -46,17 +47,21 @@ def server_info(service: Service) -> Json:
         "paused": service.manager.paused,
         "custom_logit_processors": capacity.processors,
         "tp_size": 1,
-        "dp_size": 1,
         "version": __version__,
-        "internal_states": [state],
+        "internal_states": [load | state for load in _loads(service)],
     }
 
 
-def _load(service: Service) -> Json:
-    load, capacity = service.manager.load, service.manager.capacity
+def _loads(service: Service) -> list[Json]:
+    return [_load(service, rank, replica.load) for rank, replica in enumerate(service.manager.replicas)]
+
+
+def _load(service: Service, rank: int, load: Load) -> Json:
+    """A replica's. The rates are the whole server's."""
+    capacity = service.manager.capacity
     pool = capacity.num_pages * capacity.page_size
     return {
-        "dp_rank": 0,
+        "dp_rank": rank,
         "num_running_reqs": load.running,
         "num_waiting_reqs": load.waiting,
         "num_used_tokens": load.used_tokens,
@@ -86,13 +91,16 @@ async def get_server_info(request: Request) -> Response:
 @router.get("/get_load")
 async def get_load(request: Request) -> Response:
     """The load as sglang-router reads it: KV tokens in use, and the tokens of waiting prompts."""
-    load = service_of(request).manager.load
-    counts = {"num_reqs": load.running + load.waiting, "num_waiting_reqs": load.waiting}
-    return json_response([{"dp_rank": 0, **counts, "num_tokens": load.used_tokens + load.waiting_tokens}])
+    loads = []
+    for rank, replica in enumerate(service_of(request).manager.replicas):
+        load = replica.load
+        counts = {"num_reqs": load.running + load.waiting, "num_waiting_reqs": load.waiting}
+        loads.append({"dp_rank": rank, **counts, "num_tokens": load.used_tokens + load.waiting_tokens})
+    return json_response(loads)
 
 
 @router.get("/v1/loads")
 async def get_loads(request: Request) -> Response:
     """The load in detail."""
     now = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
-    return json_response({"timestamp": now, "version": __version__, "loads": [_load(service_of(request))]})
+    return json_response({"timestamp": now, "version": __version__, "loads": _loads(service_of(request))})

@@ -40,7 +40,7 @@ def line_runner(service: Service) -> LineRunner:
             return refusal.status, endpoint.error_body(refusal)
 
     endpoints = {url: functools.partial(call, endpoint) for url, endpoint in LINE_ENDPOINTS.items()}
-    return LineRunner(endpoints, service.manager.capacity.max_running_requests)
+    return LineRunner(endpoints, service.manager.max_running_requests)
 
 
 @contextlib.asynccontextmanager
