@@ -17,6 +17,7 @@ FLASHINFER = Feature("--attention-backend flashinfer", lambda c: c.runner.attent
 HOST_TIER = Feature("--enable-hierarchical-cache", lambda c: c.transfer.enable_hierarchical_cache)
 DISAGGREGATION = Feature("--disaggregation-mode", lambda c: c.transfer.disaggregation_mode != "null")
 NO_PREFIX_CACHE = Feature("--disable-radix-cache", lambda c: c.scheduler.disable_radix_cache)
+LORA = Feature("adapters", lambda c: c.lora.enabled)
 
 POOLING = Feature("a model that pools")
 FALLBACK = Feature("a model that runs on transformers' code")
@@ -28,12 +29,16 @@ SEVERAL_POOLS = Feature("a model whose layers share KV, or cache different thing
 CONFLICTS: list[tuple[Feature, Feature, str]] = [
     (SPECULATION, POOLING, "It generates nothing."),
     (DRAFT_HEAD, FALLBACK, "NGRAM can draft for it."),
+    (LORA, POOLING, "Merge the adapter into the checkpoint."),
+    (LORA, CROSS_ATTENTION, "Merge the adapter into the checkpoint."),
+    (LORA, FALLBACK, "Merge the adapter into the checkpoint."),
     (FLASHINFER, SPECULATION, "FlashInfer needs lengths that speculation leaves on the device. Choose one."),
     (SPECULATION, RECURRENT, "A state cannot take back a rejected draft."),
     (FLASHINFER, SEVERAL_POOLS, "Use --attention-backend triton."),
     (HOST_TIER, NO_PREFIX_CACHE, "The tier is part of the prefix cache."),
     (HOST_TIER, POOLING, "Leave the flag out."),
     (DISAGGREGATION, POOLING, "It has nothing to decode."),
+    (DISAGGREGATION, LORA, "Two servers could hold different adapters under one name."),
     (HOST_TIER, RECURRENT, "Only pages of KV are moved, and its state is not among them."),
     (DISAGGREGATION, RECURRENT, "Only pages of KV are moved, and its state is not among them."),
     (HOST_TIER, CROSS_ATTENTION, "Leave the flag out."),

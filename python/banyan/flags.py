@@ -32,6 +32,8 @@ _RULES: dict[str, Rule] = {
     "hicache_size": (lambda value: 0 <= value <= 1e6, "from 0 to a million"),
     "disaggregation_bootstrap_port": (lambda value: 0 < value < 65536, "from 1 to 65535"),
     "disaggregation_timeout": (lambda value: 0 < value <= 86400, "greater than 0 and at most 86400"),
+    "max_lora_rank": (lambda value: 1 <= value <= 1024, "from 1 to 1024"),
+    "max_device_loras": (lambda value: 1 <= value <= 1024, "from 1 to 1024"),
     "stream_interval": _POSITIVE,
     "port": (lambda value: 0 <= value < 65536, "from 0 to 65535"),
     "max_body_bytes": _POSITIVE,

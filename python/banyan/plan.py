@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from banyan.messages import Capacity, Finish, Handoff, Logprobs, Picture, Sampling, StartProfile, TokenLogprob
+from banyan.messages import Capacity, Chore, Finish, Handoff, Logprobs, Picture, Sampling, StartProfile, TokenLogprob
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,6 +77,8 @@ class Admission:
     logprobs: Logprobs | None
     embedded: bool = False  # the prompt is vectors, so its token ids mean nothing
     preface: Preface | None = None
+    adapter: str = ""  # a key
+    place: int = 0  # the adapter's, on the device. No other running request has another adapter there.
 
 
 @dataclass(frozen=True, slots=True)
@@ -307,3 +309,14 @@ class Runner(Protocol):
 
     def stop_profile(self) -> str:
         """Says what was written."""
+
+    def prepare(self, order: Chore) -> None:
+        """Starts, on a thread, the part of an order that is slow and changes nothing."""
+
+    def is_prepared(self) -> bool: ...
+
+    def check(self, order: Chore) -> None:
+        """Waits for that, and raises RequestError if the order cannot be done. All ranks check before any performs."""
+
+    def perform(self, order: Chore) -> str:
+        """Does it. For new weights and for the release of memory, no request is running."""

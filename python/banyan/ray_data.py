@@ -44,7 +44,8 @@ def generate(
     if gpus_per_actor is None:
         if not ray.is_initialized():
             ray.init()
-        gpus_per_actor = int(config.runner.device != "cpu" and "GPU" in ray.cluster_resources())
+        on_gpus = config.runner.device != "cpu" and "GPU" in ray.cluster_resources()
+        gpus_per_actor = config.parallel.ranks * config.parallel.dp_size if on_gpus else 0
     pool = ActorPoolStrategy(
         size=actors,
         max_tasks_in_flight_per_actor=BATCHES_AT_ONCE,

@@ -88,7 +88,7 @@ def _size_tier(config: Config, pool: Tensor, page_bytes: int) -> int:
         return 0
     size = settings.hicache_size
     wanted = int(size * 1e9 / page_bytes if size else settings.hicache_ratio * device_pages)
-    pages = min(wanted, int(HOST_SHARE * _memory(torch.device("cpu"))[0]) // page_bytes)
+    pages = min(wanted, int(HOST_SHARE * _memory(torch.device("cpu"))[0]) // config.parallel.dp_size // page_bytes)
     if pages < 1:
         raise StartupError("The host tier would not hold a page. Raise --hicache-ratio or --hicache-size.")
     if pages < wanted:

@@ -47,6 +47,7 @@ class Options:
     logprobs: Logprobs | None = None
     priority: int = 0
     cache_salt: str = ""
+    adapter: str = ""  # the name of one that is loaded
     hooks: Hooks | None = None  # with `embeds`, the prompt is as many zeros as there are vectors
     bootstrap: Bootstrap | None = None
     replica: int | None = None

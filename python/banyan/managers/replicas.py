@@ -6,12 +6,23 @@ from pathlib import Path
 from typing import TypeVar
 
 from msgspec import Struct
-from msgspec.structs import astuple
+from msgspec.structs import astuple, replace
 
 from banyan.config import Config
 from banyan.ipc import Inbox, Outbox
 from banyan.managers.routing import Router
-from banyan.messages import Abort, Capacity, Command, EngineTotals, GenerateRequest, Load, Receipt, Submit
+from banyan.messages import (
+    Abort,
+    Capacity,
+    Command,
+    EngineTotals,
+    GenerateRequest,
+    JoinGroup,
+    Load,
+    Receipt,
+    RequestError,
+    Submit,
+)
 
 S = TypeVar("S", bound=Struct)
 
@@ -26,6 +37,7 @@ class Replica:
 class Replicas:
     def __init__(self, folders: Sequence[Path], capacity: Capacity, config: Config) -> None:
         self._all = [Replica(folder) for folder in folders]
+        self._ranks = config.parallel.ranks  # of each
         pools = max(config.transfer.hicache_ratio, 1) if config.transfer.enable_hierarchical_cache else 1
         cached = 0 if config.scheduler.disable_radix_cache else int(pools * capacity.num_pages * capacity.page_size)
         self.router = Router(len(folders), capacity.page_size, cached)
@@ -58,10 +70,20 @@ class Replicas:
         for replica, share in shares.items():
             replica.scheduler.send(Submit(share))
 
-    def broadcast(self, message: Abort | Command) -> None:
-        """A replica passes over the ids that it does not have."""
+    def abort(self, ids: list[int]) -> None:
+        """A replica passes over those that it does not have."""
         for replica in self._all:
-            replica.scheduler.send(message)
+            replica.scheduler.send(Abort(ids))
+
+    def command(self, command: Command) -> None:
+        """Every replica gets the same, except that each has ranks of its own in a trainer's group."""
+        order, needed = command.order, self._ranks * len(self._all)
+        if isinstance(order, JoinGroup) and order.rank + needed > order.size:
+            message = f"This server takes {needed} ranks from `rank_offset` on, and `world_size` is {order.size}."
+            raise RequestError(message, "world_size")
+        for index, replica in enumerate(self._all):
+            own = replace(order, rank=order.rank + index * self._ranks) if isinstance(order, JoinGroup) else order
+            replica.scheduler.send(Command(command.id, own))
 
 
 def agree(receipts: Sequence[Receipt]) -> Receipt:

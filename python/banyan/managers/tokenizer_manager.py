@@ -16,7 +16,6 @@ from banyan.managers.prompt_encoder import PromptEncoder
 from banyan.managers.replicas import Replica, Replicas, agree
 from banyan.managers.validator import MAX_COUNTED_TOKENS, MAX_PROMPT_TOKENS, Validator, check_range, check_size
 from banyan.messages import (
-    Abort,
     Capacity,
     Command,
     EngineTotals,
@@ -27,9 +26,11 @@ from banyan.messages import (
     Output,
     Pause,
     Receipt,
+    ReleaseMemory,
     RequestError,
     Resume,
     Tune,
+    Update,
 )
 
 logger = logging.getLogger(__name__)
@@ -156,19 +157,21 @@ class TokenizerManager:
         """Forgets the requests, and aborts those that have not finished."""
         if unfinished := [request.id for request in requests if self._open.pop(request.id, None)]:
             logger.debug("Aborting %d requests whose caller left.", len(unfinished))
-            self.replicas.broadcast(Abort(unfinished))
+            self.replicas.abort(unfinished)
 
     def abort(self, label: str | None) -> None:
         """Ends the live requests that have the label, or with None all of them. Their callers are told."""
         self._check_open()
         live = ((i, mailbox.labels[i]) for i, mailbox in self._open.items() if i in mailbox.labels)
-        self.replicas.broadcast(Abort([i for i, own in live if label is None or own == label]))
+        self.replicas.abort([i for i, own in live if label is None or own == label])
 
     async def command(self, order: Order) -> str:
         """Waits until every scheduler has obeyed, and returns what they have to say. A refusal is raised."""
         self._check_open()
+        if self._handoffs and isinstance(order, Update | ReleaseMemory):
+            raise RequestError("Under --disaggregation-mode the weights cannot change, since peers must share them.")
         command, answered = Command(next(self._command_ids), order), self._loop.create_future()
-        self.replicas.broadcast(command)
+        self.replicas.command(command)
         self._commands[command.id] = order, [], answered
         receipt = await asyncio.shield(answered)
         self._check_open()
@@ -226,7 +229,7 @@ class TokenizerManager:
         answered.set_result(receipt := agree(receipts))
         if isinstance(order, Pause | Resume):
             self.paused = isinstance(order, Pause)
-        elif isinstance(order, Flush) and not receipt.refused:
+        elif isinstance(order, Flush | Update | ReleaseMemory) and not receipt.refused:
             self.replicas.router.forget()
         elif isinstance(order, Tune) and not receipt.refused:
             self.tuned |= {name: value for name, value in asdict(order).items() if value is not None}
