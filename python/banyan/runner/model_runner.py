@@ -23,7 +23,7 @@ from banyan.models.paired.model import Paired
 from banyan.models.pooling.loader import Pooled, load_pooled, pools
 from banyan.plan import Processing, StepPlan, StepResult, TokenMasks
 from banyan.runner import flashinfer
-from banyan.runner.adapters import Adapters
+from banyan.runner.adapters import GRAPH_BYTES, Adapters
 from banyan.runner.batch import Rows, Shape, StepBuffer
 from banyan.runner.cache_layout import CacheLayout, Shares
 from banyan.runner.chores import RunnerChores
@@ -113,8 +113,9 @@ class ModelRunner:
             ) from error
         weights = self._model.weights if isinstance(self._model, Decoder) else []
         weights = [*weights, self._adapters.banks.memory] if self._adapters else weights
+        weights = [*weights, *self.viewer.tower.weights.tensors()] if self.viewer else weights
         release = Release(weights, self.pools, device, self._drop_graphs, partial(self._warm_up, limits))
-        self._chores = RunnerChores(self._adapters, Updates(config.model, self._model), release, device)
+        self._chores = RunnerChores(self._adapters, Updates(config.model, self._model, self.viewer), release, device)
 
     def _allocate(self, config: Config, limits: Limits, trees: list[TreeShape], pooled: Pooled | None) -> None:
         model, device, spec, rows = self._model, self._device, self._model.spec, limits.rows
@@ -123,7 +124,8 @@ class ModelRunner:
         if config.speculation.speculative_algorithm in ("EAGLE", "EAGLE3", "NEXTN"):
             assert isinstance(model, Decoder)
             head = load_head(config, model)
-        self._adapters = Adapters(config, model, rows) if config.lora.enabled else None
+        logits = max(limits.logits, SCORED_AT_ONCE)
+        self._adapters = Adapters(config, model, rows, logits) if config.lora.enabled else None
         nodes, branches = (trees[0].nodes, trees[0].width > 1) if trees else (1, False)
         windows = len(self._layout.windows) if self._layout else 0
         self._slots = slots = SlotTable(rows, limits.length, limits.page_size, spec.vocab_size, nodes, device, windows)
@@ -138,6 +140,7 @@ class ModelRunner:
         working = working_bytes(model, limits.tokens + limits.captured_tokens, max(limits.logits, SCORED_AT_ONCE), taps)
         self.viewer = viewer = Viewer.open(config, model, rows, limits.tokens, device)
         working += viewer.working_bytes() if viewer else 0
+        working += GRAPH_BYTES if self._adapters else 0
         self._groups = grouped = attention = None
         if self._layout:
             shares = Shares(self._layout, config.cache, model.dtype, limits.page_size, limits.tokens, rows)
@@ -283,6 +286,8 @@ class ModelRunner:
         for scoring in plan.scorings:
             first = sum(plan.counts[: scoring.row]) + scoring.offset
             wanted = self._slots.logprobs[plan.slots[scoring.row]]
+            if self._adapters:
+                self._adapters.expect_logits([plan.slots[scoring.row]], [SCORED_AT_ONCE])
             states = hidden[first : first + len(scoring.targets)].split(SCORED_AT_ONCE)
             for part, targets in zip(states, self._indices(scoring.targets).split(SCORED_AT_ONCE)):
                 found.append((scoring.row, Scores(self._model.logits(part), targets, [wanted] * len(part))))
@@ -294,6 +299,8 @@ class ModelRunner:
             return
         flight, sampler, wanted = self._flights[-1], self._sampler, self._slots.logprobs
         plan, count = flight.plan, flight.rows.logits
+        if self._adapters:
+            self._adapters.expect_logits(flight.rows.slots, flight.rows.drafts + 1)
         if masks is not None:
             sampler.set_masks(masks)
         edit = partial(self._process, flight, processings) if processings else None
