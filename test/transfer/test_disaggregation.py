@@ -130,6 +130,12 @@ def test_decode_server_connects_only_where_it_is_allowed_to(pair):
         assert {link.laddr.ip for link in server.child("scheduler").net_connections()} <= {"127.0.0.1", "::1"}
 
 
+def test_weights_cannot_be_replaced(pair):
+    body = {"model_path": pair.decode.model}
+    with pair.decode.open("/update_weights_from_disk", body, headers={"Authorization": "Bearer key"}) as response:
+        assert response.status == 400 and b"--disaggregation-mode" in response.read()
+
+
 def test_decode_server_outlives_its_prefill_server(pair):
     """It comes last, since it ends the pair."""
     body = pair.address(prompt(9))
