@@ -96,11 +96,9 @@ PEER_FLAGS = (
     _ignored("max-prefill-tokens no-enable-chunked-prefill", "--chunked-prefill-size is a step's one budget."),
     _ignored("schedule-conservativeness", "Admission needs no tuning: a request that runs out of pages resumes later."),
     _ignored("radix-eviction-policy", "The least recently used prefix is evicted first.", "lru"),
-    _ignored(
-        "enable-hierarchical-cache enable-hicache hicache-ratio hicache-size hicache-write-policy kv-offloading-size "
-        "swap-space",
-        "KV stays on the device.",
-    ),
+    _ignored("hicache-write-policy", "Pages go to the host tier when their request ends.", "write_through"),
+    _ignored("kv-offloading-size swap-space", "--enable-hierarchical-cache keeps KV in host memory."),
+    _ignored("disaggregation-transfer-backend", "KV always moves over NIXL.", "nixl"),
     _ignored("num-gpu-blocks-override", "--max-total-tokens sizes the KV pool."),
     _ignored(
         "grammar-backend guided-decoding-backend structured-outputs-config",
@@ -127,7 +125,6 @@ PEER_FLAGS = (
     _ignored("allowed-local-media-path", "Local files are never read for a client. Send data URLs."),
     _ignored("max-logprobs", "A request may ask for up to 128."),
     _refused("enable-dp-attention", "Give --attn-dp-size, which divides --tp-size."),
-    _refused("disaggregation-mode disaggregation-bootstrap-port", "One server both prefills and decodes.", "null"),
     _refused("cpu-offload-gb", "The weights must fit the device.", "0"),
     _ignored("max-loaded-loras max-cpu-loras", "An adapter stays in the host's memory until it is unloaded."),
     _ignored("lora-backend lora-dtype lora-eviction-policy", "Adapters have one implementation."),

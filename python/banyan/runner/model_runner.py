@@ -117,7 +117,7 @@ class ModelRunner:
         weights = self._model.weights if isinstance(self._model, Decoder) else []
         weights = [*weights, self._adapters.banks.memory] if self._adapters else weights
         weights = [*weights, *self.viewer.tower.weights.tensors()] if self.viewer else weights
-        release = Release(weights, self._pools, device, self._drop_graphs, partial(self._warm_up, limits))
+        release = Release(weights, self.pools, device, self._drop_graphs, partial(self._warm_up, limits))
         self._chores = RunnerChores(self._adapters, Updates(config.model, self._model, self.viewer), release, device)
 
     def _allocate(self, config: Config, limits: Limits, trees: list[TreeShape], pooled: Pooled | None) -> None:
@@ -154,11 +154,11 @@ class ModelRunner:
             stores, head_kv = allocate_groups(shares, groups[1:], config.runner, working, device)
             self._groups = grouped = GroupedCache(shares, stores, slots, spec, limits.logits)
             kv, planner = stores.full[0], grouped.planner
-            self._pools = [*stores.full, *stores.windows, *(stores.states or ()), *head_kv]
+            self.pools = [*stores.full, *stores.windows, *(stores.states or ()), *head_kv]
         else:
             kv, *head_kv = allocate_kv(groups, model.dtype, config.runner, limits.page_size, working, device)
             planner = attention_planner(kv[0, 0], spec.heads, spec.plain_softmax, groups[0].latent)
-            self._pools = [kv, *head_kv]
+            self.pools = [kv, *head_kv]
         if pooled and pooled.bidirectional:
             planner = replace(planner, causal=False)
         if config.runner.attention_backend == "flashinfer":
@@ -216,6 +216,11 @@ class ModelRunner:
         if self._adapters:
             places, names = config.lora.max_device_loras, tuple(self._adapters.images)
             self.capacity = structs.replace(self.capacity, adapter_places=places, adapters=names)
+
+    @property
+    def weights(self) -> list[Tensor]:
+        """Those that tell this model from another."""
+        return self._model.weights if isinstance(self._model, Decoder) else [self._model.embedding]
 
     def _warm_up(self, limits: Limits) -> None:
         """Compiles every kernel and captures every graph, so that no request waits for either."""
