@@ -35,6 +35,12 @@ from shapes import SHAPES  # noqa: E402
 
 DEVICE = torch.device("cuda", 0)
 ROWS, CONTEXT, POOL = 512, 20_000, 280_000
+WEIGHTS = {
+    "bf16": None,
+    "fp8": {"quant_method": "fp8"},
+    "fp8-blocks": {"quant_method": "fp8", "weight_block_size": [128, 128]},
+    "int4": {"quant_method": "gptq", "bits": 4, "group_size": 128},
+}
 
 Step = tuple[list[int], list[tuple[int, int]]]  # the lengths of shared prefixes; each row's own cached and new tokens
 
@@ -63,14 +69,15 @@ STEPS: dict[str, Step] = {
 
 
 class Bench:
-    def __init__(self, shape: str, page_size: int = 64) -> None:
+    def __init__(self, shape: str, weights: str = "bf16", fp8_cache: bool = False, page_size: int = 64) -> None:
         with tempfile.TemporaryDirectory() as folder:
-            Path(folder, "config.json").write_text(json.dumps(SHAPES[shape]))
+            Path(folder, "config.json").write_text(json.dumps(SHAPES[shape] | {"quantization_config": WEIGHTS[weights]}))
             self.model = load_model(ModelConfig(folder, load_format="dummy", context_length=CONTEXT), DEVICE)
         self.model.embedding.normal_()  # as in the yardstick: distinct tokens spread over the experts
         group, self.page_size = self.model.cache_group, page_size
         size = group.layers, group.planes, POOL // page_size, group.kv_heads, page_size, group.head_dim
         self.kv = torch.empty(size, dtype=self.model.dtype, device=DEVICE).normal_()
+        self.kv = self.kv.to(torch.float8_e4m3fn) if fp8_cache else self.kv
         self.slots = SlotTable(ROWS, CONTEXT, page_size, self.model.spec.vocab_size, 1, DEVICE)
         self.slots.device.tokens.random_(self.model.spec.vocab_size)
 
@@ -164,12 +171,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("shape", choices=SHAPES)
     parser.add_argument("--steps", default=",".join(STEPS), help="comma-separated")
+    parser.add_argument("--weights", choices=WEIGHTS, default="bf16")
+    parser.add_argument("--fp8-cache", action="store_true")
     parser.add_argument("--vary", action="append", default=[], help="a path in tuning.json, =, and JSON values")
     parser.add_argument("--duration", type=float, default=300, help="milliseconds for each measurement")
     args = parser.parse_args()
 
     varied = {path: json.loads(f"[{values}]") for path, values in (vary.split("=") for vary in args.vary)}
-    bench = Bench(args.shape)
+    bench = Bench(args.shape, args.weights, args.fp8_cache)
     print(torch.cuda.get_device_name(), "torch", torch.__version__)
     for name, values in itertools.product(args.steps.split(","), list(itertools.product(*varied.values()))):
         retune(changes := dict(zip(varied, values)))
