@@ -20,6 +20,7 @@ import msgspec
 import torch
 
 from banyan.config import ModelConfig
+from banyan.distributed.groups import ALONE
 from banyan.messages import Sampling
 from banyan.models.loader import load_model
 from banyan.plan import Admission, PageWrite, StepPlan
@@ -87,7 +88,7 @@ class Bench:
         planner = attention_planner(self.kv[0, 0], spec.heads, spec.plain_softmax, self.model.cache_group.latent)
         rows, tokens = Rows.of(plan), sum(plan.counts)
         buffer = StepBuffer(ROWS, ROWS, Shape(tokens, planner.largest_size(tokens, ROWS)), ROWS, DEVICE)
-        sampler = Sampler(self.model, self.slots.device, buffer.inputs(tokens), None, [])
+        sampler = Sampler(self.model, self.slots.device, buffer.inputs(tokens), None, [], ALONE.attention)
         forward = ForwardPass(self.model, self.kv, self.slots, buffer, sampler.hidden, planner)
         self.slots.apply(plan)
         lengths = self.slots.device.settings.clone()
