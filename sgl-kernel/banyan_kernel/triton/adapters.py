@@ -41,7 +41,7 @@ class Expanding(NamedTuple):
 
 # For steps of up to so many tokens. The last entry takes all larger ones. benchmark/adapter_kernels.py tries others.
 TILES = {
-    256: (Shrinking(64, 1, 128, 512, 16, 4, 4), Expanding(64, 128, 8, 8)),
+    256: (Shrinking(64, 1, 256, 1024, 16, 4, 4), Expanding(64, 64, 8, 4)),
     1024: (Shrinking(64, 4, 128, 512, 8, 4, 3), Expanding(64, 128, 2, 4)),
     2048: (Shrinking(64, 4, 128, 1024, 4, 4, 3), Expanding(64, 128, 1, 4)),
 }

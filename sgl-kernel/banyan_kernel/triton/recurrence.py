@@ -145,8 +145,9 @@ def _scan(
         route = routes + row * COLUMNS
         first, source = tl.load(route).to(tl.int64), tl.load(route + SOURCE).to(tl.int64)
         state = tl.load(states + source * (HEADS * KEY_DIM * VALUE_DIM) + cells, inside & (source > 0), 0.0)
-        done = tl.zeros([], tl.int32)
         for leg in range(LEGS):
+            # Not carried from the leg before: Triton 3.6 drops a carried value that only bounds an inner loop.
+            done = tl.max(tl.load(route + ENDS + place, place < leg, 0))
             end, page = tl.load(route + ENDS + leg), tl.load(route + PAGES + leg).to(tl.int64)
             for start in range(done, end, CHUNK):
                 # Places past the end repeat the last token, and neither write nor fade.
@@ -160,7 +161,6 @@ def _scan(
                 read, state = _chunk(q, k, v, strength, fade, state, KEY_DIM, PRECISION)
                 to = out + (token[:, None] * HEADS + head) * VALUE_DIM + value[None, :]
                 tl.store(to, read, real[:, None] & has_value)
-            done = tl.maximum(done, end)
             tl.store(states + page * (HEADS * KEY_DIM * VALUE_DIM) + cells, state, inside & (page > 0))
 
 
