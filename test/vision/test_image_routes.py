@@ -2,10 +2,12 @@
 
 import anthropic
 import pytest
+import transformers
 from PIL import Image
 
 from banyan.engine import Engine
 from banyan.messages import RequestError
+from checkpoints import BOS_ID
 from serving import Server
 from vision.hosts import Host
 from vision_checkpoints import IMAGE_ID, VIDEO_ID, Reference, data_url, encoded, noise, saved, write_vision_checkpoint
@@ -205,3 +207,13 @@ def test_engine_takes_pil_images_and_bytes_and_fetches_nothing_unasked(model, ex
         with pytest.raises(RequestError, match="fetches none without --allowed-media-domains"):
             engine.chat([{"role": "user", "content": [image(host.serve("/unasked.png", saved(WIDE)))]}])
     assert "/unasked.png" not in host.asked
+
+
+@pytest.mark.slow
+def test_template_that_leaves_the_first_token_to_the_tokenizer_gets_it_as_in_transformers(tmp_path):
+    write_vision_checkpoint(tmp_path, "llava")
+    transformers.AutoTokenizer.from_pretrained(tmp_path, add_bos_token=True).save_pretrained(tmp_path)
+    ids = Reference(tmp_path).inputs(turn(IMAGE), [WIDE])["input_ids"][0].tolist()
+    with Engine(tmp_path, device="cpu", max_total_tokens=2048) as engine:
+        assert engine.request("/tokenize", messages=[{"role": "user", "content": [image(WIDE)]}])["tokens"] == ids
+    assert ids[0] == BOS_ID
