@@ -14,6 +14,9 @@ class Feature(NamedTuple):
 SPECULATION = Feature("--speculative-algorithm", lambda c: c.speculation.speculative_algorithm)
 DRAFT_HEAD = Feature("a draft head", lambda c: c.speculation.speculative_algorithm not in (None, "NGRAM"))
 FLASHINFER = Feature("--attention-backend flashinfer", lambda c: c.runner.attention_backend == "flashinfer")
+HOST_TIER = Feature("--enable-hierarchical-cache", lambda c: c.transfer.enable_hierarchical_cache)
+DISAGGREGATION = Feature("--disaggregation-mode", lambda c: c.transfer.disaggregation_mode != "null")
+NO_PREFIX_CACHE = Feature("--disable-radix-cache", lambda c: c.scheduler.disable_radix_cache)
 LORA = Feature("adapters", lambda c: c.lora.enabled)
 RANKS = Feature("--tp-size or --pp-size", lambda c: c.parallel.ranks > 1)
 PIPELINE = Feature("--pp-size", lambda c: c.parallel.pp_size > 1)
@@ -21,6 +24,7 @@ NODES = Feature("--nnodes", lambda c: c.parallel.nnodes > 1)
 REPLICAS = Feature("--dp-size", lambda c: c.parallel.dp_size > 1)
 DP_ATTENTION = Feature("--attn-dp-size", lambda c: c.parallel.attn_dp_size > 1)
 SEQUENCE_PARALLEL = Feature("--enable-sp-layernorm", lambda c: c.parallel.enable_sp_layernorm)
+FP8_CACHE = Feature("--kv-cache-dtype fp8", lambda c: c.runner.kv_cache_dtype != "auto")
 
 POOLING = Feature("a model that pools")
 FALLBACK = Feature("a model that runs on transformers' code")
@@ -39,6 +43,19 @@ CONFLICTS: list[tuple[Feature, Feature, str]] = [
     (FLASHINFER, SPECULATION, "FlashInfer needs lengths that speculation leaves on the device. Choose one."),
     (SPECULATION, RECURRENT, "A state cannot take back a rejected draft."),
     (FLASHINFER, SEVERAL_POOLS, "Use --attention-backend triton."),
+    (FLASHINFER, FP8_CACHE, "Use --attention-backend triton."),
+    (FP8_CACHE, CROSS_ATTENTION, "Leave the flag out."),
+    (HOST_TIER, NO_PREFIX_CACHE, "The tier is part of the prefix cache."),
+    (HOST_TIER, POOLING, "Leave the flag out."),
+    (DISAGGREGATION, POOLING, "It has nothing to decode."),
+    (HOST_TIER, RANKS, "Only a single rank's pages are moved."),
+    (DISAGGREGATION, RANKS, "Only a single rank's pages are moved."),
+    (DISAGGREGATION, REPLICAS, "Start a server for each replica, and give the router all of them."),
+    (DISAGGREGATION, LORA, "Two servers could hold different adapters under one name."),
+    (HOST_TIER, RECURRENT, "Only pages of KV are moved, and its state is not among them."),
+    (DISAGGREGATION, RECURRENT, "Only pages of KV are moved, and its state is not among them."),
+    (HOST_TIER, CROSS_ATTENTION, "Leave the flag out."),
+    (DISAGGREGATION, CROSS_ATTENTION, "Let one server both prefill and decode."),
     (FLASHINFER, POOLING, "Use --attention-backend triton."),
     (DRAFT_HEAD, CROSS_ATTENTION, "NGRAM can draft for it."),
     (FLASHINFER, CROSS_ATTENTION, "Use --attention-backend triton."),
@@ -77,7 +94,6 @@ def check_ranks(config: Config) -> None:
             divisors = ", ".join(str(size) for size in range(1, whole + 1) if whole % size == 0)
             raise StartupError(f"{name} is {part} and must divide {whole_name}, so it may be {divisors}.")
     needs = {
-        "--dp-size is not supported. Start a server for each replica, behind a balancer.": sizes.dp_size == 1,
         f"--node-rank may be from 0 to {sizes.nnodes - 1}, since it counts --nnodes.": sizes.node_rank < sizes.nnodes,
         "--nnodes needs --dist-init-addr, the HOST:PORT of node 0.": sizes.nnodes == 1 or sizes.dist_init_addr,
         "--pp-layer-partition needs a count for each of --pp-size.": len(sizes.stage_layers) in (0, sizes.pp_size),

@@ -77,7 +77,7 @@ class Service:
             return model, tokenizer, chat_model, encoder, validator, capacity, media
 
         model, tokenizer, chat_model, encoder, validator, capacity, media = await _in_daemon_thread(load)
-        manager = TokenizerManager(processes, capacity, encoder, validator, config.http.max_queued_requests)
+        manager = TokenizerManager(processes, capacity, encoder, validator, config)
         vocabulary = Vocabulary(tokenizer.backend)
         served = AdapterNames(config), ServedWeights(config.model.model_path, config.http.weight_version)
         data = DataFolder(config.storage)

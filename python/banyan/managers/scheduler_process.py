@@ -29,7 +29,7 @@ from banyan.messages import (
     TokenBatch,
     Tune,
 )
-from banyan.plan import Runner, StepPlan
+from banyan.plan import Mover, Runner, StepPlan
 from banyan.scheduler.hooks import with_pixels
 from banyan.scheduler.scheduler import Scheduler
 from banyan.scheduler.statistics import StatisticsLog, TotalsReport
@@ -68,13 +68,14 @@ class Loop:
         return self.finish(plan)
 
     def plan(self) -> StepPlan | None:
+        self._scheduler.land_transfers()
         return None if self._paused or self._chores.released else self._scheduler.plan()
 
     def finish(self, launched: StepPlan | None) -> bool:
         """The rest of a turn."""
         scheduler, runner = self._scheduler, self._runner
         if launched is None:
-            return self._commit(keep=0) or self._chores.advance(idle=True)
+            return self._commit(keep=0) or self._chores.advance(idle=not scheduler.transferring)
         # Masks depend on the last step's tokens. Both are dealt with while the device runs this forward.
         self._commit(keep=self._depth or 1)
         runner.sample(scheduler.masks(), scheduler.processings())
@@ -134,16 +135,26 @@ class Loop:
 def main(child: Child) -> None:
     from banyan.managers.rank_process import lead  # torch: the loop itself runs without it
 
-    serve(child, *lead(child))
+    config = child.config
+    if not config.transfer.moves_pages:
+        serve(child, *lead(child))
+    from banyan.kv_transfer.link import Link
+    from banyan.kv_transfer.mover import PageMover
+    from banyan.runner.model_runner import ModelRunner
+
+    link = None if config.transfer.disaggregation_mode == "null" else Link(config)
+    [runner] = lead(child)
+    assert isinstance(runner, ModelRunner), "pages move only on a single rank"
+    serve(child, runner, mover=PageMover(config, runner.pools, runner.weights, link, _waker(child)))
 
 
-def serve(child: Child, *runners: Runner) -> None:
+def serve(child: Child, *runners: Runner, mover: Mover | None = None) -> None:
     """Never returns. A runner's exception ends the process, since the device's state is then unknown."""
     from banyan.managers.lockstep import Lockstep
 
     config, capacity = child.config.scheduler, runners[0].capacity
     adaptive = not child.config.speculation.disable_adaptive_speculation
-    schedulers = [Scheduler(config, capacity, _grammars(child, capacity), adaptive) for _ in runners]
+    schedulers = [Scheduler(config, capacity, _grammars(child, capacity), adaptive, mover) for _ in runners]
     scheduler, depth = schedulers[0], 0 if config.disable_overlap_schedule else capacity.stages
     outputs = child.outbox("detokenizer").send, child.outbox("front").send
     alone = len(runners) == 1
@@ -172,17 +183,22 @@ def _sleep(child: Child) -> list[Message]:
     return child.receive(None)
 
 
-def _grammars(child: Child, capacity: Capacity) -> Grammars:
+def _waker(child: Child) -> Callable[[], None]:
+    """Lets any thread end the loop's sleep."""
     own_inbox, lock = child.outbox("scheduler"), threading.Lock()
 
     def wake() -> None:
         with lock:
             own_inbox.send(Submit([]))
 
+    return wake
+
+
+def _grammars(child: Child, capacity: Capacity) -> Grammars:
     def vocabulary() -> LLTokenizer:
         from banyan.grammar.compiler import load_vocabulary  # start-up does not pay for the tokenizer's imports
         from banyan.tokenizer import Tokenizer
 
         return load_vocabulary(Tokenizer.load(child.config.model), capacity.vocab_size)
 
-    return Grammars(vocabulary, capacity.vocab_size, wake)
+    return Grammars(vocabulary, capacity.vocab_size, _waker(child))
