@@ -1,9 +1,9 @@
 """A model that sees, over several processes."""
 
 import pytest
-from transfer.pairs import Pair
 
 from serving import Server
+from transfer.pairs import Pair
 from vision.test_image_routes import FRAMES, NATIVE, TALL, WIDE, expected, model  # noqa: F401
 from vision_checkpoints import encoded
 
