@@ -8,6 +8,7 @@ import threading
 import pytest
 import torch
 
+import banyan
 from banyan.config import Config, StartupError, TransferConfig
 from banyan.kv_transfer import agent, pages
 from banyan.kv_transfer.link import Link
@@ -146,3 +147,17 @@ def test_listed_servers_cover_their_own_places_alone(listed, covered, others):
         assert any(server.covers(host, int(port)) for server in servers) == (place in covered), place
     with pytest.raises(StartupError, match="takes forms such as"):
         TransferConfig(disaggregation_prefill_servers=["http://prefill-0"])
+
+
+@pytest.mark.parametrize(
+    ("settings", "pair"),
+    [
+        ({"enable_hicache": True, "tp_size": 2}, "--enable-hierarchical-cache with --tp-size"),
+        ({"enable_hicache": True, "disable_radix_cache": True}, "with --disable-radix-cache"),
+        ({"disaggregation_mode": "decode", "dp_size": 2}, "--disaggregation-mode with --dp-size"),
+        ({"disaggregation_mode": "prefill", "enable_lora": True}, "--disaggregation-mode with adapters"),
+    ],
+)
+def test_pairs_that_cannot_work_stop_the_start(settings, pair):
+    with pytest.raises(StartupError, match=pair):
+        banyan.Engine("unread", **settings)

@@ -1,17 +1,22 @@
 """Data-parallel replicas: the router by itself, and two replicas behind one server."""
 
+import os
 import random
+import subprocess
+import sys
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import torch
+from safetensors.torch import load_file
 
 import banyan
 from banyan.managers.routing import Router
-from checkpoints import write_checkpoint
-from operation.support import scrape, wait_idle
+from checkpoints import load_reference, write_checkpoint
+from operation.support import free_port, scrape, wait_idle
 from scheduler.simulation import request, text
-from serving import SMOL, Server, is_gone, wait_until
+from serving import ROOT, SMOL, Server, is_gone, wait_until
 
 FLAGS = "--device", "cpu", "--max-total-tokens", 32768, "--admin-api-key", "key"
 GREEDY = {"temperature": 0, "max_new_tokens": 8, "ignore_eos": True}
@@ -124,6 +129,33 @@ def test_death_of_one_replica_ends_the_server(server):
         assert b"was killed" in response.read()
     assert server.popen.wait(30) != 0
     wait_until(lambda: all(map(is_gone, children)))
+
+
+@pytest.mark.slow
+def test_trainer_updates_both_replicas_and_their_host_tiers_forget(tmp_path):
+    old, new = (write_checkpoint(tmp_path / str(seed), seed=seed) for seed in range(2))
+    tensors, port, prompt = load_file(new / "model.safetensors"), free_port(), text(0, 100)
+    flags = *FLAGS, "--dp-size", 2, "--max-total-tokens", 128, "--enable-hierarchical-cache", "--hicache-ratio", 4
+    command = [sys.executable, ROOT / "test/trainer.py", str(port), new / "model.safetensors", *tensors]
+    environment = os.environ | {"WORLD_SIZE": "3", "GLOO_SOCKET_IFNAME": "lo"}
+
+    def ask(prompt):
+        return [server.post("/generate", input_ids=prompt, sampling_params=GREEDY, routed_dp_rank=r) for r in range(2)]
+
+    with Server(old, *flags) as server, subprocess.Popen(command, stdin=subprocess.PIPE, env=environment) as trainer:
+        try:
+            *_, restored = map(ask, [prompt, text(1, 120), prompt])
+            assert [reply["meta_info"]["cached_tokens"] for reply in restored] == [96, 96]
+            place = {"master_address": "127.0.0.1", "master_port": port, "rank_offset": 1, "backend": "gloo"}
+            assert admin(server, "/init_weights_update_group", **place, world_size=2) == 400
+            assert admin(server, "/init_weights_update_group", **place, world_size=3) == 200
+            sent = {"names": list(tensors), "shapes": [tensor.shape for tensor in tensors.values()]}
+            assert admin(server, "/update_weights_from_distributed", **sent, dtypes=["float32"] * len(tensors)) == 200
+        finally:
+            trainer.kill()
+        for reply in ask(prompt):
+            logits = load_reference(new)(torch.tensor([prompt + reply["output_ids"][:-1]])).logits[0, 99:]
+            assert (reply["output_ids"], reply["meta_info"]["cached_tokens"]) == (logits.argmax(1).tolist(), 0)
 
 
 @pytest.mark.slow
