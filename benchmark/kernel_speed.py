@@ -72,7 +72,9 @@ STEPS: dict[str, Step] = {
 class Bench:
     def __init__(self, shape: str, weights: str = "bf16", fp8_cache: bool = False, page_size: int = 64) -> None:
         with tempfile.TemporaryDirectory() as folder:
-            Path(folder, "config.json").write_text(json.dumps(SHAPES[shape] | {"quantization_config": WEIGHTS[weights]}))
+            Path(folder, "config.json").write_text(
+                json.dumps(SHAPES[shape] | {"quantization_config": WEIGHTS[weights]})
+            )
             self.model = load_model(ModelConfig(folder, load_format="dummy", context_length=CONTEXT), DEVICE)
         self.model.embedding.normal_()  # as in the yardstick: distinct tokens spread over the experts
         group, self.page_size = self.model.cache_group, page_size

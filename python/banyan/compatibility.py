@@ -10,6 +10,9 @@ class Feature(NamedTuple):
     name: str  # as a message words it
     flagged: Callable[[Config], object] | None = None  # None for a trait of the model, known once it is read
 
+    def is_flagged(self, config: Config) -> bool:
+        return bool(self.flagged and self.flagged(config))
+
 
 SPECULATION = Feature("--speculative-algorithm", lambda c: c.speculation.speculative_algorithm)
 DRAFT_HEAD = Feature("a draft head", lambda c: c.speculation.speculative_algorithm not in (None, "NGRAM"))
@@ -78,7 +81,7 @@ CONFLICTS: list[tuple[Feature, Feature, str]] = [
 def check(config: Config, *traits: Feature) -> None:
     """Refuses a conflict among the flags, and the traits of the model that the caller knows."""
     for *pair, advice in CONFLICTS:
-        if all(feature.flagged(config) if feature.flagged else feature in traits for feature in pair):
+        if all(feature.is_flagged(config) or feature in traits for feature in pair):
             raise StartupError(f"Banyan cannot use {pair[0].name} with {pair[1].name}. {advice}")
 
 

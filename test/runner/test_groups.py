@@ -48,7 +48,7 @@ def test_long_conversations_under_shared_prefixes_are_transformers(folders, name
     """The window pools are as small as they can be, and smaller than the longest request where the window allows."""
     config = replace(configure(folders[name], page_size=16), cache=CacheConfig(swa_full_tokens_ratio=0.01))
     requests, runner = conversations(8, temperature=0), ModelRunner(config)
-    for pool in runner._groups._stores.windows:  # attention loads more than it sees, and must not load these
+    for pool in runner.parts.groups._stores.windows:  # attention loads more than it sees, and must not load these
         pool[:, :, 0] = pool[:, :, 2:] = torch.nan
     outputs = generate(config, requests, runner)
     assert worst_regret(oracle(folders[name]), requests, outputs) < 1e-4
@@ -121,7 +121,7 @@ def test_the_same_memory_holds_more_tokens_of_long_requests(folders, name, gain,
     masked = ModelRunner(replace(config, cache=CacheConfig(disable_hybrid_swa_memory=True)))
     runner = ModelRunner(config)
     assert not masked.capacity.side_groups and runner.capacity.num_pages > gain * masked.capacity.num_pages
-    assert sum(pool.nbytes for pool, _ in runner._groups.paged) <= 1 << 26
+    assert sum(pool.nbytes for pool, _ in runner.parts.groups.paged) <= 1 << 26
 
 
 def test_layers_that_share_kv_store_none(tmp_path):

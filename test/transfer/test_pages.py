@@ -65,9 +65,9 @@ def test_evicted_prefixes_return_beside_running_requests_and_change_no_output(tm
     expected = generate(config, requests, runner)
     assert not any(own[0].opening.cached_tokens for own in expected), "nothing was evicted"
 
-    for pool in runner.pools:  # so that no page of the first run can stand in for one that was not copied
+    for pool in runner.parts.pools:  # so that no page of the first run can stand in for one that was not copied
         pool.zero_()
-    mover = PageMover(config, runner.pools, runner.weights, None, lambda: None)
+    mover = PageMover(config, runner.parts.pools, runner.parts.identity(), None, lambda: None)
     scheduler = Scheduler(config.scheduler, runner.capacity, Grammars(None, VOCAB_SIZE, None), False, mover)
     loop = Loop(scheduler, runner, 1, lambda batch: rows.extend(batch.rows))
     with no_sync():

@@ -28,7 +28,7 @@ class Agent:
     def __init__(self, copier: PageCopier, loopback: bool) -> None:
         os.environ.setdefault("NIXL_LOG_LEVEL", "WARN")
         if loopback:  # UCX would listen on every interface
-            os.environ.setdefault("UCX_TLS", "tcp")
+            os.environ.setdefault("UCX_TLS", "tcp,cuda_copy")  # beside a GPU, NIXL refuses a list without the second
             os.environ.setdefault("UCX_NET_DEVICES", "lo")
         from nixl import nixl_agent, nixl_agent_config
 

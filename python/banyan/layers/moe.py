@@ -35,11 +35,10 @@ class Moe:
     def __init__(self, spec: MoeSpec, hidden_size: int, name: str, parameters: Parameters) -> None:
         count, (own, width) = spec.experts, sharding.experts(parameters.place, spec.experts, spec.expert.width)
         gate = parameters.linear({f"{name}.gate": count}, hidden_size, spec.router_bias)
-        assert isinstance(gate.weight, torch.Tensor), "a router is never quantized"
         preference = f"{name}.gate.e_score_correction_bias"
         self.router = Router(
             spec.routing,
-            gate.weight,
+            gate.matrix,
             gate.bias,
             parameters.tensor(preference, count, dtype=torch.float32) if spec.preference else None,
         )
