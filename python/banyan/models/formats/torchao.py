@@ -18,6 +18,7 @@ from banyan.models.formats.encoded import Scheme
 from banyan_kernel.weights import Foreign
 
 NAMES = "int8wo, int8dq, int4wo-GROUP, fp8wo, fp8dq-per_tensor, fp8dq-per_row, gemlite-BITS-GROUP"
+INT8_ROWS = 32  # cuBLAS takes no int8 product of few rows
 _QUIET = {"set_inductor_config": False}  # torchao would otherwise change the process's float32 precision
 
 
@@ -34,10 +35,15 @@ def _fp8_dynamic(ao: Any, on_gpu: bool, scale: str = "per_row") -> Any:
     return ao.Float8DynamicActivationFloat8WeightConfig(granularity=granularity, **_QUIET)
 
 
+@functools.cache
+def _prepare_gemlite() -> None:
+    import_extra("gemlite", "gemlite").set_autotune(False)  # it would time kernels at new sizes, inside graph captures
+
+
 def _gemlite(ao: Any, on_gpu: bool, bits: str, group: str | None = None, packing: str | None = None) -> Any:
     if not on_gpu:
         raise ValueError("gemlite's kernels need a GPU")
-    import_extra("gemlite", "gemlite")
+    _prepare_gemlite()
     config = import_extra("torchao.prototype.quantization.quant_api", "torchao").UIntxWeightOnlyConfig
     return config(group and int(group), int(bits), packing and int(packing), **_QUIET)
 
@@ -51,6 +57,13 @@ CONFIGS: dict[str, Callable[..., Any]] = {
     "fp8dq(-(?P<scale>per_row|per_tensor))?": _fp8_dynamic,
     f"gemlite(-(?P<packing>8|16|32))?-(?P<bits>4|8)-({_GROUP}|None)": _gemlite,
 }
+
+
+def _int8_product(x: Tensor, weight: Any) -> Tensor:
+    """torchao's own prints its input to learn whether it is being traced, and no CUDA graph can wait for that."""
+    rounded = type(weight).from_hp(x, weight.act_quant_kwargs.granularity)
+    sums = torch._int_mm(F.pad(rounded.qdata, (0, 0, 0, -len(x) % INT8_ROWS)), weight.qdata.T)[: len(x)]
+    return (sums.float() * rounded.scale * weight.scale.flatten()).to(x.dtype)
 
 
 @dataclass
@@ -70,7 +83,8 @@ class TorchaoHolding:
 
     def allocate(self, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Foreign:
         _try_out(self, dtype, device)
-        return Foreign(Product(torch.empty(0, dtype=dtype, device=device)), shape)
+        linear = _int8_product if self.name == "int8dq" else F.linear
+        return Foreign(Product(torch.empty(0, dtype=dtype, device=device), linear), shape)
 
     def store(self, weight: Any, pieces: dict[int, Tensor], afresh: bool) -> None:
         product = weight.multiply
