@@ -24,6 +24,7 @@ DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 MODELS = {
     "plain": ("llama", {}),
     "draft head": ("llama", {}),
+    "fp8 cache": ("llama", {}),
     "windows": VARIANTS["gemma 3, two ropes"],
     "latent": VARIANTS["deepseek v3"],
     "several pools": ("gemma4_text", SHARING | {"global_head_dim": 32}),
@@ -55,6 +56,8 @@ def test_evicted_prefixes_return_beside_running_requests_and_change_no_output(tm
     folder = write_checkpoint(tmp_path / "model", family, **settings)
     config = configure(folder, device=device, max_total_tokens=256, page_size=16, cuda_graph_max_bs=4)
     config = replace(config, transfer=TransferConfig(enable_hierarchical_cache=True, hicache_ratio=4))
+    if kind == "fp8 cache":
+        config = replace(config, runner=replace(config.runner, kv_cache_dtype="fp8"))
     if kind == "draft head":
         (tmp_path / "head").mkdir()
         write_head(tmp_path / "head", replace(LAYOUTS["eagle, no bias"], draft_vocab=None), 64, VOCAB_SIZE)
