@@ -29,8 +29,8 @@ PROMPT, BOTH = list(range(100, 170)), ("weights", "kv_cache")
 
 
 class Driver:
-    def __init__(self, config):
-        self.runner, self.tokens, self.receipts = ModelRunner(config), [], []
+    def __init__(self, config, runner=None):
+        self.runner, self.tokens, self.receipts = runner or ModelRunner(config), [], []
         scheduler = Scheduler(config.scheduler, self.runner.capacity, Grammars(None, 0, None))
         self.loop = Loop(scheduler, self.runner, 1, self._receive, self.receipts.append)
 

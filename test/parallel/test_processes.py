@@ -124,6 +124,8 @@ def test_divided_attention_serves_takes_orders_and_ends_with_its_scheduler(tmp_p
         with server.open("/flush_cache", {}) as response:
             assert response.status == 200
         assert server.post("/generate", input_ids=PROMPT, sampling_params=GREEDY)["meta_info"]["cached_tokens"] == 0
+        status, refusal = server.request("/update_weights_from_disk", {"model_path": str(tmp_path)})
+        assert status == 400 and "--attn-dp-size" in str(refusal)
         processes = family(server)
         assert_ends_with_an_error(server, server.child("scheduler").kill)
         assert_all_end(processes, server)

@@ -8,19 +8,35 @@ import msgspec
 import pytest
 import torch
 
+from adapter_folders import write_adapter
 from banyan.config import ChatConfig
-from banyan.messages import GenerateRequest, Hooks, Logprobs, RequestError, Sampling, StartProfile
+from banyan.messages import (
+    FromDisk,
+    GenerateRequest,
+    Hooks,
+    Logprobs,
+    ReleaseMemory,
+    RequestError,
+    ResumeMemory,
+    Sampling,
+    StartProfile,
+)
 from checkpoints import VOCAB_SIZE, load_reference, write_checkpoint
 from formats.test_quantized import FORMATS, MODELS
 from formats.writers import quantize_checkpoint
+from lora.test_adapted_models import check, with_adapters
+from lora.test_runner_updates import BOTH, PROMPT, Driver
 from models.comparison import logprob_errors
 from models.test_families import write_mxfp4
 from models.variants import VARIANTS
+from native_support import continuation
 from parallel.ranks import started
 from runner.driving import configure, generate, tokens_of
 from runner.heads import LAYOUTS, write_head
 from runner.test_draft_layer import drafting, write_model
 from runner.test_speculation import FAVOURED, mixed_requests, speculating, summary
+from vision.test_vision_models import TALL, TOLERANCE, WIDE, Rig, error
+from vision_checkpoints import Reference, write_vision_checkpoint
 
 BY_FAMILY = {family: name for name, (family, _) in VARIANTS.items()}
 WITH_MORE_TO_CUT = [
@@ -115,6 +131,44 @@ def test_a_checkpoints_own_draft_layer_is_accepted_as_on_one_rank(ranks, tmp_pat
         [[row.token_ids for row in rows] for rows in each] for each in (expected, generate(config, requests, runners))
     ]
     assert runs[0] == runs[1] and max(map(len, runs[1][0])) > 2
+
+
+@pytest.mark.parametrize(
+    "variant, targets, sizes",
+    [
+        ("llama", ["embed_tokens", "k_proj", "o_proj", "up_proj", "down_proj", "lm_head"], {"tp_size": 2}),
+        ("llama", ["embed_tokens", "q_proj", "down_proj", "lm_head"], {"pp_size": 2}),
+        ("qwen3.5, biases", "all-linear", SEQUENCES),
+    ],
+    ids=["tensors", "stages", "sequences, recurrent"],
+)
+def test_adapters_give_pefts_logprobs(ranks, tmp_path, variant, targets, sizes):
+    family, settings = VARIANTS[variant]
+    model = write_checkpoint(tmp_path, family, **settings)
+    oracles = {"a": write_adapter(model / "a", model, target_modules=targets), "": load_reference(model)}
+    config, runners = ranks(with_adapters(model, ["a"]), **sizes)
+    check(config, oracles, 3, runner=runners)
+
+
+@pytest.mark.parametrize("sizes", [{"tp_size": 2}, {"pp_size": 2}], ids=str)
+def test_new_weights_reach_every_rank_after_its_memory_was_released(ranks, tmp_path, sizes):
+    before, after = (write_checkpoint(tmp_path / str(seed), seed=seed, tie_word_embeddings=True) for seed in (0, 1))
+    config, [runner] = ranks(configure(before, cuda_graph_max_bs=8), **sizes)
+    driver = Driver(config, runner)
+    assert driver.submit().run() == continuation(load_reference(before), PROMPT)
+    driver.run(ReleaseMemory(BOTH), ResumeMemory(BOTH), FromDisk(str(after)))
+    assert driver.submit().run() == continuation(load_reference(after), PROMPT)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("sizes", [{"tp_size": 2}, {"pp_size": 2}], ids=str)
+@pytest.mark.parametrize("family", ["llava", "qwen2.5-vl"])
+def test_images_give_transformers_logprobs(ranks, tmp_path, family, sizes):
+    rig, prompt = Rig(write_vision_checkpoint(tmp_path, family)), ("Look at <image> and then at <image>.", [WIDE, TALL])
+    (rig.config, rig.runner), reference = ranks(rig.config, **sizes), Reference(tmp_path)
+    [request] = rig.requests(*prompt, scored=True)
+    [rows] = rig.run([request])
+    assert error(reference, reference.inputs(*prompt), request, rows) < TOLERANCE
 
 
 @pytest.mark.gpu
