@@ -260,6 +260,11 @@ class Capacity(Struct, frozen=True):
     adapter_places: int = 0  # the most adapters in a step
     adapters: tuple[str, ...] = ()  # those loaded at start, whose names are their keys
     stages: int = 1  # of the pipeline, each of which can be busy with a step of its own
+    schedulers: int = 1  # under data-parallel attention. Each has `num_pages` and `max_running_requests`.
+
+    @property
+    def pool_tokens(self) -> int:
+        return self.schedulers * self.num_pages * self.page_size
 
     @property
     def max_request_tokens(self) -> int:

@@ -9,6 +9,7 @@ import torch
 
 from checkpoints import load_reference, write_checkpoint
 from models.variants import VARIANTS
+from native_support import ADMIN_KEY, Native
 from serving import SMOL, Server, is_gone, read_events, wait_until
 
 PROMPT = list(range(40, 70))
@@ -70,6 +71,7 @@ def test_a_node_that_never_joins_ends_the_start(folder):
         assert "error: Rank 1 of node 1 did not join in 5 s." in server.log()
 
 
+@pytest.mark.slow
 def test_a_size_that_does_not_divide_the_model_ends_the_start_with_those_that_do(tmp_path):
     write_checkpoint(tmp_path, num_attention_heads=9, num_key_value_heads=3, hidden_size=72)
     with Server(tmp_path, "--tp-size", 2, *SMALL, wait=False) as server:
@@ -119,12 +121,13 @@ def test_divided_attention_serves_takes_orders_and_ends_with_its_scheduler(tmp_p
     family_name, settings = VARIANTS["deepseek v3"]
     write_checkpoint(tmp_path, family_name, max_position_embeddings=30000, **settings)
     flags = "--tp-size", 2, "--ep-size", 2, "--attn-dp-size", 2, "--enable-two-batch-overlap"
-    with Server(tmp_path, *flags, *SMALL) as server:
+    with Native(tmp_path, *flags, *SMALL, "--admin-api-key", ADMIN_KEY) as server:
+        info = server.request("/server_info")[1]
+        assert (info["tp_size"], info["max_total_num_tokens"]) == (2, 2 * 32768)
         assert_is_greedy(server, tmp_path, [PROMPT, PROMPT[:3], PROMPT[9:]])
-        with server.open("/flush_cache", {}) as response:
-            assert response.status == 200
+        assert server.admin("/flush_cache")[0] == 200
         assert server.post("/generate", input_ids=PROMPT, sampling_params=GREEDY)["meta_info"]["cached_tokens"] == 0
-        status, refusal = server.request("/update_weights_from_disk", {"model_path": str(tmp_path)})
+        status, refusal = server.admin("/update_weights_from_disk", model_path=str(tmp_path))
         assert status == 400 and "--attn-dp-size" in str(refusal)
         processes = family(server)
         assert_ends_with_an_error(server, server.child("scheduler").kill)

@@ -38,6 +38,8 @@ from runner.test_speculation import FAVOURED, mixed_requests, speculating, summa
 from vision.test_vision_models import TALL, TOLERANCE, WIDE, Rig, error
 from vision_checkpoints import Reference, write_vision_checkpoint
 
+slow = partial(pytest.param, marks=pytest.mark.slow)
+
 BY_FAMILY = {family: name for name, (family, _) in VARIANTS.items()}
 WITH_MORE_TO_CUT = [
     "llama, groups of 1, biases",
@@ -101,9 +103,9 @@ def test_every_way_of_splitting_gives_transformers_logprobs(ranks, tmp_path, way
         ("gptq", "llama", {"tp_size": 2}),
         ("gptq, act-order", "experts", EXPERTS),
         ("awq", "fused", {"tp_size": 2}),
-        ("compressed fp8, weights only", "llama", {"tp_size": 2}),
-        ("compressed int4", "experts", {"tp_size": 2}),
-        ("bitsandbytes nf4, nested", "llama", {"tp_size": 2}),
+        slow("compressed fp8, weights only", "llama", {"tp_size": 2}),
+        slow("compressed int4", "experts", {"tp_size": 2}),
+        slow("bitsandbytes nf4, nested", "llama", {"tp_size": 2}),
     ],
 )
 def test_quantized_weights_are_split_too(ranks, tmp_path, name, model, sizes):
@@ -214,7 +216,7 @@ def alone(folder):
 
 @pytest.mark.parametrize(
     "sizes, drafter",
-    [({"pp_size": 2}, None), ({"tp_size": 2}, "eagle"), (OVERLAPPED, "eagle3"), (SEQUENCES, "NGRAM")],
+    [({"pp_size": 2}, None), ({"tp_size": 2}, "eagle"), slow(OVERLAPPED, "eagle3"), slow(SEQUENCES, "NGRAM")],
     ids=["stages", "tensors, EAGLE", "divided attention, EAGLE-3", "sequences, n-grams"],
 )
 def test_a_crowd_gets_what_one_rank_gives(ranks, folder, alone, tmp_path, sizes, drafter):

@@ -39,7 +39,7 @@ class _Collector(Collector):
     def _engine(self) -> Iterator[Metric]:
         capacity, load, meter = self._manager.capacity, self._manager.load, self._manager.meter
         replicas = list(self._manager.replicas)
-        num_pages = capacity.num_pages * len(replicas)
+        num_pages = capacity.num_pages * capacity.schedulers * len(replicas)
         pool, totals = num_pages * capacity.page_size, meter.engine
         accept_length, accept_rate = meter.acceptance()
         for name, about, value in (

@@ -166,7 +166,10 @@ def _interface(address: str) -> str:
     """Left to themselves, gloo and NCCL listen wherever the host's name leads."""
     interfaces = psutil.net_if_addrs().items()
     wanted = "127.0.0.1" if address.startswith("127.") else address
-    return next(name for name, own in interfaces if any(each.address.partition("%")[0] == wanted for each in own))
+    for name, own in interfaces:
+        if any(each.address.partition("%")[0] == wanted for each in own):
+            return name
+    raise StartupError(f"No interface has the address {address}. Give --dist-init-addr one that the other nodes reach.")
 
 
 def _listed(numbers: Iterable[int]) -> str:

@@ -1,6 +1,7 @@
 """A process that runs one rank of a model. Rank 0 runs the schedulers too, and the others do as it says."""
 
 import torch
+from msgspec import structs
 
 from banyan.config import StartupError
 from banyan.distributed.broadcast import Broadcast, Link, common_capacity, follow
@@ -28,6 +29,7 @@ def lead(child: Child) -> list[Runner]:
 def broadcasts(runner: Runner, place: Place, links: list[Link]) -> list[Runner]:
     """One for each set of ranks that attend together."""
     sizes, capacity = place.sizes, common_capacity(runner.capacity, links)
+    capacity = structs.replace(capacity, schedulers=sizes.attn_dp_size)
     each, before = place.attention.size, links[sizes.tp_size - 1 :]
     heads: list[Runner | Link] = [runner, *links[each - 1 : sizes.tp_size - 1 : each]]
     blocks = place.stages.on_host

@@ -39,7 +39,7 @@ class Replicas:
         self._all = [Replica(folder) for folder in folders]
         self._ranks = config.parallel.ranks  # of each
         pools = max(config.transfer.hicache_ratio, 1) if config.transfer.enable_hierarchical_cache else 1
-        cached = 0 if config.scheduler.disable_radix_cache else int(pools * capacity.num_pages * capacity.page_size)
+        cached = 0 if config.scheduler.disable_radix_cache else int(pools * capacity.pool_tokens)
         self.router = Router(len(folders), capacity.page_size, cached)
 
     def __len__(self) -> int:

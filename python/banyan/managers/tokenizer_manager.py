@@ -105,7 +105,7 @@ class TokenizerManager:
 
     @property
     def max_running_requests(self) -> int:
-        return self.capacity.max_running_requests * len(self.replicas)
+        return self.capacity.max_running_requests * self.capacity.schedulers * len(self.replicas)
 
     async def prepare(self, jobs: Sequence[Job], background: bool = False) -> list[list[GenerateRequest]]:
         """For each job, the requests of its choices. Nothing is sent, so one bad job costs the engine nothing."""

@@ -54,7 +54,7 @@ class StatisticsLog:
 
     def __init__(self, totals: Totals, capacity: Capacity, interval: int) -> None:
         self._totals = totals
-        self._pool_tokens = capacity.num_pages * capacity.page_size
+        self._pool_tokens = capacity.pool_tokens
         self._interval = interval
         self._logged = replace(totals)
         self._since = time.monotonic()

@@ -42,14 +42,13 @@ def server_info(service: Service) -> Json:
         "context_length": capacity.context_length,
         "page_size": capacity.page_size,
         "max_running_requests": capacity.max_running_requests,
-        "max_total_num_tokens": capacity.num_pages * capacity.page_size,
+        "max_total_num_tokens": capacity.pool_tokens,
         "max_req_input_len": capacity.max_request_tokens - 1,
         **service.manager.tuned,
         "paused": service.manager.paused,
         "released": service.weights.released,
         "weight_version": service.weights.version,
         "custom_logit_processors": capacity.processors,
-        "tp_size": 1,
         "version": __version__,
         "internal_states": [load | state for load in _loads(service)],
     }
@@ -62,7 +61,7 @@ def _loads(service: Service) -> list[Json]:
 def _load(service: Service, rank: int, load: Load) -> Json:
     """A replica's. The rates are the whole server's."""
     capacity = service.manager.capacity
-    pool = capacity.num_pages * capacity.page_size
+    pool = capacity.pool_tokens
     return {
         "dp_rank": rank,
         "num_running_reqs": load.running,
