@@ -22,10 +22,12 @@ VOCABULARY_TILE = 128
 
 
 class Product(Protocol):
-    """A Linear, perhaps with a collective."""
+    """A Linear, perhaps with a collective. Its weights are this rank's."""
 
     @property
     def weight(self) -> Any: ...
+    @property
+    def matrix(self) -> Tensor: ...
     def __call__(self, x: Tensor | Normed, epilogue: Epilogue = None) -> Tensor: ...
 
 
@@ -108,13 +110,21 @@ def _add(stream: Epilogue, output: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True)
-class _Entering:
+class _Wrapped:
     linear: Linear
-    exchange: Exchange
 
     @property
     def weight(self) -> Any:
         return self.linear.weight
+
+    @property
+    def matrix(self) -> Tensor:
+        return self.linear.matrix
+
+
+@dataclass(frozen=True)
+class _Entering(_Wrapped):
+    exchange: Exchange
 
     def __call__(self, x: Tensor | Normed, epilogue: Epilogue = None) -> Tensor:
         return self.linear(self.exchange.gather(norm(x) if isinstance(x, Normed) else x), epilogue)
@@ -126,14 +136,9 @@ class _Leaving(_Entering):
 
 
 @dataclass(frozen=True)
-class _Logits:
-    linear: Linear
+class _Logits(_Wrapped):
     group: Group
     size: int
-
-    @property
-    def weight(self) -> Any:
-        return self.linear.weight
 
     def __call__(self, x: Tensor | Normed, epilogue: Epilogue = None) -> Tensor:
         own = self.linear(x)

@@ -1,8 +1,9 @@
 """Whether a decoder divides among the ranks, and which of its layers a pipeline stage runs."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict
+from dataclasses import replace
 from itertools import accumulate
+from typing import Any
 
 from banyan.config import ParallelConfig, StartupError
 from banyan.layers.attention import AttentionSpec
@@ -21,7 +22,8 @@ def check_sizes(blocks: Sequence[Block], sizes: ParallelConfig) -> None:
         return
     advice = []
     for name in "tp_size", "ep_size", "attn_dp_size":
-        tried = (ParallelConfig(**asdict(sizes) | {name: size}) for size in range(1, LARGEST_SUGGESTED + 1))
+        changes: list[dict[str, Any]] = [{name: size} for size in range(1, LARGEST_SUGGESTED + 1)]
+        tried = (replace(sizes, **change) for change in changes)
         if fitting := [str(getattr(other, name)) for other in tried if _fits(blocks, other)]:
             advice.append(f"--{name.replace('_', '-')} may be {', '.join(fitting)}")
     least = "Start from --tp-size alone, or use --pp-size"
