@@ -1,0 +1,105 @@
+"""Compiles the Triton kernels for a compute capability, at real models' sizes, without such a card.
+
+Each line of output is a case, and the shared memory that its largest kernel takes.
+"""
+
+import sys
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from banyan_kernel import tuning
+from banyan_kernel.adapters import BAND, Bank
+from banyan_kernel.experts import Experts, Router, Routing, Stack
+from banyan_kernel.recurrence import ROUTE_COLUMNS, Delta, StateRows
+from banyan_kernel.weights import Fp8, Int4
+from banyan_kernel.worklist import WorkList, WorkSize
+
+CAPABILITY = int(sys.argv[1])
+TABLE = tuning._tables().get(f"sm{CAPABILITY}", tuning._tables()["gpu"])
+FP8 = torch.float8_e4m3fn
+shared = []
+
+
+class Driver:
+    def get_current_target(self):
+        return GPUTarget("cuda", CAPABILITY, 32)
+
+    def get_current_device(self):
+        return 0
+
+    def get_current_stream(self, _):
+        return 0
+
+
+def compile_only(kernel, *arguments, run=triton.JITFunction.run, **options):
+    shared.append(run(kernel, *arguments, **options | {"warmup": True}).metadata.shared)
+
+
+triton.runtime.driver.set_active(Driver())
+triton.JITFunction.run, tuning.tuning = compile_only, lambda _: TABLE
+import banyan_kernel.triton as kernels  # noqa: E402
+
+
+def new(*shape, dtype=torch.bfloat16):
+    return torch.empty(shape, dtype=dtype)
+
+
+def ints(*shape):
+    return new(*shape, dtype=torch.int32)
+
+
+def weight(kind, *shape):
+    if kind == "int4":
+        return Int4(ints(*shape[:-1], shape[-1] // 8), new(*shape[:-1], shape[-1] // 128, 2))
+    return Fp8(new(*shape, dtype=FP8), new(*shape[:-1], shape[-1] // 128).float()) if kind == "fp8" else new(*shape)
+
+
+def attention(heads, kv_heads, width, value_width, dtype, cached_as=None):
+    keys = new(2, kv_heads, 64, width, dtype=cached_as or dtype)
+    work = WorkList(ints(3), ints(4, 6), ints(5), ints(4), ints(4, 16), WorkSize(1, 1, 0))
+    kernels.attention(new(4, heads, width, dtype=dtype), keys, keys[..., :value_width], 0.1, None, work)
+
+
+def adapters(tokens, dtype):
+    down, up = new(8, 1, 3, BAND, 4096, dtype=dtype), new(8, 1, BAND, 6144, dtype=dtype)
+    bank, choices = Bank(down, up, ints(4), (4096, 1024, 1024)), ints(tokens, 2)
+    low = kernels.shrink(new(tokens, 4096, dtype=dtype), bank, choices)
+    kernels.expand(low, bank, choices, new(tokens, 6144, dtype=dtype))
+
+
+def product(tokens, kind):
+    x = kernels.round_input(new(tokens, 4096), 128, None) if kind == "fp8" else new(tokens, 4096)
+    kernels.multiply(x, weight(kind, 4096, 4096), None, True)
+
+
+def experts(tokens, kind):
+    x, routes = kernels.route(new(tokens, 2048), None, new(2048), 1e-6, Router(Routing(8), new(128, 2048)))
+    stacks = Stack(weight(kind, 128, 256, 2048)), Stack(weight(kind, 128, 2048, 128))
+    kernels.run_experts(x, routes, Experts(*stacks, "silu"))
+
+
+def recurrence(dtype):
+    x, controls, recent = (new(*shape, dtype=dtype) for shape in [(64, 12288), (64, 64), (2, 3, 8192)])
+    delta = Delta(new(8192, 1, 4, dtype=dtype), new(32).float(), new(32).float(), new(128, dtype=dtype), 1e-6)
+    rows = StateRows(ints(2, ROUTE_COLUMNS), ints(1), ints(2), ints(64), ints(64))
+    kernels.delta_rule(x, controls, delta, recent, new(2, 32, 128, 128).float(), rows)
+
+
+KINDS = ["int4", "fp8"] if CAPABILITY >= 89 else ["int4"]
+HEADS = [(32, 8, 128, 128), (16, 8, 256, 256), (16, 1, 576, 512)]  # Llama's, Gemma's and DeepSeek's
+CASES = [
+    *((attention, *heads, torch.bfloat16) for heads in HEADS),
+    *((attention, *heads, torch.float32) for heads in HEADS[:2]),
+    *((attention, *HEADS[0], torch.bfloat16, FP8) for kind in KINDS if kind == "fp8"),
+    *((adapters, tokens, torch.bfloat16) for tokens in (8, 1024, 2048)),
+    *((product, tokens, kind) for tokens in (8, 192, 2048) for kind in KINDS),
+    *((experts, tokens, kind) for tokens in (1, 256, 2048) for kind in ["plain", *KINDS]),
+    (recurrence, torch.bfloat16),
+]
+for case, *arguments in CASES:
+    if case.__name__ in sys.argv[2:] or not sys.argv[2:]:
+        shared.clear()
+        case(*arguments)
+        print(case.__name__, *arguments, max(shared), flush=True)
