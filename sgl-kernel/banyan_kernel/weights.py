@@ -10,6 +10,7 @@ from torch import Tensor
 E4M3_MAX = 448.0
 LEAST_RANGE = 1e-12  # that a scale is made for, so that zeros have one too
 FP8_BLOCK = 128
+SCALES_TRIED = 8
 # Of 32 codes, word c holds code 8j + 2c + h at this shift. Those are the pairs that one thread gives to tensor cores.
 SHIFTS = [(j, h, 4 * j + 16 * h) for j in range(4) for h in range(2)]
 
@@ -48,8 +49,18 @@ class Fp8:
 
     @classmethod
     def of(cls, weight: Tensor) -> Self:
-        """Rounds to the nearest, with a scale for each row."""
-        scales = weight.abs().amax(-1, keepdim=True).float().clamp_(min=LEAST_RANGE) / E4M3_MAX
+        """Rounds to the nearest, with a scale for each row.
+
+        Codes lie alike in every octave, so a scale up to twice the least that fits costs no precision, and puts the
+        codes elsewhere among the weights. Each row takes the one of SCALES_TRIED such scales that errs least.
+        """
+        least = weight.abs().amax(-1, keepdim=True).float().clamp_(min=LEAST_RANGE) / E4M3_MAX
+        tried = torch.cat([least * 2 ** (i / SCALES_TRIED) for i in range(SCALES_TRIED)], -1)
+        errors = []
+        for scales in tried.split(1, -1):
+            exact = weight / scales
+            errors.append(exact.sub_(exact.to(torch.float8_e4m3fn).float()).norm(dim=-1, keepdim=True) * scales)
+        scales = tried.gather(-1, torch.cat(errors, -1).argmin(-1, keepdim=True))
         return cls(narrowed(weight / scales, torch.float8_e4m3fn), scales)
 
     @property

@@ -186,8 +186,9 @@ def test_fp8_on_load_rounds_each_row_and_spares_the_head_and_routers(kind, load_
     weights = load(folder, quantization="fp8", load_format=load_format).parameters
     for name, stored in load_file(folder / "model.safetensors").items():
         if ("_proj" in name and "kv_b" not in name) and stored.ndim > 1:
-            scales = stored.abs().amax(-1, keepdim=True) / 448
-            stored = (stored / scales).to(torch.float8_e4m3fn).float() * scales
+            scales = torch.stack([stored.abs().amax(-1, keepdim=True) / 448 * 2 ** (i / 8) for i in range(8)])
+            tried = (stored / scales).to(torch.float8_e4m3fn).float() * scales
+            stored = tried.take_along_dim((tried - stored).norm(dim=-1, keepdim=True).argmin(0, keepdim=True), 0)[0]
         torch.testing.assert_close(weights.read(name), stored)
 
 

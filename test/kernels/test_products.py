@@ -16,6 +16,16 @@ def test_a_packed_weight_is_its_code_less_its_zero_times_its_scale():
     assert torch.equal(dense[:, order], expected)
 
 
+def test_a_row_is_rounded_better_than_by_the_scale_that_just_fits():
+    torch.manual_seed(0)
+    weight = torch.randn(50, 96) * torch.logspace(-6, 3, 50)[:, None]
+    fitting = weight.abs().amax(1, keepdim=True) / 448
+    plain = ((weight / fitting).to(torch.float8_e4m3fn).float() * fitting - weight).norm(dim=1)
+    ratios = (Fp8.of(weight).dense(torch.float32) - weight).norm(dim=1) / plain
+    assert ratios.max() < 1.0001 and ratios.mean() < 0.95
+    assert not Fp8.of(torch.zeros(2, 8)).dense(torch.float32).any()
+
+
 @pytest.mark.parametrize("prologue", ["none", "norm", "layer norm", "gate"])
 @pytest.mark.parametrize(("span", "fixed"), [(320, None), (128, None), (320, 0.004)])
 def test_rounding_matches_its_twin(triton_kernels, device, dtype, prologue, span, fixed):

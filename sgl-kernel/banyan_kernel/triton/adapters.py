@@ -15,7 +15,7 @@ from torch import Tensor
 
 from banyan_kernel.adapters import BAND, Bank
 from banyan_kernel.triton.launch import chained, release, wait
-from banyan_kernel.triton.pointwise import sum_parts
+from banyan_kernel.triton.pointwise import sum_parts, take_rows
 
 
 class Shrinking(NamedTuple):
@@ -28,6 +28,7 @@ class Shrinking(NamedTuple):
     splits: int  # at most
     warps: int
     stages: int
+    sums: bool = False  # a kernel adds up the splits, where otherwise each block of `expand` would
 
 
 class Expanding(NamedTuple):
@@ -63,7 +64,11 @@ def shrink(x: Tensor, bank: Bank, choices: Tensor) -> Tensor:
         pieces * BAND, tile.rows, together * BAND, span, step,
         num_warps=tile.warps, num_stages=tile.stages, **chained(x),
     )  # fmt: skip
-    return low
+    if not tile.sums or len(low) == 1:
+        return low
+    summed = x.new_empty(1, *low.shape[1:])
+    take_rows(low[0].flatten(1), low[1:].flatten(2), None, summed[0].flatten(1))
+    return summed
 
 
 @triton.jit(do_not_specialize=["tokens"])
