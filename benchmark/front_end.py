@@ -19,7 +19,8 @@ from contextlib import suppress
 import psutil
 
 from banyan import cli, launch
-from banyan.messages import Capacity, Finish, Load, Opening, Submit, TokenBatch, Tokens
+from banyan.capacity import Capacity
+from banyan.messages import Finish, Load, Opening, Submit, TokenBatch, Tokens
 from banyan.tokenizer import Tokenizer
 
 STEP_SECONDS = 0.005

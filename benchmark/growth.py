@@ -20,8 +20,8 @@ import psutil
 
 import banyan
 from banyan import launch
+from banyan.capacity import Capacity
 from banyan.managers.scheduler_process import serve
-from banyan.messages import Capacity
 from planning import NullRunner
 
 POOL_TOKENS, PAGE_SIZE, OUTPUT_TOKENS = 1 << 26, 64, 16  # a pool from which nothing is evicted

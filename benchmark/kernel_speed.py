@@ -26,7 +26,7 @@ from banyan.models.loader import load_model
 from banyan.plan import Admission, PageWrite, StepPlan
 from banyan.runner.batch import Rows, Shape, StepBuffer
 from banyan.runner.forward import ForwardPass
-from banyan.runner.sampler import Sampler
+from banyan.runner.sampling.sampler import Sampler
 from banyan.runner.slots import SlotTable
 from banyan_kernel import attention_planner
 from banyan_kernel.tuning import tuning

@@ -9,10 +9,11 @@ from collections import deque
 
 import msgspec
 
+from banyan.capacity import Capacity
 from banyan.config import SchedulerConfig
 from banyan.grammar.masks import Grammars
-from banyan.managers.scheduler_process import Loop
-from banyan.messages import Capacity, GenerateRequest, Sampling, Submit
+from banyan.managers.loop import Loop
+from banyan.messages import GenerateRequest, Sampling, Submit
 from banyan.plan import StepPlan, StepResult, TokenMasks
 from banyan.scheduler.scheduler import Scheduler
 

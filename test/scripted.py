@@ -10,7 +10,8 @@ import time
 from collections import deque
 
 from banyan import cli, launch
-from banyan.messages import Abort, Capacity, Finish, Load, Opening, Submit, TokenBatch, TokenLogprob, Tokens
+from banyan.capacity import Capacity
+from banyan.messages import Abort, Finish, Load, Opening, Submit, TokenBatch, TokenLogprob, Tokens
 from banyan.tokenizer import Tokenizer
 
 FAIL, WAIT = "⚡", "⌛"

@@ -14,7 +14,8 @@ from banyan.api.native.media import FIELDS, as_base64
 from banyan.api.prompts import is_batch
 from banyan.command_line import config_from_settings
 from banyan.embedded import EmbeddedService
-from banyan.messages import FromTensors, RequestError
+from banyan.messages import RequestError
+from banyan.orders import FromTensors
 
 Json = dict[str, Any]
 CHAT, ENCODE, GENERATE, SCORE = "/v1/chat/completions", "/encode", "/generate", "/v1/score"

@@ -11,7 +11,8 @@ from typing import Any, Literal
 import msgspec
 import zmq
 
-from banyan.messages import Abort, Command, EngineTotals, OutputBatch, Receipt, Stop, Submit, TokenBatch
+from banyan.messages import Abort, EngineTotals, OutputBatch, Stop, Submit, TokenBatch
+from banyan.orders import Command, Receipt
 
 logger = logging.getLogger(__name__)
 

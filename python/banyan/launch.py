@@ -41,10 +41,10 @@ import msgspec
 import psutil
 from setproctitle import setproctitle
 
+from banyan.capacity import Capacity
 from banyan.compatibility import check, check_ranks
 from banyan.config import Config, StartupError
 from banyan.ipc import Inbox, Outbox, Role
-from banyan.messages import Capacity
 
 CHILDREN: dict[Role, str] = {
     "scheduler": "banyan.managers.scheduler_process",

@@ -1,6 +1,6 @@
 """What the processes say to each other.
 
-TokenizerManager -> Scheduler:  Submit, Abort, Command
+TokenizerManager -> Scheduler:  Submit, Abort, and orders.Command
 Scheduler -> Detokenizer:       TokenBatch, one a step
 Detokenizer -> TokenizerManager: OutputBatch, one a step
 Detokenizer -> Scheduler:       Stop
@@ -10,8 +10,6 @@ Values are validated before they are sent, so receivers trust them. Every submit
 gets exactly one Output with a `finish`, and none after it.
 """
 
-from collections.abc import Sequence
-from itertools import zip_longest
 from typing import Literal
 
 from msgspec import Struct
@@ -178,100 +176,6 @@ class EngineTotals(Struct, frozen=True, tag=True):
     verified_tokens: int = 0  # the drafts accepted, and one more for each verification
 
 
-VERIFIED_TOKENS = 256  # the most drafts in a step: beyond it, each costs as much as a token of its own
-
-
-class Draft(Struct, frozen=True):
-    """A tree that the runner offers to draft. Costs are in plain decode steps."""
-
-    nodes: int  # with the root
-    depth: int
-    reach: int  # places past a slot's length that drafting writes
-    cost: float
-    token_cost: float  # of verifying one node
-
-
-Task = Literal["generate", "embed", "classify"]
-
-
-class Pooling(Struct, frozen=True):
-    """A model that gives one vector for each prompt, and generates nothing."""
-
-    task: Task
-    size: int  # of the vector
-    whole: bool  # a prompt is computed in one step, and none of it comes from the cache
-    normalized: bool = False
-    # How the checkpoint wants its texts prepared, and its scores read:
-    max_text_tokens: int | None = None  # a longer text is cut
-    lowercase: bool = False
-    prefix: str = ""
-    padding_id: int | None = None  # dropped from a prompt's end
-    sigmoid: bool = False  # for a pair's score
-
-
-PREFACE_UNIT = 64  # attention's ranges of keys start at multiples of this
-
-
-def preface_places(tokens: int) -> int:
-    """The room that so many tokens take before a text that attends across to them."""
-    return -(-tokens // PREFACE_UNIT) * PREFACE_UNIT
-
-
-def picture_places(pictures: Sequence[Picture]) -> list[int]:
-    """Where each picture's vectors start in a preface, and where that ends. Adjacent pictures lie back to back."""
-    places = [0]
-    for picture, after in zip_longest(pictures, pictures[1:]):
-        stop = places[-1] + picture.grid[0] * picture.grid[1]
-        places.append(stop if after and after.start == picture.stop else preface_places(stop))
-    return places
-
-
-class EncoderDecoder(Struct, frozen=True):
-    """A model whose prompt is its encoder's input."""
-
-    max_tokens: int  # of the prompt, and of the start tokens with the output
-    start_ids: tuple[int, ...]  # that the decoder's text begins with
-
-
-class SideGroup(Struct, frozen=True):
-    """A pool beside the full group's, for the layers that have one window, or with none for the recurrent layers."""
-
-    num_pages: int  # numbered from 1
-    window: int | None = None
-
-
-class Capacity(Struct, frozen=True):
-    """What the loaded model and its KV pool can hold. The scheduler reports it once it is warm."""
-
-    device: str
-    vocab_size: int
-    context_length: int
-    page_size: int
-    num_pages: int  # usable pages, numbered from 1: page 0 takes the writes of padding
-    max_running_requests: int  # slots, numbered from 0
-    drafts: tuple[Draft, ...] = ()  # largest first
-    hidden_size: int = 0
-    processors: tuple[str, ...] = ()  # the names of the custom logit processors
-    weight_bound: bool = False  # whether reading the weights takes most of a decode step
-    pooling: Pooling | None = None
-    encoder_decoder: EncoderDecoder | None = None
-    crosses_to_pictures: bool = False  # a picture is one token, and the vectors of its grid go in a preface
-    side_groups: tuple[SideGroup, ...] = ()  # numbered from 1
-    adapter_places: int = 0  # the most adapters in a step
-    adapters: tuple[str, ...] = ()  # those loaded at start, whose names are their keys
-    stages: int = 1  # of the pipeline, each of which can be busy with a step of its own
-    schedulers: int = 1  # under data-parallel attention. Each has `num_pages` and `max_running_requests`.
-
-    @property
-    def pool_tokens(self) -> int:
-        return self.schedulers * self.num_pages * self.page_size
-
-    @property
-    def max_request_tokens(self) -> int:
-        """A request whose prompt and max_tokens sum to no more than this always gets to finish."""
-        return min(self.context_length, self.num_pages * self.page_size)
-
-
 class Submit(Struct, frozen=True, tag=True):
     requests: list[GenerateRequest]
 
@@ -284,135 +188,6 @@ class Stop(Struct, frozen=True, tag=True):
     """The detokenizer met a stop string and has ended these requests. It is no abort."""
 
     ids: list[int]
-
-
-class Flush(Struct, frozen=True, tag=True):
-    """Empties the prefix cache."""
-
-
-class Pause(Struct, frozen=True, tag=True):
-    retract: bool  # whether running requests give up their KV, and compute it again when they resume
-
-
-class Resume(Struct, frozen=True, tag=True):
-    pass
-
-
-class Tune(Struct, frozen=True, tag=True):
-    """The settings that can change while the server runs. None leaves one as it is."""
-
-    chunked_prefill_size: int | None = None
-    schedule_policy: Literal["fcfs", "lpm"] | None = None
-    speculative_num_draft_tokens: int | None = None
-    disable_adaptive_speculation: bool | None = None
-
-
-class StartProfile(Struct, frozen=True, tag=True):
-    output_dir: str
-    activities: tuple[str, ...] = ("CPU", "GPU")
-    num_steps: int | None = None  # in each trace; None records until StopProfile
-    start_step: int = 0  # how many steps to let pass first
-    by_stage: bool = False
-    with_stack: bool = False
-    record_shapes: bool = False
-
-
-class StopProfile(Struct, frozen=True, tag=True):
-    pass
-
-
-class LoadAdapter(Struct, frozen=True, tag=True):
-    name: str
-    path: str
-    pinned: bool = False  # it keeps its place on the device once it has one
-    replaces: bool = False
-    key: str = ""  # minted by the scheduler, and different for each load
-
-
-class UnloadAdapter(Struct, frozen=True, tag=True):
-    name: str
-
-
-class ForgetAdapter(Struct, frozen=True, tag=True):
-    """For the runner alone: the last request of an unloaded adapter has ended."""
-
-    key: str
-
-
-class FromDisk(Struct, frozen=True, tag=True):
-    path: str
-    load_format: str = "auto"
-
-
-class FromTensors(Struct, frozen=True, tag=True):
-    files: list[bytes]  # in the safetensors format
-
-
-class FromGroup(Struct, frozen=True, tag=True):
-    group: str
-    tensors: list[tuple[str, str, tuple[int, ...]]]  # the name, dtype and shape of each broadcast
-
-
-class JoinGroup(Struct, frozen=True, tag=True):
-    name: str
-    address: str
-    port: int
-    rank: int  # of the model's first
-    size: int
-    backend: str
-    seconds: float  # to wait for the others, then and at each broadcast
-
-
-class LeaveGroup(Struct, frozen=True, tag=True):
-    name: str
-
-
-class ReadWeight(Struct, frozen=True, tag=True):
-    name: str
-    rows: int
-
-
-Part = Literal["kv_cache", "weights", "cuda_graph"]
-
-
-class ReleaseMemory(Struct, frozen=True, tag=True):
-    """Its Receipt lists the parts that are now released, as does ResumeMemory's."""
-
-    parts: tuple[Part, ...]
-
-
-class ResumeMemory(Struct, frozen=True, tag=True):
-    parts: tuple[Part, ...]
-
-
-Update = FromDisk | FromTensors | FromGroup
-# Orders that may take many steps. They are done in turn, so their Receipts can come after those of later orders.
-Chore = (
-    LoadAdapter
-    | UnloadAdapter
-    | ForgetAdapter
-    | Update
-    | JoinGroup
-    | LeaveGroup
-    | ReadWeight
-    | ReleaseMemory
-    | ResumeMemory
-)
-Order = Flush | Pause | Resume | Tune | StartProfile | StopProfile | Chore
-
-
-class Command(Struct, frozen=True, tag=True):
-    """Is obeyed between steps, with none in flight."""
-
-    id: int
-    order: Order
-
-
-class Receipt(Struct, frozen=True, tag=True):
-    id: int
-    text: str
-    refused: bool = False
-    param: str | None = None
 
 
 class Opening(Struct, frozen=True, array_like=True):

@@ -7,22 +7,9 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from banyan.messages import Capacity, Chore, Finish, Handoff, Logprobs, Picture, Sampling, StartProfile, TokenLogprob
-
-
-@dataclass(frozen=True, slots=True)
-class CacheGroup:
-    """Layers whose KV rows have one shape, and that share one page table."""
-
-    layers: int
-    kv_heads: int
-    head_dim: int
-    latent: bool = False  # a value is the first part of its key, and is not stored again
-    window: int | None = None  # a token sees this many, so older pages can go
-
-    @property
-    def planes(self) -> int:
-        return 1 if self.latent else 2
+from banyan.capacity import Capacity
+from banyan.messages import Finish, Logprobs, Picture, Sampling, TokenLogprob
+from banyan.orders import Chore, StartProfile
 
 
 class View(NamedTuple):
@@ -41,18 +28,6 @@ class Preface:
     prompt: range  # the places of the tokens that the client is counted for
     views: tuple[View, ...]  # each lasts until the next
 
-
-@dataclass(frozen=True, slots=True)
-class StateGroup:
-    """Recurrent layers. A page holds what all of them keep of one text, however long it is."""
-
-    layers: int
-    recent: tuple[int, ...]  # the shape of a layer's last inputs, in the model's dtype
-    state: tuple[int, ...]  # and of its state, in float32
-
-
-LayerCache = CacheGroup | StateGroup | int
-"""What one layer stores, as a group of one, or the earlier layer whose KV it reads in place of storing any."""
 
 SAVES = 2  # checkpoints that a row may make
 
@@ -117,7 +92,7 @@ class Embedding:
     vectors: bytes  # [tokens, hidden_size] float32
 
 
-class Showing(NamedTuple):
+class PictureRow(NamedTuple):
     """A picture that has tokens in this row. It may begin before the row, and end after it."""
 
     row: int
@@ -186,7 +161,7 @@ class StepPlan:
     embeddings: Sequence[Embedding] = ()
     captures: Sequence[int] = ()  # rows, without drafts, whose hidden states are wanted
     pools: Sequence[Pool] = ()
-    showings: Sequence[Showing] = ()  # a row's come in order
+    pictures: Sequence[PictureRow] = ()  # a row's come in order
     shifts: Sequence[tuple[int, int]] = ()  # slots whose chunks begin after a picture, with its Placement.shift
     state_rows: list[StateRow] = field(default_factory=list)  # by row, if the model has recurrent layers
 
@@ -212,82 +187,6 @@ class StepResult:
     trees: dict[int, Tree] = field(default_factory=dict)  # by row, for Drafting.reported
     states: dict[int, NDArray[np.float32]] = field(default_factory=dict)  # by row, for StepPlan.captures and pools
     failures: dict[int, Finish] = field(default_factory=dict)  # by row, where a processor or a tower raised
-
-
-@dataclass(frozen=True, slots=True)
-class Copy:
-    """Copies pages to or from the host tier, whose pages are numbered from 1 too. Copies run in order."""
-
-    id: int
-    pages: list[int]
-    host_pages: list[int]
-    to_host: bool
-
-
-@dataclass(frozen=True, slots=True)
-class Offer:
-    """Lets a decode server take a prompt's pages. With none, it tells that server not to wait."""
-
-    id: int
-    handoff: Handoff
-    pages: list[int]
-    cached_tokens: int
-
-
-@dataclass(frozen=True, slots=True)
-class Claim:
-    """Asks a prefill server for a prompt. Once that is Available, a Fetch of the same id says where it goes."""
-
-    id: int
-    handoff: Handoff
-
-
-@dataclass(frozen=True, slots=True)
-class Fetch:
-    id: int
-    first: int  # among the prompt's pages
-    pages: list[int]
-
-
-@dataclass(frozen=True, slots=True)
-class Cancel:
-    """Hastens a Claim's Done."""
-
-    id: int
-
-
-@dataclass(frozen=True, slots=True)
-class Available:
-    id: int
-    cached_tokens: int  # on the prefill server
-
-
-@dataclass(frozen=True, slots=True)
-class Done:
-    """Each Copy, Offer and Claim gets exactly one, after which nothing touches its pages."""
-
-    id: int
-    failure: Finish | None = None
-
-
-Transfer = Copy | Offer | Claim | Fetch | Cancel
-
-
-class Mover(Protocol):
-    """Moves pages beside the steps, and when there are none. No step in flight may write a transfer's pages."""
-
-    @property
-    def role(self) -> str:
-        """As --disaggregation-mode gives it."""
-
-    @property
-    def host_pages(self) -> int: ...
-
-    def start(self, transfer: Transfer) -> None:
-        """Returns without waiting."""
-
-    def take_news(self, wait: bool = False) -> list[Available | Done]:
-        """All since the last call. With `wait`, every Copy is done first."""
 
 
 class Runner(Protocol):

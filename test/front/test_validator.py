@@ -1,7 +1,7 @@
+from banyan.capacity import Capacity
 from banyan.config import ChatConfig
 from banyan.managers.job import Job, Options, SamplingOptions
 from banyan.managers.validator import Validator
-from banyan.messages import Capacity
 
 CAPACITY = Capacity("cpu", vocab_size=100, context_length=64, page_size=4, num_pages=100, max_running_requests=4)
 GENERATION_CONFIG = {"temperature": 0.6, "top_k": 20, "top_p": 7, "repetition_penalty": 1.1}

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from banyan.messages import ForgetAdapter, LoadAdapter, Pause, Resume, UnloadAdapter
+from banyan.orders import ForgetAdapter, LoadAdapter, Pause, Resume, UnloadAdapter
 from scheduler.simulation import Simulation, request, text
 
 NAMES = "a", "ab", "abc", "abcd"  # the fake model tells adapters apart by their lengths

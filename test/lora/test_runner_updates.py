@@ -7,18 +7,9 @@ import torch
 
 from banyan.config import LoraConfig, SpeculationConfig
 from banyan.grammar.masks import Grammars
-from banyan.managers.scheduler_process import Loop
-from banyan.messages import (
-    Command,
-    FromDisk,
-    GenerateRequest,
-    Pause,
-    ReleaseMemory,
-    Resume,
-    ResumeMemory,
-    Sampling,
-    Submit,
-)
+from banyan.managers.loop import Loop
+from banyan.messages import GenerateRequest, Sampling, Submit
+from banyan.orders import Command, FromDisk, Pause, ReleaseMemory, Resume, ResumeMemory
 from banyan.runner.model_runner import ModelRunner
 from banyan.scheduler.scheduler import Scheduler
 from checkpoints import load_reference

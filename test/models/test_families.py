@@ -13,7 +13,7 @@ from banyan.config import ModelConfig, RunnerConfig, SpeculationConfig, StartupE
 from banyan.messages import GenerateRequest, Logprobs, Sampling
 from banyan.models.families import FAMILIES, find_family
 from banyan.models.loader import load_model
-from banyan.runner.kv_storage import allocate_kv
+from banyan.runner.kv.storage import allocate_kv
 from banyan.runner.model_runner import ModelRunner
 from banyan.training.teacher import teach
 from checkpoints import VOCAB_SIZE, load_reference, respell_as_transformers_4, write_checkpoint

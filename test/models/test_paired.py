@@ -12,7 +12,7 @@ from transformers.models.t5.modeling_t5 import T5Attention
 
 from banyan.config import SpeculationConfig, StartupError
 from banyan.messages import Constraint, GenerateRequest, Logprobs, Sampling, Submit
-from banyan.models.paired.model import Buckets, Paired
+from banyan.models.seq2seq.model import Buckets, Seq2Seq
 from banyan.runner.graphs import Graphs
 from banyan.runner.model_runner import ModelRunner
 from banyan.tokenizer import Tokenizer
@@ -50,13 +50,13 @@ def errors(reference, start, requests, outputs):
 @pytest.fixture
 def encoded(monkeypatch):
     """The tokens in each pass of an encoder."""
-    counts, encode = [], Paired.encode
+    counts, encode = [], Seq2Seq.encode
 
     def count(model, batch, work):
         counts.append(len(batch.input_ids))
         encode(model, batch, work)
 
-    monkeypatch.setattr(Paired, "encode", count)
+    monkeypatch.setattr(Seq2Seq, "encode", count)
     return counts
 
 

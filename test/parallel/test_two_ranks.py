@@ -10,17 +10,8 @@ import torch
 
 from adapter_folders import write_adapter
 from banyan.config import ChatConfig
-from banyan.messages import (
-    FromDisk,
-    GenerateRequest,
-    Hooks,
-    Logprobs,
-    ReleaseMemory,
-    RequestError,
-    ResumeMemory,
-    Sampling,
-    StartProfile,
-)
+from banyan.messages import GenerateRequest, Hooks, Logprobs, RequestError, Sampling
+from banyan.orders import FromDisk, ReleaseMemory, ResumeMemory, StartProfile
 from checkpoints import VOCAB_SIZE, load_reference, write_checkpoint
 from formats.test_quantized import FORMATS, MODELS
 from formats.writers import quantize_checkpoint

@@ -5,9 +5,9 @@ import itertools
 import pytest
 import transformers
 
+from banyan.capacity import Pooling
 from banyan.config import ModelConfig
 from banyan.managers.pooling_prompts import PoolingPrompts
-from banyan.messages import Pooling
 from banyan.tokenizer import Tokenizer
 from checkpoints import write_tokenizer
 from pooled_checkpoints import write_word_pieces

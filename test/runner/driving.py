@@ -10,8 +10,8 @@ import torch
 from banyan.config import Config, ModelConfig, RunnerConfig, SchedulerConfig
 from banyan.grammar.compiler import load_vocabulary
 from banyan.grammar.masks import Grammars
-from banyan.managers.lockstep import Lockstep
-from banyan.managers.scheduler_process import Loop
+from banyan.managers.dp_attention import Lockstep
+from banyan.managers.loop import Loop
 from banyan.messages import GenerateRequest, Sampling, Submit
 from banyan.runner.model_runner import ModelRunner
 from banyan.scheduler.scheduler import Scheduler

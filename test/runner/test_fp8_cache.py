@@ -10,8 +10,8 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
 from banyan.config import SpeculationConfig
-from banyan.plan import CacheGroup
-from banyan.runner.kv_storage import allocate_kv
+from banyan.layers.cache_groups import CacheGroup
+from banyan.runner.kv.storage import allocate_kv
 from checkpoints import load_reference, write_checkpoint
 from models.comparison import logprob_errors
 from models.variants import VARIANTS

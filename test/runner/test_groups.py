@@ -8,10 +8,11 @@ import pytest
 import torch
 import transformers
 
+from banyan.capacity import SideGroup
 from banyan.config import CacheConfig, SpeculationConfig, StartupError
-from banyan.messages import GenerateRequest, Logprobs, Sampling, SideGroup, Submit
-from banyan.runner import kv_storage
+from banyan.messages import GenerateRequest, Logprobs, Sampling, Submit
 from banyan.runner.graphs import Graphs
+from banyan.runner.kv import storage as kv_storage
 from banyan.runner.model_runner import ModelRunner
 from banyan_kernel.worklist import Planner
 from checkpoints import TINY, VOCAB_SIZE, load_reference, randomize, write_checkpoint
@@ -116,7 +117,7 @@ def test_hybrid_resumes_a_conversation_and_a_system_prompt_with_transformers_log
 
 @pytest.mark.parametrize(("name", "gain"), [("all windows", 7.9), ("some windows", 1.45), ("windows and sinks", 1.3)])
 def test_the_same_memory_holds_more_tokens_of_long_requests(folders, name, gain, monkeypatch):
-    monkeypatch.setattr(kv_storage, "_memory", lambda device: (1 << 26, 1 << 26, 0))
+    monkeypatch.setattr(kv_storage, "device_memory", lambda device: (1 << 26, 1 << 26, 0))
     config = configure(folders[name], max_total_tokens=None, mem_fraction_static=1.0, disable_cuda_graph=True)
     masked = ModelRunner(replace(config, cache=CacheConfig(disable_hybrid_swa_memory=True)))
     runner = ModelRunner(config)

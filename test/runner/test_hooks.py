@@ -10,21 +10,10 @@ import torch
 from llguidance import LLMatcher
 
 from banyan.config import ChatConfig, SpeculationConfig, StartupError
-from banyan.messages import (
-    Command,
-    Constraint,
-    Flush,
-    GenerateRequest,
-    Hooks,
-    Logprobs,
-    Pause,
-    Resume,
-    Sampling,
-    StartProfile,
-    Submit,
-)
+from banyan.messages import Constraint, GenerateRequest, Hooks, Logprobs, Sampling, Submit
+from banyan.orders import Command, Flush, Pause, Resume, StartProfile
 from banyan.runner.model_runner import ModelRunner
-from banyan.runner.processors import Processors
+from banyan.runner.sampling.processors import Processors
 from checkpoints import EOS_ID, VOCAB_SIZE, load_reference, write_checkpoint
 from runner.driving import ON_GPU, configure, generate, tokens_of
 from runner.heads import LAYOUTS, write_head

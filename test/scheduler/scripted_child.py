@@ -2,8 +2,8 @@
 
 import time
 
+from banyan.capacity import Capacity
 from banyan.managers.scheduler_process import serve
-from banyan.messages import Capacity
 from scheduler.fake_model import VOCAB_SIZE, FakeRunner
 
 FAIL, HANG = [257], [258]

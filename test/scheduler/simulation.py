@@ -6,10 +6,12 @@ from concurrent.futures import Executor, Future
 
 from msgspec import structs
 
+from banyan.capacity import Capacity, Draft
 from banyan.config import SchedulerConfig
 from banyan.grammar.masks import Grammars
-from banyan.managers.scheduler_process import Loop
-from banyan.messages import Abort, Capacity, Command, Draft, Finish, GenerateRequest, Load, Sampling, Stop, Submit
+from banyan.managers.loop import Loop
+from banyan.messages import Abort, Finish, GenerateRequest, Load, Sampling, Stop, Submit
+from banyan.orders import Command
 from banyan.scheduler.scheduler import Scheduler
 from scheduler.fake_groups import fake_side
 from scheduler.fake_model import VOCAB_SIZE, FakeRunner, Reply, run_alone, vocabulary

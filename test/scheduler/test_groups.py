@@ -6,7 +6,8 @@ import pytest
 
 from banyan.cache.audit import AuditError
 from banyan.cache.side_cache import SideCache
-from banyan.messages import SideGroup, Span
+from banyan.capacity import SideGroup
+from banyan.messages import Span
 from banyan.scheduler.side_groups import States, Windows
 from scheduler.simulation import Simulation, request, text
 from scheduler.test_simulation import simulate

@@ -6,10 +6,11 @@ from collections import deque
 
 import pytest
 
+from banyan.capacity import Capacity
 from banyan.config import SchedulerConfig
 from banyan.grammar.masks import Grammars
-from banyan.managers.scheduler_process import Loop
-from banyan.messages import Capacity, Load, Submit
+from banyan.managers.loop import Loop
+from banyan.messages import Load, Submit
 from banyan.plan import StepResult
 from banyan.scheduler.policy import PrefixQueue
 from banyan.scheduler.scheduler import Scheduler

@@ -5,7 +5,8 @@ import random
 import pytest
 
 from banyan.cache.audit import AuditError
-from banyan.messages import Constraint, Flush, Logprobs, Pause, Resume, Tune
+from banyan.messages import Constraint, Logprobs
+from banyan.orders import Flush, Pause, Resume, Tune
 from banyan.scheduler.memory import Memory
 from banyan.scheduler.scheduler import Scheduler
 from scheduler.fake_model import EOS, run_alone

@@ -1,4 +1,4 @@
-from banyan.messages import Draft
+from banyan.capacity import Draft
 from banyan.scheduler.speculation import DraftPolicy
 from scheduler.simulation import Simulation, request, text
 

@@ -5,8 +5,8 @@ from itertools import accumulate
 
 from msgspec.structs import replace
 
+from banyan.kv_transfer.interface import Available, Cancel, Claim, Copy, Done, Fetch, Offer
 from banyan.messages import Finish, Handoff, Sampling
-from banyan.plan import Available, Cancel, Claim, Copy, Done, Fetch, Offer
 from banyan.scheduler.transfers import Transfers
 from scheduler.fake_model import inputs
 from scheduler.simulation import Simulation

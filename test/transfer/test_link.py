@@ -11,10 +11,10 @@ import torch
 import banyan
 from banyan.config import Config, StartupError, TransferConfig
 from banyan.kv_transfer import agent, pages
+from banyan.kv_transfer.interface import Available, Cancel, Claim, Done, Fetch, Offer
 from banyan.kv_transfer.link import Link
 from banyan.kv_transfer.pages import PageCopier
 from banyan.messages import Handoff
-from banyan.plan import Available, Cancel, Claim, Done, Fetch, Offer
 from operation.support import free_port
 from serving import wait_until
 

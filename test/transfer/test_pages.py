@@ -11,7 +11,7 @@ from banyan.grammar.masks import Grammars
 from banyan.kv_transfer import pages
 from banyan.kv_transfer.mover import PageMover
 from banyan.kv_transfer.pages import HostPages, PageCopier
-from banyan.managers.scheduler_process import Loop
+from banyan.managers.loop import Loop
 from banyan.messages import GenerateRequest, Sampling, Submit
 from banyan.runner.model_runner import ModelRunner
 from banyan.scheduler.scheduler import Scheduler

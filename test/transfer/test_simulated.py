@@ -4,8 +4,9 @@ from functools import partial
 
 import pytest
 
-from banyan.messages import Flush, Pause, Resume, Span
-from banyan.plan import Copy, Fetch
+from banyan.kv_transfer.interface import Copy, Fetch
+from banyan.messages import Span
+from banyan.orders import Flush, Pause, Resume
 from banyan.scheduler.transfers import Transfers
 from scheduler.simulation import request, text
 from scheduler.test_simulation import simulate

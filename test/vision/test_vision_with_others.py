@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file, save
 
 from banyan.config import LoraConfig, StartupError
-from banyan.messages import FromDisk, FromTensors, ReadWeight, ReleaseMemory, ResumeMemory
+from banyan.orders import FromDisk, FromTensors, ReadWeight, ReleaseMemory, ResumeMemory
 from serving import wait_until
 from vision.test_vision_models import TOLERANCE, WIDE, Rig, error
 from vision_checkpoints import Reference, write_vision_checkpoint
@@ -39,7 +39,7 @@ def test_updates_and_release_reach_the_tower(tmp_path):
     obey(rig, FromTensors([save({MERGER: bias})]))
     assert json.loads(obey(rig, ReadWeight(MERGER, 3))) == bias[:3].tolist()
     obey(rig, ReleaseMemory(("weights",)))
-    assert not any(tensor.untyped_storage().nbytes() for tensor in rig.runner.parts.viewer.tower.weights.tensors())
+    assert not any(tensor.untyped_storage().nbytes() for tensor in rig.runner.parts.vision.tower.weights.tensors())
     obey(rig, ResumeMemory(("weights", "cuda_graph")))
     assert_answers_as(reference, rig)
 

@@ -8,6 +8,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
+from banyan.capacity import Capacity
 from banyan.chat.conversation import Conversation, OutputFormat
 from banyan.chat.model import ChatModel, ChatPrompt
 from banyan.chat.reply import Reply
@@ -24,7 +25,7 @@ from banyan.managers.tokenizer_manager import TokenizerManager
 from banyan.managers.validator import MAX_COUNTED_TOKENS, Validator
 from banyan.media.families import find_vision
 from banyan.media.parts import Media
-from banyan.messages import Capacity, Constraint, RequestError
+from banyan.messages import Constraint, RequestError
 from banyan.storage.folder import DataFolder
 from banyan.tokenizer import Tokenizer
 from banyan.vocabulary import Vocabulary

@@ -14,7 +14,8 @@ import msgspec
 import numpy as np
 import zmq
 
-from banyan.messages import Capacity, RequestError
+from banyan.capacity import Capacity
+from banyan.messages import RequestError
 from banyan.plan import Forced, Processing, Runner, StepPlan, StepResult, TokenMasks
 
 

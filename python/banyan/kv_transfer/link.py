@@ -12,12 +12,12 @@ from typing import Any
 
 from banyan.config import Config, StartupError
 from banyan.kv_transfer.agent import Agent
+from banyan.kv_transfer.interface import Available, Cancel, Claim, Done, Fetch, Offer
 from banyan.kv_transfer.pages import PageCopier
 from banyan.kv_transfer.receiver import Receiver
 from banyan.kv_transfer.sender import Sender
 from banyan.kv_transfer.wire import Identity, TransferError
 from banyan.messages import Finish
-from banyan.plan import Available, Cancel, Claim, Done, Fetch, Offer
 
 logger = logging.getLogger(__name__)
 

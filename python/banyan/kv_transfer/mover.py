@@ -14,11 +14,11 @@ from torch import Tensor
 from banyan import __version__
 from banyan.checkpoint import read_model_config
 from banyan.config import Config, StartupError
+from banyan.kv_transfer.interface import Available, Copy, Done, Transfer
 from banyan.kv_transfer.link import Link
 from banyan.kv_transfer.pages import HostPages, PageCopier
 from banyan.kv_transfer.wire import Identity
-from banyan.plan import Available, Copy, Done, Transfer
-from banyan.runner.kv_storage import GIB, _memory
+from banyan.runner.kv.storage import GIB, device_memory
 
 logger = logging.getLogger(__name__)
 
@@ -27,7 +27,7 @@ SAMPLED_VALUES = 256  # of each weight
 
 
 class PageMover:
-    """Implements plan.Mover. `wake` is called, on any thread, when there is news."""
+    """Implements interface.Mover. `wake` is called, on any thread, when there is news."""
 
     def __init__(
         self,
@@ -88,7 +88,9 @@ def _size_tier(config: Config, pool: Tensor, page_bytes: int) -> int:
         return 0
     size = settings.hicache_size
     wanted = int(size * 1e9 / page_bytes if size else settings.hicache_ratio * device_pages)
-    pages = min(wanted, int(HOST_SHARE * _memory(torch.device("cpu"))[0]) // config.parallel.dp_size // page_bytes)
+    pages = min(
+        wanted, int(HOST_SHARE * device_memory(torch.device("cpu"))[0]) // config.parallel.dp_size // page_bytes
+    )
     if pages < 1:
         raise StartupError("The host tier would not hold a page. Raise --hicache-ratio or --hicache-size.")
     if pages < wanted:

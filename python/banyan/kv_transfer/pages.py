@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from banyan.runner.transfer import upload
+from banyan.runner.host_copies import upload
 
 logger = logging.getLogger(__name__)
 

@@ -3,6 +3,7 @@
 import asyncio
 
 from banyan.kv_transfer.agent import Agent
+from banyan.kv_transfer.interface import Offer
 from banyan.kv_transfer.wire import (
     STALL_SECONDS,
     Claim,
@@ -14,7 +15,6 @@ from banyan.kv_transfer.wire import (
     TransferError,
     Want,
 )
-from banyan.plan import Offer
 
 
 class Sender:

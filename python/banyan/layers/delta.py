@@ -8,11 +8,11 @@ from torch import Tensor
 
 from banyan.distributed.groups import Place
 from banyan.layers import sharding
+from banyan.layers.cache_groups import StateGroup
 from banyan.layers.forward_batch import ForwardBatch
 from banyan.layers.layout import Cut
 from banyan.layers.linear import Linear
 from banyan.layers.parameters import Parameters
-from banyan.plan import StateGroup
 from banyan_kernel import Normed, Residual, delta_rule, norm
 from banyan_kernel.recurrence import Delta
 

@@ -7,14 +7,14 @@ from itertools import count
 
 from msgspec.structs import replace
 
-from banyan.messages import (
+from banyan.messages import RequestError
+from banyan.orders import (
     Chore,
     ForgetAdapter,
     FromGroup,
     LoadAdapter,
     Receipt,
     ReleaseMemory,
-    RequestError,
     ResumeMemory,
     UnloadAdapter,
     Update,

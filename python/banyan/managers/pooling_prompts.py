@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from itertools import accumulate, groupby
 
-from banyan.messages import Pooling
+from banyan.capacity import Pooling
 from banyan.tokenizer import Tokenizer
 
 _ROUND_CHARACTERS = 1 << 18  # tokenized at once, which bounds the memory of their encodings

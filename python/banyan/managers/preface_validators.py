@@ -3,14 +3,15 @@
 import dataclasses
 from collections.abc import Sequence
 
+from banyan.capacity import PREFACE_UNIT, Capacity, EncoderDecoder, picture_places, preface_places
 from banyan.managers.job import Job, Options
 from banyan.managers.validator import Validator
-from banyan.messages import PREFACE_UNIT, Capacity, EncoderDecoder, RequestError, picture_places, preface_places
+from banyan.messages import RequestError
 
 
 def validator_for(capacity: Capacity) -> type[Validator]:
     if capacity.encoder_decoder:
-        return PairedValidator
+        return Seq2SeqValidator
     return PictureValidator if capacity.crosses_to_pictures else Validator
 
 
@@ -34,7 +35,7 @@ class PictureValidator(Validator):
             ) from None
 
 
-class PairedValidator(Validator):
+class Seq2SeqValidator(Validator):
     """An encoder-decoder's prompt and output each have a limit of their own."""
 
     def check_chat(self) -> None:

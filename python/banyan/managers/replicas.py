@@ -8,21 +8,12 @@ from typing import TypeVar
 from msgspec import Struct
 from msgspec.structs import astuple, replace
 
+from banyan.capacity import Capacity
 from banyan.config import Config
 from banyan.ipc import Inbox, Outbox
 from banyan.managers.routing import Router
-from banyan.messages import (
-    Abort,
-    Capacity,
-    Command,
-    EngineTotals,
-    GenerateRequest,
-    JoinGroup,
-    Load,
-    Receipt,
-    RequestError,
-    Submit,
-)
+from banyan.messages import Abort, EngineTotals, GenerateRequest, Load, RequestError, Submit
+from banyan.orders import Command, JoinGroup, Receipt
 
 S = TypeVar("S", bound=Struct)
 

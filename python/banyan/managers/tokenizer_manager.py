@@ -7,6 +7,7 @@ from itertools import chain, count
 
 from msgspec.structs import asdict, replace
 
+from banyan.capacity import Capacity
 from banyan.config import Config
 from banyan.launch import Processes
 from banyan.managers.handoffs import Handoffs
@@ -15,23 +16,8 @@ from banyan.managers.meter import Meter, Origin
 from banyan.managers.prompt_encoder import PromptEncoder
 from banyan.managers.replicas import Replica, Replicas, agree
 from banyan.managers.validator import MAX_COUNTED_TOKENS, MAX_PROMPT_TOKENS, Validator, check_range, check_size
-from banyan.messages import (
-    Capacity,
-    Command,
-    EngineTotals,
-    Flush,
-    GenerateRequest,
-    Load,
-    Order,
-    Output,
-    Pause,
-    Receipt,
-    ReleaseMemory,
-    RequestError,
-    Resume,
-    Tune,
-    Update,
-)
+from banyan.messages import EngineTotals, GenerateRequest, Load, Output, RequestError
+from banyan.orders import Command, Flush, Order, Pause, Receipt, ReleaseMemory, Resume, Tune, Update
 
 logger = logging.getLogger(__name__)
 

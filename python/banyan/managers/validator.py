@@ -10,9 +10,10 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from banyan.capacity import Capacity, Task
 from banyan.config import ChatConfig, StartupError
 from banyan.managers.job import Job, Options
-from banyan.messages import Capacity, Decoding, GenerateRequest, Hooks, Logprobs, RequestError, Sampling, Span, Task
+from banyan.messages import Decoding, GenerateRequest, Hooks, Logprobs, RequestError, Sampling, Span
 
 logger = logging.getLogger(__name__)
 

@@ -12,8 +12,8 @@ from banyan.models.cross_decoder import load_cross_decoder
 from banyan.models.families import FAMILIES, find_family
 from banyan.models.interface import Model
 from banyan.models.loader import load_model
-from banyan.models.paired.families import PAIRED_FAMILIES
-from banyan.models.paired.loader import load_paired
+from banyan.models.seq2seq.families import SEQ2SEQ_FAMILIES
+from banyan.models.seq2seq.loader import load_seq2seq
 
 logger = logging.getLogger(__name__)
 
@@ -21,9 +21,9 @@ logger = logging.getLogger(__name__)
 def open_model(config: ModelConfig, device: torch.device, place: Place = ALONE) -> Model:
     keys = read_model_config(config)
     names = keys.get("architectures")
-    for name, family in PAIRED_FAMILIES.items():
+    for name, family in SEQ2SEQ_FAMILIES.items():
         if isinstance(names, list) and name in names:
-            return load_paired(config, keys, family, device)
+            return load_seq2seq(config, keys, family, device)
     has_family = not isinstance(names, list) or any(name in names for name in (*FAMILIES, *VISION_FAMILIES))
     if config.model_impl == "native" or (config.model_impl == "auto" and has_family):
         if (vision := find_vision(keys)) and vision.crosses:

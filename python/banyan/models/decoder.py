@@ -8,6 +8,7 @@ from torch import Tensor
 from banyan.distributed.groups import Place
 from banyan.layers import sharding
 from banyan.layers.attention import Attention, AttentionSpec
+from banyan.layers.cache_groups import CacheGroup, StateGroup
 from banyan.layers.delta import DeltaRule, DeltaSpec
 from banyan.layers.forward_batch import ForwardBatch
 from banyan.layers.gated_attention import GatedAttention
@@ -19,7 +20,6 @@ from banyan.layers.moe import Moe, MoeSpec
 from banyan.layers.norm import Norm
 from banyan.layers.parameters import Parameters
 from banyan.models.shares import check_sizes, stage_layers
-from banyan.plan import CacheGroup, StateGroup
 from banyan_kernel import Residual, norm, take_rows
 
 EMBEDDING, HEAD = "model.embed_tokens", "lm_head"

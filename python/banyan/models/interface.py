@@ -6,12 +6,12 @@ from typing import Protocol, runtime_checkable
 import torch
 from torch import Tensor
 
+from banyan.layers.cache_groups import CacheGroup, LayerCache
 from banyan.layers.forward_batch import ForwardBatch
-from banyan.plan import CacheGroup, LayerCache
 from banyan_kernel import Residual
 
 
-class Outline(Protocol):
+class ModelSpec(Protocol):
     """The sizes that buffers and attention are planned from."""
 
     @property
@@ -52,7 +52,7 @@ class Model(Protocol):
     capturable: bool  # in a CUDA graph
 
     @property
-    def spec(self) -> Outline: ...
+    def spec(self) -> ModelSpec: ...
 
     def forward(self, batch: ForwardBatch) -> Residual:
         """A state for each wanted token. The batch's keys and values are stored on the way."""

@@ -19,7 +19,7 @@ from banyan.models.interface import Model
 from banyan.models.weights import Weights
 from banyan.plan import Admission
 from banyan.runner.batch import Rows
-from banyan.runner.transfer import upload
+from banyan.runner.host_copies import upload
 from banyan_kernel.adapters import BAND, Choice
 from banyan_kernel.worklist import Ints
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from banyan.plan import StepPlan
-from banyan.runner.transfer import staging
+from banyan.runner.host_copies import staging
 from banyan_kernel.slots import UNMASKED
 from banyan_kernel.worklist import NO_WORK, Ints, Item, Schedule, WorkList, WorkSize, ordinals
 

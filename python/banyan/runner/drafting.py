@@ -5,7 +5,7 @@ from functools import partial
 import numpy as np
 from torch import Tensor
 
-from banyan.messages import VERIFIED_TOKENS, Draft
+from banyan.capacity import VERIFIED_TOKENS, Draft
 from banyan.plan import Drafting
 from banyan.runner.batch import Rows, Shape, StepBuffer
 from banyan.runner.graphs import Graphs, buckets

@@ -8,7 +8,7 @@ from torch import Tensor
 from banyan.messages import Finish
 from banyan.plan import StepPlan, StepResult, Tree
 from banyan.runner.batch import Rows
-from banyan.runner.logprobs import Scores
+from banyan.runner.sampling.logprobs import Scores
 from banyan_kernel.slots import ancestors
 
 

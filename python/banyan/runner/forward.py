@@ -15,11 +15,11 @@ from banyan.layers.forward_batch import Attend, ForwardBatch
 from banyan.models.interface import Model
 from banyan.runner.adapters import Adapters
 from banyan.runner.batch import Rows, Shape, StepBuffer
-from banyan.runner.crossing import Crossing
+from banyan.runner.encoders.cross_planner import CrossPlanner
+from banyan.runner.encoders.mrope import Mrope
 from banyan.runner.flashinfer import FlashInferAttention
 from banyan.runner.graphs import Graphs
-from banyan.runner.grouped_cache import GroupedCache
-from banyan.runner.mrope import Mrope
+from banyan.runner.kv.groups import GroupedCache
 from banyan.runner.slots import SlotTable
 from banyan_kernel import Residual
 from banyan_kernel.worklist import NO_WORK, Planner, WorkSize
@@ -48,7 +48,7 @@ class ForwardPass:
     captures_prefill: bool = True
     spans: Spans | None = None
     mrope: Mrope | None = None
-    crossing: Crossing | None = None
+    cross: CrossPlanner | None = None
     groups: GroupedCache | None = None
     adapters: Adapters | None = None
     place: Place = ALONE
@@ -71,8 +71,8 @@ class ForwardPass:
     def warm_up(self, shape: Shape) -> None:
         """Runs nothing but padding, which compiles the shape's kernels."""
         self.buffer.fill(Rows.none(), NO_WORK, shape.tokens)
-        if self.crossing:
-            self.crossing.warm_up(shape.tokens)
+        if self.cross:
+            self.cross.warm_up(shape.tokens)
         if self.groups:
             self.groups.clear(shape.tokens)
         self._launch(shape, self._plan_flashinfer(Rows.none(), min(shape.tokens, self.slots.padding_slot)))
@@ -85,19 +85,19 @@ class ForwardPass:
         self, rows: Rows, shared: list[int], keep_stream: bool, embeddings: Sequence[tuple[int, Tensor]] | None = None
     ) -> tuple[int, Residual | None]:
         """Returns the padded count of tokens. With `keep_stream`, runs eagerly and gives all their states too."""
-        planner = self.crossing or self.groups or self.planner
+        planner = self.cross or self.groups or self.planner
         planned = self.flashinfer is None and len(rows.slots) > 0
         schedule = planner.plan(rows.slots, rows.counts, rows.ends, shared) if planned else NO_WORK
         adapted = self.adapters is not None and self.adapters.are_used(rows)
-        needed = Shape(int(rows.counts.sum()), (planned and (self.crossing or self.groups) or schedule).size, adapted)
+        needed = Shape(int(rows.counts.sum()), (planned and (self.cross or self.groups) or schedule).size, adapted)
         eager = keep_stream or embeddings is not None or (not self.captures_prefill and needed.tokens > rows.logits)
         if self.place.peers.size > 1:  # ranks with other rows launch the same shape, in a graph or not
             any_eager, tokens, *work = self.place.hosts.most([eager, needed.tokens, *needed.work])
             needed, eager = Shape(tokens, WorkSize(*work)), bool(any_eager)
         captured = None if eager else self._graphs.fit(needed)
         self.buffer.fill(rows, schedule, (captured or needed).tokens)
-        if self.crossing:
-            self.crossing.fill((captured or needed).tokens)
+        if self.cross:
+            self.cross.fill((captured or needed).tokens)
         if self.groups and planned:
             self.groups.fill(rows, (captured or needed).tokens)
         elif self.groups:
@@ -139,8 +139,8 @@ class ForwardPass:
         if self.mrope:
             cos_sin, rows = self.mrope.table(tokens.positions, inputs.token_slots)
             batch = replace(batch, cos_sin=cos_sin, positions=rows)
-        if self.crossing:
-            batch = self.crossing.extend(batch, inputs.token_slots, work)
+        if self.cross:
+            batch = self.cross.extend(batch, inputs.token_slots, work)
         if self.groups:
             batch = self.groups.bind(batch, inputs, work)
         if self.relay and not self.place.embeds:

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import torch
 
+from banyan.capacity import VERIFIED_TOKENS
 from banyan.config import Config
-from banyan.messages import VERIFIED_TOKENS
 from banyan.models.interface import Model
 
 SCORED_AT_ONCE = 256  # prompt tokens, each of which takes a row of logits

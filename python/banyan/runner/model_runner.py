@@ -11,20 +11,21 @@ from torch import Tensor
 
 from banyan.config import Config, RunnerConfig, StartupError
 from banyan.distributed.groups import ALONE, Place
-from banyan.messages import Chore, RequestError, StartProfile
+from banyan.messages import RequestError
+from banyan.orders import Chore, StartProfile
 from banyan.plan import Processing, StepPlan, StepResult, TokenMasks
 from banyan.runner.batch import Rows
-from banyan.runner.chores import RunnerChores
+from banyan.runner.control.chores import RunnerChores
+from banyan.runner.control.profiler import Profile
+from banyan.runner.control.release import Release
+from banyan.runner.control.updates import Updates
 from banyan.runner.flight import Flight, PooledFlight
+from banyan.runner.host_copies import download, fence, upload
 from banyan.runner.limits import SCORED_AT_ONCE
-from banyan.runner.logprobs import Scores
 from banyan.runner.parts import Parts
 from banyan.runner.pooler import Pooler
-from banyan.runner.processors import Processors
-from banyan.runner.profiler import Profile
-from banyan.runner.release import Release
-from banyan.runner.transfer import download, fence, upload
-from banyan.runner.updates import Updates
+from banyan.runner.sampling.logprobs import Scores
+from banyan.runner.sampling.processors import Processors
 from banyan.runner.warm_up import drop_graphs, warm_up
 from banyan_kernel import Residual, take_rows
 
@@ -47,7 +48,7 @@ class ModelRunner:
             ) from error
         self.capacity = parts.capacity(config, self._processors.names)
         release = Release(parts.weights(), parts.pools, device, partial(drop_graphs, parts), partial(warm_up, parts))
-        self._chores = RunnerChores(parts.adapters, Updates(config.model, parts.model, parts.viewer), release, device)
+        self._chores = RunnerChores(parts.adapters, Updates(config.model, parts.model, parts.vision), release, device)
 
     def forward(self, plan: StepPlan) -> None:
         parts = self.parts
@@ -58,8 +59,8 @@ class ModelRunner:
             plan = replace(plan, scorings=[], captures=())
         if self._profile:
             self._profile.before_step(plan)
-        if parts.crossing:
-            plan = parts.crossing.begin(plan)
+        if parts.cross:
+            plan = parts.cross.begin(plan)
         rows = Rows.of(plan)
         if parts.pooler:
             parts.pooler.prepare(plan, rows)
@@ -67,12 +68,12 @@ class ModelRunner:
         if parts.adapters and plan.admitted:
             parts.adapters.admit(plan.admitted)
         embeddings = self._upload_embeddings(plan) if plan.embeddings else None
-        failures = parts.crossing.compute_prefaces() if parts.crossing else {}
-        if parts.viewer and plan.showings:
-            shown, failures = parts.viewer.show(plan)
+        failures = parts.cross.compute_prefaces() if parts.cross else {}
+        if parts.vision and plan.pictures:
+            shown, failures = parts.vision.embed(plan)
             embeddings = shown + (embeddings or [])
-        if parts.viewer and parts.viewer.mrope:
-            parts.viewer.mrope.prepare(plan)
+        if parts.vision and parts.vision.mrope:
+            parts.vision.mrope.prepare(plan)
         if parts.groups and plan.state_rows:
             parts.groups.route(rows, plan.state_rows)
         tokens, stream = parts.forward.run(rows, plan.shared, bool(plan.scorings or plan.captures), embeddings)

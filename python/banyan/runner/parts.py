@@ -7,32 +7,32 @@ from msgspec import structs
 from torch import Tensor
 
 from banyan import compatibility
+from banyan.capacity import Capacity
 from banyan.config import Config
 from banyan.distributed.groups import Place
 from banyan.distributed.relay import Relay
-from banyan.messages import Capacity
 from banyan.models.choice import open_model
 from banyan.models.compiled import compile_model
 from banyan.models.cross_decoder import CrossDecoder
 from banyan.models.decoder import Decoder
 from banyan.models.interface import Model
-from banyan.models.paired.model import Paired
 from banyan.models.pooling.loader import load_pooled, pools
+from banyan.models.seq2seq.model import Seq2Seq
 from banyan.runner import flashinfer
 from banyan.runner.adapters import GRAPH_BYTES, Adapters
 from banyan.runner.batch import Shape, StepBuffer
-from banyan.runner.cache_layout import CacheLayout, Shares
-from banyan.runner.crossing import Crossing
 from banyan.runner.drafting import DraftPass
+from banyan.runner.encoders.cross_planner import CrossPlanner
+from banyan.runner.encoders.prefaces import EncoderPass, PicturePass
+from banyan.runner.encoders.vision import VisionEncoder
 from banyan.runner.forward import ForwardPass
-from banyan.runner.grouped_cache import GroupedCache
-from banyan.runner.kv_storage import allocate_groups, allocate_kv, working_bytes
+from banyan.runner.kv.groups import GroupedCache
+from banyan.runner.kv.layout import CacheLayout, Shares
+from banyan.runner.kv.storage import allocate_groups, allocate_kv, working_bytes
 from banyan.runner.limits import Limits
 from banyan.runner.pooler import Pooler
-from banyan.runner.prefaces import EncoderPass, PicturePass
-from banyan.runner.sampler import Sampler
+from banyan.runner.sampling.sampler import Sampler
 from banyan.runner.slots import SlotTable
-from banyan.runner.viewer import Viewer
 from banyan.speculative.drafter import Drafter, tree_shapes
 from banyan.speculative.eagle import EagleDrafter
 from banyan.speculative.head_files import load_head
@@ -68,8 +68,8 @@ class Parts:
             assert isinstance(model, Decoder)
             self._head = load_head(config, model)
         self.adapters = Adapters(config, model, limits.rows, limits.most_logits) if config.lora.enabled else None
-        self.viewer = Viewer.open(config, model, limits.rows, limits.tokens, device)
-        compatibility.check(config, *[compatibility.IMAGES] * bool(self.viewer))
+        self.vision = VisionEncoder.open(config, model, limits.rows, limits.tokens, device)
+        compatibility.check(config, *[compatibility.IMAGES] * bool(self.vision))
 
     def _allocate(self, config: Config) -> None:
         model, spec, limits, device, layout = self.model, self.model.spec, self.limits, self.device, self._layout
@@ -95,7 +95,7 @@ class Parts:
         model, limits, taps = self.model, self.limits, len(self._head.spec.taps) if self._head else 0
         own = working_bytes(model, limits.tokens + limits.captured_tokens, limits.most_logits, taps)
         gathered = (self.place.peers.size - 1) * limits.tokens * (model.spec.picks + 4) * model.spec.hidden_size
-        others = (self.viewer.working_bytes() if self.viewer else 0) + (GRAPH_BYTES if self.adapters else 0)
+        others = (self.vision.working_bytes() if self.vision else 0) + (GRAPH_BYTES if self.adapters else 0)
         return own + gathered * model.dtype.itemsize + others
 
     def _connect(self, config: Config) -> None:
@@ -114,13 +114,13 @@ class Parts:
         self.pooler = Pooler(self._pooled, slots, self.sampler.hidden, limits.tokens) if self._pooled else None
         self.drafts, taps = self._drafting(buffer)
 
-        self.crossing = None
-        if isinstance(model, Paired):
-            self.crossing = Crossing(
+        self.cross = None
+        if isinstance(model, Seq2Seq):
+            self.cross = CrossPlanner(
                 EncoderPass(model, kv, planner, slots, limits.tokens), planner, slots, limits.tokens
             )
-        elif isinstance(model, CrossDecoder) and self.viewer:
-            self.crossing = Crossing(PicturePass(model, kv, self.viewer, slots), planner, slots, limits.tokens)
+        elif isinstance(model, CrossDecoder) and self.vision:
+            self.cross = CrossPlanner(PicturePass(model, kv, self.vision, slots), planner, slots, limits.tokens)
         attention = relay = None
         if compatibility.FLASHINFER.is_flagged(config):
             pages = slots.host_pages.shape[1]
@@ -130,8 +130,8 @@ class Parts:
         self.forward = ForwardPass(
             model, kv, slots, buffer, self.sampler.hidden, planner, attention,
             self.pooler.taps if self.pooler else taps, self._branches, limits.captures_prefill,
-            self.pooler.spans if self.pooler else None, self.viewer.mrope if self.viewer else None,
-            self.crossing, self.groups, self.adapters, self.place, relay,
+            self.pooler.spans if self.pooler else None, self.vision.mrope if self.vision else None,
+            self.cross, self.groups, self.adapters, self.place, relay,
         )  # fmt: skip
 
     def _drafting(self, buffer: StepBuffer) -> tuple[DraftPass | None, dict[int, Tensor]]:
@@ -152,7 +152,7 @@ class Parts:
     def weights(self) -> list[Tensor]:
         """Those whose memory can be released."""
         own = self.model.weights if isinstance(self.model, Decoder) else []
-        towers = self.viewer.tower.weights.tensors() if self.viewer else ()
+        towers = self.vision.tower.weights.tensors() if self.vision else ()
         return [*own, *towers, *([self.adapters.banks.memory] if self.adapters else [])]
 
     def capacity(self, config: Config, processors: tuple[str, ...]) -> Capacity:
@@ -162,8 +162,8 @@ class Parts:
             name, spec.vocab_size, spec.context_length, limits.page_size, self.pools[0].shape[2] - 1, limits.rows,
             self.drafts.offers if self.drafts else (), spec.hidden_size, processors, self._heavy,
             pooling=self._pooled.about if self._pooled else None,
-            encoder_decoder=model.about if isinstance(model, Paired) else None,
-            crosses_to_pictures=self.crossing is not None and not isinstance(model, Paired),
+            encoder_decoder=model.about if isinstance(model, Seq2Seq) else None,
+            crosses_to_pictures=self.cross is not None and not isinstance(model, Seq2Seq),
             stages=self.place.stages.size,
         )  # fmt: skip
         if self.adapters:
@@ -174,8 +174,8 @@ class Parts:
 
 def _traits(model: Model, layout: CacheLayout | None) -> list[compatibility.Feature]:
     traits = {
-        compatibility.FALLBACK: not isinstance(model, Decoder | Paired),
-        compatibility.CROSS_ATTENTION: isinstance(model, Paired | CrossDecoder),
+        compatibility.FALLBACK: not isinstance(model, Decoder | Seq2Seq),
+        compatibility.CROSS_ATTENTION: isinstance(model, Seq2Seq | CrossDecoder),
         compatibility.UNUSUAL_ATTENTION: not model.spec.plain_softmax or model.cache_group.latent,
         compatibility.SEVERAL_POOLS: layout is not None,
         compatibility.RECURRENT: layout is not None and layout.state is not None,

@@ -9,8 +9,8 @@ from banyan.models.pooling.loader import Pooled
 from banyan.plan import StepPlan
 from banyan.runner.batch import Rows
 from banyan.runner.forward import Spans
+from banyan.runner.host_copies import download, upload
 from banyan.runner.slots import SlotTable
-from banyan.runner.transfer import download, upload
 from banyan_kernel.worklist import Ints, ordinals
 
 

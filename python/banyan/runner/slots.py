@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from banyan.messages import Logprobs
 from banyan.plan import Admission, StepPlan
-from banyan.runner.transfer import upload
+from banyan.runner.host_copies import upload
 from banyan_kernel.slots import IN_PROMPT, IS_STOP, MAX_NODES, Setting, Slots, Trees
 
 PAGES_AT = 16  # a slot's row is its settings, then its pages in each table, then its tokens

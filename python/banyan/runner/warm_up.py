@@ -7,8 +7,8 @@ import torch
 
 from banyan.runner.batch import Shape
 from banyan.runner.graphs import buckets
+from banyan.runner.host_copies import reserve_staging
 from banyan.runner.parts import Parts
-from banyan.runner.transfer import reserve_staging
 
 logger = logging.getLogger(__name__)
 

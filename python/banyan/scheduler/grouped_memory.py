@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from banyan.messages import Capacity
+from banyan.capacity import Capacity
 from banyan.plan import StepPlan
 from banyan.scheduler.memory import Memory
 from banyan.scheduler.request import Request, Seat

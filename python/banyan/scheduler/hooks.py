@@ -5,13 +5,13 @@ from dataclasses import replace
 import msgspec
 
 from banyan.messages import GenerateRequest
-from banyan.plan import Embedding, Pool, Processing, Showing, StepPlan
+from banyan.plan import Embedding, PictureRow, Pool, Processing, StepPlan
 from banyan.scheduler.request import Seat
 
 
 def add_hooks(plan: StepPlan, seats: list[Seat]) -> StepPlan:
     embeddings, captures, pools = [], [], []
-    showings: list[Showing] = []
+    pictures: list[PictureRow] = []
     shifts: list[tuple[int, int]] = []
     for row, seat in enumerate(seats):
         request, start = seat.request, plan.starts[row]
@@ -22,7 +22,7 @@ def add_hooks(plan: StepPlan, seats: list[Seat]) -> StepPlan:
             embeddings.append(Embedding(row, hooks.embeds[start * width : (start + plan.counts[row]) * width]))
         if hooks.pictures and start < seat.prefill_end:
             end = start + plan.counts[row]
-            showings += [Showing(row, each) for each in hooks.pictures if each.start < end and start < each.stop]
+            pictures += [PictureRow(row, each) for each in hooks.pictures if each.start < end and start < each.stop]
             shifts += [(seat.slot, each.place.shift) for each in hooks.pictures if each.place and each.stop <= start][
                 -1:
             ]
@@ -30,7 +30,7 @@ def add_hooks(plan: StepPlan, seats: list[Seat]) -> StepPlan:
             captures.append(row)
         if hooks.pooled and start + plan.counts[row] == request.num_prompt:
             pools.append(Pool(row, request.num_prompt if hooks.second_segment is None else hooks.second_segment))
-    return replace(plan, embeddings=embeddings, captures=captures, pools=pools, showings=showings, shifts=shifts)
+    return replace(plan, embeddings=embeddings, captures=captures, pools=pools, pictures=pictures, shifts=shifts)
 
 
 def with_pixels(requests: list[GenerateRequest]) -> list[GenerateRequest]:

@@ -5,7 +5,8 @@ import hashlib
 from msgspec.structs import replace
 
 from banyan.cache.keys import encode
-from banyan.messages import Capacity, EncoderDecoder, GenerateRequest, Hooks, Span, picture_places, preface_places
+from banyan.capacity import Capacity, EncoderDecoder, picture_places, preface_places
+from banyan.messages import GenerateRequest, Hooks, Span
 from banyan.plan import Preface, View
 
 

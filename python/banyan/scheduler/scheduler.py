@@ -7,20 +7,14 @@ from dataclasses import dataclass, field
 from itertools import count as counter
 
 from banyan.cache.keys import Marks
+from banyan.capacity import Capacity
 from banyan.config import SchedulerConfig
 from banyan.grammar.masks import Grammars
 from banyan.grammar.trees import mask_drafts
-from banyan.messages import (
-    Capacity,
-    Finish,
-    GenerateRequest,
-    Load,
-    RequestError,
-    TokenBatch,
-    Tokens,
-    Tune,
-)
-from banyan.plan import Forced, Mover, Processing, StepPlan, StepResult, TokenMasks
+from banyan.kv_transfer.interface import Mover
+from banyan.messages import Finish, GenerateRequest, Load, RequestError, TokenBatch, Tokens
+from banyan.orders import Tune
+from banyan.plan import Forced, Processing, StepPlan, StepResult, TokenMasks
 from banyan.scheduler import hooks, prefaces
 from banyan.scheduler.adapters import AdapterPlaces
 from banyan.scheduler.batch import Batch

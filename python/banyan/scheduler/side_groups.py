@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from banyan.cache.side_cache import SideCache
-from banyan.messages import SideGroup
+from banyan.capacity import SideGroup
 from banyan.plan import SAVES, PageWrite, StateRow, StepPlan
 from banyan.scheduler.memory import HEADROOM
 from banyan.scheduler.request import Seat

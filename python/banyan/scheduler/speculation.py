@@ -2,7 +2,9 @@
 
 from dataclasses import replace
 
-from banyan.messages import VERIFIED_TOKENS, Draft, RequestError, Tune
+from banyan.capacity import VERIFIED_TOKENS, Draft
+from banyan.messages import RequestError
+from banyan.orders import Tune
 from banyan.plan import Drafting, StepPlan
 from banyan.scheduler.request import Seat
 

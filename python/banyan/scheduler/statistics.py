@@ -5,7 +5,8 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from banyan.messages import Capacity, EngineTotals, Load
+from banyan.capacity import Capacity
+from banyan.messages import EngineTotals, Load
 
 logger = logging.getLogger(__name__)
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from banyan.checkpoint import read_model_config
 from banyan.config import ModelConfig, StartupError
+from banyan.layers.cache_groups import CacheGroup
 from banyan.layers.forward_batch import ForwardBatch
 from banyan.layers.norm import Norm
 from banyan.layers.parameters import Parameters
@@ -16,7 +17,6 @@ from banyan.models.families import find_family
 from banyan.models.loader import allocating
 from banyan.models.weight_map import Rule
 from banyan.models.weights import Weights
-from banyan.plan import CacheGroup
 from banyan.speculative.head import HeadSpec
 from banyan_kernel import Residual, norm, take_rows
 

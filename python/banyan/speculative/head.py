@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from banyan.layers.attention import Attention
+from banyan.layers.cache_groups import CacheGroup
 from banyan.layers.forward_batch import ForwardBatch
 from banyan.layers.mlp import Mlp, MlpSpec
 from banyan.layers.parameters import Parameters
 from banyan.models.decoder import Decoder, LayerSpec
-from banyan.plan import CacheGroup
 from banyan_kernel import Normed, Residual, norm, take_rows
 
 LAYER = "layers.0"

@@ -8,7 +8,8 @@ from banyan.api.body import Body, Json
 from banyan.api.endpoint import Endpoint
 from banyan.api.service import Service
 from banyan.managers.validator import check_size
-from banyan.messages import LoadAdapter, RequestError, UnloadAdapter
+from banyan.messages import RequestError
+from banyan.orders import LoadAdapter, UnloadAdapter
 
 MAX_NAME_CHARACTERS = 256
 

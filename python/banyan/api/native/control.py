@@ -9,7 +9,8 @@ from banyan.api.body import Body, Items, Json
 from banyan.api.endpoint import Endpoint, PlainText
 from banyan.api.service import Service
 from banyan.managers.validator import check_range
-from banyan.messages import Flush, Pause, RequestError, Resume, StartProfile, StopProfile, Tune
+from banyan.messages import RequestError
+from banyan.orders import Flush, Pause, Resume, StartProfile, StopProfile, Tune
 
 FLUSH_RETRY_SECONDS = 0.05
 MAX_FLUSH_SECONDS = 3600

@@ -11,7 +11,8 @@ from banyan.api.body import Body, Items, Json
 from banyan.api.endpoint import Endpoint
 from banyan.api.service import Service
 from banyan.managers.validator import check_range, check_size
-from banyan.messages import (
+from banyan.messages import RequestError
+from banyan.orders import (
     FromDisk,
     FromGroup,
     FromTensors,
@@ -20,7 +21,6 @@ from banyan.messages import (
     Part,
     ReadWeight,
     ReleaseMemory,
-    RequestError,
     ResumeMemory,
     Update,
 )

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 import banyan_kernel
+from banyan.layers.cache_groups import CacheGroup, LayerCache
 from banyan.layers.forward_batch import ForwardBatch, Home
 from banyan.models.fallback.attention import NAME, STEP, Step
-from banyan.plan import CacheGroup, LayerCache
 from banyan_kernel import Residual
 from banyan_kernel.worklist import WorkList, common_planner
 

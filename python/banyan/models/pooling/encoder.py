@@ -9,10 +9,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from banyan.layers.attention import Attention, AttentionSpec
+from banyan.layers.cache_groups import CacheGroup
 from banyan.layers.forward_batch import ForwardBatch
 from banyan.layers.norm import Norm
 from banyan.layers.parameters import Parameters
-from banyan.plan import CacheGroup
 from banyan_kernel import Residual, norm, take_rows
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {

@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from banyan.capacity import Pooling
 from banyan.checkpoint import read_model_config
 from banyan.config import ModelConfig, StartupError
-from banyan.messages import Pooling
 from banyan.models.decoder import HEAD, Decoder
 from banyan.models.families import FAMILIES
 from banyan.models.family import Family, Keys

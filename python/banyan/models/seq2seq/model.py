@@ -8,15 +8,15 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from banyan.capacity import EncoderDecoder, preface_places
 from banyan.layers.attention import Attention, AttentionSpec
+from banyan.layers.cache_groups import CacheGroup
 from banyan.layers.cross_attention import CrossAttention
 from banyan.layers.forward_batch import ForwardBatch
 from banyan.layers.linear import Linear
 from banyan.layers.norm import Norm
 from banyan.layers.parameters import Parameters
-from banyan.messages import EncoderDecoder, preface_places
 from banyan.models.pooling.encoder import ACTIVATIONS
-from banyan.plan import CacheGroup
 from banyan_kernel import Gate, Normed, Residual, attention, norm, take_rows
 from banyan_kernel.worklist import WorkList
 
@@ -43,7 +43,7 @@ class Buckets:
 
 
 @dataclass(frozen=True)
-class PairedSpec:
+class Seq2SeqSpec:
     vocab_size: int
     hidden_size: int
     max_tokens: int  # of the prompt, and of the decoder's text
@@ -83,13 +83,13 @@ class PairedSpec:
         return self.buckets is None
 
 
-def _norm(spec: PairedSpec, module: str, parameters: Parameters) -> Norm:
+def _norm(spec: Seq2SeqSpec, module: str, parameters: Parameters) -> Norm:
     bias = None if spec.norm_first else parameters.tensor(f"{module}.bias", spec.hidden_size)
     return Norm(parameters.weight(module, spec.hidden_size), spec.norm_eps, bias)
 
 
 class Layer:
-    def __init__(self, spec: PairedSpec, width: int, crosses: bool, name: str, parameters: Parameters) -> None:
+    def __init__(self, spec: Seq2SeqSpec, width: int, crosses: bool, name: str, parameters: Parameters) -> None:
         hidden, bias = spec.hidden_size, spec.attention.output_bias
         self._spec = spec
         self._attention = Attention(spec.attention, hidden, f"{name}.self_attn", parameters, spec.norm_eps)
@@ -124,7 +124,7 @@ class Layer:
 
 
 class Stack:
-    def __init__(self, spec: PairedSpec, name: str, embedding: Tensor, parameters: Parameters) -> None:
+    def __init__(self, spec: Seq2SeqSpec, name: str, embedding: Tensor, parameters: Parameters) -> None:
         decodes, rows = name == "decoder", spec.learned_positions
         own = spec.decoder if decodes else spec.encoder
         self._spec, self._embedding = spec, embedding
@@ -152,12 +152,12 @@ class Stack:
         return norm(self._norm(Residual(hidden))) if self._spec.norm_first else hidden
 
 
-class Paired:
+class Seq2Seq:
     """Implements interface.Model, whose forward pass is the decoder's."""
 
     capturable = True
 
-    def __init__(self, spec: PairedSpec, start_ids: tuple[int, ...], parameters: Parameters) -> None:
+    def __init__(self, spec: Seq2SeqSpec, start_ids: tuple[int, ...], parameters: Parameters) -> None:
         self.spec, self.about = spec, EncoderDecoder(spec.max_tokens, start_ids)
         self.embedding = parameters.weight("shared", spec.vocab_size, spec.hidden_size)
         self._encoder, self._decoder = (

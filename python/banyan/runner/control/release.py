@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from banyan.config import StartupError
-from banyan.messages import Part
+from banyan.orders import Part
 
 GIB = 1 << 30
 

@@ -8,15 +8,15 @@ from banyan.checkpoint import locate, read_json
 from banyan.config import ModelConfig, StartupError
 from banyan.models.family import Keys
 from banyan.models.loader import allocating, choose_context, choose_dtype
-from banyan.models.paired.families import PairedFamily
-from banyan.models.paired.model import Paired
+from banyan.models.seq2seq.families import Seq2SeqFamily
+from banyan.models.seq2seq.model import Seq2Seq
 from banyan.models.weights import Weights
 
 SHARED, HEAD = "shared.weight", "lm_head.weight"
 LONGEST = 1 << 16  # that --context-length may ask of relative positions, which have no end of their own
 
 
-def load_paired(config: ModelConfig, keys: Keys, family: PairedFamily, device: torch.device) -> Paired:
+def load_seq2seq(config: ModelConfig, keys: Keys, family: Seq2SeqFamily, device: torch.device) -> Seq2Seq:
     if config.model_impl == "transformers":
         raise StartupError("This model is an encoder-decoder, and --model-impl transformers serves only causal ones.")
     spec, dtype = family.spec(keys), choose_dtype(config.dtype, keys, device)
@@ -27,7 +27,7 @@ def load_paired(config: ModelConfig, keys: Keys, family: PairedFamily, device: t
     tied = (spec.tied_head or not weights.is_stored(HEAD)) and weights.tie(HEAD, SHARED)
     spec = replace(spec, max_tokens=longest, tied_head=tied, logit_bias=weights.is_stored("final_logits_bias"))
     with allocating(dtype, device):
-        model = Paired(spec, _start_ids(config, keys, spec.vocab_size), weights)
+        model = Seq2Seq(spec, _start_ids(config, keys, spec.vocab_size), weights)
         weights.load()
     return model
 

@@ -1,4 +1,4 @@
-"""The passes that compute prefaces, as crossing.PrefacePass describes. They run eagerly."""
+"""The passes that compute prefaces, as cross_planner.PrefacePass describes. They run eagerly."""
 
 from dataclasses import dataclass, replace
 from functools import partial
@@ -11,19 +11,19 @@ import banyan_kernel
 from banyan.layers.forward_batch import ForwardBatch
 from banyan.messages import Finish
 from banyan.models.cross_decoder import CrossDecoder
-from banyan.models.paired.model import Paired
+from banyan.models.seq2seq.model import Seq2Seq
 from banyan.plan import StepPlan
 from banyan.runner.batch import Rows, Shape, StepBuffer
+from banyan.runner.encoders.vision import VisionEncoder
+from banyan.runner.host_copies import upload
 from banyan.runner.slots import SlotTable
-from banyan.runner.transfer import upload
-from banyan.runner.viewer import Viewer
 from banyan_kernel.worklist import NO_WORK, Ints, Planner, Schedule, WorkSize, ordinals
 
 
 class EncoderPass:
     """Encodes all of a step's new prompts at once."""
 
-    def __init__(self, model: Paired, kv: Tensor, planner: Planner, slots: SlotTable, budget: int) -> None:
+    def __init__(self, model: Seq2Seq, kv: Tensor, planner: Planner, slots: SlotTable, budget: int) -> None:
         self._model, self._kv, self._slots, self._planner = model, kv, slots, replace(planner, causal=False)
         tokens, rows = budget + model.spec.max_tokens, slots.padding_slot  # the last prompt may overdraw the budget
         self._buffer = StepBuffer(0, 0, Shape(tokens, planner.largest_size(tokens, rows)), rows, kv.device)
@@ -61,17 +61,17 @@ class PicturePass:
 
     model: CrossDecoder
     kv: Tensor
-    viewer: Viewer
+    vision: VisionEncoder
     slots: SlotTable
 
     def run(self, plan: StepPlan) -> dict[int, Finish]:
         failures: dict[int, Finish] = {}
-        for showing in plan.showings:
-            shown, failed = self.viewer.show(replace(plan, showings=[showing]))
+        for each in plan.pictures:
+            shown, failed = self.vision.embed(replace(plan, pictures=[each]))
             failures |= failed
             for _, vectors in shown:
-                places = np.arange(showing.picture.stop - len(vectors), showing.picture.stop)
-                addresses = self.slots.addresses(np.full_like(places, plan.slots[showing.row]), places)
+                places = np.arange(each.picture.stop - len(vectors), each.picture.stop)
+                addresses = self.slots.addresses(np.full_like(places, plan.slots[each.row]), places)
                 self.model.store(vectors, upload(addresses, self.kv.device), self.kv)
         return failures
 

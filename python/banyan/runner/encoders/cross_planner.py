@@ -11,12 +11,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from banyan.capacity import PREFACE_UNIT
 from banyan.layers.forward_batch import Across, ForwardBatch
-from banyan.messages import PREFACE_UNIT, Finish
+from banyan.messages import Finish
 from banyan.plan import StepPlan, View
 from banyan.runner.batch import Rows, Shape, StepBuffer
+from banyan.runner.host_copies import upload
 from banyan.runner.slots import SlotTable
-from banyan.runner.transfer import upload
 from banyan_kernel.worklist import ALIGNMENT, NO_WORK, Ints, Item, Planner, Schedule, WorkList, WorkSize
 
 assert PREFACE_UNIT % ALIGNMENT == 0
@@ -32,7 +33,7 @@ class PrefacePass(Protocol):
         """Compiles what that takes for so many tokens."""
 
 
-class Crossing:
+class CrossPlanner:
     def __init__(self, prefaces: PrefacePass, planner: Planner, slots: SlotTable, tokens: int) -> None:
         """`tokens` is the most in a step. Each may have a view of its own."""
         count, device = slots.padding_slot + 1, slots.device.pages.device
@@ -69,7 +70,7 @@ class Crossing:
             starts=(plan.starts + skipped).tolist(),
             counts=(plan.counts - skipped).tolist(),
             admitted=admitted,
-            showings=(),
+            pictures=(),
             scorings=[replace(each, offset=each.offset - int(skipped[each.row])) for each in plan.scorings],
         )
 

@@ -8,14 +8,14 @@ import msgspec
 from banyan.layers.attention import AttentionSpec
 from banyan.layers.rope import NoRope
 from banyan.models.family import Keys
-from banyan.models.paired.model import Buckets, PairedSpec, StackSpec
 from banyan.models.pooling.encoder import ACTIVATIONS
+from banyan.models.seq2seq.model import Buckets, Seq2SeqSpec, StackSpec
 from banyan.models.settings import Count, convert
 from banyan.models.weight_map import Rule, WeightMap
 
 
-class PairedFamily(NamedTuple):
-    spec: Callable[[Keys], PairedSpec]
+class Seq2SeqFamily(NamedTuple):
+    spec: Callable[[Keys], Seq2SeqSpec]
     weight_map: WeightMap
 
 
@@ -68,10 +68,10 @@ def _attention(heads: int, head_dim: int, scale: float, positions: int, bias: bo
     return AttentionSpec(heads, heads, head_dim, scale, rope, None, qkv_bias=bias, output_bias=bias, qk_norm=False)
 
 
-def _t5(config: Keys) -> PairedSpec:
+def _t5(config: Keys) -> Seq2SeqSpec:
     its = convert(config, _T5, "model settings")
     scales = its.tie_word_embeddings if its.scale_decoder_outputs is None else its.scale_decoder_outputs
-    return PairedSpec(
+    return Seq2SeqSpec(
         vocab_size=its.vocab_size,
         hidden_size=its.d_model,
         max_tokens=its.n_positions,
@@ -88,10 +88,10 @@ def _t5(config: Keys) -> PairedSpec:
     )
 
 
-def _bart(config: Keys) -> PairedSpec:
+def _bart(config: Keys) -> Seq2SeqSpec:
     its = convert(config, _Bart, "model settings")
     heads, positions = its.decoder_attention_heads, its.max_position_embeddings
-    return PairedSpec(
+    return Seq2SeqSpec(
         vocab_size=its.vocab_size,
         hidden_size=its.d_model,
         max_tokens=positions,
@@ -107,7 +107,7 @@ def _bart(config: Keys) -> PairedSpec:
     )
 
 
-T5 = PairedFamily(
+T5 = Seq2SeqFamily(
     _t5,
     (
         Rule(r"\.EncDecAttention\.relative_attention_bias\.", None),  # early checkpoints hold one, and never use it
@@ -125,7 +125,7 @@ T5 = PairedFamily(
     ),
 )
 
-BART = PairedFamily(
+BART = Seq2SeqFamily(
     _bart,
     (
         Rule(r"^model\.", ""),
@@ -140,4 +140,4 @@ BART = PairedFamily(
     ),
 )
 
-PAIRED_FAMILIES = {"T5ForConditionalGeneration": T5, "T5WithLMHeadModel": T5, "BartForConditionalGeneration": BART}
+SEQ2SEQ_FAMILIES = {"T5ForConditionalGeneration": T5, "T5WithLMHeadModel": T5, "BartForConditionalGeneration": BART}

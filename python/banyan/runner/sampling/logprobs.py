@@ -4,7 +4,7 @@ import numpy as np
 from torch import Tensor
 
 from banyan.messages import Logprobs, TokenLogprob
-from banyan.runner.transfer import download, upload
+from banyan.runner.host_copies import download, upload
 
 IMPOSSIBLE = -9999.0  # JSON has no infinity, and this is what OpenAI reports
 

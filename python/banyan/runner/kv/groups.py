@@ -8,15 +8,15 @@ import numpy as np
 import torch
 
 import banyan_kernel
+from banyan.capacity import Capacity, SideGroup
 from banyan.layers.forward_batch import ForwardBatch, Home
-from banyan.messages import Capacity, SideGroup
-from banyan.models.interface import Outline
+from banyan.models.interface import ModelSpec
 from banyan.plan import StateRow
 from banyan.runner.batch import Inputs, Rows, Shape, StepBuffer
-from banyan.runner.cache_layout import STATES_A_REQUEST, Shares
-from banyan.runner.kv_storage import Stores
+from banyan.runner.host_copies import staging
+from banyan.runner.kv.layout import STATES_A_REQUEST, Shares
+from banyan.runner.kv.storage import Stores
 from banyan.runner.slots import SlotTable
-from banyan.runner.transfer import staging
 from banyan_kernel.recurrence import LEGS, ROUTE_COLUMNS, Route, StateRows
 from banyan_kernel.worklist import ALIGNMENT, NO_WORK, Ints, Item, Planner, Schedule, WorkList, WorkSize, common_planner
 
@@ -27,7 +27,7 @@ class GroupedCache:
     Each window group has a work list of its own. All lists are launched at one size, which holds the largest.
     """
 
-    def __init__(self, shares: Shares, stores: Stores, slots: SlotTable, spec: Outline, logits: int) -> None:
+    def __init__(self, shares: Shares, stores: Stores, slots: SlotTable, spec: ModelSpec, logits: int) -> None:
         layout, rows, device = shares.layout, shares.rows, stores.full[0].device
         self._layout, self._stores, self._slots = layout, stores, slots
         pools, tables = stores.full + stores.windows, [0] * len(stores.full) + list(range(1, len(slots.tables)))

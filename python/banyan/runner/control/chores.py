@@ -11,7 +11,8 @@ from typing import Any
 import torch
 
 from banyan.config import StartupError
-from banyan.messages import (
+from banyan.messages import RequestError
+from banyan.orders import (
     Chore,
     ForgetAdapter,
     FromDisk,
@@ -22,13 +23,12 @@ from banyan.messages import (
     LoadAdapter,
     ReadWeight,
     ReleaseMemory,
-    RequestError,
     ResumeMemory,
     Update,
 )
 from banyan.runner.adapters import Adapters
-from banyan.runner.release import Release
-from banyan.runner.updates import Updates
+from banyan.runner.control.release import Release
+from banyan.runner.control.updates import Updates
 
 logger = logging.getLogger(__name__)
 

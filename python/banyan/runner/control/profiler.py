@@ -9,7 +9,8 @@ from pathlib import Path
 import torch
 from torch.profiler import ProfilerActivity
 
-from banyan.messages import RequestError, StartProfile
+from banyan.messages import RequestError
+from banyan.orders import StartProfile
 from banyan.plan import StepPlan
 
 logger = logging.getLogger(__name__)

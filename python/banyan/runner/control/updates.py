@@ -14,13 +14,13 @@ from torch import Tensor
 
 from banyan.config import ModelConfig, StartupError
 from banyan.distributed.weight_group import WeightGroup
-from banyan.messages import FromDisk, FromGroup, FromTensors, JoinGroup, ReadWeight
 from banyan.models.decoder import Decoder
 from banyan.models.interface import Model
 from banyan.models.weight_files import Stored, find_tensors
 from banyan.models.weight_fit import Fit
 from banyan.models.weights import Weights
-from banyan.runner.viewer import Viewer
+from banyan.orders import FromDisk, FromGroup, FromTensors, JoinGroup, ReadWeight
+from banyan.runner.encoders.vision import VisionEncoder
 
 MAX_VALUES_READ = 1 << 22
 
@@ -30,20 +30,20 @@ class Checked:
     """The decoder's part of an update, and any vision tower's."""
 
     fits: list[Fit]
-    viewer: Viewer | None
+    vision: VisionEncoder | None
 
     def write(self) -> None:
         for fit in self.fits:
             fit.write()
-        if self.viewer:
-            self.viewer.forget()
+        if self.vision:
+            self.vision.forget()
 
 
 class Updates:
     """Whatever cannot be done raises StartupError."""
 
-    def __init__(self, config: ModelConfig, model: Model, viewer: Viewer | None = None) -> None:
-        self._config, self._model, self._viewer = config, model, viewer
+    def __init__(self, config: ModelConfig, model: Model, vision: VisionEncoder | None = None) -> None:
+        self._config, self._model, self._vision = config, model, vision
         self._groups: dict[str, WeightGroup] = {}
 
     @property
@@ -53,8 +53,8 @@ class Updates:
         return self._model.parameters
 
     def _check(self, tensors: Mapping[str, Stored | Tensor], complete: bool = False) -> Checked:
-        parts = [self._weights, self._viewer.tower.weights] if self._viewer else [self._weights]
-        return Checked([part.check_update(tensors, complete) for part in parts], self._viewer)
+        parts = [self._weights, self._vision.tower.weights] if self._vision else [self._weights]
+        return Checked([part.check_update(tensors, complete) for part in parts], self._vision)
 
     def from_disk(self, order: FromDisk) -> Checked:
         load_format = cast(Any, order.load_format)
@@ -106,7 +106,7 @@ class Updates:
 
     def read(self, order: ReadWeight) -> str:
         """The first rows, as JSON."""
-        tower = self._viewer and self._viewer.tower
+        tower = self._vision and self._vision.tower
         weights = tower.weights if tower and re.match(tower.family.tower, order.name) else self._weights
         rows = weights.read(order.name)[: order.rows]
         if rows.numel() > MAX_VALUES_READ:

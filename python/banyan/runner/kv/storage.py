@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from banyan.config import RunnerConfig, StartupError
+from banyan.layers.cache_groups import CacheGroup
 from banyan.models.interface import Model
-from banyan.plan import CacheGroup
-from banyan.runner.cache_layout import BARE_WINDOW_RATIO, Shares
+from banyan.runner.kv.layout import BARE_WINDOW_RATIO, Shares
 from banyan_kernel.worklist import MAX_NESTING
 
 logger = logging.getLogger(__name__)
@@ -116,7 +116,7 @@ class _Room:
 
     def __init__(self, config: RunnerConfig, working: int, device: torch.device) -> None:
         self._wanted, self._working = config.max_total_tokens, working
-        self._free, self._total, in_use = _memory(device)
+        self._free, self._total, in_use = device_memory(device)
         if config.mem_fraction_static is not None:
             self.bytes = min(int(config.mem_fraction_static * self._total) - in_use, self._free)
         elif device.type == "cuda":
@@ -142,7 +142,7 @@ class _Room:
         return min(pages, self._wanted // page_size)
 
 
-def _memory(device: torch.device) -> tuple[int, int, int]:
+def device_memory(device: torch.device) -> tuple[int, int, int]:
     """The bytes that are free, that exist, and that this process holds."""
     if device.type == "cuda":
         torch.cuda.empty_cache()

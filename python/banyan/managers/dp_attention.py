@@ -8,8 +8,9 @@ from dataclasses import dataclass
 
 from msgspec.structs import astuple
 
-from banyan.managers.scheduler_process import Loop, Message
-from banyan.messages import Chore, Command, GenerateRequest, Load, Receipt, Submit, TokenBatch
+from banyan.managers.loop import Loop, Message
+from banyan.messages import GenerateRequest, Load, Submit, TokenBatch
+from banyan.orders import Chore, Command, Receipt
 from banyan.plan import Runner, StepPlan
 from banyan.scheduler.hooks import with_pixels
 from banyan.scheduler.scheduler import Scheduler

@@ -11,7 +11,7 @@ from banyan.models.interface import Model
 from banyan.plan import TokenMasks
 from banyan.runner.batch import Inputs, Shape
 from banyan.runner.graphs import Graphs
-from banyan.runner.transfer import staging
+from banyan.runner.host_copies import staging
 from banyan_kernel.ops import Truncate
 from banyan_kernel.slots import BARRED, UNMASKED, AcceptRows, SampleRows, Slots
 

@@ -16,9 +16,9 @@ from banyan.media.families import find_vision
 from banyan.messages import Finish, Picture
 from banyan.models.decoder import Decoder
 from banyan.models.interface import Model
-from banyan.plan import Showing, StepPlan
-from banyan.runner.mrope import Mrope
-from banyan.runner.transfer import upload
+from banyan.plan import PictureRow, StepPlan
+from banyan.runner.encoders.mrope import Mrope
+from banyan.runner.host_copies import upload
 
 if TYPE_CHECKING:
     from banyan.models.vision.tower import Tower
@@ -29,7 +29,7 @@ BATCH_PIXELS = {"cuda": 5 << 20, "cpu": 1 << 20}  # in one call of the tower, un
 CACHED_TOKENS = 16384
 
 
-class Viewer:
+class VisionEncoder:
     """A picture is encoded when a chunk first reaches it. Recent vectors are kept, for the next chunk and for a cache
     hit that ends inside a picture."""
 
@@ -44,7 +44,9 @@ class Viewer:
         self.mrope = Mrope(model.spec, sections, slots, tokens, device) if sections else None
 
     @classmethod
-    def open(cls, config: Config, model: Model, slots: int, tokens: int, device: torch.device) -> "Viewer | None":
+    def open(
+        cls, config: Config, model: Model, slots: int, tokens: int, device: torch.device
+    ) -> "VisionEncoder | None":
         if not (isinstance(model, Decoder) and find_vision(read_model_config(config.model))):
             return None
         from banyan.models.vision.tower import load_tower  # importing transformers takes seconds
@@ -75,14 +77,14 @@ class Viewer:
         self._cache.clear()
         self._room = self._capacity
 
-    def show(self, plan: StepPlan) -> tuple[list[tuple[int, Tensor]], dict[int, Finish]]:
+    def embed(self, plan: StepPlan) -> tuple[list[tuple[int, Tensor]], dict[int, Finish]]:
         """Vectors, by the step's token that they start at, and the rows whose pictures could not be encoded."""
         firsts = [0, *accumulate(plan.counts)]
-        wanted: dict[bytes, list[Showing]] = {}
-        for showing in plan.showings:
-            wanted.setdefault(showing.picture.digest, []).append(showing)
+        wanted: dict[bytes, list[PictureRow]] = {}
+        for each in plan.pictures:
+            wanted.setdefault(each.picture.digest, []).append(each)
         embeddings, failures = [], {}
-        for digest, vectors in self._vectors([showings[0].picture for showings in wanted.values()]):
+        for digest, vectors in self._vectors([rows[0].picture for rows in wanted.values()]):
             for row, picture in wanted[digest]:
                 if isinstance(vectors, Finish):
                     failures[row] = vectors

@@ -11,7 +11,7 @@ from torch import Tensor
 from banyan.config import StartupError
 from banyan.models.decoder import DecoderSpec
 from banyan.plan import StepPlan
-from banyan.runner.transfer import upload
+from banyan.runner.host_copies import upload
 
 
 class Mrope:
@@ -36,14 +36,14 @@ class Mrope:
         self._has_pictures = False  # in the next launch
 
     def prepare(self, plan: StepPlan) -> None:
-        if not (plan.admitted or plan.showings):
+        if not (plan.admitted or plan.pictures):
             return
         before = self._host.copy()
         for admission in plan.admitted:
             self._host[admission.slot] = 0
         for slot, shift in plan.shifts:
             self._host[slot] = shift
-        if plan.showings:
+        if plan.pictures:
             shifts, self._has_pictures = self._lay_out(plan), True
             self._token_shifts[: len(shifts)] = upload(shifts, self._shifts.device)
         if (before != self._host).any():
@@ -63,7 +63,7 @@ class Mrope:
         """Each token's shifts. The slots are left with those that follow their rows' last pictures."""
         shifts = self._host[plan.slots].repeat(plan.counts)[:, None].repeat(3, axis=1)
         firsts = [0, *accumulate(plan.counts)]
-        for row, picture in plan.showings:
+        for row, picture in plan.pictures:
             assert picture.place is not None
             start, place, own = plan.starts[row], picture.place, shifts[firsts[row] : firsts[row + 1]]
             tokens = np.arange(max(start, picture.start), min(start + len(own), picture.stop))

@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 import torch
 
 from banyan.config import CacheConfig, Config, StartupError
+from banyan.layers.cache_groups import CacheGroup, StateGroup
 from banyan.models.interface import Grouped, Model
-from banyan.plan import CacheGroup, StateGroup
 from banyan_kernel.slots import MAX_NODES
 
 WINDOW_RATIO = 1 / 2  # a window pool's tokens to the full pool's

@@ -1,0 +1,134 @@
+"""What the operator tells a running engine. Each Command gets one Receipt."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+
+class Flush(Struct, frozen=True, tag=True):
+    """Empties the prefix cache."""
+
+
+class Pause(Struct, frozen=True, tag=True):
+    retract: bool  # whether running requests give up their KV, and compute it again when they resume
+
+
+class Resume(Struct, frozen=True, tag=True):
+    pass
+
+
+class Tune(Struct, frozen=True, tag=True):
+    """The settings that can change while the server runs. None leaves one as it is."""
+
+    chunked_prefill_size: int | None = None
+    schedule_policy: Literal["fcfs", "lpm"] | None = None
+    speculative_num_draft_tokens: int | None = None
+    disable_adaptive_speculation: bool | None = None
+
+
+class StartProfile(Struct, frozen=True, tag=True):
+    output_dir: str
+    activities: tuple[str, ...] = ("CPU", "GPU")
+    num_steps: int | None = None  # in each trace; None records until StopProfile
+    start_step: int = 0  # how many steps to let pass first
+    by_stage: bool = False
+    with_stack: bool = False
+    record_shapes: bool = False
+
+
+class StopProfile(Struct, frozen=True, tag=True):
+    pass
+
+
+class LoadAdapter(Struct, frozen=True, tag=True):
+    name: str
+    path: str
+    pinned: bool = False  # it keeps its place on the device once it has one
+    replaces: bool = False
+    key: str = ""  # minted by the scheduler, and different for each load
+
+
+class UnloadAdapter(Struct, frozen=True, tag=True):
+    name: str
+
+
+class ForgetAdapter(Struct, frozen=True, tag=True):
+    """For the runner alone: the last request of an unloaded adapter has ended."""
+
+    key: str
+
+
+class FromDisk(Struct, frozen=True, tag=True):
+    path: str
+    load_format: str = "auto"
+
+
+class FromTensors(Struct, frozen=True, tag=True):
+    files: list[bytes]  # in the safetensors format
+
+
+class FromGroup(Struct, frozen=True, tag=True):
+    group: str
+    tensors: list[tuple[str, str, tuple[int, ...]]]  # the name, dtype and shape of each broadcast
+
+
+class JoinGroup(Struct, frozen=True, tag=True):
+    name: str
+    address: str
+    port: int
+    rank: int  # of the model's first
+    size: int
+    backend: str
+    seconds: float  # to wait for the others, then and at each broadcast
+
+
+class LeaveGroup(Struct, frozen=True, tag=True):
+    name: str
+
+
+class ReadWeight(Struct, frozen=True, tag=True):
+    name: str
+    rows: int
+
+
+Part = Literal["kv_cache", "weights", "cuda_graph"]
+
+
+class ReleaseMemory(Struct, frozen=True, tag=True):
+    """Its Receipt lists the parts that are now released, as does ResumeMemory's."""
+
+    parts: tuple[Part, ...]
+
+
+class ResumeMemory(Struct, frozen=True, tag=True):
+    parts: tuple[Part, ...]
+
+
+Update = FromDisk | FromTensors | FromGroup
+# Orders that may take many steps. They are done in turn, so their Receipts can come after those of later orders.
+Chore = (
+    LoadAdapter
+    | UnloadAdapter
+    | ForgetAdapter
+    | Update
+    | JoinGroup
+    | LeaveGroup
+    | ReadWeight
+    | ReleaseMemory
+    | ResumeMemory
+)
+Order = Flush | Pause | Resume | Tune | StartProfile | StopProfile | Chore
+
+
+class Command(Struct, frozen=True, tag=True):
+    """Is obeyed between steps, with none in flight."""
+
+    id: int
+    order: Order
+
+
+class Receipt(Struct, frozen=True, tag=True):
+    id: int
+    text: str
+    refused: bool = False
+    param: str | None = None

@@ -1,0 +1,1 @@
+"""What the operator orders between steps: new weights, the release of memory, and profiles."""

@@ -1,0 +1,1 @@
+"""The KV pools: their layout, their memory, and the tables of models that have several."""
