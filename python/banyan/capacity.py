@@ -97,6 +97,10 @@ class Capacity(Struct, frozen=True):
         return self.schedulers * self.num_pages * self.page_size
 
     @property
+    def whole_prompts(self) -> bool:
+        return self.pooling is not None and self.pooling.whole
+
+    @property
     def max_request_tokens(self) -> int:
         """A request whose prompt and max_tokens sum to no more than this always gets to finish."""
         return min(self.context_length, self.num_pages * self.page_size)

@@ -15,6 +15,7 @@ from banyan.managers.loop import Loop
 from banyan.messages import GenerateRequest, Sampling, Submit
 from banyan.runner.model_runner import ModelRunner
 from banyan.scheduler.scheduler import Scheduler
+from banyan.scheduler.statistics import Totals
 from banyan.tokenizer import Tokenizer
 from checkpoints import VOCAB_SIZE
 
@@ -54,7 +55,8 @@ def generate(config, requests, runner=None, turns=None):
     runners, rows = runner if isinstance(runner, list) else [runner or ModelRunner(config)], []
     capacity, size = runners[0].capacity, runners[0].capacity.vocab_size
     grammars = partial(Grammars, lambda: load_vocabulary(Tokenizer.load(config.model), size), size, lambda: None)
-    schedulers = [Scheduler(config.scheduler, capacity, grammars(AtOnce()), adaptive=False) for _ in runners]
+    totals = Totals()
+    schedulers = [Scheduler(config.scheduler, capacity, grammars(AtOnce()), False, totals=totals) for _ in runners]
     make = partial(Lockstep, schedulers, runners) if runners[1:] else partial(Loop, *schedulers, *runners)
     loop = make(capacity.stages, lambda batch: rows.extend(batch.rows))
     with no_sync() if config.parallel.ranks == 1 else contextlib.nullcontext():  # gloo passes through the host
@@ -63,7 +65,7 @@ def generate(config, requests, runner=None, turns=None):
         while loop.turn([]):
             pass
     for scheduler in schedulers:
-        scheduler.audit()
+        scheduler.seating.audit()
     return [[row for row in rows if row.id == request.id] for request in requests]
 
 

@@ -86,7 +86,7 @@ class Simulation:
             messages, self._inbox = self._inbox, []
             if messages or self._busy:
                 self._busy = self.loop.turn(messages)
-                self.scheduler.audit()
+                self.scheduler.seating.audit()
         return self
 
     def run(self):
@@ -110,10 +110,10 @@ class Simulation:
         return sum(sum(plan.counts) for plan in self.runner.plans)
 
     def cached_pages(self):
-        return {page for node in self.scheduler._memory.cache.nodes() for page in node.pages}
+        return {page for node in self.scheduler.seating.memory.cache.nodes() for page in node.pages}
 
     def side(self, number):
-        return self.scheduler._memory.sides[number - 1]
+        return self.scheduler.seating.memory.sides[number - 1]
 
     def _receive(self, batch):
         for row in batch.rows:

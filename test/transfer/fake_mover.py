@@ -93,7 +93,7 @@ class MovingSimulation(Simulation):
         super().__init__(**settings)
         host_pages = 0 if self.config.disable_radix_cache else int(host_ratio * self.capacity.num_pages)
         self.mover, self.pace = FakeMover(self, role, host_pages, settings.get("seed", 0), loss), pace
-        self.scheduler._transfers = Transfers(self.scheduler._memory, self.mover)
+        self.scheduler.seating.transfers = Transfers(self.scheduler.seating.memory, self.mover)
 
     def submit(self, *requests):
         if self.mover.role != "null":

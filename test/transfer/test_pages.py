@@ -76,7 +76,7 @@ def test_evicted_prefixes_return_beside_running_requests_and_change_no_output(tm
     with no_sync():
         loop.turn([Submit(requests)])
         while loop.turn([]) or loop.load.waiting or loop.load.used_tokens:
-            scheduler.audit()
+            scheduler.seating.audit()
     found = [[row for row in rows if row.id == request.id] for request in requests]
     assert list(map(tokens_of, found)) == list(map(tokens_of, expected))
     assert [own[0].opening.cached_tokens for own in found] == [0] * 5 + [96] * 5

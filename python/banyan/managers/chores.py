@@ -41,7 +41,7 @@ class Chores:
 
     def advance(self, idle: bool) -> bool:
         """`idle` says that no step is in flight, and none could be planned. Returns whether to look again."""
-        for key in self._scheduler.adapters.take_unused():
+        for key in self._scheduler.seating.adapters.take_unused():
             self._runner.perform(ForgetAdapter(key))
         if not self._queue:
             return False
@@ -61,7 +61,7 @@ class Chores:
         return True
 
     def _work(self, order: Chore) -> Work:
-        adapters = self._scheduler.adapters
+        adapters = self._scheduler.seating.adapters
         match order:
             case LoadAdapter(name, _, pinned, replaces):
                 adapters.check_load(name, pinned, replaces)
@@ -92,9 +92,9 @@ class Chores:
                 scheduler.flush()
             return runner.perform(order)
         finally:
-            scheduler.admitting = True
+            scheduler.seating.admitting = True
 
     def _drain(self) -> Generator[None, None, None]:
-        self._scheduler.admitting = False
+        self._scheduler.seating.admitting = False
         while not self._idle:
             yield

@@ -43,8 +43,6 @@ class Lockstep:
         self._send, self._reply = send, reply
         self._batches: list[TokenBatch] = []
         self._receipts: list[Receipt] = []
-        for scheduler in schedulers:
-            scheduler.totals = schedulers[0].totals
         self._sets = [
             _Set(scheduler, runner, Loop(scheduler, runner, depth, self._batches.append, self._receipts.append))
             for scheduler, runner in zip(schedulers, runners)

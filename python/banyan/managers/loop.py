@@ -47,7 +47,7 @@ class Loop:
         """The rest of a turn."""
         scheduler, runner = self._scheduler, self._runner
         if launched is None:
-            return self._commit(keep=0) or self._chores.advance(idle=not scheduler.transferring)
+            return self._commit(keep=0) or self._chores.advance(idle=not scheduler.seating.transferring)
         # Masks depend on the last step's tokens. Both are dealt with while the device runs this forward.
         self._commit(keep=self._depth or 1)
         runner.sample(scheduler.masks(), scheduler.processings())

@@ -16,7 +16,7 @@ from banyan.managers.loop import Loop, Message
 from banyan.messages import Submit
 from banyan.plan import Runner
 from banyan.scheduler.scheduler import Scheduler
-from banyan.scheduler.statistics import StatisticsLog, TotalsReport
+from banyan.scheduler.statistics import StatisticsLog, Totals, TotalsReport
 
 QUIET_SECONDS = 2.0
 NEVER = 1 << 30
@@ -41,14 +41,14 @@ def main(child: Child) -> None:
 def serve(child: Child, *runners: Runner, mover: Mover | None = None) -> None:
     """Never returns. A runner's exception ends the process, since the device's state is then unknown."""
     config, capacity = child.config.scheduler, runners[0].capacity
-    adaptive = not child.config.speculation.disable_adaptive_speculation
-    schedulers = [Scheduler(config, capacity, _grammars(child, capacity), adaptive, mover) for _ in runners]
-    scheduler, depth = schedulers[0], 0 if config.disable_overlap_schedule else capacity.stages
+    adaptive, totals = not child.config.speculation.disable_adaptive_speculation, Totals()
+    schedulers = [Scheduler(config, capacity, _grammars(child, capacity), adaptive, mover, totals) for _ in runners]
+    depth = 0 if config.disable_overlap_schedule else capacity.stages
     outputs = child.outbox("detokenizer").send, child.outbox("front").send
     alone = len(runners) == 1
-    loop = Loop(scheduler, runners[0], depth, *outputs) if alone else Lockstep(schedulers, runners, depth, *outputs)
-    statistics = StatisticsLog(scheduler.totals, capacity, config.decode_log_interval)
-    report = TotalsReport(scheduler.totals, child.outbox("front").send)
+    loop = Loop(schedulers[0], runners[0], depth, *outputs) if alone else Lockstep(schedulers, runners, depth, *outputs)
+    statistics = StatisticsLog(totals, capacity, config.decode_log_interval)
+    report = TotalsReport(totals, child.outbox("front").send)
     child.ready(capacity)
     # A full collection walks every waiting prompt. Under load, each object is examined once, while it is young.
     gc.set_threshold(2000, NEVER, NEVER)
