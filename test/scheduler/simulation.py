@@ -6,10 +6,12 @@ from concurrent.futures import Executor, Future
 
 from msgspec import structs
 
+from banyan.capacity import Capacity, Draft
 from banyan.config import SchedulerConfig
 from banyan.grammar.masks import Grammars
-from banyan.managers.scheduler_process import Loop
-from banyan.messages import Abort, Capacity, Command, Draft, Finish, GenerateRequest, Load, Sampling, Stop, Submit
+from banyan.managers.loop import Loop
+from banyan.messages import Abort, Finish, GenerateRequest, Load, Sampling, Stop, Submit
+from banyan.orders import Command
 from banyan.scheduler.scheduler import Scheduler
 from scheduler.fake_groups import fake_side
 from scheduler.fake_model import VOCAB_SIZE, FakeRunner, Reply, run_alone, vocabulary
@@ -84,7 +86,7 @@ class Simulation:
             messages, self._inbox = self._inbox, []
             if messages or self._busy:
                 self._busy = self.loop.turn(messages)
-                self.scheduler.audit()
+                self.scheduler.seating.audit()
         return self
 
     def run(self):
@@ -108,10 +110,10 @@ class Simulation:
         return sum(sum(plan.counts) for plan in self.runner.plans)
 
     def cached_pages(self):
-        return {page for node in self.scheduler._memory.cache.nodes() for page in node.pages}
+        return {page for node in self.scheduler.seating.memory.cache.nodes() for page in node.pages}
 
     def side(self, number):
-        return self.scheduler._memory.sides[number - 1]
+        return self.scheduler.seating.memory.sides[number - 1]
 
     def _receive(self, batch):
         for row in batch.rows:
