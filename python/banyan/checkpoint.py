@@ -3,12 +3,13 @@
 import functools
 import glob
 import json
+import os
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from banyan.config import ModelConfig, StartupError
+from banyan.config import ModelConfig, StartupError, user_path
 from banyan.gguf_files.folder import shard_names, unpack
 
 SMALL_FILES = ("*.json", "*.jinja", "*.model", "*.txt")
@@ -18,10 +19,10 @@ def locate(source: str, config: ModelConfig, patterns: Sequence[str] = SMALL_FIL
     """The folder of `source`. A hub id has the files that match `patterns` downloaded first."""
     if not source:
         raise StartupError("There is no model to serve. Give --model-path a checkpoint folder or a hub id.")
-    folder = Path(source).expanduser()
-    if folder.suffix == ".gguf" and not folder.is_dir():
+    folder = user_path(source)
+    if folder.suffix == ".gguf" and not os.path.isdir(folder):
         return _locate_gguf(source, config)
-    if folder.is_dir():
+    if os.path.isdir(folder):  # Path.is_dir raises for a name that is too long, or a folder that is closed to us
         wanted = (config.load_format == "gguf" and source == config.model_path) or not any(folder.glob("*.json"))
         files = [path for path in folder.glob("*.gguf") if not path.name.startswith("mmproj")] if wanted else []
         return _locate_gguf(_only_model(files), config) if files else folder
@@ -30,7 +31,7 @@ def locate(source: str, config: ModelConfig, patterns: Sequence[str] = SMALL_FIL
 
 def _locate_gguf(source: str, config: ModelConfig) -> Path:
     """`source` is a file, or owner/repository/file on the hub."""
-    path = Path(source).expanduser()
+    path = user_path(source)
     if not path.parent.is_dir() and not path.is_absolute() and len(path.parts) > 2:
         repo, inner = "/".join(path.parts[:2]), Path(*path.parts[2:])
         shards = [glob.escape(str(inner.with_name(name))) for name in shard_names(inner.name)]
@@ -81,7 +82,9 @@ def read_json(path: Path) -> dict[str, Any]:
         return {}
     try:
         content = json.loads(path.read_bytes())  # from bytes, so that a byte-order mark or UTF-16 is understood
-    except ValueError as error:
+    except OSError as error:
+        raise StartupError(f"Cannot read {path}: {error.strerror}.") from error
+    except (ValueError, RecursionError) as error:
         raise StartupError(f"{path} is not valid JSON: {error}") from error
     if not isinstance(content, dict):
         raise StartupError(f"{path} must hold a JSON object.")

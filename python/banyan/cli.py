@@ -10,11 +10,10 @@ import ssl
 import sys
 import time
 from collections.abc import Sequence
-from pathlib import Path
 
 from banyan import __version__
 from banyan.command_line import Parser
-from banyan.config import AccessConfig, Config, HttpConfig, StartupError
+from banyan.config import AccessConfig, Config, HttpConfig, StartupError, user_path
 from banyan.flags import build_config
 from banyan.training.options import Options
 
@@ -52,7 +51,7 @@ def _run_batch_command(words: list[str]) -> int:
     values = parser.read(words)
     from banyan.run_batch import run_batch
 
-    run_batch(build_config(values), Path(values["input_file"]).expanduser(), Path(values["output_file"]).expanduser())
+    run_batch(build_config(values), user_path(values["input_file"]), user_path(values["output_file"]))
     return 0
 
 
@@ -65,8 +64,8 @@ def _train_draft_command(words: list[str]) -> int:
     values = parser.read(words)
     from banyan.training.command import train_draft
 
-    prompts = None if values["input_file"] is None else Path(values["input_file"]).expanduser()
-    train_draft(build_config(values), Options.read(values), prompts, Path(values["output_dir"]).expanduser())
+    prompts = None if values["input_file"] is None else user_path(values["input_file"])
+    train_draft(build_config(values), Options.read(values), prompts, user_path(values["output_dir"]))
     return 0
 
 

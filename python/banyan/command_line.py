@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
-from banyan.config import Config, StartupError
+from banyan.config import Config, StartupError, user_path
 from banyan.flags import add_flags, build_config, peer_flags
 from banyan.peer_flags import OTHER_CHOICES, PeerFlag
 
@@ -118,7 +118,7 @@ def _read_yaml(path: Path) -> dict[str, Any]:
     import yaml  # which --help need not wait for
 
     try:
-        loader = yaml.SafeLoader(path.expanduser().read_bytes())
+        loader = yaml.SafeLoader(user_path(path).read_bytes())
         if (root := loader.get_single_node()) is None:
             return {}
         if not isinstance(root, yaml.MappingNode):

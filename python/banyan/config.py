@@ -2,8 +2,10 @@
 
 import ipaddress
 import json
+import os
 import re
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any, Literal, NamedTuple, Self, TypeVar
 
 T = TypeVar("T")
@@ -11,6 +13,11 @@ T = TypeVar("T")
 
 class StartupError(Exception):
     """A fault that the operator can mend. Its message says how, and is shown without a traceback."""
+
+
+def user_path(text: str | Path) -> Path:
+    """As a shell reads it. `Path.expanduser` would raise RuntimeError for a ~name that is no user's."""
+    return Path(os.path.expanduser(text))
 
 
 def flag(default: T, help: str, *aliases: str) -> T:

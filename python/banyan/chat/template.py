@@ -13,7 +13,7 @@ import jinja2.parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from banyan.checkpoint import read_json
-from banyan.config import StartupError
+from banyan.config import StartupError, user_path
 from banyan.messages import RequestError
 
 BUILT_IN = Path(__file__).with_name("templates")
@@ -48,7 +48,7 @@ def load_templates(choice: str | None, folder: Path, settings: dict[str, Any]) -
 
 def _chosen_sources(choice: str) -> dict[str, str]:
     built_in = {path.stem: path for path in BUILT_IN.glob("*.jinja")}
-    path = built_in.get(choice, Path(choice).expanduser())
+    path = built_in.get(choice, user_path(choice))
     if path.suffix == ".json" and (sources := _named_sources(read_json(path))):
         return sources
     source = "" if path.suffix == ".json" else _read_source(path)

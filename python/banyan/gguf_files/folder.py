@@ -12,7 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from banyan.config import ModelConfig, StartupError
+from banyan.config import ModelConfig, StartupError, user_path
 from banyan.extras import import_extra
 from banyan.gguf_files.model import describe_model
 
@@ -31,7 +31,7 @@ def unpack(path: Path, config: ModelConfig) -> Path:
     if missing := [shard for shard in shards if not shard.is_file()]:
         raise StartupError(f"{missing[0]} is missing.")
     identity = [REVISION, *((str(each), each.stat().st_size, each.stat().st_mtime_ns) for each in shards)]
-    cache = Path(config.download_dir or os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "banyan" / "gguf"
+    cache = user_path(config.download_dir or os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "banyan" / "gguf"
     folder = cache / f"{path.stem}-{hashlib.sha256(repr(identity).encode()).hexdigest()[:16]}"
     if not folder.is_dir():
         _write(_describe(shards), folder)

@@ -2,9 +2,8 @@
 
 import asyncio
 import logging
-from pathlib import Path
 
-from banyan.config import StorageConfig
+from banyan.config import StorageConfig, user_path
 from banyan.storage.batches import BatchStore
 from banyan.storage.database import Database, StorageError, default_folder
 from banyan.storage.files import FileStore
@@ -20,7 +19,7 @@ class DataFolder:
 
     def __init__(self, config: StorageConfig) -> None:
         path = config.file_storage_path
-        self.database = Database(Path(path).expanduser().absolute() if path else default_folder())
+        self.database = Database(user_path(path).absolute() if path else default_folder())
         self.files = FileStore(self.database)
         self.batches = BatchStore(self.database, self.files)
         self.responses = ResponseStore(self.database, config.response_ttl)

@@ -8,7 +8,7 @@ from typing import Any
 
 from banyan.chat.template import load_templates
 from banyan.checkpoint import read_model_config
-from banyan.config import Config, StartupError
+from banyan.config import Config, StartupError, user_path
 from banyan.tokenizer import Tokenizer
 from banyan.training.folder import Folder
 from banyan.training.generation import SHORTEST_ANSWER, Generation
@@ -27,7 +27,7 @@ def train_draft(config: Config, options: Options, input_path: Path | None, outpu
     chat = bool(load_templates(config.chat.chat_template, tokenizer.folder, tokenizer.settings))
     prompts = read_prompts(input_path, config.http.max_body_bytes, chat) if input_path else None
     _check_family(model_keys)
-    model = Path(config.model.model_path).expanduser()
+    model = user_path(config.model.model_path)
     run = {
         "--model-path": str(model.resolve()) if model.is_dir() else config.model.model_path,
         "config.json for the model": _digest(model_keys),

@@ -4,11 +4,11 @@ import logging
 import secrets
 import time
 from contextlib import ExitStack
-from pathlib import Path
 
 import torch
 from torch.profiler import ProfilerActivity
 
+from banyan.config import user_path
 from banyan.messages import RequestError
 from banyan.orders import StartProfile
 from banyan.plan import StepPlan
@@ -20,7 +20,7 @@ class Profile:
     """One trace, or one for each stage. A stage's trace is of its first unbroken run of steps."""
 
     def __init__(self, order: StartProfile, device: torch.device) -> None:
-        self._order, self._folder = order, Path(order.output_dir).expanduser().absolute()
+        self._order, self._folder = order, user_path(order.output_dir).absolute()
         kinds = {"CPU": ProfilerActivity.CPU} | ({"GPU": ProfilerActivity.CUDA} if device.type == "cuda" else {})
         self._activities = [kind for name, kind in kinds.items() if name in order.activities]
         if not self._activities:
