@@ -149,7 +149,8 @@ class PrefillServer(NamedTuple):
     def covers(self, host: str, port: int) -> bool:
         """No name is looked up, so a name is covered only by itself."""
         try:
-            return port == self.port and ipaddress.ip_address(host) in ipaddress.ip_network(self.host, strict=False)
+            within = ipaddress.ip_address(host) in ipaddress.ip_network(self.host, strict=False)
+            return port == self.port and within and "%" not in host  # ipaddress takes any text as an IPv6 zone
         except ValueError:
             return port == self.port and "/" not in host and host.lower() == self.host.lower()
 

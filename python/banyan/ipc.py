@@ -58,7 +58,7 @@ class Inbox:
         while self._socket.get(_EVENTS) & _READABLE:  # type: ignore[operator]
             try:
                 messages.append(self._decode(self._socket.recv()))
-            except msgspec.DecodeError as error:
+            except (ValueError, RecursionError) as error:
                 logger.error("Dropped a message that is not ours: %s", error)
         return messages
 

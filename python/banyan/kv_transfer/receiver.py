@@ -30,7 +30,7 @@ class Receiver:
             try:
                 async with asyncio.timeout(self._stall):
                     connection = Connection(*await asyncio.open_connection(handoff.host, handoff.port))
-            except OSError as error:
+            except (OSError, UnicodeError) as error:  # the second is for a name that DNS cannot hold
                 raise TransferError(f"Nothing answers at {handoff.host} port {handoff.port}.") from error
             try:
                 connection.send(Claim(handoff.room, handoff.digest, self._identity))

@@ -13,7 +13,7 @@ A Refusal may come in place of any answer. Either side ends the transfer by clos
 
 import asyncio
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Annotated, TypeVar
 
 import msgspec
 from msgspec import Struct
@@ -37,7 +37,7 @@ class Claim(Struct, tag=True):
 class Ready(Struct, tag=True):
     agent: str
     metadata: bytes
-    cached_tokens: int
+    cached_tokens: Annotated[int, msgspec.Meta(ge=0, lt=1 << 31)]
 
 
 class Want(Struct, tag=True):
@@ -79,7 +79,7 @@ class Connection:
             message = _decode(await self.reader.readexactly(size))
         except (EOFError, ConnectionError):
             raise TransferError("The peer closed the connection.") from None
-        except msgspec.DecodeError:
+        except (ValueError, RecursionError):  # msgspec lets the second through from a field that it passes over
             raise TransferError(_FOREIGN) from None
         if isinstance(message, kind):
             return message
