@@ -22,7 +22,7 @@ class _PeerAction(argparse.Action):
         value = " ".join(values)
         settings = flag.values.get(value)
         if flag.translate:
-            with contextlib.suppress(ValueError):
+            with contextlib.suppress(ValueError, RecursionError):
                 settings = flag.translate(value)
         if settings is not None:
             vars(namespace).update(settings)
@@ -55,6 +55,8 @@ class Parser(argparse.ArgumentParser):
         finder.add_argument("--config", nargs="?")
         if path := finder.parse_known_args(words)[0].config:
             words = [*self.spell(_read_yaml(Path(path))), *words]
+        if any("\ud800" <= character <= "\udfff" for word in words for character in word):
+            raise StartupError("A flag's value is not UTF-8. Rename the file, or link to it under another name.")
         values, unknown = self.parse_known_args(words)
         if unknown:
             raise StartupError(self._explain(unknown[0], words))
@@ -128,6 +130,7 @@ def _read_yaml(path: Path) -> dict[str, Any]:
         for key, node in root.value:
             as_written = isinstance(node, yaml.ScalarNode) and not node.tag.endswith((":bool", ":null"))
             settings[str(key.value)] = node.value if as_written else loader.construct_object(node, deep=True)
+        json.dumps(settings, default=str)  # which is how nested values become words
     except OSError as error:
         raise StartupError(f"Cannot read --config {path}: {error.strerror}.") from None
     except yaml.MarkedYAMLError as error:  # its own message would quote the line, which may hold a key
@@ -135,6 +138,8 @@ def _read_yaml(path: Path) -> dict[str, Any]:
         raise StartupError(f"{path} is not valid YAML at line {line}: {error.problem}.") from None
     except yaml.YAMLError:
         raise StartupError(f"{path} is not text. Save it as UTF-8.") from None
+    except (ValueError, TypeError, LookupError, AttributeError, RecursionError):  # PyYAML's constructors check nothing
+        raise StartupError(f"{path} has a value that JSON cannot hold, such as a bad date. Put it in quotes.") from None
     if "config" in settings:
         raise StartupError(f"{path} names another config file. Put all the flags in one.")
     return settings

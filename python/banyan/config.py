@@ -229,7 +229,7 @@ def _named_adapter(entry: str) -> tuple[str, str]:
     if entry.startswith("{"):
         try:
             keys = {key.removeprefix("lora_"): value for key, value in json.loads(entry).items()}
-        except ValueError as error:
+        except (ValueError, RecursionError) as error:
             raise StartupError(f"--lora-paths has {entry!r}, which is not valid JSON: {error}.") from error
         name, path = keys.get("name", ""), keys.get("path", "")
     if not all(isinstance(part, str) and part and part.isprintable() for part in (name, path)):

@@ -1,7 +1,9 @@
 """The flags, derived from the fields of config.py: their parser, their checks and their reference table."""
 
 import argparse
+import contextlib
 import json
+import math
 import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import Field, fields
@@ -55,6 +57,8 @@ _RULES: dict[str, Rule] = {
     "shutdown_delay": (lambda value: value >= 0, "at least 0"),
     "shutdown_timeout": (lambda value: value >= 0, "at least 0"),
     "max_file_bytes": _POSITIVE,
+    "media_fetch_timeout": _POSITIVE,
+    "max_fetched_bytes": _POSITIVE,
     "response_ttl": (lambda value: value >= 0, "at least 0"),
     "batch_lease_seconds": (lambda value: 1 <= value <= 3600, "from 1 to 3600"),
 }
@@ -76,17 +80,25 @@ def _value_type(field: Field[Any]) -> Any:
 
 def _json_object(text: str) -> dict[str, Any]:
     try:
-        value = json.loads(text)
-    except ValueError as error:
+        value = json.loads(text, parse_float=_number, parse_constant=_number)
+    except (ValueError, RecursionError) as error:
         raise argparse.ArgumentTypeError(f"not valid JSON: {error}") from error
     if not isinstance(value, dict):
         raise argparse.ArgumentTypeError("must be a JSON object")
     return value
 
 
+def _number(text: str) -> float:
+    """Settings reach the other processes as JSON, which has no infinity."""
+    with contextlib.suppress(ValueError):
+        if math.isfinite(value := float(text)):
+            return value
+    raise argparse.ArgumentTypeError(f"needs a finite number, and has {text!r}")
+
+
 def _count(text: str) -> int:
     """As in vLLM, 32k is 32,000 and 32K is 32,768."""
-    if scaled := re.fullmatch(r"(\d+(?:\.\d+)?)([kmgKMG])", text):
+    if scaled := re.fullmatch(r"(\d{1,18}(?:\.\d+)?)([kmgKMG])", text):
         unit = (1024 if scaled[2].isupper() else 1000) ** ("kmg".index(scaled[2].lower()) + 1)
         return round(float(scaled[1]) * unit)
     try:
@@ -120,7 +132,7 @@ def _parsing(field: Field[Any]) -> dict[str, Any]:
         return {"nargs": "+", "metavar": "TEXT"}
     if get_origin(kind) is dict:
         return {"type": _json_object, "metavar": "JSON"}
-    return {"type": _count if kind is int else kind, "metavar": {int: "N", float: "X"}.get(kind, "TEXT")}
+    return {"type": {int: _count, float: _number}.get(kind, kind), "metavar": {int: "N", float: "X"}.get(kind, "TEXT")}
 
 
 def _shows_default(field: Field[Any]) -> bool:
