@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
+import msgspec
 import tokenizers
 from tokenizers import AddedToken, decoders, pre_tokenizers
 
@@ -11,7 +12,23 @@ from banyan.checkpoint import locate, read_json
 from banyan.config import ModelConfig, StartupError
 
 _NAMED_TOKENS = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
-_TOKEN_OPTIONS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+
+
+class _Token(msgspec.Struct):
+    content: str
+    single_word: bool = False
+    lstrip: bool = False
+    rstrip: bool = False
+    normalized: bool = False
+    special: bool = False
+
+
+_Listed = list[str | _Token | None] | dict[str, str | _Token | None] | None
+_SHAPES = {  # of the settings that are read here
+    **dict.fromkeys(_NAMED_TOKENS, str | _Token | None),
+    **dict.fromkeys(["additional_special_tokens", "extra_special_tokens"], _Listed),
+    "added_tokens_decoder": dict[Annotated[str, msgspec.Meta(pattern=r"^\d{1,9}$")], str | _Token] | None,
+}
 
 
 @dataclass(frozen=True)
@@ -43,8 +60,8 @@ class Tokenizer:
         settings |= {name: _content(settings[name]) for name in _NAMED_TOKENS if settings.get(name)}
 
         eos = [backend.token_to_id(settings["eos_token"])] if settings.get("eos_token") else []
-        for source in model, model.get("text_config") or {}, read_json(model_folder / "generation_config.json"):
-            declared = source.get("eos_token_id")
+        for source in model, model.get("text_config"), read_json(model_folder / "generation_config.json"):
+            declared = source.get("eos_token_id") if isinstance(source, dict) else None
             eos += declared if isinstance(declared, list) else [declared]
         return cls(backend, settings, folder, tuple(sorted({i for i in eos if isinstance(i, int) and i >= 0})))
 
@@ -60,7 +77,13 @@ def _content(token: str | dict[str, Any]) -> str:
 def _read_settings(folder: Path) -> dict[str, Any]:
     settings, special = read_json(folder / "tokenizer_config.json"), read_json(folder / "special_tokens_map.json")
     # The map is the older file, and rules only where the config predates `added_tokens_decoder`.
-    return special | settings if "added_tokens_decoder" in settings else settings | special
+    settings = special | settings if "added_tokens_decoder" in settings else settings | special
+    for key, shape in _SHAPES.items():
+        try:
+            msgspec.convert(settings.get(key) or None, shape)
+        except msgspec.ValidationError as error:
+            raise StartupError(f"`{key}` in the tokenizer's settings in {folder} cannot be used: {error}.") from error
+    return settings
 
 
 def _read_backend(path: Path) -> tokenizers.Tokenizer:
@@ -98,7 +121,9 @@ def _add_declared_tokens(backend: tokenizers.Tokenizer, settings: dict[str, Any]
     """Adds the tokens that the settings declare and tokenizer.json lacks, or describes differently."""
 
     def build(token: str | dict[str, Any], **forced: bool) -> AddedToken:
-        options = {} if isinstance(token, str) else {key: token[key] for key in _TOKEN_OPTIONS if key in token}
+        options = (
+            {} if isinstance(token, str) else {key: token[key] for key in _Token.__struct_fields__[1:] if key in token}
+        )
         return AddedToken(_content(token), **options | forced)
 
     present = {token.content: repr(token) for token in backend.get_added_tokens_decoder().values()}

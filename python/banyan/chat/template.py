@@ -28,6 +28,8 @@ class Template:
             self._compiled = _ENVIRONMENT.from_string(source)
         except jinja2.TemplateSyntaxError as error:
             raise StartupError(f"The chat template has an error on line {error.lineno}: {error.message}") from error
+        except (SyntaxError, RecursionError) as error:  # Jinja leaves some faults to Python, such as a stray `break`
+            raise StartupError(f"The chat template has an error: {error}") from error
 
     def render(self, messages: list[dict[str, Any]], variables: dict[str, Any]) -> str:
         defaults = {"tools": None, "documents": None, "add_generation_prompt": False, **self._special_tokens}
@@ -73,11 +75,15 @@ def _named_sources(settings: dict[str, Any]) -> dict[str, str]:
             return {}
         case str(source):
             return {"default": source}
-        case dict(sources):
+        case dict(sources) if all(isinstance(source, str) for source in sources.values()):
             return sources
-        case list(entries) if all(isinstance(entry, dict) and {"name", "template"} <= set(entry) for entry in entries):
+        case list(entries) if all(map(_is_named_source, entries)):
             return {entry["name"]: entry["template"] for entry in entries}
     raise StartupError("`chat_template` must be a string, or a list of objects with a `name` and a `template`.")
+
+
+def _is_named_source(entry: Any) -> bool:
+    return isinstance(entry, dict) and all(isinstance(entry.get(key), str) for key in ("name", "template"))
 
 
 def _read_source(path: Path) -> str:

@@ -7,7 +7,7 @@ import msgspec
 import torch
 from torch import Tensor
 
-Positive = Annotated[float, msgspec.Meta(gt=0)]
+Positive = Annotated[float, msgspec.Meta(gt=0, le=1e30)]
 
 
 class RopeSpec(msgspec.Struct, frozen=True, kw_only=True):

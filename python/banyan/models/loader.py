@@ -15,6 +15,7 @@ from banyan.models.families import find_family
 from banyan.models.weight_map import Rule
 from banyan.models.weights import Weights
 
+LONGEST_CONTEXT = 1 << 24  # float32 tells no later positions apart
 DTYPES = {
     "bfloat16": torch.bfloat16,
     "float16": torch.float16,
@@ -46,7 +47,9 @@ def choose_context(requested: int | None, longest: int) -> int:
             f"--context-length is {requested:,}, and the model takes from 1 to {longest:,} tokens. "
             "For more, set a rope_scaling with --json-model-override-args."
         )
-    return requested or longest
+    if (context := requested or longest) > LONGEST_CONTEXT:
+        raise StartupError(f"The context is {context:,} tokens. Set --context-length to at most {LONGEST_CONTEXT:,}.")
+    return context
 
 
 def choose_dtype(requested: str, keys: dict[str, Any], device: torch.device) -> torch.dtype:
@@ -61,7 +64,11 @@ def choose_dtype(requested: str, keys: dict[str, Any], device: torch.device) -> 
 def allocating(dtype: torch.dtype, device: torch.device) -> Iterator[None]:
     try:
         yield
-    except torch.OutOfMemoryError as error:
+    except RuntimeError as error:
+        if not isinstance(error, torch.OutOfMemoryError) and "allocate memory" not in str(
+            error
+        ):  # a CPU's has no class
+            raise
         raise StartupError(
             f"The weights do not fit in the free memory of {device} as {dtype}. "
             "Free the device, or choose a smaller model, --dtype or --quantization."

@@ -9,7 +9,8 @@ from banyan.layers.rope import ROPE_TYPES, Positive, RopeSpec
 from banyan_kernel.fusion import Activation
 
 T = TypeVar("T")
-Count = Annotated[int, msgspec.Meta(gt=0)]
+Count = Annotated[int, msgspec.Meta(gt=0, lt=1 << 31)]
+Few = Annotated[int, msgspec.Meta(gt=0, le=1 << 14)]  # of things that are made one by one
 Natural = Annotated[int, msgspec.Meta(ge=0)]
 LayerType = Literal["full_attention", "sliding_attention"]
 ACTIVATIONS: dict[str, Activation] = {
@@ -25,14 +26,14 @@ class Settings(msgspec.Struct, frozen=True):
 
     vocab_size: Count
     hidden_size: Count
-    num_hidden_layers: Count
+    num_hidden_layers: Few
     num_attention_heads: Count
     max_position_embeddings: Count
     intermediate_size: Count | None = None  # four times the hidden size
     num_key_value_heads: Count | None = None
     head_dim: Count | None = None
     hidden_act: str = "silu"
-    rms_norm_eps: float = 1e-6
+    rms_norm_eps: Annotated[float, msgspec.Meta(ge=0, lt=1)] = 1e-6
     tie_word_embeddings: bool = False
     attention_bias: bool = False
     mlp_bias: bool = False
@@ -114,7 +115,7 @@ class Recurrent(msgspec.Struct, frozen=True):
 class Mixture(msgspec.Struct, frozen=True):
     """The keys of a mixture of experts."""
 
-    num_experts: Count
+    num_experts: Few
     num_experts_per_tok: Count
     moe_intermediate_size: Count | None = None
     scoring_func: Literal["softmax", "sigmoid"] = "softmax"
@@ -173,7 +174,7 @@ def read_rope(settings: Settings, traits: Traits, layer_type: LayerType, head_di
     }
     # rope_scaling comes last, since operators lay it over configs of either spelling to stretch the context.
     for given in filter(None, (settings.rope_parameters, settings.rope_scaling)):
-        flat = given.get(layer_type) or ({} if local_theta else given)
+        flat = convert(given.get(layer_type) or ({} if local_theta else given), dict[str, Any], "rope settings")
         spelled = {"rope_type": flat.get("type")} | flat
         keys |= {key: value for key, value in spelled.items() if value is not None}
     if traits.original_max_position_embeddings:
