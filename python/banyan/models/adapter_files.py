@@ -1,14 +1,12 @@
 """Reads a PEFT folder of LoRA weights."""
 
 import math
-import pickle
 import re
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
 import msgspec
 import torch
-from safetensors import SafetensorError
 from safetensors.torch import load
 from torch import Tensor
 
@@ -99,7 +97,7 @@ def _read_tensors(folder: Path) -> dict[str, Tensor]:
         raise StartupError(f"{folder} has neither {SAFETENSORS} nor {PICKLE}.")
     try:
         tensors = load(path.read_bytes()) if path.name == SAFETENSORS else torch.load(path, "cpu", weights_only=True)
-    except (SafetensorError, pickle.UnpicklingError, RuntimeError, EOFError, OSError) as error:
+    except Exception as error:  # a damaged pickle fails in many ways
         raise StartupError(f"{path} is cut off or damaged: {str(error).partition(chr(10))[0]}") from error
     if not (isinstance(tensors, dict) and all(isinstance(tensor, Tensor) for tensor in tensors.values())):
         raise StartupError(f"{path} holds more than tensors.")
