@@ -1,11 +1,16 @@
 """Block sizes and crossovers, by compute capability. benchmark/kernel_speed.py measures the candidates."""
 
 import functools
+import logging
 from importlib import resources
 from typing import ClassVar
 
 import msgspec
 import torch
+
+from banyan_kernel.cuda import nvrtc
+
+logger = logging.getLogger(__name__)
 
 
 class Tile(msgspec.Struct, frozen=True):
@@ -107,6 +112,7 @@ class Tuning(msgspec.Struct, frozen=True):
     unpacking: tuple[Unpacking, ...] = ()
     streaming: Streaming | None = None
     dependent_launch: bool = False
+    adapter_inputs: int = 1 << 30  # the most at a time, on a card with little shared memory
 
 
 @functools.cache
@@ -115,7 +121,11 @@ def tuning(device: torch.device) -> Tuning:
     if device.type != "cuda":
         return tables["cpu"]
     major, minor = torch.cuda.get_device_capability(device)
-    return tables.get(f"sm{major}{minor}", tables["gpu"])
+    own = tables.get(f"sm{major}{minor}")
+    if own and (obstacle := nvrtc.obstacle()):
+        logger.warning("This card's own kernels cannot be compiled (%s), so slower ones run.", obstacle)
+        return tables["gpu"]
+    return own or tables["gpu"]
 
 
 def mixing(x: torch.Tensor, top_k: int, experts: int) -> Mixing:

@@ -28,6 +28,7 @@ from banyan.runner.sampling.logprobs import Scores
 from banyan.runner.sampling.processors import Processors
 from banyan.runner.warm_up import drop_graphs, warm_up
 from banyan_kernel import Residual, take_rows
+from banyan_kernel.devices import gpu_obstacle
 
 
 class ModelRunner:
@@ -202,6 +203,8 @@ class ModelRunner:
 
 def choose_device(config: RunnerConfig) -> torch.device:
     if config.device != "cpu" and torch.cuda.is_available():
+        if obstacle := gpu_obstacle():
+            raise StartupError(f"{obstacle}. Install them, or use --device cpu.")
         return torch.device("cuda", torch.cuda.current_device())
     if config.device == "cuda":
         raise StartupError("--device cuda was given, and torch finds no GPU. Check the driver, or use --device cpu.")

@@ -21,6 +21,17 @@ HEADER = "hopper.cuh"
 LINE = 64  # elements in a line of a tile in shared memory
 
 
+def obstacle() -> str | None:
+    """Why nothing can be compiled here. A torch that is not from PyPI may come without the bindings."""
+    try:
+        major, minor = _check(nvrtc.nvrtcVersion())
+    except NameError:
+        return "the package cuda-bindings is missing"
+    except Exception as error:  # the library is loaded at its first call, with errors that differ by release
+        return f"NVRTC does not load: {error}"
+    return None if major >= 12 else f"NVRTC is {major}.{minor}, and they need 12.0"
+
+
 def compile_source(name: str, macros: dict[str, int], architecture: str) -> bytes:
     """The machine code of `name`.cu, from the disk cache if it is there."""
     folder = resources.files("banyan_kernel.cuda")
@@ -44,6 +55,8 @@ def compile_source(name: str, macros: dict[str, int], architecture: str) -> byte
         cached.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.NamedTemporaryFile(dir=cached.parent, delete=False) as file:
             file.write(code)
+            file.flush()
+            os.fsync(file.fileno())  # or a power cut could leave an empty file, which no later start could load
         os.replace(file.name, cached)
     return code
 

@@ -16,6 +16,7 @@ from torch import Tensor
 from banyan_kernel.adapters import BAND, Bank
 from banyan_kernel.triton.launch import chained, release, wait
 from banyan_kernel.triton.pointwise import sum_parts, take_rows
+from banyan_kernel.tuning import tuning
 
 
 class Shrinking(NamedTuple):
@@ -55,7 +56,7 @@ def _tiles(tokens: int) -> tuple[Shrinking, Expanding]:
 def shrink(x: Tensor, bank: Bank, choices: Tensor) -> Tensor:
     """For x [tokens, inputs] whose rows are contiguous."""
     (tokens, inputs), (places, bands, pieces, *_), tile = x.shape, bank.down.shape, _tiles(len(x))[0]
-    step = tile.inputs * 2 // x.dtype.itemsize
+    step = min(tile.inputs, tuning(x.device).adapter_inputs) * 2 // x.dtype.itemsize
     span = triton.cdiv(max(triton.cdiv(inputs, tile.splits), min(tile.least_inputs, inputs)), step) * step
     together = min(tile.pieces, triton.next_power_of_2(pieces))
     low = x.new_empty(triton.cdiv(inputs, span), tokens, bands, pieces, BAND, dtype=torch.float32)

@@ -44,13 +44,14 @@ def attention(
             continue
         # The tables are for 16-bit heads of up to 128, and larger ones take fewer keys to fit shared memory.
         shrink = max(1, block_dim * q.element_size() // (1024 if tile is tiles.latent else 256))
+        stages = 1 if q.element_size() > 2 and shrink > 2 else tile.stages
         _attend[(items * kv_heads,)](
             q, keys, values, out, partials, log_sums, work.bounds, work.items, work.part_starts, work.positions,
             work.skips, work.pages, work.pages.stride(0), scale * LOG2_E.value, sinks, bias,
             None if bias is None else places, reach, lane, window or 0, cap or 0,
             kv_heads, group, head_dim, extra, max(16, triton.next_power_of_2(extra)), page_size,
             max(tile.rows, triton.next_power_of_2(group)), max(16, tile.keys // shrink**2), block_dim,
-            num_warps=tile.warps, num_stages=tile.stages, **chained(q),
+            num_warps=tile.warps, num_stages=stages, **chained(q),
         )  # fmt: skip
     if work.size.parts:
         # A few tokens have many parts each, and latency bounds them. Many have few, and instructions do.
