@@ -7,7 +7,7 @@ import pytest
 
 from banyan.chat.conversation import OutputFormat, Tool
 from banyan.messages import RequestError
-from chat.support import ADDED, FORMATS, SPECIAL, ask, calls_of, encode, model, prepare, run, summary, units
+from chat.support import ADDED, FORMATS, SPECIAL, calls_of, encode, model, prepare, run, summary, units
 from chat.test_parser import HARMONY, TWO_CALLS
 from fuzz.damage import ODD, damage_bytes, damage_json
 

@@ -2,9 +2,10 @@
 
 import json
 
+import msgspec
+
 from banyan.batches.input_file import InputFile
 from banyan.chat.model import ChatModel
-from banyan.checkpoint import locate
 from banyan.command_line import Parser
 from banyan.compatibility import check, check_ranks
 from banyan.config import ChatConfig, Config, StartupError
@@ -13,8 +14,6 @@ from banyan.messages import RequestError
 from banyan.training.prompt_file import read_prompts
 from chat.support import TOOLS, ask, template_source, tokenizer
 from fuzz.damage import ODD, damage_bytes, damage_json
-
-import msgspec
 
 DEEP = "[" * 3000 + "]" * 3000
 WORDS = [

@@ -4,9 +4,11 @@ import asyncio
 
 import msgspec
 
+from banyan.config import TransferConfig
 from banyan.ipc import Inbox, Outbox
 from banyan.kv_transfer import wire
-from banyan.messages import Abort, Command, GenerateRequest, LoadAdapter, Sampling, Submit
+from banyan.messages import Abort
+from banyan.orders import Command, LoadAdapter
 from fuzz.damage import damage_bytes
 
 NESTED = b"\xa1x" + b"\x91" * 5000 + b"\x00"  # a field that is passed over
@@ -52,3 +54,9 @@ def test_messages_between_processes(tmp_path_factory, rng, rounds):
         inbox.wait(1)
     inbox.close()
     outbox.close()
+
+
+def test_listed_network_covers_no_address_with_a_zone():
+    """Its text is free, and the resolver raises UnicodeError for a long one."""
+    [server] = TransferConfig(disaggregation_prefill_servers=["[fd00::/64]:7"]).prefill_servers()
+    assert server.covers("fd00::1", 7) and not server.covers("fd00::1%" + "a" * 70, 7)

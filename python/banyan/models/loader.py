@@ -67,7 +67,7 @@ def allocating(dtype: torch.dtype, device: torch.device) -> Iterator[None]:
     except RuntimeError as error:
         if not isinstance(error, torch.OutOfMemoryError) and "allocate memory" not in str(
             error
-        ):  # a CPU's has no class
+        ): 
             raise
         raise StartupError(
             f"The weights do not fit in the free memory of {device} as {dtype}. "
