@@ -1,9 +1,10 @@
 """The one table of features that cannot be used together. A pair in it stops start-up, and any other pair works."""
 
+import re
 from collections.abc import Callable
 from typing import NamedTuple
 
-from banyan.config import Config, StartupError
+from banyan.config import Config, ModelConfig, StartupError
 
 
 class Feature(NamedTuple):
@@ -16,6 +17,13 @@ class Feature(NamedTuple):
 
 SPECULATION = Feature("--speculative-algorithm", lambda c: c.speculation.speculative_algorithm)
 DRAFT_HEAD = Feature("a draft head", lambda c: c.speculation.speculative_algorithm not in (None, "NGRAM"))
+NGRAM = Feature("NGRAM", lambda c: c.speculation.speculative_algorithm == "NGRAM")
+NEXTN = Feature("NEXTN", lambda c: c.speculation.speculative_algorithm == "NEXTN")
+BRANCHES = Feature("--speculative-eagle-topk above 1", lambda c: (c.speculation.speculative_eagle_topk or 1) > 1)
+HEAD_FOLDER = Feature(
+    "--speculative-draft-model-path",
+    lambda c: c.speculation.speculative_draft_model_path not in (None, c.model.model_path),
+)
 FLASHINFER = Feature("--attention-backend flashinfer", lambda c: c.runner.attention_backend == "flashinfer")
 HOST_TIER = Feature("--enable-hierarchical-cache", lambda c: c.transfer.enable_hierarchical_cache)
 DISAGGREGATION = Feature("--disaggregation-mode", lambda c: c.transfer.disaggregation_mode != "null")
@@ -28,10 +36,18 @@ REPLICAS = Feature("--dp-size", lambda c: c.parallel.dp_size > 1)
 DP_ATTENTION = Feature("--attn-dp-size", lambda c: c.parallel.attn_dp_size > 1)
 SEQUENCE_PARALLEL = Feature("--enable-sp-layernorm", lambda c: c.parallel.enable_sp_layernorm)
 FP8_CACHE = Feature("--kv-cache-dtype fp8", lambda c: c.runner.kv_cache_dtype != "auto")
+TRANSFORMERS = Feature("--model-impl transformers", lambda c: c.model.model_impl == "transformers")
+QUANTIZATION = Feature("--quantization", lambda c: c.model.quantization)
+OTHER_QUANTIZATION = Feature("another --quantization", lambda c: c.model.quantization not in (None, "bitsandbytes"))
+BITSANDBYTES = Feature("--load-format bitsandbytes", lambda c: c.model.load_format == "bitsandbytes")
+TORCHAO = Feature("--torchao-config", lambda c: c.model.torchao_config)
 
 POOLING = Feature("a model that pools")
 FALLBACK = Feature("a model that runs on transformers' code")
 CROSS_ATTENTION = Feature("a model with cross attention")
+ENCODER_DECODER = Feature("an encoder-decoder")
+QUANTIZED = Feature("a checkpoint with a quantization_config")
+NO_DRAFT_LAYER = Feature("a model without a built-in draft layer")
 IMAGES = Feature("a model that reads images")
 UNUSUAL_ATTENTION = Feature("attention that is latent, or has a soft cap or sinks")
 RECURRENT = Feature("a model with recurrent layers")
@@ -75,11 +91,25 @@ CONFLICTS: list[tuple[Feature, Feature, str]] = [
     (DP_ATTENTION, LORA, "Use --tp-size alone."),
     (DP_ATTENTION, FLASHINFER, "Use --attention-backend triton."),
     (SEQUENCE_PARALLEL, DRAFT_HEAD, "The head reads layers of which a rank has only some tokens. NGRAM can draft."),
+    (NGRAM, BRANCHES, "It drafts chains. Leave the flag out."),
+    (NEXTN, HEAD_FOLDER, "It drafts with the model's own layer. Leave the flag out."),
+    (NEXTN, NO_DRAFT_LAYER, "DeepSeek-V3 and GLM-4.5 have one. Use NGRAM, or EAGLE3 with a head."),
+    (TRANSFORMERS, POOLING, "It serves only models that generate."),
+    (TRANSFORMERS, ENCODER_DECODER, "It serves only causal models."),
+    (FALLBACK, QUANTIZED, "Only unquantized weights load."),
+    *(
+        (FALLBACK, way, "Only our own decoder's weights can be quantized.")
+        for way in (QUANTIZATION, BITSANDBYTES, TORCHAO)
+    ),
+    (TORCHAO, QUANTIZATION, "They are different ways to quantize. Choose one."),
+    (TORCHAO, BITSANDBYTES, "They are different ways to quantize. Choose one."),
+    (BITSANDBYTES, OTHER_QUANTIZATION, "They are different ways to quantize. Choose one."),
 ]
 
 
-def check(config: Config, *traits: Feature) -> None:
-    """Refuses a conflict among the flags, and the traits of the model that the caller knows."""
+def check(config: Config | ModelConfig, *traits: Feature) -> None:
+    """Refuses a conflict among the flags and the traits of the model, as far as the caller knows them."""
+    config = config if isinstance(config, Config) else Config(config)
     for *pair, advice in CONFLICTS:
         if all(feature.is_flagged(config) or feature in traits for feature in pair):
             raise StartupError(f"Banyan cannot use {pair[0].name} with {pair[1].name}. {advice}")
@@ -106,3 +136,42 @@ def check_ranks(config: Config) -> None:
     }
     if unmet := [message for message, met in needs.items() if not met]:
         raise StartupError(unmet[0])
+
+
+def page() -> str:
+    """docs/compatibility.md."""
+    rows = sorted(f"| {first.name} | {second.name} | {advice} |" for first, second, advice in CONFLICTS)
+    return _PAGE.format(rows=re.sub(r"--[\w-]+", r"`\g<0>`", "\n".join(rows)))
+
+
+_PAGE = """\
+# Features together
+
+A pair in this table stops start-up, with an error that names both. Any other pair is meant to work. The page is
+written by `python -m banyan.compatibility > docs/compatibility.md`.
+
+| Feature | Cannot be used with | Why, or what to do |
+|---|---|---|
+{rows}
+
+Three kinds of refusal depend on more than a pair. The numbers of ranks must divide the model's heads, experts and
+layers. A checkpoint that is quantized takes no flag for another method. And a call that replaces the weights gets an
+error under `--attn-dp-size`, on an encoder-decoder, or on transformers' code, while the server goes on.
+
+## How it is tested
+
+`test/combinations` draws a kind of model, a weight format, a drafter, a way to split it over ranks and so on, and sends
+a crowd of requests through the real scheduler and runner, on tiny random checkpoints. The requests mix grammars,
+adapters, images, logprobs and aborts. Each must get the tokens and logprobs that it gets alone, without drafts, chunks
+or a cache, and pages are audited after every turn of the loop.
+
+```sh
+pytest test/combinations           # the seeds that cover the most pairs
+pytest test/combinations --slow    # hundreds more
+```
+
+It runs in float32 on a CPU, so it does not cover CUDA graphs or FlashInfer. Nor does it draw `--dp-size`,
+disaggregation or models that pool, which have tests of their own."""
+
+if __name__ == "__main__":
+    print(page())

@@ -66,7 +66,7 @@ def test_fallback_reads_pickled_weights(pickled):
     torch.save(tensors, folder / "pytorch_model.bin")
     model = open_model(ModelConfig(str(folder), model_impl="transformers"), CPU)
     assert torch.equal(model.embedding, tensors["model.embed_tokens.weight"])
-    with pytest.raises(StartupError, match="only our own decoder's weights can be quantized"):
+    with pytest.raises(StartupError, match="Only our own decoder's weights can be quantized"):
         open_model(ModelConfig(str(folder), model_impl="transformers", quantization="fp8"), CPU)
 
 

@@ -118,5 +118,5 @@ def test_model_without_a_draft_layer_is_refused(tmp_path):
     family, settings = VARIANTS[KINDS[0]]
     with pytest.raises(StartupError, match=r"saved without it \(model.layers.2"):
         ModelRunner(drafting(configure(write_checkpoint(tmp_path / "stripped", family, **settings))))
-    with pytest.raises(StartupError, match="needs a model with a built-in draft layer"):
+    with pytest.raises(StartupError, match="NEXTN with a model without a built-in draft layer"):
         ModelRunner(drafting(configure(write_checkpoint(tmp_path / "llama"))))

@@ -176,6 +176,7 @@ def _traits(model: Model, layout: CacheLayout | None) -> list[compatibility.Feat
     traits = {
         compatibility.FALLBACK: not isinstance(model, Decoder | Paired),
         compatibility.CROSS_ATTENTION: isinstance(model, Paired | CrossDecoder),
+        compatibility.NO_DRAFT_LAYER: not (isinstance(model, Decoder) and model.spec.draft_layers),
         compatibility.UNUSUAL_ATTENTION: not model.spec.plain_softmax or model.cache_group.latent,
         compatibility.SEVERAL_POOLS: layout is not None,
         compatibility.RECURRENT: layout is not None and layout.state is not None,

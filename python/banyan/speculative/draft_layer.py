@@ -57,11 +57,6 @@ class DraftLayer:
 
 def load_draft_layer(config: ModelConfig, target: Decoder) -> DraftLayer:
     """The first of the checkpoint's draft layers, which serves at every depth."""
-    if not target.spec.draft_layers:
-        raise StartupError(
-            "NEXTN needs a model with a built-in draft layer (num_nextn_predict_layers), as DeepSeek-V3 and GLM-4.5 "
-            "have. For this one, use NGRAM, or EAGLE3 with a head."
-        )
     keys, device, prefix = read_model_config(config), target.embedding.device, f"model.layers.{len(target.layers)}."
     # The layer is saved with copies of the model's embedding and output matrix.
     others = Rule(rf"^(?!{re.escape(prefix)})|\.(embed_tokens|shared_head\.head)\.", None)

@@ -36,8 +36,6 @@ def tree_shapes(config: SpeculationConfig) -> list[TreeShape]:
         return []
     depth, nodes = config.speculative_num_steps, config.speculative_num_draft_tokens
     if config.speculative_algorithm == "NGRAM":
-        if config.speculative_eagle_topk not in (None, 1):
-            raise StartupError("NGRAM drafts chains. Leave out --speculative-eagle-topk.")
         depth, width = depth or (nodes or 8) - 1, 1
     elif config.speculative_algorithm == "NEXTN":  # the layer was trained to look one token ahead
         depth, width = depth or 3, config.speculative_eagle_topk or 1

@@ -42,8 +42,6 @@ def default_taps(layers: int) -> tuple[int, ...]:
 def load_head(config: Config, target: Decoder) -> Head | DraftLayer:
     source, algorithm = config.speculation.speculative_draft_model_path, config.speculation.speculative_algorithm
     if algorithm == "NEXTN":
-        if source not in (None, config.model.model_path):
-            raise StartupError("NEXTN drafts with the model's own layer. Leave out --speculative-draft-model-path.")
         return load_draft_layer(config.model, target)
     third = algorithm == "EAGLE3"
     if not source and target.spec.draft_layers:

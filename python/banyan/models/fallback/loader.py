@@ -6,6 +6,7 @@ import torch
 import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
+from banyan import compatibility
 from banyan.checkpoint import locate
 from banyan.config import ModelConfig, StartupError
 from banyan.models.fallback.model import TransformersModel, Unservable
@@ -25,14 +26,12 @@ def load_with_transformers(config: ModelConfig, keys: dict[str, Any], device: to
             f"config.json has the architectures {architectures}. Supported: {', '.join(FAMILIES)}, and most other "
             "causal models in transformers."
         )
+    quantized = [compatibility.QUANTIZED] if keys.get("quantization_config") else []
+    compatibility.check(config, compatibility.FALLBACK, *quantized)
     try:
         kind = getattr(transformers, causal[0])
         if not kind.is_backend_compatible():
             raise Unservable("it does not use the attention interface")
-        if keys.get("quantization_config"):
-            raise Unservable("config.json has a quantization_config, and only unquantized weights load")
-        if config.quantization or config.torchao_config or config.load_format == "bitsandbytes":
-            raise Unservable("only our own decoder's weights can be quantized")
         settings = kind.config_class.from_dict(keys)
         context = choose_context(config.context_length, _longest_context(settings))
         model = _load(kind, settings, config, choose_dtype(config.dtype, keys, device))

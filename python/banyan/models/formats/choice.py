@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 import torch
 
+from banyan import compatibility
 from banyan.config import ModelConfig, StartupError
 from banyan.models.formats import methods
 from banyan.models.formats.encoded import Scheme
@@ -30,10 +31,8 @@ def choose_quantization(
         "--load-format bitsandbytes": config.load_format == "bitsandbytes" and "bitsandbytes",
         "--torchao-config": config.torchao_config and "torchao",
     }
-    asked = {method: flag for flag, method in flags.items() if method}
-    if len(asked) > 1:
-        raise StartupError(f"{' and '.join(asked.values())} are different ways to quantize. Choose one.")
-    method, flag = next(iter(asked.items()), (stored, ""))
+    compatibility.check(config)  # which leaves one method at most
+    method, flag = next(((method, flag) for flag, method in flags.items() if method), (stored, ""))
     if stored and method != stored and (method, stored) != ("fp8", "compressed-tensors"):
         raise StartupError(f"The checkpoint is already quantized ({stored}), so {flag} cannot apply. Leave it out.")
     if stored:

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import torch
 
+from banyan import compatibility
 from banyan.checkpoint import locate, read_json
 from banyan.config import ModelConfig, StartupError
 from banyan.models.family import Keys
@@ -17,8 +18,7 @@ LONGEST = 1 << 16  # that --context-length may ask of relative positions, which 
 
 
 def load_paired(config: ModelConfig, keys: Keys, family: PairedFamily, device: torch.device) -> Paired:
-    if config.model_impl == "transformers":
-        raise StartupError("This model is an encoder-decoder, and --model-impl transformers serves only causal ones.")
+    compatibility.check(config, compatibility.ENCODER_DECODER)
     spec, dtype = family.spec(keys), choose_dtype(config.dtype, keys, device)
     longest = choose_context(config.context_length or spec.max_tokens, LONGEST if spec.buckets else spec.max_tokens)
     weights = Weights(config, keys, family.weight_map, dtype, device, longest)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from banyan import compatibility
 from banyan.checkpoint import read_model_config
 from banyan.config import ModelConfig, StartupError
 from banyan.messages import Pooling
@@ -99,8 +100,7 @@ def _architecture(keys: Keys) -> tuple[str, str]:
 
 
 def _find_family(config: ModelConfig, keys: Keys) -> Family | EncoderFamily:
-    if config.model_impl == "transformers":
-        raise StartupError("This model pools, and --model-impl transformers serves only models that generate.")
+    compatibility.check(config, compatibility.POOLING)
     if (family := _FAMILIES.get(_architecture(keys)[0])) is None:
         raise StartupError(
             f"config.json has the architectures {keys.get('architectures')}. Embedding and classifying need one of "
