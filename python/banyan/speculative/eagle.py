@@ -25,8 +25,8 @@ class EagleDrafter:
     def __init__(self, head: Head | DraftLayer, kv: Tensor, shapes: list[TreeShape], rows: int, tokens: int) -> None:
         """`rows` and `tokens` are the most in a step. `kv` is the head's."""
         device, target, self._head, self._kv = kv.device, head.target, head, kv
-        self.taps = {layer: kv.new_zeros(tokens, target.spec.hidden_size) for layer in head.spec.taps}
-        self._states = kv.new_zeros(tokens, head.spec.hidden_size)
+        self.taps = {layer: target.embedding.new_zeros(tokens, target.spec.hidden_size) for layer in head.spec.taps}
+        self._states = target.embedding.new_zeros(tokens, head.spec.hidden_size)
         self._roots = torch.zeros(tokens, dtype=torch.int32, device=device)
         self._grown = Trees(
             self._roots.new_zeros(rows + 1, MAX_NODES), self._roots.new_zeros(rows + 1, MAX_NODES).long()
