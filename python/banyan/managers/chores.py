@@ -40,7 +40,7 @@ class Chores:
         self._queue.append((command_id, self._work(order)))
 
     def advance(self, idle: bool) -> bool:
-        """`idle` says that no step is in flight, and none could be planned. Returns whether to look again."""
+        """`idle` says that no step is in flight, and no request that has begun can go on. True means look again."""
         for key in self._scheduler.adapters.take_unused():
             self._runner.perform(ForgetAdapter(key))
         if not self._queue:

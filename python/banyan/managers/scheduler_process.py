@@ -69,13 +69,19 @@ class Loop:
 
     def plan(self) -> StepPlan | None:
         self._scheduler.land_transfers()
-        return None if self._paused or self._chores.released else self._scheduler.plan()
+        return None if self._halted else self._scheduler.plan()
+
+    @property
+    def _halted(self) -> bool:
+        return self._paused or bool(self._chores.released)
 
     def finish(self, launched: StepPlan | None) -> bool:
         """The rest of a turn."""
         scheduler, runner = self._scheduler, self._runner
         if launched is None:
-            return self._commit(keep=0) or self._chores.advance(idle=not scheduler.transferring)
+            if self._commit(keep=0):
+                return True
+            return self._chores.advance(idle=not scheduler.transferring and (self._halted or not scheduler.midway))
         # Masks depend on the last step's tokens. Both are dealt with while the device runs this forward.
         self._commit(keep=self._depth or 1)
         runner.sample(scheduler.masks(), scheduler.processings())

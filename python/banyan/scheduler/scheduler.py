@@ -63,6 +63,7 @@ class Scheduler:
     ) -> None:
         self.totals = Totals()
         self.admitting = True  # if not, only requests that have run before get seats
+        self._held: list[Request] = []  # the others, out of the queue meanwhile so that they block none
         self._config = config
         self._capacity = capacity
         self._longest = capacity.max_request_tokens  # drafting may reach past a request's own end, up to this
@@ -109,6 +110,11 @@ class Scheduler:
     @property
     def requests(self) -> int:
         return len(self._requests)
+
+    @property
+    def midway(self) -> bool:
+        """Whether some request has begun to run, with a seat now or not."""
+        return any(request.cached_tokens is not None for request in self._requests.values())
 
     def cached_tokens(self, source: GenerateRequest) -> int:
         """How much of a prompt the cache would supply now."""
@@ -202,6 +208,8 @@ class Scheduler:
     def plan(self) -> StepPlan | None:
         """The next step. With none, and none in flight, nothing can run until a message or a grammar arrives."""
         self._enqueue_prepared()
+        while self._held and self.admitting:
+            self._queue.push(self._held.pop())
         self.adapters.settle()
         self._memory.let_go()
         behind, growing = self._plan_decodes()
@@ -415,7 +423,10 @@ class Scheduler:
             if ahead_of is not None and request.tier >= ahead_of:
                 return
             if not self.admitting and request.cached_tokens is None:
-                return
+                self._queue.pop()
+                self._held.append(request)
+                self.adapters.leave(request)
+                continue
             seat = None
             if memory.free_slots:
                 if self._left <= 0:
