@@ -13,7 +13,7 @@ from pathlib import Path
 import msgspec
 import torch.distributed as dist
 
-from banyan.config import Config, ParallelConfig
+from banyan.config import Config, ParallelConfig, StartupError
 from banyan.distributed.broadcast import follow
 from banyan.distributed.world import World
 from banyan.managers.rank_process import broadcasts
@@ -34,10 +34,10 @@ class Rank:
 
 
 @contextlib.contextmanager
-def started(size):
+def started(size, program=__file__):
     """Gives `runners(config, **sizes)`, which returns the new config and a runner for each scheduler."""
     with tempfile.TemporaryDirectory() as folder:
-        commands = [[sys.executable, __file__, str(rank), str(size), folder] for rank in range(1, size)]
+        commands = [[sys.executable, program, str(rank), str(size), folder] for rank in range(1, size)]
         others = [subprocess.Popen(command, stdin=subprocess.PIPE, env=ENVIRONMENT) for command in commands]
         try:
             first, following = Rank(0, size, folder), []
@@ -49,8 +49,9 @@ def started(size):
                 for other in others:
                     other.stdin.write(msgspec.json.encode(config) + b"\n")
                     other.stdin.flush()
+                loaded = first.load(config)
                 following.extend(first.world.links)
-                return config, broadcasts(*first.load(config), first.world.links)
+                return config, broadcasts(*loaded, first.world.links)
 
             yield runners
         finally:
@@ -61,7 +62,13 @@ def started(size):
                 dist.destroy_process_group()
 
 
-if __name__ == "__main__":
+def follow_each(before=lambda config: None):
     own = Rank(int(sys.argv[1]), int(sys.argv[2]), sys.argv[3])
     for line in sys.stdin:
-        follow(own.load(msgspec.json.decode(line, type=Config))[0], *own.world.links)
+        before(config := msgspec.json.decode(line, type=Config))
+        with contextlib.suppress(StartupError):  # rank 0 raises the same
+            follow(own.load(config)[0], *own.world.links)
+
+
+if __name__ == "__main__":
+    follow_each()

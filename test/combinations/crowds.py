@@ -1,0 +1,70 @@
+"""What a seed says about the requests. They pass the real validator, and their images the real reader."""
+
+import asyncio
+import random
+
+import numpy as np
+from llguidance import LLMatcher
+
+from banyan import compatibility
+from banyan.checkpoint import read_model_config
+from banyan.managers.job import Job, Options, SamplingOptions
+from banyan.managers.preface_validators import validator_for
+from banyan.media.families import find_vision
+from banyan.media.parts import Media
+from banyan.media.reader import MediaReader
+from banyan.messages import Constraint, Hooks, Logprobs
+from banyan.tokenizer import Tokenizer
+from checkpoints import EOS_ID
+from combinations.steady import FEW
+from vision_checkpoints import IMAGE_ID, data_url, noise
+
+JOBS = 8
+LETTERS = LLMatcher.grammar_from_regex("([I-L]{2,5}(, and then |;))+")  # it forces text, so requests jump ahead
+CONSTRAINTS = [None, None, None, Constraint(LETTERS), Constraint(LETTERS), Constraint(LETTERS, (FEW[0], FEW[1]), 4)]
+SAMPLINGS = [
+    {},
+    {"temperature": 0.0},
+    {"temperature": 0.7, "top_k": 3, "top_p": 0.9},
+    {"temperature": 0.5, "frequency_penalty": 0.3, "presence_penalty": 0.2, "repetition_penalty": 1.05},
+]
+IMAGES = [data_url(noise(*size, seed)) for seed, size in enumerate([(30, 17), (30, 17), (14, 28)])]
+
+
+def crowd(draw, config, capacity):
+    """Lists of requests, each the choices of one prompt. Most prompts begin with some of one of two texts."""
+    rng, traits = random.Random(f"crowd {draw.seed}"), draw.model.traits
+    validator = validator_for(capacity)(config.chat, capacity, [EOS_ID], {})
+    causal, reader = compatibility.ENCODER_DECODER not in traits, None
+    texts = [rng.choices([*FEW * 20, *range(256)], k=56) for _ in range(2)]
+    if compatibility.IMAGES in traits:
+        reader = MediaReader(find_vision(read_model_config(config.model)), config, Tokenizer.load(config.model))
+        texts[0][rng.randrange(1, 20)] = texts[0][rng.randrange(20, 50)] = texts[1][rng.randrange(1, 9)] = IMAGE_ID
+    submits = []
+    for _ in range(JOBS):
+        ids = rng.choice(texts)[: rng.choice([1, 32, 37, 56, 56, 56])] + rng.choices(FEW, k=rng.choice([0, 0, 1, 7]))
+        hooks = {}
+        if count := ids.count(IMAGE_ID):
+            media = [Media("image", (image,), "image") for image in rng.choices(IMAGES, [4, 1, 1], k=count)]
+            ids, hooks["pictures"] = asyncio.run(reader.show(ids, media, "", 4096, reader.allowance()))
+        elif causal and rng.random() < 0.07:
+            hooks["embeds"] = np.random.default_rng(len(ids)).standard_normal((len(ids), 64), np.float32).tobytes()
+        if causal and not (count and capacity.crosses_to_pictures) and rng.random() < 0.1:
+            hooks["hidden_states"] = True
+        if (constraint := rng.choice(CONSTRAINTS)) is None and rng.random() < 0.15 and "embeds" not in hooks:
+            hooks |= {"processor": "count_up", "params": '{"step": 3}'}
+        scored = rng.randint(1, len(ids)) if causal and "embeds" not in hooks and rng.random() < 0.25 else None
+        max_tokens, stops = rng.choice([0, 1, 6, 10, 14, 14, 18, 22]), rng.random() < 0.2 and not constraint
+        options = Options(
+            SamplingOptions(logit_bias={str(token): 9.0 for token in FEW}, **rng.choice(SAMPLINGS)),
+            max_tokens=max_tokens,
+            min_tokens=max_tokens // 2 * stops,
+            stop_token_ids=[FEW[2]] * stops,
+            n=rng.choice([1, 1, 1, 2]),
+            logprobs=Logprobs(2, (5, 77), scored) if rng.random() < (0.3 if constraint else 0.8) else None,
+            priority=rng.choice([0, 0, 0, 1]),
+            hooks=Hooks(**hooks) if hooks else None,
+            adapter=rng.choice(["", "a", "a", "b", "c"]) * draw.adapters,
+        )
+        submits.append(validator.requests(Job(ids, options, constraint=constraint), ids))
+    return submits

@@ -1,0 +1,176 @@
+"""What a seed says about the server: a value on each axis."""
+
+import random
+from dataclasses import replace
+from itertools import combinations
+from typing import NamedTuple
+
+from banyan import compatibility as table
+from banyan.config import (
+    CacheConfig,
+    ChatConfig,
+    Config,
+    LoraConfig,
+    ModelConfig,
+    ParallelConfig,
+    RunnerConfig,
+    SchedulerConfig,
+    SpeculationConfig,
+    TransferConfig,
+)
+
+
+class Kind(NamedTuple):
+    variant: str
+    traits: tuple = ()
+    experts: bool = False
+    draft_layer: bool = False
+    preface: int = 0  # the most places that a request takes before its text
+
+
+KINDS = {
+    "dense": Kind("qwen3, tied, large eps"),
+    "window": Kind("gemma 3, two ropes"),
+    "only windows": Kind("mistral, window"),
+    "hybrid": Kind("qwen3.5-moe", (table.RECURRENT,), experts=True),
+    "latent": Kind("deepseek v3", experts=True, draft_layer=True),
+    "experts": Kind("glm-4.5, groups, qk norm", experts=True, draft_layer=True),
+    "sinks": Kind("gpt-oss", experts=True),
+    "learned positions": Kind("gpt-2"),
+    "images": Kind("qwen2.5-vl", (table.IMAGES,)),
+    "images across": Kind("mllama", (table.IMAGES, table.CROSS_ATTENTION), preface=256),
+    "encoder-decoder": Kind("bart", (table.CROSS_ATTENTION, table.ENCODER_DECODER), preface=64),
+    "fallback": Kind("gemma4_text", (table.FALLBACK,)),
+}
+DRAFTS = {
+    "": (),
+    "ngram": ("NGRAM",),
+    "eagle chain": ("EAGLE", "eagle", 3, 1),
+    "eagle3 tree": ("EAGLE3", "eagle3", 3, 3, 9),
+    "nextn tree": ("NEXTN", None, 2, 3, 6),
+}
+SPLITS = {
+    "": {},
+    "tp": {"tp_size": 2},
+    "pp": {"pp_size": 2},
+    "ep": {"tp_size": 2, "ep_size": 2},
+    "dp attention": {"tp_size": 2, "attn_dp_size": 2},
+    "two batches": {"tp_size": 2, "ep_size": 2, "attn_dp_size": 2, "enable_two_batch_overlap": True},
+    "sequences": {"tp_size": 2, "enable_sp_layernorm": True},
+}
+# A value that is listed twice is drawn twice as often. The first asks for the least.
+AXES = {
+    "kind": list(KINDS),
+    "weights": ["", "", "fp8", "4-bit"],
+    "cache": ["", "", "fp8"],
+    "drafts": list(DRAFTS),
+    "adapters": [False, True],
+    "split": ["", "", "", *SPLITS],
+    "prefixes": ["cached", "cached", "host tier", "host tier", "not cached"],
+    "chunk": [-1, 13, 13, 40],
+    "page": [16, 4, 4, 1],
+    "tight": [False, True, True],
+    "overlap": [False, True, True, True],
+    "event": ["", "update", "update", "pause", "release", "reload"],
+}
+
+
+class Draw(NamedTuple):
+    seed: int
+    kind: str
+    weights: str
+    cache: str
+    drafts: str
+    adapters: bool
+    split: str
+    prefixes: str
+    chunk: int
+    page: int
+    tight: bool  # the pools hold little more than one request
+    overlap: bool
+    event: str  # what the operator does in the middle
+
+    @classmethod
+    def of(cls, seed):
+        """Most seeds steer round the table, since a refusal exercises little."""
+        rng = random.Random(seed)
+        draw = LEAST._replace(seed=seed, kind=rng.choice(AXES["kind"]))
+        for axis in rng.sample(list(AXES)[1:], len(AXES) - 1):
+            options = [other for value in AXES[axis] if (other := draw._replace(**{axis: value})).is_meaningful]
+            draw = rng.choice([other for other in options if seed % 10 == 9 or not other.conflicts])
+        return draw
+
+    @property
+    def model(self):
+        return KINDS[self.kind]
+
+    @property
+    def is_meaningful(self):
+        dealt, reloads = "ep_size" in SPLITS[self.split], self.event == "reload"
+        transposed = (self.kind, self.weights) == ("learned positions", "4-bit")  # our writers take only Linear
+        return (self.model.experts or not dealt) and (self.adapters or not reloads) and not transposed
+
+    @property
+    def conflicts(self):
+        """The table's pairs that it has. The traits come from KINDS, and not from the code that finds them."""
+        config, traits = self.config("model"), list(self.model.traits)
+        traits += [table.NO_DRAFT_LAYER] * (not self.model.draft_layer) + [table.QUANTIZED] * (self.weights == "4-bit")
+        return [
+            f"{first.name} with {second.name}"
+            for first, second, _ in table.CONFLICTS
+            if (first in traits or first.is_flagged(config)) and (second in traits or second.is_flagged(config))
+        ]
+
+    @property
+    def pairs(self):
+        return set(combinations(zip(AXES, self[1:]), 2))
+
+    @property
+    def rounds(self):
+        return "fp8" in (self.weights, self.cache)
+
+    def config(self, folder):
+        """The heads and the adapters lie inside the model's folder."""
+        algorithm, head, *tree = DRAFTS[self.drafts] + (None,) * (2 - len(DRAFTS[self.drafts]))
+        adapters = [f"{name}={folder}/{name}" for name in "abc"] if self.adapters else None
+        pool = 144 + self.model.preface if self.tight else 2048
+        return Config(
+            ModelConfig(str(folder), quantization="fp8" if self.weights == "fp8" else None),
+            SchedulerConfig(
+                self.chunk, 6, ("fcfs", "lpm")[self.seed % 2], enable_priority_scheduling=True,
+                disable_radix_cache=self.prefixes == "not cached", disable_overlap_schedule=not self.overlap,
+            ),
+            RunnerConfig("cpu", max_total_tokens=pool, kv_cache_dtype=self.cache or "auto", page_size=self.page),
+            CacheConfig(max_mamba_cache_size=10 if self.tight else 40),
+            SpeculationConfig(algorithm, head and f"{folder}/{head}", *tree),
+            TransferConfig(self.prefixes == "host tier", hicache_ratio=3),
+            LoraConfig(lora_paths=adapters, max_device_loras=2),
+            ParallelConfig(**SPLITS[self.split]),
+            ChatConfig(random_seed=self.seed, custom_logit_processors=["logit_processors:count_up"]),
+        )  # fmt: skip
+
+    def plain_config(self, folder):
+        """The same weights and nothing else. A rank rounds its share of an input by a scale of its own, and remembers
+        only its own roundings, so FP8 keeps the split."""
+        kept = {"kind": self.kind, "weights": self.weights, "cache": self.cache, "adapters": self.adapters}
+        config = LEAST._replace(seed=self.seed, split=self.split * self.rounds, prefixes="not cached", **kept)
+        config = config.config(folder)
+        return replace(
+            config,
+            runner=replace(config.runner, disable_cuda_graph=True),
+            cache=replace(config.cache, disable_hybrid_swa_memory=True),
+            lora=replace(config.lora, max_device_loras=3),
+        )
+
+
+LEAST = Draw(0, *(values[0] for values in AXES.values()))
+
+
+def covering(draws, count):
+    """So many of the draws, each with the most pairs that those before it lack."""
+    left, chosen = {draw: draw.pairs for draw in draws}, []
+    for _ in range(count):
+        chosen.append(max(left, key=lambda draw: len(left[draw])))
+        covered = left.pop(chosen[-1])
+        left = {draw: pairs - covered for draw, pairs in left.items()}
+    return chosen

@@ -1,0 +1,70 @@
+"""Takes the luck out of a comparison, in this process and, run as a program, in another rank."""
+
+import bisect
+import contextlib
+from collections import defaultdict
+from unittest import mock
+
+import numpy as np
+import torch
+
+import banyan_kernel
+from banyan.layers import latent_attention
+from banyan.models.fallback import attention
+from banyan_kernel.reference import pointwise, products
+from banyan_kernel.weights import narrowed
+from parallel.ranks import follow_each
+
+FEW = [40, 41, 42, 43]  # the letters I to L
+NOISE = 1e-4  # of a vector's largest element
+
+
+class Roundings:
+    """Float32 noise between two shapes of batch can push an element over the edge between two FP8 codes, and all that
+    follows then differs by percents. So a vector that equals an earlier one, but for that noise, is rounded as that one
+    was. A vector that is wrong finds no match, and the comparison needs no more tolerance than without FP8."""
+
+    def __init__(self):
+        self._seed, self._seen = None, {}
+
+    def begin(self, config):
+        if config.chat.random_seed != self._seed:
+            self._seed, self._seen = config.chat.random_seed, defaultdict(lambda: ([], []))
+
+    def narrowed(self, x, dtype):
+        if dtype != torch.float8_e4m3fn:
+            return narrowed(x, dtype)
+        vectors = x.flatten(0, -2).numpy().copy()
+        keys, seen = self._seen[x.shape[-1]]
+        direction = np.cos(np.arange(x.shape[-1])) / x.shape[-1]  # so that keys differ by less than their vectors do
+        bounds = NOISE * np.abs(vectors).max(1)
+        for vector, key, bound in zip(vectors, (vectors @ direction).tolist(), bounds.tolist()):
+            near = seen[bisect.bisect_left(keys, key - bound) : bisect.bisect_right(keys, key + bound)]
+            if near and (distances := np.abs(np.array(near) - vector).max(1)).min() <= bound:
+                vector[:] = near[distances.argmin()]
+            elif np.isfinite(key):
+                keys.insert(at := bisect.bisect(keys, key), key)
+                seen.insert(at, vector)
+        return narrowed(torch.from_numpy(vectors).view(x.shape), dtype)
+
+
+@contextlib.contextmanager
+def steadied():
+    """Gives what to call with each config before it is loaded. Random heads guess little, so here they favour FEW, as
+    most requests do."""
+    roundings, branch = Roundings(), banyan_kernel.branch
+
+    def favour(logits, *rest):
+        logits[:, FEW[0] : FEW[-1] + 1] += 9
+        branch(logits, *rest)
+
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(mock.patch.object(banyan_kernel, "branch", favour))
+        for module in attention, latent_attention, pointwise, products:
+            stack.enter_context(mock.patch.object(module, "narrowed", roundings.narrowed))
+        yield roundings.begin
+
+
+if __name__ == "__main__":
+    with steadied() as begin:
+        follow_each(begin)

@@ -1,0 +1,79 @@
+"""Each draw of features either gives every request the reply that it gets alone, or is refused by the table."""
+
+import contextlib
+import re
+from collections import Counter
+from functools import cache
+from itertools import combinations, product
+
+import pytest
+import torch
+
+from banyan.config import StartupError
+from combinations import steady
+from combinations.draws import AXES, LEAST, Draw, covering
+from combinations.folders import Folders
+from combinations.trials import Bench
+from parallel.ranks import started
+
+DRAWS = [Draw.of(seed) for seed in range(400)]
+ALLOWED = [draw for draw in DRAWS if not draw.conflicts]
+QUICK = covering(ALLOWED, 20)
+REACHED = {"retraction", "accepted drafts", "cache hit", "host hit", "shared span", "chunk", "jump", "abort midway"}
+REACHED |= {"adapter", "image", "prompt logprobs", "update", "reload"}
+
+
+@pytest.fixture(scope="module")
+def bench(tmp_path_factory):
+    with contextlib.ExitStack() as stack:
+        ranks = cache(lambda: stack.enter_context(started(2, steady.__file__)))
+        bench = Bench(Folders(tmp_path_factory.mktemp("models")), ranks, stack.enter_context(steady.steadied()))
+        bench.run = cache(bench.run)
+        yield bench
+
+
+def assert_refused(bench, draw):
+    with pytest.raises(StartupError, match=f"^Banyan cannot use ({'|'.join(map(re.escape, draw.conflicts))})"):
+        bench.run(draw)
+
+
+@pytest.mark.parametrize(
+    "draw",
+    [pytest.param(draw, marks=() if draw in QUICK else pytest.mark.slow, id=f"seed {draw.seed}") for draw in DRAWS],
+)
+def test_crowd_gets_what_each_request_gets_alone_or_is_refused(bench, draw):
+    if draw.conflicts:
+        assert_refused(bench, draw)
+    else:
+        bench.run(draw)
+
+
+def test_quick_draws_reach_what_they_are_for(bench):
+    counts = Counter(name for draw in QUICK for name in bench.run(draw))
+    assert {name: counts[name] for name in REACHED if counts[name] < 2} == {}
+
+
+def test_quick_draws_cover_every_value_and_most_pairs():
+    covered, possible = (set().union(*(draw.pairs for draw in draws)) for draws in (QUICK, ALLOWED))
+    assert {value for pair in covered for value in pair} == {(axis, each) for axis in AXES for each in AXES[axis]}
+    assert len(covered) > 0.75 * len(possible)
+
+
+def test_each_pair_that_the_axes_can_make_is_refused_by_name(bench):
+    draws = [
+        LEAST._replace(**dict(zip(axes, values)))
+        for axes in combinations(AXES, 2)
+        for values in product(*map(AXES.get, axes))
+    ]
+    by_pair = {draw.conflicts[0]: draw for draw in draws if draw.is_meaningful and len(draw.conflicts) == 1}
+    assert len(by_pair) > 15
+    for draw in by_pair.values():
+        assert_refused(bench, draw)
+
+
+def test_roundings_forgive_noise_and_nothing_more():
+    roundings = steady.Roundings()
+    roundings.begin(LEAST.config("model"))
+    edge = 1.0625  # between the codes 1 and 1.125
+    vectors = torch.tensor([[edge - 1e-6, 2], [edge + 1e-6, 2], [edge + 1e-3, 2]])
+    assert roundings.narrowed(vectors, torch.float8_e4m3fn).float()[:, 0].tolist() == [1, 1, 1.125]

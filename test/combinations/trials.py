@@ -1,0 +1,233 @@
+"""Runs a draw's crowd, and then holds each reply against that of its request alone."""
+
+import random
+import time
+from collections import defaultdict
+from dataclasses import asdict
+from functools import cache, partial
+
+import numpy as np
+import pytest
+from msgspec.structs import replace
+
+from banyan import compatibility
+from banyan.config import ModelConfig
+from banyan.grammar.compiler import load_vocabulary
+from banyan.grammar.masks import Grammars
+from banyan.kv_transfer.mover import PageMover
+from banyan.managers.lockstep import Lockstep
+from banyan.managers.scheduler_process import Loop
+from banyan.messages import (
+    Abort,
+    Command,
+    Finish,
+    Flush,
+    FromDisk,
+    Load,
+    LoadAdapter,
+    Pause,
+    ReleaseMemory,
+    Resume,
+    ResumeMemory,
+    Submit,
+)
+from banyan.plan import Copy
+from banyan.runner.model_runner import ModelRunner
+from banyan.scheduler.hooks import with_pixels
+from banyan.scheduler.scheduler import Scheduler
+from banyan.tokenizer import Tokenizer
+from combinations.crowds import crowd
+from combinations.draws import SPLITS
+from runner.driving import AtOnce, tokens_of
+
+TOLERANCE = 1e-3
+MOST_TURNS = 3000
+MEMORY = "weights", "kv_cache"
+
+
+@cache
+def vocabulary(folder, size):
+    return load_vocabulary(Tokenizer.load(ModelConfig(folder)), size)
+
+
+def _prepare_at_once(runner, prepare, order):
+    """Or a seed's course would depend on a thread's pace."""
+    prepare(order)
+    while not runner.is_prepared():
+        time.sleep(0.002)
+
+
+class Server:
+    """The scheduler process without its sockets, audited after every turn. `reached` names what has happened in it."""
+
+    def __init__(self, config, runners):
+        self.capacity, self.copies = runners[0].capacity, len(runners)
+        self.rows, self.receipts, self.reached, self._mover = defaultdict(list), [], set(), None
+        if config.transfer.moves_pages:
+            parts = runners[0].parts
+            self._mover = PageMover(config, parts.pools, parts.identity(), None, lambda: None)
+            self._mover.start = self._noting_copies(self._mover.start)
+        size, self._schedulers = self.capacity.vocab_size, []
+        for runner in runners:
+            grammars = Grammars(lambda: vocabulary(config.model.model_path, size), size, lambda: None, AtOnce())
+            self._schedulers.append(Scheduler(config.scheduler, self.capacity, grammars, False, self._mover))
+            runner.forward = self._noting_plans(runner.forward)
+            runner.prepare = partial(_prepare_at_once, runner, runner.prepare)
+        depth = 0 if config.scheduler.disable_overlap_schedule else self.capacity.stages
+        kind, served = (Lockstep, (self._schedulers, runners)) if runners[1:] else (Loop, self._schedulers + runners)
+        self._loop = kind(*served, depth, self._receive, self.receipts.append)
+
+    def turn(self, *messages):
+        busy = self._loop.turn(list(messages))
+        for scheduler in self._schedulers:
+            scheduler.audit()
+            self._note({"retraction": scheduler.totals.retractions})
+        if self._mover:
+            self._mover._copier.wait()  # for the same reason as in _prepare_at_once
+            busy = busy or bool(self._mover._news)
+        return busy
+
+    def obey(self, *orders):
+        """Whether it did, which it may only do for all of them."""
+        self.receipts.clear()
+        for count, order in enumerate(orders, 1):
+            self.turn(Command(count, order))
+            while len(self.receipts) < count:
+                assert self.turn() or len(self.receipts) == count, f"{order} is never answered"
+        return not any(receipt.refused for receipt in self.receipts)
+
+    def finish(self):
+        assert not all(self.turn() for _ in range(MOST_TURNS)), "it never ends"
+        assert self._loop.load == Load(), "it is stuck, or holds KV when idle"
+
+    def _receive(self, batch):
+        for row in batch.rows:
+            assert not any(earlier.finish for earlier in self.rows[row.id]), "a request has output after its end"
+            self.rows[row.id].append(row)
+            self._note(
+                {
+                    "accepted drafts": row.verified and len(row.token_ids) > 1,
+                    "cache hit": row.opening and row.opening.cached_tokens,
+                    "abort midway": row.finish == Finish("abort") and len(self.rows[row.id]) > 1,
+                }
+            )
+
+    def _noting_plans(self, forward):
+        unfinished = set()  # slots whose last row stopped short of sampling
+
+        def noted(plan):
+            self._note(
+                {
+                    "jump": plan.forced,
+                    "chunk": unfinished.intersection(plan.slots) - {admission.slot for admission in plan.admitted},
+                    "shared span": any(plan.shared),
+                    "adapter": any(admission.adapter for admission in plan.admitted),
+                    "image": plan.showings,
+                    "prompt logprobs": plan.scorings,
+                }
+            )
+            unfinished.difference_update(plan.slots)
+            unfinished.update(slot for slot, samples in zip(plan.slots, plan.samples) if not samples)
+            forward(plan)
+
+        return noted
+
+    def _noting_copies(self, start):
+        def noted(transfer):
+            self._note({"host hit": isinstance(transfer, Copy) and not transfer.to_host})
+            start(transfer)
+
+        return noted
+
+    def _note(self, happenings):
+        self.reached.update(name for name, happened in happenings.items() if happened)
+
+
+class Bench:
+    def __init__(self, folders, ranks, begin):
+        """`ranks` gives the function that loads a config on two ranks."""
+        self._folders, self._ranks, self._begin = folders, ranks, begin
+
+    def start(self, config):
+        self._begin(config)
+        if config.parallel.ranks == 1:
+            return Server(config, [ModelRunner(config)])
+        sizes = {name: value for name, value in asdict(config.parallel).items() if name != "gpu_id_step"}
+        return Server(*self._ranks()(config, **sizes))
+
+    def run(self, draw):
+        """Returns what the crowd reached."""
+        rng, folder = random.Random(f"course {draw.seed}"), self._folders.get(draw)
+        server = self.start(config := draw.config(folder))
+        submits = crowd(draw, config, server.capacity)
+        requests = [request for submit in submits for request in with_pixels(submit)]
+        aborted = {request.id for request in requests if rng.random() < 0.15}
+        middle, later, due = len(submits) // 2 + 1, {}, defaultdict(list)
+        turn = 0
+        for submit in submits:
+            due[turn := turn + rng.choice([0, 0, 0, 1, 3, 9])].append(Submit(submit))
+            for request in filter(lambda request: request.id in aborted, submit):
+                due[turn + rng.randrange(12)].append(Abort([request.id]))
+            if submit is submits[middle]:
+                middle_turn = turn + 1
+        for turn in range(max(*due, middle_turn) + 1):
+            if turn == middle_turn:
+                later = self._intervene(draw, server, requests, due, turn)
+            server.turn(*due[turn])
+        server.finish()
+
+        for weights in dict.fromkeys(later.get(request.id, (folder, None))[0] for request in requests):
+            plain = self.start(draw.plain_config(weights))
+            for request in requests:
+                if (changed := later.get(request.id, (folder, request.adapter)))[0] == weights:
+                    alone = run_alone(plain, replace(request, adapter=changed[1]))
+                    compare(server.rows[request.id], alone, request.id in aborted, f"{draw}, request {request.id}")
+        return server.reached | ({draw.event} if later else set())
+
+    def _intervene(self, draw, server, requests, due, turn):
+        """Does the draw's event. Returns the weights and the adapter of each request for which it changes them."""
+        folder, lockstep = self._folders.get(draw), "attn_dp_size" in SPLITS[draw.split]
+        if draw.event == "pause":
+            assert server.obey(Pause(retract=True), Flush(), Resume()), server.receipts
+        elif draw.event == "release":
+            assert server.obey(ReleaseMemory(MEMORY), ResumeMemory((*MEMORY, "cuda_graph"))) != lockstep, (
+                server.receipts
+            )
+        elif draw.event == "reload":
+            assert server.obey(LoadAdapter("a", str(folder / "c"), replaces=True)), server.receipts
+            coming = [each for at in due if at >= turn for each in due[at] if isinstance(each, Submit)]
+            return {each.id: (folder, "c") for submit in coming for each in submit.requests if each.adapter == "a"}
+        elif draw.event == "update":
+            retrained = self._folders.get(draw, retrained=True)
+            fixed = lockstep or bool({compatibility.FALLBACK, compatibility.ENCODER_DECODER} & set(draw.model.traits))
+            assert server.obey(FromDisk(str(retrained))) != fixed, server.receipts
+            ended = {id for id, rows in server.rows.items() if rows and rows[-1].finish}
+            return {} if fixed else {each.id: (retrained, each.adapter) for each in requests if each.id not in ended}
+        return {}
+
+
+def run_alone(server, request):
+    """Under DP attention, a copy goes to each set of ranks, so that each has seen its roundings."""
+    server.rows.clear()
+    server.turn(Submit([replace(request, id=copy) for copy in range(server.copies)]))
+    server.finish()
+    return server.rows[0]
+
+
+def compare(rows, alone, aborted, name):
+    assert alone[-1].finish.reason != "error", alone[-1].finish
+    cut = aborted and rows[-1].finish == Finish("abort")
+    tokens = tokens_of(rows)
+    assert tokens == tokens_of(alone)[: len(tokens) if cut else None], name
+    assert cut or rows[-1].finish == alone[-1].finish, name
+    for found, expected in zip(numbers(rows), numbers(alone)):
+        assert found == pytest.approx(expected[: len(found) if cut else None], abs=TOLERANCE), name
+
+
+def numbers(rows):
+    """The prompt's logprobs, the output's, and the hidden states."""
+    scored = rows[0].opening.prompt_logprobs or [], [entry for row in rows for entry in row.logprobs or ()]
+    for entries in scored:
+        pairs = [pair for each in entries for pair in ((each.token_id, each.logprob), *each.top, *each.chosen)]
+        yield np.array([logprob for _, logprob in pairs])
+    yield np.frombuffer(b"".join(row.states or b"" for row in rows), np.float32)
