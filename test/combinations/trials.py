@@ -14,24 +14,12 @@ from banyan import compatibility
 from banyan.config import ModelConfig
 from banyan.grammar.compiler import load_vocabulary
 from banyan.grammar.masks import Grammars
+from banyan.kv_transfer.interface import Copy
 from banyan.kv_transfer.mover import PageMover
-from banyan.managers.lockstep import Lockstep
-from banyan.managers.scheduler_process import Loop
-from banyan.messages import (
-    Abort,
-    Command,
-    Finish,
-    Flush,
-    FromDisk,
-    Load,
-    LoadAdapter,
-    Pause,
-    ReleaseMemory,
-    Resume,
-    ResumeMemory,
-    Submit,
-)
-from banyan.plan import Copy
+from banyan.managers.dp_attention import Lockstep
+from banyan.managers.loop import Loop
+from banyan.messages import Abort, Finish, Load, Submit
+from banyan.orders import Command, Flush, FromDisk, LoadAdapter, Pause, ReleaseMemory, Resume, ResumeMemory
 from banyan.runner.model_runner import ModelRunner
 from banyan.scheduler.hooks import with_pixels
 from banyan.scheduler.scheduler import Scheduler
@@ -68,9 +56,10 @@ class Server:
             self._mover = PageMover(config, parts.pools, parts.identity(), None, lambda: None)
             self._mover.start = self._noting_copies(self._mover.start)
         size, self._schedulers = self.capacity.vocab_size, []
+        adaptive = not config.speculation.disable_adaptive_speculation
         for runner in runners:
             grammars = Grammars(lambda: vocabulary(config.model.model_path, size), size, lambda: None, AtOnce())
-            self._schedulers.append(Scheduler(config.scheduler, self.capacity, grammars, False, self._mover))
+            self._schedulers.append(Scheduler(config.scheduler, self.capacity, grammars, adaptive, self._mover))
             runner.forward = self._noting_plans(runner.forward)
             runner.prepare = partial(_prepare_at_once, runner, runner.prepare)
         depth = 0 if config.scheduler.disable_overlap_schedule else self.capacity.stages
@@ -80,7 +69,7 @@ class Server:
     def turn(self, *messages):
         busy = self._loop.turn(list(messages))
         for scheduler in self._schedulers:
-            scheduler.audit()
+            scheduler.seating.audit()
             self._note({"retraction": scheduler.totals.retractions})
         if self._mover:
             self._mover._copier.wait()  # for the same reason as in _prepare_at_once
@@ -122,7 +111,7 @@ class Server:
                     "chunk": unfinished.intersection(plan.slots) - {admission.slot for admission in plan.admitted},
                     "shared span": any(plan.shared),
                     "adapter": any(admission.adapter for admission in plan.admitted),
-                    "image": plan.showings,
+                    "image": plan.pictures,
                     "prompt logprobs": plan.scorings,
                 }
             )
