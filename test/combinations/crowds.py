@@ -32,17 +32,19 @@ IMAGES = [data_url(noise(*size, seed)) for seed, size in enumerate([(30, 17), (3
 
 
 def crowd(draw, config, capacity):
-    """Lists of requests, each the choices of one prompt. Most prompts begin with some of one of two texts."""
+    """Lists of requests, each the choices of one prompt. Most prompts begin with some of one of three texts."""
     rng, traits = random.Random(f"crowd {draw.seed}"), draw.model.traits
     validator = validator_for(capacity)(config.chat, capacity, [EOS_ID], {})
     causal, reader = compatibility.ENCODER_DECODER not in traits, None
-    texts = [rng.choices([*FEW * 20, *range(256)], k=56) for _ in range(2)]
+    texts = [rng.choices([*FEW * 20, *range(256)], k=72) for _ in range(3)]
     if compatibility.IMAGES in traits:
         reader = MediaReader(find_vision(read_model_config(config.model)), config, Tokenizer.load(config.model))
         texts[0][rng.randrange(1, 20)] = texts[0][rng.randrange(20, 50)] = texts[1][rng.randrange(1, 9)] = IMAGE_ID
     submits = []
     for _ in range(JOBS):
-        ids = rng.choice(texts)[: rng.choice([1, 32, 37, 56, 56, 56])] + rng.choices(FEW, k=rng.choice([0, 0, 1, 7]))
+        ids = rng.choices(texts, [3, 2, 1])[0][: rng.choice([1, 37, 64, 72, 72, 72])] + rng.choices(
+            FEW, k=rng.choice([0, 0, 1, 7])
+        )
         hooks = {}
         if count := ids.count(IMAGE_ID):
             media = [Media("image", (image,), "image") for image in rng.choices(IMAGES, [4, 1, 1], k=count)]

@@ -3,6 +3,7 @@
 import bisect
 import contextlib
 from collections import defaultdict
+from dataclasses import replace
 from unittest import mock
 
 import numpy as np
@@ -13,6 +14,7 @@ from banyan.layers import latent_attention
 from banyan.models.fallback import attention
 from banyan_kernel.reference import pointwise, products
 from banyan_kernel.weights import narrowed
+from banyan_kernel.worklist import Planner
 from parallel.ranks import follow_each
 
 FEW = [40, 41, 42, 43]  # the letters I to L
@@ -48,23 +50,33 @@ class Roundings:
         return narrowed(torch.from_numpy(vectors).view(x.shape), dtype)
 
 
-@contextlib.contextmanager
-def steadied():
-    """Gives what to call with each config before it is loaded. Random heads guess little, so here they favour FEW, as
-    most requests do."""
-    roundings, branch = Roundings(), banyan_kernel.branch
+class Steady(contextlib.ExitStack):
+    """While it is entered, roundings are remembered, and what tiny models seldom do is made common: random heads favour
+    FEW, as most requests do, and attention reads a shared span once however little that saves."""
 
-    def favour(logits, *rest):
-        logits[:, FEW[0] : FEW[-1] + 1] += 9
-        branch(logits, *rest)
+    def __init__(self):
+        super().__init__()
+        self.roundings, self.spans = Roundings(), 0
 
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(mock.patch.object(banyan_kernel, "branch", favour))
+    def __enter__(self):
+        branch, find_spans = banyan_kernel.branch, Planner._spans
+
+        def favour(logits, *rest):
+            logits[:, FEW[0] : FEW[-1] + 1] += 9
+            branch(logits, *rest)
+
+        def share(planner, *rows):
+            spans = find_spans(replace(planner, min_saving=0, token_cost=0), *rows)
+            self.spans += len(spans)
+            return spans
+
+        self.enter_context(mock.patch.object(banyan_kernel, "branch", favour))
+        self.enter_context(mock.patch.object(Planner, "_spans", share))
         for module in attention, latent_attention, pointwise, products:
-            stack.enter_context(mock.patch.object(module, "narrowed", roundings.narrowed))
-        yield roundings.begin
+            self.enter_context(mock.patch.object(module, "narrowed", self.roundings.narrowed))
+        return self
 
 
 if __name__ == "__main__":
-    with steadied() as begin:
-        follow_each(begin)
+    with Steady() as steady:
+        follow_each(steady.roundings.begin)

@@ -27,7 +27,7 @@ REACHED |= {"adapter", "image", "prompt logprobs", "update", "reload"}
 def bench(tmp_path_factory):
     with contextlib.ExitStack() as stack:
         ranks = cache(lambda: stack.enter_context(started(2, steady.__file__)))
-        bench = Bench(Folders(tmp_path_factory.mktemp("models")), ranks, stack.enter_context(steady.steadied()))
+        bench = Bench(Folders(tmp_path_factory.mktemp("models")), ranks, stack.enter_context(steady.Steady()))
         bench.run = cache(bench.run)
         yield bench
 

@@ -109,7 +109,6 @@ class Server:
                 {
                     "jump": plan.forced,
                     "chunk": unfinished.intersection(plan.slots) - {admission.slot for admission in plan.admitted},
-                    "shared span": any(plan.shared),
                     "adapter": any(admission.adapter for admission in plan.admitted),
                     "image": plan.pictures,
                     "prompt logprobs": plan.scorings,
@@ -133,12 +132,12 @@ class Server:
 
 
 class Bench:
-    def __init__(self, folders, ranks, begin):
+    def __init__(self, folders, ranks, steady):
         """`ranks` gives the function that loads a config on two ranks."""
-        self._folders, self._ranks, self._begin = folders, ranks, begin
+        self._folders, self._ranks, self._steady = folders, ranks, steady
 
     def start(self, config):
-        self._begin(config)
+        self._steady.roundings.begin(config)
         if config.parallel.ranks == 1:
             return Server(config, [ModelRunner(config)])
         sizes = {name: value for name, value in asdict(config.parallel).items() if name != "gpu_id_step"}
@@ -152,7 +151,7 @@ class Bench:
         requests = [request for submit in submits for request in with_pixels(submit)]
         aborted = {request.id for request in requests if rng.random() < 0.15}
         middle, later, due = len(submits) // 2 + 1, {}, defaultdict(list)
-        turn = 0
+        turn = self._steady.spans = 0
         for submit in submits:
             due[turn := turn + rng.choice([0, 0, 0, 1, 3, 9])].append(Submit(submit))
             for request in filter(lambda request: request.id in aborted, submit):
@@ -164,6 +163,9 @@ class Bench:
                 later = self._intervene(draw, server, requests, due, turn)
             server.turn(*due[turn])
         server.finish()
+        reached = server.reached | {
+            name for name, did in [("shared span", self._steady.spans), (draw.event, later)] if did
+        }
 
         for weights in dict.fromkeys(later.get(request.id, (folder, None))[0] for request in requests):
             plain = self.start(draw.plain_config(weights))
@@ -171,7 +173,7 @@ class Bench:
                 if (changed := later.get(request.id, (folder, request.adapter)))[0] == weights:
                     alone = run_alone(plain, replace(request, adapter=changed[1]))
                     compare(server.rows[request.id], alone, request.id in aborted, f"{draw}, request {request.id}")
-        return server.reached | ({draw.event} if later else set())
+        return reached
 
     def _intervene(self, draw, server, requests, due, turn):
         """Does the draw's event. Returns the weights and the adapter of each request for which it changes them."""
