@@ -55,6 +55,11 @@ class Scheduler:
     def requests(self) -> int:
         return len(self._requests)
 
+    @property
+    def midway(self) -> bool:
+        """Whether some request has begun to run, with a seat now or not."""
+        return any(request.cached_tokens is not None for request in self._requests.values())
+
     def cached_tokens(self, source: GenerateRequest) -> int:
         """How much of a prompt the cache would supply now."""
         source, preface = prefaces.lay_out(source, self._capacity)

@@ -60,7 +60,7 @@ class Seating:
         self.steps: deque[Step] = deque()
         self.transfers = mover and Transfers(self.memory, mover)
         self.adapters = AdapterPlaces(capacity.adapter_places, capacity.adapters, self._requeue, self.retract)
-        self.admitting = True  # if not, only requests that have run before get seats
+        self._held: list[Request] | None = None  # while it is a list, requests that have never run wait there
         self.waiting_tokens = 0
         self._prefills = Prefills(self.memory)
 
@@ -84,6 +84,22 @@ class Seating:
         while request := before.first():
             before.pop()
             self.queue.push(request)
+
+    def hold_newcomers(self) -> None:
+        self._held = self._held or []
+
+    def admit_newcomers(self) -> None:
+        held, self._held = self._held or [], None
+        for request in held:
+            self.queue.push(request)
+
+    def holds(self, request: Request) -> bool:
+        """Keeps a newcomer where it blocks no request that has begun, in the queue or at an adapter's place."""
+        if self._held is None or request.cached_tokens is not None:
+            return False
+        self._held.append(request)
+        self.adapters.leave(request)
+        return True
 
     def defers(self, request: Request) -> bool:
         """Keeps a request that must wait for its adapter's place, or for a prefix that another is computing."""
