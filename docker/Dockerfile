@@ -8,7 +8,7 @@ RUN apt-get update \
     && rm -rf /var/lib/apt/lists/*
 RUN pip install --no-cache-dir torch==2.13.0
 
-COPY pyproject.toml README.md /src/
+COPY pyproject.toml README.md LICENSE /src/
 COPY python /src/python
 COPY sgl-kernel /src/sgl-kernel
 RUN pip install --no-cache-dir torch==2.13.0 /src && rm -rf /src

@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from banyan.engine import Engine as Engine
     from banyan.messages import RequestError as RequestError
 
-__version__ = "0.1.0.dev0"
+__version__ = "0.1.0"
 _EXPORTS = {"Engine": "banyan.engine", "RequestError": "banyan.messages", "StartupError": "banyan.config"}
 
 
