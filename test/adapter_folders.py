@@ -7,13 +7,14 @@ import torch
 from checkpoints import load_reference
 
 
-def write_adapter(folder, checkpoint, seed=0, safe=True, **settings):
-    """Returns PEFT's model with the adapter."""
+def write_adapter(folder, base, seed=0, safe=True, **settings):
+    """Returns PEFT's model with the adapter. `base` is a checkpoint, or a model that becomes part of the result."""
     import peft  # late: it imports Triton, which the kernels' tests have to set up first
 
     settings = {"r": 8, "lora_alpha": 16, "target_modules": "all-linear"} | settings
     with warnings.catch_warnings(action="ignore"):
-        model = peft.get_peft_model(load_reference(checkpoint), peft.LoraConfig(**settings))
+        base = base if isinstance(base, torch.nn.Module) else load_reference(base)
+        model = peft.get_peft_model(base, peft.LoraConfig(**settings))
         generator = torch.Generator().manual_seed(seed)
         for name, parameter in model.named_parameters():
             if "lora_" in name:

@@ -199,7 +199,7 @@ class LoraConfig:
     max_device_loras: int = flag(8, "The most adapters in one step.", "--max-loras-per-batch", "--max-loras")
     lora_target_modules: list[str] | None = flag(
         None,
-        "What adapters may change, such as `q_proj v_proj`, or `all`. Default: the layers, and what --lora-paths do.",
+        "What adapters may change, as `q_proj v_proj` or `all experts`. Default: the layers, and what --lora-paths do.",
     )
 
     def __post_init__(self) -> None:

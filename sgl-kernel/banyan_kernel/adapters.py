@@ -19,6 +19,7 @@ class Bank(NamedTuple):
     """One product's share of the resident adapters. Both tensors are finite throughout, and contiguous in a band.
 
     A token's outputs in a piece gain x @ down[place, band, piece].T @ up[place, band], for each of its bands.
+    For experts, both tensors have a dimension of those after the bands, and the same strides before it.
     """
 
     down: Tensor  # [places, bands, pieces, BAND, inputs]

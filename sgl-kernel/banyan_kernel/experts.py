@@ -1,5 +1,6 @@
 """What a mixture of experts is made of: a router that picks a few experts for each token, and the experts' weights."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -58,6 +59,13 @@ class Experts:
     down: Stack
     activation: Activation | Clamp
     among: tuple[int, int] | None = None  # if they are only some of the router's: the first one, and how many there are
+
+
+Terms = Callable[[Tensor, Tensor], Tensor]
+"""What a product of the experts gains before its epilogue, [picks, outputs], given its input and `Routes.chosen`.
+
+The input has a row for each token, or for each pick, and is not rounded to FP8.
+"""
 
 
 class Routes(NamedTuple):

@@ -1,7 +1,11 @@
+import itertools
+from functools import partial
+
 import pytest
 import torch
 
 from banyan_kernel import reference
+from banyan_kernel.adapters import BAND, Bank
 from banyan_kernel.experts import Clamp, Experts, Router, Routing, Stack
 from weight_kinds import KINDS, draw_weight
 
@@ -109,3 +113,74 @@ def test_quantized_experts_match_their_twin(triton_kernels, device, dtype, asser
     # Between the two products, a value near the middle of two FP8 codes may go to either. They are up to 1/8 apart.
     errors = (ours - twin).float().norm(dim=2) / twin.float().norm(dim=2)
     assert errors.max() < 1 / 8 and errors.median() < 4 * max(torch.finfo(dtype).eps, 2e-3)
+
+
+PLACES = 3
+
+
+def draw_bank(bands, experts, pieces, inputs, width, device, dtype):
+    sizes = [experts * pieces * BAND * inputs, experts * BAND * pieces * width]
+    down, up = (torch.randn(PLACES, bands, sum(sizes), device=device) / 8).to(dtype).split(sizes, 2)
+    views = down.unflatten(2, (experts, pieces, BAND, -1)), up.unflatten(2, (experts, BAND, -1))
+    return Bank(*views, torch.arange(pieces + 1, dtype=torch.int32, device=device) * width, (width,) * pieces)
+
+
+def draw_choices(tokens, bands, device):
+    token = torch.arange(tokens)
+    return torch.stack([token % PLACES, (bands - token) % (bands + 1)], 1).int().to(device)
+
+
+@pytest.mark.parametrize(
+    "tokens, rows, bands, pieces, inputs, width",
+    [(1, 1, 1, 2, 64, 32), (5, 5, 3, 2, 300, 136), (5, 10, 2, 1, 40, 520), (3, 3, 1, 2, 2048, 768)],
+)
+def test_each_pick_gains_its_own_adapter(
+    triton_kernels, device, dtype, assert_near, tokens, rows, bands, pieces, inputs, width
+):
+    torch.manual_seed(0)
+    bank, choices = draw_bank(bands, 4, pieces, inputs, width, device, dtype), draw_choices(tokens, bands, device)
+    chosen = (torch.arange(2 * tokens, dtype=torch.int32, device=device) * 3 % 5).view(tokens, 2)  # 4 is elsewhere
+    x = torch.randn(rows, inputs, device=device).to(dtype)
+    x.view(tokens, -1)[choices[:, 1] == 0] = torch.nan  # as padding may be
+
+    exact = torch.zeros(2 * tokens, pieces, width, dtype=torch.float64, device=device)
+    for pick, expert in enumerate(chosen.flatten().tolist()):
+        place, count = choices[pick // 2].tolist()
+        for band, piece in itertools.product(range(count * (expert < 4)), range(pieces)):
+            low = bank.down[place, band, expert, piece].double() @ x[pick * rows // (2 * tokens)].double()
+            exact[pick, piece] += low @ bank.up[place, band, expert].double().chunk(pieces, 1)[piece]
+    for kernels in reference, triton_kernels:
+        assert_near(kernels.expert_terms(x, chosen, bank, choices), exact.flatten(1))
+
+
+@pytest.mark.parametrize("tokens", [1, 9, pytest.param(300, marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("name", ["unnormalized, odd sizes", "clamped, in mxfp4"])
+def test_adapted_mixture_matches_its_twin(triton_kernels, device, dtype, assert_near, name, tokens):
+    stream, experts = draw(name, tokens, device, dtype)
+    count, hidden, width = len(experts.down.weight), stream[0].shape[1], experts.gate_up.weight.shape[1] // 2
+    shifts = torch.zeros(tokens, count, dtype=dtype, device=device)
+    shifts[range(tokens), [token % count for token in range(tokens)]] = 12
+    x, routes = triton_kernels.route(*stream, shifts)
+    assert routes.chosen[:, 0].tolist() == shifts.argmax(1).tolist()
+
+    banks = [draw_bank(2, count, *shape, device, dtype) for shape in [(2, hidden, width), (1, width, hidden)]]
+    routes, choices, results = routes._replace(weights=routes.weights + 0.5), draw_choices(tokens, 2, device), []
+    for kernels in triton_kernels, reference:
+        amends = [partial(kernels.expert_terms, bank=bank, choices=choices) for bank in banks]
+        results.append(kernels.run_experts(x, routes, experts, amends).flatten(0, 1))
+    assert_near(*results)
+
+
+def test_terms_are_made_of_inputs_that_were_not_rounded_to_fp8(triton_kernels, device, dtype):
+    stream, _ = draw("softmax", 2, device, dtype)
+    stacks = [Stack(draw_weight("fp8", shape, device, dtype)) for shape in [(8, 320, 64), (8, 64, 160)]]
+    x, routes = triton_kernels.route(*stream)
+    for kernels in triton_kernels, reference:
+        given = []
+
+        def nothing(outputs, source, chosen, given=given):
+            given.append(source)
+            return source.new_zeros(chosen.numel(), outputs)
+
+        kernels.run_experts(x, routes, Experts(*stacks, "silu"), [partial(nothing, 320), partial(nothing, 64)])
+        assert torch.equal(given[0], x) and given[1].dtype == dtype

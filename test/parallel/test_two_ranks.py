@@ -24,6 +24,7 @@ from banyan.messages import (
 from checkpoints import VOCAB_SIZE, load_reference, write_checkpoint
 from formats.test_quantized import FORMATS, MODELS
 from formats.writers import quantize_checkpoint
+from lora.test_adapted_experts import KINDS, write_adapted_mxfp4, write_adapters, write_variant
 from lora.test_adapted_models import check, with_adapters
 from lora.test_runner_updates import BOTH, PROMPT, Driver
 from models.comparison import logprob_errors
@@ -150,6 +151,21 @@ def test_adapters_give_pefts_logprobs(ranks, tmp_path, variant, targets, sizes):
     oracles = {"a": write_adapter(model / "a", model, target_modules=targets), "": load_reference(model)}
     config, runners = ranks(with_adapters(model, ["a"]), **sizes)
     check(config, oracles, 3, runner=runners)
+
+
+@pytest.mark.parametrize("sizes", [{"tp_size": 2}, EXPERTS, slow(SEQUENCES | EXPERTS), slow({"pp_size": 2})], ids=str)
+def test_adapters_on_experts_give_pefts_logprobs(ranks, tmp_path, sizes):
+    oracles = write_adapters(write_variant(tmp_path, "qwen2-moe"), KINDS)
+    config, runners = ranks(with_adapters(tmp_path, KINDS), **sizes)
+    check(config, oracles, 5, runner=runners)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("sizes", [{"tp_size": 2}, EXPERTS], ids=["by columns", "by experts"])
+def test_adapters_on_mxfp4_experts_are_split_too(ranks, tmp_path, sizes):
+    oracles = write_adapted_mxfp4(tmp_path)
+    config, runners = ranks(with_adapters(tmp_path, ["a"]), **sizes)
+    check(config, oracles, 2, runner=runners)
 
 
 @pytest.mark.parametrize("sizes", [{"tp_size": 2}, {"pp_size": 2}], ids=str)

@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from banyan.layers.layout import Layout
+from banyan.layers.layout import Cut, Layout
 from banyan_kernel import gated_linear, linear
+from banyan_kernel.experts import Terms
 from banyan_kernel.fusion import Amend, Epilogue, Gate, Gated, Input
 from banyan_kernel.weights import Weight
 
@@ -16,6 +17,15 @@ class End:
 
     layout: Layout
     amend: Amend | None = None  # the embedding's is given the token ids
+
+
+@dataclass(slots=True, eq=False)
+class Stacked:
+    """What adapters need of one of the experts' products. Its layout is one expert's, named without the number."""
+
+    layout: Layout
+    experts: Cut
+    amend: Terms | None = None
 
 
 @dataclass(slots=True, eq=False)

@@ -6,10 +6,11 @@ import torch
 from torch import Tensor
 
 from banyan.layers import sharding
-from banyan.layers.layout import Cut
+from banyan.layers.layout import Cut, Layout
+from banyan.layers.linear import Stacked
 from banyan.layers.mlp import Mlp, MlpSpec
 from banyan.layers.parameters import Parameters, Pieces
-from banyan_kernel import Normed, mix_experts
+from banyan_kernel import Normed, mix_experts, norm
 from banyan_kernel.experts import MX_BLOCK, Clamp, Experts, Router, Routing, Stack
 
 
@@ -34,17 +35,21 @@ class MoeSpec:
 class Moe:
     def __init__(self, spec: MoeSpec, hidden_size: int, name: str, parameters: Parameters) -> None:
         count, (own, width) = spec.experts, sharding.experts(parameters.place, spec.experts, spec.expert.width)
-        gate = parameters.linear({f"{name}.gate": count}, hidden_size, spec.router_bias)
+        self.gate = parameters.linear({f"{name}.gate": count}, hidden_size, spec.router_bias)
         preference = f"{name}.gate.e_score_correction_bias"
         self.router = Router(
             spec.routing,
-            gate.matrix,
-            gate.bias,
+            self.gate.matrix,
+            self.gate.bias,
             parameters.tensor(preference, count, dtype=torch.float32) if spec.preference else None,
         )
 
+        self._stacks: list[Stacked] = []
+
         def stack(whole: str, pieces: Pieces, inputs: Cut) -> Stack:
             module, outputs = f"{name}.experts", list(pieces.values())
+            cuts = {f"{module}.{piece}": Cut.of(size) for piece, size in pieces.items()}
+            self._stacks.append(Stacked(Layout(cuts, inputs, f"{module}.{whole}"), own))
             bias = parameters.tensor(f"{module}.{whole}_bias", own, outputs) if spec.expert.bias else None
             bias = None if inputs.start else bias  # the first of the ranks that split an expert adds it
             if not spec.mxfp4:
@@ -59,20 +64,28 @@ class Moe:
             spec.clamp or spec.expert.activation,
             None if own.size == count else (own.start, count),
         )
+        parameters.stacks += self._stacks
         self.shared = Mlp(spec.shared, hidden_size, f"{name}.shared_expert", parameters) if spec.shared else None
         shared_gate = {f"{name}.shared_expert_gate": 1}
         self.shared_gate = parameters.linear(shared_gate, hidden_size) if spec.shared_gate else None
 
     def __call__(self, x: Normed) -> None:
         """Adds the block's output to x's stream."""
-        self._add_shared(mix_experts(x, self.router, self.experts), x.stream.total)
+        self._add_shared(self._mix(x), x.stream.total)
 
     def output(self, x: Normed) -> Tensor:
         """Returns the block's output instead."""
-        normed, parts = mix_experts(x, self.router, self.experts), x.stream.pending
+        normed, parts = self._mix(x), x.stream.pending
         assert parts is not None
         x.stream.pending = None
         return self._add_shared(normed, parts.sum(0))
+
+    def _mix(self, x: Normed) -> Tensor:
+        shifts = None
+        if self.gate.amend:  # routing folds the norm in, so an adapter needs one of its own
+            normed = norm(x)
+            self.gate.amend(normed, shifts := normed.new_zeros(len(normed), len(self.router.weight)))
+        return mix_experts(x, self.router, self.experts, shifts, [stack.amend for stack in self._stacks])
 
     def _add_shared(self, normed: Tensor, total: Tensor) -> Tensor:
         if self.shared is None:

@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from banyan.distributed.groups import ALONE, Place
 from banyan.layers.layout import Cut, Dimension, Layout
-from banyan.layers.linear import Linear
+from banyan.layers.linear import Linear, Stacked
 from banyan.layers.rope import RopeSpec, rope_table
 from banyan_kernel.weights import Foreign, Fp8, Int4, Weight
 
@@ -78,6 +78,7 @@ class Parameters:
         self.quantized: list[Quantized] = []  # the others
         self.wholes: dict[str, Whole] = {}
         self.linears: list[Linear] = []
+        self.stacks: list[Stacked] = []
         self._elsewhere: set[str] = set()
         self._rope_tables: dict[RopeSpec, Tensor] = {}
 

@@ -16,15 +16,18 @@ from banyan.checkpoint import locate, read_json
 from banyan.config import ModelConfig, StartupError
 from banyan.layers.adapters import Factors
 from banyan.models.decoder import EMBEDDING, HEAD
+from banyan.models.weight_files import Relayout
 from banyan.models.weight_fit import abridge
-from banyan.models.weight_map import WeightMap, transpose
+from banyan.models.weight_map import WeightMap, deinterleave, transpose
 
 SETTINGS, SAFETENSORS, PICKLE = "adapter_config.json", "adapter_model.safetensors", "adapter_model.bin"
 # Each of these makes an adapter more than a low-rank term.
 UNSUPPORTED = (
-    "use_dora", "lora_bias", "modules_to_save", "trainable_token_indices", "layer_replication", "target_parameters",
+    "use_dora", "lora_bias", "modules_to_save", "trainable_token_indices", "layer_replication",
     "alora_invocation_tokens", "use_qalora", "arrow_config", "use_bdlora",
 )  # fmt: skip
+ENDS = EMBEDDING, HEAD
+STACKS = "gate_up_proj", "down_proj"  # the experts' parameters, in the order that PEFT wraps them
 CHANGES_THE_BASE = re.compile("pissa|olora|corda|loftq|lora_ga", re.IGNORECASE)
 _WEIGHT = re.compile(r"(?:base_model\.model\.)?(.+?)(?:\.base_layer)?\.weight")
 _FACTOR = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_(?:embedding_)?([AB])(?:\.default)?(?:\.weight)?")
@@ -36,6 +39,7 @@ class Settings(msgspec.Struct):
     use_rslora: bool = False
     rank_pattern: dict[str, Annotated[int, msgspec.Meta(gt=0)]] = {}
     alpha_pattern: dict[str, float] = {}
+    target_parameters: list[str] = []
 
 
 class Adapter(NamedTuple):
@@ -67,8 +71,8 @@ def read_adapter(source: str, config: ModelConfig, rules: WeightMap) -> Adapter:
     for name, tensor in _read_tensors(_locate(source, config)).items():
         if (match := _FACTOR.fullmatch(name)) and tensor.is_floating_point() and tensor.ndim == 2:
             pairs.setdefault(match[1], {})[match[2]] = tensor
-        elif (match := _WEIGHT.fullmatch(name)) and (own := _translate(match[1], rules)) in (EMBEDDING, HEAD):
-            copies[f"{match[1]}.weight"] = f"{own}.weight", tensor
+        elif (match := _WEIGHT.fullmatch(name)) and (own := _translate(key := f"{match[1]}.weight", rules)[0]) in ENDS:
+            copies[key] = f"{own}.weight", tensor
         else:
             others.append(name)
     if others:
@@ -77,15 +81,38 @@ def read_adapter(source: str, config: ModelConfig, rules: WeightMap) -> Adapter:
         raise StartupError(f"These modules lack lora_A or lora_B: {abridge(halves)}.")
     if not pairs:
         raise StartupError("It has no tensors.")
-    found = {}
-    for module, pair in sorted(pairs.items()):
-        rank, alpha = _own(settings.rank_pattern, module, settings.r), settings.lora_alpha
-        if not len(pair["A"]) == pair["B"].shape[1] == rank:
-            shapes = f"{list(pair['A'].shape)} and {list(pair['B'].shape)}"
-            raise StartupError(f"{SETTINGS} gives {module} the rank {rank}, and its factors are {shapes}.")
-        scale = _own(settings.alpha_pattern, module, alpha) / (math.sqrt(rank) if settings.use_rslora else rank)
-        found[_translate(module, rules)] = Factors(module, pair["A"], pair["B"], scale)
-    return Adapter(found, copies)
+    found = (_factors(module, pair["A"], pair["B"], settings, rules) for module, pair in sorted(pairs.items()))
+    return Adapter(dict(found), copies)
+
+
+def _factors(path: str, a: Tensor, b: Tensor, settings: Settings, rules: WeightMap) -> tuple[str, Factors]:
+    """With the decoder's name for what they change."""
+    key = _target(path, settings.target_parameters)
+    module, stacked = key.removesuffix(".weight"), key.endswith(tuple(f".experts.{name}" for name in STACKS))
+    rank, alpha = _own(settings.rank_pattern, key, settings.r), _own(settings.alpha_pattern, key, settings.lora_alpha)
+    if len(a) != b.shape[1] or (len(a) % rank if stacked else len(a) != rank):
+        shapes = f"{list(a.shape)} and {list(b.shape)}"
+        raise StartupError(f"{SETTINGS} gives {module} the rank {rank}, and its factors are {shapes}.")
+    if stacked:  # an expert's ranks are neighbours in a, and in b the experts take turns
+        a, b = a.unflatten(0, (-1, rank)), b.unflatten(1, (rank, -1)).permute(2, 0, 1)
+    name, relayouts = _translate(module if stacked else f"{module}.weight", rules)
+    for relayout in relayouts:  # PEFT's factors have one orientation, so a transposed weight needs nothing more
+        if stacked and relayout is deinterleave and b.shape[1] % 2 == 0:
+            b = deinterleave(b)
+        elif relayout is not transpose:
+            raise StartupError(f"The model takes no adapter at {module}.")
+    return name, Factors(module, a, b, alpha / (math.sqrt(rank) if settings.use_rslora else rank))
+
+
+def _target(path: str, parameters: list[str]) -> str:
+    """The module or parameter that the factors at this path change.
+
+    PEFT wraps a module once for each of its targeted parameters, and the path only tells how deep the wrapper lies.
+    """
+    module, depth = path.replace(".base_layer", ""), path.count(".base_layer")
+    own = [f"{module}.{name}" for name in (STACKS if module.endswith(".experts") else ["weight"])]
+    wrapped = [key for key in own if any(f".{key}".endswith(f".{target}") for target in parameters)]
+    return wrapped[-1 - depth] if depth < len(wrapped) else path
 
 
 def _locate(source: str, config: ModelConfig) -> Path:
@@ -114,12 +141,13 @@ def _own(patterns: dict[str, Any], module: str, default: float) -> Any:
         raise StartupError(f"{SETTINGS} has the pattern {error.pattern!r}, which is not valid: {error}.") from error
 
 
-def _translate(module: str, rules: WeightMap) -> str:
-    """PEFT's factors have one orientation, so a transposed weight needs nothing more. Other layouts are refused."""
-    name = f"{module}.weight"
+def _translate(name: str, rules: WeightMap) -> tuple[str, list[Relayout]]:
+    """The decoder's name for a weight's module, and how the weight is rearranged as it loads."""
+    ours, relayouts = name, []
     for rule in rules:
-        if re.search(rule.pattern, name):
-            if rule.replacement is None or rule.relayout not in (None, transpose):
-                raise StartupError(f"The model takes no adapter at {module}.")
-            name = re.sub(rule.pattern, rule.replacement, name)
-    return name.removesuffix(".weight")
+        if re.search(rule.pattern, ours):
+            if rule.replacement is None:
+                raise StartupError(f"The model takes no adapter at {name.removesuffix('.weight')}.")
+            ours = re.sub(rule.pattern, rule.replacement, ours)
+            relayouts += [rule.relayout] if rule.relayout else []
+    return ours.removesuffix(".weight"), relayouts

@@ -10,8 +10,7 @@ from torch import Tensor
 
 from banyan.checkpoint import read_model_config
 from banyan.config import Config, StartupError
-from banyan.layers.adapters import AdapterBanks
-from banyan.layers.linear import End, Linear
+from banyan.layers.adapters import EXPERTS, Adaptable, AdapterBanks, target_of
 from banyan.models.adapter_files import Adapter, read_adapter
 from banyan.models.decoder import Decoder
 from banyan.models.families import find_family
@@ -39,12 +38,10 @@ class Adapters:
             with _naming(name):
                 first[name] = read_adapter(path, config.model, self._rules)
         factors = [pair for adapter in first.values() for pair in adapter.factors.items()]
-        rank = lora.max_lora_rank or max([BAND, *(len(own.a) for _, own in factors)])
-        targets, ends = set(lora.lora_target_modules or ()), [model.lookup, model.readout]
-        if not targets:  # these two are large, and seldom adapted
-            ends = [end for end in ends if any(name in end.layout.pieces for name, _ in factors)]
-        products: list[Linear | End] = [*model.parameters.linears, *ends]
-        self.banks = AdapterBanks(products, targets - {"all"}, lora.max_device_loras, rank, model.embedding)
+        rank = lora.max_lora_rank or max([BAND, *(own.rank for _, own in factors)])
+        named, used = set(lora.lora_target_modules or ()), {target_of(name) for name, _ in factors}
+        self.banks = AdapterBanks(_products(model, named, used), named, lora.max_device_loras, rank, model.embedding)
+        self._terms = model.spec.picks * model.spec.hidden_size if EXPERTS in named | used else 0  # of a token
         self.images: dict[str, Tensor] = {}  # by key
         for name, adapter in first.items():
             with _naming(name):
@@ -57,6 +54,9 @@ class Adapters:
         size = self.banks.memory.nbytes / (1 << 20)
         logger.info("There are places for %d adapters of rank %d, in %.0f MiB.", lora.max_device_loras, rank, size)
 
+    def working_bytes(self, tokens: int) -> int:
+        return GRAPH_BYTES + tokens * self._terms * self.banks.memory.itemsize
+
     def read(self, name: str, path: str) -> Tensor:
         """An image for `images`. Any thread may call it."""
         with _naming(name):
@@ -68,8 +68,8 @@ class Adapters:
             key, place = admission.adapter, admission.place
             self._host[admission.slot] = place, len(self.images[key]) if key else 0
             if key and self._resident[place] != key:
-                self._resident[place], image = key, self.images[key]
-                self.banks.memory[place, : len(image)].copy_(image, non_blocking=True)
+                self._resident[place] = key
+                self.banks.fill(place, self.images[key])
         if not np.array_equal(before, self._host):
             self._choices.copy_(upload(self._host.copy(), self._choices.device))
 
@@ -106,6 +106,13 @@ class Adapters:
             copy = copy[cuts[0][0].within()]
         pairs = zip(copy.split(4096), base.split(4096))
         return copy.shape == base.shape and all(a.float().allclose(b.cpu().float(), 0.01, 1e-5) for a, b in pairs)
+
+
+def _products(model: Decoder, named: set[str], used: set[str]) -> Iterator[Adaptable]:
+    """The costly ones are there only if the flag names them or an adapter at start uses them."""
+    absent = ({EXPERTS} if named else {EXPERTS, "gate", "embed_tokens", "lm_head"}) - named - used
+    products: list[Adaptable] = [*model.parameters.linears, model.lookup, model.readout, *model.parameters.stacks]
+    return (each for each in products if each.layout and absent.isdisjoint(map(target_of, each.layout.pieces)))
 
 
 @contextmanager

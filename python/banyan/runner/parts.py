@@ -19,7 +19,7 @@ from banyan.models.interface import Model
 from banyan.models.paired.model import Paired
 from banyan.models.pooling.loader import load_pooled, pools
 from banyan.runner import flashinfer
-from banyan.runner.adapters import GRAPH_BYTES, Adapters
+from banyan.runner.adapters import Adapters
 from banyan.runner.batch import Shape, StepBuffer
 from banyan.runner.cache_layout import CacheLayout, Shares
 from banyan.runner.crossing import Crossing
@@ -95,7 +95,8 @@ class Parts:
         model, limits, taps = self.model, self.limits, len(self._head.spec.taps) if self._head else 0
         own = working_bytes(model, limits.tokens + limits.captured_tokens, limits.most_logits, taps)
         gathered = (self.place.peers.size - 1) * limits.tokens * (model.spec.picks + 4) * model.spec.hidden_size
-        others = (self.viewer.working_bytes() if self.viewer else 0) + (GRAPH_BYTES if self.adapters else 0)
+        others = self.viewer.working_bytes() if self.viewer else 0
+        others += self.adapters.working_bytes(limits.tokens) if self.adapters else 0
         return own + gathered * model.dtype.itemsize + others
 
     def _connect(self, config: Config) -> None:

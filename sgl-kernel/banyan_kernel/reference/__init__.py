@@ -1,6 +1,6 @@
 """Plain torch twins of the GPU kernels. They are the specification, and they serve on a CPU."""
 
-from banyan_kernel.reference.adapters import expand, shrink
+from banyan_kernel.reference.adapters import expand, expert_terms, shrink
 from banyan_kernel.reference.attention import attention
 from banyan_kernel.reference.drafting import branch, continue_matches, prune
 from banyan_kernel.reference.experts import route, run_experts
@@ -18,6 +18,7 @@ __all__ = [
     "continue_matches",
     "delta_rule",
     "expand",
+    "expert_terms",
     "gated_activation",
     "gather_paths",
     "multiply",

@@ -25,6 +25,21 @@ def expand(low: Tensor, bank: Bank, choices: Tensor, product: Tensor) -> None:
         product[tokens] = (product[tokens] + delta).to(product.dtype)
 
 
+def expert_terms(x: Tensor, chosen: Tensor, bank: Bank, choices: Tensor) -> Tensor:
+    """[picks, outputs]: what each pick's adapter makes of its row of x. Zeros for an expert past the bank's."""
+    rows = x.view(len(chosen), -1, x.shape[1]).expand(*chosen.shape, -1)
+    terms = x.new_zeros(*chosen.shape, sum(bank.widths))
+    for place, bands, tokens in _users(choices):
+        for expert in chosen[tokens][chosen[tokens] < bank.down.shape[2]].unique().tolist():
+            among, ranks = torch.where(chosen[tokens] == expert)
+            picks = tokens.to(x.device)[among], ranks
+            down, up = (factor[place, :bands, expert].float() for factor in (bank.down, bank.up))
+            low = torch.einsum("ti,bpri->tbpr", rows[picks].float(), down)
+            delta = torch.einsum("tbpr,brpo->tpo", low, up.unflatten(2, (len(bank.widths), -1)))
+            terms[picks] = delta.flatten(1).to(x.dtype)
+    return terms.flatten(0, 1)
+
+
 def _users(choices: Tensor) -> Iterator[tuple[int, int, Tensor]]:
     users: dict[tuple[int, int], list[int]] = {}
     for token, (place, bands) in enumerate(choices.tolist()):

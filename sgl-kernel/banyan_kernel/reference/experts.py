@@ -1,10 +1,12 @@
 """Mixtures of experts."""
 
+from collections.abc import Sequence
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from banyan_kernel.experts import Clamp, Experts, Router, Routes, Stack
+from banyan_kernel.experts import Clamp, Experts, Router, Routes, Stack, Terms
 from banyan_kernel.fusion import Activation
 from banyan_kernel.reference.pointwise import gated_activation, rms_norm
 from banyan_kernel.reference.products import multiply, round_input
@@ -13,10 +15,14 @@ from banyan_kernel.weights import Fp8
 FP4_MAGNITUDES = 0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0
 
 
-def route(total: Tensor, pending: Tensor | None, weight: Tensor, eps: float, router: Router) -> tuple[Tensor, Routes]:
-    """Does what `rms_norm` does, and routes the result."""
+def route(
+    total: Tensor, pending: Tensor | None, weight: Tensor, eps: float, router: Router, shifts: Tensor | None = None
+) -> tuple[Tensor, Routes]:
+    """Does what `rms_norm` does, and routes the result. The logits gain `shifts` [tokens, experts]."""
     x, routing = rms_norm(total, pending, weight, eps), router.routing
     logits = F.linear(x.float(), router.weight.float(), None if router.bias is None else router.bias.float())
+    if shifts is not None:
+        logits += shifts
     scores = logits.softmax(1) if routing.scoring == "softmax" else logits.sigmoid()
     merits = scores if router.preference is None else scores + router.preference
     if routing.top_groups < routing.groups:
@@ -31,15 +37,21 @@ def route(total: Tensor, pending: Tensor | None, weight: Tensor, eps: float, rou
     return x, Routes(chosen.int(), weights * routing.scale)
 
 
-def run_experts(x: Tensor, routes: Routes, experts: Experts) -> Tensor:
-    """[top_k, tokens, hidden]: each pick's weighted output."""
-    parts = x.new_empty(routes.chosen.shape[1], *x.shape)
-    for expert in routes.chosen[routes.chosen < experts.gate_up.weight.shape[0]].unique().tolist():
-        tokens, ranks = torch.where(routes.chosen == expert)
-        opened = _activate(_product(x[tokens], experts.gate_up, expert), experts.activation)
-        weighted = _product(opened, experts.down, expert) * routes.weights[tokens, ranks, None]
-        parts[ranks, tokens] = weighted.to(x.dtype)
-    return parts
+def run_experts(x: Tensor, routes: Routes, experts: Experts, amends: Sequence[Terms | None] = (None, None)) -> Tensor:
+    """[top_k, tokens, hidden]: each pick's weighted output. `amends` has an entry for each of the two products."""
+    chosen = routes.chosen.flatten()
+    held = chosen[chosen < experts.gate_up.weight.shape[0]].unique().tolist()
+
+    def products(source: Tensor, stack: Stack, amend: Terms | None) -> Tensor:
+        out = x.new_zeros(len(chosen), stack.weight.shape[1])
+        for expert in held:
+            [picks] = torch.where(chosen == expert)
+            out[picks] = _product(source[picks // (len(chosen) // len(source))], stack, expert)
+        return out + amend(source, routes.chosen) if amend else out
+
+    opened = _activate(products(x, experts.gate_up, amends[0]), experts.activation)
+    outputs = products(opened, experts.down, amends[1]).unflatten(0, routes.chosen.shape)
+    return (outputs * routes.weights[..., None]).to(x.dtype).transpose(0, 1).contiguous()
 
 
 def _product(x: Tensor, stack: Stack, expert: int) -> Tensor:

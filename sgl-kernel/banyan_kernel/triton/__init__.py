@@ -3,6 +3,7 @@
 from banyan_kernel.triton.adapters import expand, shrink
 from banyan_kernel.triton.attention import attention
 from banyan_kernel.triton.drafting import branch, continue_matches, prune
+from banyan_kernel.triton.expert_adapters import expert_terms
 from banyan_kernel.triton.experts import run_experts
 from banyan_kernel.triton.pointwise import gated_activation, rms_norm, rope_and_store, take_rows
 from banyan_kernel.triton.products import multiply
@@ -20,6 +21,7 @@ __all__ = [
     "continue_matches",
     "delta_rule",
     "expand",
+    "expert_terms",
     "gated_activation",
     "gather_paths",
     "multiply",

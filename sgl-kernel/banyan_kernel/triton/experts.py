@@ -5,11 +5,13 @@ So the grid depends on the step's size alone, and blocks past the last tile leav
 bounds it until each has a few hundred picks, and tensor cores do from there.
 """
 
+from collections.abc import Sequence
+
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from banyan_kernel.experts import Clamp, Experts, Routes
+from banyan_kernel.experts import Clamp, Experts, Routes, Terms
 from banyan_kernel.triton.launch import chained, release, wait
 from banyan_kernel.triton.pointwise import activate
 from banyan_kernel.triton.rounding import round_input
@@ -19,24 +21,24 @@ from banyan_kernel.tuning import mixing
 from banyan_kernel.weights import Fp8, Int4
 
 
-def run_experts(x: Tensor, routes: Routes, experts: Experts) -> Tensor:
+def run_experts(x: Tensor, routes: Routes, experts: Experts, amends: Sequence[Terms | None] = (None, None)) -> Tensor:
     """For contiguous x [tokens, hidden]. The parts of a token that is in no expert's list are left unwritten."""
     (tokens, top_k), hidden, (count, both_widths) = routes.chosen.shape, x.shape[1], experts.gate_up.weight.shape[:2]
     tiles, picks = mixing(x, top_k, experts.among[1] if experts.among else count), tokens * top_k
     most_tiles = min(picks, (picks + count * (tiles.rows - 1)) // tiles.rows) if tiles.grouped else picks
     opened, parts = x.new_empty(picks, both_widths // 2), x.new_empty(top_k, tokens, hidden)
     gating = ("clamped", *experts.activation) if isinstance(experts.activation, Clamp) else (experts.activation, 0, 0)
-    for source, stack, out, activation, tile in (
-        (x, experts.gate_up, opened, gating, tiles.up),
-        (opened, experts.down, parts, (None, 0, 0), tiles.down),
+    for source, stack, out, activation, tile, amend in (
+        (x, experts.gate_up, opened, gating, tiles.up, amends[0]),
+        (opened, experts.down, parts, (None, 0, 0), tiles.down, amends[1]),
     ):
-        weight, source_scales = stack.weight, None
+        weight, source_scales, terms = stack.weight, None, amend(source, routes.chosen) if amend else None
         if isinstance(weight, Fp8) and weight.rounds_inputs:
             rounded = round_input(source, weight.span, weight.input_scale)
             source, source_scales = rounded.codes, rounded.scales
         outputs, described = weight.shape[1], describe(weight, tile, stack.scales)
         _multiply[(most_tiles * triton.cdiv(outputs, described["COLUMNS"]),)](
-            source, source_scales, weight.order if isinstance(weight, Int4) else None, stack.bias, out, *routes,
+            source, source_scales, weight.order if isinstance(weight, Int4) else None, stack.bias, terms, out, *routes,
             tokens, *activation, top_k, count, triton.next_power_of_2(count), outputs, source.shape[1], tiles.rows,
             **described, **chained(x),
         )  # fmt: skip
@@ -70,8 +72,8 @@ def _find_tile(
 
 @triton.jit(do_not_specialize=["tokens"])
 def _multiply(
-    source: tl.tensor, source_scales: tl.tensor, order: tl.tensor, bias: tl.tensor, out: tl.tensor, chosen: tl.tensor,
-    weights: tl.tensor, counts: tl.tensor, picks: tl.tensor, tokens: int,
+    source: tl.tensor, source_scales: tl.tensor, order: tl.tensor, bias: tl.tensor, terms: tl.tensor, out: tl.tensor,
+    chosen: tl.tensor, weights: tl.tensor, counts: tl.tensor, picks: tl.tensor, tokens: int,
     ACTIVATION: tl.constexpr, LIMIT: tl.constexpr, SHARPNESS: tl.constexpr, TOP_K: tl.constexpr, EXPERTS: tl.constexpr,
     EVERY_EXPERT: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, ROWS: tl.constexpr, weight: tl.tensor,
     scales: tl.tensor, KIND: tl.constexpr, GROUP: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr,
@@ -108,6 +110,11 @@ def _multiply(
 
     if GATED:
         gate, up = tl.split(sums.reshape(ROWS, COLUMNS // 2, 2))
+        if terms is not None:
+            own = (panel * (COLUMNS // 2) + tl.arange(0, COLUMNS // 2))[None, :]
+            at, inside = terms + pick[:, None] * OUTPUTS + own, real & (own < OUTPUTS // 2)
+            gate += tl.load(at, inside, 0.0).to(tl.float32)
+            up += tl.load(at + OUTPUTS // 2, inside, 0.0).to(tl.float32)
         if ACTIVATION == "clamped":
             gate, up = tl.minimum(gate, LIMIT), tl.minimum(tl.maximum(up, -LIMIT), LIMIT)
             opened = gate * tl.sigmoid(SHARPNESS * gate) * (up + 1)
@@ -117,5 +124,8 @@ def _multiply(
         target = out + pick[:, None] * (OUTPUTS // 2) + half
         tl.store(target, opened, real & (half < OUTPUTS // 2))
     else:
+        if terms is not None:
+            at = terms + pick[:, None] * OUTPUTS + column[None, :]
+            sums += tl.load(at, real & (column < OUTPUTS)[None, :], 0.0).to(tl.float32)
         target = out + (pick % TOP_K * tokens + pick // TOP_K)[:, None] * OUTPUTS + column[None, :]
         tl.store(target, sums * share[:, None], real & (column < OUTPUTS)[None, :])

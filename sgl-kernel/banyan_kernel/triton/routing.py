@@ -20,7 +20,9 @@ COUNT_STRIDE = tl.constexpr(
 )  # a count has a 32-byte sector to itself, so that different experts' atomics do not queue
 
 
-def route(total: Tensor, pending: Tensor | None, weight: Tensor, eps: float, router: Router) -> tuple[Tensor, Routes]:
+def route(
+    total: Tensor, pending: Tensor | None, weight: Tensor, eps: float, router: Router, shifts: Tensor | None = None
+) -> tuple[Tensor, Routes]:
     """For contiguous [tokens, hidden]. A token of NaNs, as padding may be, names the first experts and joins none."""
     (tokens, hidden), experts, routing = total.shape, len(router.weight), router.routing
     tiles, top_k = mixing(total, routing.top_k, experts), routing.top_k
@@ -42,9 +44,9 @@ def route(total: Tensor, pending: Tensor | None, weight: Tensor, eps: float, rou
         num_warps=8 if rows > 32 else 4, num_stages=1, **chained(x),
     )  # fmt: skip
     _choose[(tokens,)](
-        total, *parts_of(pending), weight, x, eps, products, router.bias, router.preference, *routes, routing.scale,
-        hidden, block, experts, every_expert, splits, top_k, routing.scoring == "softmax", routing.normalize,
-        experts // routing.groups, routing.top_groups, routing.group_leaders,
+        total, *parts_of(pending), weight, x, eps, products, router.bias, shifts, router.preference, *routes,
+        routing.scale, hidden, block, experts, every_expert, splits, top_k, routing.scoring == "softmax",
+        routing.normalize, experts // routing.groups, routing.top_groups, routing.group_leaders,
         num_warps=min(16, max(4, block // 512)), **chained(x),
     )  # fmt: skip
     return x, routes
@@ -121,7 +123,7 @@ def _close_groups(
 @triton.jit
 def _choose(
     total: tl.tensor, pending: tl.tensor, stride: int, PARTS: tl.constexpr, norm: tl.tensor, x: tl.tensor,
-    eps: tl.float32, products: tl.tensor, bias: tl.tensor, preference: tl.tensor, chosen: tl.tensor,
+    eps: tl.float32, products: tl.tensor, bias: tl.tensor, shifts: tl.tensor, preference: tl.tensor, chosen: tl.tensor,
     weights: tl.tensor, counts: tl.tensor, picks: tl.tensor, scale: tl.float32,
     HIDDEN: tl.constexpr, BLOCK: tl.constexpr, EXPERTS: tl.constexpr, EVERY_EXPERT: tl.constexpr, SPLITS: tl.constexpr,
     TOP_K: tl.constexpr, SOFTMAX: tl.constexpr, NORMALIZE: tl.constexpr, GROUP: tl.constexpr, TOP_GROUPS: tl.constexpr,
@@ -138,6 +140,8 @@ def _choose(
     logits *= factor
     if bias is not None:
         logits += tl.load(bias + expert, real, 0.0).to(tl.float32)
+    if shifts is not None:
+        logits += tl.load(shifts + token.to(tl.int64) * EXPERTS + expert, real, 0.0).to(tl.float32)
     finite = tl.abs(logits) < float("inf")
     logits = tl.where(real, tl.where(finite, logits, 0.0), -float("inf"))
 
