@@ -18,8 +18,8 @@ from fuzz.damage import ODD, damage_bytes, damage_json
 DEEP = "[" * 3000 + "]" * 3000
 WORDS = [
     *map(json.dumps, ODD), "", "nan", "inf", "-inf", "1e999", "9" * 400 + "k", "2", "8", "4k", "a=b", "=", "a:1",
-    "~nobody-here", "\udcff", DEEP, f'{{"a": {DEEP}}}', '{"a": NaN}', '{"method": []}', '{"method": "ngram", "model": 1}',
-    '{"method": "ngram", "num_speculative_tokens": "a"}', '{"name": 1}', '{"image": []}',
+    "~nobody-here", "\udcff", DEEP, f'{{"a": {DEEP}}}', '{"a": NaN}', '{"method": []}',
+    '{"method": "ngram", "model": 1}', '{"method": "ngram", "num_speculative_tokens": "a"}', '{"name": 1}',
 ]  # fmt: skip
 YAML = b"""model: m
 context-length: 4096

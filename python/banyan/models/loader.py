@@ -64,10 +64,8 @@ def choose_dtype(requested: str, keys: dict[str, Any], device: torch.device) -> 
 def allocating(dtype: torch.dtype, device: torch.device) -> Iterator[None]:
     try:
         yield
-    except RuntimeError as error:
-        if not isinstance(error, torch.OutOfMemoryError) and "allocate memory" not in str(
-            error
-        ): 
+    except RuntimeError as error:  # a CPU's lack of memory has no class of its own
+        if not isinstance(error, torch.OutOfMemoryError) and "allocate memory" not in str(error):
             raise
         raise StartupError(
             f"The weights do not fit in the free memory of {device} as {dtype}. "
