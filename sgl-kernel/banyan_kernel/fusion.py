@@ -1,8 +1,7 @@
 """What may come before and after a matrix product. `linear` folds these in, or runs them as kernels of their own."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, Protocol
 
 from torch import Tensor
 
@@ -81,5 +80,10 @@ class Rope:
 
 Epilogue = Residual | Gate | Rope | None
 
-Amend = Callable[[Tensor, Tensor], None]
-"""Given a product's input [tokens, inputs], adds to the product [tokens, outputs] in place, before the epilogue."""
+
+class Amend(Protocol):
+    def __call__(self, x: Tensor, product: Tensor, beside: bool = False) -> None:
+        """Given a product's input [tokens, inputs], adds to the product [tokens, outputs], before the epilogue.
+
+        `beside` says that the next kernel starts once x is ready, and finds room beside the product's own.
+        """

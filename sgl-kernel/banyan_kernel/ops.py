@@ -41,14 +41,14 @@ def expert_terms(x: Tensor, chosen: Tensor, bank: Bank, choices: Tensor) -> Tens
     return kernels_for(x).expert_terms(x, chosen, bank, choices)
 
 
-def add_adapters(x: Tensor, product: Tensor, bank: Bank, choices: Tensor) -> None:
+def add_adapters(x: Tensor, product: Tensor, bank: Bank, choices: Tensor, beside: bool = False) -> None:
     """Adds to each row of the product what its token's adapter makes of x. `choices` is [tokens, len(Choice)].
 
-    For an embedding, x is the token ids.
+    For an embedding, x is the token ids. `beside` is as in Amend.
     """
     kernels = kernels_for(x)
     if x.is_floating_point():
-        low = kernels.shrink(x, bank, choices)
+        low = kernels.shrink(x, bank, choices, beside)
     else:
         low = bank.down[choices[:, Choice.PLACE], :, :, :, x].float().contiguous()[None]
     kernels.expand(low, bank, choices, product)

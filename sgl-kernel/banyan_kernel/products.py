@@ -59,7 +59,8 @@ def _operand(x: Input, weight: Weight) -> Tensor | Rounded:
 
 
 def _linear(x: Input, weight: Weight, bias: Tensor | None, epilogue: Epilogue, amend: Amend | None) -> Tensor | Gated:
-    kernels, exact = kernels_for(rows_of(x)), None
+    kernels, may_split = kernels_for(rows_of(x)), isinstance(epilogue, Rope | Residual)
+    exact, beside = None, False
     if amend:
         x = exact = _evaluate(x)
     if isinstance(weight, Tensor) and fused_linear.supports(rows_of(x), weight, epilogue):
@@ -67,13 +68,15 @@ def _linear(x: Input, weight: Weight, bias: Tensor | None, epilogue: Epilogue, a
         if not amend and (not isinstance(epilogue, Rope) or epilogue.pairwise):
             return fused_linear.run(source, weight, bias, epilogue)
         parts = fused_linear.run(source, weight, bias, None)[None]
+    elif exact is not None and split_linear.supports(exact, weight):
+        parts, beside = split_linear.run(exact, weight, bias, None, may_split, shares=True), True
     else:
         gate = epilogue.activation if isinstance(epilogue, Gate) and not amend else None
-        parts, gated = _multiply(x, weight, bias, gate, may_split=isinstance(epilogue, Rope | Residual))
+        parts, gated = _multiply(x, weight, bias, gate, may_split)
         if gated:
             return parts[0]
     if amend and exact is not None:
-        amend(exact, parts[0])
+        amend(exact, parts[0], beside)
     match epilogue:
         case Rope():
             return kernels.rope_and_store(parts, epilogue)

@@ -13,8 +13,8 @@ WIDE = {"hidden_size": 256, "intermediate_size": 256, "head_dim": 64, "num_hidde
 EXACT_INPUTS, ROUNDED_INPUTS = 0.4, 1.0  # bounds on a logprob's error. The first is that of unquantized bfloat16.
 
 
-def assert_near(folder, reference, bound, **flags):
-    assert logprob_errors(folder, "bfloat16", reference, **flags).quantile(0.75) < bound
+def assert_near(folder, reference, bound, dtype="bfloat16", **flags):
+    assert logprob_errors(folder, dtype, reference, **flags).quantile(0.75) < bound
 
 
 @pytest.mark.gpu
@@ -54,10 +54,11 @@ def test_model_quantized_on_load_is_served_with_the_weights_that_it_reads_back(f
         if library in flag + value:
             pytest.importorskip(library)
     reference = load_reference(write_checkpoint(tmp_path, **WIDE))
-    weights = load(tmp_path, "cuda" if ON_GPU else "cpu", dtype="bfloat16", **{flag: value}).parameters
+    dtype = "float16" if "gemlite" in value else "bfloat16"
+    weights = load(tmp_path, "cuda" if ON_GPU else "cpu", dtype=dtype, **{flag: value}).parameters
     assert len(weights.quantized) == 4
     for name, original in reference.state_dict().items():
         rounded = weights.read(name).float().cpu()
         assert (rounded - original).norm() < 0.12 * original.norm()
         original.copy_(rounded)
-    assert_near(tmp_path, reference, bound, **{flag: value})
+    assert_near(tmp_path, reference, bound, dtype, **{flag: value})

@@ -5,7 +5,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from banyan_kernel import Gate, Normed, Residual, Rope, linear
+from banyan_kernel import Gate, Normed, Residual, Rope, add_adapters, linear
+from banyan_kernel.adapters import Bank
 from banyan_kernel.cuda import unpacking_linear
 from weight_kinds import draw_weight
 
@@ -86,3 +87,30 @@ def test_quantized_linear_matches_the_torch_path(kind, stored, tokens, inputs, o
     for actual, expected in zip(run(*case, "cuda", dtype, stored), run(*case, "cpu", torch.float32, stored)):
         actual, expected = actual.flatten(1).float().cpu(), expected.flatten(1)
         assert ((actual - expected).norm(dim=1) / expected.norm(dim=1)).max() < limit
+
+
+@pytest.mark.parametrize("tokens", [3, 50, 700])
+def test_adapters_join_each_product_of_a_chain_in_a_graph(tokens):
+    """Their first kernel may run beside the product, so one that started too early would read the last layer's x."""
+    torch.manual_seed(0)
+    shapes = (tokens, 2048), (2048,), (2048, 2048), (4, 1, 1, 16, 2048), (4, 1, 16, 2048)
+    drawn = [(torch.randn(shape) * scale).bfloat16() for shape, scale in zip(shapes, (1, 1, 0.01, 0.02, 0.2))]
+    places = torch.stack([torch.arange(tokens) % 4, torch.ones(tokens)], 1).int()
+
+    def chain(x, gain, weight, down, up, edges, choices):
+        def amend(x, product, beside=False):
+            add_adapters(x, product, Bank(down, up, edges, (2048,)), choices, beside)
+
+        stream = Residual(x.clone())
+        for _ in range(6):
+            linear(Normed(stream, gain, 1e-5), weight, None, stream, amend)
+        return stream.value()
+
+    indices = torch.tensor([0, 2048], dtype=torch.int32), places
+    expected, on_gpu = chain(*(each.float() for each in drawn), *indices), [each.cuda() for each in (*drawn, *indices)]
+    chain(*on_gpu)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        actual = chain(*on_gpu)
+    for _ in range(20):
+        graph.replay()
+        assert ((actual.float().cpu() - expected).norm(dim=1) / expected.norm(dim=1)).max() < 3e-2

@@ -96,7 +96,7 @@ class AdapterBanks:
     def keep_attached(self, end: End, choices: Tensor) -> bool:
         """From now on it goes by the first rows of `choices`, and not by `attached`. False if it takes no adapters."""
         if bank := self._banks.pop(end, None):
-            end.amend = lambda x, product: add_adapters(x, product, bank, choices[: len(x)])
+            end.amend = lambda x, product, beside=False: add_adapters(x, product, bank, choices[: len(x)])
         return bank is not None
 
     def image(self, adapter: Mapping[str, Factors]) -> Tensor:
@@ -168,8 +168,8 @@ def _reserve(like: Tensor, places: int, bands: int, elements: int) -> Tensor:
         ) from error
 
 
-def _amend(bank: Bank, choices: Mapping[int, Tensor], x: Tensor, product: Tensor) -> None:
-    add_adapters(x, product, bank, choices[len(x)])
+def _amend(bank: Bank, choices: Mapping[int, Tensor], x: Tensor, product: Tensor, beside: bool = False) -> None:
+    add_adapters(x, product, bank, choices[len(x)], beside)
 
 
 def _terms(bank: Bank, choices: Mapping[int, Tensor], x: Tensor, chosen: Tensor) -> Tensor:

@@ -62,13 +62,16 @@ def compile_source(name: str, macros: dict[str, int], architecture: str) -> byte
 
 
 @functools.cache
-def kernel(name: str, threads: int, shared_bytes: int, **macros: int) -> Callable[..., None]:
+def kernel(name: str, threads: int, shared_bytes: int, leaves_room: bool = False, **macros: int) -> Callable[..., None]:
     """A function of (blocks, *arguments) that launches `name` of `name`.cu as a programmatic dependent."""
     major, minor = torch.cuda.get_device_capability()
     module = _check(driver.cuModuleLoadData(compile_source(name, macros, f"sm_{major}{minor}a")))
     function = _check(driver.cuModuleGetFunction(module, name.encode()))
     limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
     _check(driver.cuFuncSetAttribute(function, limit, shared_bytes))
+    if leaves_room:  # the driver would make the rest of the multiprocessor's memory a cache
+        carveout = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
+        _check(driver.cuFuncSetAttribute(function, carveout, 100))
     dependent = driver.CUlaunchAttribute()
     dependent.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
     dependent.value.programmaticStreamSerializationAllowed = 1

@@ -23,7 +23,7 @@ extern "C" __global__ void __launch_bounds__(128 * GROUPS + 32)
   __shared__ float scales[FP8 ? PANELS : 1][FP8 ? 128 : 1];
   if (threadIdx.x == 0) ring.init(4 * GROUPS);
   __syncthreads();
-  release_successor();
+  if (!LATE) release_successor();
 
   const int warp = warp_index(), split = blockIdx.x % splits, first_column = blockIdx.x / splits * PANELS * COLUMNS;
   const int lines = (inputs + LINE - 1) / LINE, first = lines * split / splits;
@@ -60,6 +60,7 @@ extern "C" __global__ void __launch_bounds__(128 * GROUPS + 32)
     }
   }
   await_predecessor();
+  if (LATE) release_successor();  // which may then read x without waiting
   const int first_token = threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4;  // a thread has this one, and the eighth after
   const auto scale_of = [&](int token) { return FP8 && token < tokens ? __ldcg(x_scales + token) : 1; };
   const float token_scales[] = {scale_of(first_token), scale_of(first_token + 8)};

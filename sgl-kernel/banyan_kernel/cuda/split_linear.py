@@ -29,8 +29,18 @@ def supports(x: Tensor | Rounded, weight: Weight) -> bool:
     )
 
 
-def run(x: Tensor | Rounded, weight: Weight, bias: Tensor | None, gate: Activation | None, may_split: bool) -> Tensor:
-    """Partial products [parts, tokens, width]. There is one unless `may_split`, which a gate rules out."""
+def run(
+    x: Tensor | Rounded,
+    weight: Weight,
+    bias: Tensor | None,
+    gate: Activation | None,
+    may_split: bool,
+    shares: bool = False,
+) -> Tensor:
+    """Partial products [parts, tokens, width]. There is one unless `may_split`, which a gate rules out.
+
+    With `shares`, the next kernel runs beside it, and need not wait to read x.
+    """
     scales: tuple[Tensor | None, ...] = None, None
     fp8 = isinstance(x, Rounded)
     if isinstance(x, Rounded) and isinstance(weight, Fp8):  # the copy engine moves codes in pairs
@@ -41,10 +51,11 @@ def run(x: Tensor | Rounded, weight: Weight, bias: Tensor | None, gate: Activati
     assert settings is not None
     panels, splits = _cut(settings, weight, may_split)
     stage_bytes = (settings.rows + panels * PANEL) * LINE * 2
-    stages = settings.ring_bytes // stage_bytes
+    stages = (settings.ring_bytes - shares * settings.room_bytes) // stage_bytes
     launch = kernel(
-        "split_linear", 128 * -(-settings.rows // 64) + 32, stages * stage_bytes, fp16=x.dtype == torch.float16,
+        "split_linear", 128 * -(-settings.rows // 64) + 32, stages * stage_bytes, shares, fp16=x.dtype == torch.float16,
         fp8=fp8, rows=settings.rows, panels=panels, stages=stages, gate=GATES[gate], biased=bias is not None,
+        late=shares,
     )  # fmt: skip
     out = x.new_empty(splits, tokens, outputs // 2 if gate else outputs)
     maps = box_map(x[None], settings.rows), box_map(weight[None], PANEL // 2)

@@ -8,7 +8,7 @@ from torch import Tensor
 from banyan_kernel.adapters import Bank
 
 
-def shrink(x: Tensor, bank: Bank, choices: Tensor) -> Tensor:
+def shrink(x: Tensor, bank: Bank, choices: Tensor, beside: bool = False) -> Tensor:
     """Float32 parts [parts, tokens, bands, pieces, BAND] that sum to x times each token's `down`, in its own bands."""
     low = x.new_empty(1, len(x), *bank.down.shape[1:4], dtype=torch.float32)
     for place, bands, tokens in _users(choices):

@@ -47,22 +47,24 @@ TILES = {
     1024: (Shrinking(64, 4, 128, 512, 8, 4, 3), Expanding(64, 128, 2, 4)),
     2048: (Shrinking(64, 4, 128, 1024, 4, 4, 3), Expanding(64, 128, 1, 4)),
 }
+BESIDE = [Shrinking(64, 1, 128, 1024, 8, 4, 2)]  # for what a product leaves of a multiprocessor's shared memory
 
 
 def _tiles(tokens: int) -> tuple[Shrinking, Expanding]:
     return TILES[min((most for most in TILES if tokens <= most), default=max(TILES))]
 
 
-def shrink(x: Tensor, bank: Bank, choices: Tensor) -> Tensor:
+def shrink(x: Tensor, bank: Bank, choices: Tensor, beside: bool = False) -> Tensor:
     """For x [tokens, inputs] whose rows are contiguous."""
     (tokens, inputs), (places, bands, pieces, *_), tile = x.shape, bank.down.shape, _tiles(len(x))[0]
+    tile = BESIDE[0] if beside else tile
     step = min(tile.inputs, tuning(x.device).adapter_inputs) * 2 // x.dtype.itemsize
     span = triton.cdiv(max(triton.cdiv(inputs, tile.splits), min(tile.least_inputs, inputs)), step) * step
     together = min(tile.pieces, triton.next_power_of_2(pieces))
     low = x.new_empty(triton.cdiv(inputs, span), tokens, bands, pieces, BAND, dtype=torch.float32)
     _shrink[(places * bands * triton.cdiv(pieces, together), len(low), triton.cdiv(tokens, tile.rows))](
         x, x.stride(0), bank.down, bank.down.stride(0), bank.down.stride(1), choices, low, tokens, inputs, bands,
-        pieces * BAND, tile.rows, together * BAND, span, step,
+        pieces * BAND, tile.rows, together * BAND, span, step, beside,
         num_warps=tile.warps, num_stages=tile.stages, **chained(x),
     )  # fmt: skip
     if not tile.sums or len(low) == 1:
@@ -76,7 +78,7 @@ def shrink(x: Tensor, bank: Bank, choices: Tensor) -> Tensor:
 def _shrink(
     x: tl.tensor, x_stride: int, down: tl.tensor, place_stride: int, band_stride: int, choices: tl.tensor,
     low: tl.tensor, tokens: int, INPUTS: tl.constexpr, BANDS: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr, SPAN: tl.constexpr, STEP: tl.constexpr, CHAINED: tl.constexpr,
+    COLUMNS: tl.constexpr, SPAN: tl.constexpr, STEP: tl.constexpr, BESIDE: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
     release(CHAINED)
     BLOCKS: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
@@ -86,7 +88,8 @@ def _shrink(
     places, bands = _choices(choices, token, tokens)
     own = ((places == place) & (band < bands))[:, None]
     used = tl.max(own.to(tl.int32)) > 0
-    wait(CHAINED)
+    if not BESIDE:
+        wait(CHAINED)
     if used:
         rows = x + token[:, None].to(tl.int64) * x_stride
         ranks = down + place.to(tl.int64) * place_stride + band.to(tl.int64) * band_stride + column[:, None] * INPUTS
@@ -98,6 +101,10 @@ def _shrink(
             sums = tl.dot(given, weights.T, sums, input_precision="ieee")
         at = ((split * tokens + token[:, None]) * BANDS + band) * WIDTH + column[None, :]
         tl.store(low + at, sums, own & (column[None, :] < WIDTH))
+    blocks = tl.num_programs(0) + tl.num_programs(1) + tl.num_programs(2)
+    last = tl.program_id(0) + tl.program_id(1) + tl.program_id(2) + 3 == blocks
+    if BESIDE and last:  # `expand` waits for this kernel, and so for the product
+        wait(CHAINED)
 
 
 @triton.jit

@@ -82,6 +82,8 @@ class TorchaoHolding:
     stacks: ClassVar[bool] = False
 
     def allocate(self, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Foreign:
+        if _parse(self.name)[1].get("bits") == "4" and dtype != torch.float16:  # torchao gives it float16 scales
+            raise StartupError(f"--torchao-config {self.name} needs --dtype float16.")
         _try_out(self, dtype, device)
         linear = _int8_product if self.name == "int8dq" else F.linear
         return Foreign(Product(torch.empty(0, dtype=dtype, device=device), linear), shape)
@@ -97,7 +99,7 @@ class TorchaoHolding:
 
     def dense(self, weight: Any, dtype: torch.dtype) -> Tensor:
         held = weight.multiply.weight
-        if "dequantize" in vars(type(held)):
+        if "dequantize" in vars(type(held)) and not self.name.startswith("gemlite"):
             return held.dequantize().to(dtype)
         return F.linear(torch.eye(held.shape[1], dtype=dtype, device=held.device), held).T  # only its kernel reads it
 
