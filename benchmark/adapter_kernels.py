@@ -4,6 +4,8 @@
 python benchmark/adapter_kernels.py llama-8b
 python benchmark/adapter_kernels.py llama-8b --tokens 64 --shrink --expand
 python benchmark/adapter_kernels.py llama-8b --tokens 2048 --expand 64,256,1,8 128,64,1,4
+
+Up to 192 tokens, `shrink` runs beside the product in tiles of its own, which --shrink does not vary.
 """
 
 import argparse
@@ -30,7 +32,7 @@ LAYERS, DECODES, PROMPT = 8, 64, 576  # enough layers that no adapter stays in t
 # What is tried by default, as the fields of Shrinking and of Expanding: for the first entry of TILES, and the others.
 SHRINKS = (
     ["64,1,256,1024,16,4,4", "64,4,128,512,16,4,4", "32,1,256,512,16,4,3"],
-    ["64,4,128,512,8,4,4", "64,4,256,2048,2,4,2"],
+    ["64,4,128,256,16,4,3,1", "64,4,256,2048,2,4,2"],
 )
 EXPANDS = ["64,64,8,4", "32,128,8,4", "64,256,8,8"], ["64,256,1,8", "32,256,1,4", "64,64,1,4"]
 

@@ -41,7 +41,7 @@ class Splitting(msgspec.Struct, frozen=True):
     panels: int  # in a block, for weights that have more of them than the device has multiprocessors
     least_inputs: int  # in a split
     ring_bytes: int
-    room_bytes: int = 48 << 10  # of those, what it gives up to a kernel that runs beside it
+    room_bytes: int = 72 << 10  # of those, what it gives up to a kernel that runs beside it
 
 
 class Unpacking(msgspec.Struct, frozen=True):

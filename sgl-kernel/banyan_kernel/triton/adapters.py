@@ -44,10 +44,10 @@ class Expanding(NamedTuple):
 # For steps of up to so many tokens. The last entry takes all larger ones. benchmark/adapter_kernels.py tries others.
 TILES = {
     256: (Shrinking(64, 1, 256, 1024, 16, 4, 4), Expanding(64, 64, 8, 4)),
-    1024: (Shrinking(64, 4, 128, 512, 8, 4, 3), Expanding(64, 128, 2, 4)),
-    2048: (Shrinking(64, 4, 128, 1024, 4, 4, 3), Expanding(64, 128, 1, 4)),
+    1024: (Shrinking(64, 4, 128, 512, 8, 4, 3, True), Expanding(64, 128, 2, 4)),
+    2048: (Shrinking(64, 4, 128, 512, 8, 4, 3, True), Expanding(64, 128, 1, 4)),
 }
-BESIDE = [Shrinking(64, 1, 128, 1024, 8, 4, 2)]  # for what a product leaves of a multiprocessor's shared memory
+BESIDE_PRODUCT = Shrinking(64, 1, 64, 1024, 8, 4, 4)  # for what a product leaves of a multiprocessor's shared memory
 
 
 def _tiles(tokens: int) -> tuple[Shrinking, Expanding]:
@@ -57,7 +57,7 @@ def _tiles(tokens: int) -> tuple[Shrinking, Expanding]:
 def shrink(x: Tensor, bank: Bank, choices: Tensor, beside: bool = False) -> Tensor:
     """For x [tokens, inputs] whose rows are contiguous."""
     (tokens, inputs), (places, bands, pieces, *_), tile = x.shape, bank.down.shape, _tiles(len(x))[0]
-    tile = BESIDE[0] if beside else tile
+    tile = BESIDE_PRODUCT if beside else tile
     step = min(tile.inputs, tuning(x.device).adapter_inputs) * 2 // x.dtype.itemsize
     span = triton.cdiv(max(triton.cdiv(inputs, tile.splits), min(tile.least_inputs, inputs)), step) * step
     together = min(tile.pieces, triton.next_power_of_2(pieces))
