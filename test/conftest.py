@@ -1,4 +1,10 @@
+import os
+import shutil
+
 import pytest
+
+if not shutil.which("nvidia-smi"):  # Triton reads this as it is imported, which collecting any test may do
+    os.environ["TRITON_INTERPRET"] = "1"
 
 
 def pytest_addoption(parser):
