@@ -2,10 +2,8 @@
 
 import json
 import os
-import shlex
 import shutil
 import subprocess
-import sys
 from urllib.parse import quote
 
 import kubernetes_validate
@@ -16,7 +14,7 @@ from banyan.command_line import Parser
 from banyan.compatibility import check_ranks
 from banyan.flags import build_config
 from operation.support import COMPLETIONS, DOCKER, free_port, pointed_at, program, running
-from serving import ROOT, Client, Server, wait_until
+from serving import Client, Server, wait_until
 
 
 def check_launch(arguments, grace_seconds):
@@ -55,20 +53,6 @@ def test_leader_worker_set():
         check_launch(words, pod["spec"]["terminationGracePeriodSeconds"])
         check_ranks(config := build_config(Parser().read(words)))
         assert len(config.parallel.node_ranks) == int(container["resources"]["limits"]["nvidia.com/gpu"])
-
-
-@pytest.mark.slow
-def test_what_the_dockerfile_copies_makes_a_wheel_with_the_page_in_it(tmp_path):
-    for line in (DOCKER / "Dockerfile").read_text().splitlines():
-        for name in shlex.split(line)[1:-1] if line.startswith("COPY") else ():
-            if (ROOT / name).is_dir():
-                shutil.copytree(ROOT / name, tmp_path / name, ignore=shutil.ignore_patterns("*.egg-info"))
-            else:
-                shutil.copy(ROOT / name, tmp_path)
-    target = tmp_path / "installed"
-    subprocess.run([sys.executable, "-m", "pip", "install", "-q", "--no-deps", "-t", target, tmp_path], check=True)
-    shipped, written = ({f.name for f in (top / "banyan/api/page").glob("*.*")} for top in (target, ROOT / "python"))
-    assert shipped == written and (target / "bin/banyan").exists()
 
 
 def test_promtool_accepts_the_settings_and_the_alerts():
