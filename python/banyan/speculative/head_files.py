@@ -1,12 +1,10 @@
 """Reads a head in any of the published layouts, and refuses one that does not fit its target."""
 
-import pickle
 import re
 from typing import Any
 
 import msgspec
 import torch
-from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
@@ -123,7 +121,7 @@ def _read_tensors(source: str, config: Config) -> dict[str, Tensor]:
         for path in sorted(locate(source, config.model, [pattern]).glob(pattern)):
             try:
                 tensors |= torch.load(path, "cpu", weights_only=True) if path.suffix == ".bin" else load_file(path)
-            except (SafetensorError, pickle.UnpicklingError, RuntimeError, EOFError) as error:
+            except Exception as error:  # a damaged pickle fails in many ways
                 raise StartupError(f"{path} is damaged, or holds more than tensors: {error}") from error
         if tensors:
             renamed = {re.sub(r"^midlayer", LAYER, name.removeprefix("model.")): x for name, x in tensors.items()}

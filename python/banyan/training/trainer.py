@@ -4,7 +4,6 @@ import itertools
 import json
 import math
 import operator
-import pickle
 import random
 import time
 from collections.abc import Iterator
@@ -127,7 +126,7 @@ class Trainer:
             saved = torch.load(path, "cpu", weights_only=True)
             for name, weight in self.student.weights.items():
                 weight.copy_(saved["weights"][name])
-        except (pickle.UnpicklingError, RuntimeError, EOFError, KeyError, OSError) as error:
+        except Exception as error:  # a damaged pickle fails in many ways
             raise StartupError(f"{path} is damaged. Delete it to train anew on the same samples.") from error
         for optimizer, state in zip(self._optimizers, saved["optimizers"]):
             optimizer.load_state_dict(state)
