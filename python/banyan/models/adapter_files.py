@@ -59,7 +59,7 @@ def _read_settings(source: str, config: ModelConfig) -> Settings:
     if CHANGES_THE_BASE.match(start := str(keys.get("init_lora_weights"))):
         raise StartupError(f"{path} was initialized by {start}, which changes the base weights. Convert it to LoRA.")
     try:
-        return msgspec.convert(keys, Settings)
+        return msgspec.convert(keys, Settings, strict=False)
     except msgspec.ValidationError as error:
         raise StartupError(f"{path} is not valid: {error}.") from error
 
