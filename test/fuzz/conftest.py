@@ -4,7 +4,7 @@ import pytest
 
 from fuzz.damage import Trials
 
-LONGER = 6  # times as many cases, with --slow
+LONGER = 15  # times as many cases, with --slow
 
 
 @pytest.fixture

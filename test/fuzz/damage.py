@@ -19,9 +19,9 @@ def _places(value):
 
 
 def damage_json(rng, sound, odd=ODD):
-    """A copy in which one or two entries, at any depth, are odd or gone."""
+    """A copy in which one or two entries, at any depth, are odd or gone. A few copies are left sound."""
     value = copy.deepcopy(sound)
-    for _ in range(rng.choice([1, 1, 2])):
+    for _ in range(rng.choice([0, 1, 1, 1, 1, 1, 2, 2])):
         if places := list(_places(value)):
             parent, key = rng.choice(places)
             if rng.random() < 0.15:
@@ -81,7 +81,7 @@ class Trials:
             signal.signal(signal.SIGPROF, before)
 
     def check(self):
-        """Damage that is always taken, or always refused, has not reached far."""
+        """If every case is taken, or every one refused, the damage was not what decided."""
         assert not self.faults, "\n".join(f"{place}: {fault}" for place, fault in self.faults.items())
         assert self.taken and self.refused, (self.taken, self.refused)
 

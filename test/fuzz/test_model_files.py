@@ -120,6 +120,14 @@ def test_adapter(file, checkpoint, tmp_path, rng, rounds, trials):
     trials.check()
 
 
+def test_adapter_settings_as_people_save_them_read_like_clean_ones(checkpoint, tmp_path):
+    write_adapter(tmp_path, checkpoint)
+    for rank, encoding in ("8.0", "utf-8-sig"), ('"8"', "utf-16"):
+        (tmp_path / "adapter_config.json").write_text(f'{{"r": {rank},\r\n"lora_alpha": 4}}', encoding)
+        adapter = read_adapter(str(tmp_path), ModelConfig(), LLAMA_WEIGHTS)
+        assert {factors.scale for factors in adapter.factors.values()} == {0.5}
+
+
 def test_gguf(folder, tmp_path, rng, rounds, trials):
     sound = write_gguf(folder, tmp_path / "sound.gguf", "Q4_0").read_bytes()
     tokens, after_tokens = sound.index(b"tokenizer.ggml.tokens") + 60, sound.index(b"tokenizer.ggml.bos_token_id")

@@ -2,7 +2,11 @@
 
 import base64
 import json
+import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from http.client import HTTPConnection
+from urllib.parse import urlsplit
 
 import pytest
 import torch
@@ -14,7 +18,7 @@ from native_support import ADMIN_KEY, GREEDY, Native
 from vision_checkpoints import data_url, encoded, noise, saved, write_vision_checkpoint
 
 IN_JSON = [value for value in ODD if not isinstance(value, float) or abs(value) <= 1e308]
-IMAGE = noise(30, 20)
+IMAGE, POOL = noise(30, 20), 496
 NEIGHBOUR = {"text": "a <image> b", "image_data": encoded(IMAGE), "sampling_params": GREEDY | {"max_new_tokens": 200}}
 
 
@@ -35,12 +39,13 @@ def model(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(model, tmp_path_factory):
-    flags = "--device", "cpu", "--max-total-tokens", 2048, "--max-running-requests", 4, "--admin-api-key", ADMIN_KEY
+    flags = "--device", "cpu", "--max-total-tokens", POOL, "--max-running-requests", 4, "--admin-api-key", ADMIN_KEY
+    flags += "--chunked-prefill-size", 32, "--served-model-name", "m"
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(serving.ENVIRONMENT, "HF_HUB_OFFLINE", "1")  # a damaged path would be taken for a hub id
         patch.setitem(serving.ENVIRONMENT, "TMPDIR", str(folder := tmp_path_factory.mktemp("t")))
         patch.chdir(folder)  # and a profile is written wherever it is told
-        with Native(model, *flags, "--lora-paths", f"a={model}/adapter", "--served-model-name", "m") as server:
+        with Native(model, *flags, "--lora-paths", f"a={model}/adapter") as server:
             yield server
 
 
@@ -84,6 +89,23 @@ def test_images_and_adapters_in_requests(server, rng, rounds, trials):
                     send(server, request[0], short | request[1])
     trials.check()
     assert beside.result()["output_ids"] == alone["output_ids"]
+
+
+def test_clients_that_leave_images_and_adapters_behind_leave_no_state(server, rng, rounds):
+    """They leave while their images are decoded, while they wait, within an image's chunks, and while decoding."""
+    address = urlsplit(server.url)
+    for index in rounds(12):
+        body = {"text": "<image> and <image>", "image_data": [encoded(noise(90, 70, index)), encoded(IMAGE)]}
+        body |= {"lora_path": rng.choice(["a", None]), "stream": rng.random() < 0.5}
+        body["sampling_params"] = GREEDY | {"max_new_tokens": 300, "n": rng.choice([1, 6])}
+        with closing(HTTPConnection(address.hostname, address.port)) as connection:
+            connection.request("POST", "/generate", json.dumps(body))
+            if index % 4 == 3:
+                serving.wait_until(lambda: server.load()[0])
+            time.sleep(rng.choice([0, 0.002, 0.02]))
+    whole_pool = server.generate([7] * (POOL - 1), {"max_new_tokens": 1})  # one lost page would stop it
+    assert whole_pool["meta_info"]["completion_tokens"] == 1
+    serving.wait_until(lambda: server.load() == (0, 0))
 
 
 def test_orders(server, model, rng, rounds, trials):
