@@ -3,15 +3,17 @@
 import functools
 import glob
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from banyan.config import ModelConfig, StartupError
 from banyan.gguf_files.folder import shard_names, unpack
 
 SMALL_FILES = ("*.json", "*.jinja", "*.model", "*.txt")
+
+T = TypeVar("T")
 
 
 def locate(source: str, config: ModelConfig, patterns: Sequence[str] = SMALL_FILES) -> Path:
@@ -86,6 +88,12 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise StartupError(f"{path} must hold a JSON object.")
     return content
+
+
+def find_architecture(keys: Mapping[str, Any], table: Mapping[str, T]) -> T | None:
+    """The table's first entry that config.json names."""
+    names = keys.get("architectures")
+    return next((entry for name, entry in table.items() if isinstance(names, list) and name in names), None)
 
 
 def read_model_config(config: ModelConfig) -> dict[str, Any]:

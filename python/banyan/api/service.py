@@ -1,12 +1,10 @@
 """A loaded model, as every API sees it. It knows nothing of HTTP."""
 
 import asyncio
-import threading
 import time
-from collections.abc import Callable, Sequence
-from concurrent.futures import Future
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self
 
 from banyan.capacity import Capacity
 from banyan.chat.conversation import Conversation, OutputFormat
@@ -27,13 +25,12 @@ from banyan.media.families import find_vision
 from banyan.media.parts import Media
 from banyan.messages import Constraint, RequestError
 from banyan.storage.folder import DataFolder
+from banyan.threads import in_daemon_thread
 from banyan.tokenizer import Tokenizer
 from banyan.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
     from banyan.media.reader import MediaReader
-
-T = TypeVar("T")
 
 
 @dataclass
@@ -77,7 +74,8 @@ class Service:
             validator = validator_for(capacity)(config.chat, capacity, tokenizer.eos_token_ids, generation)
             return model, tokenizer, chat_model, encoder, validator, capacity, media
 
-        model, tokenizer, chat_model, encoder, validator, capacity, media = await _in_daemon_thread(load)
+        loading = asyncio.wrap_future(in_daemon_thread(load, "loader"))
+        model, tokenizer, chat_model, encoder, validator, capacity, media = await loading
         manager = TokenizerManager(processes, capacity, encoder, validator, config)
         vocabulary = Vocabulary(tokenizer.backend)
         served = AdapterNames(config), ServedWeights(config.model.model_path, config.http.weight_version)
@@ -172,18 +170,3 @@ def _load_media(config: Config, model: dict[str, Any], tokenizer: Tokenizer) -> 
     from banyan.media.reader import MediaReader  # PIL and transformers
 
     return MediaReader(family, config, tokenizer)
-
-
-def _in_daemon_thread(function: Callable[[], T]) -> asyncio.Future[T]:
-    """For work that may hang, such as a download: the process can exit without waiting for it."""
-    future: Future[T] = Future()
-    future.set_running_or_notify_cancel()
-
-    def run() -> None:
-        try:
-            future.set_result(function())
-        except Exception as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, name="loader", daemon=True).start()
-    return asyncio.wrap_future(future)

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from banyan.checkpoint import find_architecture
 from banyan.media.canvas import Canvas
 from banyan.media.layouts import Layout, Patches, Tiles, Whole
 
@@ -53,5 +54,4 @@ VISION_FAMILIES: dict[str, VisionFamily] = {
 
 
 def find_vision(keys: Mapping[str, Any]) -> VisionFamily | None:
-    names = keys.get("architectures")
-    return next((family for name, family in VISION_FAMILIES.items() if isinstance(names, list) and name in names), None)
+    return find_architecture(keys, VISION_FAMILIES)

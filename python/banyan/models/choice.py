@@ -4,10 +4,10 @@ import logging
 
 import torch
 
-from banyan.checkpoint import read_model_config
+from banyan.checkpoint import find_architecture, read_model_config
 from banyan.config import ModelConfig
 from banyan.distributed.groups import ALONE, Place
-from banyan.media.families import VISION_FAMILIES, find_vision
+from banyan.media.families import find_vision
 from banyan.models.cross_decoder import load_cross_decoder
 from banyan.models.families import FAMILIES, find_family
 from banyan.models.interface import Model
@@ -20,13 +20,12 @@ logger = logging.getLogger(__name__)
 
 def open_model(config: ModelConfig, device: torch.device, place: Place = ALONE) -> Model:
     keys = read_model_config(config)
-    names = keys.get("architectures")
-    for name, family in SEQ2SEQ_FAMILIES.items():
-        if isinstance(names, list) and name in names:
-            return load_seq2seq(config, keys, family, device)
-    has_family = not isinstance(names, list) or any(name in names for name in (*FAMILIES, *VISION_FAMILIES))
+    if seq2seq := find_architecture(keys, SEQ2SEQ_FAMILIES):
+        return load_seq2seq(config, keys, seq2seq, device)
+    vision, is_named = find_vision(keys), isinstance(keys.get("architectures"), list)
+    has_family = vision or find_architecture(keys, FAMILIES) or not is_named  # find_family words that error
     if config.model_impl == "native" or (config.model_impl == "auto" and has_family):
-        if (vision := find_vision(keys)) and vision.crosses:
+        if vision and vision.crosses:
             return load_cross_decoder(config, keys, find_family(keys), device)
         return load_model(config, device, place)
     from banyan.models.fallback.loader import load_with_transformers  # importing transformers takes seconds

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from banyan.checkpoint import find_architecture
 from banyan.config import StartupError
 from banyan.media.families import VISION_FAMILIES, find_vision
 from banyan.models.family import Family, Keys
@@ -257,13 +258,11 @@ FAMILIES: dict[str, Family] = {
 
 
 def find_family(config: Keys) -> Family:
-    architectures = config.get("architectures")
-    for name, family in FAMILIES.items():
-        if isinstance(architectures, list) and name in architectures:
-            return family
+    if family := find_architecture(config, FAMILIES):
+        return family
     if vision := find_vision(config):
         from banyan.models.vision.text import text_family  # importing transformers takes seconds
 
         return text_family(vision, config, FAMILIES)
     supported = ", ".join([*FAMILIES, *VISION_FAMILIES])
-    raise StartupError(f"config.json has the architectures {architectures}. Supported: {supported}.")
+    raise StartupError(f"config.json has the architectures {config.get('architectures')}. Supported: {supported}.")

@@ -23,7 +23,7 @@ class Flight:
     chosen: Tensor | None = None
     paths: Tensor | None = None  # if the step verifies drafts
     trees: list[Tensor] = field(default_factory=list)  # the tokens and the skips, if the plan asks
-    states: Tensor | None = None  # of the rows that the plan captures, end to end
+    states: Tensor | None = None  # of the rows that the plan captures, end to end, or a pooled vector for each row
     failures: dict[int, Finish] = field(default_factory=dict)
     wait: Callable[[], None] | None = None
 
@@ -33,8 +33,10 @@ class Flight:
         return list(map(range, [0, *ends], ends))
 
     def land(self) -> StepResult:
-        assert self.wait is not None and self.chosen is not None, "the step has not been sampled"
+        assert self.wait is not None, "the step has not been sampled"
         self.wait()
+        if self.chosen is None:
+            return self._without_tokens()
         chosen, samples = self.chosen.tolist(), self.plan.samples
         if self.paths is None:
             taken = [[row] if sampled else [] for row, sampled in enumerate(samples)]
@@ -60,14 +62,8 @@ class Flight:
                 result.trees[row] = Tree(tokens[1:], parents)
         return result
 
-
-@dataclass(slots=True)
-class PooledFlight(Flight):
-    """Its `states` are a vector for each row, and it has no tokens."""
-
-    def land(self) -> StepResult:
-        assert self.wait is not None, "the step has not been pooled"
-        self.wait()
+    def _without_tokens(self) -> StepResult:
+        """Of a model that pools, or of an earlier stage of a pipeline."""
         result = StepResult(self.plan.step, [[] for _ in self.plan.slots])
         if self.states is not None:
             vectors = self.states.numpy()

@@ -19,11 +19,10 @@ from banyan.runner.control.chores import RunnerChores
 from banyan.runner.control.profiler import Profile
 from banyan.runner.control.release import Release
 from banyan.runner.control.updates import Updates
-from banyan.runner.flight import Flight, PooledFlight
+from banyan.runner.flight import Flight
 from banyan.runner.host_copies import download, fence, upload
 from banyan.runner.limits import SCORED_AT_ONCE
 from banyan.runner.parts import Parts
-from banyan.runner.pooler import Pooler
 from banyan.runner.sampling.logprobs import Scores
 from banyan.runner.sampling.processors import Processors
 from banyan.runner.warm_up import drop_graphs, warm_up
@@ -110,14 +109,20 @@ class ModelRunner:
         return found
 
     def sample(self, masks: TokenMasks | None, processings: Sequence[Processing] = ()) -> None:
-        parts = self.parts
+        parts, flight = self.parts, self._flights[-1]
         if parts.pooler:
-            self._pool(parts.pooler)
-            return
-        if not parts.place.samples:
-            self._hand_on()
-            return
-        flight, sampler, wanted = self._flights[-1], parts.sampler, parts.slots.logprobs
+            flight.states = parts.pooler.pool(flight.rows.counts) if flight.plan.pools else None
+        elif parts.place.samples:
+            self._draw(flight, masks, processings)
+        else:  # an earlier stage of a pipeline, whose next plans bring the tokens that the last one draws
+            parts.slots.set_lengths(flight.rows.slots, flight.rows.ends)
+        flight.wait = fence(parts.device)
+        if self._profile:
+            self._profile.after_step()
+
+    def _draw(self, flight: Flight, masks: TokenMasks | None, processings: Sequence[Processing]) -> None:
+        parts = self.parts
+        sampler, wanted = parts.sampler, parts.slots.logprobs
         plan, count = flight.plan, flight.rows.logits
         if parts.adapters:
             parts.adapters.expect_logits(flight.rows.slots, flight.rows.drafts + 1)
@@ -143,26 +148,6 @@ class ModelRunner:
         if plan.drafting and plan.drafting.reported:
             slots = self._indices([plan.slots[row] for row in plan.drafting.reported])
             flight.trees = [download(table.index_select(0, slots)) for table in parts.slots.device.trees]
-        flight.wait = fence(parts.device)
-        if self._profile:
-            self._profile.after_step()
-
-    def _pool(self, pooler: Pooler) -> None:
-        step = self._flights.pop()
-        vectors = pooler.pool(step.rows.counts) if step.plan.pools else None
-        self._flights.append(
-            PooledFlight(step.plan, step.rows, step.tokens, states=vectors, wait=fence(self.parts.device))
-        )
-        if self._profile:
-            self._profile.after_step()
-
-    def _hand_on(self) -> None:
-        """An earlier stage of a pipeline has no result. Its next plans bring the tokens that the last one draws."""
-        step = self._flights.pop()
-        self.parts.slots.set_lengths(step.rows.slots, step.rows.ends)
-        self._flights.append(PooledFlight(step.plan, step.rows, step.tokens, wait=fence(self.parts.device)))
-        if self._profile:
-            self._profile.after_step()
 
     def _process(self, flight: Flight, processings: Sequence[Processing], logits: Tensor) -> None:
         own = flight.logit_rows()

@@ -38,6 +38,7 @@ from banyan.speculative.eagle import EagleDrafter
 from banyan.speculative.head_files import load_head
 from banyan.speculative.ngram import NgramDrafter
 from banyan_kernel import attention_planner
+from banyan_kernel.worklist import Planner
 
 HEAVY_WEIGHTS = 4 << 30  # bytes. With fewer, launches and KV take most of a decode step.
 
@@ -114,25 +115,28 @@ class Parts:
         self.pooler = Pooler(self._pooled, slots, self.sampler.hidden, limits.tokens) if self._pooled else None
         self.drafts, taps = self._drafting(buffer)
 
-        self.cross = None
-        if isinstance(model, Seq2Seq):
-            self.cross = CrossPlanner(
-                EncoderPass(model, kv, planner, slots, limits.tokens), planner, slots, limits.tokens
-            )
-        elif isinstance(model, CrossDecoder) and self.vision:
-            self.cross = CrossPlanner(PicturePass(model, kv, self.vision, slots), planner, slots, limits.tokens)
+        self.cross = self._cross_planner(planner)
         attention = relay = None
         if compatibility.FLASHINFER.is_flagged(config):
             pages = slots.host_pages.shape[1]
             attention = flashinfer.FlashInferAttention(spec.heads, kv, limits.rows, pages, spec.softmaxes)
         if self.place.stages.size > 1:
             relay = Relay(self.place, model.embedding.new_zeros(limits.tokens, spec.hidden_size))
+        lists = self.cross or self.groups
+        extensions = self.pooler and self.pooler.bidirectional, self.vision and self.vision.mrope, lists
         self.forward = ForwardPass(
             model, kv, slots, buffer, self.sampler.hidden, planner, attention,
             self.pooler.taps if self.pooler else taps, self._branches, limits.captures_prefill,
-            self.pooler.spans if self.pooler else None, self.vision.mrope if self.vision else None,
-            self.cross, self.groups, self.adapters, self.place, relay,
+            lists, [extension for extension in extensions if extension], self.adapters, self.place, relay,
         )  # fmt: skip
+
+    def _cross_planner(self, planner: Planner) -> CrossPlanner | None:
+        model, kv, slots, tokens = self.model, self.pools[0], self.slots, self.limits.tokens
+        if isinstance(model, Seq2Seq):
+            return CrossPlanner(EncoderPass(model, kv, planner, slots, tokens), planner, slots, tokens)
+        if isinstance(model, CrossDecoder) and self.vision:
+            return CrossPlanner(PicturePass(model, kv, self.vision, slots), planner, slots, tokens)
+        return None
 
     def _drafting(self, buffer: StepBuffer) -> tuple[DraftPass | None, dict[int, Tensor]]:
         """The pass, and the layers that it taps."""
@@ -163,7 +167,7 @@ class Parts:
             self.drafts.offers if self.drafts else (), spec.hidden_size, processors, self._heavy,
             pooling=self._pooled.about if self._pooled else None,
             encoder_decoder=model.about if isinstance(model, Seq2Seq) else None,
-            crosses_to_pictures=self.cross is not None and not isinstance(model, Seq2Seq),
+            crosses_to_pictures=isinstance(model, CrossDecoder),
             stages=self.place.stages.size,
         )  # fmt: skip
         if self.adapters:

@@ -39,6 +39,8 @@ def drop_graphs(parts: Parts) -> None:
 
 
 def _rehearse(parts: Parts, shape: Shape) -> None:
+    if parts.cross:
+        parts.cross.prefaces.warm_up(shape.tokens)
     parts.forward.warm_up(shape)
     if parts.pooler:
         parts.pooler.pool(np.array([shape.tokens]))

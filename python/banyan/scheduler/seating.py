@@ -58,7 +58,7 @@ class Seating:
         self.queue = new_queue(config.schedule_policy, self.memory)
         self.batch = Batch(capacity.page_size)
         self.steps: deque[Step] = deque()
-        self.transfers = mover and Transfers(self.memory, mover)
+        self.transfers = Transfers(self.memory, mover) if mover else None
         self.adapters = AdapterPlaces(capacity.adapter_places, capacity.adapters, self._requeue, self.retract)
         self.admitting = True  # if not, only requests that have run before get seats
         self.waiting_tokens = 0

@@ -11,7 +11,7 @@ from transformers.initialization import no_init_weights
 from banyan.checkpoint import read_model_config
 from banyan.config import Config
 from banyan.layers.layout import Cut
-from banyan.media.families import VisionFamily, find_vision
+from banyan.media.families import VisionFamily
 from banyan.media.settings import load_layout
 from banyan.models.loader import allocating
 from banyan.models.vision import packed
@@ -59,9 +59,3 @@ class Tower:
         if not vectors.isfinite().all():
             raise ValueError(f"its vectors overflow {self._dtype}")
         return vectors.reshape(len(pixels), -1, vectors.shape[-1])
-
-
-def load_tower(config: Config, dtype: torch.dtype, device: torch.device) -> Tower:
-    family = find_vision(read_model_config(config.model))
-    assert family is not None
-    return Tower(family, config, dtype, device)

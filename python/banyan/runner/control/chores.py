@@ -1,7 +1,6 @@
 """The runner's share of the orders that take a while. What is slow and changes nothing happens on a thread."""
 
 import logging
-import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
@@ -29,6 +28,7 @@ from banyan.orders import (
 from banyan.runner.adapters import Adapters
 from banyan.runner.control.release import Release
 from banyan.runner.control.updates import Updates
+from banyan.threads import in_daemon_thread
 
 logger = logging.getLogger(__name__)
 
@@ -93,18 +93,12 @@ class RunnerChores:
         return " ".join(sorted(self._release.away))
 
     def _start(self, function: Callable[[], Any]) -> None:
-        """The thread is a daemon, since a download may hang."""
-        self._preparing = future = Future[Any]()
+        def run() -> Any:
+            if self._device.type == "cuda":
+                torch.cuda.set_device(self._device)
+            return function()
 
-        def run() -> None:
-            try:
-                if self._device.type == "cuda":
-                    torch.cuda.set_device(self._device)
-                future.set_result(function())
-            except Exception as error:
-                future.set_exception(error)
-
-        threading.Thread(target=run, name="chore", daemon=True).start()
+        self._preparing = in_daemon_thread(run, "chore")
 
 
 @contextmanager

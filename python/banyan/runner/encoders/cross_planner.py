@@ -9,13 +9,12 @@ from typing import Protocol
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from banyan.capacity import PREFACE_UNIT
 from banyan.layers.forward_batch import Across, ForwardBatch
 from banyan.messages import Finish
 from banyan.plan import StepPlan, View
-from banyan.runner.batch import Rows, Shape, StepBuffer
+from banyan.runner.batch import Inputs, Rows, Shape, StepBuffer
 from banyan.runner.host_copies import upload
 from banyan.runner.slots import SlotTable
 from banyan_kernel.worklist import ALIGNMENT, NO_WORK, Ints, Item, Planner, Schedule, WorkList, WorkSize
@@ -34,10 +33,12 @@ class PrefacePass(Protocol):
 
 
 class CrossPlanner:
+    """Implements forward.WorkLists."""
+
     def __init__(self, prefaces: PrefacePass, planner: Planner, slots: SlotTable, tokens: int) -> None:
         """`tokens` is the most in a step. Each may have a view of its own."""
         count, device = slots.padding_slot + 1, slots.device.pages.device
-        self._prefaces, self._planner = prefaces, planner
+        self.prefaces, self._planner = prefaces, planner
         # By whether the texts' attention has wide items: where a captured step has one kernel, both must take it.
         limits = (None, None) if planner.all_wide_from is None else (NEVER, 0)
         self._across = [replace(planner, causal=False, all_wide_from=limit) for limit in limits]
@@ -77,10 +78,10 @@ class CrossPlanner:
     def compute_prefaces(self) -> dict[int, Finish]:
         """Comes after the plan has been applied to the slots. Returns the rows for which it failed."""
         due, self._due = self._due, None
-        return self._prefaces.run(due) if due else {}
+        return self.prefaces.run(due) if due else {}
 
     def plan(self, slots: Ints, counts: Ints, ends: Ints, shared: list[int]) -> Schedule:
-        """As the planner's, for attention within the texts. It plans attention across too, and `size` holds both."""
+        """The step's own list is for attention within the texts, and the other for attention across."""
         common, (begins, firsts, starts, stops) = np.array(shared), self._host[slots].T
         own = _plan_from(self._planner, slots, counts, begins, ends, common)
         if ((ends - counts < firsts) & (firsts < NEVER)).any():
@@ -91,17 +92,12 @@ class CrossPlanner:
         self.size = WorkSize(*map(max, own.size, self._schedule.size))
         return own
 
-    def fill(self, tokens: int) -> None:
-        """Uploads what was planned, padded to `tokens`."""
-        self._buffer.fill(Rows.none(), self._schedule, tokens)
+    def fill(self, rows: Rows, tokens: int) -> None:
+        self._buffer.fill(Rows.none(), self._schedule if len(rows.slots) else NO_WORK, tokens)
 
-    def warm_up(self, tokens: int) -> None:
-        self._prefaces.warm_up(tokens)
-        self._buffer.fill(Rows.none(), NO_WORK, tokens)
-
-    def extend(self, batch: ForwardBatch, token_slots: Tensor, own: WorkList) -> ForwardBatch:
-        begins, firsts = self._table.index_select(0, token_slots).unbind(1)
-        work = self._buffer.inputs(len(token_slots)).work_list(own.positions, own.pages, own.size)
+    def bind(self, batch: ForwardBatch, inputs: Inputs, own: WorkList) -> ForwardBatch:
+        begins, firsts = self._table.index_select(0, inputs.token_slots).unbind(1)
+        work = self._buffer.inputs(len(inputs.token_slots)).work_list(own.positions, own.pages, own.size)
         return replace(batch, positions=batch.positions - begins, across=Across(own, work, own.positions >= firsts))
 
     def _split_by_view(self, slots: Ints, counts: Ints, ends: Ints, shared: list[int]) -> Ints:

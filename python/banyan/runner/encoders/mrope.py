@@ -1,17 +1,20 @@
 """Rotary positions with three axes. The rope kernels get a table with a row for each of the step's tokens."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import accumulate
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
 from banyan.config import StartupError
+from banyan.layers.forward_batch import ForwardBatch
 from banyan.models.decoder import DecoderSpec
 from banyan.plan import StepPlan
+from banyan.runner.batch import Inputs
 from banyan.runner.host_copies import upload
+from banyan_kernel.worklist import WorkList
 
 
 class Mrope:
@@ -49,15 +52,16 @@ class Mrope:
         if (before != self._host).any():
             self._shifts.copy_(upload(self._host.copy(), self._shifts.device))
 
-    def table(self, positions: Tensor, token_slots: Tensor) -> tuple[Tensor, Tensor]:
-        """The cosines and sines for these tokens, and each token's row in them."""
+    def bind(self, batch: ForwardBatch, inputs: Inputs, work: WorkList) -> ForwardBatch:
+        positions = batch.positions
         if self._has_pictures:
             shifts, self._has_pictures = self._token_shifts[: len(positions)].index_select(1, self._axes), False
         else:
-            shifts = self._shifts.index_select(0, token_slots)[:, None]
+            shifts = self._shifts.index_select(0, inputs.token_slots)[:, None]
         angles = (positions[:, None] + shifts) * self._frequencies
         table = torch.cat([angles.cos(), angles.sin()], dim=1)
-        return table if self._magnitude == 1 else table.mul_(self._magnitude), self._rows[: len(positions)]
+        cos_sin = table if self._magnitude == 1 else table.mul_(self._magnitude)
+        return replace(batch, cos_sin=cos_sin, positions=self._rows[: len(positions)])
 
     def _lay_out(self, plan: StepPlan) -> NDArray[np.int32]:
         """Each token's shifts. The slots are left with those that follow their rows' last pictures."""

@@ -47,11 +47,11 @@ class VisionEncoder:
     def open(
         cls, config: Config, model: Model, slots: int, tokens: int, device: torch.device
     ) -> "VisionEncoder | None":
-        if not (isinstance(model, Decoder) and find_vision(read_model_config(config.model))):
+        if not (isinstance(model, Decoder) and (family := find_vision(read_model_config(config.model)))):
             return None
-        from banyan.models.vision.tower import load_tower  # importing transformers takes seconds
+        from banyan.models.vision.tower import Tower  # importing transformers takes seconds
 
-        return cls(load_tower(config, model.dtype, device), model, slots, tokens, device)
+        return cls(Tower(family, config, model.dtype, device), model, slots, tokens, device)
 
     def working_bytes(self) -> int:
         """The most that it needs beside its weights. On a GPU, the largest batch is run to find out."""

@@ -22,7 +22,7 @@ from banyan_kernel.worklist import ALIGNMENT, NO_WORK, Ints, Item, Planner, Sche
 
 
 class GroupedCache:
-    """A step's calls are `route` if there are states, `plan`, `fill`, and then `bind` or a replay of it.
+    """Implements forward.WorkLists. If there are states, a step begins with `route`.
 
     Each window group has a work list of its own. All lists are launched at one size, which holds the largest.
     """
@@ -74,7 +74,6 @@ class GroupedCache:
         self._routes.copy_(source, non_blocking=True)
 
     def plan(self, slots: Ints, counts: Ints, ends: Ints, shared: list[int]) -> Schedule:
-        """As Planner.plan, for the full groups. It keeps the others' work, and sets `size`."""
         planner, schedules = self.planner, []
         for group in self._layout.full[0], *self._layout.windows:
             schedules.append(_schedule(planner, slots, counts, ends, shared, group.window) if group.layers else NO_WORK)
@@ -85,14 +84,11 @@ class GroupedCache:
         return schedules[0]
 
     def fill(self, rows: Rows, tokens: int) -> None:
+        if not len(rows.slots):
+            self._schedules = [NO_WORK] * len(self._buffers)
+            self._routes.zero_()
         for buffer, schedule in zip(self._buffers, self._schedules):
             buffer.fill(rows, schedule, tokens)
-
-    def clear(self, tokens: int) -> None:
-        """For a step of nothing but padding."""
-        self._schedules = [NO_WORK] * len(self._buffers)
-        self.fill(Rows.none(), tokens)
-        self._routes.zero_()
 
     def bind(self, batch: ForwardBatch, inputs: Inputs, work: WorkList) -> ForwardBatch:
         count, windows = len(inputs.offsets), []
