@@ -70,7 +70,7 @@ def test_evicted_prefixes_return_beside_running_requests_and_change_no_output(tm
 
     for pool in runner.parts.pools:  # so that no page of the first run can stand in for one that was not copied
         pool.zero_()
-    mover = PageMover(config, runner.parts.pools, runner.parts.identity(), None, lambda: None)
+    mover = PageMover(config, runner.parts.pools, runner.parts.model.weights, None, lambda: None)
     scheduler = Scheduler(config.scheduler, runner.capacity, Grammars(None, VOCAB_SIZE, None), False, mover)
     loop = Loop(scheduler, runner, 1, lambda batch: rows.extend(batch.rows))
     with no_sync():

@@ -35,7 +35,7 @@ def main(child: Child) -> None:
     link = None if config.transfer.disaggregation_mode == "null" else Link(config)
     [runner] = lead(child)
     assert isinstance(runner, ModelRunner), "pages move only on a single rank"
-    serve(child, runner, mover=PageMover(config, runner.parts.pools, runner.parts.identity(), link, _waker(child)))
+    serve(child, runner, mover=PageMover(config, runner.parts.pools, runner.parts.model.weights, link, _waker(child)))
 
 
 def serve(child: Child, *runners: Runner, mover: Mover | None = None) -> None:

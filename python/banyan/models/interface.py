@@ -48,6 +48,7 @@ class Grouped(Protocol):
 class Model(Protocol):
     dtype: torch.dtype
     embedding: Tensor
+    weights: list[Tensor]  # all of this rank's
     cache_group: CacheGroup  # of all layers, unless it is Grouped and they differ
     capturable: bool  # in a CUDA graph
 

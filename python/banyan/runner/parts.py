@@ -149,15 +149,10 @@ class Parts:
             planner = attention_planner(kv[0, 0], head.spec.layer.attention.heads, latent=head.cache_group.latent)
         return DraftPass(drafter, self._trees, planner, self.slots, buffer, self.sampler.tips), drafter.taps
 
-    def identity(self) -> list[Tensor]:
-        """The weights that tell this model from another."""
-        return self.model.weights if isinstance(self.model, Decoder) else [self.model.embedding]
-
     def weights(self) -> list[Tensor]:
         """Those whose memory can be released."""
-        own = self.model.weights if isinstance(self.model, Decoder) else []
         towers = self.vision.tower.weights.tensors() if self.vision else ()
-        return [*own, *towers, *([self.adapters.banks.memory] if self.adapters else [])]
+        return [*self.model.weights, *towers, *([self.adapters.banks.memory] if self.adapters else [])]
 
     def capacity(self, config: Config, processors: tuple[str, ...]) -> Capacity:
         model, spec, limits = self.model, self.model.spec, self.limits

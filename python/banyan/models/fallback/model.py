@@ -41,6 +41,7 @@ class TransformersModel:
     def __init__(self, model: Any, context_length: int) -> None:
         self._model, self._body, self.dtype = model, model.get_decoder(), model.dtype
         self.embedding: Tensor = model.get_input_embeddings().weight
+        self.weights: list[Tensor] = [weight.detach() for weight in model.parameters()]
         prompt = torch.randint(len(self.embedding), (sum(TRIAL),), generator=torch.Generator().manual_seed(0))
         prompt, places = prompt.to(self.embedding.device), torch.arange(len(prompt), device=self.embedding.device)
         prompt[-1] = len(self.embedding) - 1  # some models have a second table, which the last tokens overrun

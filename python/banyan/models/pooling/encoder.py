@@ -86,7 +86,7 @@ class Encoder:
         self.segments = parameters.weight("embeddings.token_type_embeddings", spec.segments, hidden)
         self.norm = _norm(spec, "embeddings.norm", parameters)
         self.layers = [Layer(spec, f"encoder.layer.{index}", parameters) for index in range(spec.layers)]
-        self.dtype = self.embedding.dtype
+        self.dtype, self.weights = self.embedding.dtype, list(parameters.tensors())
         self.cache_group = CacheGroup(spec.layers, spec.attention.kv_heads, spec.attention.head_dim)
 
     def forward(self, batch: ForwardBatch) -> Residual:

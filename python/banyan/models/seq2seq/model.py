@@ -167,7 +167,7 @@ class Seq2Seq:
         self._head = Linear(self.embedding) if spec.tied_head else parameters.linear(logits, spec.hidden_size)
         if spec.logit_bias:
             self._head.bias = parameters.tensor("final_logits_bias", 1, spec.vocab_size)[0]
-        self.dtype = self.embedding.dtype
+        self.dtype, self.weights = self.embedding.dtype, list(parameters.tensors())
         self.cache_group = CacheGroup(spec.decoder.layers, *spec.attention.cache_row)
 
     def encode(self, batch: ForwardBatch, work: WorkList) -> None:
