@@ -13,7 +13,7 @@ import jinja2.parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from banyan.checkpoint import read_json
-from banyan.config import StartupError
+from banyan.config import StartupError, user_path
 from banyan.messages import RequestError
 
 BUILT_IN = Path(__file__).with_name("templates")
@@ -28,6 +28,8 @@ class Template:
             self._compiled = _ENVIRONMENT.from_string(source)
         except jinja2.TemplateSyntaxError as error:
             raise StartupError(f"The chat template has an error on line {error.lineno}: {error.message}") from error
+        except (SyntaxError, RecursionError) as error:  # Jinja leaves some faults to Python, such as a stray `break`
+            raise StartupError(f"The chat template has an error: {error}") from error
 
     def render(self, messages: list[dict[str, Any]], variables: dict[str, Any]) -> str:
         defaults = {"tools": None, "documents": None, "add_generation_prompt": False, **self._special_tokens}
@@ -48,7 +50,7 @@ def load_templates(choice: str | None, folder: Path, settings: dict[str, Any]) -
 
 def _chosen_sources(choice: str) -> dict[str, str]:
     built_in = {path.stem: path for path in BUILT_IN.glob("*.jinja")}
-    path = built_in.get(choice, Path(choice).expanduser())
+    path = built_in.get(choice, user_path(choice))
     if path.suffix == ".json" and (sources := _named_sources(read_json(path))):
         return sources
     source = "" if path.suffix == ".json" else _read_source(path)
@@ -73,11 +75,15 @@ def _named_sources(settings: dict[str, Any]) -> dict[str, str]:
             return {}
         case str(source):
             return {"default": source}
-        case dict(sources):
+        case dict(sources) if all(isinstance(source, str) for source in sources.values()):
             return sources
-        case list(entries) if all(isinstance(entry, dict) and {"name", "template"} <= set(entry) for entry in entries):
+        case list(entries) if all(map(_is_named_source, entries)):
             return {entry["name"]: entry["template"] for entry in entries}
     raise StartupError("`chat_template` must be a string, or a list of objects with a `name` and a `template`.")
+
+
+def _is_named_source(entry: Any) -> bool:
+    return isinstance(entry, dict) and all(isinstance(entry.get(key), str) for key in ("name", "template"))
 
 
 def _read_source(path: Path) -> str:

@@ -133,8 +133,9 @@ class Budget:
         while (request := queue.first()) and self._refused != (request, memory.version):
             if ahead_of is not None and request.tier >= ahead_of:
                 return
-            if not self._seating.admitting and request.cached_tokens is None:
-                return
+            if self._seating.holds(request):
+                queue.pop()
+                continue
             seat = None
             if memory.free_slots:
                 if self._left <= 0:
