@@ -28,21 +28,40 @@ ADDED = """
     <tool_call> </tool_call> <think> </think> <arg_key> </arg_key> <arg_value> </arg_value> <｜tool▁calls▁begin｜>
     <｜tool▁calls▁end｜> <｜tool▁call▁begin｜> <｜tool▁call▁end｜> <｜tool▁sep｜>
 """
-# Each format, as the template and the --tool-call-parser that select it.
-FORMATS = {
+ADD, NOTE = {"name": "add", "arguments": {"a": 1, "b": -2}}, {"name": "note", "arguments": {"text": "done"}}
+ADD_JSON, NOTE_JSON = json.dumps(ADD), json.dumps(NOTE)
+DS_BEGIN, DS_END, DS_SEP = "<｜tool▁call▁begin｜>", "<｜tool▁call▁end｜>", "<｜tool▁sep｜>"
+KIMI_CALL = "<|tool_call_begin|>functions.{}<|tool_call_argument_begin|>{}<|tool_call_end|>"
+# `add`, then `note`, in every format that can hold two calls.
+TWO_CALLS = {
+    sample["parser"]: sample["output"].split("</think>")[-1].lstrip()
+    for sample in SAMPLES["samples"]
+    if sample["calls"] == [ADD, NOTE]
+} | {
+    "smollm2": f"<tool_call>[{ADD_JSON}, {NOTE_JSON}]</tool_call>",
+    "mistral-array": f"[TOOL_CALLS][{ADD_JSON}, {NOTE_JSON}]",
+    "llama3": f"{ADD_JSON}; {NOTE_JSON}".replace("arguments", "parameters"),
+    "pythonic": '[add(a=1, b=-2), note(text="done")]',
+    "deepseekv31": f'<｜tool▁calls▁begin｜>{DS_BEGIN}add{DS_SEP}{{"a": 1, "b": -2}}{DS_END}'
+    f'{DS_BEGIN}note{DS_SEP}{{"text": "done"}}{DS_END}<｜tool▁calls▁end｜>',
+    "kimi_k2": "<|tool_calls_section_begin|>"
+    + KIMI_CALL.format("add:0", '{"a": 1, "b": -2}')
+    + KIMI_CALL.format("note:1", '{"text": "done"}')
+    + "<|tool_calls_section_end|>",
+}
+# Each format, as the template and the --tool-call-parser that select it. One without a template goes by its name.
+FORMATS = {name: ("smollm2", name) for name in TWO_CALLS} | {
     "qwen25": ("qwen2_5", "auto"),
     "smollm2": ("smollm2", "auto"),
     "mistral": ("mistral_medium_3_5", "auto"),
     "mistral-array": ("mistral_array", "auto"),
     "llama3": ("llama3_1", "auto"),
-    "pythonic": ("smollm2", "pythonic"),
     "qwen3_coder": ("qwen3_coder", "auto"),
     "glm45": ("glm4moe", "auto"),
     "glm47": ("glm4_7", "auto"),
     "gemma4": ("gemma4", "auto"),
     "deepseekv3": ("deepseekv3_v3", "auto"),
     "deepseekv31": ("deepseekv3_v5", "auto"),
-    "kimi_k2": ("smollm2", "kimi_k2"),
     "gpt-oss": ("gptoss", "auto"),
 }
 OWN_TEMPLATES = {

@@ -8,12 +8,19 @@ from banyan.chat.conversation import Conversation, Message, OutputFormat, Tool, 
 from banyan.chat.events import Delta, Start
 from banyan.messages import RequestError
 from chat.support import (
+    ADD,
     ADDED,
+    DS_BEGIN,
+    DS_END,
+    DS_SEP,
     FORMATS,
     NO_THINKING,
+    NOTE,
+    NOTE_JSON,
     SAMPLES,
     SPECIAL,
     TOOLS,
+    TWO_CALLS,
     ask,
     calls_of,
     encode,
@@ -26,27 +33,6 @@ from chat.support import (
     units,
 )
 
-ADD, NOTE = {"name": "add", "arguments": {"a": 1, "b": -2}}, {"name": "note", "arguments": {"text": "done"}}
-ADD_JSON, NOTE_JSON = json.dumps(ADD), json.dumps(NOTE)
-DS_BEGIN, DS_END, DS_SEP = "<｜tool▁call▁begin｜>", "<｜tool▁call▁end｜>", "<｜tool▁sep｜>"
-KIMI_CALL = "<|tool_call_begin|>functions.{}<|tool_call_argument_begin|>{}<|tool_call_end|>"
-# `add`, then `note`, in every format that can hold two calls.
-TWO_CALLS = {
-    sample["parser"]: sample["output"].split("</think>")[-1].lstrip()
-    for sample in SAMPLES["samples"]
-    if sample["calls"] == [ADD, NOTE]
-} | {
-    "smollm2": f"<tool_call>[{ADD_JSON}, {NOTE_JSON}]</tool_call>",
-    "mistral-array": f"[TOOL_CALLS][{ADD_JSON}, {NOTE_JSON}]",
-    "llama3": f"{ADD_JSON}; {NOTE_JSON}".replace("arguments", "parameters"),
-    "pythonic": '[add(a=1, b=-2), note(text="done")]',
-    "deepseekv31": f'<｜tool▁calls▁begin｜>{DS_BEGIN}add{DS_SEP}{{"a": 1, "b": -2}}{DS_END}'
-    f'{DS_BEGIN}note{DS_SEP}{{"text": "done"}}{DS_END}<｜tool▁calls▁end｜>',
-    "kimi_k2": "<|tool_calls_section_begin|>"
-    + KIMI_CALL.format("add:0", '{"a": 1, "b": -2}')
-    + KIMI_CALL.format("note:1", '{"text": "done"}')
-    + "<|tool_calls_section_end|>",
-}
 HARMONY = (
     "<|channel|>analysis<|message|>Need it.<|end|><|start|>assistant"
     '<|channel|>commentary to=functions.note <|constrain|>json<|message|>{"text": "done"}<|call|>'

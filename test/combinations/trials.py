@@ -53,7 +53,7 @@ class Server:
         self.rows, self.receipts, self.reached, self._mover = defaultdict(list), [], set(), None
         if config.transfer.moves_pages:
             parts = runners[0].parts
-            self._mover = PageMover(config, parts.pools, parts.identity(), None, lambda: None)
+            self._mover = PageMover(config, parts.pools, parts.model.weights, None, lambda: None)
             self._mover.start = self._noting_copies(self._mover.start)
         size, self._schedulers = self.capacity.vocab_size, []
         adaptive = not config.speculation.disable_adaptive_speculation

@@ -85,7 +85,9 @@ def test_bfloat16_logprobs_are_nearly_transformers(tmp_path, variant):
 def test_retracted_request_whose_input_was_evicted_encodes_it_again(tmp_path, encoded):
     reference, start = write_paired(tmp_path, "t5")
     config, requests = configure(tmp_path, chunk=16, page_size=8, max_total_tokens=176), requests_for(PROMPTS[4:], 70)
-    outputs = generate(config, requests, turns=[[Submit(requests)]])
+    runner = ModelRunner(config)
+    encoded.clear()  # on a GPU, it has warmed the encoder up
+    outputs = generate(config, requests, runner, [[Submit(requests)]])
     assert errors(reference, start, requests, outputs).max() < 1e-4
     assert encoded == [1, 20, 20]
 

@@ -127,7 +127,7 @@ def test_the_same_memory_holds_more_tokens_of_long_requests(folders, name, gain,
 
 def test_layers_that_share_kv_store_none(tmp_path):
     write_checkpoint(tmp_path, "gemma4_text", **SHARING, global_head_dim=32)
-    groups = ModelRunner(configure(tmp_path))._groups
+    groups = ModelRunner(configure(tmp_path)).parts.groups
     assert [(len(pool), pool.shape[-1]) for pool, _ in groups.paged] == [(1, 32), (2, 16)]  # of five layers
 
 

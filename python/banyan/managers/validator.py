@@ -2,7 +2,6 @@
 
 import dataclasses
 import hashlib
-import logging
 import random
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from itertools import count
@@ -11,11 +10,10 @@ from typing import Any
 from msgspec.structs import replace
 
 from banyan.capacity import Capacity, Task
-from banyan.config import ChatConfig, StartupError
+from banyan.config import ChatConfig
 from banyan.managers.job import Job, Options
+from banyan.managers.sampling_defaults import RANGES, sampling_defaults
 from banyan.messages import Decoding, GenerateRequest, Hooks, Logprobs, RequestError, Sampling, Span
-
-logger = logging.getLogger(__name__)
 
 MAX_CONTAINERS = 200_000  # in one JSON text: parsing holds the GIL, and objects and arrays are what makes it slow
 MAX_N = 128
@@ -30,17 +28,6 @@ MAX_VECTOR_VALUES = 1 << 24  # in the embeddings and the hidden states of all th
 MAX_PARAMS_CHARACTERS = 1 << 16
 GREEDY_BELOW = 1e-5  # a temperature or top_p
 UNSTREAMED_INTERVAL = 64  # a long reply is still parsed a little at a time
-
-# A field's neutral value, its lowest and its highest.
-_RANGES: dict[str, tuple[float, float, float]] = {
-    "temperature": (1.0, 0, 100),
-    "top_k": (0, -1, 2**63 - 1),
-    "top_p": (1.0, 0, 1),
-    "min_p": (0.0, 0, 1),
-    "frequency_penalty": (0.0, -2, 2),
-    "presence_penalty": (0.0, -2, 2),
-    "repetition_penalty": (1.0, 0.01, 2),
-}
 
 _ROUTES: dict[Task, str] = {
     "generate": "This model generates text, and gives no vectors. For embeddings, start it with --is-embedding.",
@@ -65,8 +52,7 @@ class Validator:
     ) -> None:
         self._config, self._capacity = config, capacity
         self._eos_ids = tuple(token_id for token_id in eos_ids if token_id < capacity.vocab_size)
-        self._defaults = _defaults(generation_config if config.sampling_defaults == "model" else {})
-        self._default_max_tokens = self._prefer(config.preferred_sampling_params or {})
+        self._defaults, self._default_max_tokens = sampling_defaults(config, generation_config)
         self._seeds = random.Random(config.random_seed)
         self._ids = count(1)
 
@@ -156,19 +142,6 @@ class Validator:
             room += "." if self._config.allow_auto_truncate else ", or start the server with --allow-auto-truncate."
         return RequestError(f"{request_size}, and {room}", param, code="context_length_exceeded")
 
-    def _prefer(self, preferred: Mapping[str, Any]) -> int | None:
-        """Lays the operator's defaults over the others, and returns theirs for the output's length."""
-        ranges = _RANGES | {"max_new_tokens": (0, 1, 2**31)}
-        for name, value in preferred.items():
-            if name not in ranges:
-                raise StartupError(f"--preferred-sampling-params has {name!r}, and may set {', '.join(ranges)}.")
-            neutral, lowest, highest = ranges[name]
-            if type(value) not in (int, type(neutral)) or not lowest <= value <= highest:
-                raise StartupError(f"--preferred-sampling-params needs {name} from {lowest:,} to {highest:,}.")
-            if name in self._defaults:
-                self._defaults[name] = type(neutral)(value)
-        return preferred.get("max_new_tokens")
-
     def _truncate(self, options: Options, token_ids: list[int]) -> tuple[Options, list[int]]:
         limit, asked = self._capacity.max_request_tokens, options.max_tokens
         token_ids = token_ids[: limit if asked == 0 else limit - 1]
@@ -199,7 +172,7 @@ class Validator:
 
     def _sampling(self, options: Options, max_tokens: int) -> Sampling:
         values: dict[str, Any] = dict(self._defaults)
-        for name, (_, lowest, highest) in _RANGES.items():
+        for name, (_, lowest, highest) in RANGES.items():
             if (value := getattr(options.sampling, name)) is not None:
                 check_range(value, lowest, highest, options.name(name))
                 values[name] = value
@@ -265,19 +238,6 @@ class Validator:
             return asked
         check_range(asked.prompt_start - 1, 0, prompt_length, options.name("logprob_start"))
         return replace(asked, prompt_start=min(asked.prompt_start, prompt_length))
-
-
-def _defaults(generation_config: Mapping[str, Any]) -> dict[str, float]:
-    defaults = {}
-    for name, (neutral, lowest, highest) in _RANGES.items():
-        value = generation_config.get(name)
-        if isinstance(value, int | float) and lowest <= value <= highest:
-            defaults[name] = type(neutral)(value)
-            continue
-        if value is not None:
-            logger.warning("Ignoring %s=%r in generation_config.json: it is out of range.", name, value)
-        defaults[name] = neutral
-    return defaults
 
 
 def _choice_seed(seed: int, choice: int) -> int:
