@@ -280,3 +280,11 @@ def test_bad_quantized_tensor_is_refused_by_name(name, changes, message, folders
     edit_weights(folder, changes)
     with pytest.raises(StartupError, match=message):
         load(folder)
+
+
+def test_method_is_found_under_a_name_with_an_underscore(folders):
+    quantized, _ = folders("compressed int4")
+    keys = json.loads((quantized / "config.json").read_text())
+    keys["quantization_config"]["quant_method"] = "compressed_tensors"
+    (quantized / "config.json").write_text(json.dumps(keys))
+    assert type(load(quantized).layers[0].attention.output.weight) is Int4
