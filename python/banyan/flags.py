@@ -1,7 +1,6 @@
 """The flags, derived from the fields of config.py: their parser, their checks and their reference table."""
 
 import argparse
-import contextlib
 import json
 import math
 import re
@@ -80,20 +79,12 @@ def _value_type(field: Field[Any]) -> Any:
 
 def _json_object(text: str) -> dict[str, Any]:
     try:
-        value = json.loads(text, parse_float=_number, parse_constant=_number)
+        json.dumps(value := json.loads(text), allow_nan=False)
     except (ValueError, RecursionError) as error:
         raise argparse.ArgumentTypeError(f"not valid JSON: {error}") from error
     if not isinstance(value, dict):
         raise argparse.ArgumentTypeError("must be a JSON object")
     return value
-
-
-def _number(text: str) -> float:
-    """Settings reach the other processes as JSON, which has no infinity."""
-    with contextlib.suppress(ValueError):
-        if math.isfinite(value := float(text)):
-            return value
-    raise argparse.ArgumentTypeError(f"needs a finite number, and has {text!r}")
 
 
 def _count(text: str) -> int:
@@ -132,7 +123,7 @@ def _parsing(field: Field[Any]) -> dict[str, Any]:
         return {"nargs": "+", "metavar": "TEXT"}
     if get_origin(kind) is dict:
         return {"type": _json_object, "metavar": "JSON"}
-    return {"type": {int: _count, float: _number}.get(kind, kind), "metavar": {int: "N", float: "X"}.get(kind, "TEXT")}
+    return {"type": _count if kind is int else kind, "metavar": {int: "N", float: "X"}.get(kind, "TEXT")}
 
 
 def _shows_default(field: Field[Any]) -> bool:
@@ -162,6 +153,9 @@ def build_config(values: Mapping[str, Any]) -> Config:
     for name, (holds, expectation) in _RULES.items():
         if values.get(name) is not None and not holds(values[name]):
             raise StartupError(f"--{name.replace('_', '-')} must be {expectation}, and is {values[name]}.")
+    for name, value in values.items():
+        if isinstance(value, float) and not math.isfinite(value):  # the other processes get the settings as JSON
+            raise StartupError(f"--{name.replace('_', '-')} must be a finite number, and is {value}.")
     if not values.get("model_path"):
         raise StartupError("There is no model to serve. Give --model-path a checkpoint folder or a hub id.")
     return Config(
