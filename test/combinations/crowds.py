@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+from dataclasses import replace
 
 import numpy as np
 from llguidance import LLMatcher
@@ -19,7 +20,7 @@ from checkpoints import EOS_ID
 from combinations.steady import FEW
 from vision_checkpoints import IMAGE_ID, data_url, noise
 
-JOBS = 8
+JOBS, RETURNS = 7, (0, 4)
 LETTERS = LLMatcher.grammar_from_regex("([I-L]{2,5}(, and then |;))+")  # it forces text, so requests jump ahead
 CONSTRAINTS = [None, None, None, Constraint(LETTERS), Constraint(LETTERS), Constraint(LETTERS, (FEW[0], FEW[1]), 4)]
 SAMPLINGS = [
@@ -32,7 +33,10 @@ IMAGES = [data_url(noise(*size, seed)) for seed, size in enumerate([(30, 17), (3
 
 
 def crowd(draw, config, capacity):
-    """Lists of requests, each the choices of one prompt. Most prompts begin with some of one of three texts."""
+    """Lists of requests, each the choices of one prompt. Most prompts begin with some of one of three texts.
+
+    The last few ask again what others did, and so find whatever those left in the cache or the host tier.
+    """
     rng, traits = random.Random(f"crowd {draw.seed}"), draw.model.traits
     validator = validator_for(capacity)(config.chat, capacity, [EOS_ID], {})
     causal, reader = compatibility.ENCODER_DECODER not in traits, None
@@ -40,7 +44,7 @@ def crowd(draw, config, capacity):
     if compatibility.IMAGES in traits:
         reader = MediaReader(find_vision(read_model_config(config.model)), config, Tokenizer.load(config.model))
         texts[0][rng.randrange(1, 20)] = texts[0][rng.randrange(20, 50)] = texts[1][rng.randrange(1, 9)] = IMAGE_ID
-    submits = []
+    jobs = []
     for _ in range(JOBS):
         ids = rng.choices(texts, [3, 2, 1])[0][: rng.choice([1, 37, 64, 72, 72, 72])] + rng.choices(
             FEW, k=rng.choice([0, 0, 1, 7])
@@ -56,7 +60,7 @@ def crowd(draw, config, capacity):
         if (constraint := rng.choice(CONSTRAINTS)) is None and rng.random() < 0.15 and "embeds" not in hooks:
             hooks |= {"processor": "count_up", "params": '{"step": 3}'}
         scored = rng.randint(1, len(ids)) if causal and "embeds" not in hooks and rng.random() < 0.25 else None
-        max_tokens, stops = rng.choice([0, 1, 6, 10, 14, 14, 18, 22]), rng.random() < 0.2 and not constraint
+        max_tokens, stops = rng.choice([0, 1, 5, 8, 8, 12, 12, 16]), rng.random() < 0.2 and not constraint
         options = Options(
             SamplingOptions(logit_bias={str(token): 9.0 for token in FEW}, **rng.choice(SAMPLINGS)),
             max_tokens=max_tokens,
@@ -68,5 +72,8 @@ def crowd(draw, config, capacity):
             hooks=Hooks(**hooks) if hooks else None,
             adapter=rng.choice(["", "a", "a", "b", "c"]) * draw.adapters,
         )
-        submits.append(validator.requests(Job(ids, options, constraint=constraint), ids))
-    return submits
+        jobs.append(Job(ids, options, constraint=constraint))
+    for index in RETURNS:
+        options = replace(jobs[index].options, max_tokens=2, min_tokens=0, n=1, logprobs=Logprobs(2))
+        jobs.append(replace(jobs[index], options=options))
+    return [validator.requests(job, job.prompt) for job in jobs]

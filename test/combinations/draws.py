@@ -123,7 +123,11 @@ class Draw(NamedTuple):
 
     @property
     def pairs(self):
-        return set(combinations(zip(AXES, self[1:]), 2))
+        """Of its kind and the features that it turns on."""
+        on = [
+            (axis, value) for axis, value, least in zip(AXES, self[1:], LEAST[1:]) if axis == "kind" or value != least
+        ]
+        return set(combinations(on, 2))
 
     @property
     def rounds(self):
@@ -133,7 +137,7 @@ class Draw(NamedTuple):
         """The heads and the adapters lie inside the model's folder."""
         algorithm, head, *tree = DRAFTS[self.drafts] + (None,) * (2 - len(DRAFTS[self.drafts]))
         adapters = [f"{name}={folder}/{name}" for name in "abc"] if self.adapters else None
-        pool = 128 + self.model.preface if self.tight else 2048
+        pool = 128 + self.model.preface if self.tight or self.prefixes == "host tier" else 2048
         fixed = self.seed % 3 > 0
         return Config(
             ModelConfig(str(folder), quantization="fp8" if self.weights == "fp8" else None),
@@ -144,7 +148,7 @@ class Draw(NamedTuple):
             RunnerConfig("cpu", max_total_tokens=pool, kv_cache_dtype=self.cache or "auto", page_size=self.page),
             CacheConfig(swa_full_tokens_ratio=0.01, max_mamba_cache_size=10 if self.tight else 40),
             SpeculationConfig(algorithm, head and f"{folder}/{head}", *tree, disable_adaptive_speculation=fixed),
-            TransferConfig(self.prefixes == "host tier", hicache_ratio=3),
+            TransferConfig(self.prefixes == "host tier", hicache_ratio=5),
             LoraConfig(lora_paths=adapters, max_device_loras=2),
             ParallelConfig(**SPLITS[self.split]),
             ChatConfig(random_seed=self.seed, custom_logit_processors=["logit_processors:count_up"]),

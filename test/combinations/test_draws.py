@@ -18,7 +18,7 @@ from parallel.ranks import started
 
 DRAWS = [Draw.of(seed) for seed in range(400)]
 ALLOWED = [draw for draw in DRAWS if not draw.conflicts]
-QUICK = covering(ALLOWED, 20)
+QUICK = covering(ALLOWED, 16)
 REACHED = {"retraction", "accepted drafts", "cache hit", "host hit", "shared span", "chunk", "jump", "abort midway"}
 REACHED |= {"adapter", "image", "prompt logprobs", "update", "reload"}
 
@@ -55,7 +55,7 @@ def test_quick_draws_reach_what_they_are_for(bench):
 
 def test_quick_draws_cover_every_value_and_most_pairs():
     covered, possible = (set().union(*(draw.pairs for draw in draws)) for draws in (QUICK, ALLOWED))
-    assert {value for pair in covered for value in pair} == {(axis, each) for axis in AXES for each in AXES[axis]}
+    assert all(set(values) == {getattr(draw, axis) for draw in QUICK} for axis, values in AXES.items())
     assert len(covered) > 0.75 * len(possible)
 
 

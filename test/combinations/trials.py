@@ -24,11 +24,12 @@ from banyan.runner.model_runner import ModelRunner
 from banyan.scheduler.hooks import with_pixels
 from banyan.scheduler.scheduler import Scheduler
 from banyan.tokenizer import Tokenizer
-from combinations.crowds import crowd
+from combinations.crowds import JOBS, crowd
 from combinations.draws import SPLITS
 from runner.driving import AtOnce, tokens_of
 
 TOLERANCE = 1e-3
+MIDDLE = 4  # the prompt before which the event comes
 MOST_TURNS = 3000
 MEMORY = "weights", "kv_cache"
 
@@ -51,6 +52,7 @@ class Server:
     def __init__(self, config, runners):
         self.capacity, self.copies = runners[0].capacity, len(runners)
         self.rows, self.receipts, self.reached, self._mover = defaultdict(list), [], set(), None
+        self._inbox = []
         if config.transfer.moves_pages:
             parts = runners[0].parts
             self._mover = PageMover(config, parts.pools, parts.identity(), None, lambda: None)
@@ -66,8 +68,13 @@ class Server:
         kind, served = (Lockstep, (self._schedulers, runners)) if runners[1:] else (Loop, self._schedulers + runners)
         self._loop = kind(*served, depth, self._receive, self.receipts.append)
 
+    def send(self, message):
+        """It arrives at the next turn."""
+        self._inbox.append(message)
+
     def turn(self, *messages):
-        busy = self._loop.turn(list(messages))
+        messages, self._inbox = [*self._inbox, *messages], []
+        busy = self._loop.turn(messages)
         for scheduler in self._schedulers:
             scheduler.seating.audit()
             self._note({"retraction": scheduler.totals.retractions})
@@ -77,7 +84,7 @@ class Server:
         return busy
 
     def obey(self, *orders):
-        """Whether it did, which it may only do for all of them."""
+        """Whether it did all of them."""
         self.receipts.clear()
         for count, order in enumerate(orders, 1):
             self.turn(Command(count, order))
@@ -146,48 +153,44 @@ class Bench:
     def run(self, draw):
         """Returns what the crowd reached."""
         rng, folder = random.Random(f"course {draw.seed}"), self._folders.get(draw)
-        server = self.start(config := draw.config(folder))
+        server, self._steady.spans = self.start(config := draw.config(folder)), 0
         submits = crowd(draw, config, server.capacity)
         requests = [request for submit in submits for request in with_pixels(submit)]
-        aborted = {request.id for request in requests if rng.random() < 0.15}
-        middle, later, due = len(submits) // 2 + 1, {}, defaultdict(list)
-        turn = self._steady.spans = 0
-        for submit in submits:
-            due[turn := turn + rng.choice([0, 0, 0, 1, 3, 9])].append(Submit(submit))
-            for request in filter(lambda request: request.id in aborted, submit):
-                due[turn + rng.randrange(12)].append(Abort([request.id]))
-            if submit is submits[middle]:
-                middle_turn = turn + 1
-        for turn in range(max(*due, middle_turn) + 1):
-            if turn == middle_turn:
-                later = self._intervene(draw, server, requests, due, turn)
-            server.turn(*due[turn])
+        aborts, changes = {}, {}  # by id: the turns until its abort, and its weights and adapter
+        for index, submit in enumerate(submits):
+            if index == MIDDLE:
+                changes = self._intervene(draw, server, requests, submit[0].id)
+            if index == JOBS:
+                server.finish()
+            aborts |= {request.id: rng.randrange(1, 9) for request in submit if rng.random() < 0.15}
+            server.send(Submit(submit))
+            for _ in range(rng.choice([0, 0, 0, 1, 3, 7])):
+                aborts = {id: turns - 1 for id, turns in aborts.items()}
+                server.turn(Abort([id for id, turns in aborts.items() if turns == 0]))
         server.finish()
-        reached = server.reached | {
-            name for name, did in [("shared span", self._steady.spans), (draw.event, later)] if did
-        }
+        reached = server.reached | {"shared span" if self._steady.spans else "", draw.event if changes else ""}
 
-        for weights in dict.fromkeys(later.get(request.id, (folder, None))[0] for request in requests):
-            plain = self.start(draw.plain_config(weights))
-            for request in requests:
-                if (changed := later.get(request.id, (folder, request.adapter)))[0] == weights:
-                    alone = run_alone(plain, replace(request, adapter=changed[1]))
-                    compare(server.rows[request.id], alone, request.id in aborted, f"{draw}, request {request.id}")
+        start_plain = cache(lambda weights: self.start(draw.plain_config(weights)))
+        served = [(*changes.get(each.id, (folder, each.adapter)), each) for each in requests]
+        for weights, adapter, request in sorted(served, key=lambda each: each[0]):  # ranks hold one model at a time
+            rows = server.rows[request.id]
+            cut = request.id in aborts and rows[-1].finish == Finish("abort")
+            alone = run_alone(start_plain(weights), replace(request, adapter=adapter))
+            compare(rows, alone, cut, f"{draw}, request {request.id}")
         return reached
 
-    def _intervene(self, draw, server, requests, due, turn):
+    def _intervene(self, draw, server, requests, next_id):
         """Does the draw's event. Returns the weights and the adapter of each request for which it changes them."""
         folder, lockstep = self._folders.get(draw), "attn_dp_size" in SPLITS[draw.split]
+        server.turn()
         if draw.event == "pause":
             assert server.obey(Pause(retract=True), Flush(), Resume()), server.receipts
         elif draw.event == "release":
-            assert server.obey(ReleaseMemory(MEMORY), ResumeMemory((*MEMORY, "cuda_graph"))) != lockstep, (
-                server.receipts
-            )
+            obeyed = server.obey(ReleaseMemory(MEMORY), ResumeMemory((*MEMORY, "cuda_graph")))
+            assert obeyed != lockstep, server.receipts
         elif draw.event == "reload":
             assert server.obey(LoadAdapter("a", str(folder / "c"), replaces=True)), server.receipts
-            coming = [each for at in due if at >= turn for each in due[at] if isinstance(each, Submit)]
-            return {each.id: (folder, "c") for submit in coming for each in submit.requests if each.adapter == "a"}
+            return {each.id: (folder, "c") for each in requests if each.id >= next_id and each.adapter == "a"}
         elif draw.event == "update":
             retrained = self._folders.get(draw, retrained=True)
             fixed = lockstep or bool({compatibility.FALLBACK, compatibility.ENCODER_DECODER} & set(draw.model.traits))
@@ -200,14 +203,13 @@ class Bench:
 def run_alone(server, request):
     """Under DP attention, a copy goes to each set of ranks, so that each has seen its roundings."""
     server.rows.clear()
-    server.turn(Submit([replace(request, id=copy) for copy in range(server.copies)]))
+    server.send(Submit([replace(request, id=copy) for copy in range(server.copies)]))
     server.finish()
     return server.rows[0]
 
 
-def compare(rows, alone, aborted, name):
+def compare(rows, alone, cut, name):
     assert alone[-1].finish.reason != "error", alone[-1].finish
-    cut = aborted and rows[-1].finish == Finish("abort")
     tokens = tokens_of(rows)
     assert tokens == tokens_of(alone)[: len(tokens) if cut else None], name
     assert cut or rows[-1].finish == alone[-1].finish, name
