@@ -2,8 +2,10 @@
 
 import ipaddress
 import json
+import os
 import re
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any, Literal, NamedTuple, Self, TypeVar
 
 T = TypeVar("T")
@@ -11,6 +13,11 @@ T = TypeVar("T")
 
 class StartupError(Exception):
     """A fault that the operator can mend. Its message says how, and is shown without a traceback."""
+
+
+def user_path(text: str | Path) -> Path:
+    """As a shell reads it. `Path.expanduser` would raise RuntimeError for a ~name that is no user's."""
+    return Path(os.path.expanduser(text))
 
 
 def flag(default: T, help: str, *aliases: str) -> T:
@@ -142,7 +149,8 @@ class PrefillServer(NamedTuple):
     def covers(self, host: str, port: int) -> bool:
         """No name is looked up, so a name is covered only by itself."""
         try:
-            return port == self.port and ipaddress.ip_address(host) in ipaddress.ip_network(self.host, strict=False)
+            within = ipaddress.ip_address(host) in ipaddress.ip_network(self.host, strict=False)
+            return port == self.port and within and "%" not in host  # ipaddress takes any text as an IPv6 zone
         except ValueError:
             return port == self.port and "/" not in host and host.lower() == self.host.lower()
 
@@ -199,7 +207,7 @@ class LoraConfig:
     max_device_loras: int = flag(8, "The most adapters in one step.", "--max-loras-per-batch", "--max-loras")
     lora_target_modules: list[str] | None = flag(
         None,
-        "What adapters may change, such as `q_proj v_proj`, or `all`. Default: the layers, and what --lora-paths do.",
+        "What adapters may change, as `q_proj v_proj` or `all experts`. Default: the layers, and what --lora-paths do.",
     )
 
     def __post_init__(self) -> None:
@@ -221,7 +229,7 @@ def _named_adapter(entry: str) -> tuple[str, str]:
     if entry.startswith("{"):
         try:
             keys = {key.removeprefix("lora_"): value for key, value in json.loads(entry).items()}
-        except ValueError as error:
+        except (ValueError, RecursionError) as error:
             raise StartupError(f"--lora-paths has {entry!r}, which is not valid JSON: {error}.") from error
         name, path = keys.get("name", ""), keys.get("path", "")
     if not all(isinstance(part, str) and part and part.isprintable() for part in (name, path)):

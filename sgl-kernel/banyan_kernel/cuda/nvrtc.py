@@ -21,6 +21,17 @@ HEADER = "hopper.cuh"
 LINE = 64  # elements in a line of a tile in shared memory
 
 
+def obstacle() -> str | None:
+    """Why nothing can be compiled here. A torch that is not from PyPI may come without the bindings."""
+    try:
+        major, minor = _check(nvrtc.nvrtcVersion())
+    except NameError:
+        return "the package cuda-bindings is missing"
+    except Exception as error:  # the library is loaded at its first call, with errors that differ by release
+        return f"NVRTC does not load: {error}"
+    return None if major >= 12 else f"NVRTC is {major}.{minor}, and they need 12.0"
+
+
 def compile_source(name: str, macros: dict[str, int], architecture: str) -> bytes:
     """The machine code of `name`.cu, from the disk cache if it is there."""
     folder = resources.files("banyan_kernel.cuda")
@@ -44,18 +55,23 @@ def compile_source(name: str, macros: dict[str, int], architecture: str) -> byte
         cached.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.NamedTemporaryFile(dir=cached.parent, delete=False) as file:
             file.write(code)
+            file.flush()
+            os.fsync(file.fileno())  # or a power cut could leave an empty file, which no later start could load
         os.replace(file.name, cached)
     return code
 
 
 @functools.cache
-def kernel(name: str, threads: int, shared_bytes: int, **macros: int) -> Callable[..., None]:
+def kernel(name: str, threads: int, shared_bytes: int, leaves_room: bool = False, **macros: int) -> Callable[..., None]:
     """A function of (blocks, *arguments) that launches `name` of `name`.cu as a programmatic dependent."""
     major, minor = torch.cuda.get_device_capability()
     module = _check(driver.cuModuleLoadData(compile_source(name, macros, f"sm_{major}{minor}a")))
     function = _check(driver.cuModuleGetFunction(module, name.encode()))
     limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
     _check(driver.cuFuncSetAttribute(function, limit, shared_bytes))
+    if leaves_room:  # the driver would make the rest of the multiprocessor's memory a cache
+        carveout = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
+        _check(driver.cuFuncSetAttribute(function, carveout, 100))
     dependent = driver.CUlaunchAttribute()
     dependent.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
     dependent.value.programmaticStreamSerializationAllowed = 1
