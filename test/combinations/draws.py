@@ -172,10 +172,11 @@ LEAST = Draw(0, *(values[0] for values in AXES.values()))
 
 
 def covering(draws, count):
-    """So many of the draws, each with the most pairs that those before it lack."""
+    """So many of the draws, each of a new kind if it can be, and with the most pairs that those before it lack."""
     left, chosen = {draw: draw.pairs for draw in draws}, []
     for _ in range(count):
-        chosen.append(max(left, key=lambda draw: len(left[draw])))
+        kinds = {draw.kind for draw in chosen}
+        chosen.append(max(left, key=lambda draw: (draw.kind not in kinds, len(left[draw]))))
         covered = left.pop(chosen[-1])
         left = {draw: pairs - covered for draw, pairs in left.items()}
     return chosen

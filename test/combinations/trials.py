@@ -55,7 +55,7 @@ class Server:
         self._inbox = []
         if config.transfer.moves_pages:
             parts = runners[0].parts
-            self._mover = PageMover(config, parts.pools, parts.identity(), None, lambda: None)
+            self._mover = PageMover(config, parts.pools, parts.model.weights, None, lambda: None)
             self._mover.start = self._noting_copies(self._mover.start)
         size, self._schedulers = self.capacity.vocab_size, []
         adaptive = not config.speculation.disable_adaptive_speculation
@@ -77,7 +77,7 @@ class Server:
         busy = self._loop.turn(messages)
         for scheduler in self._schedulers:
             scheduler.seating.audit()
-            self._note({"retraction": scheduler.totals.retractions})
+            self.note({"retraction": scheduler.totals.retractions})
         if self._mover:
             self._mover._copier.wait()  # for the same reason as in _prepare_at_once
             busy = busy or bool(self._mover._news)
@@ -100,7 +100,7 @@ class Server:
         for row in batch.rows:
             assert not any(earlier.finish for earlier in self.rows[row.id]), "a request has output after its end"
             self.rows[row.id].append(row)
-            self._note(
+            self.note(
                 {
                     "accepted drafts": row.verified and len(row.token_ids) > 1,
                     "cache hit": row.opening and row.opening.cached_tokens,
@@ -112,7 +112,7 @@ class Server:
         unfinished = set()  # slots whose last row stopped short of sampling
 
         def noted(plan):
-            self._note(
+            self.note(
                 {
                     "jump": plan.forced,
                     "chunk": unfinished.intersection(plan.slots) - {admission.slot for admission in plan.admitted},
@@ -129,12 +129,12 @@ class Server:
 
     def _noting_copies(self, start):
         def noted(transfer):
-            self._note({"host hit": isinstance(transfer, Copy) and not transfer.to_host})
+            self.note({"host hit": isinstance(transfer, Copy) and not transfer.to_host})
             start(transfer)
 
         return noted
 
-    def _note(self, happenings):
+    def note(self, happenings):
         self.reached.update(name for name, happened in happenings.items() if happened)
 
 
@@ -168,7 +168,7 @@ class Bench:
                 aborts = {id: turns - 1 for id, turns in aborts.items()}
                 server.turn(Abort([id for id, turns in aborts.items() if turns == 0]))
         server.finish()
-        reached = server.reached | {"shared span" if self._steady.spans else "", draw.event if changes else ""}
+        server.note({"shared span": self._steady.spans, draw.event: changes})
 
         start_plain = cache(lambda weights: self.start(draw.plain_config(weights)))
         served = [(*changes.get(each.id, (folder, each.adapter)), each) for each in requests]
@@ -177,7 +177,7 @@ class Bench:
             cut = request.id in aborts and rows[-1].finish == Finish("abort")
             alone = run_alone(start_plain(weights), replace(request, adapter=adapter))
             compare(rows, alone, cut, f"{draw}, request {request.id}")
-        return reached
+        return server.reached
 
     def _intervene(self, draw, server, requests, next_id):
         """Does the draw's event. Returns the weights and the adapter of each request for which it changes them."""
