@@ -122,6 +122,10 @@ class Draw(NamedTuple):
         ]
 
     @property
+    def values(self):
+        return set(zip(AXES, self[1:]))
+
+    @property
     def pairs(self):
         """Of its kind and the features that it turns on."""
         on = [
@@ -172,11 +176,11 @@ LEAST = Draw(0, *(values[0] for values in AXES.values()))
 
 
 def covering(draws, count):
-    """So many of the draws, each of a new kind if it can be, and with the most pairs that those before it lack."""
-    left, chosen = {draw: draw.pairs for draw in draws}, []
+    """So many of the draws. Each adds what those before it lack: a kind, then the most values, then the most pairs."""
+    chosen, values, pairs = [], set(), set()
     for _ in range(count):
         kinds = {draw.kind for draw in chosen}
-        chosen.append(max(left, key=lambda draw: (draw.kind not in kinds, len(left[draw]))))
-        covered = left.pop(chosen[-1])
-        left = {draw: pairs - covered for draw, pairs in left.items()}
+        gains = [(draw.kind not in kinds, len(draw.values - values), len(draw.pairs - pairs)) for draw in draws]
+        chosen.append(best := draws[gains.index(max(gains))])
+        values, pairs = values | best.values, pairs | best.pairs
     return chosen

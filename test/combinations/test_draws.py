@@ -17,7 +17,7 @@ from parallel.ranks import started
 
 DRAWS = [Draw.of(seed) for seed in range(400)]
 ALLOWED = [draw for draw in DRAWS if not draw.conflicts]
-QUICK = covering(ALLOWED, len(KINDS))
+QUICK = covering(ALLOWED, len(KINDS) + 1)
 REACHED = {"retraction", "accepted drafts", "cache hit", "host hit", "shared span", "chunk", "jump", "abort midway"}
 REACHED |= {"adapter", "image", "prompt logprobs", "update", "reload"}
 
@@ -53,7 +53,7 @@ def test_quick_draws_reach_what_they_are_for(bench):
 
 def test_quick_draws_cover_every_value_and_most_pairs():
     covered, possible = (set().union(*(draw.pairs for draw in draws)) for draws in (QUICK, ALLOWED))
-    assert all(set(values) <= {getattr(draw, axis) for draw in [*QUICK, LEAST]} for axis, values in AXES.items())
+    assert all(set(values) <= {getattr(draw, axis) for draw in QUICK} for axis, values in AXES.items())
     assert len(covered) > 0.5 * len(possible)
 
 
