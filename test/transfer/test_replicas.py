@@ -4,6 +4,7 @@ import os
 import random
 import subprocess
 import sys
+import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
@@ -12,6 +13,7 @@ import torch
 from safetensors.torch import load_file
 
 import banyan
+from adapter_folders import write_adapter
 from banyan.managers.routing import Router
 from checkpoints import load_reference, write_checkpoint
 from operation.support import free_port, scrape, wait_idle
@@ -117,6 +119,31 @@ def test_control_calls_and_loads_cover_both_replicas(server):
     wait_idle(server)
     assert scrape(server)("sglang:max_total_num_tokens") == 2 * 32768
     assert server.request("/server_info")[1]["dp_size"] == 2
+
+
+@pytest.mark.slow
+def test_replicas_never_serve_different_weights(tmp_path):
+    model, newer = write_checkpoint(tmp_path / "model"), write_checkpoint(tmp_path / "newer", seed=1)
+    write_adapter(adapter := tmp_path / "adapter", model, target_modules=["q_proj"])
+
+    def status_if_only_one_finds(folder, path, **body):
+        """The folder is gone by the time that the second replica looks for it."""
+        (late := server.child("scheduler")).suspend()
+        with ThreadPoolExecutor(1) as pool:
+            status = pool.submit(admin, server, path, **body)
+            time.sleep(5)
+            folder.rename(tmp_path / "away")
+            late.resume()
+            status.result()
+        (tmp_path / "away").rename(folder)
+        return status.result()
+
+    with Server(model, "--dp-size", 2, "--enable-lora", *FLAGS) as server:
+        load = {"lora_name": "a", "lora_path": str(adapter)}
+        assert status_if_only_one_finds(adapter, "/load_lora_adapter", **load) == 400
+        assert admin(server, "/load_lora_adapter", **load) == 200, "no replica has kept the name"
+        assert status_if_only_one_finds(newer, "/update_weights_from_disk", model_path=str(newer)) >= 400
+        assert server.popen.wait(30) != 0 and "another refused them" in server.log()
 
 
 def test_death_of_one_replica_ends_the_server(server):

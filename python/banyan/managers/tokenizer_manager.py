@@ -17,7 +17,19 @@ from banyan.managers.prompt_encoder import PromptEncoder
 from banyan.managers.replicas import Replica, Replicas, agree
 from banyan.managers.validator import MAX_COUNTED_TOKENS, MAX_PROMPT_TOKENS, Validator, check_range, check_size
 from banyan.messages import EngineTotals, GenerateRequest, Load, Output, RequestError
-from banyan.orders import Command, Flush, Order, Pause, Receipt, ReleaseMemory, Resume, Tune, Update
+from banyan.orders import (
+    Command,
+    Flush,
+    LoadAdapter,
+    Order,
+    Pause,
+    Receipt,
+    ReleaseMemory,
+    Resume,
+    Tune,
+    UnloadAdapter,
+    Update,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -75,6 +87,7 @@ class TokenizerManager:
         self._handoffs = None if config.transfer.disaggregation_mode == "null" else Handoffs(config.transfer)
         self._open: dict[int, Mailbox] = {}
         self._closed: str | None = None
+        self._divergence: str | None = None  # how replicas came to hold different weights
         self.paused = False  # as the scheduler last confirmed, as are the settings that have changed since the start
         self.tuned: dict[str, object] = {}
         self._commands: dict[int, tuple[Order, list[Receipt], asyncio.Future[Receipt | None]]] = {}
@@ -170,7 +183,7 @@ class TokenizerManager:
 
     async def watch(self) -> str:
         """Returns why the server cannot go on, once that is so, after failing every open request."""
-        while not (fault := self._processes.find_fault()):
+        while not (fault := self._divergence or self._processes.find_fault()):
             await asyncio.sleep(WATCH_SECONDS)
         self.close(fault)
         return fault
@@ -213,12 +226,24 @@ class TokenizerManager:
             return
         del self._commands[receipt.id]
         answered.set_result(receipt := agree(receipts))
+        if receipt.refused and not all(each.refused for each in receipts):
+            self._reconcile(order, receipt.text)
         if isinstance(order, Pause | Resume):
             self.paused = isinstance(order, Pause)
         elif isinstance(order, Flush | Update | ReleaseMemory) and not receipt.refused:
             self.replicas.router.forget()
         elif isinstance(order, Tune) and not receipt.refused:
             self.tuned |= {name: value for name, value in asdict(order).items() if value is not None}
+
+    def _reconcile(self, order: Order, refusal: str) -> None:
+        """After an order that only some replicas obeyed. No two may serve different weights under one name."""
+        if isinstance(order, LoadAdapter) and not order.replaces:
+            undoing = Command(next(self._command_ids), UnloadAdapter(order.name))
+            self.replicas.command(undoing)
+            self._commands[undoing.id] = undoing.order, [], self._loop.create_future()
+        elif isinstance(order, LoadAdapter | Update):
+            self._divergence = f"Some replicas took the new weights, and another refused them: {refusal}"
+            self._loop.call_soon(self.close, self._divergence)
 
     def _receive(self, replica: Replica) -> None:
         for batch in replica.inbox.drain():
