@@ -145,7 +145,7 @@ def test_tied_matrix_is_held_once_under_whichever_names_it_was_saved(names, tmp_
         tmp_path, {EMBEDDING: None} | dict.fromkeys(names, load_file(tmp_path / "model.safetensors")[EMBEDDING])
     )
     model = load(tmp_path)
-    assert model.head.weight is model.embedding
+    assert model.head.weight.is_set_to(model.embedding)
     assert torch.equal(logits_of(model), expected)
 
 
