@@ -185,3 +185,12 @@ def test_head_that_does_not_fit_is_refused(folder, tmp_path, algorithm, hidden, 
     (tmp_path / "config.json").write_text(json.dumps(json.loads((tmp_path / "config.json").read_text()) | changes))
     with pytest.raises(StartupError, match=message):
         ModelRunner(speculating(configure(folder), algorithm, tmp_path))
+
+
+@pytest.mark.gpu
+def test_drafts_are_accepted_over_an_fp8_cache(folder, with_drafts):
+    config = with_drafts(configure(folder, "bfloat16", kv_cache_dtype="fp8"))
+    requests = [GenerateRequest(i, FEW * (9 + i), Sampling(30, temperature=0, logit_bias=FAVOURED)) for i in range(4)]
+    outputs = generate(config, requests)
+    assert all(len(tokens_of(rows)) == 30 for rows in outputs)
+    assert max(len(row.token_ids) for rows in outputs for row in rows) > 1
