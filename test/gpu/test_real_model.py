@@ -27,4 +27,6 @@ def test_answers_are_sensible_alone_and_behind_a_shared_prompt():
         for question in ANSWERS:
             ask(question)
         list(pool.map(lambda question: ask(question, {"role": "system", "content": SYSTEM}), [*ANSWERS] * 16))
+        reply = client.completions.create(model=SMOL, prompt="Two and two is ", extra_body={"regex": "[0-9]{3}"})
+        assert len(reply.choices[0].text) == 3 and reply.choices[0].text.isdigit()
         assert "KV pool" in server.log() and "Compiling kernels" in server.log()

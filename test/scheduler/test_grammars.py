@@ -65,6 +65,30 @@ def prepared(grammars, vocab_size=VOCAB_SIZE):
     return builder, [guide for _, guide in builder.take_prepared()]
 
 
+def test_vocabulary_that_was_read_ahead_is_not_read_again():
+    reads, woken = [], SimpleQueue()
+    builder = Grammars(lambda: reads.append(None) or vocabulary(), VOCAB_SIZE, lambda: woken.put(None))
+    builder.read_vocabulary()
+    assert len(reads) == 1
+    builder.prepare(1, Constraint('start: "a"'), frozenset())
+    woken.get(timeout=30)
+    [(_, guide)] = builder.take_prepared()
+    assert bytes(allowed(builder.masks([guide])[0][0])) == b"a" and len(reads) == 1
+
+
+def test_unreadable_vocabulary_fails_grammars_and_not_start_up():
+    def unreadable():
+        raise ValueError("unknown decoder")
+
+    woken = SimpleQueue()
+    builder = Grammars(unreadable, VOCAB_SIZE, lambda: woken.put(None))
+    builder.read_vocabulary()
+    builder.prepare(1, Constraint('start: "a"'), frozenset())
+    woken.get(timeout=30)
+    [(_, failure)] = builder.take_prepared()
+    assert failure.reason == "error" and "unknown decoder" in failure.message
+
+
 def allowed(mask):
     return np.flatnonzero(np.unpackbits(mask.view(np.uint8), bitorder="little")).tolist()
 

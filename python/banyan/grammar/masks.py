@@ -4,7 +4,7 @@ import os
 import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
-from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from concurrent.futures import Executor, Future, ThreadPoolExecutor, wait
 from functools import cached_property
 from queue import SimpleQueue
 
@@ -40,6 +40,10 @@ class Grammars:
         self._prepared: SimpleQueue[tuple[int, Constraint, frozenset[int], Future[LLMatcher] | None]] = SimpleQueue()
         self._mask_tokens = vocab_size  # more, once a tokenizer that is larger than the model has loaded
         self._buffer = np.empty(0, np.int32)
+
+    def read_vocabulary(self) -> None:
+        """Now, and not for the first grammar. If it cannot be read, only the requests with a grammar fail."""
+        wait([self._vocabulary])
 
     def prepare(self, request_id: int, constraint: Constraint, stop_ids: frozenset[int]) -> None:
         def deliver(compiled: Future[LLMatcher] | None) -> None:
@@ -100,7 +104,7 @@ class Grammars:
 
     @cached_property
     def _vocabulary(self) -> Future[LLTokenizer]:
-        """Built for the first grammar, so that start-up does not pay for it."""
+        """Building it holds Python's lock, and so stops the loop, for up to a second."""
         return self._compiler.submit(self._load_vocabulary)
 
     @cached_property

@@ -4,6 +4,7 @@ import gc
 import threading
 import time
 from collections.abc import Callable
+from functools import cache
 
 from llguidance import LLTokenizer
 
@@ -42,7 +43,8 @@ def serve(child: Child, *runners: Runner, mover: Mover | None = None) -> None:
     """Never returns. A runner's exception ends the process, since the device's state is then unknown."""
     config, capacity = child.config.scheduler, runners[0].capacity
     adaptive, totals = not child.config.speculation.disable_adaptive_speculation, Totals()
-    schedulers = [Scheduler(config, capacity, _grammars(child, capacity), adaptive, mover, totals) for _ in runners]
+    grammars = _grammars(child, capacity, len(runners))
+    schedulers = [Scheduler(config, capacity, own, adaptive, mover, totals) for own in grammars]
     depth = 0 if config.disable_overlap_schedule else capacity.stages
     outputs = child.outbox("detokenizer").send, child.outbox("front").send
     alone = len(runners) == 1
@@ -82,11 +84,17 @@ def _waker(child: Child) -> Callable[[], None]:
     return wake
 
 
-def _grammars(child: Child, capacity: Capacity) -> Grammars:
+def _grammars(child: Child, capacity: Capacity, schedulers: int) -> list[Grammars]:
+    """Reading the vocabulary takes as long as a hundred steps on a GPU, so there it is part of start-up."""
+
+    @cache
     def vocabulary() -> LLTokenizer:
-        from banyan.grammar.compiler import load_vocabulary  # start-up does not pay for the tokenizer's imports
+        from banyan.grammar.compiler import load_vocabulary  # only a server that needs them pays for the imports
         from banyan.tokenizer import Tokenizer
 
         return load_vocabulary(Tokenizer.load(child.config.model), capacity.vocab_size)
 
-    return Grammars(vocabulary, capacity.vocab_size, _waker(child))
+    grammars = [Grammars(vocabulary, capacity.vocab_size, _waker(child)) for _ in range(schedulers)]
+    if capacity.device != "cpu" and not capacity.pooling:
+        grammars[0].read_vocabulary()
+    return grammars
