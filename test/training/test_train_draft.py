@@ -9,6 +9,7 @@ import shutil
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from banyan import Engine
 from banyan.cli import main
@@ -129,6 +130,21 @@ def test_a_time_budget_ends_training_in_bfloat16(model, trained, tmp_path):
     status, log = train(model, with_samples_of(trained[0], tmp_path), *flags)
     assert status == 0 and "Training: 100%" in log
     assert load_file(tmp_path / "model.safetensors")["fc.weight"].dtype == torch.bfloat16
+
+
+def test_training_in_float32_multiplies_nothing_in_bfloat16(model, trained, tmp_path):
+    """Few CPUs have instructions for that, and on the others a step would take minutes."""
+    types = set()
+
+    class Products(TorchDispatchMode):
+        def __torch_dispatch__(self, func, _, args=(), kwargs=None):
+            if func.overloadpacket in (torch.ops.aten.mm, torch.ops.aten.addmm, torch.ops.aten.bmm):
+                types.add(args[0].dtype)
+            return func(*args, **kwargs or {})
+
+    with Products():
+        status, log = train(model, with_samples_of(trained[0], tmp_path), *given(model), "--train-steps", 1)
+    assert status == 0 and types == {torch.float32}, log
 
 
 def test_a_file_of_prompts_with_a_break_in_generation(model, tmp_path, monkeypatch):

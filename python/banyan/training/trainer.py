@@ -6,12 +6,15 @@ import math
 import operator
 import random
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from dataclasses import asdict, dataclass
+from typing import Any
 
 import numpy as np
 import torch
 from safetensors.torch import save
+from torch.overrides import TorchFunctionMode
 
 from banyan.config import StartupError
 from banyan.models.decoder import Decoder
@@ -34,6 +37,13 @@ class Spent:
     steps: int = 0
     tokens: int = 0
     seconds: float = 0.0
+
+
+class _Unrounded(TorchFunctionMode):
+    """Keeps Muon's products in float32. Its bfloat16 is far slower on a CPU that has no instructions for it."""
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return args[0].clone() if func is torch.Tensor.bfloat16 else func(*args, **kwargs or {})
 
 
 class Trainer:
@@ -89,7 +99,8 @@ class Trainer:
         torch.nn.utils.clip_grad_norm_(self.student.weights.values(), MAX_GRADIENT_NORM)
         for optimizer in self._optimizers:
             optimizer.param_groups[0]["lr"] = rate
-            optimizer.step()
+            with _Unrounded() if loss.is_cpu else nullcontext():
+                optimizer.step()
             optimizer.zero_grad()
         return loss.detach()
 
