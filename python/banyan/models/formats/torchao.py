@@ -82,7 +82,8 @@ class TorchaoHolding:
     stacks: ClassVar[bool] = False
 
     def allocate(self, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Foreign:
-        if _parse(self.name)[1].get("bits") == "4" and dtype != torch.float16:  # torchao gives it float16 scales
+        half_scales = _parse(self.name)[1].get("bits") == "4"  # as torchao makes them for gemlite
+        if half_scales and dtype != torch.float16 and device.type != "cpu":  # on a CPU no type would help
             raise StartupError(f"--torchao-config {self.name} needs --dtype float16.")
         _try_out(self, dtype, device)
         linear = _int8_product if self.name == "int8dq" else F.linear
