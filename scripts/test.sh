@@ -2,7 +2,9 @@
 # Sets up .venv if need be, and runs every check. Arguments go to pytest, and --slow adds the long tests.
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
-scripts/setup.sh dev
+# Little of what is installed is ever imported, so it is compiled on first use, which saves a minute.
+unset PYTHONDONTWRITEBYTECODE
+PIP_COMPILE=0 scripts/setup.sh dev
 export PATH="$PWD/.venv/bin:$PATH"
 ruff check
 ruff format --check

@@ -1,10 +1,14 @@
 import os
 import shutil
+import signal
 
 import pytest
 
 if not shutil.which("nvidia-smi"):  # Triton reads this as it is imported, which collecting any test may do
     os.environ["TRITON_INTERPRET"] = "1"
+
+# A shell starts a background job with SIGINT ignored, and the job's children inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_addoption(parser):
