@@ -8,7 +8,12 @@ PIP_COMPILE=0 scripts/setup.sh dev
 export PATH="$PWD/.venv/bin:$PATH"
 ruff check
 ruff format --check
-mypy
 lint-imports
+mypy & # it uses one core, so the tests start beside it
+types=$!
 # Two files at a time, on one thread each: the servers that tests start would otherwise fight over the cores.
-OMP_NUM_THREADS=1 pytest -n 2 --dist loadfile "$@"
+# By default xdist takes the files with the fewest tests last, and those are among the longest.
+status=0
+OMP_NUM_THREADS=1 pytest -n 2 --dist loadfile --no-loadscope-reorder "$@" || status=$?
+wait "$types"
+exit "$status"

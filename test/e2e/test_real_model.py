@@ -22,7 +22,6 @@ OPENINGS = [
     "def fibonacci(n):\n    # Returns the nth number of the sequence, without using any recursion at all.\n    a, b =",
     "A banyan is a fig tree that begins its life on another plant, and sends down roots from its branches until they",
 ]
-OUTPUT_TOKENS = 150
 
 
 @pytest.fixture(scope="module")
@@ -35,14 +34,18 @@ def reference():
     return load_reference(SMOL)
 
 
-@pytest.fixture(scope="module")
-def cases(tokenizer, reference):
+def greedy_cases(tokenizer, reference, tokens):
     """Eight prompts of 20 tokens, each with transformers' greedy output. Neither side stops at EOS."""
     prompts = torch.tensor([tokenizer.encode(text)[:20] for text in OPENINGS])
-    settings = {"do_sample": False, "max_new_tokens": OUTPUT_TOKENS, "eos_token_id": None}
+    settings = {"do_sample": False, "max_new_tokens": tokens, "eos_token_id": None}
     outputs = reference.generate(prompts, attention_mask=torch.ones_like(prompts), **settings)[:, 20:]
-    assert outputs.shape == (8, OUTPUT_TOKENS)
+    assert outputs.shape == (8, tokens)
     return list(zip(prompts.tolist(), outputs.tolist()))
+
+
+@pytest.fixture(scope="module")
+def cases(tokenizer, reference):
+    return greedy_cases(tokenizer, reference, 20)
 
 
 @pytest.fixture(scope="module")
@@ -63,21 +66,23 @@ def test_greedy_output_alone_equals_transformers_cold_and_cached(server, cases, 
     for cached_tokens in 0, 16:
         reply = complete(server, prompt, 20, cache_salt="alone")
         assert reply.usage.prompt_tokens_details.cached_tokens == cached_tokens
-        assert reply.choices[0].token_ids == expected[:20]
-        assert reply.choices[0].text == tokenizer.decode(expected[:20], skip_special_tokens=True)
+        assert reply.choices[0].token_ids == expected
+        assert reply.choices[0].text == tokenizer.decode(expected, skip_special_tokens=True)
 
 
 def test_greedy_output_in_a_batch_equals_transformers_cold_and_cached(server, cases):
     for cached_tokens in 0, 8 * 16:
         reply = complete(server, [prompt for prompt, _ in cases], 20, cache_salt="batch")
         assert reply.usage.prompt_tokens_details.cached_tokens == cached_tokens
-        assert [choice.token_ids for choice in reply.choices] == [expected[:20] for _, expected in cases]
+        assert [choice.token_ids for choice in reply.choices] == [expected for _, expected in cases]
 
 
-def test_greedy_output_equals_transformers_through_chunking_and_retraction(cases):
-    flags = ("--chunked-prefill-size", 32, "--max-total-tokens", 384)
+@pytest.mark.parametrize(("tokens", "pool_tokens"), [(60, 512), pytest.param(150, 384, marks=pytest.mark.slow)])
+def test_greedy_output_equals_transformers_through_chunking_and_retraction(tokens, pool_tokens, tokenizer, reference):
+    cases = greedy_cases(tokenizer, reference, tokens)
+    flags = ("--chunked-prefill-size", 32, "--max-total-tokens", pool_tokens)
     with Server(SMOL, *FLAGS, *flags) as server, ThreadPoolExecutor(8) as pool:
-        replies = list(pool.map(lambda case: complete(server, case[0], OUTPUT_TOKENS), cases))
+        replies = list(pool.map(lambda case: complete(server, case[0], tokens), cases))
         assert "retracted" in server.log()
     assert [reply.choices[0].token_ids for reply in replies] == [expected for _, expected in cases]
 

@@ -111,7 +111,7 @@ def train_head(folder):
 
 @pytest.fixture(
     scope="module",
-    params=["NGRAM", "trained", *(pytest.param(name, marks=pytest.mark.slow) for name in ("eagle", "eagle3"))],
+    params=["NGRAM", "eagle3", *(pytest.param(name, marks=pytest.mark.slow) for name in ("eagle", "trained"))],
 )
 def drafter(request, tmp_path_factory):
     """Its flags, and whether its drafts are better than chance."""
