@@ -59,6 +59,7 @@ def generate(
         compute=pool,
         batch_size=batch_size,
         batch_format="pyarrow",
+        num_cpus=0,  # actors that held every CPU would wait for ever on the tasks that feed them
         num_gpus=gpus_per_actor,
     )
 

@@ -27,7 +27,8 @@ def schedulers():
 
 
 def main(model, folder):
-    ray.init(num_cpus=4, include_dashboard=False, object_store_memory=100 << 20, _temp_dir=folder)
+    # As many CPUs as actors, which must leave some for the other stages.
+    ray.init(num_cpus=2, include_dashboard=False, object_store_memory=100 << 20, _temp_dir=folder)
     dataset = ray.data.from_items([row(id) for id in range(ROWS)], override_num_blocks=1)
     rows = []
     for found in generate(dataset, model, FIELDS, actors=2, batch_size=20, **SETTINGS).iter_rows():
