@@ -49,6 +49,11 @@ class Client:
 
         return openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0, timeout=120)
 
+    def anthropic(self):
+        import anthropic
+
+        return anthropic.Anthropic(base_url=self.url, api_key="none", max_retries=0, timeout=120)
+
     def open(self, path, body=None, method=None, headers=None):
         """The response, whatever its status. A body is bytes, or anything that JSON can hold."""
         data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()

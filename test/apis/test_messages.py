@@ -16,10 +16,6 @@ NOTE = {"text": "Tromsø 雪 </tool_call>", "big": 2**70}
 BILLING = "x-anthropic-billing-header: cc_version=2.1.0; cc_entrypoint=cli; cch={};"
 
 
-def connect(server):
-    return anthropic.Anthropic(base_url=server.url, api_key="none", max_retries=0, timeout=120)
-
-
 def asking(text, **fields):
     return {"model": "claude", "max_tokens": 2000, "messages": [{"role": "user", "content": text}], **fields}
 
@@ -38,7 +34,7 @@ def summary(message):
 
 def prompt_of(server, **fields):
     mirror = {"chat_template_kwargs": {"mirror": True}}
-    return connect(server).messages.create(**asking("Hi.", **fields), extra_body=mirror).content[0].text
+    return server.anthropic().messages.create(**asking("Hi.", **fields), extra_body=mirror).content[0].text
 
 
 CASES = {
@@ -57,7 +53,7 @@ CASES = {
 @pytest.mark.parametrize("width", [1, 3, 1000])
 @pytest.mark.parametrize(("script", "fields", "expected"), CASES.values(), ids=CASES)
 def test_stream_adds_up_to_the_whole_message(server, script, fields, expected, width):
-    client, body = connect(server), asking(f"«{script}»", tools=TOOLS, **fields)
+    client, body = server.anthropic(), asking(f"«{script}»", tools=TOOLS, **fields)
     whole = Message.model_validate(server.post("/v1/messages", **body, priority=width), strict=True)
     assert summary(whole) == expected
     with client.messages.stream(**body, extra_body={"priority": width}) as stream:
@@ -79,8 +75,8 @@ def test_stream_adds_up_to_the_whole_message(server, script, fields, expected, w
 
 def test_unfinished_call_is_not_repaired_and_the_one_before_it_is_kept(server):
     body = asking("«" + call("ping", {}) + '<tool_call>\n{"name": "note", "arguments": {"a": 1, "b": "c»', tools=TOOLS)
-    assert summary(connect(server).messages.create(**body)) == ([("ping", {})], "tool_use", None)
-    events = connect(server).messages.create(**body, stream=True)
+    assert summary(server.anthropic().messages.create(**body)) == ([("ping", {})], "tool_use", None)
+    events = server.anthropic().messages.create(**body, stream=True)
     pieces = [event.delta.partial_json for event in events if event.type == "content_block_delta" and event.index == 1]
     assert "".join(pieces) == '{"a": 1, "b": "c'
 
@@ -136,7 +132,7 @@ def test_only_a_leading_billing_line_is_dropped(server, system, expected):
 
 def test_failure_in_a_stream_raises(server):
     with pytest.raises(anthropic.APIStatusError, match="The script failed"):
-        list(connect(server).messages.create(**asking(f"«abc{FAIL}»"), stream=True))
+        list(server.anthropic().messages.create(**asking(f"«abc{FAIL}»"), stream=True))
 
 
 def user(*blocks):
@@ -181,7 +177,7 @@ def test_claude_codes_requests_hit_the_cache_and_are_counted_exactly(smol):
         question = [{"role": "user", "content": "What is the capital of France?"}]
         return {"model": "claude", "system": system, "messages": question, "thinking": thinking}
 
-    client, extra = connect(smol), {"temperature": 0, "stop_sequences": ["."]}
+    client, extra = smol.anthropic(), {"temperature": 0, "stop_sequences": ["."]}
     first = client.beta.messages.create(**request("aaaaa"), max_tokens=32000, extra_body=extra)
     with client.beta.messages.stream(**request("bbbbb"), max_tokens=32000, extra_body=extra) as stream:
         second = stream.get_final_message()
@@ -192,7 +188,7 @@ def test_claude_codes_requests_hit_the_cache_and_are_counted_exactly(smol):
 
 
 def test_full_context_ends_the_reply_and_a_longer_prompt_is_refused_but_counted(smol):
-    client = connect(smol)
+    client = smol.anthropic()
 
     def count(words):
         return client.messages.count_tokens(model="claude", messages=asking(" a" * words)["messages"]).input_tokens
@@ -210,7 +206,7 @@ class Capital(pydantic.BaseModel):
 
 
 def test_real_model_fills_a_schema_and_makes_a_named_call(smol):
-    client, greedy = connect(smol), {"temperature": 0}
+    client, greedy = smol.anthropic(), {"temperature": 0}
     body = asking("What is the capital of France? Answer in JSON.", max_tokens=60)
     assert client.messages.parse(**body, output_format=Capital, extra_body=greedy).parsed_output == Capital(
         city="Paris"

@@ -33,7 +33,6 @@ def test_answers_are_sensible_alone_and_behind_a_shared_prompt():
 
 
 def test_each_replica_on_the_card_answers_and_so_does_each_api():
-    anthropic = pytest.importorskip("anthropic")
     (question, answer), *_ = ANSWERS.items()
     messages, greedy = [{"role": "user", "content": question}], {"model": SMOL, "temperature": 0}
     with Server(SMOL, "--max-total-tokens", 8192, "--dp-size", 2, "--gpu-id-step", 0) as server:
@@ -44,6 +43,6 @@ def test_each_replica_on_the_card_answers_and_so_does_each_api():
             )
             assert answer in reply.choices[0].message.content
         assert answer in client.responses.create(input=question, max_output_tokens=40, **greedy).output_text
-        other = anthropic.Anthropic(base_url=server.url, api_key="none", max_retries=0)
+        other = server.anthropic()
         message = other.messages.create(model=SMOL, messages=messages, max_tokens=40, extra_body={"temperature": 0})
         assert answer in message.content[0].text

@@ -1,6 +1,5 @@
 """Images and videos through every API of a real server, whose model is a tiny Qwen2.5-VL."""
 
-import anthropic
 import pytest
 import transformers
 from PIL import Image
@@ -96,7 +95,7 @@ def test_every_api_gives_transformers_answer_to_two_images(server, expected, hos
     later = client.responses.create(input="More.", previous_response_id=response.id, max_output_tokens=1, **common)
     assert later.usage.input_tokens_details.cached_tokens >= len(prompt_ids) // 4 * 4
 
-    claude = anthropic.Anthropic(base_url=server.url, api_key="none", max_retries=0).messages
+    claude = server.anthropic().messages
     linked = {"type": "image", "source": {"type": "url", "url": link}}
     messages = [{"role": "user", "content": [block(WIDE), text("and"), linked]}]
     assert claude.create(messages=messages, max_tokens=6, **common).content[0].text == answer
