@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
+from banyan.managers.json_limits import excess
 from checkpoints import VOCAB_SIZE
 
 CHAT, COMPLETIONS, GENERATE = "/v1/chat/completions", "/v1/completions", "/generate"
@@ -103,13 +104,30 @@ def test_bad_field_is_named_before_any_stream_starts(tiny, path, fields, param, 
         (b'{"prompt": "\xff"}', "UTF-8"),
         (b'{"prompt": "a", "json_schema": ' + b'{"items":' * 5000 + b"{}" + b"}" * 5001, "not valid JSON"),
         (b'{"prompt": "a", "json_schema": ' + b'{"items":' * 1000 + b"{}" + b"}" * 1001, ""),
-        (b'{"prompt": [' + b"[1]," * 300_000 + b"[1]]}", "200,000"),
+        (b'{"prompt": [' + b"[1]," * 300_000 + b"[1]]}", "200,000 opening"),
+        (b'{"prompt": "a", "logit_bias": {' + b'"":1,' * 400_000 + b'"1":1}}', "400,000 colons"),
+        (b'{"prompt": "a", "json_schema": "[' + b"\\u005b]," * 200_000 + b'1]"}', "`json_schema` has more than"),
     ],
-    ids=range(8),
+    ids=range(10),
 )
 def test_malformed_body(tiny, content, hint):
     status, reply = tiny.request(COMPLETIONS, content)
     assert status == 400 and hint in reply["error"]["message"]
+
+
+def test_escapes_hide_no_values_in_the_arguments_of_a_past_call(tiny):
+    call = {"id": "a", "type": "function", "function": {"name": "f", "arguments": '{"a": [' + "[];" * 200_000 + "1]}"}}
+    messages = [{"role": "assistant", "tool_calls": [call]}, {"role": "tool", "tool_call_id": "a", "content": "b"}]
+    content = json.dumps({"messages": messages}).replace("[];", "\\u005b],").encode()
+    status, reply = tiny.request(CHAT, content)
+    assert status == 400 and "past call 'a' to 'f' have more than 200,000" in reply["error"]["message"]
+
+
+def test_limits_on_values_grow_only_beyond_the_usual_size_of_a_body():
+    assert excess(b"," * 2_200_000) is None
+    assert excess((b"," * 2_200_001).ljust(32 << 20)) == "more than 2,200,000 commas"
+    assert excess((b"," * 4_400_000).ljust(64 << 20)) is None
+    assert excess(b"," * (64 << 20)) == "more than 4,400,000 commas"
 
 
 def test_body_with_a_byte_order_mark_and_null_fields_reads_like_a_clean_one(tiny):

@@ -8,7 +8,8 @@ import orjson
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from pydantic_core import ErrorDetails
 
-from banyan.managers.validator import MAX_CONTAINERS, check_size
+from banyan.managers.json_limits import excess
+from banyan.managers.validator import check_size
 from banyan.messages import RequestError
 
 MAX_FIELDS = 1024
@@ -50,8 +51,8 @@ class Body(Shape):
 def decode_json(content: bytes | str, param: str | None = None) -> Any:
     subject = f"`{param}`" if param else "The body"
     content = content.encode(errors="replace") if isinstance(content, str) else content.removeprefix(codecs.BOM_UTF8)
-    if len(content) > MAX_CONTAINERS and content.count(b"{") + content.count(b"[") > MAX_CONTAINERS:
-        raise RequestError(f"{subject} has more than {MAX_CONTAINERS:,} opening braces and brackets.", param)
+    if too_much := excess(content):
+        raise RequestError(f"{subject} has {too_much}.", param)
     try:
         return orjson.loads(content)
     except orjson.JSONDecodeError as error:

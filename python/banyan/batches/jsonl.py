@@ -10,7 +10,7 @@ from typing import Any
 
 import orjson
 
-from banyan.managers.validator import MAX_CONTAINERS
+from banyan.managers.json_limits import excess
 
 PADDING = " \t\n\0\x1a\xa0\u200b\ufeff"  # with the marks that joining files or pasting from a page leaves around a line
 UNDECODABLE = "\udfff"  # no valid text holds a surrogate
@@ -55,8 +55,8 @@ def _parse(number: int, line: str, encoding: str) -> tuple[int, dict[str, Any]] 
     if UNDECODABLE in line:
         column = line.index(UNDECODABLE) + 1
         return LineError(number, "invalid_encoding", f"is not {encoding} at column {column}. Save the file as UTF-8.")
-    if line.count("{") + line.count("[") > MAX_CONTAINERS:
-        return LineError(number, "line_too_long", f"has more than {MAX_CONTAINERS:,} opening braces and brackets.")
+    if too_much := excess(line):
+        return LineError(number, "line_too_long", f"has {too_much}.")
     content = line.strip(PADDING)
     try:
         value = orjson.loads(content)

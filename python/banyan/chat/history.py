@@ -12,6 +12,7 @@ from banyan.chat.conversation import Message, Reasoning, Text, ToolCall, ToolRes
 from banyan.chat.formats import CallFormat
 from banyan.chat.shapes import CallShape, Json, Shapes, as_parts
 from banyan.chat.tool_text import write_calls, write_result
+from banyan.managers.json_limits import excess
 from banyan.messages import RequestError
 
 
@@ -78,12 +79,13 @@ def _turns(messages: list[Message], calls: CallFormat) -> list[_Turn]:
 
 
 def _arguments(call: ToolCall) -> dict[str, Any]:
+    subject = f"The arguments of the past call {call.id!r} to {call.name!r}"
+    if too_much := excess(call.arguments):  # escapes can hide them from the body's own check
+        raise RequestError(f"{subject} have {too_much}.", "messages")
     try:
         return msgspec.json.decode(call.arguments.strip() or "{}", type=dict[str, Any])
     except (ValueError, msgspec.DecodeError, RecursionError) as error:
-        raise RequestError(
-            f"The arguments of the past call {call.id!r} to {call.name!r} must be a JSON object: {error}.", "messages"
-        ) from error
+        raise RequestError(f"{subject} must be a JSON object: {error}.", "messages") from error
 
 
 def _write_as_text(turns: list[_Turn], calls: CallFormat) -> None:

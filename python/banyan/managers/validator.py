@@ -15,7 +15,6 @@ from banyan.managers.job import Job, Options
 from banyan.managers.sampling_defaults import RANGES, sampling_defaults
 from banyan.messages import Decoding, GenerateRequest, Hooks, Logprobs, RequestError, Sampling, Span
 
-MAX_CONTAINERS = 200_000  # in one JSON text: parsing holds the GIL, and objects and arrays are what makes it slow
 MAX_N = 128
 MAX_CHOICES = 4096  # in one request: prompts times n
 MAX_PROMPT_TOKENS = 1 << 23  # over all the choices of one request
