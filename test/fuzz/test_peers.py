@@ -44,16 +44,20 @@ def test_bootstrap_messages(rng, rounds, trials):
     trials.check()
 
 
-def test_messages_between_processes(tmp_path_factory, rng, rounds):
+def test_messages_between_processes(tmp_path_factory, rng, rounds, caplog):
     folder = tmp_path_factory.mktemp("ipc")
     inbox, outbox, last = Inbox(folder, "scheduler"), Outbox(folder, "scheduler"), Abort([1 << 60])
-    for _ in rounds(300):
-        outbox._socket.send(damaged(rng, Command(1, LoadAdapter("name", "/some/path"))))
+    sent, received = [damaged(rng, Command(1, LoadAdapter("name", "/some/path"))) for _ in rounds(300)], []
+    for data in sent:
+        outbox._socket.send(data)
     outbox.send(last)
-    while last not in inbox.drain():
+    while last not in received:
         inbox.wait(1)
+        received += inbox.drain()
     inbox.close()
     outbox.close()
+    dropped = caplog.text.count("Dropped a message that is not ours")
+    assert dropped and dropped + len(received) == len(sent) + 1
 
 
 def test_listed_network_covers_no_address_with_a_zone():

@@ -64,8 +64,11 @@ def test_padded_replay_samples_what_eager_steps_do(folder, monkeypatch):
 def test_retraction_changes_no_sampled_token(folder):
     sampling = {"frequency_penalty": 0.3, "repetition_penalty": 1.3}
     requests = [GenerateRequest(i, [i] * 20, Sampling(90, seed=i, **sampling)) for i in range(6)]
-    roomy, tight = (generate(configure(folder, max_total_tokens=size, page_size=4), requests) for size in (4096, 240))
-    assert list(map(tokens_of, tight)) == list(map(tokens_of, roomy))
+    roomy, tight = (configure(folder, max_total_tokens=size, page_size=4) for size in (4096, 240))
+    runner, admissions = ModelRunner(tight), []
+    runner.forward = lambda plan: (admissions.extend(plan.admitted), ModelRunner.forward(runner, plan))
+    assert list(map(tokens_of, generate(tight, requests, runner))) == list(map(tokens_of, generate(roomy, requests)))
+    assert len(admissions) > len(requests)
 
 
 def test_penalties_bias_and_minimum_length_follow_their_definitions(folder, logits_of):
