@@ -36,7 +36,7 @@ def bodies() -> Iterator[tuple[str, str, dict[str, Any]]]:
     yield "text", COMPLETIONS, {"prompt": "the tide " * (USUAL_SIZE // 9 - SPARE)}
     yield "token ids", COMPLETIONS, {"prompt": [999] * values}
     yield "strings", COMPLETIONS, {"prompt": ["ab"] * values}
-    yield "objects", CHAT, hello | {"messages": hello["messages"] * containers}
+    yield "parts", CHAT, hello | {"messages": [{"role": "user", "content": [{"text": "a"}] * containers}]}
     yield "keys", CHAT, hello | {"logit_bias": dict.fromkeys(range(keys), 1)}
     yield "a schema", CHAT, hello | {"json_schema": schema}
     yield "a tool", CHAT, hello | {"tools": [{"type": "function", "function": {"name": "f", "parameters": schema}}]}
@@ -45,6 +45,7 @@ def bodies() -> Iterator[tuple[str, str, dict[str, Any]]]:
 def status(url: str, content: bytes | None = None) -> int:
     try:
         with urllib.request.urlopen(url, content) as response:
+            response.read()
             return response.status
     except urllib.error.HTTPError as refusal:
         return refusal.code
