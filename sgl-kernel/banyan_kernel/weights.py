@@ -28,6 +28,10 @@ class Rounded:
     scales: Tensor
     dtype: torch.dtype  # before rounding
 
+    def operand(self) -> Tensor:
+        """The codes. Hopper's FP8 cores keep too few bits of a sum for float32, which therefore gets them widened."""
+        return self.codes.float() if self.dtype == torch.float32 else self.codes
+
     def dense(self) -> Tensor:
         blocked = self.scales.shape[-1] > 1
         scales = self.scales.repeat_interleave(FP8_BLOCK, -1)[..., : self.codes.shape[-1]] if blocked else self.scales

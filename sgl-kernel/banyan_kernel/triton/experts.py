@@ -35,7 +35,7 @@ def run_experts(x: Tensor, routes: Routes, experts: Experts, amends: Sequence[Te
         weight, source_scales, terms = stack.weight, None, amend(source, routes.chosen) if amend else None
         if isinstance(weight, Fp8) and weight.rounds_inputs:
             rounded = round_input(source, weight.span, weight.input_scale)
-            source, source_scales = rounded.codes, rounded.scales
+            source, source_scales = rounded.operand(), rounded.scales
         outputs, described = weight.shape[1], describe(weight, tile, stack.scales)
         _multiply[(most_tiles * triton.cdiv(outputs, described["COLUMNS"]),)](
             source, source_scales, weight.order if isinstance(weight, Int4) else None, stack.bias, terms, out, *routes,

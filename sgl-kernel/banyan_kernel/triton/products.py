@@ -18,7 +18,7 @@ LEAST_INPUTS = 512  # in a split
 def multiply(x: Tensor | Rounded, weight: Weight, bias: Tensor | None, may_split: bool = False) -> Tensor:
     if not isinstance(weight, Fp8 | Int4):
         return reference.multiply(x, weight, bias)
-    source, x_scales = (x.codes, x.scales) if isinstance(x, Rounded) else (x.contiguous(), None)
+    source, x_scales = (x.operand(), x.scales) if isinstance(x, Rounded) else (x.contiguous(), None)
     source = weight.ordered(source) if isinstance(weight, Int4) else source
     tokens, (outputs, inputs) = len(source), weight.shape
     tiles = tiling(source.device, tokens, x.dtype)
