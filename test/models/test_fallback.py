@@ -16,6 +16,7 @@ from banyan.runner.model_runner import ModelRunner
 from checkpoints import write_checkpoint
 from models.comparison import logprob_errors
 from models.variants import SHARING, VARIANTS
+from runner import driving
 from runner.driving import configure
 
 OTHERS = {
@@ -51,12 +52,16 @@ def test_bfloat16_logprobs_are_nearly_transformers(family, tmp_path):
 @pytest.mark.parametrize(
     "variant", ["gemma 2, tight caps", "gpt-oss", "qwen2-moe, a dense layer, window", "deepseek v3"]
 )
-def test_fallback_can_be_asked_for_and_has_caps_sinks_windows_and_narrow_values(variant, tmp_path):
+def test_fallback_can_be_asked_for_and_has_caps_sinks_windows_and_narrow_values(variant, tmp_path, monkeypatch):
     family, settings = VARIANTS[variant]
     write_checkpoint(tmp_path, family, **settings)
     assert isinstance(open_on_cpu(tmp_path), Decoder)
     assert not isinstance(open_on_cpu(tmp_path, model_impl="transformers"), Decoder)
     unmended = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, attn_implementation="eager")
+    if driving.ON_GPU and "gemma" not in variant:  # transformers' experts wait for the device in float32
+        config = ModelConfig(str(tmp_path), dtype="float32", model_impl="transformers")
+        assert not open_model(config, torch.device("cuda", 0)).capturable
+        monkeypatch.setattr(driving, "no_sync", contextlib.nullcontext)
     assert logprob_errors(tmp_path, "float32", unmended, model_impl="transformers").max() < 1e-4
 
 
