@@ -45,6 +45,7 @@ from banyan.capacity import Capacity
 from banyan.compatibility import check, check_ranks
 from banyan.config import Config, StartupError
 from banyan.ipc import Inbox, Outbox, Role
+from banyan.stacks import dump_stacks, offer_stacks
 
 CHILDREN: dict[Role, str] = {
     "scheduler": "banyan.managers.scheduler_process",
@@ -137,9 +138,7 @@ def _guard_parent(orders: _Orders, lifeline: socket.socket) -> None:
         if missed > allowed:
             message = "The HTTP process made no progress for %g s. Its stacks follow."
             logging.getLogger(__name__).error(message, allowed * BEAT_SECONDS)
-            os.kill(parent, signal.SIGUSR1)
-            os.kill(parent, signal.SIGCONT)
-            time.sleep(0.5)
+            dump_stacks(parent)
             os.kill(parent, signal.SIGKILL)
             return
 
@@ -149,7 +148,7 @@ def _run_child() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     faulthandler.enable()
-    faulthandler.register(signal.SIGUSR1)
+    offer_stacks()
     lifeline = socket.socket(fileno=int(sys.argv[1]))
     lifeline.set_inheritable(False)
     orders = msgspec.json.decode(lifeline.makefile("rb").readline(), type=_Orders)
@@ -268,7 +267,7 @@ class Processes:
     def beat(self) -> None:
         """A server calls this every BEAT_SECONDS from its event loop. If it stops, the watchdog kills this process."""
         if not self._clock[0]:
-            faulthandler.register(signal.SIGUSR1)
+            offer_stacks()
         self._clock[0] = time.monotonic()
 
     def is_healthy(self) -> bool:
@@ -288,10 +287,7 @@ class Processes:
         return None
 
     def _dump_stacks(self, child: _Handle, seconds: float) -> str:
-        with contextlib.suppress(psutil.Error):
-            child.process.send_signal(signal.SIGUSR1)
-            child.process.resume()
-        time.sleep(0.5)
+        dump_stacks(child.popen.pid)
         return f"The {child.role} made no progress for {seconds:g} s. Its stacks are in the server's log."
 
     def stop(self) -> None:
