@@ -3,6 +3,7 @@
 
 import argparse
 import json
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -21,6 +22,14 @@ def measure(shape: str) -> dict[str, Any]:
     with tempfile.NamedTemporaryFile("r") as file:
         subprocess.run([sys.executable, HERE / "yardstick/run.py", shape, SERVER, "--json", file.name], check=True)
         return json.load(file)
+
+
+def medians(runs: list[Any]) -> Any:
+    """Figure by figure, over the runs that have it."""
+    if not isinstance(runs[0], dict):
+        return statistics.median(runs)
+    keys = dict.fromkeys(key for run in runs for key in run)
+    return {key: medians([run[key] for run in runs if key in run]) for key in keys}
 
 
 def speeds(figures: Figures, workload: str) -> dict[str, float]:
@@ -65,16 +74,17 @@ def draw(results: dict[str, Figures], path: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shapes", default="llama-8b,qwen-0.6b", help="comma-separated")
+    parser.add_argument("--runs", type=int, default=3, help="of each shape; the figures are their medians")
     parser.add_argument("--figures", type=Path, nargs="+", help="skip the runs, and read the yardstick's --json files")
     parser.add_argument("--chart", type=Path, default=HERE.parent / "docs/speed.png")
     args = parser.parse_args()
     runs = (
         [json.loads(path.read_text()) for path in args.figures]
         if args.figures
-        else map(measure, args.shapes.split(","))
+        else [measure(shape) for shape in args.shapes.split(",") * args.runs]
     )
     peers = json.loads((HERE / "yardstick/peers.json").read_text())
-    results = {shape: {"Banyan": ours} | peers[shape] for run in runs for shape, ours in run.items()}
+    results = {shape: {"Banyan": ours} | peers[shape] for shape, ours in medians(runs).items()}
     print(table(results))
     draw(results, args.chart)
 
