@@ -31,7 +31,7 @@ def vocabulary_arguments(tokenizer: Tokenizer, vocab_size: int) -> tuple[str, in
 
 
 def load_vocabulary(tokenizer: Tokenizer, vocab_size: int) -> LLTokenizer:
-    """llguidance's view of the tokenizer, which takes up to a second to build. Masks cover at least `vocab_size`."""
+    """llguidance's view of the tokenizer, which takes a second or two to build. Masks cover at least `vocab_size`."""
     return LLTokenizer(*vocabulary_arguments(tokenizer, vocab_size))
 
 

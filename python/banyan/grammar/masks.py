@@ -104,7 +104,7 @@ class Grammars:
 
     @cached_property
     def _vocabulary(self) -> Future[LLTokenizer]:
-        """Building it holds Python's lock, and so stops the loop, for up to a second."""
+        """Building it holds Python's lock, and so stops the loop, for a second or two."""
         return self._compiler.submit(self._load_vocabulary)
 
     @cached_property

@@ -85,7 +85,7 @@ def _waker(child: Child) -> Callable[[], None]:
 
 
 def _grammars(child: Child, capacity: Capacity, schedulers: int) -> list[Grammars]:
-    """Reading the vocabulary takes as long as a hundred steps on a GPU, so there it is part of start-up."""
+    """Reading the vocabulary takes as long as hundreds of steps on a GPU, so there it is part of start-up."""
 
     @cache
     def vocabulary() -> LLTokenizer:
