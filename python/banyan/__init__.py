@@ -4,12 +4,16 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from banyan.config import StartupError as StartupError
     from banyan.engine import Engine as Engine
-    from banyan.messages import RequestError as RequestError
+    from banyan.protocol.messages import RequestError as RequestError
+    from banyan.settings.config import StartupError as StartupError
 
 __version__ = "0.1.0"
-_EXPORTS = {"Engine": "banyan.engine", "RequestError": "banyan.messages", "StartupError": "banyan.config"}
+_EXPORTS = {
+    "Engine": "banyan.engine",
+    "RequestError": "banyan.protocol.messages",
+    "StartupError": "banyan.settings.config",
+}
 
 
 def __getattr__(name: str) -> Any:

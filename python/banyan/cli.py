@@ -12,9 +12,9 @@ import time
 from collections.abc import Sequence
 
 from banyan import __version__
-from banyan.command_line import Parser
-from banyan.config import AccessConfig, Config, HttpConfig, StartupError, user_path
-from banyan.flags import build_config
+from banyan.settings.command_line import Parser
+from banyan.settings.config import AccessConfig, Config, HttpConfig, StartupError, user_path
+from banyan.settings.flags import build_config
 from banyan.training.options import Options
 
 logger = logging.getLogger(__name__)
@@ -49,7 +49,7 @@ def _run_batch_command(words: list[str]) -> int:
     parser.add_argument("-i", "--input-file", required=True, metavar="FILE", help="Requests, in OpenAI's batch format.")
     parser.add_argument("-o", "--output-file", required=True, metavar="FILE", help="Answers are appended to it.")
     values = parser.read(words)
-    from banyan.run_batch import run_batch
+    from banyan.offline.run_batch import run_batch
 
     run_batch(build_config(values), user_path(values["input_file"]), user_path(values["output_file"]))
     return 0
@@ -71,7 +71,7 @@ def _train_draft_command(words: list[str]) -> int:
 
 def serve(config: Config) -> int:
     """Runs the server until it is told to stop or a child fails, and returns the exit status."""
-    from banyan.launch import Processes, enter_role
+    from banyan.process.launch import Processes, enter_role
 
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # until the event loop takes the signal over
     with contextlib.suppress(ValueError, OSError):  # each stream is an open file, and 1,024 is a common soft limit
@@ -93,7 +93,7 @@ def serve(config: Config) -> int:
 
 def _serve_ranks(config: Config) -> int:
     """Runs the ranks of a machine other than the first, for as long as all the ranks live."""
-    from banyan.launch import Processes, enter_role
+    from banyan.process.launch import Processes, enter_role
 
     processes = Processes(config)
     try:

@@ -12,10 +12,10 @@ from banyan.api.native.generate import split_batch
 from banyan.api.native.info import server_info
 from banyan.api.native.media import FIELDS, as_base64
 from banyan.api.prompts import is_batch
-from banyan.command_line import config_from_settings
-from banyan.embedded import EmbeddedService
-from banyan.messages import RequestError
-from banyan.orders import FromTensors
+from banyan.offline.embedded import EmbeddedService
+from banyan.protocol.control import FromTensors
+from banyan.protocol.messages import RequestError
+from banyan.settings.command_line import config_from_settings
 
 Json = dict[str, Any]
 CHAT, ENCODE, GENERATE, SCORE = "/v1/chat/completions", "/encode", "/generate", "/v1/score"

@@ -10,9 +10,9 @@ import pyarrow
 import ray
 from ray.data import ActorPoolStrategy, Dataset
 
-from banyan.command_line import config_from_settings
 from banyan.engine import CHAT, Engine, Json
-from banyan.messages import RequestError
+from banyan.protocol.messages import RequestError
+from banyan.settings.command_line import config_from_settings
 
 Fields = Mapping[str, Any] | Callable[[Json], Mapping[str, Any]]
 

@@ -1,4 +1,4 @@
-"""Block sizes and crossovers, by compute capability. benchmark/kernel_speed.py measures the candidates."""
+"""Block sizes and crossovers, by compute capability. benchmark/kernels/kernel_speed.py measures the candidates."""
 
 import functools
 import logging

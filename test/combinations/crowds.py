@@ -7,15 +7,15 @@ from dataclasses import replace
 import numpy as np
 from llguidance import LLMatcher
 
-from banyan import compatibility
-from banyan.checkpoint import read_model_config
-from banyan.managers.job import Job, Options, SamplingOptions
-from banyan.managers.preface_validators import validator_for
+from banyan.frontend.encoder_validators import validator_for
+from banyan.frontend.job import Job, Options, SamplingOptions
+from banyan.hub.checkpoint import read_model_config
 from banyan.media.families import find_vision
 from banyan.media.parts import Media
 from banyan.media.reader import MediaReader
-from banyan.messages import Constraint, Hooks, Logprobs
-from banyan.tokenizer import Tokenizer
+from banyan.protocol.messages import Constraint, Hooks, Logprobs
+from banyan.settings import compatibility
+from banyan.text.tokenizer import Tokenizer
 from checkpoints import EOS_ID
 from combinations.steady import FEW
 from vision_checkpoints import IMAGE_ID, data_url, noise

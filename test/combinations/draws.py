@@ -5,8 +5,8 @@ from dataclasses import replace
 from itertools import combinations
 from typing import NamedTuple
 
-from banyan import compatibility as table
-from banyan.config import (
+from banyan.settings import compatibility as table
+from banyan.settings.config import (
     CacheConfig,
     ChatConfig,
     Config,

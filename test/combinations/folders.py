@@ -8,13 +8,13 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from checkpoints import write_checkpoint
-from formats.writers import gptq, quantize_checkpoint
 from models.variants import SHARING, VARIANTS
 from paired_checkpoints import write_paired
 from runner.heads import LAYOUTS, write_head
 from runner.test_draft_layer import write_model
 from vision.test_mllama import write_mllama
 from vision_checkpoints import write_vision_checkpoint
+from weights.writers import gptq, quantize_checkpoint
 
 TOWERS = "visual|vision|projector"
 HEADS = {
@@ -81,7 +81,7 @@ def _unstack_experts(path):
 
 
 def _write_adapter(folder, tensors, rank, layers):
-    """In PEFT's layout, which test/lora checks against the library itself. It takes seconds to import."""
+    """In PEFT's layout, which test/server/lora checks against the library itself. It takes seconds to import."""
     generator, factors = torch.Generator().manual_seed(rank), {}
     for name, weight in sorted(tensors.items()):
         module = name.removesuffix(".weight")

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 import banyan_kernel
-from banyan.layers import latent_attention
+from banyan.layers.mixers import mla as latent_attention
 from banyan.models.fallback import attention
 from banyan_kernel.reference import pointwise, products
 from banyan_kernel.weights import narrowed

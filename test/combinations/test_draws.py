@@ -8,7 +8,7 @@ from itertools import combinations, product
 import pytest
 import torch
 
-from banyan.config import StartupError
+from banyan.settings.config import StartupError
 from combinations import steady
 from combinations.draws import AXES, KINDS, LEAST, Draw, covering
 from combinations.folders import Folders

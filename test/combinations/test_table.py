@@ -4,13 +4,15 @@ from pathlib import Path
 
 import pytest
 
-from banyan import compatibility
-from banyan.config import Config, ModelConfig, SpeculationConfig, StartupError
+from banyan.settings import compatibility
+from banyan.settings.config import Config, ModelConfig, SpeculationConfig, StartupError
 
 
 def test_page_is_current():
     written = (Path(__file__).parents[2] / "docs" / "compatibility.md").read_text()
-    assert written == compatibility.page() + "\n", "run: python -m banyan.compatibility > docs/compatibility.md"
+    assert written == compatibility.page() + "\n", (
+        "run: python -m banyan.settings.compatibility > docs/compatibility.md"
+    )
     assert "| `--pp-size` | `--speculative-algorithm` | The earlier stages" in written
 
 

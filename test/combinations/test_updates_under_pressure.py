@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from banyan.orders import FromDisk
+from banyan.protocol.control import FromDisk
 from lora.test_places import NAMES, simulation_with
 from scheduler.simulation import request, text
 

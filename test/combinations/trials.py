@@ -10,20 +10,20 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
-from banyan import compatibility
-from banyan.config import ModelConfig
 from banyan.grammar.compiler import load_vocabulary
 from banyan.grammar.masks import Grammars
-from banyan.kv_transfer.interface import Copy
 from banyan.kv_transfer.mover import PageMover
-from banyan.managers.dp_attention import Lockstep
-from banyan.managers.loop import Loop
-from banyan.messages import Abort, Finish, Load, Submit
-from banyan.orders import Command, Flush, FromDisk, LoadAdapter, Pause, ReleaseMemory, Resume, ResumeMemory
+from banyan.protocol.control import Command, Flush, FromDisk, LoadAdapter, Pause, ReleaseMemory, Resume, ResumeMemory
+from banyan.protocol.messages import Abort, Finish, Load, Submit
+from banyan.protocol.transfer import Copy
 from banyan.runner.model_runner import ModelRunner
 from banyan.scheduler.hooks import with_pixels
 from banyan.scheduler.scheduler import Scheduler
-from banyan.tokenizer import Tokenizer
+from banyan.settings import compatibility
+from banyan.settings.config import ModelConfig
+from banyan.text.tokenizer import Tokenizer
+from banyan.workers.dp_attention import Lockstep
+from banyan.workers.loop import Loop
 from combinations.crowds import JOBS, crowd
 from combinations.draws import SPLITS
 from runner.driving import AtOnce, tokens_of

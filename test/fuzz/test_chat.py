@@ -6,7 +6,7 @@ import re
 import pytest
 
 from banyan.chat.conversation import OutputFormat, Tool
-from banyan.messages import RequestError
+from banyan.protocol.messages import RequestError
 from chat.support import ADDED, FORMATS, SPECIAL, calls_of, encode, model, prepare, run, summary, units
 from chat.test_parser import HARMONY, TWO_CALLS
 from fuzz.damage import ODD, damage_bytes, damage_json

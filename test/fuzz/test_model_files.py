@@ -8,16 +8,16 @@ import torch
 
 from adapter_folders import write_adapter
 from banyan.chat.model import ChatModel
-from banyan.config import ChatConfig, ModelConfig, StartupError
-from banyan.models.adapter_files import read_adapter
 from banyan.models.choice import open_model
-from banyan.models.weight_map import LLAMA_WEIGHTS
-from banyan.tokenizer import Tokenizer
+from banyan.settings.config import ChatConfig, ModelConfig, StartupError
+from banyan.text.tokenizer import Tokenizer
+from banyan.weights.adapter_files import read_adapter
+from banyan.weights.names import LLAMA_WEIGHTS
 from checkpoints import CHAT_TEMPLATE, write_checkpoint
-from formats import writers
-from formats.test_gguf import write_gguf
 from fuzz.damage import changes, damage_bytes, damage_json
 from models.variants import EXPERTS, STRETCH, rope
+from weights import writers
+from weights.test_gguf import write_gguf
 
 FAMILIES = {
     "llama": rope("llama3", low_freq_factor=1.0, high_freq_factor=4.0, **STRETCH),

@@ -6,11 +6,11 @@ import msgspec
 
 from banyan.batches.input_file import InputFile
 from banyan.chat.model import ChatModel
-from banyan.command_line import Parser
-from banyan.compatibility import check, check_ranks
-from banyan.config import ChatConfig, Config, StartupError
-from banyan.flags import build_config
-from banyan.messages import RequestError
+from banyan.protocol.messages import RequestError
+from banyan.settings.command_line import Parser
+from banyan.settings.compatibility import check, check_ranks
+from banyan.settings.config import ChatConfig, Config, StartupError
+from banyan.settings.flags import build_config
 from banyan.training.prompt_file import read_prompts
 from chat.support import TOOLS, ask, template_source, tokenizer
 from fuzz.damage import ODD, damage_bytes, damage_json

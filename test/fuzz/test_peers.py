@@ -4,11 +4,11 @@ import asyncio
 
 import msgspec
 
-from banyan.config import TransferConfig
-from banyan.ipc import Inbox, Outbox
 from banyan.kv_transfer import wire
-from banyan.messages import Abort
-from banyan.orders import Command, LoadAdapter
+from banyan.process.ipc import Inbox, Outbox
+from banyan.protocol.control import Command, LoadAdapter
+from banyan.protocol.messages import Abort
+from banyan.settings.config import TransferConfig
 from fuzz.damage import damage_bytes
 
 NESTED = b"\xa1x" + b"\x91" * 5000 + b"\x00"  # a field that is passed over

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 import torch
 
-from banyan.config import StartupError
 from banyan.runner.flashinfer import FlashInferAttention, _library, prepare_truncate, truncate
+from banyan.settings.config import StartupError
 
 DEVICE = torch.device("cuda")
 HEADS, KV_HEADS, HEAD_DIM, PAGE_SIZE, PAGES, MAX_ROWS, WIDTH = 6, 2, 64, 16, 600, 512, 64

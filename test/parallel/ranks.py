@@ -13,11 +13,11 @@ from pathlib import Path
 import msgspec
 import torch.distributed as dist
 
-from banyan.config import Config, ParallelConfig, StartupError
 from banyan.distributed.broadcast import follow
 from banyan.distributed.world import World
-from banyan.managers.rank_process import broadcasts
 from banyan.runner.model_runner import ModelRunner, choose_device
+from banyan.settings.config import Config, ParallelConfig, StartupError
+from banyan.workers.rank_process import broadcasts
 from serving import ENVIRONMENT
 
 

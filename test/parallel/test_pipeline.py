@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 
 from banyan.distributed.broadcast import Broadcast
-from banyan.managers.loop import Loop
+from banyan.workers.loop import Loop
 from scheduler import simulation, test_simulation
 from scheduler.simulation import request, text
 

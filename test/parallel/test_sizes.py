@@ -4,10 +4,10 @@ import pytest
 import torch
 
 from banyan.cli import main
-from banyan.config import ModelConfig, ParallelConfig, StartupError
 from banyan.distributed.groups import Group, Place
 from banyan.layers import sharding
-from banyan.models.loader import load_model
+from banyan.models.load import load_model
+from banyan.settings.config import ModelConfig, ParallelConfig, StartupError
 from checkpoints import write_checkpoint
 from models.variants import VARIANTS
 

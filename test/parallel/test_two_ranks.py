@@ -9,12 +9,10 @@ import pytest
 import torch
 
 from adapter_folders import write_adapter
-from banyan.config import ChatConfig
-from banyan.messages import GenerateRequest, Hooks, Logprobs, RequestError, Sampling
-from banyan.orders import FromDisk, ReleaseMemory, ResumeMemory, StartProfile
+from banyan.protocol.control import FromDisk, ReleaseMemory, ResumeMemory, StartProfile
+from banyan.protocol.messages import GenerateRequest, Hooks, Logprobs, RequestError, Sampling
+from banyan.settings.config import ChatConfig
 from checkpoints import VOCAB_SIZE, load_reference, write_checkpoint
-from formats.test_quantized import FORMATS, MODELS
-from formats.writers import quantize_checkpoint
 from lora.test_adapted_experts import KINDS, write_adapted_mxfp4, write_adapters, write_variant
 from lora.test_adapted_models import check, with_adapters
 from lora.test_runner_updates import BOTH, PROMPT, Driver
@@ -29,6 +27,8 @@ from runner.test_draft_layer import drafting, write_model
 from runner.test_speculation import FAVOURED, mixed_requests, speculating, summary
 from vision.test_vision_models import TALL, TOLERANCE, WIDE, Rig, error
 from vision_checkpoints import Reference, write_vision_checkpoint
+from weights.test_quantized import FORMATS, MODELS
+from weights.writers import quantize_checkpoint
 
 slow = partial(pytest.param, marks=pytest.mark.slow)
 

@@ -11,10 +11,10 @@ from banyan import cli
 from banyan.api.app import App
 from banyan.api.native.generate import SamplingParams
 from banyan.api.native.sessions import SessionParams
-from banyan.command_line import Parser, config_from_settings
 from banyan.distributed.weight_group import WeightGroup
-from banyan.flags import peer_flags
 from banyan.ray_data import generate
+from banyan.settings.command_line import Parser, config_from_settings
+from banyan.settings.flags import peer_flags
 
 SNAPSHOT = Path(__file__).with_name("surface.json")
 

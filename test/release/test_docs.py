@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from banyan import compatibility
-from banyan.command_line import Parser
-from banyan.flags import build_config
+from banyan.settings import compatibility
+from banyan.settings.command_line import Parser
+from banyan.settings.flags import build_config
 from serving import ROOT
 
 PAGES = sorted([ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("benchmark/*/README.md")])

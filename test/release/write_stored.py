@@ -1,6 +1,6 @@
 """Has this release write a data folder and a draft head, for test_stored.py to open under all later ones.
 
-    PYTHONPATH=test python test/release/write_stored.py
+    PYTHONPATH=test/support:test/unit python test/release/write_stored.py
 
 Run it once, for a release that changes a stored format. What an earlier release wrote is never written again.
 """

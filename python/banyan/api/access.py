@@ -12,8 +12,8 @@ from typing import Literal
 from fastapi import Depends, Request, params
 from starlette.datastructures import Headers
 
-from banyan.config import AccessConfig
-from banyan.messages import RequestError
+from banyan.protocol.messages import RequestError
+from banyan.settings.config import AccessConfig
 
 # An "admin" route is closed until there is an admin key. An "operator" route needs the admin key only if there is one.
 Access = Literal["user", "operator", "admin"]

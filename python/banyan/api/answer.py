@@ -9,7 +9,7 @@ import orjson
 
 from banyan.api.body import Json
 from banyan.chat.reply import Reply, Update
-from banyan.messages import RequestError
+from banyan.protocol.messages import RequestError
 
 
 def error_body(error: RequestError) -> Json:

@@ -22,8 +22,8 @@ from banyan.api.openai import batches, chat, completions, embeddings, files, mod
 from banyan.api.openai.responses import routes as responses
 from banyan.api.request_log import log_request
 from banyan.api.transport import EndpointResponse, json_response
-from banyan.config import Config
-from banyan.messages import RequestError
+from banyan.protocol.messages import RequestError
+from banyan.settings.config import Config
 
 ENDPOINTS: list[Endpoint[Any]] = [
     chat.ENDPOINT,

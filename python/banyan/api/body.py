@@ -8,9 +8,9 @@ import orjson
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from pydantic_core import ErrorDetails
 
-from banyan.managers.json_limits import excess
-from banyan.managers.validator import check_size
-from banyan.messages import RequestError
+from banyan.frontend.json_limits import excess
+from banyan.frontend.validator import check_size
+from banyan.protocol.messages import RequestError
 
 MAX_FIELDS = 1024
 

@@ -8,7 +8,7 @@ from banyan.api.access import Access
 from banyan.api.answer import Answer, error_body
 from banyan.api.body import Body, Json, decode_json
 from banyan.api.service import Service
-from banyan.messages import RequestError
+from banyan.protocol.messages import RequestError
 
 B = TypeVar("B", bound=Body)
 

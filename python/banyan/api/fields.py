@@ -8,8 +8,8 @@ from pydantic import ConfigDict, Field
 
 from banyan.api.body import Body, Items, Json, Shape, decode_json
 from banyan.chat.conversation import OutputFormat
-from banyan.managers.job import Bootstrap, Options, SamplingOptions
-from banyan.messages import Hooks, RequestError
+from banyan.frontend.job import Bootstrap, Options, SamplingOptions
+from banyan.protocol.messages import Hooks, RequestError
 
 
 class SamplingFields(Body):

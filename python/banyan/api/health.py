@@ -8,8 +8,8 @@ from fastapi import APIRouter, Request, Response
 from banyan.api.service import Service
 from banyan.api.transport import service_of
 from banyan.chat.reply import Reply
-from banyan.managers.job import POOLED, Job, Options, SamplingOptions
-from banyan.messages import RequestError
+from banyan.frontend.job import POOLED, Job, Options, SamplingOptions
+from banyan.protocol.messages import RequestError
 
 PROBE_SECONDS = 20.0
 LOOK_SECONDS = 0.1

@@ -16,8 +16,8 @@ from banyan.api.app import App
 from banyan.api.connection import Connection
 from banyan.api.openai.batches import tending_data_folder
 from banyan.api.service import Service
-from banyan.config import Config
-from banyan.launch import BEAT_SECONDS, Processes
+from banyan.process.launch import BEAT_SECONDS, Processes
+from banyan.settings.config import Config
 
 logger = logging.getLogger(__name__)
 

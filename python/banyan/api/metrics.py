@@ -12,7 +12,7 @@ from prometheus_client.utils import floatToGoString
 
 from banyan.api.service import Service
 from banyan.api.transport import service_of
-from banyan.managers.meter import RECENT_PROMPTS, RECENT_SECONDS, Histogram
+from banyan.frontend.metrics import RECENT_PROMPTS, RECENT_SECONDS, Histogram
 
 Labels = Mapping[str, str]
 Value = float | Histogram

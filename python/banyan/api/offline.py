@@ -12,7 +12,7 @@ from banyan.api.app import ENDPOINTS
 from banyan.api.body import Json
 from banyan.api.endpoint import Endpoint
 from banyan.api.service import Service
-from banyan.messages import RequestError
+from banyan.protocol.messages import RequestError
 
 _BY_PATH = {path: endpoint for endpoint in ENDPOINTS for path in endpoint.paths}
 

@@ -11,12 +11,12 @@ from numpy.typing import NDArray
 from banyan.api.answer import Answer
 from banyan.api.body import Body, Json
 from banyan.api.service import Service
-from banyan.capacity import Pooling, Task
 from banyan.chat.reply import Reply, Update
-from banyan.managers.job import POOLED, Job
-from banyan.managers.pooling_prompts import PoolingPrompts, Prompt
-from banyan.managers.validator import MAX_COUNTED_TOKENS, MAX_PROMPT_TOKENS, check_range, check_size
-from banyan.messages import Hooks, RequestError
+from banyan.frontend.job import POOLED, Job
+from banyan.frontend.pooling_prompts import PoolingPrompts, Prompt
+from banyan.frontend.validator import MAX_COUNTED_TOKENS, MAX_PROMPT_TOKENS, check_range, check_size
+from banyan.protocol.capacity import Pooling, Task
+from banyan.protocol.messages import Hooks, RequestError
 
 Vectors = NDArray[np.float32]
 

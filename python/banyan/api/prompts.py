@@ -3,8 +3,8 @@
 from typing import Any
 
 from banyan.api.body import Items
-from banyan.managers.validator import MAX_CHOICES, check_size
-from banyan.messages import RequestError
+from banyan.frontend.validator import MAX_CHOICES, check_size
+from banyan.protocol.messages import RequestError
 
 Texts = str | Items[str]
 TokenIds = Items[int] | Items[Items[int]]

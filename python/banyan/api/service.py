@@ -6,28 +6,28 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Self
 
-from banyan.capacity import Capacity
 from banyan.chat.conversation import Conversation, OutputFormat
 from banyan.chat.model import ChatModel, ChatPrompt
 from banyan.chat.reply import Reply
-from banyan.checkpoint import locate, read_json, read_model_config
-from banyan.config import Config
-from banyan.launch import Processes
-from banyan.managers.adapter_names import AdapterNames
-from banyan.managers.job import Job, Options
-from banyan.managers.media_prompts import show_media
-from banyan.managers.preface_validators import validator_for
-from banyan.managers.prompt_encoder import PromptEncoder
-from banyan.managers.sessions import Sessions
-from banyan.managers.tokenizer_manager import TokenizerManager
-from banyan.managers.validator import MAX_COUNTED_TOKENS, Validator
+from banyan.frontend.adapter_names import AdapterNames
+from banyan.frontend.encoder_validators import validator_for
+from banyan.frontend.job import Job, Options
+from banyan.frontend.media_prompts import show_media
+from banyan.frontend.prompt_encoder import PromptEncoder
+from banyan.frontend.sessions import Sessions
+from banyan.frontend.tokenizer_manager import TokenizerManager
+from banyan.frontend.validator import MAX_COUNTED_TOKENS, Validator
+from banyan.hub.checkpoint import locate, read_json, read_model_config
 from banyan.media.families import find_vision
 from banyan.media.parts import Media
-from banyan.messages import Constraint, RequestError
+from banyan.process.launch import Processes
+from banyan.process.threads import in_daemon_thread
+from banyan.protocol.capacity import Capacity
+from banyan.protocol.messages import Constraint, RequestError
+from banyan.settings.config import Config
 from banyan.storage.folder import DataFolder
-from banyan.threads import in_daemon_thread
-from banyan.tokenizer import Tokenizer
-from banyan.vocabulary import Vocabulary
+from banyan.text.tokenizer import Tokenizer
+from banyan.text.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
     from banyan.media.reader import MediaReader

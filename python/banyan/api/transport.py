@@ -15,8 +15,8 @@ from banyan.api.answer import Answer
 from banyan.api.endpoint import Endpoint, PlainText, Result
 from banyan.api.exchange import Exchange
 from banyan.api.service import Service
-from banyan.managers.meter import Origin
-from banyan.messages import RequestError
+from banyan.frontend.metrics import Origin
+from banyan.protocol.messages import RequestError
 
 logger = logging.getLogger(__name__)
 

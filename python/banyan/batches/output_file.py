@@ -8,7 +8,7 @@ from typing import Any
 
 import orjson
 
-from banyan.config import StartupError
+from banyan.settings.config import StartupError
 from banyan.storage.batches import Answer
 
 _LINE_START = b'{"id":"batch_req_'

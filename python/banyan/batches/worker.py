@@ -11,7 +11,7 @@ from typing import TypeVar
 from banyan.batches.input_file import InputFile
 from banyan.batches.jsonl import LineError
 from banyan.batches.runner import LineRunner, unanswered
-from banyan.config import Config
+from banyan.settings.config import Config
 from banyan.storage.batches import Ending, Lease, LeaseLost
 from banyan.storage.database import StorageError
 from banyan.storage.folder import DataFolder

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from hashlib import sha256
 from itertools import count
 
-from banyan.messages import Span
+from banyan.protocol.messages import Span
 
 TOKEN_BYTES = 4
 FIRST_MARK = 1 << 31  # above every token id

@@ -17,7 +17,7 @@ from banyan.chat.markup import Markup
 from banyan.chat.tool_grammar import ReplyRules, reply_grammar
 from banyan.grammar.checker import Checker
 from banyan.grammar.compiler import GrammarError, check_depth, compile_format
-from banyan.messages import RequestError
+from banyan.protocol.messages import RequestError
 
 _CACHED_GRAMMARS = 256
 _SECONDS_FOR_TOOLS = 10

@@ -12,8 +12,8 @@ from banyan.chat.conversation import Message, Reasoning, Text, ToolCall, ToolRes
 from banyan.chat.formats import CallFormat
 from banyan.chat.shapes import CallShape, Json, Shapes, as_parts
 from banyan.chat.tool_text import write_calls, write_result
-from banyan.managers.json_limits import excess
-from banyan.messages import RequestError
+from banyan.frontend.json_limits import excess
+from banyan.protocol.messages import RequestError
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ import msgspec
 
 from banyan.chat.shapes import Json, ToolShape
 from banyan.chat.template import Template
-from banyan.messages import RequestError
+from banyan.protocol.messages import RequestError
 
 _CACHED_LISTINGS = 128
 _LONGEST_CACHED = 1 << 20

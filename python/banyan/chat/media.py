@@ -9,7 +9,7 @@ from typing import Any
 from banyan.chat.conversation import Block, Message, Text, ToolResult
 from banyan.chat.shapes import Json
 from banyan.media.parts import Media, Placeholders
-from banyan.messages import RequestError
+from banyan.protocol.messages import RequestError
 
 _BREAK = "\ue001"  # goes inside a typed placeholder while the template runs
 

@@ -13,12 +13,12 @@ from banyan.chat.parser import Parser, Place, Syntax
 from banyan.chat.prompt import Prompter
 from banyan.chat.template import load_templates
 from banyan.chat.tool_grammar import ReplyRules
-from banyan.config import ChatConfig, StartupError
 from banyan.grammar.checker import Checker
 from banyan.grammar.compiler import GrammarError, for_llguidance
 from banyan.media.parts import Media, Placeholders
-from banyan.messages import Constraint, RequestError
-from banyan.tokenizer import Tokenizer
+from banyan.protocol.messages import Constraint, RequestError
+from banyan.settings.config import ChatConfig, StartupError
+from banyan.text.tokenizer import Tokenizer
 
 MAX_TOOLS = 1024
 _TOOL_NAME = re.compile(r"[\w.:/-]{1,128}")

@@ -10,7 +10,7 @@ from banyan.chat.media import Showing
 from banyan.chat.shapes import Json, find_shapes
 from banyan.chat.template import Template
 from banyan.chat.tool_text import describe_tools
-from banyan.messages import RequestError
+from banyan.protocol.messages import RequestError
 
 _OWN_VARIABLES = frozenset({"messages", "tools", "add_generation_prompt", "chat_template"})
 _CUT = "\ue000cut\ue000"

@@ -10,9 +10,9 @@ from msgspec import Struct
 from banyan.chat.conversation import Reasoning, Text, ToolCall
 from banyan.chat.events import End, Event, collect
 from banyan.chat.parser import Parser
-from banyan.managers.meter import Origin
-from banyan.managers.tokenizer_manager import TokenizerManager
-from banyan.messages import Finish, GenerateRequest, Output, RequestError, TokenLogprob
+from banyan.frontend.metrics import Origin
+from banyan.frontend.tokenizer_manager import TokenizerManager
+from banyan.protocol.messages import Finish, GenerateRequest, Output, RequestError, TokenLogprob
 
 FinishReason = Literal["stop", "length", "tool_calls", "abort"]
 

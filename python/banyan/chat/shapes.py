@@ -11,7 +11,7 @@ from itertools import product
 from typing import Any
 
 from banyan.chat.template import Template
-from banyan.messages import RequestError
+from banyan.protocol.messages import RequestError
 
 Json = dict[str, Any]
 

@@ -12,9 +12,9 @@ import jinja2.nodes
 import jinja2.parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from banyan.checkpoint import read_json
-from banyan.config import StartupError, user_path
-from banyan.messages import RequestError
+from banyan.hub.checkpoint import read_json
+from banyan.protocol.messages import RequestError
+from banyan.settings.config import StartupError, user_path
 
 BUILT_IN = Path(__file__).with_name("templates")
 

@@ -14,9 +14,9 @@ import msgspec
 import numpy as np
 import zmq
 
-from banyan.capacity import Capacity
-from banyan.messages import RequestError
-from banyan.plan import Forced, Processing, Runner, StepPlan, StepResult, TokenMasks
+from banyan.protocol.capacity import Capacity
+from banyan.protocol.messages import RequestError
+from banyan.protocol.plan import Forced, Processing, Runner, StepPlan, StepResult, TokenMasks
 
 
 class _Call(msgspec.Struct, array_like=True):

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from banyan.config import ParallelConfig
+from banyan.settings.config import ParallelConfig
 
 # torch 2.13 renamed both.
 _gather = vars(dist).get("all_gather_single", dist.all_gather_into_tensor)

@@ -20,9 +20,9 @@ import torch
 import torch.distributed as dist
 from torch.distributed import FileStore, TCPStore  # type: ignore[attr-defined]
 
-from banyan.config import Config, ParallelConfig, StartupError
 from banyan.distributed.broadcast import Link
 from banyan.distributed.groups import Group, Place
+from banyan.settings.config import Config, ParallelConfig, StartupError
 
 logger = logging.getLogger(__name__)
 

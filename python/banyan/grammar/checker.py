@@ -13,8 +13,8 @@ from typing import Any
 
 from banyan.grammar import trial
 from banyan.grammar.compiler import GrammarError, vocabulary_arguments
-from banyan.messages import RequestError
-from banyan.tokenizer import Tokenizer
+from banyan.protocol.messages import RequestError
+from banyan.text.tokenizer import Tokenizer
 
 MAX_GRAMMAR_CHARACTERS = 2 << 20
 _PROCESSES = 4

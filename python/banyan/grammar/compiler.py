@@ -10,7 +10,7 @@ from llguidance.gbnf_to_lark import any_to_lark
 
 from banyan.grammar import lark
 from banyan.grammar.string_formats import STRING_FORMATS
-from banyan.tokenizer import Tokenizer
+from banyan.text.tokenizer import Tokenizer
 
 MAX_SCHEMA_DEPTH = 64
 MAX_SOURCE_CHARACTERS = 100_000  # of a regex or an EBNF grammar

@@ -7,7 +7,7 @@ import numpy as np
 from llguidance import LLMatcher
 from numpy.typing import NDArray
 
-from banyan.messages import Constraint, Finish
+from banyan.protocol.messages import Constraint, Finish
 
 Mask = NDArray[np.uint32]  # token t is allowed if bit t % 32 of word t // 32 is set
 COMPLETE = Finish("stop")

@@ -14,7 +14,7 @@ from llguidance.numpy import fill_next_token_bitmask, fill_next_token_bitmask_pa
 from numpy.typing import NDArray
 
 from banyan.grammar.guide import Guide, failure
-from banyan.messages import Constraint, Finish
+from banyan.protocol.messages import Constraint, Finish
 
 CACHED_GRAMMARS = 128
 COMPILER_THREADS = 4

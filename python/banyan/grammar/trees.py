@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from banyan.grammar.guide import Guide
 from banyan.grammar.masks import Grammars
-from banyan.plan import TokenMasks, Tree
+from banyan.protocol.plan import TokenMasks, Tree
 
 
 class _Node(NamedTuple):

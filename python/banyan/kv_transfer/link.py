@@ -10,14 +10,14 @@ from collections.abc import Callable, Coroutine
 from functools import partial
 from typing import Any
 
-from banyan.config import Config, StartupError
 from banyan.kv_transfer.agent import Agent
-from banyan.kv_transfer.interface import Available, Cancel, Claim, Done, Fetch, Offer
 from banyan.kv_transfer.pages import PageCopier
 from banyan.kv_transfer.receiver import Receiver
 from banyan.kv_transfer.sender import Sender
 from banyan.kv_transfer.wire import Identity, TransferError
-from banyan.messages import Finish
+from banyan.protocol.messages import Finish
+from banyan.protocol.transfer import Available, Cancel, Claim, Done, Fetch, Offer
+from banyan.settings.config import Config, StartupError
 
 logger = logging.getLogger(__name__)
 

@@ -12,13 +12,13 @@ import torch
 from torch import Tensor
 
 from banyan import __version__
-from banyan.checkpoint import read_model_config
-from banyan.config import Config, StartupError
-from banyan.kv_transfer.interface import Available, Copy, Done, Transfer
+from banyan.hub.checkpoint import read_model_config
 from banyan.kv_transfer.link import Link
 from banyan.kv_transfer.pages import HostPages, PageCopier
 from banyan.kv_transfer.wire import Identity
-from banyan.runner.kv.storage import GIB, device_memory
+from banyan.protocol.transfer import Available, Copy, Done, Transfer
+from banyan.runner.caches.storage import GIB, device_memory
+from banyan.settings.config import Config, StartupError
 
 logger = logging.getLogger(__name__)
 

@@ -3,7 +3,6 @@
 import asyncio
 from collections.abc import Callable
 
-from banyan.kv_transfer import interface
 from banyan.kv_transfer.agent import Agent
 from banyan.kv_transfer.wire import (
     STALL_SECONDS,
@@ -16,15 +15,16 @@ from banyan.kv_transfer.wire import (
     TransferError,
     Want,
 )
+from banyan.protocol import transfer
 
 
 class Receiver:
     def __init__(self, agent: Agent, block_pages: int, identity: Identity, timeout: float) -> None:
         self._agent, self._block_pages, self._identity = agent, block_pages, identity
         self._timeout, self._stall = timeout, min(timeout, STALL_SECONDS)
-        self._fetches: dict[int, asyncio.Future[interface.Fetch]] = {}
+        self._fetches: dict[int, asyncio.Future[transfer.Fetch]] = {}
 
-    async def receive(self, claim: interface.Claim, report: Callable[[interface.Available], None]) -> None:
+    async def receive(self, claim: transfer.Claim, report: Callable[[transfer.Available], None]) -> None:
         handoff = claim.handoff
         async with asyncio.timeout(self._timeout):
             try:
@@ -36,7 +36,7 @@ class Receiver:
                 connection.send(Claim(handoff.room, handoff.digest, self._identity))
                 ready = await connection.receive(Ready)
                 self._fetches[claim.id] = fetching = asyncio.get_running_loop().create_future()
-                report(interface.Available(claim.id, ready.cached_tokens))
+                report(transfer.Available(claim.id, ready.cached_tokens))
                 fetch = await fetching
                 for start in range(0, len(fetch.pages), self._block_pages):
                     pages = fetch.pages[start : start + self._block_pages]
@@ -46,7 +46,7 @@ class Receiver:
                 self._fetches.pop(claim.id, None)
                 connection.close()
 
-    def fetch(self, order: interface.Fetch) -> None:
+    def fetch(self, order: transfer.Fetch) -> None:
         if (fetching := self._fetches.get(order.id)) and not fetching.done():
             fetching.set_result(order)
 

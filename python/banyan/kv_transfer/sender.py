@@ -3,7 +3,6 @@
 import asyncio
 
 from banyan.kv_transfer.agent import Agent
-from banyan.kv_transfer.interface import Offer
 from banyan.kv_transfer.wire import (
     STALL_SECONDS,
     Claim,
@@ -15,6 +14,7 @@ from banyan.kv_transfer.wire import (
     TransferError,
     Want,
 )
+from banyan.protocol.transfer import Offer
 
 
 class Sender:

@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-from banyan.config import MediaConfig
 from banyan.media.parts import MAX_FRAMES
+from banyan.settings.config import MediaConfig
 
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP")
 MAX_ASPECT_RATIO = 200

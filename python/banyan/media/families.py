@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from banyan.checkpoint import find_architecture
+from banyan.hub.checkpoint import find_architecture
 from banyan.media.canvas import Canvas
 from banyan.media.layouts import Layout, Patches, Tiles, Whole
 

@@ -5,8 +5,8 @@ import asyncio
 import aiohttp
 from yarl import URL
 
-from banyan.config import MediaConfig
 from banyan.media.decoding import BadMedia
+from banyan.settings.config import MediaConfig
 
 MAX_REDIRECTS = 5
 _REDIRECTS = (301, 302, 303, 307, 308)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from banyan.messages import Placement
+from banyan.protocol.messages import Placement
 
 Pixels = NDArray[np.uint8]  # [frames, 3, height, width]
 VIDEO_FRAME_TOKENS = 768  # the most that Qwen's models were trained on

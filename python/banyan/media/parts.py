@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from banyan.messages import RequestError
+from banyan.protocol.messages import RequestError
 
 Kind = Literal["image", "video"]
 MAX_FRAMES = 10_000  # in one video, before any are picked

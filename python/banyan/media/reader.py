@@ -11,15 +11,15 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from msgspec.structs import replace
 
-from banyan.config import Config, StartupError
 from banyan.media.decoding import BadMedia, read_image, read_video
 from banyan.media.families import VisionFamily
 from banyan.media.layouts import Parts
 from banyan.media.parts import Media, Placeholders
 from banyan.media.settings import load_layout
 from banyan.media.sources import is_link, unpack
-from banyan.messages import Picture, Placement, RequestError
-from banyan.tokenizer import Tokenizer
+from banyan.protocol.messages import Picture, Placement, RequestError
+from banyan.settings.config import Config, StartupError
+from banyan.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from banyan.media.fetching import Fetcher

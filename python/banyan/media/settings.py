@@ -8,10 +8,10 @@ from typing import Any
 import transformers
 from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
-from banyan.checkpoint import locate, read_model_config
-from banyan.config import Config, StartupError
+from banyan.hub.checkpoint import locate, read_model_config
 from banyan.media.families import VisionFamily
 from banyan.media.layouts import Layout
+from banyan.settings.config import Config, StartupError
 
 # Without torchvision, transformers 5.17 offers these only in their own modules.
 _HIDDEN = {"idefics3": "Idefics3ImageProcessorPil", "smolvlm": "SmolVLMImageProcessorPil"}

@@ -4,16 +4,16 @@ import logging
 
 import torch
 
-from banyan.checkpoint import find_architecture, read_model_config
-from banyan.config import ModelConfig
 from banyan.distributed.groups import ALONE, Place
+from banyan.hub.checkpoint import find_architecture, read_model_config
 from banyan.media.families import find_vision
 from banyan.models.cross_decoder import load_cross_decoder
 from banyan.models.families import FAMILIES, find_family
 from banyan.models.interface import Model
-from banyan.models.loader import load_model
+from banyan.models.load import load_model
 from banyan.models.seq2seq.families import SEQ2SEQ_FAMILIES
 from banyan.models.seq2seq.loader import load_seq2seq
+from banyan.settings.config import ModelConfig
 
 logger = logging.getLogger(__name__)
 

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from banyan.layers.latent_attention import LatentAttention
-from banyan.models.formats.torchao import Product
+from banyan.layers.mixers.mla import LatentAttention
 from banyan.models.interface import Model
+from banyan.weights.quant.torchao import Product
 from banyan_kernel.weights import Foreign
 
 logger = logging.getLogger(__name__)

@@ -6,17 +6,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from banyan.config import ModelConfig, StartupError
-from banyan.layers.cross_attention import CrossAttention
 from banyan.layers.forward_batch import ForwardBatch
-from banyan.layers.mlp import Mlp, MlpSpec
+from banyan.layers.mixers.cross_attention import CrossAttention
+from banyan.layers.mixers.mlp import Mlp, MlpSpec
 from banyan.layers.norm import Norm
 from banyan.layers.parameters import Parameters
-from banyan.models.decoder import HEAD, Decoder, DecoderSpec
 from banyan.models.family import Family, Keys
-from banyan.models.loader import allocating, choose_context, choose_dtype
-from banyan.models.weight_map import Rule
-from banyan.models.weights import Weights
+from banyan.models.load import allocating, choose_context, choose_dtype
+from banyan.models.transformer import HEAD, Decoder, DecoderSpec
+from banyan.settings.config import ModelConfig, StartupError
+from banyan.weights.model_weights import Weights
+from banyan.weights.names import Rule
 from banyan_kernel import Residual, take_rows
 
 INPUT_ONLY = 8  # tokens at the embedding's end that the head lacks, the image's among them

@@ -2,11 +2,11 @@
 
 from dataclasses import replace
 
-from banyan.checkpoint import find_architecture
-from banyan.config import StartupError
+from banyan.hub.checkpoint import find_architecture
 from banyan.media.families import VISION_FAMILIES, find_vision
 from banyan.models.family import Family, Keys
-from banyan.models.weight_map import LLAMA_WEIGHTS, Rule, add_one, deinterleave, transpose
+from banyan.settings.config import StartupError
+from banyan.weights.names import LLAMA_WEIGHTS, Rule, add_one, deinterleave, transpose
 
 _NO_BIASES = {"attention_bias": False, "mlp_bias": False}
 _MISTRAL = {"max_position_embeddings": 131072, "num_key_value_heads": 8}

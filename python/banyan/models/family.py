@@ -4,15 +4,15 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from banyan.config import StartupError
-from banyan.layers.attention import AttentionSpec, LatentSpec
-from banyan.layers.delta import DeltaSpec
-from banyan.layers.mlp import MlpSpec
-from banyan.layers.moe import MoeSpec
+from banyan.layers.mixers.attention import AttentionSpec, LatentSpec
+from banyan.layers.mixers.gated_delta_net import DeltaSpec
+from banyan.layers.mixers.mlp import MlpSpec
+from banyan.layers.mixers.moe import MoeSpec
 from banyan.layers.rope import NoRope, YarnRope
-from banyan.models.decoder import DecoderSpec, LayerSpec
 from banyan.models.settings import ACTIVATIONS, Latent, Mixture, Recurrent, Settings, Traits, convert, read_rope
-from banyan.models.weight_map import LLAMA_WEIGHTS, WeightMap
+from banyan.models.transformer import DecoderSpec, LayerSpec
+from banyan.settings.config import StartupError
+from banyan.weights.names import LLAMA_WEIGHTS, WeightMap
 from banyan_kernel.experts import MX_BLOCK, Clamp, Routing
 
 Keys = dict[str, Any]

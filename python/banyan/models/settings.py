@@ -4,8 +4,8 @@ from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 
-from banyan.config import StartupError
 from banyan.layers.rope import ROPE_TYPES, Positive, RopeSpec
+from banyan.settings.config import StartupError
 from banyan_kernel.fusion import Activation
 
 T = TypeVar("T")

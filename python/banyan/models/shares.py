@@ -5,11 +5,11 @@ from dataclasses import replace
 from itertools import accumulate
 from typing import Any
 
-from banyan.config import ParallelConfig, StartupError
-from banyan.layers.attention import AttentionSpec
-from banyan.layers.delta import DeltaSpec
-from banyan.layers.mlp import MlpSpec
-from banyan.layers.moe import MoeSpec
+from banyan.layers.mixers.attention import AttentionSpec
+from banyan.layers.mixers.gated_delta_net import DeltaSpec
+from banyan.layers.mixers.mlp import MlpSpec
+from banyan.layers.mixers.moe import MoeSpec
+from banyan.settings.config import ParallelConfig, StartupError
 from banyan_kernel.experts import MX_BLOCK
 
 LARGEST_SUGGESTED = 64

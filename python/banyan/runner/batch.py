@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from banyan.plan import StepPlan
+from banyan.protocol.plan import StepPlan
 from banyan.runner.host_copies import staging
 from banyan_kernel.slots import UNMASKED
 from banyan_kernel.worklist import NO_WORK, Ints, Item, Schedule, WorkList, WorkSize, ordinals

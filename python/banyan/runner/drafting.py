@@ -5,8 +5,8 @@ from functools import partial
 import numpy as np
 from torch import Tensor
 
-from banyan.capacity import VERIFIED_TOKENS, Draft
-from banyan.plan import Drafting
+from banyan.protocol.capacity import VERIFIED_TOKENS, Draft
+from banyan.protocol.plan import Drafting
 from banyan.runner.batch import Rows, Shape, StepBuffer
 from banyan.runner.graphs import Graphs, buckets
 from banyan.runner.slots import SlotTable

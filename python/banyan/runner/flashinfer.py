@@ -12,8 +12,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from banyan.config import StartupError
 from banyan.layers.forward_batch import Attend
+from banyan.settings.config import StartupError
 
 Variant = tuple[float, int | None]
 """A layer's scale and window. FlashInfer fixes both when it plans, so each variant has a plan of its own."""

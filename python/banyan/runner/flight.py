@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from banyan.messages import Finish
-from banyan.plan import StepPlan, StepResult, Tree
+from banyan.protocol.messages import Finish
+from banyan.protocol.plan import StepPlan, StepResult, Tree
 from banyan.runner.batch import Rows
-from banyan.runner.sampling.logprobs import Scores
+from banyan.runner.outputs.logprobs import Scores
 from banyan_kernel.slots import ancestors
 
 

@@ -13,10 +13,10 @@ from banyan.distributed.groups import ALONE, Place
 from banyan.distributed.relay import Relay
 from banyan.layers.forward_batch import Attend, ForwardBatch
 from banyan.models.interface import Model
-from banyan.runner.adapters import Adapters
 from banyan.runner.batch import Inputs, Rows, Shape, StepBuffer
 from banyan.runner.flashinfer import FlashInferAttention
 from banyan.runner.graphs import Graphs
+from banyan.runner.inputs.lora import Adapters
 from banyan.runner.slots import SlotTable
 from banyan_kernel import Residual
 from banyan_kernel.worklist import NO_WORK, Ints, Planner, Schedule, WorkList, WorkSize

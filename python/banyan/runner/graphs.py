@@ -8,8 +8,8 @@ from collections.abc import Callable
 import torch
 from tqdm import tqdm
 
-from banyan.config import StartupError
 from banyan.runner.batch import Shape
+from banyan.settings.config import StartupError
 
 
 def buckets(largest: int) -> list[int]:

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import torch
 
-from banyan.capacity import VERIFIED_TOKENS
-from banyan.config import Config
 from banyan.models.interface import Model
+from banyan.protocol.capacity import VERIFIED_TOKENS
+from banyan.settings.config import Config
 
 SCORED_AT_ONCE = 256  # prompt tokens, each of which takes a row of logits
 DEFAULTS = {"cuda": (64, 512, 2048), "cpu": (16, 64, 16)}  # page size, running requests, captured tokens

@@ -9,11 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from banyan.config import Config, RunnerConfig, StartupError
 from banyan.distributed.groups import ALONE, Place
-from banyan.messages import RequestError
-from banyan.orders import Chore, StartProfile
-from banyan.plan import Processing, StepPlan, StepResult, TokenMasks
+from banyan.protocol.control import Chore, StartProfile
+from banyan.protocol.messages import RequestError
+from banyan.protocol.plan import Processing, StepPlan, StepResult, TokenMasks
 from banyan.runner.batch import Rows
 from banyan.runner.control.chores import RunnerChores
 from banyan.runner.control.profiler import Profile
@@ -22,10 +21,11 @@ from banyan.runner.control.updates import Updates
 from banyan.runner.flight import Flight
 from banyan.runner.host_copies import download, fence, upload
 from banyan.runner.limits import SCORED_AT_ONCE
+from banyan.runner.outputs.logprobs import Scores
+from banyan.runner.outputs.processors import Processors
 from banyan.runner.parts import Parts
-from banyan.runner.sampling.logprobs import Scores
-from banyan.runner.sampling.processors import Processors
 from banyan.runner.warm_up import drop_graphs, warm_up
+from banyan.settings.config import Config, RunnerConfig, StartupError
 from banyan_kernel import Residual, take_rows
 from banyan_kernel.devices import gpu_obstacle
 

@@ -6,33 +6,33 @@ import torch
 from msgspec import structs
 from torch import Tensor
 
-from banyan import compatibility
-from banyan.capacity import Capacity
-from banyan.config import Config
 from banyan.distributed.groups import Place
 from banyan.distributed.relay import Relay
 from banyan.models.choice import open_model
 from banyan.models.compiled import compile_model
 from banyan.models.cross_decoder import CrossDecoder
-from banyan.models.decoder import Decoder
 from banyan.models.interface import Model
 from banyan.models.pooling.loader import load_pooled, pools
 from banyan.models.seq2seq.model import Seq2Seq
+from banyan.models.transformer import Decoder
+from banyan.protocol.capacity import Capacity
 from banyan.runner import flashinfer
-from banyan.runner.adapters import Adapters
 from banyan.runner.batch import Shape, StepBuffer
+from banyan.runner.caches.groups import GroupedCache
+from banyan.runner.caches.layout import CacheLayout, Shares
+from banyan.runner.caches.storage import allocate_groups, allocate_kv, working_bytes
 from banyan.runner.drafting import DraftPass
-from banyan.runner.encoders.cross_planner import CrossPlanner
-from banyan.runner.encoders.prefaces import EncoderPass, PicturePass
-from banyan.runner.encoders.vision import VisionEncoder
 from banyan.runner.forward import ForwardPass
-from banyan.runner.kv.groups import GroupedCache
-from banyan.runner.kv.layout import CacheLayout, Shares
-from banyan.runner.kv.storage import allocate_groups, allocate_kv, working_bytes
+from banyan.runner.inputs.cross_planner import CrossPlanner
+from banyan.runner.inputs.lora import Adapters
+from banyan.runner.inputs.prefaces import EncoderPass, PicturePass
+from banyan.runner.inputs.vision import VisionEncoder
 from banyan.runner.limits import Limits
-from banyan.runner.pooler import Pooler
-from banyan.runner.sampling.sampler import Sampler
+from banyan.runner.outputs.pooler import Pooler
+from banyan.runner.outputs.sampler import Sampler
 from banyan.runner.slots import SlotTable
+from banyan.settings import compatibility
+from banyan.settings.config import Config
 from banyan.speculative.drafter import Drafter, tree_shapes
 from banyan.speculative.eagle import EagleDrafter
 from banyan.speculative.head_files import load_head

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from banyan.messages import Logprobs
-from banyan.plan import Admission, StepPlan
+from banyan.protocol.messages import Logprobs
+from banyan.protocol.plan import Admission, StepPlan
 from banyan.runner.host_copies import upload
 from banyan_kernel.slots import IN_PROMPT, IS_STOP, MAX_NODES, Setting, Slots, Trees
 

@@ -7,7 +7,7 @@ from itertools import count
 
 from msgspec.structs import replace
 
-from banyan.messages import GenerateRequest, RequestError
+from banyan.protocol.messages import GenerateRequest, RequestError
 from banyan.scheduler.policy import ArrivalQueue
 from banyan.scheduler.request import Request, Seat, Tier
 

@@ -4,7 +4,7 @@ from bisect import bisect_right
 from dataclasses import replace
 
 from banyan.cache.keys import common_length
-from banyan.plan import Admission, PageWrite, Scoring, StepPlan
+from banyan.protocol.plan import Admission, PageWrite, Scoring, StepPlan
 from banyan.scheduler.request import Seat
 
 

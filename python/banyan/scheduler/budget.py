@@ -2,13 +2,13 @@
 
 from collections.abc import Collection
 
-from banyan.capacity import Capacity
-from banyan.config import SchedulerConfig
-from banyan.messages import RequestError
+from banyan.protocol.capacity import Capacity
+from banyan.protocol.messages import RequestError
 from banyan.scheduler.pipeline import microbatch
 from banyan.scheduler.request import Request, Seat, Tier
 from banyan.scheduler.seating import Seating, largest_step, splits_prompts
 from banyan.scheduler.speculation import DraftPolicy
+from banyan.settings.config import SchedulerConfig
 
 LIGHT_STEP = 256  # up to about this many tokens, a step's products take little longer than reading the weights
 PACED_DECODES = range(16, 193)  # enough of them to be worth shielding, and few enough to leave room in a light step

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable
 
-from banyan.capacity import Capacity
-from banyan.plan import StepPlan
+from banyan.protocol.capacity import Capacity
+from banyan.protocol.plan import StepPlan
 from banyan.scheduler.memory import Memory
 from banyan.scheduler.request import Request, Seat
 from banyan.scheduler.side_groups import Side, States, Windows

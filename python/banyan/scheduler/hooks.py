@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import msgspec
 
-from banyan.messages import GenerateRequest
-from banyan.plan import Embedding, PictureRow, Pool, Processing, StepPlan
+from banyan.protocol.messages import GenerateRequest
+from banyan.protocol.plan import Embedding, PictureRow, Pool, Processing, StepPlan
 from banyan.scheduler.request import Seat
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from banyan.cache.audit import AuditError, audit
 from banyan.cache.page_pool import PagePool
 from banyan.cache.radix_cache import RadixCache
-from banyan.plan import StepPlan
+from banyan.protocol.plan import StepPlan
 from banyan.scheduler.request import Request, Seat
 
 # Admission leaves this many tokens free for each seat, so that a newcomer is seldom retracted at once.

@@ -2,10 +2,10 @@
 
 import heapq
 
-from banyan.config import SchedulerConfig
-from banyan.messages import GenerateRequest
+from banyan.protocol.messages import GenerateRequest
 from banyan.scheduler.memory import Memory
 from banyan.scheduler.request import Request, Tier
+from banyan.settings.config import SchedulerConfig
 
 LPM_ROUND = 128
 LPM_MATCHES = 8  # for each request that leaves a round, so many may be matched against the cache again

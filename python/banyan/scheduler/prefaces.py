@@ -5,9 +5,9 @@ import hashlib
 from msgspec.structs import replace
 
 from banyan.cache.keys import encode
-from banyan.capacity import Capacity, EncoderDecoder, picture_places, preface_places
-from banyan.messages import GenerateRequest, Hooks, Span
-from banyan.plan import Preface, View
+from banyan.protocol.capacity import Capacity, EncoderDecoder, picture_places, preface_places
+from banyan.protocol.messages import GenerateRequest, Hooks, Span
+from banyan.protocol.plan import Preface, View
 
 
 def lay_out(source: GenerateRequest, capacity: Capacity) -> tuple[GenerateRequest, Preface | None]:

@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 from banyan.cache.keys import TOKEN_BYTES, Marks, encode, namespace
 from banyan.cache.radix_cache import Node
 from banyan.grammar.guide import Guide
-from banyan.messages import Finish, GenerateRequest, Opening, TokenLogprob, Tokens
-from banyan.plan import Forced, Preface, Tree
+from banyan.protocol.messages import Finish, GenerateRequest, Opening, TokenLogprob, Tokens
+from banyan.protocol.plan import Forced, Preface, Tree
 
 PROMPT_TAIL = 8
 LENGTH = Finish("length")

@@ -4,14 +4,13 @@ from collections.abc import Sequence
 from itertools import count as counter
 
 from banyan.cache.keys import Marks
-from banyan.capacity import Capacity
-from banyan.config import SchedulerConfig
 from banyan.grammar.masks import Grammars
 from banyan.grammar.trees import mask_drafts
-from banyan.kv_transfer.interface import Mover
-from banyan.messages import Finish, GenerateRequest, Load, TokenBatch, Tokens
-from banyan.orders import Tune
-from banyan.plan import Forced, Processing, StepPlan, StepResult, TokenMasks
+from banyan.protocol.capacity import Capacity
+from banyan.protocol.control import Tune
+from banyan.protocol.messages import Finish, GenerateRequest, Load, TokenBatch, Tokens
+from banyan.protocol.plan import Forced, Processing, StepPlan, StepResult, TokenMasks
+from banyan.protocol.transfer import Mover
 from banyan.scheduler import hooks, prefaces
 from banyan.scheduler.budget import Budget
 from banyan.scheduler.policy import tier_of
@@ -19,6 +18,7 @@ from banyan.scheduler.request import Request, Seat
 from banyan.scheduler.seating import Seating, Step
 from banyan.scheduler.speculation import DraftPolicy
 from banyan.scheduler.statistics import Totals
+from banyan.settings.config import SchedulerConfig
 
 
 class Scheduler:

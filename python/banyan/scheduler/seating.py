@@ -5,11 +5,10 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from banyan.capacity import Capacity
-from banyan.config import SchedulerConfig
-from banyan.kv_transfer.interface import Mover
-from banyan.messages import Finish, RequestError
-from banyan.plan import StepPlan
+from banyan.protocol.capacity import Capacity
+from banyan.protocol.messages import Finish, RequestError
+from banyan.protocol.plan import StepPlan
+from banyan.protocol.transfer import Mover
 from banyan.scheduler.adapters import AdapterPlaces
 from banyan.scheduler.batch import Batch
 from banyan.scheduler.grouped_memory import GroupedMemory
@@ -19,6 +18,7 @@ from banyan.scheduler.prefills import Prefills
 from banyan.scheduler.request import Request, Seat
 from banyan.scheduler.statistics import Totals
 from banyan.scheduler.transfers import Landed, Transfers
+from banyan.settings.config import SchedulerConfig
 
 
 def splits_prompts(config: SchedulerConfig, capacity: Capacity) -> bool:

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from banyan.cache.side_cache import SideCache
-from banyan.capacity import SideGroup
-from banyan.plan import SAVES, PageWrite, StateRow, StepPlan
+from banyan.protocol.capacity import SideGroup
+from banyan.protocol.plan import SAVES, PageWrite, StateRow, StepPlan
 from banyan.scheduler.memory import HEADROOM
 from banyan.scheduler.request import Seat
 

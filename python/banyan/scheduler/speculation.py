@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
-from banyan.capacity import VERIFIED_TOKENS, Draft
-from banyan.messages import RequestError
-from banyan.orders import Tune
-from banyan.plan import Drafting, StepPlan
+from banyan.protocol.capacity import VERIFIED_TOKENS, Draft
+from banyan.protocol.control import Tune
+from banyan.protocol.messages import RequestError
+from banyan.protocol.plan import Drafting, StepPlan
 from banyan.scheduler.request import Seat
 
 GUIDED_DRAFTS = 64  # in a step: the host builds a mask for each

@@ -5,8 +5,8 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from banyan.capacity import Capacity
-from banyan.messages import EngineTotals, Load
+from banyan.protocol.capacity import Capacity
+from banyan.protocol.messages import EngineTotals, Load
 
 logger = logging.getLogger(__name__)
 

@@ -8,8 +8,8 @@ from collections import Counter
 from dataclasses import dataclass, field
 from itertools import count
 
-from banyan.kv_transfer.interface import Available, Cancel, Claim, Copy, Fetch, Mover, Offer
-from banyan.messages import Finish
+from banyan.protocol.messages import Finish
+from banyan.protocol.transfer import Available, Cancel, Claim, Copy, Fetch, Mover, Offer
 from banyan.scheduler.host_tier import HostTier
 from banyan.scheduler.memory import Memory
 from banyan.scheduler.request import Request, Seat

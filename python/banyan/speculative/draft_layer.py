@@ -6,18 +6,18 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from banyan.checkpoint import read_model_config
-from banyan.config import ModelConfig, StartupError
+from banyan.hub.checkpoint import read_model_config
 from banyan.layers.cache_groups import CacheGroup
 from banyan.layers.forward_batch import ForwardBatch
 from banyan.layers.norm import Norm
 from banyan.layers.parameters import Parameters
-from banyan.models.decoder import Decoder, Layer
 from banyan.models.families import find_family
-from banyan.models.loader import allocating
-from banyan.models.weight_map import Rule
-from banyan.models.weights import Weights
+from banyan.models.load import allocating
+from banyan.models.transformer import Decoder, Layer
+from banyan.settings.config import ModelConfig, StartupError
 from banyan.speculative.head import HeadSpec
+from banyan.weights.model_weights import Weights
+from banyan.weights.names import Rule
 from banyan_kernel import Residual, norm, take_rows
 
 

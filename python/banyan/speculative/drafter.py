@@ -4,7 +4,7 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
-from banyan.config import SpeculationConfig, StartupError
+from banyan.settings.config import SpeculationConfig, StartupError
 from banyan_kernel.slots import MAX_NODES, Slots
 from banyan_kernel.worklist import WorkList
 

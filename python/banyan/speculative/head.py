@@ -6,12 +6,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from banyan.layers.attention import Attention
 from banyan.layers.cache_groups import CacheGroup
 from banyan.layers.forward_batch import ForwardBatch
-from banyan.layers.mlp import Mlp, MlpSpec
+from banyan.layers.mixers.attention import Attention
+from banyan.layers.mixers.mlp import Mlp, MlpSpec
 from banyan.layers.parameters import Parameters
-from banyan.models.decoder import Decoder, LayerSpec
+from banyan.models.transformer import Decoder, LayerSpec
 from banyan_kernel import Normed, Residual, norm, take_rows
 
 LAYER = "layers.0"

@@ -8,15 +8,15 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
-from banyan.checkpoint import locate, read_json
-from banyan.config import Config, StartupError
+from banyan.hub.checkpoint import locate, read_json
 from banyan.layers.parameters import Parameters
-from banyan.models.decoder import Decoder, DecoderSpec
 from banyan.models.families import FAMILIES
 from banyan.models.settings import Count, convert
-from banyan.models.weight_fit import fill_at_random, misfits
+from banyan.models.transformer import Decoder, DecoderSpec
+from banyan.settings.config import Config, StartupError
 from banyan.speculative.draft_layer import DraftLayer, load_draft_layer
 from banyan.speculative.head import LAYER, Head, HeadSpec
+from banyan.weights.fit import fill_at_random, misfits
 
 
 class Options(msgspec.Struct, frozen=True):

@@ -16,7 +16,7 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Struct
 
-from banyan.messages import RequestError
+from banyan.protocol.messages import RequestError
 from banyan.storage.database import Database, new_id
 from banyan.storage.files import FileStore, find_file
 

@@ -13,7 +13,7 @@ from pathlib import Path
 from sqlite3 import Connection
 from typing import TypeVar
 
-from banyan.messages import RequestError
+from banyan.protocol.messages import RequestError
 
 T = TypeVar("T")
 

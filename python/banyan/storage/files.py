@@ -15,7 +15,7 @@ from typing import BinaryIO
 
 import msgspec
 
-from banyan.messages import RequestError
+from banyan.protocol.messages import RequestError
 from banyan.storage.database import Database, new_id, storage_errors
 
 ORPHAN_SECONDS = 3600  # content without a row that was written more recently may be about to get one

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 
-from banyan.config import StorageConfig, user_path
+from banyan.settings.config import StorageConfig, user_path
 from banyan.storage.batches import BatchStore
 from banyan.storage.database import Database, StorageError, default_folder
 from banyan.storage.files import FileStore

@@ -7,7 +7,7 @@ from typing import Any
 
 import orjson
 
-from banyan.messages import RequestError
+from banyan.protocol.messages import RequestError
 from banyan.storage.database import Database
 
 Json = dict[str, Any]

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from banyan.chat.template import load_templates
-from banyan.checkpoint import read_model_config
-from banyan.config import Config, StartupError, user_path
-from banyan.tokenizer import Tokenizer
+from banyan.hub.checkpoint import read_model_config
+from banyan.settings.config import Config, StartupError, user_path
+from banyan.text.tokenizer import Tokenizer
 from banyan.training.folder import Folder
 from banyan.training.generation import SHORTEST_ANSWER, Generation
 from banyan.training.options import Options
@@ -60,7 +60,7 @@ def _check_family(model_keys: dict[str, Any]) -> None:
 def _train(config: Config, options: Options, training: list[Sample], held_out: list[Sample], folder: Folder) -> None:
     import torch  # takes seconds, which a fault in the input need not wait for
 
-    from banyan.models.loader import load_model
+    from banyan.models.load import load_model
     from banyan.runner.model_runner import choose_device
     from banyan.training.trainer import Trainer
 

@@ -10,8 +10,8 @@ from typing import Any
 
 import msgspec
 
-from banyan.checkpoint import read_json
-from banyan.config import StartupError
+from banyan.hub.checkpoint import read_json
+from banyan.settings.config import StartupError
 from banyan.training.samples import Sample
 
 

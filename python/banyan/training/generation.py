@@ -7,10 +7,10 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import asdict
 
-from banyan.config import Config, StartupError
 from banyan.engine import Engine
-from banyan.messages import RequestError
-from banyan.tokenizer import Tokenizer
+from banyan.protocol.messages import RequestError
+from banyan.settings.config import Config, StartupError
+from banyan.text.tokenizer import Tokenizer
 from banyan.training import prompts
 from banyan.training.options import Options
 from banyan.training.progress import Timer, say

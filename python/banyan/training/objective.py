@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from banyan.models.decoder import Decoder
+from banyan.models.transformer import Decoder
 from banyan.training.batches import Batch
 from banyan.training.student import DEPTH, Student
 from banyan.training.teacher import teach

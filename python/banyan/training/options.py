@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any, Self
 
-from banyan.config import StartupError, flag
+from banyan.settings.config import StartupError, flag
 
 
 @dataclass(frozen=True)

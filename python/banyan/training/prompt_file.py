@@ -6,8 +6,8 @@ from typing import Any
 
 from banyan.api.openai.conversation import ConversationFields
 from banyan.batches.jsonl import LineError, read_lines
-from banyan.config import StartupError
-from banyan.messages import RequestError
+from banyan.protocol.messages import RequestError
+from banyan.settings.config import StartupError
 
 SHOWN_FAULTS = 10
 SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}

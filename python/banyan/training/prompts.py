@@ -3,10 +3,10 @@
 import random
 from collections.abc import Awaitable, Callable
 
-from banyan.config import StartupError
 from banyan.engine import Engine
-from banyan.messages import RequestError
-from banyan.tokenizer import Tokenizer
+from banyan.protocol.messages import RequestError
+from banyan.settings.config import StartupError
+from banyan.text.tokenizer import Tokenizer
 from banyan.training.prompt_file import Prompt
 from banyan.training.seeds import opener
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import msgspec
 
-from banyan.config import StartupError
+from banyan.settings.config import StartupError
 
 LOOP_WINDOW = 12
 MOST_HELD_OUT = 256  # prompts

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from banyan.layers.rope import RopeSpec, rope_table
-from banyan.models.decoder import Decoder
+from banyan.models.transformer import Decoder
 from banyan.speculative.head_files import default_taps
 from banyan.training.attention import attend
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from banyan.layers.forward_batch import ForwardBatch
-from banyan.models.decoder import Decoder
+from banyan.models.transformer import Decoder
 from banyan.training.attention import attend
 from banyan_kernel import norm
 

@@ -16,8 +16,8 @@ import torch
 from safetensors.torch import save
 from torch.overrides import TorchFunctionMode
 
-from banyan.config import StartupError
-from banyan.models.decoder import Decoder
+from banyan.models.transformer import Decoder
+from banyan.settings.config import StartupError
 from banyan.training import objective
 from banyan.training.batches import Batch, make_batches
 from banyan.training.folder import Folder, replacing

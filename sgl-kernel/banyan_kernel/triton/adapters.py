@@ -41,7 +41,8 @@ class Expanding(NamedTuple):
     warps: int
 
 
-# For steps of up to so many tokens. The last entry takes all larger ones. benchmark/adapter_kernels.py tries others.
+# For steps of up to so many tokens. The last entry takes all larger ones.
+# benchmark/kernels/adapter_kernels.py tries others.
 TILES = {
     256: (Shrinking(64, 1, 256, 1024, 16, 4, 4), Expanding(64, 64, 8, 4)),
     1024: (Shrinking(64, 4, 128, 512, 8, 4, 3, True), Expanding(64, 128, 2, 4)),

@@ -11,7 +11,7 @@ from banyan.api.service import Service
 from banyan.chat.conversation import Reasoning, Text, ToolCall
 from banyan.chat.events import Delta, End, Start
 from banyan.chat.reply import Reply, Update
-from banyan.messages import RequestError
+from banyan.protocol.messages import RequestError
 
 SIGNATURE = "unsigned"  # some clients drop thinking whose signature is empty
 

@@ -11,9 +11,9 @@ from banyan.api.body import Items, Json, Shape
 from banyan.api.openai.common import GenerationBody
 from banyan.api.openai.conversation import effort_kwargs
 from banyan.chat.conversation import Block, Conversation, Message, Reasoning, Text, Tool, ToolCall, ToolResult
-from banyan.managers.validator import check_range
+from banyan.frontend.validator import check_range
 from banyan.media.parts import Media
-from banyan.messages import RequestError
+from banyan.protocol.messages import RequestError
 
 Role = Literal["user", "assistant", "system"]
 

@@ -8,8 +8,8 @@ from banyan.api.anthropic.request import MessagesBody
 from banyan.api.body import Json
 from banyan.api.endpoint import Endpoint
 from banyan.api.service import Service
-from banyan.managers.validator import check_range
-from banyan.messages import RequestError
+from banyan.frontend.validator import check_range
+from banyan.protocol.messages import RequestError
 
 
 async def create_message(service: Service, body: MessagesBody) -> MessageAnswer:

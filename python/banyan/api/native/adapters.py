@@ -7,9 +7,9 @@ from banyan.api.answer import error_body
 from banyan.api.body import Body, Json
 from banyan.api.endpoint import Endpoint
 from banyan.api.service import Service
-from banyan.managers.validator import check_size
-from banyan.messages import RequestError
-from banyan.orders import LoadAdapter, UnloadAdapter
+from banyan.frontend.validator import check_size
+from banyan.protocol.control import LoadAdapter, UnloadAdapter
+from banyan.protocol.messages import RequestError
 
 MAX_NAME_CHARACTERS = 256
 

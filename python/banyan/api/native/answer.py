@@ -10,8 +10,8 @@ from banyan.api.answer import Answer
 from banyan.api.body import Json
 from banyan.api.service import Service
 from banyan.chat.reply import Choice, Reply, Update
-from banyan.managers.sessions import Branch
-from banyan.messages import Logprobs, Output, TokenLogprob
+from banyan.frontend.sessions import Branch
+from banyan.protocol.messages import Logprobs, Output, TokenLogprob
 
 Triple = tuple[float | None, int, str | None]
 

@@ -8,9 +8,9 @@ from typing import Any, Literal
 from banyan.api.body import Body, Items, Json
 from banyan.api.endpoint import Endpoint, PlainText
 from banyan.api.service import Service
-from banyan.managers.validator import check_range
-from banyan.messages import RequestError
-from banyan.orders import Flush, Pause, Resume, StartProfile, StopProfile, Tune
+from banyan.frontend.validator import check_range
+from banyan.protocol.control import Flush, Pause, Resume, StartProfile, StopProfile, Tune
+from banyan.protocol.messages import RequestError
 
 FLUSH_RETRY_SECONDS = 0.05
 MAX_FLUSH_SECONDS = 3600

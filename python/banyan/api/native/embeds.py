@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from banyan.api.body import Items
-from banyan.managers.validator import MAX_CHOICES, check_size
-from banyan.messages import RequestError
+from banyan.frontend.validator import MAX_CHOICES, check_size
+from banyan.protocol.messages import RequestError
 
 PARAM = "input_embeds"
 MAX_MAGNITUDE = 1e4  # far above any embedding, and far enough below float16's limit that KV stays finite

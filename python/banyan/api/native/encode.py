@@ -9,9 +9,9 @@ from banyan.api.openai.conversation import ConversationFields
 from banyan.api.pooling import PoolingBody, VectorAnswer, check_dimensions, pool, pooling_for
 from banyan.api.prompts import Texts, TokenIds, is_batch, list_prompts
 from banyan.api.service import Service
-from banyan.capacity import Pooling
 from banyan.chat.reply import Reply
-from banyan.messages import RequestError
+from banyan.protocol.capacity import Pooling
+from banyan.protocol.messages import RequestError
 
 
 class EncodeBody(PoolingBody, ConversationFields):

@@ -17,10 +17,10 @@ from banyan.api.native.media import FIELDS, MediaData, read_media
 from banyan.api.native.sessions import SessionParams
 from banyan.api.prompts import Texts, TokenIds, is_batch, list_prompts
 from banyan.api.service import Service
-from banyan.managers.job import Job, Options
-from banyan.managers.sessions import Branch
+from banyan.frontend.job import Job, Options
+from banyan.frontend.sessions import Branch
 from banyan.media.parts import Media
-from banyan.messages import Logprobs, RequestError
+from banyan.protocol.messages import Logprobs, RequestError
 
 DEFAULT_MAX_TOKENS = 128
 

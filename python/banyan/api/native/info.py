@@ -9,7 +9,7 @@ from banyan import __version__
 from banyan.api.body import Json
 from banyan.api.service import Service
 from banyan.api.transport import json_response, service_of
-from banyan.messages import Load
+from banyan.protocol.messages import Load
 
 router = APIRouter()
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from banyan.api.body import Items, Shape
 from banyan.media.parts import Kind, Media
-from banyan.messages import RequestError
+from banyan.protocol.messages import RequestError
 
 FIELDS: dict[str, Kind] = {"image_data": "image", "video_data": "video"}
 

@@ -7,10 +7,10 @@ from banyan.api.endpoint import Endpoint
 from banyan.api.pooling import PoolingBody, VectorAnswer, pool, pooling_for
 from banyan.api.prompts import list_prompts
 from banyan.api.service import Service
-from banyan.capacity import Pooling
 from banyan.chat.reply import Reply
-from banyan.managers.validator import check_range
-from banyan.messages import RequestError
+from banyan.frontend.validator import check_range
+from banyan.protocol.capacity import Pooling
+from banyan.protocol.messages import RequestError
 
 
 class RerankBody(PoolingBody):

@@ -8,9 +8,9 @@ from banyan.api.endpoint import Endpoint
 from banyan.api.prompts import Texts, TokenIds, list_prompts
 from banyan.api.service import Service
 from banyan.chat.reply import Choice, Reply, Update
-from banyan.managers.job import Job, Options, SamplingOptions
-from banyan.managers.validator import MAX_PROMPT_TOKENS, check_size
-from banyan.messages import Logprobs, RequestError
+from banyan.frontend.job import Job, Options, SamplingOptions
+from banyan.frontend.validator import MAX_PROMPT_TOKENS, check_size
+from banyan.protocol.messages import Logprobs, RequestError
 
 MAX_CHARACTERS = 8 * MAX_PROMPT_TOKENS  # of all the prompts, each of which repeats the query
 

@@ -8,7 +8,7 @@ from pydantic import Field
 from banyan.api.body import Body
 from banyan.api.endpoint import Endpoint
 from banyan.api.service import Service
-from banyan.managers.sessions import MAX_ID_CHARACTERS, Branch
+from banyan.frontend.sessions import MAX_ID_CHARACTERS, Branch
 
 
 class SessionParams(Body):

@@ -11,8 +11,8 @@ from banyan.api.prompts import Texts, TokenIds, is_batch, list_prompts
 from banyan.api.service import Service
 from banyan.chat.conversation import Reasoning, Text, Tool, ToolCall
 from banyan.chat.events import End, collect
-from banyan.managers.validator import MAX_COUNTED_TOKENS, check_size
-from banyan.messages import RequestError
+from banyan.frontend.validator import MAX_COUNTED_TOKENS, check_size
+from banyan.protocol.messages import RequestError
 
 
 class TokenizeBody(ConversationFields):

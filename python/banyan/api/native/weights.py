@@ -10,9 +10,8 @@ from banyan.api.answer import error_body
 from banyan.api.body import Body, Items, Json
 from banyan.api.endpoint import Endpoint
 from banyan.api.service import Service
-from banyan.managers.validator import check_range, check_size
-from banyan.messages import RequestError
-from banyan.orders import (
+from banyan.frontend.validator import check_range, check_size
+from banyan.protocol.control import (
     FromDisk,
     FromGroup,
     FromTensors,
@@ -24,6 +23,7 @@ from banyan.orders import (
     ResumeMemory,
     Update,
 )
+from banyan.protocol.messages import RequestError
 
 DTYPES = "bfloat16", "float16", "float32", "float64", "float8_e4m3fn", "uint8", "int8", "int32", "int64"
 MAX_COUNT = 2**31 - 1

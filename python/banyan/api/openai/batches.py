@@ -17,7 +17,7 @@ from banyan.api.service import Service
 from banyan.api.transport import as_request_error, json_response, service_of
 from banyan.batches.runner import LineRunner
 from banyan.batches.worker import BatchWorker
-from banyan.messages import RequestError
+from banyan.protocol.messages import RequestError
 from banyan.storage.batches import Batch
 
 LINE_ENDPOINTS: dict[str, Endpoint[Any]] = {

@@ -12,8 +12,8 @@ from banyan.api.service import Service
 from banyan.chat.conversation import Reasoning, Text, ToolCall
 from banyan.chat.events import Delta, Event, Start
 from banyan.chat.reply import Choice, Reply, Update
-from banyan.messages import Logprobs, RequestError, TokenLogprob
-from banyan.vocabulary import Vocabulary
+from banyan.protocol.messages import Logprobs, RequestError, TokenLogprob
+from banyan.text.vocabulary import Vocabulary
 
 
 class ChatBody(GenerationBody, ConversationFields):

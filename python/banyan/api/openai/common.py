@@ -10,7 +10,7 @@ from banyan.api.body import Json, Shape
 from banyan.api.fields import FormatFields, RoutingFields, SamplingFields
 from banyan.api.service import Service
 from banyan.chat.reply import Choice, Reply
-from banyan.managers.job import Options
+from banyan.frontend.job import Options
 
 
 class StreamOptions(Shape):

@@ -6,9 +6,9 @@ from banyan.api.openai.common import ChoicesAnswer, GenerationBody, ending
 from banyan.api.prompts import Texts, TokenIds, list_prompts
 from banyan.api.service import Service
 from banyan.chat.reply import Choice, Reply, Update
-from banyan.managers.job import Job
-from banyan.messages import Logprobs, RequestError, TokenLogprob
-from banyan.vocabulary import Vocabulary
+from banyan.frontend.job import Job
+from banyan.protocol.messages import Logprobs, RequestError, TokenLogprob
+from banyan.text.vocabulary import Vocabulary
 
 DEFAULT_MAX_TOKENS = 16
 _CONTINUATION_BYTES = bytes(range(0x80, 0xC0))

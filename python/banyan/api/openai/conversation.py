@@ -18,9 +18,9 @@ from banyan.chat.conversation import (
     ToolCall,
     ToolResult,
 )
-from banyan.managers.validator import check_range
+from banyan.frontend.validator import check_range
 from banyan.media.parts import Media
-from banyan.messages import RequestError
+from banyan.protocol.messages import RequestError
 
 MAX_MESSAGES = 20_000
 

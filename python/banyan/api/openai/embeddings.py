@@ -8,8 +8,8 @@ from banyan.api.endpoint import Endpoint
 from banyan.api.pooling import PoolingBody, VectorAnswer, check_dimensions, pool, pooling_for
 from banyan.api.prompts import Texts, TokenIds, list_prompts
 from banyan.api.service import Service
-from banyan.capacity import Pooling
 from banyan.chat.reply import Reply
+from banyan.protocol.capacity import Pooling
 
 
 class EmbeddingBody(PoolingBody):

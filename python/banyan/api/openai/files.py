@@ -12,8 +12,8 @@ from starlette.formparsers import MultiPartException, MultiPartParser
 from banyan.api.body import Body
 from banyan.api.openai.objects import MONTH_SECONDS, Expiry, page
 from banyan.api.transport import json_response, read_pieces, service_of
-from banyan.managers.validator import check_size
-from banyan.messages import RequestError
+from banyan.frontend.validator import check_size
+from banyan.protocol.messages import RequestError
 from banyan.storage.database import storage_errors
 
 FORM_BYTES = 1 << 16  # room for the rest of the form, beside the file

@@ -5,7 +5,7 @@ from pydantic import Field
 from banyan.api.body import Items, Shape
 from banyan.api.native.media import Link
 from banyan.media.parts import Kind, Media
-from banyan.messages import RequestError
+from banyan.protocol.messages import RequestError
 
 # A part's type -> what it is, and the field that holds it.
 _PARTS: dict[str, tuple[Kind, str]] = {

@@ -5,7 +5,7 @@ from fastapi import APIRouter, Request, Response
 from banyan.api.body import Json
 from banyan.api.service import Service
 from banyan.api.transport import json_response, service_of
-from banyan.messages import RequestError
+from banyan.protocol.messages import RequestError
 
 router = APIRouter()
 

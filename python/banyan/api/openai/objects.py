@@ -3,7 +3,7 @@
 from typing import Literal
 
 from banyan.api.body import Json, Shape
-from banyan.managers.validator import check_range, check_size
+from banyan.frontend.validator import check_range, check_size
 
 MONTH_SECONDS = 30 * 24 * 3600  # the longest expiry that may be asked for, and the default of a batch's files
 

@@ -6,7 +6,7 @@ from pathlib import PurePath
 from fastapi import APIRouter, Response
 
 from banyan.api.access import PAGE_FILES
-from banyan.messages import RequestError
+from banyan.protocol.messages import RequestError
 
 _TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
 _FILES = {file.name: file for file in files(__name__).iterdir() if PurePath(file.name).suffix in _TYPES}

@@ -6,14 +6,14 @@ import torch
 import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from banyan import compatibility
-from banyan.checkpoint import locate
-from banyan.config import ModelConfig, StartupError
+from banyan.hub.checkpoint import locate
 from banyan.models.fallback.model import TransformersModel, Unservable
 from banyan.models.families import FAMILIES
-from banyan.models.loader import choose_context, choose_dtype
-from banyan.models.weight_files import find_tensors
-from banyan.models.weight_fit import abridge
+from banyan.models.load import choose_context, choose_dtype
+from banyan.settings import compatibility
+from banyan.settings.config import ModelConfig, StartupError
+from banyan.weights.files import find_tensors
+from banyan.weights.fit import abridge
 
 LAYER_TYPES = {"full_attention", "sliding_attention"}
 

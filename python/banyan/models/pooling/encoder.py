@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from banyan.layers.attention import Attention, AttentionSpec
 from banyan.layers.cache_groups import CacheGroup
 from banyan.layers.forward_batch import ForwardBatch
+from banyan.layers.mixers.attention import Attention, AttentionSpec
 from banyan.layers.norm import Norm
 from banyan.layers.parameters import Parameters
 from banyan_kernel import Residual, norm, take_rows

@@ -5,12 +5,12 @@ from typing import Literal
 
 import msgspec
 
-from banyan.layers.attention import AttentionSpec
+from banyan.layers.mixers.attention import AttentionSpec
 from banyan.layers.rope import NoRope
 from banyan.models.family import Keys
 from banyan.models.pooling.encoder import ACTIVATIONS, EncoderSpec
 from banyan.models.settings import Count, Natural, convert
-from banyan.models.weight_map import Rule, WeightMap
+from banyan.weights.names import Rule, WeightMap
 
 
 class _Settings(msgspec.Struct, frozen=True):

@@ -5,22 +5,22 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from banyan import compatibility
-from banyan.capacity import Pooling
-from banyan.checkpoint import read_model_config
-from banyan.config import ModelConfig, StartupError
-from banyan.models.decoder import HEAD, Decoder
+from banyan.hub.checkpoint import read_model_config
 from banyan.models.families import FAMILIES
 from banyan.models.family import Family, Keys
 from banyan.models.interface import Model
-from banyan.models.loader import allocating, choose_context, choose_dtype
+from banyan.models.load import allocating, choose_context, choose_dtype
 from banyan.models.pooling.encoder import Encoder, EncoderSpec
 from banyan.models.pooling.encoder_families import ENCODERS, EncoderFamily
 from banyan.models.pooling.head import LAST_TOKEN, Dense, Head, HeadSpec
 from banyan.models.pooling.sentence_files import SentenceFiles, dense_tensors, has_pooling_module
 from banyan.models.settings import convert
-from banyan.models.weight_map import Rule, WeightMap
-from banyan.models.weights import Weights
+from banyan.models.transformer import HEAD, Decoder
+from banyan.protocol.capacity import Pooling
+from banyan.settings import compatibility
+from banyan.settings.config import ModelConfig, StartupError
+from banyan.weights.model_weights import Weights
+from banyan.weights.names import Rule, WeightMap
 
 CLASSIFIER = "ForSequenceClassification"
 _ARCHITECTURE = re.compile(rf"(.+?)(ForCausalLM|LMHeadModel|Model|ForMaskedLM|{CLASSIFIER})")

@@ -8,11 +8,11 @@ from typing import Annotated, Any, TypeVar
 
 import msgspec
 
-from banyan.checkpoint import locate, read_json
-from banyan.config import ModelConfig, StartupError
+from banyan.hub.checkpoint import locate, read_json
 from banyan.models.pooling.head import MODES, Dense, HeadSpec
 from banyan.models.settings import Count
-from banyan.models.weight_files import SINGLE_FILE, Stored, find_tensors
+from banyan.settings.config import ModelConfig, StartupError
+from banyan.weights.files import SINGLE_FILE, Stored, find_tensors
 
 T = TypeVar("T")
 _MODE_SWITCHES = {  # the older spelling, in the order in which results are joined

@@ -5,13 +5,13 @@ from typing import Annotated, Literal, NamedTuple
 
 import msgspec
 
-from banyan.layers.attention import AttentionSpec
+from banyan.layers.mixers.attention import AttentionSpec
 from banyan.layers.rope import NoRope
 from banyan.models.family import Keys
 from banyan.models.pooling.encoder import ACTIVATIONS
 from banyan.models.seq2seq.model import Buckets, Seq2SeqSpec, StackSpec
 from banyan.models.settings import Count, convert
-from banyan.models.weight_map import Rule, WeightMap
+from banyan.weights.names import Rule, WeightMap
 
 
 class Seq2SeqFamily(NamedTuple):

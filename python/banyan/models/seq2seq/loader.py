@@ -4,14 +4,14 @@ from dataclasses import replace
 
 import torch
 
-from banyan import compatibility
-from banyan.checkpoint import locate, read_json
-from banyan.config import ModelConfig, StartupError
+from banyan.hub.checkpoint import locate, read_json
 from banyan.models.family import Keys
-from banyan.models.loader import allocating, choose_context, choose_dtype
+from banyan.models.load import allocating, choose_context, choose_dtype
 from banyan.models.seq2seq.families import Seq2SeqFamily
 from banyan.models.seq2seq.model import Seq2Seq
-from banyan.models.weights import Weights
+from banyan.settings import compatibility
+from banyan.settings.config import ModelConfig, StartupError
+from banyan.weights.model_weights import Weights
 
 SHARED, HEAD = "shared.weight", "lm_head.weight"
 LONGEST = 1 << 16  # that --context-length may ask of relative positions, which have no end of their own

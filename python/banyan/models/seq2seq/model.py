@@ -8,15 +8,15 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from banyan.capacity import EncoderDecoder, preface_places
-from banyan.layers.attention import Attention, AttentionSpec
 from banyan.layers.cache_groups import CacheGroup
-from banyan.layers.cross_attention import CrossAttention
 from banyan.layers.forward_batch import ForwardBatch
 from banyan.layers.linear import Linear
+from banyan.layers.mixers.attention import Attention, AttentionSpec
+from banyan.layers.mixers.cross_attention import CrossAttention
 from banyan.layers.norm import Norm
 from banyan.layers.parameters import Parameters
 from banyan.models.pooling.encoder import ACTIVATIONS
+from banyan.protocol.capacity import EncoderDecoder, preface_places
 from banyan_kernel import Gate, Normed, Residual, attention, norm, take_rows
 from banyan_kernel.worklist import WorkList
 

@@ -5,11 +5,11 @@ from dataclasses import replace
 
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from banyan.config import StartupError
 from banyan.media.families import VisionFamily
 from banyan.media.settings import read_settings
 from banyan.models.family import Family, Keys
-from banyan.models.weight_map import Rule
+from banyan.settings.config import StartupError
+from banyan.weights.names import Rule
 
 
 def text_family(vision: VisionFamily, keys: Keys, families: Mapping[str, Family]) -> Family:

@@ -8,15 +8,15 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers.initialization import no_init_weights
 
-from banyan.checkpoint import read_model_config
-from banyan.config import Config
+from banyan.hub.checkpoint import read_model_config
 from banyan.layers.layout import Cut
 from banyan.media.families import VisionFamily
 from banyan.media.settings import load_layout
-from banyan.models.loader import allocating
+from banyan.models.load import allocating
 from banyan.models.vision import packed
-from banyan.models.weight_map import Rule
-from banyan.models.weights import Weights
+from banyan.settings.config import Config
+from banyan.weights.model_weights import Weights
+from banyan.weights.names import Rule
 
 _SAVED_BUFFERS = Rule(r"\.(position_ids|inv_freq)$", None)
 # Not cuDNN's, which builds a plan for each new shape.

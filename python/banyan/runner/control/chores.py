@@ -9,9 +9,8 @@ from typing import Any
 
 import torch
 
-from banyan.config import StartupError
-from banyan.messages import RequestError
-from banyan.orders import (
+from banyan.process.threads import in_daemon_thread
+from banyan.protocol.control import (
     Chore,
     ForgetAdapter,
     FromDisk,
@@ -25,10 +24,11 @@ from banyan.orders import (
     ResumeMemory,
     Update,
 )
-from banyan.runner.adapters import Adapters
+from banyan.protocol.messages import RequestError
 from banyan.runner.control.release import Release
 from banyan.runner.control.updates import Updates
-from banyan.threads import in_daemon_thread
+from banyan.runner.inputs.lora import Adapters
+from banyan.settings.config import StartupError
 
 logger = logging.getLogger(__name__)
 

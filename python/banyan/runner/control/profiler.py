@@ -8,10 +8,10 @@ from contextlib import ExitStack
 import torch
 from torch.profiler import ProfilerActivity
 
-from banyan.config import user_path
-from banyan.messages import RequestError
-from banyan.orders import StartProfile
-from banyan.plan import StepPlan
+from banyan.protocol.control import StartProfile
+from banyan.protocol.messages import RequestError
+from banyan.protocol.plan import StepPlan
+from banyan.settings.config import user_path
 
 logger = logging.getLogger(__name__)
 

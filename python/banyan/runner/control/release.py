@@ -10,8 +10,8 @@ import psutil
 import torch
 from torch import Tensor, UntypedStorage
 
-from banyan.config import StartupError
-from banyan.orders import Part
+from banyan.protocol.control import Part
+from banyan.settings.config import StartupError
 
 GIB = 1 << 30
 

@@ -12,15 +12,15 @@ from safetensors import SafetensorError
 from safetensors.torch import load
 from torch import Tensor
 
-from banyan.config import ModelConfig, StartupError
 from banyan.distributed.weight_group import WeightGroup
-from banyan.models.decoder import Decoder
 from banyan.models.interface import Model
-from banyan.models.weight_files import Stored, find_tensors
-from banyan.models.weight_fit import Fit
-from banyan.models.weights import Weights
-from banyan.orders import FromDisk, FromGroup, FromTensors, JoinGroup, ReadWeight
-from banyan.runner.encoders.vision import VisionEncoder
+from banyan.models.transformer import Decoder
+from banyan.protocol.control import FromDisk, FromGroup, FromTensors, JoinGroup, ReadWeight
+from banyan.runner.inputs.vision import VisionEncoder
+from banyan.settings.config import ModelConfig, StartupError
+from banyan.weights.files import Stored, find_tensors
+from banyan.weights.fit import Fit
+from banyan.weights.model_weights import Weights
 
 MAX_VALUES_READ = 1 << 22
 

@@ -12,7 +12,7 @@ from banyan.api.openai.responses.request import ResponsesBody
 from banyan.api.service import Service
 from banyan.chat.events import Delta, End, Start
 from banyan.chat.reply import Reply, Update
-from banyan.messages import RequestError
+from banyan.protocol.messages import RequestError
 
 # A kind of block -> its item's type and first fields, and the name of its text in events and parts.
 _KINDS: dict[str, tuple[str, Json, str]] = {

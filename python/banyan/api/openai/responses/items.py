@@ -6,7 +6,7 @@ from banyan.api.body import Items, Json, Shape
 from banyan.api.openai.media import MediaPart
 from banyan.chat.conversation import Block, Message, Reasoning, Text, ToolCall, ToolResult
 from banyan.media.parts import Media
-from banyan.messages import RequestError
+from banyan.protocol.messages import RequestError
 
 ID_PREFIXES = {"message": "msg", "reasoning": "rs", "function_call": "fc", "function_call_output": "fco"}
 _TEXT_PARTS = ("input_text", "output_text", "text", "refusal", "reasoning_text", "summary_text")

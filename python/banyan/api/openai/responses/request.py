@@ -11,8 +11,8 @@ from banyan.api.openai.common import GenerationBody
 from banyan.api.openai.conversation import effort_kwargs
 from banyan.api.openai.responses.items import Item, full_name, to_messages
 from banyan.chat.conversation import Conversation, Message, Text, Tool
-from banyan.managers.validator import check_range
-from banyan.messages import RequestError
+from banyan.frontend.validator import check_range
+from banyan.protocol.messages import RequestError
 
 NO_LOGPROBS = "Use `logprobs` on /v1/chat/completions."
 

@@ -15,8 +15,8 @@ from banyan.api.openai.responses.request import NO_LOGPROBS, ResponsesBody
 from banyan.api.service import Service
 from banyan.api.transport import json_response, service_of
 from banyan.chat.conversation import Conversation
-from banyan.managers.validator import check_size
-from banyan.messages import RequestError
+from banyan.frontend.validator import check_size
+from banyan.protocol.messages import RequestError
 from banyan.storage.database import new_id
 from banyan.storage.responses import ResponseStore
 

@@ -1,0 +1,76 @@
+"""What every API asks of the TokenizerManager. The values have the right types, and are otherwise unchecked."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from banyan.protocol.messages import Constraint, Hooks, Logprobs
+
+
+@dataclass(frozen=True, slots=True)
+class SamplingOptions:
+    """None takes the server's default."""
+
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    frequency_penalty: float | None = None
+    presence_penalty: float | None = None
+    repetition_penalty: float | None = None
+    seed: int | None = None
+    logit_bias: Mapping[str, float] = field(default_factory=dict)  # by token id, in decimal
+
+
+@dataclass(frozen=True, slots=True)
+class Bootstrap:
+    """What a router sends to a prefill server and a decode server alike, for all the prompts of a body."""
+
+    rooms: Sequence[int]
+    hosts: Sequence[str | None]
+    ports: Sequence[int | None]
+
+
+@dataclass(frozen=True, slots=True)
+class Options:
+    sampling: SamplingOptions = field(default_factory=SamplingOptions)
+    n: int = 1
+    max_tokens: int | None = None  # refused if it does not fit
+    default_max_tokens: int | None = None  # cut to fit; None is all the room there is
+    min_tokens: int = 0
+    stop: Sequence[str] = ()
+    stop_token_ids: Sequence[int] = ()
+    ignore_eos: bool = False
+    keep_stop: bool = False
+    skip_special_tokens: bool = True
+    stream: bool = False
+    stream_interval: int | None = None
+    logprobs: Logprobs | None = None
+    priority: int = 0
+    cache_salt: str = ""
+    adapter: str = ""  # the name of one that is loaded
+    hooks: Hooks | None = None  # with `embeds`, the prompt is as many zeros as there are vectors
+    bootstrap: Bootstrap | None = None
+    replica: int | None = None
+    truncates: bool = True  # under --allow-auto-truncate
+    # What the API calls a field, for errors, where it differs. Keys are the fields here and in SamplingOptions,
+    # and "prompt", "top_logprobs", "token_ids_logprob" and "logprob_start".
+    names: Mapping[str, str] = field(default_factory=dict)
+
+    def name(self, field_name: str) -> str:
+        return self.names.get(field_name, field_name)
+
+
+# It is seeded, so that it draws nothing from --random-seed, and takes no penalty from the checkpoint's defaults.
+POOLED = Options(SamplingOptions(seed=0, repetition_penalty=1), max_tokens=0, hooks=Hooks(pooled=True), truncates=False)
+
+
+@dataclass(frozen=True, slots=True)
+class Job:
+    """One prompt, which gets `options.n` choices."""
+
+    prompt: str | list[int]
+    options: Options
+    add_special_tokens: bool = True
+    constraint: Constraint | None = None
+    marker_ids: tuple[int, ...] = ()
+    history: Callable[[], list[int]] | None = None  # the tokens that go before the prompt

@@ -1,0 +1,152 @@
+"""Sessions: trees of turns, so that a client sends only what is new.
+
+A session holds token ids and no KV. Its turns are fast because the prefix cache still has theirs, and right if not.
+"""
+
+import time
+from array import array
+from collections import OrderedDict
+from dataclasses import dataclass, field
+
+from banyan.frontend.validator import check_size
+from banyan.protocol.messages import RequestError
+
+MAX_SESSIONS = 4096
+MAX_ID_CHARACTERS = 256  # of a session or a turn
+MAX_TURNS = 4096  # in one session
+MAX_TOKENS = 1 << 25  # in all of them
+TURN_COST = 128  # in tokens: what a turn's objects weigh beside its ids
+IDLE_SECONDS = 3600.0
+
+
+@dataclass(frozen=True, eq=False)
+class Turn:
+    """Its tokens are the first `start` of its parent's, and then its own."""
+
+    parent: "Turn | None"
+    start: int
+    own: "array[int]"
+    num_prompt: int
+
+    @property
+    def length(self) -> int:
+        return self.start + len(self.own)
+
+    def tokens(self, count: int) -> list[int]:
+        """The first `count`."""
+        tokens, turn = array("I", [0]) * count, self
+        while True:
+            if turn.start < count:
+                tokens[turn.start : count] = turn.own[: count - turn.start]
+                count = turn.start
+            if turn.parent is None:
+                return tokens.tolist()
+            turn = turn.parent
+
+
+@dataclass(eq=False)
+class Session:
+    id: str
+    used: float
+    turns: dict[str, Turn] = field(default_factory=dict)  # by rid, each after its parent
+    cost: int = 0
+
+
+@dataclass(frozen=True)
+class Branch:
+    """Where a new turn will hang, once it has finished."""
+
+    session: Session
+    rid: str
+    parent_rid: str | None
+    parent: Turn | None
+    start: int
+    replaces: bool
+
+    def history(self) -> list[int]:
+        return self.parent.tokens(self.start) if self.parent else []
+
+
+class Sessions:
+    def __init__(self) -> None:
+        self._sessions: OrderedDict[str, Session] = OrderedDict()  # the longest idle first
+        self._cost = 0
+
+    def open(self, session_id: str) -> None:
+        self._expire()
+        if session_id in self._sessions:
+            raise RequestError(f"The session {session_id!r} is already open.", "session_id", 409)
+        if len(self._sessions) >= MAX_SESSIONS:
+            raise RequestError(f"There are {MAX_SESSIONS:,} sessions, which is the limit. Close one.", status=429)
+        self._sessions[session_id] = Session(session_id, time.monotonic())
+
+    def close(self, session_id: str) -> None:
+        self._cost -= self._use(session_id, "session_id").cost
+        del self._sessions[session_id]
+
+    def branch(
+        self, session_id: str, rid: str, parent_rid: str | None, offset: int, drops_output: bool, replaces: bool
+    ) -> Branch:
+        """Changes nothing, so a request that is refused or fails leaves its session as it was."""
+        session = self._use(session_id, "session_params.id")
+        check_size(len(rid), MAX_ID_CHARACTERS, "characters", "rid")
+        if (parent := session.turns.get(parent_rid) if parent_rid else None) is None and parent_rid:
+            message = f"The session has no finished turn {parent_rid[:MAX_ID_CHARACTERS]!r}."
+            raise RequestError(message, "session_params.rid", 404)
+        length = 0 if parent is None else parent.num_prompt if drops_output else parent.length
+        if not -length <= offset <= length:
+            message = f"`session_params.offset` is {offset:,}, and the history has {length:,} tokens."
+            raise RequestError(message, "session_params.offset")
+        branch = Branch(session, rid, parent_rid, parent, offset if offset > 0 else length + offset, replaces)
+        kept = self._kept(branch)
+        if rid in kept:
+            raise RequestError(f"The session already has a turn {rid!r}.", "rid", 409)
+        if len(kept) >= MAX_TURNS:
+            raise RequestError(f"The session has {MAX_TURNS:,} turns, which is the limit.", "session_params.id", 429)
+        if self._cost >= MAX_TOKENS and len(kept) == len(session.turns):
+            raise RequestError(f"Sessions hold {MAX_TOKENS:,} tokens, which is the limit. Close one.", status=429)
+        return branch
+
+    def record(self, branch: Branch, prompt: list[int], output: list[int]) -> None:
+        """Adds the finished turn, unless its session or its parent went, or its rid was taken, while it ran."""
+        session = branch.session
+        if self._sessions.get(session.id) is not session:
+            return
+        kept = self._kept(branch)
+        if branch.rid in kept or (branch.parent_rid and kept.get(branch.parent_rid) is not branch.parent):
+            return
+        own = array("I", prompt[branch.start :] + output)
+        kept[branch.rid] = turn = Turn(branch.parent, branch.start, own, len(prompt))
+        cost = sum(map(_cost, kept.values())) if branch.replaces else session.cost + _cost(turn)
+        self._cost += cost - session.cost
+        session.turns, session.cost = kept, cost
+
+    def _kept(self, branch: Branch) -> dict[str, Turn]:
+        """The session's turns, less those that the branch replaces: all that descend from its parent."""
+        if not branch.replaces:
+            return branch.session.turns
+        line, kept = {branch.parent}, {}
+        for rid, turn in branch.session.turns.items():
+            if turn.parent in line:
+                line.add(turn)
+            else:
+                kept[rid] = turn
+        return kept
+
+    def _use(self, session_id: str, param: str) -> Session:
+        self._expire()
+        if (session := self._sessions.get(session_id)) is None:
+            message = f"There is no session {session_id[:MAX_ID_CHARACTERS]!r}."
+            raise RequestError(f"{message} One that idles for {IDLE_SECONDS:,.0f} s is closed.", param, 404)
+        session.used = time.monotonic()
+        self._sessions.move_to_end(session_id)
+        return session
+
+    def _expire(self) -> None:
+        oldest = time.monotonic() - IDLE_SECONDS
+        while self._sessions and next(iter(self._sessions.values())).used < oldest:
+            self._cost -= self._sessions.popitem(last=False)[1].cost
+
+
+def _cost(turn: Turn) -> int:
+    return TURN_COST + len(turn.own)

@@ -1,0 +1,244 @@
+"""The one validator. Every route's values pass it, and what it returns is safe to put on the device."""
+
+import dataclasses
+import hashlib
+import random
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from itertools import count
+from typing import Any
+
+from msgspec.structs import replace
+
+from banyan.frontend.job import Job, Options
+from banyan.frontend.sampling_defaults import RANGES, sampling_defaults
+from banyan.protocol.capacity import Capacity, Task
+from banyan.protocol.messages import Decoding, GenerateRequest, Hooks, Logprobs, RequestError, Sampling, Span
+from banyan.settings.config import ChatConfig
+
+MAX_N = 128
+MAX_CHOICES = 4096  # in one request: prompts times n
+MAX_PROMPT_TOKENS = 1 << 23  # over all the choices of one request
+MAX_COUNTED_TOKENS = 1 << 21  # in a text that is only tokenized, or that will be cut
+MAX_STOPS, MAX_STOP_CHARACTERS, MAX_STOP_IDS = 32, 1024, 256
+MAX_LOGIT_BIASES = 1024
+MAX_LOGPROBS = 128  # alternatives at one position
+MAX_SALT_CHARACTERS = 256
+MAX_VECTOR_VALUES = 1 << 24  # in the embeddings and the hidden states of all the choices of one request
+MAX_PARAMS_CHARACTERS = 1 << 16
+GREEDY_BELOW = 1e-5  # a temperature or top_p
+UNSTREAMED_INTERVAL = 64  # a long reply is still parsed a little at a time
+
+_ROUTES: dict[Task, str] = {
+    "generate": "This model generates text, and gives no vectors. For embeddings, start it with --is-embedding.",
+    "embed": "This model only gives embeddings. Use /v1/embeddings or /encode.",
+    "classify": "This model only gives class scores. Use /classify or /v1/rerank.",
+}
+
+
+def check_range(value: float, lowest: float, highest: float, param: str) -> None:
+    if not lowest <= value <= highest:  # NaN fails too
+        raise RequestError(f"`{param}` must be from {lowest:,} to {highest:,}, and is {value:,}.", param)
+
+
+def check_size(size: int, limit: int, unit: str, param: str) -> None:
+    if size > limit:
+        raise RequestError(f"`{param}` may have at most {limit:,} {unit}, and has {size:,}.", param)
+
+
+class Validator:
+    def __init__(
+        self, config: ChatConfig, capacity: Capacity, eos_ids: Sequence[int], generation_config: Mapping[str, Any]
+    ) -> None:
+        self._config, self._capacity = config, capacity
+        self._eos_ids = tuple(token_id for token_id in eos_ids if token_id < capacity.vocab_size)
+        self._defaults, self._default_max_tokens = sampling_defaults(config, generation_config)
+        self._seeds = random.Random(config.random_seed)
+        self._ids = count(1)
+
+    def check_task(self, *tasks: Task) -> None:
+        """Refuses a route for these tasks, unless the model does one of them."""
+        own = self._capacity.pooling.task if self._capacity.pooling else "generate"
+        if own not in tasks:
+            raise RequestError(_ROUTES[own], code="unsupported_route")
+
+    def check_chat(self) -> None:
+        self.check_task("generate")
+
+    def check_jobs(self, jobs: Sequence[Job]) -> None:
+        """What can be refused before any prompt is tokenized."""
+        if not jobs:
+            raise RequestError("There is no prompt.", "prompt")
+        for job in jobs:
+            if not (job.options.hooks and job.options.hooks.pooled):
+                self.check_task("generate")
+            check_range(job.options.n, 1, MAX_N, job.options.name("n"))
+        check_size(sum(job.options.n for job in jobs), MAX_CHOICES, "choices", jobs[0].options.name("prompt"))
+
+    def check_token_ids(self, token_ids: Collection[int], param: str) -> None:
+        size = self._capacity.vocab_size
+        for token_id in (min(token_ids), max(token_ids)) if token_ids else ():
+            if not 0 <= token_id < size:
+                raise RequestError(f"`{param}` holds the token id {token_id}. Ids run from 0 to {size - 1:,}.", param)
+
+    def requests(self, job: Job, token_ids: list[int]) -> list[GenerateRequest]:
+        """A request for each choice."""
+        options = job.options
+        if self.truncates(options):
+            options, token_ids = self._truncate(options, token_ids)
+        max_tokens = self._max_tokens(options, len(token_ids))
+        if not isinstance(job.prompt, str) or max(token_ids) >= self._capacity.vocab_size:
+            self.check_token_ids(token_ids, options.name("prompt"))
+        check_range(options.priority, -(2**63), 2**63 - 1, options.name("priority"))
+        check_size(len(options.cache_salt), MAX_SALT_CHARACTERS, "characters", options.name("cache_salt"))
+        sampling, decoding = self._sampling(options, max_tokens), self._decoding(job)
+        logprobs = self._logprobs(options, len(token_ids))
+        seed = self._seeds.getrandbits(63) if options.sampling.seed is None else options.sampling.seed
+        check_range(seed, -(2**63), 2**64 - 1, options.name("seed"))
+        hooks, salt = None, options.cache_salt
+        if options.hooks is not None:
+            hooks, salt = self._hooks(options.hooks, len(token_ids), salt)
+        later = hooks
+        spans = tuple(Span(each.start, each.stop, each.digest) for each in hooks.pictures) if hooks else ()
+        if hooks and spans:  # the pixels travel once
+            later = replace(hooks, pictures=tuple(replace(each, pixels=b"") for each in hooks.pictures))
+        return [
+            GenerateRequest(
+                next(self._ids),
+                token_ids,
+                replace(sampling, seed=_choice_seed(seed, choice)),
+                decoding,
+                logprobs,
+                job.constraint,
+                options.priority,
+                cache_salt=salt,
+                hooks=later if choice else hooks,
+                spans=spans,
+                adapter=options.adapter,
+            )
+            for choice in range(options.n)
+        ]
+
+    def check_vectors(self, requests: Iterable[GenerateRequest]) -> None:
+        vectors, param = 0, "input_embeds"
+        for request in requests:
+            if request.hooks and request.hooks.embeds:
+                vectors += len(request.token_ids)
+            if request.hooks and request.hooks.hidden_states:
+                vectors, param = vectors + len(request.token_ids) + request.sampling.max_tokens, "return_hidden_states"
+        if vectors:
+            check_size(vectors, MAX_VECTOR_VALUES // self._capacity.hidden_size, "vectors over all its choices", param)
+
+    def truncates(self, options: Options) -> bool:
+        return self._config.allow_auto_truncate and options.truncates
+
+    def too_long(self, request_size: str, param: str) -> RequestError:
+        """The error for a request that can never fit. `request_size` is the start of its sentence."""
+        limit = self._capacity.max_request_tokens
+        if limit < self._capacity.context_length:
+            room = f"the KV pool holds {limit:,}. Shorten it, or start the server with a larger --max-total-tokens."
+        else:
+            room = f"the context holds {limit:,}. Shorten it"
+            room += "." if self._config.allow_auto_truncate else ", or start the server with --allow-auto-truncate."
+        return RequestError(f"{request_size}, and {room}", param, code="context_length_exceeded")
+
+    def _truncate(self, options: Options, token_ids: list[int]) -> tuple[Options, list[int]]:
+        limit, asked = self._capacity.max_request_tokens, options.max_tokens
+        token_ids = token_ids[: limit if asked == 0 else limit - 1]
+        room = limit - len(token_ids)
+        max_tokens = None if asked is None else min(asked, room)
+        return dataclasses.replace(options, max_tokens=max_tokens, min_tokens=min(options.min_tokens, room)), token_ids
+
+    def _room(self, prompt_length: int) -> int:
+        return self._capacity.max_request_tokens - prompt_length
+
+    def _max_tokens(self, options: Options, prompt_length: int) -> int:
+        param, asked = options.name("max_tokens"), options.max_tokens
+        room = self._room(prompt_length)
+        if prompt_length == 0:
+            raise RequestError("The prompt is empty. It needs at least one token.", options.name("prompt"))
+        if room < (0 if asked == 0 else 1):
+            size = f"The prompt has {prompt_length:,} tokens" + (" and needs room for output" if room == 0 else "")
+            raise self.too_long(size, options.name("prompt"))
+        if asked is None:
+            return min(room, max(self._default_max_tokens or options.default_max_tokens or room, options.min_tokens))
+        if asked > room:
+            size = (
+                f"The request needs {prompt_length + asked:,} tokens ({prompt_length:,} of prompt, {asked:,} of output)"
+            )
+            raise self.too_long(size, param)
+        check_range(asked, 0, room, param)
+        return asked
+
+    def _sampling(self, options: Options, max_tokens: int) -> Sampling:
+        values: dict[str, Any] = dict(self._defaults)
+        for name, (_, lowest, highest) in RANGES.items():
+            if (value := getattr(options.sampling, name)) is not None:
+                check_range(value, lowest, highest, options.name(name))
+                values[name] = value
+        if not 0 < values["top_k"] < self._capacity.vocab_size:
+            values["top_k"] = 0
+        if min(values["temperature"], values["top_p"]) < GREEDY_BELOW:
+            values |= {"temperature": 0.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0}
+        check_range(options.min_tokens, 0, max_tokens, options.name("min_tokens"))
+        check_size(len(options.stop_token_ids), MAX_STOP_IDS, "ids", options.name("stop_token_ids"))
+        self.check_token_ids(options.stop_token_ids, options.name("stop_token_ids"))
+        stop_ids = {*options.stop_token_ids, *(() if options.ignore_eos else self._eos_ids)}
+        bias = self._logit_bias(options.sampling.logit_bias, options.name("logit_bias"))
+        return Sampling(max_tokens, options.min_tokens, logit_bias=bias, stop_token_ids=(*sorted(stop_ids),), **values)
+
+    def _logit_bias(self, biases: Mapping[str, float], param: str) -> dict[int, float]:
+        check_size(len(biases), MAX_LOGIT_BIASES, "entries", param)
+        for key, bias in biases.items():
+            if not (key.isdecimal() and len(key) < 19):
+                raise RequestError(f"The keys of `{param}` must be token ids, and one is {key[:40]!r}.", param)
+            check_range(bias, -100, 100, param)
+        by_id = {int(key): float(bias) for key, bias in biases.items()}
+        self.check_token_ids(by_id, param)
+        return by_id
+
+    def _decoding(self, job: Job) -> Decoding:
+        options = job.options
+        check_size(len(options.stop), MAX_STOPS, "strings", options.name("stop"))
+        for stop in options.stop:
+            check_size(len(stop), MAX_STOP_CHARACTERS, "characters in a string", options.name("stop"))
+        interval = self._config.stream_interval if options.stream_interval is None else options.stream_interval
+        check_range(interval, 1, 2**31, options.name("stream_interval"))
+        return Decoding(
+            tuple(filter(None, options.stop)),
+            options.keep_stop,
+            options.skip_special_tokens,
+            job.marker_ids,
+            interval if options.stream else UNSTREAMED_INTERVAL,
+            options.min_tokens,
+        )
+
+    def _hooks(self, hooks: Hooks, prompt_length: int, salt: str) -> tuple[Hooks, str]:
+        """The hooks, and the salt under which their request's KV is cached."""
+        installed = self._capacity.processors
+        if hooks.processor and hooks.processor not in installed:
+            offer = f"It has {', '.join(installed)}." if installed else "Install one with --custom-logit-processors."
+            message = f"This server has no logit processor named {hooks.processor[:80]!r}. {offer}"
+            raise RequestError(message, "custom_logit_processor")
+        check_size(len(hooks.params), MAX_PARAMS_CHARACTERS, "characters", "custom_params")
+        if not hooks.embeds:
+            return hooks, salt
+        # The token ids say nothing about this KV, so the salt does. It is too long to be one that a client sent.
+        embeds = hooks.embeds[: 4 * self._capacity.hidden_size * prompt_length]
+        digest = hashlib.sha256(embeds).hexdigest()
+        return replace(hooks, embeds=embeds), digest.rjust(MAX_SALT_CHARACTERS + 1) + salt
+
+    def _logprobs(self, options: Options, prompt_length: int) -> Logprobs | None:
+        if (asked := options.logprobs) is None:
+            return None
+        check_range(asked.top, 0, min(MAX_LOGPROBS, self._capacity.vocab_size), options.name("top_logprobs"))
+        check_size(len(asked.token_ids), MAX_LOGPROBS, "ids", options.name("token_ids_logprob"))
+        self.check_token_ids(asked.token_ids, options.name("token_ids_logprob"))
+        if asked.prompt_start is None:
+            return asked
+        check_range(asked.prompt_start - 1, 0, prompt_length, options.name("logprob_start"))
+        return replace(asked, prompt_start=min(asked.prompt_start, prompt_length))
+
+
+def _choice_seed(seed: int, choice: int) -> int:
+    """Hashed, so that the second choice of one seed is not the first choice of the next."""
+    return int.from_bytes(hashlib.blake2b(b"%d %d" % (seed, choice), digest_size=8).digest()) >> 1

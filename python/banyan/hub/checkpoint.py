@@ -1,0 +1,109 @@
+"""Finds a checkpoint's files, on disk or on the hub, and reads its JSON."""
+
+import functools
+import glob
+import json
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+from banyan.hub.gguf_files.folder import shard_names, unpack
+from banyan.settings.config import ModelConfig, StartupError, user_path
+
+SMALL_FILES = ("*.json", "*.jinja", "*.model", "*.txt")
+
+T = TypeVar("T")
+
+
+def locate(source: str, config: ModelConfig, patterns: Sequence[str] = SMALL_FILES) -> Path:
+    """The folder of `source`. A hub id has the files that match `patterns` downloaded first."""
+    if not source:
+        raise StartupError("There is no model to serve. Give --model-path a checkpoint folder or a hub id.")
+    folder = user_path(source)
+    if folder.suffix == ".gguf" and not os.path.isdir(folder):
+        return _locate_gguf(source, config)
+    if os.path.isdir(folder):  # Path.is_dir raises for a name that is too long, or a folder that is closed to us
+        wanted = (config.load_format == "gguf" and source == config.model_path) or not any(folder.glob("*.json"))
+        files = [path for path in folder.glob("*.gguf") if not path.name.startswith("mmproj")] if wanted else []
+        return _locate_gguf(_only_model(files), config) if files else folder
+    return _fetch(source, config, patterns)
+
+
+def _locate_gguf(source: str, config: ModelConfig) -> Path:
+    """`source` is a file, or owner/repository/file on the hub."""
+    path = user_path(source)
+    if not path.parent.is_dir() and not path.is_absolute() and len(path.parts) > 2:
+        repo, inner = "/".join(path.parts[:2]), Path(*path.parts[2:])
+        shards = [glob.escape(str(inner.with_name(name))) for name in shard_names(inner.name)]
+        path = _fetch(repo, replace(config, model_path=repo), shards) / inner
+    return unpack(path, config)
+
+
+def _only_model(files: list[Path]) -> str:
+    if len(firsts := sorted({shard_names(path.name)[0] for path in files})) > 1:
+        raise StartupError(
+            f"{files[0].parent} has several GGUF models. Point --model-path at one: {', '.join(firsts)}."
+        )
+    return str(files[0])
+
+
+def _fetch(source: str, config: ModelConfig, patterns: Sequence[str]) -> Path:
+    revision = config.revision if source == config.model_path else None
+    try:
+        return _download(source, revision, config.download_dir, tuple(patterns))
+    except (OSError, ValueError) as error:
+        raise StartupError(f"{source!r} is not a folder, and could not be fetched from the hub: {error}") from error
+
+
+@functools.cache  # the hub is asked even when every file is here
+def _download(repo: str, revision: str | None, cache: str | None, patterns: tuple[str, ...]) -> Path:
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.utils.tqdm import tqdm
+
+    class Hidden(tqdm):
+        def __init__(self, *args: Any, **kwargs: Any) -> None:
+            super().__init__(*args, **kwargs | {"disable": True})
+
+    small = patterns == SMALL_FILES  # every process asks for these, and they come in a moment
+    folder = snapshot_download(
+        repo,
+        revision=revision,
+        cache_dir=cache,
+        allow_patterns=list(patterns),
+        ignore_patterns="*/*" if small else None,
+        tqdm_class=Hidden if small else None,
+    )
+    return Path(folder)
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """The object in a JSON file, or an empty one if there is no such file."""
+    if not path.is_file():
+        return {}
+    try:
+        content = json.loads(path.read_bytes())  # from bytes, so that a byte-order mark or UTF-16 is understood
+    except OSError as error:
+        raise StartupError(f"Cannot read {path}: {error.strerror}.") from error
+    except (ValueError, RecursionError) as error:
+        raise StartupError(f"{path} is not valid JSON: {error}") from error
+    if not isinstance(content, dict):
+        raise StartupError(f"{path} must hold a JSON object.")
+    return content
+
+
+def find_architecture(keys: Mapping[str, Any], table: Mapping[str, T]) -> T | None:
+    """The table's first entry that config.json names."""
+    names = keys.get("architectures")
+    return next((entry for name, entry in table.items() if isinstance(names, list) and name in names), None)
+
+
+def read_model_config(config: ModelConfig) -> dict[str, Any]:
+    """config.json, with the operator's overrides."""
+    path = locate(config.model_path, config) / "config.json"
+    if not path.is_file():
+        raise StartupError(
+            f"{path.parent} has no config.json. Point --model-path at a Hugging Face checkpoint, or a .gguf file."
+        )
+    return read_json(path) | (config.json_model_override_args or {})

@@ -1,0 +1,96 @@
+"""The sparse feed-forward block: a few of many experts for each token, and perhaps one that all tokens share."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from banyan.layers import sharding
+from banyan.layers.layout import Cut, Layout
+from banyan.layers.linear import Stacked
+from banyan.layers.mixers.mlp import Mlp, MlpSpec
+from banyan.layers.parameters import Parameters, Pieces
+from banyan_kernel import Normed, mix_experts, norm
+from banyan_kernel.experts import MX_BLOCK, Clamp, Experts, Router, Routing, Stack
+
+
+@dataclass(frozen=True)
+class MoeSpec:
+    experts: int
+    expert: MlpSpec
+    routing: Routing
+    router_bias: bool = False
+    preference: bool = False
+    shared: MlpSpec | None = None
+    shared_gate: bool = False  # a sigmoid of the input scales the shared expert's output
+    clamp: Clamp | None = None  # takes the place of the experts' activation
+    mxfp4: bool = False
+
+    @property
+    def width(self) -> int:
+        """That of a dense block which does as much work for a token."""
+        return self.routing.top_k * self.expert.width + (self.shared.width if self.shared else 0)
+
+
+class Moe:
+    def __init__(self, spec: MoeSpec, hidden_size: int, name: str, parameters: Parameters) -> None:
+        count, (own, width) = spec.experts, sharding.experts(parameters.place, spec.experts, spec.expert.width)
+        self.gate = parameters.linear({f"{name}.gate": count}, hidden_size, spec.router_bias)
+        preference = f"{name}.gate.e_score_correction_bias"
+        self.router = Router(
+            spec.routing,
+            self.gate.matrix,
+            self.gate.bias,
+            parameters.tensor(preference, count, dtype=torch.float32) if spec.preference else None,
+        )
+
+        self._stacks: list[Stacked] = []
+
+        def stack(whole: str, pieces: Pieces, inputs: Cut) -> Stack:
+            module, outputs = f"{name}.experts", list(pieces.values())
+            cuts = {f"{module}.{piece}": Cut.of(size) for piece, size in pieces.items()}
+            self._stacks.append(Stacked(Layout(cuts, inputs, f"{module}.{whole}"), own))
+            bias = parameters.tensor(f"{module}.{whole}_bias", own, outputs) if spec.expert.bias else None
+            bias = None if inputs.start else bias  # the first of the ranks that split an expert adds it
+            if not spec.mxfp4:
+                return Stack(parameters.stacked(module, whole, own, pieces, inputs), bias)
+            blocks = own, outputs, Cut._make(edge // MX_BLOCK for edge in inputs)
+            packed = parameters.tensor(f"{module}.{whole}_blocks", *blocks, MX_BLOCK // 2, dtype=torch.uint8)
+            return Stack(packed, bias, parameters.tensor(f"{module}.{whole}_scales", *blocks, dtype=torch.uint8))
+
+        self.experts = Experts(
+            stack("gate_up_proj", {"gate_proj": width, "up_proj": width}, Cut.of(hidden_size)),
+            stack("down_proj", {"down_proj": hidden_size}, width),
+            spec.clamp or spec.expert.activation,
+            None if own.size == count else (own.start, count),
+        )
+        parameters.stacks += self._stacks
+        self.shared = Mlp(spec.shared, hidden_size, f"{name}.shared_expert", parameters) if spec.shared else None
+        shared_gate = {f"{name}.shared_expert_gate": 1}
+        self.shared_gate = parameters.linear(shared_gate, hidden_size) if spec.shared_gate else None
+
+    def __call__(self, x: Normed) -> None:
+        """Adds the block's output to x's stream."""
+        self._add_shared(self._mix(x), x.stream.total)
+
+    def output(self, x: Normed) -> Tensor:
+        """Returns the block's output instead."""
+        normed, parts = self._mix(x), x.stream.pending
+        assert parts is not None
+        x.stream.pending = None
+        return self._add_shared(normed, parts.sum(0))
+
+    def _mix(self, x: Normed) -> Tensor:
+        shifts = None
+        if self.gate.amend:  # routing folds the norm in, so an adapter needs one of its own
+            normed = norm(x)
+            self.gate.amend(normed, shifts := normed.new_zeros(len(normed), len(self.router.weight)))
+        return mix_experts(x, self.router, self.experts, shifts, [stack.amend for stack in self._stacks])
+
+    def _add_shared(self, normed: Tensor, total: Tensor) -> Tensor:
+        if self.shared is None:
+            return total
+        output = self.shared.output(normed)
+        if self.shared_gate is None:
+            return total.add_(output)
+        return total.addcmul_(output, self.shared_gate(normed).sigmoid_())

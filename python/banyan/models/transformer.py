@@ -1,0 +1,202 @@
+"""The one decoder that every family runs on. Its tensors go by Llama's checkpoint names."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from banyan.distributed.groups import Place
+from banyan.layers import sharding
+from banyan.layers.cache_groups import CacheGroup, StateGroup
+from banyan.layers.forward_batch import ForwardBatch
+from banyan.layers.layout import Cut, Layout
+from banyan.layers.linear import End, Linear
+from banyan.layers.mixers.attention import Attention, AttentionSpec
+from banyan.layers.mixers.gated_attention import GatedAttention
+from banyan.layers.mixers.gated_delta_net import DeltaRule, DeltaSpec
+from banyan.layers.mixers.mla import LatentAttention
+from banyan.layers.mixers.mlp import Mlp, MlpSpec
+from banyan.layers.mixers.moe import Moe, MoeSpec
+from banyan.layers.norm import Norm
+from banyan.layers.parameters import Parameters
+from banyan.models.shares import check_sizes, stage_layers
+from banyan_kernel import Residual, norm, take_rows
+
+EMBEDDING, HEAD = "model.embed_tokens", "lm_head"
+
+
+@dataclass(frozen=True)
+class LayerSpec:
+    attention: AttentionSpec
+    mlp: MlpSpec | MoeSpec
+    delta: DeltaSpec | None = None  # takes the place of attention
+
+    @property
+    def cache(self) -> CacheGroup | StateGroup:
+        return self.delta.cache if self.delta else CacheGroup(1, *self.attention.cache_row, self.attention.window)
+
+    def held(self, place: Place) -> "LayerSpec":
+        return replace(self, attention=self.attention.held(place), delta=self.delta and self.delta.held(place))
+
+
+@dataclass(frozen=True)
+class DecoderSpec:
+    vocab_size: int
+    hidden_size: int
+    context_length: int
+    norm_eps: float
+    tied_head: bool
+    layers: tuple[LayerSpec, ...]
+    draft_layers: int = 0  # that the checkpoint may hold after the last, and the decoder does not run
+    layer_norms: bool = False  # in place of RMS norms
+    output_norms: bool = False  # a dense layer's blocks norm their outputs too
+    embedding_scale: float = 1.0
+    learned_positions: int = 0
+    logit_cap: float | None = None
+
+    @property
+    def heads(self) -> int:
+        return max(layer.attention.heads for layer in self.layers)
+
+    @property
+    def intermediate_size(self) -> int:
+        return max(max(layer.mlp.width, 2 * layer.delta.channels if layer.delta else 0) for layer in self.layers)
+
+    @property
+    def softmaxes(self) -> list[tuple[float, int | None]]:
+        return [(layer.attention.scale, layer.attention.window) for layer in self.layers]
+
+    @property
+    def plain_softmax(self) -> bool:
+        return not any(layer.attention.cap or layer.attention.sinks for layer in self.layers)
+
+    @property
+    def picks(self) -> int:
+        return max(layer.mlp.routing.top_k if isinstance(layer.mlp, MoeSpec) else 0 for layer in self.layers)
+
+
+def _norm(spec: DecoderSpec, module: str, parameters: Parameters) -> Norm:
+    bias = parameters.tensor(f"{module}.bias", spec.hidden_size) if spec.layer_norms else None
+    return Norm(parameters.weight(module, spec.hidden_size), spec.norm_eps, bias)
+
+
+def _attention(
+    model: DecoderSpec, spec: LayerSpec, name: str, parameters: Parameters
+) -> Attention | LatentAttention | DeltaRule:
+    if spec.delta:
+        return DeltaRule(spec.delta, model.hidden_size, f"{name}.linear_attn", parameters, model.norm_eps)
+    block = spec.attention, model.hidden_size, f"{name}.self_attn", parameters
+    if spec.attention.latent:
+        return LatentAttention(*block)
+    return (GatedAttention if spec.attention.gated else Attention)(*block, model.norm_eps)
+
+
+class Layer:
+    """Its two steps each add a block's output to the stream."""
+
+    def __init__(self, model: DecoderSpec, index: int, parameters: Parameters) -> None:
+        spec, hidden, name = model.layers[index], model.hidden_size, f"model.layers.{index}"
+        self.attention_norm = _norm(model, f"{name}.input_layernorm", parameters)
+        self.attention = _attention(model, spec, name, parameters)
+        self.mlp_norm = _norm(model, f"{name}.post_attention_layernorm", parameters)
+        place = hidden, f"{name}.mlp", parameters
+        mlp = Moe(spec.mlp, *place) if isinstance(spec.mlp, MoeSpec) else Mlp(spec.mlp, *place)
+        self.mlp = sharding.feed_forward(parameters.place, mlp.output, routes=isinstance(mlp, Moe)) or mlp
+        blocks = ("self_attn", "mlp") if model.output_norms else ()
+        self.output_norms = [_norm(model, f"{name}.{block}.output_norm", parameters) for block in blocks]
+
+    def attend(self, stream: Residual, batch: ForwardBatch, keys: Tensor, values: Tensor) -> None:
+        queries = self.attention.store(self.attention_norm(stream), batch, keys, values)
+        output = Residual(torch.zeros_like(stream.total)) if self.output_norms else stream
+        self.attention.attend(queries, batch, keys, values, output)
+        if self.output_norms:
+            stream.pending = norm(self.output_norms[0](output))[None]
+
+    def feed_forward(self, stream: Residual) -> None:
+        if not self.output_norms:
+            self.mlp(self.mlp_norm(stream))
+            return
+        assert not isinstance(self.mlp, Moe)
+        output = Residual(torch.zeros_like(stream.total))
+        self.mlp.output(self.mlp_norm(stream), output)
+        stream.pending = norm(self.output_norms[1](output))[None]
+
+
+class Decoder:
+    """Implements interface.Model. Its `spec` has only this rank's layers and heads, and `whole` has all."""
+
+    def __init__(self, spec: DecoderSpec, parameters: Parameters) -> None:
+        hidden, place = spec.hidden_size, parameters.place
+        check_sizes(
+            [block for layer in spec.layers for block in (layer.delta or layer.attention, layer.mlp)], place.sizes
+        )
+        held = stage_layers(len(spec.layers), place.sizes, place.stages.rank)
+        parameters.elsewhere(*(f"model.layers.{index}" for index in range(len(spec.layers)) if index not in held))
+        self.embedding = torch.empty(0, hidden, dtype=parameters.dtype, device=parameters.device)
+        if place.embeds or (place.samples and spec.tied_head):
+            self.embedding = parameters.weight(EMBEDDING, spec.vocab_size, hidden)
+        else:
+            parameters.elsewhere(EMBEDDING)
+        self.lookup = End(Layout({EMBEDDING: Cut.of(hidden)}, Cut.of(spec.vocab_size)))
+        self.readout = End(Layout({HEAD: Cut.of(spec.vocab_size)}, Cut.of(hidden)))
+        learned = spec.learned_positions
+        self.positions = parameters.weight("model.embed_positions", learned, hidden) if learned else None
+        self.layers = [Layer(spec, index, parameters) for index in held]
+        self.norm = _norm(spec, "model.norm", parameters)
+        if place.samples:
+            own = sharding.vocabulary(place, spec.vocab_size)
+            head = Linear(self.embedding[own.within()]) if spec.tied_head else parameters.linear({HEAD: own}, hidden)
+            self.head = sharding.whole_logits(place, head, spec.vocab_size)
+        else:
+            parameters.elsewhere(HEAD)
+        self.whole, self.spec = spec, replace(spec, layers=tuple(spec.layers[index].held(place) for index in held))
+        self.capturable = place.capturable or parameters.device.type == "cpu"
+        self._dealer = sharding.around_attention(place) if place.sizes.enable_sp_layernorm else None
+        self.parameters, self.weights = parameters, list(parameters.tensors())
+        self.dtype = self.embedding.dtype
+        [row_shape] = {layer.attention.cache_row for layer in self.spec.layers}
+        self.cache_group = CacheGroup(len(held), *row_shape)
+        self.layer_caches = [layer.cache for layer in self.spec.layers]
+
+    def forward(self, batch: ForwardBatch) -> Residual:
+        """The residual stream before the final norm. The batch's keys and values are stored on the way."""
+        entering = self._embed(batch) if batch.entering is None else batch.entering
+        stream = Residual(self._dealer.deal(entering) if self._dealer else entering)
+        for index, (layer, cache) in enumerate(zip(self.layers, batch.by_layer())):
+            if index in batch.taps:
+                take_rows(stream, out=batch.taps[index])
+            layer.attend(stream, *cache)
+            if layer is self.layers[-1] and batch.wanted is not None:
+                stream = Residual(take_rows(stream, batch.wanted))
+            layer.feed_forward(stream)
+        if len(self.layers) in batch.taps:
+            take_rows(stream, out=batch.taps[len(self.layers)])
+        return Residual(self._dealer.gather(take_rows(stream))) if self._dealer else stream
+
+    def final_states(self, hidden: Tensor) -> Tensor:
+        """What the head reads, from rows of the residual stream."""
+        return norm(self.norm(Residual(hidden)))
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """[rows, vocab_size] in the model's dtype, from rows of the residual stream."""
+        if self.readout.amend is None:
+            return self.capped(self.head(self.norm(Residual(hidden))))
+        self.readout.amend(states := self.final_states(hidden), logits := self.head(states))
+        return self.capped(logits)
+
+    def capped(self, logits: Tensor) -> Tensor:
+        """Applies the soft cap, if there is one, in place."""
+        cap = self.spec.logit_cap
+        return logits.div_(cap).tanh_().mul_(cap) if cap else logits
+
+    def _embed(self, batch: ForwardBatch) -> Tensor:
+        embedded = torch.embedding(self.embedding, batch.input_ids)
+        if self.lookup.amend:
+            self.lookup.amend(batch.input_ids, embedded)
+        if self.spec.embedding_scale != 1:
+            embedded *= self.spec.embedding_scale
+        for first, vectors in batch.embeddings:
+            embedded[first : first + len(vectors)] = vectors
+        if self.positions is not None:
+            embedded += torch.embedding(self.positions, batch.positions)
+        return embedded

@@ -1,0 +1,1 @@
+"""The engine inside another program, without HTTP."""

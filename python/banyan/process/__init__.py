@@ -1,0 +1,1 @@
+"""What any of the processes needs: launching, sockets, threads and stack dumps."""

@@ -1,0 +1,224 @@
+"""What the scheduler and the runner say to each other. Neither imports the other."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from banyan.protocol.capacity import Capacity
+from banyan.protocol.control import Chore, StartProfile
+from banyan.protocol.messages import Finish, Logprobs, Picture, Sampling, TokenLogprob
+
+
+class View(NamedTuple):
+    """From place `first` on, a text attends across to places start:stop."""
+
+    first: int
+    start: int
+    stop: int
+
+
+@dataclass(frozen=True, slots=True)
+class Preface:
+    """What a text attends across to. It takes the slot's first places, and the slot's first row holds all of them."""
+
+    places: int
+    prompt: range  # the places of the tokens that the client is counted for
+    views: tuple[View, ...]  # each lasts until the next
+
+
+SAVES = 2  # checkpoints that a row may make
+
+
+class StateRow(NamedTuple):
+    """The pages of a row's recurrent state."""
+
+    source: int  # holds it before the row's tokens; 0 at the start of a text
+    live: int  # takes it after them
+    saves: tuple[tuple[int, int], ...] = ()  # in order: after so many of the tokens, this page takes a copy
+
+
+@dataclass(frozen=True, slots=True)
+class Admission:
+    """Resets a slot for a request, new or back from retraction."""
+
+    slot: int
+    token_ids: list[int]  # the prompt, then any output so far
+    num_prompt: int
+    num_cached: int  # KV is there for these, and the slot's first row starts after them
+    sampling: Sampling
+    logprobs: Logprobs | None
+    embedded: bool = False  # the prompt is vectors, so its token ids mean nothing
+    preface: Preface | None = None
+    adapter: str = ""  # a key
+    place: int = 0  # the adapter's, on the device. No other running request has another adapter there.
+
+
+@dataclass(frozen=True, slots=True)
+class PageWrite:
+    """Sets a slot's page table from entry `index` on."""
+
+    slot: int
+    index: int
+    pages: list[int]
+    group: int = 0  # the full one, or one of Capacity.side_groups, where page 0 stands for one that is gone
+
+
+@dataclass(frozen=True, slots=True)
+class Forced:
+    """Output tokens that a grammar dictates. They follow the slot's last sampled token, from `position` on."""
+
+    slot: int
+    position: int
+    token_ids: list[int]
+
+
+@dataclass(frozen=True, slots=True)
+class Scoring:
+    """Asks for prompt logprobs: the logits at the row's token `offset + i` score `targets[i]`."""
+
+    row: int
+    offset: int
+    targets: list[int]
+
+
+@dataclass(frozen=True, slots=True)
+class Embedding:
+    """Vectors that take the place of the row's first tokens."""
+
+    row: int
+    vectors: bytes  # [tokens, hidden_size] float32
+
+
+class PictureRow(NamedTuple):
+    """A picture that has tokens in this row. It may begin before the row, and end after it."""
+
+    row: int
+    picture: Picture
+
+
+@dataclass(frozen=True, slots=True)
+class Pool:
+    """Asks for the vector of the prompt that ends with this row."""
+
+    row: int
+    second_segment: int  # where it begins, or the prompt's length
+
+
+@dataclass(frozen=True, slots=True)
+class Processing:
+    """A call of a custom processor on the logits of a row that has no drafts."""
+
+    row: int
+    name: str
+    params: str
+    prompt_ids: list[int]
+    output_ids: list[int]
+
+
+@dataclass(frozen=True, slots=True)
+class Drafting:
+    """Asks for the next step's drafts, at the end of this one."""
+
+    offer: int  # among Capacity.drafts
+    rows: list[bool]  # whether to draft for each row. Those that are have pages for the offer's reach.
+    reported: list[int]  # rows whose trees the host needs
+
+
+class Tree(NamedTuple):
+    """Nodes 1 and up. Node 0 is the row's last token, and any first few nodes are a tree too."""
+
+    token_ids: list[int]
+    parents: list[int]
+
+
+@dataclass(frozen=True, slots=True)
+class StepPlan:
+    """One step. The first five lists have an entry for each row, and a slot is in at most one row.
+
+    A row computes KV for its slot's next `counts` tokens, and if it `samples`, appends what follows
+    them. The device owns the newest tokens and the exact lengths. `starts` is the host's upper bound
+    on each row's first position, exact unless drafts are in flight.
+
+    Rows come in the radix tree's order, so the rows under any node are adjacent, and `shared` is how
+    many leading tokens a row holds in the same full, committed pages as the row before it.
+    """
+
+    step: int
+    slots: list[int]
+    starts: list[int]
+    counts: list[int]
+    samples: list[bool]
+    shared: list[int]
+    admitted: list[Admission] = field(default_factory=list)
+    page_writes: list[PageWrite] = field(default_factory=list)  # applied in order, after admissions
+    forced: list[Forced] = field(default_factory=list)
+    scorings: list[Scoring] = field(default_factory=list)
+    drafts: list[int] = field(default_factory=list)  # how many of each row's tokens are drafts; empty if none are
+    drafting: Drafting | None = None
+    embeddings: Sequence[Embedding] = ()
+    captures: Sequence[int] = ()  # rows, without drafts, whose hidden states are wanted
+    pools: Sequence[Pool] = ()
+    pictures: Sequence[PictureRow] = ()  # a row's come in order
+    shifts: Sequence[tuple[int, int]] = ()  # slots whose chunks begin after a picture, with its Placement.shift
+    state_rows: list[StateRow] = field(default_factory=list)  # by row, if the model has recurrent layers
+
+
+@dataclass(frozen=True, slots=True)
+class TokenMasks:
+    """Row `rows[i]` of the logits may choose token t only if bit t % 32 of `bits[i, t // 32]` is set.
+
+    Each row of the plan has a row of logits, followed by one for each of its drafts.
+    """
+
+    rows: list[int]
+    bits: NDArray[np.int32]  # [len(rows), ceil(vocab_size / 32)]
+    barred: list[int] = field(default_factory=list)  # the rows of logits of drafts that may not be accepted
+
+
+@dataclass(frozen=True, slots=True)
+class StepResult:
+    step: int
+    token_ids: list[list[int]]  # by row: the accepted run, which is empty for a row that does not sample
+    logprobs: dict[int, list[TokenLogprob]] = field(default_factory=dict)  # by row, for slots that ask
+    prompt_logprobs: dict[int, list[TokenLogprob]] = field(default_factory=dict)  # by row, for each Scoring
+    trees: dict[int, Tree] = field(default_factory=dict)  # by row, for Drafting.reported
+    states: dict[int, NDArray[np.float32]] = field(default_factory=dict)  # by row, for StepPlan.captures and pools
+    failures: dict[int, Finish] = field(default_factory=dict)  # by row, where a processor or a tower raised
+
+
+class Runner(Protocol):
+    """The loop is forward(N + 1), collect() of N, sample() of N + 1, so masks are built while the device works."""
+
+    capacity: Capacity
+
+    def forward(self, plan: StepPlan) -> None:
+        """Launches the model and returns without waiting.
+
+        A plan without rows only keeps step with ranks that have some. It is neither sampled nor collected.
+        """
+
+    def sample(self, masks: TokenMasks | None, processings: Sequence[Processing] = ()) -> None:
+        """Launches sampling for the last forward, and returns without waiting."""
+
+    def collect(self) -> StepResult:
+        """Waits for the oldest sampled step. This is the only place where the host waits for the device."""
+
+    def start_profile(self, order: StartProfile) -> None:
+        """Raises RequestError if it cannot, as does `stop_profile`."""
+
+    def stop_profile(self) -> str:
+        """Says what was written."""
+
+    def prepare(self, order: Chore) -> None:
+        """Starts, on a thread, the part of an order that is slow and changes nothing."""
+
+    def is_prepared(self) -> bool: ...
+
+    def check(self, order: Chore) -> None:
+        """Waits for that, and raises RequestError if the order cannot be done. All ranks check before any performs."""
+
+    def perform(self, order: Chore) -> str:
+        """Does it. For new weights and for the release of memory, no request is running."""

@@ -1,0 +1,123 @@
+"""Keeps the loaded adapters on the host, pages them into the scheduler's places, and tells tokens which is theirs."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from banyan.hub.checkpoint import read_model_config
+from banyan.layers.lora import EXPERTS, Adaptable, AdapterBanks, target_of
+from banyan.models.families import find_family
+from banyan.models.interface import Model
+from banyan.models.transformer import Decoder
+from banyan.protocol.plan import Admission
+from banyan.runner.batch import Rows
+from banyan.runner.host_copies import upload
+from banyan.settings.config import Config, StartupError
+from banyan.weights.adapter_files import Adapter, read_adapter
+from banyan.weights.model_weights import Weights
+from banyan_kernel.adapters import BAND, Choice
+from banyan_kernel.worklist import Ints
+
+logger = logging.getLogger(__name__)
+
+GRAPH_BYTES = 1 << 30  # left free on a GPU for the second set of graphs, whose steps run adapters
+
+
+class Adapters:
+    """Copies are in the steps' own stream, so a place may be refilled while a step in flight still reads it."""
+
+    def __init__(self, config: Config, model: Model, slots: int, logits: int) -> None:
+        assert isinstance(model, Decoder) and isinstance(model.parameters, Weights)
+        lora, self._config, self._weights = config.lora, config.model, model.parameters
+        self._rules, first = find_family(read_model_config(config.model)).weight_map, {}
+        for name, path in lora.adapters().items():
+            with _naming(name):
+                first[name] = read_adapter(path, config.model, self._rules)
+        factors = [pair for adapter in first.values() for pair in adapter.factors.items()]
+        rank = lora.max_lora_rank or max([BAND, *(own.rank for _, own in factors)])
+        named, used = set(lora.lora_target_modules or ()), {target_of(name) for name, _ in factors}
+        self.banks = AdapterBanks(_products(model, named, used), named, lora.max_device_loras, rank, model.embedding)
+        self._terms = model.spec.picks * model.spec.hidden_size if EXPERTS in named | used else 0  # of a token
+        self.images: dict[str, Tensor] = {}  # by key
+        for name, adapter in first.items():
+            with _naming(name):
+                self.images[name] = self._image(adapter)
+        self._resident = [""] * lora.max_device_loras
+        self._host = np.zeros((slots + 1, len(Choice)), np.int32)  # the last slot is for padding
+        self._choices = torch.zeros(self._host.shape, dtype=torch.int32, device=model.embedding.device)
+        self._logit_choices = self._choices.new_zeros(logits, len(Choice))
+        self._adapts_logits = self.banks.keep_attached(model.readout, self._logit_choices)
+        size = self.banks.memory.nbytes / (1 << 20)
+        logger.info("There are places for %d adapters of rank %d, in %.0f MiB.", lora.max_device_loras, rank, size)
+
+    def working_bytes(self, tokens: int) -> int:
+        return GRAPH_BYTES + tokens * self._terms * self.banks.memory.itemsize
+
+    def read(self, name: str, path: str) -> Tensor:
+        """An image for `images`. Any thread may call it."""
+        with _naming(name):
+            return self._image(read_adapter(path, self._config, self._rules))
+
+    def admit(self, admissions: Sequence[Admission]) -> None:
+        before = self._host.copy()
+        for admission in admissions:
+            key, place = admission.adapter, admission.place
+            self._host[admission.slot] = place, len(self.images[key]) if key else 0
+            if key and self._resident[place] != key:
+                self._resident[place] = key
+                self.banks.fill(place, self.images[key])
+        if not np.array_equal(before, self._host):
+            self._choices.copy_(upload(self._host.copy(), self._choices.device))
+
+    def are_used(self, rows: Rows) -> bool:
+        return bool(self._host[rows.slots, Choice.BANDS].any())
+
+    @contextmanager
+    def attached(self, token_slots: Tensor, wanted: Tensor | None) -> Iterator[None]:
+        """For a forward pass, whose last products may be of the `wanted` tokens alone. Those are fewer."""
+        choices = self._choices.index_select(0, token_slots)
+        narrowed = {} if wanted is None else {len(wanted): choices.index_select(0, wanted)}
+        with self.banks.attached({len(choices): choices} | narrowed):
+            yield
+
+    def expect_logits(self, slots: Ints | list[int], counts: Ints | list[int]) -> None:
+        """The model's next logits have so many rows for each of these slots."""
+        if self._adapts_logits:
+            choices = self._host[np.repeat(slots, counts)]
+            self._logit_choices[: len(choices)].copy_(upload(choices, self._choices.device))
+
+    def _image(self, adapter: Adapter) -> Tensor:
+        is_elsewhere = self._weights.is_elsewhere
+        image = self.banks.image({at: own for at, own in adapter.factors.items() if not is_elsewhere(f"{at}.weight")})
+        for name, (own_name, copy) in adapter.copies.items():
+            if not is_elsewhere(own_name) and not self._is_base(name, own_name, copy):
+                raise StartupError(f"It holds {name}, which differs from the model's. Merge it into the checkpoint.")
+        return image
+
+    def _is_base(self, name: str, own_name: str, copy: Tensor) -> bool:
+        """Up to the rounding of a 16-bit type."""
+        if not (base := self._weights.read(name)).untyped_storage().nbytes():
+            raise StartupError(f"Its {name} cannot be compared with the model's while the weights are released.")
+        if cuts := self._weights.cuts.get(own_name):
+            copy = copy[cuts[0][0].within()]
+        pairs = zip(copy.split(4096), base.split(4096))
+        return copy.shape == base.shape and all(a.float().allclose(b.cpu().float(), 0.01, 1e-5) for a, b in pairs)
+
+
+def _products(model: Decoder, named: set[str], used: set[str]) -> Iterator[Adaptable]:
+    """The costly ones are there only if the flag names them or an adapter at start uses them."""
+    absent = ({EXPERTS} if named else {EXPERTS, "gate", "embed_tokens", "lm_head"}) - named - used
+    products: list[Adaptable] = [*model.parameters.linears, model.lookup, model.readout, *model.parameters.stacks]
+    return (each for each in products if each.layout and absent.isdisjoint(map(target_of, each.layout.pieces)))
+
+
+@contextmanager
+def _naming(name: str) -> Iterator[None]:
+    try:
+        yield
+    except (StartupError, OSError) as error:
+        raise StartupError(f"The adapter {name!r} cannot be loaded. {error}") from error

@@ -1,1 +1,0 @@
-"""From hidden states to tokens and their logprobs."""

@@ -1,0 +1,145 @@
+"""From what the operator wrote to settings. Words, a YAML file and keyword arguments all pass one parser."""
+
+import argparse
+import contextlib
+import difflib
+import json
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+from banyan.settings.config import Config, StartupError, user_path
+from banyan.settings.flags import add_flags, build_config, peer_flags
+from banyan.settings.peer_flags import OTHER_CHOICES, PeerFlag
+
+_SHORT = {"-tp": "--tp", "-pp": "--pp", "-dp": "--dp", "-q": "--quantization"}  # vLLM's
+
+
+class _PeerAction(argparse.Action):
+    def __call__(self, _: object, namespace: argparse.Namespace, values: Any, spelling: str | None = None) -> None:
+        flag: PeerFlag = self.const
+        value = " ".join(values)
+        settings = flag.values.get(value)
+        if flag.translate:
+            with contextlib.suppress(ValueError, RecursionError):
+                settings = flag.translate(value)
+        if settings is not None:
+            vars(namespace).update(settings)
+        elif flag.outcome == "ignored":
+            _warn(f"{spelling} is ignored. {flag.reason}")
+        else:
+            raise StartupError(f"{f'{spelling} {value}'.strip()} is not supported. {flag.reason}")
+
+
+class Parser(argparse.ArgumentParser):
+    """Takes every flag. A fault is a StartupError of one line, which repeats no value that could be a key."""
+
+    def __init__(self, **about: Any) -> None:
+        super().__init__(epilog="docs/flags.md also lists the flags of SGLang and vLLM that are accepted.", **about)
+        self.add_argument("--config", metavar="FILE", help="A YAML file of flags. The command line overrules it.")
+        add_flags(self)
+        for spellings, flag in peer_flags():
+            hidden: dict[str, Any] = {"help": argparse.SUPPRESS, "default": argparse.SUPPRESS}
+            self.add_argument(*spellings, action=_PeerAction, nargs="*", const=flag, **hidden)
+
+    def error(self, message: str) -> NoReturn:
+        raise StartupError(message.removeprefix("argument ").rstrip(".") + ".")
+
+    def read(self, words: Sequence[str]) -> dict[str, Any]:
+        """The values by field name. As in vLLM, the first word may be the model, and a flag may have underscores."""
+        words = [self._respell(word) for word in words]
+        if words and not words[0].startswith("-"):
+            words.insert(0, "--model-path")
+        finder = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+        finder.add_argument("--config", nargs="?")
+        if path := finder.parse_known_args(words)[0].config:
+            words = [*self.spell(_read_yaml(Path(path))), *words]
+        if any("\ud800" <= character <= "\udfff" for word in words for character in word):
+            raise StartupError("A flag's value is not UTF-8. Rename the file, or link to it under another name.")
+        values, unknown = self.parse_known_args(words)
+        if unknown:
+            raise StartupError(self._explain(unknown[0], words))
+        for name, others in OTHER_CHOICES.items():
+            if (value := getattr(values, name)) in others:
+                setattr(values, name, default := self.get_default(name))
+                _warn(f"--{name.replace('_', '-')} {value} is ignored. Banyan has no such choice, and uses {default}.")
+        return vars(values)
+
+    def spell(self, settings: Mapping[str, Any]) -> Iterator[str]:
+        """The words for settings that are given by name."""
+        for name, value in settings.items():
+            flag = "--" + name.lstrip("-").replace("_", "-")
+            if flag not in self._option_string_actions:
+                raise StartupError(self._explain(flag, ()))
+            if value is True:
+                yield flag
+            elif value is False:
+                if (negation := "--no-" + flag[2:]) in self._option_string_actions:
+                    yield negation
+            elif isinstance(value, list | tuple) and self._option_string_actions[flag].nargs:
+                yield from (flag, *map(str, value)) if value else ()
+            elif value is not None:
+                yield f"{flag}={json.dumps(value, default=str) if isinstance(value, dict | list) else value}"
+
+    def _respell(self, word: str) -> str:
+        """A flag in full. argparse would call a start ambiguous that fits two spellings of one flag."""
+        flag, equals, value = word.partition("=")
+        if not flag.startswith("--"):
+            return _SHORT.get(flag, flag) + equals + value
+        if (flag := flag.replace("_", "-")) not in (known := self._option_string_actions):
+            fits = {action: spelling for spelling, action in reversed(known.items()) if spelling.startswith(flag)}
+            if len(fits) > 1:
+                raise StartupError(f"{flag} could be any of {', '.join(sorted(fits.values()))}.")
+            flag = next(iter(fits.values()), flag)
+        return flag + equals + value
+
+    def _explain(self, word: str, words: Sequence[str]) -> str:
+        if word.startswith("--"):
+            flag = word.partition("=")[0]
+            near = difflib.get_close_matches(flag, self._option_string_actions, 1, 0.8)
+            return f"There is no flag {flag}. " + (f"Did you mean {near[0]}?" if near else "--help lists them.")
+        before = [earlier for earlier in words[: len(words) - words[::-1].index(word)] if earlier.startswith("--")]
+        place = f"after {before[-1].partition('=')[0]}" if before else "before the flags"
+        return f"There is a word too many {place}. --help says what each flag takes."
+
+
+def config_from_settings(settings: Mapping[str, Any], **defaults: Any) -> Config:
+    """The settings for keyword arguments, which are flags with underscores."""
+    parser = Parser()
+    parser.set_defaults(**defaults)
+    return build_config(parser.read(list(parser.spell(settings))))
+
+
+def _warn(line: str) -> None:
+    print(f"warning: {line}", file=sys.stderr)
+
+
+def _read_yaml(path: Path) -> dict[str, Any]:
+    """Scalars stay as they were written, so that the revision 0123456 or the name 1.10 is not read as a number."""
+    import yaml  # which --help need not wait for
+
+    try:
+        loader = yaml.SafeLoader(user_path(path).read_bytes())
+        if (root := loader.get_single_node()) is None:
+            return {}
+        if not isinstance(root, yaml.MappingNode):
+            raise StartupError(f"{path} must hold lines such as `context-length: 4096`.")
+        loader.flatten_mapping(root)
+        settings = {}
+        for key, node in root.value:
+            as_written = isinstance(node, yaml.ScalarNode) and not node.tag.endswith((":bool", ":null"))
+            settings[str(key.value)] = node.value if as_written else loader.construct_object(node, deep=True)
+        json.dumps(settings, default=str)  # which is how nested values become words
+    except OSError as error:
+        raise StartupError(f"Cannot read --config {path}: {error.strerror}.") from None
+    except yaml.MarkedYAMLError as error:  # its own message would quote the line, which may hold a key
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise StartupError(f"{path} is not valid YAML at line {line}: {error.problem}.") from None
+    except yaml.YAMLError:
+        raise StartupError(f"{path} is not text. Save it as UTF-8.") from None
+    except (ValueError, TypeError, LookupError, AttributeError, RecursionError):  # PyYAML's constructors check nothing
+        raise StartupError(f"{path} has a value that JSON cannot hold, such as a bad date. Put it in quotes.") from None
+    if "config" in settings:
+        raise StartupError(f"{path} names another config file. Put all the flags in one.")
+    return settings

@@ -1,0 +1,177 @@
+"""The one table of features that cannot be used together. A pair in it stops start-up, and any other pair works."""
+
+import re
+from collections.abc import Callable
+from typing import NamedTuple
+
+from banyan.settings.config import Config, ModelConfig, StartupError
+
+
+class Feature(NamedTuple):
+    name: str  # as a message words it
+    flagged: Callable[[Config], object] | None = None  # None for a trait of the model, known once it is read
+
+    def is_flagged(self, config: Config) -> bool:
+        return bool(self.flagged and self.flagged(config))
+
+
+SPECULATION = Feature("--speculative-algorithm", lambda c: c.speculation.speculative_algorithm)
+DRAFT_HEAD = Feature("a draft head", lambda c: c.speculation.speculative_algorithm not in (None, "NGRAM"))
+NGRAM = Feature("NGRAM", lambda c: c.speculation.speculative_algorithm == "NGRAM")
+NEXTN = Feature("NEXTN", lambda c: c.speculation.speculative_algorithm == "NEXTN")
+BRANCHES = Feature("--speculative-eagle-topk above 1", lambda c: (c.speculation.speculative_eagle_topk or 1) > 1)
+HEAD_FOLDER = Feature(
+    "--speculative-draft-model-path",
+    lambda c: c.speculation.speculative_draft_model_path not in (None, c.model.model_path),
+)
+FLASHINFER = Feature("--attention-backend flashinfer", lambda c: c.runner.attention_backend == "flashinfer")
+HOST_TIER = Feature("--enable-hierarchical-cache", lambda c: c.transfer.enable_hierarchical_cache)
+DISAGGREGATION = Feature("--disaggregation-mode", lambda c: c.transfer.disaggregation_mode != "null")
+NO_PREFIX_CACHE = Feature("--disable-radix-cache", lambda c: c.scheduler.disable_radix_cache)
+LORA = Feature("adapters", lambda c: c.lora.enabled)
+RANKS = Feature("--tp-size or --pp-size", lambda c: c.parallel.ranks > 1)
+PIPELINE = Feature("--pp-size", lambda c: c.parallel.pp_size > 1)
+NODES = Feature("--nnodes", lambda c: c.parallel.nnodes > 1)
+REPLICAS = Feature("--dp-size", lambda c: c.parallel.dp_size > 1)
+DP_ATTENTION = Feature("--attn-dp-size", lambda c: c.parallel.attn_dp_size > 1)
+SEQUENCE_PARALLEL = Feature("--enable-sp-layernorm", lambda c: c.parallel.enable_sp_layernorm)
+FP8_CACHE = Feature("--kv-cache-dtype fp8", lambda c: c.runner.kv_cache_dtype != "auto")
+TRANSFORMERS = Feature("--model-impl transformers", lambda c: c.model.model_impl == "transformers")
+QUANTIZATION = Feature("--quantization", lambda c: c.model.quantization)
+OTHER_QUANTIZATION = Feature("another --quantization", lambda c: c.model.quantization not in (None, "bitsandbytes"))
+BITSANDBYTES = Feature("--load-format bitsandbytes", lambda c: c.model.load_format == "bitsandbytes")
+TORCHAO = Feature("--torchao-config", lambda c: c.model.torchao_config)
+
+POOLING = Feature("a model that pools")
+FALLBACK = Feature("a model that runs on transformers' code")
+CROSS_ATTENTION = Feature("a model with cross attention")
+ENCODER_DECODER = Feature("an encoder-decoder")
+QUANTIZED = Feature("a checkpoint with a quantization_config")
+NO_DRAFT_LAYER = Feature("a model without a built-in draft layer")
+IMAGES = Feature("a model that reads images")
+UNUSUAL_ATTENTION = Feature("attention that is latent, or has a soft cap or sinks")
+RECURRENT = Feature("a model with recurrent layers")
+SEVERAL_POOLS = Feature("a model whose layers share KV, or cache different things")
+
+CONFLICTS: list[tuple[Feature, Feature, str]] = [
+    (SPECULATION, POOLING, "It generates nothing."),
+    (DRAFT_HEAD, FALLBACK, "NGRAM can draft for it."),
+    (LORA, POOLING, "Merge the adapter into the checkpoint."),
+    (LORA, CROSS_ATTENTION, "Merge the adapter into the checkpoint."),
+    (LORA, FALLBACK, "Merge the adapter into the checkpoint."),
+    (FLASHINFER, SPECULATION, "FlashInfer needs lengths that speculation leaves on the device. Choose one."),
+    (SPECULATION, RECURRENT, "A state cannot take back a rejected draft."),
+    (FLASHINFER, SEVERAL_POOLS, "Use --attention-backend triton."),
+    (FLASHINFER, FP8_CACHE, "Use --attention-backend triton."),
+    (FP8_CACHE, CROSS_ATTENTION, "Leave the flag out."),
+    (HOST_TIER, NO_PREFIX_CACHE, "The tier is part of the prefix cache."),
+    (HOST_TIER, POOLING, "Leave the flag out."),
+    (DISAGGREGATION, POOLING, "It has nothing to decode."),
+    (HOST_TIER, RANKS, "Only a single rank's pages are moved."),
+    (DISAGGREGATION, RANKS, "Only a single rank's pages are moved."),
+    (DISAGGREGATION, REPLICAS, "Start a server for each replica, and give the router all of them."),
+    (DISAGGREGATION, LORA, "Two servers could hold different adapters under one name."),
+    (HOST_TIER, RECURRENT, "Only pages of KV are moved, and its state is not among them."),
+    (DISAGGREGATION, RECURRENT, "Only pages of KV are moved, and its state is not among them."),
+    (HOST_TIER, CROSS_ATTENTION, "Leave the flag out."),
+    (DISAGGREGATION, CROSS_ATTENTION, "Let one server both prefill and decode."),
+    (FLASHINFER, POOLING, "Use --attention-backend triton."),
+    (DRAFT_HEAD, CROSS_ATTENTION, "NGRAM can draft for it."),
+    (FLASHINFER, CROSS_ATTENTION, "Use --attention-backend triton."),
+    (FLASHINFER, UNUSUAL_ATTENTION, "Use --attention-backend triton."),
+    (RANKS, POOLING, "Serve it on one device."),
+    (RANKS, FALLBACK, "Only the families in docs/models.md are split."),
+    (RANKS, CROSS_ATTENTION, "Serve it on one device."),
+    (REPLICAS, NODES, "Start a server for each replica, behind a router."),
+    (PIPELINE, SPECULATION, "The earlier stages would not know which drafts were accepted. Use --tp-size."),
+    (PIPELINE, RECURRENT, "Use --tp-size."),
+    (PIPELINE, DP_ATTENTION, "Raise --tp-size instead."),
+    (DP_ATTENTION, SEQUENCE_PARALLEL, "Each already gives the ranks different tokens. Choose one."),
+    (DP_ATTENTION, IMAGES, "Use --tp-size alone."),
+    (DP_ATTENTION, LORA, "Use --tp-size alone."),
+    (DP_ATTENTION, FLASHINFER, "Use --attention-backend triton."),
+    (SEQUENCE_PARALLEL, DRAFT_HEAD, "The head reads layers of which a rank has only some tokens. NGRAM can draft."),
+    (NGRAM, BRANCHES, "It drafts chains. Leave the flag out."),
+    (NEXTN, HEAD_FOLDER, "It drafts with the model's own layer. Leave the flag out."),
+    (NEXTN, NO_DRAFT_LAYER, "DeepSeek-V3 and GLM-4.5 have one. Use NGRAM, or EAGLE3 with a head."),
+    (TRANSFORMERS, POOLING, "It serves only models that generate."),
+    (TRANSFORMERS, ENCODER_DECODER, "It serves only causal models."),
+    (FALLBACK, QUANTIZED, "Only unquantized weights load."),
+    *(
+        (FALLBACK, way, "Only our own decoder's weights can be quantized.")
+        for way in (QUANTIZATION, BITSANDBYTES, TORCHAO)
+    ),
+    (TORCHAO, QUANTIZATION, "They are different ways to quantize. Choose one."),
+    (TORCHAO, BITSANDBYTES, "They are different ways to quantize. Choose one."),
+    (BITSANDBYTES, OTHER_QUANTIZATION, "They are different ways to quantize. Choose one."),
+]
+
+
+def check(config: Config | ModelConfig, *traits: Feature) -> None:
+    """Refuses a conflict among the flags and the traits of the model, as far as the caller knows them."""
+    config = config if isinstance(config, Config) else Config(config)
+    for *pair, advice in CONFLICTS:
+        if all(feature.is_flagged(config) or feature in traits for feature in pair):
+            raise StartupError(f"Banyan cannot use {pair[0].name} with {pair[1].name}. {advice}")
+
+
+def check_ranks(config: Config) -> None:
+    """Refuses sizes that do not fit each other, whatever the model."""
+    sizes = config.parallel
+    for name, part, whole_name, whole in (
+        ("--ep-size", sizes.ep_size, "--tp-size", sizes.tp_size),
+        ("--attn-dp-size", sizes.attn_dp_size, "--tp-size", sizes.tp_size),
+        ("--nnodes", sizes.nnodes, "--tp-size times --pp-size", sizes.ranks),
+    ):
+        if whole % part:
+            divisors = ", ".join(str(size) for size in range(1, whole + 1) if whole % size == 0)
+            raise StartupError(f"{name} is {part} and must divide {whole_name}, so it may be {divisors}.")
+    needs = {
+        f"--node-rank may be from 0 to {sizes.nnodes - 1}, since it counts --nnodes.": sizes.node_rank < sizes.nnodes,
+        "--nnodes needs --dist-init-addr, the HOST:PORT of node 0.": sizes.nnodes == 1 or sizes.dist_init_addr,
+        "--pp-layer-partition needs a count for each of --pp-size.": len(sizes.stage_layers) in (0, sizes.pp_size),
+        "--enable-two-batch-overlap needs --attn-dp-size.": sizes.attn_dp_size > 1
+        or not sizes.enable_two_batch_overlap,
+        "--enable-sp-layernorm needs --tp-size.": sizes.tp_size > 1 or not sizes.enable_sp_layernorm,
+    }
+    if unmet := [message for message, met in needs.items() if not met]:
+        raise StartupError(unmet[0])
+
+
+def page() -> str:
+    """docs/compatibility.md."""
+    rows = sorted(f"| {first.name} | {second.name} | {advice} |" for first, second, advice in CONFLICTS)
+    return _PAGE.format(rows=re.sub(r"--[\w-]+", r"`\g<0>`", "\n".join(rows)))
+
+
+_PAGE = """\
+# Features together
+
+A pair in this table stops start-up, with an error that names both. Any other pair is meant to work. The page is
+written by `python -m banyan.settings.compatibility > docs/compatibility.md`.
+
+| Feature | Cannot be used with | Why, or what to do |
+|---|---|---|
+{rows}
+
+Three kinds of refusal depend on more than a pair. The numbers of ranks must divide the model's heads, experts and
+layers. A checkpoint that is quantized takes no flag for another method. And a call that replaces the weights gets an
+error under `--attn-dp-size`, on an encoder-decoder, or on transformers' code, while the server goes on.
+
+## How it is tested
+
+`test/combinations` draws a kind of model, a weight format, a drafter, a way to split it over ranks and so on, and sends
+a crowd of requests through the real scheduler and runner, on tiny random checkpoints. The requests mix grammars,
+adapters, images, logprobs and aborts. Each must get the tokens and logprobs that it gets alone, without drafts, chunks
+or a cache, and pages are audited after every turn of the loop.
+
+```sh
+pytest test/combinations           # the seeds that cover the most pairs
+pytest test/combinations --slow    # hundreds more
+```
+
+It runs in float32 on a CPU, so it does not cover CUDA graphs or FlashInfer. Nor does it draw `--dp-size`,
+disaggregation or models that pool, which have tests of their own."""
+
+if __name__ == "__main__":
+    print(page())

@@ -1,0 +1,1 @@
+"""Between text and token ids: the tokenizer, the vocabulary, and incremental decoding."""

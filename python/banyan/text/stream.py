@@ -1,0 +1,133 @@
+"""Turns one request's tokens into text. Text that has been sent is final, and never holds part of a stop string."""
+
+import time
+from codecs import utf_8_decode
+
+from banyan.protocol.messages import Finish, Opening, Output, TokenLogprob, Tokens
+from banyan.text.vocabulary import Vocabulary
+
+
+class TextStream:
+    def __init__(self, request_id: int, opening: Opening, vocabulary: Vocabulary) -> None:
+        self.finish: Finish | None = None
+        self._id, self._vocabulary = request_id, vocabulary
+        self._decoding = decoding = opening.decoding
+        self._marker_ids = frozenset(decoding.marker_ids)
+        self._skipped_ids = vocabulary.special_ids if decoding.skip_special_tokens else frozenset()
+        self._stop_initials = frozenset(stop[0] for stop in decoding.stop)
+        self._cached_tokens, self._prompt_logprobs = opening.cached_tokens, opening.prompt_logprobs
+        self._opens_text = self._skipped_ids.issuperset(opening.prompt_tail)
+        self._start = (opening.admitted, time.monotonic()) if opening.admitted else None
+        self._count = self._verifications = self._verified_tokens = 0
+        self._partial = b""  # the first bytes of a character
+        self._held = ""  # the end of the text, while it could still become a stop string
+
+        # What the next Output carries. Markers are spans of `_parts` joined, followed by `_held`.
+        self._parts: list[str] = []
+        self._length = 0
+        self._markers: list[tuple[int, int]] = []
+        self._token_ids: list[int] = []
+        self._ends: list[int] = []
+        self._logprobs: list[TokenLogprob] = []
+        self._states: list[bytes] = []
+
+    def push(self, row: Tokens) -> bool:
+        """Takes a step's tokens, up to any stop string. Returns whether an Output is due."""
+        finish, token_ids = row.finish, row.token_ids
+        hides_last = finish is not None and isinstance(finish.matched, int) and not self._decoding.keep_stop
+        shown = token_ids[:-1] if hides_last else token_ids
+        for index, token_id in enumerate(shown):
+            self._count += 1
+            self._add(self._decode(token_id))
+            self._ends.append(self._length)
+            if self.finish:
+                token_ids = token_ids[: index + 1]
+                break
+        self._token_ids += token_ids
+        if row.verified:
+            self._verifications += 1
+            self._verified_tokens += len(token_ids)
+        if row.logprobs:
+            self._logprobs += row.logprobs[: len(token_ids)]
+        if row.states:
+            self._states.append(row.states)
+        if finish and not self.finish:
+            self._add(self._partial.decode(errors="replace"))
+            self._release(len(self._held))
+            self.finish = self.finish or finish
+        return self.finish is not None or self._decoding.interval <= len(self._token_ids)
+
+    def take(self) -> Output:
+        text = "".join(self._parts)
+        output = Output(self._id, text, self._token_ids, self._cached_tokens, finish=self.finish)
+        if self._verifications:
+            output.verifications, output.verified_tokens = self._verifications, self._verified_tokens
+        if len(self._token_ids) > 1:
+            output.ends = [*self._ends[: len(self._token_ids) - 1], len(text)]
+        self._parts, self._token_ids, self._ends, self._length = [], [], [], 0
+        if self._markers:
+            sent = len(text)
+            output.markers = [start for start, end in self._markers if end <= sent]
+            self._markers = [(start - sent, end - sent) for start, end in self._markers if end > sent]
+        if self._logprobs:
+            output.logprobs, self._logprobs = self._logprobs, []
+        if self._states:
+            output.states, self._states = b"".join(self._states), []
+        if self._prompt_logprobs is not None:
+            output.prompt_logprobs, self._prompt_logprobs = self._prompt_logprobs, None
+        if self._start is not None:
+            output.start, self._start = self._start, None
+        return output
+
+    def _decode(self, token_id: int) -> str:
+        if token_id in self._marker_ids:
+            broken, marker = self._partial.decode(errors="replace"), self._vocabulary.text(token_id)
+            start = self._length + len(self._held) + len(broken)
+            self._markers.append((start, start + len(marker)))
+            self._partial, self._opens_text = b"", False
+            return broken + marker
+        if token_id in self._skipped_ids:
+            return ""
+        if self._opens_text:
+            data, self._opens_text = self._vocabulary.opening(token_id), False
+        else:
+            data = self._partial + self._vocabulary[token_id]
+        text, used = utf_8_decode(data, "replace", False)
+        self._partial = data[used:]
+        return text
+
+    def _add(self, text: str) -> None:
+        if not self._stop_initials or (not self._held and self._stop_initials.isdisjoint(text)):
+            self._parts.append(text)
+            self._length += len(text)
+            return
+        seen = len(self._held)
+        self._held = window = self._held + text
+        stops = self._decoding.stop
+        found = [
+            (start + len(stop), start, stop)
+            for stop in stops
+            if (start := window.find(stop, max(0, seen - len(stop) + 1))) >= 0
+        ]
+        if found and self._count > self._decoding.stop_after:
+            end, start, stop = min(found)
+            self._release(end if self._decoding.keep_stop else start)
+            self.finish = Finish("stop", stop)
+            return
+        safe = self._length + min(_unfinished_start(window, stop) for stop in stops)
+        if self._markers:  # a parser gets each marker whole
+            safe = next((start for start, end in self._markers if start < safe < end), safe)
+        self._release(safe - self._length)
+
+    def _release(self, count: int) -> None:
+        self._parts.append(self._held[:count])
+        self._length += count
+        self._held = self._held[count:]
+
+
+def _unfinished_start(text: str, stop: str) -> int:
+    """Where the longest ending of `text` begins that more text could turn into `stop`."""
+    start = text.find(stop[0], max(0, len(text) - len(stop) + 1))
+    while start >= 0 and not stop.startswith(text[start:]):
+        start = text.find(stop[0], start + 1)
+    return len(text) if start < 0 else start

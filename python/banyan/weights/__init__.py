@@ -1,0 +1,1 @@
+"""Reads a checkpoint's tensors into a model's parameters, in any format."""

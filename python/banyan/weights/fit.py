@@ -1,0 +1,213 @@
+"""Checks that tensors fit a model's parameters, and only then writes them there, in place."""
+
+import functools
+import itertools
+import math
+import sys
+from collections.abc import Callable, Collection, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from banyan.layers.layout import Cut
+from banyan.layers.parameters import Matrix, Parameters, Quantized
+from banyan.settings.config import StartupError
+from banyan.weights.copy import THREADS, Reader, Region
+from banyan.weights.files import Stored
+from banyan.weights.quant.encoded import Encoded, Source, holding_of
+
+NAMES_SHOWN = 5
+ROWS_DECODED = 4096  # at once, of a quantized tensor that is held unquantized
+
+
+class Found(NamedTuple):
+    """Where a piece lies in a source."""
+
+    source: Source
+    expert: tuple[int, ...] = ()
+    row: int = 0
+
+
+@dataclass(frozen=True)
+class Fit:
+    """Tensors that have been checked against the parameters."""
+
+    parameters: Parameters
+    found: dict[str, Found]
+
+    @torch.inference_mode()
+    def write(self, workers: int = THREADS) -> None:
+        """Each worker has one product at a time on the device twice: as it is stored, and as it is held."""
+        targets, cuts = self.parameters.targets, self.parameters.cuts
+        plain: list[tuple[Stored, Region, Tensor]] = []
+        converted: dict[int, list[str]] = {}  # by source, so that one with a relayout is read once
+        for name, (source, expert, row) in self.found.items():
+            if name in targets and isinstance(source, Stored) and not source.relayouts:
+                plain += [(source, _at(expert) + area, part) for area, part in _blocks(cuts[name], row, targets[name])]
+            elif name in targets:
+                converted.setdefault(id(source), []).append(name)
+        total, interval = sum(map(self._count, self.found)), 0.1 if sys.stderr.isatty() else 10
+        progress = tqdm(
+            desc="Loading weights", total=total, unit="", unit_scale=True, mininterval=interval,
+            disable=len(self.found) < len(cuts),
+        )  # fmt: skip
+        device = self.parameters.device
+        if device.type == "cuda":  # other threads have a current device and stream of their own
+            device = torch.empty(0, device=device).device
+            torch.cuda.synchronize(device)
+        with progress, ThreadPoolExecutor(THREADS) as reading, ThreadPoolExecutor(workers) as working:
+            reader = Reader(device, reading)
+            reader.copy(plain, progress.update)
+
+            @torch.inference_mode()
+            def work(job: Quantized | list[str]) -> int:
+                pieces = _Pieces(reader)
+                with torch.cuda.device(device.index if device.type == "cuda" else -1):
+                    return self._store(job, pieces) if isinstance(job, Quantized) else self._convert(job, pieces)
+
+            for count in itertools.chain(map(work, converted.values()), working.map(work, self.parameters.quantized)):
+                progress.update(count)
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
+            torch.cuda.empty_cache()  # returns what conversion used
+
+    def _count(self, name: str) -> int:
+        return math.prod(sum(cut.size for cut in dimension) for dimension in self.parameters.cuts[name])
+
+    def _convert(self, names: list[str], pieces: "_Pieces") -> int:
+        for name in names:
+            found, target = self.found[name], self.parameters.targets[name]
+            for region, block in _blocks(self.parameters.cuts[name], found.row, target):
+                for i, part in enumerate(block.split(ROWS_DECODED)):
+                    first = region[0].start + i * ROWS_DECODED
+                    piece = pieces.read(found, (slice(first, first + len(part)), *region[1:]))
+                    part.copy_(piece if isinstance(piece, Tensor) else piece.dense(part.dtype))
+        return sum(map(self._count, names))
+
+    def _store(self, product: Quantized, pieces: "_Pieces") -> int:
+        names = [name for firsts in product.matrices for name in firsts]
+        complete = all(name in self.found for name in names)
+        for index, firsts in enumerate(product.matrices):
+            given = {}
+            for name in firsts:
+                if found := self.found.get(name):
+                    [rows], [inputs] = self.parameters.cuts[name]
+                    given[firsts[name]] = pieces.read(found, (rows.within(found.row), inputs.within()))
+            if given:
+                product.holding.store(product.matrix(index), given, afresh=complete and index == 0)
+        return sum(self._count(name) for name in names if name in self.found)
+
+
+class _Pieces:
+    """Reads for one job, and keeps the last tensor that had to be read whole."""
+
+    def __init__(self, reader: Reader) -> None:
+        self._reader = reader
+        self._laid_out: Callable[[Stored], Stored] = functools.lru_cache(1)(reader.laid_out)
+
+    def read(self, found: Found, region: Region) -> Tensor | Matrix:
+        def fetch(stored: Stored, *inner: slice) -> Tensor:
+            tensor = self._reader.fetch(
+                self._laid_out(stored) if stored.relayouts else stored, _at(found.expert) + inner
+            )
+            return tensor[0] if found.expert else tensor
+
+        return found.source.read(fetch, *region) if isinstance(found.source, Encoded) else fetch(found.source, *region)
+
+
+def _at(expert: tuple[int, ...]) -> Region:
+    return tuple(slice(index, index + 1) for index in expert)
+
+
+def _blocks(cuts: list[list[Cut]], row: int, target: Tensor) -> Iterator[tuple[Region, Tensor]]:
+    """The regions of a stored tensor that fill the target, each with its part of the target."""
+
+    def spans(dimension: list[Cut], offset: int) -> Iterator[tuple[slice, slice]]:
+        held = 0
+        for cut in dimension:
+            yield cut.within(offset), slice(held, held + cut.size)
+            offset, held = offset + cut.whole, held + cut.size
+
+    for block in itertools.product(*(spans(dimension, 0 if i else row) for i, dimension in enumerate(cuts))):
+        yield tuple(stored for stored, _ in block), target[tuple(held for _, held in block)]
+
+
+def fit(parameters: Parameters, sources: Mapping[str, Source], complete: bool = True, update: bool = False) -> Fit:
+    """Raises StartupError with every way in which they do not fit. Unless `complete`, some may be missing."""
+    found: dict[str, Found] = {}
+    expected: dict[str, tuple[int, ...]] = {}
+    for name in sources.keys() & parameters.wholes.keys():
+        expected[name], pieces = parameters.wholes[name]
+        found |= {piece: Found(sources[name], *place) for piece, place in pieces.items()}
+    for name, cuts in parameters.cuts.items():
+        if name not in found and (complete or name in sources):
+            expected[name] = tuple(sum(cut.whole for cut in dimension) for dimension in cuts)
+            found |= {name: Found(sources[name])} if name in sources else {}
+    spare = {name for name, source in sources.items() if isinstance(source, Stored) and source.spare}
+    needless = {name for name in sources.keys() - expected.keys() if name in spare or parameters.is_elsewhere(name)}
+    ours = {name: source for name, source in sources.items() if name not in needless}
+    report = misfits({name: source.loaded_shape for name, source in ours.items()}, expected)
+    odd = []
+    for name, (source, *_) in found.items():
+        dtype = parameters.targets[name].dtype if name in parameters.targets else parameters.dtype
+        if isinstance(source, Stored) and not source.converts_to(dtype):
+            odd.append(f"{name} is {source.type_name}")
+    report += [f"Of an unsupported type: {abridge(odd)}."] if odd else []
+    if update and not report:
+        report = _unstorable(parameters, found)
+    if report:
+        subject = (
+            "The weights do not fit the model." if update else "The checkpoint's weights do not fit its config.json."
+        )
+        raise StartupError(" ".join([subject, *report]))
+    return Fit(parameters, found)
+
+
+def _unstorable(parameters: Parameters, found: dict[str, Found]) -> list[str]:
+    lacking: list[str] = []
+    unlike: list[str] = []
+    for product in parameters.quantized:
+        for firsts in product.matrices:
+            given = [name for name in firsts if name in found]
+            if given and not product.holding.piecewise:
+                lacking += [name for name in firsts if name not in found]
+            sources = [found[name].source for name in given]
+            quantized = any(isinstance(source, Encoded) for source in sources)
+            if quantized and holding_of([sources], parameters.cuts[given[0]][1][0]) != product.holding:
+                unlike += given
+    faults = {"Fused with others that were sent, and needed with them": lacking, "Quantized in another way": unlike}
+    return [f"{fault}: {abridge(names)}." for fault, names in faults.items() if names]
+
+
+def misfits(shapes: dict[str, tuple[int, ...]], targets: Mapping[str, Tensor | tuple[int, ...]]) -> list[str]:
+    """A sentence for each way in which stored tensors of these shapes fail to fill the targets."""
+    expected = {name: tuple(each.shape) if isinstance(each, Tensor) else each for name, each in targets.items()}
+    faults: dict[str, Collection[str]] = {
+        "Missing": expected.keys() - shapes.keys(),
+        "Unused": shapes.keys() - expected.keys(),
+        "Misshapen": [
+            f"{name} is {list(shapes[name])} instead of {list(shape)}"
+            for name, shape in expected.items()
+            if shapes.get(name, shape) != shape
+        ],
+    }
+    return [f"{fault}: {abridge(names)}." for fault, names in faults.items() if names]
+
+
+def abridge(names: Collection[str]) -> str:
+    rest = len(names) - NAMES_SHOWN
+    return ", ".join(sorted(names)[:NAMES_SHOWN]) + (f" and {rest} more" if rest > 0 else "")
+
+
+def fill_at_random(targets: dict[str, Tensor]) -> None:
+    generator = torch.Generator(next(iter(targets.values())).device).manual_seed(0)
+    for name, target in targets.items():
+        if target.is_floating_point():
+            target.normal_(1.0 if "norm" in name else 0.0, 0.02, generator=generator)
+        else:  # MXFP4's codes, and scales of about 2 ** -7
+            least, end = (119, 122) if name.endswith("scales") else (0, 256)
+            target.random_(least, end, generator=generator)

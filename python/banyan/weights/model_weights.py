@@ -1,0 +1,140 @@
+"""A model's parameters together with its checkpoint: how each product is held, and how weights get in and out."""
+
+import logging
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from banyan.distributed.groups import ALONE, Place
+from banyan.layers.layout import Cut
+from banyan.layers.parameters import Holding, Parameters
+from banyan.settings.config import ModelConfig, StartupError
+from banyan.weights.copy import THREADS
+from banyan.weights.files import Stored, find_tensors
+from banyan.weights.fit import Fit, abridge, fill_at_random, fit
+from banyan.weights.names import INVERSES, WeightMap, translate
+from banyan.weights.quant.choice import choose_quantization
+from banyan.weights.quant.encoded import Encoded, Source, holding_of
+from banyan.weights.quant.kv_scales import gather_kv_scales
+
+logger = logging.getLogger(__name__)
+
+EXACT = re.compile(r"(^lm_head|\.gate|\.shared_expert_gate)\.weight$")  # the head and routers are never held quantized
+
+
+class Weights(Parameters):
+    """Build the model on it, and then `load`. Whatever does not fit raises StartupError, before anything is written."""
+
+    def __init__(
+        self, config: ModelConfig, keys: dict[str, Any], rules: WeightMap,
+        dtype: torch.dtype, device: torch.device, context_length: int, place: Place = ALONE,
+    ) -> None:  # fmt: skip
+        super().__init__(dtype, device, context_length, place)
+        self._rules, self._load_format = rules, config.load_format
+        self._scheme, self._requested = choose_quantization(config, keys, device)
+        self._tied: dict[str, str] = {}
+        self._expanded: list[str] = []
+        self.sources = {} if config.load_format == "dummy" else self._interpret(find_tensors(config))
+
+    def tie(self, head: str, embedding: str) -> bool:
+        """Takes the head for the embedding from now on. False if the checkpoint really holds two matrices."""
+        if not _merge(self.sources, head, embedding):
+            logger.warning("config.json ties %s to %s, but they differ. Both are loaded.", head, embedding)
+            return False
+        self._tied[head] = embedding
+        return True
+
+    def load(self) -> None:
+        if self._load_format == "dummy":
+            self._fill_at_random()
+        else:
+            fit(self, self.sources).write(self._workers)
+        self.sources = {}  # they may keep files mapped
+        if self._expanded:
+            logger.warning("No kernel takes these as they are quantized, so they are held in %s: %s.",
+                           self.dtype, abridge(self._expanded))  # fmt: skip
+
+    def check_update(self, tensors: Mapping[str, Stored | Tensor], complete: bool = False) -> Fit:
+        """For whole tensors under a checkpoint's names. The result's `write` replaces the weights in place."""
+        sources = self._interpret({name: Stored.of(tensor) for name, tensor in tensors.items()})
+        for head, embedding in self._tied.items():
+            if not _merge(sources, head, embedding):
+                raise StartupError(f"The model ties {head} to {embedding}, and the new ones differ.")
+        return fit(self, sources, complete, update=True)
+
+    def read(self, name: str) -> Tensor:
+        """This rank's part of a weight, by its checkpoint's name and in that layout, without quantization."""
+        renamed = translate({name: Stored.of(torch.empty(0))}, self._rules)
+        ours, stored = next(iter(renamed.items()), ("", None))
+        ours = self._tied.get(ours, ours)
+        if stored is None or not (ours in self.cuts or ours in self.wholes):
+            raise StartupError(f"The model has no weight named {name!r}.")
+        if whole := self.wholes.get(ours):
+            tensor = torch.cat([self._read(piece) for piece in whole.pieces])
+            if len(whole.shape) == 3:
+                tensor = tensor.unflatten(0, (len({expert for expert, _ in whole.pieces.values()}), -1))
+        else:
+            tensor = self._read(ours)
+        for relayout in reversed(stored.relayouts):
+            if relayout not in INVERSES:
+                raise StartupError(f"{name!r} was rearranged as it loaded, and cannot be read back.")
+            tensor = INVERSES[relayout](tensor)
+        return tensor
+
+    def is_stored(self, name: str) -> bool:
+        return name in self.sources
+
+    def holding(self, matrices: list[dict[str, int]], whole: str | None, inputs: Cut, stack: bool) -> Holding | None:
+        names = list(matrices[0])
+        if any(map(EXACT.search, names)):
+            return None
+        fused = self.sources.get(whole or "")
+        sources = [[found for name in firsts if (found := fused or self.sources.get(name))] for firsts in matrices]
+        if any(isinstance(source, Encoded) for pieces in sources for source in pieces):
+            holding = holding_of(sources, inputs)
+        elif self._requested or (self._scheme and self._load_format == "dummy"):
+            chosen = self._requested or self._scheme
+            holding = chosen.holding(inputs.size) if chosen else None
+        else:
+            return None
+        if holding is None or (stack and not holding.stacks):
+            self._expanded += [whole] if stack and whole else names
+            return None
+        return holding
+
+    @property
+    def _workers(self) -> int:
+        return 1 if self._load_format == "layered" else THREADS
+
+    def _interpret(self, tensors: dict[str, Stored]) -> dict[str, Source]:
+        """Under the decoder's names, with each quantized module's tensors as one source."""
+        tensors = gather_kv_scales(translate(tensors, self._rules))
+        return self._scheme.gather(tensors) if self._scheme else dict(tensors)
+
+    def _read(self, name: str) -> Tensor:
+        if name in self.targets:
+            return self.targets[name]
+        product, index = next((p, i) for p in self.quantized for i, firsts in enumerate(p.matrices) if name in firsts)
+        matrix = product.holding.dense(product.matrix(index), self.dtype)
+        return matrix.narrow(0, product.matrices[index][name], self.cuts[name][0][0].size)
+
+    def _fill_at_random(self) -> None:
+        fill_at_random(self.targets)
+        generator = torch.Generator(self.device).manual_seed(0)
+        for product in self.quantized:
+            dense = torch.empty(product.weight.shape[-2:], dtype=self.dtype, device=self.device)
+            for index in range(len(product.matrices)):
+                product.holding.store(product.matrix(index), {0: dense.normal_(0, 0.02, generator=generator)}, True)
+
+
+def _merge(sources: dict[str, Source], head: str, embedding: str) -> bool:
+    """Leaves one matrix, under the embedding's name, unless there are two that differ."""
+    first, second = sources.get(head), sources.get(embedding)
+    if first and second and not (isinstance(first, Stored) and isinstance(second, Stored) and first.equals(second)):
+        return False
+    if first:
+        sources[embedding] = sources.pop(head)
+    return True

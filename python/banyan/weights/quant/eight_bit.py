@@ -1,0 +1,139 @@
+"""FP8 weights, with a scale for the tensor, for each row or for each block."""
+
+import functools
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import ClassVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from banyan.layers.layout import Cut
+from banyan.settings.config import StartupError
+from banyan.weights.files import Stored
+from banyan.weights.quant.encoded import Encoded, Fetch, Parts, blocks
+from banyan_kernel.weights import E4M3_MAX, FP8_BLOCK, Fp8
+
+MARKERS = ".weight_scale", ".weight_scale_inv", "_scale_inv"  # the "inverse" is a multiplier like the others
+ROWS_ROUNDED = 2048  # at once, since rounding works in float32
+UNCALIBRATED = 8 / E4M3_MAX  # the input scale of random weights
+
+
+def require_fp8(device: torch.device) -> None:
+    if device.type == "cuda" and (capability := torch.cuda.get_device_capability(device)) < (8, 9):
+        raise StartupError(
+            f"FP8 needs compute capability 8.9, and {torch.cuda.get_device_name(device)} has "
+            f"{capability[0]}.{capability[1]}. Serve unquantized or 4-bit weights on this card."
+        )
+
+
+def to_fnuz(weight: Fp8) -> Fp8:
+    """For AMD's e4m3fnuz, where the same bits mean half as much and those of -0 mean NaN."""
+    bits = weight.codes.view(torch.uint8)
+    codes = bits.masked_fill(bits == 0x80, 0).view(torch.float8_e4m3fnuz)
+    input_scale = None if weight.input_scale is None else 2 * weight.input_scale
+    return replace(weight, codes=codes, scales=2 * weight.scales, input_scale=input_scale)
+
+
+@functools.cache
+def _code_type(device: torch.device) -> torch.dtype:
+    on_amd = device.type == "cuda" and torch.version.hip
+    fnuz = on_amd and "gfx94" in torch.cuda.get_device_properties(device).gcnArchName
+    return torch.float8_e4m3fnuz if fnuz else torch.float8_e4m3fn
+
+
+@dataclass(frozen=True)
+class Fp8Holding:
+    blockwise: bool = False
+    static: bool = False
+    rounds_inputs: bool = True
+    piecewise: ClassVar[bool] = True
+    stacks: ClassVar[bool] = True
+
+    def allocate(self, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Fp8:
+        spans = blocks(shape[-1], FP8_BLOCK) if self.blockwise else 1
+        return Fp8(
+            torch.empty(shape, dtype=_code_type(device), device=device),
+            torch.empty(*shape[:-1], spans, dtype=torch.float32, device=device),
+            torch.full([1], UNCALIBRATED, dtype=torch.float32, device=device) if self.static else None,
+            self.rounds_inputs,
+        )
+
+    def store(self, weight: Fp8, pieces: dict[int, Tensor | Fp8], afresh: bool) -> None:
+        """Fused pieces and experts share their input, and so the largest of their input scales."""
+        for row, piece in pieces.items():
+            for part in map(self._round, piece.split(ROWS_ROUNDED)) if isinstance(piece, Tensor) else [piece]:
+                part = part if part.codes.dtype == weight.codes.dtype else to_fnuz(part)
+                rows = slice(row, row := row + len(part.codes))
+                weight.codes[rows], weight.scales[rows] = part.codes, part.scales
+                if weight.input_scale is not None and part.input_scale is not None:
+                    weight.input_scale.copy_(part.input_scale if afresh else weight.input_scale.max(part.input_scale))
+                    afresh = False
+
+    def dense(self, weight: Fp8, dtype: torch.dtype) -> Tensor:
+        return weight.dense(dtype)
+
+    def _round(self, rows: Tensor) -> Fp8:
+        if not self.blockwise:
+            return Fp8.of(rows)
+        spans = Fp8.of(F.pad(rows, (0, -rows.shape[1] % FP8_BLOCK)).unflatten(1, (-1, FP8_BLOCK)))
+        return Fp8(spans.codes.flatten(1)[:, : rows.shape[1]], spans.scales[..., 0])
+
+
+@dataclass(frozen=True)
+class StoredFp8(Encoded):
+    codes: Stored
+    scales: Stored  # [..., blocks of rows, blocks of columns]
+    block: tuple[int, int]
+    input_scale: Stored | None
+    rounds_inputs: bool
+
+    @classmethod
+    def take(cls, parts: Parts, shapes: Iterable[tuple[int, int]], rounds_inputs: bool = True) -> "StoredFp8":
+        """`shapes` are the blocks that the config allows, beside the whole tensor and its rows."""
+        marker, stack = next(each for each in MARKERS if each in parts), "" in parts
+        codes = parts.take("" if stack else ".weight", ["F8_E4M3"], *[None] * (2 + stack))
+        scales, (*experts, outputs, inputs) = parts.take(marker), codes.loaded_shape
+        for block in *shapes, (outputs, inputs), (1, inputs):
+            grid = *experts, blocks(outputs, block[0]), blocks(inputs, block[1])
+            if [size for size in scales.shape if size != 1] == [size for size in grid if size != 1]:
+                break
+        else:
+            raise StartupError(
+                f"{parts.stem}{marker} is {list(scales.shape)}, which is not a scale for the tensor, for each row or "
+                f"for each block of the quantization_config, of weights that are {list(codes.loaded_shape)}."
+            )
+        input_scale = None
+        for suffix in filter(parts.__contains__, (".input_scale", ".activation_scale", "_activation_scale")):
+            input_scale = parts.take(suffix)
+            if math.prod(input_scale.shape) != math.prod(experts):
+                raise StartupError(f"{parts.stem}{suffix} is {list(input_scale.shape)}, and must be one number.")
+            input_scale = replace(input_scale, shape=(*experts, 1))
+        parts.discard(".weight_zero_point", ".input_zero_point")  # floats have none, and some writers save zeros
+        return cls(codes, replace(scales, shape=grid), block, input_scale, rounds_inputs)
+
+    @property
+    def loaded_shape(self) -> tuple[int, ...]:
+        return self.codes.loaded_shape
+
+    def holding(self, inputs: Cut) -> Fp8Holding | None:
+        span = self._span(inputs.within())
+        return Fp8Holding(span < inputs.size, self.input_scale is not None, self.rounds_inputs) if span else None
+
+    def read(self, fetch: Fetch, rows: slice, columns: slice) -> Tensor | Fp8:
+        codes, span = fetch(self.codes, rows, columns), self._span(columns)
+        down = torch.arange(rows.start, rows.stop, device=codes.device) // self.block[0]
+        across = torch.arange(columns.start, columns.stop, span or 1, device=codes.device) // self.block[1]
+        scales = fetch(self.scales).float()[:, across][down]
+        if not span:
+            return codes.float() * scales
+        return Fp8(codes, scales, fetch(self.input_scale).float() if self.input_scale else None)
+
+    def _span(self, columns: slice) -> int | None:
+        """How many of these columns in a row share a scale, if that is a number which the kernels take."""
+        width = self.block[1]
+        if columns.start // width == (columns.stop - 1) // width:
+            return int(columns.stop - columns.start)
+        return None if width % FP8_BLOCK or columns.start % FP8_BLOCK else FP8_BLOCK

@@ -1,0 +1,116 @@
+"""The parts of a weight format: a scheme finds stored tensors, which are read as pieces, which a holding stores."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from typing import ClassVar, Protocol
+
+import msgspec
+import torch
+from torch import Tensor
+
+from banyan.layers.layout import Cut
+from banyan.layers.parameters import Holding, Matrix
+from banyan.settings.config import StartupError
+from banyan.weights.files import FLOATS, Stored
+
+
+class Fetch(Protocol):
+    def __call__(self, stored: Stored, *region: slice) -> Tensor:
+        """Part of a tensor, on the device. In a stack, it is of the expert that is being read."""
+
+
+class Encoded(ABC):
+    """The stored tensors that together make one quantized weight."""
+
+    @property
+    @abstractmethod
+    def loaded_shape(self) -> tuple[int, ...]: ...
+
+    @property
+    def order(self) -> Tensor | None:
+        """The group of each input, if groups are not runs of inputs. Fused pieces must agree on it."""
+        return None
+
+    @abstractmethod
+    def holding(self, inputs: Cut) -> Holding | None:
+        """What keeps these inputs of it quantized as they are, if anything does."""
+
+    @abstractmethod
+    def read(self, fetch: Fetch, rows: slice, columns: slice) -> Tensor | Matrix: ...
+
+
+Source = Stored | Encoded
+
+
+def holding_of(matrices: list[list[Source]], inputs: Cut) -> Holding | None:
+    """What holds every piece of every matrix as it is stored, if they agree."""
+    holdings = set()
+    for pieces in matrices:
+        encoded = [piece for piece in pieces if isinstance(piece, Encoded)]
+        orders = [piece.order for piece in encoded if piece.order is not None]
+        if len(encoded) < len(pieces) or not all(torch.equal(order, orders[0]) for order in orders[1:]):
+            return None
+        holdings |= {piece.holding(inputs) for piece in encoded}
+    return holdings.pop() if len(holdings) == 1 else None
+
+
+@dataclass(frozen=True)
+class Parts:
+    """Takes a module's tensors out of a checkpoint's."""
+
+    tensors: dict[str, Stored]
+    stem: str
+
+    def __contains__(self, suffix: str) -> bool:
+        return self.stem + suffix in self.tensors
+
+    def take(self, suffix: str, types: Collection[str] = FLOATS.keys(), *shape: int | None) -> Stored:
+        """With a `shape`, the tensor must have it. None stands for any size."""
+        name = self.stem + suffix
+        if (stored := self.tensors.pop(name, None)) is None:
+            raise StartupError(f"{name} is missing, and the other tensors of its quantized weight need it.")
+        if stored.type_name not in types:
+            raise StartupError(f"{name} is {stored.type_name}, and its quantization needs {' or '.join(types)}.")
+        found = stored.loaded_shape
+        if shape and (len(shape) != len(found) or any(size not in (None, its) for size, its in zip(shape, found))):
+            needed = ", ".join("any" if size is None else str(size) for size in shape)
+            raise StartupError(f"{name} is {list(found)}, and its quantization_config calls for [{needed}].")
+        return stored
+
+    def spare(self, suffix: str) -> None:
+        name = self.stem + suffix
+        self.tensors[name] = replace(self.tensors[name], spare=True)
+
+    def discard(self, *suffixes: str) -> None:
+        for suffix in suffixes:
+            self.tensors.pop(self.stem + suffix, None)
+
+
+class Scheme(msgspec.Struct, kw_only=True):
+    """A quantization_config. The tensors say which modules are quantized, so lists of ignored ones are not read."""
+
+    markers: ClassVar[tuple[str, ...]] = ()  # the name of one tensor of each quantized weight ends with one of these
+
+    def encoded(self, parts: Parts) -> Encoded:
+        raise NotImplementedError
+
+    def holding(self, inputs: int) -> Holding | None:
+        """For weights that come unquantized: random ones, or those of a checkpoint that is quantized as it loads."""
+        raise NotImplementedError
+
+    def check(self, device: torch.device) -> None:
+        """Refuses a device that cannot run it."""
+
+    def gather(self, tensors: dict[str, Stored]) -> dict[str, Source]:
+        rest, found = dict(tensors), dict[str, Source]()
+        for name in tensors:
+            if name in rest and (marker := next(filter(name.endswith, self.markers), None)):
+                stem = name.removesuffix(marker)
+                stack = stem in rest  # experts that are one tensor have no `.weight`
+                found[stem if stack else f"{stem}.weight"] = self.encoded(Parts(rest, stem))
+        return found | rest
+
+
+def blocks(size: int, block: int) -> int:
+    return -(-size // block)

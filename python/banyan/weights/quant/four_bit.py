@@ -1,0 +1,136 @@
+"""4-bit integer weights. The formats differ only in how they pack codes, zeros and scales."""
+
+import functools
+import math
+from abc import abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import ClassVar, Self
+
+import torch
+from torch import Tensor
+
+from banyan.layers.layout import Cut
+from banyan.settings.config import StartupError
+from banyan.weights.quant.encoded import Encoded, Fetch, Parts, blocks
+from banyan_kernel.weights import Int4
+
+SMALLEST_GROUP, LARGEST_GROUP = 32, 128  # as held: a stored group may become several
+MIDDLE = 8  # the zero of a symmetric format
+
+
+@dataclass(frozen=True)
+class Codes:
+    """A weight is (code - zero) * scale."""
+
+    codes: Tensor  # [outputs, inputs] uint8
+    scales: Tensor  # [outputs, groups]
+    zeros: Tensor  # [outputs, groups] uint8
+    groups: Tensor  # [inputs] int64: the group of each
+
+    @classmethod
+    def nearest(cls, weight: Tensor, group: int, dtype: torch.dtype) -> Self:
+        """Rounds each group to 16 steps between its extremes, with scales that `dtype` holds exactly."""
+        grouped = weight.unflatten(1, (-1, group)).float()
+        low, high = grouped.amin(2).clamp_(max=0), grouped.amax(2).clamp_(min=0)
+        scales = ((high - low) / 15).clamp_(min=1e-7).to(dtype)
+        zeros = (-low / scales).round_().clamp_(1, 15)  # GPTQ cannot store a zero of 0
+        codes = (grouped / scales[..., None]).round_().add_(zeros[..., None]).clamp_(0, 15).byte().flatten(1)
+        return cls(codes, scales, zeros.byte(), torch.arange(weight.shape[1], device=weight.device) // group)
+
+    def dense(self, dtype: torch.dtype) -> Tensor:
+        return ((self.codes.float() - self.zeros[:, self.groups]) * self.scales[:, self.groups]).to(dtype)
+
+
+@dataclass(frozen=True)
+class Int4Holding:
+    group: int
+    ordered: bool = False  # inputs are sorted by their group
+    piecewise: ClassVar[bool] = False
+    stacks: ClassVar[bool] = True
+
+    @classmethod
+    def of(cls, *runs: int, ordered: bool = False) -> Self | None:
+        """For groups of these sizes."""
+        group = math.gcd(LARGEST_GROUP, *runs)
+        return cls(group, ordered) if group >= SMALLEST_GROUP else None
+
+    def allocate(self, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Int4:
+        blank = _blank(self, *shape[-2:], dtype, device)
+        fields = {name: x.new_empty(*shape[:-2], *x.shape, device=device) for name, x in _tensors(blank).items()}
+        return replace(blank, **fields)
+
+    def store(self, weight: Int4, pieces: dict[int, Tensor | Codes], afresh: bool) -> None:
+        dtype = next(x.dtype for x in _tensors(weight).values() if x.is_floating_point())
+        parts = [Codes.nearest(x, self.group, dtype) if isinstance(x, Tensor) else x for x in pieces.values()]
+        order = parts[0].groups.argsort(stable=True) if self.ordered else None
+        columns = slice(None) if order is None else order
+        codes = torch.cat([part.codes for part in parts])[:, columns]
+        scales = torch.cat([part.scales[:, part.groups[columns][:: self.group]].to(dtype) for part in parts])
+        zeros = torch.cat([part.zeros[:, part.groups[columns][:: self.group]] for part in parts])
+        packed = _tensors(Int4.pack(codes, scales, zeros, None if order is None else order.int()))
+        for name, tensor in _tensors(weight).items():
+            tensor.copy_(packed[name])
+
+    def dense(self, weight: Int4, dtype: torch.dtype) -> Tensor:
+        return weight.dense(dtype)
+
+
+def _tensors(weight: Int4) -> dict[str, Tensor]:
+    return {name: field for name, field in vars(weight).items() if isinstance(field, Tensor)}
+
+
+@functools.cache
+def _blank(holding: Int4Holding, outputs: int, inputs: int, dtype: torch.dtype, device: torch.device) -> Int4:
+    """The kernels' layout for a matrix of this shape, with no memory."""
+    zeros = torch.zeros(outputs, inputs // holding.group, dtype=torch.uint8, device=device)
+    order = torch.arange(inputs, dtype=torch.int32, device=device) if holding.ordered else None
+    packed = Int4.pack(zeros.new_zeros(outputs, inputs), zeros.to(dtype), zeros, order)
+    return replace(packed, **{name: x.to("meta") for name, x in _tensors(packed).items()})
+
+
+@dataclass(frozen=True)
+class StoredInt4(Encoded):
+    outputs: int
+    inputs: int
+    group: int
+    groups: Tensor | None  # [inputs] int64, with act-order
+
+    @abstractmethod
+    def unpack(self, fetch: Fetch, rows: slice, columns: slice) -> tuple[Tensor, Tensor, Tensor]:
+        """The codes in these rows and columns, and all the scales and zeros of these rows."""
+
+    @property
+    def loaded_shape(self) -> tuple[int, ...]:
+        return self.outputs, self.inputs
+
+    @property
+    def order(self) -> Tensor | None:
+        return self.groups
+
+    def holding(self, inputs: Cut) -> Int4Holding | None:
+        if self.groups is not None:
+            return Int4Holding.of(*self.groups[inputs.within()].bincount().tolist(), ordered=True)
+        return Int4Holding.of(self.group, inputs.start, inputs.size)
+
+    def read(self, fetch: Fetch, rows: slice, columns: slice) -> Codes:
+        codes, scales, zeros = self.unpack(fetch, rows, columns)
+        if self.groups is not None:
+            return Codes(codes, scales, zeros, self.groups[columns].to(codes.device))
+        return Codes(codes, scales, zeros, torch.arange(columns.start, columns.stop, device=codes.device) // self.group)
+
+
+def take_groups(parts: Parts, suffix: str, inputs: int, count: int) -> Tensor:
+    groups = parts.take(suffix, ["I32", "I64"], inputs).load().long()
+    if not 0 <= groups.min() <= groups.max() < count:
+        raise StartupError(f"{parts.stem}{suffix} must hold numbers of groups, from 0 to {count - 1}.")
+    return groups
+
+
+def nibbles(words: Callable[[slice], Tensor], span: slice, order: list[int] | None = None) -> Tensor:
+    """Entries `span` of each row, where a 32-bit word holds eight: the lowest first, or in the nibbles `order`."""
+    packed = words(slice(span.start // 8, blocks(span.stop, 8)))
+    octets = packed.flatten().view(torch.uint8)
+    entries = torch.stack([octets & 15, octets >> 4], 1).view(*packed.shape, 8)
+    skipped = span.start % 8
+    return (entries[..., order] if order else entries).flatten(1)[:, skipped : skipped + span.stop - span.start]

@@ -1,0 +1,51 @@
+"""AWQ: words run along the outputs, with their nibbles interleaved."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from banyan.weights.files import FLOATS, Stored
+from banyan.weights.quant.encoded import Fetch, Parts, Scheme, blocks
+from banyan.weights.quant.four_bit import Int4Holding, StoredInt4, nibbles
+
+NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]  # of a word's eight outputs
+
+
+@dataclass(frozen=True)
+class Awq(StoredInt4):
+    qweight: Stored  # [inputs, outputs / 8]
+    qzeros: Stored  # [groups, outputs / 8]
+    scales: Stored  # [groups, outputs]
+
+    def unpack(self, fetch: Fetch, rows: slice, columns: slice) -> tuple[Tensor, Tensor, Tensor]:
+        every = slice(0, self.scales.shape[0])
+        codes = nibbles(lambda words: fetch(self.qweight, columns, words), rows, NIBBLES)
+        zeros = nibbles(lambda words: fetch(self.qzeros, every, words), rows, NIBBLES)
+        return codes.T, fetch(self.scales, every, rows).T, zeros.T
+
+
+class Settings(Scheme):
+    markers = (".qweight",)
+
+    bits: int = 4
+    w_bit: int = 4
+    group_size: int = 128  # -1 is a whole row
+    q_group_size: int | None = None
+    version: str = "gemm"
+
+    def __post_init__(self) -> None:
+        if (self.bits, self.w_bit, self.version.lower()) != (4, 4, "gemm"):
+            raise ValueError("only 4 bits in the gemm layout load")
+        self.group_size = max(self.q_group_size or self.group_size, 0)
+
+    def encoded(self, parts: Parts) -> Awq:
+        qweight = parts.take(".qweight", ["I32"], None, None)
+        inputs, outputs = qweight.shape[0], 8 * qweight.shape[1]
+        group = self.group_size or inputs
+        qzeros = parts.take(".qzeros", ["I32"], blocks(inputs, group), outputs // 8)
+        return Awq(
+            outputs, inputs, group, None, qweight, qzeros, parts.take(".scales", FLOATS, qzeros.shape[0], outputs)
+        )
+
+    def holding(self, inputs: int) -> Int4Holding | None:
+        return Int4Holding.of(self.group_size, inputs)

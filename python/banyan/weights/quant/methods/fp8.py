@@ -1,0 +1,31 @@
+"""FP8 as its own `quant_method`, and as `--quantization fp8`."""
+
+from typing import Annotated, Literal
+
+import msgspec
+import torch
+
+from banyan.weights.quant.eight_bit import MARKERS, Fp8Holding, StoredFp8, require_fp8
+from banyan.weights.quant.encoded import Parts, Scheme
+from banyan_kernel.weights import FP8_BLOCK
+
+Size = Annotated[int, msgspec.Meta(gt=0)]
+
+
+class Settings(Scheme):
+    markers = MARKERS
+
+    activation_scheme: Literal["static", "dynamic"] = "dynamic"
+    weight_block_size: tuple[Size, Size] | None = None
+    fmt: Literal["e4m3"] = "e4m3"
+
+    def encoded(self, parts: Parts) -> StoredFp8:
+        if self.activation_scheme == "dynamic":
+            parts.discard(".input_scale")
+        return StoredFp8.take(parts, [self.weight_block_size] if self.weight_block_size else [])
+
+    def holding(self, inputs: int) -> Fp8Holding:
+        return Fp8Holding(bool(self.weight_block_size) and inputs > FP8_BLOCK, self.activation_scheme == "static")
+
+    def check(self, device: torch.device) -> None:
+        require_fp8(device)

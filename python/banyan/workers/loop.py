@@ -1,0 +1,122 @@
+"""The one loop: it applies messages, launches a step, and commits the one before."""
+
+from collections.abc import Callable
+
+from banyan.protocol.control import (
+    Chore,
+    Command,
+    Flush,
+    Order,
+    Pause,
+    Receipt,
+    Resume,
+    StartProfile,
+    StopProfile,
+    Tune,
+)
+from banyan.protocol.messages import Abort, Load, RequestError, Stop, Submit, TokenBatch
+from banyan.protocol.plan import Runner, StepPlan
+from banyan.scheduler.hooks import with_pixels
+from banyan.scheduler.scheduler import Scheduler
+from banyan.workers.control import Chores
+
+Message = Submit | Abort | Stop | Command
+
+
+class Loop:
+    """`depth` is how many steps stay in flight between turns: 1 overlaps the host with the device, and 0 does not."""
+
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        runner: Runner,
+        depth: int,
+        send: Callable[[TokenBatch], None],
+        reply: Callable[[Receipt], None] = lambda _: None,
+    ) -> None:
+        self.load = Load()  # as last sent
+        self._scheduler = scheduler
+        self._runner = runner
+        self._depth = depth
+        self._send, self._reply = send, reply
+        self._paused = False
+        self._chores = Chores(scheduler, runner, reply)
+
+    def turn(self, messages: list[Message]) -> bool:
+        """Launches one step and commits one. Returns False once nothing can happen until the next message."""
+        for message in messages:
+            self.apply(message)
+        if plan := self.plan():
+            self._runner.forward(plan)
+        return self.finish(plan)
+
+    def plan(self) -> StepPlan | None:
+        self._scheduler.land_transfers()
+        return None if self._halted else self._scheduler.plan()
+
+    @property
+    def _halted(self) -> bool:
+        return self._paused or bool(self._chores.released)
+
+    def finish(self, launched: StepPlan | None) -> bool:
+        """The rest of a turn."""
+        scheduler, runner = self._scheduler, self._runner
+        if launched is None:
+            if self._commit(keep=0):
+                return True
+            stalled = self._halted or not scheduler.midway
+            return self._chores.advance(idle=stalled and not scheduler.seating.transferring)
+        # Masks depend on the last step's tokens. Both are dealt with while the device runs this forward.
+        self._commit(keep=self._depth or 1)
+        runner.sample(scheduler.masks(), scheduler.processings())
+        if self._depth == 0:
+            self._commit(keep=0)
+        self._chores.advance(idle=False)
+        return True
+
+    def apply(self, message: Message) -> None:
+        if isinstance(message, Submit):
+            for request in with_pixels(message.requests):
+                self._scheduler.add(request)
+        elif isinstance(message, Command) and isinstance(message.order, Chore):
+            self._chores.add(message.id, message.order)
+        elif isinstance(message, Command):
+            while self._commit(keep=0):
+                pass
+            try:
+                self._reply(Receipt(message.id, self._obey(message.order)))
+            except RequestError as refusal:
+                self._reply(Receipt(message.id, refusal.message, True, refusal.param))
+        else:
+            end = self._scheduler.abort if isinstance(message, Abort) else self._scheduler.stop
+            for request_id in message.ids:
+                end(request_id)
+
+    def _obey(self, order: Order) -> str:
+        match order:
+            case Flush():
+                self._scheduler.flush()
+            case Pause(retract):
+                self._paused = True
+                if retract:
+                    self._scheduler.retract_all()
+            case Resume():
+                self._paused = False
+            case Tune():
+                self._scheduler.tune(order)
+            case StartProfile():
+                self._runner.start_profile(order)
+            case StopProfile():
+                return self._runner.stop_profile()
+        return ""
+
+    def _commit(self, keep: int) -> bool:
+        """Commits a step if more than `keep` are in flight, and sends whatever is new."""
+        due = self._scheduler.steps_in_flight > keep
+        if due:
+            self._scheduler.commit(self._runner.collect())
+        batch = self._scheduler.take_output()
+        if batch.rows or batch.load != self.load:
+            self.load = batch.load
+            self._send(batch)
+        return due

@@ -1,0 +1,64 @@
+"""A process that runs one rank of a model. Rank 0 runs the schedulers too, and the others do as it says."""
+
+import torch
+from msgspec import structs
+
+from banyan.distributed.broadcast import Broadcast, Link, common_capacity, follow
+from banyan.distributed.groups import Place
+from banyan.distributed.world import World
+from banyan.process.launch import Child
+from banyan.protocol.plan import Runner
+from banyan.runner.model_runner import ModelRunner, choose_device
+from banyan.settings.config import StartupError
+
+
+def main(child: Child) -> None:
+    runner, _, [link] = _load(child)
+    child.ready()
+    follow(runner, link)
+
+
+def lead(child: Child) -> list[Runner]:
+    """A runner for each scheduler, once all ranks are warm."""
+    if child.config.parallel.ranks == 1:
+        _take_device(child)
+        return [ModelRunner(child.config)]
+    return broadcasts(*_load(child))
+
+
+def broadcasts(runner: Runner, place: Place, links: list[Link]) -> list[Runner]:
+    """One for each set of ranks that attend together."""
+    sizes, capacity = place.sizes, common_capacity(runner.capacity, links)
+    capacity = structs.replace(capacity, schedulers=sizes.attn_dp_size)
+    each, before = place.attention.size, links[sizes.tp_size - 1 :]
+    heads: list[Runner | Link] = [runner, *links[each - 1 : sizes.tp_size - 1 : each]]
+    blocks = place.stages.on_host
+    return [
+        Broadcast(capacity, head, links[i * each : (i + 1) * each - 1], before, blocks) for i, head in enumerate(heads)
+    ]
+
+
+def _load(child: Child) -> tuple[ModelRunner, Place, list[Link]]:
+    device = _take_device(child)
+    world = World(child.config, child.rank, child.folder)
+    world.watch()
+    place = world.place(child.config.parallel, device)
+    return ModelRunner(child.config, place), place, world.links
+
+
+def _take_device(child: Child) -> torch.device:
+    config, sizes = child.config, child.config.parallel
+    ranks = sizes.dp_size * len(sizes.node_ranks)
+    if config.runner.device == "cpu" or not torch.cuda.is_available():
+        torch.set_num_threads(max(1, torch.get_num_threads() // ranks))
+        return choose_device(config.runner)
+    last, found = sizes.base_gpu_id + (ranks - 1) * sizes.gpu_id_step, torch.cuda.device_count()
+    if last >= found:
+        raise StartupError(
+            f"This machine's {ranks} rank(s) need GPUs {sizes.base_gpu_id} to {last}, and it has {found}. "
+            "Lower the sizes or --base-gpu-id, or raise --nnodes."
+        )
+    if sizes.gpu_id_step == 0 and ranks > 1 and config.runner.max_total_tokens is None:
+        raise StartupError("Ranks that share a card need --max-total-tokens, or the first would take all its memory.")
+    torch.cuda.set_device(sizes.base_gpu_id + child.number * sizes.gpu_id_step)
+    return choose_device(config.runner)

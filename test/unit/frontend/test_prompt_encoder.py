@@ -1,0 +1,84 @@
+import asyncio
+import random
+from pathlib import Path
+
+import pytest
+
+from banyan.frontend.prompt_encoder import PromptEncoder
+from banyan.settings.config import ModelConfig
+from banyan.text.safe_cuts import find_cuts
+from banyan.text.tokenizer import Tokenizer
+from serving import SMOL
+from tokenizer_kinds import KINDS, awkward_text, train
+
+NO_LIMIT = 1 << 30
+SHARED = " ".join(f"the tide at port {number}" for number in range(2000))
+
+
+class Counting:
+    """The real backend, with a count of the characters that it is given."""
+
+    def __init__(self, backend):
+        self.backend, self.characters = backend, 0
+
+    def __getattr__(self, name):
+        return getattr(self.backend, name)
+
+    def encode_batch_fast(self, texts, **options):
+        self.characters += sum(map(len, texts))
+        return self.backend.encode_batch_fast(texts, **options)
+
+
+def encoder_of(backend, **options):
+    return PromptEncoder(Tokenizer(backend, {}, Path(), ()), **options)
+
+
+def encode_together(encoder, texts, special=True, salt="", limit=NO_LIMIT):
+    async def run():
+        return await asyncio.gather(*(encoder.encode(text, special, salt, limit) for text in texts))
+
+    return asyncio.run(run())
+
+
+@pytest.mark.parametrize("kind", [*KINDS, SMOL])
+@pytest.mark.parametrize("piece_characters", [1, 40])
+def test_pieces_give_exactly_the_ids_of_a_full_encode(kind, piece_characters):
+    backend = Tokenizer.load(ModelConfig(SMOL)).backend if kind == SMOL else train(kind)
+    encoder, rng = encoder_of(backend, piece_characters=piece_characters, cache_bytes=50_000), random.Random(2)
+    prefix = awkward_text(rng, 200)
+    texts = ["", " ", *(prefix[: rng.randrange(400)] + awkward_text(rng, rng.randrange(150)) for _ in range(150))]
+    for special in True, False:
+        expected = [backend.encode(text, add_special_tokens=special).ids for text in texts]
+        assert encode_together(encoder, texts, special) == expected
+
+
+def test_common_kinds_can_be_cut_and_the_others_are_left_whole():
+    assert [kind for kind in KINDS if find_cuts(train(kind))] == ["gpt2", "llama3", "qwen2", "sentencepiece"]
+
+
+def test_shared_prefix_is_encoded_once_for_each_salt():
+    backend = Counting(train("llama3"))
+    encoder, prompts = encoder_of(backend), [f"{SHARED} question {number}" for number in range(8)]
+    encode_together(encoder, prompts)
+    encode_together(encoder, [SHARED + " later"])
+    assert len(SHARED) <= backend.characters < 1.3 * len(SHARED)
+    encode_together(encoder, [SHARED], salt="another tenant")
+    assert backend.characters >= 2 * len(SHARED)
+
+
+def test_caller_that_leaves_does_not_cancel_the_pieces_that_another_waits_for():
+    async def run():
+        encoder = encoder_of(train("llama3"))
+        first, second = (asyncio.create_task(encoder.encode(SHARED, True, "", NO_LIMIT)) for _ in range(2))
+        await asyncio.sleep(0)
+        first.cancel()
+        return await second
+
+    assert asyncio.run(run()) == train("llama3").encode(SHARED).ids
+
+
+def test_overlong_prompt_is_given_up_early():
+    backend, rng = Counting(train("llama3")), random.Random(3)
+    text = awkward_text(rng, 400_000)
+    assert encode_together(encoder_of(backend), [text], limit=100_000) == [None]
+    assert backend.characters < len(text) / 2

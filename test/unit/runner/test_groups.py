@@ -1,0 +1,161 @@
+"""Windows and recurrent states under the real scheduler, against transformers. With a GPU, these run there."""
+
+import json
+import random
+from dataclasses import replace
+
+import pytest
+import torch
+import transformers
+
+from banyan.protocol.capacity import SideGroup
+from banyan.protocol.messages import GenerateRequest, Logprobs, Sampling, Submit
+from banyan.runner.caches import storage as kv_storage
+from banyan.runner.graphs import Graphs
+from banyan.runner.model_runner import ModelRunner
+from banyan.settings.config import CacheConfig, SpeculationConfig, StartupError
+from banyan_kernel.worklist import Planner
+from checkpoints import TINY, VOCAB_SIZE, load_reference, randomize, write_checkpoint
+from models.comparison import logprob_errors
+from models.variants import GEMMA3, GPT_OSS, HYBRID, HYBRID_MOE, SHARING
+from runner.driving import configure, conversations, generate, tokens_of
+from runner.test_runner import worst_regret
+from runner.test_speculation import FAVOURED, HIDDEN, with_drafts  # noqa: F401
+
+LONG = {"max_position_embeddings": 2048, "hidden_size": HIDDEN, "head_dim": 64, "dtype": torch.bfloat16}
+MODELS = {
+    "all windows": ("mistral", {"sliding_window": 600}),
+    "some windows": ("gemma3_text", GEMMA3 | {"sliding_window": 40}),
+    "windows and sinks": ("gpt_oss", GPT_OSS | {"sliding_window": 150}),
+    "states": ("qwen3_5_text", HYBRID),
+}
+
+
+@pytest.fixture(scope="module")
+def folders(tmp_path_factory):
+    return {
+        name: write_checkpoint(tmp_path_factory.mktemp("model"), family, **settings | LONG)
+        for name, (family, settings) in MODELS.items()
+    }
+
+
+def oracle(folder):
+    reference = load_reference(folder)
+    return torch.no_grad()(lambda tokens: reference(torch.tensor([tokens])).logits[0])
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_long_conversations_under_shared_prefixes_are_transformers(folders, name):
+    """The window pools are as small as they can be, and smaller than the longest request where the window allows."""
+    config = replace(configure(folders[name], page_size=16), cache=CacheConfig(swa_full_tokens_ratio=0.01))
+    requests, runner = conversations(8, temperature=0), ModelRunner(config)
+    for pool in runner.parts.groups._stores.windows:  # attention loads more than it sees, and must not load these
+        pool[:, :, 0] = pool[:, :, 2:] = torch.nan
+    outputs = generate(config, requests, runner)
+    assert worst_regret(oracle(folders[name]), requests, outputs) < 1e-4
+    assert sum(rows[0].opening.cached_tokens for rows in outputs) >= 2 * 896
+    [side] = runner.capacity.side_groups
+    assert side.window is None or side.num_pages * 16 <= side.window + 440
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["all windows", "some windows", "states"])
+def test_half_precision_is_nearly_transformers_and_decodes_in_graphs(folders, name, monkeypatch):
+    fits, fit = [], Graphs.fit
+    monkeypatch.setattr(Graphs, "fit", lambda *both: fits.append((both[1], fit(*both))) or fits[-1][1])
+    requests = conversations(12, temperature=0)
+    outputs = generate(configure(folders[name], "bfloat16"), requests)
+    assert worst_regret(oracle(folders[name]), requests, outputs) < 0.5
+    assert all(captured for needed, captured in fits if needed.tokens <= 12)
+
+
+def test_rows_within_their_window_read_a_shared_prefix_once(folders, monkeypatch):
+    spans, find = [], Planner._spans
+    monkeypatch.setattr(Planner, "_spans", lambda *given: spans.append(find(*given)) or spans[-1])
+    prefix = random.Random(0).choices(range(VOCAB_SIZE), k=576)
+    requests = [GenerateRequest(i, prefix + [i] * (1 + 3 * i), Sampling(50, temperature=0)) for i in range(8)]
+    outputs = generate(configure(folders["all windows"], page_size=16), requests)
+    assert any(spans) and worst_regret(oracle(folders["all windows"]), requests, outputs) < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("name", "with_drafts"),
+    [("all windows", ("NGRAM",)), ("all windows", ("eagle", 3, 3, 8)), ("some windows", ("eagle3", 3, 3, 10))],
+    indirect=["with_drafts"],
+    ids=str,
+)
+def test_drafts_change_no_token_while_the_window_slides(name, with_drafts, tmp_path):  # noqa: F811
+    family, settings = MODELS[name]
+    folder = write_checkpoint(
+        tmp_path / "model", family, **settings | LONG | {"sliding_window": 9, "num_hidden_layers": 7}
+    )
+    config = configure(folder, page_size=4)
+    requests = [GenerateRequest(i, [*range(60), i], Sampling(30, seed=i, logit_bias=FAVOURED)) for i in range(2)]
+    masked = generate(replace(config, cache=CacheConfig(disable_hybrid_swa_memory=True)), requests)
+    drafted = generate(with_drafts(config), requests)
+    assert list(map(tokens_of, drafted)) == list(map(tokens_of, masked))
+    assert any(len(row.token_ids) > 1 for rows in drafted for row in rows)
+
+
+def test_hybrid_resumes_a_conversation_and_a_system_prompt_with_transformers_logprobs(folders):
+    config, draw = configure(folders["states"], page_size=16), random.Random(0)
+    system, *questions = (draw.choices(range(VOCAB_SIZE), k=length) for length in (70, 30, 25, 40, 9))
+    prompts = [system + question for question in questions[:3]]
+    asked, sampling = Logprobs(0, tuple(range(VOCAB_SIZE))), Sampling(30, temperature=0)
+    runner, logits_of = ModelRunner(config), oracle(folders["states"])
+    [first] = generate(config, [GenerateRequest(0, prompts[0], sampling)], runner)
+    prompts.append(prompts[0] + tokens_of(first) + questions[3])
+    requests = [GenerateRequest(i, prompt, sampling, logprobs=asked) for i, prompt in enumerate(prompts)]
+    outputs = generate(config, requests, runner, [turn for r in requests for turn in [[Submit([r])], *[[]] * 35]])
+    assert [rows[0].opening.cached_tokens for rows in outputs] == [0, 0, 64, 128]
+    for prompt, rows in zip(prompts, outputs):
+        ours = torch.tensor([[logprob for _, logprob in entry.chosen] for row in rows for entry in row.logprobs])
+        torch.testing.assert_close(
+            ours, logits_of(prompt + tokens_of(rows)[:-1])[-30:].log_softmax(1), atol=2e-4, rtol=0
+        )
+
+
+@pytest.mark.parametrize(("name", "gain"), [("all windows", 7.9), ("some windows", 1.45), ("windows and sinks", 1.3)])
+def test_the_same_memory_holds_more_tokens_of_long_requests(folders, name, gain, monkeypatch):
+    monkeypatch.setattr(kv_storage, "device_memory", lambda device: (1 << 26, 1 << 26, 0))
+    config = configure(folders[name], max_total_tokens=None, mem_fraction_static=1.0, disable_cuda_graph=True)
+    masked = ModelRunner(replace(config, cache=CacheConfig(disable_hybrid_swa_memory=True)))
+    runner = ModelRunner(config)
+    assert not masked.capacity.side_groups and runner.capacity.num_pages > gain * masked.capacity.num_pages
+    assert sum(pool.nbytes for pool, _ in runner.parts.groups.paged) <= 1 << 26
+
+
+def test_layers_that_share_kv_store_none(tmp_path):
+    write_checkpoint(tmp_path, "gemma4_text", **SHARING, global_head_dim=32)
+    groups = ModelRunner(configure(tmp_path)).parts.groups
+    assert [(len(pool), pool.shape[-1]) for pool, _ in groups.paged] == [(1, 32), (2, 16)]  # of five layers
+
+
+def test_states_bound_the_running_requests_and_refuse_drafts(folders):
+    config = configure(folders["states"], disable_cuda_graph=True)
+    capacity = ModelRunner(replace(config, cache=CacheConfig(max_mamba_cache_size=7))).capacity
+    assert (capacity.side_groups, capacity.max_running_requests) == ((SideGroup(7),), 2)
+    with pytest.raises(StartupError, match="needs 3 recurrent states.*--max-mamba-cache-size"):
+        ModelRunner(replace(config, cache=CacheConfig(max_mamba_cache_size=2)))
+    with pytest.raises(StartupError, match="--speculative-algorithm with a model with recurrent layers"):
+        ModelRunner(replace(config, speculation=SpeculationConfig("NGRAM")))
+
+
+TOWER = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 64}
+
+
+@pytest.mark.parametrize(
+    ("family", "text", "rest"),
+    [
+        ("qwen3_5", HYBRID | {"head_dim": 32}, {"vision_config": TOWER}),
+        ("qwen3_5_moe", HYBRID_MOE | {"head_dim": 32}, {"vision_config": TOWER}),
+        ("gemma4", SHARING | {"global_head_dim": 32}, {}),
+    ],
+)
+def test_text_part_of_a_multimodal_checkpoint(family, text, rest, tmp_path):
+    config = transformers.AutoConfig.for_model(family, text_config=TINY | text, **rest)
+    model = transformers.AutoModelForImageTextToText.from_config(config, attn_implementation="eager").eval()
+    randomize(model)
+    model.save_pretrained(tmp_path)
+    assert "ConditionalGeneration" in json.loads((tmp_path / "config.json").read_text())["architectures"][0]
+    assert logprob_errors(tmp_path, "float32", model).max() < 1e-4
