@@ -11,8 +11,8 @@ from queue import SimpleQueue
 from llguidance import LLMatcher
 
 from banyan.grammar.compiler import load_vocabulary
-from banyan.grammar.guide import Guide
 from banyan.grammar.masks import Grammars
+from banyan.grammar.matcher import GrammarMatcher
 from banyan.protocol.messages import Constraint
 from banyan.settings.config import ModelConfig
 from banyan.text.tokenizer import Tokenizer
@@ -38,7 +38,7 @@ def document() -> str:
     )
 
 
-def steps(grammars: Grammars, guides: list[Guide], outputs: list[list[int]]) -> list[float]:
+def steps(grammars: Grammars, guides: list[GrammarMatcher], outputs: list[list[int]]) -> list[float]:
     seconds = []
     grammars.masks(guides)
     for tokens in list(zip(*outputs))[:-1]:

@@ -13,7 +13,7 @@ from banyan.hub.checkpoint import read_model_config
 from banyan.media.families import find_vision
 from banyan.media.parts import Media
 from banyan.media.reader import MediaReader
-from banyan.protocol.messages import Constraint, Hooks, Logprobs
+from banyan.protocol.messages import Constraint, Logprobs, RequestExtras
 from banyan.settings import compatibility
 from banyan.text.tokenizer import Tokenizer
 from checkpoints import EOS_ID
@@ -49,17 +49,17 @@ def crowd(draw, config, capacity):
         ids = rng.choices(texts, [3, 2, 1])[0][: rng.choice([1, 37, 64, 72, 72, 72])] + rng.choices(
             FEW, k=rng.choice([0, 0, 1, 7])
         )
-        hooks = {}
+        extras = {}
         if count := ids.count(IMAGE_ID):
             media = [Media("image", (image,), "image") for image in rng.choices(IMAGES, [4, 1, 1], k=count)]
-            ids, hooks["pictures"] = asyncio.run(reader.show(ids, media, "", 4096, reader.allowance()))
+            ids, extras["pictures"] = asyncio.run(reader.show(ids, media, "", 4096, reader.allowance()))
         elif causal and rng.random() < 0.07:
-            hooks["embeds"] = np.random.default_rng(len(ids)).standard_normal((len(ids), 64), np.float32).tobytes()
+            extras["embeds"] = np.random.default_rng(len(ids)).standard_normal((len(ids), 64), np.float32).tobytes()
         if causal and not (count and capacity.crosses_to_pictures) and rng.random() < 0.1:
-            hooks["hidden_states"] = True
-        if (constraint := rng.choice(CONSTRAINTS)) is None and rng.random() < 0.15 and "embeds" not in hooks:
-            hooks |= {"processor": "count_up", "params": '{"step": 3}'}
-        scored = rng.randint(1, len(ids)) if causal and "embeds" not in hooks and rng.random() < 0.25 else None
+            extras["hidden_states"] = True
+        if (constraint := rng.choice(CONSTRAINTS)) is None and rng.random() < 0.15 and "embeds" not in extras:
+            extras |= {"processor": "count_up", "params": '{"step": 3}'}
+        scored = rng.randint(1, len(ids)) if causal and "embeds" not in extras and rng.random() < 0.25 else None
         max_tokens, stops = rng.choice([0, 1, 5, 8, 8, 12, 12, 16]), rng.random() < 0.2 and not constraint
         options = Options(
             SamplingOptions(logit_bias={str(token): 9.0 for token in FEW}, **rng.choice(SAMPLINGS)),
@@ -69,7 +69,7 @@ def crowd(draw, config, capacity):
             n=rng.choice([1, 1, 1, 2]),
             logprobs=Logprobs(2, (5, 77), scored) if rng.random() < (0.3 if constraint else 0.8) else None,
             priority=rng.choice([0, 0, 0, 1]),
-            hooks=Hooks(**hooks) if hooks else None,
+            extras=RequestExtras(**extras) if extras else None,
             adapter=rng.choice(["", "a", "a", "b", "c"]) * draw.adapters,
         )
         jobs.append(Job(ids, options, constraint=constraint))

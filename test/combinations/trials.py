@@ -13,11 +13,20 @@ from msgspec.structs import replace
 from banyan.grammar.compiler import load_vocabulary
 from banyan.grammar.masks import Grammars
 from banyan.kv_transfer.mover import PageMover
-from banyan.protocol.control import Command, Flush, FromDisk, LoadAdapter, Pause, ReleaseMemory, Resume, ResumeMemory
+from banyan.protocol.control import (
+    ControlMessage,
+    Flush,
+    FromDisk,
+    LoadAdapter,
+    Pause,
+    ReleaseMemory,
+    Resume,
+    ResumeMemory,
+)
 from banyan.protocol.messages import Abort, Finish, Load, Submit
 from banyan.protocol.transfer import Copy
 from banyan.runner.model_runner import ModelRunner
-from banyan.scheduler.hooks import with_pixels
+from banyan.scheduler.extras import with_pixels
 from banyan.scheduler.scheduler import Scheduler
 from banyan.settings import compatibility
 from banyan.settings.config import ModelConfig
@@ -87,7 +96,7 @@ class Server:
         """Whether it did all of them."""
         self.receipts.clear()
         for count, order in enumerate(orders, 1):
-            self.turn(Command(count, order))
+            self.turn(ControlMessage(count, order))
             while len(self.receipts) < count:
                 assert self.turn() or len(self.receipts) == count, f"{order} is never answered"
         return not any(receipt.refused for receipt in self.receipts)

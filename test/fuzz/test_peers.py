@@ -6,7 +6,7 @@ import msgspec
 
 from banyan.kv_transfer import wire
 from banyan.process.ipc import Inbox, Outbox
-from banyan.protocol.control import Command, LoadAdapter
+from banyan.protocol.control import ControlMessage, LoadAdapter
 from banyan.protocol.messages import Abort
 from banyan.settings.config import TransferConfig
 from fuzz.damage import damage_bytes
@@ -47,7 +47,7 @@ def test_bootstrap_messages(rng, rounds, trials):
 def test_messages_between_processes(tmp_path_factory, rng, rounds, caplog):
     folder = tmp_path_factory.mktemp("ipc")
     inbox, outbox, last = Inbox(folder, "scheduler"), Outbox(folder, "scheduler"), Abort([1 << 60])
-    sent, received = [damaged(rng, Command(1, LoadAdapter("name", "/some/path"))) for _ in rounds(300)], []
+    sent, received = [damaged(rng, ControlMessage(1, LoadAdapter("name", "/some/path"))) for _ in rounds(300)], []
     for data in sent:
         outbox._socket.send(data)
     outbox.send(last)

@@ -10,7 +10,7 @@ import torch
 
 from adapter_folders import write_adapter
 from banyan.protocol.control import FromDisk, ReleaseMemory, ResumeMemory, StartProfile
-from banyan.protocol.messages import GenerateRequest, Hooks, Logprobs, RequestError, Sampling
+from banyan.protocol.messages import GenerateRequest, Logprobs, RequestError, RequestExtras, Sampling
 from banyan.settings.config import ChatConfig
 from checkpoints import VOCAB_SIZE, load_reference, write_checkpoint
 from lora.test_adapted_experts import KINDS, write_adapted_mxfp4, write_adapters, write_variant
@@ -205,9 +205,9 @@ def folder(tmp_path_factory):
 
 def crowd():
     """Sampling, penalties, grammars that jump ahead, logprobs and a processor, all in the same steps."""
-    counting = Hooks(processor="count_up", params='{"step": 3}')
+    counting = RequestExtras(processor="count_up", params='{"step": 3}')
     requests = [msgspec.structs.replace(each, token_ids=each.token_ids[-60:]) for each in mixed_requests()]
-    return [*requests, GenerateRequest(7, [5, 6, 7], Sampling(9, logit_bias=FAVOURED), hooks=counting)]
+    return [*requests, GenerateRequest(7, [5, 6, 7], Sampling(9, logit_bias=FAVOURED), extras=counting)]
 
 
 def crowded(folder):

@@ -9,7 +9,7 @@ from pydantic import ConfigDict, Field
 from banyan.api.body import Body, Items, Json, Shape, decode_json
 from banyan.chat.conversation import OutputFormat
 from banyan.frontend.job import Bootstrap, Options, SamplingOptions
-from banyan.protocol.messages import Hooks, RequestError
+from banyan.protocol.messages import RequestError, RequestExtras
 
 
 class SamplingFields(Body):
@@ -39,10 +39,10 @@ class SamplingFields(Body):
     stream_interval: int | None = None
     custom_params: Json = {}
 
-    def hooks(self, processor: str | None, embeds: bytes = b"", hidden_states: bool = False) -> Hooks | None:
+    def extras(self, processor: str | None, embeds: bytes = b"", hidden_states: bool = False) -> RequestExtras | None:
         if not (processor or embeds or hidden_states):
             return None
-        return Hooks(embeds, hidden_states, processor or "", json.dumps(self.custom_params))
+        return RequestExtras(embeds, hidden_states, processor or "", json.dumps(self.custom_params))
 
     def build_options(self, seed: int | None, **others: Any) -> Options:
         """`others` are the fields of Options that each route spells in its own way."""

@@ -16,7 +16,7 @@ from banyan.frontend.job import POOLED, Job
 from banyan.frontend.pooling_prompts import PoolingPrompts, Prompt
 from banyan.frontend.validator import MAX_COUNTED_TOKENS, MAX_PROMPT_TOKENS, check_range, check_size
 from banyan.protocol.capacity import Pooling, Task
-from banyan.protocol.messages import Hooks, RequestError
+from banyan.protocol.messages import RequestError, RequestExtras
 
 Vectors = NDArray[np.float32]
 
@@ -121,6 +121,6 @@ def _jobs(
             raise manager.validator.too_long(f"Item {index} of `{param}` has {len(ids):,} tokens", param)
         total += len(ids)
         check_size(total, MAX_PROMPT_TOKENS, "tokens over all its items", param)
-        hooks = Hooks(pooled=True, second_segment=second)
-        jobs.append(Job(ids, options if second is None else replace(options, hooks=hooks)))
+        extras = RequestExtras(pooled=True, second_segment=second)
+        jobs.append(Job(ids, options if second is None else replace(options, extras=extras)))
     return jobs

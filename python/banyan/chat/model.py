@@ -29,7 +29,7 @@ _THINKING_SWITCHES = ("enable_thinking", "thinking")
 class ChatPrompt:
     text: str  # holds its own special tokens, so it is encoded without adding any
     constraint: Constraint | None
-    marker_ids: tuple[int, ...]  # for Decoding.marker_ids
+    marker_ids: tuple[int, ...]  # for DetokenizerSettings.marker_ids
     new_parser: Callable[[], Parser]  # one for each choice
     media: Sequence[Media | None] = ()  # for each placeholder in the text; None for one that a user typed
 

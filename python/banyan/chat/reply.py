@@ -36,7 +36,7 @@ class Choice:
         self.token_ids: list[int] = []
         self.logprobs: list[TokenLogprob] = []
         self.prompt_logprobs: list[TokenLogprob] = []
-        self.states = bytearray()  # hidden states, in the form that Hooks gives
+        self.states = bytearray()  # hidden states, in the form that RequestExtras gives
         self.cached_tokens = self.reasoning_tokens = self.verifications = self.verified_tokens = 0
         self.finish: Finish | None = None
         self._parser = parser

@@ -19,12 +19,12 @@ class PictureValidator(Validator):
     """A picture's vectors take room in the context, as tokens do."""
 
     def _max_tokens(self, options: Options, prompt_length: int) -> int:
-        hooks = options.hooks
-        if not (hooks and hooks.pictures):
+        extras = options.extras
+        if not (extras and extras.pictures):
             return super()._max_tokens(options, prompt_length)
-        if hooks.hidden_states:
+        if extras.hidden_states:
             raise RequestError("This model gives no hidden states for a prompt with images.", "return_hidden_states")
-        places = picture_places(hooks.pictures)[-1]
+        places = picture_places(extras.pictures)[-1]
         try:
             return super()._max_tokens(options, places + prompt_length)
         except RequestError as error:
@@ -45,11 +45,11 @@ class Seq2SeqValidator(Validator):
     def check_jobs(self, jobs: Sequence[Job]) -> None:
         super().check_jobs(jobs)
         for job in jobs:
-            hooks, logprobs = job.options.hooks, job.options.logprobs
+            extras, logprobs = job.options.extras, job.options.logprobs
             asked = {
                 "session_params": job.history,
-                "input_embeds": hooks and hooks.embeds,
-                "return_hidden_states": hooks and hooks.hidden_states,
+                "input_embeds": extras and extras.embeds,
+                "return_hidden_states": extras and extras.hidden_states,
                 job.options.name("logprob_start"): logprobs and logprobs.prompt_start is not None,
             }
             if param := next(filter(asked.get, asked), None):

@@ -61,5 +61,5 @@ class Handoffs:
 
 
 def _only_prompt(request: GenerateRequest) -> GenerateRequest:
-    hooks = request.hooks and replace(request.hooks, hidden_states=False, processor="")
-    return replace(request, sampling=Sampling(0), logprobs=None, constraint=None, hooks=hooks)
+    extras = request.extras and replace(request.extras, hidden_states=False, processor="")
+    return replace(request, sampling=Sampling(0), logprobs=None, constraint=None, extras=extras)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from banyan.protocol.messages import Constraint, Hooks, Logprobs
+from banyan.protocol.messages import Constraint, Logprobs, RequestExtras
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,7 +48,7 @@ class Options:
     priority: int = 0
     cache_salt: str = ""
     adapter: str = ""  # the name of one that is loaded
-    hooks: Hooks | None = None  # with `embeds`, the prompt is as many zeros as there are vectors
+    extras: RequestExtras | None = None  # with `embeds`, the prompt is as many zeros as there are vectors
     bootstrap: Bootstrap | None = None
     replica: int | None = None
     truncates: bool = True  # under --allow-auto-truncate
@@ -61,7 +61,9 @@ class Options:
 
 
 # It is seeded, so that it draws nothing from --random-seed, and takes no penalty from the checkpoint's defaults.
-POOLED = Options(SamplingOptions(seed=0, repetition_penalty=1), max_tokens=0, hooks=Hooks(pooled=True), truncates=False)
+POOLED = Options(
+    SamplingOptions(seed=0, repetition_penalty=1), max_tokens=0, extras=RequestExtras(pooled=True), truncates=False
+)
 
 
 @dataclass(frozen=True, slots=True)

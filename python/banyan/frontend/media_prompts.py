@@ -9,7 +9,7 @@ import msgspec
 from banyan.frontend.job import Job
 from banyan.frontend.tokenizer_manager import TokenizerManager
 from banyan.media.parts import Media
-from banyan.protocol.messages import Hooks
+from banyan.protocol.messages import RequestExtras
 
 if TYPE_CHECKING:
     from banyan.media.reader import MediaReader
@@ -38,6 +38,6 @@ async def show_media(
             shown = await reader.show(token_ids, own, options.cache_salt, limit, allowance)
         if shown is None:
             raise manager.validator.too_long(f"With its images, the prompt has more than {limit:,} tokens", param)
-        hooks = msgspec.structs.replace(options.hooks or Hooks(), pictures=shown.pictures)
-        done.append(replace(job, prompt=shown.token_ids, options=replace(options, hooks=hooks, truncates=False)))
+        extras = msgspec.structs.replace(options.extras or RequestExtras(), pictures=shown.pictures)
+        done.append(replace(job, prompt=shown.token_ids, options=replace(options, extras=extras, truncates=False)))
     return done

@@ -11,7 +11,7 @@ from msgspec.structs import astuple, replace
 from banyan.frontend.routing import Router
 from banyan.process.ipc import Inbox, Outbox
 from banyan.protocol.capacity import Capacity
-from banyan.protocol.control import Command, JoinGroup, Receipt
+from banyan.protocol.control import ControlMessage, ControlReply, JoinGroup
 from banyan.protocol.messages import Abort, EngineTotals, GenerateRequest, Load, RequestError, Submit
 from banyan.settings.config import Config
 
@@ -66,7 +66,7 @@ class Replicas:
         for replica in self._all:
             replica.scheduler.send(Abort(ids))
 
-    def command(self, command: Command) -> None:
+    def command(self, command: ControlMessage) -> None:
         """Every replica gets the same, except that each has ranks of its own in a trainer's group."""
         order, needed = command.order, self._ranks * len(self._all)
         if isinstance(order, JoinGroup) and order.rank + needed > order.size:
@@ -74,13 +74,13 @@ class Replicas:
             raise RequestError(message, "world_size")
         for index, replica in enumerate(self._all):
             own = replace(order, rank=order.rank + index * self._ranks) if isinstance(order, JoinGroup) else order
-            replica.scheduler.send(Command(command.id, own))
+            replica.scheduler.send(ControlMessage(command.id, own))
 
 
-def agree(receipts: Sequence[Receipt]) -> Receipt:
+def agree(receipts: Sequence[ControlReply]) -> ControlReply:
     """One receipt for all the replicas': the first refusal, or else all the different things that they say."""
     refusal = next((receipt for receipt in receipts if receipt.refused), None)
-    return refusal or Receipt(receipts[0].id, "\n".join(dict.fromkeys(receipt.text for receipt in receipts)))
+    return refusal or ControlReply(receipts[0].id, "\n".join(dict.fromkeys(receipt.text for receipt in receipts)))
 
 
 def _total(counts: list[S]) -> S:

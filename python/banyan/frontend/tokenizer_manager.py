@@ -16,12 +16,12 @@ from banyan.frontend.validator import MAX_COUNTED_TOKENS, MAX_PROMPT_TOKENS, Val
 from banyan.process.launch import Processes
 from banyan.protocol.capacity import Capacity
 from banyan.protocol.control import (
-    Command,
+    ControlMessage,
+    ControlReply,
+    ControlRequest,
     Flush,
     LoadAdapter,
-    Order,
     Pause,
-    Receipt,
     ReleaseMemory,
     Resume,
     Tune,
@@ -90,7 +90,7 @@ class TokenizerManager:
         self._divergence: str | None = None  # how replicas came to hold different weights
         self.paused = False  # as the scheduler last confirmed, as are the settings that have changed since the start
         self.tuned: dict[str, object] = {}
-        self._commands: dict[int, tuple[Order, list[Receipt], asyncio.Future[Receipt | None]]] = {}
+        self._commands: dict[int, tuple[ControlRequest, list[ControlReply], asyncio.Future[ControlReply | None]]] = {}
         self._command_ids = count()
         self._loop = asyncio.get_running_loop()
         for replica in self.replicas:
@@ -164,12 +164,12 @@ class TokenizerManager:
         live = ((i, mailbox.labels[i]) for i, mailbox in self._open.items() if i in mailbox.labels)
         self.replicas.abort([i for i, own in live if label is None or own == label])
 
-    async def command(self, order: Order) -> str:
+    async def command(self, order: ControlRequest) -> str:
         """Waits until every scheduler has obeyed, and returns what they have to say. A refusal is raised."""
         self._check_open()
         if self._handoffs and isinstance(order, Update | ReleaseMemory):
             raise RequestError("Under --disaggregation-mode the weights cannot change, since peers must share them.")
-        command, answered = Command(next(self._command_ids), order), self._loop.create_future()
+        command, answered = ControlMessage(next(self._command_ids), order), self._loop.create_future()
         self.replicas.command(command)
         self._commands[command.id] = order, [], answered
         receipt = await asyncio.shield(answered)
@@ -218,7 +218,7 @@ class TokenizerManager:
             raise self.validator.too_long(f"The prompt has more than {limit:,} tokens", job.options.name("prompt"))
         return token_ids
 
-    def _note(self, receipt: Receipt) -> None:
+    def _note(self, receipt: ControlReply) -> None:
         """Keeps track of what was obeyed, even if whoever ordered it has left."""
         order, receipts, answered = self._commands[receipt.id]
         receipts.append(receipt)
@@ -235,10 +235,10 @@ class TokenizerManager:
         elif isinstance(order, Tune) and not receipt.refused:
             self.tuned |= {name: value for name, value in asdict(order).items() if value is not None}
 
-    def _reconcile(self, order: Order, refusal: str) -> None:
+    def _reconcile(self, order: ControlRequest, refusal: str) -> None:
         """After an order that only some replicas obeyed. No two may serve different weights under one name."""
         if isinstance(order, LoadAdapter) and not order.replaces:
-            undoing = Command(next(self._command_ids), UnloadAdapter(order.name))
+            undoing = ControlMessage(next(self._command_ids), UnloadAdapter(order.name))
             self.replicas.command(undoing)
             self._commands[undoing.id] = undoing.order, [], self._loop.create_future()
         elif isinstance(order, LoadAdapter | Update):
@@ -251,7 +251,7 @@ class TokenizerManager:
                 replica.totals = batch
                 self.meter.note(self.replicas.totals)
                 continue
-            if isinstance(batch, Receipt):
+            if isinstance(batch, ControlReply):
                 self._note(batch)
                 continue
             replica.load = batch.load

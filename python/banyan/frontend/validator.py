@@ -12,7 +12,15 @@ from msgspec.structs import replace
 from banyan.frontend.job import Job, Options
 from banyan.frontend.sampling_defaults import RANGES, sampling_defaults
 from banyan.protocol.capacity import Capacity, Task
-from banyan.protocol.messages import Decoding, GenerateRequest, Hooks, Logprobs, RequestError, Sampling, Span
+from banyan.protocol.messages import (
+    DetokenizerSettings,
+    GenerateRequest,
+    Logprobs,
+    RequestError,
+    RequestExtras,
+    Sampling,
+    Span,
+)
 from banyan.settings.config import ChatConfig
 
 MAX_N = 128
@@ -69,7 +77,7 @@ class Validator:
         if not jobs:
             raise RequestError("There is no prompt.", "prompt")
         for job in jobs:
-            if not (job.options.hooks and job.options.hooks.pooled):
+            if not (job.options.extras and job.options.extras.pooled):
                 self.check_task("generate")
             check_range(job.options.n, 1, MAX_N, job.options.name("n"))
         check_size(sum(job.options.n for job in jobs), MAX_CHOICES, "choices", jobs[0].options.name("prompt"))
@@ -94,13 +102,13 @@ class Validator:
         logprobs = self._logprobs(options, len(token_ids))
         seed = self._seeds.getrandbits(63) if options.sampling.seed is None else options.sampling.seed
         check_range(seed, -(2**63), 2**64 - 1, options.name("seed"))
-        hooks, salt = None, options.cache_salt
-        if options.hooks is not None:
-            hooks, salt = self._hooks(options.hooks, len(token_ids), salt)
-        later = hooks
-        spans = tuple(Span(each.start, each.stop, each.digest) for each in hooks.pictures) if hooks else ()
-        if hooks and spans:  # the pixels travel once
-            later = replace(hooks, pictures=tuple(replace(each, pixels=b"") for each in hooks.pictures))
+        extras, salt = None, options.cache_salt
+        if options.extras is not None:
+            extras, salt = self._hooks(options.extras, len(token_ids), salt)
+        later = extras
+        spans = tuple(Span(each.start, each.stop, each.digest) for each in extras.pictures) if extras else ()
+        if extras and spans:  # the pixels travel once
+            later = replace(extras, pictures=tuple(replace(each, pixels=b"") for each in extras.pictures))
         return [
             GenerateRequest(
                 next(self._ids),
@@ -111,7 +119,7 @@ class Validator:
                 job.constraint,
                 options.priority,
                 cache_salt=salt,
-                hooks=later if choice else hooks,
+                extras=later if choice else extras,
                 spans=spans,
                 adapter=options.adapter,
             )
@@ -121,9 +129,9 @@ class Validator:
     def check_vectors(self, requests: Iterable[GenerateRequest]) -> None:
         vectors, param = 0, "input_embeds"
         for request in requests:
-            if request.hooks and request.hooks.embeds:
+            if request.extras and request.extras.embeds:
                 vectors += len(request.token_ids)
-            if request.hooks and request.hooks.hidden_states:
+            if request.extras and request.extras.hidden_states:
                 vectors, param = vectors + len(request.token_ids) + request.sampling.max_tokens, "return_hidden_states"
         if vectors:
             check_size(vectors, MAX_VECTOR_VALUES // self._capacity.hidden_size, "vectors over all its choices", param)
@@ -196,14 +204,14 @@ class Validator:
         self.check_token_ids(by_id, param)
         return by_id
 
-    def _decoding(self, job: Job) -> Decoding:
+    def _decoding(self, job: Job) -> DetokenizerSettings:
         options = job.options
         check_size(len(options.stop), MAX_STOPS, "strings", options.name("stop"))
         for stop in options.stop:
             check_size(len(stop), MAX_STOP_CHARACTERS, "characters in a string", options.name("stop"))
         interval = self._config.stream_interval if options.stream_interval is None else options.stream_interval
         check_range(interval, 1, 2**31, options.name("stream_interval"))
-        return Decoding(
+        return DetokenizerSettings(
             tuple(filter(None, options.stop)),
             options.keep_stop,
             options.skip_special_tokens,
@@ -212,20 +220,20 @@ class Validator:
             options.min_tokens,
         )
 
-    def _hooks(self, hooks: Hooks, prompt_length: int, salt: str) -> tuple[Hooks, str]:
-        """The hooks, and the salt under which their request's KV is cached."""
+    def _hooks(self, extras: RequestExtras, prompt_length: int, salt: str) -> tuple[RequestExtras, str]:
+        """The extras, and the salt under which their request's KV is cached."""
         installed = self._capacity.processors
-        if hooks.processor and hooks.processor not in installed:
+        if extras.processor and extras.processor not in installed:
             offer = f"It has {', '.join(installed)}." if installed else "Install one with --custom-logit-processors."
-            message = f"This server has no logit processor named {hooks.processor[:80]!r}. {offer}"
+            message = f"This server has no logit processor named {extras.processor[:80]!r}. {offer}"
             raise RequestError(message, "custom_logit_processor")
-        check_size(len(hooks.params), MAX_PARAMS_CHARACTERS, "characters", "custom_params")
-        if not hooks.embeds:
-            return hooks, salt
+        check_size(len(extras.params), MAX_PARAMS_CHARACTERS, "characters", "custom_params")
+        if not extras.embeds:
+            return extras, salt
         # The token ids say nothing about this KV, so the salt does. It is too long to be one that a client sent.
-        embeds = hooks.embeds[: 4 * self._capacity.hidden_size * prompt_length]
+        embeds = extras.embeds[: 4 * self._capacity.hidden_size * prompt_length]
         digest = hashlib.sha256(embeds).hexdigest()
-        return replace(hooks, embeds=embeds), digest.rjust(MAX_SALT_CHARACTERS + 1) + salt
+        return replace(extras, embeds=embeds), digest.rjust(MAX_SALT_CHARACTERS + 1) + salt
 
     def _logprobs(self, options: Options, prompt_length: int) -> Logprobs | None:
         if (asked := options.logprobs) is None:

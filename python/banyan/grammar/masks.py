@@ -13,7 +13,7 @@ from llguidance import LLExecutor, LLMatcher, LLParserLimits, LLTokenizer
 from llguidance.numpy import fill_next_token_bitmask, fill_next_token_bitmask_par
 from numpy.typing import NDArray
 
-from banyan.grammar.guide import Guide, failure
+from banyan.grammar.matcher import GrammarMatcher, failure
 from banyan.protocol.messages import Constraint, Finish
 
 CACHED_GRAMMARS = 128
@@ -60,20 +60,23 @@ class Grammars:
             self._compiled.popitem(last=False)
         compiled.add_done_callback(deliver)
 
-    def take_prepared(self) -> Iterator[tuple[int, Guide | Finish]]:
+    def take_prepared(self) -> Iterator[tuple[int, GrammarMatcher | Finish]]:
         """Each request that is ready to run, with its guide, or that has failed."""
         while not self._prepared.empty():
             request_id, constraint, stop_ids, compiled = self._prepared.get()
             if compiled is None:
-                yield request_id, Guide(constraint, stop_ids, None, [])
+                yield request_id, GrammarMatcher(constraint, stop_ids, None, [])
             elif error := compiled.exception():
                 yield request_id, failure(str(error))
             else:
                 vocabulary = self._vocabulary.result()
                 self._mask_tokens = vocabulary.vocab_size
-                yield request_id, Guide(constraint, stop_ids, compiled.result().deep_copy(), vocabulary.eos_tokens)
+                yield (
+                    request_id,
+                    GrammarMatcher(constraint, stop_ids, compiled.result().deep_copy(), vocabulary.eos_tokens),
+                )
 
-    def masks(self, guides: list[Guide]) -> tuple[NDArray[np.int32], list[Finish | list[int]]]:
+    def masks(self, guides: list[GrammarMatcher]) -> tuple[NDArray[np.int32], list[Finish | list[int]]]:
         """A mask for each guide, and its outcome: the request's end, or the tokens that must come next.
 
         The next call overwrites the masks. By then the step that used them has been committed.

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from banyan.grammar.guide import Guide
 from banyan.grammar.masks import Grammars
+from banyan.grammar.matcher import GrammarMatcher
 from banyan.protocol.plan import TokenMasks, Tree
 
 
@@ -15,12 +15,12 @@ class _Node(NamedTuple):
     tree: Tree
     root_row: int  # among the step's rows of logits
     number: int
-    guide: Guide
+    guide: GrammarMatcher
     mask: NDArray[np.int32] | None
 
 
 def mask_drafts(
-    grammars: Grammars, roots: TokenMasks, drafts: list[int], guided: dict[int, tuple[Guide, Tree | None]]
+    grammars: Grammars, roots: TokenMasks, drafts: list[int], guided: dict[int, tuple[GrammarMatcher, Tree | None]]
 ) -> TokenMasks:
     """The masks of a step. `roots` and `guided` go by the plan's rows, and a row without a tree accepts no draft.
 

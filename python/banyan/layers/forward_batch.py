@@ -19,7 +19,7 @@ class Attend(Protocol):
         """Causal attention of q [tokens, heads, head_dim] over one layer's pages, as the kernel library's."""
 
 
-class Across(NamedTuple):
+class CrossAttentionWork(NamedTuple):
     """For a model with cross attention."""
 
     own: WorkList  # over the text's own keys, as `attend` has it
@@ -49,7 +49,7 @@ class ForwardBatch:
     embeddings: Sequence[tuple[int, Tensor]] = ()  # vectors that replace the tokens from these indices on
     segments: Tensor | None = None  # [tokens] int32: 1 in the second text of a pair
     cos_sin: Tensor | None = None  # takes the place of the model's rope table, and `positions` are then its rows
-    across: Across | None = None
+    across: CrossAttentionWork | None = None
     homes: Sequence[Home] = ()  # by layer, in place of `kv`
     windows: Sequence[tuple[Tensor, Attend]] = ()  # each window group's `kv_addresses` and `attend`
     state_rows: StateRows | None = None

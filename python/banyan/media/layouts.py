@@ -18,7 +18,7 @@ LONGEST_PADDED_SIDE = 4096
 
 
 class Cut(NamedTuple):
-    """What becomes a Picture."""
+    """What becomes a MultimodalItem."""
 
     pixels: Pixels
     token_id: int

@@ -17,7 +17,7 @@ from banyan.media.layouts import Parts
 from banyan.media.parts import Media, Placeholders
 from banyan.media.settings import load_layout
 from banyan.media.sources import is_link, unpack
-from banyan.protocol.messages import Picture, Placement, RequestError
+from banyan.protocol.messages import MultimodalItem, Placement, RequestError
 from banyan.settings.config import Config, StartupError
 from banyan.text.tokenizer import Tokenizer
 
@@ -35,7 +35,7 @@ class Shown(NamedTuple):
     """Tokens, with the pictures among them."""
 
     token_ids: list[int]
-    pictures: tuple[Picture, ...]
+    pictures: tuple[MultimodalItem, ...]
 
     @property
     def size(self) -> int:
@@ -103,7 +103,7 @@ class MediaReader:
             if beyond := [each for _, each in given if each.kind == kind][most:]:
                 raise RequestError(f"A prompt may have at most {most:,} of the type {kind}.", beyond[0].where)
         ids: list[int] = []
-        pictures: list[Picture] = []
+        pictures: list[MultimodalItem] = []
         done = shift = 0
         for place, each in given:
             if len(ids) > limit:
@@ -154,7 +154,7 @@ class MediaReader:
                 continue
             frames, _, height, width = part.pixels.shape
             pixels, shape = part.pixels.tobytes(), (frames, height, width)
-            pictures.append(Picture(len(ids), part.length, b"", shape, pixels, part.grid, part.place))
+            pictures.append(MultimodalItem(len(ids), part.length, b"", shape, pixels, part.grid, part.place))
             ids += [part.token_id] * part.length
             whole.update(repr((shape, part.grid, part.place)).encode())
             whole.update(pixels)
@@ -171,7 +171,7 @@ def _files(media: Media, fetched: dict[str, bytes], salt: str) -> tuple[list[byt
     return files, key.digest()
 
 
-def _moved(picture: Picture, start: int, shift: int) -> Picture:
+def _moved(picture: MultimodalItem, start: int, shift: int) -> MultimodalItem:
     """The picture of an image that begins at the token `start`, whose position is `start + shift`."""
     place, by = picture.place, start + shift
     moved = place and Placement(place.time + by, place.corner + by, place.shift + shift)

@@ -11,15 +11,15 @@ from typing import Any, Literal
 import msgspec
 import zmq
 
-from banyan.protocol.control import Command, Receipt
+from banyan.protocol.control import ControlMessage, ControlReply
 from banyan.protocol.messages import Abort, EngineTotals, OutputBatch, Stop, Submit, TokenBatch
 
 logger = logging.getLogger(__name__)
 
 Role = Literal["front", "scheduler", "detokenizer"]
 ACCEPTS: dict[Role, Any] = {
-    "front": OutputBatch | EngineTotals | Receipt,
-    "scheduler": Submit | Abort | Stop | Command,
+    "front": OutputBatch | EngineTotals | ControlReply,
+    "scheduler": Submit | Abort | Stop | ControlMessage,
     "detokenizer": TokenBatch,
 }
 

@@ -6,7 +6,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from banyan.protocol.messages import Picture
+from banyan.protocol.messages import MultimodalItem
 
 VERIFIED_TOKENS = 256  # the most drafts in a step: beyond it, each costs as much as a token of its own
 
@@ -47,7 +47,7 @@ def preface_places(tokens: int) -> int:
     return -(-tokens // PREFACE_UNIT) * PREFACE_UNIT
 
 
-def picture_places(pictures: Sequence[Picture]) -> list[int]:
+def picture_places(pictures: Sequence[MultimodalItem]) -> list[int]:
     """Where each picture's vectors start in a preface, and where that ends. Adjacent pictures lie back to back."""
     places = [0]
     for picture, after in zip_longest(pictures, pictures[1:]):

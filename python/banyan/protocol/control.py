@@ -1,4 +1,4 @@
-"""What the operator tells a running engine. Each Command gets one Receipt."""
+"""What the operator tells a running engine. Each ControlMessage gets one ControlReply."""
 
 from typing import Literal
 
@@ -95,7 +95,7 @@ Part = Literal["kv_cache", "weights", "cuda_graph"]
 
 
 class ReleaseMemory(Struct, frozen=True, tag=True):
-    """Its Receipt lists the parts that are now released, as does ResumeMemory's."""
+    """Its ControlReply lists the parts that are now released, as does ResumeMemory's."""
 
     parts: tuple[Part, ...]
 
@@ -105,8 +105,8 @@ class ResumeMemory(Struct, frozen=True, tag=True):
 
 
 Update = FromDisk | FromTensors | FromGroup
-# Orders that may take many steps. They are done in turn, so their Receipts can come after those of later orders.
-Chore = (
+# Orders that may take many steps. They are done in turn, so their ControlReplys can come after those of later orders.
+AsyncControlRequest = (
     LoadAdapter
     | UnloadAdapter
     | ForgetAdapter
@@ -117,17 +117,17 @@ Chore = (
     | ReleaseMemory
     | ResumeMemory
 )
-Order = Flush | Pause | Resume | Tune | StartProfile | StopProfile | Chore
+ControlRequest = Flush | Pause | Resume | Tune | StartProfile | StopProfile | AsyncControlRequest
 
 
-class Command(Struct, frozen=True, tag=True):
+class ControlMessage(Struct, frozen=True, tag=True):
     """Is obeyed between steps, with none in flight."""
 
     id: int
-    order: Order
+    order: ControlRequest
 
 
-class Receipt(Struct, frozen=True, tag=True):
+class ControlReply(Struct, frozen=True, tag=True):
     id: int
     text: str
     refused: bool = False

@@ -4,7 +4,7 @@ TokenizerManager -> Scheduler:  Submit, Abort, and orders.Command
 Scheduler -> Detokenizer:       TokenBatch, one a step
 Detokenizer -> TokenizerManager: OutputBatch, one a step
 Detokenizer -> Scheduler:       Stop
-Scheduler -> TokenizerManager:  EngineTotals, about one a second; a Receipt for each Command
+Scheduler -> TokenizerManager:  EngineTotals, about one a second; a ControlReply for each ControlMessage
 
 Values are validated before they are sent, so receivers trust them. Every submitted request
 gets exactly one Output with a `finish`, and none after it.
@@ -48,7 +48,7 @@ class Logprobs(Struct, frozen=True, omit_defaults=True):
     prompt_start: int | None = None  # prompt tokens from this index (at least 1) on are scored too
 
 
-class Decoding(Struct, frozen=True, omit_defaults=True):
+class DetokenizerSettings(Struct, frozen=True, omit_defaults=True):
     """How tokens become text."""
 
     stop: tuple[str, ...] = ()
@@ -75,7 +75,7 @@ class Placement(Struct, frozen=True, array_like=True):
     shift: int  # the text after it has its tokens' indices plus this
 
 
-class Picture(Struct, frozen=True, array_like=True):
+class MultimodalItem(Struct, frozen=True, array_like=True):
     """What a vision tower reads as one: an image, a tile of one, or frames of a video. Its vectors replace tokens."""
 
     start: int
@@ -91,7 +91,7 @@ class Picture(Struct, frozen=True, array_like=True):
         return self.start + self.length
 
 
-class Hooks(Struct, frozen=True, omit_defaults=True):
+class RequestExtras(Struct, frozen=True, omit_defaults=True):
     """Where a request reaches into the model. Steps that take or give vectors run eagerly, unless they pool.
 
     Vectors travel as float32, row after row.
@@ -103,7 +103,7 @@ class Hooks(Struct, frozen=True, omit_defaults=True):
     params: str = "{}"  # the processor's, as JSON
     pooled: bool = False  # it asks for no tokens, and its states are the prompt's one vector
     second_segment: int | None = None  # where a pair's second text begins, for a model that tells them apart
-    pictures: tuple[Picture, ...] = ()  # in order
+    pictures: tuple[MultimodalItem, ...] = ()  # in order
 
 
 class Span(Struct, frozen=True, array_like=True):
@@ -130,13 +130,13 @@ class GenerateRequest(Struct, frozen=True, omit_defaults=True):
     id: int  # minted by the server
     token_ids: list[int]
     sampling: Sampling
-    decoding: Decoding = Decoding()
+    decoding: DetokenizerSettings = DetokenizerSettings()
     logprobs: Logprobs | None = None
     constraint: Constraint | None = None
     priority: int = 0
     background: bool = False  # yields to every request that is not
     cache_salt: str = ""
-    hooks: Hooks | None = None
+    extras: RequestExtras | None = None
     handoff: Handoff | None = None
     replica: int | None = None  # the one that it must go to, if any
     spans: tuple[Span, ...] = ()  # in order, none empty and none overlapping
@@ -193,7 +193,7 @@ class Stop(Struct, frozen=True, tag=True):
 class Opening(Struct, frozen=True, array_like=True):
     """What the detokenizer needs to know about a request, sent with its first Tokens."""
 
-    decoding: Decoding
+    decoding: DetokenizerSettings
     prompt_tail: list[int]  # the prompt's last few tokens, which decide the first token's leading space
     cached_tokens: int
     prompt_logprobs: list[TokenLogprob] | None
@@ -222,7 +222,7 @@ class Output(Struct, array_like=True, gc=False):
     text: str
     token_ids: list[int]
     cached_tokens: int = 0
-    markers: list[int] | None = None  # where in `text` each token of Decoding.marker_ids begins
+    markers: list[int] | None = None  # where in `text` each token of DetokenizerSettings.marker_ids begins
     logprobs: list[TokenLogprob] | None = None  # one for each of token_ids
     prompt_logprobs: list[TokenLogprob] | None = None  # in the first Output only
     finish: Finish | None = None

@@ -8,11 +8,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from banyan.protocol.capacity import Capacity
-from banyan.protocol.control import Chore, StartProfile
-from banyan.protocol.messages import Finish, Logprobs, Picture, Sampling, TokenLogprob
+from banyan.protocol.control import AsyncControlRequest, StartProfile
+from banyan.protocol.messages import Finish, Logprobs, MultimodalItem, Sampling, TokenLogprob
 
 
-class View(NamedTuple):
+class CrossAttentionRange(NamedTuple):
     """From place `first` on, a text attends across to places start:stop."""
 
     first: int
@@ -21,12 +21,12 @@ class View(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class Preface:
+class EncoderKV:
     """What a text attends across to. It takes the slot's first places, and the slot's first row holds all of them."""
 
     places: int
     prompt: range  # the places of the tokens that the client is counted for
-    views: tuple[View, ...]  # each lasts until the next
+    views: tuple[CrossAttentionRange, ...]  # each lasts until the next
 
 
 SAVES = 2  # checkpoints that a row may make
@@ -51,7 +51,7 @@ class Admission:
     sampling: Sampling
     logprobs: Logprobs | None
     embedded: bool = False  # the prompt is vectors, so its token ids mean nothing
-    preface: Preface | None = None
+    preface: EncoderKV | None = None
     adapter: str = ""  # a key
     place: int = 0  # the adapter's, on the device. No other running request has another adapter there.
 
@@ -92,11 +92,11 @@ class Embedding:
     vectors: bytes  # [tokens, hidden_size] float32
 
 
-class PictureRow(NamedTuple):
+class MultimodalRow(NamedTuple):
     """A picture that has tokens in this row. It may begin before the row, and end after it."""
 
     row: int
-    picture: Picture
+    picture: MultimodalItem
 
 
 @dataclass(frozen=True, slots=True)
@@ -161,7 +161,7 @@ class StepPlan:
     embeddings: Sequence[Embedding] = ()
     captures: Sequence[int] = ()  # rows, without drafts, whose hidden states are wanted
     pools: Sequence[Pool] = ()
-    pictures: Sequence[PictureRow] = ()  # a row's come in order
+    pictures: Sequence[MultimodalRow] = ()  # a row's come in order
     shifts: Sequence[tuple[int, int]] = ()  # slots whose chunks begin after a picture, with its Placement.shift
     state_rows: list[StateRow] = field(default_factory=list)  # by row, if the model has recurrent layers
 
@@ -212,13 +212,13 @@ class Runner(Protocol):
     def stop_profile(self) -> str:
         """Says what was written."""
 
-    def prepare(self, order: Chore) -> None:
+    def prepare(self, order: AsyncControlRequest) -> None:
         """Starts, on a thread, the part of an order that is slow and changes nothing."""
 
     def is_prepared(self) -> bool: ...
 
-    def check(self, order: Chore) -> None:
+    def check(self, order: AsyncControlRequest) -> None:
         """Waits for that, and raises RequestError if the order cannot be done. All ranks check before any performs."""
 
-    def perform(self, order: Chore) -> str:
+    def perform(self, order: AsyncControlRequest) -> str:
         """Does it. For new weights and for the release of memory, no request is running."""

@@ -10,16 +10,16 @@ import torch
 from torch import Tensor
 
 from banyan.distributed.groups import ALONE, Place
-from banyan.protocol.control import Chore, StartProfile
+from banyan.protocol.control import AsyncControlRequest, StartProfile
 from banyan.protocol.messages import RequestError
 from banyan.protocol.plan import Processing, StepPlan, StepResult, TokenMasks
 from banyan.runner.batch import Rows
-from banyan.runner.control.chores import RunnerChores
 from banyan.runner.control.profiler import Profile
 from banyan.runner.control.release import Release
+from banyan.runner.control.requests import RunnerControl
 from banyan.runner.control.updates import Updates
-from banyan.runner.flight import Flight
 from banyan.runner.host_copies import download, fence, upload
+from banyan.runner.in_flight import InFlightStep
 from banyan.runner.limits import SCORED_AT_ONCE
 from banyan.runner.outputs.logprobs import Scores
 from banyan.runner.outputs.processors import Processors
@@ -37,7 +37,7 @@ class ModelRunner:
         device = choose_device(config.runner)
         self._processors = Processors(config.chat.custom_logit_processors or ())
         self._profile: Profile | None = None
-        self._flights: deque[Flight] = deque()
+        self._flights: deque[InFlightStep] = deque()
         try:
             self.parts = parts = Parts(config, place, device)
             warm_up(parts)
@@ -48,7 +48,7 @@ class ModelRunner:
             ) from error
         self.capacity = parts.capacity(config, self._processors.names)
         release = Release(parts.weights(), parts.pools, device, partial(drop_graphs, parts), partial(warm_up, parts))
-        self._chores = RunnerChores(parts.adapters, Updates(config.model, parts.model, parts.vision), release, device)
+        self._chores = RunnerControl(parts.adapters, Updates(config.model, parts.model, parts.vision), release, device)
 
     def forward(self, plan: StepPlan) -> None:
         parts = self.parts
@@ -77,7 +77,7 @@ class ModelRunner:
         if parts.groups and plan.state_rows:
             parts.groups.route(rows, plan.state_rows)
         tokens, stream = parts.forward.run(rows, plan.shared, bool(plan.scorings or plan.captures), embeddings)
-        flight = Flight(plan, rows, tokens, failures=failures)
+        flight = InFlightStep(plan, rows, tokens, failures=failures)
         if stream is not None and plan.scorings:
             flight.prompt_scores = self._score_prompts(plan, stream)
         if stream is not None and plan.captures:
@@ -121,7 +121,7 @@ class ModelRunner:
         if self._profile:
             self._profile.after_step()
 
-    def _draw(self, flight: Flight, masks: TokenMasks | None, processings: Sequence[Processing]) -> None:
+    def _draw(self, flight: InFlightStep, masks: TokenMasks | None, processings: Sequence[Processing]) -> None:
         parts = self.parts
         sampler, wanted = parts.sampler, parts.slots.logprobs
         plan, count = flight.plan, flight.rows.logits
@@ -150,14 +150,14 @@ class ModelRunner:
             slots = self._indices([plan.slots[row] for row in plan.drafting.reported])
             flight.trees = [download(table.index_select(0, slots)) for table in parts.slots.device.trees]
 
-    def _process(self, flight: Flight, processings: Sequence[Processing], logits: Tensor) -> None:
+    def _process(self, flight: InFlightStep, processings: Sequence[Processing], logits: Tensor) -> None:
         own = flight.logit_rows()
         for call in processings:
             if failure := self._processors.apply(call, logits[own[call.row].start]):
                 flight.failures[call.row] = failure
 
     def collect(self) -> StepResult:
-        return self._flights.popleft().land()
+        return self._flights.popleft().collect()
 
     def start_profile(self, order: StartProfile) -> None:
         if self._profile and self._profile.is_active:
@@ -170,16 +170,16 @@ class ModelRunner:
         self._profile = None
         return profile.stop()
 
-    def prepare(self, order: Chore) -> None:
+    def prepare(self, order: AsyncControlRequest) -> None:
         self._chores.prepare(order)
 
     def is_prepared(self) -> bool:
         return self._chores.is_prepared()
 
-    def check(self, order: Chore) -> None:
+    def check(self, order: AsyncControlRequest) -> None:
         self._chores.check(order)
 
-    def perform(self, order: Chore) -> str:
+    def perform(self, order: AsyncControlRequest) -> str:
         return self._chores.perform(order)
 
     def _indices(self, values: list[int]) -> Tensor:

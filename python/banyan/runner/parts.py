@@ -24,8 +24,8 @@ from banyan.runner.caches.storage import allocate_groups, allocate_kv, working_b
 from banyan.runner.drafting import DraftPass
 from banyan.runner.forward import ForwardPass
 from banyan.runner.inputs.cross_planner import CrossPlanner
+from banyan.runner.inputs.encoder_kv import EncoderPass, PicturePass
 from banyan.runner.inputs.lora import Adapters
-from banyan.runner.inputs.prefaces import EncoderPass, PicturePass
 from banyan.runner.inputs.vision import VisionEncoder
 from banyan.runner.limits import Limits
 from banyan.runner.outputs.pooler import Pooler

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from banyan.protocol.messages import GenerateRequest, RequestError
 from banyan.scheduler.policy import ArrivalQueue
-from banyan.scheduler.request import Request, Seat, Tier
+from banyan.scheduler.request import Allocation, Request, Tier
 
 
 @dataclass(eq=False, slots=True)
@@ -29,7 +29,11 @@ class AdapterPlaces:
     """
 
     def __init__(
-        self, places: int, names: Iterable[str], requeue: Callable[[Request], None], retract: Callable[[Seat], None]
+        self,
+        places: int,
+        names: Iterable[str],
+        requeue: Callable[[Request], None],
+        retract: Callable[[Allocation], None],
     ) -> None:
         self._places = [_Place(index) for index in range(places)]
         self._requeue, self._retract = requeue, retract

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from banyan.cache.keys import common_length
 from banyan.protocol.plan import Admission, PageWrite, Scoring, StepPlan
-from banyan.scheduler.request import Seat
+from banyan.scheduler.request import Allocation
 
 
 class Batch:
@@ -16,12 +16,12 @@ class Batch:
     """
 
     def __init__(self, page_size: int) -> None:
-        self.seats: list[Seat] = []
+        self.seats: list[Allocation] = []
         self._page_size = page_size
         self._prefixes: list[list[int]] = []
         self._shared: list[int] = []  # tokens in common with the seat before
 
-    def add(self, seat: Seat) -> None:
+    def add(self, seat: Allocation) -> None:
         prefix = seat.pages[: seat.in_tree]
         index = bisect_right(self._prefixes, prefix)
         self.seats.insert(index, seat)
@@ -30,19 +30,19 @@ class Batch:
         for i in range(max(index, 1), min(index + 2, len(self.seats))):
             self._shared[i] = common_length(self._prefixes[i - 1], self._prefixes[i]) * self._page_size
 
-    def remove(self, seat: Seat) -> None:
+    def remove(self, seat: Allocation) -> None:
         index = self.seats.index(seat)
         del self.seats[index], self._prefixes[index]
         shared = self._shared.pop(index)
         if index < len(self.seats):
             self._shared[index] = min(self._shared[index], shared)
 
-    def own_pages(self, seat: Seat) -> int:
+    def own_pages(self, seat: Allocation) -> int:
         """How many of the seat's pages no other seat holds."""
         index = self.seats.index(seat)
         return len(seat.pages) - max(self._shared[index : index + 2]) // self._page_size
 
-    def plan(self, step: int) -> tuple[StepPlan, list[Seat]] | None:
+    def plan(self, step: int) -> tuple[StepPlan, list[Allocation]] | None:
         """Makes a row of each seat that has a `count`, and records that the device will run it."""
         rows = [seat for seat in self.seats if seat.count]
         if not rows:
@@ -78,12 +78,12 @@ class Batch:
         return between
 
 
-def _describe_chunk(plan: StepPlan, row: int, seat: Seat) -> None:
+def _describe_chunk(plan: StepPlan, row: int, seat: Allocation) -> None:
     """Adds what a row needs when its tokens come from the host: a prompt, retracted output or forced text."""
     request, start, end = seat.request, seat.planned, seat.planned + seat.count
     if not seat.last_step:
         source = request.source
-        settings = source.sampling, source.logprobs, bool(source.hooks and source.hooks.embeds), request.preface
+        settings = source.sampling, source.logprobs, bool(source.extras and source.extras.embeds), request.preface
         admission = Admission(seat.slot, request.tokens.copy(), request.num_prompt, start, *settings)
         if request.place is not None:
             admission = replace(admission, adapter=source.adapter, place=request.place)

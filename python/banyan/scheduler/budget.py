@@ -4,9 +4,9 @@ from collections.abc import Collection
 
 from banyan.protocol.capacity import Capacity
 from banyan.protocol.messages import RequestError
+from banyan.scheduler.admissions import Admissions, largest_step, splits_prompts
 from banyan.scheduler.pipeline import microbatch
-from banyan.scheduler.request import Request, Seat, Tier
-from banyan.scheduler.seating import Seating, largest_step, splits_prompts
+from banyan.scheduler.request import Allocation, Request, Tier
 from banyan.scheduler.speculation import DraftPolicy
 from banyan.settings.config import SchedulerConfig
 
@@ -16,7 +16,9 @@ PACED_WAITING, PACED_BACKLOG = 8, 2048  # more requests or uncached tokens are a
 
 
 class Budget:
-    def __init__(self, config: SchedulerConfig, capacity: Capacity, seating: Seating, speculation: DraftPolicy) -> None:
+    def __init__(
+        self, config: SchedulerConfig, capacity: Capacity, seating: Admissions, speculation: DraftPolicy
+    ) -> None:
         self._capacity, self._seating, self._speculation = capacity, seating, speculation
         self._memory, self._seats = seating.memory, seating.batch.seats
         self._longest = capacity.max_request_tokens  # drafting may reach past a request's own end, up to this
@@ -54,7 +56,7 @@ class Budget:
         if admitting:
             self._admit(ahead_of=None)
 
-    def _plan_decodes(self) -> tuple[list[Seat], list[Seat]]:
+    def _plan_decodes(self) -> tuple[list[Allocation], list[Allocation]]:
         """Starts the budget. Returns the seats that are behind the host's tokens, and those that need pages."""
         seats, reach = self._seats, self._speculation.reach
         left, behind, growing = self._tokens, [], []
@@ -79,7 +81,7 @@ class Budget:
         self._left = left
         return behind, growing
 
-    def _pace(self, behind: list[Seat], requests: Collection[Request]) -> None:
+    def _pace(self, behind: list[Allocation], requests: Collection[Request]) -> None:
         """Spreads a few prompts over several decode steps, where they cost less and stall nobody."""
         decodes, waiting = self._tokens - self._left, len(requests) - len(self._seats)
         if not (self._capacity.weight_bound and self._splits and decodes in PACED_DECODES and waiting <= PACED_WAITING):
@@ -91,7 +93,7 @@ class Budget:
         if backlog <= PACED_BACKLOG:
             self._left = min(self._left, max(LIGHT_STEP - decodes, backlog // 4))
 
-    def _grow(self, seats: list[Seat]) -> bool:
+    def _grow(self, seats: list[Allocation]) -> bool:
         """Finds pages for the seats, by retraction if it must. Returns whether there were enough without."""
         served = True
         for seat in sorted(seats, key=_rank):
@@ -107,7 +109,7 @@ class Budget:
                 self._retract(max(self._seats, key=_rank))
         return served
 
-    def _plan_chunk(self, seat: Seat) -> None:
+    def _plan_chunk(self, seat: Allocation) -> None:
         if seat.request.source.background and self._has_live and self._splits:
             self._left = min(self._left, LIGHT_STEP)  # background comes last, so this costs no live request
         # A preface has a pass of its own, so it may overdraw the budget.
@@ -117,7 +119,7 @@ class Budget:
         if seat.request.wholes and seat.count:
             self._keep_whole(seat)
 
-    def _keep_whole(self, seat: Seat) -> None:
+    def _keep_whole(self, seat: Allocation) -> None:
         """Ends the chunk before a whole span that it would cut, or after one that it begins with.
 
         Later prompts then get nothing, so a span that waits for room is sure to find it.
@@ -177,10 +179,10 @@ class Budget:
         for request in reversed(claimants):
             queue.put_back(request)
 
-    def _retract(self, seat: Seat) -> None:
+    def _retract(self, seat: Allocation) -> None:
         self._left += seat.count
         self._seating.retract(seat)
 
 
-def _rank(seat: Seat) -> tuple[Tier, int]:
+def _rank(seat: Allocation) -> tuple[Tier, int]:
     return seat.request.rank

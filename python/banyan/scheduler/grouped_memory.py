@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from banyan.protocol.capacity import Capacity
 from banyan.protocol.plan import StepPlan
 from banyan.scheduler.memory import Memory
-from banyan.scheduler.request import Request, Seat
+from banyan.scheduler.request import Allocation, Request
 from banyan.scheduler.side_groups import Side, States, Windows
 
 
@@ -26,7 +26,7 @@ class GroupedMemory(Memory):
         length = min(len(request.tokens), len(hit) * self.page_size + self._stride)
         return not all(side.admits(hit, length) for side in self.sides)
 
-    def seat(self, request: Request) -> Seat | None:
+    def seat(self, request: Request) -> Allocation | None:
         known = self.cache.match(request.namespace, self.reusable(request)) * self.page_size
         if self.lacks_side_pages(request) or (seat := super().seat(request)) is None:
             return None
@@ -39,11 +39,11 @@ class GroupedMemory(Memory):
         self.expect(seat, seat.prefill_end - 1)
         return seat
 
-    def expect(self, seat: Seat, length: int) -> None:
+    def expect(self, seat: Allocation, length: int) -> None:
         for side in self.sides:
             side.expect(seat, seat.request.boundary(length, self.page_size))
 
-    def grow(self, seat: Seat, length: int) -> bool:
+    def grow(self, seat: Allocation, length: int) -> bool:
         needed = wanted = length
         if not seat.decoding:
             needed, wanted = (min(length, start + self._stride) for start in (seat.computed, seat.planned))
@@ -53,11 +53,11 @@ class GroupedMemory(Memory):
             side.grow(seat, needed, wanted)
         return True
 
-    def describe(self, plan: StepPlan, seats: list[Seat]) -> None:
+    def describe(self, plan: StepPlan, seats: list[Allocation]) -> None:
         for side in self.sides:
             side.describe(plan, seats)
 
-    def publish(self, seat: Seat) -> list[int]:
+    def publish(self, seat: Allocation) -> list[int]:
         start, duplicates = seat.in_tree, super().publish(seat)
         for side in self.sides:
             side.publish(seat, start)
@@ -66,12 +66,12 @@ class GroupedMemory(Memory):
     def let_go(self) -> None:
         self.version += sum([side.let_go() for side in self.sides])
 
-    def release(self, seat: Seat) -> None:
+    def release(self, seat: Allocation) -> None:
         super().release(seat)
         for side in self.sides:
             side.release(seat)
 
-    def audit(self, seats: list[Seat], duplicates: Iterable[int]) -> None:
+    def audit(self, seats: list[Allocation], duplicates: Iterable[int]) -> None:
         super().audit(seats, duplicates)
         tree_pages = {page for node in self.cache.nodes() for page in node.pages}
         for side in self.sides:

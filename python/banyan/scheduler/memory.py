@@ -6,7 +6,7 @@ from banyan.cache.audit import AuditError, audit
 from banyan.cache.page_pool import PagePool
 from banyan.cache.radix_cache import RadixCache
 from banyan.protocol.plan import StepPlan
-from banyan.scheduler.request import Request, Seat
+from banyan.scheduler.request import Allocation, Request
 
 # Admission leaves this many tokens free for each seat, so that a newcomer is seldom retracted at once.
 HEADROOM = 32
@@ -46,7 +46,7 @@ class Memory:
     def cached_tokens(self, request: Request) -> int:
         return self.cache.match(request.namespace, self._hit(request)) * self.page_size
 
-    def seat(self, request: Request) -> Seat | None:
+    def seat(self, request: Request) -> Allocation | None:
         """Gives a request a free slot and pages for all the tokens it has, unless pages are short."""
         node, pages = self.cache.lock_prefix(request.namespace, self._hit(request))
         in_tree, length = len(pages), len(request.tokens)
@@ -56,9 +56,9 @@ class Memory:
             return None
         pages += self.cache.allocate(needed)
         cached, room = in_tree * self.page_size, len(pages) * self.page_size
-        return Seat(request, self.free_slots.pop(), node, pages, in_tree, length, cached, cached, room)
+        return Allocation(request, self.free_slots.pop(), node, pages, in_tree, length, cached, cached, room)
 
-    def grow(self, seat: Seat, length: int) -> bool:
+    def grow(self, seat: Allocation, length: int) -> bool:
         needed = self._pages_for(length) - len(seat.pages)
         if needed > self.cache.available:
             return False
@@ -66,7 +66,7 @@ class Memory:
         seat.room = len(seat.pages) * self.page_size
         return True
 
-    def publish(self, seat: Seat) -> list[int]:
+    def publish(self, seat: Allocation) -> list[int]:
         """Puts a seat's full, committed pages in the tree.
 
         Where the tree has them already the seat takes the tree's, so that attention reads one
@@ -90,7 +90,7 @@ class Memory:
         self.cache.pool.give(pages)
         self.version += 1
 
-    def release(self, seat: Seat) -> None:
+    def release(self, seat: Allocation) -> None:
         """Takes back a seat that no step in flight uses, and keeps its KV for whoever continues its text."""
         self.free(self.publish(seat))
         self.free(seat.pages[seat.in_tree :])
@@ -100,16 +100,16 @@ class Memory:
     def lacks_side_pages(self, request: Request) -> bool:
         return False
 
-    def expect(self, seat: Seat, length: int) -> None:
+    def expect(self, seat: Allocation, length: int) -> None:
         """Another request will resume from this much of the seat's prompt."""
 
     def let_go(self) -> None:
         """Frees what the committed steps have left behind."""
 
-    def describe(self, plan: StepPlan, seats: list[Seat]) -> None:
+    def describe(self, plan: StepPlan, seats: list[Allocation]) -> None:
         """Adds the side groups' part to a plan whose rows are these seats."""
 
-    def audit(self, seats: list[Seat], duplicates: Iterable[int]) -> None:
+    def audit(self, seats: list[Allocation], duplicates: Iterable[int]) -> None:
         if sorted(self.free_slots + [seat.slot for seat in seats]) != list(range(self._num_slots)):
             raise AuditError("A slot has several owners or none.")
         private = [*duplicates, *(page for seat in seats for page in seat.pages[seat.in_tree :])]

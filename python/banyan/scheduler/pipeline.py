@@ -1,9 +1,9 @@
 """Deals the running requests out among the steps that a pipeline holds at once."""
 
-from banyan.scheduler.request import Seat
+from banyan.scheduler.request import Allocation
 
 
-def microbatch(seats: list[Seat], stages: int, oldest_in_flight: int) -> list[Seat]:
+def microbatch(seats: list[Allocation], stages: int, oldest_in_flight: int) -> list[Allocation]:
     """The seats that the next step may hold. The others sit it out.
 
     A token reaches the first stage by way of the host, so its seat waits for the commit. A prompt's chunks do not wait.

@@ -6,7 +6,7 @@ from operator import attrgetter
 
 from banyan.cache.keys import TOKEN_BYTES, common_length
 from banyan.scheduler.memory import Memory
-from banyan.scheduler.request import Request, Seat
+from banyan.scheduler.request import Allocation, Request
 
 # Waiting costs a step or two, which a chat template's header is not worth, until a crowd repeats it.
 MIN_SAVED_TOKENS = 64
@@ -16,7 +16,7 @@ MAX_REPEATED_TOKENS = 512
 @dataclass(eq=False, slots=True)
 class _Leader:
     text: tuple[str, bytes]  # the salt, and the tokens that it is computing
-    seat: Seat
+    seat: Allocation
     start: int  # where its computing began
     followers: list[tuple[int, Request]] = field(default_factory=list)  # each with the length it waits for
 
@@ -30,10 +30,10 @@ class Prefills:
     def __init__(self, memory: Memory) -> None:
         self._memory = memory
         self._sorted: list[_Leader] = []  # by text, so a prompt's longest overlap is with a neighbour
-        self._by_seat: dict[Seat, _Leader] = {}
+        self._by_seat: dict[Allocation, _Leader] = {}
         self._repeated = 0  # tokens computed again rather than waited for, since a leader last ended
 
-    def lead(self, seat: Seat) -> None:
+    def lead(self, seat: Allocation) -> None:
         if seat.prefill_end - seat.computed >= self._memory.page_size:
             text = seat.request.namespace, seat.request.key(0, seat.prefill_end)
             leader = self._by_seat[seat] = _Leader(text, seat, seat.computed)
@@ -60,7 +60,7 @@ class Prefills:
         best.followers.append((length, request))
         return True
 
-    def advance(self, seat: Seat) -> list[Request]:
+    def advance(self, seat: Allocation) -> list[Request]:
         """The followers whose pages the seat has now published."""
         leader = self._by_seat.get(seat)
         if leader is None or seat.computed >= seat.prefill_end:
@@ -69,7 +69,7 @@ class Prefills:
         leader.followers = [entry for entry in leader.followers if entry[0] > seat.computed]
         return served
 
-    def resign(self, seat: Seat) -> list[Request]:
+    def resign(self, seat: Allocation) -> list[Request]:
         """All the seat's followers, who have nothing more to wait for."""
         leader = self._by_seat.pop(seat, None)
         if leader is None:

@@ -8,9 +8,9 @@ from numpy.typing import NDArray
 
 from banyan.cache.keys import TOKEN_BYTES, Marks, encode, namespace
 from banyan.cache.radix_cache import Node
-from banyan.grammar.guide import Guide
+from banyan.grammar.matcher import GrammarMatcher
 from banyan.protocol.messages import Finish, GenerateRequest, Opening, TokenLogprob, Tokens
-from banyan.protocol.plan import Forced, Preface, Tree
+from banyan.protocol.plan import EncoderKV, Forced, Tree
 
 PROMPT_TAIL = 8
 LENGTH = Finish("length")
@@ -25,7 +25,13 @@ class Request:
     """What outlives retraction: the request's text, its grammar and its place in line."""
 
     def __init__(
-        self, source: GenerateRequest, tier: Tier, arrival: int, max_length: int, marks: Marks, preface: Preface | None
+        self,
+        source: GenerateRequest,
+        tier: Tier,
+        arrival: int,
+        max_length: int,
+        marks: Marks,
+        preface: EncoderKV | None,
     ) -> None:
         self.source = source
         self.preface, self.text_start = preface, preface.places if preface else 0
@@ -38,15 +44,15 @@ class Request:
         self.num_prompt = len(self.tokens)
         self.max_length = min(self.num_prompt + source.sampling.max_tokens, max_length)
         self.stop_ids = frozenset(source.sampling.stop_token_ids)
-        self.guide: Guide | None = None
-        self.seat: Seat | None = None
+        self.guide: GrammarMatcher | None = None
+        self.seat: Allocation | None = None
         self.place: int | None = None  # its adapter's on the device, while it holds one
         self.cached_tokens: int | None = None  # the hit at its first admission
         self.admitted: float | None = None  # the time of that, for the metrics alone
         self.prompt_logprobs: list[TokenLogprob] = []
         # The host has to see each of its steps, so it gets no drafts and never jumps ahead.
-        self.stepwise = bool(source.hooks and (source.hooks.hidden_states or source.hooks.processor))
-        self._captured = 0 if source.hooks and source.hooks.hidden_states else None  # positions, reported or not
+        self.stepwise = bool(source.extras and (source.extras.hidden_states or source.extras.processor))
+        self._captured = 0 if source.extras and source.extras.hidden_states else None  # positions, reported or not
         self._states: list[bytes] = []  # those not yet reported
         self._key = marks.key(source.token_ids, source.spans) if source.spans else b""
         self._opened = self._has_only_tokens = False
@@ -86,7 +92,7 @@ class Request:
 
     def capture(self, start: int, states: NDArray[np.float32]) -> None:
         """Keeps the hidden states from position `start` on, but for those that came before a retraction."""
-        if self.source.hooks and self.source.hooks.pooled:  # one vector stands for them all
+        if self.source.extras and self.source.extras.pooled:  # one vector stands for them all
             self._states = [states.tobytes()]
             return
         assert self._captured is not None and start <= self._captured
@@ -128,7 +134,7 @@ class Request:
 
 
 @dataclass(eq=False, slots=True, repr=False)
-class Seat:
+class Allocation:
     """One admission of a request: its slot, its pages, and how far the device has got."""
 
     request: Request

@@ -11,11 +11,11 @@ from banyan.protocol.control import Tune
 from banyan.protocol.messages import Finish, GenerateRequest, Load, TokenBatch, Tokens
 from banyan.protocol.plan import Forced, Processing, StepPlan, StepResult, TokenMasks
 from banyan.protocol.transfer import Mover
-from banyan.scheduler import hooks, prefaces
+from banyan.scheduler import encoder_kv, extras
+from banyan.scheduler.admissions import Admissions, Step
 from banyan.scheduler.budget import Budget
 from banyan.scheduler.policy import tier_of
-from banyan.scheduler.request import Request, Seat
-from banyan.scheduler.seating import Seating, Step
+from banyan.scheduler.request import Allocation, Request
 from banyan.scheduler.speculation import DraftPolicy
 from banyan.scheduler.statistics import Totals
 from banyan.settings.config import SchedulerConfig
@@ -37,11 +37,11 @@ class Scheduler:
         self._config, self._capacity, self._grammars = config, capacity, grammars
         self._longest = capacity.max_request_tokens
         self._speculation = DraftPolicy(capacity.drafts, adaptive)
-        self.seating = Seating(config, capacity, self.totals, mover)
+        self.seating = Admissions(config, capacity, self.totals, mover)
         self._budget = Budget(config, capacity, self.seating, self._speculation)
         self._requests: dict[int, Request] = {}
         self._live = 0  # of those requests, the ones that are not background
-        self._hooked = 0  # and the ones that have Hooks
+        self._hooked = 0  # and the ones that have RequestExtras
         self._arrivals = counter()
         self._marks = Marks()
         self._steps = self.seating.steps
@@ -62,18 +62,18 @@ class Scheduler:
 
     def cached_tokens(self, source: GenerateRequest) -> int:
         """How much of a prompt the cache would supply now."""
-        source, preface = prefaces.lay_out(source, self._capacity)
+        source, preface = encoder_kv.lay_out(source, self._capacity)
         return self.seating.memory.cached_tokens(Request(source, (False, 0), 0, self._longest, self._marks, preface))
 
     def add(self, source: GenerateRequest) -> None:
         if adapter := source.adapter:
             source = self.seating.adapters.open(source)
-        limit, (source, preface) = self._longest, prefaces.lay_out(source, self._capacity)
+        limit, (source, preface) = self._longest, encoder_kv.lay_out(source, self._capacity)
         request = Request(source, tier_of(source, self._config), next(self._arrivals), limit, self._marks, preface)
         in_text = (span.stop - span.start for span in request.wholes if span.start >= request.text_start)
         self._requests[source.id] = request
         self._live += not source.background
-        self._hooked += source.hooks is not None
+        self._hooked += source.extras is not None
         self.seating.waiting_tokens += request.num_prompt
         if request.num_prompt + min(source.sampling.max_tokens, 1) > limit:
             message = f"The prompt has {request.num_prompt:,} tokens, and with its output must fit in {limit:,}."
@@ -121,7 +121,7 @@ class Scheduler:
     def land_transfers(self, wait: bool = False) -> None:
         """Acts on the transfers that have ended. With `wait`, those of the host tier all have."""
         if self.seating.transfers:
-            self.seating.land(self.seating.transfers.land(wait), self._end)
+            self.seating.collect(self.seating.transfers.collect(wait), self._end)
 
     def plan(self) -> StepPlan | None:
         """The next step. With none, and none in flight, nothing can run until a message or a grammar arrives."""
@@ -140,13 +140,13 @@ class Scheduler:
             step.verifying = {row: (seat.offer or 0, seat.drafts) for row, seat in enumerate(step.seats) if seat.drafts}
             step.plan = self._speculation.add_drafts(step.plan, step.seats, self._longest)
         if self._hooked:
-            step.plan = hooks.add_hooks(step.plan, step.seats)
+            step.plan = extras.add_hooks(step.plan, step.seats)
         self._steps.append(step)
         return step.plan
 
     def processings(self) -> Sequence[Processing]:
         """The calls of custom processors for the newest step."""
-        return hooks.processings(self._steps[-1].plan, self._steps[-1].seats) if self._hooked else ()
+        return extras.processings(self._steps[-1].plan, self._steps[-1].seats) if self._hooked else ()
 
     def masks(self) -> TokenMasks | None:
         """What the rows of the newest step may sample. Text that a grammar dictates is output here and now."""
@@ -210,7 +210,7 @@ class Scheduler:
                     self._retire(request)
         self.seating.release_after(step)
 
-    def _record(self, seat: Seat, verified: tuple[int, int] | None, run_length: int) -> None:
+    def _record(self, seat: Allocation, verified: tuple[int, int] | None, run_length: int) -> None:
         if verified is not None:
             offer, drafts = verified
             seat.planned -= drafts + 1 - run_length
@@ -237,7 +237,7 @@ class Scheduler:
                     request.guide = guide
                     self.seating.enqueue(request)
 
-    def _jump(self, seat: Seat, forced: list[int]) -> None:
+    def _jump(self, seat: Allocation, forced: list[int]) -> None:
         """The step in flight samples the first forced token, and the next catches up with the others at once."""
         request = seat.request
         position = len(request.tokens) + 1
@@ -256,5 +256,5 @@ class Scheduler:
         """The one way out, from every state."""
         del self._requests[request.source.id]
         self._live -= not request.source.background
-        self._hooked -= request.source.hooks is not None
+        self._hooked -= request.source.extras is not None
         self.seating.end(request)

@@ -8,7 +8,7 @@ from banyan.cache.side_cache import SideCache
 from banyan.protocol.capacity import SideGroup
 from banyan.protocol.plan import SAVES, PageWrite, StateRow, StepPlan
 from banyan.scheduler.memory import HEADROOM
-from banyan.scheduler.request import Seat
+from banyan.scheduler.request import Allocation
 
 
 class Side(ABC):
@@ -38,23 +38,23 @@ class Side(ABC):
         """Whether there are pages for a newcomer that resumes after `hit`, and goes on to `length`."""
 
     @abstractmethod
-    def seat(self, seat: Seat) -> None: ...
+    def seat(self, seat: Allocation) -> None: ...
 
-    def can_grow(self, seat: Seat, length: int) -> bool:
+    def can_grow(self, seat: Allocation, length: int) -> bool:
         return True
 
-    def grow(self, seat: Seat, length: int, wanted: int) -> None:  # noqa: B027
+    def grow(self, seat: Allocation, length: int, wanted: int) -> None:  # noqa: B027
         """Finds pages up to `length`, and up to `wanted` if they can be spared. The seat's room ends with them."""
 
-    def expect(self, seat: Seat, length: int) -> None:  # noqa: B027
+    def expect(self, seat: Allocation, length: int) -> None:  # noqa: B027
         """Other requests are likely to resume from this much of the seat's prompt."""
 
     @abstractmethod
-    def describe(self, plan: StepPlan, seats: list[Seat]) -> None:
+    def describe(self, plan: StepPlan, seats: list[Allocation]) -> None:
         """Adds the group's part to a plan whose rows are these seats."""
 
     @abstractmethod
-    def publish(self, seat: Seat, start: int) -> None:
+    def publish(self, seat: Allocation, start: int) -> None:
         """The seat's pages from `start` to `in_tree` have just entered the tree."""
 
     @abstractmethod
@@ -62,7 +62,7 @@ class Side(ABC):
         """Drops what no step will read again. Returns whether there was any."""
 
     @abstractmethod
-    def release(self, seat: Seat) -> None: ...
+    def release(self, seat: Allocation) -> None: ...
 
     @abstractmethod
     def held(self) -> list[int]: ...
@@ -82,7 +82,7 @@ class Windows(Side):
         super().__init__(group, page_size)
         assert group.window is not None
         self._window, self._number = group.window, number
-        self._trails: dict[Seat, _Trail] = {}
+        self._trails: dict[Allocation, _Trail] = {}
 
     def first(self, end: int) -> int:
         return max(0, end * self._page_size - self._window + 1) // self._page_size
@@ -90,27 +90,27 @@ class Windows(Side):
     def admits(self, hit: list[int], length: int) -> bool:
         return self.cache.idle_among(self.resumed_from(hit)) + self._pages_for(length) - len(hit) <= self._spare()
 
-    def seat(self, seat: Seat) -> None:
+    def seat(self, seat: Allocation) -> None:
         first, pages = self.first(seat.in_tree), self.cache.hold(self.resumed_from(seat.pages[: seat.in_tree]))
         self._trails[seat] = _Trail([0] * first + pages, first)
 
-    def can_grow(self, seat: Seat, length: int) -> bool:
+    def can_grow(self, seat: Allocation, length: int) -> bool:
         return self._pages_for(length) - len(self._trails[seat].pages) <= self.cache.available
 
-    def grow(self, seat: Seat, length: int, wanted: int) -> None:
+    def grow(self, seat: Allocation, length: int, wanted: int) -> None:
         pages = self._trails[seat].pages
         spared = min(self._pages_for(wanted) - len(pages), self._spare())
         pages += self.cache.allocate(max(self._pages_for(length) - len(pages), spared, 0))
         seat.room = min(seat.room, len(pages) * self._page_size)
 
-    def describe(self, plan: StepPlan, seats: list[Seat]) -> None:
+    def describe(self, plan: StepPlan, seats: list[Allocation]) -> None:
         for seat in seats:
             trail = self._trails[seat]
             if trail.written < len(trail.pages):
                 plan.page_writes.append(PageWrite(seat.slot, trail.written, trail.pages[trail.written :], self._number))
                 trail.written = len(trail.pages)
 
-    def publish(self, seat: Seat, start: int) -> None:
+    def publish(self, seat: Allocation, start: int) -> None:
         trail = self._trails[seat]
         for index in range(max(start, trail.first), seat.in_tree):
             self.cache.attach(seat.pages[index], trail.pages[index])
@@ -126,7 +126,7 @@ class Windows(Side):
                 trail.first, trail.written, dropped = first, min(trail.written, trail.first), True
         return dropped
 
-    def release(self, seat: Seat) -> None:
+    def release(self, seat: Allocation) -> None:
         trail = self._trails.pop(seat)
         self.cache.drop(trail.pages[trail.first :])
 
@@ -160,7 +160,7 @@ class States(Side):
     def __init__(self, group: SideGroup, page_size: int, caching: bool) -> None:
         super().__init__(group, page_size)
         self._caching = caching
-        self._seats: dict[Seat, _Recurrence] = {}
+        self._seats: dict[Allocation, _Recurrence] = {}
 
     def first(self, end: int) -> int:
         return max(0, end - 1)
@@ -168,21 +168,21 @@ class States(Side):
     def admits(self, hit: list[int], length: int) -> bool:
         return self.cache.idle_among(self.resumed_from(hit)) < self.cache.available
 
-    def seat(self, seat: Seat) -> None:
+    def seat(self, seat: Allocation) -> None:
         source = self.cache.hold(self.resumed_from(seat.pages[: seat.in_tree]))
         self._seats[seat] = _Recurrence(self.cache.allocate(1)[0], seat.computed, source)
 
-    def expect(self, seat: Seat, length: int) -> None:
+    def expect(self, seat: Allocation, length: int) -> None:
         self._seats[seat].expected.add(length)
 
-    def describe(self, plan: StepPlan, seats: list[Seat]) -> None:
+    def describe(self, plan: StepPlan, seats: list[Allocation]) -> None:
         for seat, start in zip(seats, plan.starts):
             own = self._seats[seat]
             source = own.live if start > own.start else own.source[0] if own.source else 0
             passes = self._caching and start // self._page_size < seat.planned // self._page_size
             plan.state_rows.append(StateRow(source, own.live, self._save(seat, own, start) if passes else ()))
 
-    def _save(self, seat: Seat, own: _Recurrence, start: int) -> tuple[tuple[int, int], ...]:
+    def _save(self, seat: Allocation, own: _Recurrence, start: int) -> tuple[tuple[int, int], ...]:
         """Checkpoints where others are expected, and else at the row's last page. Output keeps only its newest."""
         lengths = sorted(length for length in own.expected if start < length <= seat.planned)
         lengths = lengths[:-1][: SAVES - 1] + lengths[-1:] or [seat.planned - seat.planned % self._page_size]
@@ -193,7 +193,7 @@ class States(Side):
         own.saved += map(_Checkpoint, lengths, pages)
         return tuple((length - start, page) for length, page in zip(lengths, pages))
 
-    def publish(self, seat: Seat, start: int) -> None:
+    def publish(self, seat: Allocation, start: int) -> None:
         own = self._seats[seat]
         while own.saved and own.saved[0].length <= seat.in_tree * self._page_size:
             length, page = own.saved.pop(0)
@@ -206,7 +206,7 @@ class States(Side):
             self.cache.drop([own.source.pop()])
         return bool(read)
 
-    def release(self, seat: Seat) -> None:
+    def release(self, seat: Allocation) -> None:
         self.cache.drop(_pages_of(self._seats.pop(seat)))
 
     def held(self) -> list[int]:

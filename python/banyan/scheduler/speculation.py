@@ -6,7 +6,7 @@ from banyan.protocol.capacity import VERIFIED_TOKENS, Draft
 from banyan.protocol.control import Tune
 from banyan.protocol.messages import RequestError
 from banyan.protocol.plan import Drafting, StepPlan
-from banyan.scheduler.request import Seat
+from banyan.scheduler.request import Allocation
 
 GUIDED_DRAFTS = 64  # in a step: the host builds a mask for each
 HOPED_FOR = 0.7  # the share of drafts that are accepted, until there is evidence
@@ -33,7 +33,7 @@ class DraftPolicy:
         self._most_nodes = nodes or self._most_nodes
         self._adaptive = self._adaptive if fixed is None else not fixed
 
-    def allot(self, seats: list[Seat], budget: int) -> None:
+    def allot(self, seats: list[Allocation], budget: int) -> None:
         """Sets how many drafts each seat verifies. They leave a token for each seat, and half the rest for prompts."""
         spare, guided = min(VERIFIED_TOKENS, (budget - len(seats)) // 2), GUIDED_DRAFTS
         for seat in seats:
@@ -44,7 +44,7 @@ class DraftPolicy:
                 spare -= seat.drafts
                 guided -= seat.drafts if request.guide else 0
 
-    def add_drafts(self, plan: StepPlan, seats: list[Seat], longest: int) -> StepPlan:
+    def add_drafts(self, plan: StepPlan, seats: list[Allocation], longest: int) -> StepPlan:
         """The plan, with the drafts that it verifies and those that it makes. No slot's KV may pass `longest`."""
         offer, drafts = self.choose(len(seats)), [seat.drafts for seat in seats]
         for seat, samples in zip(seats, plan.samples):

@@ -12,13 +12,13 @@ from banyan.protocol.messages import Finish
 from banyan.protocol.transfer import Available, Cancel, Claim, Copy, Fetch, Mover, Offer
 from banyan.scheduler.host_tier import HostTier
 from banyan.scheduler.memory import Memory
-from banyan.scheduler.request import Request, Seat
+from banyan.scheduler.request import Allocation, Request
 
 
 @dataclass(slots=True)
 class _Incoming:
     request: Request
-    seat: Seat | None = None
+    seat: Allocation | None = None
     length: int = 0  # the tokens that the seat will have KV for
     cached: int = 0  # of those, the ones that no server had to compute
 
@@ -29,8 +29,8 @@ class Landed:
 
     available: list[Request] = field(default_factory=list)  # these may queue
     failed: list[tuple[Request, Finish]] = field(default_factory=list)
-    filled: list[tuple[Seat, int]] = field(default_factory=list)  # with their cached tokens
-    freed: list[Seat] = field(default_factory=list)
+    filled: list[tuple[Allocation, int]] = field(default_factory=list)  # with their cached tokens
+    freed: list[Allocation] = field(default_factory=list)
 
 
 class Transfers:
@@ -40,13 +40,13 @@ class Transfers:
         self._ids = count()
         self._incoming: dict[int, _Incoming] = {}
         self._claims: dict[Request, int] = {}  # those of them that come from a peer
-        self._outgoing: dict[int, Seat] = {}
-        self._holds: Counter[Seat] = Counter()  # how many of those each seat has
+        self._outgoing: dict[int, Allocation] = {}
+        self._holds: Counter[Allocation] = Counter()  # how many of those each seat has
         self._offers: set[int] = set()  # and the ones that go to a peer
-        self._prefilled: set[Seat] = set()  # to be offered once they leave the batch
+        self._prefilled: set[Allocation] = set()  # to be offered once they leave the batch
 
     @property
-    def seats(self) -> list[Seat]:
+    def seats(self) -> list[Allocation]:
         return [*self._holds, *(incoming.seat for incoming in self._incoming.values() if incoming.seat)]
 
     @property
@@ -63,7 +63,7 @@ class Transfers:
         self._mover.start(Claim(id, request.source.handoff))
         return True
 
-    def fill(self, seat: Seat) -> bool:
+    def fill(self, seat: Allocation) -> bool:
         """Keeps a new seat, if some of its KV can be fetched."""
         request, first, size = seat.request, seat.in_tree, self._memory.page_size
         if (id := self._claims.get(request)) is not None:
@@ -87,7 +87,7 @@ class Transfers:
             else:
                 self._mover.start(Offer(next(self._ids), request.source.handoff, [], 0))
 
-    def keep(self, seat: Seat) -> bool:
+    def keep(self, seat: Allocation) -> bool:
         """Keeps a seat that no step uses any more, if its KV has somewhere to go."""
         request = seat.request
         self._memory.free(self._memory.publish(seat))
@@ -99,7 +99,7 @@ class Transfers:
             self._mover.start(Copy(self._hold(seat), *missing, to_host=True))
         return seat in self._holds
 
-    def land(self, wait: bool) -> Landed | None:
+    def collect(self, wait: bool) -> Landed | None:
         if not (news := self._mover.take_news(wait)):
             return None
         landed = Landed()
@@ -121,7 +121,7 @@ class Transfers:
         if self._tier:
             self._tier.cache.clear()
 
-    def _hold(self, seat: Seat) -> int:
+    def _hold(self, seat: Allocation) -> int:
         self._outgoing[id := next(self._ids)] = seat
         self._holds[seat] += 1
         return id

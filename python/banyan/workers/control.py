@@ -8,11 +8,11 @@ from itertools import count
 from msgspec.structs import replace
 
 from banyan.protocol.control import (
-    Chore,
+    AsyncControlRequest,
+    ControlReply,
     ForgetAdapter,
     FromGroup,
     LoadAdapter,
-    Receipt,
     ReleaseMemory,
     ResumeMemory,
     UnloadAdapter,
@@ -27,16 +27,16 @@ LOOK_SECONDS = 0.005
 Work = Generator[None, None, str]
 
 
-class Chores:
+class AsyncControl:
     """One at a time, in order. Each is a generator that yields while it has to wait."""
 
-    def __init__(self, scheduler: Scheduler, runner: Runner, reply: Callable[[Receipt], None]) -> None:
+    def __init__(self, scheduler: Scheduler, runner: Runner, reply: Callable[[ControlReply], None]) -> None:
         self._scheduler, self._runner, self._reply = scheduler, runner, reply
         self._queue: deque[tuple[int, Work]] = deque()
         self._loads, self._idle = count(), False
         self.released = ""  # the parts of the device's memory that are. No step can run without them.
 
-    def add(self, command_id: int, order: Chore) -> None:
+    def add(self, command_id: int, order: AsyncControlRequest) -> None:
         self._queue.append((command_id, self._work(order)))
 
     def advance(self, idle: bool) -> bool:
@@ -49,9 +49,9 @@ class Chores:
         try:
             next(work)
         except StopIteration as end:
-            receipt = Receipt(command_id, end.value)
+            receipt = ControlReply(command_id, end.value)
         except RequestError as refusal:
-            receipt = Receipt(command_id, refusal.message, True, refusal.param)
+            receipt = ControlReply(command_id, refusal.message, True, refusal.param)
         else:
             if idle:
                 time.sleep(LOOK_SECONDS)
@@ -60,7 +60,7 @@ class Chores:
         self._reply(receipt)
         return True
 
-    def _work(self, order: Chore) -> Work:
+    def _work(self, order: AsyncControlRequest) -> Work:
         adapters = self._scheduler.seating.adapters
         match order:
             case LoadAdapter(name, _, pinned, replaces):
@@ -77,7 +77,7 @@ class Chores:
                 return (yield from self._on_runner(order))
         return ""
 
-    def _on_runner(self, order: Chore) -> Work:
+    def _on_runner(self, order: AsyncControlRequest) -> Work:
         runner, scheduler = self._runner, self._scheduler
         runner.prepare(order)
         while not runner.is_prepared():

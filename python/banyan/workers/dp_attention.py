@@ -8,10 +8,10 @@ from dataclasses import dataclass
 
 from msgspec.structs import astuple
 
-from banyan.protocol.control import Chore, Command, Receipt
+from banyan.protocol.control import AsyncControlRequest, ControlMessage, ControlReply
 from banyan.protocol.messages import GenerateRequest, Load, Submit, TokenBatch
 from banyan.protocol.plan import Runner, StepPlan
-from banyan.scheduler.hooks import with_pixels
+from banyan.scheduler.extras import with_pixels
 from banyan.scheduler.scheduler import Scheduler
 from banyan.workers.loop import Loop, Message
 
@@ -37,12 +37,12 @@ class Lockstep:
         runners: Sequence[Runner],
         depth: int,
         send: Callable[[TokenBatch], None],
-        reply: Callable[[Receipt], None] = lambda _: None,
+        reply: Callable[[ControlReply], None] = lambda _: None,
     ) -> None:
         self.load = Load()
         self._send, self._reply = send, reply
         self._batches: list[TokenBatch] = []
-        self._receipts: list[Receipt] = []
+        self._receipts: list[ControlReply] = []
         self._sets = [
             _Set(scheduler, runner, Loop(scheduler, runner, depth, self._batches.append, self._receipts.append))
             for scheduler, runner in zip(schedulers, runners)
@@ -64,8 +64,8 @@ class Lockstep:
             for request in with_pixels(message.requests):
                 min(self._sets, key=lambda each: _cost(each.scheduler, request)).loop.apply(Submit([request]))
             return
-        if isinstance(message, Command) and isinstance(message.order, Chore):
-            self._reply(Receipt(message.id, NO_CHORES, True))
+        if isinstance(message, ControlMessage) and isinstance(message.order, AsyncControlRequest):
+            self._reply(ControlReply(message.id, NO_CHORES, True))
             return
         for each in self._sets:
             each.loop.apply(message)

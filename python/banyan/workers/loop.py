@@ -3,12 +3,12 @@
 from collections.abc import Callable
 
 from banyan.protocol.control import (
-    Chore,
-    Command,
+    AsyncControlRequest,
+    ControlMessage,
+    ControlReply,
+    ControlRequest,
     Flush,
-    Order,
     Pause,
-    Receipt,
     Resume,
     StartProfile,
     StopProfile,
@@ -16,11 +16,11 @@ from banyan.protocol.control import (
 )
 from banyan.protocol.messages import Abort, Load, RequestError, Stop, Submit, TokenBatch
 from banyan.protocol.plan import Runner, StepPlan
-from banyan.scheduler.hooks import with_pixels
+from banyan.scheduler.extras import with_pixels
 from banyan.scheduler.scheduler import Scheduler
-from banyan.workers.control import Chores
+from banyan.workers.control import AsyncControl
 
-Message = Submit | Abort | Stop | Command
+Message = Submit | Abort | Stop | ControlMessage
 
 
 class Loop:
@@ -32,7 +32,7 @@ class Loop:
         runner: Runner,
         depth: int,
         send: Callable[[TokenBatch], None],
-        reply: Callable[[Receipt], None] = lambda _: None,
+        reply: Callable[[ControlReply], None] = lambda _: None,
     ) -> None:
         self.load = Load()  # as last sent
         self._scheduler = scheduler
@@ -40,7 +40,7 @@ class Loop:
         self._depth = depth
         self._send, self._reply = send, reply
         self._paused = False
-        self._chores = Chores(scheduler, runner, reply)
+        self._chores = AsyncControl(scheduler, runner, reply)
 
     def turn(self, messages: list[Message]) -> bool:
         """Launches one step and commits one. Returns False once nothing can happen until the next message."""
@@ -78,21 +78,21 @@ class Loop:
         if isinstance(message, Submit):
             for request in with_pixels(message.requests):
                 self._scheduler.add(request)
-        elif isinstance(message, Command) and isinstance(message.order, Chore):
+        elif isinstance(message, ControlMessage) and isinstance(message.order, AsyncControlRequest):
             self._chores.add(message.id, message.order)
-        elif isinstance(message, Command):
+        elif isinstance(message, ControlMessage):
             while self._commit(keep=0):
                 pass
             try:
-                self._reply(Receipt(message.id, self._obey(message.order)))
+                self._reply(ControlReply(message.id, self._obey(message.order)))
             except RequestError as refusal:
-                self._reply(Receipt(message.id, refusal.message, True, refusal.param))
+                self._reply(ControlReply(message.id, refusal.message, True, refusal.param))
         else:
             end = self._scheduler.abort if isinstance(message, Abort) else self._scheduler.stop
             for request_id in message.ids:
                 end(request_id)
 
-    def _obey(self, order: Order) -> str:
+    def _obey(self, order: ControlRequest) -> str:
         match order:
             case Flush():
                 self._scheduler.flush()

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from banyan.grammar.masks import Grammars
-from banyan.protocol.control import Command, FromDisk, Pause, ReleaseMemory, Resume, ResumeMemory
+from banyan.protocol.control import ControlMessage, FromDisk, Pause, ReleaseMemory, Resume, ResumeMemory
 from banyan.protocol.messages import GenerateRequest, Sampling, Submit
 from banyan.runner.model_runner import ModelRunner
 from banyan.scheduler.scheduler import Scheduler
@@ -34,7 +34,7 @@ class Driver:
         return self
 
     def run(self, *orders):
-        messages = [Command(0, order) for order in orders]
+        messages = [ControlMessage(0, order) for order in orders]
         while self.loop.turn(messages):
             messages = []
         assert not any(receipt.refused for receipt in self.receipts), self.receipts

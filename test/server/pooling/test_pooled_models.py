@@ -9,7 +9,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from banyan.protocol.messages import Abort, GenerateRequest, Hooks, Sampling, Submit
+from banyan.protocol.messages import Abort, GenerateRequest, RequestExtras, Sampling, Submit
 from banyan.runner.model_runner import ModelRunner
 from banyan.settings.config import SpeculationConfig, StartupError
 from pooled_checkpoints import assert_near, states_of, unit, write_model, write_modules
@@ -22,7 +22,7 @@ MEAN = ("Pooling", {"pooling_mode": "mean"})
 
 
 def request(index, prompt, second_segment=None):
-    return GenerateRequest(index, prompt, Sampling(0), hooks=Hooks(pooled=True, second_segment=second_segment))
+    return GenerateRequest(index, prompt, Sampling(0), extras=RequestExtras(pooled=True, second_segment=second_segment))
 
 
 def run(config, requests=None, turns=None):

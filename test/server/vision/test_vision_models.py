@@ -19,7 +19,7 @@ from banyan.media.families import find_vision
 from banyan.media.parts import Media
 from banyan.media.reader import MediaReader
 from banyan.models.vision import packed
-from banyan.protocol.messages import Hooks, Logprobs, Submit
+from banyan.protocol.messages import Logprobs, RequestExtras, Submit
 from banyan.runner.model_runner import ModelRunner
 from banyan.settings.config import LoraConfig, MediaConfig, SpeculationConfig, StartupError
 from banyan.text.tokenizer import Tokenizer
@@ -80,7 +80,7 @@ class Rig:
             ordered = self.reader.in_prompt_order(ids, media, "text")
             ids, pictures = asyncio.run(self.reader.show(ids, ordered, salt, 4096, self.reader.allowance()))
         bias = {str(IMAGE_ID): -100, str(VIDEO_ID): -100} | dict(bias)  # transformers would look for their pixels
-        options = {"max_tokens": 6, "hooks": Hooks(pictures=pictures) if pictures else None} | options
+        options = {"max_tokens": 6, "extras": RequestExtras(pictures=pictures) if pictures else None} | options
         job = Job(ids, Options(SamplingOptions(seed=0, logit_bias=bias), cache_salt=salt, **options))
         logprobs = Logprobs(0, EVERYTHING, 1 if scored else None)  # more than a client may ask for
         return [msgspec.structs.replace(each, logprobs=logprobs) for each in self.validator.requests(job, ids)]

@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from banyan.protocol.messages import Decoding, Finish, Load, Opening, TokenBatch, TokenLogprob, Tokens
+from banyan.protocol.messages import DetokenizerSettings, Finish, Load, Opening, TokenBatch, TokenLogprob, Tokens
 from banyan.text.vocabulary import Vocabulary
 from banyan.workers.detokenizer import Detokenizer
 from tokenizer_kinds import KINDS, awkward_text, train
@@ -14,7 +14,7 @@ def run(backend, steps, finish=LENGTH, prompt=(), **decoding):
     """The outputs for one request's steps, and whether the scheduler was told to stop."""
     detokenizer, outputs, stopped = Detokenizer(Vocabulary(backend)), [], []
     rows = [Tokens(1, step, [TokenLogprob(i, -1.0, [], []) for i in step]) for step in steps]
-    rows[0].opening, rows[-1].finish = Opening(Decoding(**decoding), list(prompt), 0, None), finish
+    rows[0].opening, rows[-1].finish = Opening(DetokenizerSettings(**decoding), list(prompt), 0, None), finish
     for row in rows:
         new, ids = detokenizer.process([TokenBatch([row], Load())])
         outputs += new

@@ -9,8 +9,8 @@ import pytest
 import torch
 from llguidance import LLMatcher
 
-from banyan.protocol.control import Command, Flush, Pause, Resume, StartProfile
-from banyan.protocol.messages import Constraint, GenerateRequest, Hooks, Logprobs, Sampling, Submit
+from banyan.protocol.control import ControlMessage, Flush, Pause, Resume, StartProfile
+from banyan.protocol.messages import Constraint, GenerateRequest, Logprobs, RequestExtras, Sampling, Submit
 from banyan.runner.model_runner import ModelRunner
 from banyan.runner.outputs.processors import Processors
 from banyan.settings.config import ChatConfig, SpeculationConfig, StartupError
@@ -67,13 +67,13 @@ def interruptions(*after):
     turns = []
     for index, wait in enumerate(after):
         orders = [Pause(retract=True), *[Flush()] * (index % 2), Resume()]
-        turns += [*[[]] * wait, [Command(0, order) for order in orders]]
+        turns += [*[[]] * wait, [ControlMessage(0, order) for order in orders]]
     return turns
 
 
-def embedded(id, vectors, sampling, **hooks):
+def embedded(id, vectors, sampling, **extras):
     return GenerateRequest(
-        id, [0] * len(vectors), sampling, cache_salt=str(id), hooks=Hooks(vectors.numpy().tobytes(), **hooks)
+        id, [0] * len(vectors), sampling, cache_salt=str(id), extras=RequestExtras(vectors.numpy().tobytes(), **extras)
     )
 
 
@@ -82,17 +82,22 @@ def states_of(rows):
 
 
 def processed(id, name, sampling=Sampling(12, temperature=0), **params):  # noqa: B008
-    return GenerateRequest(id, PROMPT[: 10 * id + 5], sampling, hooks=Hooks(processor=name, params=json.dumps(params)))
+    return GenerateRequest(
+        id, PROMPT[: 10 * id + 5], sampling, extras=RequestExtras(processor=name, params=json.dumps(params))
+    )
 
 
 @pytest.mark.parametrize("turns", [[], interruptions(0, 1, 6, 7)], ids=["straight", "retracted"])
 def test_hidden_states_are_transformers_at_every_position(run, reference, turns):
-    hooks, dictated = Hooks(hidden_states=True), Constraint(LLMatcher.grammar_from_regex("[ab]{2}, and then it ended"))
+    extras, dictated = (
+        RequestExtras(hidden_states=True),
+        Constraint(LLMatcher.grammar_from_regex("[ab]{2}, and then it ended")),
+    )
     requests = [
         GenerateRequest(0, PROMPT, Sampling(1)),  # puts the prompt in the cache, which has no states to give
-        GenerateRequest(1, PROMPT, REPEATING, hooks=hooks),
-        GenerateRequest(2, PROMPT[:7], Sampling(0), hooks=hooks),
-        GenerateRequest(3, PROMPT[:9], Sampling(40, stop_token_ids=(EOS_ID,)), constraint=dictated, hooks=hooks),
+        GenerateRequest(1, PROMPT, REPEATING, extras=extras),
+        GenerateRequest(2, PROMPT[:7], Sampling(0), extras=extras),
+        GenerateRequest(3, PROMPT[:9], Sampling(40, stop_token_ids=(EOS_ID,)), constraint=dictated, extras=extras),
     ]
     plain, *found = run(*requests, turns=turns)
     assert all(row.states is None for row in plain)
@@ -131,8 +136,8 @@ def test_processor_sees_the_whole_history_and_its_own_parameters(run, turns):
 
 
 def test_processor_steers_sampling_and_leaves_logprobs_raw(run, reference):
-    hooks = Hooks(processor="upside_down")
-    [rows] = run(GenerateRequest(0, PROMPT, Sampling(1, temperature=0), logprobs=Logprobs(), hooks=hooks))
+    extras = RequestExtras(processor="upside_down")
+    [rows] = run(GenerateRequest(0, PROMPT, Sampling(1, temperature=0), logprobs=Logprobs(), extras=extras))
     worst = reference(torch.tensor([PROMPT])).logits[0, -1].log_softmax(0).min(0)
     assert tokens_of(rows) == [worst.indices] and rows[0].logprobs[0].logprob == pytest.approx(
         worst.values.item(), abs=1e-3

@@ -5,7 +5,7 @@ from safetensors.torch import load_file, save_file
 
 from banyan.kv_transfer.mover import _identity
 from banyan.protocol.control import ReleaseMemory, ResumeMemory
-from banyan.protocol.messages import GenerateRequest, Hooks, Logprobs, Sampling
+from banyan.protocol.messages import GenerateRequest, Logprobs, RequestExtras, Sampling
 from banyan.runner.model_runner import ModelRunner
 from checkpoints import write_checkpoint
 from paired_checkpoints import write_paired
@@ -19,7 +19,7 @@ KINDS = {
     "encoder-decoder": (lambda folder: write_paired(folder, "t5"), GENERATING),
     "encoder": (
         lambda folder: write_model(folder, "bert", "bare"),
-        GenerateRequest(0, PROMPT, Sampling(0), hooks=Hooks(pooled=True)),
+        GenerateRequest(0, PROMPT, Sampling(0), extras=RequestExtras(pooled=True)),
     ),
 }
 

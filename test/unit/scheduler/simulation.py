@@ -8,7 +8,7 @@ from msgspec import structs
 
 from banyan.grammar.masks import Grammars
 from banyan.protocol.capacity import Capacity, Draft
-from banyan.protocol.control import Command
+from banyan.protocol.control import ControlMessage
 from banyan.protocol.messages import Abort, Finish, GenerateRequest, Load, Sampling, Stop, Submit
 from banyan.scheduler.scheduler import Scheduler
 from banyan.settings.config import SchedulerConfig
@@ -78,7 +78,7 @@ class Simulation:
         self._inbox.append(Stop([id]))
 
     def command(self, order):
-        self._inbox.append(Command(0, order))
+        self._inbox.append(ControlMessage(0, order))
 
     def turn(self, times=1):
         """As in the real process, a loop that has said that it is idle sleeps until a message comes."""

@@ -7,8 +7,8 @@ import pytest
 from banyan.cache.audit import AuditError
 from banyan.protocol.control import Flush, Pause, Resume, Tune
 from banyan.protocol.messages import Constraint, Logprobs
+from banyan.scheduler.admissions import Admissions
 from banyan.scheduler.memory import Memory
-from banyan.scheduler.seating import Seating
 from scheduler.fake_model import EOS, run_alone
 from scheduler.simulation import Simulation, request, text
 
@@ -145,7 +145,7 @@ def test_planted_write_to_a_shared_page_is_caught(monkeypatch):
 
 
 def test_planted_early_release_is_caught(monkeypatch):
-    monkeypatch.setattr(Seating, "_in_flight", lambda seating, seat: False)
+    monkeypatch.setattr(Admissions, "_in_flight", lambda seating, seat: False)
     simulation = Simulation(slots=1).submit(request(1, text(1, 9)), request(2, text(2, 9))).turn(3)
     simulation.abort(1)
     with pytest.raises(AssertionError, match="reused too soon"):

@@ -126,7 +126,7 @@ class GenerateAnswer(Answer):
             meta["spec_verify_ct"] = choice.verifications
         if choice.verifications:
             meta["spec_accept_length"] = choice.verified_tokens / choice.verifications
-        if choice.request.hooks and choice.request.hooks.hidden_states:
+        if choice.request.extras and choice.request.extras.hidden_states:
             meta["hidden_states"] = self._states(choice)
         return meta
 

@@ -20,7 +20,7 @@ def has_matrices(given: list[Any]) -> bool:
 
 
 def read_embeds(given: list[Any], hidden_size: int) -> list[bytes]:
-    """Each prompt's vectors, in the form that Hooks takes."""
+    """Each prompt's vectors, in the form that RequestExtras takes."""
     matrices = given if has_matrices(given) else [given]
     check_size(len(matrices), MAX_CHOICES, "prompts", PARAM)
     return [_pack(matrix, hidden_size) for matrix in matrices]

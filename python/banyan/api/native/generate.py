@@ -177,7 +177,7 @@ def _options(
         priority=value("priority"),
         cache_salt=body.salt(index, count),
         adapter=service.adapters.choose(None, value("lora_path")),
-        hooks=params.hooks(value("custom_logit_processor"), embeds, value("return_hidden_states")),
+        extras=params.extras(value("custom_logit_processor"), embeds, value("return_hidden_states")),
         truncates=not value("session_params"),
         names=_NAMES | {"prompt": body.prompts()[0]},
         **body.routing(),

@@ -45,7 +45,7 @@ class GenerationBody(SamplingFields, FormatFields, RoutingFields):
         own: Json = {"max_tokens": self.max_tokens, "min_tokens": self.min_tokens, "stream": self.stream}
         own |= {"priority": self.priority, "cache_salt": self.cache_salt} | self.routing()
         own["adapter"] = service.adapters.choose(self.model, self.lora_path)
-        return self.build_options(self.seed, hooks=self.hooks(self.custom_logit_processor), **own | others)
+        return self.build_options(self.seed, extras=self.extras(self.custom_logit_processor), **own | others)
 
 
 class ChoicesAnswer(Answer):

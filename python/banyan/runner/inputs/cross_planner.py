@@ -10,10 +10,10 @@ from typing import Protocol
 import numpy as np
 import torch
 
-from banyan.layers.forward_batch import Across, ForwardBatch
+from banyan.layers.forward_batch import CrossAttentionWork, ForwardBatch
 from banyan.protocol.capacity import PREFACE_UNIT
 from banyan.protocol.messages import Finish
-from banyan.protocol.plan import StepPlan, View
+from banyan.protocol.plan import CrossAttentionRange, StepPlan
 from banyan.runner.batch import Inputs, Rows, Shape, StepBuffer
 from banyan.runner.host_copies import upload
 from banyan.runner.slots import SlotTable
@@ -21,7 +21,9 @@ from banyan_kernel.worklist import ALIGNMENT, NO_WORK, Ints, Item, Planner, Sche
 
 assert PREFACE_UNIT % ALIGNMENT == 0
 NEVER = (1 << 31) - 1
-BLIND = View(NEVER, 0, 1)  # every token needs an item, so one that sees nothing reads a key, and its result is dropped
+BLIND = CrossAttentionRange(
+    NEVER, 0, 1
+)  # every token needs an item, so one that sees nothing reads a key, and its result is dropped
 
 
 class PrefacePass(Protocol):
@@ -47,7 +49,7 @@ class CrossPlanner:
         self._schedule, self.size = NO_WORK, NO_WORK.size
         # For each slot: where its text begins, then its last view, which is all that a decoding row needs.
         self._host = np.tile(np.array([0, *BLIND]), (count, 1))
-        self._views: list[tuple[View, ...]] = [()] * count
+        self._views: list[tuple[CrossAttentionRange, ...]] = [()] * count
         # And on the device: where its text begins, and the first place that sees anything.
         self._table = torch.tensor([0, NEVER], dtype=torch.int32).repeat(count, 1).to(device)
 
@@ -98,7 +100,9 @@ class CrossPlanner:
     def bind(self, batch: ForwardBatch, inputs: Inputs, own: WorkList) -> ForwardBatch:
         begins, firsts = self._table.index_select(0, inputs.token_slots).unbind(1)
         work = self._buffer.inputs(len(inputs.token_slots)).work_list(own.positions, own.pages, own.size)
-        return replace(batch, positions=batch.positions - begins, across=Across(own, work, own.positions >= firsts))
+        return replace(
+            batch, positions=batch.positions - begins, across=CrossAttentionWork(own, work, own.positions >= firsts)
+        )
 
     def _split_by_view(self, slots: Ints, counts: Ints, ends: Ints, shared: list[int]) -> Ints:
         """The columns of rows that each have one view. Views change only in prompts, where lengths are exact."""

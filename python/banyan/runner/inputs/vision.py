@@ -14,8 +14,8 @@ from banyan.hub.checkpoint import read_model_config
 from banyan.media.families import find_vision
 from banyan.models.interface import Model
 from banyan.models.transformer import Decoder
-from banyan.protocol.messages import Finish, Picture
-from banyan.protocol.plan import PictureRow, StepPlan
+from banyan.protocol.messages import Finish, MultimodalItem
+from banyan.protocol.plan import MultimodalRow, StepPlan
 from banyan.runner.host_copies import upload
 from banyan.runner.inputs.mrope import Mrope
 from banyan.settings.config import Config, StartupError
@@ -80,7 +80,7 @@ class VisionEncoder:
     def embed(self, plan: StepPlan) -> tuple[list[tuple[int, Tensor]], dict[int, Finish]]:
         """Vectors, by the step's token that they start at, and the rows whose pictures could not be encoded."""
         firsts = [0, *accumulate(plan.counts)]
-        wanted: dict[bytes, list[PictureRow]] = {}
+        wanted: dict[bytes, list[MultimodalRow]] = {}
         for each in plan.pictures:
             wanted.setdefault(each.picture.digest, []).append(each)
         embeddings, failures = [], {}
@@ -94,8 +94,8 @@ class VisionEncoder:
                 embeddings.append((firsts[row] + first - start, reached.clone()))  # the rest may be evicted
         return embeddings, failures
 
-    def _vectors(self, pictures: list[Picture]) -> Iterator[tuple[bytes, Tensor | Finish]]:
-        missing: dict[tuple[int, int, int], list[Picture]] = {}
+    def _vectors(self, pictures: list[MultimodalItem]) -> Iterator[tuple[bytes, Tensor | Finish]]:
+        missing: dict[tuple[int, int, int], list[MultimodalItem]] = {}
         for picture in pictures:
             if picture.digest in self._cache:
                 self._cache.move_to_end(picture.digest)
@@ -107,7 +107,7 @@ class VisionEncoder:
             for first in range(0, len(alike), size):
                 yield from self._encode(alike[first : first + size])
 
-    def _encode(self, batch: Sequence[Picture]) -> Iterator[tuple[bytes, Tensor | Finish]]:
+    def _encode(self, batch: Sequence[MultimodalItem]) -> Iterator[tuple[bytes, Tensor | Finish]]:
         if isinstance(found := self._attempt(batch), Tensor):
             for picture, vectors in zip(batch, found):
                 yield picture.digest, self._keep(picture.digest, vectors.clone())
@@ -117,7 +117,7 @@ class VisionEncoder:
             for picture in batch:
                 yield from self._encode([picture])
 
-    def _attempt(self, batch: Sequence[Picture]) -> Tensor | Finish:
+    def _attempt(self, batch: Sequence[MultimodalItem]) -> Tensor | Finish:
         frames, height, width = batch[0].shape
         try:
             pixels = np.stack(

@@ -13,7 +13,7 @@ from banyan_kernel.slots import ancestors
 
 
 @dataclass(slots=True)
-class Flight:
+class InFlightStep:
     plan: StepPlan
     rows: Rows
     tokens: int  # that the step was padded to
@@ -32,7 +32,7 @@ class Flight:
         ends = (self.rows.drafts + 1).cumsum().tolist()
         return list(map(range, [0, *ends], ends))
 
-    def land(self) -> StepResult:
+    def collect(self) -> StepResult:
         assert self.wait is not None, "the step has not been sampled"
         self.wait()
         if self.chosen is None:

@@ -15,7 +15,7 @@ from banyan.scheduler.grouped_memory import GroupedMemory
 from banyan.scheduler.memory import Memory
 from banyan.scheduler.policy import new_queue
 from banyan.scheduler.prefills import Prefills
-from banyan.scheduler.request import Request, Seat
+from banyan.scheduler.request import Allocation, Request
 from banyan.scheduler.statistics import Totals
 from banyan.scheduler.transfers import Landed, Transfers
 from banyan.settings.config import SchedulerConfig
@@ -36,13 +36,13 @@ class Step:
     """A step in flight, and the memory that must outlast it."""
 
     plan: StepPlan
-    seats: list[Seat]
+    seats: list[Allocation]
     verifying: dict[int, tuple[int, int]] = field(default_factory=dict)  # by row: the offer, and how many drafts
-    leaving: list[Seat] = field(default_factory=list)
+    leaving: list[Allocation] = field(default_factory=list)
     duplicates: list[int] = field(default_factory=list)
 
 
-class Seating:
+class Admissions:
     """Owns each request's status. Budget decides who is seated and who is retracted."""
 
     def __init__(self, config: SchedulerConfig, capacity: Capacity, totals: Totals, mover: Mover | None) -> None:
@@ -65,7 +65,7 @@ class Seating:
         self._prefills = Prefills(self.memory)
 
     @property
-    def transferring(self) -> list[Seat]:
+    def transferring(self) -> list[Allocation]:
         """The seats that are held outside the batch while their KV moves."""
         return self.transfers.seats if self.transfers else []
 
@@ -105,7 +105,7 @@ class Seating:
         """Keeps a request that must wait for its adapter's place, or for a prefix that another is computing."""
         return bool(request.source.adapter and not self.adapters.claim(request)) or self._prefills.follow(request)
 
-    def take(self, seat: Seat) -> bool:
+    def take(self, seat: Allocation) -> bool:
         """Returns whether the seat has joined the batch. If not, it does when its KV has arrived."""
         request = seat.request
         request.status, request.seat = "loading", seat
@@ -116,7 +116,7 @@ class Seating:
         self._start(seat, seat.computed)
         return True
 
-    def land(self, landed: Landed | None, fail: Callable[[Request, Finish], None]) -> None:
+    def collect(self, landed: Landed | None, fail: Callable[[Request, Finish], None]) -> None:
         if landed is None:
             return
         self.memory.version += 1
@@ -130,7 +130,7 @@ class Seating:
             self._start(seat, cached)
             self.publish(seat)
 
-    def publish(self, seat: Seat) -> None:
+    def publish(self, seat: Allocation) -> None:
         """Offers a seat's committed pages to other requests."""
         in_tree = seat.in_tree
         if duplicates := self.memory.publish(seat):
@@ -144,7 +144,7 @@ class Seating:
         for follower in self._prefills.advance(seat):
             self.queue.push(follower)
 
-    def retract(self, seat: Seat) -> None:
+    def retract(self, seat: Allocation) -> None:
         self.totals.retractions += 1
         seat.request.status = "retracted"
         self._vacate(seat)
@@ -185,7 +185,7 @@ class Seating:
         seats = self.batch.seats + [seat for step in self.steps for seat in step.leaving] + self.transferring
         self.memory.audit(seats, (page for step in self.steps for page in step.duplicates))
 
-    def _start(self, seat: Seat, cached: int) -> None:
+    def _start(self, seat: Allocation, cached: int) -> None:
         request = seat.request
         request.status = "running"
         if request.cached_tokens is None:
@@ -197,18 +197,18 @@ class Seating:
     def _requeue(self, request: Request) -> None:
         self.queue.push(request)  # which `reorder` may have replaced
 
-    def _vacate(self, seat: Seat) -> None:
+    def _vacate(self, seat: Allocation) -> None:
         self.batch.remove(seat)
         if self._in_flight(seat):
             self.steps[-1].leaving.append(seat)
         else:
             self._release(seat)
 
-    def _release(self, seat: Seat) -> None:
+    def _release(self, seat: Allocation) -> None:
         if not (self.transfers and self.transfers.keep(seat)):
             self._free(seat)
 
-    def _free(self, seat: Seat) -> None:
+    def _free(self, seat: Allocation) -> None:
         request = seat.request
         request.seat = None
         self.memory.release(seat)
@@ -220,5 +220,5 @@ class Seating:
             self.waiting_tokens += len(request.tokens)
             self.queue.push(request)
 
-    def _in_flight(self, seat: Seat) -> bool:
+    def _in_flight(self, seat: Allocation) -> bool:
         return bool(self.steps) and seat.last_step >= self.steps[0].plan.step

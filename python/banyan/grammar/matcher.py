@@ -13,7 +13,7 @@ Mask = NDArray[np.uint32]  # token t is allowed if bit t % 32 of word t // 32 is
 COMPLETE = Finish("stop")
 
 
-class Guide:
+class GrammarMatcher:
     """`matcher` is None where only the reasoning has a limit. `eos_ids` are those that it uses to offer the end."""
 
     def __init__(
@@ -50,7 +50,7 @@ class Guide:
                 return failure(self._matcher.get_error()) if self._matcher.is_error() else COMPLETE
         return None
 
-    def after(self, token: int) -> "Guide | None":
+    def after(self, token: int) -> "GrammarMatcher | None":
         """A copy that has taken the token, unless that might end the request."""
         if token in self._stop_ids:
             return None

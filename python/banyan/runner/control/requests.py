@@ -11,7 +11,7 @@ import torch
 
 from banyan.process.threads import in_daemon_thread
 from banyan.protocol.control import (
-    Chore,
+    AsyncControlRequest,
     ForgetAdapter,
     FromDisk,
     FromGroup,
@@ -33,7 +33,7 @@ from banyan.settings.config import StartupError
 logger = logging.getLogger(__name__)
 
 
-class RunnerChores:
+class RunnerControl:
     """Implements the last four methods of plan.Runner."""
 
     def __init__(self, adapters: Adapters | None, updates: Updates, release: Release, device: torch.device) -> None:
@@ -41,7 +41,7 @@ class RunnerChores:
         self._preparing: Future[Any] | None = None
         self._checked: Any = None  # what `check` leaves for `perform`
 
-    def prepare(self, order: Chore) -> None:
+    def prepare(self, order: AsyncControlRequest) -> None:
         match order:
             case LoadAdapter(name, path) if self._adapters:
                 self._start(partial(self._adapters.read, name, path))
@@ -55,7 +55,7 @@ class RunnerChores:
     def is_prepared(self) -> bool:
         return self._preparing is None or self._preparing.done()
 
-    def check(self, order: Chore) -> None:
+    def check(self, order: AsyncControlRequest) -> None:
         preparing, self._preparing, self._checked = self._preparing, None, None
         with _refusing(Exception):
             found = preparing.result() if preparing else None
@@ -70,7 +70,7 @@ class RunnerChores:
                 raise StartupError('The weights are released. Resume them first, with the tag "weights".')
             self._checked = found
 
-    def perform(self, order: Chore) -> str:
+    def perform(self, order: AsyncControlRequest) -> str:
         if isinstance(order, ForgetAdapter):  # it may come between the parts of another
             assert self._adapters
             del self._adapters.images[order.key]
