@@ -67,7 +67,7 @@ def main() -> None:
 
     checkpoint, vocabulary = args.workdir / args.shape, words(SHAPES[args.shape])
     if not (checkpoint / "config.json").exists():
-        subprocess.run([sys.executable, YARDSTICK / "shapes.py", args.shape, checkpoint], check=True)
+        subprocess.run([sys.executable, YARDSTICK / "checkpoints.py", args.shape, checkpoint], check=True)
     folders = {f"adapter-{i}": args.workdir / f"{args.shape}-adapter-{i}" for i in range(args.adapters)}
     for seed, folder in enumerate(folders.values()):
         write_adapter(folder, args.shape, args.rank, seed)

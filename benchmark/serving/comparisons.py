@@ -130,7 +130,7 @@ def tool_users(writer: Writer) -> Workload:
 @contextlib.contextmanager
 def trial(shape: str, workdir: Path, sharing: bool = True) -> Iterator[Trial]:
     checkpoint = workdir / shape
-    subprocess.run([sys.executable, YARDSTICK / "shapes.py", shape, checkpoint], check=True)
+    subprocess.run([sys.executable, YARDSTICK / "checkpoints.py", shape, checkpoint], check=True)
     command = f"{sys.executable} -m server --model-path {{model}} --port {{port}} --context-length 32768"
     with tempfile.TemporaryDirectory() as folder:
         if not sharing:

@@ -80,7 +80,7 @@ def main() -> None:
     parser.add_argument("--workdir", type=Path, default=Path("/tmp/yardstick"))
     args = parser.parse_args()
     checkpoint, log = args.workdir / args.shape, args.workdir / "host_tier.log"
-    subprocess.run([sys.executable, YARDSTICK / "shapes.py", args.shape, checkpoint], check=True)
+    subprocess.run([sys.executable, YARDSTICK / "checkpoints.py", args.shape, checkpoint], check=True)
     command = f"{sys.executable} -m server --model-path {{model}} --port {{port}} {args.flags}"
     command += f" --max-total-tokens {args.tokens + SPARE} --enable-hierarchical-cache --hicache-ratio 3"
     vocabulary = range(BYTE_TOKENS, SHAPES[args.shape]["vocab_size"] - 3)

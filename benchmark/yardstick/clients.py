@@ -10,7 +10,7 @@ from typing import Any
 
 import aiohttp
 
-from workloads import Turn, Workload
+from workloads import User, Workload
 
 PROCESSES = 4
 
@@ -27,32 +27,33 @@ class Exchange:
         return [later - earlier for earlier, later in itertools.pairwise(self.arrivals)]
 
 
-def send(workload: Workload, url: str, model: str) -> list[Exchange]:
+def send(workload: Workload, url: str, model: str, patience: float) -> list[Exchange]:
     count = min(PROCESSES, len(workload.users))
     start = time.monotonic() + 0.3
-    shares = [(replace(workload, users=workload.users[i::count]), url, model, start) for i in range(count)]
+    shares = [(replace(workload, users=workload.users[i::count]), url, model, start, patience) for i in range(count)]
     with multiprocessing.get_context("fork").Pool(count) as pool:
         return list(itertools.chain.from_iterable(pool.starmap(_send_share, shares)))
 
 
-def _send_share(workload: Workload, url: str, model: str, start: float) -> list[Exchange]:
-    async def converse(http: aiohttp.ClientSession, turns: list[Turn]) -> list[Exchange]:
-        exchanges, context = [], workload.system
-        for turn in turns:
+def _send_share(workload: Workload, url: str, model: str, start: float, patience: float) -> list[Exchange]:
+    async def converse(http: aiohttp.ClientSession, user: User) -> list[Exchange]:
+        exchanges, context = [], workload.system + user.history
+        for turn in user.turns:
+            await asyncio.sleep(turn.pause)
             exchanges.append(await _ask(http, workload, model, context + turn.text, turn.max_tokens))
             if workload.keeps_history:
                 context += turn.text + exchanges[-1].answer
         return exchanges
 
     async def run() -> list[Exchange]:
-        connector, timeout = aiohttp.TCPConnector(limit=0), aiohttp.ClientTimeout(total=300)
+        connector, timeout = aiohttp.TCPConnector(limit=0), aiohttp.ClientTimeout()
         async with aiohttp.ClientSession(url, connector=connector, timeout=timeout) as http:
             await asyncio.sleep(start - time.monotonic())
-            users = await asyncio.gather(*(converse(http, turns) for turns in workload.users))
+            users = await asyncio.gather(*(converse(http, user) for user in workload.users))
         return list(itertools.chain.from_iterable(users))
 
     try:
-        return asyncio.run(run())
+        return asyncio.run(asyncio.wait_for(run(), patience))
     except (aiohttp.ClientError, TimeoutError) as error:  # aiohttp's errors cannot cross processes
         raise RuntimeError(f"request failed: {error!r}") from None
 
