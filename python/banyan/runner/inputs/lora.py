@@ -10,6 +10,7 @@ from torch import Tensor
 
 from banyan.hub.checkpoint import read_model_config
 from banyan.layers.lora import EXPERTS, Adaptable, AdapterBanks, target_of
+from banyan.models.adapter_files import Adapter, read_adapter
 from banyan.models.families import find_family
 from banyan.models.interface import Model
 from banyan.models.transformer import Decoder
@@ -17,7 +18,6 @@ from banyan.protocol.plan import Admission
 from banyan.runner.batch import Rows
 from banyan.runner.host_copies import upload
 from banyan.settings.config import Config, StartupError
-from banyan.weights.adapter_files import Adapter, read_adapter
 from banyan.weights.model_weights import Weights
 from banyan_kernel.adapters import BAND, Choice
 from banyan_kernel.worklist import Ints
