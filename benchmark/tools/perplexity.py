@@ -17,8 +17,9 @@ import torch
 
 from banyan import Engine
 from banyan.models.load import load_model
+from banyan.settings.command_line import Parser
 from banyan.settings.config import ModelConfig
-from banyan.settings.flags import add_flags, build_config
+from banyan.settings.flags import build_config
 from banyan.text.tokenizer import Tokenizer
 
 TEXT = Path(__file__).with_name("opticks.txt")
@@ -50,8 +51,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("rows", nargs="+")
     parser.add_argument("--tokens", type=int, default=4096)
-    arguments, flags, first = parser.parse_args(), argparse.ArgumentParser(), None
-    add_flags(flags)
+    arguments = parser.parse_args()
+    flags = Parser()
+    first = None
     defaults = vars(flags.parse_args([]))
     print(
         "| Flags | Perplexity | Change | Weights, MB | Peak while loading, MB | Seconds to load |\n" + "|---" * 6 + "|"

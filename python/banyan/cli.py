@@ -14,7 +14,7 @@ from collections.abc import Sequence
 from banyan import __version__
 from banyan.settings.command_line import Parser
 from banyan.settings.config import AccessConfig, Config, HttpConfig, StartupError, user_path
-from banyan.settings.flags import build_config
+from banyan.settings.flags import build_config, build_section
 from banyan.training.options import Options
 
 logger = logging.getLogger(__name__)
@@ -60,12 +60,12 @@ def _train_draft_command(words: list[str]) -> int:
     parser = Parser(usage="banyan train-draft --model-path MODEL -o FOLDER [-i FILE] [flags]")
     parser.add_argument("-i", "--input-file", metavar="FILE", help="JSONL of prompts. Default: the model invents them.")
     parser.add_argument("-o", "--output-dir", required=True, metavar="FOLDER", help="Where the head is written.")
-    Options.add_to(parser)
+    parser.add_section(Options)
     values = parser.read(words)
     from banyan.training.command import train_draft
 
     prompts = None if values["input_file"] is None else user_path(values["input_file"])
-    train_draft(build_config(values), Options.read(values), prompts, user_path(values["output_dir"]))
+    train_draft(build_config(values), build_section(Options, values), prompts, user_path(values["output_dir"]))
     return 0
 
 

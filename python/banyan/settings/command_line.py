@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from banyan.settings.config import Config, StartupError, user_path
-from banyan.settings.flags import add_flags, build_config, peer_flags
+from banyan.settings.flags import SECTIONS, add_section, build_config, peer_flags
 from banyan.settings.peer_flags import OTHER_CHOICES, PeerFlag
 
 _SHORT = {"-tp": "--tp", "-pp": "--pp", "-dp": "--dp", "-q": "--quantization"}  # vLLM's
@@ -36,12 +36,23 @@ class Parser(argparse.ArgumentParser):
     """Takes every flag. A fault is a StartupError of one line, which repeats no value that could be a key."""
 
     def __init__(self, **about: Any) -> None:
+        self.actions: dict[str, argparse.Action] = {}  # by each spelling
         super().__init__(epilog="docs/flags.md also lists the flags of SGLang and vLLM that are accepted.", **about)
         self.add_argument("--config", metavar="FILE", help="A YAML file of flags. The command line overrules it.")
-        add_flags(self)
+        for section in SECTIONS.values():
+            self.add_section(section)
         for spellings, flag in peer_flags():
             hidden: dict[str, Any] = {"help": argparse.SUPPRESS, "default": argparse.SUPPRESS}
             self.add_argument(*spellings, action=_PeerAction, nargs="*", const=flag, **hidden)
+
+    def add_argument(self, *spellings: str, **about: Any) -> argparse.Action:
+        action = super().add_argument(*spellings, **about)
+        self.actions |= dict.fromkeys(action.option_strings, action)
+        return action
+
+    def add_section(self, section: type) -> None:
+        for action in add_section(self, section):
+            self.actions |= dict.fromkeys(action.option_strings, action)
 
     def error(self, message: str) -> NoReturn:
         raise StartupError(message.removeprefix("argument ").rstrip(".") + ".")
@@ -70,14 +81,14 @@ class Parser(argparse.ArgumentParser):
         """The words for settings that are given by name."""
         for name, value in settings.items():
             flag = "--" + name.lstrip("-").replace("_", "-")
-            if flag not in self._option_string_actions:
+            if flag not in self.actions:
                 raise StartupError(self._explain(flag, ()))
             if value is True:
                 yield flag
             elif value is False:
-                if (negation := "--no-" + flag[2:]) in self._option_string_actions:
+                if (negation := "--no-" + flag[2:]) in self.actions:
                     yield negation
-            elif isinstance(value, list | tuple) and self._option_string_actions[flag].nargs:
+            elif isinstance(value, list | tuple) and self.actions[flag].nargs:
                 yield from (flag, *map(str, value)) if value else ()
             elif value is not None:
                 yield f"{flag}={json.dumps(value, default=str) if isinstance(value, dict | list) else value}"
@@ -87,7 +98,7 @@ class Parser(argparse.ArgumentParser):
         flag, equals, value = word.partition("=")
         if not flag.startswith("--"):
             return _SHORT.get(flag, flag) + equals + value
-        if (flag := flag.replace("_", "-")) not in (known := self._option_string_actions):
+        if (flag := flag.replace("_", "-")) not in (known := self.actions):
             fits = {action: spelling for spelling, action in reversed(known.items()) if spelling.startswith(flag)}
             if len(fits) > 1:
                 raise StartupError(f"{flag} could be any of {', '.join(sorted(fits.values()))}.")
@@ -97,7 +108,7 @@ class Parser(argparse.ArgumentParser):
     def _explain(self, word: str, words: Sequence[str]) -> str:
         if word.startswith("--"):
             flag = word.partition("=")[0]
-            near = difflib.get_close_matches(flag, self._option_string_actions, 1, 0.8)
+            near = difflib.get_close_matches(flag, self.actions, 1, 0.8)
             return f"There is no flag {flag}. " + (f"Did you mean {near[0]}?" if near else "--help lists them.")
         before = [earlier for earlier in words[: len(words) - words[::-1].index(word)] if earlier.startswith("--")]
         place = f"after {before[-1].partition('=')[0]}" if before else "before the flags"

@@ -8,6 +8,20 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Self, TypeVar
 
+from banyan.settings.ranges import (
+    ADDRESS,
+    FRACTION,
+    POSITIVE,
+    POSITIVE_OR_UNLIMITED,
+    POWER_OF_TWO,
+    RANK_COUNT,
+    Range,
+    at_least,
+    between,
+    matching,
+    positive_up_to,
+)
+
 T = TypeVar("T")
 
 
@@ -20,8 +34,8 @@ def user_path(text: str | Path) -> Path:
     return Path(os.path.expanduser(text))
 
 
-def flag(default: T, help: str, *aliases: str) -> T:
-    return field(default=default, metadata={"help": help, "aliases": aliases})
+def flag(default: T, help: str, *aliases: str, valid: Range | None = None) -> T:
+    return field(default=default, metadata={"help": help, "aliases": aliases, "valid": valid})
 
 
 @dataclass(frozen=True)
@@ -50,7 +64,7 @@ class ModelConfig:
         "auto", "The type of weights and KV. auto is the checkpoint's on a GPU, and float32 on a CPU."
     )
     context_length: int | None = flag(
-        None, "The most tokens in a prompt and its output. Default: the model's.", "--max-model-len"
+        None, "The most tokens in a prompt and its output. Default: the model's.", "--max-model-len", valid=at_least(2)
     )
     json_model_override_args: dict[str, Any] | None = flag(
         None, "A JSON object laid over config.json.", "--hf-overrides"
@@ -62,10 +76,13 @@ class SchedulerConfig:
     """Batching and the prefix cache."""
 
     chunked_prefill_size: int = flag(
-        8192, "The most tokens in one step. -1 never splits a prompt.", "--max-num-batched-tokens"
+        8192,
+        "The most tokens in one step. -1 never splits a prompt.",
+        "--max-num-batched-tokens",
+        valid=POSITIVE_OR_UNLIMITED,
     )
     max_running_requests: int | None = flag(
-        None, "The most requests in a batch. Default: 512 on a GPU, 64 on a CPU.", "--max-num-seqs"
+        None, "The most requests in a batch. Default: 512 on a GPU, 64 on a CPU.", "--max-num-seqs", valid=POSITIVE
     )
     schedule_policy: Literal["fcfs", "lpm"] = flag("fcfs", "Admit in order of arrival, or longest cached prefix first.")
     enable_priority_scheduling: bool = flag(False, "Honour each request's priority: higher values run first.")
@@ -74,8 +91,8 @@ class SchedulerConfig:
     disable_overlap_schedule: bool = flag(
         False, "Finish each step before planning the next, for debugging.", "--no-async-scheduling"
     )
-    watchdog_timeout: float = flag(300.0, "Seconds that one step may take before the server exits.")
-    decode_log_interval: int = flag(1000, "Steps between statistics lines.")
+    watchdog_timeout: float = flag(300.0, "Seconds that one step may take before the server exits.", valid=POSITIVE)
+    decode_log_interval: int = flag(1000, "Steps between statistics lines.", valid=POSITIVE)
 
 
 @dataclass(frozen=True)
@@ -87,12 +104,17 @@ class RunnerConfig:
         None,
         "The share of device memory for weights and KV. Default: all that a step's activations leave.",
         "--gpu-memory-utilization",
+        valid=FRACTION,
     )
-    max_total_tokens: int | None = flag(None, "The KV pool's size in tokens. Default: from free memory.")
+    max_total_tokens: int | None = flag(
+        None, "The KV pool's size in tokens. Default: from free memory.", valid=POSITIVE
+    )
     kv_cache_dtype: Literal["auto", "fp8", "fp8_e4m3"] = flag(
         "auto", "fp8, which is fp8_e4m3, halves the memory of a token's KV. auto is --dtype."
     )
-    page_size: int | None = flag(None, "Tokens in a KV page, a power of two. Default: by device.", "--block-size")
+    page_size: int | None = flag(
+        None, "Tokens in a KV page, a power of two. Default: by device.", "--block-size", valid=POWER_OF_TWO
+    )
     attention_backend: Literal["triton", "flashinfer"] = flag("triton", "flashinfer needs the extra of that name.")
     sampling_backend: Literal["triton", "flashinfer"] = flag("triton", "flashinfer needs the extra of that name.")
     enable_torch_compile: bool = flag(False, "Compile what runs as torch operations, such as torchao's products.")
@@ -103,6 +125,7 @@ class RunnerConfig:
         "The most tokens in a captured step. Default: 2048.",
         "--cuda-graph-max-bs-decode",
         "--max-cudagraph-capture-size",
+        valid=POSITIVE,
     )
 
 
@@ -116,9 +139,12 @@ class CacheConfig:
     swa_full_tokens_ratio: float | None = flag(
         None,
         "The window layers' pool, in tokens for each of the KV pool's. Default: 0.5, unless every layer has a window.",
+        valid=FRACTION,
     )
     max_mamba_cache_size: int | None = flag(
-        None, "Recurrent states in their pool, three for each running request. Default: up to half the pools' memory."
+        None,
+        "Recurrent states in their pool, three for each running request. Default: up to half the pools' memory.",
+        valid=POSITIVE,
     )
 
 
@@ -132,10 +158,16 @@ class SpeculationConfig:
     speculative_draft_model_path: str | None = flag(
         None, "An EAGLE head's folder or hub id.", "--speculative-draft-model", "--spec-model"
     )
-    speculative_num_steps: int | None = flag(None, "A draft's depth. Default: 4 (EAGLE), 3 (NEXTN), 7 (NGRAM).")
-    speculative_eagle_topk: int | None = flag(None, "Nodes grown at each depth. Default: 4, or 1 (a chain) for NEXTN.")
+    speculative_num_steps: int | None = flag(
+        None, "A draft's depth. Default: 4 (EAGLE), 3 (NEXTN), 7 (NGRAM).", valid=POSITIVE
+    )
+    speculative_eagle_topk: int | None = flag(
+        None, "Nodes grown at each depth. Default: 4, or 1 (a chain) for NEXTN.", valid=POSITIVE
+    )
     speculative_num_draft_tokens: int | None = flag(
-        None, "The most nodes that are verified, the root among them. Default: 8, or all of a chain."
+        None,
+        "The most nodes that are verified, the root among them. Default: 8, or all of a chain.",
+        valid=between(2, 64),
     )
     disable_adaptive_speculation: bool = flag(
         False, "Draft the largest tree that fits a step, even if it does not pay."
@@ -162,18 +194,24 @@ class TransferConfig:
     enable_hierarchical_cache: bool = flag(
         False, "Keep prefixes in host memory too, so that they outlast the KV pool.", "--enable-hicache"
     )
-    hicache_ratio: float = flag(2.0, "The host tier's size, in KV pools.")
-    hicache_size: float | None = flag(None, "The host tier's size in GB, in place of the ratio.")
+    hicache_ratio: float = flag(2.0, "The host tier's size, in KV pools.", valid=positive_up_to(1_000_000))
+    hicache_size: float | None = flag(
+        None, "The host tier's size in GB, in place of the ratio.", valid=between(0, 1_000_000)
+    )
     disaggregation_mode: Literal["null", "prefill", "decode"] = flag(
         "null", "Compute prompts for other servers, or take their KV. It needs the extra `nixl`."
     )
-    disaggregation_bootstrap_port: int = flag(8998, "The port on --host where a prefill server meets decode servers.")
+    disaggregation_bootstrap_port: int = flag(
+        8998, "The port on --host where a prefill server meets decode servers.", valid=between(1, 65535)
+    )
     disaggregation_prefill_servers: list[str] | None = flag(
         None,
         "Where a request may send a decode server, each as `NAME`, `ADDRESS` or `NETWORK`, with an optional "
         "`:PORT`. Default: loopback, at the bootstrap port.",
     )
-    disaggregation_timeout: float = flag(300.0, "Seconds that a request may wait for its KV, queues included.")
+    disaggregation_timeout: float = flag(
+        300.0, "Seconds that a request may wait for its KV, queues included.", valid=positive_up_to(86400)
+    )
 
     def __post_init__(self) -> None:
         self.prefill_servers()
@@ -203,8 +241,12 @@ class LoraConfig:
     lora_paths: list[str] | None = flag(
         None, "PEFT folders or hub ids to load at start, each as `PATH` or `NAME=PATH`.", "--lora-modules"
     )
-    max_lora_rank: int | None = flag(None, "The largest rank. Default: 16, or the largest among --lora-paths.")
-    max_device_loras: int = flag(8, "The most adapters in one step.", "--max-loras-per-batch", "--max-loras")
+    max_lora_rank: int | None = flag(
+        None, "The largest rank. Default: 16, or the largest among --lora-paths.", valid=between(1, 1024)
+    )
+    max_device_loras: int = flag(
+        8, "The most adapters in one step.", "--max-loras-per-batch", "--max-loras", valid=between(1, 1024)
+    )
     lora_target_modules: list[str] | None = flag(
         None,
         "What adapters may change, as `q_proj v_proj` or `all experts`. Default: the layers, and what --lora-paths do.",
@@ -241,23 +283,39 @@ def _named_adapter(entry: str) -> tuple[str, str]:
 class ParallelConfig:
     """Several GPUs and machines."""
 
-    tp_size: int = flag(1, "Ranks that split each layer's weights.", "--tensor-parallel-size", "--tp")
-    pp_size: int = flag(1, "Pipeline stages, each of --tp-size ranks.", "--pipeline-parallel-size", "--pp")
-    pp_layer_partition: str | None = flag(None, "Each stage's layers, such as `42,38`. Default: as even as can be.")
-    dp_size: int = flag(1, "Replicas behind one server, each with its own ranks.", "--data-parallel-size", "--dp")
-    ep_size: int = flag(1, "Sets of ranks that the experts are dealt out among.", "--expert-parallel-size", "--ep")
+    tp_size: int = flag(1, "Ranks that split each layer's weights.", "--tensor-parallel-size", "--tp", valid=RANK_COUNT)
+    pp_size: int = flag(
+        1, "Pipeline stages, each of --tp-size ranks.", "--pipeline-parallel-size", "--pp", valid=RANK_COUNT
+    )
+    pp_layer_partition: str | None = flag(
+        None,
+        "Each stage's layers, such as `42,38`. Default: as even as can be.",
+        valid=matching(r" *[1-9][0-9]*( *, *[1-9][0-9]*)* *", "counts such as 42,38"),
+    )
+    dp_size: int = flag(
+        1, "Replicas behind one server, each with its own ranks.", "--data-parallel-size", "--dp", valid=RANK_COUNT
+    )
+    ep_size: int = flag(
+        1, "Sets of ranks that the experts are dealt out among.", "--expert-parallel-size", "--ep", valid=RANK_COUNT
+    )
     enable_expert_parallel: bool = flag(False, "Make --ep-size equal to --tp-size.", "--enable-ep-moe")
-    attn_dp_size: int = flag(1, "Sets of ranks that each attend for requests of their own, and hold only their KV.")
+    attn_dp_size: int = flag(
+        1, "Sets of ranks that each attend for requests of their own, and hold only their KV.", valid=RANK_COUNT
+    )
     enable_two_batch_overlap: bool = flag(False, "Exchange half of a step's tokens while the other half is computed.")
     enable_sp_layernorm: bool = flag(False, "Between blocks, a rank holds and norms only its share of the tokens.")
-    nnodes: int = flag(1, "Machines that the ranks are spread over.")
-    node_rank: int = flag(0, "This machine's number. Machine 0 serves HTTP.")
+    nnodes: int = flag(1, "Machines that the ranks are spread over.", valid=RANK_COUNT)
+    node_rank: int = flag(0, "This machine's number. Machine 0 serves HTTP.", valid=at_least(0))
     dist_init_addr: str | None = flag(
-        None, "Machine 0's `HOST:PORT` on a private network.", "--nccl-init-addr", "--master-addr"
+        None, "Machine 0's `HOST:PORT` on a private network.", "--nccl-init-addr", "--master-addr", valid=ADDRESS
     )
-    dist_timeout: float = flag(300.0, "Seconds that a rank may take to join, or stay silent, before all of them exit.")
-    base_gpu_id: int = flag(0, "The GPU of this machine's first rank.")
-    gpu_id_step: int = flag(1, "From one rank's GPU to the next. 0 puts all on one card, over gloo, for checking.")
+    dist_timeout: float = flag(
+        300.0, "Seconds that a rank may take to join, or stay silent, before all of them exit.", valid=between(5, 86400)
+    )
+    base_gpu_id: int = flag(0, "The GPU of this machine's first rank.", valid=at_least(0))
+    gpu_id_step: int = flag(
+        1, "From one rank's GPU to the next. 0 puts all on one card, over gloo, for checking.", valid=at_least(0)
+    )
 
     @property
     def ranks(self) -> int:
@@ -302,7 +360,7 @@ class ChatConfig:
         None, "Functions that a request may name, each as `NAME=MODULE:FUNCTION` or `NAME=FILE.py:FUNCTION`."
     )
     allow_auto_truncate: bool = flag(False, "Cut a request that is too long: its output first, then its prompt's end.")
-    stream_interval: int = flag(1, "Tokens in each streamed chunk.")
+    stream_interval: int = flag(1, "Tokens in each streamed chunk.", valid=POSITIVE)
     incremental_streaming_output: bool = flag(
         False, "Each chunk of /generate holds only what is new.", "--stream-output"
     )
@@ -315,10 +373,12 @@ class MediaConfig:
     allowed_media_domains: list[str] | None = flag(
         None, "The hosts whose http(s) URLs are fetched, each as HOST or HOST:PORT. Default: none."
     )
-    media_fetch_timeout: float = flag(10.0, "Seconds for fetching all the URLs of one request.")
-    max_fetched_bytes: int = flag(32 << 20, "The most that is fetched for one request.")
-    max_image_pixels: int = flag(1 << 26, "The most pixels in an image or a frame, before it is scaled.")
-    max_video_frames: int = flag(32, "The most frames that the model is shown of one video.")
+    media_fetch_timeout: float = flag(10.0, "Seconds for fetching all the URLs of one request.", valid=POSITIVE)
+    max_fetched_bytes: int = flag(32 << 20, "The most that is fetched for one request.", valid=POSITIVE)
+    max_image_pixels: int = flag(
+        1 << 26, "The most pixels in an image or a frame, before it is scaled.", valid=at_least(1)
+    )
+    max_video_frames: int = flag(32, "The most frames that the model is shown of one video.", valid=at_least(1))
     limit_mm_data_per_request: dict[str, Any] | None = flag(
         None, 'The most of each kind in a prompt, such as `{"image": 4, "video": 0}`.', "--limit-mm-per-prompt"
     )
@@ -332,8 +392,6 @@ class MediaConfig:
                 raise StartupError("--limit-mm-data-per-request must give `image` and `video` counts of 0 or more.")
         if odd := [name for name in self.allowed_media_domains or () if not name or set(name) & set("/*, ")]:
             raise StartupError(f"--allowed-media-domains has {odd[0]!r}. Give each host in full, as HOST or HOST:PORT.")
-        if min(self.max_video_frames, self.max_image_pixels) < 1:
-            raise StartupError("--max-video-frames and --max-image-pixels must be at least 1.")
 
 
 @dataclass(frozen=True)
@@ -341,18 +399,26 @@ class HttpConfig:
     """The HTTP server."""
 
     host: str = flag("127.0.0.1", "The address to listen on.")
-    port: int = flag(30000, "The port to listen on.")
+    port: int = flag(30000, "The port to listen on.", valid=between(0, 65535))
     served_model_name: str | None = flag(None, "The model's public id. Default: the model path.")
     weight_version: str = flag("default", "What /model_info and /generate call the weights, until an update.")
     enable_cache_report: bool = flag(False, "Report cached tokens in usage.", "--enable-prompt-tokens-details")
-    max_body_bytes: int = flag(32 << 20, "The largest request body.")
-    max_queued_requests: int | None = flag(None, "The most requests that may wait. Others get 503. Default: no limit.")
-    timeout_keep_alive: int = flag(120, "Seconds until an idle connection, or one that is not read, is closed.")
-    shutdown_delay: int = flag(0, "Seconds after SIGTERM in which probes get 503 but new requests are still served.")
-    shutdown_timeout: float = flag(25.0, "Seconds that open requests then get to finish.")
+    max_body_bytes: int = flag(32 << 20, "The largest request body.", valid=POSITIVE)
+    max_queued_requests: int | None = flag(
+        None, "The most requests that may wait. Others get 503. Default: no limit.", valid=at_least(0)
+    )
+    timeout_keep_alive: int = flag(
+        120, "Seconds until an idle connection, or one that is not read, is closed.", valid=between(1, 86400)
+    )
+    shutdown_delay: int = flag(
+        0, "Seconds after SIGTERM in which probes get 503 but new requests are still served.", valid=at_least(0)
+    )
+    shutdown_timeout: float = flag(25.0, "Seconds that open requests then get to finish.", valid=at_least(0))
     log_level: Literal["debug", "info", "warning", "error"] = flag("info", "The least severe level that is logged.")
     log_requests: bool = flag(False, "Log a line of JSON for each request.", "--enable-log-requests")
-    log_requests_level: int = flag(0, "0 logs sizes and times, 1 adds sampling, 2 the ends of texts, 3 whole texts.")
+    log_requests_level: int = flag(
+        0, "0 logs sizes and times, 1 adds sampling, 2 the ends of texts, 3 whole texts.", valid=between(0, 3)
+    )
 
 
 @dataclass(frozen=True, repr=False)
@@ -379,9 +445,11 @@ class StorageConfig:
     file_storage_path: str | None = flag(
         None, "The data folder, which replicas on one host may share. Default: ~/.local/share/banyan."
     )
-    max_file_bytes: int = flag(512 << 20, "The largest upload.")
-    response_ttl: float = flag(7 * 86400.0, "Seconds that a stored response is kept. 0 stores none.")
-    batch_lease_seconds: float = flag(10.0, "Seconds after which the batches of a silent replica are taken over.")
+    max_file_bytes: int = flag(512 << 20, "The largest upload.", valid=POSITIVE)
+    response_ttl: float = flag(7 * 86400.0, "Seconds that a stored response is kept. 0 stores none.", valid=at_least(0))
+    batch_lease_seconds: float = flag(
+        10.0, "Seconds after which the batches of a silent replica are taken over.", valid=between(1, 3600)
+    )
 
 
 @dataclass(frozen=True)

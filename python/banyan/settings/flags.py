@@ -7,64 +7,13 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import Field, fields
 from types import NoneType, UnionType
-from typing import Any, Literal, get_args, get_origin
+from typing import Any, Literal, TypeVar, cast, get_args, get_origin
 
 from banyan.settings.config import Config, StartupError
 from banyan.settings.peer_flags import OTHER_CHOICES, PEER_FLAGS, PeerFlag
 
-
-def _is_address(text: str) -> bool:
-    found = re.fullmatch(r"(\[[0-9a-fA-F:]+\]|[\w.-]+):([0-9]{1,5})", text)
-    return found is not None and 0 < int(found[2]) < 65536
-
-
-Rule = tuple[Callable[[Any], object], str]
-_RANKS: Rule = (lambda value: 1 <= value <= 1024, "from 1 to 1024")
-_POSITIVE: Rule = (lambda value: value > 0, "greater than 0")
-_RULES: dict[str, Rule] = {
-    "context_length": (lambda value: value > 1, "at least 2"),
-    "chunked_prefill_size": (lambda value: value > 0 or value == -1, "greater than 0, or -1"),
-    "max_running_requests": _POSITIVE,
-    "watchdog_timeout": _POSITIVE,
-    "decode_log_interval": _POSITIVE,
-    "mem_fraction_static": (lambda value: 0 < value <= 1, "greater than 0 and at most 1"),
-    "max_total_tokens": _POSITIVE,
-    "page_size": (lambda value: value > 0 and value.bit_count() == 1, "a power of two"),
-    "cuda_graph_max_bs": _POSITIVE,
-    "swa_full_tokens_ratio": (lambda value: 0 < value <= 1, "greater than 0 and at most 1"),
-    "max_mamba_cache_size": _POSITIVE,
-    "speculative_num_steps": _POSITIVE,
-    "speculative_eagle_topk": _POSITIVE,
-    "speculative_num_draft_tokens": (lambda value: 2 <= value <= 64, "from 2 to 64"),
-    "hicache_ratio": (lambda value: 0 < value <= 1e6, "greater than 0 and at most a million"),
-    "hicache_size": (lambda value: 0 <= value <= 1e6, "from 0 to a million"),
-    "disaggregation_bootstrap_port": (lambda value: 0 < value < 65536, "from 1 to 65535"),
-    "disaggregation_timeout": (lambda value: 0 < value <= 86400, "greater than 0 and at most 86400"),
-    "max_lora_rank": (lambda value: 1 <= value <= 1024, "from 1 to 1024"),
-    "max_device_loras": (lambda value: 1 <= value <= 1024, "from 1 to 1024"),
-    **dict.fromkeys(["tp_size", "pp_size", "dp_size", "ep_size", "attn_dp_size", "nnodes"], _RANKS),
-    **dict.fromkeys(["node_rank", "base_gpu_id", "gpu_id_step"], (lambda value: value >= 0, "at least 0")),
-    "pp_layer_partition": (re.compile(r" *[1-9][0-9]*( *, *[1-9][0-9]*)* *").fullmatch, "counts such as 42,38"),
-    "dist_init_addr": (_is_address, "HOST:PORT, with a port from 1 to 65535"),
-    "dist_timeout": (lambda value: 5 <= value <= 86400, "from 5 to 86400"),
-    "stream_interval": _POSITIVE,
-    "port": (lambda value: 0 <= value < 65536, "from 0 to 65535"),
-    "max_body_bytes": _POSITIVE,
-    "max_queued_requests": (lambda value: value >= 0, "at least 0"),
-    "timeout_keep_alive": (lambda value: 1 <= value <= 86400, "from 1 to 86400"),
-    "log_requests_level": (lambda value: 0 <= value <= 3, "from 0 to 3"),
-    "shutdown_delay": (lambda value: value >= 0, "at least 0"),
-    "shutdown_timeout": (lambda value: value >= 0, "at least 0"),
-    "max_file_bytes": _POSITIVE,
-    "media_fetch_timeout": _POSITIVE,
-    "max_fetched_bytes": _POSITIVE,
-    "response_ttl": (lambda value: value >= 0, "at least 0"),
-    "batch_lease_seconds": (lambda value: 1 <= value <= 3600, "from 1 to 3600"),
-}
-
-
-def _groups() -> Iterator[tuple[str, Any]]:
-    return ((group.name, group.type) for group in fields(Config))
+T = TypeVar("T")
+SECTIONS: dict[str, Any] = {section.name: section.type for section in fields(Config)}
 
 
 def _spellings(field: Field[Any]) -> list[str]:
@@ -130,40 +79,47 @@ def _shows_default(field: Field[Any]) -> bool:
     return field.default is not False and field.default not in (None, "")
 
 
-def add_flags(parser: argparse.ArgumentParser) -> None:
-    for _, group in _groups():
-        section = parser.add_argument_group(group.__doc__.rstrip("."))
-        for field in fields(group):
-            text = field.metadata["help"] + (f" Default: {field.default}." if _shows_default(field) else "")
-            section.add_argument(
-                *_spellings(field), default=field.default, help=text.replace("%", "%%"), **_parsing(field)
-            )
+def add_section(parser: argparse.ArgumentParser, section: Any) -> Iterator[argparse.Action]:
+    """Adds a flag for each field of a dataclass, under the heading of its docstring."""
+    group = parser.add_argument_group(section.__doc__.rstrip("."))
+    for field in fields(section):
+        text = field.metadata["help"] + (f" Default: {field.default}." if _shows_default(field) else "")
+        yield group.add_argument(
+            *_spellings(field), default=field.default, help=text.replace("%", "%%"), **_parsing(field)
+        )
 
 
 def peer_flags() -> Iterator[tuple[list[str], PeerFlag]]:
     """Each with its spellings, less any that is one of Banyan's own."""
-    own = {spelling for _, group in _groups() for field in fields(group) for spelling in _spellings(field)}
+    own = {spelling for group in SECTIONS.values() for field in fields(group) for spelling in _spellings(field)}
     for flag in PEER_FLAGS:
         if spellings := [f"--{name}" for name in flag.spellings.split() if f"--{name}" not in own]:
             yield spellings, flag
 
 
+def _check_range(field: Field[Any], value: Any) -> None:
+    name = _spellings(field)[0]
+    valid = field.metadata["valid"]
+    if valid and value is not None and not valid.contains(value):
+        raise StartupError(f"{name} must be {valid.wording}, and is {value}.")
+    if isinstance(value, float) and not math.isfinite(value):  # the other processes get the settings as JSON
+        raise StartupError(f"{name} must be a finite number, and is {value}.")
+
+
+def build_section(section: type[T], values: Mapping[str, Any]) -> T:
+    """A dataclass of flags, with each value held to its field's range. Other names in `values` are passed over."""
+    given = [field for field in fields(cast(Any, section)) if field.name in values]
+    for field in given:
+        _check_range(field, values[field.name])
+    return section(**{field.name: values[field.name] for field in given})
+
+
 def build_config(values: Mapping[str, Any]) -> Config:
-    """The settings for flat field names such as `page_size`. Names that are no setting are passed over."""
-    for name, (holds, expectation) in _RULES.items():
-        if values.get(name) is not None and not holds(values[name]):
-            raise StartupError(f"--{name.replace('_', '-')} must be {expectation}, and is {values[name]}.")
-    for name, value in values.items():
-        if isinstance(value, float) and not math.isfinite(value):  # the other processes get the settings as JSON
-            raise StartupError(f"--{name.replace('_', '-')} must be a finite number, and is {value}.")
-    if not values.get("model_path"):
+    """The settings for flat field names such as `page_size`."""
+    config = Config(**{name: build_section(section, values) for name, section in SECTIONS.items()})
+    if not config.model.model_path:
         raise StartupError("There is no model to serve. Give --model-path a checkpoint folder or a hub id.")
-    return Config(
-        **{
-            name: group(**{field.name: values[field.name] for field in fields(group) if field.name in values})
-            for name, group in _groups()
-        }
-    )
+    return config
 
 
 def reference() -> str:
@@ -181,7 +137,7 @@ def reference() -> str:
         "- `--config FILE` reads flags from YAML, one to a line: `context-length: 4096`, `enforce-eager: true`. The",
         "  command line overrules the file.",
     ]
-    for _, group in _groups():
+    for group in SECTIONS.values():
         lines += ["", f"## {group.__doc__.rstrip('.')}", "", "| Flag | Default | Meaning |", "|---|---|---|"]
         for field in fields(group):
             names = ", ".join(f"`{name}`" for name in _spellings(field))
