@@ -6,6 +6,7 @@ from triton.testing import do_bench_cudagraph
 
 from banyan_kernel import delta_rule
 from banyan_kernel.recurrence import Delta, StateRows
+from banyan_kernel.states import PagedState
 
 KEY_HEADS, HEADS, DIM, TAPS = 16, 32, 128, 4
 CHANNELS = (2 * KEY_HEADS + HEADS) * DIM
@@ -33,7 +34,9 @@ def microseconds(counts: list[int]) -> float:
     shapes = (tokens, CHANNELS + HEADS * DIM), (tokens, 2 * HEADS), (CHANNELS, 1, TAPS), (DIM,)
     x, controls, taps, norm = (torch.randn(shape).bfloat16() for shape in shapes)
     delta = Delta(taps, torch.randn(HEADS) - 2, torch.randn(HEADS), norm, 1e-6)
-    recent, states = x.new_zeros(len(rows) + 1, TAPS - 1, CHANNELS), torch.zeros(len(rows) + 1, HEADS, DIM, DIM)
+    pages = torch.arange(len(rows) + 1, dtype=torch.int32)
+    recent = PagedState(x.new_zeros(1, len(pages), (TAPS - 1) * CHANNELS), pages, 0, (TAPS - 1, CHANNELS))
+    states = PagedState(torch.zeros(1, len(pages), HEADS * DIM * DIM), pages, 0, (HEADS, DIM, DIM))
     return 1000 * do_bench_cudagraph(lambda: delta_rule(x, controls, delta, recent, states, table))
 
 

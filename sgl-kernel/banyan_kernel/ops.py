@@ -11,6 +11,7 @@ from banyan_kernel.experts import Experts, Router, Terms
 from banyan_kernel.fusion import Normed, Residual, Rope
 from banyan_kernel.recurrence import Delta, StateRows
 from banyan_kernel.slots import AcceptRows, Beam, SampleRows, Setting, Slots, Tokens, Trees
+from banyan_kernel.states import PagedState
 from banyan_kernel.worklist import Planner, WorkList, latent_bundles
 
 Truncate = Callable[[Tensor, Tensor, Tensor], None]
@@ -90,14 +91,16 @@ def rope_and_store(product: Tensor, rope: Rope) -> Tensor:
     return kernels_for(product).rope_and_store(product[None], rope)
 
 
-def delta_rule(x: Tensor, controls: Tensor, delta: Delta, recent: Tensor, states: Tensor, rows: StateRows) -> Tensor:
+def delta_rule(
+    x: Tensor, controls: Tensor, delta: Delta, conv_state: PagedState, ssm_state: PagedState, rows: StateRows
+) -> Tensor:
     """The gated delta rule, for x [tokens, q | k | v | gate] and controls [tokens, strengths | rates], both contiguous.
 
     q, k and v go through a causal convolution and SiLU, and q and k get unit length. A token fades its head's state,
     moves what the state recalls for k towards v, and reads it with q. That is normed, gated and returned, as
-    [tokens, heads * value_dim]. recent is [pages, taps - 1, q | k | v], and states [pages, heads, key_dim, value_dim].
+    [tokens, heads * value_dim]. conv_state is [taps - 1, q | k | v], and ssm_state [heads, key_dim, value_dim].
     """
-    return kernels_for(x).delta_rule(x, controls, delta, recent, states, rows)
+    return kernels_for(x).delta_rule(x, controls, delta, conv_state, ssm_state, rows)
 
 
 def prepare_tokens(

@@ -10,10 +10,10 @@ LEGS = 3
 
 
 class Route(IntEnum):
-    """The columns of a row. It runs in legs, and after each, a page takes the state. Page 0 stands for none."""
+    """The columns of a row. It runs in legs, and after each, a state id takes the state. Id 0 stands for none."""
 
     FIRST_TOKEN = 0
-    SOURCE = 1  # the page that holds the state before its tokens; with none, the state is zero
+    SOURCE = 1  # the id of the state before its tokens; with none, the state is zero
     ENDS = 2  # of each leg, in tokens from the first. The last leg ends with the row, and an unused one at 0.
     PAGES = ENDS + LEGS
 
@@ -22,10 +22,13 @@ ROUTE_COLUMNS = Route.PAGES + LEGS
 
 
 class StateRows(NamedTuple):
-    """All int32. A row's last page may be its source. No other page that is written is used twice in a step."""
+    """All int32. A row's last state may be its source. No other state that is written is used twice in a step.
 
-    routes: Tensor  # [rows, ROUTE_COLUMNS]: those of several tokens, then those of one, then zeros
-    long_rows: Tensor  # [1]: how many have several
+    A row of no tokens does nothing. Tokens in no row may hold anything, and so may their outputs.
+    """
+
+    routes: Tensor  # [rows, ROUTE_COLUMNS]
+    long_rows: Tensor  # [1]: no row from this one on has several tokens
     sources: Tensor  # [slots]: Route.SOURCE again
     token_slots: Tensor  # [tokens]
     offsets: Tensor  # [tokens]: within its row

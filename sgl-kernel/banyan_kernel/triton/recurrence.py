@@ -11,7 +11,9 @@ from torch import Tensor
 
 from banyan_kernel import recurrence
 from banyan_kernel.recurrence import Delta, Route, StateRows
+from banyan_kernel.states import PagedState
 from banyan_kernel.triton.launch import chained, follow
+from banyan_kernel.triton.states import locate, state_arguments
 
 COLUMNS, LEGS = tl.constexpr(recurrence.ROUTE_COLUMNS), tl.constexpr(recurrence.LEGS)
 SOURCE, ENDS, PAGES = (tl.constexpr(column.value) for column in (Route.SOURCE, Route.ENDS, Route.PAGES))
@@ -19,20 +21,23 @@ LEVELS, CHUNK = tl.constexpr(5), tl.constexpr(1 << 5)
 LONG_ROWS_AT_ONCE = 8
 
 
-def delta_rule(x: Tensor, controls: Tensor, delta: Delta, recent: Tensor, states: Tensor, rows: StateRows) -> Tensor:
-    (tokens, width), (_, kept, channels), (_, heads, key_dim, value_dim) = x.shape, recent.shape, states.shape
+def delta_rule(
+    x: Tensor, controls: Tensor, delta: Delta, conv_state: PagedState, ssm_state: PagedState, rows: StateRows
+) -> Tensor:
+    (tokens, width), (kept, channels), (heads, key_dim, value_dim) = x.shape, conv_state.shape, ssm_state.shape
+    recent, states = state_arguments(conv_state), state_arguments(ssm_state)
     mixed, out = x.new_empty(tokens, channels), x.new_empty(tokens, heads * value_dim)
     block, count, options = min(1024, triton.next_power_of_2(channels)), len(rows.routes), chained(x)
     blocks, sizes = triton.cdiv(channels, block), (width, channels, kept, block)
     _convolve[(tokens, blocks)](
-        x, delta.taps, recent, rows.sources, rows.token_slots, rows.offsets, mixed, *sizes, **options
+        x, delta.taps, *recent, rows.sources, rows.token_slots, rows.offsets, mixed, *sizes, **options
     )
-    _keep_recent[(count, blocks)](x, recent, rows.routes, *sizes, triton.next_power_of_2(kept), **options)
+    _keep_recent[(count, blocks)](x, *recent, rows.routes, *sizes, triton.next_power_of_2(kept), **options)
 
     keys, values = (max(16, triton.next_power_of_2(dim)) for dim in (key_dim, value_dim))
     columns, key_heads = min(32, values), (channels - heads * value_dim) // (2 * key_dim)
     blocks, shape = triton.cdiv(value_dim, columns), (key_heads, heads, key_dim, value_dim, keys, columns)
-    operands = mixed, controls, delta.log_rates, delta.rate_bias, states, out, rows.routes
+    operands = mixed, controls, delta.log_rates, delta.rate_bias, *states, out, rows.routes
     _step[(blocks, heads, count)](*operands, *shape, **options)
     if tokens > 1:
         precision = "ieee" if x.dtype == torch.float32 else "tf32"
@@ -45,9 +50,11 @@ def delta_rule(x: Tensor, controls: Tensor, delta: Delta, recent: Tensor, states
     return out
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["pages", "start"])
 def _convolve(
-    x: tl.tensor, taps: tl.tensor, recent: tl.tensor, sources: tl.tensor, token_slots: tl.tensor, offsets: tl.tensor,
+    x: tl.tensor, taps: tl.tensor, pool: tl.tensor, page_lists: tl.tensor, pages: tl.tensor, start: tl.tensor,
+    LANES: tl.constexpr, STRETCH: tl.constexpr,
+    sources: tl.tensor, token_slots: tl.tensor, offsets: tl.tensor,
     mixed: tl.tensor, WIDTH: tl.constexpr, CHANNELS: tl.constexpr, KEPT: tl.constexpr, BLOCK: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -57,16 +64,21 @@ def _convolve(
     inside, total = channel < CHANNELS, tl.zeros([BLOCK], tl.float32)
     for back in tl.static_range(KEPT + 1):
         new = tl.load(x + (token - back) * WIDTH + channel, inside & (offset >= back), 0.0)
-        before = recent + (source * KEPT + KEPT + offset - back) * CHANNELS + channel
-        old = tl.load(before, inside & (offset < back) & (source > 0), 0.0)
+        wanted = inside & (offset < back) & (source > 0)
+        before = locate(
+            source, (KEPT + offset - back) * CHANNELS + channel, wanted, pool, page_lists, pages, start, LANES, STRETCH
+        )
+        old = tl.load(before, wanted, 0.0)
         tap = tl.load(taps + channel * (KEPT + 1) + (KEPT - back), inside, 0.0)
         total += (new.to(tl.float32) + old.to(tl.float32)) * tap.to(tl.float32)
     tl.store(mixed + token * CHANNELS + channel, total * tl.sigmoid(total), inside)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["pages", "start"])
 def _keep_recent(
-    x: tl.tensor, recent: tl.tensor, routes: tl.tensor, WIDTH: tl.constexpr, CHANNELS: tl.constexpr, KEPT: tl.constexpr,
+    x: tl.tensor, pool: tl.tensor, page_lists: tl.tensor, pages: tl.tensor, start: tl.tensor,
+    LANES: tl.constexpr, STRETCH: tl.constexpr,
+    routes: tl.tensor, WIDTH: tl.constexpr, CHANNELS: tl.constexpr, KEPT: tl.constexpr,
     BLOCK: tl.constexpr, PLACES: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
     follow(CHAINED)
@@ -76,12 +88,16 @@ def _keep_recent(
     inside = (place < KEPT) & (channel < CHANNELS)
     for leg in tl.static_range(LEGS):
         page, at = tl.load(route + PAGES + leg).to(tl.int64), tl.load(route + ENDS + leg) - KEPT + place
-        if page > 0:
+        if (page > 0) & (tl.load(route + ENDS + leg) > 0):
             new = tl.load(x + (first + at) * WIDTH + channel, inside & (at >= 0), 0.0)
-            before = recent + (source * KEPT + KEPT + at) * CHANNELS + channel
-            old = tl.load(before, inside & (at < 0) & (source > 0), 0.0)
+            wanted = inside & (at < 0) & (source > 0)
+            before = locate(
+                source, (KEPT + at) * CHANNELS + channel, wanted, pool, page_lists, pages, start, LANES, STRETCH
+            )
+            old = tl.load(before, wanted, 0.0)
             tl.debug_barrier()  # the page may be the source
-            tl.store(recent + (page * KEPT + place) * CHANNELS + channel, tl.where(at >= 0, new, old), inside)
+            after = locate(page, place * CHANNELS + channel, inside, pool, page_lists, pages, start, LANES, STRETCH)
+            tl.store(after, tl.where(at >= 0, new, old), inside)
 
 
 @triton.jit
@@ -96,9 +112,11 @@ def _controls(
     return tl.sigmoid(tl.load(at).to(tl.float32)), -tl.exp(tl.load(log_rates + head)) * softplus
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["pages", "start"])
 def _step(
-    mixed: tl.tensor, controls: tl.tensor, log_rates: tl.tensor, rate_bias: tl.tensor, states: tl.tensor,
+    mixed: tl.tensor, controls: tl.tensor, log_rates: tl.tensor, rate_bias: tl.tensor,
+    pool: tl.tensor, page_lists: tl.tensor, pages: tl.tensor, start: tl.tensor,
+    LANES: tl.constexpr, STRETCH: tl.constexpr,
     out: tl.tensor, routes: tl.tensor, KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, KEY_DIM: tl.constexpr,
     VALUE_DIM: tl.constexpr, KEYS: tl.constexpr, VALUES: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -108,9 +126,10 @@ def _step(
         return
     token, source = tl.load(route).to(tl.int64), tl.load(route + SOURCE).to(tl.int64)
     key, value = tl.arange(0, KEYS), tl.program_id(0) * VALUES + tl.arange(0, VALUES)
-    cells = states + (head * KEY_DIM + key[:, None]) * VALUE_DIM + value[None, :]
+    cells = (head * KEY_DIM + key[:, None]) * VALUE_DIM + value[None, :]
     inside = (key < KEY_DIM)[:, None] & (value < VALUE_DIM)[None, :]
-    state = tl.load(cells + source * (HEADS * KEY_DIM * VALUE_DIM), inside & (source > 0), 0.0)
+    before = locate(source, cells, inside & (source > 0), pool, page_lists, pages, start, LANES, STRETCH)
+    state = tl.load(before, inside & (source > 0), 0.0).to(tl.float32)
 
     mixed += token * (2 * KEY_HEADS * KEY_DIM + HEADS * VALUE_DIM)
     at = mixed + head // (HEADS // KEY_HEADS) * KEY_DIM + key
@@ -125,12 +144,15 @@ def _step(
     tl.store(out + (token * HEADS + head) * VALUE_DIM + value, tl.sum(q[:, None] * state, 0), value < VALUE_DIM)
     for leg in tl.static_range(LEGS):
         page = tl.load(route + PAGES + leg).to(tl.int64)
-        tl.store(cells + page * (HEADS * KEY_DIM * VALUE_DIM), state, inside & (page > 0))
+        if page > 0:
+            tl.store(locate(page, cells, inside, pool, page_lists, pages, start, LANES, STRETCH), state, inside)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["pages", "start"])
 def _scan(
-    mixed: tl.tensor, controls: tl.tensor, log_rates: tl.tensor, rate_bias: tl.tensor, states: tl.tensor,
+    mixed: tl.tensor, controls: tl.tensor, log_rates: tl.tensor, rate_bias: tl.tensor,
+    pool: tl.tensor, page_lists: tl.tensor, pages: tl.tensor, start: tl.tensor,
+    LANES: tl.constexpr, STRETCH: tl.constexpr,
     out: tl.tensor, routes: tl.tensor, long_rows: tl.tensor, KEY_HEADS: tl.constexpr, HEADS: tl.constexpr,
     KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr, KEYS: tl.constexpr, VALUES: tl.constexpr, PRECISION: tl.constexpr,
     CHAINED: tl.constexpr,
@@ -144,14 +166,17 @@ def _scan(
     for row in range(tl.program_id(2), tl.load(long_rows), tl.num_programs(2)):
         route = routes + row * COLUMNS
         first, source = tl.load(route).to(tl.int64), tl.load(route + SOURCE).to(tl.int64)
-        state = tl.load(states + source * (HEADS * KEY_DIM * VALUE_DIM) + cells, inside & (source > 0), 0.0)
-        for leg in range(LEGS):
+        is_long = tl.load(route + ENDS + LEGS - 1) > 1
+        wanted = inside & (source > 0) & is_long
+        before = locate(source, cells, wanted, pool, page_lists, pages, start, LANES, STRETCH)
+        state = tl.load(before, wanted, 0.0).to(tl.float32)
+        for leg in range(tl.where(is_long, LEGS, 0)):
             # Not carried from the leg before: Triton 3.6 drops a carried value that only bounds an inner loop.
             done = tl.max(tl.load(route + ENDS + place, place < leg, 0))
             end, page = tl.load(route + ENDS + leg), tl.load(route + PAGES + leg).to(tl.int64)
-            for start in range(done, end, CHUNK):
+            for begin in range(done, end, CHUNK):
                 # Places past the end repeat the last token, and neither write nor fade.
-                token, real = first + tl.minimum(start + place, end - 1), start + place < end
+                token, real = first + tl.minimum(begin + place, end - 1), begin + place < end
                 own = mixed + token[:, None] * (2 * KEY_HEADS * KEY_DIM + HEADS * VALUE_DIM)
                 at = own + head // (HEADS // KEY_HEADS) * KEY_DIM + key[None, :]
                 q, k = tl.load(at, has_key, 0.0), tl.load(at + KEY_HEADS * KEY_DIM, has_key, 0.0)
@@ -161,7 +186,8 @@ def _scan(
                 read, state = _chunk(q, k, v, strength, fade, state, KEY_DIM, PRECISION)
                 to = out + (token[:, None] * HEADS + head) * VALUE_DIM + value[None, :]
                 tl.store(to, read, real[:, None] & has_value)
-            tl.store(states + page * (HEADS * KEY_DIM * VALUE_DIM) + cells, state, inside & (page > 0))
+            if page > 0:
+                tl.store(locate(page, cells, inside, pool, page_lists, pages, start, LANES, STRETCH), state, inside)
 
 
 @triton.jit

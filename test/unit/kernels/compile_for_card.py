@@ -13,6 +13,7 @@ from banyan_kernel import tuning
 from banyan_kernel.adapters import BAND, Bank
 from banyan_kernel.experts import Experts, Router, Routing, Stack
 from banyan_kernel.recurrence import ROUTE_COLUMNS, Delta, StateRows
+from banyan_kernel.states import PagedState
 from banyan_kernel.weights import Fp8, Int4
 from banyan_kernel.worklist import WorkList, WorkSize
 
@@ -81,10 +82,12 @@ def experts(tokens, kind):
 
 
 def recurrence(dtype):
-    x, controls, recent = (new(*shape, dtype=dtype) for shape in [(64, 12288), (64, 64), (2, 3, 8192)])
+    x, controls = new(64, 12288, dtype=dtype), new(64, 64, dtype=dtype)
+    conv_state = PagedState(new(32, 2, 65536, dtype=dtype), ints(4), 0, (3, 8192))
+    ssm_state = PagedState(new(32, 2, 32768).float(), ints(4), 12288, (32, 128, 128))
     delta = Delta(new(8192, 1, 4, dtype=dtype), new(32).float(), new(32).float(), new(128, dtype=dtype), 1e-6)
     rows = StateRows(ints(2, ROUTE_COLUMNS), ints(1), ints(2), ints(64), ints(64))
-    kernels.delta_rule(x, controls, delta, recent, new(2, 32, 128, 128).float(), rows)
+    kernels.delta_rule(x, controls, delta, conv_state, ssm_state, rows)
 
 
 KINDS = ["int4", "fp8"] if CAPABILITY >= 89 else ["int4"]

@@ -1,10 +1,13 @@
 """The gated delta rule's kernels against their twin."""
 
+import math
+
 import pytest
 import torch
 
 from banyan_kernel import reference
 from banyan_kernel.recurrence import ROUTE_COLUMNS, Delta, StateRows
+from banyan_kernel.states import PagedState
 
 # Tokens, the source page, the checkpoints as (tokens, page), and the page that takes the state at the end.
 MIXED = [
@@ -16,19 +19,22 @@ MIXED = [
     (1, 2, [], 7),
 ]
 MANY = [(2 + page % 3, page, [], page) for page in range(1, 12)]
+VERIFY = [(4, 1, [], 0), (1, 2, [], 0), (3, 0, [], 0)]
+COMMIT = [(1, 1, [], 1), (0, 2, [], 2), (3, 3, [(2, 9)], 3), (1, 4, [], 4), (0, 5, [], 8), (2, 6, [], 6)]
 PADDING, PAGES = 3, 14
 
 
-def state_rows(rows, device):
-    counts = [count for count, *_ in rows]
+def state_rows(rows, stride, device):
+    """Unsorted, as the device builds them. Each row is followed by a token in no row. State n has the id n * stride."""
+    counts = [count + 1 for count, *_ in rows]
     routes = []
     for index, (count, source, saves, live) in enumerate(rows):
         ends, pages = zip(*saves, *[(0, 0)] * (2 - len(saves)), (count, live))
-        routes.append([sum(counts[:index]), source, *ends, *pages])
+        routes.append([sum(counts[:index]), source * stride, *ends, *(page * stride for page in pages)])
     columns = (
-        sorted(routes, key=lambda route: -route[4]) + [[0] * ROUTE_COLUMNS],
-        [sum(count > 1 for count in counts)],
-        [source for _, source, *_ in rows] + [0],
+        routes + [[0] * ROUTE_COLUMNS],
+        [len(rows)],
+        [source * stride for _, source, *_ in rows] + [0],
         [slot for slot, count in enumerate(counts) for _ in range(count)] + [len(rows)] * PADDING,
         [offset for count in counts for offset in range(count)] + [0] * PADDING,
     )
@@ -36,19 +42,21 @@ def state_rows(rows, device):
 
 
 @pytest.mark.parametrize(
-    ("rows", "key_heads", "heads", "key_dim", "value_dim", "taps", "repeats"),
+    ("rows", "key_heads", "heads", "key_dim", "value_dim", "taps", "repeats", "lanes", "width"),
     [
-        (MIXED, 2, 4, 12, 40, 4, False),
-        (MIXED, 1, 1, 128, 128, 4, False),
-        (MIXED, 1, 1, 16, 16, 4, True),
-        (MANY, 1, 3, 16, 8, 2, False),
+        (MIXED, 2, 4, 12, 40, 4, False, 3, 24),
+        (MIXED, 1, 1, 128, 128, 4, False, 2, 4096),
+        (MIXED, 1, 1, 16, 16, 4, True, 1, 8),
+        (MANY, 1, 3, 16, 8, 2, False, 5, 1000),
+        (VERIFY, 1, 2, 16, 16, 4, False, 2, 64),
+        (COMMIT, 1, 2, 16, 16, 4, False, 2, 64),
     ],
-    ids=["odd sizes", "real heads", "one token repeated", "many rows"],
+    ids=["odd sizes", "real heads", "one token repeated", "many rows", "verify", "commit"],
 )
 def test_delta_rule(
-    rows, key_heads, heads, key_dim, value_dim, taps, repeats, device, dtype, triton_kernels, assert_near
+    rows, key_heads, heads, key_dim, value_dim, taps, repeats, lanes, width, device, dtype, triton_kernels, assert_near
 ):
-    generator, tokens = torch.Generator().manual_seed(0), sum(count for count, *_ in rows)
+    generator, tokens = torch.Generator().manual_seed(0), sum(count + 1 for count, *_ in rows)
     channels = 2 * key_heads * key_dim + heads * value_dim
 
     def draw(*shape, dtype=dtype):
@@ -59,11 +67,25 @@ def test_delta_rule(
         x[:], controls[:, :heads], controls[:, heads:] = x[0].clone(), 6, -4
     rates = draw(2, heads, dtype=torch.float32)
     delta = Delta(draw(channels, 1, taps), rates[0] - 2, rates[1].clone(), draw(value_dim), 1e-6)
-    ours = draw(PAGES, taps - 1, channels), draw(PAGES, heads, key_dim, value_dim, dtype=torch.float32)
-    x[tokens:] = ours[0][0] = ours[1][0] = torch.nan  # padding and page 0 reach nothing
-    theirs, table = [pool.clone() for pool in ours], state_rows(rows, device)
+    shapes, offset = [(taps - 1, channels), (heads, key_dim, value_dim)], 40
+    stride = math.ceil((offset + max(map(math.prod, shapes))) / (lanes * width))
+    page_lists = torch.randperm(PAGES * stride, generator=generator).to(device, torch.int32)
+    pools = draw(lanes, PAGES * stride, width), draw(lanes, PAGES * stride, width, dtype=torch.float32)
+    table = state_rows(rows, stride, device)
+    real = torch.tensor([at < count for count, *_ in rows for at in range(count + 1)] + [False] * PADDING)
+    x[~real] = controls[~real] = torch.nan
+    ours, theirs = (
+        [PagedState(pool.clone(), page_lists, offset, shape) for pool, shape in zip(pools, shapes)] for _ in range(2)
+    )
 
     found = triton_kernels.delta_rule(x, controls, delta, *ours, table)
-    assert_near(found[:tokens], reference.delta_rule(x, controls, delta, *theirs, table)[:tokens])
-    assert torch.equal(ours[0][1:], theirs[0][1:])
-    assert_near(ours[1][1:].to(dtype), theirs[1][1:])
+    assert_near(found[real], reference.delta_rule(x, controls, delta, *theirs, table)[real])
+
+    written = {page for count, _, saves, live in rows for _, page in [*saves, (count, live)] if count and page}
+    for state in (page * stride for page in written):
+        assert torch.equal(ours[0].read(state), theirs[0].read(state))
+        assert_near(ours[1].read(state).to(dtype), theirs[1].read(state))
+    for paged, pool in zip(ours + theirs, pools * 2):
+        for state in (page * stride for page in written):
+            paged.write(state, paged._replace(pool=pool).read(state))
+        assert torch.equal(paged.pool, pool), "Something else was written."

@@ -1,7 +1,7 @@
 """The gated delta-rule block. In place of keys and values, a text has a matrix for each head, and its last inputs."""
 
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 
 import torch
 from torch import Tensor
@@ -15,6 +15,7 @@ from banyan.layers.linear import Linear
 from banyan.layers.parameters import Parameters
 from banyan_kernel import Normed, Residual, delta_rule, norm
 from banyan_kernel.recurrence import Delta
+from banyan_kernel.states import PagedState
 
 
 @dataclass(frozen=True)
@@ -84,8 +85,18 @@ class DeltaRule:
             )
             inputs = torch.cat([part.flatten(1) for part in parts], 1)
             controls = controls.unflatten(1, (-1, 2, served)).transpose(1, 2).flatten(1).contiguous()
-        return delta_rule(inputs, controls, self.delta, recent, states, batch.state_rows)
+        return delta_rule(inputs, controls, self.delta, _paged(recent), _paged(states), batch.state_rows)
 
     def attend(self, read: Tensor, batch: ForwardBatch, recent: Tensor, states: Tensor, stream: Residual) -> None:
         """Adds the block's output to the stream."""
         self.output(read, stream)
+
+
+def _paged(states: Tensor) -> PagedState:
+    """Contiguous states [pages, ...], as a pool in which each takes one page."""
+    return PagedState(states.view(1, len(states), -1), _page_lists(len(states), states.device), 0, states.shape[1:])
+
+
+@cache
+def _page_lists(pages: int, device: torch.device) -> Tensor:
+    return torch.arange(pages, dtype=torch.int32, device=device)
