@@ -14,35 +14,11 @@ from sqlite3 import Connection
 from typing import TypeVar
 
 from banyan.protocol.messages import RequestError
+from banyan.storage.schema import FORMAT_VERSION, SCHEMA, format_of, upgrade
 
 T = TypeVar("T")
 
-FORMAT_VERSION = 1  # covers the tables, the records inside them and the folder's layout
 BUSY_SECONDS = 10  # how long a write waits for another replica's
-SCHEMA = """
-CREATE TABLE files (id TEXT PRIMARY KEY, purpose TEXT NOT NULL, expires_at INTEGER, record BLOB NOT NULL);
-CREATE TABLE batches (
-    id TEXT PRIMARY KEY,
-    model TEXT NOT NULL,
-    input_file_id TEXT NOT NULL,
-    output_seconds INTEGER NOT NULL,
-    stop_at REAL NOT NULL,  -- from then on no line is run: the deadline, or the moment of cancelling
-    ended_at REAL,
-    holder TEXT,
-    held_until REAL NOT NULL DEFAULT 0,
-    record BLOB NOT NULL
-);
-CREATE INDEX batches_by_end ON batches (ended_at);
-CREATE TABLE answers (
-    batch_id TEXT NOT NULL,
-    line INTEGER NOT NULL,
-    succeeded INTEGER NOT NULL,
-    text BLOB NOT NULL,
-    PRIMARY KEY (batch_id, line)
-);
-CREATE TABLE responses (id TEXT PRIMARY KEY, expires_at REAL NOT NULL, response BLOB NOT NULL, input BLOB NOT NULL);
-CREATE INDEX responses_by_expiry ON responses (expires_at);
-"""
 
 
 class StorageError(RequestError):
@@ -88,7 +64,11 @@ class Database:
         return await asyncio.wrap_future(self._thread.submit(self._transact, "BEGIN IMMEDIATE", change, create=False))
 
     async def add(self, change: Callable[[Connection], T]) -> T:
-        return await asyncio.wrap_future(self._thread.submit(self._transact, "BEGIN IMMEDIATE", change, create=True))
+        def upgraded(connection: Connection) -> T:
+            upgrade(connection)
+            return change(connection)
+
+        return await asyncio.wrap_future(self._thread.submit(self._transact, "BEGIN IMMEDIATE", upgraded, create=True))
 
     async def create(self) -> None:
         """Makes sure of the folder, ahead of work that would be wasted without it."""
@@ -137,9 +117,9 @@ class Database:
 
 
 def _check_format(connection: Connection) -> None:
-    (version,) = connection.execute("PRAGMA user_version").fetchone()
-    if version != FORMAT_VERSION:
+    version = format_of(connection)
+    if not 1 <= version <= FORMAT_VERSION:
         raise StorageError(
-            f"it is in format {version}, and this release reads format {FORMAT_VERSION}. "
+            f"it is in format {version}, and this release reads formats 1 to {FORMAT_VERSION}. "
             "Run the release that wrote it, or choose another folder"
         )

@@ -5,6 +5,7 @@ import logging
 
 from banyan.settings.config import StorageConfig, user_path
 from banyan.storage.batches import BatchStore
+from banyan.storage.conversations import ConversationStore
 from banyan.storage.database import Database, StorageError, default_folder
 from banyan.storage.files import FileStore
 from banyan.storage.responses import ResponseStore
@@ -23,6 +24,7 @@ class DataFolder:
         self.files = FileStore(self.database)
         self.batches = BatchStore(self.database, self.files)
         self.responses = ResponseStore(self.database, config.response_ttl)
+        self.conversations = ConversationStore(self.database)
 
     async def sweep(self) -> None:
         """Frees the space of what has expired. Readers never depend on it: they check the time themselves."""

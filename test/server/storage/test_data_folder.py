@@ -111,12 +111,12 @@ def test_folder_in_another_format_is_refused_and_left_alone(replica, path, skip_
     async def main(folder):
         batch = await add_batch(folder)
         with contextlib.closing(sqlite3.connect(path / "banyan.db")) as newer:
-            newer.execute("PRAGMA user_version = 2")
+            newer.execute("PRAGMA user_version = 3")
             newer.execute("DELETE FROM files")
             newer.commit()
         skip_ahead(DAY)
         for attempt in (folder.batches.get(batch.id), replica().sweep(), add_batch(replica())):
-            with pytest.raises(RequestError, match="in format 2, and this release reads format 1"):
+            with pytest.raises(RequestError, match="in format 3, and this release reads formats 1 to 2"):
                 await attempt
         assert [file.name for file in (path / "files").iterdir()] == [batch.input_file_id]
 
