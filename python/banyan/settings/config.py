@@ -402,7 +402,9 @@ class HttpConfig:
     port: int = flag(30000, "The port to listen on.", valid=between(0, 65535))
     served_model_name: str | None = flag(None, "The model's public id. Default: the model path.")
     weight_version: str = flag("default", "What /model_info and /generate call the weights, until an update.")
-    enable_cache_report: bool = flag(False, "Report cached tokens in usage.", "--enable-prompt-tokens-details")
+    enable_cache_report: bool = flag(
+        False, "Does nothing: usage always has the cached tokens.", "--enable-prompt-tokens-details"
+    )
     max_body_bytes: int = flag(32 << 20, "The largest request body.", valid=POSITIVE)
     max_queued_requests: int | None = flag(
         None, "The most requests that may wait. Others get 503. Default: no limit.", valid=at_least(0)

@@ -24,5 +24,5 @@ def server(tmp_path_factory):
 
 @pytest.fixture(scope="package")
 def smol():
-    with Server(SMOL, "--enable-cache-report", "--context-length", 1024, "--max-total-tokens", 8192) as server:
+    with Server(SMOL, "--context-length", 1024, "--max-total-tokens", 8192) as server:
         yield server

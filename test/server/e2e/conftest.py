@@ -14,6 +14,6 @@ def tiny_model(tmp_path_factory):
 @pytest.fixture(scope="package")
 def tiny(tiny_model):
     """The whole server on a random model. Its KV pool is smaller than its context."""
-    flags = ("--served-model-name", "org/tiny", "--enable-cache-report", "--max-total-tokens", 30000)
+    flags = ("--served-model-name", "org/tiny", "--max-total-tokens", 30000)
     with Server(tiny_model, *ON_CPU, *flags, "--max-running-requests", 8, "--max-body-bytes", 4 << 20) as server:
         yield server

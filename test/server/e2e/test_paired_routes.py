@@ -31,7 +31,7 @@ def answers(model, texts, length):
 
 @pytest.fixture(scope="module")
 def server():
-    with Server(FLAN, "--device", "cpu", "--max-total-tokens", 4096, "--enable-cache-report") as server:
+    with Server(FLAN, "--device", "cpu", "--max-total-tokens", 4096) as server:
         yield server
 
 

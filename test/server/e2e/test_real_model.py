@@ -11,7 +11,7 @@ from serving import SMOL, Server
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the SDK says so of completions
 
-FLAGS = ("--device", "cpu", "--dtype", "float32", "--enable-cache-report")
+FLAGS = ("--device", "cpu", "--dtype", "float32")
 OPENINGS = [
     "The history of the city of Oslo begins in the eleventh century, when a small trading post was built beside the",
     "To bake a good loaf of bread at home you need only flour, water, salt, yeast and a great deal of patience, and",

@@ -15,7 +15,7 @@ HIDDEN, VOCAB = 576, 49152
 KEY = "operator"
 TOKENS, RUN = 16, 32  # of an answer, and of one that must outlast a pause
 ON_CPU = ("--device", "cpu", "--dtype", "float32")
-LIMITS = ("--chunked-prefill-size", 64, "--page-size", 4, "--max-total-tokens", 2048, "--enable-cache-report")
+LIMITS = ("--chunked-prefill-size", 64, "--page-size", 4, "--max-total-tokens", 2048)
 
 # Texts that repeat themselves, so that NGRAM and a head with a few steps of training both have drafts accepted.
 COLOURS = "red, green, blue, yellow, red, green, blue, yellow, red,"

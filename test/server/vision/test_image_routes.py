@@ -33,7 +33,7 @@ def host():
 @pytest.fixture(scope="module")
 def server(model, host):
     flags = "--device", "cpu", "--max-total-tokens", 4096, "--page-size", 4, "--chunked-prefill-size", 32
-    limits = "--allowed-media-domains", host.name, "--limit-mm-per-prompt", '{"video": 1}', "--enable-cache-report"
+    limits = "--allowed-media-domains", host.name, "--limit-mm-per-prompt", '{"video": 1}'
     with Server(model, *flags, *limits, "--max-running-requests", 8) as server:
         yield server
 

@@ -25,7 +25,7 @@ def test_smolvlm_agrees_with_transformers_and_tells_images_apart():
         reply = server.post("/v1/chat/completions", messages=[{"role": "user", "content": content}], **fields)
         return reply["choices"][0], reply["usage"]
 
-    flags = "--device", "cpu", "--max-total-tokens", 4096, "--chunked-prefill-size", 200, "--enable-cache-report"
+    flags = "--device", "cpu", "--max-total-tokens", 4096, "--chunked-prefill-size", 200
     with Server(SMOLVLM, *flags) as server:
         (red, usage), (again, reused), (blue, other) = (ask(circle(colour)) for colour in ("red", "red", "blue"))
     assert "red" in red["message"]["content"].lower() and "blue" in blue["message"]["content"].lower()

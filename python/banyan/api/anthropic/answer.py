@@ -45,7 +45,6 @@ class MessageAnswer(NamedEventsAnswer):
     def __init__(self, service: Service, body: MessagesBody, reply: Reply) -> None:
         super().__init__(reply, body.stream)
         self._choice = reply.choices[0]
-        self._reports_cache = service.config.http.enable_cache_report
         self._was_cut_to_fit = self._choice.request.sampling.max_tokens != body.max_tokens
         reply.labels = [f"msg_{secrets.token_hex(16)}"]
         self._envelope: Json = {
@@ -105,7 +104,7 @@ class MessageAnswer(NamedEventsAnswer):
 
     def _usage(self) -> Json:
         usage = self.reply.usage()
-        cached = usage.cached_tokens if self._reports_cache else 0
+        cached = usage.cached_tokens
         return {
             "input_tokens": usage.prompt_tokens - cached,
             "cache_read_input_tokens": cached,

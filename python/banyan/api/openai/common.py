@@ -57,7 +57,6 @@ class ChoicesAnswer(Answer):
 
     def __init__(self, service: Service, body: GenerationBody, reply: Reply) -> None:
         super().__init__(reply, body.stream)
-        self._reports_cache = service.config.http.enable_cache_report
         self._returns_ids = body.return_token_ids
         options = body.stream_options or StreamOptions()
         self._usage_always = bool(options.continuous_usage_stats)
@@ -99,7 +98,7 @@ class ChoicesAnswer(Answer):
             "prompt_tokens": usage.prompt_tokens,
             "completion_tokens": usage.completion_tokens,
             "total_tokens": usage.prompt_tokens + usage.completion_tokens,
-            "prompt_tokens_details": {"cached_tokens": usage.cached_tokens} if self._reports_cache else None,
+            "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
             "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
             "reasoning_tokens": usage.reasoning_tokens,
         }

@@ -36,7 +36,6 @@ class ResponseAnswer(NamedEventsAnswer):
         super().__init__(reply, body.stream)
         reply.labels = [response_id]
         self._choice, self._store = reply.choices[0], store
-        self._reports_cache = service.config.http.enable_cache_report
         self._namespaced = {
             full_name(namespace, function.name): {"namespace": namespace, "name": function.name}
             for namespace, function, _ in body.functions()
@@ -151,7 +150,7 @@ class ResponseAnswer(NamedEventsAnswer):
 
     def _usage(self) -> Json:
         usage = self.reply.usage()
-        cached = usage.cached_tokens if self._reports_cache else 0
+        cached = usage.cached_tokens
         return {
             "input_tokens": usage.prompt_tokens,
             "input_tokens_details": {"cached_tokens": cached, "cache_write_tokens": 0},
