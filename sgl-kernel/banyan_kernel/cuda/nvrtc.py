@@ -17,7 +17,6 @@ from torch import Tensor
 with contextlib.suppress(ImportError):  # a CPU install has none, and launches nothing
     from cuda.bindings import driver, nvrtc
 
-HEADER = "hopper.cuh"
 LINE = 64  # elements in a line of a tile in shared memory
 
 
@@ -32,25 +31,45 @@ def obstacle() -> str | None:
     return None if major >= 12 else f"NVRTC is {major}.{minor}, and they need 12.0"
 
 
-def compile_source(name: str, macros: dict[str, int], architecture: str) -> bytes:
-    """The machine code of `name`.cu, from the disk cache if it is there."""
-    folder = resources.files("banyan_kernel.cuda")
-    source, header = folder.joinpath(f"{name}.cu").read_bytes(), folder.joinpath(HEADER).read_bytes()
-    options = [f"-arch={architecture}", "-std=c++17", *(f"-D{key.upper()}={value:d}" for key, value in macros.items())]
-    digest = hashlib.sha256(source + header + repr((options, _check(nvrtc.nvrtcVersion()))).encode()).hexdigest()
-    cached = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "banyan" / f"{name}-{digest[:32]}.cubin"
-    with contextlib.suppress(OSError):
-        return cached.read_bytes()
-
-    program = _check(nvrtc.nvrtcCreateProgram(source, f"{name}.cu".encode(), 1, [header], [HEADER.encode()]))
+def compile_with_report(name: str, macros: dict[str, int], architecture: str) -> tuple[bytes, str]:
+    """The machine code of `name`.cu, and the assembler's report on it. Any .cuh file beside it can be included."""
+    headers = _headers()
+    program = _check(
+        nvrtc.nvrtcCreateProgram(
+            _read(f"{name}.cu"), f"{name}.cu".encode(), len(headers), list(headers.values()), list(headers)
+        )
+    )
+    options = [f"-arch={architecture}", "-std=c++17", "--ptxas-options=--verbose"]
+    options += [f"-D{key.upper()}={value:d}" for key, value in macros.items()]
     (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [option.encode() for option in options])
+    log = bytes(_check(nvrtc.nvrtcGetProgramLogSize(program)))
+    _check(nvrtc.nvrtcGetProgramLog(program, log))
     if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
-        log = bytes(_check(nvrtc.nvrtcGetProgramLogSize(program)))
-        nvrtc.nvrtcGetProgramLog(program, log)
         raise RuntimeError(f"NVRTC could not compile {name}.cu with {macros}:\n{log.decode()}")
     code = bytes(_check(nvrtc.nvrtcGetCUBINSize(program)))
     _check(nvrtc.nvrtcGetCUBIN(program, code))
     _check(nvrtc.nvrtcDestroyProgram(program))
+    return code, log.decode()
+
+
+def _read(file_name: str) -> bytes:
+    return resources.files("banyan_kernel.cuda").joinpath(file_name).read_bytes()
+
+
+def _headers() -> dict[bytes, bytes]:
+    names = sorted(file.name for file in resources.files("banyan_kernel.cuda").iterdir())
+    return {name.encode(): _read(name) for name in names if name.endswith(".cuh")}
+
+
+def compile_source(name: str, macros: dict[str, int], architecture: str) -> bytes:
+    """Compiles `name`.cu, unless the disk cache has it."""
+    inputs = (_read(f"{name}.cu"), _headers(), macros, architecture, _check(nvrtc.nvrtcVersion()))
+    digest = hashlib.sha256(repr(inputs).encode()).hexdigest()
+    cached = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "banyan" / f"{name}-{digest[:32]}.cubin"
+    with contextlib.suppress(OSError):
+        return cached.read_bytes()
+
+    code, _ = compile_with_report(name, macros, architecture)
     with contextlib.suppress(OSError):  # a read-only home only costs the next start some seconds
         cached.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.NamedTemporaryFile(dir=cached.parent, delete=False) as file:
