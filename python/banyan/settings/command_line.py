@@ -4,16 +4,24 @@ import argparse
 import contextlib
 import difflib
 import json
+import re
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
-from banyan.settings.config import Config, StartupError, user_path
+from banyan.settings.config import Config, StartupError
+from banyan.settings.config_file import read_config_file
 from banyan.settings.flags import SECTIONS, add_section, build_config, peer_flags
 from banyan.settings.peer_flags import OTHER_CHOICES, PeerFlag
 
 _SHORT = {"-tp": "--tp", "-pp": "--pp", "-dp": "--dp", "-q": "--quantization"}  # vLLM's
+# argparse takes these for values, which a flag of several values would swallow: an API key, for one.
+_MANGLED_FLAG = re.compile(
+    r"\s+--(?P<spaced>[\w-]+)"  # after a backslash that does not end its line
+    r"|\s*-?[\u2010-\u2015\u2212]+-?(?P<dashed>\w[\w-]*)"  # pasted from a word processor
+    r"|--(?P<joined>[\w-]+)\s"  # one entry of a list of arguments, with its value
+)
 
 
 class _PeerAction(argparse.Action):
@@ -62,10 +70,7 @@ class Parser(argparse.ArgumentParser):
         words = [self._respell(word) for word in words]
         if words and not words[0].startswith("-"):
             words.insert(0, "--model-path")
-        finder = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-        finder.add_argument("--config", nargs="?")
-        if path := finder.parse_known_args(words)[0].config:
-            words = [*self.spell(_read_yaml(Path(path))), *words]
+        words = [*self._config_words(words), *words]
         if any("\ud800" <= character <= "\udfff" for word in words for character in word):
             raise StartupError("A flag's value is not UTF-8. Rename the file, or link to it under another name.")
         values, unknown = self.parse_known_args(words)
@@ -93,8 +98,21 @@ class Parser(argparse.ArgumentParser):
             elif value is not None:
                 yield f"{flag}={json.dumps(value, default=str) if isinstance(value, dict | list) else value}"
 
+    def _config_words(self, words: Sequence[str]) -> list[str]:
+        finder = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+        finder.add_argument("--config", nargs="?", const="", action="append", default=[])
+        paths = finder.parse_known_args(words)[0].config
+        if len(paths) > 1:
+            raise StartupError("--config is given twice. Put all the flags in one file.")
+        if "" in paths:
+            raise StartupError("--config needs the path of a YAML file.")
+        return [word for path in paths for word in self.spell(read_config_file(Path(path)))]
+
     def _respell(self, word: str) -> str:
         """A flag in full. argparse would call a start ambiguous that fits two spellings of one flag."""
+        if mangled := _MANGLED_FLAG.match(word):
+            name = mangled["spaced"] or mangled["dashed"] or mangled["joined"]
+            raise StartupError(f"--{name} is not written as a flag. It needs two plain hyphens, and a word of its own.")
         flag, equals, value = word.partition("=")
         if not flag.startswith("--"):
             return _SHORT.get(flag, flag) + equals + value
@@ -124,33 +142,3 @@ def config_from_settings(settings: Mapping[str, Any], **defaults: Any) -> Config
 
 def _warn(line: str) -> None:
     print(f"warning: {line}", file=sys.stderr)
-
-
-def _read_yaml(path: Path) -> dict[str, Any]:
-    """Scalars stay as they were written, so that the revision 0123456 or the name 1.10 is not read as a number."""
-    import yaml  # which --help need not wait for
-
-    try:
-        loader = yaml.SafeLoader(user_path(path).read_bytes())
-        if (root := loader.get_single_node()) is None:
-            return {}
-        if not isinstance(root, yaml.MappingNode):
-            raise StartupError(f"{path} must hold lines such as `context-length: 4096`.")
-        loader.flatten_mapping(root)
-        settings = {}
-        for key, node in root.value:
-            as_written = isinstance(node, yaml.ScalarNode) and not node.tag.endswith((":bool", ":null"))
-            settings[str(key.value)] = node.value if as_written else loader.construct_object(node, deep=True)
-        json.dumps(settings, default=str)  # which is how nested values become words
-    except OSError as error:
-        raise StartupError(f"Cannot read --config {path}: {error.strerror}.") from None
-    except yaml.MarkedYAMLError as error:  # its own message would quote the line, which may hold a key
-        line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise StartupError(f"{path} is not valid YAML at line {line}: {error.problem}.") from None
-    except yaml.YAMLError:
-        raise StartupError(f"{path} is not text. Save it as UTF-8.") from None
-    except (ValueError, TypeError, LookupError, AttributeError, RecursionError):  # PyYAML's constructors check nothing
-        raise StartupError(f"{path} has a value that JSON cannot hold, such as a bad date. Put it in quotes.") from None
-    if "config" in settings:
-        raise StartupError(f"{path} names another config file. Put all the flags in one.")
-    return settings

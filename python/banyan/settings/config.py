@@ -398,7 +398,9 @@ class MediaConfig:
 class HttpConfig:
     """The HTTP server."""
 
-    host: str = flag("127.0.0.1", "The address to listen on.")
+    host: str = flag(
+        "127.0.0.1", "The address to listen on.", valid=matching(r"\S+", "an address or a name, such as 0.0.0.0")
+    )
     port: int = flag(30000, "The port to listen on.", valid=between(0, 65535))
     served_model_name: str | None = flag(None, "The model's public id. Default: the model path.")
     weight_version: str = flag("default", "What /model_info and /generate call the weights, until an update.")

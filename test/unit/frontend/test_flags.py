@@ -164,3 +164,49 @@ def test_process_imports_only_what_it_needs(module, heavy):
     program = f"import sys, {module}; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", program], cwd=ROOT / "python", text=True).split()
     assert module in loaded and not heavy.intersection(loaded)
+
+
+@pytest.mark.parametrize("name", ["api-key", "admin_api_key", "ssl-certfile"])
+@pytest.mark.parametrize("value", ["", " #secret", " no", " Off", " ~", " null", " yes", " []", " [secret]", " {a: 1}"])
+def test_config_line_that_gives_a_key_no_text_stops_the_start(tmp_path, name, value):
+    (path := tmp_path / "flags.yaml").write_text(f"model: m\n{name}:{value}\n")
+    with pytest.raises(StartupError, match=f"`{name}` no text") as error:
+        parse(f"--config {path}")
+    assert "secret" not in str(error.value)
+
+
+@pytest.mark.parametrize(
+    ("text", "complaint"),
+    [
+        ("api-key: secret\napi-key:", "no text"),
+        ("api-key: ''", "one or more printable"),
+        ("trust-remote-code:\n  api-key: secret", "Remove its indentation"),
+    ],
+)
+def test_key_is_not_lost_in_a_config_file(tmp_path, text, complaint):
+    (path := tmp_path / "flags.yaml").write_text(f"model: m\n{text}\n")
+    with pytest.raises(StartupError, match=complaint):
+        parse(f"--config {path}")
+
+
+@pytest.mark.parametrize(("written", "key"), [("'#secret'", "#secret"), ('"no"', "no"), ("007", "007"), ("a#b", "a#b")])
+def test_key_in_a_config_file_is_kept_as_written(tmp_path, written, key):
+    (path := tmp_path / "flags.yaml").write_text(f"model: m\napi-key: {written}\n")
+    assert parse(f"--config {path}").access.api_key == key
+
+
+@pytest.mark.parametrize(
+    ("words", "complaint"),
+    [
+        (["--config", ""], "needs the path"),
+        (["--config", "keys.yaml", "--config", "model.yaml"], "given twice"),
+        (["--host", ""], "--host must be an address"),  # which sockets read as every interface
+        (["--trust-remote-code", " --api-key", "secret"], "--api-key is not written as a flag"),
+        (["--trust-remote-code", "\N{EM DASH}api-key", "secret"], "--api-key is not written as a flag"),
+        (["--trust-remote-code", "--api-key secret"], "--api-key is not written as a flag"),
+    ],
+)
+def test_slip_on_the_command_line_does_not_open_the_server(words, complaint):
+    with pytest.raises(StartupError, match=complaint) as error:
+        build_config(Parser().read(["m", *words]))
+    assert "secret" not in str(error.value)
