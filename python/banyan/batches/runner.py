@@ -24,13 +24,25 @@ class LineRunner:
         self.endpoints = endpoints
         self._places = asyncio.Semaphore(concurrency)
 
-    async def run(self, lines: Iterator[Line], record: Callable[[Answer], Awaitable[None]]) -> None:
-        """Records one answer for each line, in the order that they finish. A failure or cancellation stops them all."""
+    async def run(
+        self,
+        lines: Iterator[Line],
+        record: Callable[[Answer], Awaitable[None]],
+        report: Callable[[str], Awaitable[None]],
+    ) -> None:
+        """Records one answer for each line, in the order that they finish. A failure or cancellation stops them all.
+
+        `report` is told why a line has to wait.
+        """
 
         async def answer(line: Line) -> None:
-            while (reply := await self.endpoints[line.url](line.body))[0] == UNAVAILABLE:
+            endpoint = self.endpoints[line.url]
+            status, body = await endpoint(line.body)
+            while status == UNAVAILABLE:
+                await report(body.get("message", "The server is unavailable."))
                 await asyncio.sleep(RETRY_SECONDS)
-            await record(_answered(line, *reply))
+                status, body = await endpoint(line.body)
+            await record(_answered(line, status, body))
 
         try:
             async with asyncio.TaskGroup() as tasks:

@@ -5,14 +5,14 @@ import contextlib
 import itertools
 import logging
 import time
-from collections.abc import Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from typing import TypeVar
 
 from banyan.batches.input_file import InputFile
 from banyan.batches.jsonl import LineError
 from banyan.batches.runner import LineRunner, unanswered
 from banyan.settings.config import Config
-from banyan.storage.batches import Ending, Lease, LeaseLost
+from banyan.storage.batches import Answer, FinalStatus, Lease, LeaseLost
 from banyan.storage.database import StorageError
 from banyan.storage.folder import DataFolder
 
@@ -20,13 +20,16 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 MAX_LINES = 50_000
+UNANSWERED_LINES = 200  # that one transaction records
 MAX_BATCHES = 4  # that one replica runs at a time; the rest wait, or go to other replicas
 TICKS_PER_LEASE = 5  # at each tick a replica renews its leases and looks for a vacant batch
 
 
 class BatchWorker:
     def __init__(self, folder: DataFolder, runner: LineRunner, model: str, config: Config) -> None:
-        self._folder, self._runner, self._model = folder, runner, model
+        self._folder = folder
+        self._runner = runner
+        self._model = model
         self._max_characters = config.http.max_body_bytes
         self._lease_seconds = config.storage.batch_lease_seconds
         self._tick = self._lease_seconds / TICKS_PER_LEASE
@@ -60,7 +63,8 @@ class BatchWorker:
         try:
             source = InputFile(lease.input, [lease.batch.endpoint], self._max_characters, MAX_LINES)
             errors = await self._renewing(lease, self._answer(lease, source), stoppable=True)
-            await self._renewing(lease, self._end(lease, source, errors or []), stoppable=False)
+            ending = self._despite_storage(lease, lambda: self._end(lease, source, errors or []))
+            await self._renewing(lease, ending, stoppable=False)
             logger.info("%s is %s.", lease.batch.id, lease.batch.status)
         except asyncio.CancelledError:
             with contextlib.suppress(StorageError):
@@ -87,15 +91,30 @@ class BatchWorker:
             task.cancel()
             await asyncio.gather(task, return_exceptions=True)
 
+    async def _despite_storage(self, lease: Lease, write: Callable[[], Awaitable[None]]) -> None:
+        """Repeats a write until the disk takes it, and meanwhile says why the batch waits."""
+        while True:
+            try:
+                return await write()
+            except StorageError as error:
+                await lease.report(error.message)
+            await asyncio.sleep(self._tick)
+
     async def _answer(self, lease: Lease, source: InputFile) -> list[LineError]:
         """Answers the lines that are left, unless the file has faults. Those are returned."""
+
+        async def record(answer: Answer) -> None:
+            await self._despite_storage(lease, lambda: lease.record([answer]))
+
+        if lease.batch.ending:
+            return []
         if lease.batch.status == "validating":
             count, errors = await asyncio.to_thread(source.check)
             if errors:
                 return errors
             await lease.start(count)
         try:
-            await self._runner.run(source.lines(await lease.answered_lines()), lambda answer: lease.record([answer]))
+            await self._runner.run(source.lines(await lease.answered_lines()), record, lease.report)
         except LineError as error:
             return [error]
         return []
@@ -103,15 +122,26 @@ class BatchWorker:
     async def _end(self, lease: Lease, source: InputFile, errors: list[LineError]) -> None:
         await lease.renew()  # a line that was stopped while it recorded its answer has not updated our copy
         batch = lease.batch
-        status: Ending = "cancelled" if batch.status == "cancelling" else "expired"
-        if errors or batch.status == "finalizing":
-            status = "failed" if errors else "completed"
-        elif batch.totals.lines:
-            lines, message = source.lines(await lease.answered_lines()), f"The batch was {status} before this line ran."
-            rest = (unanswered(line, f"batch_{status}", message) for line in lines)
-            try:
-                while answers := await asyncio.to_thread(lambda: list(itertools.islice(rest, 1000))):
-                    await lease.record(answers)
-            except LineError as error:
-                errors = [error]
+        status: FinalStatus
+        if batch.ending:
+            status = batch.ending.status
+        elif errors:
+            status = "failed"
+        elif batch.status == "finalizing":
+            status = "completed"
+        else:
+            status = "cancelled" if batch.status == "cancelling" else "expired"
+            errors = await self._record_unanswered(lease, source, status)
         await lease.end(status, [error.describe() for error in errors])
+
+    async def _record_unanswered(self, lease: Lease, source: InputFile, status: FinalStatus) -> list[LineError]:
+        if not lease.batch.totals.lines:  # its file has not been checked
+            return []
+        lines = source.lines(await lease.answered_lines())
+        rest = (unanswered(line, f"batch_{status}", f"The batch was {status} before this line ran.") for line in lines)
+        try:
+            while answers := await asyncio.to_thread(lambda: list(itertools.islice(rest, UNANSWERED_LINES))):
+                await lease.record_unanswered(answers)
+        except LineError as error:
+            return [error]
+        return []

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed import PrefixStore, Store, TCPStore  # type: ignore[attr-defined]  # missing from its __all__
 
 ROOM_LEFT = 1 << 30  # bytes of a GPU that received tensors leave free; the rest wait on the host
 
@@ -23,9 +24,9 @@ class WeightGroup:
         if backend == "nccl" and not (dist.is_nccl_available() and torch.cuda.is_available()):
             raise RuntimeError("The nccl backend needs a GPU. Use gloo.")
         self._on_gpu, timeout = backend == "nccl", timedelta(seconds=seconds)
-        store: dist.Store = dist.TCPStore(address, port, size, rank == 0, timeout)
+        store: Store = TCPStore(address, port, size, rank == 0, timeout)
         for prefix in name, f"{name}/", "cuda/" if self._on_gpu else "cpu/":
-            store = dist.PrefixStore(prefix, store)
+            store = PrefixStore(prefix, store)
         kind: Any = dist.ProcessGroupNCCL if self._on_gpu else dist.ProcessGroupGloo
         self._group = kind(store, rank, size, timeout)
 

@@ -50,11 +50,15 @@ def _check(source: InputFile) -> set[str | int]:
 async def _answer(service: Service, source: InputFile, output: OutputFile, total: int) -> None:
     async def record(answer: Answer) -> None:
         await output.record(answer)
+        bar.set_postfix_str("", refresh=False)
         bar.update()
+
+    async def report(obstacle: str) -> None:
+        bar.set_postfix_str(obstacle)
 
     left = (line for line in source.lines() if line.custom_id not in output.answered)
     with tqdm(total=total, initial=len(output.answered), unit="request", disable=None) as bar:
-        answering = asyncio.create_task(line_runner(service).run(left, record))
+        answering = asyncio.create_task(line_runner(service).run(left, record, report))
         fault = asyncio.create_task(service.manager.watch())  # lines would wait for ever for a dead engine
         try:
             await asyncio.wait([answering, fault], return_when=asyncio.FIRST_COMPLETED)

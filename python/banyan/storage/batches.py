@@ -5,27 +5,27 @@ its number. So a replica that was killed or stalled can neither repeat an answer
 """
 
 import asyncio
-import contextlib
-import io
 import secrets
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from sqlite3 import Connection
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import msgspec
 from msgspec import Struct
 
 from banyan.protocol.messages import RequestError
-from banyan.storage.database import Database, new_id
-from banyan.storage.files import FileStore, find_file
+from banyan.storage.database import READ_ONLY, Database, StorageError, new_id
+from banyan.storage.files import FileStore, find_file, insert_file, new_file
+from banyan.storage.results import ResultFile, move_page
+from banyan.storage.schema import upgrade
 
-Ending = Literal["completed", "failed", "expired", "cancelled"]
-Status = Literal["validating", "in_progress", "finalizing", "cancelling"] | Ending
+FinalStatus = Literal["completed", "failed", "expired", "cancelled"]
+Status = Literal["validating", "in_progress", "finalizing", "cancelling"] | FinalStatus
 
 WINDOW_SECONDS = 24 * 3600
 KEEP_SECONDS = 30 * 24 * 3600  # of a batch that has ended
-PAGE_BYTES = 8 << 20
 
 
 class Answer(Struct, frozen=True):
@@ -58,6 +58,15 @@ class Totals(Struct):
         self.reasoning_tokens += answer.reasoning_tokens
 
 
+class Ending(Struct):
+    """What a batch comes to. From the moment that it has one, its answers only move into its files."""
+
+    status: FinalStatus
+    errors: list[dict[str, Any]]
+    output: ResultFile
+    failures: ResultFile
+
+
 class Batch(Struct):
     id: str
     endpoint: str
@@ -72,6 +81,12 @@ class Batch(Struct):
     errors: list[dict[str, Any]] = []
     output_file_id: str | None = None
     error_file_id: str | None = None
+    ending: Ending | None = None
+    obstacle: str | None = None  # why it does not advance at present
+
+    @property
+    def has_ended(self) -> bool:
+        return self.status in get_args(FinalStatus)
 
     def enter(self, status: Status) -> None:
         self.status = status
@@ -86,7 +101,10 @@ class Lease:
     """The right to change one batch. It lasts until another replica takes over, which one may do once it lapses."""
 
     def __init__(self, database: Database, files: FileStore, batch: Batch, holder: str, seconds: float) -> None:
-        self._database, self._files, self._holder, self._seconds = database, files, holder, seconds
+        self._database = database
+        self._files = files
+        self._holder = holder
+        self._seconds = seconds
         self.batch = batch  # as of the last change
         self.input = files.path(batch.input_file_id)
 
@@ -110,57 +128,49 @@ class Lease:
         return await self._database.read(lambda connection: {n for (n,) in connection.execute(query, (self.batch.id,))})
 
     async def record(self, answers: Sequence[Answer]) -> None:
-        def insert(connection: Connection, batch: Batch) -> None:
-            for answer in answers:
-                row = (batch.id, answer.line, answer.succeeded, answer.text)
-                if connection.execute("INSERT OR IGNORE INTO answers VALUES (?, ?, ?, ?)", row).rowcount:
-                    batch.totals.count(answer)
-            left = batch.totals.lines - batch.totals.completed - batch.totals.failed
-            # An overdue batch's last lines are recorded as unanswered. Whoever ends it must not call it completed.
-            if batch.status == "in_progress" and not left and time.time() < batch.expires_at:
-                batch.enter("finalizing")
+        self.batch = await self._database.add(self._leased(partial(_insert_answers, answers)))
 
-        await self._change(insert)
+    async def record_unanswered(self, answers: Sequence[Answer]) -> None:
+        """For the lines of a batch that has been stopped. They may use the reserve, since they let the batch end."""
+        await self._change(partial(_insert_answers, answers))
 
-    async def end(self, status: Ending, errors: Sequence[dict[str, Any]] = ()) -> None:
-        """Moves the answers into the output and error files, in the order of the input."""
-        async with self._files.draft() as output, self._files.draft() as failures:
-            for draft, succeeded in ((output, True), (failures, False)):
-                line = 0
-                while page := await self._page(succeeded, line):
-                    line = page[-1][0]
-                    await draft.append(io.BytesIO(b"".join(text for _, text in page)))
+    async def report(self, obstacle: str) -> None:
+        """Tells the batch's owner why it waits, until it next advances."""
 
-            def publish(connection: Connection, batch: Batch) -> None:
-                (seconds,) = connection.execute(
-                    "SELECT output_seconds FROM batches WHERE id = ?", (batch.id,)
-                ).fetchone()
-                batch.output_file_id, batch.error_file_id = (
-                    draft.register(connection, f"{batch.id}_{name}.jsonl", "batch_output", seconds).id
-                    if draft.size
-                    else None
-                    for draft, name in ((output, "output"), (failures, "error"))
-                )
-                batch.errors = list(errors)
-                batch.enter("cancelled" if batch.status == "cancelling" else status)
-                connection.execute("DELETE FROM answers WHERE batch_id = ?", (batch.id,))
-                connection.execute("UPDATE batches SET ended_at = ? WHERE id = ?", (time.time(), batch.id))
+        def note(_: Connection, batch: Batch) -> None:
+            batch.obstacle = obstacle
 
-            await self._change(publish)
+        if self.batch.obstacle != obstacle:
+            await self._change(note)
+
+    async def end(self, status: FinalStatus, errors: Sequence[dict[str, Any]] = ()) -> None:
+        """Moves the answers into the output and error files, in the order of the input. It resumes an earlier call."""
+
+        def advance(connection: Connection, batch: Batch) -> None:
+            if batch.has_ended:
+                return
+            if batch.ending is None:
+                upgrade(connection)  # a release that knows nothing of endings must not take the batch over
+                output = ResultFile(new_id("file-"))
+                failures = ResultFile(new_id("file-"))
+                batch.ending = Ending(status, list(errors), output, failures)
+                return
+            results = {True: batch.ending.output, False: batch.ending.failures}
+            if not move_page(connection, batch.id, results, self._files, self._database.space):
+                _publish(connection, batch, batch.ending)
+            batch.obstacle = None
+
+        await self._change(advance)
+        while not self.batch.has_ended:
+            await self._change(advance)
         await self._files.discard_unused(self.batch.input_file_id)
 
-    async def _page(self, succeeded: bool, after: int) -> list[tuple[int, bytes]]:
-        def fetch(connection: Connection) -> Iterator[tuple[int, bytes]]:
-            query = "SELECT line, text FROM answers WHERE batch_id = ? AND line > ? AND succeeded = ? ORDER BY line"
-            size = 0
-            with contextlib.closing(connection.execute(query, (self.batch.id, after, succeeded))) as rows:
-                while size < PAGE_BYTES and (row := rows.fetchone()):
-                    size += len(row[1])
-                    yield row
-
-        return await self._database.read(lambda connection: list(fetch(connection)))
-
     async def _change(self, change: Callable[[Connection, Batch], None]) -> None:
+        self.batch = await self._database.write(self._leased(change))
+
+    def _leased(self, change: Callable[[Connection, Batch], None]) -> Callable[[Connection], Batch]:
+        """The change as a transaction, which also checks the lease and renews it."""
+
         def apply(connection: Connection) -> Batch:
             query = "UPDATE batches SET held_until = ? WHERE id = ? AND holder = ?"
             if not connection.execute(query, (time.time() + self._seconds, self.batch.id, self._holder)).rowcount:
@@ -169,7 +179,35 @@ class Lease:
             change(connection, batch)
             return _save(connection, batch)
 
-        self.batch = await self._database.write(apply)
+        return apply
+
+
+def _insert_answers(answers: Sequence[Answer], connection: Connection, batch: Batch) -> None:
+    for answer in answers:
+        row = (batch.id, answer.line, answer.succeeded, answer.text)
+        if connection.execute("INSERT OR IGNORE INTO answers VALUES (?, ?, ?, ?)", row).rowcount:
+            batch.totals.count(answer)
+    batch.obstacle = None
+    left = batch.totals.lines - batch.totals.completed - batch.totals.failed
+    # An overdue batch's last lines are recorded as unanswered. Whoever ends it must not call it completed.
+    if batch.status == "in_progress" and not left and time.time() < batch.expires_at:
+        batch.enter("finalizing")
+
+
+def _publish(connection: Connection, batch: Batch, ending: Ending) -> None:
+    (seconds,) = connection.execute("SELECT output_seconds FROM batches WHERE id = ?", (batch.id,)).fetchone()
+
+    def register(result: ResultFile, name: str) -> str | None:
+        if not result.size:
+            return None
+        file = new_file(result.id, result.size, f"{batch.id}_{name}.jsonl", "batch_output", seconds)
+        return insert_file(connection, file).id
+
+    batch.output_file_id = register(ending.output, "output")
+    batch.error_file_id = register(ending.failures, "error")
+    batch.errors = ending.errors
+    batch.enter("cancelled" if batch.status == "cancelling" else ending.status)
+    connection.execute("UPDATE batches SET ended_at = ? WHERE id = ?", (time.time(), batch.id))
 
 
 class BatchStore:
@@ -193,25 +231,26 @@ class BatchStore:
                 (batch.id, model, input_file_id, output_seconds, batch.expires_at, msgspec.json.encode(batch)),
             )
 
-        await self._database.write(insert)
+        await self._files.get(input_file_id, "input_file_id")  # so that a wrong id makes no folder
+        await self._database.add(insert)
         self.news.set()
         return batch
 
     async def get(self, batch_id: str) -> Batch:
-        return await self._database.read(lambda connection: _find(connection, batch_id))
+        return self._explained(await self._database.read(lambda connection: _find(connection, batch_id)))
 
     async def page(self, after: str | None, limit: int) -> list[Batch]:
         query = "SELECT record FROM batches WHERE :after IS NULL OR id < :after ORDER BY id DESC LIMIT :limit"
         values = {"after": after, "limit": limit}
         rows = await self._database.read(lambda connection: connection.execute(query, values).fetchall())
-        return [msgspec.json.decode(record, type=Batch) for (record,) in rows]
+        return [self._explained(msgspec.json.decode(record, type=Batch)) for (record,) in rows]
 
     async def cancel(self, batch_id: str) -> Batch:
         def cancel(connection: Connection) -> Batch:
             batch = _find(connection, batch_id)
             if batch.status in ("cancelling", "cancelled"):
                 return batch
-            if batch.status not in ("validating", "in_progress"):
+            if batch.has_ended:
                 raise RequestError(f"The batch cannot be cancelled: its status is {batch.status!r}.", "batch_id")
             batch.enter("cancelling")
             connection.execute("UPDATE batches SET stop_at = 0 WHERE id = ?", (batch_id,))
@@ -246,6 +285,12 @@ class BatchStore:
     async def sweep(self) -> None:
         query = "DELETE FROM batches WHERE ended_at < ?"
         await self._database.write(lambda connection: connection.execute(query, (time.time() - KEEP_SECONDS,)).close())
+
+    def _explained(self, batch: Batch) -> Batch:
+        """Adds the one obstacle that cannot be written down."""
+        if not batch.has_ended and self._database.is_read_only():
+            batch.obstacle = StorageError(READ_ONLY).message
+        return batch
 
 
 def _find(connection: Connection, batch_id: str) -> Batch:

@@ -58,7 +58,8 @@ class ConversationStore:
         return await self._database.read(select)
 
     async def append(self, conversation_id: str, items: list[Json]) -> None:
-        await self._database.write(lambda connection: append_items(connection, conversation_id, items))
+        await self.get(conversation_id)  # so that a wrong id makes no folder
+        await self._database.add(lambda connection: append_items(connection, conversation_id, items))
 
     async def get_item(self, conversation_id: str, item_id: str) -> Json:
         return await self._database.read(lambda connection: _find_item(connection, conversation_id, item_id))

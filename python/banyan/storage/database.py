@@ -11,14 +11,25 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from sqlite3 import Connection
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 from banyan.protocol.messages import RequestError
 from banyan.storage.schema import FORMAT_VERSION, SCHEMA, format_of, upgrade
+from banyan.storage.space import Space, is_disk_full, pragma
 
 T = TypeVar("T")
+Mode = Literal["read", "write", "add"]
 
 BUSY_SECONDS = 10  # how long a write waits for another replica's
+READ_ONLY = "it is read-only"
+_CONNECTION_SETTINGS = """
+PRAGMA synchronous = NORMAL;
+-- What the log holds must fit the reserve, or a full disk could not take it into the database.
+PRAGMA wal_autocheckpoint = 64;
+PRAGMA journal_size_limit = 262144;
+-- Zeroing a deleted row's pages would pass them all through the log. They are cut off the file instead.
+PRAGMA secure_delete = FAST;
+"""
 
 
 class StorageError(RequestError):
@@ -52,48 +63,99 @@ class Database:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
+        self.space = Space(folder)
         self._path = folder / "banyan.db"
         self._thread = ThreadPoolExecutor(1, "storage")
         self._connection: Connection | None = None
 
     async def read(self, query: Callable[[Connection], T]) -> T:
-        return await asyncio.wrap_future(self._thread.submit(self._transact, "BEGIN", query, create=False))
+        return await self._submit("read", query)
 
     async def write(self, change: Callable[[Connection], T]) -> T:
-        """For a change to what is there. Like a read, it sees empty tables until something has been added."""
-        return await asyncio.wrap_future(self._thread.submit(self._transact, "BEGIN IMMEDIATE", change, create=False))
+        """For a change to what is there. It may use the reserve, and sees empty tables until something is added."""
+        return await self._submit("write", change)
 
     async def add(self, change: Callable[[Connection], T]) -> T:
-        def upgraded(connection: Connection) -> T:
+        """For a change that takes room. It is refused unless the reserve is whole."""
+
+        def checked(connection: Connection) -> T:
+            self.space.require_reserve()
             upgrade(connection)
             return change(connection)
 
-        return await asyncio.wrap_future(self._thread.submit(self._transact, "BEGIN IMMEDIATE", upgraded, create=True))
+        return await self._submit("add", checked)
 
     async def create(self) -> None:
         """Makes sure of the folder, ahead of work that would be wasted without it."""
-        await asyncio.wrap_future(self._thread.submit(self._transact, "BEGIN", lambda _: None, create=True))
+        await self._submit("add", lambda _: self.space.require_reserve())
 
     def exists(self) -> bool:
         with storage_errors():
             return self._connection is not None or self._path.exists()
 
+    def is_read_only(self) -> bool:
+        return any(os.path.exists(path) and not os.access(path, os.W_OK) for path in (self.folder, self._path))
+
     def close(self) -> None:
         self._thread.shutdown()
-        if self._connection:
-            self._connection.close()
+        self._disconnect()
 
-    def _transact(self, begin: str, work: Callable[[Connection], T], create: bool) -> T:
+    async def _submit(self, mode: Mode, work: Callable[[Connection], T]) -> T:
+        return await asyncio.wrap_future(self._thread.submit(self._run, mode, work))
+
+    def _run(self, mode: Mode, work: Callable[[Connection], T]) -> T:
         with storage_errors():
-            if not create and not self.exists():
+            if mode != "add" and not self.exists():
                 with contextlib.closing(sqlite3.connect(":memory:")) as empty:
                     empty.executescript(SCHEMA)
                     return work(empty)
-            self._connection = self._connection or self._open()
-            with self._connection as connection:
-                connection.execute(begin)
-                _check_format(connection)  # every time, because a newer replica may have moved the folder on
-                return work(connection)
+            result = self._recovering(mode, lambda connection: self._transact(connection, mode, work))
+        if mode != "read":
+            with contextlib.suppress(OSError, sqlite3.Error, StorageError):  # the change is made, and the next tidies
+                self._recovering("write", self.space.reclaim)
+                self.space.refill_reserve()
+        return result
+
+    def _recovering(self, mode: Mode, attempt: Callable[[Connection], T]) -> T:
+        """Tries a second time if the first failed for a cause that can be removed."""
+        try:
+            return attempt(self._connect())
+        except (OSError, sqlite3.OperationalError) as error:
+            if is_disk_full(error):
+                if mode == "add":
+                    raise
+                self.space.release_reserve()
+                with contextlib.suppress(sqlite3.OperationalError):
+                    self._connect().execute("PRAGMA wal_checkpoint(TRUNCATE)").close()
+            elif self.is_read_only():
+                raise StorageError(READ_ONLY) from error
+            elif isinstance(error, sqlite3.OperationalError) and error.sqlite_errorcode != sqlite3.SQLITE_BUSY:
+                self._disconnect()  # a connection that was opened read-only stays so, whatever becomes of the disk
+            else:
+                raise
+        return attempt(self._connect())
+
+    def _transact(self, connection: Connection, mode: Mode, work: Callable[[Connection], T]) -> T:
+        with connection:
+            connection.execute("BEGIN" if mode == "read" else "BEGIN IMMEDIATE")
+            _check_format(connection)  # every time, because a newer replica may have moved the folder on
+            size_before = _size(connection)
+            result = work(connection)
+            size = _size(connection)
+            if size > size_before:
+                # New pages go to the log, and from there to the database, behind those that still wait in the log.
+                self.space.require((size - size_before) + (size - self._path.stat().st_size))
+            return result
+
+    def _connect(self) -> Connection:
+        if self._connection is None:
+            self._connection = self._open()
+        return self._connection
+
+    def _disconnect(self) -> None:
+        if self._connection is not None:
+            self._connection.close()
+            self._connection = None
 
     def _open(self) -> Connection:
         self.folder.mkdir(0o700, parents=True, exist_ok=True)
@@ -108,12 +170,16 @@ class Database:
             on_failure.callback(connection.close)
             if not connection.execute("SELECT 1 FROM sqlite_master").fetchone():
                 connection.executescript(
-                    "PRAGMA auto_vacuum = FULL; PRAGMA journal_mode = WAL;"
+                    "PRAGMA auto_vacuum = INCREMENTAL; PRAGMA journal_mode = WAL;"
                     f"BEGIN; {SCHEMA} PRAGMA user_version = {FORMAT_VERSION}; COMMIT"
                 )
-            connection.execute("PRAGMA synchronous = NORMAL")
+            connection.executescript(_CONNECTION_SETTINGS)
             on_failure.pop_all()
             return connection
+
+
+def _size(connection: Connection) -> int:
+    return pragma(connection, "page_count") * pragma(connection, "page_size")
 
 
 def _check_format(connection: Connection) -> None:

@@ -33,10 +33,10 @@ class File(msgspec.Struct, frozen=True, omit_defaults=True, tag_field="object", 
 
 
 class Draft:
-    """Content on its way to being a file. It becomes one in the transaction that calls `register`."""
+    """Content on its way to being a file. It becomes one in the transaction that gives it a row."""
 
     def __init__(self, path: Path) -> None:
-        self._path = path
+        self.id = path.name
         self._content = open(path, "xb", opener=lambda name, flags: os.open(name, flags, 0o600))  # noqa: SIM115
         self.size = 0
 
@@ -48,13 +48,6 @@ class Draft:
             self.size = self._content.tell()
 
         await asyncio.to_thread(copy)
-
-    def register(self, connection: Connection, filename: str, purpose: str, seconds: int | None) -> File:
-        now = int(time.time())
-        file = File(self._path.name, self.size, now, filename, purpose, "processed", seconds and now + seconds)
-        row = (file.id, purpose, file.expires_at, msgspec.json.encode(file))
-        connection.execute("INSERT INTO files VALUES (?, ?, ?, ?)", row)
-        return file
 
     def close(self) -> None:
         with contextlib.suppress(OSError):  # a full disk, which `append` has reported
@@ -71,8 +64,8 @@ class FileStore:
         return self._folder / file_id
 
     @contextlib.asynccontextmanager
-    async def draft(self) -> AsyncIterator[Draft]:
-        """A draft that has not been registered by the end of the block is removed."""
+    async def _draft(self) -> AsyncIterator[Draft]:
+        """A draft that has no row by the end of the block is removed."""
         await self._database.create()
         file_id = new_id("file-")
         with storage_errors():
@@ -84,12 +77,13 @@ class FileStore:
                 await self.discard_unused(file_id)
 
     async def add(self, source: BinaryIO, filename: str, purpose: str, seconds: int | None) -> File:
-        async with self.draft() as draft:
+        async with self._draft() as draft:
             await draft.append(source)
-            return await self._database.add(lambda connection: draft.register(connection, filename, purpose, seconds))
+            file = new_file(draft.id, draft.size, filename, purpose, seconds)
+            return await self._database.add(lambda connection: insert_file(connection, file))
 
-    async def get(self, file_id: str) -> File:
-        return await self._database.read(lambda connection: find_file(connection, file_id))
+    async def get(self, file_id: str, param: str = "file_id") -> File:
+        return await self._database.read(lambda connection: find_file(connection, file_id, param))
 
     async def page(self, purpose: str | None, after: str | None, limit: int, ascending: bool) -> list[File]:
         beyond, order = (">", "ASC") if ascending else ("<", "DESC")
@@ -113,10 +107,12 @@ class FileStore:
         await self.discard_unused(file_id)
 
     async def discard_unused(self, file_id: str) -> None:
-        """Removes content that has no row, unless a batch still reads it."""
+        """Removes content that has no row, unless a batch still reads or writes it."""
         query = (
             "SELECT 1 FROM files WHERE id = :id UNION ALL "
-            "SELECT 1 FROM batches WHERE ended_at IS NULL AND input_file_id = :id"
+            "SELECT 1 FROM batches WHERE ended_at IS NULL AND :id IN (input_file_id, "
+            "json_extract(CAST(record AS TEXT), '$.ending.output.id'), "
+            "json_extract(CAST(record AS TEXT), '$.ending.failures.id'))"
         )
         if not await self._database.read(lambda connection: connection.execute(query, {"id": file_id}).fetchone()):
             with storage_errors():
@@ -140,6 +136,18 @@ class FileStore:
         with storage_errors():
             for file_id in await asyncio.to_thread(orphans, await self._database.write(expire)):
                 await self.discard_unused(file_id)
+
+
+def new_file(file_id: str, size: int, filename: str, purpose: str, seconds: int | None) -> File:
+    now = int(time.time())
+    expires_at = now + seconds if seconds else None
+    return File(file_id, size, now, filename, purpose, status="processed", expires_at=expires_at)
+
+
+def insert_file(connection: Connection, file: File) -> File:
+    row = (file.id, file.purpose, file.expires_at, msgspec.json.encode(file))
+    connection.execute("INSERT INTO files VALUES (?, ?, ?, ?)", row)
+    return file
 
 
 def find_file(connection: Connection, file_id: str, param: str = "file_id") -> File:

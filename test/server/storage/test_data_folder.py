@@ -1,6 +1,8 @@
 import asyncio
 import contextlib
+import errno
 import io
+import itertools
 import json
 import sqlite3
 import stat
@@ -12,6 +14,7 @@ from banyan.batches.runner import LineRunner
 from banyan.batches.worker import BatchWorker
 from banyan.protocol.messages import RequestError
 from banyan.settings.config import Config, StorageConfig
+from banyan.storage import results
 from banyan.storage.batches import Answer, LeaseLost
 from banyan.storage.folder import DataFolder
 
@@ -259,5 +262,50 @@ def test_batch_whose_replica_dies_while_expiring_it_still_ends_as_expired(replic
         async with working(folder, echo):
             batch = await until(folder, batch, lambda batch: batch.status in ("expired", "completed"))
         assert batch.status == "expired"
+
+    asyncio.run(main(replica()))
+
+
+@pytest.mark.parametrize("cancel", [False, True])
+def test_answers_that_were_half_moved_are_neither_lost_nor_doubled(replica, monkeypatch, skip_ahead, cancel):
+    """The replica fails after it has written its third page, and before it has recorded that."""
+    append = results._append
+    pages = itertools.count(1)
+
+    def fail_once(*arguments):
+        append(*arguments)
+        if next(pages) == 3:
+            raise OSError(errno.EIO, "Input/output error")
+
+    async def main(one, two):
+        batch = await add_batch(one, lines=6)
+        lease = await one.batches.claim("m", 10)
+        await lease.start(6)
+        await lease.record([Answer(line, line != 2, b"%d\n" % line) for line in range(1, 7)])
+        with pytest.raises(RequestError, match="Input/output error"):
+            await lease.end("completed")
+        if cancel:
+            await two.batches.cancel(batch.id)
+        skip_ahead(DAY / 2)
+        await two.sweep()
+        async with working(two, echo):
+            batch = await until(two, batch, lambda batch: batch.has_ended)
+        assert batch.status == ("cancelled" if cancel else "completed")
+        assert (rows(two, batch.output_file_id), rows(two, batch.error_file_id)) == ([1, 3, 4, 5, 6], [2])
+
+    monkeypatch.setattr(results, "MAX_PAGE_BYTES", 1)
+    monkeypatch.setattr(results, "_append", fail_once)
+    asyncio.run(main(replica(), replica()))
+
+
+def test_batch_says_why_its_lines_are_unavailable(replica):
+    async def unavailable(body):
+        return 503, {"message": "No space left on device."}
+
+    async def main(folder):
+        batch = await add_batch(folder)
+        async with working(folder, unavailable):
+            batch = await until(folder, batch, lambda batch: batch.obstacle)
+        assert (batch.status, batch.obstacle) == ("in_progress", "No space left on device.")
 
     asyncio.run(main(replica()))

@@ -56,6 +56,9 @@ async def tending_data_folder(service: Service) -> AsyncIterator[None]:
 
 def _describe(batch: Batch) -> Json:
     totals = batch.totals
+    errors = batch.errors
+    if batch.obstacle:
+        errors = [{"code": "batch_waiting", "message": batch.obstacle, "param": None, "line": None}]
     return {
         "id": batch.id,
         "object": "batch",
@@ -67,7 +70,7 @@ def _describe(batch: Batch) -> Json:
         "created_at": batch.created_at,
         "expires_at": batch.expires_at,
         **{f"{status}_at": batch.entered.get(status) for status in _LATER_STATUSES},
-        "errors": {"object": "list", "data": batch.errors} if batch.errors else None,
+        "errors": {"object": "list", "data": errors} if errors else None,
         "output_file_id": batch.output_file_id,
         "error_file_id": batch.error_file_id,
         "request_counts": {"total": totals.lines, "completed": totals.completed, "failed": totals.failed},
