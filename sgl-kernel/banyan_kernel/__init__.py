@@ -1,6 +1,7 @@
 """Banyan's compute operations. The tensors' device picks the kernel: torch on a CPU, Triton or CUDA on a GPU."""
 
 from banyan_kernel.fusion import Activation, Epilogue, Gate, Normed, Residual, Rope
+from banyan_kernel.matmul import gated_linear, linear
 from banyan_kernel.ops import (
     accept,
     add_adapters,
@@ -18,7 +19,7 @@ from banyan_kernel.ops import (
     sample,
     take_rows,
 )
-from banyan_kernel.products import gated_linear, linear, norm
+from banyan_kernel.prologue import norm
 
 __all__ = [
     "Activation",

@@ -1,9 +1,12 @@
-"""What may come before and after a matrix product. `linear` folds these in, or runs them as kernels of their own."""
+"""What may come before and after a matmul. `linear` folds these in, or runs them as kernels of their own."""
 
 from dataclasses import dataclass
-from typing import Literal, Protocol
+from typing import Literal, NamedTuple, Protocol, Self
 
+import torch
 from torch import Tensor
+
+from banyan_kernel.weights import Weight
 
 Activation = Literal["silu", "gelu_tanh"]
 
@@ -20,6 +23,10 @@ class Residual:
 
     def value(self) -> Tensor:
         return self.total if self.pending is None else self.total + self.pending.sum(0)
+
+    def defer(self, parts: Tensor) -> None:
+        """Leaves these parts for the next norm to add."""
+        self.pending = parts if self.pending is None else torch.cat([self.pending, parts])
 
 
 @dataclass(frozen=True)
@@ -45,7 +52,30 @@ Input = Tensor | Normed | Gated
 
 def rows_of(x: Input) -> Tensor:
     """What the prologue reads."""
-    return x.stream.total if isinstance(x, Normed) else x.product if isinstance(x, Gated) else x
+    match x:
+        case Normed():
+            return x.stream.total
+        case Gated():
+            return x.product
+    return x
+
+
+@dataclass(frozen=True)
+class InputRows:
+    """What the choice of a backend needs to know of an input."""
+
+    count: int
+    dtype: torch.dtype
+    device: torch.device
+
+    @classmethod
+    def of(cls, x: Input) -> Self:
+        rows = rows_of(x)
+        return cls(len(rows), rows.dtype, rows.device)
+
+    @property
+    def is_16_bit(self) -> bool:
+        return self.dtype in (torch.bfloat16, torch.float16)
 
 
 @dataclass(frozen=True)
@@ -79,6 +109,35 @@ class Rope:
 
 
 Epilogue = Residual | Gate | Rope | None
+
+
+@dataclass(frozen=True)
+class Matmul:
+    """epilogue(x @ weight.T + bias), as a backend is asked for it."""
+
+    x: Input
+    weight: Weight
+    bias: Tensor | None
+    epilogue: Epilogue
+    has_lora_delta: bool = False  # which is added before the epilogue, so the backend must return PartialSums
+
+    @property
+    def may_split(self) -> bool:
+        """Whether the kernel that follows can add up several partial sums."""
+        return isinstance(self.epilogue, Rope | Residual)
+
+    @property
+    def foldable_gate(self) -> Activation | None:
+        if isinstance(self.epilogue, Gate) and not self.has_lora_delta:
+            return self.epilogue.activation
+        return None
+
+
+class PartialSums(NamedTuple):
+    """A matmul before its epilogue."""
+
+    parts: Tensor  # [parts, tokens, outputs]; there is one unless the matmul `may_split`
+    leaves_room: bool = False  # the next kernel can run beside the matmul's own, as Amend's `beside` says
 
 
 class Amend(Protocol):

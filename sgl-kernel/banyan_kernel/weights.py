@@ -1,4 +1,4 @@
-"""How a product's weights may be stored. Each is [outputs, inputs], or [experts, outputs, inputs] for a stack."""
+"""How a matmul's weights may be stored. Each is [outputs, inputs], or [experts, outputs, inputs] for a stack."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -22,7 +22,7 @@ def narrowed(x: Tensor, dtype: torch.dtype) -> Tensor:
 
 @dataclass(frozen=True)
 class Rounded:
-    """A product's input in FP8, with scales laid out as an Fp8's."""
+    """A matmul's input in FP8, with scales laid out as an Fp8's."""
 
     codes: Tensor  # [tokens, inputs]
     scales: Tensor
@@ -74,6 +74,11 @@ class Fp8:
     @property
     def span(self) -> int:
         return self.shape[-1] if self.scales.shape[-1] == 1 else FP8_BLOCK
+
+    @property
+    def suits_row_scaled_cores(self) -> bool:
+        """Whether FP8 tensor cores can sum over all the inputs before any scale is applied."""
+        return self.rounds_inputs and self.scales.shape[-1] == 1
 
     def __getitem__(self, expert: int) -> Self:
         return replace(self, codes=self.codes[expert], scales=self.scales[expert])
@@ -138,3 +143,14 @@ class Foreign:
 
 
 Weight = Tensor | Fp8 | Int4 | Foreign
+
+
+def name_format(weight: Weight) -> str:
+    match weight:
+        case Fp8():
+            return "FP8 by row" if weight.scales.shape[-1] == 1 else "FP8 by block"
+        case Int4():
+            return "4-bit"
+        case Foreign():
+            return "another library's"
+    return str(weight.dtype).removeprefix("torch.")

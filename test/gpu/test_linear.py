@@ -7,7 +7,8 @@ import torch
 
 from banyan_kernel import Gate, Normed, Residual, Rope, add_adapters, linear
 from banyan_kernel.adapters import Bank
-from banyan_kernel.cuda import unpacking_linear
+from banyan_kernel.fusion import InputRows
+from banyan_kernel.matmul import choose_backend
 from weight_kinds import draw_weight
 
 pytestmark = pytest.mark.gpu
@@ -21,8 +22,9 @@ def run(kind, tokens, inputs, outputs, biased, device, dtype, stored="plain"):
         return (torch.randn(shape) * scale).bfloat16().to(device, dtype)
 
     x, weight = random(tokens, inputs, scale=3), draw_weight(stored, (outputs, inputs), device, dtype)
-    if "fp8" in stored and unpacking_linear.supports(x.cuda().bfloat16(), weight):  # which does not round its input
-        weight = replace(weight, rounds_inputs=False)
+    on_gpu = InputRows(tokens, torch.bfloat16, torch.device("cuda", 0))
+    if "fp8" in stored and device == "cpu" and choose_backend(on_gpu, weight).name == "unpacking_linear":
+        weight = replace(weight, rounds_inputs=False)  # as that kernel does not
     bias, normed = random(outputs) if biased else None, Normed(Residual(x), random(inputs), 1e-5)
     if kind == "residual":
         stream = Residual(random(tokens, outputs))

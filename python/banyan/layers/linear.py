@@ -7,7 +7,7 @@ from torch import Tensor
 from banyan.layers.layout import Cut, Layout
 from banyan_kernel import gated_linear, linear
 from banyan_kernel.experts import Terms
-from banyan_kernel.fusion import Amend, Epilogue, Gate, Gated, Input
+from banyan_kernel.fusion import Amend, Epilogue, Gate, Input
 from banyan_kernel.weights import Weight
 
 
@@ -44,6 +44,6 @@ class Linear:
     def __call__(self, x: Input, epilogue: Epilogue = None) -> Tensor:
         return linear(x, self.weight, self.bias, epilogue, self.amend)
 
-    def gated(self, x: Input, gate: Gate) -> Tensor | Gated:
+    def gated(self, x: Input, gate: Gate) -> Input:
         """For the next product, which may run the activation as its prologue."""
         return gated_linear(x, self.weight, self.bias, gate, self.amend)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from banyan.distributed.groups import ALONE, Place
 from banyan.layers.layout import Cut
+from banyan.layers.matmul_log import log_matmul_backends
 from banyan.layers.parameters import Holding, Parameters
 from banyan.settings.config import ModelConfig, StartupError
 from banyan.weights.copy import THREADS
@@ -53,6 +54,7 @@ class Weights(Parameters):
         else:
             fit(self, self.sources).write(self._workers)
         self.sources = {}  # they may keep files mapped
+        log_matmul_backends(self)
         if self._expanded:
             logger.warning("No kernel takes these as they are quantized, so they are held in %s: %s.",
                            self.dtype, abridge(self._expanded))  # fmt: skip

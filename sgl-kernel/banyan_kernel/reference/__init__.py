@@ -4,8 +4,8 @@ from banyan_kernel.reference.adapters import expand, expert_terms, shrink
 from banyan_kernel.reference.attention import attention
 from banyan_kernel.reference.drafting import branch, continue_matches, prune
 from banyan_kernel.reference.experts import route, run_experts
+from banyan_kernel.reference.matmul import multiply, round_input, unpack_int4
 from banyan_kernel.reference.pointwise import gated_activation, rms_norm, rope_and_store, take_rows
-from banyan_kernel.reference.products import multiply, round_input
 from banyan_kernel.reference.recurrence import delta_rule
 from banyan_kernel.reference.sampling import adjust_logits, sample
 from banyan_kernel.reference.tokens import accept, gather_paths, prepare_tokens
@@ -32,4 +32,5 @@ __all__ = [
     "sample",
     "shrink",
     "take_rows",
+    "unpack_int4",
 ]

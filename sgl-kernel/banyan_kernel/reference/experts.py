@@ -8,8 +8,8 @@ from torch import Tensor
 
 from banyan_kernel.experts import Clamp, Experts, Router, Routes, Stack, Terms
 from banyan_kernel.fusion import Activation
+from banyan_kernel.reference.matmul import multiply, round_input
 from banyan_kernel.reference.pointwise import gated_activation, rms_norm
-from banyan_kernel.reference.products import multiply, round_input
 from banyan_kernel.weights import Fp8
 
 FP4_MAGNITUDES = 0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0

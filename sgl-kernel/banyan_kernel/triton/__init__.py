@@ -5,8 +5,8 @@ from banyan_kernel.triton.attention import attention
 from banyan_kernel.triton.drafting import branch, continue_matches, prune
 from banyan_kernel.triton.expert_adapters import expert_terms
 from banyan_kernel.triton.experts import run_experts
+from banyan_kernel.triton.matmul import multiply, unpack_int4
 from banyan_kernel.triton.pointwise import gated_activation, rms_norm, rope_and_store, take_rows
-from banyan_kernel.triton.products import multiply
 from banyan_kernel.triton.recurrence import delta_rule
 from banyan_kernel.triton.rounding import round_input
 from banyan_kernel.triton.routing import route
@@ -35,4 +35,5 @@ __all__ = [
     "sample",
     "shrink",
     "take_rows",
+    "unpack_int4",
 ]

@@ -56,10 +56,17 @@ def test_rounding_matches_its_twin(triton_kernels, device, dtype, prologue, span
     ("tokens", "inputs", "outputs"),
     [(3, 1056, 72), (40, 256, 64), (70, 160, 40), pytest.param(300, 2048, 1024, marks=pytest.mark.gpu)],
 )
-def test_product_matches_its_twin(triton_kernels, device, dtype, assert_near, kind, tokens, inputs, outputs):
+def test_matmul_matches_its_twin(triton_kernels, device, dtype, assert_near, kind, tokens, inputs, outputs):
     torch.manual_seed(0)
     weight = draw_weight(kind, (outputs, inputs), device, dtype)
     x, bias = torch.randn(tokens, inputs).to(device, dtype), torch.randn(outputs).to(device, dtype)
     if isinstance(weight, Fp8) and weight.rounds_inputs:
         x = reference.round_input(x, weight.span, weight.input_scale)
     assert_near(triton_kernels.multiply(x, weight, bias, True).sum(0), reference.multiply(x, weight, bias)[0])
+
+
+@pytest.mark.parametrize("kind", [kind for kind in KINDS if "int4" in kind])
+def test_unpacking_for_cublas_matches_its_twin(triton_kernels, device, dtype, assert_near, kind):
+    torch.manual_seed(0)
+    weight = draw_weight(kind, (40, 416), device, dtype)
+    assert_near(triton_kernels.unpack_int4(weight), reference.unpack_int4(weight))

@@ -1,7 +1,5 @@
-"""Products that no CUDA kernel of ours takes. Plain weights go to cuBLAS, and so do many tokens if it can."""
+"""Matmuls with quantized weights, on any card."""
 
-import torch
-import torch.nn.functional as F
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -13,37 +11,34 @@ from banyan_kernel.tuning import multiprocessors, tiling
 from banyan_kernel.weights import Fp8, Int4, Rounded, Weight
 
 LEAST_INPUTS = 512  # in a split
+MAX_SPLITS = 8
 
 
 def multiply(x: Tensor | Rounded, weight: Weight, bias: Tensor | None, may_split: bool = False) -> Tensor:
     if not isinstance(weight, Fp8 | Int4):
         return reference.multiply(x, weight, bias)
-    source, x_scales = (x.operand(), x.scales) if isinstance(x, Rounded) else (x.contiguous(), None)
-    source = weight.ordered(source) if isinstance(weight, Int4) else source
-    tokens, (outputs, inputs) = len(source), weight.shape
+    source = x.operand() if isinstance(x, Rounded) else x.contiguous()
+    x_scales = x.scales if isinstance(x, Rounded) else None
+    if isinstance(weight, Int4):
+        source = weight.ordered(source)
+    tokens = len(source)
+    outputs, inputs = weight.shape
     tiles = tiling(source.device, tokens, x.dtype)
-    if tiles.yields and isinstance(weight, Int4):
-        return F.linear(source, _expand(weight), bias)[None]
-    if tiles.yields and isinstance(weight, Fp8) and isinstance(x, Rounded) and _suits_cublas(x, weight):
-        scales = x.scales, weight.scales.T
-        return torch._scaled_mm(source, weight.codes.T, *scales, bias, out_dtype=x.dtype, use_fast_accum=True)[None]
     described = describe(weight, tiles.product)
     grid = triton.cdiv(tokens, tiles.rows) * triton.cdiv(outputs, described["COLUMNS"])
-    wanted = tiles.blocks_per_sm * multiprocessors(source.device) // grid
-    splits = max(1, min(wanted, inputs // LEAST_INPUTS, 8)) if may_split else 1
+    splits = 1
+    if may_split:
+        filling = tiles.blocks_per_sm * multiprocessors(source.device) // grid
+        splits = max(1, min(filling, inputs // LEAST_INPUTS, MAX_SPLITS))
     out = source.new_empty(splits, tokens, outputs, dtype=x.dtype)
-    _product[(grid, splits)](
+    _matmul[(grid, splits)](
         source, x_scales, bias, out, tokens, outputs, inputs, tiles.rows, **described, **chained(out)
     )
     return out
 
 
-def _suits_cublas(x: Rounded, weight: Fp8) -> bool:
-    return x.dtype == torch.bfloat16 and x.scales.shape[1] == 1 and not any(size % 16 for size in weight.shape)
-
-
 @triton.jit(do_not_specialize=["tokens"])
-def _product(
+def _matmul(
     x: tl.tensor, x_scales: tl.tensor, bias: tl.tensor, out: tl.tensor, tokens: int,
     OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, ROWS: tl.constexpr, weight: tl.tensor, scales: tl.tensor,
     KIND: tl.constexpr, GROUP: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr, FLIPPED: tl.constexpr,
@@ -66,9 +61,10 @@ def _product(
     tl.store(target, sums, (token < tokens)[:, None] & (column < OUTPUTS)[None, :])
 
 
-def _expand(weight: Int4) -> Tensor:
+def unpack_int4(weight: Int4) -> Tensor:
     """The weights in the model's dtype, with their columns as they are stored."""
-    (outputs, inputs), out = weight.shape, weight.groups.new_empty(weight.shape)
+    outputs, inputs = weight.shape
+    out = weight.groups.new_empty(outputs, inputs)
     grid = triton.cdiv(outputs, 16), triton.cdiv(inputs, 256)
     _unpack[grid](weight.words, weight.groups, out, weight.group, outputs, inputs, 16, 256)
     return out

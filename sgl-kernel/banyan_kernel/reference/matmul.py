@@ -1,4 +1,6 @@
-"""Matrix products with each kind of weight."""
+"""Matmuls in each weight format."""
+
+from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
@@ -6,7 +8,7 @@ from torch import Tensor
 
 from banyan_kernel.fusion import Gated, Input, Normed
 from banyan_kernel.reference.pointwise import gated_activation, rms_norm
-from banyan_kernel.weights import E4M3_MAX, LEAST_RANGE, Foreign, Rounded, Weight, narrowed
+from banyan_kernel.weights import E4M3_MAX, LEAST_RANGE, Foreign, Int4, Rounded, Weight, narrowed
 
 
 def round_input(x: Input, span: int, scale: Tensor | None) -> Rounded:
@@ -21,6 +23,11 @@ def round_input(x: Input, span: int, scale: Tensor | None) -> Rounded:
         scales[:] = scale
     codes = (spans * (1 / scales[..., None])).flatten(1)[:, : x.shape[1]]
     return Rounded(narrowed(codes, torch.float8_e4m3fn).contiguous(), scales, x.dtype)
+
+
+def unpack_int4(weight: Int4) -> Tensor:
+    """The weights in the model's dtype, with their columns as they are stored."""
+    return replace(weight, order=None).dense(weight.groups.dtype)
 
 
 def multiply(x: Tensor | Rounded, weight: Weight, bias: Tensor | None, may_split: bool = False) -> Tensor:

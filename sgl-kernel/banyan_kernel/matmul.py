@@ -1,0 +1,98 @@
+"""Matmuls, and the table that picks a kernel for each weight format and number of rows.
+
+A backend runs the matmul's prologue, and may fold its epilogue in. If it returns partial sums instead, the epilogue
+runs here, as a kernel of its own.
+"""
+
+import itertools
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from typing import NamedTuple
+
+from torch import Tensor
+
+from banyan_kernel import portable_matmul
+from banyan_kernel.cuda import cublas, fused_linear, split_linear, unpacking_linear
+from banyan_kernel.devices import kernels_for
+from banyan_kernel.fusion import (
+    Amend,
+    Epilogue,
+    Gate,
+    Gated,
+    Input,
+    InputRows,
+    Matmul,
+    PartialSums,
+    Residual,
+    Rope,
+)
+from banyan_kernel.prologue import evaluate
+from banyan_kernel.weights import Weight
+
+
+class MatmulBackend(NamedTuple):
+    name: str
+    supports: Callable[[InputRows, Weight], bool]
+    run: Callable[[Matmul], Input | PartialSums]
+
+
+# The first that supports a matmul runs it.
+BACKENDS = [
+    MatmulBackend("fused_linear", fused_linear.supports, fused_linear.run),  # bf16, a few rows
+    MatmulBackend("split_linear", split_linear.supports, split_linear.run),  # 16 bits, or FP8 by row
+    MatmulBackend("unpacking_linear", unpacking_linear.supports, unpacking_linear.run),  # 4 bits, or other FP8
+    MatmulBackend("cuBLAS", cublas.supports, cublas.run),
+    MatmulBackend("Triton", portable_matmul.has_triton_kernel, portable_matmul.run),
+    MatmulBackend("torch", lambda rows, weight: True, portable_matmul.run),
+]
+
+
+def choose_backend(rows: InputRows, weight: Weight) -> MatmulBackend:
+    return next(backend for backend in BACKENDS if backend.supports(rows, weight))
+
+
+def name_backends(steps: Iterable[InputRows], weight: Weight) -> str:
+    """Says which backends multiply by this weight, for steps of ascending size: "a up to 8 rows, then b"."""
+    phrases = []
+    for name, served in itertools.groupby(steps, lambda rows: choose_backend(rows, weight).name):
+        phrases.append((name, list(served)[-1].count))
+    *earlier, (last, _) = phrases
+    return "".join(f"{name} up to {count:,} rows, then " for name, count in earlier) + last
+
+
+def linear(
+    x: Input, weight: Weight, bias: Tensor | None = None, epilogue: Epilogue = None, amend: Amend | None = None
+) -> Tensor:
+    """epilogue(x @ weight.T + bias), for weight [out, in]. A Residual epilogue is updated in place."""
+    return evaluate(_run(Matmul(x, weight, bias, epilogue), amend))
+
+
+def gated_linear(x: Input, weight: Weight, bias: Tensor | None, gate: Gate, amend: Amend | None) -> Input:
+    """As `linear`, but an activation that the backend could not fold in is left as the next matmul's prologue."""
+    return _run(Matmul(x, weight, bias, gate), amend)
+
+
+def _run(matmul: Matmul, lora_delta: Amend | None) -> Input:
+    backend = choose_backend(InputRows.of(matmul.x), matmul.weight)
+    if lora_delta is None:
+        result = backend.run(matmul)
+        return _run_epilogue(result.parts, matmul.epilogue) if isinstance(result, PartialSums) else result
+
+    x = evaluate(matmul.x)
+    sums = backend.run(replace(matmul, x=x, has_lora_delta=True))
+    assert isinstance(sums, PartialSums)
+    lora_delta(x, sums.parts[0], sums.leaves_room)
+    return _run_epilogue(sums.parts, matmul.epilogue)
+
+
+def _run_epilogue(parts: Tensor, epilogue: Epilogue) -> Input:
+    match epilogue:
+        case Rope():
+            queries: Tensor = kernels_for(parts).rope_and_store(parts, epilogue)
+            return queries
+        case Residual():
+            epilogue.defer(parts)
+            return epilogue.total
+        case Gate():
+            return Gated(parts[0], epilogue.activation)
+    return parts[0]

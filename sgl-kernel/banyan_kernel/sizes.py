@@ -1,0 +1,6 @@
+"""Arithmetic on sizes, for launchers that cannot import Triton's."""
+
+
+def cdiv(size: int, unit: int) -> int:
+    """How many units cover the size."""
+    return (size + unit - 1) // unit
