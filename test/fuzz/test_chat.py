@@ -53,7 +53,7 @@ def test_output_format(kind, rng, rounds, trials):
         spec = damage_bytes(rng, SOURCES[kind].encode(), pieces=PIECES).decode(errors="replace")
         spec = damage_json(rng, SCHEMA, IN_JSON) if kind == "json_schema" and rng.random() < 0.7 else spec
         with trials.of(spec, RequestError):
-            model("smollm2").constrain(OutputFormat(kind, spec)).grammar.encode()
+            model("smollm2").constrain(OutputFormat(kind, spec)).build().encode()
     trials.check()
 
 

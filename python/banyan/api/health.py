@@ -63,7 +63,7 @@ async def health_generate(request: Request) -> Response:
 def _is_taken(service: Service) -> bool:
     """Whether a probe would have to wait, for other requests or for the end of a pause."""
     manager = service.manager
-    return service.is_paused or bool(manager.load.running and manager.meter.live + manager.meter.background)
+    return service.is_paused or bool(manager.load.running and manager.metrics.live + manager.metrics.background)
 
 
 async def _generate(service: Service) -> str | None:

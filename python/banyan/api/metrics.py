@@ -37,11 +37,11 @@ class _Collector(Collector):
         )
 
     def _engine(self) -> Iterator[Metric]:
-        capacity, load, meter = self._manager.capacity, self._manager.load, self._manager.meter
+        capacity, load, metrics = self._manager.capacity, self._manager.load, self._manager.metrics
         replicas = list(self._manager.replicas)
         num_pages = capacity.num_pages * capacity.schedulers * len(replicas)
-        pool, totals = num_pages * capacity.page_size, meter.engine
-        accept_length, accept_rate = meter.acceptance()
+        pool, totals = num_pages * capacity.page_size, metrics.engine
+        accept_length, accept_rate = metrics.acceptance()
         for name, about, value in (
             ("num_running_reqs", "Requests in the batch.", load.running),
             ("num_queue_reqs", "Requests that wait.", load.waiting),
@@ -51,8 +51,8 @@ class _Collector(Collector):
             ("max_total_num_tokens", "The KV pool's size in tokens.", pool),
             ("page_size", "Tokens in a KV page.", capacity.page_size),
             ("num_pages", "Pages in the KV pool.", num_pages),
-            ("cache_hit_rate", f"The cached share of the last {RECENT_PROMPTS} prompts' tokens.", meter.hit_rate()),
-            ("gen_throughput", f"Output tokens a second, over the last {RECENT_SECONDS} s.", meter.throughput()),
+            ("cache_hit_rate", f"The cached share of the last {RECENT_PROMPTS} prompts' tokens.", metrics.hit_rate()),
+            ("gen_throughput", f"Output tokens a second, over the last {RECENT_SECONDS} s.", metrics.throughput()),
             ("spec_accept_length", "Tokens that a verification has yielded of late.", accept_length),
             ("spec_accept_rate", "The share of drafted tokens accepted of late.", accept_rate),
             ("num_retracted_requests_total", "Times that a request had to leave the batch.", totals.retractions),
@@ -69,7 +69,7 @@ class _Collector(Collector):
             yield self._family(f"banyan:replica_{name}", about, *rows)
 
     def _requests(self) -> Iterator[Metric]:
-        meter = self._manager.meter
+        metrics = self._manager.metrics
         for name, about, attribute in (
             ("num_requests_total", "Requests that have ended, in any way.", "requests"),
             ("prompt_tokens_total", "Prompt tokens, cached or not.", "prompt_tokens"),
@@ -78,24 +78,24 @@ class _Collector(Collector):
             ("e2e_request_latency_seconds", "From arrival to the end.", "whole"),
             ("request_time_per_output_token_seconds", "A request's mean time between tokens.", "per_token"),
         ):
-            rows = [({"is_streaming": str(key).lower()}, getattr(s, attribute)) for key, s in meter.series.items()]
+            rows = [({"is_streaming": str(key).lower()}, getattr(s, attribute)) for key, s in metrics.series.items()]
             yield self._family(f"sglang:{name}", about, *rows)
         plain: list[tuple[str, str, Value]] = [
-            ("sglang:num_aborted_requests_total", "Requests aborted, or left by their clients.", meter.aborted),
-            ("sglang:inter_token_latency_seconds", "Between two tokens of a request.", meter.between_tokens),
-            ("sglang:queue_time_seconds", "From submission to a place in the batch.", meter.queued),
-            ("sglang:prompt_tokens_histogram", "A request's prompt tokens.", meter.prompt_lengths),
-            ("sglang:generation_tokens_histogram", "A request's output tokens.", meter.output_lengths),
-            ("banyan:num_failed_requests_total", "Requests that the engine failed.", meter.failed),
-            ("banyan:num_refused_requests_total", "HTTP requests that met a full queue.", meter.refused),
-            ("banyan:spec_verifications_total", "Drafts verified.", meter.engine.verifications),
-            ("banyan:spec_verified_tokens_total", "Tokens that verifications gave.", meter.engine.verified_tokens),
-            ("banyan:num_live_reqs", "Requests in the engine that are not a batch's.", meter.live),
-            ("banyan:num_background_reqs", "Requests in the engine that are a batch's.", meter.background),
+            ("sglang:num_aborted_requests_total", "Requests aborted, or left by their clients.", metrics.aborted),
+            ("sglang:inter_token_latency_seconds", "Between two tokens of a request.", metrics.between_tokens),
+            ("sglang:queue_time_seconds", "From submission to a place in the batch.", metrics.queued),
+            ("sglang:prompt_tokens_histogram", "A request's prompt tokens.", metrics.prompt_lengths),
+            ("sglang:generation_tokens_histogram", "A request's output tokens.", metrics.output_lengths),
+            ("banyan:num_failed_requests_total", "Requests that the engine failed.", metrics.failed),
+            ("banyan:num_refused_requests_total", "HTTP requests that met a full queue.", metrics.refused),
+            ("banyan:spec_verifications_total", "Drafts verified.", metrics.engine.verifications),
+            ("banyan:spec_verified_tokens_total", "Tokens that verifications gave.", metrics.engine.verified_tokens),
+            ("banyan:num_live_reqs", "Requests in the engine that are not a batch's.", metrics.live),
+            ("banyan:num_background_reqs", "Requests in the engine that are a batch's.", metrics.background),
         ]
         for name, about, value in plain:
             yield self._family(name, about, ({}, value))
-        cached = {"cache_source": "device"}, meter.cached_tokens
+        cached = {"cache_source": "device"}, metrics.cached_tokens
         yield self._family("sglang:cached_tokens_total", "Prompt tokens that the prefix cache supplied.", cached)
 
     def _family(self, name: str, about: str, *rows: tuple[Labels, Value]) -> Metric:

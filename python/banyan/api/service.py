@@ -12,11 +12,13 @@ from banyan.chat.reply import Reply
 from banyan.frontend.adapter_names import AdapterNames
 from banyan.frontend.encoder_validators import validator_for
 from banyan.frontend.job import Job, Options
+from banyan.frontend.lanes import Lane, lane_for
 from banyan.frontend.media_prompts import show_media
 from banyan.frontend.prompt_encoder import PromptEncoder
 from banyan.frontend.sessions import Sessions
 from banyan.frontend.tokenizer_manager import TokenizerManager
 from banyan.frontend.validator import MAX_COUNTED_TOKENS, Validator
+from banyan.grammar.builder import GrammarBuilder
 from banyan.hub.checkpoint import locate, read_json, read_model_config
 from banyan.media.families import find_vision
 from banyan.media.parts import Media
@@ -55,6 +57,8 @@ class Service:
     weights: ServedWeights
     media: "MediaReader | None" = None  # if the model sees
     sessions: Sessions = field(default_factory=Sessions)
+    grammars: GrammarBuilder = field(default_factory=GrammarBuilder)
+    lane: Lane = lane_for(0)  # for the work that grows with the body of the request being served
     background: bool = False  # its requests yield to all others
     created: int = field(default_factory=lambda: int(time.time()))
 
@@ -97,6 +101,9 @@ class Service:
     def in_background(self) -> Self:
         return replace(self, background=True)
 
+    def in_lane(self, lane: Lane) -> Self:
+        return self if lane is self.lane else replace(self, lane=lane)
+
     def need_tokenizer(self, param: str) -> None:
         if self.config.model.skip_tokenizer_init:
             raise RequestError(f"`{param}` needs a tokenizer, and the server has --skip-tokenizer-init.", param)
@@ -105,9 +112,10 @@ class Service:
         """A reply whose choices have events."""
         self.manager.validator.check_chat()
         self.need_tokenizer(options.names.get("prompt", "messages"))
-        prompt = await asyncio.to_thread(self.chat_model.prepare, conversation)
+        prompt = await self.lane.run(self.chat_model.prepare, conversation)
+        constraint = prompt.constrained_by(await self.grammars.build(prompt.grammar) if prompt.grammar else None)
         options = replace(options, names={"prompt": "messages", **options.names})
-        job = Job(prompt.text, options, self._lacks_bos(prompt), prompt.constraint, prompt.marker_ids)
+        job = Job(prompt.text, options, self._lacks_bos(prompt), constraint, prompt.marker_ids)
         if prompt.media:
             [job] = await self.show([job], [prompt.media], ordered=True)
         return Reply(self.manager, await self.manager.prepare([job], self.background), prompt.new_parser)
@@ -136,14 +144,15 @@ class Service:
             return None
         self.manager.validator.check_task("generate")
         self.need_tokenizer(output_format.param)
-        return await asyncio.to_thread(self.chat_model.constrain, output_format)
+        recipe = await self.lane.decode(self.chat_model.constrain, output_format)
+        return Constraint(await self.grammars.build(recipe))
 
     async def tokenize(self, source: str | Conversation, add_special_tokens: bool = True, salt: str = "") -> list[int]:
         """The ids that the model would see, whether or not they fit."""
         text, param = source, "prompt" if isinstance(source, str) else "messages"
         self.need_tokenizer(param)
         if not isinstance(text, str):
-            prompt = await asyncio.to_thread(self.chat_model.prepare, text)
+            prompt = await self.lane.run(self.chat_model.prepare, text)
             text, add_special_tokens = prompt.text, self._lacks_bos(prompt)
             if prompt.media:
                 job = Job(text, Options(cache_salt=salt, names={"prompt": param}), add_special_tokens)
@@ -157,7 +166,7 @@ class Service:
 
     async def detokenize(self, token_ids: list[int], skip_special_tokens: bool = True) -> str:
         backend = self.tokenizer.backend  # a batch is decoded without the GIL
-        return (await asyncio.to_thread(backend.decode_batch, [token_ids], skip_special_tokens))[0]
+        return (await lane_for(len(token_ids)).run(backend.decode_batch, [token_ids], skip_special_tokens))[0]
 
     def _lacks_bos(self, prompt: ChatPrompt) -> bool:
         """A text model's template writes its own. LLaVA's leaves it to the tokenizer."""

@@ -1,15 +1,9 @@
-"""Builds each distinct grammar once, and refuses what cannot be enforced."""
+"""Builds the grammar of an answer or a reply, and refuses what cannot be enforced."""
 
-import hashlib
-import threading
 import time
-from collections import OrderedDict
-from collections.abc import Callable, Sequence
-from concurrent.futures import Future
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
-
-import msgspec
 
 from banyan.chat import schemas
 from banyan.chat.conversation import OutputFormat, Tool
@@ -19,37 +13,28 @@ from banyan.grammar.checker import Checker
 from banyan.grammar.compiler import GrammarError, check_depth, compile_format
 from banyan.protocol.messages import RequestError
 
-_CACHED_GRAMMARS = 256
 _SECONDS_FOR_TOOLS = 10
 _NO_PARAMETERS = {"type": "object", "additionalProperties": False}
 _MAY_ADD_KEYS = ("additionalProperties", "patternProperties", "minProperties", "anyOf", "oneOf", "allOf", "$ref")
 
 
 class Constraints:
-    """Any thread may call it. Requests that bring the same new grammar together wait for one build."""
+    """Any thread may call it. Its methods block while a grammar is tried, so the server calls them as recipes."""
 
     def __init__(self, checker: Checker, whitespace: str | None) -> None:
         self._checker, self._whitespace = checker, whitespace
-        self._built: OrderedDict[bytes, Future[str | tuple[str, str | None]]] = OrderedDict()
-        self._lock = threading.Lock()
 
     def answer(self, output_format: OutputFormat) -> str:
         kind, spec, param = output_format.kind, output_format.spec, output_format.param
         whitespace = self._whitespace if output_format.whitespace is None else output_format.whitespace
-
-        def build() -> str:
-            try:
-                return self._checked(compile_format(kind, spec, whitespace))
-            except GrammarError as error:
-                raise RequestError(f"`{param}` cannot be enforced: {error}", param) from error
-
-        return self._once(output_format, build, param)
+        try:
+            return self._checked(compile_format(kind, spec, whitespace))
+        except GrammarError as error:
+            raise RequestError(f"`{param}` cannot be enforced: {error}", param) from error
 
     def reply(self, rules: ReplyRules, tools: Sequence[Tool], markup: Markup) -> str:
-        """`tools` are those that may be called. Formats and their markup are fixed for the model's life."""
-        return self._once((rules, tools), lambda: self._reply(rules, tools, markup), "tools")
+        """`tools` are those that may be called."""
 
-    def _reply(self, rules: ReplyRules, tools: Sequence[Tool], markup: Markup) -> str:
         def attempt(rules: ReplyRules, parameters: dict[str, dict[str, Any]]) -> str:
             for schema in parameters.values():
                 check_depth(schema)
@@ -79,31 +64,6 @@ class Constraints:
     def _checked(self, grammar: str) -> str:
         self._checker.check(grammar)
         return grammar
-
-    def _once(self, source: object, build: Callable[[], str], param: str) -> str:
-        """A refusal is remembered too, so a client that retries a slow grammar pays for it once."""
-        try:
-            key = hashlib.sha256(msgspec.json.encode(source)).digest()
-        except (RecursionError, UnicodeError) as error:
-            raise RequestError(f"`{param}` is nested too deeply, or is not valid Unicode.", param) from error
-        with self._lock:
-            known = self._built.pop(key, None)
-            self._built[key] = future = known or Future()
-            if len(self._built) > _CACHED_GRAMMARS:
-                self._built.popitem(last=False)
-        if known is None:
-            try:
-                future.set_result(build())
-            except RequestError as error:
-                future.set_result((error.message, error.param))
-            except BaseException as error:  # no fault of the grammar's, so the next request tries again
-                with self._lock:
-                    self._built.pop(key, None)
-                future.set_exception(error)
-        outcome = future.result()
-        if isinstance(outcome, tuple):
-            raise RequestError(*outcome)
-        return outcome
 
 
 def _schemas(tool: Tool) -> list[dict[str, Any]]:

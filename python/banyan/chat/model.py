@@ -3,7 +3,9 @@
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
+
+import msgspec
 
 from banyan.chat.constraints import Constraints
 from banyan.chat.conversation import Conversation, OutputFormat, Text, Tool, ToolCall
@@ -13,6 +15,7 @@ from banyan.chat.parser import Parser, Place, Syntax
 from banyan.chat.prompt import Prompter
 from banyan.chat.template import load_templates
 from banyan.chat.tool_grammar import ReplyRules
+from banyan.grammar.builder import Recipe
 from banyan.grammar.checker import Checker
 from banyan.grammar.compiler import GrammarError, for_llguidance
 from banyan.media.parts import Media, Placeholders
@@ -28,10 +31,19 @@ _THINKING_SWITCHES = ("enable_thinking", "thinking")
 @dataclass(frozen=True)
 class ChatPrompt:
     text: str  # holds its own special tokens, so it is encoded without adding any
-    constraint: Constraint | None
+    reasoning_limits: Constraint | None  # the constraint, but for its grammar
+    grammar: Recipe | None
     marker_ids: tuple[int, ...]  # for DetokenizerSettings.marker_ids
     new_parser: Callable[[], Parser]  # one for each choice
     media: Sequence[Media | None] = ()  # for each placeholder in the text; None for one that a user typed
+
+    @cached_property
+    def constraint(self) -> Constraint | None:
+        """Blocks while the grammar is built. The server has a GrammarBuilder do that, and calls `constrained_by`."""
+        return self.constrained_by(self.grammar.build() if self.grammar else None)
+
+    def constrained_by(self, grammar: str | None) -> Constraint | None:
+        return self.reasoning_limits and msgspec.structs.replace(self.reasoning_limits, grammar=grammar)
 
 
 class ChatModel:
@@ -80,14 +92,14 @@ class ChatModel:
             separate_reasoning=conversation.separate_reasoning,
             structured=conversation.output_format is not None and conversation.tool_choice != "required",
         )
-        constraint = self._constraint(conversation, callable_tools, syntax)
-        syntax = replace(syntax, calls=syntax.calls if callable_tools else None, constrained=constraint is not None)
+        limits, grammar = self._constraint(conversation, callable_tools, syntax)
+        syntax = replace(syntax, calls=syntax.calls if callable_tools else None, constrained=limits is not None)
         marker_ids, media = tuple(syntax.markup.marker_ids.values()), showing.media if showing else ()
-        return ChatPrompt(text, constraint, marker_ids, partial(Parser, syntax), media)
+        return ChatPrompt(text, limits, grammar, marker_ids, partial(Parser, syntax), media)
 
-    def constrain(self, output_format: OutputFormat) -> Constraint:
-        """The constraint for a raw prompt."""
-        return Constraint(self._constraints.answer(output_format))
+    def constrain(self, output_format: OutputFormat) -> Recipe:
+        """The grammar for a raw prompt."""
+        return Recipe.of(output_format, partial(self._constraints.answer, output_format), output_format.param)
 
     def text_parser(
         self, tool_call_parser: str | None = None, reasoning_parser: str | None = None, tools: Sequence[Tool] = ()
@@ -110,12 +122,14 @@ class ChatModel:
             raise media[0].refusal()
         return Showing(self._placeholders)
 
-    def _constraint(self, conversation: Conversation, tools: list[Tool], syntax: Syntax) -> Constraint | None:
+    def _constraint(
+        self, conversation: Conversation, tools: list[Tool], syntax: Syntax
+    ) -> tuple[Constraint | None, Recipe | None]:
         reasoning = syntax.reasoning if syntax.start == "reasoning" else None
         budget = conversation.reasoning_budget if reasoning else None
         binds = conversation.output_format is not None or _restricts_calls(conversation)
         if not binds and budget is None:
-            return None
+            return None, None
         closer: tuple[int, ...] = ()
         if reasoning and reasoning.closer in syntax.markup.marker_ids:
             closer = (syntax.markup.marker_ids[reasoning.closer],)
@@ -127,18 +141,25 @@ class ChatModel:
                 )
             closer = tuple(self._tokenizer.encode(reasoning.closer, add_special_tokens=False))
         if not binds:
-            return Constraint(None, closer, budget)
+            return Constraint(None, closer, budget), None
         rules = ReplyRules(
             syntax.calls,
             offered=tuple(tool.name for tool in conversation.tools),
             required=conversation.tool_choice == "required",
             parallel=conversation.parallel_tool_calls,
-            answer=self._constraints.answer(conversation.output_format) if conversation.output_format else None,
             reasoning=syntax.reasoning,
             frame=syntax.frame,
             start="closed" if closer else syntax.start,
         )
-        return Constraint(self._constraints.reply(rules, tools, syntax.markup), closer, budget)
+        output_format = conversation.output_format
+
+        def build() -> str:
+            answer = self._constraints.answer(output_format) if output_format else None
+            return self._constraints.reply(replace(rules, answer=answer), tools, syntax.markup)
+
+        # Formats and their markup are fixed for the model's life.
+        recipe = Recipe.of((rules, tools, output_format), build, output_format.param if output_format else "tools")
+        return Constraint(None, closer, budget), recipe
 
 
 def _format(formats: Sequence[F], name: str | None, template: str, param: str) -> F | None:

@@ -66,7 +66,7 @@ class _Progress:
     last: float = 0.0
 
 
-class Meter:
+class Metrics:
     def __init__(self) -> None:
         self.series = {False: Series(), True: Series()}  # by whether they are streamed
         self.queued, self.between_tokens = Histogram(_REQUEST_SECONDS), Histogram(_TOKEN_SECONDS)

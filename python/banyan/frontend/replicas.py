@@ -68,19 +68,21 @@ class Replicas:
 
     def command(self, command: ControlMessage) -> None:
         """Every replica gets the same, except that each has ranks of its own in a trainer's group."""
-        order, needed = command.order, self._ranks * len(self._all)
-        if isinstance(order, JoinGroup) and order.rank + needed > order.size:
-            message = f"This server takes {needed} ranks from `rank_offset` on, and `world_size` is {order.size}."
+        request, needed = command.order, self._ranks * len(self._all)
+        if isinstance(request, JoinGroup) and request.rank + needed > request.size:
+            message = f"This server takes {needed} ranks from `rank_offset` on, and `world_size` is {request.size}."
             raise RequestError(message, "world_size")
         for index, replica in enumerate(self._all):
-            own = replace(order, rank=order.rank + index * self._ranks) if isinstance(order, JoinGroup) else order
+            own = (
+                replace(request, rank=request.rank + index * self._ranks) if isinstance(request, JoinGroup) else request
+            )
             replica.scheduler.send(ControlMessage(command.id, own))
 
 
-def agree(receipts: Sequence[ControlReply]) -> ControlReply:
-    """One receipt for all the replicas': the first refusal, or else all the different things that they say."""
-    refusal = next((receipt for receipt in receipts if receipt.refused), None)
-    return refusal or ControlReply(receipts[0].id, "\n".join(dict.fromkeys(receipt.text for receipt in receipts)))
+def agree(replies: Sequence[ControlReply]) -> ControlReply:
+    """One reply for all the replicas': the first refusal, or else all the different things that they say."""
+    refusal = next((reply for reply in replies if reply.refused), None)
+    return refusal or ControlReply(replies[0].id, "\n".join(dict.fromkeys(reply.text for reply in replies)))
 
 
 def _total(counts: list[S]) -> S:

@@ -9,7 +9,7 @@ from msgspec.structs import asdict, replace
 
 from banyan.frontend.handoffs import Handoffs
 from banyan.frontend.job import Job
-from banyan.frontend.metrics import Meter, Origin
+from banyan.frontend.metrics import Metrics, Origin
 from banyan.frontend.prompt_encoder import PromptEncoder
 from banyan.frontend.replicas import Replica, Replicas, agree
 from banyan.frontend.validator import MAX_COUNTED_TOKENS, MAX_PROMPT_TOKENS, Validator, check_range, check_size
@@ -82,7 +82,7 @@ class TokenizerManager:
     ) -> None:
         self.capacity, self.encoder, self.validator = capacity, encoder, validator
         self.replicas = Replicas(processes.folders, capacity, config)  # `capacity` is that of each
-        self.meter = Meter()
+        self.metrics = Metrics()
         self._processes, self._max_queued = processes, config.http.max_queued_requests
         self._handoffs = None if config.transfer.disaggregation_mode == "null" else Handoffs(config.transfer)
         self._open: dict[int, Mailbox] = {}
@@ -136,10 +136,10 @@ class TokenizerManager:
         if self._max_queued is None:
             return
         # When requests wait, the batch is as large as KV allows. With background ones about, its size says nothing.
-        is_full = self.load.waiting and not self.meter.background
+        is_full = self.load.waiting and not self.metrics.background
         places = self.load.running if is_full else self.max_running_requests
-        if self.meter.live - max(places, 1) >= self._max_queued:
-            self.meter.refused += 1
+        if self.metrics.live - max(places, 1) >= self._max_queued:
+            self.metrics.refused += 1
             message = f"The queue is full: --max-queued-requests is {self._max_queued:,}. Try again shortly."
             raise RequestError(message, status=503, code="queue_full")
 
@@ -147,7 +147,7 @@ class TokenizerManager:
         """Starts the requests. The caller owes a `release`, however it leaves."""
         self._check_open()
         mailbox = Mailbox(labels)
-        self.meter.open(requests, origin)
+        self.metrics.open(requests, origin)
         self.replicas.submit(requests)
         self._open.update((request.id, mailbox) for request in requests)
         return mailbox
@@ -249,13 +249,13 @@ class TokenizerManager:
         for batch in replica.inbox.drain():
             if isinstance(batch, EngineTotals):
                 replica.totals = batch
-                self.meter.note(self.replicas.totals)
+                self.metrics.note(self.replicas.totals)
                 continue
             if isinstance(batch, ControlReply):
                 self._note(batch)
                 continue
             replica.load = batch.load
-            self.meter.observe(batch.rows)
+            self.metrics.observe(batch.rows)
             for output in batch.rows:
                 if mailbox := self._open.get(output.id):
                     mailbox.put(output)

@@ -1,10 +1,9 @@
 import functools
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from banyan.chat.conversation import OutputFormat
-from banyan.protocol.messages import RequestError
+from banyan.protocol.messages import Constraint, RequestError
 from chat.support import allows, model
 
 POINT = {"type": "object", "properties": {"x": {"type": "integer"}}, "required": ["x"], "additionalProperties": False}
@@ -13,7 +12,7 @@ DEEP = functools.reduce(lambda inner, _: {"items": inner}, range(5000), {})
 
 
 def constrain(*arguments, **config):
-    return model("smollm2", **config).constrain(OutputFormat(*arguments))
+    return Constraint(model("smollm2", **config).constrain(OutputFormat(*arguments)).build())
 
 
 @pytest.mark.parametrize(
@@ -86,10 +85,3 @@ def test_grammar_that_crashes_the_compiler_is_refused_and_others_go_on():
 def test_grammar_that_takes_too_long_to_compile_is_refused():
     with pytest.raises(RequestError, match="over 5 s to compile"):
         constrain("regex", "a?" * 49_000)
-
-
-def test_requests_with_the_same_new_schema_share_one_build():
-    constrain("json_object")
-    with ThreadPoolExecutor(8) as pool:
-        built = list(pool.map(lambda _: constrain("json_schema", POINT | {"title": "shared"}).grammar, range(16)))
-    assert all(grammar is built[0] for grammar in built)

@@ -168,7 +168,7 @@ def test_unenforceable_schema_is_refused_only_for_a_strict_tool(name, value):
     tool = Tool("odd", None, {"type": "object", "properties": {"v": value}, "required": ["v"]})
     assert prepare(name, tools=[*TOOLS, tool], tool_choice="required").constraint.grammar
     with pytest.raises(RequestError, match="tool 'odd' cannot be enforced"):
-        prepare(name, tools=[*TOOLS, replace(tool, strict=True)])
+        prepare(name, tools=[*TOOLS, replace(tool, strict=True)]).grammar.build()
 
 
 @pytest.mark.parametrize(

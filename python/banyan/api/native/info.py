@@ -31,10 +31,10 @@ def model_info(service: Service) -> Json:
 def server_info(service: Service) -> Json:
     """Every flag, with the values that were worked out at start-up in place of those left open."""
     groups = asdict(service.config.without_keys()).values()
-    capacity, meter = service.manager.capacity, service.manager.meter
-    state = {"last_gen_throughput": meter.throughput()}
-    if meter.verifications:
-        state["avg_spec_accept_length"] = meter.verified_tokens / meter.verifications
+    capacity, metrics = service.manager.capacity, service.manager.metrics
+    state = {"last_gen_throughput": metrics.throughput()}
+    if metrics.verifications:
+        state["avg_spec_accept_length"] = metrics.verified_tokens / metrics.verifications
     return {
         **{name: value for group in groups for name, value in group.items()},
         "served_model_name": service.model_name,
@@ -70,9 +70,9 @@ def _load(service: Service, rank: int, load: Load) -> Json:
         "num_total_tokens": load.used_tokens + load.waiting_tokens,
         "max_total_num_tokens": pool,
         "token_usage": load.used_tokens / pool,
-        "gen_throughput": service.manager.meter.throughput(),
-        "avg_spec_accept_length": service.manager.meter.acceptance()[0],
-        "cache_hit_rate": service.manager.meter.hit_rate(),
+        "gen_throughput": service.manager.metrics.throughput(),
+        "avg_spec_accept_length": service.manager.metrics.acceptance()[0],
+        "cache_hit_rate": service.manager.metrics.hit_rate(),
     }
 
 

@@ -1,0 +1,50 @@
+"""Threads for the work that grows with a request's body, such as parsing it or rendering its template.
+
+Each size of body has a lane with threads of its own. So work queues only behind work of about its own size, and a
+request that is queued waits on the event loop and holds no thread.
+"""
+
+import asyncio
+import functools
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import ParamSpec, TypeVar
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+THREADS = 2  # in a lane. Their work holds the GIL, so more would only take turns away from the event loop.
+SMALLEST = 1 << 14  # the greatest weight in the first lane
+GROWTH = 8  # from each lane's greatest weight to the next's
+INLINE_WEIGHT = 1 << 20
+OBJECT_WEIGHT = 256  # validating one JSON object takes as long as reading this many bytes of text
+
+
+class Lane:
+    def __init__(self, greatest_weight: int) -> None:
+        self._threads = ThreadPoolExecutor(THREADS, f"lane-{greatest_weight}")
+        self._is_light = greatest_weight <= INLINE_WEIGHT
+
+    async def run(self, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+        return await asyncio.wrap_future(self._threads.submit(function, *args, **kwargs))
+
+    async def decode(self, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+        """Like `run`, for work that is linear in the body. For a light body, that is cheaper than a thread's turn."""
+        if self._is_light:
+            return function(*args, **kwargs)
+        return await self.run(function, *args, **kwargs)
+
+
+def lane_for(weight: int) -> Lane:
+    """`weight` is in bytes of plain text."""
+    greatest = SMALLEST
+    while greatest < weight:
+        greatest *= GROWTH
+    return _lane(greatest)
+
+
+def weigh(body: bytes) -> int:
+    return len(body) + OBJECT_WEIGHT * body.count(b"{")
+
+
+_lane = functools.cache(Lane)
