@@ -184,7 +184,7 @@ def test_unenforceable_schema_is_refused_only_for_a_strict_tool(name, value):
 )
 def test_bad_tools_are_refused(fields, message):
     with pytest.raises(RequestError, match=message):
-        prepare("qwen25", **fields)
+        prepare("qwen25", **fields).grammar.build()
 
 
 JSON_MODE = {"output_format": OutputFormat("json_object")}
