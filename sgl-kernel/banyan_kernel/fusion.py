@@ -89,7 +89,8 @@ class Gate:
 class Rope:
     """An epilogue for a product laid out as [q | k | v]: norm and rotate q and k, store k and v, return q.
 
-    A head's first `rotary` elements turn, element i with element i + rotary / 2.
+    A head's first `rotary` elements turn, element i with element i + rotary / 2. If `gated`, each head of q is followed
+    by a gate of its size, and the result is [2, tokens, heads, head_dim]: q, and then the gates' sigmoids.
     """
 
     cos_sin: Tensor  # [positions, rotary] float32: the cosines, then the sines
@@ -101,11 +102,13 @@ class Rope:
     k_norm: Tensor | None = None
     eps: float = 0.0
     kv_scales: Tensor | None = None  # [2] float32: k and v are stored divided by these, and q is multiplied by k's
+    gated: bool = False
 
     @property
     def pairwise(self) -> bool:
         """Whether an element's result depends only on it and on the element half a head away, and is not FP8."""
-        return self.q_norm is None and self.keys.itemsize > 1 and self.cos_sin.shape[1] == self.keys.shape[3]
+        turns_whole_head = self.cos_sin.shape[1] == self.keys.shape[3]
+        return turns_whole_head and self.q_norm is None and self.keys.itemsize > 1 and not self.gated
 
 
 Epilogue = Residual | Gate | Rope | None

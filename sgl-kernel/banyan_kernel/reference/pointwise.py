@@ -1,5 +1,7 @@
 """Operations on one token at a time."""
 
+from dataclasses import replace
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -32,6 +34,10 @@ def rope_and_store(parts: Tensor, rope: Rope) -> Tensor:
     product = parts.sum(0)
     _, kv_heads, page_size, head_dim = rope.keys.shape
     heads = product.unflatten(1, (-1, head_dim))
+    if rope.gated:
+        pairs, kv = heads.tensor_split([-2 * kv_heads], 1)
+        ungated = torch.cat([pairs[:, 0::2], kv], 1).flatten(1)
+        return torch.stack([rope_and_store(ungated[None], replace(rope, gated=False)), pairs[:, 1::2].sigmoid()])
     qk, v = heads[:, :-kv_heads], heads[:, -kv_heads:]
     if rope.q_norm is not None and rope.k_norm is not None:
         q = rms_norm(qk[:, :-kv_heads], None, rope.q_norm, rope.eps)

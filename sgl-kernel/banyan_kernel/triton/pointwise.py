@@ -118,26 +118,38 @@ def activate(gate: tl.tensor, up: tl.tensor, ACTIVATION: tl.constexpr) -> tl.ten
 
 
 def rope_and_store(parts: Tensor, rope: Rope) -> Tensor:
-    """For contiguous [parts, tokens, (heads + 2 * kv_heads) * head_dim]. A block takes kv_heads heads of a token."""
+    """For contiguous [parts, tokens, q | k | v]. A block takes a bundle, which is kv_heads heads of a token."""
     _, kv_heads, page_size, head_dim = rope.keys.shape
-    tokens, bundles = parts.shape[1], parts.shape[2] // (kv_heads * head_dim)
-    q = parts.new_empty(tokens, (bundles - 2) * kv_heads, head_dim)
-    heads, half = triton.next_power_of_2(kv_heads), triton.next_power_of_2(head_dim // 2)
+    _, tokens, width = parts.shape
+    planes = 2 if rope.gated else 1
+    heads = (width // head_dim - 2 * kv_heads) // planes
+    bundles = heads // kv_heads + 2
+    out = parts.new_empty(planes, tokens, heads, head_dim)
+    block_heads = triton.next_power_of_2(kv_heads)
+    block_half = triton.next_power_of_2(head_dim // 2)
     _rope[(tokens * bundles,)](
-        *parts_of(parts), q, rope.keys, rope.values, rope.cos_sin, rope.positions, rope.kv_addresses,
-        rope.q_norm, rope.k_norm, rope.eps, rope.kv_scales, bundles, kv_heads, head_dim, rope.cos_sin.shape[1],
-        page_size, heads, half, num_warps=min(8, max(1, heads * half // 256)), **chained(q),
+        *parts_of(parts), out[0], out[1] if rope.gated else None, rope.keys, rope.values, rope.cos_sin, rope.positions,
+        rope.kv_addresses, rope.q_norm, rope.k_norm, rope.eps, rope.kv_scales,
+        BUNDLES=bundles,
+        KV_HEADS=kv_heads,
+        HEAD_DIM=head_dim,
+        ROTARY=rope.cos_sin.shape[1],
+        PAGE=page_size,
+        BLOCK_HEADS=block_heads,
+        BLOCK_HALF=block_half,
+        num_warps=min(8, max(1, block_heads * block_half // 256)),
+        **chained(out),
     )  # fmt: skip
-    return q
+    return out if rope.gated else out[0]
 
 
 @triton.jit
 def _rope(
-    parts: tl.tensor, part_stride: int, PARTS: tl.constexpr, q: tl.tensor, keys: tl.tensor, values: tl.tensor,
-    cos_sin: tl.tensor, positions: tl.tensor, kv_addresses: tl.tensor, q_norm: tl.tensor, k_norm: tl.tensor,
-    eps: tl.float32, kv_scales: tl.tensor, BUNDLES: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr,
-    ROTARY: tl.constexpr, PAGE: tl.constexpr, BLOCK_HEADS: tl.constexpr, BLOCK_HALF: tl.constexpr,
-    CHAINED: tl.constexpr,
+    parts: tl.tensor, part_stride: int, PARTS: tl.constexpr, q: tl.tensor, gates: tl.tensor, keys: tl.tensor,
+    values: tl.tensor, cos_sin: tl.tensor, positions: tl.tensor, kv_addresses: tl.tensor, q_norm: tl.tensor,
+    k_norm: tl.tensor, eps: tl.float32, kv_scales: tl.tensor,
+    BUNDLES: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, ROTARY: tl.constexpr, PAGE: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr, BLOCK_HALF: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
     release(CHAINED)
     HALF: tl.constexpr = HEAD_DIM // 2
@@ -158,9 +170,20 @@ def _rope(
         high_scale = tl.load(norm + upper, element < HALF, 0.0).to(tl.float32)
     wait(CHAINED)
 
-    source = parts + ((token * BUNDLES + bundle) * KV_HEADS + head) * HEAD_DIM
+    HEADS: tl.constexpr = (BUNDLES - 2) * KV_HEADS
+    own_head = bundle * KV_HEADS + head
+    source = parts + (token * BUNDLES * KV_HEADS + own_head) * HEAD_DIM
+    if gates is not None:  # the gates of earlier tokens and of earlier heads lie before it
+        source += (token * HEADS + tl.minimum(own_head, HEADS)) * HEAD_DIM
     low = sum_parts(source + lower, inside, part_stride, PARTS)
     high = sum_parts(source + upper, inside, part_stride, PARTS)
+    if gates is not None:
+        has_gate = inside & (own_head < HEADS)
+        low_gate = sum_parts(source + HEAD_DIM + element, has_gate, part_stride, PARTS)
+        high_gate = sum_parts(source + HEAD_DIM + HALF + element, has_gate, part_stride, PARTS)
+        gate = gates + (token * HEADS + own_head) * HEAD_DIM + element
+        tl.store(gate, tl.sigmoid(low_gate), has_gate)
+        tl.store(gate + HALF, tl.sigmoid(high_gate), has_gate)
     if bundle < BUNDLES - 1:
         if q_norm is not None:
             scale = tl.rsqrt(tl.sum(low * low + high * high, 1, keep_dims=True) / HEAD_DIM + eps)
@@ -172,7 +195,7 @@ def _rope(
         factor = tl.where(bundle < BUNDLES - 2, divisor, 1 / divisor)
         low, high = low * factor, high * factor
     if bundle < BUNDLES - 2:
-        query = q + ((token * (BUNDLES - 2) + bundle) * KV_HEADS + head) * HEAD_DIM
+        query = q + (token * HEADS + own_head) * HEAD_DIM
         tl.store(query + lower, low, inside)
         tl.store(query + upper, high, inside)
     else:  # a conversion to FP8 saturates

@@ -61,6 +61,25 @@ def test_rope_and_kv_write_match_their_twin(
     assert torch.equal(rope.values, twin.values)
 
 
+@pytest.mark.parametrize(("heads", "kv_heads", "parts"), [(6, 3, 1), (4, 1, 2)])
+def test_gates_are_taken_from_between_the_queries(triton_kernels, device, dtype, assert_near, heads, kv_heads, parts):
+    torch.manual_seed(0)
+    q, gates, kv = (torch.randn(parts, 5, count, 48).to(device, dtype) for count in (heads, heads, 2 * kv_heads))
+    angles, places = 7 * torch.rand(5, 6, device=device), torch.arange(5, dtype=torch.int32, device=device)
+    plain_cache, gated_cache = torch.ones(2, 2, 2, kv_heads, 4, 48).to(device, dtype)
+    norms = torch.randn(2, 48).to(device, dtype)
+    plain = Rope(torch.cat([angles.cos(), angles.sin()], 1), places, places, *plain_cache, *norms, 1e-6)
+    gated = replace(plain, keys=gated_cache[0], values=gated_cache[1], gated=True)
+    product = torch.cat([torch.cat([q, gates], 3).flatten(2), kv.flatten(2)], 2)
+
+    for kernels in reference, triton_kernels:
+        queries, openings = kernels.rope_and_store(product, gated)
+        assert_near(queries, kernels.rope_and_store(torch.cat([q, kv], 2).flatten(2), plain))
+        assert_near(openings, gates.double().sum(0).sigmoid())
+        assert_near(gated_cache.flatten(0, 3), plain_cache.flatten(0, 3))
+        gated_cache.fill_(1)
+
+
 @pytest.mark.parametrize("scales", [None, (0.5, 0.004)])
 def test_an_fp8_cache_gets_scaled_keys_and_values_that_saturate(triton_kernels, device, dtype, assert_near, scales):
     torch.manual_seed(0)
