@@ -37,7 +37,8 @@ def steps(request, tokenizer):
 
 def main(child):
     tokenizer, detokenizer, running = Tokenizer.load(child.config.model), child.outbox("detokenizer"), {}
-    child.ready(Capacity("none", tokenizer.backend.get_vocab_size(), 1 << 20, 16, 1 << 16, 64))
+    context_length = child.config.model.context_length or 1 << 20
+    child.ready(Capacity("none", tokenizer.backend.get_vocab_size(), context_length, 16, 1 << 16, 64))
     while True:
         rows = []
         for message in child.receive(0.001 if any(running.values()) else None):

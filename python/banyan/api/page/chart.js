@@ -35,12 +35,19 @@ export class Chart {
       unit,
       area: shape("path", { class: `area line-${index}` }),
       stroke: shape("path", { class: `stroke line-${index}` }),
+      dots: shape("path", { class: `stroke dots line-${index}` }),
     }));
     const plot = shape("svg", { viewBox: `0 0 ${WINDOW_SECONDS} ${HEIGHT}`, preserveAspectRatio: "none" });
-    plot.append(...this.#lines.flatMap((line) => [line.area, line.stroke]));
+    plot.append(...this.#lines.flatMap((line) => [line.area, line.stroke, line.dots]));
     const values = this.#lines.map((line, index) => element("span", { className: `line-${index}` }, line.value, line.unit));
     const caption = element("figcaption", {}, element("h3", {}, title), ...values);
     this.node = element("figure", {}, caption, element("div", { className: "plot" }, plot, this.#scale));
+  }
+
+  /** Lets time pass while nothing is known. The lines move on, and no value is shown as the newest. */
+  pause(now) {
+    this.add(now, []);
+    for (const line of this.#lines) line.value.textContent = "–";
   }
 
   /** A value is NaN if nothing happened that it could be measured on. */
@@ -51,10 +58,11 @@ export class Chart {
     });
     const top = roundUp(Math.max(this.#leastTop, ...this.#lines.flatMap((line) => line.points.map(([, y]) => y))));
     this.#scale.textContent = figure(top);
-    for (const { points, value, area, stroke } of this.#lines) {
+    for (const { points, value, area, stroke, dots } of this.#lines) {
       const runs = runsOf(points, now, top);
       value.textContent = points.length ? figure(points.at(-1)[1]) : "–";
-      stroke.setAttribute("d", runs.map((run) => `M${run.join("L")}h0`).join(""));
+      stroke.setAttribute("d", runs.map((run) => `M${run.join("L")}`).join(""));
+      dots.setAttribute("d", runs.map((run) => `M${run.at(-1)}h0`).join("")); // so that a lone sample shows
       area.setAttribute("d", runs.map((run) => `M${run[0][0]},${HEIGHT}L${run.join("L")}V${HEIGHT}z`).join(""));
     }
   }

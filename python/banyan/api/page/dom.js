@@ -14,6 +14,12 @@ export function shape(tag, attributes) {
   return node;
 }
 
+/** Shows an error's message in `node`, or hides the node if there is no error. */
+export function showFault(node, error) {
+  node.hidden = !error;
+  node.textContent = error?.message ?? "";
+}
+
 export function figure(value) {
   return value.toLocaleString("en", { maximumFractionDigits: value < 10 ? 1 : 0 });
 }

@@ -2,6 +2,7 @@ import { askForKey, call } from "./api.js";
 import { startChat } from "./chat.js";
 import { byId } from "./dom.js";
 import { startLive } from "./live.js";
+import { startSaving } from "./saved.js";
 import { startSetup } from "./setup.js";
 
 async function showModel() {
@@ -25,4 +26,5 @@ byId("change-key").addEventListener("click", async () => (await askForKey(false)
 
 startSetup();
 startChat();
+startSaving();
 startLive(showModel);

@@ -1,44 +1,56 @@
 // The Setup panel, as the fields of a chat request.
 
-import { byId } from "./dom.js";
+import { byId, showFault } from "./dom.js";
+import { remember, rememberField } from "./saved.js";
+import { parseTools } from "./tools.js";
 
-/** OpenAI's tools. A bare function is wrapped. */
-function readTools() {
-  let tools;
-  try {
-    tools = JSON.parse(byId("tools").value);
-  } catch (error) {
-    throw new Error(`The tools are not valid JSON: ${error.message}`);
-  }
-  if (!Array.isArray(tools)) throw new Error("The tools must be a JSON list.");
-  return tools.map((tool) => (tool?.function ? tool : { type: "function", function: tool }));
-}
+const value = (id) => byId(id).value;
 
-export function requestFor(messages) {
-  const value = (id) => byId(id).value;
-  const body = { messages: value("system").trim() ? [{ role: "system", content: value("system") }, ...messages] : messages };
+let hasChosenToolUse = false;
+
+/** With `needsCall`, the reply must call a tool, as long as the tools are still the example's. */
+export function requestFor(messages, needsCall) {
+  const body = { messages };
+  if (value("system").trim()) body.messages = [{ role: "system", content: value("system") }, ...messages];
   if (value("temperature")) body.temperature = Number(value("temperature"));
   if (value("max-tokens")) body.max_tokens = Number(value("max-tokens"));
   if (value("thinking")) {
     const on = value("thinking") === "true";
     body.chat_template_kwargs = { enable_thinking: on, thinking: on };
   }
-  if (value("tool-choice")) {
-    body.tools = readTools();
+  const tools = value("tool-choice") ? parseTools(value("tools")) : [];
+  if (tools.length) {
+    body.tools = tools;
+    body.tool_choice = value("tool-choice");
+    if (needsCall && value("tools") === byId("tools").defaultValue) body.tool_choice = "required";
     // If a call were required after a result as well, the model could never answer.
-    body.tool_choice = messages.at(-1).role === "tool" ? "auto" : value("tool-choice");
+    if (messages.at(-1).role === "tool") body.tool_choice = "auto";
   }
   return body;
 }
 
+export function turnToolsOn() {
+  byId("tool-choice").value ||= "auto";
+  describeTools();
+}
+
+function describeTools() {
+  byId("tools-off").hidden = Boolean(value("tool-choice"));
+  try {
+    parseTools(value("tools"));
+    showFault(byId("tools-fault"), null);
+  } catch (error) {
+    showFault(byId("tools-fault"), error);
+  }
+}
+
 export function startSetup() {
-  byId("tools").addEventListener("input", () => {
-    const fault = byId("tools-fault");
-    try {
-      readTools();
-      fault.hidden = true;
-    } catch (error) {
-      Object.assign(fault, { hidden: false, textContent: error.message });
-    }
+  byId("setup").querySelectorAll("input, select, textarea").forEach(rememberField);
+  hasChosenToolUse = remember("has-chosen-tool-use", () => hasChosenToolUse) ?? false;
+  describeTools();
+  byId("tool-choice").addEventListener("change", () => {
+    hasChosenToolUse = true;
+    describeTools();
   });
+  byId("tools").addEventListener("input", () => (hasChosenToolUse ? describeTools() : turnToolsOn()));
 }
