@@ -5,6 +5,7 @@ from typing import Any
 
 from fastapi import APIRouter, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
+from opentelemetry.trace import Tracer
 from pydantic.json_schema import models_json_schema
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
@@ -21,6 +22,7 @@ from banyan.api.native import adapters, control, encode, generate, info, rerank,
 from banyan.api.openai import batches, chat, completions, embeddings, files, models
 from banyan.api.openai.responses import routes as responses
 from banyan.api.request_log import log_request
+from banyan.api.traces import write_span
 from banyan.api.transport import EndpointResponse, json_response
 from banyan.protocol.messages import RequestError
 from banyan.settings.config import Config
@@ -59,11 +61,12 @@ _SCHEMAS = "#/components/schemas/{model}"
 class App(FastAPI):
     """Its routes answer 503 until `state.service` is set."""
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, tracer: Tracer | None = None) -> None:
         super().__init__(title="Banyan", docs_url=None, redoc_url=None)  # those pages load scripts from elsewhere
         self.state.service, self.state.keys = None, Keys(config.access)
         self.state.stopping, self.state.probe, self.state.responses = False, None, Counter()
         self._config = config.without_keys()
+        self._tracer = tracer
         for endpoint in ENDPOINTS:
             self._add_endpoint(endpoint)
         for router in ROUTERS:
@@ -88,10 +91,13 @@ class App(FastAPI):
         if origins := self._config.access.allowed_origins:
             listed = [origin.strip("[]\"' /") for origin in origins.split(",")]  # vLLM's JSON list reads the same
             app = CORSMiddleware(app, listed, ["*"], ["*"], expose_headers=["x-request-id", "retry-after"])
-        return Exchanges(app, self.state.responses, self._log if self._config.http.log_requests else None)
+        return Exchanges(app, self.state.responses, self._record)
 
-    async def _log(self, exchange: Exchange) -> None:
-        await log_request(exchange, self.state.service)
+    async def _record(self, exchange: Exchange) -> None:
+        if self._tracer:
+            write_span(self._tracer, exchange, self.state.service)
+        if self._config.http.log_requests:
+            await log_request(exchange, self.state.service)
 
     def _add_endpoint(self, endpoint: Endpoint[Any]) -> None:
         async def respond(request: Request) -> Response:

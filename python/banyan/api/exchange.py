@@ -1,4 +1,4 @@
-"""What happens around every HTTP request, whatever its route: an id, a count and perhaps a line in the log."""
+"""What happens around every HTTP request, whatever its route: an id, a count, and a call at its end."""
 
 import re
 import secrets
@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
+from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from banyan.chat.reply import Reply
@@ -24,6 +25,7 @@ class Exchange:
     method: str
     path: str
     began: float
+    headers: Headers
     status: int = CLIENT_LEFT
     reply: Reply | None = None  # if the route generates
 
@@ -32,15 +34,24 @@ class Exchanges:
     """The outermost layer, so that refusals and failures pass through it too."""
 
     def __init__(
-        self, app: ASGIApp, responses: Counter[tuple[str, int]], log: Callable[[Exchange], Awaitable[None]] | None
+        self, app: ASGIApp, responses: Counter[tuple[str, int]], on_end: Callable[[Exchange], Awaitable[None]]
     ) -> None:
-        self._app, self._responses, self._log = app, responses, log
+        self._app = app
+        self._responses = responses
+        self._on_end = on_end
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             await self._app(scope, receive, send)
             return
-        scope["exchange"] = exchange = Exchange(_request_id(scope), scope["method"], scope["path"], time.monotonic())
+        exchange = Exchange(
+            id=_request_id(scope),
+            method=scope["method"],
+            path=scope["path"],
+            began=time.monotonic(),
+            headers=Headers(scope=scope),
+        )
+        scope["exchange"] = exchange
 
         def stamp(message: Message) -> Awaitable[None]:  # not a coroutine of its own: every token passes here
             if message["type"] == "http.response.start":
@@ -54,8 +65,7 @@ class Exchanges:
         finally:
             # The route's pattern, never the path: a client must not be able to make series.
             self._responses[scope["route"].path if "route" in scope else "other", exchange.status] += 1
-            if self._log:
-                await self._log(exchange)
+            await self._on_end(exchange)
 
 
 def _request_id(scope: Scope) -> str:

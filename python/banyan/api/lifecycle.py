@@ -16,6 +16,7 @@ from banyan.api.app import App
 from banyan.api.connection import Connection
 from banyan.api.openai.batches import tending_data_folder
 from banyan.api.service import Service
+from banyan.api.traces import tracing
 from banyan.process.launch import BEAT_SECONDS, Processes
 from banyan.settings.config import Config
 
@@ -35,13 +36,16 @@ def run(config: Config, processes: Processes, listener: socket.socket) -> int:
     """Serves until a signal or a fault, and returns the exit status."""
     # The loop gives up the GIL at every write. A thread that renders a template must hand it back soon.
     sys.setswitchinterval(0.0005)
-    return uvloop.run(Lifecycle(config, processes, listener).run())
+    with tracing(config.trace) as tracer:
+        return uvloop.run(Lifecycle(config, App(config, tracer), processes, listener).run())
 
 
 class Lifecycle:
-    def __init__(self, config: Config, processes: Processes, listener: socket.socket) -> None:
-        self._config, self._processes, self._listener = config.without_keys(), processes, listener
-        self._app = App(config)
+    def __init__(self, config: Config, app: App, processes: Processes, listener: socket.socket) -> None:
+        self._config = config.without_keys()
+        self._processes = processes
+        self._listener = listener
+        self._app = app
         self._signals: asyncio.Queue[None] = asyncio.Queue()
         settings = uvicorn.Config(
             self._app,

@@ -8,6 +8,7 @@ from bisect import bisect_left
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from banyan.protocol.messages import EngineTotals, GenerateRequest, Output
 
@@ -36,13 +37,23 @@ class Histogram:
         self.sum += total
 
 
+class Start(NamedTuple):
+    """A request's way to its first token, by time.monotonic."""
+
+    submitted: float
+    admitted: float
+    first_token: float
+
+
 @dataclass(slots=True)
 class Origin:
-    """How a caller's requests came to be."""
+    """How a caller's requests came to be, and what the Meter has seen of them."""
 
     began: float = field(default_factory=time.monotonic)
     streamed: bool = False
     counted: bool = True  # a health probe is not
+    start: Start | None = None  # of the request that was heard from first
+    failed: bool = False
 
 
 class Series:
@@ -57,7 +68,7 @@ class Series:
 @dataclass(slots=True)
 class _Progress:
     series: Series
-    began: float
+    origin: Origin
     submitted: float
     prompt_tokens: int
     live: bool  # background requests wait by design, so they stay out of the latencies
@@ -84,7 +95,7 @@ class Metrics:
         now, series = time.monotonic(), self.series[origin.streamed]
         for request in requests if origin.counted else ():
             live = not request.background
-            self._open[request.id] = _Progress(series, origin.began, now, len(request.token_ids), live)
+            self._open[request.id] = _Progress(series, origin, now, len(request.token_ids), live)
             self.live += live
             self.background += request.background
 
@@ -134,23 +145,27 @@ class Metrics:
 
     def _start(self, progress: _Progress, output: Output, admitted: float, first: float) -> None:
         progress.first = progress.last = first
+        if progress.origin.start is None:
+            progress.origin.start = Start(progress.submitted, admitted, first)
         progress.series.prompt_tokens += progress.prompt_tokens
         self.cached_tokens += output.cached_tokens
         self._prompts.append((output.cached_tokens, progress.prompt_tokens))
         if progress.live:
             self.queued.add(max(0.0, admitted - progress.submitted))
             if output.token_ids:
-                progress.series.first_token.add(first - progress.began)
+                progress.series.first_token.add(first - progress.origin.began)
 
     def _end(self, progress: _Progress, reason: str, now: float) -> None:
         self.live -= progress.live
         self.background -= not progress.live
         progress.series.requests += 1
         self.aborted += reason == "abort"
-        self.failed += reason == "error"
+        if reason == "error":
+            self.failed += 1
+            progress.origin.failed = True
         self.prompt_lengths.add(progress.prompt_tokens)
         self.output_lengths.add(progress.tokens)
         if progress.live:
-            progress.series.whole.add(now - progress.began)
+            progress.series.whole.add(now - progress.origin.began)
             if progress.tokens > 1:
                 progress.series.per_token.add((progress.last - progress.first) / (progress.tokens - 1))

@@ -218,6 +218,7 @@ class Validator:
             job.marker_ids,
             interval if options.stream else UNSTREAMED_INTERVAL,
             options.min_tokens,
+            streamed=options.stream,
         )
 
     def _hooks(self, extras: RequestExtras, prompt_length: int, salt: str) -> tuple[RequestExtras, str]:

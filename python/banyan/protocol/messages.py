@@ -57,6 +57,7 @@ class DetokenizerSettings(Struct, frozen=True, omit_defaults=True):
     marker_ids: tuple[int, ...] = ()  # tokens that a parser looks for: never skipped, and their places reported
     interval: int = 1  # an Output is sent once it has this many tokens
     stop_after: int = 0  # a stop string that ends within this many tokens does not count
+    streamed: bool = True  # if not, Outputs also come by the clock, so that the metrics keep up
 
 
 class Constraint(Struct, frozen=True, omit_defaults=True):

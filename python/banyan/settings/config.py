@@ -425,6 +425,23 @@ class HttpConfig:
     )
 
 
+@dataclass(frozen=True)
+class TraceConfig:
+    """OpenTelemetry traces."""
+
+    enable_trace: bool = flag(False, "Send a span for each request. It needs the extra `otel`.")
+    otlp_traces_endpoint: str | None = flag(
+        None,
+        "The receiver, which turns traces on: `HOST:PORT` for gRPC, or a URL that ends in `/v1/traces` for HTTP. "
+        "Default: the SDK's environment variables, or localhost:4317.",
+        valid=matching(r"((grpc|https?)://)?[^\s/]+(/[^\s/]+)*/?", "HOST:PORT, or a grpc, http or https URL"),
+    )
+
+    @property
+    def enabled(self) -> bool:
+        return self.enable_trace or self.otlp_traces_endpoint is not None
+
+
 @dataclass(frozen=True, repr=False)
 class AccessConfig:
     """Keys, TLS and CORS."""
@@ -469,6 +486,7 @@ class Config:
     chat: ChatConfig = field(default_factory=ChatConfig)
     media: MediaConfig = field(default_factory=MediaConfig)
     http: HttpConfig = field(default_factory=HttpConfig)
+    trace: TraceConfig = field(default_factory=TraceConfig)
     access: AccessConfig = field(default_factory=AccessConfig)
     storage: StorageConfig = field(default_factory=StorageConfig)
 

@@ -89,6 +89,7 @@ PEER_FLAGS = (
     _ignored("skip-server-warmup", "The server is always warm when it is ready."),
     _ignored("enable-auto-tool-choice", "Tool calls are always parsed."),
     _ignored("enable-metrics", "/metrics is always served."),
+    _ignored("collect-detailed-traces", "A span always has the times for queue, prefill and decode."),
     _ignored("enable-prefix-caching", "The prefix cache is on unless --disable-radix-cache is given."),
     _ignored("async-scheduling", "Steps overlap unless --disable-overlap-schedule is given."),
     _ignored("no-enforce-eager", "CUDA graphs are on unless --disable-cuda-graph is given."),

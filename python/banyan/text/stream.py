@@ -57,6 +57,10 @@ class TextStream:
             self.finish = self.finish or finish
         return self.finish is not None or self._decoding.interval <= len(self._token_ids)
 
+    @property
+    def holds_tokens(self) -> bool:
+        return bool(self._token_ids)
+
     def take(self) -> Output:
         text = "".join(self._parts)
         output = Output(self._id, text, self._token_ids, self._cached_tokens, finish=self.finish)
