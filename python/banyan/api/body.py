@@ -9,6 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from pydantic_core import ErrorDetails
 
 from banyan.frontend.json_limits import excess
+from banyan.frontend.surrogates import replace_lone_surrogates
 from banyan.frontend.validator import check_size
 from banyan.protocol.messages import RequestError
 
@@ -54,7 +55,7 @@ def decode_json(content: bytes | str, param: str | None = None) -> Any:
     if too_much := excess(content):
         raise RequestError(f"{subject} has {too_much}.", param)
     try:
-        return orjson.loads(content)
+        return orjson.loads(replace_lone_surrogates(content))
     except orjson.JSONDecodeError as error:
         near = error.doc[max(0, error.pos - 40) : error.pos + 12]
         raise RequestError(f"{subject} is not valid JSON: {error.msg}, near {near!r}.", param) from None

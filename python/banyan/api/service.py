@@ -114,7 +114,7 @@ class Service:
         self.need_tokenizer(options.names.get("prompt", "messages"))
         prompt = await self.lane.run(self.chat_model.prepare, conversation)
         constraint = prompt.constrained_by(await self.grammars.build(prompt.grammar) if prompt.grammar else None)
-        options = replace(options, names={"prompt": "messages", **options.names})
+        options = replace(options, is_chat=True, names={"prompt": "messages", **options.names})
         job = Job(prompt.text, options, self._lacks_bos(prompt), constraint, prompt.marker_ids)
         if prompt.media:
             [job] = await self.show([job], [prompt.media], ordered=True)

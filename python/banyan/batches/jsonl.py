@@ -11,6 +11,7 @@ from typing import Any
 import orjson
 
 from banyan.frontend.json_limits import excess
+from banyan.frontend.surrogates import replace_lone_surrogates
 
 PADDING = " \t\n\0\x1a\xa0\u200b\ufeff"  # with the marks that joining files or pasting from a page leaves around a line
 UNDECODABLE = "\udfff"  # no valid text holds a surrogate
@@ -59,7 +60,7 @@ def _parse(number: int, line: str, encoding: str) -> tuple[int, dict[str, Any]] 
         return LineError(number, "line_too_long", f"has {too_much}.")
     content = line.strip(PADDING)
     try:
-        value = orjson.loads(content)
+        value = orjson.loads(replace_lone_surrogates(content.encode()))
     except orjson.JSONDecodeError as error:
         if re.fullmatch(r"[\[{]", content):
             return LineError(number, "invalid_json_line", "opens JSON that spans lines. Put each request on one line.")

@@ -54,6 +54,7 @@ class OutputFormat:
     spec: Any = None  # the schema, the pattern, the grammar or the list of choices
     whitespace: str | None = None  # a regex for the whitespace in JSON
     param: str = "response_format"  # the field to name in an error
+    strict: bool = True  # otherwise a schema's keywords that cannot be enforced are dropped
 
 
 @dataclass(frozen=True)
@@ -67,5 +68,7 @@ class Conversation:
     continue_final_message: bool = False
     add_generation_prompt: bool = True
     template_kwargs: dict[str, Any] = field(default_factory=dict)
+    thinking: bool | None = None  # None leaves it to the effort, and then to the template
+    reasoning_effort: str | None = None
     separate_reasoning: bool = True
     reasoning_budget: int | None = None

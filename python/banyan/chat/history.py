@@ -1,27 +1,44 @@
-"""Arranges a conversation's messages so that a template shows all of them."""
+"""Repairs a conversation's history, so that a template accepts it and shows all of it.
 
-from collections import deque
-from dataclasses import dataclass, field
-from itertools import zip_longest
-from typing import Any
+Clients send their whole history with every request, so one refusal would end a conversation for good. Each repair
+follows from what the template's trials found, and depends on no later message where it can help it, so that the
+prompt of one request stays the cached prefix of the next.
+"""
+
+from collections import defaultdict, deque
+from dataclasses import dataclass, field, replace
 
 import msgspec
 
 from banyan.chat.call_ids import id_in_prompt
-from banyan.chat.conversation import Message, Reasoning, Text, ToolCall, ToolResult
+from banyan.chat.conversation import Block, Message, Reasoning, Text, ToolCall, ToolResult
 from banyan.chat.formats import CallFormat
-from banyan.chat.shapes import CallShape, Json, Shapes, as_parts
+from banyan.chat.learning.shapes import CallShape, Shapes
+from banyan.chat.marks import Marks
+from banyan.chat.template import Json, as_parts
 from banyan.chat.tool_text import write_calls, write_result
 from banyan.frontend.json_limits import excess
+from banyan.frontend.surrogates import replace_lone_surrogates
+from banyan.media.parts import Media
 from banyan.protocol.messages import RequestError
 
+_INSTRUCTORS = ("system", "developer")
+_NO_TEXT = "(no text)"
+_NO_RESULT = "(no result)"
+_OPENING = "Begin."
+_ACKNOWLEDGEMENT = "I have the results."
 
-@dataclass(frozen=True)
-class _Call:
+
+@dataclass
+class _PastCall:
     id: str
     name: str
-    arguments: dict[str, Any]
     source: str
+    arguments: Json | None  # None if the source is not a JSON object
+    result: str | None = None
+
+    def as_object(self) -> Json:
+        return {"invalid_json": self.source} if self.arguments is None else self.arguments
 
 
 @dataclass
@@ -30,137 +47,257 @@ class _Turn:
     text: str
     name: str | None = None
     reasoning: str = ""
-    calls: list[_Call] = field(default_factory=list)
-    call_id: str = ""  # of a result
+    calls: list[_PastCall] = field(default_factory=list)
     moved: bool = False  # from another role, so it joins a neighbour of its new one
 
 
-def arrange(messages: list[Message], shapes: Shapes, calls: CallFormat, tool_guide: str = "") -> list[Json]:
-    """The messages for a template. `tool_guide` joins the system message."""
-    turns = _turns(messages, calls)
-    if tool_guide:
-        turns.insert(turns[0].role in ("system", "developer"), _Turn("system", tool_guide, moved=True))
-    if shapes.calls is None:
-        _write_as_text(turns, calls)
-    elif not shapes.calls.parallel:
-        turns = _one_call_a_turn(turns)
-    arranged = [message for turn in _fit_roles(turns, shapes) for message in _messages(turn, shapes)]
-    return [as_parts(message) for message in arranged] if shapes.content_parts else arranged
+def without_media(messages: list[Message], continues: bool) -> list[Message]:
+    """For a model that reads only text. An image is refused only where its sender can still take it out."""
+    settled = messages[:-1] if continues else messages
+    for message in reversed(settled):
+        if message.role == "assistant":
+            break
+        if message.role == "user":
+            for block in message.blocks:
+                if isinstance(block, Media):
+                    raise block.refusal()
+            break
+    return [replace(message, blocks=[_blind(block) for block in message.blocks]) for message in messages]
 
 
-def _turns(messages: list[Message], calls: CallFormat) -> list[_Turn]:
-    """A turn for each message, and one for each result."""
-    turns: list[_Turn] = []
-    made: dict[str, _Call] = {}
-    count = 0
-    for message in messages:
-        turn, results = _Turn(message.role, "", message.name), []
-        texts, thoughts = [], []
-        for block in message.blocks:
-            match block:
-                case Text():
-                    texts.append(block.text)
-                case Reasoning():
-                    thoughts.append(block.text)
-                case ToolCall():
-                    call_id = id_in_prompt(calls, block.id, block.name, count)
-                    made[block.id] = _Call(call_id, block.name, _arguments(block), block.arguments.strip() or "{}")
-                    turn.calls.append(made[block.id])
+def _blind(block: Block) -> Block:
+    def notice(media: Media) -> str:
+        return f"\n[This {media.kind} is left out, because the model reads only text.]\n"
+
+    if isinstance(block, Media):
+        return Text(notice(block))
+    if isinstance(block, ToolResult) and block.media:
+        return replace(block, text=block.text + "".join(map(notice, block.media)), media=())
+    return block
+
+
+class History:
+    """Arranges conversations for one template. `calls` is the format in which its model writes them."""
+
+    def __init__(self, shapes: Shapes, calls: CallFormat) -> None:
+        self._shapes = shapes
+        self._format = calls
+
+    def arrange(self, messages: list[Message], tool_guide: str, awaits_reply: bool, marks: Marks) -> list[Json]:
+        """The messages for the template. `tool_guide` joins the system message."""
+        turns = self._pair_results(messages)
+        _fill_missing_results(turns, awaits_reply)
+        if tool_guide:
+            position = 1 if turns[0].role in _INSTRUCTORS else 0
+            turns.insert(position, _Turn("system", tool_guide, moved=True))
+        if self._shapes.calls is None:
+            turns = self._write_calls_as_text(turns)
+        elif not self._shapes.calls.parallel:
+            turns = _one_call_a_turn(turns)
+        turns = self._fill_blanks(turns)
+        turns = self._place_instructions(turns)
+        turns = self._join_neighbours(turns)
+        turns = self._add_missing_turns(turns)
+        arranged = [message for turn in turns for message in self._messages(turn, marks)]
+        return [as_parts(message) for message in arranged] if self._shapes.content_parts else arranged
+
+    def _pair_results(self, messages: list[Message]) -> list[_Turn]:
+        """Gives each result to its call, since most templates match them by position. One with no call is text."""
+        turns: list[_Turn] = []
+        unanswered: dict[str, deque[_PastCall]] = {}  # by the client's id, which a later turn may use again
+        count = 0
+        for message in messages:
+            results = [block for block in message.blocks if isinstance(block, ToolResult)]
+            for result in results:
+                if call := _next_unanswered(unanswered.get(result.call_id, deque())):
+                    call.result = result.text
+                else:
+                    turns.append(_Turn("user", write_result(message.name, result.text), moved=True))
+
+            turn = _spoken_part(message)
+            made: dict[str, deque[_PastCall]] = defaultdict(deque)
+            for block in message.blocks:
+                if isinstance(block, ToolCall):
+                    source = block.arguments.strip() or "{}"
+                    call_id = id_in_prompt(self._format, block.id, block.name, count)
+                    turn.calls.append(_PastCall(call_id, block.name, source, _decode_arguments(block, source)))
+                    for key in {block.id, ""}:  # a result with no id answers the latest calls in their order
+                        made[key].append(turn.calls[-1])
                     count += 1
-                case ToolResult():
-                    call = made.get(block.call_id)
-                    call_id = call.id if call else id_in_prompt(calls, block.call_id, message.name or "", count)
-                    results.append(_Turn("tool", block.text, call.name if call else message.name, call_id=call_id))
-        if turn.calls and message.role != "assistant":
-            raise RequestError(f"A {message.role} message cannot hold tool calls.", "messages")
-        turn.text, turn.reasoning = "".join(texts), "".join(thoughts)
-        turns += results + ([turn] if turn.text or turn.calls or not results else [])
-    return turns
+            if turn.calls and message.role != "assistant":
+                raise RequestError(f"A {message.role} message cannot hold tool calls.", "messages")
+            unanswered |= made
+            if turn.text or turn.calls or not results:
+                turns.append(turn)
+        return turns
+
+    def _write_calls_as_text(self, turns: list[_Turn]) -> list[_Turn]:
+        written: list[_Turn] = []
+        previous: list[tuple[str, Json, str | None]] = []
+        for turn in turns:
+            if not turn.calls:
+                written.append(turn)
+                previous = []
+                continue
+            calls = write_calls(self._format, [(call.name, call.as_object()) for call in turn.calls])
+            written.append(replace(turn, text=f"{turn.text}\n{calls}" if turn.text else calls, calls=[]))
+            outcomes = [(call.name, call.as_object(), call.result) for call in turn.calls]
+            for call in turn.calls:
+                if call.result is not None:
+                    text = write_result(call.name, call.result, repeats=outcomes == previous)
+                    written.append(_Turn("user", text, moved=True))
+            previous = outcomes
+        return written
+
+    def _fill_blanks(self, turns: list[_Turn]) -> list[_Turn]:
+        """A blank turn that the template refuses is left out, unless that would lose the user's turn or reasoning."""
+        allowed = self._shapes.blank_roles
+        kept = []
+        for turn in turns:
+            for call in turn.calls:
+                if call.result is not None and not call.result.strip() and "tool" not in allowed:
+                    call.result = _NO_TEXT
+            if turn.text.strip() or turn.calls or turn.role in allowed:
+                kept.append(turn)
+            elif turn.role == "user" or turn.reasoning:
+                kept.append(replace(turn, text=_NO_TEXT))
+        return kept
+
+    def _place_instructions(self, turns: list[_Turn]) -> list[_Turn]:
+        """Instructions that the template has no place for join the result or the user's message beside them."""
+        shapes = self._shapes
+        placed: list[_Turn] = []
+        leading = True
+        for turn in turns:
+            leading = leading and turn.role in _INSTRUCTORS
+            if turn.role not in _INSTRUCTORS:
+                placed.append(turn)
+                continue
+            role = turn.role if shapes.developer else "system"
+            stays = role in shapes.later_roles
+            if leading and placed and (turn.moved or not stays):
+                placed.append(replace(turn, role=placed[-1].role, moved=True))
+            elif placed and placed[-1].calls and shapes.calls and not (stays and shapes.calls.system_after_result):
+                # A user's turn here would end the loop, and templates hide the reasoning of loops that have ended.
+                last = placed[-1].calls[-1]
+                last.result = f"{last.result}\n\nSystem message:\n{turn.text}"
+            elif shapes.system if leading else stays:
+                placed.append(replace(turn, role=role))
+            else:
+                placed.append(replace(turn, role="user", moved=True))
+        return placed
+
+    def _join_neighbours(self, turns: list[_Turn]) -> list[_Turn]:
+        may_repeat = self._shapes.repeated_roles | self._shapes.later_roles
+        runs: list[list[_Turn]] = []
+        for turn in turns:
+            last = runs[-1][-1] if runs else None
+            if last is None or last.role != turn.role or last.calls:
+                runs.append([turn])
+            elif turn.moved or last.moved or turn.role not in may_repeat:
+                runs[-1].append(turn)
+            else:
+                runs.append([turn])
+        return [run[0] if len(run) == 1 else _joined(run) for run in runs]
+
+    def _add_missing_turns(self, turns: list[_Turn]) -> list[_Turn]:
+        shapes = self._shapes
+        start = next((index for index, turn in enumerate(turns) if turn.role not in _INSTRUCTORS), len(turns))
+        if not any(turn.role == "user" for turn in turns):
+            lacks_opening = not shapes.without_user or not turns
+        else:
+            lacks_opening = turns[start].role != "user" and not shapes.assistant_first
+        if lacks_opening:
+            turns = [*turns[:start], _Turn("user", _OPENING), *turns[start:]]
+        if shapes.calls is None or shapes.calls.user_after_result:
+            return turns
+        completed: list[_Turn] = []
+        for turn in turns:
+            if turn.role == "user" and completed and completed[-1].calls:
+                completed.append(_Turn("assistant", _ACKNOWLEDGEMENT))
+            completed.append(turn)
+        return completed
+
+    def _messages(self, turn: _Turn, marks: Marks) -> list[Json]:
+        message: Json = {"role": turn.role, "content": turn.text}
+        if turn.name:
+            message["name"] = turn.name
+        if turn.reasoning and self._shapes.reasoning_key:
+            message[self._shapes.reasoning_key] = turn.reasoning
+        if not turn.calls or self._shapes.calls is None:
+            return [message]
+        results = [
+            {"role": "tool", "content": call.result, "name": call.name, "tool_call_id": call.id}
+            for call in turn.calls
+            if call.result is not None
+        ]
+        return [*self._calling_messages(turn, message, self._shapes.calls, marks), *results]
+
+    def _calling_messages(self, turn: _Turn, message: Json, shape: CallShape, marks: Marks) -> list[Json]:
+        calls = [shape.style.call(call.id, call.name, _shown_arguments(call, shape)) for call in turn.calls]
+        calling = message | {"content": shape.style.no_content, "tool_calls": calls}
+        reasoning_key = self._shapes.reasoning_key
+        if not turn.text:
+            return [calling]
+        if shape.text == "hidden":
+            return [{"role": "assistant", "content": turn.text}, calling]
+        if shape.text == "after":  # the template would put it after the results, and close the model's turn
+            first = calls[0]["function"]
+            first["name"] = marks.text_before(self._format.opener, turn.text) + first["name"]
+            return [calling]
+        if turn.reasoning and reasoning_key and not shape.text_with_reasoning:
+            return [calling | {reasoning_key: f"{turn.reasoning}\n\n{turn.text}"}]
+        return [calling | {"content": turn.text}]
 
 
-def _arguments(call: ToolCall) -> dict[str, Any]:
-    subject = f"The arguments of the past call {call.id!r} to {call.name!r}"
-    if too_much := excess(call.arguments):  # escapes can hide them from the body's own check
-        raise RequestError(f"{subject} have {too_much}.", "messages")
+def _spoken_part(message: Message) -> _Turn:
+    text = "".join(block.text for block in message.blocks if isinstance(block, Text))
+    reasoning = "".join(block.text for block in message.blocks if isinstance(block, Reasoning))
+    if message.role == "tool":
+        return _Turn("user", text, moved=True)
+    return _Turn(message.role, text, message.name, reasoning)
+
+
+def _next_unanswered(waiting: deque[_PastCall]) -> _PastCall | None:
+    while waiting:
+        if (call := waiting.popleft()).result is None:
+            return call
+    return None
+
+
+def _decode_arguments(call: ToolCall, source: str) -> Json | None:
+    if too_much := excess(source):  # escapes can hide them from the body's own check
+        raise RequestError(f"The arguments of the past call {call.id!r} to {call.name!r} have {too_much}.", "messages")
     try:
-        return msgspec.json.decode(call.arguments.strip() or "{}", type=dict[str, Any])
-    except (ValueError, msgspec.DecodeError, RecursionError) as error:
-        raise RequestError(f"{subject} must be a JSON object: {error}.", "messages") from error
+        return msgspec.json.decode(replace_lone_surrogates(source.encode()), type=Json)
+    except (ValueError, msgspec.DecodeError, RecursionError):
+        return None
 
 
-def _write_as_text(turns: list[_Turn], calls: CallFormat) -> None:
-    for turn, following in zip_longest(turns, turns[1:]):
-        if turn.calls:
-            written = write_calls(calls, [(call.name, call.arguments) for call in turn.calls])
-            turn.text, turn.calls = f"{turn.text}\n{written}" if turn.text else written, []
-        elif turn.role == "tool":
-            turn.text = write_result(turn.name, turn.text, following is None or following.role != "tool")
-            turn.role, turn.name, turn.moved = "user", None, True
+def _shown_arguments(call: _PastCall, shape: CallShape) -> Json | str:
+    if call.arguments is None:
+        return call.source if shape.raw_arguments else call.as_object()
+    return call.source if shape.style.text_arguments else call.arguments
+
+
+def _fill_missing_results(turns: list[_Turn], awaits_reply: bool) -> None:
+    """Without a result of its own, a call would take the next call's."""
+    for turn in turns:
+        is_open = turn is turns[-1] and not awaits_reply and all(call.result is None for call in turn.calls)
+        for call in turn.calls:
+            if call.result is None and not is_open:
+                call.result = _NO_RESULT
 
 
 def _one_call_a_turn(turns: list[_Turn]) -> list[_Turn]:
-    """Each call is followed by its own result."""
-    pending, split = deque(turns), []
-    while pending:
-        turn = pending.popleft()
-        if len(turn.calls) < 2:
-            split.append(turn)
-            continue
-        results: dict[str, list[_Turn]] = {}
-        while pending and pending[0].role == "tool":
-            results.setdefault(pending[0].call_id, []).append(pending.popleft())
-        first, *others = turn.calls
-        turn.calls = [first]
-        for single in [turn, *(_Turn("assistant", "", calls=[call]) for call in others)]:
-            split += [single, *results.pop(single.calls[0].id, ())]
-        split += [result for unclaimed in results.values() for result in unclaimed]
+    split = []
+    for turn in turns:
+        split.append(replace(turn, calls=turn.calls[:1]))
+        split += [_Turn("assistant", "", calls=[call]) for call in turn.calls[1:]]
     return split
 
 
-def _fit_roles(turns: list[_Turn], shapes: Shapes) -> list[_Turn]:
-    """Instructions that the template has no place for become part of a user's message."""
-    runs: list[list[_Turn]] = []
-    for turn in turns:
-        if turn.role in ("system", "developer"):
-            leads = not runs or (len(runs) == 1 and runs[0][0].role in ("system", "developer"))
-            if runs and leads and (turn.moved or not shapes.later_system):
-                turn.role, turn.moved = runs[0][0].role, True
-            elif not (shapes.system if leads else shapes.later_system):
-                turn.role, turn.moved = "user", True
-            elif not shapes.developer:
-                turn.role = "system"
-        last = runs[-1][-1] if runs else None
-        joinable = last and last.role == turn.role != "tool" and not last.calls
-        if last and joinable and (turn.moved or last.moved or not shapes.repeated_roles):
-            runs[-1].append(turn)
-        else:
-            runs.append([turn])
-    for run in runs:
-        if len(run) > 1:
-            run[-1].text = "\n\n".join(turn.text for turn in run if turn.text)
-    return [run[-1] for run in runs]
-
-
-def _messages(turn: _Turn, shapes: Shapes) -> list[Json]:
-    message: Json = {"role": turn.role, "content": turn.text}
-    if turn.name:
-        message["name"] = turn.name
-    if turn.role == "tool":
-        message["tool_call_id"] = turn.call_id
-    if turn.reasoning and shapes.reasoning_key:
-        message[shapes.reasoning_key] = turn.reasoning
-    if not (turn.calls and (shape := shapes.calls)):
-        return [message]
-    calling = message | {"content": shape.no_content, "tool_calls": [_call(call, shape) for call in turn.calls]}
-    if not turn.text:
-        return [calling]
-    if not shape.with_text:
-        return [{"role": "assistant", "content": turn.text}, calling]
-    if turn.reasoning and shapes.reasoning_key and not shape.with_text_and_reasoning:
-        return [calling | {shapes.reasoning_key: f"{turn.reasoning}\n\n{turn.text}"}]
-    return [calling | {"content": turn.text}]
-
-
-def _call(call: _Call, shape: CallShape) -> Json:
-    function = {"name": call.name, "arguments": call.source if shape.text_arguments else call.arguments}
-    return {"id": call.id, "type": "function", "function": function}
+def _joined(run: list[_Turn]) -> _Turn:
+    text = "\n\n".join(turn.text for turn in run if turn.text)
+    reasoning = "\n\n".join(turn.reasoning for turn in run if turn.reasoning)
+    return replace(run[-1], text=text, reasoning=reasoning)

@@ -6,13 +6,13 @@ are learnt from the first request that brings those tools, as the place where it
 
 import hashlib
 import threading
-from collections import OrderedDict
 from os.path import commonprefix
 
 import msgspec
+from cachetools import LRUCache
 
-from banyan.chat.shapes import Json, ToolShape
-from banyan.chat.template import Template
+from banyan.chat.learning.shapes import ToolShape
+from banyan.chat.template import Json, Template
 from banyan.protocol.messages import RequestError
 
 _CACHED_LISTINGS = 128
@@ -26,7 +26,7 @@ class Listings:
     def __init__(self, template: Template, shape: ToolShape) -> None:
         self._template = template
         self._stand_in = {"tools": [shape.wrap({"name": _STAND_IN})]}
-        self._swaps: OrderedDict[bytes, tuple[str, str]] = OrderedDict()
+        self._swaps: LRUCache[bytes, tuple[str, str]] = LRUCache(_CACHED_LISTINGS)
         self._lock = threading.Lock()
 
     def render(self, messages: list[Json], variables: Json) -> str:
@@ -37,8 +37,7 @@ class Listings:
         except (RequestError, RecursionError, ValueError):
             return self._template.render(messages, variables)
         with self._lock:
-            if swap := self._swaps.get(key):
-                self._swaps.move_to_end(key)
+            swap = self._swaps.get(key)
         if swap and short.count(swap[0]) == 1:
             return short.replace(*swap)
         text = self._template.render(messages, variables)
@@ -46,8 +45,6 @@ class Listings:
         if _STAND_IN in swap[0] and sum(map(len, swap)) <= _LONGEST_CACHED:
             with self._lock:
                 self._swaps[key] = swap
-                if len(self._swaps) > _CACHED_LISTINGS:
-                    self._swaps.popitem(last=False)
         return text
 
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from banyan.chat.conversation import Block, Message, Text, ToolResult
-from banyan.chat.shapes import Json
+from banyan.chat.template import Json
 from banyan.media.parts import Media, Placeholders
 from banyan.protocol.messages import RequestError
 
@@ -25,8 +25,8 @@ def media_of(messages: list[Message]) -> list[Media]:
     return found
 
 
-class Showing:
-    """For one conversation. Its images are marks in the text while the messages are arranged."""
+class Attachments:
+    """For one conversation. Its multimodal items are marks in the text while the messages are arranged."""
 
     def __init__(self, placeholders: Placeholders) -> None:
         self.media: list[Media | None] = []  # after `render`: for each placeholder in the text, what it stands for

@@ -10,9 +10,13 @@ import msgspec
 from banyan.chat.constraints import Constraints
 from banyan.chat.conversation import Conversation, OutputFormat, Text, Tool, ToolCall
 from banyan.chat.formats import CALL_FORMATS, REASONING_FORMATS, SMOLLM2, CallFormat, F, ReasoningFormat, choose
-from banyan.chat.media import Showing, media_of
+from banyan.chat.history import without_media
+from banyan.chat.learning.effort import Efforts, learn_efforts
+from banyan.chat.learning.shapes import learn_shapes
+from banyan.chat.learning.trials import Trials
+from banyan.chat.media import Attachments, media_of
 from banyan.chat.parser import Parser, Place, Syntax
-from banyan.chat.prompt import Prompter
+from banyan.chat.prompt import OWN_VARIABLES, Prompter
 from banyan.chat.template import load_templates
 from banyan.chat.tool_grammar import ReplyRules
 from banyan.grammar.builder import Recipe
@@ -25,7 +29,6 @@ from banyan.text.tokenizer import Tokenizer
 
 MAX_TOOLS = 1024
 _TOOL_NAME = re.compile(r"[\w.:/-]{1,128}")
-_THINKING_SWITCHES = ("enable_thinking", "thinking")
 
 
 @dataclass(frozen=True)
@@ -62,7 +65,18 @@ class ChatModel:
         except (RequestError, GrammarError) as error:
             raise StartupError(str(error)) from error
         self._calls = calls or SMOLLM2
-        self._prompters = {name: Prompter(template, calls) for name, template in templates.items()}
+        self._default_variables = config.default_chat_template_kwargs or {}
+        if reserved := sorted(OWN_VARIABLES & self._default_variables.keys()):
+            raise StartupError(f"--default-chat-template-kwargs cannot set `{reserved[0]}`.")
+        self._prompters: dict[str, Prompter] = {}
+        self._efforts: dict[str, Efforts] = {}
+        for name, template in templates.items():
+            trials = Trials(template)
+            self._efforts[name] = learn_efforts(trials)
+            shapes = learn_shapes(trials, self._efforts[name].variables(True, None, {}))
+            if calls is None:
+                shapes = replace(shapes, tools=None, calls=None)
+            self._prompters[name] = Prompter(trials, shapes, self._calls)
         tokens = {token.content: i for i, token in tokenizer.backend.get_added_tokens_decoder().items()}
         self._with_tools = Syntax.of(self._calls, self._reasoning, tokens)
         self._without_tools = Syntax.of(None, self._reasoning, tokens)
@@ -76,14 +90,16 @@ class ChatModel:
             )
         callable_tools = _callable_tools(conversation)
         name = "tool_use" if conversation.tools and "tool_use" in self._prompters else "default"
-        showing = self._showing(conversation)
-        text = self._prompters[name].render(conversation, showing)
+        conversation, attachments = self._attach_media(conversation)
+        efforts = self._efforts[name]
+        asked = efforts.variables(conversation.thinking, conversation.reasoning_effort, conversation.template_kwargs)
+        variables = efforts.variables(None, None, self._default_variables) | asked
+        text = self._prompters[name].render(conversation, variables, attachments)
         start, reasoning = _start(text, conversation, self._reasoning), self._reasoning
-        if reasoning and start == "turn" and conversation.reasoning_budget is not None:
+        has_budget = conversation.reasoning_budget is not None and efforts.thinks(variables)
+        if reasoning and start == "turn" and has_budget:
             # The budget is counted from the first token, so the model must not be left to open its reasoning.
-            switches = [conversation.template_kwargs.get(switch) for switch in _THINKING_SWITCHES]
-            if any(switches) or not (reasoning.on_request or False in switches):
-                text, start = text + reasoning.opener, "reasoning"
+            text, start = text + reasoning.opener, "reasoning"
         syntax = replace(
             self._with_tools if conversation.tools else self._without_tools,
             tools={tool.name: tool.parameters for tool in callable_tools},
@@ -94,7 +110,7 @@ class ChatModel:
         )
         limits, grammar = self._constraint(conversation, callable_tools, syntax)
         syntax = replace(syntax, calls=syntax.calls if callable_tools else None, constrained=limits is not None)
-        marker_ids, media = tuple(syntax.markup.marker_ids.values()), showing.media if showing else ()
+        marker_ids, media = tuple(syntax.markup.marker_ids.values()), attachments.media if attachments else ()
         return ChatPrompt(text, limits, grammar, marker_ids, partial(Parser, syntax), media)
 
     def constrain(self, output_format: OutputFormat) -> Recipe:
@@ -115,12 +131,13 @@ class ChatModel:
         parameters = {tool.name: tool.parameters for tool in tools}
         return Parser(replace(Syntax.of(calls, reasoning, {}), tools=parameters, start=start))
 
-    def _showing(self, conversation: Conversation) -> Showing | None:
-        if not (media := media_of(conversation.messages)):
-            return None
+    def _attach_media(self, conversation: Conversation) -> tuple[Conversation, Attachments | None]:
+        if not media_of(conversation.messages):
+            return conversation, None
         if self._placeholders is None:
-            raise media[0].refusal()
-        return Showing(self._placeholders)
+            messages = without_media(conversation.messages, conversation.continue_final_message)
+            return replace(conversation, messages=messages), None
+        return conversation, Attachments(self._placeholders)
 
     def _constraint(
         self, conversation: Conversation, tools: list[Tool], syntax: Syntax

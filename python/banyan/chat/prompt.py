@@ -1,58 +1,79 @@
 """Renders a conversation through one template, so that its tools and every message reach the model."""
 
+from contextlib import suppress
 from dataclasses import replace
 
-from banyan.chat.conversation import Conversation, Text, Tool, ToolCall
-from banyan.chat.formats import SMOLLM2, CallFormat
-from banyan.chat.history import arrange
+from banyan.chat.conversation import Conversation, Message, Text, Tool, ToolCall
+from banyan.chat.formats import CallFormat
+from banyan.chat.history import History
+from banyan.chat.learning.shapes import Shapes
+from banyan.chat.learning.trials import Trials
 from banyan.chat.listings import Listings
-from banyan.chat.media import Showing
-from banyan.chat.shapes import Json, find_shapes
-from banyan.chat.template import Template
+from banyan.chat.marks import Marks, disguise_tags
+from banyan.chat.media import Attachments
+from banyan.chat.shown_tools import ShownTools
+from banyan.chat.template import Json
 from banyan.chat.tool_text import describe_tools
 from banyan.protocol.messages import RequestError
 
-_OWN_VARIABLES = frozenset({"messages", "tools", "add_generation_prompt", "chat_template"})
+OWN_VARIABLES = frozenset({"messages", "tools", "add_generation_prompt", "chat_template"})
 _CUT = "\ue000cut\ue000"
 
 
 class Prompter:
-    def __init__(self, template: Template, calls: CallFormat | None) -> None:
-        self._template = template
-        self._shapes = find_shapes(template)
-        if calls is None:  # the template may have a format of its own, but we could not read its calls
-            self._shapes = replace(self._shapes, tools=None, calls=None)
-        self._calls = calls or SMOLLM2
-        shape = self._shapes.tools
-        self._with_tools = Listings(template, shape) if shape and shape.only_listed else template
+    def __init__(self, trials: Trials, shapes: Shapes, calls: CallFormat) -> None:
+        self._template = trials.template
+        self._shapes = shapes
+        self._calls = calls
+        self._shown_tools = shapes.tools and ShownTools(trials, shapes.tools)
+        self._listings = Listings(self._template, shapes.tools) if shapes.tools and shapes.tools.only_listed else None
 
-    def render(self, conversation: Conversation, showing: Showing | None = None) -> str:
-        if reserved := sorted(_OWN_VARIABLES & conversation.template_kwargs.keys()):
+    def render(self, conversation: Conversation, variables: Json, attachments: Attachments | None = None) -> str:
+        """A template may refuse what no trial foresaw. It then gets the conversation in ever plainer forms."""
+        if reserved := sorted(OWN_VARIABLES & variables.keys()):
             raise RequestError(f"`{reserved[0]}` cannot be a template argument.", "chat_template_kwargs")
         if not conversation.messages:
             raise RequestError("A conversation needs at least one message.", "messages")
-        functions, shape = [_function(tool) for tool in conversation.tools], self._shapes.tools
-        tools, guide = None, ""
-        if functions and shape:
-            tools = [shape.wrap(function) for function in functions]
-        elif functions:
-            try:
-                guide = describe_tools(functions, self._calls, conversation.tool_choice != "none")
-            except (RecursionError, UnicodeError) as error:
-                raise RequestError("`tools` is nested too deeply, or is not valid Unicode.", "tools") from error
-        messages, continues = conversation.messages, conversation.continue_final_message
-        if continues:
-            if any(isinstance(block, ToolCall) for block in messages[-1].blocks):
-                raise RequestError("A message with tool calls cannot be continued.", "continue_final_message")
-            messages = [*messages[:-1], replace(messages[-1], blocks=[*messages[-1].blocks, Text(_CUT + " ")])]
-        variables = {"tools": tools, "add_generation_prompt": conversation.add_generation_prompt and not continues}
-        arranged = arrange(showing.mark(messages) if showing else messages, self._shapes, self._calls, guide)
-        render, variables = (
-            (self._with_tools if tools else self._template).render,
-            conversation.template_kwargs | variables,
-        )
-        text = showing.render(render, arranged, variables) if showing else render(arranged, variables)
-        return _cut(text) if continues else text
+        continues = conversation.continue_final_message
+        messages = _with_cut(conversation.messages) if continues else conversation.messages
+        if attachments:
+            messages = attachments.mark(messages)
+        variables = variables | {"add_generation_prompt": conversation.add_generation_prompt and not continues}
+
+        def attempt(shapes: Shapes, disguised: bool) -> str:
+            tools, guide = self._tools(conversation, shapes)
+            marks = Marks()
+            arranged = History(shapes, self._calls).arrange(messages, guide, variables["add_generation_prompt"], marks)
+            if disguised:
+                arranged = [disguise_tags(message) for message in arranged]
+            render = self._listings.render if tools and self._listings else self._template.render
+            if attachments:
+                text = attachments.render(render, arranged, variables | {"tools": tools})
+            else:
+                text = render(arranged, variables | {"tools": tools})
+            text = marks.resolve(text)
+            return _cut(text) if continues else text
+
+        try:
+            return attempt(self._shapes, disguised=False)
+        except RequestError:
+            plainest = Shapes(content_parts=self._shapes.content_parts, system=self._shapes.system)
+            for shapes in self._shapes, plainest:
+                with suppress(RequestError):
+                    return attempt(shapes, disguised=True)
+            raise
+
+    def _tools(self, conversation: Conversation, shapes: Shapes) -> tuple[list[Json] | None, str]:
+        """The tools for the template to list, or else a description of them for the system message."""
+        functions = [_function(tool) for tool in conversation.tools]
+        if not functions:
+            return None, ""
+        try:
+            if shapes.tools and self._shown_tools:
+                return [self._shown_tools.shown(function) for function in functions], ""
+            return None, describe_tools(functions, self._calls, conversation.tool_choice != "none")
+        except (RecursionError, UnicodeError) as error:
+            raise RequestError("`tools` is nested too deeply, or is not valid Unicode.", "tools") from error
 
 
 def _function(tool: Tool) -> Json:
@@ -62,6 +83,13 @@ def _function(tool: Tool) -> Json:
     if tool.parameters is not None:
         function["parameters"] = tool.parameters
     return function
+
+
+def _with_cut(messages: list[Message]) -> list[Message]:
+    *earlier, last = messages
+    if any(isinstance(block, ToolCall) for block in last.blocks):
+        raise RequestError("A message with tool calls cannot be continued.", "continue_final_message")
+    return [*earlier, replace(last, blocks=[*last.blocks, Text(_CUT + " ")])]
 
 
 def _cut(text: str) -> str:

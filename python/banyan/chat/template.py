@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 
 import jinja2
 import jinja2.ext
+import jinja2.meta
 import jinja2.nodes
 import jinja2.parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
@@ -16,6 +17,8 @@ from banyan.hub.checkpoint import read_json
 from banyan.protocol.messages import RequestError
 from banyan.settings.config import StartupError, user_path
 
+Json = dict[str, Any]
+
 BUILT_IN = Path(__file__).with_name("templates")
 
 
@@ -23,20 +26,28 @@ class Template:
     """One compiled Jinja template."""
 
     def __init__(self, source: str, special_tokens: dict[str, str]) -> None:
-        self.source, self._special_tokens = source, special_tokens
+        self.source = source
+        self._special_tokens = special_tokens
         try:
             self._compiled = _ENVIRONMENT.from_string(source)
+            self.variables = sorted(jinja2.meta.find_undeclared_variables(_ENVIRONMENT.parse(source)))
         except jinja2.TemplateSyntaxError as error:
             raise StartupError(f"The chat template has an error on line {error.lineno}: {error.message}") from error
         except (SyntaxError, RecursionError) as error:  # Jinja leaves some faults to Python, such as a stray `break`
             raise StartupError(f"The chat template has an error: {error}") from error
 
-    def render(self, messages: list[dict[str, Any]], variables: dict[str, Any]) -> str:
+    def render(self, messages: list[Json], variables: Json) -> str:
         defaults = {"tools": None, "documents": None, "add_generation_prompt": False, **self._special_tokens}
         try:
             return self._compiled.render(defaults | variables | {"messages": messages})
         except Exception as error:  # a template is a program, and the request's values can make it raise anything
             raise RequestError(f"The model's chat template refused this conversation: {error}", "messages") from error
+
+
+def as_parts(message: Json) -> Json:
+    """The message with its content as a list of typed parts."""
+    text = message["content"]
+    return message if text is None else message | {"content": [{"type": "text", "text": text}]}
 
 
 def load_templates(choice: str | None, folder: Path, settings: dict[str, Any]) -> dict[str, Template]:

@@ -34,10 +34,13 @@ def _spaced(compact: bytes) -> str:
     return msgspec.json.format(compact, indent=0).decode()
 
 
-def write_result(name: str | None, text: str, is_last: bool) -> str:
-    """A model that never saw results in training copies tags around them, and without the advice it calls again."""
-    advice = "\n\nIf that is enough, write your answer as a normal sentence. Do not repeat the call."
-    return f"The call to {name or 'the tool'} returned:\n{text}{advice if is_last else ''}"
+def write_result(name: str | None, text: str, repeats: bool = False) -> str:
+    """A model that never saw results in training copies any tags around them, so there are none.
+
+    Such a model may also make one call for ever. It gets advice once a call `repeats` the last, with the same result.
+    """
+    advice = "\n\nThat is the same result as before. Do not repeat the call." if repeats else ""
+    return f"The call to {name or 'the tool'} returned:\n{text}{advice}"
 
 
 def write_calls(calls: CallFormat, made: list[tuple[str, dict[str, Any]]]) -> str:

@@ -55,7 +55,7 @@ class Seq2SeqValidator(Validator):
             if param := next(filter(asked.get, asked), None):
                 raise RequestError(f"`{param}` needs a causal model, and this one's prompt goes to an encoder.", param)
 
-    def too_long(self, request_size: str, param: str) -> RequestError:
+    def too_long(self, request_size: str, param: str, is_chat: bool = False) -> RequestError:
         model, pool = self._model, self._capacity.max_request_tokens
         if pool < self._capacity.context_length:
             advice = f" The KV pool holds {pool:,} in all, of which a prompt takes a multiple of {PREFACE_UNIT}."

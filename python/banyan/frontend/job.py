@@ -51,6 +51,7 @@ class Options:
     extras: RequestExtras | None = None  # with `embeds`, the prompt is as many zeros as there are vectors
     bootstrap: Bootstrap | None = None
     replica: int | None = None
+    is_chat: bool = False  # then `max_tokens` is lowered to fit, since agents ask for a large constant
     truncates: bool = True  # under --allow-auto-truncate
     # What the API calls a field, for errors, where it differs. Keys are the fields here and in SamplingOptions,
     # and "prompt", "top_logprobs", "token_ids_logprob" and "logprob_start".

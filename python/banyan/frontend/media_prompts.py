@@ -37,7 +37,8 @@ async def show_media(
             own = own if ordered else reader.in_prompt_order(token_ids, list(filter(None, own)), param)
             shown = await reader.show(token_ids, own, options.cache_salt, limit, allowance)
         if shown is None:
-            raise manager.validator.too_long(f"With its images, the prompt has more than {limit:,} tokens", param)
+            size = f"With its images, the prompt has more than {limit:,} tokens"
+            raise manager.validator.too_long(size, param, options.is_chat)
         extras = msgspec.structs.replace(options.extras or RequestExtras(), pictures=shown.pictures)
         done.append(replace(job, prompt=shown.token_ids, options=replace(options, extras=extras, truncates=False)))
     return done

@@ -215,7 +215,8 @@ class TokenizerManager:
             limit = max(limit, MAX_COUNTED_TOKENS)
         token_ids = await self.encoder.encode(job.prompt, job.add_special_tokens, job.options.cache_salt, limit)
         if token_ids is None:
-            raise self.validator.too_long(f"The prompt has more than {limit:,} tokens", job.options.name("prompt"))
+            size = f"The prompt has more than {limit:,} tokens"
+            raise self.validator.too_long(size, job.options.name("prompt"), job.options.is_chat)
         return token_ids
 
     def _note(self, receipt: ControlReply) -> None:

@@ -139,15 +139,20 @@ class Validator:
     def truncates(self, options: Options) -> bool:
         return self._config.allow_auto_truncate and options.truncates
 
-    def too_long(self, request_size: str, param: str) -> RequestError:
-        """The error for a request that can never fit. `request_size` is the start of its sentence."""
+    def too_long(self, request_size: str, param: str, is_chat: bool = False) -> RequestError:
+        """The error for a request that can never fit. `request_size` is the start of its sentence.
+
+        Clients compact a conversation when they find OpenAI's words for the limit, with the number in plain digits.
+        """
         limit = self._capacity.max_request_tokens
         if limit < self._capacity.context_length:
-            room = f"the KV pool holds {limit:,}. Shorten it, or start the server with a larger --max-total-tokens."
+            advice = "That is all that the KV pool holds. Shorten it, or raise the server's --max-total-tokens."
+        elif is_chat or self._config.allow_auto_truncate:  # to cut a chat's end would cut off its question
+            advice = "Shorten it."
         else:
-            room = f"the context holds {limit:,}. Shorten it"
-            room += "." if self._config.allow_auto_truncate else ", or start the server with --allow-auto-truncate."
-        return RequestError(f"{request_size}, and {room}", param, code="context_length_exceeded")
+            advice = "Shorten it, or start the server with --allow-auto-truncate."
+        message = f"{request_size}, and this model's maximum context length is {limit} tokens. {advice}"
+        return RequestError(message, param, code="context_length_exceeded")
 
     def _truncate(self, options: Options, token_ids: list[int]) -> tuple[Options, list[int]]:
         limit, asked = self._capacity.max_request_tokens, options.max_tokens
@@ -166,9 +171,11 @@ class Validator:
             raise RequestError("The prompt is empty. It needs at least one token.", options.name("prompt"))
         if room < (0 if asked == 0 else 1):
             size = f"The prompt has {prompt_length:,} tokens" + (" and needs room for output" if room == 0 else "")
-            raise self.too_long(size, options.name("prompt"))
+            raise self.too_long(size, options.name("prompt"), options.is_chat)
         if asked is None:
             return min(room, max(self._default_max_tokens or options.default_max_tokens or room, options.min_tokens))
+        if options.is_chat:
+            asked = min(asked, room)
         if asked > room:
             size = (
                 f"The request needs {prompt_length + asked:,} tokens ({prompt_length:,} of prompt, {asked:,} of output)"

@@ -346,6 +346,9 @@ class ChatConfig:
     """Prompts and replies."""
 
     chat_template: str | None = flag(None, "A Jinja file, or one of chatml, llama-2, llama-3 and mistral.")
+    default_chat_template_kwargs: dict[str, Any] | None = flag(
+        None, 'Template variables for requests that do not set them, such as `{"enable_thinking": false}`.'
+    )
     tool_call_parser: str = flag("auto", "The model's tool-call format. auto reads it from the chat template.")
     reasoning_parser: str = flag("auto", "The model's reasoning format. auto reads it from the chat template.")
     constrained_json_whitespace_pattern: str | None = flag(None, "A regex for the whitespace in constrained JSON.")

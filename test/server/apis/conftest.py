@@ -10,7 +10,7 @@ TEMPLATE = (
     "{{ '(' + m.reasoning_content + ')' if m.reasoning_content }}{{ m.content or '' }}"
     "{% for c in m.tool_calls or [] %}[{{ c.id }} {{ c.function.name }} {{ c.function.arguments | tojson }}]"
     "{% endfor %}|{% endfor %}{{ 'assistant:' if add_generation_prompt }}{{ reasoning_effort }}"
-    "{{ '»' if mirror }}{{ '<think>' if enable_thinking }}"
+    "{{ '»' if mirror }}{{ '<think>' if enable_thinking and not mirror }}"
 )
 
 

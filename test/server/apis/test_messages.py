@@ -150,7 +150,6 @@ IMAGE = {"type": "image", "source": {"type": "base64", "media_type": "image/png"
         ({"messages": []}, "`messages` must hold"),
         ({"messages": [{"role": "tool", "content": "x"}]}, "`messages[0].role`"),
         (user(IMAGE), "`messages[0].content[0].type` is 'image'"),
-        (user({"type": "tool_result", "tool_use_id": "c", "content": [IMAGE]}), "content[0].content[0].type"),
         (user({"type": "tool_use", "id": "c", "name": "f", "input": {}}), "is 'tool_use'"),
         (user({"type": "document", "source": {"type": "file", "file_id": "x"}}), "content[0].source"),
         (user({"type": "text"}), "`messages[0].content[0].text` is required"),
@@ -196,7 +195,7 @@ def test_full_context_ends_the_reply_and_a_longer_prompt_is_refused_but_counted(
     words = 1022 - (count(10) - 10)
     message = client.messages.create(**asking(" a" * words), extra_body={"ignore_eos": True})
     assert (message.stop_reason, message.usage.output_tokens) == ("model_context_window_exceeded", 2)
-    with pytest.raises(anthropic.BadRequestError, match="prompt is too long.*1,032 tokens.*1,024"):
+    with pytest.raises(anthropic.BadRequestError, match="prompt is too long.*1,032 tokens.*1024"):
         client.messages.create(**asking(" a" * (words + 10)))
     assert count(words + 10) == 1032
 

@@ -8,7 +8,9 @@ import pytest
 
 from banyan.chat.conversation import Conversation, Message, Text, Tool
 from banyan.chat.formats import SMOLLM2
-from banyan.chat.media import Showing
+from banyan.chat.learning.shapes import learn_shapes
+from banyan.chat.learning.trials import Trials
+from banyan.chat.media import Attachments
 from banyan.chat.prompt import Prompter
 from banyan.chat.template import Template
 from banyan.media.parts import Media, Placeholders
@@ -20,11 +22,11 @@ FIRST, SECOND = Media("image", ("a",), "first"), Media("video", ("b",), "second"
 
 
 def render(source, *blocks, **fields):
-    showing = Showing(Placeholders("<image>", "<image>", "[{}]"))
-    text = Prompter(Template(source, {}), SMOLLM2).render(
-        Conversation([Message("user", list(blocks))], **fields), showing
-    )
-    return text, showing.media
+    attachments = Attachments(Placeholders("<image>", "<image>", "[{}]"))
+    trials = Trials(Template(source, {}))
+    prompter = Prompter(trials, learn_shapes(trials, {}), SMOLLM2)
+    text = prompter.render(Conversation([Message("user", list(blocks))], **fields), {}, attachments)
+    return text, attachments.media
 
 
 def test_template_that_knows_images_writes_them_itself():

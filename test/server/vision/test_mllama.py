@@ -159,7 +159,7 @@ def test_ngram_changes_no_output(folder):
 
 
 def test_images_count_towards_the_context(folder):
-    with pytest.raises(RequestError, match="the context holds 512.*Its images count as 512"):
+    with pytest.raises(RequestError, match="maximum context length is 512 tokens.*Its images count as 512"):
         Rig(folder).requests("<|image|> " * 4, [SQUARE] * 4)
 
 

@@ -100,7 +100,7 @@ def test_template_with_no_place_for_tools_gets_them_as_text():
     assert rest.startswith(
         "<|im_start|>user\nAdd.<|im_end|>\n<|im_start|>assistant\n"
         '<tool_call>[{"name": "add", "arguments": {"a": 1, "b": -2}}]</tool_call><|im_end|>\n'
-        "<|im_start|>user\nThe call to add returned:\n-1\n"
+        "<|im_start|>user\nThe call to add returned:\n-1<|im_end|>"
     )
 
 
@@ -140,8 +140,6 @@ def test_past_ids_take_the_shape_that_mistral_needs():
     ("conversation", "message"),
     [
         (Conversation([]), "at least one message"),
-        (Conversation([LOOP[0], Message("assistant", [ToolCall("x", "add", "[1]")])]), "must be a JSON object"),
-        (Conversation([LOOP[0], Message("assistant", [ToolCall("x", "add", "{")])]), "must be a JSON object"),
         (Conversation(LOOP[:2], continue_final_message=True), "cannot be continued"),
         (ask(template_kwargs={"chat_template": "x"}), "cannot be a template argument"),
         (ask(template_kwargs={"reasoning_effort": "odd"}), "template refused this conversation: reasoning_effort"),

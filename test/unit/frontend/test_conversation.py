@@ -29,9 +29,21 @@ def test_bad_thinking_budget_is_named(budget):
         decode(custom_params={"thinking_budget": budget})
 
 
-def test_template_arguments_overrule_the_reasoning_effort():
-    conversation = decode(reasoning_effort="none", chat_template_kwargs={"thinking": True})
-    assert conversation.template_kwargs == {"enable_thinking": False, "thinking": True}
+@pytest.mark.parametrize(
+    ("fields", "thinking", "effort"),
+    [
+        ({}, None, None),
+        ({"reasoning_effort": "low"}, None, "low"),
+        ({"reasoning": {"effort": "high"}}, None, "high"),
+        ({"reasoning": {"enabled": False}}, False, None),
+        ({"thinking": {"type": "enabled"}}, True, None),
+        ({"thinking": {"type": "disabled"}}, False, None),
+        ({"enable_thinking": False}, False, None),
+    ],
+)
+def test_each_spelling_of_thinking_and_effort_counts(fields, thinking, effort):
+    conversation = decode(**fields)
+    assert (conversation.thinking, conversation.reasoning_effort) == (thinking, effort)
 
 
 def test_reasoning_and_older_function_calls_in_the_history_are_kept_in_order():

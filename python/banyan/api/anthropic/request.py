@@ -9,7 +9,6 @@ from pydantic import Field
 
 from banyan.api.body import Items, Json, Shape
 from banyan.api.openai.common import GenerationBody
-from banyan.api.openai.conversation import effort_kwargs
 from banyan.chat.conversation import Block, Conversation, Message, Reasoning, Text, Tool, ToolCall, ToolResult
 from banyan.frontend.validator import check_range
 from banyan.media.parts import Media
@@ -165,7 +164,6 @@ class MessagesBody(GenerationBody):
             raise RequestError("`tool_choice.name` is required.", "tool_choice.name")
         thinks = self.thinking.type != "disabled"
         check_range(self.thinking.budget_tokens or 0, 0, 2**31, "thinking.budget_tokens")
-        switches = effort_kwargs(self.output_config.effort) | {"enable_thinking": thinks, "thinking": thinks}
         is_prefilled = messages[-1].role == "assistant"
         return Conversation(
             messages,
@@ -176,7 +174,9 @@ class MessagesBody(GenerationBody):
             self.output_format(),
             continue_final_message=is_prefilled,
             add_generation_prompt=not is_prefilled,
-            template_kwargs=switches | self.chat_template_kwargs,
+            template_kwargs=self.chat_template_kwargs,
+            thinking=thinks,
+            reasoning_effort=self.output_config.effort,
             reasoning_budget=self.thinking.budget_tokens if thinks else None,
         )
 

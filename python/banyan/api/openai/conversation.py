@@ -1,6 +1,6 @@
 """OpenAI's messages and tools, decoded to a Conversation."""
 
-from typing import Any, Literal
+from typing import Literal
 
 import orjson
 from pydantic import Field
@@ -91,6 +91,19 @@ class ToolChoice(Shape):
     allowed_tools: AllowedTools | None = None
 
 
+class ReasoningOptions(Shape):
+    """As OpenRouter's clients send it."""
+
+    effort: str | None = None
+    enabled: bool | None = None
+
+
+class ThinkingOptions(Shape):
+    """As the clients of DeepSeek, Z.ai and Moonshot send it."""
+
+    type: Literal["enabled", "adaptive", "disabled"] | None = None
+
+
 class ConversationFields(Body):
     REFUSED = {
         "chat_template": "Start the server with --chat-template.",
@@ -108,6 +121,9 @@ class ConversationFields(Body):
     chat_template_kwargs: Json = {}
     separate_reasoning: bool = True
     reasoning_effort: str | None = None
+    reasoning: ReasoningOptions = Field(default_factory=ReasoningOptions)
+    thinking: ThinkingOptions = Field(default_factory=ThinkingOptions)
+    enable_thinking: bool | None = None
     thinking_token_budget: int | None = None
     custom_params: Json = {}
 
@@ -124,9 +140,11 @@ class ConversationFields(Body):
             output_format,
             self.continue_final_message,
             self.add_generation_prompt and not self.continue_final_message,
-            effort_kwargs(self.reasoning_effort) | self.chat_template_kwargs,
-            self.separate_reasoning,
-            self._reasoning_budget(),
+            template_kwargs=self.chat_template_kwargs,
+            thinking=self._thinking(),
+            reasoning_effort=self.reasoning_effort or self.reasoning.effort,
+            separate_reasoning=self.separate_reasoning,
+            reasoning_budget=self._reasoning_budget(),
         )
 
     def _tool_choice(self) -> tuple[Literal["none", "auto", "required"], list[str] | None, bool]:
@@ -139,6 +157,11 @@ class ConversationFields(Body):
             return choice.allowed_tools.mode, [tool.function.name for tool in choice.allowed_tools.tools], False
         raise RequestError(f"`tool_choice.{choice.type}` is required.", f"tool_choice.{choice.type}")
 
+    def _thinking(self) -> bool | None:
+        if self.thinking.type is not None:
+            return self.thinking.type != "disabled"
+        return self.reasoning.enabled if self.enable_thinking is None else self.enable_thinking
+
     def _reasoning_budget(self) -> int | None:
         param, budget = "thinking_token_budget", self.thinking_token_budget
         if budget is None:
@@ -149,13 +172,6 @@ class ConversationFields(Body):
             raise RequestError(f"`{param}` must be a valid integer.", param)
         check_range(budget, 0, 2**31, param)
         return budget
-
-
-def effort_kwargs(effort: str | None) -> dict[str, Any]:
-    """A reasoning effort, in the variables that chat templates read."""
-    if effort == "none":
-        return {"enable_thinking": False, "thinking": False}
-    return {"reasoning_effort": effort} if effort else {}
 
 
 def _message(message: ChatMessage, where: str) -> Message:

@@ -8,7 +8,6 @@ from pydantic import Field
 
 from banyan.api.body import Items, Json, Shape
 from banyan.api.openai.common import GenerationBody
-from banyan.api.openai.conversation import effort_kwargs
 from banyan.api.openai.responses.items import Item, full_name, to_messages
 from banyan.chat.conversation import Conversation, Message, Text, Tool
 from banyan.frontend.validator import check_range
@@ -117,7 +116,8 @@ class ResponsesBody(GenerationBody):
             None if allowed is None else [full_name(function.namespace, function.name) for function in allowed],
             self.parallel_tool_calls and not isinstance(self.tool_choice, NamedFunction),
             self.output_format(),
-            template_kwargs=effort_kwargs(self.reasoning.effort) | self.chat_template_kwargs,
+            template_kwargs=self.chat_template_kwargs,
+            reasoning_effort=self.reasoning.effort,
             reasoning_budget=self.thinking_token_budget,
         )
 
