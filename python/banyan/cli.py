@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import logging
+import os
 import resource
 import signal
 import socket
@@ -80,6 +81,9 @@ def serve(config: Config) -> int:
     if config.parallel.node_rank > 0:
         return _serve_ranks(config)
     _check_certificate(config.access)
+    if config.parallel.nnodes == 1 and not config.access.admin_api_key:
+        # NCCL keeps one interface for the life of a process. No trainer can join, so it need reach no other machine.
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
     with _listen(config.http) as listener:
         processes = Processes(config)
         try:

@@ -67,12 +67,21 @@ class App(FastAPI):
         self.state.stopping, self.state.probe, self.state.responses = False, None, Counter()
         self._config = config.without_keys()
         self._tracer = tracer
+        self._prefix = (config.http.root_path or "").rstrip("/")
+        if self._prefix:
+            self.servers = [{"url": self._prefix}]
         for endpoint in ENDPOINTS:
             self._add_endpoint(endpoint)
         for router in ROUTERS:
             self.include_router(router)
         for kind in RequestError, HTTPException, RequestValidationError:
             self.add_exception_handler(kind, _refuse)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """--root-path comes off first, so that keys, logs and routes all see one path."""
+        if self._prefix and scope.get("path", "").startswith(f"{self._prefix}/"):
+            scope["path"] = scope["path"].removeprefix(self._prefix)
+        await super().__call__(scope, receive, send)
 
     def build_middleware_stack(self) -> ASGIApp:
         routes = super().build_middleware_stack()

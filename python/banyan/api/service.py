@@ -1,6 +1,7 @@
 """A loaded model, as every API sees it. It knows nothing of HTTP."""
 
 import asyncio
+import logging
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -33,6 +34,8 @@ from banyan.text.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
     from banyan.media.reader import MediaReader
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass
@@ -75,6 +78,7 @@ class Service:
             encoder = PromptEncoder(tokenizer)
             generation = read_json(locate(config.model.model_path, config.model) / "generation_config.json")
             capacity = processes.wait_ready()
+            logger.info("The model runs on %s.", "the CPU" if capacity.device == "cpu" else capacity.device)
             validator = validator_for(capacity)(config.chat, capacity, tokenizer.eos_token_ids, generation)
             return model, tokenizer, chat_model, encoder, validator, capacity, media
 
@@ -88,7 +92,7 @@ class Service:
 
     @property
     def model_name(self) -> str:
-        return self.config.http.served_model_name or self.config.model.model_path
+        return self.config.model_names[0]
 
     @property
     def is_paused(self) -> bool:

@@ -1,5 +1,6 @@
 """A torch.distributed group over which a trainer broadcasts weights. It stands apart from any default group."""
 
+import ipaddress
 from datetime import timedelta
 from typing import Any
 
@@ -7,6 +8,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import PrefixStore, Store, TCPStore  # type: ignore[attr-defined]  # missing from its __all__
+
+from banyan.distributed.interfaces import address_towards, gloo_on, interface_with
 
 ROOM_LEFT = 1 << 30  # bytes of a GPU that received tensors leave free; the rest wait on the host
 
@@ -28,7 +31,8 @@ class WeightGroup:
         for prefix in name, f"{name}/", "cuda/" if self._on_gpu else "cpu/":
             store = PrefixStore(prefix, store)
         kind: Any = dist.ProcessGroupNCCL if self._on_gpu else dist.ProcessGroupGloo
-        self._group = kind(store, rank, size, timeout)
+        with gloo_on(_interface_towards(address, port) if rank else None):
+            self._group = kind(store, rank, size, timeout)
 
     def broadcast(self, tensor: Tensor) -> None:
         """Rank 0 sends it, and the others receive into it. It is on a GPU for nccl, and on the host for gloo."""
@@ -40,3 +44,9 @@ class WeightGroup:
 
     def close(self) -> None:
         self._group.shutdown()
+
+
+def _interface_towards(trainer: str, port: int) -> str | None:
+    """None for a trainer on this machine, whose group may still have members on others."""
+    own = address_towards(trainer, port)
+    return None if ipaddress.ip_address(own).is_loopback else interface_with(own)

@@ -15,13 +15,13 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
-import psutil
 import torch
 import torch.distributed as dist
 from torch.distributed import FileStore, TCPStore  # type: ignore[attr-defined]
 
 from banyan.distributed.broadcast import Link
 from banyan.distributed.groups import Group, Place
+from banyan.distributed.interfaces import gloo_on, interface_with
 from banyan.settings.config import Config, ParallelConfig, StartupError
 
 logger = logging.getLogger(__name__)
@@ -29,7 +29,7 @@ logger = logging.getLogger(__name__)
 BEAT_SECONDS = 1.0
 PATIENCE = timedelta(hours=2)  # of a collective, which may wait for a rank that still loads. Beats catch the faults.
 # What may differ between machines: where things are, and what only the front reads.
-OWN_SECTIONS = {"chat", "http", "access", "storage"}
+OWN_SECTIONS = {"chat", "http", "trace", "access", "storage"}
 OWN_SETTINGS = {"model_path", "tokenizer_path", "download_dir", "speculative_draft_model_path", "lora_paths"}
 OWN_SETTINGS |= {"node_rank", "dist_init_addr", "base_gpu_id", "mem_fraction_static"}
 
@@ -43,17 +43,20 @@ class World:
         try:
             store, host = self._open_store(folder)
             self._call_roll(store, config)
-            for variable in "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME":
-                os.environ.setdefault(variable, _interface(host))
+            self._interface = _interface(host)
+            if self._sizes.nnodes > 1:  # on one machine, cli.py decides
+                os.environ.setdefault("NCCL_SOCKET_IFNAME", self._interface)
             silence = timedelta(seconds=config.parallel.dist_timeout)
-            dist.init_process_group("gloo", store=store, rank=rank, world_size=self._sizes.ranks, timeout=silence)
+            with gloo_on(self._interface):
+                dist.init_process_group("gloo", store=store, rank=rank, world_size=self._sizes.ranks, timeout=silence)
             self.links = self._link(store, host, folder)
         except RuntimeError as error:
             raise StartupError(f"Rank {rank} lost the others while joining: {str(error).splitlines()[0]}") from error
 
     def watch(self) -> None:
         """From now on this process exits once another dies, or stays silent for --dist-timeout."""
-        group = dist.new_group(timeout=timedelta(seconds=self._sizes.dist_timeout))  # libraries use the default one
+        with gloo_on(self._interface):  # a group of its own, since libraries use the default one
+            group = dist.new_group(timeout=timedelta(seconds=self._sizes.dist_timeout))
 
         def beat() -> None:
             try:
@@ -87,7 +90,8 @@ class World:
         """Makes a group of each row, and returns this rank's."""
         own = Group()
         for members in table.tolist() if table.shape[1] > 1 else ():
-            handle = dist.new_group(members, PATIENCE, "nccl" if nccl else "gloo")
+            with gloo_on(self._interface):
+                handle = dist.new_group(members, PATIENCE, "nccl" if nccl else "gloo")
             if self.rank in members:
                 own = Group(members.index(self.rank), len(members), tuple(members), handle, not nccl)
         return own
@@ -163,12 +167,8 @@ def _connect(place: Place, device: torch.device) -> None:
 
 
 def _interface(address: str) -> str:
-    """Left to themselves, gloo and NCCL listen wherever the host's name leads."""
-    interfaces = psutil.net_if_addrs().items()
-    wanted = "127.0.0.1" if address.startswith("127.") else address
-    for name, own in interfaces:
-        if any(each.address.partition("%")[0] == wanted for each in own):
-            return name
+    if interface := interface_with(address):
+        return interface
     raise StartupError(f"No interface has the address {address}. Give --dist-init-addr one that the other nodes reach.")
 
 

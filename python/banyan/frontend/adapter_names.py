@@ -7,7 +7,8 @@ from banyan.settings.config import Config
 class AdapterNames:
     def __init__(self, config: Config) -> None:
         self.paths = config.lora.adapters()  # by name
-        self._enabled, self._base = config.lora.enabled, config.http.served_model_name or config.model.model_path
+        self._enabled = config.lora.enabled
+        self._bases = config.model_names
 
     def check_enabled(self, param: str) -> None:
         if not self._enabled:
@@ -21,9 +22,10 @@ class AdapterNames:
             if name := lora_path if lora_path in self.paths else next(names, None):
                 return name
             raise RequestError(f"No adapter named {lora_path[:256]!r} is loaded. /v1/models lists them.", "lora_path")
-        if not (self._enabled and model) or model == self._base:
+        if not (self._enabled and model) or model in self._bases:
             return ""
-        for name in model, model.removeprefix(f"{self._base}:"), model.partition(":")[2]:
+        without_base = [model.removeprefix(f"{base}:") for base in self._bases]
+        for name in model, *without_base, model.partition(":")[2]:
             if name in self.paths:
                 return name
         message = f"There is no model or adapter named {model[:256]!r}. /v1/models lists them."

@@ -18,6 +18,7 @@ from banyan.runner.control.profiler import Profile
 from banyan.runner.control.release import Release
 from banyan.runner.control.requests import RunnerControl
 from banyan.runner.control.updates import Updates
+from banyan.runner.device import choose_device
 from banyan.runner.host_copies import download, fence, upload
 from banyan.runner.in_flight import InFlightStep
 from banyan.runner.limits import SCORED_AT_ONCE
@@ -25,9 +26,8 @@ from banyan.runner.outputs.logprobs import Scores
 from banyan.runner.outputs.processors import Processors
 from banyan.runner.parts import Parts
 from banyan.runner.warm_up import drop_graphs, warm_up
-from banyan.settings.config import Config, RunnerConfig, StartupError
+from banyan.settings.config import Config, StartupError
 from banyan_kernel import Residual, take_rows
-from banyan_kernel.devices import gpu_obstacle
 
 
 class ModelRunner:
@@ -184,13 +184,3 @@ class ModelRunner:
 
     def _indices(self, values: list[int]) -> Tensor:
         return upload(np.array(values), self.parts.device)
-
-
-def choose_device(config: RunnerConfig) -> torch.device:
-    if config.device != "cpu" and torch.cuda.is_available():
-        if obstacle := gpu_obstacle():
-            raise StartupError(f"{obstacle}. Install them, or use --device cpu.")
-        return torch.device("cuda", torch.cuda.current_device())
-    if config.device == "cuda":
-        raise StartupError("--device cuda was given, and torch finds no GPU. Check the driver, or use --device cpu.")
-    return torch.device("cpu")

@@ -12,10 +12,22 @@ from typing import Any, NoReturn
 
 from banyan.settings.config import Config, StartupError
 from banyan.settings.config_file import read_config_file
+from banyan.settings.dotted_flags import join_dotted
 from banyan.settings.flags import SECTIONS, add_section, build_config, peer_flags
 from banyan.settings.peer_flags import OTHER_CHOICES, PeerFlag
+from banyan.settings.peer_idioms import IDIOMS
 
-_SHORT = {"-tp": "--tp", "-pp": "--pp", "-dp": "--dp", "-q": "--quantization"}  # vLLM's
+_SHORT = {  # vLLM's
+    "-tp": "--tp",
+    "-pp": "--pp",
+    "-dp": "--dp",
+    "-ep": "--enable-expert-parallel",
+    "-q": "--quantization",
+    "-sc": "--speculative-config",
+    "-cc": "--compilation-config",
+    "-ac": "--attention-config",
+    **{f"-O{level}": f"--optimization-level={level}" for level in range(4)},
+}
 # argparse takes these for values, which a flag of several values would swallow: an API key, for one.
 _MANGLED_FLAG = re.compile(
     r"\s+--(?P<spaced>[\w-]+)"  # after a backslash that does not end its line
@@ -67,7 +79,7 @@ class Parser(argparse.ArgumentParser):
 
     def read(self, words: Sequence[str]) -> dict[str, Any]:
         """The values by field name. As in vLLM, the first word may be the model, and a flag may have underscores."""
-        words = [self._respell(word) for word in words]
+        words = join_dotted(words, self._respell)
         if words and not words[0].startswith("-"):
             words.insert(0, "--model-path")
         words = [*self._config_words(words), *words]
@@ -80,6 +92,8 @@ class Parser(argparse.ArgumentParser):
             if (value := getattr(values, name)) in others:
                 setattr(values, name, default := self.get_default(name))
                 _warn(f"--{name.replace('_', '-')} {value} is ignored. Banyan has no such choice, and uses {default}.")
+        for idiom in IDIOMS:
+            idiom(vars(values))
         return vars(values)
 
     def spell(self, settings: Mapping[str, Any]) -> Iterator[str]:
@@ -116,8 +130,11 @@ class Parser(argparse.ArgumentParser):
         flag, equals, value = word.partition("=")
         if not flag.startswith("--"):
             return _SHORT.get(flag, flag) + equals + value
-        if (flag := flag.replace("_", "-")) not in (known := self.actions):
-            fits = {action: spelling for spelling, action in reversed(known.items()) if spelling.startswith(flag)}
+        flag = flag.replace("_", "-")
+        if flag not in self.actions:
+            fits = {action: name for name, action in reversed(self.actions.items()) if name.startswith(flag)}
+            own = {action: name for action, name in fits.items() if not isinstance(action, _PeerAction)}
+            fits = own or fits
             if len(fits) > 1:
                 raise StartupError(f"{flag} could be any of {', '.join(sorted(fits.values()))}.")
             flag = next(iter(fits.values()), flag)

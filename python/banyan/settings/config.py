@@ -34,8 +34,9 @@ def user_path(text: str | Path) -> Path:
     return Path(os.path.expanduser(text))
 
 
-def flag(default: T, help: str, *aliases: str, valid: Range | None = None) -> T:
-    return field(default=default, metadata={"help": help, "aliases": aliases, "valid": valid})
+def flag(default: T, help: str, *aliases: str, valid: Range | None = None, unset_by: tuple[str, ...] = ()) -> T:
+    """`unset_by` are words that stand for None."""
+    return field(default=default, metadata={"help": help, "aliases": aliases, "valid": valid, "unset_by": unset_by})
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,11 @@ class ModelConfig:
         "auto", "The type of weights and KV. auto is the checkpoint's on a GPU, and float32 on a CPU."
     )
     context_length: int | None = flag(
-        None, "The most tokens in a prompt and its output. Default: the model's.", "--max-model-len", valid=at_least(2)
+        None,
+        "The most tokens in a prompt and its output. Default, or `auto`: the model's, as far as the KV pool holds it.",
+        "--max-model-len",
+        valid=at_least(2),
+        unset_by=("auto", "-1"),
     )
     json_model_override_args: dict[str, Any] | None = flag(
         None, "A JSON object laid over config.json.", "--hf-overrides"
@@ -104,13 +109,15 @@ class RunnerConfig:
         None,
         "The share of device memory for weights and KV. Default: all that a step's activations leave.",
         "--gpu-memory-utilization",
+        "--device-memory-utilization",
         valid=FRACTION,
     )
     max_total_tokens: int | None = flag(
         None, "The KV pool's size in tokens. Default: from free memory.", valid=POSITIVE
     )
-    kv_cache_dtype: Literal["auto", "fp8", "fp8_e4m3"] = flag(
-        "auto", "fp8, which is fp8_e4m3, halves the memory of a token's KV. auto is --dtype."
+    kv_cache_dtype: Literal["auto", "fp8", "fp8_e4m3", "bfloat16", "bf16", "float16"] = flag(
+        "auto",
+        "fp8, which is fp8_e4m3, halves the memory of a token's KV. auto is --dtype, and the others set --dtype.",
     )
     page_size: int | None = flag(
         None, "Tokens in a KV page, a power of two. Default: by device.", "--block-size", valid=POWER_OF_TWO
@@ -298,7 +305,10 @@ class ParallelConfig:
     ep_size: int = flag(
         1, "Sets of ranks that the experts are dealt out among.", "--expert-parallel-size", "--ep", valid=RANK_COUNT
     )
-    enable_expert_parallel: bool = flag(False, "Make --ep-size equal to --tp-size.", "--enable-ep-moe")
+    enable_expert_parallel: bool = flag(
+        False, "Deal the experts out among all ranks. As in vLLM, those of --dp-size count too, and attend apart."
+    )
+    enable_ep_moe: bool = flag(False, "Make --ep-size equal to --tp-size.")
     attn_dp_size: int = flag(
         1, "Sets of ranks that each attend for requests of their own, and hold only their KV.", valid=RANK_COUNT
     )
@@ -323,7 +333,7 @@ class ParallelConfig:
 
     @property
     def expert_sets(self) -> int:
-        return self.tp_size if self.enable_expert_parallel else self.ep_size
+        return self.tp_size if self.enable_expert_parallel or self.enable_ep_moe else self.ep_size
 
     @property
     def node_ranks(self) -> range:
@@ -405,7 +415,15 @@ class HttpConfig:
         "127.0.0.1", "The address to listen on.", valid=matching(r"\S+", "an address or a name, such as 0.0.0.0")
     )
     port: int = flag(30000, "The port to listen on.", valid=between(0, 65535))
-    served_model_name: str | None = flag(None, "The model's public id. Default: the model path.")
+    root_path: str | None = flag(
+        None,
+        "The prefix that a proxy serves the routes under. Paths work with it and without it.",
+        "--fastapi-root-path",
+        valid=matching(r"(/[^\s?#]*)?", "a path such as /llm"),
+    )
+    served_model_name: list[str] | None = flag(
+        None, "The model's public ids, of which replies have the first. Default: the model path."
+    )
     weight_version: str = flag("default", "What /model_info and /generate call the weights, until an update.")
     enable_cache_report: bool = flag(
         False, "Does nothing: usage always has the cached tokens.", "--enable-prompt-tokens-details"
@@ -492,6 +510,10 @@ class Config:
     trace: TraceConfig = field(default_factory=TraceConfig)
     access: AccessConfig = field(default_factory=AccessConfig)
     storage: StorageConfig = field(default_factory=StorageConfig)
+
+    @property
+    def model_names(self) -> list[str]:
+        return [name for name in dict.fromkeys(self.http.served_model_name or ()) if name] or [self.model.model_path]
 
     def without_keys(self) -> Self:
         """The settings that may be shown, or sent to another process."""

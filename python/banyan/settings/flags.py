@@ -47,6 +47,10 @@ def _count(text: str) -> int:
         raise argparse.ArgumentTypeError(f"must be a whole number, and is {text!r}") from None
 
 
+def _or_none(read: Callable[[str], Any], words: tuple[str, ...]) -> Callable[[str], Any]:
+    return lambda text: None if text.lower() in words else read(text)
+
+
 def _choice(choices: tuple[str, ...], others: tuple[str, ...]) -> Callable[[str], str]:
     def read(text: str) -> str:
         for choice in choices + others:
@@ -72,7 +76,10 @@ def _parsing(field: Field[Any]) -> dict[str, Any]:
         return {"nargs": "+", "metavar": "TEXT"}
     if get_origin(kind) is dict:
         return {"type": _json_object, "metavar": "JSON"}
-    return {"type": _count if kind is int else kind, "metavar": {int: "N", float: "X"}.get(kind, "TEXT")}
+    read = _count if kind is int else kind
+    if unset_by := field.metadata["unset_by"]:
+        read = _or_none(read, unset_by)
+    return {"type": read, "metavar": {int: "N", float: "X"}.get(kind, "TEXT")}
 
 
 def _shows_default(field: Field[Any]) -> bool:
@@ -134,6 +141,7 @@ def reference() -> str:
         "- The first word may be the model, as in `banyan serve HuggingFaceTB/SmolLM2-135M-Instruct`.",
         "- A flag may have underscores, and may be cut to any start that is unique.",
         "- A count may have a suffix: `32k` is 32,000 and `32K` is 32,768.",
+        "- A JSON flag may be given key by key, as in `--speculative-config.method mtp`.",
         "- `--config FILE` reads flags from YAML, one to a line: `context-length: 4096`, `enforce-eager: true`. The",
         "  command line overrules the file.",
     ]

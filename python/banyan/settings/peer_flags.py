@@ -37,7 +37,7 @@ def _chain(tokens: str) -> Settings:
 
 
 def _method(name: str) -> Settings:
-    if name in ("mtp", "deepseek_mtp", "glm4_moe_mtp"):
+    if name == "mtp" or name.endswith("_mtp"):
         return {"speculative_algorithm": "NEXTN"}
     if name not in ("eagle", "eagle3", "ngram"):
         raise ValueError(name)
@@ -48,8 +48,18 @@ def _speculation(text: str) -> Settings:
     given = json.loads(text)
     if not isinstance(given, dict):
         raise ValueError(text)
-    settings = {**_method(str(given.get("method"))), **_chain(str(given.get("num_speculative_tokens")))}
-    return settings | {"speculative_draft_model_path": str(given["model"])} if given.get("model") else settings
+    settings = dict(_method(str(given.get("method"))))
+    if "num_speculative_tokens" in given:
+        settings |= _chain(str(given["num_speculative_tokens"]))
+    if given.get("model"):
+        settings["speculative_draft_model_path"] = str(given["model"])
+    return settings
+
+
+def _dp_attention(value: str) -> Settings:
+    if value:
+        raise ValueError(value)
+    return {"enable_dp_attention": True}  # settings/peer_idioms.py reads it beside --dp-size
 
 
 _BY_PRIORITY = {"enable_priority_scheduling": True, "schedule_low_priority_values_first": True}
@@ -74,8 +84,14 @@ PEER_FLAGS = (
     PeerFlag(
         "speculative-config",
         "translated",
-        "It needs `method` (eagle, eagle3, mtp or ngram) and `num_speculative_tokens`, and may have `model`.",
+        "It needs `method` (eagle, eagle3, mtp or ngram), and may have `num_speculative_tokens` and `model`.",
         translate=_speculation,
+    ),
+    PeerFlag(
+        "enable-dp-attention",
+        "translated",
+        "It takes no value, and reads --dp-size as --attn-dp-size.",
+        translate=_dp_attention,
     ),
     _ignored("speculative-token-map", "A head drafts from the vocabulary that it was saved with."),
     _ignored(
@@ -85,7 +101,7 @@ PEER_FLAGS = (
         "1.0",
     ),
     _ignored("trust-remote-code no-trust-remote-code", "A checkpoint's own code is never run."),
-    _ignored("tokenizer-mode", "The fast tokenizer is always used.", "auto"),
+    _ignored("tokenizer-mode tokenizer-backend", "The fast tokenizer is always used.", "auto"),
     _ignored("skip-server-warmup", "The server is always warm when it is ready."),
     _ignored("enable-auto-tool-choice", "Tool calls are always parsed."),
     _ignored("enable-metrics", "/metrics is always served."),
@@ -108,13 +124,47 @@ PEER_FLAGS = (
         "auto",
     ),
     _ignored(
-        "cuda-graph-bs cuda-graph-bs-decode cudagraph-capture-sizes disable-cuda-graph-padding",
+        "cuda-graph-bs cuda-graph-bs-decode cuda-graph-bs-prefill cuda-graph-max-bs-prefill cuda-graph-config "
+        "cuda-graph-backend-decode cuda-graph-backend-prefill cudagraph-capture-sizes disable-cuda-graph-padding",
         "The sizes of graphs follow from --cuda-graph-max-bs.",
     ),
     _ignored("torch-compile-max-bs compilation-config", "--enable-torch-compile compiles for every size at once."),
     _ignored(
         "enable-p2p-check disable-custom-all-reduce enable-nccl-nvls distributed-executor-backend load-balance-method",
         "It tunes a way of spanning devices that is not used here.",
+    ),
+    _ignored(
+        "moe-backend moe-runner-backend linear-backend bf16-gemm-backend fp8-gemm-backend fp8-gemm-runner-backend "
+        "fp4-gemm-backend fp4-gemm-runner-backend kernel-config attention-config prefill-attention-backend "
+        "decode-attention-backend speculative-draft-attention-backend speculative-moe-runner-backend "
+        "speculative-attention-mode mamba-backend mamba-prefill-backend mamba-ssu-algorithm gdn-prefill-backend "
+        "kda-prefill-backend kda-decode-backend linear-attn-backend linear-attn-prefill-backend "
+        "linear-attn-decode-backend linear-attn-verify-backend dsa-prefill-backend dsa-decode-backend "
+        "mm-attention-backend mm-encoder-attn-backend hicache-io-backend disable-shared-experts-fusion "
+        "enable-flashinfer-autotune no-enable-flashinfer-autotune disable-flashinfer-autotune "
+        "flashinfer-mla-disable-ragged disable-cascade-attn use-replayssm optimization-level performance-mode",
+        "Kernels are chosen by the model and the card.",
+    ),
+    _ignored(
+        "all2all-backend moe-a2a-backend speculative-moe-a2a-backend deepep-mode deepep-config moe-dense-tp-size "
+        "enable-dp-lm-head enable-flashinfer-allreduce-fusion flashinfer-allreduce-fusion-backend enable-symm-mem "
+        "enable-torch-symm-mem enable-eplb eplb-config expert-placement-strategy enable-dbo data-parallel-backend",
+        "Ranks exchange tokens and place experts in one way, which docs/parallelism.md describes.",
+    ),
+    _ignored(
+        "mm-encoder-tp-mode mm-enable-dp-encoder mm-processor-cache-gb mm-processor-cache-type mm-feature-transport "
+        "image-processor-backend skip-mm-profiling",
+        "Every rank has a whole vision tower, and images have one way to it.",
+    ),
+    _ignored(
+        "config-format model-loader-extra-config safetensors-load-strategy max-parallel-loading-workers "
+        "weight-loader-disable-mmap weight-loader-prefetch-checkpoints enable-ep-weight-filter no-use-tqdm-on-load",
+        "There is one loader, which reads config.json and the Hugging Face weight files.",
+    ),
+    _ignored(
+        "mamba-radix-cache-strategy mamba-scheduler-strategy mamba-cache-mode mamba-block-size mamba-track-interval "
+        "mamba-full-memory-ratio",
+        "Recurrent states share the pool and the prefix cache with KV.",
     ),
     _ignored("enable-custom-logit-processor", "Processors are installed by name, with --custom-logit-processors."),
     _ignored(
@@ -125,7 +175,6 @@ PEER_FLAGS = (
     _ignored("enable-multimodal", "A model that reads images is always served with them."),
     _ignored("allowed-local-media-path", "Local files are never read for a client. Send data URLs."),
     _ignored("max-logprobs", "A request may ask for up to 128."),
-    _refused("enable-dp-attention", "Give --attn-dp-size, which divides --tp-size."),
     _refused("cpu-offload-gb", "The weights must fit the device.", "0"),
     _ignored("max-loaded-loras max-cpu-loras", "An adapter stays in the host's memory until it is unloaded."),
     _ignored("lora-backend lora-dtype lora-eviction-policy", "Adapters have one implementation."),
@@ -136,7 +185,23 @@ PEER_FLAGS = (
 
 # The peers' other choices for flags that Banyan has too. None changes what is answered, so each gives the default.
 OTHER_CHOICES = {
-    "attention_backend": ("fa3", "fa4", "flashmla", "torch_native", "trtllm_mha", "flash_attn", "triton_attn"),
+    "attention_backend": (
+        "fa3",
+        "fa4",
+        "flash_attn",
+        "flex_attention",
+        "torch_native",
+        "triton_attn",
+        "trtllm_mha",
+        "flashmla",
+        "flash_attn_mla",
+        "flashinfer_mla",
+        "cutedsl_mla",
+        "cutlass_mla",
+        "triton_mla",
+        "trtllm_mla",
+    ),
+    "load_format": ("hf", "mistral", "fastsafetensors", "instanttensor", "npcache", "runai_streamer"),
     "sampling_backend": ("pytorch",),
     "schedule_policy": ("random", "dfs-weight", "lof"),
 }

@@ -61,7 +61,7 @@ def _train(config: Config, options: Options, training: list[Sample], held_out: l
     import torch  # takes seconds, which a fault in the input need not wait for
 
     from banyan.models.load import load_model
-    from banyan.runner.model_runner import choose_device
+    from banyan.runner.device import choose_device
     from banyan.training.trainer import Trainer
 
     try:

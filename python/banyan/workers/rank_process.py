@@ -8,7 +8,8 @@ from banyan.distributed.groups import Place
 from banyan.distributed.world import World
 from banyan.process.launch import Child
 from banyan.protocol.plan import Runner
-from banyan.runner.model_runner import ModelRunner, choose_device
+from banyan.runner.device import choose_device
+from banyan.runner.model_runner import ModelRunner
 from banyan.settings.config import StartupError
 
 

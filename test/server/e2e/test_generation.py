@@ -46,7 +46,7 @@ def scores(reference, ids):
 def test_models_and_health(tiny):
     client = tiny.openai()
     assert [model.id for model in client.models.list()] == ["org/tiny"]
-    assert client.models.retrieve("org/tiny").max_model_len == 32768
+    assert client.models.retrieve("org/tiny").max_model_len == 30000  # the pool, which is smaller than the context
     assert tiny.request("/v1/models/other")[1]["error"]["code"] == "model_not_found"
     assert tiny.request("/health")[0] == 200
 
@@ -185,7 +185,7 @@ def test_chat_prompt_has_the_ids_of_the_reference_template(tiny, tokenizer):
 def test_tokenize_and_detokenize(tiny, tokenizer):
     texts = [PROMPT, "雪<|im_end|>"]
     ids = [tokenizer.encode(text) for text in texts]
-    assert tiny.post("/tokenize", prompt=PROMPT) == {"tokens": ids[0], "count": len(ids[0]), "max_model_len": 32768}
+    assert tiny.post("/tokenize", prompt=PROMPT) == {"tokens": ids[0], "count": len(ids[0]), "max_model_len": 30000}
     assert tiny.post("/v1/tokenize", prompt=texts)["tokens"] == ids
     assert tiny.post("/detokenize", tokens=ids, skip_special_tokens=False)["text"] == texts
     assert tiny.post("/detokenize", tokens=ids[1])["text"] == "雪"

@@ -40,7 +40,10 @@ def test_sglang_and_vllm_spellings_give_the_same_settings():
         ("--model m --dtype int3", "--dtype: must be one of auto, bfloat16"),
         ("--model m --port 80x", "--port: must be a whole number"),
         ("--model m --contxt-length 5", "There is no flag --contxt-length. Did you mean --context-length?"),
-        ("--model m --enable-dp-attention", "--enable-dp-attention is not supported. Give --attn-dp-size"),
+        ("--model m --cpu-offload-gb 8", "--cpu-offload-gb 8 is not supported. The weights must fit"),
+        ("--model m --kv-cache-dtype bfloat16 --dtype half", "KV has the weights' type"),
+        ("--model m --hf-overrides.a", "--hf-overrides.a needs a value"),
+        ("--model m --root-path llm", "--root-path must be a path"),
         ("--model m --lora-paths a=x a=y", "--lora-paths has two adapters of one name."),
         ("--model m --scheduling-policy lottery", "It may be fcfs or priority."),
         ("--model m --speculative-config {}", "It needs `method`"),
@@ -82,6 +85,35 @@ def test_vllm_speculation_is_a_chain(line):
         "m --speculative-algo EAGLE3 --speculative-draft h --speculative-num-steps 3 --speculative-eagle-topk 1 "
         "--speculative-num-draft-tokens 4"
     )
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours"),
+    [
+        ("--max-model-len auto", ""),
+        ("--max-model-len -1", ""),
+        ("--kv-cache-dtype bfloat16", "--dtype bfloat16"),
+        ("--tp 8 --dp 4 --enable-dp-attention", "--tp 8 --attn-dp-size 4"),
+        ("-tp 2 -dp 4 -ep", "--tp 8 --attn-dp-size 4 --enable-expert-parallel"),
+        ("--speculative-algorithm EAGLE", "--speculative-algorithm NEXTN"),
+        (
+            "--speculative_config.method qwen3_5_mtp --port 1 -sc.num_speculative_tokens=2",
+            "--port 1 --spec-method mtp --spec-tokens 2",
+        ),
+        (
+            '--hf-overrides.rope_scaling.factor 4.0 --hf-overrides {"rope_scaling":{"type":"yarn"}} --hf-o.names+ a,b',
+            '--hf-overrides {"rope_scaling":{"type":"yarn","factor":4.0},"names":["a","b"]}',
+        ),
+        ("--moe-backend cutlass --mm-encoder-tp-mode data --load-format mistral -O3 -cc.mode=3", ""),
+    ],
+)
+def test_peers_current_spellings_keep_their_meaning(theirs, ours):
+    assert parse(f"m {theirs}") == parse(f"m {ours}")
+
+
+def test_sglangs_expert_parallelism_leaves_replicas_whole():
+    sizes = parse("m --tp 2 --dp 4 --enable-ep-moe").parallel
+    assert (sizes.dp_size, sizes.ranks, sizes.expert_sets) == (4, 2, 2)
 
 
 def test_each_flag_without_a_meaning_gets_one_line(capsys):

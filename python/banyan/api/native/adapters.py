@@ -27,7 +27,7 @@ class LoadBody(UnloadBody):
 async def load_lora_adapter(service: Service, body: LoadBody) -> Json:
     """Loads a PEFT folder or hub id. With `load_inplace`, it takes over the name from an adapter that has it."""
     check_size(len(body.lora_name), MAX_NAME_CHARACTERS, "characters", "lora_name")
-    if not body.lora_name.isprintable() or body.lora_name in ("", service.model_name):
+    if not body.lora_name.isprintable() or body.lora_name in ("", *service.config.model_names):
         raise RequestError("`lora_name` must be printable, not empty, and not the model's own name.", "lora_name")
     if not body.lora_path:
         raise RequestError("`lora_path` is empty.", "lora_path")

@@ -46,7 +46,7 @@ async def tokenize(service: Service, body: TokenizeBody) -> Json:
         lists.append(await service.tokenize(source, body.add_special_tokens, body.cache_salt))
         total += len(lists[-1])
         check_size(total, MAX_COUNTED_TOKENS, "tokens", "messages" if body.prompt is None else "prompt")
-    limit = {"max_model_len": service.manager.capacity.context_length}
+    limit = {"max_model_len": service.manager.capacity.max_request_tokens}
     if isinstance(body.prompt, list):
         return {"tokens": lists, "count": [len(token_ids) for token_ids in lists], **limit}
     return {"tokens": lists[0], "count": total, **limit}

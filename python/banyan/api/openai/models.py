@@ -16,10 +16,12 @@ def _cards(service: Service) -> list[Json]:
         "object": "model",
         "created": service.created,
         "owned_by": "banyan",
-        "max_model_len": service.manager.capacity.context_length,
+        "max_model_len": service.manager.capacity.max_request_tokens,
     }
-    adapters = service.adapters.paths.items()
-    return [base, *(base | {"id": name, "root": path, "parent": service.model_name} for name, path in adapters)]
+    cards = [base | {"id": name} for name in service.config.model_names]
+    for name, path in service.adapters.paths.items():
+        cards.append(base | {"id": name, "root": path, "parent": service.model_name})
+    return cards
 
 
 @router.get("/v1/models")
