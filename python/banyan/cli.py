@@ -88,6 +88,8 @@ def serve(config: Config) -> int:
         processes = Processes(config)
         try:
             enter_role("http", config)
+            if os.environ.get("VLLM_API_KEY") and config.access.api_key is None:
+                logger.warning("VLLM_API_KEY is not read, so this server has no key. Give --api-key.")
             from banyan.api.lifecycle import run  # the children load while this process imports its own libraries
 
             return run(config, processes, listener)
