@@ -7,7 +7,7 @@ its number. So a replica that was killed or stalled can neither repeat an answer
 import asyncio
 import secrets
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from sqlite3 import Connection
 from typing import Any, Literal, get_args
@@ -26,6 +26,7 @@ Status = Literal["validating", "in_progress", "finalizing", "cancelling"] | Fina
 
 WINDOW_SECONDS = 24 * 3600
 KEEP_SECONDS = 30 * 24 * 3600  # of a batch that has ended
+GROUP_BYTES = 64 << 10  # of answers in one transaction, which needs room for them twice
 
 
 class Answer(Struct, frozen=True):
@@ -105,6 +106,8 @@ class Lease:
         self._files = files
         self._holder = holder
         self._seconds = seconds
+        self._unrecorded: dict[int, Answer] = {}  # by line
+        self._recording = asyncio.Lock()
         self.batch = batch  # as of the last change
         self.input = files.path(batch.input_file_id)
 
@@ -128,7 +131,14 @@ class Lease:
         return await self._database.read(lambda connection: {n for (n,) in connection.execute(query, (self.batch.id,))})
 
     async def record(self, answers: Sequence[Answer]) -> None:
-        self.batch = await self._database.add(self._leased(partial(_insert_answers, answers)))
+        """Answers that arrive while a transaction runs share the next one."""
+        self._unrecorded |= {answer.line: answer for answer in answers}
+        async with self._recording:
+            while any(answer.line in self._unrecorded for answer in answers):
+                group = _first_group(self._unrecorded.values())
+                self.batch = await self._database.add(self._leased(partial(_insert_answers, group)))
+                for answer in group:
+                    del self._unrecorded[answer.line]
 
     async def record_unanswered(self, answers: Sequence[Answer]) -> None:
         """For the lines of a batch that has been stopped. They may use the reserve, since they let the batch end."""
@@ -180,6 +190,17 @@ class Lease:
             return _save(connection, batch)
 
         return apply
+
+
+def _first_group(answers: Iterable[Answer]) -> list[Answer]:
+    group = []
+    size = 0
+    for answer in answers:
+        group.append(answer)
+        size += len(answer.text)
+        if size >= GROUP_BYTES:
+            break
+    return group
 
 
 def _insert_answers(answers: Sequence[Answer], connection: Connection, batch: Batch) -> None:
