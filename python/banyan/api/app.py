@@ -20,6 +20,7 @@ from banyan.api.endpoint import Endpoint
 from banyan.api.exchange import Exchange, Exchanges
 from banyan.api.native import adapters, control, encode, generate, info, rerank, score, sessions, text, weights
 from banyan.api.openai import batches, chat, completions, embeddings, files, models
+from banyan.api.openai.responses import conversations
 from banyan.api.openai.responses import routes as responses
 from banyan.api.request_log import log_request
 from banyan.api.traces import write_span
@@ -31,13 +32,14 @@ ENDPOINTS: list[Endpoint[Any]] = [
     chat.ENDPOINT,
     completions.ENDPOINT,
     embeddings.ENDPOINT,
-    responses.ENDPOINT,
+    *responses.ENDPOINTS,
+    conversations.ENDPOINT,
     batches.ENDPOINT,
     *anthropic.ENDPOINTS,
     generate.ENDPOINT,
     score.ENDPOINT,
     *encode.ENDPOINTS,
-    rerank.ENDPOINT,
+    *rerank.ENDPOINTS,
     *sessions.ENDPOINTS,
     *control.ENDPOINTS,
     *adapters.ENDPOINTS,
@@ -51,6 +53,7 @@ ROUTERS: list[APIRouter] = [
     info.router,
     models.router,
     responses.router,
+    conversations.router,
     files.router,
     batches.router,
 ]

@@ -165,7 +165,9 @@ class Service:
                 return job.prompt
         token_ids = await self.manager.encoder.encode(text, add_special_tokens, salt, MAX_COUNTED_TOKENS)
         if token_ids is None:
-            raise RequestError(f"`{param}` has more than {MAX_COUNTED_TOKENS:,} tokens.", param)
+            raise RequestError(
+                f"`{param}` has more than {MAX_COUNTED_TOKENS:,} tokens.", param, code="context_length_exceeded"
+            )
         return token_ids
 
     async def detokenize(self, token_ids: list[int], skip_special_tokens: bool = True) -> str:

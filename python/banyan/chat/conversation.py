@@ -72,3 +72,4 @@ class Conversation:
     reasoning_effort: str | None = None
     separate_reasoning: bool = True
     reasoning_budget: int | None = None
+    listed_tools: list[Tool] | None = None  # what the top of the prompt describes, if that is not `tools`

@@ -94,7 +94,8 @@ class ChatModel:
         efforts = self._efforts[name]
         asked = efforts.variables(conversation.thinking, conversation.reasoning_effort, conversation.template_kwargs)
         variables = efforts.variables(None, None, self._default_variables) | asked
-        text = self._prompters[name].render(conversation, variables, attachments)
+        listed = conversation.tools if conversation.listed_tools is None else conversation.listed_tools
+        text = self._prompters[name].render(replace(conversation, tools=listed), variables, attachments)
         start, reasoning = _start(text, conversation, self._reasoning), self._reasoning
         has_budget = conversation.reasoning_budget is not None and efforts.thinks(variables)
         if reasoning and start == "turn" and has_budget:

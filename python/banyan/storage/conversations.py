@@ -22,7 +22,7 @@ class ConversationStore:
 
         def insert(connection: Connection) -> None:
             connection.execute("INSERT INTO conversations VALUES (?, ?)", (conversation_id, orjson.dumps(record)))
-            append_items(connection, conversation_id, items)
+            _append(connection, conversation_id, items)
 
         await self._database.add(insert)
         return record
@@ -57,9 +57,10 @@ class ConversationStore:
 
         return await self._database.read(select)
 
-    async def append(self, conversation_id: str, items: list[Json]) -> None:
+    async def append(self, conversation_id: str, items: list[Json]) -> list[Json]:
+        """Returns the items as they were added. One whose id the conversation already has gets a new one."""
         await self.get(conversation_id)  # so that a wrong id makes no folder
-        await self._database.add(lambda connection: append_items(connection, conversation_id, items))
+        return await self._database.add(lambda connection: _append(connection, conversation_id, items))
 
     async def get_item(self, conversation_id: str, item_id: str) -> Json:
         return await self._database.read(lambda connection: _find_item(connection, conversation_id, item_id))
@@ -76,11 +77,17 @@ class ConversationStore:
         return await self._database.write(remove)
 
 
-def append_items(connection: Connection, conversation_id: str, items: list[Json]) -> None:
-    """An item whose id the conversation already has is not added again, so a retry changes nothing."""
+def _append(connection: Connection, conversation_id: str, items: list[Json]) -> list[Json]:
     _find(connection, conversation_id)
-    query = "INSERT OR IGNORE INTO conversation_items (conversation_id, id, record) VALUES (?, ?, ?)"
-    connection.executemany(query, [(conversation_id, item["id"], orjson.dumps(item)) for item in items])
+    added = []
+    for item in items:
+        query = "SELECT 1 FROM conversation_items WHERE conversation_id = ? AND id = ?"
+        if connection.execute(query, (conversation_id, item["id"])).fetchone():
+            item = item | {"id": new_id("item_")}
+        query = "INSERT INTO conversation_items (conversation_id, id, record) VALUES (?, ?, ?)"
+        connection.execute(query, (conversation_id, item["id"], orjson.dumps(item)))
+        added.append(item)
+    return added
 
 
 def _find(connection: Connection, conversation_id: str, param: str = "conversation_id") -> Json:

@@ -195,7 +195,7 @@ def test_full_context_ends_the_reply_and_a_longer_prompt_is_refused_but_counted(
     words = 1022 - (count(10) - 10)
     message = client.messages.create(**asking(" a" * words), extra_body={"ignore_eos": True})
     assert (message.stop_reason, message.usage.output_tokens) == ("model_context_window_exceeded", 2)
-    with pytest.raises(anthropic.BadRequestError, match="prompt is too long.*1,032 tokens.*1024"):
+    with pytest.raises(anthropic.BadRequestError, match="prompt is too long: 1032 tokens > 1024 maximum"):
         client.messages.create(**asking(" a" * (words + 10)))
     assert count(words + 10) == 1032
 

@@ -6,19 +6,14 @@ from typing import Literal
 import openai
 import pydantic
 import pytest
-from openai.types.responses import Response, ResponseItem, ResponseStreamEvent
+from openai.types.responses import Response
 
+from apis.support import ITEM, call, events_of, prompt_of
 from scripted import FAIL
 from serving import Server, wait_until
 
-EVENT, ITEM = pydantic.TypeAdapter(ResponseStreamEvent), pydantic.TypeAdapter(ResponseItem)
 TOOLS = [{"type": "function", "name": name, "parameters": {"type": "object"}} for name in ("note", "ping")]
 NOTE = '{"text": "Tromsø 雪 </tool_call>"}'
-MIRROR = {"chat_template_kwargs": {"mirror": True}}
-
-
-def call(name, arguments):
-    return f'<tool_call>\n{{"name": "{name}", "arguments": {arguments}}}\n</tool_call>'
 
 
 def summary(items):
@@ -26,21 +21,6 @@ def summary(items):
         (item.type, item.status, (item.name, item.arguments) if item.type == "function_call" else item.content[0].text)
         for item in items
     ]
-
-
-def events_of(server, **body):
-    """A stream's events, once their framing, order and types have been checked."""
-    with server.open("/v1/responses", body | {"stream": True}) as response:
-        frames = [frame.split("\n") for frame in response.read().decode().removesuffix("\n\n").split("\n\n")]
-    frames = [frame for frame in frames if not frame[0].startswith(":")]
-    events = [EVENT.validate_json(data.removeprefix("data: "), strict=True) for _, data in frames]
-    assert [name for name, _ in frames] == [f"event: {event.type}" for event in events]
-    assert [event.sequence_number for event in events] == list(range(len(events)))
-    return events
-
-
-def prompt_of(client, **body):
-    return client.responses.create(**body, extra_body=MIRROR).output_text
 
 
 CASES = {
@@ -205,13 +185,16 @@ def nested(depth):
         ({"input": 5}, "input"),
         ({"input": [{"role": "user"}]}, "input[0].content"),
         ({"input": [{"role": "robot", "content": "x"}]}, "input[0].role"),
-        ({"input": [{"type": "web_search_call", "id": "x"}]}, "input[0].type"),
+        ({"input": [{"type": "compaction", "id": "x"}]}, "input[0].type"),
         (
             {"input": [{"role": "user", "content": [{"type": "input_image", "image_url": "x"}]}]},
             "input[0].content[0].type",
         ),
         ({"input": [{"type": "function_call_output", "output": "x"}]}, "input[0].call_id"),
-        ({"tools": [{"type": "web_search"}]}, "tools[0].type"),
+        ({"tools": [{"type": "local_shell"}]}, "tools[0].type"),
+        ({"tools": [{"type": "web_search"}], "tool_choice": {"type": "web_search"}}, "tool_choice"),
+        ({"tools": [{"type": "web_search"}], "tool_choice": "required"}, "tool_choice"),
+        ({"conversation": "conv_1", "previous_response_id": "resp_1"}, "conversation"),
         ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools[0].name"),
         ({"tools": [{"type": "function", "name": "f", "parameters": nested(200)}]}, "tools"),
         ({"tools": TOOLS, "tool_choice": {"type": "function", "name": "other"}}, "tool_choice"),

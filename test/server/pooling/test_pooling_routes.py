@@ -79,6 +79,19 @@ def test_batch_of_embeddings(served):
     assert_near([entry["embedding"] for entry in data], embeddings(served["embedder"]))
 
 
+@pytest.mark.parametrize("path", ["/rerank", "/v2/rerank"])
+def test_rerank_answers_as_cohere_and_jina_do(served, path):
+    ranker, query = served["ranker"], "when is the tide?"
+    pairs = ranker.tokenizer([query] * len(TEXTS), TEXTS, padding=True, return_tensors="pt")
+    scores, order = ranker.model(**pairs).logits[:, 0].sigmoid().topk(2)
+    reply = ranker.server.post(path, model="any", query=query, documents=[{"text": TEXTS[0]}, *TEXTS[1:]], top_n=2)
+    assert [(row["index"], row["document"]) for row in reply["results"]] == [
+        (i, {"text": TEXTS[i]}) for i in order.tolist()
+    ]
+    assert_near([row["relevance_score"] for row in reply["results"]], scores)
+    assert reply["usage"]["total_tokens"] == pairs["attention_mask"].sum()
+
+
 def test_rerank_orders_documents_by_the_score_of_their_pair(served):
     ranker, query = served["ranker"], "when [SEP] is the tide?"
     pairs = ranker.tokenizer([query] * len(TEXTS), TEXTS, padding=True, return_tensors="pt")

@@ -1,5 +1,6 @@
 """Words a Reply, or a refusal, as Anthropic does."""
 
+import re
 import secrets
 
 import orjson
@@ -14,6 +15,8 @@ from banyan.chat.reply import Reply, Update
 from banyan.protocol.messages import RequestError
 
 SIGNATURE = "unsigned"  # some clients drop thinking whose signature is empty
+
+_SIZES = re.compile(r"(?P<prompt>\d[\d,]*) tokens.*maximum context length is (?P<limit>\d+)")
 
 # A kind of block -> the type of its deltas, and their field.
 _DELTAS = {
@@ -33,12 +36,21 @@ _ERROR_TYPES = {
 
 
 def error_body(error: RequestError) -> Json:
-    # Agents look for Anthropic's first words here, to know that they have to compact the conversation.
-    message = f"prompt is too long: {error.message}" if error.code == "context_length_exceeded" else error.message
+    message = _too_long(error.message) if error.code == "context_length_exceeded" else error.message
     return {
         "type": "error",
         "error": {"type": _ERROR_TYPES.get(error.status, "invalid_request_error"), "message": message},
     }
+
+
+def _too_long(message: str) -> str:
+    """Agents look for Anthropic's words, and read from its two numbers how much they have to drop."""
+    sizes = _SIZES.search(message)
+    if sizes is None:
+        return f"prompt is too long: {message}"
+    limit = int(sizes["limit"])
+    needed = max(int(sizes["prompt"].replace(",", "")), limit + 1)  # a prompt that fills the context needs one more
+    return f"prompt is too long: {needed} tokens > {limit} maximum. {message}"
 
 
 class MessageAnswer(NamedEventsAnswer):
@@ -51,7 +63,8 @@ class MessageAnswer(NamedEventsAnswer):
             "id": reply.labels[0],
             "type": "message",
             "role": "assistant",
-            "model": service.name_for(reply),
+            # Claude Code sends past thinking back only to the model that it believes to have written it.
+            "model": body.model or service.name_for(reply),
         }
 
     def whole(self) -> Json:

@@ -9,6 +9,7 @@ from banyan.api.openai.conversation import ConversationFields
 from banyan.api.pooling import PoolingBody, VectorAnswer, check_dimensions, pool, pooling_for
 from banyan.api.prompts import Texts, TokenIds, is_batch, list_prompts
 from banyan.api.service import Service
+from banyan.api.text_files import load_uploads
 from banyan.chat.reply import Reply
 from banyan.protocol.capacity import Pooling
 from banyan.protocol.messages import RequestError
@@ -45,6 +46,7 @@ async def encode(service: Service, body: EncodeBody) -> EncodeAnswer:
     [(param, source)] = given.items()
     if body.messages:
         service.need_tokenizer(param)
+        await load_uploads(service, body.files())
         source = (await asyncio.to_thread(service.chat_model.prepare, body.conversation())).text
     special = body.add_special_tokens and not body.messages  # a template writes its own
     reply = await pool(service, body, list_prompts(source, param), param, add_special_tokens=special)

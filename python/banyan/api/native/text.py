@@ -9,6 +9,7 @@ from banyan.api.endpoint import Endpoint
 from banyan.api.openai.conversation import ConversationFields, FunctionTool
 from banyan.api.prompts import Texts, TokenIds, is_batch, list_prompts
 from banyan.api.service import Service
+from banyan.api.text_files import load_uploads
 from banyan.chat.conversation import Reasoning, Text, Tool, ToolCall
 from banyan.chat.events import End, collect
 from banyan.frontend.validator import MAX_COUNTED_TOKENS, check_size
@@ -41,6 +42,7 @@ async def tokenize(service: Service, body: TokenizeBody) -> Json:
     """The token ids of a text, of several, or of a conversation's prompt."""
     if (body.prompt is None) == (not body.messages):
         raise RequestError("Send either `prompt` or `messages`.", "prompt")
+    await load_uploads(service, body.files())
     lists, total = [], 0
     for source in [body.conversation()] if body.prompt is None else list_prompts(body.prompt, "prompt"):
         lists.append(await service.tokenize(source, body.add_special_tokens, body.cache_salt))

@@ -9,6 +9,7 @@ from banyan.api.endpoint import Endpoint
 from banyan.api.openai.common import ChoicesAnswer, GenerationBody, ending
 from banyan.api.openai.conversation import MAX_MESSAGES, ChatMessage, ConversationFields
 from banyan.api.service import Service
+from banyan.api.text_files import load_uploads
 from banyan.chat.conversation import Reasoning, Text, ToolCall
 from banyan.chat.events import Delta, Event, Start
 from banyan.chat.reply import Choice, Reply, Update
@@ -163,6 +164,7 @@ async def chat_completions(service: Service, body: ChatBody) -> ChatAnswer:
         logprobs=Logprobs(body.top_logprobs) if body.logprobs else None,
         names={"max_tokens": limit},
     )
+    await load_uploads(service, body.files())
     return ChatAnswer(service, body, await service.chat(body.conversation(body.output_format()), options))
 
 

@@ -7,6 +7,7 @@ from pydantic import Field
 
 from banyan.api.body import Body, Items, Json, Shape
 from banyan.api.openai.media import MediaPart
+from banyan.api.text_files import AttachedFile
 from banyan.chat.conversation import (
     Block,
     Conversation,
@@ -39,6 +40,7 @@ class ContentPart(MediaPart):
     text: str | None = None
     refusal: str | None = None
     thinking: str | None = None
+    file: AttachedFile | None = None
 
 
 class PastFunction(Shape):
@@ -132,7 +134,7 @@ class ConversationFields(Body):
             raise RequestError("`messages` must hold at least one message.", "messages")
         mode, allowed, is_named = self._tool_choice()
         return Conversation(
-            [_message(message, f"messages[{index}]") for index, message in enumerate(self.messages)],
+            self._messages(),
             [tool.decode() for tool in self.tools],
             mode,
             allowed,
@@ -146,6 +148,17 @@ class ConversationFields(Body):
             separate_reasoning=self.separate_reasoning,
             reasoning_budget=self._reasoning_budget(),
         )
+
+    def files(self) -> list[AttachedFile]:
+        contents = [message.content for message in self.messages if isinstance(message.content, list)]
+        return [part.file for content in contents for part in content if part.file]
+
+    def _messages(self) -> list[Message]:
+        last = self.messages[-1]
+        return [
+            _message(message, f"messages[{index}]", is_new=message is last and message.role == "user")
+            for index, message in enumerate(self.messages)
+        ]
 
     def _tool_choice(self) -> tuple[Literal["none", "auto", "required"], list[str] | None, bool]:
         choice = self.tool_choice
@@ -174,8 +187,8 @@ class ConversationFields(Body):
         return budget
 
 
-def _message(message: ChatMessage, where: str) -> Message:
-    blocks = _content(message, f"{where}.content")
+def _message(message: ChatMessage, where: str, is_new: bool) -> Message:
+    blocks = _content(message, f"{where}.content", is_new)
     calls = [(call.id or "", call.function) for call in message.tool_calls or ()]
     calls += [("", message.function_call)] if message.function_call else []
     if message.role != "assistant":
@@ -205,7 +218,7 @@ def _arguments(function: PastFunction) -> str:
         raise RequestError(f"The arguments of a past call cannot be written as JSON: {error}.", "messages") from None
 
 
-def _content(message: ChatMessage, where: str) -> list[Block]:
+def _content(message: ChatMessage, where: str, is_new: bool) -> list[Block]:
     if not isinstance(message.content, list):
         return [] if message.content is None else [Text(message.content)]
     blocks: list[Block] = []
@@ -213,11 +226,15 @@ def _content(message: ChatMessage, where: str) -> list[Block]:
         if media := part.media(f"{where}[{index}]"):
             blocks.append(media)
             continue
+        if part.type == "file":
+            blocks.append(Text((part.file or AttachedFile()).show(f"{where}[{index}].file", is_new)))
+            continue
         name = _PART_FIELDS.get(part.type)
         if name is None or (name == "thinking" and message.role != "assistant"):
             param = f"{where}[{index}].type"
             raise RequestError(
-                f"`{param}` is {part.type[:40]!r}, and only text, images and videos are supported here.", param
+                f"`{param}` is {part.type[:40]!r}, and only text, files, images and videos are supported.",
+                param,
             )
         if (text := getattr(part, name)) is None:
             raise RequestError(f"`{where}[{index}].{name}` is required.", f"{where}[{index}].{name}")

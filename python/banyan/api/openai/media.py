@@ -24,11 +24,14 @@ class MediaPart(Shape):
     image: str | None = None
     video_url: str | Link | None = None
     video: str | Items[str] | None = None  # a file, or its frames
-    fps: float | None = Field(None, ge=0.001, le=1000)
+    fps: float | None = Field(default=None, ge=0.001, le=1000)
+
+    def is_media(self) -> bool:
+        return self.type in _PARTS
 
     def media(self, where: str) -> Media | None:
         """None for a part of another type."""
-        if self.type not in _PARTS:
+        if not self.is_media():
             return None
         kind, name = _PARTS[self.type]
         if (given := getattr(self, name)) is None:

@@ -1,8 +1,11 @@
-"""/v1/models."""
+"""/v1/models. OpenAI and Anthropic both have the route, so each card has the fields of both."""
+
+from datetime import UTC, datetime
 
 from fastapi import APIRouter, Request, Response
 
 from banyan.api.body import Json
+from banyan.api.openai.objects import page
 from banyan.api.service import Service
 from banyan.api.transport import json_response, service_of
 from banyan.protocol.messages import RequestError
@@ -10,24 +13,35 @@ from banyan.protocol.messages import RequestError
 router = APIRouter()
 
 
-def _cards(service: Service) -> list[Json]:
-    base = {
-        "id": service.model_name,
+def _card(service: Service, name: str) -> Json:
+    capacity = service.manager.capacity
+    return {
+        "id": name,
         "object": "model",
         "created": service.created,
         "owned_by": "banyan",
-        "max_model_len": service.manager.capacity.max_request_tokens,
+        "max_model_len": capacity.max_request_tokens,
+        "type": "model",
+        "display_name": name,
+        "created_at": datetime.fromtimestamp(service.created, UTC).strftime("%Y-%m-%dT%H:%M:%SZ"),
+        "lifecycle": "active",
+        "max_input_tokens": capacity.max_request_tokens,
+        "max_tokens": capacity.max_request_tokens,
     }
-    cards = [base | {"id": name} for name in service.config.model_names]
+
+
+def _cards(service: Service) -> list[Json]:
+    cards = [_card(service, name) for name in service.config.model_names]
     for name, path in service.adapters.paths.items():
-        cards.append(base | {"id": name, "root": path, "parent": service.model_name})
+        cards.append(_card(service, name) | {"root": path, "parent": service.model_name})
     return cards
 
 
 @router.get("/v1/models")
 async def list_models(request: Request) -> Response:
     """Lists the served model, and its adapters."""
-    return json_response({"object": "list", "data": _cards(service_of(request))})
+    cards = _cards(service_of(request))
+    return json_response(page(cards, len(cards)))
 
 
 @router.get("/v1/models/{name:path}")

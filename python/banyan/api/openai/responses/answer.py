@@ -2,47 +2,41 @@
 
 import time
 from collections.abc import Awaitable, Callable
-from typing import Any
+from dataclasses import dataclass
 
 from banyan.api.answer import error_body
 from banyan.api.body import Json
 from banyan.api.named_events import NamedEventsAnswer
-from banyan.api.openai.responses.items import full_name, item_id, text_part
+from banyan.api.openai.responses.output import ItemWriter, MessageWriter, ReasoningWriter, call_writer
 from banyan.api.openai.responses.request import ResponsesBody
+from banyan.api.openai.responses.tools import Toolset
 from banyan.api.service import Service
 from banyan.chat.events import Delta, End, Start
 from banyan.chat.reply import Reply, Update
 from banyan.protocol.messages import RequestError
 
-# A kind of block -> its item's type and first fields, and the name of its text in events and parts.
-_KINDS: dict[str, tuple[str, Json, str]] = {
-    "text": ("message", {"role": "assistant", "content": []}, "output_text"),
-    "reasoning": ("reasoning", {"summary": [], "content": []}, "reasoning_text"),
-    "tool_call": ("function_call", {"arguments": ""}, "function_call_arguments"),
-}
+
+@dataclass(frozen=True)
+class Keeping:
+    """What becomes of a response once it has ended."""
+
+    response_id: str
+    is_stored: bool
+    save: Callable[[Json], Awaitable[None]]
 
 
 class ResponseAnswer(NamedEventsAnswer):
     """The whole response is what the stream's events add up to, and is built by the same code."""
 
-    def __init__(
-        self,
-        service: Service,
-        body: ResponsesBody,
-        reply: Reply,
-        response_id: str,
-        store: Callable[[Json], Awaitable[None]] | None,
-    ) -> None:
+    def __init__(self, service: Service, body: ResponsesBody, reply: Reply, toolset: Toolset, keeping: Keeping) -> None:
         super().__init__(reply, body.stream)
-        reply.labels = [response_id]
-        self._choice, self._store = reply.choices[0], store
-        self._namespaced = {
-            full_name(namespace, function.name): {"namespace": namespace, "name": function.name}
-            for namespace, function, _ in body.functions()
-            if namespace and function.name
-        }
+        reply.labels = [keeping.response_id]
+        self._choice = reply.choices[0]
+        self._body = body
+        self._toolset = toolset
+        self._save = keeping.save
         self._response: Json = {
-            "id": response_id,
+            "id": keeping.response_id,
             "object": "response",
             "created_at": int(time.time()),
             "completed_at": None,
@@ -51,22 +45,21 @@ class ResponseAnswer(NamedEventsAnswer):
             "error": None,
             "incomplete_details": None,
             "output": [],
-            "store": store is not None,
+            "store": keeping.is_stored,
             "temperature": self._choice.request.sampling.temperature,
             "top_p": self._choice.request.sampling.top_p,
             **body.echo(),
         }
-        self._items: list[Json] = []  # those that have ended
-        self._item: Json = {}  # the open one, as it began
-        self._place: Json = {}  # the fields that point an event at the open item
-        self._pieces: list[str] = []
-        self._events_read = self._events_sent = 0
+        self._writers: list[ItemWriter] = []  # the last one's item may be open
+        self._events_read = 0
+        self._events_sent = 0
 
     def opening(self) -> list[Json]:
-        return [self._event(name, response=self._response) for name in ("created", "in_progress")]
+        stages = ("response.created", "response.in_progress")
+        return self._numbered([{"type": stage, "response": self._response} for stage in stages])
 
     def encode(self, update: Update) -> list[Json]:
-        return self._catch_up()
+        return self._numbered(self._catch_up())
 
     async def settle(self) -> None:
         self._catch_up()
@@ -77,83 +70,74 @@ class ResponseAnswer(NamedEventsAnswer):
             ending = {"status": "cancelled"}
         else:
             ending = {"status": "completed", "completed_at": int(time.time())}
-        response = self._response | ending | {"output": self._items, "usage": self._usage()}
-        if self._store:
-            await self._store(response)
+        response = self._response | ending | {"output": self._output(), "usage": self._usage()}
+        await self._save(response)
         self._response = response
 
     def whole(self) -> Json:
         return self._response
 
     def closing(self) -> list[Json]:
-        name = "completed" if self._response["status"] == "completed" else "incomplete"
-        return [self._event(name, response=self._response)]
+        stage = "response.completed" if self._response["status"] == "completed" else "response.incomplete"
+        return self._numbered([{"type": stage, "response": self._response}])
 
     def failure(self, error: RequestError) -> list[Json]:
         """Some clients watch for the failed response, and OpenAI's SDKs raise on a chunk that has `error`."""
         details = {"code": "server_error", "message": error.message}
-        response = self._response | {"status": "failed", "error": details, "output": self._items}
-        failed = self._event("failed", response=response)
-        return [
-            failed,
-            self._event("", **details, param=error.param, error=error_body(error)["error"]) | {"type": "error"},
-        ]
+        response = self._response | {"status": "failed", "error": details, "output": self._output()}
+        return self._numbered(
+            [
+                {"type": "response.failed", "response": response},
+                {"type": "error", **details, "param": error.param, "error": error_body(error)["error"]},
+            ]
+        )
 
-    def _event(self, name: str, /, **fields: Any) -> Json:
-        self._events_sent += 1
-        return {"type": f"response.{name}", "sequence_number": self._events_sent - 1, **fields}
+    def _numbered(self, chunks: list[Json]) -> list[Json]:
+        for chunk in chunks:
+            chunk["sequence_number"] = self._events_sent
+            self._events_sent += 1
+        return chunks
+
+    def _output(self) -> list[Json]:
+        return [writer.item for writer in self._writers if writer.item["status"] != "in_progress"]
 
     def _catch_up(self) -> list[Json]:
-        events, chunks = self._choice.events, []
+        events = self._choice.events
+        chunks = []
         while self._events_read < len(events):
             event = events[self._events_read]
             self._events_read += 1
             if isinstance(event, Delta):
-                self._pieces.append(event.text)
-                chunks.append(self._event(f"{_KINDS[event.kind][2]}.delta", **self._place, delta=event.text))
-                if event.kind == "text":
-                    chunks[-1]["logprobs"] = []
+                chunks += self._writers[-1].add(event.text)
             elif isinstance(event, Start):
-                chunks += self._start(event)
+                self._writers.append(self._new_writer(event))
+                chunks += self._writers[-1].open()
             else:
-                chunks += self._end(event, is_last=self._events_read == len(events))
+                chunks += self._writers[-1].close(self._is_complete(event))
         return chunks
 
-    def _start(self, start: Start) -> list[Json]:
-        kind, fields, part = _KINDS[start.kind]
-        self._item = {"id": item_id(kind, self._response["id"], start.index), "type": kind, "status": "in_progress"}
-        self._item |= fields
-        self._place, self._pieces = {"item_id": self._item["id"], "output_index": start.index}, []
-        added = self._event("output_item.added", output_index=start.index, item=self._item)
+    def _new_writer(self, start: Start) -> ItemWriter:
+        response_id = self._response["id"]
         if start.kind == "tool_call":
-            self._item |= {"call_id": start.id, "name": start.name} | self._namespaced.get(start.name, {})
-            return [added]
-        self._place["content_index"] = 0
-        return [added, self._event("content_part.added", **self._place, part=text_part(part, ""))]
+            return call_writer(response_id, start, self._toolset.find(start.name))
+        if start.kind == "text":
+            return MessageWriter(response_id, start)
+        summarized = self._body.reasoning.asked_summary() is not None
+        packed = "reasoning.encrypted_content" in self._body.include or not self._body.store
+        return ReasoningWriter(response_id, start, summarized, packed)
 
-    def _end(self, end: End, is_last: bool) -> list[Json]:
-        text, name = "".join(self._pieces), _KINDS[end.kind][2]
+    def _is_complete(self, end: End) -> bool:
         if end.kind == "tool_call":
-            item, complete = self._item | {"arguments": text}, end.complete
-            chunks = [self._event(f"{name}.done", **self._place, name=item["name"], arguments=text)]
-        else:
-            part, finish = text_part(name, text), self._choice.finish
-            item, complete = self._item | {"content": [part]}, not (is_last and finish and finish.reason != "stop")
-            chunks = [
-                self._event(f"{name}.done", **self._place, text=text)
-                | ({"logprobs": []} if end.kind == "text" else {}),
-                self._event("content_part.done", **self._place, part=part),
-            ]
-        item["status"] = "completed" if complete else "incomplete"
-        self._items.append(item)
-        return [*chunks, self._event("output_item.done", output_index=end.index, item=item)]
+            return end.complete
+        is_last = self._events_read == len(self._choice.events)
+        finish = self._choice.finish
+        return not (is_last and finish and finish.reason != "stop")
 
     def _usage(self) -> Json:
         usage = self.reply.usage()
-        cached = usage.cached_tokens
         return {
             "input_tokens": usage.prompt_tokens,
-            "input_tokens_details": {"cached_tokens": cached, "cache_write_tokens": 0},
+            "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0},
             "output_tokens": usage.completion_tokens,
             "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
             "total_tokens": usage.prompt_tokens + usage.completion_tokens,

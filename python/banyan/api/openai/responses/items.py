@@ -1,21 +1,36 @@
-"""A response's items: from the many ways that clients write them to the one form that is stored, and on to messages."""
+"""Input items: from the many ways that clients write them to the one form that is stored."""
 
+from collections.abc import Iterator
 from typing import Any, Literal
 
+import orjson
+
 from banyan.api.body import Items, Json, Shape
-from banyan.api.openai.media import MediaPart
-from banyan.chat.conversation import Block, Message, Reasoning, Text, ToolCall, ToolResult
-from banyan.media.parts import Media
+from banyan.api.openai.responses.parts import Part, stored_output, stored_parts
+from banyan.api.openai.responses.tools import ToolSpec, echo_tools, is_hosted, offers
+from banyan.api.service import Service
+from banyan.api.text_files import load_uploads
 from banyan.protocol.messages import RequestError
 
-ID_PREFIXES = {"message": "msg", "reasoning": "rs", "function_call": "fc", "function_call_output": "fco"}
-_TEXT_PARTS = ("input_text", "output_text", "text", "refusal", "reasoning_text", "summary_text")
+MAX_ITEMS = 50_000
+
+ID_PREFIXES = {
+    "message": "msg",
+    "agent_message": "amsg",
+    "reasoning": "rs",
+    "function_call": "fc",
+    "function_call_output": "fco",
+    "custom_tool_call": "ctc",
+    "custom_tool_call_output": "ctco",
+    "tool_search_call": "tsc",
+    "tool_search_output": "tso",
+    "additional_tools": "at",
+    "configuration_update": "cfg",
+}
 
 
-class Part(MediaPart):
-    type: str = "input_text"
-    text: str | None = None
-    refusal: str | None = None
+class EffortUpdate(Shape):
+    effort: str | None = None
 
 
 class Item(Shape):
@@ -26,85 +41,132 @@ class Item(Shape):
     status: str | None = None
     role: Literal["system", "developer", "user", "assistant"] | None = None
     content: str | Items[Part] | None = None
+    author: str | None = None
+    recipient: str | None = None
     summary: Items[Part] | None = None
+    encrypted_content: str | None = None
+    reasoning: EffortUpdate | None = None
     call_id: str | None = None
     name: str | None = None
     namespace: str | None = None
-    arguments: str | None = None
+    arguments: Any = None
+    input: str | None = None
     output: str | Items[Part] | None = None
+    execution: Literal["server", "client"] | None = None
+    tools: Items[ToolSpec] | None = None
 
     def kind(self) -> str:
         return self.type or ("item_reference" if self.id and self.role is None else "message")
 
     def need(self, name: str, where: str) -> Any:
-        if (value := getattr(self, name)) is None:
+        value = getattr(self, name)
+        if value is None:
             raise RequestError(f"`{where}.{name}` is required.", f"{where}.{name}")
         return value
 
+    def files(self) -> Iterator[Part]:
+        for parts in (self.content, self.output):
+            if isinstance(parts, list):
+                yield from (part for part in parts if part.type == "input_file")
+
     def stored(self, where: str) -> Json:
-        """The item as `input_items` lists it, though it may still lack an id."""
-        kind = self.kind()
-        item: Json = {
-            "id": self.id,
-            "type": kind,
-            "status": "incomplete" if self.status == "incomplete" else "completed",
-        }
-        if kind == "message":
-            part = "output_text" if self.need("role", where) == "assistant" else "input_text"
-            return item | {"role": self.role, "content": _parts(self.need("content", where), part, f"{where}.content")}
-        if kind == "reasoning":
-            return item | {
-                "summary": _parts(self.summary or [], "summary_text", f"{where}.summary"),
-                "content": _parts(self.content or [], "reasoning_text", f"{where}.content"),
-            }
-        if kind == "function_call":
-            call = {name: self.need(name, where) for name in ("call_id", "name", "arguments")}
-            return item | call | ({"namespace": self.namespace} if self.namespace else {})
-        if kind == "function_call_output":
-            parts = _parts(self.need("output", where), "input_text", f"{where}.output")
-            is_text = all("text" in part for part in parts)
-            return item | {"call_id": self.need("call_id", where), "output": _text(parts) if is_text else parts}
+        """The item as it is listed, though it may still lack an id."""
+        status = "incomplete" if self.status == "incomplete" else "completed"
+        return {"id": self.id, "type": self.kind(), "status": status} | self._own_fields(where)
+
+    def _own_fields(self, where: str) -> Json:
+        match self.kind():
+            case "message":
+                text_type = "output_text" if self.need("role", where) == "assistant" else "input_text"
+                return {"role": self.role, "content": self._content(text_type, where)}
+            case "agent_message":
+                return self._required(where, "author", "recipient") | {"content": self._content("input_text", where)}
+            case "reasoning":
+                return self._optional("encrypted_content") | {
+                    "summary": stored_parts(self.summary or [], "summary_text", f"{where}.summary"),
+                    "content": stored_parts(self.content or [], "reasoning_text", f"{where}.content"),
+                }
+            case "function_call":
+                if not isinstance(self.need("arguments", where), str):
+                    raise RequestError(f"`{where}.arguments` must be a valid string.", f"{where}.arguments")
+                return self._required(where, "call_id", "name", "arguments") | self._optional("namespace")
+            case "custom_tool_call":
+                return self._required(where, "call_id", "name", "input") | self._optional("namespace")
+            case "function_call_output" | "custom_tool_call_output":
+                output = stored_output(self.need("output", where), f"{where}.output")
+                return self._required(where, "call_id") | {"output": output}
+            case "tool_search_call":
+                check_writable(self.arguments, f"{where}.arguments")
+                return self._search() | {"arguments": self.arguments}
+            case "tool_search_output":
+                return self._search() | {"tools": self._tools(where)}
+            case "additional_tools":
+                return {"role": "developer", "tools": self._tools(where)}
+            case "configuration_update":
+                return {"reasoning": {"effort": self.reasoning and self.reasoning.effort}}
         known = ", ".join([*ID_PREFIXES, "item_reference"])
-        raise RequestError(f"`{where}.type` is {kind[:40]!r}, and must be one of {known}.", f"{where}.type")
+        raise RequestError(f"`{where}.type` is {self.kind()[:40]!r}, and must be one of {known}.", f"{where}.type")
+
+    def _required(self, where: str, *names: str) -> Json:
+        return {name: self.need(name, where) for name in names}
+
+    def _optional(self, name: str) -> Json:
+        return self.model_dump(include={name}, exclude_none=True)
+
+    def _content(self, text_type: str, where: str) -> list[Json]:
+        return stored_parts(self.need("content", where), text_type, f"{where}.content")
+
+    def _search(self) -> Json:
+        return {"call_id": self.call_id, "execution": self.execution or "client"}
+
+    def _tools(self, where: str) -> list[Json]:
+        list(offers(self.need("tools", where), f"{where}.tools"))  # a faulty tool is refused before it is stored
+        tools = echo_tools(self.tools or [])
+        check_writable(tools, f"{where}.tools")
+        return tools
 
 
-def text_part(kind: str, text: str) -> Json:
-    return {"type": kind, "text": text} | ({"annotations": [], "logprobs": []} if kind == "output_text" else {})
+def check_writable(value: Any, param: str) -> None:
+    """JSON is read to a greater depth than it is written."""
+    try:
+        orjson.dumps([[[[value]]]])  # as deep as it lies in a batch's output
+    except orjson.JSONEncodeError:
+        raise RequestError(f"`{param}` is nested more than 250 levels deep.", param) from None
 
 
-def _parts(content: str | list[Part], kind: str, where: str) -> list[Json]:
-    if isinstance(content, str):
-        return [text_part(kind, content)]
-    parts = []
-    for index, part in enumerate(content):
-        if kind == "input_text" and (media := part.media(f"{where}[{index}]")):
-            parts.append(_media_part(media))
+async def read_items(service: Service, given: list[Item], param: str) -> list[tuple[Json, str]]:
+    """Each item in its stored form, with its place in the body. What hosted tools did elsewhere is passed over."""
+    referenced = await _follow_references(service, given, param)
+    await load_uploads(service, (file for item in given for file in item.files()))
+
+    def read() -> list[tuple[Json, str]]:
+        placed = []
+        for index, item in enumerate(given):
+            if not is_hosted(item.kind()):
+                where = f"{param}[{index}]"
+                placed.append((referenced.get(index) or item.stored(where), where))
+        return placed
+
+    return await service.lane.decode(read)
+
+
+async def _follow_references(service: Service, given: list[Item], param: str) -> dict[int, Json]:
+    """The output items that the input names by id, by their places in it."""
+    outputs: dict[str, dict[str, Json]] = {}
+    referenced = {}
+    for index, item in enumerate(given):
+        if item.kind() != "item_reference":
             continue
-        if part.type not in _TEXT_PARTS:
-            param = f"{where}[{index}].type"
-            raise RequestError(f"`{param}` is {part.type[:40]!r}, which is not supported here.", param)
-        name = "refusal" if part.type == "refusal" else "text"
-        if (text := getattr(part, name)) is None:
-            raise RequestError(f"`{where}[{index}].{name}` is required.", f"{where}[{index}].{name}")
-        parts.append(text_part(kind, text))
-    return parts
-
-
-def _media_part(media: Media) -> Json:
-    if media.kind == "image":
-        return {"type": "input_image", "image_url": media.sources[0], "detail": "auto"}
-    return {"type": "video", "video": list(media.sources), "fps": media.fps}
-
-
-def _text(parts: list[Json]) -> str:
-    return "\n".join(part["text"] for part in parts if "text" in part)
-
-
-def _blocks(parts: list[Json], where: str) -> list[Block]:
-    return [
-        Text(part["text"]) if "text" in part else MediaPart.model_validate(part).media(f"{where}[{index}]") or Text("")
-        for index, part in enumerate(parts)
-    ]
+        where = f"{param}[{index}].id"
+        wanted = item.need("id", f"{param}[{index}]")
+        owner = "resp_" + wanted.partition("_")[2].partition("_")[0]
+        if owner not in outputs:
+            response = await service.data.responses.get(owner, where)
+            outputs[owner] = {output["id"]: output for output in response["output"]}
+        if wanted not in outputs[owner]:
+            raise RequestError(f"`{where}` must name an output item of a stored response, and only once.", where)
+        referenced[index] = outputs[owner].pop(wanted)
+    return referenced
 
 
 def item_id(kind: str, response_id: str, place: int | str) -> str:
@@ -112,12 +174,8 @@ def item_id(kind: str, response_id: str, place: int | str) -> str:
     return f"{ID_PREFIXES[kind]}_{response_id.removeprefix('resp_')}_{place}"
 
 
-def response_of(item_id: str) -> str:
-    return "resp_" + item_id.partition("_")[2].partition("_")[0]
-
-
 def give_ids(items: list[Json], response_id: str) -> None:
-    """Ids are the cursors of `input_items`, so each item needs one of its own."""
+    """Ids are the cursors of lists, so each item needs one of its own."""
     seen = set()
     for index, item in enumerate(items):
         if not item["id"] or item["id"] in seen:
@@ -125,37 +183,12 @@ def give_ids(items: list[Json], response_id: str) -> None:
         seen.add(item["id"])
 
 
-def full_name(namespace: str | None, name: str) -> str:
-    """What the model calls a function. It knows no namespaces."""
-    return f"{namespace.removesuffix('__')}__{name}" if namespace else name
-
-
-def to_messages(items: list[Json], earlier: int = 0) -> list[Message]:
-    """The items of one turn of the model's become one message. The first `earlier` are a stored response's."""
-    answered = {item["call_id"] for item in items if item["type"] == "function_call_output"}
-    messages: list[Message] = []
-    for index, (before, item) in enumerate(zip([None, *(item["type"] for item in items)], items), -earlier):
-        if item["type"] == "function_call" and item["status"] == "incomplete" and item["call_id"] not in answered:
-            continue  # it was cut off or malformed, so it was never a call
-        message = _message(item, f"input[{index}]" if index >= 0 else "previous_response_id")
-        same_turn = messages and messages[-1].role == message.role == "assistant"
-        if same_turn and not before == item["type"] == "message":
-            messages[-1].blocks.extend(message.blocks)
-        elif message.blocks or item["type"] == "message":
-            messages.append(message)
-    return messages
-
-
-def _message(item: Json, where: str) -> Message:
-    if item["type"] == "message":
-        return Message(item["role"], _blocks(item["content"], f"{where}.content"))
-    if item["type"] == "function_call_output":
-        if isinstance(output := item["output"], str):
-            return Message("tool", [ToolResult(item["call_id"], output)])
-        media = tuple(block for block in _blocks(output, f"{where}.output") if isinstance(block, Media))
-        return Message("tool", [ToolResult(item["call_id"], _text(output), media)])
-    if item["type"] == "function_call":
-        name = full_name(item.get("namespace"), item["name"])
-        return Message("assistant", [ToolCall(item["call_id"], name, item["arguments"])])
-    thoughts: list[Block] = [Reasoning(part["text"]) for part in item["content"] or item["summary"]]
-    return Message("assistant", thoughts)
+def items_after(items: list[Json], after: str | None, order: Literal["asc", "desc"]) -> list[Json]:
+    """The items that follow the cursor."""
+    items = items if order == "asc" else items[::-1]
+    if after is None:
+        return items
+    ids = [item["id"] for item in items]
+    if after not in ids:
+        raise RequestError("`after` must be the id of an item in this list.", "after")
+    return items[ids.index(after) + 1 :]

@@ -1,63 +1,44 @@
 """The body of POST /v1/responses, and the Conversation that it asks for."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, Literal
 
-import orjson
 from pydantic import Field
 
 from banyan.api.body import Items, Json, Shape
 from banyan.api.openai.common import GenerationBody
-from banyan.api.openai.responses.items import Item, full_name, to_messages
-from banyan.chat.conversation import Conversation, Message, Text, Tool
+from banyan.api.openai.objects import check_metadata
+from banyan.api.openai.responses.history import to_messages
+from banyan.api.openai.responses.items import Item, check_writable
+from banyan.api.openai.responses.tools import SEARCH, Toolset, ToolSpec, echo_tools, full_name, is_hosted
+from banyan.chat.conversation import Conversation, Message, Text
 from banyan.frontend.validator import check_range
 from banyan.protocol.messages import RequestError
 
-NO_LOGPROBS = "Use `logprobs` on /v1/chat/completions."
+_NO_LOGPROBS = "Use `logprobs` on /v1/chat/completions."
 
 
-class FunctionSpec(Shape):
-    type: str = "function"
+class NamedTool(Shape):
+    type: str
     name: str | None = None
-    description: str | None = None
-    parameters: Json | None = None
-    strict: bool | None = None
-
-    def decode(self, namespace: str | None, where: str) -> Tool:
-        if self.type != "function":
-            message = f"`{where}.type` is {self.type[:40]!r}. The server runs no tools, so offer a `function`."
-            raise RequestError(message, f"{where}.type")
-        if self.name is None:
-            raise RequestError(f"`{where}.name` is required. Here it stands beside `type`.", f"{where}.name")
-        return Tool(full_name(namespace, self.name), self.description, self.parameters, bool(self.strict))
-
-    def echo(self) -> Json:
-        fields = {"description": self.description, "parameters": self.parameters, "strict": bool(self.strict)}
-        return {"type": "function", "name": self.name, **fields}
-
-
-class ToolSpec(FunctionSpec):
-    """A function, or a namespace of them."""
-
-    tools: Items[FunctionSpec] = []
-
-    def echo(self) -> Json:
-        if self.type != "namespace":
-            return super().echo()
-        tools = [tool.echo() for tool in self.tools]
-        return {"type": "namespace", "name": self.name or "", "description": self.description or "", "tools": tools}
-
-
-class NamedFunction(Shape):
-    type: Literal["function"]
-    name: str
     namespace: str | None = None
 
+    def full_name(self) -> str:
+        if self.type == SEARCH:
+            return SEARCH
+        if self.type not in ("function", "custom"):
+            message = f"`tool_choice` demands {self.type[:40]!r}, and this server runs no tools. Name a function."
+            raise RequestError(message, "tool_choice")
+        if self.name is None:
+            raise RequestError("`tool_choice.name` is required.", "tool_choice.name")
+        return full_name(self.namespace, self.name)
 
-class AllowedFunctions(Shape):
-    type: Literal["allowed_tools"]
-    mode: Literal["auto", "required"]
-    tools: Items[NamedFunction]
+
+class ToolChoice(NamedTool):
+    """One tool, or with the type `allowed_tools` several."""
+
+    mode: Literal["auto", "required"] | None = None
+    tools: Items[NamedTool] | None = None
 
 
 class TextFormat(Shape):
@@ -72,27 +53,38 @@ class TextSettings(Shape):
 
 class ReasoningSettings(Shape):
     effort: str | None = None
+    summary: str | None = None
+    generate_summary: str | None = None  # its older name
+
+    def asked_summary(self) -> str | None:
+        summary = self.summary or self.generate_summary
+        return summary if summary in ("auto", "concise", "detailed") else None
+
+
+class ConversationId(Shape):
+    id: str
 
 
 class ResponsesBody(GenerationBody):
     REFUSED = {
         **GenerationBody.REFUSED,
         "background": "Use /v1/batches.",
-        "conversation": "Use `previous_response_id`.",
         "prompt": "Send `instructions` and `input`.",
         "messages": "Send them as `input`.",
-        "context_management": "Shorten `input`.",
-        "top_logprobs": NO_LOGPROBS,
+        "context_management": "Shorten `input`, or set `truncation` to auto.",
+        "top_logprobs": _NO_LOGPROBS,
     }
 
     input: str | Items[Item] = []
     instructions: str | None = None
     previous_response_id: str | None = None
+    conversation: str | ConversationId | None = None
     store: bool = True
+    truncation: Literal["auto", "disabled"] = "disabled"
     max_output_tokens: int | None = None
     n: Literal[1] = 1
     tools: Items[ToolSpec] = []
-    tool_choice: Literal["none", "auto", "required"] | NamedFunction | AllowedFunctions = "auto"
+    tool_choice: Literal["none", "auto", "required"] | ToolChoice = "auto"
     parallel_tool_calls: bool = True
     text: TextSettings | None = None
     reasoning: ReasoningSettings = Field(default_factory=ReasoningSettings)
@@ -101,33 +93,46 @@ class ResponsesBody(GenerationBody):
     chat_template_kwargs: Json = {}
     thinking_token_budget: int | None = None
 
-    def conversation(self, items: list[Json]) -> Conversation:
-        """`items` is the whole input, in its stored form."""
-        messages = [Message("system", [Text(self.instructions)])] if self.instructions else []
-        earlier = len(items) - (1 if isinstance(self.input, str) else len(self.input))
-        if not (messages := messages + to_messages(items, earlier)):
-            raise RequestError("`input` must hold at least one message.", "input")
+    def check(self) -> None:
+        if "message.output_text.logprobs" in self.include:
+            raise RequestError(f"`include` may not ask for logprobs. {_NO_LOGPROBS}", "include")
+        if self.conversation is not None and self.previous_response_id is not None:
+            raise RequestError("Send `conversation` or `previous_response_id`, and not both.", "conversation")
+        check_metadata(self.metadata)
         check_range(self.thinking_token_budget or 0, 0, 2**31, "thinking_token_budget")
+        check_writable(echo_tools(self.tools), "tools")
+        check_writable(self._text_format().spec, "text.format")
+
+    def items(self) -> list[Item]:
+        return [Item(role="user", content=self.input)] if isinstance(self.input, str) else self.input
+
+    def conversation_id(self) -> str | None:
+        return self.conversation.id if isinstance(self.conversation, ConversationId) else self.conversation
+
+    def decode(self, items: list[tuple[Json, str]]) -> tuple[Conversation, Toolset]:
+        """`items` is the whole input in its stored form, each with its place in the body."""
+        toolset = Toolset(self.tools, items)
+        messages = [Message("system", [Text(self.instructions)])] if self.instructions else []
+        messages += to_messages(items, toolset)
+        if not messages:
+            raise RequestError("`input` must hold at least one message.", "input")
         mode, allowed = self._choice()
-        return Conversation(
+        for name in allowed or ():
+            toolset.demand(name)
+        is_named = isinstance(self.tool_choice, ToolChoice) and self.tool_choice.type != "allowed_tools"
+        conversation = Conversation(
             messages,
-            [function.decode(namespace, where) for namespace, function, where in self.functions()],
-            mode,
-            None if allowed is None else [full_name(function.namespace, function.name) for function in allowed],
-            self.parallel_tool_calls and not isinstance(self.tool_choice, NamedFunction),
-            self.output_format(),
+            tools=toolset.callable(),
+            listed_tools=toolset.listed(),
+            tool_choice=mode,
+            allowed_tools=allowed,
+            parallel_tool_calls=self.parallel_tool_calls and not is_named,
+            output_format=self.output_format(),
             template_kwargs=self.chat_template_kwargs,
-            reasoning_effort=self.reasoning.effort,
+            reasoning_effort=self._effort(items),
             reasoning_budget=self.thinking_token_budget,
         )
-
-    def functions(self) -> Iterator[tuple[str | None, FunctionSpec, str]]:
-        """Each function, with its namespace and its place in the body."""
-        for index, tool in enumerate(self.tools):
-            if tool.type == "namespace":
-                yield from ((tool.name, each, f"tools[{index}].tools[{i}]") for i, each in enumerate(tool.tools))
-            else:
-                yield None, tool, f"tools[{index}]"
+        return conversation, toolset
 
     def echo(self) -> Json:
         """The settings that a response repeats."""
@@ -136,34 +141,36 @@ class ResponsesBody(GenerationBody):
         if given.type == "json_schema":
             text_format |= {"name": given.name or "output", "schema": given.spec, "strict": True}
         choice = self.tool_choice
+        conversation_id = self.conversation_id()
         return {
             "instructions": self.instructions,
             "previous_response_id": self.previous_response_id,
+            "conversation": {"id": conversation_id} if conversation_id else None,
             "max_output_tokens": self.max_output_tokens,
-            "tools": [tool.echo() for tool in self.tools],
+            "tools": echo_tools(self.tools),
             "tool_choice": choice if isinstance(choice, str) else choice.model_dump(exclude_none=True),
             "parallel_tool_calls": self.parallel_tool_calls,
             "text": {"format": text_format},
-            "reasoning": {"effort": self.reasoning.effort, "summary": None},
-            "truncation": "disabled",
+            "reasoning": {"effort": self.reasoning.effort, "summary": self.reasoning.asked_summary()},
+            "truncation": self.truncation,
             "background": False,
             "metadata": self.metadata,
         }
 
-    def check_echo(self) -> None:
-        """JSON is read to a greater depth than it is written."""
-        echo = self.echo()
-        for name, param in (("tools", "tools"), ("text", "text.format")):
-            try:
-                orjson.dumps([[[echo[name]]]])  # as deep as it lies in a batch's output
-            except orjson.JSONEncodeError:
-                raise RequestError(f"`{param}` is nested more than 250 levels deep.", param) from None
+    def _effort(self, items: list[tuple[Json, str]]) -> str | None:
+        updates = [item["reasoning"]["effort"] for item, _ in items if item["type"] == "configuration_update"]
+        return next(filter(None, reversed(updates)), self.reasoning.effort)
 
-    def _choice(self) -> tuple[Literal["none", "auto", "required"], list[NamedFunction] | None]:
+    def _choice(self) -> tuple[Literal["none", "auto", "required"], list[str] | None]:
+        """The mode, and the names of the tools that may be called if not all may."""
         choice = self.tool_choice
         if isinstance(choice, str):
             return choice, None
-        return ("required", [choice]) if isinstance(choice, NamedFunction) else (choice.mode, choice.tools)
+        if choice.type != "allowed_tools":
+            return "required", [choice.full_name()]
+        if choice.mode is None or choice.tools is None:
+            raise RequestError("`tool_choice` needs `mode` and `tools` for allowed_tools.", "tool_choice")
+        return choice.mode, [tool.full_name() for tool in choice.tools if not is_hosted(tool.type)]
 
     def _text_format(self) -> TextFormat:
         return (self.text and self.text.format) or TextFormat.model_validate({"type": "text"})

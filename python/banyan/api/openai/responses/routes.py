@@ -1,85 +1,108 @@
 """/v1/responses: making a response on top of stored ones, and reading and deleting those."""
 
-import asyncio
-import functools
-from typing import Annotated, Literal
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Query, Request, Response
 
 from banyan.api.body import Json
 from banyan.api.endpoint import Endpoint
-from banyan.api.openai.objects import check_metadata, page
-from banyan.api.openai.responses.answer import ResponseAnswer
-from banyan.api.openai.responses.items import Item, give_ids, response_of
-from banyan.api.openai.responses.request import NO_LOGPROBS, ResponsesBody
+from banyan.api.openai.objects import page
+from banyan.api.openai.responses.answer import Keeping, ResponseAnswer
+from banyan.api.openai.responses.items import MAX_ITEMS, give_ids, items_after, read_items
+from banyan.api.openai.responses.request import ResponsesBody
+from banyan.api.openai.responses.tools import Toolset
+from banyan.api.openai.responses.truncation import truncate
 from banyan.api.service import Service
 from banyan.api.transport import json_response, service_of
 from banyan.chat.conversation import Conversation
 from banyan.frontend.validator import check_size
 from banyan.protocol.messages import RequestError
 from banyan.storage.database import new_id
-from banyan.storage.responses import ResponseStore
-
-MAX_ITEMS = 50_000
 
 router = APIRouter()
 
 
+@dataclass(frozen=True)
+class _Input:
+    earlier: list[Json]  # the items of the stored response or conversation that it goes on from
+    own: list[Json]
+    conversation: Conversation
+    toolset: Toolset
+
+
 async def create_response(service: Service, body: ResponsesBody) -> ResponseAnswer:
-    """Answers the input, which may go on from a stored response."""
-    if "message.output_text.logprobs" in body.include:
-        raise RequestError(f"`include` may not ask for logprobs. {NO_LOGPROBS}", "include")
-    check_metadata(body.metadata)
-    given = [Item(role="user", content=body.input)] if isinstance(body.input, str) else body.input
-    responses, response_id = service.data.responses, new_id("resp_")
-    items = await _history(responses, body.previous_response_id)
-    check_size(len(items) + len(given), MAX_ITEMS, "items", "input")
-    referenced = await _follow_references(responses, given)
-
-    def decode() -> Conversation:
-        items.extend(referenced.get(index) or item.stored(f"input[{index}]") for index, item in enumerate(given))
-        give_ids(items, response_id)
-        body.check_echo()
-        return body.conversation(items)
-
+    """Answers the input, which may go on from a stored response or conversation."""
+    response_id = new_id("resp_")
     limit = "max_tokens" if body.max_output_tokens is None else "max_output_tokens"
     options = body.options(service, max_tokens=getattr(body, limit), names={"max_tokens": limit, "prompt": "input"})
-    try:
-        reply = await service.chat(await asyncio.to_thread(decode), options)
-    except RequestError as error:
-        error.param = "input" if error.param == "messages" else error.param
-        raise
-    store = None
-    if body.store and service.config.storage.response_ttl:
+    with _naming_input():
+        given = await _read_input(service, body, response_id)
+        reply = await service.chat(given.conversation, options)
+    is_stored = body.store and service.config.storage.response_ttl > 0
+    if is_stored:
         await service.data.database.create()
-        store = functools.partial(responses.add, items=items)
-    return ResponseAnswer(service, body, reply, response_id, store)
+
+    async def save(response: Json) -> None:
+        if is_stored:
+            await service.data.responses.add(response, given.earlier + given.own)
+        conversation_id = body.conversation_id()
+        if conversation_id is not None and response["status"] != "cancelled":
+            await service.data.conversations.append(conversation_id, given.own + response["output"])
+
+    return ResponseAnswer(service, body, reply, given.toolset, Keeping(response_id, is_stored, save))
 
 
-async def _history(responses: ResponseStore, previous_id: str | None) -> list[Json]:
-    if previous_id is None:
-        return []
-    previous = await responses.get(previous_id, "previous_response_id")
-    return await responses.get_input(previous_id, "previous_response_id") + previous["output"]
+async def count_input_tokens(service: Service, body: ResponsesBody) -> Json:
+    """Counts the tokens of the prompt that /v1/responses would build, whether or not it fits."""
+    with _naming_input():
+        given = await _read_input(service, body, new_id("resp_"))
+        token_ids = await service.tokenize(given.conversation, salt=body.cache_salt)
+    return {"object": "response.input_tokens", "input_tokens": len(token_ids)}
 
 
-async def _follow_references(responses: ResponseStore, given: list[Item]) -> dict[int, Json]:
-    """The output items that the input names by id, by their places in it."""
-    outputs: dict[str, dict[str, Json]] = {}
-    referenced = {}
-    for index, item in enumerate(given):
-        if item.kind() != "item_reference":
-            continue
-        param, owner = f"input[{index}].id", response_of(item.need("id", f"input[{index}]"))
-        if owner not in outputs:
-            outputs[owner] = {output["id"]: output for output in (await responses.get(owner, param))["output"]}
-        if not (output := outputs[owner].pop(item.id or "", None)):
-            raise RequestError(f"`{param}` must name an output item of a stored response, and only once.", param)
-        referenced[index] = output
-    return referenced
+@contextmanager
+def _naming_input() -> Iterator[None]:
+    try:
+        yield
+    except RequestError as error:
+        if error.param == "messages":
+            error.param = "input"
+        raise
+
+
+async def _read_input(service: Service, body: ResponsesBody, response_id: str) -> _Input:
+    body.check()
+    earlier, source = await _earlier_items(service, body)
+    check_size(len(earlier) + len(body.items()), MAX_ITEMS, "items", "input")
+    placed = await read_items(service, body.items(), "input")
+    own = [item for item, _ in placed]
+    give_ids(earlier + own, response_id)
+    conversation, toolset = await service.lane.run(body.decode, [(item, source) for item in earlier] + placed)
+    if body.truncation == "auto":
+        conversation = await truncate(service, conversation, body.max_output_tokens, body.cache_salt)
+    return _Input(earlier, own, conversation, toolset)
+
+
+async def _earlier_items(service: Service, body: ResponsesBody) -> tuple[list[Json], str]:
+    """The items that go before the input, and the field that names them."""
+    conversation_id = body.conversation_id()
+    if conversation_id is not None:
+        return await service.data.conversations.items(conversation_id, "conversation"), "conversation"
+    param = "previous_response_id"
+    if body.previous_response_id is None:
+        return [], param
+    previous = await service.data.responses.get(body.previous_response_id, param)
+    return await service.data.responses.get_input(body.previous_response_id, param) + previous["output"], param
 
 
 ENDPOINT = Endpoint(("/v1/responses",), ResponsesBody, create_response)
+ENDPOINTS: list[Endpoint[Any]] = [
+    ENDPOINT,
+    Endpoint(("/v1/responses/input_tokens",), ResponsesBody, count_input_tokens),
+]
 
 
 @router.get("/v1/responses/{response_id}")
@@ -107,10 +130,4 @@ async def list_input_items(
 ) -> Response:
     """Lists all that a stored response was asked, earlier turns included."""
     items = await service_of(request).data.responses.get_input(response_id, "response_id")
-    items = items if order == "asc" else items[::-1]
-    if after is not None:
-        ids = [item["id"] for item in items]
-        if after not in ids:
-            raise RequestError("`after` must be the id of one of this response's input items.", "after")
-        items = items[ids.index(after) + 1 :]
-    return json_response(page(items, limit))
+    return json_response(page(items_after(items, after, order), limit))
