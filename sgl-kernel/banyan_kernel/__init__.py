@@ -2,6 +2,7 @@
 
 from banyan_kernel.fusion import Activation, Epilogue, Gate, Normed, Residual, Rope
 from banyan_kernel.matmul import gated_linear, linear
+from banyan_kernel.moe import mix_experts
 from banyan_kernel.ops import (
     accept,
     add_adapters,
@@ -12,7 +13,6 @@ from banyan_kernel.ops import (
     delta_rule,
     expert_terms,
     gather_paths,
-    mix_experts,
     prepare_tokens,
     prune,
     rope_and_store,

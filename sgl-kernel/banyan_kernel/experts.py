@@ -1,15 +1,18 @@
 """What a mixture of experts is made of: a router that picks a few experts for each token, and the experts' weights."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
+import torch
 from torch import Tensor
 
 from banyan_kernel.fusion import Activation
-from banyan_kernel.weights import Fp8, Int4
+from banyan_kernel.weights import Fp8, Int4, Weight
 
 MX_BLOCK = 32  # weights that share a scale
+MX_SPAN = 128  # inputs that are interleaved among themselves for the CUDA kernel
+COUNT_STRIDE = 8  # a count has a 32-byte sector to itself, so that different experts' atomics do not queue
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,13 @@ class Router:
     weight: Tensor  # [experts, hidden]
     bias: Tensor | None = None  # [experts], added to the logits
     preference: Tensor | None = None  # [experts] float32, added to the scores for the choice alone
+    picks_shared: bool = False  # every token's last pick is the shared expert, whose number follows the others'
+    shared_gate: Tensor | None = None  # [1, hidden]: that pick's weight is the sigmoid of this logit, and not 1
+
+    @property
+    def picks(self) -> int:
+        """Of one token."""
+        return self.routing.top_k + self.picks_shared
 
 
 @dataclass(frozen=True)
@@ -44,6 +54,17 @@ class Stack:
     weight: Tensor | Fp8 | Int4  # [experts, outputs, inputs]
     bias: Tensor | None = None  # [experts, outputs]
     scales: Tensor | None = None  # [experts, outputs, blocks] uint8
+    shared: Tensor | Fp8 | None = None  # [outputs, inputs]: the shared expert, in the same format and without a bias
+
+    def with_shared(self, shared: Weight) -> "Stack | None":
+        """With the shared expert as one more of the stack's, if it has their shape and format."""
+        if self.bias is not None or self.scales is not None or tuple(shared.shape) != tuple(self.weight.shape[1:]):
+            return None
+        if isinstance(shared, Tensor) and isinstance(self.weight, Tensor):
+            return replace(self, shared=shared)
+        if isinstance(shared, Fp8) and isinstance(self.weight, Fp8) and shared.can_share_input_with(self.weight):
+            return replace(self, shared=shared)
+        return None
 
 
 class Clamp(NamedTuple):
@@ -59,6 +80,19 @@ class Experts:
     down: Stack
     activation: Activation | Clamp
     among: tuple[int, int] | None = None  # if they are only some of the router's: the first one, and how many there are
+
+    @property
+    def held(self) -> int:
+        """How many routed experts the stacks have."""
+        return self.gate_up.weight.shape[0]
+
+    @property
+    def routed(self) -> int:
+        """How many the router chooses from."""
+        return self.among[1] if self.among else self.held
+
+    def own(self, routes: "Routes") -> "Routes":
+        return routes.within(self.among[0], self.held) if self.among else routes
 
 
 Terms = Callable[[Tensor, Tensor], Tensor]
@@ -76,6 +110,16 @@ class Routes(NamedTuple):
     # For kernels that take an expert's tokens together:
     counts: Tensor | None = None  # [experts] int32, strided
     picks: Tensor | None = None  # [experts, tokens] int32: the first counts[e] of row e, in no order
+
+    @classmethod
+    def allocate(cls, x: Tensor, router: Router, with_lists: bool) -> "Routes":
+        """Unset, for the tokens of x."""
+        chosen = x.new_empty(len(x), router.picks, dtype=torch.int32)
+        weights = x.new_empty(len(x), router.picks, dtype=torch.float32)
+        if not with_lists:
+            return cls(chosen, weights)
+        lists = len(router.weight) + router.picks_shared
+        return cls(chosen, weights, chosen.new_empty(lists, COUNT_STRIDE)[:, 0], chosen.new_empty(lists, len(x)))
 
     def within(self, first: int, count: int) -> "Routes":
         """For a stack of `count` experts from `first` on. A pick of any other expert names the one past its end."""

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple, Protocol, Self
 import torch
 from torch import Tensor
 
-from banyan_kernel.weights import Weight
+from banyan_kernel.weights import Rounded, Weight
 
 Activation = Literal["silu", "gelu_tanh"]
 
@@ -47,7 +47,7 @@ class Gated:
     activation: Activation
 
 
-Input = Tensor | Normed | Gated
+Input = Tensor | Normed | Gated | Rounded
 
 
 def rows_of(x: Input) -> Tensor:
@@ -57,6 +57,8 @@ def rows_of(x: Input) -> Tensor:
             return x.stream.total
         case Gated():
             return x.product
+        case Rounded():
+            return x.codes
     return x
 
 
@@ -71,7 +73,7 @@ class InputRows:
     @classmethod
     def of(cls, x: Input) -> Self:
         rows = rows_of(x)
-        return cls(len(rows), rows.dtype, rows.device)
+        return cls(len(rows), x.dtype if isinstance(x, Rounded) else rows.dtype, rows.device)
 
     @property
     def is_16_bit(self) -> bool:
@@ -83,6 +85,7 @@ class Gate:
     """An epilogue for a product laid out as [gate | up]: activation(gate) * up."""
 
     activation: Activation = "silu"
+    may_round: bool = False  # to FP8 in blocks, since the next matmul would
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,6 @@ A backend runs the matmul's prologue, and may fold its epilogue in. If it return
 runs here, as a kernel of its own.
 """
 
-import itertools
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import NamedTuple
@@ -12,7 +11,8 @@ from typing import NamedTuple
 from torch import Tensor
 
 from banyan_kernel import portable_matmul
-from banyan_kernel.cuda import cublas, fused_linear, split_linear, unpacking_linear
+from banyan_kernel.backend_names import name_by_rows
+from banyan_kernel.cuda import cublas, fused_linear, split_linear, tiled_linear, unpacking_linear
 from banyan_kernel.devices import kernels_for
 from banyan_kernel.fusion import (
     Amend,
@@ -40,6 +40,7 @@ class MatmulBackend(NamedTuple):
 BACKENDS = [
     MatmulBackend("fused_linear", fused_linear.supports, fused_linear.run),  # bf16, a few rows
     MatmulBackend("split_linear", split_linear.supports, split_linear.run),  # 16 bits, or FP8 by row
+    MatmulBackend("tiled_matmul", tiled_linear.supports, tiled_linear.run),  # FP8 in square blocks
     MatmulBackend("unpacking_linear", unpacking_linear.supports, unpacking_linear.run),  # 4 bits, or other FP8
     MatmulBackend("cuBLAS", cublas.supports, cublas.run),
     MatmulBackend("Triton", portable_matmul.has_triton_kernel, portable_matmul.run),
@@ -52,12 +53,8 @@ def choose_backend(rows: InputRows, weight: Weight) -> MatmulBackend:
 
 
 def name_backends(steps: Iterable[InputRows], weight: Weight) -> str:
-    """Says which backends multiply by this weight, for steps of ascending size: "a up to 8 rows, then b"."""
-    phrases = []
-    for name, served in itertools.groupby(steps, lambda rows: choose_backend(rows, weight).name):
-        phrases.append((name, list(served)[-1].count))
-    *earlier, (last, _) = phrases
-    return "".join(f"{name} up to {count:,} rows, then " for name, count in earlier) + last
+    """Says which backends multiply by this weight, for steps of ascending size."""
+    return name_by_rows(steps, lambda rows: choose_backend(rows, weight).name)
 
 
 def linear(

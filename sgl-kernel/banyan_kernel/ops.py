@@ -1,40 +1,19 @@
-"""The public operations, other than matrix products."""
+"""The public operations, other than matmuls and mixtures of experts."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 from torch import Tensor
 
 from banyan_kernel.adapters import Bank, Choice
 from banyan_kernel.cuda import paged_attention
 from banyan_kernel.devices import kernels_for
-from banyan_kernel.experts import Experts, Router, Terms
-from banyan_kernel.fusion import Normed, Residual, Rope
+from banyan_kernel.fusion import Residual, Rope
 from banyan_kernel.recurrence import Delta, StateRows
 from banyan_kernel.slots import AcceptRows, Beam, SampleRows, Setting, Slots, Tokens, Trees
 from banyan_kernel.states import PagedState
 from banyan_kernel.worklist import Planner, WorkList, latent_bundles
 
 Truncate = Callable[[Tensor, Tensor, Tensor], None]
-
-
-def mix_experts(
-    x: Normed, router: Router, experts: Experts, shifts: Tensor | None = None,
-    amends: Sequence[Terms | None] = (None, None),
-) -> Tensor:  # fmt: skip
-    """Adds each token's chosen experts to x's stream, as pending parts. Returns the norm that they read.
-
-    The router's logits gain `shifts` [tokens, experts], and each of the two products what its entry of `amends` gives.
-    """
-    assert x.bias is None, "routing folds in an RMS norm only"
-    kernels, stream = kernels_for(x.weight), x.stream
-    normed, routes = kernels.route(stream.total, stream.pending, x.weight, x.eps, router, shifts)
-    if experts.among is None:
-        stream.pending = kernels.run_experts(normed, routes, experts, amends)
-        return normed
-    routes = routes.within(experts.among[0], held := experts.gate_up.weight.shape[0])
-    parts = kernels.run_experts(normed, routes, experts, amends)
-    stream.pending = parts.masked_fill_(routes.chosen.T[..., None] == held, 0)
-    return normed
 
 
 def expert_terms(x: Tensor, chosen: Tensor, bank: Bank, choices: Tensor) -> Tensor:

@@ -23,11 +23,15 @@ def evaluate(x: Input) -> Tensor:
         case Gated():
             activated: Tensor = kernels_for(x.product).gated_activation(x.product, x.activation)
             return activated
+        case Rounded():
+            return x.dense()
     return x
 
 
 def operand_for(x: Input, weight: Weight) -> Tensor | Rounded:
     """The input as this weight's format wants it. The prologue and any rounding to FP8 take one kernel."""
+    if isinstance(x, Rounded):
+        return x
     if not (isinstance(weight, Fp8) and weight.rounds_inputs):
         return evaluate(x)
     rounded: Rounded = kernels_for(weight.codes).round_input(x, weight.span, weight.input_scale)

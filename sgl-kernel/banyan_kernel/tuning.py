@@ -12,6 +12,8 @@ from banyan_kernel.cuda import nvrtc
 
 logger = logging.getLogger(__name__)
 
+LARGEST_REHEARSED = 2048  # tokens. The start-up rehearses the powers of two up to this, and the largest step
+
 
 class Tile(msgspec.Struct, frozen=True):
     """One attention kernel. A block takes `rows` (token, head) pairs against `keys` keys at a time."""
@@ -54,6 +56,36 @@ class Unpacking(msgspec.Struct, frozen=True):
     batch: int  # products that are issued together
     least_inputs: int = 512  # in a split
     ring_bytes: int = 224 << 10
+
+
+class MatmulTile(msgspec.Struct, frozen=True):
+    """The tiled matmul kernel. A block takes `tokens` rows of x against two halves of `half` weight rows."""
+
+    tokens: int
+    half: int
+    transposed: bool = True
+    cluster: int = 1  # blocks that share their weights
+    blocks_per_sm: int = 1
+    ring_bytes: int = 200 << 10
+
+
+class DenseTiling(msgspec.Struct, frozen=True):
+    """A dense matmul on that kernel, for steps of up to `tokens`. The last entry takes all larger ones."""
+
+    tokens: int
+    tile: MatmulTile
+    max_splits: int = 8
+
+
+class ExpertTiling(msgspec.Struct, frozen=True):
+    """Experts on that kernel, while an average one has up to `load` picks. The last entry takes all others.
+
+    Each load is at least twice the one before, so that every entry serves some rehearsed size.
+    """
+
+    load: float
+    gate_up: MatmulTile
+    down: MatmulTile
 
 
 class Persistent(msgspec.Struct, frozen=True):
@@ -111,6 +143,8 @@ class Tuning(msgspec.Struct, frozen=True):
     persistent: Persistent | None = None
     splitting: tuple[Splitting, ...] = ()
     unpacking: tuple[Unpacking, ...] = ()
+    block_fp8: tuple[DenseTiling, ...] = ()
+    experts: dict[str, tuple[ExpertTiling, ...]] = {}  # by weight format
     streaming: Streaming | None = None
     dependent_launch: bool = False
     adapter_inputs: int = 1 << 30  # the most at a time, on a card with little shared memory

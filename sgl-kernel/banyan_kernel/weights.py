@@ -22,10 +22,10 @@ def narrowed(x: Tensor, dtype: torch.dtype) -> Tensor:
 
 @dataclass(frozen=True)
 class Rounded:
-    """A matmul's input in FP8, with scales laid out as an Fp8's."""
+    """A matmul's input in FP8, with a scale for each token, or for each FP8_BLOCK of its inputs."""
 
     codes: Tensor  # [tokens, inputs]
-    scales: Tensor
+    scales: Tensor  # [tokens, 1 or blocks]. On a GPU, those of one block are adjacent
     dtype: torch.dtype  # before rounding
 
     def operand(self) -> Tensor:
@@ -40,16 +40,17 @@ class Rounded:
 
 @dataclass(frozen=True)
 class Fp8:
-    """A weight is its code times its scale. A row has one scale, or one for each FP8_BLOCK inputs.
+    """A weight is its code times its scale. `block_rows` rows share one scale, or one for each FP8_BLOCK inputs.
 
     Inputs are rounded to FP8 too: by `input_scale`, or else by a scale for each span of a token that weights share a
-    scale over. The kernel that takes a few tokens against blocks skips that rounding, which gains it nothing.
+    scale over. unpacking_linear.cu skips that rounding, which gains it nothing.
     """
 
     codes: Tensor  # float8_e4m3fn
-    scales: Tensor  # [..., outputs, 1 or blocks] float32, contiguous
+    scales: Tensor  # [..., outputs / block_rows, 1 or blocks] float32, contiguous
     input_scale: Tensor | None = None  # [1] float32
     rounds_inputs: bool = True
+    block_rows: int = 1  # or FP8_BLOCK, for square blocks whose inputs are rounded
 
     @classmethod
     def of(cls, weight: Tensor) -> Self:
@@ -80,11 +81,22 @@ class Fp8:
         """Whether FP8 tensor cores can sum over all the inputs before any scale is applied."""
         return self.rounds_inputs and self.scales.shape[-1] == 1
 
+    @property
+    def rounds_input_by_block(self) -> bool:
+        return self.rounds_inputs and self.input_scale is None and self.span == FP8_BLOCK
+
+    def can_share_input_with(self, other: Self) -> bool:
+        """Whether one kernel can multiply by both: their scales lie alike, and their inputs are rounded alike."""
+        if self.input_scale is not None or other.input_scale is not None:
+            return False
+        return (self.span, self.block_rows, self.rounds_inputs) == (other.span, other.block_rows, other.rounds_inputs)
+
     def __getitem__(self, expert: int) -> Self:
         return replace(self, codes=self.codes[expert], scales=self.scales[expert])
 
     def dense(self, dtype: torch.dtype) -> Tensor:
-        return Rounded(self.codes, self.scales, dtype).dense()
+        row_scales = self.scales.repeat_interleave(self.block_rows, -2)[..., : self.shape[-2], :]
+        return Rounded(self.codes, row_scales, dtype).dense()
 
 
 @dataclass(frozen=True)
@@ -148,7 +160,7 @@ Weight = Tensor | Fp8 | Int4 | Foreign
 def name_format(weight: Weight) -> str:
     match weight:
         case Fp8():
-            return "FP8 by row" if weight.scales.shape[-1] == 1 else "FP8 by block"
+            return "row FP8" if weight.scales.shape[-1] == 1 else f"{weight.block_rows}x{FP8_BLOCK} block FP8"
         case Int4():
             return "4-bit"
         case Foreign():

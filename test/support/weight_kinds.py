@@ -4,7 +4,10 @@ import torch
 
 from banyan_kernel.weights import Fp8, Int4
 
-KINDS = ["fp8", "fp8 static", "fp8 blocks", "fp8 weights only", "int4", "int4 by 32", "int4 by row", "int4 ordered"]
+KINDS = [
+    "fp8", "fp8 static", "fp8 blocks", "fp8 square blocks", "fp8 weights only",
+    "int4", "int4 by 32", "int4 by row", "int4 ordered",
+]  # fmt: skip
 
 
 def draw_weight(kind, shape, device, dtype):
@@ -20,7 +23,9 @@ def draw_weight(kind, shape, device, dtype):
         codes = (torch.randn(shape) * 4).to(device, torch.float8_e4m3fn)  # some are subnormal
         spans = -(-inputs // 128) if "blocks" in kind else 1
         fixed = torch.tensor([0.05], device=device) if "static" in kind else None
-        return Fp8(codes, scales(spans, 0.25).to(device, torch.float32), fixed, "only" not in kind)
+        block_rows = 128 if "square" in kind else 1
+        block_scales = scales(spans, 0.25)[..., ::block_rows, :].contiguous().to(device, torch.float32)
+        return Fp8(codes, block_scales, fixed, "only" not in kind, block_rows)
     groups = 1 if "row" in kind else inputs // (32 if "32" in kind or inputs % 128 else 128)
     codes, zeros = (
         torch.randint(top, size).to(device, torch.uint8) for top, size in [(16, shape), (17, (*rows, groups))]

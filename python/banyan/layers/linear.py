@@ -1,6 +1,6 @@
 """A matrix product and its weights. This is the seam for weight formats: models never see how a weight is stored."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import Tensor
 
@@ -8,7 +8,7 @@ from banyan.layers.layout import Cut, Layout
 from banyan_kernel import gated_linear, linear
 from banyan_kernel.experts import Terms
 from banyan_kernel.fusion import Amend, Epilogue, Gate, Input
-from banyan_kernel.weights import Weight
+from banyan_kernel.weights import Fp8, Weight
 
 
 @dataclass(slots=True, eq=False)
@@ -44,6 +44,8 @@ class Linear:
     def __call__(self, x: Input, epilogue: Epilogue = None) -> Tensor:
         return linear(x, self.weight, self.bias, epilogue, self.amend)
 
-    def gated(self, x: Input, gate: Gate) -> Input:
-        """For the next product, which may run the activation as its prologue."""
+    def gated(self, x: Input, gate: Gate, reader: "Linear") -> Input:
+        """The input of `reader`, which may have to run the activation as its prologue, or find it rounded already."""
+        if isinstance(reader.weight, Fp8) and reader.weight.rounds_input_by_block and reader.amend is None:
+            gate = replace(gate, may_round=True)
         return gated_linear(x, self.weight, self.bias, gate, self.amend)

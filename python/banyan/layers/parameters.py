@@ -12,6 +12,7 @@ from banyan.distributed.groups import ALONE, Place
 from banyan.layers.layout import Cut, Dimension, Layout
 from banyan.layers.linear import Linear, Stacked
 from banyan.layers.rope import RopeSpec, rope_table
+from banyan_kernel.experts import Experts, Router
 from banyan_kernel.weights import Foreign, Fp8, Int4, Weight
 
 Pieces = Mapping[str, int | Cut]
@@ -79,6 +80,7 @@ class Parameters:
         self.wholes: dict[str, Whole] = {}
         self.linears: list[Linear] = []
         self.stacks: list[Stacked] = []
+        self.mixtures: list[tuple[Router, Experts]] = []
         self._elsewhere: set[str] = set()
         self._rope_tables: dict[RopeSpec, Tensor] = {}
 

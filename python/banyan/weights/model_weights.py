@@ -18,6 +18,7 @@ from banyan.weights.files import Stored, find_tensors
 from banyan.weights.fit import Fit, abridge, fill_at_random, fit
 from banyan.weights.names import INVERSES, WeightMap, translate
 from banyan.weights.quant.choice import choose_quantization
+from banyan.weights.quant.eight_bit import Fp8Holding
 from banyan.weights.quant.encoded import Encoded, Source, holding_of
 from banyan.weights.quant.kv_scales import gather_kv_scales
 
@@ -105,6 +106,8 @@ class Weights(Parameters):
         if holding is None or (stack and not holding.stacks):
             self._expanded += [whole] if stack and whole else names
             return None
+        if isinstance(holding, Fp8Holding):
+            return holding.for_rows([self.cuts[name][0][0] for name in names])
         return holding
 
     @property

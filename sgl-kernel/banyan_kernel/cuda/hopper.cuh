@@ -3,6 +3,8 @@
 // Every tile in shared memory is a stack of lines of 64 elements, starts at a multiple of 1,024 bytes, and has the
 // 16-byte chunks of line i permuted by xor with i % 8. The copy engine writes that layout and the tensor cores read it.
 
+#pragma once
+
 #if FP16
 #define ELEMENT "f16"
 #else

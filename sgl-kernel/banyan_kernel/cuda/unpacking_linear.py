@@ -13,7 +13,9 @@ from banyan_kernel.weights import FP8_BLOCK, Fp8, Int4, Weight
 
 
 def supports(rows: InputRows, weight: Weight) -> bool:
-    needs_unpacking = isinstance(weight, Int4) or (isinstance(weight, Fp8) and not weight.suits_row_scaled_cores)
+    needs_unpacking = isinstance(weight, Int4)
+    if isinstance(weight, Fp8):
+        needs_unpacking = weight.block_rows == 1 and not weight.suits_row_scaled_cores
     return needs_unpacking and rows.is_16_bit and weight.shape[1] % 16 == 0 and _settings(rows) is not None
 
 

@@ -4,7 +4,7 @@ from banyan_kernel.reference.adapters import expand, expert_terms, shrink
 from banyan_kernel.reference.attention import attention
 from banyan_kernel.reference.drafting import branch, continue_matches, prune
 from banyan_kernel.reference.experts import route, run_experts
-from banyan_kernel.reference.matmul import multiply, round_input, unpack_int4
+from banyan_kernel.reference.matmul import interleave, multiply, round_input, unpack_int4
 from banyan_kernel.reference.pointwise import gated_activation, rms_norm, rope_and_store, take_rows
 from banyan_kernel.reference.recurrence import delta_rule
 from banyan_kernel.reference.sampling import adjust_logits, sample
@@ -21,6 +21,7 @@ __all__ = [
     "expert_terms",
     "gated_activation",
     "gather_paths",
+    "interleave",
     "multiply",
     "prepare_tokens",
     "prune",

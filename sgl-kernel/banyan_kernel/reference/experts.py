@@ -34,13 +34,20 @@ def route(
     weights = scores.gather(1, chosen)
     if routing.normalize:
         weights /= weights.sum(1, keepdim=True) + 1e-20
-    return x, Routes(chosen.int(), weights * routing.scale)
+    weights *= routing.scale
+    if router.picks_shared:
+        chosen = F.pad(chosen, (0, 1), value=len(router.weight))
+        weights = F.pad(weights, (0, 1), value=1)
+    if router.shared_gate is not None:
+        weights[:, -1:] = F.linear(x.float(), router.shared_gate.float()).sigmoid()
+    return x, Routes(chosen.int(), weights)
 
 
 def run_experts(x: Tensor, routes: Routes, experts: Experts, amends: Sequence[Terms | None] = (None, None)) -> Tensor:
     """[top_k, tokens, hidden]: each pick's weighted output. `amends` has an entry for each of the two products."""
     chosen = routes.chosen.flatten()
-    held = chosen[chosen < experts.gate_up.weight.shape[0]].unique().tolist()
+    lists = experts.held + (experts.gate_up.shared is not None)
+    held = chosen[chosen < lists].unique().tolist()
 
     def products(source: Tensor, stack: Stack, amend: Terms | None) -> Tensor:
         out = x.new_zeros(len(chosen), stack.weight.shape[1])
@@ -55,7 +62,8 @@ def run_experts(x: Tensor, routes: Routes, experts: Experts, amends: Sequence[Te
 
 
 def _product(x: Tensor, stack: Stack, expert: int) -> Tensor:
-    weight = stack.weight[expert]
+    weight = stack.weight[expert] if expert < stack.weight.shape[0] else stack.shared
+    assert weight is not None
     if stack.scales is not None:
         assert isinstance(weight, Tensor)
         codes = torch.stack([weight & 15, weight >> 4], -1).flatten(2).int()

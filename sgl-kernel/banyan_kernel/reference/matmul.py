@@ -6,12 +6,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from banyan_kernel.fusion import Gated, Input, Normed
+from banyan_kernel.experts import MX_SPAN
+from banyan_kernel.fusion import Gated, Normed
 from banyan_kernel.reference.pointwise import gated_activation, rms_norm
 from banyan_kernel.weights import E4M3_MAX, LEAST_RANGE, Foreign, Int4, Rounded, Weight, narrowed
 
 
-def round_input(x: Input, span: int, scale: Tensor | None) -> Rounded:
+def round_input(x: Tensor | Normed | Gated, span: int, scale: Tensor | None) -> Rounded:
     """Runs the prologue, and rounds to FP8 by `scale`, or else so that each span of a token fills the range."""
     if isinstance(x, Normed):
         x = rms_norm(x.stream.total, x.stream.pending, x.weight, x.eps, x.bias)
@@ -23,6 +24,15 @@ def round_input(x: Input, span: int, scale: Tensor | None) -> Rounded:
         scales[:] = scale
     codes = (spans * (1 / scales[..., None])).flatten(1)[:, : x.shape[1]]
     return Rounded(narrowed(codes, torch.float8_e4m3fn).contiguous(), scales, x.dtype)
+
+
+def interleave(x: Tensor) -> Tensor:
+    """Pads x with zeros to whole spans, and orders each as tiled_matmul.cu takes MXFP4 codes from their bytes.
+
+    Input 32 * lane + 8 * word + 4 * half + pair of a span goes to place 32 * word + 8 * pair + 2 * lane + half.
+    """
+    spans = F.pad(x, (0, -x.shape[1] % MX_SPAN)).unflatten(1, (-1, 4, 4, 2, 4))
+    return spans.permute(0, 1, 3, 5, 2, 4).flatten(1)
 
 
 def unpack_int4(weight: Int4) -> Tensor:

@@ -8,7 +8,7 @@ from banyan_kernel.triton.experts import run_experts
 from banyan_kernel.triton.matmul import multiply, unpack_int4
 from banyan_kernel.triton.pointwise import gated_activation, rms_norm, rope_and_store, take_rows
 from banyan_kernel.triton.recurrence import delta_rule
-from banyan_kernel.triton.rounding import round_input
+from banyan_kernel.triton.rounding import interleave, round_input
 from banyan_kernel.triton.routing import route
 from banyan_kernel.triton.sampling import adjust_logits, sample
 from banyan_kernel.triton.tokens import accept, gather_paths, prepare_tokens
@@ -24,6 +24,7 @@ __all__ = [
     "expert_terms",
     "gated_activation",
     "gather_paths",
+    "interleave",
     "multiply",
     "prepare_tokens",
     "prune",

@@ -1,4 +1,4 @@
-"""The experts' two products, as one kernel: gate and up with the activation, then down with the routing weight.
+"""The experts' two matmuls, as one kernel: gate and up with the activation, then down with the routing weight.
 
 A block takes a tile of one expert's picks against some of its weight rows, and finds which from the experts' counts.
 So the grid depends on the step's size alone, and blocks past the last tile leave at once. Reading the chosen experts
@@ -11,38 +11,55 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from banyan_kernel.experts import Clamp, Experts, Routes, Terms
+from banyan_kernel.experts import Clamp, Experts, Routes, Stack, Terms
+from banyan_kernel.fusion import Activation
 from banyan_kernel.triton.launch import chained, release, wait
 from banyan_kernel.triton.pointwise import activate
 from banyan_kernel.triton.rounding import round_input
 from banyan_kernel.triton.routing import COUNT_STRIDE
 from banyan_kernel.triton.tiles import accumulate, describe
-from banyan_kernel.tuning import mixing
+from banyan_kernel.tuning import Product, mixing
 from banyan_kernel.weights import Fp8, Int4
 
 
 def run_experts(x: Tensor, routes: Routes, experts: Experts, amends: Sequence[Terms | None] = (None, None)) -> Tensor:
     """For contiguous x [tokens, hidden]. The parts of a token that is in no expert's list are left unwritten."""
-    (tokens, top_k), hidden, (count, both_widths) = routes.chosen.shape, x.shape[1], experts.gate_up.weight.shape[:2]
-    tiles, picks = mixing(x, top_k, experts.among[1] if experts.among else count), tokens * top_k
-    most_tiles = min(picks, (picks + count * (tiles.rows - 1)) // tiles.rows) if tiles.grouped else picks
-    opened, parts = x.new_empty(picks, both_widths // 2), x.new_empty(top_k, tokens, hidden)
-    gating = ("clamped", *experts.activation) if isinstance(experts.activation, Clamp) else (experts.activation, 0, 0)
-    for source, stack, out, activation, tile, amend in (
-        (x, experts.gate_up, opened, gating, tiles.up, amends[0]),
-        (opened, experts.down, parts, (None, 0, 0), tiles.down, amends[1]),
-    ):
-        weight, source_scales, terms = stack.weight, None, amend(source, routes.chosen) if amend else None
-        if isinstance(weight, Fp8) and weight.rounds_inputs:
-            rounded = round_input(source, weight.span, weight.input_scale)
-            source, source_scales = rounded.operand(), rounded.scales
-        outputs, described = weight.shape[1], describe(weight, tile, stack.scales)
-        _multiply[(most_tiles * triton.cdiv(outputs, described["COLUMNS"]),)](
-            source, source_scales, weight.order if isinstance(weight, Int4) else None, stack.bias, terms, out, *routes,
-            tokens, *activation, top_k, count, triton.next_power_of_2(count), outputs, source.shape[1], tiles.rows,
-            **described, **chained(x),
-        )  # fmt: skip
+    tokens, top_k = routes.chosen.shape
+    routed_top_k = top_k - (experts.gate_up.shared is not None)
+    tiles = mixing(x, routed_top_k, experts.routed)
+    activated = x.new_empty(tokens * top_k, experts.gate_up.weight.shape[1] // 2)
+    _launch(x, experts.gate_up, routes, experts.activation, amends[0], tiles.rows, tiles.up, activated)
+    parts = x.new_empty(top_k, tokens, x.shape[1])
+    _launch(activated, experts.down, routes, None, amends[1], tiles.rows, tiles.down, parts)
     return parts
+
+
+def _launch(
+    x: Tensor, stack: Stack, routes: Routes, activation: Activation | Clamp | None, lora_terms: Terms | None,
+    rows: int, tile: Product, out: Tensor,
+) -> None:  # fmt: skip
+    """Gate and up if there is an activation, and otherwise down."""
+    weight = stack.weight
+    terms = lora_terms(x, routes.chosen) if lora_terms else None
+    x_scales = None
+    if isinstance(weight, Fp8) and weight.rounds_inputs:
+        rounded = round_input(x, weight.span, weight.input_scale)
+        x, x_scales = rounded.operand(), rounded.scales
+    order = weight.order if isinstance(weight, Int4) else None
+    shared = (stack.shared.codes, stack.shared.scales) if isinstance(stack.shared, Fp8) else (stack.shared, None)
+    gating = ("clamped", *activation) if isinstance(activation, Clamp) else (activation, 0, 0)
+
+    tokens, top_k = routes.chosen.shape
+    experts, outputs = weight.shape[:2]
+    lists = experts + (stack.shared is not None)
+    most_tiles = tokens * top_k
+    if routes.counts is not None:
+        most_tiles = min(most_tiles, (most_tiles + lists * (rows - 1)) // rows)
+    described = describe(weight, tile, stack.scales)
+    _multiply[(most_tiles * triton.cdiv(outputs, described["COLUMNS"]),)](
+        x, x_scales, order, *shared, stack.bias, terms, out, *routes, tokens, *gating, top_k, lists,
+        triton.next_power_of_2(lists), outputs, x.shape[1], rows, **described, **chained(x),
+    )  # fmt: skip
 
 
 @triton.jit
@@ -72,16 +89,17 @@ def _find_tile(
 
 @triton.jit(do_not_specialize=["tokens"])
 def _multiply(
-    source: tl.tensor, source_scales: tl.tensor, order: tl.tensor, bias: tl.tensor, terms: tl.tensor, out: tl.tensor,
+    source: tl.tensor, source_scales: tl.tensor, order: tl.tensor, shared: tl.tensor, shared_scales: tl.tensor,
+    bias: tl.tensor, terms: tl.tensor, out: tl.tensor,
     chosen: tl.tensor, weights: tl.tensor, counts: tl.tensor, picks: tl.tensor, tokens: int,
     ACTIVATION: tl.constexpr, LIMIT: tl.constexpr, SHARPNESS: tl.constexpr, TOP_K: tl.constexpr, EXPERTS: tl.constexpr,
     EVERY_EXPERT: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, ROWS: tl.constexpr, weight: tl.tensor,
-    scales: tl.tensor, KIND: tl.constexpr, GROUP: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr,
-    FLIPPED: tl.constexpr, CHAINED: tl.constexpr,
+    scales: tl.tensor, KIND: tl.constexpr, GROUP: tl.constexpr, BLOCK_ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    STEP: tl.constexpr, FLIPPED: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
     GATED: tl.constexpr = ACTIVATION is not None
     PANELS: tl.constexpr = (OUTPUTS + COLUMNS - 1) // COLUMNS
-    # The first product waits before it releases the second, which may therefore read the routes without waiting.
+    # The first matmul waits before it releases the second, which may therefore read the routes without waiting.
     if GATED:
         wait(CHAINED)
     release(CHAINED)
@@ -98,12 +116,21 @@ def _multiply(
     else:
         share = tl.load(weights + pick, cache_modifier=".cg")
         wait(CHAINED)
+    if shared is not None:
+        is_shared = expert == EXPERTS - 1
+        if is_shared:
+            weight = shared
+            if shared_scales is not None:
+                scales = shared_scales
+        expert = tl.where(is_shared, 0, expert)
+    scale_row = expert.to(tl.int64) * ((OUTPUTS + BLOCK_ROWS - 1) // BLOCK_ROWS) + weight_row // BLOCK_ROWS
     weight_row += expert.to(tl.int64) * OUTPUTS
     if order is not None:
         order += expert * INPUTS
     sums = accumulate(
-        source, source_scales, pick // TOP_K if GATED else pick, is_real, order, weight, scales, weight_row,
-        0, (INPUTS + STEP - 1) // STEP, KIND, GROUP, INPUTS, ROWS, COLUMNS, STEP, FLIPPED,
+        source, source_scales, tokens if GATED else tokens * TOP_K, pick // TOP_K if GATED else pick, is_real, order,
+        weight, scales, weight_row, scale_row, 0, (INPUTS + STEP - 1) // STEP,
+        KIND, GROUP, INPUTS, ROWS, COLUMNS, STEP, FLIPPED,
     )  # fmt: skip
     if bias is not None:
         sums += tl.load(bias + weight_row).to(tl.float32)[None, :]

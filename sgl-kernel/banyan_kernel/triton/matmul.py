@@ -18,7 +18,7 @@ def multiply(x: Tensor | Rounded, weight: Weight, bias: Tensor | None, may_split
     if not isinstance(weight, Fp8 | Int4):
         return reference.multiply(x, weight, bias)
     source = x.operand() if isinstance(x, Rounded) else x.contiguous()
-    x_scales = x.scales if isinstance(x, Rounded) else None
+    x_scales = x.scales.T.contiguous() if isinstance(x, Rounded) else None
     if isinstance(weight, Int4):
         source = weight.ordered(source)
     tokens = len(source)
@@ -41,8 +41,8 @@ def multiply(x: Tensor | Rounded, weight: Weight, bias: Tensor | None, may_split
 def _matmul(
     x: tl.tensor, x_scales: tl.tensor, bias: tl.tensor, out: tl.tensor, tokens: int,
     OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, ROWS: tl.constexpr, weight: tl.tensor, scales: tl.tensor,
-    KIND: tl.constexpr, GROUP: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr, FLIPPED: tl.constexpr,
-    CHAINED: tl.constexpr,
+    KIND: tl.constexpr, GROUP: tl.constexpr, BLOCK_ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr,
+    FLIPPED: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
     follow(CHAINED)
     STEPS: tl.constexpr = (INPUTS + STEP - 1) // STEP
@@ -52,8 +52,8 @@ def _matmul(
     column = tl.program_id(0) // tiles * COLUMNS + tl.arange(0, COLUMNS)
     row = (column % OUTPUTS).to(tl.int64)
     sums = accumulate(
-        x, x_scales, token, token < tokens, None, weight, scales, row, STEPS * split // splits,
-        STEPS * (split + 1) // splits, KIND, GROUP, INPUTS, ROWS, COLUMNS, STEP, FLIPPED,
+        x, x_scales, tokens, token, token < tokens, None, weight, scales, row, row // BLOCK_ROWS,
+        STEPS * split // splits, STEPS * (split + 1) // splits, KIND, GROUP, INPUTS, ROWS, COLUMNS, STEP, FLIPPED,
     )  # fmt: skip
     if bias is not None:
         sums += tl.where(split == 0, tl.load(bias + row).to(tl.float32), 0.0)[None, :]

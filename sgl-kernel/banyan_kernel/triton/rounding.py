@@ -1,31 +1,40 @@
-"""A product's prologue and the rounding of its result to FP8, as one kernel. A block takes a token."""
+"""Kernels that put a matmul's input in the form that its weights want. Memory bounds them on large steps.
+
+Rounding to FP8 takes the matmul's prologue along. A block takes a token, or a stretch of one if nothing spans it all.
+"""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from banyan_kernel.fusion import Gated, Input, Normed, rows_of
-from banyan_kernel.triton.launch import chained, release, wait
+from banyan_kernel.experts import MX_SPAN
+from banyan_kernel.fusion import Gated, Normed, rows_of
+from banyan_kernel.triton.launch import chained, follow, release, wait
 from banyan_kernel.triton.pointwise import activate, add_and_norm, parts_of
 from banyan_kernel.weights import E4M3_MAX, LEAST_RANGE, Rounded
 
 LARGEST, LEAST = tl.constexpr(E4M3_MAX), tl.constexpr(LEAST_RANGE)
+STRETCH = 1024  # inputs
 
 
-def round_input(x: Input, span: int, scale: Tensor | None) -> Rounded:
+def round_input(x: Tensor | Normed | Gated, span: int, scale: Tensor | None) -> Rounded:
     """For a span that is the whole width, or a power of two."""
-    source, activation = rows_of(x).contiguous(), x.activation if isinstance(x, Gated) else None
-    tokens, width = len(source), source.shape[1] // (2 if activation else 1)
+    source = rows_of(x).contiguous()
+    activation = x.activation if isinstance(x, Gated) else None
+    tokens = len(source)
+    width = source.shape[1] // 2 if activation else source.shape[1]
     pending, *norm = (x.stream.pending, x.weight, x.bias, x.eps) if isinstance(x, Normed) else (None, None, None, 0.0)
     codes = source.new_empty(tokens, width, dtype=torch.float8_e4m3fn)
-    scales = source.new_empty(tokens, triton.cdiv(width, span), dtype=torch.float32)
+    scales = source.new_empty(triton.cdiv(width, span), tokens, dtype=torch.float32)
     block = triton.next_power_of_2(width)
-    _round[(tokens,)](
+    if span < width and not isinstance(x, Normed):
+        block = min(block, max(span, STRETCH))
+    _round[tokens, triton.cdiv(width, block)](
         source, *parts_of(pending), *norm, activation, scale, codes, scales, width, block,
         block if span >= width else span, num_warps=min(16, max(1, block // 256)), **chained(source),
     )  # fmt: skip
-    return Rounded(codes, scales, source.dtype)
+    return Rounded(codes, scales.T, source.dtype)
 
 
 @triton.jit
@@ -35,7 +44,8 @@ def _round(
     WIDTH: tl.constexpr, BLOCK: tl.constexpr, SPAN: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
     release(CHAINED)
-    token, column = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    token = tl.program_id(0).to(tl.int64)
+    column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = column < WIDTH
     if weight is not None:
         gain = tl.load(weight + column, inside, 0.0).to(tl.float32)
@@ -50,11 +60,31 @@ def _round(
         wait(CHAINED)
         x = tl.load(source + token * WIDTH + column, inside, 0.0).to(tl.float32)
 
-    SPANS: tl.constexpr = (WIDTH + SPAN - 1) // SPAN
-    spans, span = x.reshape(BLOCK // SPAN, SPAN), tl.arange(0, BLOCK // SPAN)
+    spans = x.reshape(BLOCK // SPAN, SPAN)
+    span = tl.program_id(1) * (BLOCK // SPAN) + tl.arange(0, BLOCK // SPAN)
     # 16-bit values often lie just between two codes, and exact division sends them the way that the twin does.
     largest = tl.maximum(tl.max(tl.abs(spans), 1), LEAST)
     scale = tl.div_rn(largest, LARGEST) if fixed is None else tl.load(fixed + 0 * span)
-    tl.store(scales + token * SPANS + span, scale, span < SPANS)
+    tl.store(scales + span * tl.num_programs(0) + token, scale, span * SPAN < WIDTH)
     rounded = tl.clamp(spans * tl.div_rn(1.0, scale)[:, None], -LARGEST, LARGEST).reshape(BLOCK)
     tl.store(codes + token * WIDTH + column, rounded, inside)
+
+
+def interleave(x: Tensor) -> Tensor:
+    """For contiguous x."""
+    tokens, width = x.shape
+    padded = triton.cdiv(width, MX_SPAN) * MX_SPAN
+    out = x.new_empty(tokens, padded)
+    _interleave[tokens, triton.cdiv(padded, STRETCH)](x, out, width, padded, STRETCH, num_warps=2, **chained(x))
+    return out
+
+
+@triton.jit
+def _interleave(
+    x: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, PADDED: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr
+) -> None:
+    follow(CHAINED)
+    token = tl.program_id(0).to(tl.int64)
+    column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    spans = tl.load(x + token * WIDTH + column, column < WIDTH, 0.0).reshape(BLOCK // 128, 4, 4, 2, 4)
+    tl.store(out + token * PADDED + column, spans.permute(0, 2, 4, 1, 3).reshape(BLOCK), column < PADDED)

@@ -10,14 +10,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from banyan_kernel import experts as kinds
 from banyan_kernel.experts import Router, Routes
 from banyan_kernel.triton.launch import chained, release, wait
 from banyan_kernel.triton.pointwise import add_and_norm, parts_of, sum_parts
 from banyan_kernel.tuning import mixing
 
-COUNT_STRIDE = tl.constexpr(
-    8
-)  # a count has a 32-byte sector to itself, so that different experts' atomics do not queue
+COUNT_STRIDE = tl.constexpr(kinds.COUNT_STRIDE)
 
 
 def route(
@@ -27,12 +26,7 @@ def route(
     (tokens, hidden), experts, routing = total.shape, len(router.weight), router.routing
     tiles, top_k = mixing(total, routing.top_k, experts), routing.top_k
     every_expert, block = max(16, triton.next_power_of_2(experts)), triton.next_power_of_2(hidden)
-    routes = Routes(
-        total.new_empty(tokens, top_k, dtype=torch.int32), total.new_empty(tokens, top_k, dtype=torch.float)
-    )
-    if tiles.grouped:
-        counts = routes.chosen.new_empty(experts, COUNT_STRIDE.value)[:, 0]
-        routes = routes._replace(counts=counts, picks=routes.chosen.new_empty(experts, tokens))
+    routes = Routes.allocate(total, router, tiles.grouped)
 
     rows, columns = min(tiles.rows, 64), min(tiles.rows, every_expert)
     steps = triton.cdiv(hidden, tiles.router_splits * tiles.router_inputs)
@@ -40,13 +34,14 @@ def route(
     products, x = routes.weights.new_empty(tokens, splits, experts), torch.empty_like(total)
     _score[triton.cdiv(tokens, rows), triton.cdiv(experts, columns), splits](
         total, *parts_of(pending), weight, router.weight, products, routes.counts, tokens,
-        hidden, experts, splits, steps, rows, columns, tiles.router_inputs,
+        hidden, experts, router.picks_shared, splits, steps, rows, columns, tiles.router_inputs,
         num_warps=8 if rows > 32 else 4, num_stages=1, **chained(x),
     )  # fmt: skip
     _choose[(tokens,)](
-        total, *parts_of(pending), weight, x, eps, products, router.bias, shifts, router.preference, *routes,
-        routing.scale, hidden, block, experts, every_expert, splits, top_k, routing.scoring == "softmax",
-        routing.normalize, experts // routing.groups, routing.top_groups, routing.group_leaders,
+        total, *parts_of(pending), weight, x, eps, products, router.bias, shifts, router.preference,
+        router.shared_gate, *routes, routing.scale, hidden, block, experts, every_expert, splits, top_k,
+        router.picks_shared, routing.scoring == "softmax", routing.normalize,
+        experts // routing.groups, routing.top_groups, routing.group_leaders,
         num_warps=min(16, max(4, block // 512)), **chained(x),
     )  # fmt: skip
     return x, routes
@@ -65,8 +60,8 @@ def _weighted_router(
 def _score(
     total: tl.tensor, pending: tl.tensor, stride: int, PARTS: tl.constexpr, norm: tl.tensor, router: tl.tensor,
     products: tl.tensor, counts: tl.tensor, tokens: int,
-    HIDDEN: tl.constexpr, EXPERTS: tl.constexpr, SPLITS: tl.constexpr, STEPS: tl.constexpr, ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr, INPUTS: tl.constexpr, CHAINED: tl.constexpr,
+    HIDDEN: tl.constexpr, EXPERTS: tl.constexpr, SHARED: tl.constexpr, SPLITS: tl.constexpr, STEPS: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, INPUTS: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
     release(CHAINED)
     token = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
@@ -77,6 +72,8 @@ def _score(
     wait(CHAINED)
     if counts is not None:
         tl.store(counts + expert * COUNT_STRIDE, 0, (expert < EXPERTS) & (tl.program_id(0) + split == 0))
+        if SHARED:
+            tl.store(counts + EXPERTS * COUNT_STRIDE, 0, tl.program_id(0) + tl.program_id(1) + split == 0)
     sums = tl.zeros([ROWS, COLUMNS], tl.float32)
     for step in range(STEPS):
         own = column + step * INPUTS
@@ -105,6 +102,20 @@ def _rank(merit: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def _rank_best(merit: tl.tensor, SIZE: tl.constexpr, COUNT: tl.constexpr) -> tl.tensor:
+    """As `_rank` for the best COUNT entries, and COUNT or more for the others."""
+    if SIZE <= 64:
+        rank = _rank(merit, SIZE)
+    else:  # comparing all pairs would cost more than taking the best one, time after time
+        index, rank = tl.arange(0, SIZE), tl.full([SIZE], COUNT, tl.int32)
+        for place in tl.static_range(COUNT):
+            is_best = index == tl.argmax(merit, 0)
+            rank = tl.where(is_best, tl.minimum(rank, place), rank)
+            merit = tl.where(is_best, -float("inf"), merit)
+    return rank
+
+
+@triton.jit
 def _close_groups(
     merit: tl.tensor, EXPERTS: tl.constexpr, EVERY_EXPERT: tl.constexpr, GROUP: tl.constexpr, TOP_GROUPS: tl.constexpr,
     LEADERS: tl.constexpr,
@@ -123,11 +134,12 @@ def _close_groups(
 @triton.jit
 def _choose(
     total: tl.tensor, pending: tl.tensor, stride: int, PARTS: tl.constexpr, norm: tl.tensor, x: tl.tensor,
-    eps: tl.float32, products: tl.tensor, bias: tl.tensor, shifts: tl.tensor, preference: tl.tensor, chosen: tl.tensor,
-    weights: tl.tensor, counts: tl.tensor, picks: tl.tensor, scale: tl.float32,
+    eps: tl.float32, products: tl.tensor, bias: tl.tensor, shifts: tl.tensor, preference: tl.tensor,
+    shared_gate: tl.tensor, chosen: tl.tensor, weights: tl.tensor, counts: tl.tensor, picks: tl.tensor,
+    scale: tl.float32,
     HIDDEN: tl.constexpr, BLOCK: tl.constexpr, EXPERTS: tl.constexpr, EVERY_EXPERT: tl.constexpr, SPLITS: tl.constexpr,
-    TOP_K: tl.constexpr, SOFTMAX: tl.constexpr, NORMALIZE: tl.constexpr, GROUP: tl.constexpr, TOP_GROUPS: tl.constexpr,
-    LEADERS: tl.constexpr, CHAINED: tl.constexpr,
+    TOP_K: tl.constexpr, SHARED: tl.constexpr, SOFTMAX: tl.constexpr, NORMALIZE: tl.constexpr, GROUP: tl.constexpr,
+    TOP_GROUPS: tl.constexpr, LEADERS: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
     release(CHAINED)
     token, column, expert = tl.program_id(0), tl.arange(0, BLOCK), tl.arange(0, EVERY_EXPERT)
@@ -159,8 +171,9 @@ def _choose(
     if TOP_GROUPS * GROUP < EXPERTS:
         merit = _close_groups(merit, EXPERTS, EVERY_EXPERT, GROUP, TOP_GROUPS, LEADERS)
 
-    rank = _rank(merit, EVERY_EXPERT)
-    pick, taken = token * TOP_K + rank, (rank < TOP_K) & real
+    PICKS: tl.constexpr = TOP_K + SHARED
+    rank = _rank_best(merit, EVERY_EXPERT, TOP_K)
+    pick, taken = token * PICKS + rank, (rank < TOP_K) & real
     if counts is not None:
         place = tl.atomic_add(counts + expert * COUNT_STRIDE, 1, taken & finite, sem="relaxed")
         tl.store(picks + expert * tl.num_programs(0) + place, pick, taken & finite)
@@ -168,3 +181,16 @@ def _choose(
         scores /= tl.sum(tl.where(taken, scores, 0.0)) + 1e-20
     tl.store(chosen + pick, expert, taken)
     tl.store(weights + pick, scores * scale, taken)
+
+    if SHARED:
+        last_pick = token * PICKS + TOP_K
+        share = 1.0
+        if shared_gate is not None:
+            gate = tl.load(shared_gate + column, column < HIDDEN, 0.0).to(tl.float32)
+            share = tl.sigmoid(tl.sum(tl.where(column < HIDDEN, normed * gate, 0.0)))
+        tl.store(chosen + last_pick, EXPERTS)
+        tl.store(weights + last_pick, share)
+        if counts is not None:
+            is_finite = factor > 0
+            last_place = tl.atomic_add(counts + EXPERTS * COUNT_STRIDE, 1, is_finite, sem="relaxed")
+            tl.store(picks + EXPERTS * tl.num_programs(0) + last_place, last_pick, is_finite)

@@ -1,4 +1,4 @@
-"""The inner loop of a matrix product, for each kind of weight. Dense products and the experts share it."""
+"""The inner loop of a matmul, for each weight format. Dense matmuls and the experts share it."""
 
 from typing import Any
 
@@ -17,6 +17,7 @@ MOST_UNPACKED = 8192  # weights that a block unpacks at a time, which happens in
 def describe(weight: Tensor | Fp8 | Int4, tile: Product, exponents: Tensor | None = None) -> dict[str, Any]:
     """The arguments of a kernel that passes them on to `accumulate`. With `exponents`, the weight is MXFP4."""
     columns, step = tile.columns, tile.inputs
+    block_rows = weight.block_rows if isinstance(weight, Fp8) else 1
     scales: Tensor | None
     if isinstance(weight, Fp8):
         kind, codes, scales, group = "fp8", weight.codes, weight.scales, weight.span
@@ -29,8 +30,8 @@ def describe(weight: Tensor | Fp8 | Int4, tile: Product, exponents: Tensor | Non
         columns = min(columns, 128)
         step = min(step, max(64, MOST_UNPACKED // columns // (2 if kind == "mxfp4" else 1)))
     return {
-        "weight": codes, "scales": scales, "KIND": kind, "GROUP": group, "COLUMNS": columns, "STEP": step,
-        "FLIPPED": tile.flipped, "num_warps": tile.warps, "num_stages": tile.stages,
+        "weight": codes, "scales": scales, "KIND": kind, "GROUP": group, "BLOCK_ROWS": block_rows, "COLUMNS": columns,
+        "STEP": step, "FLIPPED": tile.flipped, "num_warps": tile.warps, "num_stages": tile.stages,
     }  # fmt: skip
 
 
@@ -74,13 +75,14 @@ def load_weights(
 
 @triton.jit
 def accumulate(
-    x: tl.tensor, x_scales: tl.tensor, token: tl.tensor, real: tl.tensor, order: tl.tensor,
-    weight: tl.tensor, scales: tl.tensor, row: tl.tensor, first_step: tl.tensor, end_step: tl.tensor,
-    KIND: tl.constexpr, GROUP: tl.constexpr, INPUTS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
-    STEP: tl.constexpr, FLIPPED: tl.constexpr,
+    x: tl.tensor, x_scales: tl.tensor, x_rows: int, token: tl.tensor, real: tl.tensor, order: tl.tensor,
+    weight: tl.tensor, scales: tl.tensor, row: tl.tensor, scale_row: tl.tensor, first_step: tl.tensor,
+    end_step: tl.tensor, KIND: tl.constexpr, GROUP: tl.constexpr, INPUTS: tl.constexpr, ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr, STEP: tl.constexpr, FLIPPED: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """[ROWS, COLUMNS] float32: the real ones of these tokens of x, times these rows of the weight.
 
+    `scale_row` is each row's own among FP8's scales, and x_scales is [blocks, x_rows].
     FLIPPED multiplies the other way round, so that the weights fill the side that tensor cores want 64 of.
     """
     SPANS: tl.constexpr = (INPUTS + GROUP - 1) // GROUP
@@ -95,13 +97,13 @@ def accumulate(
         b = load_weights(weight, scales, row, step, KIND, GROUP, INPUTS, COLUMNS, STEP).to(a.dtype)
         if BLOCKED:
             product = tl.dot(b, a.T, input_precision="ieee") if FLIPPED else tl.dot(a, b.T, input_precision="ieee")
-            sums += _scaled(product, x_scales, token * SPANS + step, real, scales, row * SPANS + step, FLIPPED)
+            sums += _scaled(product, x_scales, step * x_rows + token, real, scales, scale_row * SPANS + step, FLIPPED)
         elif FLIPPED:
             sums = tl.dot(b, a.T, sums, input_precision="ieee")
         else:
             sums = tl.dot(a, b.T, sums, input_precision="ieee")
     if KIND == "fp8" and not BLOCKED:
-        sums = _scaled(sums, x_scales, token, real, scales, row, FLIPPED)
+        sums = _scaled(sums, x_scales, token, real, scales, scale_row, FLIPPED)
     return sums.T if FLIPPED else sums
 
 

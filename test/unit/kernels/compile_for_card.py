@@ -75,9 +75,18 @@ def product(tokens, kind):
     kernels.multiply(x, weight(kind, 4096, 4096), None, True)
 
 
+def interleave():
+    kernels.interleave(new(4, 2880))
+
+
 def experts(tokens, kind):
-    x, routes = kernels.route(new(tokens, 2048), None, new(2048), 1e-6, Router(Routing(8), new(128, 2048)))
-    stacks = Stack(weight(kind, 128, 256, 2048)), Stack(weight(kind, 128, 2048, 128))
+    has_shared = kind != "int4"
+    router = Router(
+        Routing(8), new(128, 2048), picks_shared=has_shared, shared_gate=new(1, 2048) if has_shared else None
+    )
+    x, routes = kernels.route(new(tokens, 2048), None, new(2048), 1e-6, router)
+    shapes = (256, 2048), (2048, 128)
+    stacks = [Stack(weight(kind, 128, *shape), shared=weight(kind, *shape) if has_shared else None) for shape in shapes]
     kernels.run_experts(x, routes, Experts(*stacks, "silu"))
 
 
@@ -93,6 +102,7 @@ def recurrence(dtype):
 KINDS = ["int4", "fp8"] if CAPABILITY >= 89 else ["int4"]
 HEADS = [(32, 8, 128, 128), (16, 8, 256, 256), (16, 1, 576, 512)]  # Llama's, Gemma's and DeepSeek's
 CASES = [
+    (interleave,),
     *((attention, *heads, torch.bfloat16) for heads in HEADS),
     *((attention, *heads, torch.float32) for heads in HEADS[:2]),
     *((attention, *HEADS[0], torch.bfloat16, FP8) for kind in KINDS if kind == "fp8"),

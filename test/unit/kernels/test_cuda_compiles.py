@@ -6,8 +6,10 @@ import re
 from importlib import resources
 
 import pytest
+import torch
 
-from banyan_kernel.cuda import nvrtc
+from banyan_kernel import tuning
+from banyan_kernel.cuda import nvrtc, tiled_matmul
 
 MAX_SPILLED_BYTES = 64  # a few scalars may spill, but no array of sums
 
@@ -19,6 +21,13 @@ KERNELS = {
     ),
     "split_linear": dict(fp16=0, fp8=1, rows=64, panels=1, stages=9, gate=1, biased=0, late=0),
     "unpacking_linear": dict(fp16=0, bits=4, group=128, rows=16, warpgroups=4, batch=4, stages=5, gate=0, biased=1),
+    "tiled_matmul": dict(
+        fp16=0, format=1, grouped=0, tokens=128, half=128, transposed=0, cluster=2, blocks_per_sm=1, stages=4,
+        producers=128,
+    ),
+    "route_few": dict(
+        fp16=0, format=1, tokens=8, hidden=2048, experts=256, top_k=8, shared=1, softmax=1, normalize=1, warps=16,
+    ),
     "paged_attention": dict(fp16=0, kv_heads=8, group=4, head_dim=128, page_size=64, window=0, buffers=6, trees=0),
 }  # fmt: skip
 
@@ -39,6 +48,14 @@ def test_every_kernel_is_listed():
 @pytest.mark.parametrize("name", KERNELS)
 def test_kernel_compiles(name):
     assert_compiles_well(name, KERNELS[name])
+
+
+@pytest.mark.parametrize("weight_format", tuning._tables()["sm90"].experts)
+@pytest.mark.parametrize("entry", [0, -1], ids=["smallest", "largest"])
+def test_experts_compile_in_each_weight_format(weight_format, entry):
+    tile = tuning._tables()["sm90"].experts[weight_format][entry].gate_up
+    weight_format = tiled_matmul.Format[weight_format.upper()]
+    assert_compiles_well("tiled_matmul", tiled_matmul.macros(tile, weight_format, torch.bfloat16, grouped=True))
 
 
 def test_source_that_does_not_compile_is_reported_with_its_cause():

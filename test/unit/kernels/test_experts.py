@@ -1,10 +1,11 @@
 import itertools
+from dataclasses import replace
 from functools import partial
 
 import pytest
 import torch
 
-from banyan_kernel import reference
+from banyan_kernel import Gate, linear, reference
 from banyan_kernel.adapters import BAND, Bank
 from banyan_kernel.experts import Clamp, Experts, Router, Routing, Stack
 from weight_kinds import KINDS, draw_weight
@@ -15,9 +16,10 @@ MIXTURES = {  # experts, hidden size, width, routing, activation, biases
     "sigmoid in groups": (12, 96, 64, Routing(3, "sigmoid", scale=2.5, groups=4, top_groups=2), "silu", False),
     "softmax in groups": (12, 64, 32, Routing(3, groups=3, top_groups=2, group_leaders=1), "silu", False),
     "clamped, in mxfp4": (5, 96, 160, Routing(2), Clamp(1.5, 1.702), True),
+    "many experts": (70, 32, 16, Routing(2), "silu", False),
     "large": (128, 2048, 768, Routing(8), "silu", False),
 }
-SMALL = list(MIXTURES)[:-1]
+SMALL = list(MIXTURES)[:-2]
 
 
 def draw(name, tokens, device, dtype):
@@ -47,6 +49,7 @@ def draw(name, tokens, device, dtype):
 @pytest.mark.parametrize(
     ("name", "tokens"),
     [(name, tokens) for name in SMALL for tokens in (1, 2, 37)]
+    + [("many experts", 5)]
     + [pytest.param("large", n, marks=pytest.mark.gpu) for n in (1, 2, 7, 96, 255, 1000, 4097)]
     + [pytest.param(name, 700, marks=pytest.mark.gpu) for name in SMALL],
 )
@@ -113,6 +116,27 @@ def test_quantized_experts_match_their_twin(triton_kernels, device, dtype, asser
     # Between the two products, a value near the middle of two FP8 codes may go to either. They are up to 1/8 apart.
     errors = (ours - twin).float().norm(dim=2) / twin.float().norm(dim=2)
     assert errors.max() < 1 / 8 and errors.median() < 4 * max(torch.finfo(dtype).eps, 2e-3)
+
+
+@pytest.mark.parametrize("tokens", [1, 19, pytest.param(300, marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(("kind", "gated"), [("plain", True), ("fp8 square blocks", False)])
+def test_shared_expert_is_every_tokens_last_pick(triton_kernels, device, assert_near, kind, gated, tokens):
+    (total, *norm, router), _ = draw("softmax", tokens, device, torch.float32)
+    gate = torch.randn(1, 64, device=device) / 8 if gated else None
+    router = replace(router, picks_shared=True, shared_gate=gate)
+    stacks = [
+        Stack(draw_weight(kind, (8, *shape), device, total.dtype), shared=draw_weight(kind, shape, device, total.dtype))
+        for shape in [(320, 64), (64, 160)]
+    ]
+    for kernels in triton_kernels, reference:
+        x, routes = kernels.route(total.clone(), *norm, router)
+        parts = kernels.run_experts(x, routes, Experts(*stacks, "silu"))
+        shared = linear(linear(x, stacks[0].shared, None, Gate()), stacks[1].shared)
+        assert len(parts) == 3 and routes.chosen[:, :2].max() < 8
+        if gated:
+            assert_near(parts[2], shared * (x @ gate.T).sigmoid())
+        else:  # a value near the middle of two FP8 codes may go to either
+            assert ((parts[2] - shared).norm(dim=1) / shared.norm(dim=1)).max() < 2e-2
 
 
 PLACES = 3

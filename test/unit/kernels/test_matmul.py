@@ -54,7 +54,7 @@ def test_rounding_matches_its_twin(triton_kernels, device, dtype, prologue, span
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize(
     ("tokens", "inputs", "outputs"),
-    [(3, 1056, 72), (40, 256, 64), (70, 160, 40), pytest.param(300, 2048, 1024, marks=pytest.mark.gpu)],
+    [(3, 1056, 72), (40, 256, 136), (70, 160, 40), pytest.param(300, 2048, 1024, marks=pytest.mark.gpu)],
 )
 def test_matmul_matches_its_twin(triton_kernels, device, dtype, assert_near, kind, tokens, inputs, outputs):
     torch.manual_seed(0)
@@ -63,6 +63,44 @@ def test_matmul_matches_its_twin(triton_kernels, device, dtype, assert_near, kin
     if isinstance(weight, Fp8) and weight.rounds_inputs:
         x = reference.round_input(x, weight.span, weight.input_scale)
     assert_near(triton_kernels.multiply(x, weight, bias, True).sum(0), reference.multiply(x, weight, bias)[0])
+
+
+@pytest.mark.parametrize("width", [128, 352, 1056])
+def test_interleaving_matches_its_twin(triton_kernels, device, dtype, width):
+    x = torch.randn(3, width).to(device, dtype)
+    assert torch.equal(triton_kernels.interleave(x), reference.interleave(x))
+
+
+def test_interleaving_pairs_the_inputs_whose_codes_are_half_a_word_apart():
+    [order] = reference.interleave(torch.arange(128)[None]).tolist()
+    assert order[:12] == [
+        0,
+        4,
+        32,
+        36,
+        64,
+        68,
+        96,
+        100,
+        1,
+        5,
+        33,
+        37,
+    ]
+
+
+def test_square_blocks_scale_all_their_rows():
+    weight = Fp8(torch.ones(130, 140).to(torch.float8_e4m3fn), torch.tensor([[1.0, 2], [3, 4]]), block_rows=128)
+    corners = weight.dense(torch.float32)[[0, 127, 128, 129]][:, [127, 128]]
+    assert corners.tolist() == [[1, 2], [1, 2], [3, 4], [3, 4]]
+
+
+def test_rounding_a_wide_row_in_stretches_matches_its_twin(triton_kernels, device, dtype):
+    torch.manual_seed(0)
+    x = (torch.randn(3, 2200) * torch.logspace(-2, 2, 2200)).to(device, dtype)
+    ours, twin = (kernels.round_input(x, 128, None) for kernels in (triton_kernels, reference))
+    torch.testing.assert_close(ours.scales, twin.scales)
+    assert torch.equal(ours.codes.float(), twin.codes.float())
 
 
 @pytest.mark.parametrize("kind", [kind for kind in KINDS if "int4" in kind])

@@ -34,10 +34,12 @@ def choices(monkeypatch):
         (HOPPER, "plain", "fused_linear up to 8 rows, then split_linear up to 192 rows, then cuBLAS"),
         (HOPPER, "fp8", "split_linear up to 192 rows, then cuBLAS"),
         (HOPPER, "fp8 weights only", "unpacking_linear up to 512 rows, then Triton"),
+        (HOPPER, "fp8 square blocks", "tiled_matmul"),
+        (HOPPER, "fp8 blocks", "unpacking_linear up to 512 rows, then Triton"),
         (HOPPER, "int4", "unpacking_linear up to 512 rows, then cuBLAS"),
         (ADA, "plain", "cuBLAS"),
         (ADA, "fp8", "Triton up to 192 rows, then cuBLAS"),
-        (ADA, "fp8 blocks", "Triton"),
+        (ADA, "fp8 square blocks", "Triton"),
         (None, "int4", "torch"),
     ],
 )

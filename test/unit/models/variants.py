@@ -52,6 +52,10 @@ VARIANTS = {
     ),
     "mixtral, window": ("mixtral", {"sliding_window": 7}),
     "mixtral, stacked experts": ("mixtral", {"num_local_experts": 4, "original_format": False}),
+    "qwen2-moe-shared-like-routed": (
+        "qwen2_moe",
+        EXPERTS | {"shared_expert_intermediate_size": EXPERTS["moe_intermediate_size"]},
+    ),
     "qwen2-moe": ("qwen2_moe", EXPERTS | {"shared_expert_intermediate_size": 48}),
     "qwen2-moe, a dense layer, window": (
         "qwen2_moe",

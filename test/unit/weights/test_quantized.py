@@ -120,6 +120,28 @@ def test_cuts_take_their_part_of_a_quantized_weight(name, folders):
         torch.testing.assert_close(weights.read(f"{DOWN}.weight"), exact[f"{DOWN}.weight"][:, inputs.within()])
 
 
+@pytest.mark.parametrize(
+    ("gate_rows", "up_rows", "block_rows"),
+    [
+        (Cut(128, 256, 256), Cut(128, 256, 256), 128),
+        (Cut(0, 256, 256), Cut(0, 200, 256), 128),
+        (Cut(0, 64, 256), Cut(0, 256, 256), 1),
+        (Cut(0, 128, 256), Cut(64, 192, 256), 1),
+    ],
+)
+def test_rows_share_their_scales_unless_a_cut_splits_a_block(gate_rows, up_rows, block_rows, folders):
+    quantized, expanded = folders("fp8, blocks")
+    keys, exact = json.loads((quantized / "config.json").read_text()), load_file(expanded / "model.safetensors")
+    weights = Weights(ModelConfig(str(quantized)), keys, (), torch.float32, torch.device("cpu"), 8)
+    weights.elsewhere("model", "lm_head")
+    pieces = {"model.layers.0.mlp.gate_proj": gate_rows, "model.layers.0.mlp.up_proj": up_rows}
+    fused = weights.linear(pieces, 192)
+    weights.load()
+    assert fused.weight.block_rows == block_rows
+    for module, rows in pieces.items():
+        torch.testing.assert_close(weights.read(f"{module}.weight"), exact[f"{module}.weight"][rows.within()])
+
+
 @pytest.mark.parametrize("name", ["fp8, static", "fp8, blocks", "gptq, act-order", "awq", "bitsandbytes fp4"])
 def test_update_from_another_checkpoint_equals_loading_it(name, folders):
     model, new = load(folders(name)[0]), folders(name, seed=1)[0]

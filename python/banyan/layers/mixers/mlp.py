@@ -36,6 +36,6 @@ class Mlp:
     def output(self, x: Tensor | Normed, stream: Residual | None = None) -> Tensor:
         """Returns the block's output, or adds it to `stream`."""
         if self.spec.gated:
-            return self.down(self.gate_up.gated(x, self.gate), stream)
+            return self.down(self.gate_up.gated(x, self.gate, self.down), stream)
         up = self.gate_up(x)
         return self.down(F.silu(up) if self.spec.activation == "silu" else F.gelu(up, approximate="tanh"), stream)

@@ -1,6 +1,6 @@
 """The sparse feed-forward block: a few of many experts for each token, and perhaps one that all tokens share."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -68,6 +68,8 @@ class Moe:
         self.shared = Mlp(spec.shared, hidden_size, f"{name}.shared_expert", parameters) if spec.shared else None
         shared_gate = {f"{name}.shared_expert_gate": 1}
         self.shared_gate = parameters.linear(shared_gate, hidden_size) if spec.shared_gate else None
+        self._with_shared = self._take_in_shared_expert()
+        parameters.mixtures.append(self._with_shared or (self.router, self.experts))
 
     def __call__(self, x: Normed) -> None:
         """Adds the block's output to x's stream."""
@@ -80,15 +82,38 @@ class Moe:
         x.stream.pending = None
         return self._add_shared(normed, parts.sum(0))
 
+    def _take_in_shared_expert(self) -> tuple[Router, Experts] | None:
+        """The mixture in which the shared expert is every token's last pick, and so takes no launches of its own."""
+        shared, experts = self.shared, self.experts
+        if shared is None or experts.among or shared.spec.bias or shared.spec.activation != experts.activation:
+            return None
+        gate_up = experts.gate_up.with_shared(shared.gate_up.weight)
+        down = experts.down.with_shared(shared.down.weight)
+        if gate_up is None or down is None:
+            return None
+        shared_gate = self.shared_gate.matrix if self.shared_gate else None
+        router = replace(self.router, picks_shared=True, shared_gate=shared_gate)
+        return router, replace(experts, gate_up=gate_up, down=down)
+
+    def _shared_runs_apart(self) -> bool:
+        """It must also while it has adapters, which are those of a dense block."""
+        if self.shared is None:
+            return False
+        linears = self.shared.gate_up, self.shared.down, self.shared_gate
+        return self._with_shared is None or any(linear and linear.amend for linear in linears)
+
     def _mix(self, x: Normed) -> Tensor:
         shifts = None
         if self.gate.amend:  # routing folds the norm in, so an adapter needs one of its own
             normed = norm(x)
             self.gate.amend(normed, shifts := normed.new_zeros(len(normed), len(self.router.weight)))
-        return mix_experts(x, self.router, self.experts, shifts, [stack.amend for stack in self._stacks])
+        router, experts = self.router, self.experts
+        if self._with_shared and not self._shared_runs_apart():
+            router, experts = self._with_shared
+        return mix_experts(x, router, experts, shifts, [stack.amend for stack in self._stacks])
 
     def _add_shared(self, normed: Tensor, total: Tensor) -> Tensor:
-        if self.shared is None:
+        if self.shared is None or not self._shared_runs_apart():
             return total
         output = self.shared.output(normed)
         if self.shared_gate is None:

@@ -3,8 +3,8 @@
 import functools
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
-from typing import ClassVar
+from dataclasses import dataclass, field, replace
+from typing import ClassVar, Self
 
 import torch
 import torch.nn.functional as F
@@ -46,40 +46,72 @@ def _code_type(device: torch.device) -> torch.dtype:
 
 @dataclass(frozen=True)
 class Fp8Holding:
-    blockwise: bool = False
+    blockwise: bool = False  # each FP8_BLOCK inputs have a scale of their own
     static: bool = False
     rounds_inputs: bool = True
+    square: bool = False  # FP8_BLOCK rows share those scales
+    aligned: bool = field(default=False, compare=False)  # the rows that are held start where such blocks do
     piecewise: ClassVar[bool] = True
     stacks: ClassVar[bool] = True
 
+    @classmethod
+    def of(cls, block: tuple[int, int] | None, inputs: int, static: bool, rounds_inputs: bool = True) -> Self:
+        """For a checkpoint whose scales are by blocks of this shape, if they are."""
+        if block is None or inputs <= FP8_BLOCK:
+            return cls(False, static, rounds_inputs)
+        return cls(True, static, rounds_inputs, square=block[0] % FP8_BLOCK == 0)
+
+    def for_rows(self, pieces: list[Cut]) -> Self:
+        """For a matrix that fuses these rows of its pieces."""
+        edges = [piece.start for piece in pieces]
+        edges += [edge for piece in pieces[:-1] for edge in (piece.stop, piece.whole)]
+        return replace(self, aligned=all(edge % FP8_BLOCK == 0 for edge in edges))
+
+    @property
+    def block_rows(self) -> int:
+        """The fastest kernel takes only whole square blocks. For the others, each row keeps a copy of its scales."""
+        return FP8_BLOCK if self.square and self.aligned and self.rounds_inputs and not self.static else 1
+
     def allocate(self, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Fp8:
-        spans = blocks(shape[-1], FP8_BLOCK) if self.blockwise else 1
+        *experts, outputs, inputs = shape
+        spans = blocks(inputs, FP8_BLOCK) if self.blockwise else 1
         return Fp8(
             torch.empty(shape, dtype=_code_type(device), device=device),
-            torch.empty(*shape[:-1], spans, dtype=torch.float32, device=device),
+            torch.empty(*experts, blocks(outputs, self.block_rows), spans, dtype=torch.float32, device=device),
             torch.full([1], UNCALIBRATED, dtype=torch.float32, device=device) if self.static else None,
             self.rounds_inputs,
+            self.block_rows,
         )
 
     def store(self, weight: Fp8, pieces: dict[int, Tensor | Fp8], afresh: bool) -> None:
         """Fused pieces and experts share their input, and so the largest of their input scales."""
         for row, piece in pieces.items():
-            for part in map(self._round, piece.split(ROWS_ROUNDED)) if isinstance(piece, Tensor) else [piece]:
-                part = part if part.codes.dtype == weight.codes.dtype else to_fnuz(part)
-                rows = slice(row, row := row + len(part.codes))
-                weight.codes[rows], weight.scales[rows] = part.codes, part.scales
-                if weight.input_scale is not None and part.input_scale is not None:
-                    weight.input_scale.copy_(part.input_scale if afresh else weight.input_scale.max(part.input_scale))
-                    afresh = False
+            parts = map(self._round, piece.split(ROWS_ROUNDED)) if isinstance(piece, Tensor) else [piece]
+            for part in parts:
+                self._write(weight, row, part if part.codes.dtype == weight.codes.dtype else to_fnuz(part), afresh)
+                afresh &= part.input_scale is None
+                row += len(part.codes)
 
     def dense(self, weight: Fp8, dtype: torch.dtype) -> Tensor:
         return weight.dense(dtype)
 
+    def _write(self, weight: Fp8, row: int, part: Fp8, afresh: bool) -> None:
+        weight.codes[row : row + len(part.codes)] = part.codes
+        scales = part.scales[:: weight.block_rows // part.block_rows]
+        first_block = row // weight.block_rows
+        weight.scales[first_block : first_block + len(scales)] = scales
+        if weight.input_scale is not None and part.input_scale is not None:
+            weight.input_scale.copy_(part.input_scale if afresh else weight.input_scale.max(part.input_scale))
+
     def _round(self, rows: Tensor) -> Fp8:
         if not self.blockwise:
             return Fp8.of(rows)
-        spans = Fp8.of(F.pad(rows, (0, -rows.shape[1] % FP8_BLOCK)).unflatten(1, (-1, FP8_BLOCK)))
-        return Fp8(spans.codes.flatten(1)[:, : rows.shape[1]], spans.scales[..., 0])
+        outputs, inputs = rows.shape
+        padded = F.pad(rows, (0, -inputs % FP8_BLOCK, 0, -outputs % self.block_rows))
+        by_block = padded.unflatten(1, (-1, FP8_BLOCK)).unflatten(0, (-1, self.block_rows)).transpose(1, 2)
+        rounded = Fp8.of(by_block.flatten(2))
+        codes = rounded.codes.view(by_block.shape).transpose(1, 2).reshape(padded.shape)
+        return Fp8(codes[:outputs, :inputs], rounded.scales[..., 0], block_rows=self.block_rows)
 
 
 @dataclass(frozen=True)
@@ -120,7 +152,10 @@ class StoredFp8(Encoded):
 
     def holding(self, inputs: Cut) -> Fp8Holding | None:
         span = self._span(inputs.within())
-        return Fp8Holding(span < inputs.size, self.input_scale is not None, self.rounds_inputs) if span else None
+        if span is None:
+            return None
+        block = self.block if span < inputs.size else None
+        return Fp8Holding.of(block, inputs.size, self.input_scale is not None, self.rounds_inputs)
 
     def read(self, fetch: Fetch, rows: slice, columns: slice) -> Tensor | Fp8:
         codes, span = fetch(self.codes, rows, columns), self._span(columns)

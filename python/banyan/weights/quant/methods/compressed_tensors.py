@@ -13,7 +13,6 @@ from banyan.weights.files import FLOATS, Stored
 from banyan.weights.quant.eight_bit import Fp8Holding, StoredFp8, require_fp8
 from banyan.weights.quant.encoded import Encoded, Fetch, Parts, Scheme, blocks
 from banyan.weights.quant.four_bit import MIDDLE, Int4Holding, StoredInt4, nibbles, take_groups
-from banyan_kernel.weights import FP8_BLOCK
 
 FP8, INT4 = "float8", "int4"
 Size = Annotated[int, msgspec.Meta(gt=0)]
@@ -89,7 +88,7 @@ class Settings(Scheme):
             return Int4Holding.of((group.weights.block or (1, 0))[1], inputs)
         for group in self._groups(FP8):
             static = group.input_activations is not None and not group.input_activations.dynamic
-            return Fp8Holding(bool(group.weights.block) and inputs > FP8_BLOCK, static, bool(group.input_activations))
+            return Fp8Holding.of(group.weights.block, inputs, static, bool(group.input_activations))
         return None
 
     def check(self, device: torch.device) -> None:

@@ -7,7 +7,6 @@ import torch
 
 from banyan.weights.quant.eight_bit import MARKERS, Fp8Holding, StoredFp8, require_fp8
 from banyan.weights.quant.encoded import Parts, Scheme
-from banyan_kernel.weights import FP8_BLOCK
 
 Size = Annotated[int, msgspec.Meta(gt=0)]
 
@@ -25,7 +24,7 @@ class Settings(Scheme):
         return StoredFp8.take(parts, [self.weight_block_size] if self.weight_block_size else [])
 
     def holding(self, inputs: int) -> Fp8Holding:
-        return Fp8Holding(bool(self.weight_block_size) and inputs > FP8_BLOCK, self.activation_scheme == "static")
+        return Fp8Holding.of(self.weight_block_size, inputs, self.activation_scheme == "static")
 
     def check(self, device: torch.device) -> None:
         require_fp8(device)

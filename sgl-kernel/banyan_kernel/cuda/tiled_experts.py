@@ -1,0 +1,134 @@
+"""The experts' two matmuls on Hopper, in 16 bits, block FP8 or MXFP4. Its specification is `reference.run_experts`."""
+
+import torch
+from torch import Tensor
+
+from banyan_kernel.cuda.tiled_matmul import ACTIVATIONS, Format, Problem, launch, line_map, new_rounded, takes_fp8
+from banyan_kernel.devices import kernels_for
+from banyan_kernel.experts import MX_BLOCK, Clamp, Experts, Routes, Stack
+from banyan_kernel.fusion import Activation, InputRows
+from banyan_kernel.sizes import cdiv
+from banyan_kernel.tuning import LARGEST_REHEARSED, ExpertTiling, MatmulTile, tuning
+from banyan_kernel.weights import FP8_BLOCK, Fp8, Rounded
+
+MAX_EXPERTS = 512
+
+
+def format_of(stack: Stack) -> Format | None:
+    """None if the kernel cannot take the stack."""
+    weight = stack.weight
+    if takes_fp8(weight):
+        return Format.BLOCK_FP8
+    if not isinstance(weight, Tensor) or weight.shape[1] % 8:
+        return None
+    if stack.scales is not None:
+        return Format.MXFP4
+    return Format.PLAIN if weight.shape[2] % 8 == 0 else None
+
+
+def supports(rows: InputRows, experts: Experts) -> bool:
+    weight_format = format_of(experts.gate_up)
+    if weight_format is None or weight_format != format_of(experts.down):
+        return False
+    if weight_format == Format.MXFP4 and rows.dtype != torch.bfloat16:  # float16 lacks the range to widen it in
+        return False
+    if weight_format == Format.BLOCK_FP8 and experts.down.weight.shape[2] % FP8_BLOCK:  # up must start a block
+        return False
+    has_tiles = bool(tuning(rows.device).experts.get(weight_format.name.lower()))
+    return has_tiles and rows.is_16_bit and experts.held <= MAX_EXPERTS
+
+
+def run(x: Tensor, routes: Routes, experts: Experts, operand: Tensor | Rounded | None = None) -> Tensor:
+    """Each pick's weighted output, [top_k, tokens, hidden]. `operand` is x in the weights' format, if it is at hand."""
+    weight_format = format_of(experts.gate_up)
+    assert weight_format is not None
+    tokens, top_k = routes.chosen.shape
+    tiling = _choose_tiling(x, routes, experts, weight_format)
+    width = experts.gate_up.weight.shape[1] // 2
+
+    activated: Tensor | Rounded
+    if weight_format == Format.BLOCK_FP8 and tiling.gate_up.half == FP8_BLOCK:
+        activated = new_rounded(tokens * top_k, width, x.dtype, x.device)
+    else:
+        activated = x.new_empty(tokens * top_k, width)
+    operand = _as_operand(x, weight_format) if operand is None else operand
+    _multiply(tiling.gate_up, operand, experts.gate_up, routes, experts.activation, activated)
+
+    parts = x.new_empty(top_k, tokens, x.shape[1])
+    _multiply(tiling.down, _as_operand(activated, weight_format), experts.down, routes, None, parts)
+    return parts
+
+
+def _choose_tiling(x: Tensor, routes: Routes, experts: Experts, weight_format: Format) -> ExpertTiling:
+    tilings = tuning(x.device).experts[weight_format.name.lower()]
+    if len(x) > LARGEST_REHEARSED:
+        return tilings[-1]
+    load = routes.chosen.numel() / experts.routed
+    return next((tiling for tiling in tilings if load <= tiling.load), tilings[-1])
+
+
+def _as_operand(x: Tensor | Rounded, weight_format: Format) -> Tensor | Rounded:
+    if isinstance(x, Rounded) or weight_format == Format.PLAIN:
+        return x
+    kernels = kernels_for(x)
+    operand: Tensor | Rounded
+    operand = kernels.interleave(x) if weight_format == Format.MXFP4 else kernels.round_input(x, FP8_BLOCK, None)
+    return operand
+
+
+def _tensors(value: Tensor | Rounded | Fp8) -> tuple[Tensor, Tensor | None]:
+    """Its elements or codes, and their scales."""
+    return (value, None) if isinstance(value, Tensor) else (value.codes, value.scales)
+
+
+def _multiply(
+    tile: MatmulTile,
+    x: Tensor | Rounded,
+    stack: Stack,
+    routes: Routes,
+    activation: Activation | Clamp | None,
+    out: Tensor | Rounded,
+) -> None:
+    """Gate and up if there is an activation, and otherwise down."""
+    weight_format = format_of(stack)
+    assert weight_format is not None and isinstance(stack.weight, Tensor | Fp8)
+    source, x_scales = _tensors(x)
+    target, out_scales = _tensors(out)
+    weight, weight_scales = _tensors(stack.weight)
+    shared, shared_scales = (weight, None) if stack.shared is None else _tensors(stack.shared)
+    experts, outputs, inputs, *_ = weight.shape
+    if weight_format == Format.MXFP4:
+        weight = shared = weight.flatten(2)
+        weight_scales = stack.scales
+        inputs *= MX_BLOCK
+    clamp = activation if isinstance(activation, Clamp) else Clamp(0, 0)
+    tokens, top_k = routes.chosen.shape
+    problem = Problem(
+        x=source,
+        x_scales=x_scales,
+        weight_scales=weight_scales,
+        shared_scales=shared_scales,
+        bias=stack.bias,
+        out=target,
+        out_scales=out_scales,
+        chosen=routes.chosen,
+        route_weights=routes.weights,
+        counts=routes.counts,
+        picks=routes.picks,
+        tokens=tokens,
+        x_rows=len(source),
+        x_row_bytes=source.shape[1] * source.itemsize,
+        out_rows=tokens * top_k,
+        inputs=inputs,
+        outputs=outputs,
+        activation=ACTIVATIONS["clamped" if isinstance(activation, Clamp) else activation],
+        limit=float(clamp.limit),
+        sharpness=float(clamp.sharpness),
+        experts=experts,
+        lists=experts + (stack.shared is not None),
+        count_stride=0 if routes.counts is None else routes.counts.stride(0),
+        top_k=top_k,
+        is_down=activation is None,
+    )
+    maps = line_map(weight, tile.half) + line_map(shared, tile.half)
+    launch(tile, weight_format, x.dtype, maps, problem, tokens * top_k * cdiv(outputs, 2 * tile.half))

@@ -1,0 +1,115 @@
+"""Launches tiled_matmul.cu, for the dense backend in tiled_linear.py and the experts' in tiled_experts.py."""
+
+from collections.abc import Callable
+from enum import IntEnum
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from banyan_kernel.cuda.arguments import as_struct
+from banyan_kernel.cuda.nvrtc import box_map, kernel
+from banyan_kernel.sizes import cdiv
+from banyan_kernel.tuning import MatmulTile, multiprocessors
+from banyan_kernel.weights import FP8_BLOCK, Fp8, Rounded
+
+LINE_BYTES = 128
+CONSUMERS = 256  # threads
+ACTIVATIONS = {None: 0, "silu": 1, "gelu_tanh": 2, "clamped": 3}
+
+
+class Format(IntEnum):
+    PLAIN = 0
+    BLOCK_FP8 = 1
+    MXFP4 = 2
+
+
+class Problem(NamedTuple):
+    """The struct of that name in tiled_matmul_schedule.cuh, which says what the fields mean."""
+
+    x: Tensor
+    x_scales: Tensor | None
+    weight_scales: Tensor | None
+    shared_scales: Tensor | None
+    bias: Tensor | None
+    out: Tensor
+    out_scales: Tensor | None
+    chosen: Tensor | None = None
+    route_weights: Tensor | None = None
+    counts: Tensor | None = None
+    picks: Tensor | None = None
+    tokens: int = 0
+    x_rows: int = 0
+    x_row_bytes: int = 0
+    out_rows: int = 0
+    inputs: int = 0
+    outputs: int = 0
+    splits: int = 1
+    activation: int = 0
+    limit: float = 0.0
+    sharpness: float = 0.0
+    experts: int = 1
+    lists: int = 1
+    count_stride: int = 0
+    top_k: int = 1
+    is_down: bool = False
+
+
+def takes_fp8(weight: object) -> bool:
+    """Whether these are FP8 weights in square blocks, whose inputs are scaled by block too."""
+    if not isinstance(weight, Fp8) or weight.block_rows != FP8_BLOCK:
+        return False
+    *_, outputs, inputs = weight.shape
+    return weight.rounds_input_by_block and inputs % 16 == 0 and outputs % 8 == 0
+
+
+def new_rounded(rows: int, width: int, dtype: torch.dtype, device: torch.device) -> Rounded:
+    codes = torch.empty(rows, width, dtype=torch.float8_e4m3fn, device=device)
+    scales = torch.empty(cdiv(width, FP8_BLOCK), rows, dtype=torch.float32, device=device)
+    return Rounded(codes, scales.T, dtype)
+
+
+def line_map(tensor: Tensor, lines: int) -> bytes:
+    """The TensorMap of a matrix or a stack of them, of any type. The copy engine moves it as 16-bit elements."""
+    elements = tensor.view(torch.int16)
+    return box_map(elements if elements.ndim == 3 else elements[None], lines)
+
+
+def macros(tile: MatmulTile, weight_format: Format, dtype: torch.dtype, grouped: bool) -> dict[str, int]:
+    gathers_many = grouped and tile.tokens > 8
+    moves_registers = tile.tokens * tile.half >= 128 * 64
+    return {
+        "fp16": dtype == torch.float16,
+        "format": weight_format,
+        "grouped": grouped,
+        "tokens": tile.tokens,
+        "half": tile.half,
+        "transposed": tile.transposed,
+        "cluster": tile.cluster,
+        "blocks_per_sm": tile.blocks_per_sm,
+        "stages": tile.ring_bytes // _stage_bytes(tile, weight_format),
+        "producers": 128 if gathers_many or moves_registers else 32,
+    }
+
+
+def launch(
+    tile: MatmulTile, weight_format: Format, dtype: torch.dtype, maps: bytes, problem: Problem, most_tiles: int
+) -> None:
+    """`maps` are two TensorMaps: of the weight, and of x or the shared expert's weight."""
+    grouped = problem.chosen is not None
+    slots = multiprocessors(problem.out.device) * tile.blocks_per_sm // tile.cluster * tile.cluster
+    blocks = min(most_tiles, slots)
+    if problem.counts is None:  # the number of tiles is exact, so take as few blocks as give the same longest share
+        blocks = cdiv(cdiv(most_tiles, cdiv(most_tiles, slots)), tile.cluster) * tile.cluster
+    _kernel(tile, weight_format, dtype, grouped)(blocks, maps, as_struct(problem))
+
+
+def _stage_bytes(tile: MatmulTile, weight_format: Format) -> int:
+    x_lines = 4 if weight_format == Format.MXFP4 else 1
+    return (2 * tile.half + x_lines * tile.tokens) * LINE_BYTES
+
+
+def _kernel(tile: MatmulTile, weight_format: Format, dtype: torch.dtype, grouped: bool) -> Callable[..., None]:
+    defined = macros(tile, weight_format, dtype, grouped)
+    shared_bytes = defined["stages"] * _stage_bytes(tile, weight_format)
+    return kernel("tiled_matmul", CONSUMERS + defined["producers"], shared_bytes, True, **defined)

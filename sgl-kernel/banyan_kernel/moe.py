@@ -1,0 +1,107 @@
+"""Mixtures of experts, and the table that picks their kernels for each weight format."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from torch import Tensor
+
+from banyan_kernel.backend_names import name_by_rows
+from banyan_kernel.cuda import route_few, tiled_experts
+from banyan_kernel.devices import kernels_for
+from banyan_kernel.experts import Experts, Router, Routes, Terms
+from banyan_kernel.fusion import InputRows, Normed
+
+
+@dataclass(frozen=True)
+class Mixture:
+    """What a backend is asked for: the arguments of `mix_experts`."""
+
+    x: Normed
+    router: Router
+    experts: Experts
+    logit_deltas: Tensor | None
+    lora_terms: Sequence[Terms | None]
+
+
+class Mixed(NamedTuple):
+    normed: Tensor
+    routes: Routes  # among the experts that this rank holds
+    parts: Tensor  # [picks of a token, tokens, hidden]
+
+
+class ExpertsBackend(NamedTuple):
+    name: str
+    supports: Callable[[InputRows, Router, Experts], bool]
+    run: Callable[[Mixture], Mixed]
+    takes_lora: bool = False
+
+
+def _route(mixture: Mixture) -> tuple[Tensor, Routes]:
+    x = mixture.x
+    normed, routes = kernels_for(x.weight).route(
+        x.stream.total, x.stream.pending, x.weight, x.eps, mixture.router, mixture.logit_deltas
+    )
+    return normed, mixture.experts.own(routes)
+
+
+def _run_few(mixture: Mixture) -> Mixed:
+    weight_format = tiled_experts.format_of(mixture.experts.gate_up)
+    assert weight_format is not None
+    normed, routes, operand = route_few.run(mixture.x, mixture.router, weight_format)
+    routes = mixture.experts.own(routes)
+    return Mixed(normed, routes, tiled_experts.run(normed, routes, mixture.experts, operand))
+
+
+def _run_tiled(mixture: Mixture) -> Mixed:
+    normed, routes = _route(mixture)
+    return Mixed(normed, routes, tiled_experts.run(normed, routes, mixture.experts))
+
+
+def _run_portable(mixture: Mixture) -> Mixed:
+    normed, routes = _route(mixture)
+    return Mixed(normed, routes, kernels_for(normed).run_experts(normed, routes, mixture.experts, mixture.lora_terms))
+
+
+# The first that supports a mixture runs it.
+BACKENDS = [
+    ExpertsBackend(
+        "route_few and tiled_matmul",
+        lambda rows, router, experts: tiled_experts.supports(rows, experts) and route_few.supports(rows, router),
+        _run_few,
+    ),
+    ExpertsBackend("tiled_matmul", lambda rows, router, experts: tiled_experts.supports(rows, experts), _run_tiled),
+    ExpertsBackend("Triton", lambda rows, router, experts: rows.device.type == "cuda", _run_portable, takes_lora=True),
+    ExpertsBackend("torch", lambda rows, router, experts: True, _run_portable, takes_lora=True),
+]
+
+
+def choose_backend(rows: InputRows, router: Router, experts: Experts, has_lora: bool = False) -> ExpertsBackend:
+    able = (backend for backend in BACKENDS if backend.takes_lora or not has_lora)
+    return next(backend for backend in able if backend.supports(rows, router, experts))
+
+
+def name_backends(steps: Iterable[InputRows], router: Router, experts: Experts) -> str:
+    """Says which backends run this mixture without adapters, for steps of ascending size."""
+    return name_by_rows(steps, lambda rows: choose_backend(rows, router, experts).name)
+
+
+def mix_experts(
+    x: Normed,
+    router: Router,
+    experts: Experts,
+    shifts: Tensor | None = None,
+    amends: Sequence[Terms | None] = (None, None),
+) -> Tensor:
+    """Adds each token's chosen experts to x's stream, as pending parts. Returns the norm that they read.
+
+    The router's logits gain `shifts` [tokens, experts], and each of the two matmuls what its entry of `amends` gives.
+    """
+    assert x.bias is None, "routing folds in an RMS norm only"
+    has_lora = shifts is not None or any(amends)
+    backend = choose_backend(InputRows.of(x), router, experts, has_lora)
+    normed, routes, parts = backend.run(Mixture(x, router, experts, shifts, amends))
+    if experts.among is not None:
+        parts.masked_fill_(routes.chosen.T[..., None] == experts.held, 0)
+    x.stream.pending = parts
+    return normed
