@@ -45,12 +45,14 @@ def holdings(keys: dict, weight_bytes: int, sizes: ParallelConfig, stage: int) -
     parameters = Parameters(
         torch.bfloat16, torch.device("meta"), 1, Place(sizes, *groups, stages=Group(stage, sizes.pp_size))
     )
-    cache = Decoder(find_family(keys).spec(keys), parameters).cache_group
+    model = Decoder(find_family(keys).spec(keys), parameters)
     weights = sum(
         tensor.numel() * (weight_bytes if "_proj" in name and "kv_b_proj" not in name else 2)
         for name, tensor in parameters.targets.items()
     )
-    return weights, 2 * math.prod([cache.layers, cache.planes, cache.kv_heads, cache.head_dim])
+    return weights, 2 * sum(
+        math.prod(tensor.shape) for index in model.held_caches for tensor in model.caches[index].tensors
+    )
 
 
 def sent(keys: dict, sizes: ParallelConfig) -> float:

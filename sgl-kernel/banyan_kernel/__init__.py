@@ -6,8 +6,6 @@ from banyan_kernel.moe import mix_experts
 from banyan_kernel.ops import (
     accept,
     add_adapters,
-    attention,
-    attention_planner,
     branch,
     continue_matches,
     delta_rule,
@@ -30,8 +28,6 @@ __all__ = [
     "Rope",
     "accept",
     "add_adapters",
-    "attention",
-    "attention_planner",
     "branch",
     "continue_matches",
     "delta_rule",

@@ -5,13 +5,11 @@ from collections.abc import Callable
 from torch import Tensor
 
 from banyan_kernel.adapters import Bank, Choice
-from banyan_kernel.cuda import paged_attention
 from banyan_kernel.devices import kernels_for
 from banyan_kernel.fusion import Residual, Rope
 from banyan_kernel.recurrence import Delta, StateRows
 from banyan_kernel.slots import AcceptRows, Beam, SampleRows, Setting, Slots, Tokens, Trees
 from banyan_kernel.states import PagedState
-from banyan_kernel.worklist import Planner, WorkList, latent_bundles
 
 Truncate = Callable[[Tensor, Tensor, Tensor], None]
 
@@ -40,29 +38,6 @@ def take_rows(stream: Residual, rows: Tensor | None = None, out: Tensor | None =
         out = stream.total.new_empty(len(stream.total if rows is None else rows), stream.total.shape[1])
     kernels_for(out).take_rows(stream.total, stream.pending, rows, out)
     return out
-
-
-def attention_planner(keys: Tensor, heads: int, plain: bool = True, latent: bool = False) -> Planner:
-    """Plans for the kernels that `attention` runs over these pages. `plain` says that it gets no cap and no sinks."""
-    if latent:
-        return Planner.for_device(keys.device, heads, latent_bundles(heads), latent=True)
-    return Planner.for_device(keys.device, heads, keys.shape[1], paged_attention.supports(keys, heads, plain))
-
-
-def attention(
-    q: Tensor, keys: Tensor, values: Tensor, scale: float, window: int | None, work: WorkList,
-    cap: float | None = None, sinks: Tensor | None = None, bias: Tensor | None = None,
-) -> Tensor:  # fmt: skip
-    """Causal attention of q [tokens, heads, head_dim] over pages [pages, kv_heads, page_size, head_dim].
-
-    With a window, a token sees itself and the window - 1 before it. A cap makes a scaled score cap * tanh(score / cap).
-    sinks [heads] are scores that join the softmax, and have no value. Tokens in no work item are left unwritten.
-    In latent attention, `values` is a view of the first elements of one head of keys, and the result has its width.
-    bias [heads, 2 * reach + 1] is added to the scaled scores, by how far the key lies past the query, up to +-reach.
-    """
-    plain = cap is None and sinks is None and bias is None and values.shape == keys.shape
-    wide = {"wide": paged_attention.run} if paged_attention.supports(keys, q.shape[1], plain) else {}
-    return kernels_for(q).attention(q, keys, values, scale, window, work, cap, sinks, bias, **wide)
 
 
 def rope_and_store(product: Tensor, rope: Rope) -> Tensor:
@@ -114,7 +89,10 @@ def accept(slots: Slots, rows: AcceptRows, chosen: Tensor, mask_rows: Tensor) ->
 
 
 def gather_paths(kv: Tensor, slots: Slots, row_slots: Tensor, paths: Tensor) -> None:
-    """Moves the KV of the accepted nodes together, in kv [layers, planes, pages, kv_heads, page_size, head_dim]."""
+    """Moves the KV of the accepted nodes together, in kv [lanes, planes, pages, kv_heads, page_size, head_dim].
+
+    The first two dimensions may have any stride that is a whole number of pages.
+    """
     kernels_for(kv).gather_paths(kv, slots, row_slots, paths)
 
 

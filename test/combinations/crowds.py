@@ -55,7 +55,7 @@ def crowd(draw, config, capacity):
             ids, extras["pictures"] = asyncio.run(reader.show(ids, media, "", 4096, reader.allowance()))
         elif causal and rng.random() < 0.07:
             extras["embeds"] = np.random.default_rng(len(ids)).standard_normal((len(ids), 64), np.float32).tobytes()
-        if causal and not (count and capacity.crosses_to_pictures) and rng.random() < 0.1:
+        if causal and not (count and capacity.crosses_to_images) and rng.random() < 0.1:
             extras["hidden_states"] = True
         if (constraint := rng.choice(CONSTRAINTS)) is None and rng.random() < 0.15 and "embeds" not in extras:
             extras |= {"processor": "count_up", "params": '{"step": 3}'}

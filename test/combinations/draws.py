@@ -25,21 +25,21 @@ class Kind(NamedTuple):
     traits: tuple = ()
     experts: bool = False
     draft_layer: bool = False
-    preface: int = 0  # the most places that a request takes before its text
+    encoder_kv: int = 0  # the most positions that a request takes before its text
 
 
 KINDS = {
     "dense": Kind("qwen3, tied, large eps"),
     "window": Kind("gemma 3, two ropes"),
     "only windows": Kind("mistral, window"),
-    "hybrid": Kind("qwen3.5-moe", (table.RECURRENT,), experts=True),
+    "hybrid": Kind("qwen3.5-moe", experts=True),
     "latent": Kind("deepseek v3", experts=True, draft_layer=True),
     "experts": Kind("glm-4.5, groups, qk norm", experts=True, draft_layer=True),
     "sinks": Kind("gpt-oss", experts=True),
     "learned positions": Kind("gpt-2"),
     "images": Kind("qwen2.5-vl", (table.IMAGES,)),
-    "images across": Kind("mllama", (table.IMAGES, table.CROSS_ATTENTION), preface=256),
-    "encoder-decoder": Kind("bart", (table.CROSS_ATTENTION, table.ENCODER_DECODER), preface=64),
+    "images across": Kind("mllama", (table.IMAGES, table.CROSS_ATTENTION), encoder_kv=256),
+    "encoder-decoder": Kind("bart", (table.CROSS_ATTENTION, table.ENCODER_DECODER), encoder_kv=64),
     "fallback": Kind("gemma4_text", (table.FALLBACK,)),
 }
 DRAFTS = {
@@ -66,7 +66,7 @@ AXES = {
     "drafts": list(DRAFTS),
     "adapters": [False, True],
     "split": ["", "", "", *SPLITS],
-    "prefixes": ["cached", "cached", "host tier", "host tier", "not cached"],
+    "prefixes": ["cached", "cached", "host tier", "host tier", "from a peer", "not cached"],
     "chunk": [-1, 13, 13, 40],
     "page": [16, 4, 4, 1],
     "tight": [False, True, True],
@@ -108,7 +108,8 @@ class Draw(NamedTuple):
     def is_meaningful(self):
         dealt, reloads = "ep_size" in SPLITS[self.split], self.event == "reload"
         transposed = (self.kind, self.weights) == ("learned positions", "4-bit")  # our writers take only Linear
-        return (self.model.experts or not dealt) and (self.adapters or not reloads) and not transposed
+        outdated = self.prefixes == "from a peer" and self.event == "update"  # the peer would need the weights too
+        return (self.model.experts or not dealt) and (self.adapters or not reloads) and not transposed and not outdated
 
     @property
     def conflicts(self):
@@ -141,8 +142,9 @@ class Draw(NamedTuple):
         """The heads and the adapters lie inside the model's folder."""
         algorithm, head, *tree = DRAFTS[self.drafts] + (None,) * (2 - len(DRAFTS[self.drafts]))
         adapters = [f"{name}={folder}/{name}" for name in "abc"] if self.adapters else None
-        pool = 128 + self.model.preface if self.tight or self.prefixes == "host tier" else 2048
+        pool = 128 + self.model.encoder_kv if self.tight or self.prefixes == "host tier" else 2048
         fixed = self.seed % 3 > 0
+        role = "decode" if self.prefixes == "from a peer" else "null"
         return Config(
             ModelConfig(str(folder), quantization="fp8" if self.weights == "fp8" else None),
             SchedulerConfig(
@@ -152,7 +154,7 @@ class Draw(NamedTuple):
             RunnerConfig("cpu", max_total_tokens=pool, kv_cache_dtype=self.cache or "auto", page_size=self.page),
             CacheConfig(swa_full_tokens_ratio=0.01, max_mamba_cache_size=10 if self.tight else 40),
             SpeculationConfig(algorithm, head and f"{folder}/{head}", *tree, disable_adaptive_speculation=fixed),
-            TransferConfig(self.prefixes == "host tier", hicache_ratio=5),
+            TransferConfig(self.prefixes == "host tier", hicache_ratio=5, disaggregation_mode=role),
             LoraConfig(lora_paths=adapters, max_device_loras=2),
             ParallelConfig(**SPLITS[self.split]),
             ChatConfig(random_seed=self.seed, custom_logit_processors=["logit_processors:count_up"]),

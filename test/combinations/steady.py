@@ -12,9 +12,9 @@ import torch
 import banyan_kernel
 from banyan.layers.mixers import mla as latent_attention
 from banyan.models.fallback import attention
+from banyan_kernel.attention.worklist import Planner
 from banyan_kernel.reference import matmul, pointwise
 from banyan_kernel.weights import narrowed
-from banyan_kernel.worklist import Planner
 from parallel.ranks import follow_each
 
 FEW = [40, 41, 42, 43]  # the letters I to L

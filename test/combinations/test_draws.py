@@ -1,9 +1,12 @@
 """Each draw of features either gives every request the reply that it gets alone, or is refused by the table."""
 
 import contextlib
+import random
 import re
+import subprocess
 from functools import cache
 from itertools import combinations, product
+from pathlib import Path
 
 import pytest
 import torch
@@ -17,9 +20,12 @@ from parallel.ranks import started
 
 DRAWS = [Draw.of(seed) for seed in range(400)]
 ALLOWED = [draw for draw in DRAWS if not draw.conflicts]
-QUICK = covering(ALLOWED, len(KINDS) + 1)
+COVERING = covering(ALLOWED, len(KINDS) + 1)
+# A few more change with each commit, so that CI goes through the others in time. A test's name gives its seed.
+COMMIT = subprocess.run(["git", "rev-parse", "HEAD"], cwd=Path(__file__).parent, capture_output=True).stdout
+QUICK = COVERING + random.Random(COMMIT).sample(ALLOWED, 3)
 REACHED = {"retraction", "accepted drafts", "cache hit", "host hit", "shared span", "chunk", "jump", "abort midway"}
-REACHED |= {"adapter", "image", "prompt logprobs", "update", "reload"}
+REACHED |= {"adapter", "image", "prompt logprobs", "update", "reload", "handoff"}
 
 
 @pytest.fixture(scope="module")
@@ -41,6 +47,7 @@ def assert_refused(bench, draw):
     [pytest.param(draw, marks=() if draw in QUICK else pytest.mark.slow, id=f"seed {draw.seed}") for draw in DRAWS],
 )
 def test_crowd_gets_what_each_request_gets_alone_or_is_refused(bench, draw):
+    print(draw)
     if draw.conflicts:
         assert_refused(bench, draw)
     else:
@@ -48,12 +55,12 @@ def test_crowd_gets_what_each_request_gets_alone_or_is_refused(bench, draw):
 
 
 def test_quick_draws_reach_what_they_are_for(bench):
-    assert REACHED.difference(*map(bench.run, QUICK)) == set()
+    assert REACHED.difference(*map(bench.run, COVERING)) == set()
 
 
 def test_quick_draws_cover_every_value_and_most_pairs():
-    covered, possible = (set().union(*(draw.pairs for draw in draws)) for draws in (QUICK, ALLOWED))
-    assert all(set(values) <= {getattr(draw, axis) for draw in QUICK} for axis, values in AXES.items())
+    covered, possible = (set().union(*(draw.pairs for draw in draws)) for draws in (COVERING, ALLOWED))
+    assert all(set(values) <= {getattr(draw, axis) for draw in COVERING} for axis, values in AXES.items())
     assert len(covered) > 0.5 * len(possible)
 
 

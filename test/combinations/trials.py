@@ -1,5 +1,6 @@
 """Runs a draw's crowd, and then holds each reply against that of its request alone."""
 
+import dataclasses
 import random
 import time
 from collections import defaultdict
@@ -10,9 +11,9 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
+from banyan.frontend.handoffs import only_prompt
 from banyan.grammar.compiler import load_vocabulary
 from banyan.grammar.masks import Grammars
-from banyan.kv_transfer.mover import PageMover
 from banyan.protocol.control import (
     ControlMessage,
     Flush,
@@ -23,18 +24,19 @@ from banyan.protocol.control import (
     Resume,
     ResumeMemory,
 )
-from banyan.protocol.messages import Abort, Finish, Load, Submit
+from banyan.protocol.messages import Abort, Finish, Handoff, Load, Submit
 from banyan.protocol.transfer import Copy
 from banyan.runner.model_runner import ModelRunner
 from banyan.scheduler.extras import with_pixels
 from banyan.scheduler.scheduler import Scheduler
 from banyan.settings import compatibility
-from banyan.settings.config import ModelConfig
+from banyan.settings.config import ModelConfig, TransferConfig
 from banyan.text.tokenizer import Tokenizer
 from banyan.workers.dp_attention import Lockstep
 from banyan.workers.loop import Loop
 from combinations.crowds import JOBS, crowd
 from combinations.draws import SPLITS
+from combinations.peer import Peer
 from runner.driving import AtOnce, tokens_of
 
 TOLERANCE = 1e-3
@@ -55,22 +57,35 @@ def _prepare_at_once(runner, prepare, order):
         time.sleep(0.002)
 
 
+class _Connector:
+    """Has each copy end by the next turn, for the same reason as in _prepare_at_once."""
+
+    def __init__(self, inner, note):
+        self._inner, self._note = inner, note
+
+    def start_transfer(self, transfer):
+        self._note({"host hit": isinstance(transfer, Copy) and not transfer.to_host})
+        self._inner.start_transfer(transfer)
+
+    def poll_transfers(self, wait=False):
+        return self._inner.poll_transfers(True)
+
+
 class Server:
     """The scheduler process without its sockets, audited after every turn. `reached` names what has happened in it."""
 
-    def __init__(self, config, runners):
+    def __init__(self, config, runners, peer=None, role="null"):
         self.capacity, self.copies = runners[0].capacity, len(runners)
-        self.rows, self.receipts, self.reached, self._mover = defaultdict(list), [], set(), None
+        if peer:
+            self.capacity = replace(self.capacity, host_pages=0, disaggregation_mode=role)
+        self.rows, self.receipts, self.reached = defaultdict(list), [], set()
         self._inbox = []
-        if config.transfer.moves_pages:
-            parts = runners[0].parts
-            self._mover = PageMover(config, parts.pools, parts.model.weights, None, lambda: None)
-            self._mover.start = self._noting_copies(self._mover.start)
         size, self._schedulers = self.capacity.vocab_size, []
         adaptive = not config.speculation.disable_adaptive_speculation
         for runner in runners:
             grammars = Grammars(lambda: vocabulary(config.model.model_path, size), size, lambda: None, AtOnce())
-            self._schedulers.append(Scheduler(config.scheduler, self.capacity, grammars, adaptive, self._mover))
+            connector = _Connector(peer or runner, self.note)
+            self._schedulers.append(Scheduler(config.scheduler, self.capacity, grammars, adaptive, connector))
             runner.forward = self._noting_plans(runner.forward)
             runner.prepare = partial(_prepare_at_once, runner, runner.prepare)
         depth = 0 if config.scheduler.disable_overlap_schedule else self.capacity.stages
@@ -85,12 +100,9 @@ class Server:
         messages, self._inbox = [*self._inbox, *messages], []
         busy = self._loop.turn(messages)
         for scheduler in self._schedulers:
-            scheduler.seating.audit()
+            scheduler.admissions.audit()
             self.note({"retraction": scheduler.totals.retractions})
-        if self._mover:
-            self._mover._copier.wait()  # for the same reason as in _prepare_at_once
-            busy = busy or bool(self._mover._news)
-        return busy
+        return busy or self._loop.awaits_transfers
 
     def obey(self, *orders):
         """Whether it did all of them."""
@@ -126,20 +138,13 @@ class Server:
                     "jump": plan.forced,
                     "chunk": unfinished.intersection(plan.slots) - {admission.slot for admission in plan.admitted},
                     "adapter": any(admission.adapter for admission in plan.admitted),
-                    "image": plan.pictures,
+                    "image": plan.multimodal or any(encoding.items for encoding in plan.encodings),
                     "prompt logprobs": plan.scorings,
                 }
             )
             unfinished.difference_update(plan.slots)
             unfinished.update(slot for slot, samples in zip(plan.slots, plan.samples) if not samples)
             forward(plan)
-
-        return noted
-
-    def _noting_copies(self, start):
-        def noted(transfer):
-            self.note({"host hit": isinstance(transfer, Copy) and not transfer.to_host})
-            start(transfer)
 
         return noted
 
@@ -152,18 +157,36 @@ class Bench:
         """`ranks` gives the function that loads a config on two ranks."""
         self._folders, self._ranks, self._steady = folders, ranks, steady
 
-    def start(self, config):
+    def load(self, config):
         self._steady.roundings.begin(config)
         if config.parallel.ranks == 1:
-            return Server(config, [ModelRunner(config)])
+            return config, [ModelRunner(config)]
         sizes = {name: value for name, value in asdict(config.parallel).items() if name != "gpu_id_step"}
-        return Server(*self._ranks()(config, **sizes))
+        return self._ranks()(config, **sizes)
+
+    def start(self, config):
+        return Server(*self.load(config))
+
+    def start_with_crowd(self, draw, config):
+        if draw.prefixes != "from a peer":
+            server = self.start(config)
+            return server, crowd(draw, config, server.capacity), None
+        compatibility.check(config)
+        config, runners = self.load(dataclasses.replace(config, transfer=TransferConfig(True, hicache_size=0.2)))
+        peer = Peer(runners[0])
+        prefill = Server(config, runners, peer, "prefill")
+        submits = crowd(draw, config, prefill.capacity)
+        submits = [[replace(each, handoff=Handoff(str(each.id), b"")) for each in submit] for submit in submits]
+        for submit in submits:
+            prefill.send(Submit([only_prompt(request) for request in with_pixels(submit)]))
+        prefill.finish()
+        assert prefill.obey(ReleaseMemory(("kv_cache",)), ResumeMemory(("kv_cache", "cuda_graph")))  # which zeroes it
+        return Server(config, runners, peer, "decode"), submits, peer
 
     def run(self, draw):
         """Returns what the crowd reached."""
         rng, folder = random.Random(f"course {draw.seed}"), self._folders.get(draw)
-        server, self._steady.spans = self.start(config := draw.config(folder)), 0
-        submits = crowd(draw, config, server.capacity)
+        (server, submits, peer), self._steady.spans = self.start_with_crowd(draw, draw.config(folder)), 0
         requests = [request for submit in submits for request in with_pixels(submit)]
         aborts, changes = {}, {}  # by id: the turns until its abort, and its weights and adapter
         for index, submit in enumerate(submits):
@@ -177,14 +200,14 @@ class Bench:
                 aborts = {id: turns - 1 for id, turns in aborts.items()}
                 server.turn(Abort([id for id, turns in aborts.items() if turns == 0]))
         server.finish()
-        server.note({"shared span": self._steady.spans, draw.event: changes})
+        server.note({"shared span": self._steady.spans, draw.event: changes, "handoff": peer and peer.fetched_groups})
 
         start_plain = cache(lambda weights: self.start(draw.plain_config(weights)))
         served = [(*changes.get(each.id, (folder, each.adapter)), each) for each in requests]
         for weights, adapter, request in sorted(served, key=lambda each: each[0]):  # ranks hold one model at a time
             rows = server.rows[request.id]
             cut = request.id in aborts and rows[-1].finish == Finish("abort")
-            alone = run_alone(start_plain(weights), replace(request, adapter=adapter))
+            alone = run_alone(start_plain(weights), replace(request, adapter=adapter, handoff=None))
             compare(rows, alone, cut, f"{draw}, request {request.id}")
         return server.reached
 

@@ -5,8 +5,9 @@ import numpy as np
 import pytest
 import torch
 
-from banyan.runner.flashinfer import FlashInferAttention, _library, prepare_truncate, truncate
+from banyan.runner.flashinfer import FlashInferAttention, _library, obstacle, prepare_truncate, truncate
 from banyan.settings.config import StartupError
+from banyan_kernel.attention.variant import AttentionVariant
 
 DEVICE = torch.device("cuda")
 HEADS, KV_HEADS, HEAD_DIM, PAGE_SIZE, PAGES, MAX_ROWS, WIDTH = 6, 2, 64, 16, 600, 512, 64
@@ -41,7 +42,7 @@ def kv():
 
 @pytest.fixture(scope="module")
 def backend(kv):
-    return FlashInferAttention(HEADS, kv, MAX_ROWS, WIDTH, VARIANTS)
+    return FlashInferAttention(HEADS, kv[0, 0], MAX_ROWS, WIDTH, VARIANTS)
 
 
 def step(counts, ends):
@@ -136,6 +137,6 @@ def test_missing_package_is_refused_by_naming_the_extra(monkeypatch):
         prepare_truncate(DEVICE)
 
 
-def test_float32_attention_is_refused():
-    with pytest.raises(StartupError, match="float32.*--dtype"):
-        FlashInferAttention(HEADS, torch.empty(1, 2, 1, KV_HEADS, PAGE_SIZE, HEAD_DIM), MAX_ROWS, WIDTH, VARIANTS)
+def test_float32_attention_is_left_to_another_backend():
+    variant = AttentionVariant(DEVICE, torch.float32, torch.float32, HEADS, KV_HEADS, HEAD_DIM, PAGE_SIZE)
+    assert obstacle(variant) == "a cache of torch.float32"

@@ -32,7 +32,8 @@ def test_a_rank_holds_only_its_share(folder):
         layer = model.layers[0]
         gate_up = model.parameters.targets[next(name for name in model.parameters.targets if "up_proj" in name)]
         experts = sum("layers.1" in name and "up_proj" in name for name in model.parameters.targets)
-        return len(model.layers), layer.attention.qkv.weight.shape[0], model.cache_group.kv_heads, experts, len(gate_up)
+        kv_heads = model.caches[0].tensors[0].shape[0]
+        return len(model.layers), layer.attention.qkv.weight.shape[0], kv_heads, experts, len(gate_up)
 
     assert shapes(share_of(folder)) == (2, 128, 2, 6, 32)
     assert shapes(share_of(folder, 3, tp_size=4)) == (2, 48, 1, 6, 8)

@@ -1,1 +1,1 @@
-"""Who owns each KV page: the free list, the radix tree or a request."""
+"""Who owns each page of the pool: the free list, a cache group's part of the prefix cache, or a request."""

@@ -1,8 +1,11 @@
 """Checks that every page has one owner. It visits the whole pool, so it is for tests and debugging."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
+from banyan.cache.entry_cache import Entry, EntryCache, pages_of
+from banyan.cache.page_pool import PagePool
+from banyan.cache.prefix_cache import PrefixCache
 from banyan.cache.radix_cache import Node, RadixCache
 
 
@@ -10,28 +13,63 @@ class AuditError(Exception):
     """The accounts of pages or locks do not balance."""
 
 
-def audit(cache: RadixCache, private: Iterable[int], prefixes: Iterable[tuple[Node, list[int]]]) -> None:
-    """`private` is every page held outside the pool and the tree; `prefixes` is each lock, with its holder's pages."""
-    nodes = cache.nodes()
-    owned = [*cache.pool.free, *private, *(page for node in nodes for page in node.pages)]
-    everything = range(1, cache.pool.num_pages + 1)
-    if sorted(owned) != list(everything):
-        owners = Counter(owned)
+def audit(
+    cache: PrefixCache,
+    private_pages: Iterable[int],
+    prefixes: Iterable[tuple[Node, list[int]]],
+    held_entries: Sequence[list[Entry]],
+) -> None:
+    """Takes what requests hold: full attention's pages outside the tree, each lock with its holder's pages, and each
+    group's entries, once for each holder."""
+    tree_pages = [page for node in cache.tree.nodes() for page in node.pages]
+    full_pages = [*private_pages, *tree_pages]
+    owned = list(cache.in_pool(full_pages))
+    for group, held in zip(cache.groups, held_entries, strict=True):
+        owned += pages_of(_audit_entries(group, held, set(tree_pages)))
+    _audit_pool(cache.pool, owned)
+    if not cache.has_full_layers:
+        _audit_pool(cache.tree.pool, full_pages)
+    if not len(full_pages) == cache.tree.used <= cache.tree.limit:
+        raise AuditError(f"Full attention holds {len(full_pages)} pages, and has counted {cache.tree.used}.")
+    _audit_locks(cache.tree, prefixes)
+
+
+def _audit_pool(pool: PagePool, owned: list[int]) -> None:
+    pages = [*pool.free, *owned]
+    everything = range(1, pool.num_pages + 1)
+    if sorted(pages) != list(everything):
+        owners = Counter(pages)
         twice = sorted(page for page, count in owners.items() if count > 1)
         raise AuditError(f"Pages with several owners: {twice}. With none: {sorted(set(everything) - set(owners))}.")
 
-    locks = Counter([cache.root])
+
+def _audit_entries(group: EntryCache, held: list[Entry], tree_pages: set[int]) -> list[Entry]:
+    """Returns each of the group's entries once."""
+    holders = Counter(held)
+    entries = list({*holders, *group.idle})
+    if len(entries) != group.used or any(entry.holders != holders[entry] for entry in entries):
+        raise AuditError("The counts of a group's holders differ from what the requests hold.")
+    if group.used > group.limit or any(entry.holders for entry in group.idle):
+        raise AuditError("A group exceeds its ceiling, or would evict an entry that is held.")
+    attached = {entry.tree_page: entry for entry in entries if entry.tree_page is not None}
+    if attached != group.attached or attached.keys() - tree_pages:
+        raise AuditError("A group's entry hangs on a page that is not in the tree.")
+    return entries
+
+
+def _audit_locks(tree: RadixCache, prefixes: Iterable[tuple[Node, list[int]]]) -> None:
+    locks = Counter([tree.root])
     for node, pages in prefixes:
         locks[node] += 1
         if _path(node) != pages:
             raise AuditError(f"A request reads pages {pages} and has locked pages {_path(node)}.")
+    nodes = tree.nodes()
     for node in nodes:
         expected = locks[node] + sum(child.locks > 0 for child in node.children.values())
         if node.locks != expected:
             raise AuditError(f"The node of pages {node.pages} has {node.locks} locks and {expected} holders.")
-
     unlocked = {node for node in nodes if node.locks == 0}
-    if unlocked != set(cache.unlocked) or cache.evictable != sum(len(node.pages) for node in unlocked):
+    if unlocked != set(tree.unlocked) or tree.evictable_pages != sum(len(node.pages) for node in unlocked):
         raise AuditError("The eviction list differs from the unlocked nodes.")
 
 

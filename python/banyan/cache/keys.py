@@ -1,10 +1,11 @@
 """Token sequences as bytes, so that comparing and hashing long prefixes runs at the speed of memory."""
 
 from array import array
-from collections import OrderedDict
 from collections.abc import Sequence
 from hashlib import sha256
 from itertools import count
+
+from cachetools import LRUCache
 
 from banyan.protocol.messages import Span
 
@@ -21,16 +22,16 @@ class Marks:
     """
 
     def __init__(self) -> None:
-        self._numbers: OrderedDict[bytes, int] = OrderedDict()  # least recently used first
+        self._numbers: LRUCache[bytes, int] = LRUCache(MAX_MARKS)
         self._serials = count()
 
     def key(self, prompt: list[int], spans: Sequence[Span]) -> bytes:
         marked = prompt.copy()
         for span in spans:
             name = sha256(encode(prompt[span.start : span.stop])).digest() + bytes([span.whole]) + span.digest
-            marked[span.start] = self._numbers[name] = self._numbers.pop(name, 0) or self._unused()
-        while len(self._numbers) > MAX_MARKS:
-            self._numbers.popitem(last=False)
+            if name not in self._numbers:
+                self._numbers[name] = self._unused()
+            marked[span.start] = self._numbers[name]
         return encode(marked)
 
     def _unused(self) -> int:

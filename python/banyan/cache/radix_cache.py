@@ -21,39 +21,78 @@ class Node:
 
 
 class RadixCache:
-    """Every `key` is a whole number of pages, in the form of `keys.encode`."""
+    """Full attention's pages, of which it holds at most `limit`. Implements page_pool.Tenant.
 
-    def __init__(self, pool: PagePool, page_size: int) -> None:
+    Every `key` is a whole number of pages, in the form of `keys.encode`.
+    """
+
+    def __init__(self, pool: PagePool, page_size: int, limit: int) -> None:
         self.pool = pool
+        self.limit = limit
         self.page_bytes = page_size * TOKEN_BYTES
         self.root = Node(None, ("", b""), bytearray(), [], locks=1)
-        # Least recently used first. A node is unlocked after all below it, so the first is always a leaf.
-        self.unlocked: OrderedDict[Node, None] = OrderedDict()
-        self.evictable = 0
+        # Each unlocked node, with the time of its last use. The oldest comes first, and is always a leaf, because a
+        # node is unlocked after all those below it.
+        self.unlocked: OrderedDict[Node, int] = OrderedDict()
+        self.evictable_pages = 0
+        self.used = 0  # pages in the tree, and those that requests have allocated
         self.on_evict: list[Callable[[list[int]], None]] = []  # each is told the pages that leave the tree
+        pool.tenants.append(self)
+
+    @property
+    def room(self) -> int:
+        """How many more pages the limit lets requests hold."""
+        return self.limit - self.used + self.evictable_pages
 
     @property
     def available(self) -> int:
-        return len(self.pool.free) + self.evictable
+        return min(self.room, self.pool.available)
 
     def allocate(self, count: int) -> list[int]:
         """Takes up to `available` pages, and evicts no more than it must."""
-        while (missing := count - len(self.pool.free)) > 0:
-            self._trim(next(iter(self.unlocked)), missing)
-        return self.pool.take(count)
+        while self.used + count > self.limit:
+            self.evict(self.used + count - self.limit)
+        pages = self.pool.allocate(count)
+        self.used += count
+        return pages
+
+    def free(self, pages: list[int]) -> None:
+        self.used -= len(pages)
+        self.pool.release(pages)
+
+    def oldest_use(self) -> int:
+        return next(iter(self.unlocked.values()))
+
+    def evict(self, pages: int) -> None:
+        """Trims up to so many pages off the oldest leaf."""
+        leaf = next(iter(self.unlocked))
+        keep = max(len(leaf.pages) - pages, 0)
+        evicted = leaf.pages[keep:]
+        for notify in self.on_evict:
+            notify(evicted)
+        self.free(evicted)
+        self.evictable_pages -= len(evicted)
+        del leaf.key[keep * self.page_bytes :]
+        del leaf.pages[keep:]
+        if keep == 0 and leaf.parent is not None:
+            del leaf.parent.children[leaf.edge]
+            del self.unlocked[leaf]
 
     def clear(self) -> None:
         """Evicts every page that is not locked."""
         while self.unlocked:
-            self._trim(next(iter(self.unlocked)), self.evictable)
-
-    def match(self, salt: str, key: bytes, locked_only: bool = False) -> int:
-        """How many leading pages of `key` are cached. It is no use of them, so their age stays."""
-        return sum(matched for node, matched in self._follow(self.root, salt, key) if node.locks or not locked_only)
+            self.evict(self.evictable_pages)
 
     def peek(self, salt: str, key: bytes) -> list[int]:
-        """The pages that `match` counts."""
-        return [page for node, matched in self._follow(self.root, salt, key) for page in node.pages[:matched]]
+        """The cached leading pages of `key`. Looking is no use of them, so their age stays."""
+        pages: list[int] = []
+        for node, matched in self._follow(self.root, salt, key):
+            pages += node.pages[:matched]
+        return pages
+
+    def count_locked(self, salt: str, key: bytes) -> int:
+        """How many leading pages of `key` some request holds."""
+        return sum(matched for node, matched in self._follow(self.root, salt, key) if node.locks)
 
     def nodes(self) -> list[Node]:
         nodes = [self.root]
@@ -79,7 +118,7 @@ class RadixCache:
             leaf = Node(node, (salt, rest[: self.page_bytes]), bytearray(rest), pages[len(existing) :])
             node.children[leaf.edge] = leaf
             node = leaf
-            self.evictable += len(leaf.pages)
+            self.evictable_pages += len(leaf.pages)
         self._lock(node)
         self.unlock(start)
         return node, existing
@@ -87,8 +126,8 @@ class RadixCache:
     def unlock(self, node: Node) -> None:
         node.locks -= 1
         while node.locks == 0 and node.parent is not None:
-            self.unlocked[node] = None
-            self.evictable += len(node.pages)
+            self.unlocked[node] = self.pool.now()
+            self.evictable_pages += len(node.pages)
             node = node.parent
             node.locks -= 1
 
@@ -96,7 +135,7 @@ class RadixCache:
         node.locks += 1
         while node.locks == 1 and node.parent is not None:
             self.unlocked.pop(node, None)
-            self.evictable -= len(node.pages)
+            self.evictable_pages -= len(node.pages)
             node = node.parent
             node.locks += 1
 
@@ -122,18 +161,10 @@ class RadixCache:
     def _split(self, parent: Node, lower: Node, num_pages: int) -> Node:
         cut = num_pages * self.page_bytes
         upper = Node(parent, lower.edge, lower.key[:cut], lower.pages[:num_pages], locks=min(lower.locks, 1))
-        del lower.key[:cut], lower.pages[:num_pages]
-        lower.parent, lower.edge = upper, (upper.edge[0], bytes(lower.key[: self.page_bytes]))
+        del lower.key[:cut]
+        del lower.pages[:num_pages]
+        lower.parent = upper
+        lower.edge = upper.edge[0], bytes(lower.key[: self.page_bytes])
         parent.children[upper.edge] = upper
         upper.children[lower.edge] = lower
         return upper
-
-    def _trim(self, leaf: Node, count: int) -> None:
-        keep = max(len(leaf.pages) - count, 0)
-        for notify in self.on_evict:
-            notify(leaf.pages[keep:])
-        self.pool.give(leaf.pages[keep:])
-        self.evictable -= len(leaf.pages) - keep
-        del leaf.key[keep * self.page_bytes :], leaf.pages[keep:]
-        if keep == 0 and leaf.parent is not None:
-            del leaf.parent.children[leaf.edge], self.unlocked[leaf]

@@ -14,9 +14,11 @@ import msgspec
 import numpy as np
 import zmq
 
+from banyan.distributed.transfer_votes import TransferVotes
 from banyan.protocol.capacity import Capacity
 from banyan.protocol.messages import RequestError
-from banyan.protocol.plan import Forced, Processing, Runner, StepPlan, StepResult, TokenMasks
+from banyan.protocol.plan import Processing, Runner, StepPlan, StepResult, TokenMasks
+from banyan.protocol.transfer import Cancel, Transfer, TransferEvent
 
 
 class _Call(msgspec.Struct, array_like=True):
@@ -62,8 +64,32 @@ class Link:
         self.address: str = self._socket.getsockopt_string(zmq.LAST_ENDPOINT)
         self.send: Callable[[bytes], object] = self._socket.send
         self.receive: Callable[[], bytes] = self._socket.recv
+        self._is_polled = False  # whether the answer to a poll is still to come
+        self._events: list[TransferEvent] = []
 
     def hear(self, method: str) -> Any:
+        self._finish_poll()
+        return self._read_answer(method)
+
+    def poll_transfers(self, wait: bool) -> list[TransferEvent]:
+        """Never blocks without `wait`: it takes the answer to the last poll if that has come, and then asks again."""
+        if wait or self._socket.poll(0):
+            self._finish_poll()
+        if not self._is_polled:
+            _tell([self], "poll_transfers", wait, answered=True)
+            self._is_polled = True
+        if wait:
+            self._finish_poll()
+        events = self._events
+        self._events = []
+        return events
+
+    def _finish_poll(self) -> None:
+        if self._is_polled:
+            self._events += self._read_answer("poll_transfers")
+            self._is_polled = False
+
+    def _read_answer(self, method: str) -> Any:
         answer = msgspec.msgpack.decode(self.receive(), type=_Answer)
         if answer.refusal:
             message, param, status = answer.refusal
@@ -76,7 +102,7 @@ def follow(runner: Runner, link: Link) -> None:
     link.send(_encode(runner.capacity))
     while frame := link.receive():
         call = msgspec.msgpack.decode(frame, type=_Call)
-        value, refusal = None, None
+        value = refusal = None
         try:
             value = getattr(runner, call.method)(*_readers(call.method)[0](call.arguments))
         except RequestError as error:
@@ -116,24 +142,23 @@ class Broadcast:
         self, capacity: Capacity, head: Runner | Link, beside: list[Link], before: list[Link], blocks: bool = False
     ) -> None:
         self.capacity = capacity
-        self._head, self._beside, self._before, self._blocks = head, beside, before, blocks
+        self._head = head
+        self._beside = beside
+        self._before = before
+        self._blocks = blocks
         self._put_off: deque[tuple[str, tuple[Any, ...]]] = deque()
-        self._plans: deque[StepPlan] = deque()
-        self._drawn: dict[int, Forced] = {}  # by slot: what the earlier stages have yet to hear
+        self._links = ([head] if isinstance(head, Link) else []) + beside + before
+        self._votes = TransferVotes(ranks=1 + len(beside) + len(before))
 
     def forward(self, plan: StepPlan) -> None:
-        if self._before:
-            self._plans.append(plan)
-            for admission in plan.admitted:
-                self._drawn.pop(admission.slot, None)
-            drawn = [self._drawn.pop(slot) for slot in plan.slots if slot in self._drawn]
-            _tell(self._before, "forward", replace(plan, forced=drawn + plan.forced))
-        _tell(self._beside, "forward", plan)
+        _tell(self._before + self._beside, "forward", plan)
         self._launch("forward", plan)
 
     def sample(self, masks: TokenMasks | None, processings: Sequence[Processing] = ()) -> None:
         _tell(self._before + self._beside, "sample", None, processings)
-        self._launch("sample", masks and replace(masks, bits=masks.bits.copy()) if self._blocks else masks, processings)
+        if masks and self._blocks:  # the scheduler reuses their memory before a step that is put off runs
+            masks = replace(masks, bits=masks.bits.copy())
+        self._launch("sample", masks, processings)
 
     def collect(self) -> StepResult:
         self._catch_up("sample")
@@ -143,12 +168,22 @@ class Broadcast:
         else:
             result = self._head.collect()
         _tell(self._before + self._beside, "collect")
-        if self._before:
-            plan = self._plans.popleft()
-            for slot, start, count, run in zip(plan.slots, plan.starts, plan.counts, result.token_ids):
-                if run:
-                    self._drawn[slot] = Forced(slot, start + count, run)
         return result
+
+    def start_transfer(self, transfer: Transfer) -> None:
+        _tell(self._links, "start_transfer", transfer)
+        if not isinstance(self._head, Link):
+            self._head.start_transfer(transfer)
+
+    def poll_transfers(self, wait: bool = False) -> list[TransferEvent]:
+        """Each rank moves its own share of a page, so an event counts once all of them have reported it."""
+        agreed = []
+        for rank in self._head, *self._beside, *self._before:
+            for event in rank.poll_transfers(wait):
+                if self._votes.is_first_failure(event):  # the other ranks would wait for their peers in vain
+                    self.start_transfer(Cancel(event.id))
+                agreed += self._votes.add(event)
+        return agreed
 
     def __getattr__(self, method: str) -> Callable[..., Any]:
         """Any other method waits for all ranks. It raises the first refusal, or returns the head's value, of which
@@ -158,14 +193,16 @@ class Broadcast:
         def call(*positional: Any, **named: Any) -> Any:
             bound = signature.bind(self, *positional, **named)
             bound.apply_defaults()
-            head, arguments = self._head, bound.args[1:]
-            links = ([head] if isinstance(head, Link) else []) + self._beside + self._before
+            head = self._head
+            links = self._links
+            arguments = bound.args[1:]
             self._catch_up(None)
             _tell(links, method, *arguments, answered=True)
             waits = [functools.partial(link.hear, method) for link in links]
             if not isinstance(head, Link):
                 waits.insert(0, functools.partial(getattr(head, method), *arguments))
-            values, refusals = [], []
+            values = []
+            refusals = []
             for wait in waits:
                 try:
                     values.append(wait())

@@ -88,6 +88,11 @@ class Place:
     stages: Group = Group()  # the ranks that have its share of other layers
 
     @property
+    def rank(self) -> int:
+        """A number that the ranks with the same share have on all servers of the same sizes."""
+        return self.stages.rank * self.tensor.size + self.tensor.rank
+
+    @property
     def embeds(self) -> bool:
         return self.stages.rank == 0
 

@@ -5,14 +5,14 @@ from collections.abc import Sequence
 
 from banyan.frontend.job import Job, Options
 from banyan.frontend.validator import Validator
-from banyan.protocol.capacity import PREFACE_UNIT, Capacity, EncoderDecoder, picture_places, preface_places
+from banyan.protocol.capacity import ENCODER_KV_UNIT, Capacity, EncoderDecoder, encoder_kv_length, encoder_kv_starts
 from banyan.protocol.messages import RequestError
 
 
 def validator_for(capacity: Capacity) -> type[Validator]:
     if capacity.encoder_decoder:
         return Seq2SeqValidator
-    return PictureValidator if capacity.crosses_to_pictures else Validator
+    return PictureValidator if capacity.crosses_to_images else Validator
 
 
 class PictureValidator(Validator):
@@ -24,7 +24,7 @@ class PictureValidator(Validator):
             return super()._max_tokens(options, prompt_length)
         if extras.hidden_states:
             raise RequestError("This model gives no hidden states for a prompt with images.", "return_hidden_states")
-        places = picture_places(extras.pictures)[-1]
+        places = encoder_kv_starts(extras.pictures)[-1]
         try:
             return super()._max_tokens(options, places + prompt_length)
         except RequestError as error:
@@ -58,7 +58,7 @@ class Seq2SeqValidator(Validator):
     def too_long(self, request_size: str, param: str, is_chat: bool = False) -> RequestError:
         model, pool = self._model, self._capacity.max_request_tokens
         if pool < self._capacity.context_length:
-            advice = f" The KV pool holds {pool:,} in all, of which a prompt takes a multiple of {PREFACE_UNIT}."
+            advice = f" The KV pool holds {pool:,} in all, of which a prompt takes a multiple of {ENCODER_KV_UNIT}."
         else:
             advice = "" if self._config.allow_auto_truncate else " --allow-auto-truncate would cut it."
         limits = f"up to {model.max_tokens:,} of prompt and {model.max_tokens - len(model.start_ids):,} of output"
@@ -71,13 +71,13 @@ class Seq2SeqValidator(Validator):
         return self._capacity.encoder_decoder
 
     def _room(self, prompt_length: int) -> int:
-        model, after = self._model, self._capacity.max_request_tokens - preface_places(prompt_length)
+        model, after = self._model, self._capacity.max_request_tokens - encoder_kv_length(prompt_length)
         return -1 if prompt_length > model.max_tokens else min(model.max_tokens, after) - len(model.start_ids)
 
     def _truncate(self, options: Options, token_ids: list[int]) -> tuple[Options, list[int]]:
         """Keeps the prompt's last token, with which the encoder expects it to close."""
         places = self._capacity.max_request_tokens - len(self._model.start_ids) - 1
-        if len(token_ids) > (limit := min(self._model.max_tokens, places - places % PREFACE_UNIT)) > 0:
+        if len(token_ids) > (limit := min(self._model.max_tokens, places - places % ENCODER_KV_UNIT)) > 0:
             token_ids = token_ids[: limit - 1] + token_ids[-1:]
         room = max(self._room(len(token_ids)), 0)
         max_tokens = None if options.max_tokens is None else min(options.max_tokens, room)

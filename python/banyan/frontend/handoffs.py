@@ -39,7 +39,7 @@ class Handoffs:
                 check_range(room := pick(given.rooms, "bootstrap_room"), -(2**63), 2**64 - 1, "bootstrap_room")
                 handoff = Handoff(f"{room}/{seen[room]}", digest)
                 if self._config.disaggregation_mode == "prefill":
-                    request = _only_prompt(request)
+                    request = only_prompt(request)
                 else:
                     host, port = self._peer(pick(given.hosts, "bootstrap_host"), pick(given.ports, "bootstrap_port"))
                     handoff = replace(handoff, host=host, port=port)
@@ -60,6 +60,6 @@ class Handoffs:
         return host, port
 
 
-def _only_prompt(request: GenerateRequest) -> GenerateRequest:
+def only_prompt(request: GenerateRequest) -> GenerateRequest:
     extras = request.extras and replace(request.extras, hidden_states=False, processor="")
     return replace(request, sampling=Sampling(0), logprobs=None, constraint=None, extras=extras)

@@ -25,12 +25,14 @@ Report = Callable[[Available | Done | BaseException], None]
 
 
 class Link:
-    """It is made before the model loads, so that a missing package or a taken port is found at once."""
+    """Each rank talks to the peer's rank of the same number, which listens that many ports past the bootstrap port."""
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, rank: int) -> None:
         if importlib.util.find_spec("nixl") is None:
             raise StartupError("--disaggregation-mode needs NIXL. Install it with `pip install 'banyan-serve[nixl]'`.")
-        self._host, self._config = config.http.host, config.transfer
+        self._host = config.http.host
+        self._config = config.transfer
+        self._rank = rank
         self._listener = self._listen() if self._config.disaggregation_mode == "prefill" else None
         self._loop = asyncio.new_event_loop()
         self._tasks: dict[int, asyncio.Task[None]] = {}
@@ -40,49 +42,52 @@ class Link:
         hosts = [self._host] if self._listener else [peer.host for peer in self._config.prefill_servers()]
         agent = Agent(copier, all(map(_is_loopback, hosts)))
         settings = agent, copier.block_pages, identity, self._config.disaggregation_timeout
-        self._sender, self._receiver, self._report = Sender(*settings), Receiver(*settings), report
+        self._sender = Sender(*settings)
+        self._receiver = Receiver(*settings, rank=self._rank)
+        self._report = report
         if self._listener:
             serving = asyncio.start_server(self._sender.accept, sock=self._listener, backlog=socket.SOMAXCONN)
             self._server = self._loop.run_until_complete(serving)
         threading.Thread(target=self._loop.run_forever, name="peers", daemon=True).start()
 
-    def start(self, order: Offer | Claim | Fetch | Cancel) -> None:
-        self._loop.call_soon_threadsafe(self._obey, order)
+    def start(self, transfer: Offer | Claim | Fetch | Cancel) -> None:
+        self._loop.call_soon_threadsafe(self._start, transfer)
 
     def _listen(self) -> socket.socket:
-        host, port = self._host, self._config.disaggregation_bootstrap_port
+        host = self._host
+        port = self._config.disaggregation_bootstrap_port + self._rank
         try:
             return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
         except OSError as error:
             advice = "Choose another --disaggregation-bootstrap-port."
             raise StartupError(f"Cannot listen on {host} port {port}: {error.strerror}. {advice}") from error
 
-    def _obey(self, order: Offer | Claim | Fetch | Cancel) -> None:
-        match order:
+    def _start(self, transfer: Offer | Claim | Fetch | Cancel) -> None:
+        match transfer:
             case Offer():
-                self._run(order, self._sender.send(order))
+                self._run(transfer, self._sender.send(transfer))
             case Claim():
-                self._run(order, self._receiver.receive(order, self._report))
+                self._run(transfer, self._receiver.receive(transfer, self._report))
             case Fetch():
-                self._receiver.fetch(order)
-            case Cancel() if task := self._tasks.get(order.id):
+                self._receiver.fetch(transfer)
+            case Cancel() if task := self._tasks.get(transfer.id):
                 task.cancel()
 
-    def _run(self, order: Offer | Claim, transfer: Coroutine[Any, Any, None]) -> None:
-        self._tasks[order.id] = task = self._loop.create_task(transfer)
-        task.add_done_callback(partial(self._end, order))
+    def _run(self, transfer: Offer | Claim, work: Coroutine[Any, Any, None]) -> None:
+        self._tasks[transfer.id] = task = self._loop.create_task(work)
+        task.add_done_callback(partial(self._end, transfer))
 
-    def _end(self, order: Offer | Claim, task: asyncio.Task[None]) -> None:
-        del self._tasks[order.id]
+    def _end(self, transfer: Offer | Claim, task: asyncio.Task[None]) -> None:
+        del self._tasks[transfer.id]
         if task.cancelled():
-            self._report(Done(order.id, Finish("abort")))
+            self._report(Done(transfer.id, Finish("abort")))
         elif (error := task.exception()) is None:
-            self._report(Done(order.id))
+            self._report(Done(transfer.id))
         elif isinstance(error, TransferError | OSError):
             is_late = isinstance(error, TimeoutError)
             message = "The KV transfer timed out." if is_late else f"The KV transfer failed. {error}"
-            logger.warning("Room %s: %r", order.handoff.room, message)
-            self._report(Done(order.id, Finish("error", message=message, status=504 if is_late else 502)))
+            logger.warning("Room %s: %r", transfer.handoff.room, message)
+            self._report(Done(transfer.id, Finish("error", message=message, status=504 if is_late else 502)))
         else:
             self._report(error)
 

@@ -19,8 +19,11 @@ from banyan.protocol.transfer import Offer
 
 class Sender:
     def __init__(self, agent: Agent, block_pages: int, identity: Identity, timeout: float) -> None:
-        self._agent, self._block_pages, self._identity = agent, block_pages, identity
-        self._timeout, self._stall = timeout, min(timeout, STALL_SECONDS)
+        self._agent = agent
+        self._block_pages = block_pages
+        self._identity = identity
+        self._timeout = timeout
+        self._stall = min(timeout, STALL_SECONDS)
         self._claims: dict[str, tuple[Claim, Connection]] = {}  # by room, until an offer takes them
         self._offers: dict[str, asyncio.Event] = {}  # by room, those that wait for a claim
 
@@ -52,7 +55,7 @@ class Sender:
                 raise TransferError(mismatch)
             if claim.digest != offer.handoff.digest:
                 raise TransferError("The prefill server has another prompt for this `bootstrap_room`.")
-            connection.send(Ready(self._agent.name, self._agent.metadata, offer.cached_tokens))
+            connection.send(Ready(self._agent.name, self._agent.metadata, offer.length, offer.cached_tokens))
             async with asyncio.timeout(self._timeout):
                 while (want := await connection.receive(Want)).count:
                     await self._hand_over(connection, want, offer.pages)
@@ -75,7 +78,8 @@ class Sender:
             del self._offers[room]
         return self._claims.pop(room)
 
-    async def _hand_over(self, connection: Connection, want: Want, pages: list[int]) -> None:
+    async def _hand_over(self, connection: Connection, want: Want, offered: list[list[int]]) -> None:
+        pages = offered[want.group] if 0 <= want.group < len(offered) else []
         if not (0 < want.count <= self._block_pages and 0 <= want.first <= len(pages) - want.count):
             raise TransferError("The decode server asked for pages that the prompt does not have.")
         async with self._agent.block() as block, asyncio.timeout(self._stall):

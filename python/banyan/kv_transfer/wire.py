@@ -1,4 +1,4 @@
-"""What a decode server and a prefill server say to each other, on one TCP connection for each request.
+"""What a decode server and a prefill server say to each other, on one TCP connection for each request and rank.
 
     decode                      prefill
     Claim             ->                    as soon as the request arrives
@@ -22,6 +22,7 @@ MAX_MESSAGE_BYTES = 1 << 20
 STALL_SECONDS = 30.0  # for what the other side should do at once
 
 Identity = dict[str, str]  # all that two servers must agree on, by the names that an error gives
+TokenCount = Annotated[int, msgspec.Meta(ge=0, lt=1 << 31)]
 
 
 class TransferError(Exception):
@@ -37,12 +38,14 @@ class Claim(Struct, tag=True):
 class Ready(Struct, tag=True):
     agent: str
     metadata: bytes
-    cached_tokens: Annotated[int, msgspec.Meta(ge=0, lt=1 << 31)]
+    length: TokenCount  # after so many tokens, the offered pages let a decode server resume
+    cached_tokens: TokenCount
 
 
 class Want(Struct, tag=True):
     first: int
     count: int  # 0 says that no more are needed
+    group: int = 0
 
 
 class Staged(Struct, tag=True):

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from banyan.layers.forward_batch import ForwardBatch
+from banyan.layers.forward_batch import ForwardBatch, KVCache
 from banyan.layers.mixers.cross_attention import CrossAttention
 from banyan.layers.mixers.mlp import Mlp, MlpSpec
 from banyan.layers.norm import Norm
@@ -14,6 +14,7 @@ from banyan.layers.parameters import Parameters
 from banyan.models.family import Family, Keys
 from banyan.models.load import allocating, choose_context, choose_dtype
 from banyan.models.transformer import HEAD, Decoder, DecoderSpec
+from banyan.settings import compatibility
 from banyan.settings.config import ModelConfig, StartupError
 from banyan.weights.model_weights import Weights
 from banyan.weights.names import Rule
@@ -36,15 +37,15 @@ class CrossLayer:
         )
         self._gates = [parameters.tensor(f"{name}.cross_attn_{block}_gate", 1) for block in ("attn", "mlp")]
 
-    def __call__(self, stream: Residual, batch: ForwardBatch, kv: Tensor) -> None:
+    def __call__(self, stream: Residual, cache: KVCache) -> None:
         """Leaves a token that sees no image as it is."""
-        assert batch.across is not None
-        blind = ~batch.across.sees[:, None]
+        assert cache.sees is not None
+        blind = ~cache.sees[:, None]
 
         def add(output: Tensor, gate: Tensor) -> None:
             stream.pending = output.mul_(gate.tanh()).masked_fill_(blind, 0)[None]
 
-        add(self.attention(batch, kv, self._attention_norm(stream)), self._gates[0])
+        add(self.attention(cache, self._attention_norm(stream)), self._gates[0])
         add(self._mlp.output(self._mlp_norm(stream)), self._gates[1])
 
 
@@ -56,18 +57,27 @@ class CrossDecoder(Decoder):
         super().__init__(replace(spec, vocab_size=spec.vocab_size + INPUT_ONLY, tied_head=True), parameters)
         self.head = parameters.linear({HEAD: spec.vocab_size}, spec.hidden_size)
         self._cross = {index: CrossLayer(spec, f"model.cross_layers.{index}", parameters) for index in crossings}
+        self._cross_caches = {index: len(self.layers) + number for number, index in enumerate(crossings)}
+        self.caches += [self._cross[index].attention.cache_spec(shares=index) for index in crossings]
+        self.held_caches = range(len(self.caches))
+        self.traits.append(compatibility.CROSS_ATTENTION)
+        self.cross_encoder = self
+        self.about = None
 
-    def store(self, vectors: Tensor, addresses: Tensor, kv: Tensor) -> None:
+    def encode(self, batch: ForwardBatch) -> Tensor:
+        raise AssertionError("The vision tower encodes its images.")
+
+    def store(self, vectors: Tensor, batch: ForwardBatch) -> None:
         """Stores the cross-attention KV of an image's vectors."""
         for index, layer in self._cross.items():
-            layer.attention.store(vectors, addresses, kv[index])
+            layer.attention.store(vectors, batch.kv(index))
 
     def forward(self, batch: ForwardBatch) -> Residual:
         stream = Residual(self._embed(batch))
-        for index, (layer, kv) in enumerate(zip(self.layers, batch.kv)):
+        for index, layer in enumerate(self.layers):
             if index in self._cross:
-                self._cross[index](stream, batch, kv)
-            layer.attend(stream, batch, kv[0], kv[1])
+                self._cross[index](stream, batch.kv(self._cross_caches[index]))
+            layer.attend(stream, batch, index)
             layer.feed_forward(stream)
         return stream if batch.wanted is None else Residual(take_rows(stream, batch.wanted))
 

@@ -1,18 +1,20 @@
-"""What the runner needs of a model, be it our decoder or one of transformers'."""
+"""What the runner needs of a model, be it our own or one of transformers'."""
 
-from collections.abc import Sequence
-from typing import Protocol, runtime_checkable
+from collections.abc import Mapping, Sequence
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from banyan.layers.cache_groups import CacheGroup, LayerCache
-from banyan.layers.forward_batch import ForwardBatch
+from banyan.layers.forward_batch import ForwardBatch, StateCache
+from banyan.protocol.cache_spec import CacheSpec
+from banyan.protocol.capacity import EncoderDecoder
+from banyan.settings.compatibility import Feature
 from banyan_kernel import Residual
 
 
 class ModelSpec(Protocol):
-    """The sizes that buffers and attention are planned from."""
+    """The sizes that buffers are planned from."""
 
     @property
     def vocab_size(self) -> int: ...
@@ -21,42 +23,56 @@ class ModelSpec(Protocol):
     @property
     def context_length(self) -> int: ...
     @property
-    def heads(self) -> int: ...
-    @property
     def intermediate_size(self) -> int: ...
     @property
     def picks(self) -> int:
         """The most experts that a token runs in a layer."""
 
-    @property
-    def softmaxes(self) -> list[tuple[float, int | None]]:
-        """Each layer's scale and window."""
+
+class CrossEncoder(Protocol):
+    """Makes the KV that a model's cross attention reads."""
 
     @property
-    def plain_softmax(self) -> bool:
-        """Whether no layer has a soft cap or sinks."""
+    def about(self) -> EncoderDecoder | None:
+        """None if the vectors come from a vision tower, and `encode` is never called."""
 
+    def encode(self, batch: ForwardBatch) -> Tensor:
+        """The encoder's output for whole prompts. It may use the batch's caches as scratch."""
 
-@runtime_checkable
-class Grouped(Protocol):
-    """A model whose layers may differ in what they cache. They take their pages from `ForwardBatch.by_layer`."""
-
-    @property
-    def layer_caches(self) -> Sequence[LayerCache]: ...
+    def store(self, vectors: Tensor, batch: ForwardBatch) -> None:
+        """Stores each cross-attention block's KV for these vectors, at the addresses of the batch's caches."""
 
 
 class Model(Protocol):
     dtype: torch.dtype
     embedding: Tensor
     weights: list[Tensor]  # all of this rank's
-    cache_group: CacheGroup  # of all layers, unless it is Grouped and they differ
     capturable: bool  # in a CUDA graph
+    num_layers: int  # on this rank. A tap of that number is the last layer's output.
 
     @property
     def spec(self) -> ModelSpec: ...
 
+    @property
+    def caches(self) -> Sequence[CacheSpec]:
+        """Of the whole model, in every pipeline stage, so that all ranks find the same cache groups."""
+
+    @property
+    def held_caches(self) -> range:
+        """The indices of those that this rank's blocks use."""
+
+    @property
+    def traits(self) -> Sequence[Feature]:
+        """What the compatibility table needs to know of it."""
+
+    @property
+    def cross_encoder(self) -> CrossEncoder | None: ...
+
     def forward(self, batch: ForwardBatch) -> Residual:
-        """A state for each wanted token. The batch's keys and values are stored on the way."""
+        """A state for each wanted token. The batch's caches are updated on the way."""
+
+    def commit(self, caches: Mapping[int, StateCache]) -> None:
+        """Takes the recurrent blocks' states past the accepted drafts, from the inputs that the forward pass kept."""
 
     def final_states(self, hidden: Tensor) -> Tensor:
         """What the head reads, from rows of those states."""

@@ -1,5 +1,6 @@
 """The one decoder that every family runs on. Its tensors go by Llama's checkpoint names."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import torch
@@ -7,8 +8,7 @@ from torch import Tensor
 
 from banyan.distributed.groups import Place
 from banyan.layers import sharding
-from banyan.layers.cache_groups import CacheGroup, StateGroup
-from banyan.layers.forward_batch import ForwardBatch
+from banyan.layers.forward_batch import ForwardBatch, StateCache
 from banyan.layers.layout import Cut, Layout
 from banyan.layers.linear import End, Linear
 from banyan.layers.mixers.attention import Attention, AttentionSpec
@@ -19,7 +19,10 @@ from banyan.layers.mixers.mlp import Mlp, MlpSpec
 from banyan.layers.mixers.moe import Moe, MoeSpec
 from banyan.layers.norm import Norm
 from banyan.layers.parameters import Parameters
+from banyan.models.interface import CrossEncoder
 from banyan.models.shares import check_sizes, stage_layers
+from banyan.protocol.cache_spec import CacheSpec
+from banyan.settings import compatibility
 from banyan_kernel import Residual, norm, take_rows
 
 EMBEDDING, HEAD = "model.embed_tokens", "lm_head"
@@ -32,8 +35,8 @@ class LayerSpec:
     delta: DeltaSpec | None = None  # takes the place of attention
 
     @property
-    def cache(self) -> CacheGroup | StateGroup:
-        return self.delta.cache if self.delta else CacheGroup(1, *self.attention.cache_row, self.attention.window)
+    def cache(self) -> CacheSpec:
+        return (self.delta or self.attention).cache
 
     def held(self, place: Place) -> "LayerSpec":
         return replace(self, attention=self.attention.held(place), delta=self.delta and self.delta.held(place))
@@ -61,14 +64,6 @@ class DecoderSpec:
     @property
     def intermediate_size(self) -> int:
         return max(max(layer.mlp.width, 2 * layer.delta.channels if layer.delta else 0) for layer in self.layers)
-
-    @property
-    def softmaxes(self) -> list[tuple[float, int | None]]:
-        return [(layer.attention.scale, layer.attention.window) for layer in self.layers]
-
-    @property
-    def plain_softmax(self) -> bool:
-        return not any(layer.attention.cap or layer.attention.sinks for layer in self.layers)
 
     @property
     def picks(self) -> int:
@@ -105,10 +100,10 @@ class Layer:
         blocks = ("self_attn", "mlp") if model.output_norms else ()
         self.output_norms = [_norm(model, f"{name}.{block}.output_norm", parameters) for block in blocks]
 
-    def attend(self, stream: Residual, batch: ForwardBatch, keys: Tensor, values: Tensor) -> None:
-        queries = self.attention.store(self.attention_norm(stream), batch, keys, values)
+    def attend(self, stream: Residual, batch: ForwardBatch, index: int) -> None:
+        queries = self.attention.store(self.attention_norm(stream), batch, index)
         output = Residual(torch.zeros_like(stream.total)) if self.output_norms else stream
-        self.attention.attend(queries, batch, keys, values, output)
+        self.attention.attend(queries, batch, index, output)
         if self.output_norms:
             stream.pending = norm(self.output_norms[0](output))[None]
 
@@ -154,24 +149,31 @@ class Decoder:
         self._dealer = sharding.around_attention(place) if place.sizes.enable_sp_layernorm else None
         self.parameters, self.weights = parameters, list(parameters.tensors())
         self.dtype = self.embedding.dtype
-        [row_shape] = {layer.attention.cache_row for layer in self.spec.layers}
-        self.cache_group = CacheGroup(len(held), *row_shape)
-        self.layer_caches = [layer.cache for layer in self.spec.layers]
+        self.num_layers = len(held)
+        self.caches = [layer.held(place).cache for layer in spec.layers]
+        self.held_caches = held
+        self.traits = [] if spec.draft_layers else [compatibility.NO_DRAFT_LAYER]
+        self.cross_encoder: CrossEncoder | None = None
 
     def forward(self, batch: ForwardBatch) -> Residual:
         """The residual stream before the final norm. The batch's keys and values are stored on the way."""
         entering = self._embed(batch) if batch.entering is None else batch.entering
         stream = Residual(self._dealer.deal(entering) if self._dealer else entering)
-        for index, (layer, cache) in enumerate(zip(self.layers, batch.by_layer())):
+        for index, layer in enumerate(self.layers):
             if index in batch.taps:
                 take_rows(stream, out=batch.taps[index])
-            layer.attend(stream, *cache)
+            layer.attend(stream, batch, self.held_caches[index])
             if layer is self.layers[-1] and batch.wanted is not None:
                 stream = Residual(take_rows(stream, batch.wanted))
             layer.feed_forward(stream)
         if len(self.layers) in batch.taps:
             take_rows(stream, out=batch.taps[len(self.layers)])
         return Residual(self._dealer.gather(take_rows(stream))) if self._dealer else stream
+
+    def commit(self, caches: Mapping[int, StateCache]) -> None:
+        for layer, index in zip(self.layers, self.held_caches):
+            if isinstance(layer.attention, DeltaRule):
+                layer.attention.commit(caches[index])
 
     def final_states(self, hidden: Tensor) -> Tensor:
         """What the head reads, from rows of the residual stream."""

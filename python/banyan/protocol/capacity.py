@@ -7,7 +7,9 @@ from typing import Literal
 from msgspec import Struct
 
 from banyan.protocol.messages import MultimodalItem
+from banyan.protocol.sizes import round_up
 
+SPARE_PAGES = 2  # on the device beside the pool's: page 0 takes the writes of padding, and the last one stays blank
 VERIFIED_TOKENS = 256  # the most drafts in a step: beyond it, each costs as much as a token of its own
 
 
@@ -16,7 +18,7 @@ class Draft(Struct, frozen=True):
 
     nodes: int  # with the root
     depth: int
-    reach: int  # places past a slot's length that drafting writes
+    reach: int  # positions past a slot's length that drafting writes
     cost: float
     token_cost: float  # of verifying one node
 
@@ -39,21 +41,22 @@ class Pooling(Struct, frozen=True):
     sigmoid: bool = False  # for a pair's score
 
 
-PREFACE_UNIT = 64  # attention's ranges of keys start at multiples of this
+ENCODER_KV_UNIT = 64  # attention's ranges of keys start at multiples of this
 
 
-def preface_places(tokens: int) -> int:
-    """The room that so many tokens take before a text that attends across to them."""
-    return -(-tokens // PREFACE_UNIT) * PREFACE_UNIT
+def encoder_kv_length(tokens: int) -> int:
+    """The positions that so many tokens take before a text that attends across to them."""
+    return round_up(tokens, ENCODER_KV_UNIT)
 
 
-def picture_places(pictures: Sequence[MultimodalItem]) -> list[int]:
-    """Where each picture's vectors start in a preface, and where that ends. Adjacent pictures lie back to back."""
-    places = [0]
-    for picture, after in zip_longest(pictures, pictures[1:]):
-        stop = places[-1] + picture.grid[0] * picture.grid[1]
-        places.append(stop if after and after.start == picture.stop else preface_places(stop))
-    return places
+def encoder_kv_starts(items: Sequence[MultimodalItem]) -> list[int]:
+    """Where each image's vectors start in the encoder KV, and where that ends. Adjacent images lie back to back."""
+    starts = [0]
+    for item, following in zip_longest(items, items[1:]):
+        stop = starts[-1] + item.grid[0] * item.grid[1]
+        is_adjacent = following is not None and following.start == item.stop
+        starts.append(stop if is_adjacent else encoder_kv_length(stop))
+    return starts
 
 
 class EncoderDecoder(Struct, frozen=True):
@@ -63,11 +66,15 @@ class EncoderDecoder(Struct, frozen=True):
     start_ids: tuple[int, ...]  # that the decoder's text begins with
 
 
-class SideGroup(Struct, frozen=True):
-    """A pool beside the full group's, for the layers that have one window, or with none for the recurrent layers."""
+class GroupCapacity(Struct, frozen=True):
+    """A cache group of layers that have one window, or with no window, of recurrent layers.
 
-    num_pages: int  # numbered from 1
+    Its unit is the entry: one page's worth of tokens in all its layers, or one state.
+    """
+
+    max_entries: int  # a ceiling on its share of the pool
     window: int | None = None
+    pages_per_entry: int = 1
 
 
 class Capacity(Struct, frozen=True):
@@ -77,7 +84,7 @@ class Capacity(Struct, frozen=True):
     vocab_size: int
     context_length: int
     page_size: int
-    num_pages: int  # usable pages, numbered from 1: page 0 takes the writes of padding
+    num_pages: int  # the most that full attention may hold
     max_running_requests: int  # slots, numbered from 0
     drafts: tuple[Draft, ...] = ()  # largest first
     hidden_size: int = 0
@@ -85,12 +92,21 @@ class Capacity(Struct, frozen=True):
     weight_bound: bool = False  # whether reading the weights takes most of a decode step
     pooling: Pooling | None = None
     encoder_decoder: EncoderDecoder | None = None
-    crosses_to_pictures: bool = False  # a picture is one token, and the vectors of its grid go in a preface
-    side_groups: tuple[SideGroup, ...] = ()  # numbered from 1
-    adapter_places: int = 0  # the most adapters in a step
+    crosses_to_images: bool = False  # an image is one token, and the vectors of its grid become encoder KV
+    groups: tuple[GroupCapacity, ...] = ()  # those beside full attention, which is group 0
+    extra_pages: int = 0  # in the pool beyond `num_pages`, so that the longest request finds its windows and states
+    has_full_layers: bool = True  # if not, full attention's pages only name the radix tree's nodes, and take no memory
+    host_pages: int = 0  # of the host tier
+    disaggregation_mode: str = "null"
+    lora_slots: int = 0  # the most adapters in a step
     adapters: tuple[str, ...] = ()  # those loaded at start, whose names are their keys
     stages: int = 1  # of the pipeline, each of which can be busy with a step of its own
     schedulers: int = 1  # under data-parallel attention. Each has `num_pages` and `max_running_requests`.
+
+    @property
+    def pool_pages(self) -> int:
+        """All groups draw on these. They are numbered from 1, because page 0 takes the writes of padding."""
+        return self.extra_pages + (self.num_pages if self.has_full_layers else 0)
 
     @property
     def pool_tokens(self) -> int:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from enum import IntEnum
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -10,10 +11,11 @@ from numpy.typing import NDArray
 from banyan.protocol.capacity import Capacity
 from banyan.protocol.control import AsyncControlRequest, StartProfile
 from banyan.protocol.messages import Finish, Logprobs, MultimodalItem, Sampling, TokenLogprob
+from banyan.protocol.transfer import KVConnector
 
 
 class CrossAttentionRange(NamedTuple):
-    """From place `first` on, a text attends across to places start:stop."""
+    """From position `first` on, a text attends across to the encoder KV at positions start:stop."""
 
     first: int
     start: int
@@ -22,22 +24,36 @@ class CrossAttentionRange(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class EncoderKV:
-    """What a text attends across to. It takes the slot's first places, and the slot's first row holds all of them."""
+    """What a text attends across to. It takes the slot's first `length` positions, and the text follows."""
 
-    places: int
-    prompt: range  # the places of the tokens that the client is counted for
-    views: tuple[CrossAttentionRange, ...]  # each lasts until the next
+    length: int
+    prompt: range  # the positions of the tokens that the client is counted for
+    ranges: tuple[CrossAttentionRange, ...]  # each lasts until the next
 
 
-SAVES = 2  # checkpoints that a row may make
+class StateEntry(IntEnum):
+    """The entries of a slot's page table in a recurrent group. Each lists the pages of one state."""
+
+    SOURCE = 0  # the cached checkpoint that the request resumes from
+    LIVE = 1  # updated by each of its steps
+    CHECKPOINT = 2  # the first of those that a row saves
+
+
+MAX_CHECKPOINTS_PER_STEP = 2  # for one row
+STATE_ENTRIES = StateEntry.CHECKPOINT + MAX_CHECKPOINTS_PER_STEP
 
 
 class StateRow(NamedTuple):
-    """The pages of a row's recurrent state."""
+    """How a row moves its recurrent state. It always ends in LIVE.
 
-    source: int  # holds it before the row's tokens; 0 at the start of a text
-    live: int  # takes it after them
-    saves: tuple[tuple[int, int], ...] = ()  # in order: after so many of the tokens, this page takes a copy
+    A deferred row verifies drafts, or follows some that are still in flight, so only the device knows how far it
+    gets. Its forward pass leaves the state alone, and the accepted tokens are applied after sampling. If it has a
+    checkpoint, the count means nothing: the device saves it at the last page's end that those tokens reach, if any.
+    """
+
+    source: StateEntry | None  # holds the state before the row's tokens; None at the start of a text
+    checkpoints: tuple[int, ...] = ()  # ascending: after so many of the tokens, the next CHECKPOINT entry takes a copy
+    deferred: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,23 +63,33 @@ class Admission:
     slot: int
     token_ids: list[int]  # the prompt, then any output so far
     num_prompt: int
-    num_cached: int  # KV is there for these, and the slot's first row starts after them
+    num_cached: int  # KV is there for these, or an Encoding makes it. The slot's first row starts after them.
     sampling: Sampling
     logprobs: Logprobs | None
     embedded: bool = False  # the prompt is vectors, so its token ids mean nothing
-    preface: EncoderKV | None = None
+    encoder_kv: EncoderKV | None = None
     adapter: str = ""  # a key
-    place: int = 0  # the adapter's, on the device. No other running request has another adapter there.
+    lora_slot: int = 0  # where the adapter lies on the device. No other running request has another adapter there.
+
+
+@dataclass(frozen=True, slots=True)
+class Encoding:
+    """Asks for the part of a row's encoder KV that is not cached, from the encoder's input or from images."""
+
+    row: int
+    start: int  # the positions before it are cached
+    token_ids: list[int]
+    items: list[MultimodalItem]
 
 
 @dataclass(frozen=True, slots=True)
 class PageWrite:
-    """Sets a slot's page table from entry `index` on."""
+    """Sets a slot's page table in one cache group, from entry `index` on."""
 
     slot: int
     index: int
-    pages: list[int]
-    group: int = 0  # the full one, or one of Capacity.side_groups, where page 0 stands for one that is gone
+    pages: list[int]  # entry after entry, for a group whose entries take several. Page 0 stands for one that is gone.
+    group: int = 0  # 0 is full attention, and Capacity.groups follow
 
 
 @dataclass(frozen=True, slots=True)
@@ -93,10 +119,10 @@ class Embedding:
 
 
 class MultimodalRow(NamedTuple):
-    """A picture that has tokens in this row. It may begin before the row, and end after it."""
+    """An image that has tokens in this row. It may begin before the row, and end after it."""
 
     row: int
-    picture: MultimodalItem
+    item: MultimodalItem
 
 
 @dataclass(frozen=True, slots=True)
@@ -136,7 +162,7 @@ class Tree(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class StepPlan:
-    """One step. The first five lists have an entry for each row, and a slot is in at most one row.
+    """One step. After `step`, the first five lists have an entry for each row, and a slot is in at most one row.
 
     A row computes KV for its slot's next `counts` tokens, and if it `samples`, appends what follows
     them. The device owns the newest tokens and the exact lengths. `starts` is the host's upper bound
@@ -152,18 +178,28 @@ class StepPlan:
     counts: list[int]
     samples: list[bool]
     shared: list[int]
-    admitted: list[Admission] = field(default_factory=list)
-    page_writes: list[PageWrite] = field(default_factory=list)  # applied in order, after admissions
-    forced: list[Forced] = field(default_factory=list)
-    scorings: list[Scoring] = field(default_factory=list)
-    drafts: list[int] = field(default_factory=list)  # how many of each row's tokens are drafts; empty if none are
+    # Changes to the slot table:
+    admitted: Sequence[Admission] = ()
+    page_writes: Sequence[PageWrite] = ()  # applied in order
+    forced: Sequence[Forced] = ()
+    relayed: Sequence[Forced] = ()  # tokens that a pipeline's last stage drew, for the stages before it
+    # Speculation:
+    drafts: Sequence[int] = ()  # how many of each row's tokens are drafts; empty if none are
     drafting: Drafting | None = None
+    # Recurrent layers:
+    state_rows: Sequence[StateRow] = ()  # by row
+    # Inputs beside token ids:
     embeddings: Sequence[Embedding] = ()
+    multimodal: Sequence[MultimodalRow] = ()  # a row's come in order
+    rope_shifts: Sequence[tuple[int, int]] = ()  # slots whose chunks begin after an image, with its Placement.shift
+    encodings: Sequence[Encoding] = ()
+    # Outputs beside tokens:
+    scorings: Sequence[Scoring] = ()
     captures: Sequence[int] = ()  # rows, without drafts, whose hidden states are wanted
     pools: Sequence[Pool] = ()
-    pictures: Sequence[MultimodalRow] = ()  # a row's come in order
-    shifts: Sequence[tuple[int, int]] = ()  # slots whose chunks begin after a picture, with its Placement.shift
-    state_rows: list[StateRow] = field(default_factory=list)  # by row, if the model has recurrent layers
+
+
+NO_ROWS = StepPlan(0, [], [], [], [], [])
 
 
 @dataclass(frozen=True, slots=True)
@@ -189,7 +225,7 @@ class StepResult:
     failures: dict[int, Finish] = field(default_factory=dict)  # by row, where a processor or a tower raised
 
 
-class Runner(Protocol):
+class Runner(KVConnector, Protocol):
     """The loop is forward(N + 1), collect() of N, sample() of N + 1, so masks are built while the device works."""
 
     capacity: Capacity
@@ -206,19 +242,19 @@ class Runner(Protocol):
     def collect(self) -> StepResult:
         """Waits for the oldest sampled step. This is the only place where the host waits for the device."""
 
-    def start_profile(self, order: StartProfile) -> None:
+    def start_profile(self, request: StartProfile) -> None:
         """Raises RequestError if it cannot, as does `stop_profile`."""
 
     def stop_profile(self) -> str:
         """Says what was written."""
 
-    def prepare(self, order: AsyncControlRequest) -> None:
-        """Starts, on a thread, the part of an order that is slow and changes nothing."""
+    def prepare(self, request: AsyncControlRequest) -> None:
+        """Starts, on a thread, the part of a control request that is slow and changes nothing."""
 
     def is_prepared(self) -> bool: ...
 
-    def check(self, order: AsyncControlRequest) -> None:
-        """Waits for that, and raises RequestError if the order cannot be done. All ranks check before any performs."""
+    def check(self, request: AsyncControlRequest) -> None:
+        """Waits for that, and raises RequestError if it cannot be done. All ranks check before any performs."""
 
-    def perform(self, order: AsyncControlRequest) -> str:
+    def perform(self, request: AsyncControlRequest) -> str:
         """Does it. For new weights and for the release of memory, no request is running."""

@@ -1,13 +1,17 @@
-"""What the scheduler and the mover of pages say to each other."""
+"""What the scheduler and the runner say to each other about pages that move to the host tier or to a peer.
+
+All pages of the pool have the same size, so a runner moves them without knowing what they hold.
+"""
 
 from dataclasses import dataclass
 from typing import Protocol
 
+from msgspec import Struct
+
 from banyan.protocol.messages import Finish, Handoff
 
 
-@dataclass(frozen=True, slots=True)
-class Copy:
+class Copy(Struct, frozen=True, tag=True):
     """Copies pages to or from the host tier, whose pages are numbered from 1 too. Copies run in order."""
 
     id: int
@@ -16,18 +20,17 @@ class Copy:
     to_host: bool
 
 
-@dataclass(frozen=True, slots=True)
-class Offer:
-    """Lets a decode server take a prompt's pages. With none, it tells that server not to wait."""
+class Offer(Struct, frozen=True, tag=True):
+    """Lets a decode server take what it needs to resume after `length` tokens of a prompt."""
 
     id: int
     handoff: Handoff
-    pages: list[int]
-    cached_tokens: int
+    pages: list[list[int]]  # by cache group. With no list at all, it tells that server not to wait.
+    length: int = 0
+    cached_tokens: int = 0
 
 
-@dataclass(frozen=True, slots=True)
-class Claim:
+class Claim(Struct, frozen=True, tag=True):
     """Asks a prefill server for a prompt. Once that is Available, a Fetch of the same id says where it goes."""
 
     id: int
@@ -35,48 +38,47 @@ class Claim:
 
 
 @dataclass(frozen=True, slots=True)
-class Fetch:
-    id: int
-    first: int  # among the prompt's pages
+class PageRun:
+    """`pages` take the pages that were offered for a cache group, from number `first` on."""
+
+    group: int
+    first: int
     pages: list[int]
 
 
-@dataclass(frozen=True, slots=True)
-class Cancel:
-    """Hastens a Claim's Done."""
+class Fetch(Struct, frozen=True, tag=True):
+    id: int
+    runs: list[PageRun]
+
+
+class Cancel(Struct, frozen=True, tag=True):
+    """Hastens the Done of a Claim or an Offer."""
 
     id: int
 
 
-@dataclass(frozen=True, slots=True)
-class Available:
+class Available(Struct, frozen=True, tag=True):
     id: int
+    length: int  # as in the Offer
     cached_tokens: int  # on the prefill server
 
 
-@dataclass(frozen=True, slots=True)
-class Done:
-    """Each Copy, Offer and Claim gets exactly one, after which nothing touches its pages."""
+class Done(Struct, frozen=True, tag=True):
+    """Each Copy, Offer and Claim gets exactly one, after which no rank touches its pages."""
 
     id: int
     failure: Finish | None = None
 
 
 Transfer = Copy | Offer | Claim | Fetch | Cancel
+TransferEvent = Available | Done
 
 
-class Mover(Protocol):
+class KVConnector(Protocol):
     """Moves pages beside the steps, and when there are none. No step in flight may write a transfer's pages."""
 
-    @property
-    def role(self) -> str:
-        """As --disaggregation-mode gives it."""
-
-    @property
-    def host_pages(self) -> int: ...
-
-    def start(self, transfer: Transfer) -> None:
+    def start_transfer(self, transfer: Transfer) -> None:
         """Returns without waiting."""
 
-    def take_news(self, wait: bool = False) -> list[Available | Done]:
-        """All since the last call. With `wait`, every Copy is done first."""
+    def poll_transfers(self, wait: bool = False) -> list[TransferEvent]:
+        """All since the last call. It does not block, unless `wait` asks that every Copy be done first."""

@@ -1,5 +1,7 @@
 """One step's inputs, in one buffer that one copy fills. Eager steps and replays read the same memory."""
 
+from collections.abc import Mapping
+from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -7,21 +9,25 @@ import torch
 from torch import Tensor
 
 from banyan.protocol.plan import StepPlan
+from banyan.protocol.sizes import round_up
 from banyan.runner.host_copies import staging
+from banyan_kernel.attention.worklist import NO_WORK, Ints, Item, Planner, Schedule, WorkList, WorkSize, ordinals
 from banyan_kernel.slots import UNMASKED
-from banyan_kernel.worklist import NO_WORK, Ints, Item, Schedule, WorkList, WorkSize, ordinals
+
+ALIGNMENT = 4  # cells. Triton compiles a kernel anew for a pointer that is no multiple of 16 bytes.
 
 
 class Shape(NamedTuple):
     """The sizes of a launch. They may exceed the step's own, and the rest is padding."""
 
     tokens: int
-    work: WorkSize = NO_WORK.size
+    work: tuple[WorkSize, ...] = ()  # of each work list
     adapted: bool = False  # whether it runs adapters
 
     def holds(self, other: "Shape") -> bool:
-        enough = self.tokens >= other.tokens and self.adapted == other.adapted
-        return enough and all(ours >= theirs for ours, theirs in zip(self.work, other.work))
+        if self.tokens < other.tokens or self.adapted != other.adapted:
+            return False
+        return all(ours >= theirs for sizes in zip(self.work, other.work) for ours, theirs in zip(*sizes))
 
 
 class Rows(NamedTuple):
@@ -36,11 +42,16 @@ class Rows(NamedTuple):
     @classmethod
     def of(cls, plan: StepPlan) -> "Rows":
         slots, counts, starts, samples = np.array([plan.slots, plan.counts, plan.starts, plan.samples], np.int64)
-        return cls(slots, counts, starts + counts, samples, np.array(plan.drafts) if plan.drafts else 0 * slots)
+        drafts = np.array(plan.drafts) if plan.drafts else np.zeros_like(slots)
+        return cls(slots, counts, starts + counts, samples, drafts)
 
     @classmethod
     def none(cls) -> "Rows":
         return cls(*np.zeros((5, 0), np.int64))
+
+    @property
+    def tokens(self) -> int:
+        return int(self.counts.sum())
 
     @property
     def logits(self) -> int:
@@ -48,9 +59,17 @@ class Rows(NamedTuple):
         return len(self.slots) + int(self.drafts.sum())
 
 
-class Inputs(NamedTuple):
-    """The parts of the buffer, as tensors or arrays. Up to `sources`, each starts at the same place in every step."""
+class WorkListCells(NamedTuple):
+    part_starts: Any
+    bounds: Any
+    items: Any
+    size: WorkSize
 
+
+class Inputs(NamedTuple):
+    """The parts of the buffer, as tensors or arrays. Up to `sources`, each starts at the same cell in every step."""
+
+    sections: list[Any]  # that inputs and cache groups have added
     # For each row:
     slots: Any
     counts: Any
@@ -68,62 +87,124 @@ class Inputs(NamedTuple):
     token_slots: Any
     offsets: Any  # within its row
     nodes: Any
-    # The work list:
-    part_starts: Any
-    bounds: Any
-    items: Any
+    work_lists: list[WorkListCells]
 
-    def work_list(self, places: Tensor, pages: Tensor, size: WorkSize, skips: Tensor | None = None) -> WorkList:
-        return WorkList(self.bounds, self.items, self.part_starts, places, pages, size, skips)
+    def work_list(self, number: int, positions: Tensor, pages: Tensor, skips: Tensor | None = None) -> WorkList:
+        cells = self.work_lists[number]
+        return WorkList(cells.bounds, cells.items, cells.part_starts, positions, pages, cells.size, skips)
 
 
 class StepBuffer:
-    def __init__(self, rows: int, logits: int, largest: Shape, padding_slot: int, device: torch.device) -> None:
-        self._fixed, self._padding_slot = [rows] * 5 + [logits] * 5, padding_slot
-        size = self._layout(largest.tokens)[1] + (largest.work.wide_items + largest.work.narrow_items) * len(Item)
-        self._buffer = torch.zeros(size, dtype=torch.int32, device=device)
+    """Sections and work lists are added at start-up, before anything keeps a view of it."""
 
-    def inputs(self, tokens: int) -> Inputs:
-        return _cut(self._buffer, *self._layout(tokens))
+    def __init__(self, rows: int, logits: int, tokens: int, padding_slot: int, device: torch.device) -> None:
+        self._rows = rows
+        self._logits = logits
+        self._padding_slot = padding_slot
+        self._device = device
+        self._section_lengths: list[int] = []
+        self._planners: list[Planner] = []
+        self._largest = Shape(tokens)
+        self._allocate()
 
-    def fill(self, rows: Rows, schedule: Schedule, tokens: int) -> None:
-        """Uploads a step, padded to `tokens`."""
-        parts, items_at = self._layout(tokens)
-        source, array = staging(items_at + schedule.items.size, self._buffer.device)
+    def add_section(self, length: int) -> int:
+        self._section_lengths.append(length)
+        self._allocate()
+        return len(self._section_lengths) - 1
+
+    def add_work_list(self, planner: Planner, tokens: int, rows: int) -> int:
+        """`tokens` and `rows` are the most that the planner will be given."""
+        self._planners.append(planner)
+        self._largest = self._largest._replace(work=(*self._largest.work, planner.largest_size(tokens, rows)))
+        self._allocate()
+        return len(self._planners) - 1
+
+    def usual_shapes(self, tokens: int, rows: int) -> list[Shape]:
+        """What to capture for so many tokens, cheapest first. Either all work lists merge partial results, or none."""
+        choices = product(*(planner.usual_sizes(tokens, rows) for planner in self._planners))
+        return [Shape(tokens, sizes) for sizes in choices if len({size.parts > 0 for size in sizes}) <= 1]
+
+    def shape_of(self, rows: Rows, schedules: Mapping[int, Schedule]) -> Shape:
+        sizes = [schedules.get(number, NO_WORK).size for number in range(len(self._planners))]
+        return Shape(rows.tokens, tuple(sizes))
+
+    def inputs(self, shape: Shape) -> Inputs:
+        return self._cut(self._buffer, shape)
+
+    def fill(
+        self, rows: Rows, shape: Shape, schedules: Mapping[int, Schedule], sections: Mapping[int, Ints] | None = None
+    ) -> None:
+        """Uploads a step, padded to `shape`."""
+        source, array = staging(self._length(shape), self._device)
         array.fill(0)
-        to, count, real, logits = _cut(array, parts, items_at), len(rows.slots), int(rows.counts.sum()), rows.logits
-        for slots in to.slots, to.logit_slots, to.token_slots:
-            slots.fill(self._padding_slot)
-        to.slots[:count], to.counts[:count], to.appends[:count] = rows.slots, rows.counts, rows.samples
-        to.token_slots[:real], to.sources[:] = rows.slots.repeat(rows.counts), np.arange(tokens)
-        if real > count:
-            to.offsets[:real] = ordinals(rows.counts)
-
-        firsts, logit_tokens = np.arange(count), rows.counts.cumsum() - 1
-        if logits > count:
-            to.drafts[:count], to.logit_nodes[:logits] = rows.drafts, ordinals(rows.drafts + 1)
-            firsts += rows.drafts.cumsum() - rows.drafts
-            logit_tokens = (logit_tokens - rows.drafts).repeat(rows.drafts + 1) + to.logit_nodes[:logits]
-            to.nodes[logit_tokens] = to.logit_nodes[:logits]
-        to.first_logits[:count], to.logit_tokens[:logits] = firsts, logit_tokens
-        to.logit_slots[:logits], to.logit_offsets[:logits] = to.token_slots[logit_tokens], to.offsets[logit_tokens]
-        to.mask_rows.fill(UNMASKED)
-
-        planned = len(schedule.part_starts)
-        to.part_starts[:planned], to.part_starts[planned:] = schedule.part_starts, schedule.part_starts[-1]
-        to.bounds[1:], to.items[:] = (schedule.wide_items, len(schedule.items)), schedule.items
+        cells = self._cut(array, shape)
+        self._fill_rows(cells, rows, shape.tokens)
+        for number, values in (sections or {}).items():
+            cells.sections[number][: len(values)] = values
+        for number, schedule in schedules.items():
+            _fill_work_list(cells.work_lists[number], schedule)
         self._buffer[: len(source)].copy_(source, non_blocking=True)
 
-    def _layout(self, tokens: int) -> tuple[list[slice], int]:
-        """Where each part lies, and where the items start."""
-        parts, start = [], 0
-        for length in *self._fixed, tokens, tokens, tokens, tokens, tokens + 1, 3:
-            parts.append(slice(start, start + length))
-            start += length + -length % 4  # Triton compiles a kernel anew for a pointer that is no multiple of 16 bytes
-        return parts, start
+    def _fill_rows(self, cells: Inputs, rows: Rows, padded_tokens: int) -> None:
+        num_rows = len(rows.slots)
+        num_tokens = rows.tokens
+        num_logits = rows.logits
+        for slots in cells.slots, cells.logit_slots, cells.token_slots:
+            slots.fill(self._padding_slot)
+        cells.mask_rows.fill(UNMASKED)
+        cells.sources[:] = np.arange(padded_tokens)
+        cells.slots[:num_rows] = rows.slots
+        cells.counts[:num_rows] = rows.counts
+        cells.appends[:num_rows] = rows.samples
+        cells.token_slots[:num_tokens] = rows.slots.repeat(rows.counts)
+        if num_tokens > num_rows:
+            cells.offsets[:num_tokens] = ordinals(rows.counts)
+
+        first_logits = np.arange(num_rows)
+        logit_tokens = rows.counts.cumsum() - 1
+        if num_logits > num_rows:
+            nodes = ordinals(rows.drafts + 1)
+            first_logits += rows.drafts.cumsum() - rows.drafts
+            logit_tokens = (logit_tokens - rows.drafts).repeat(rows.drafts + 1) + nodes
+            cells.drafts[:num_rows] = rows.drafts
+            cells.logit_nodes[:num_logits] = nodes
+            cells.nodes[logit_tokens] = nodes
+        cells.first_logits[:num_rows] = first_logits
+        cells.logit_tokens[:num_logits] = logit_tokens
+        cells.logit_slots[:num_logits] = cells.token_slots[logit_tokens]
+        cells.logit_offsets[:num_logits] = cells.offsets[logit_tokens]
+
+    def _allocate(self) -> None:
+        self._buffer = torch.zeros(self._length(self._largest), dtype=torch.int32, device=self._device)
+
+    def _lengths(self, shape: Shape) -> list[int]:
+        """Of the parts, in the order of Inputs."""
+        lengths = [*self._section_lengths, *[self._rows] * 5, *[self._logits] * 5, *[shape.tokens] * 4]
+        for size in shape.work:
+            lengths += [shape.tokens + 1, 3, (size.wide_items + size.narrow_items) * len(Item)]
+        return lengths
+
+    def _length(self, shape: Shape) -> int:
+        return sum([round_up(length, ALIGNMENT) for length in self._lengths(shape)])
+
+    def _cut(self, flat: Any, shape: Shape) -> Inputs:
+        parts = []
+        start = 0
+        for length in self._lengths(shape):
+            parts.append(flat[start : start + length])
+            start += round_up(length, ALIGNMENT)
+        first_column = len(self._section_lengths)
+        first_list = len(parts) - 3 * len(shape.work)
+        work_lists = []
+        for number, size in enumerate(shape.work):
+            part_starts, bounds, items = parts[first_list + 3 * number :][:3]
+            work_lists.append(WorkListCells(part_starts, bounds, items.reshape(-1, len(Item)), size))
+        return Inputs._make([parts[:first_column], *parts[first_column:first_list], work_lists])
 
 
-def _cut(flat: Any, parts: list[slice], items_at: int) -> Inputs:
-    count = (len(flat) - items_at) // len(Item)
-    items = flat[items_at : items_at + count * len(Item)].reshape(count, len(Item))
-    return Inputs._make([*map(flat.__getitem__, parts), items])
+def _fill_work_list(cells: WorkListCells, schedule: Schedule) -> None:
+    planned = len(schedule.part_starts)
+    cells.part_starts[:planned] = schedule.part_starts
+    cells.part_starts[planned:] = schedule.part_starts[-1]
+    cells.bounds[1:] = schedule.wide_items, len(schedule.items)
+    cells.items[: len(schedule.items)] = schedule.items

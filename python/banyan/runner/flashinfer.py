@@ -13,13 +13,64 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from banyan.layers.forward_batch import Attend
+from banyan.protocol.cache_spec import CacheSpec, Window
+from banyan.runner.batch import Rows
+from banyan.runner.caches.paged_kv import PagedKV
+from banyan.runner.slots import PageTable
+from banyan.runner.step import Launch, Step
 from banyan.settings.config import StartupError
+from banyan_kernel.attention.variant import AttentionVariant
 
 Variant = tuple[float, int | None]
 """A layer's scale and window. FlashInfer fixes both when it plans, so each variant has a plan of its own."""
 
 HEAD_DIMS = (64, 128, 256)
 SCHEDULE_BYTES = 8 << 20  # FlashInfer's own size for a plan's work list
+
+
+def obstacle(variant: AttentionVariant) -> str | None:
+    """What keeps FlashInfer from serving a cache group."""
+    if variant.latent_dim is not None or variant.soft_cap or variant.sinks or variant.bias:
+        return "attention that is latent, or has a soft cap, sinks or a bias"
+    if variant.kv_dtype not in (torch.bfloat16, torch.float16):
+        return f"a cache of {variant.kv_dtype}"
+    if variant.head_dim not in HEAD_DIMS:
+        return f"heads of {variant.head_dim}"
+    return None
+
+
+class FlashInferKernel:
+    """Implements caches.attention.AttentionKernel, for a full group."""
+
+    name = "FlashInfer's"
+
+    def __init__(self, caches: list[CacheSpec], kv: PagedKV, max_rows: int) -> None:
+        traits = [cache.attention for cache in caches if cache.attention]
+        windows = [cache.retention.size if isinstance(cache.retention, Window) else None for cache in caches]
+        variants = [(each.scale, window) for each, window in zip(traits, windows)]
+        [table] = kv.tables
+        self._pages = table.column.host
+        self._max_rows = max_rows
+        self._attention = FlashInferAttention(
+            traits[0].heads, kv.planes[0, 0], max_rows, self._pages.shape[1], variants
+        )
+        self._attends: dict[int | None, Attend] = {}  # by the rows of the graph that they serve
+
+    def prepare(self, step: Step) -> None:
+        step.before_launch.append(self._plan)
+
+    def prepare_padding(self, tokens: int) -> None:
+        graph_rows = min(tokens, self._max_rows)
+        rows = Rows.none()
+        self._attends[tokens] = self._attention.plan(rows.counts, rows.ends, self._pages[rows.slots], graph_rows)
+
+    def bind(self, launch: Launch, table: PageTable) -> Attend:
+        return self._attends[launch.shape.tokens if launch.step is None else None]
+
+    def _plan(self, step: Step) -> None:
+        rows = step.rows
+        attend = self._attention.plan(rows.counts, rows.ends, self._pages[rows.slots], step.graph_tokens)
+        self._attends[step.graph_tokens] = attend
 
 
 class FlashInferAttention:
@@ -29,16 +80,13 @@ class FlashInferAttention:
     """
 
     def __init__(
-        self, heads: int, kv: Tensor, max_rows: int, max_pages_per_row: int, variants: Iterable[Variant]
+        self, heads: int, keys: Tensor, max_rows: int, max_pages_per_row: int, variants: Iterable[Variant]
     ) -> None:
-        self._heads, self._dtype, self._device = heads, kv.dtype, kv.device
-        self._kv_heads, self._page_size, self._head_dim = kv.shape[3:]
-        if kv.dtype not in (torch.bfloat16, torch.float16) or self._head_dim not in HEAD_DIMS:
-            raise StartupError(
-                f"FlashInfer's attention takes bfloat16 or float16 and a head_dim in {HEAD_DIMS}, and this model has "
-                f"{kv.dtype} and {self._head_dim}. Change --dtype, or use --attention-backend triton."
-            )
-        with _compiling("--attention-backend", kv.device):
+        self._heads = heads
+        self._dtype = keys.dtype
+        self._device = keys.device
+        self._kv_heads, self._page_size, self._head_dim = keys.shape[1:]
+        with _compiling("--attention-backend", keys.device):
             # Steps run in stream order, so all batch sizes share these.
             self._partials = self._empty(self._partials_bytes(max_rows), torch.uint8)
             self._schedules = {variant: self._empty(SCHEDULE_BYTES, torch.uint8) for variant in set(variants)}
@@ -48,7 +96,7 @@ class FlashInferAttention:
 
             attend = self.plan(np.ones(1, np.int32), np.ones(1, np.int32), np.zeros((1, 1), np.int32), None)
             for scale, window in self._schedules:
-                attend(kv.new_zeros(1, heads, self._head_dim), kv[0, 0], kv[0, 1], scale, window)
+                attend(keys.new_zeros(1, heads, self._head_dim), keys, keys, scale, window)
 
     def plan(
         self,
@@ -97,9 +145,9 @@ class FlashInferAttention:
 
         def attend(
             q: Tensor, keys: Tensor, values: Tensor, scale: float, window: int | None,
-            *, cap: float | None = None, sinks: Tensor | None = None,
+            *, cap: float | None = None, sinks: Tensor | None = None, bias: Tensor | None = None,
         ) -> Tensor:  # fmt: skip
-            assert cap is None and sinks is None, "the runner refuses such a model"
+            assert cap is None and sinks is None and bias is None, "such a group takes another backend"
             out = q.new_empty(q.shape)
             out[tokens:].zero_()
             wrappers[scale, window].run(q[:tokens], (keys, values), out=out[:tokens])

@@ -1,148 +1,126 @@
 """The first part of a step: the model's forward pass, replayed from a graph where one fits."""
 
 from collections.abc import Sequence
-from contextlib import nullcontext
-from dataclasses import dataclass, field, replace
-from functools import partial
-from typing import Protocol
-
-from torch import Tensor
+from contextlib import ExitStack
+from dataclasses import dataclass
 
 import banyan_kernel
-from banyan.distributed.groups import ALONE, Place
-from banyan.distributed.relay import Relay
-from banyan.layers.forward_batch import Attend, ForwardBatch
+from banyan.distributed.groups import Place
+from banyan.layers.forward_batch import ForwardBatch, LayerCache
 from banyan.models.interface import Model
-from banyan.runner.batch import Inputs, Rows, Shape, StepBuffer
-from banyan.runner.flashinfer import FlashInferAttention
+from banyan.runner.batch import Rows, Shape, StepBuffer
+from banyan.runner.caches.groups import CacheGroups
 from banyan.runner.graphs import Graphs
-from banyan.runner.inputs.lora import Adapters
+from banyan.runner.inputs.interface import StepInput
+from banyan.runner.limits import Limits
+from banyan.runner.outputs.interface import StepOutput
 from banyan.runner.slots import SlotTable
+from banyan.runner.step import Launch, Step
 from banyan_kernel import Residual
-from banyan_kernel.worklist import NO_WORK, Ints, Planner, Schedule, WorkList, WorkSize
-
-
-class Extension(Protocol):
-    """Gives the batch what only some models need. It runs inside the graph."""
-
-    def bind(self, batch: ForwardBatch, inputs: Inputs, work: WorkList, /) -> ForwardBatch: ...
-
-
-class WorkLists(Extension, Protocol):
-    """Plans in the planner's place, for a model whose layers need more work lists than the step's own."""
-
-    size: WorkSize  # that holds each list of the last plan
-
-    def plan(self, slots: Ints, counts: Ints, ends: Ints, shared: list[int]) -> Schedule:
-        """Returns the step's own, and keeps the others."""
-
-    def fill(self, rows: Rows, tokens: int) -> None:
-        """Uploads those, padded to `tokens`. Without rows, they are empty."""
+from banyan_kernel.attention.worklist import WorkSize
 
 
 @dataclass
 class ForwardPass:
-    """Stores the step's KV, and leaves in `hidden` the state for each row of logits."""
+    """Updates the caches, and hands the final states to the output."""
 
     model: Model
-    kv: Tensor
     slots: SlotTable
     buffer: StepBuffer
-    hidden: Tensor
-    planner: Planner
-    flashinfer: FlashInferAttention | None = None
-    taps: dict[int, Tensor] = field(default_factory=dict)
-    branches: bool = False  # whether drafts may be trees other than chains
-    captures_prefill: bool = True
-    lists: WorkLists | None = None
-    extensions: Sequence[Extension] = ()  # with `lists` among them
-    adapters: Adapters | None = None
-    place: Place = ALONE
-    relay: Relay | None = None  # in a pipeline
+    inputs: Sequence[StepInput]
+    groups: CacheGroups
+    output: StepOutput
+    limits: Limits
+    place: Place
+    has_adapters: bool
 
     def __post_init__(self) -> None:
-        self._graphs = Graphs(self._launch, self.kv.device)
-        self._attends: dict[int, Attend | None] = {}  # FlashInfer's, for the captured sizes
+        self.graphs = Graphs(self._launch, self.model.embedding.device)
 
-    def shapes(self, sizes: list[int]) -> list[Shape]:
-        """What to capture for these token counts, cheapest first."""
-        kinds = (False, True) if self.adapters else (False,)  # a step without adapters pays nothing for them
-        if self.flashinfer:
-            return [Shape(tokens, adapted=kind) for tokens in sizes for kind in kinds]
-        usual, rows = self.planner.usual_sizes, self.slots.padding_slot
-        return [
-            Shape(tokens, work, kind) for tokens in sizes for work in usual(tokens, min(tokens, rows)) for kind in kinds
-        ]
+    def shapes(self, token_counts: list[int]) -> list[Shape]:
+        """What to capture, cheapest first. Adapters have graphs of their own, so other steps pay nothing for them."""
+        shapes = []
+        for tokens in token_counts:
+            for shape in self.buffer.usual_shapes(tokens, min(tokens, self.limits.rows)):
+                shapes.append(shape)
+                if self.has_adapters:
+                    shapes.append(shape._replace(adapted=True))
+        return shapes
 
     def warm_up(self, shape: Shape) -> None:
         """Runs nothing but padding, which compiles the shape's kernels."""
-        self.buffer.fill(Rows.none(), NO_WORK, shape.tokens)
-        if self.lists:
-            self.lists.fill(Rows.none(), shape.tokens)
-        self._launch(shape, self._plan_flashinfer(Rows.none(), min(shape.tokens, self.slots.padding_slot)))
+        for step_input in self.inputs:
+            step_input.warm_up(shape.tokens)
+        self._prepare_padding([shape.tokens])
+        self.buffer.fill(Rows.none(), shape, schedules={})
+        self._launch(shape)
 
-    def capture(self, sizes: list[int]) -> None:
-        self._attends = {tokens: self._plan_flashinfer(Rows.none(), tokens) for tokens in sizes}
-        self._graphs.capture(self.shapes(sizes), "Capturing the model")
+    def capture(self, token_counts: list[int]) -> None:
+        self._prepare_padding(token_counts)
+        self.graphs.capture(self.shapes(token_counts), "Capturing the model")
 
-    def run(
-        self, rows: Rows, shared: list[int], keep_stream: bool, embeddings: Sequence[tuple[int, Tensor]] | None = None
-    ) -> tuple[int, Residual | None]:
-        """Returns the padded count of tokens. With `keep_stream`, runs eagerly and gives all their states too."""
-        planned = self.flashinfer is None and len(rows.slots) > 0
-        schedule = (self.lists or self.planner).plan(rows.slots, rows.counts, rows.ends, shared) if planned else NO_WORK
-        size = self.lists.size if self.lists and planned else schedule.size
-        needed = Shape(int(rows.counts.sum()), size, self.adapters is not None and self.adapters.are_used(rows))
-        eager = keep_stream or embeddings is not None or (not self.captures_prefill and needed.tokens > rows.logits)
-        if self.place.peers.size > 1:  # ranks with other rows launch the same shape, in a graph or not
-            any_eager, tokens, *work = self.place.hosts.most([eager, needed.tokens, *needed.work])
-            needed, eager = Shape(tokens, WorkSize(*work)), bool(any_eager)
-        captured = None if eager else self._graphs.fit(needed)
-        padded = (captured or needed).tokens
-        self.buffer.fill(rows, schedule, padded)
-        if self.lists:
-            self.lists.fill(rows, padded)
-        attend = self._plan_flashinfer(rows, captured.tokens if captured else None)
-        if self.relay:
-            self.relay.receive(needed.tokens)
-        stream = None
-        if captured:
-            self._graphs.run(captured)
-        else:
-            stream = self._launch(needed, attend, keep_stream, embeddings or ())
-        if self.relay:
-            self.relay.send(needed.tokens)
-        return padded, stream
+    def run(self, step: Step) -> tuple[int, Residual | None]:
+        """Returns the padded count of tokens, and if the step ran eagerly, their final states."""
+        if step.plan.slots:
+            self.slots.apply(step.plan)
+            for step_input in self.inputs:
+                step_input.prepare(step)
+            for group in self.groups.all:
+                group.prepare(step)
+            self.output.prepare(step)
+            self.slots.flush()
 
-    def _plan_flashinfer(self, rows: Rows, graph_rows: int | None) -> Attend | None:
-        if self.flashinfer is None:
-            return None
-        return self.flashinfer.plan(rows.counts, rows.ends, self.slots.host_pages[rows.slots], graph_rows)
+        needed = self._needed_shape(step)
+        captured = None if step.eager else self.graphs.fit(needed)
+        step.graph_tokens = captured.tokens if captured else None
+        self.buffer.fill(step.rows, captured or needed, step.schedules, step.sections)
+        for work in step.before_launch:
+            work(step)
+        if captured is None:
+            return needed.tokens, self._launch(needed, step)
+        self.graphs.run(captured)
+        return captured.tokens, None
 
-    def _launch(
-        self,
-        shape: Shape,
-        attend: Attend | None = None,
-        keep_stream: bool = False,
-        embeddings: Sequence[tuple[int, Tensor]] = (),
-    ) -> Residual:
-        inputs, slots, count = self.buffer.inputs(shape.tokens), self.slots.device, shape.tokens
-        tokens = banyan_kernel.prepare_tokens(slots, inputs.token_slots, inputs.offsets, inputs.nodes)
-        work = inputs.work_list(tokens.places, slots.pages, shape.work, tokens.skips if self.branches else None)
-        attend = attend or self._attends.get(count) or partial(banyan_kernel.attention, work=work)
-        taps = {layer: tapped[:count] for layer, tapped in self.taps.items()}
-        hidden, logit_tokens = self.hidden[:count], inputs.logit_tokens[:count]
-        narrows = len(hidden) < count and not keep_stream and self.model.cache_group.layers not in taps
-        wanted = logit_tokens if narrows and self.place.narrows else None
-        batch = ForwardBatch(tokens.ids, tokens.positions, tokens.addresses, self.kv, attend, wanted, taps, embeddings)
-        for extension in self.extensions:
-            batch = extension.bind(batch, inputs, work)
-        if self.relay and not self.place.embeds:
-            batch = replace(batch, entering=self.relay.states[:count])
-        with self.adapters.attached(inputs.token_slots, wanted) if self.adapters and shape.adapted else nullcontext():
+    def _needed_shape(self, step: Step) -> Shape:
+        shape = self.buffer.shape_of(step.rows, step.schedules)._replace(adapted=step.adapted)
+        if not self.limits.captures_prefill and shape.tokens > step.rows.logits:
+            step.eager = True
+        if self.place.peers.size == 1:
+            return shape
+        # Ranks that have other rows launch the same shape, in a graph or not.
+        sizes = [number for size in shape.work for number in size]
+        eager, tokens, *sizes = self.place.hosts.most([step.eager, shape.tokens, *sizes])
+        step.eager = bool(eager)
+        fields = len(WorkSize._fields)
+        work = [WorkSize(*sizes[first : first + fields]) for first in range(0, len(sizes), fields)]
+        return Shape(tokens, tuple(work))
+
+    def _prepare_padding(self, token_counts: list[int]) -> None:
+        for group in self.groups.attention:
+            for tokens in token_counts:
+                group.kernel.prepare_padding(tokens)
+
+    def _launch(self, shape: Shape, step: Step | None = None) -> Residual:
+        """`step` is None in a graph."""
+        inputs = self.buffer.inputs(shape)
+        tokens = banyan_kernel.prepare_tokens(self.slots.device, inputs.token_slots, inputs.offsets, inputs.nodes)
+        taps = {layer: tapped[: shape.tokens] for layer, tapped in self.output.taps.items()}
+        logit_tokens = inputs.logit_tokens[: shape.tokens]
+        # The last layer may drop the tokens that need no logits.
+        wants_all = self.model.num_layers in taps or (step is not None and step.keeps_stream)
+        narrows = self.place.narrows and len(logit_tokens) < shape.tokens and not wants_all
+        wanted = logit_tokens if narrows else None
+
+        with ExitStack() as scope:
+            skips = tokens.skips if self.limits.branches else None
+            launch = Launch(shape, inputs, self.slots.device, tokens, skips, wanted, step, scope)
+            caches: dict[int, LayerCache] = {}
+            for group in self.groups.all:
+                caches.update(group.bind(launch))
+            embeddings = step.embeddings if step else ()
+            batch = ForwardBatch(tokens.ids, tokens.positions, caches, wanted, taps, embeddings)
+            for step_input in self.inputs:
+                batch = step_input.bind(batch, launch)
             stream = self.model.forward(batch)
-        if self.relay and not self.place.samples:
-            banyan_kernel.take_rows(stream, out=self.relay.states[:count])
-        else:
-            banyan_kernel.take_rows(stream, logit_tokens if wanted is None else None, hidden)
+        self.output.take(stream, launch)
         return stream

@@ -14,7 +14,8 @@ from banyan.settings.config import StartupError
 
 def buckets(largest: int) -> list[int]:
     """Sizes up to `largest`. Above 64, padding to the next one adds at most an eighth."""
-    sizes, size = [], 1
+    sizes = []
+    size = 1
     while size < largest:
         sizes.append(size)
         size += size if size < 8 else max(8, 1 << (size.bit_length() - 4))
@@ -25,7 +26,8 @@ class Graphs:
     """One launch, at any shape. A CPU captures nothing, but pads to the same shapes as a GPU."""
 
     def __init__(self, launch: Callable[[Shape], object], device: torch.device) -> None:
-        self._launch, self._device = launch, device
+        self._launch = launch
+        self._device = device
         self._shapes: list[Shape] = []
         self._graphs: dict[Shape, torch.cuda.CUDAGraph] = {}
 
@@ -35,18 +37,24 @@ class Graphs:
         return next((shape for shape in self._shapes[first:] if shape.holds(needed)), None)
 
     def run(self, shape: Shape) -> None:
-        if graph := self._graphs.get(shape):
-            graph.replay()
+        if shape in self._graphs:
+            self._graphs[shape].replay()
         else:
             self._launch(shape)
 
+    def run_padded(self, needed: Shape) -> None:
+        """For a launch whose padding needs no preparation."""
+        self.run(self.fit(needed) or needed)
+
     def capture(self, shapes: list[Shape], description: str) -> None:
         """The shapes come cheapest first. Earlier graphs are dropped."""
-        self._shapes, self._graphs = shapes, {}
+        self._shapes = shapes
+        self._graphs = {}
         if self._device.type != "cuda" or not shapes:
             return
         # Nothing in the pool outlives a replay, so the largest graph's memory serves all the others.
-        pool, interval = torch.cuda.graph_pool_handle(), 0.1 if sys.stderr.isatty() else 10
+        pool = torch.cuda.graph_pool_handle()
+        interval = 0.1 if sys.stderr.isatty() else 10
         torch.cuda.synchronize()
         torch.cuda.empty_cache()
         gc.disable()  # freeing a graph or an event would end the capture

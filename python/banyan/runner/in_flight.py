@@ -17,6 +17,7 @@ class InFlightStep:
     plan: StepPlan
     rows: Rows
     tokens: int  # that the step was padded to
+    commits: bool = False  # as in Step
     prompt_scores: list[tuple[int, Scores]] = field(default_factory=list)  # with their rows
     scored: list[int] = field(default_factory=list)  # the rows of logits in `scores`
     scores: Scores | None = None
@@ -37,30 +38,36 @@ class InFlightStep:
         self.wait()
         if self.chosen is None:
             return self._without_tokens()
-        chosen, samples = self.chosen.tolist(), self.plan.samples
-        if self.paths is None:
-            taken = [[row] if sampled else [] for row, sampled in enumerate(samples)]
-        else:
-            paths = zip(self.logit_rows(), self.paths.tolist(), samples)
-            taken = [[own[node] for node in path if node >= 0] if sampled else [] for own, path, sampled in paths]
-        result = StepResult(
-            self.plan.step, [list(map(chosen.__getitem__, run)) for run in taken], failures=self.failures
-        )
+        chosen = self.chosen.tolist()
+        runs = self._accepted_logit_rows()
+        token_ids = [[chosen[logit_row] for logit_row in run] for run in runs]
+        result = StepResult(self.plan.step, token_ids, failures=self.failures)
         if self.scores is not None:
-            found = dict(zip(self.scored, self.scores.read()))
-            result.logprobs.update(
-                (row, [found[i] for i in run]) for row, run in enumerate(taken) if run and run[0] in found
-            )
+            logprobs = dict(zip(self.scored, self.scores.read()))
+            for row, run in enumerate(runs):
+                if run and run[0] in logprobs:
+                    result.logprobs[row] = [logprobs[logit_row] for logit_row in run]
         for row, scores in self.prompt_scores:
             result.prompt_logprobs.setdefault(row, []).extend(scores.read())
         if self.states is not None:
-            parts = self.states.split([self.plan.counts[row] for row in self.plan.captures])
-            result.states.update((row, part.numpy()) for row, part in zip(self.plan.captures, parts))
+            counts = [self.plan.counts[row] for row in self.plan.captures]
+            for row, states in zip(self.plan.captures, self.states.split(counts)):
+                result.states[row] = states.numpy()
         if self.trees and self.plan.drafting:
-            for row, tokens, skips in zip(self.plan.drafting.reported, *(table.tolist() for table in self.trees)):
+            all_tokens, all_skips = (table.tolist() for table in self.trees)
+            for row, tokens, skips in zip(self.plan.drafting.reported, all_tokens, all_skips):
                 parents = [ancestors(node, skips[node])[-1] for node in range(1, len(skips))]
                 result.trees[row] = Tree(tokens[1:], parents)
         return result
+
+    def _accepted_logit_rows(self) -> list[list[int]]:
+        """For each row, the rows of logits whose draws make up its run."""
+        if self.paths is None:
+            return [[row] if samples else [] for row, samples in enumerate(self.plan.samples)]
+        runs = []
+        for logit_rows, path, samples in zip(self.logit_rows(), self.paths.tolist(), self.plan.samples):
+            runs.append([logit_rows[node] for node in path if node >= 0] if samples else [])
+        return runs
 
     def _without_tokens(self) -> StepResult:
         """Of a model that pools, or of an earlier stage of a pipeline."""

@@ -1,15 +1,25 @@
 """The sizes of a runner's tables and steps."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
 from banyan.models.interface import Model
 from banyan.protocol.capacity import VERIFIED_TOKENS
 from banyan.settings.config import Config
+from banyan.speculative.drafter import TreeShape
 
 SCORED_AT_ONCE = 256  # prompt tokens, each of which takes a row of logits
-DEFAULTS = {"cuda": (64, 512, 2048), "cpu": (16, 64, 16)}  # page size, running requests, captured tokens
+
+
+class _Defaults(NamedTuple):
+    page_size: int
+    rows: int
+    captured_tokens: int
+
+
+DEFAULTS = {"cuda": _Defaults(64, 512, 2048), "cpu": _Defaults(16, 64, 16)}
 
 
 @dataclass(frozen=True)
@@ -18,25 +28,44 @@ class Limits:
 
     page_size: int
     length: int  # of a request
-    rows: int  # in a step, as are the next two
+    # The most in a step:
+    rows: int
     logits: int
     tokens: int
     captured_tokens: int
     captures_prefill: bool
+    draft_nodes: int = 1  # of a slot's tree, with the root
+    branches: bool = False  # whether drafts may be trees other than chains
 
     @classmethod
-    def of(cls, config: Config, model: Model, device: torch.device, whole: bool = False) -> "Limits":
+    def of(cls, config: Config, model: Model, device: torch.device, trees: list[TreeShape], whole: bool) -> "Limits":
         """`whole` says that no prompt may be split."""
-        runner, chunk, context_length = config.runner, config.scheduler.chunked_prefill_size, model.spec.context_length
-        page_size, rows, captured = DEFAULTS[device.type]
-        rows = config.scheduler.max_running_requests or rows
-        logits = rows + (VERIFIED_TOKENS if config.speculation.speculative_algorithm else 0)
-        length = min(context_length, runner.max_total_tokens or context_length)
-        tokens = max(chunk, rows) if chunk > 0 and not whole else max(chunk, length + logits)
-        captured = 0 if runner.disable_cuda_graph or not model.capturable else runner.cuda_graph_max_bs or captured
-        prefill = not runner.disable_prefill_cuda_graph and runner.attention_backend == "triton"
-        captured = min(captured, tokens, tokens if prefill else logits)
-        return cls(runner.page_size or page_size, length, rows, logits, tokens, captured, prefill)
+        runner = config.runner
+        defaults = DEFAULTS[device.type]
+        rows = config.scheduler.max_running_requests or defaults.rows
+        logits = rows + VERIFIED_TOKENS if trees else rows
+        length = min(model.spec.context_length, runner.max_total_tokens or model.spec.context_length)
+        chunk = config.scheduler.chunked_prefill_size
+        splits_prompts = chunk > 0 and not whole
+        tokens = max(chunk, rows if splits_prompts else length + logits)
+
+        captures_prefill = not runner.disable_prefill_cuda_graph and runner.attention_backend == "triton"
+        captured_tokens = min(runner.cuda_graph_max_bs or defaults.captured_tokens, tokens)
+        if not captures_prefill:
+            captured_tokens = min(captured_tokens, logits)
+        if runner.disable_cuda_graph or not model.capturable:
+            captured_tokens = 0
+        return cls(
+            page_size=runner.page_size or defaults.page_size,
+            length=length,
+            rows=rows,
+            logits=logits,
+            tokens=tokens,
+            captured_tokens=captured_tokens,
+            captures_prefill=captures_prefill,
+            draft_nodes=trees[0].nodes if trees else 1,
+            branches=bool(trees) and trees[0].width > 1,
+        )
 
     @property
     def most_logits(self) -> int:

@@ -2,185 +2,213 @@
 
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial
 
-import numpy as np
 import torch
-from torch import Tensor
 
 from banyan.distributed.groups import ALONE, Place
+from banyan.kv_transfer.connector import Connector
+from banyan.kv_transfer.link import Link
+from banyan.protocol.capacity import Capacity
 from banyan.protocol.control import AsyncControlRequest, StartProfile
 from banyan.protocol.messages import RequestError
 from banyan.protocol.plan import Processing, StepPlan, StepResult, TokenMasks
-from banyan.runner.batch import Rows
+from banyan.protocol.transfer import Transfer, TransferEvent
+from banyan.runner.batch import StepBuffer
+from banyan.runner.caches.groups import CacheGroups
+from banyan.runner.caches.layout import CacheLayout
+from banyan.runner.caches.pool import DevicePool
+from banyan.runner.caches.sizing import activation_bytes, cache_dtypes
+from banyan.runner.caches.state import kept_input_bytes
 from banyan.runner.control.profiler import Profile
 from banyan.runner.control.release import Release
 from banyan.runner.control.requests import RunnerControl
 from banyan.runner.control.updates import Updates
 from banyan.runner.device import choose_device
-from banyan.runner.host_copies import download, fence, upload
+from banyan.runner.forward import ForwardPass
+from banyan.runner.host_copies import fence
 from banyan.runner.in_flight import InFlightStep
-from banyan.runner.limits import SCORED_AT_ONCE
-from banyan.runner.outputs.logprobs import Scores
+from banyan.runner.inputs.lora import LoraInput
+from banyan.runner.inputs.selection import step_inputs
+from banyan.runner.loaded import LoadedModel
 from banyan.runner.outputs.processors import Processors
-from banyan.runner.parts import Parts
+from banyan.runner.outputs.selection import step_output
+from banyan.runner.slots import SlotTable
+from banyan.runner.step import Step
 from banyan.runner.warm_up import drop_graphs, warm_up
 from banyan.settings.config import Config, StartupError
-from banyan_kernel import Residual, take_rows
 
 
 class ModelRunner:
-    """Implements plan.Runner. Only `collect` waits for the device."""
+    """Implements plan.Runner. Of a step's calls, only `collect` waits for the device."""
 
     def __init__(self, config: Config, place: Place = ALONE) -> None:
-        device = choose_device(config.runner)
+        self.device = choose_device(config.runner)
+        self._config = config
+        self._place = place
         self._processors = Processors(config.chat.custom_logit_processors or ())
         self._profile: Profile | None = None
-        self._flights: deque[InFlightStep] = deque()
+        self._in_flight: deque[InFlightStep] = deque()
+        # The link comes before the weights, so that a missing package or a taken port is found at once.
+        link = Link(config, place.rank) if config.transfer.disaggregation_mode != "null" else None
         try:
-            self.parts = parts = Parts(config, place, device)
-            warm_up(parts)
+            self.loaded = LoadedModel.load(config, place, self.device)
+            self._build()
+            warm_up(self.forward_pass)
         except torch.OutOfMemoryError as error:
             raise StartupError(
-                f"{device} ran out of memory while warming up. Lower --mem-fraction-static, --max-total-tokens, "
+                f"{self.device} ran out of memory while warming up. Lower --mem-fraction-static, --max-total-tokens, "
                 "--chunked-prefill-size or --max-running-requests."
             ) from error
-        self.capacity = parts.capacity(config, self._processors.names)
-        release = Release(parts.weights(), parts.pools, device, partial(drop_graphs, parts), partial(warm_up, parts))
-        self._chores = RunnerControl(parts.adapters, Updates(config.model, parts.model, parts.vision), release, device)
+        self.connector = None
+        if config.transfer.moves_pages:
+            self.connector = Connector(config, self.pool.banks, self.pool.describe(), self.loaded.model.weights, link)
+        self.capacity = self._capacity()
+        self._control = self._new_control()
 
     def forward(self, plan: StepPlan) -> None:
-        parts = self.parts
+        step = Step.of(plan)
         if not plan.slots:
-            parts.forward.run(Rows.none(), [], False)
+            self.forward_pass.run(step)
             return
-        if not parts.place.samples:
-            plan = replace(plan, scorings=[], captures=())
         if self._profile:
             self._profile.before_step(plan)
-        if parts.cross:
-            plan = parts.cross.begin(plan)
-        rows = Rows.of(plan)
-        if parts.pooler:
-            parts.pooler.prepare(plan, rows)
-        parts.slots.apply(plan)
-        if parts.adapters and plan.admitted:
-            parts.adapters.admit(plan.admitted)
-        embeddings = self._upload_embeddings(plan) if plan.embeddings else None
-        failures = parts.cross.compute_prefaces() if parts.cross else {}
-        if parts.vision and plan.pictures:
-            shown, failures = parts.vision.embed(plan)
-            embeddings = shown + (embeddings or [])
-        if parts.vision and parts.vision.mrope:
-            parts.vision.mrope.prepare(plan)
-        if parts.groups and plan.state_rows:
-            parts.groups.route(rows, plan.state_rows)
-        tokens, stream = parts.forward.run(rows, plan.shared, bool(plan.scorings or plan.captures), embeddings)
-        flight = InFlightStep(plan, rows, tokens, failures=failures)
-        if stream is not None and plan.scorings:
-            flight.prompt_scores = self._score_prompts(plan, stream)
-        if stream is not None and plan.captures:
-            flight.states = self._capture(plan, rows, stream)
-        self._flights.append(flight)
-
-    def _upload_embeddings(self, plan: StepPlan) -> list[tuple[int, Tensor]]:
-        found = []
-        for given in plan.embeddings:
-            vectors = np.frombuffer(given.vectors, np.float32).reshape(-1, self.capacity.hidden_size)
-            found.append((sum(plan.counts[: given.row]), upload(vectors.copy(), self.parts.device)))
-        return found
-
-    def _capture(self, plan: StepPlan, rows: Rows, stream: Residual) -> Tensor:
-        tokens = np.flatnonzero(np.isin(np.arange(len(rows.counts)), plan.captures).repeat(rows.counts))
-        hidden = take_rows(stream, upload(tokens.astype(np.int32), self.parts.device))
-        return download(self.parts.model.final_states(hidden).float())
-
-    def _score_prompts(self, plan: StepPlan, stream: Residual) -> list[tuple[int, Scores]]:
-        parts = self.parts
-        hidden, found = stream.value(), []
-        for scoring in plan.scorings:
-            first = sum(plan.counts[: scoring.row]) + scoring.offset
-            wanted = parts.slots.logprobs[plan.slots[scoring.row]]
-            if parts.adapters:
-                parts.adapters.expect_logits([plan.slots[scoring.row]], [SCORED_AT_ONCE])
-            states = hidden[first : first + len(scoring.targets)].split(SCORED_AT_ONCE)
-            for part, targets in zip(states, self._indices(scoring.targets).split(SCORED_AT_ONCE)):
-                found.append((scoring.row, Scores(parts.model.logits(part), targets, [wanted] * len(part))))
-        return found
+        padded_tokens, stream = self.forward_pass.run(step)
+        in_flight = InFlightStep(plan, step.rows, padded_tokens, step.commits, failures=step.failures)
+        self.forward_pass.output.after_forward(in_flight, stream)
+        self._in_flight.append(in_flight)
 
     def sample(self, masks: TokenMasks | None, processings: Sequence[Processing] = ()) -> None:
-        parts, flight = self.parts, self._flights[-1]
-        if parts.pooler:
-            flight.states = parts.pooler.pool(flight.rows.counts) if flight.plan.pools else None
-        elif parts.place.samples:
-            self._draw(flight, masks, processings)
-        else:  # an earlier stage of a pipeline, whose next plans bring the tokens that the last one draws
-            parts.slots.set_lengths(flight.rows.slots, flight.rows.ends)
-        flight.wait = fence(parts.device)
+        in_flight = self._in_flight[-1]
+        self.forward_pass.output.finish(in_flight, masks, processings)
+        in_flight.wait = fence(self.device)
         if self._profile:
             self._profile.after_step()
 
-    def _draw(self, flight: InFlightStep, masks: TokenMasks | None, processings: Sequence[Processing]) -> None:
-        parts = self.parts
-        sampler, wanted = parts.sampler, parts.slots.logprobs
-        plan, count = flight.plan, flight.rows.logits
-        if parts.adapters:
-            parts.adapters.expect_logits(flight.rows.slots, flight.rows.drafts + 1)
-        if masks is not None:
-            sampler.set_masks(masks)
-        edit = partial(self._process, flight, processings) if processings else None
-        rows = zip(flight.logit_rows(), plan.slots, plan.samples) if wanted else ()
-        if asked := {index: wanted[slot] for own, slot, samples in rows if samples and slot in wanted for index in own}:
-            flight.scored, scored = list(asked), self._indices(list(asked))
-            logits = sampler.sample_eagerly(count, edit).index_select(0, scored)
-            flight.scores = Scores(logits, sampler.chosen.index_select(0, scored), list(asked.values()))
-        elif edit:
-            sampler.sample_eagerly(count, edit)
-        else:
-            sampler.sample(count)
-        flight.chosen = download(sampler.chosen[:count])
-        if plan.drafts:
-            flight.paths = download(sampler.paths[: len(plan.slots)])
-        if parts.drafts:
-            parts.drafts.run(flight.tokens, flight.rows, plan.shared, plan.drafting)
-        for table in parts.slots.device.trees if plan.drafting else ():
-            parts.place.attention.share(table)  # each rank runs the whole drafter, and rounding may set them apart
-        if plan.drafting and plan.drafting.reported:
-            slots = self._indices([plan.slots[row] for row in plan.drafting.reported])
-            flight.trees = [download(table.index_select(0, slots)) for table in parts.slots.device.trees]
-
-    def _process(self, flight: InFlightStep, processings: Sequence[Processing], logits: Tensor) -> None:
-        own = flight.logit_rows()
-        for call in processings:
-            if failure := self._processors.apply(call, logits[own[call.row].start]):
-                flight.failures[call.row] = failure
-
     def collect(self) -> StepResult:
-        return self._flights.popleft().collect()
+        return self._in_flight.popleft().collect()
 
-    def start_profile(self, order: StartProfile) -> None:
+    def start_transfer(self, transfer: Transfer) -> None:
+        assert self.connector is not None
+        self.connector.start_transfer(transfer)
+
+    def poll_transfers(self, wait: bool = False) -> list[TransferEvent]:
+        assert self.connector is not None
+        return self.connector.poll_transfers(wait)
+
+    def start_profile(self, request: StartProfile) -> None:
         if self._profile and self._profile.is_active:
             raise RequestError("A profile is being recorded. Call /stop_profile first.")
-        self._profile = Profile(order, self.parts.device)
+        self._profile = Profile(request, self.device)
 
     def stop_profile(self) -> str:
-        if (profile := self._profile) is None:
+        profile = self._profile
+        if profile is None:
             raise RequestError("No profile is being recorded. Call /start_profile first.")
         self._profile = None
         return profile.stop()
 
-    def prepare(self, order: AsyncControlRequest) -> None:
-        self._chores.prepare(order)
+    def prepare(self, request: AsyncControlRequest) -> None:
+        self._control.prepare(request)
 
     def is_prepared(self) -> bool:
-        return self._chores.is_prepared()
+        return self._control.is_prepared()
 
-    def check(self, order: AsyncControlRequest) -> None:
-        self._chores.check(order)
+    def check(self, request: AsyncControlRequest) -> None:
+        self._control.check(request)
 
-    def perform(self, order: AsyncControlRequest) -> str:
-        return self._chores.perform(order)
+    def perform(self, request: AsyncControlRequest) -> str:
+        return self._control.perform(request)
 
-    def _indices(self, values: list[int]) -> Tensor:
-        return upload(np.array(values), self.parts.device)
+    def _build(self) -> None:
+        """Makes the tables, then the pool in the memory that is left, then the passes over them."""
+        config = self._config
+        loaded = self.loaded
+        model = loaded.model
+        limits = loaded.limits
+        layout = CacheLayout(
+            caches=model.caches,
+            held=model.held_caches,
+            draft_cache=loaded.draft_head.cache if loaded.draft_head else None,
+            dtypes=cache_dtypes(config, model.dtype, self.device),
+            page_size=limits.page_size,
+            longest_window=0 if config.cache.disable_hybrid_swa_memory else model.spec.context_length,
+        )
+        slots = SlotTable(limits, model.spec.vocab_size, layout.num_page_tables, layout.state_columns, self.device)
+        self.adapters = LoraInput(config, model, slots, limits.most_logits) if config.lora.enabled else None
+        self.pool = pool = DevicePool.in_free_memory(layout, config, limits, self._working_bytes(layout), self.device)
+
+        buffer = StepBuffer(limits.rows, limits.logits, limits.tokens, slots.padding_slot, self.device)
+        groups = CacheGroups(config, model, pool, slots, buffer, limits)
+        self.forward_pass = ForwardPass(
+            model=model,
+            slots=slots,
+            buffer=buffer,
+            inputs=step_inputs(loaded, self.adapters, groups, self._place),
+            groups=groups,
+            output=step_output(config, loaded, self.adapters, self._processors, groups, self._place),
+            limits=limits,
+            place=self._place,
+            has_adapters=self.adapters is not None,
+        )
+
+    def _working_bytes(self, layout: CacheLayout) -> int:
+        """What a step needs beside the pool."""
+        loaded = self.loaded
+        model = loaded.model
+        limits = loaded.limits
+        taps = len(loaded.draft_head.spec.taps) if loaded.draft_head else 0
+        total = activation_bytes(model, limits.tokens + limits.captured_tokens, limits.most_logits, taps)
+        # Under data-parallel attention, the feed-forward blocks also take the other ranks' tokens.
+        gathered_tokens = (self._place.peers.size - 1) * limits.tokens
+        total += gathered_tokens * (model.spec.picks + 4) * model.spec.hidden_size * model.dtype.itemsize
+        if loaded.vision:
+            total += loaded.vision.working_bytes()
+        if self.adapters:
+            total += self.adapters.working_bytes(limits.tokens)
+        if loaded.draft_trees:
+            total += sum(kept_input_bytes(group, limits, model.dtype) for group in layout.states)
+        return total
+
+    def _capacity(self) -> Capacity:
+        loaded = self.loaded
+        spec = loaded.model.spec
+        encoder = loaded.model.cross_encoder
+        size = self.pool.size
+        return Capacity(
+            device=torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else "cpu",
+            vocab_size=spec.vocab_size,
+            context_length=spec.context_length,
+            page_size=loaded.limits.page_size,
+            num_pages=size.num_pages,
+            max_running_requests=size.max_running_requests,
+            drafts=self.forward_pass.output.offers,
+            hidden_size=spec.hidden_size,
+            processors=self._processors.names,
+            weight_bound=loaded.weight_bound,
+            pooling=loaded.pooled.about if loaded.pooled else None,
+            encoder_decoder=encoder.about if encoder else None,
+            crosses_to_images=encoder is not None and encoder.about is None,
+            groups=size.groups,
+            extra_pages=size.extra_pages,
+            has_full_layers=bool(self.pool.layout.full),
+            host_pages=self.connector.host_pages if self.connector else 0,
+            disaggregation_mode=self._config.transfer.disaggregation_mode,
+            lora_slots=self._config.lora.max_device_loras if self.adapters else 0,
+            adapters=tuple(self.adapters.images) if self.adapters else (),
+            stages=self._place.stages.size,
+        )
+
+    def _new_control(self) -> RunnerControl:
+        weights = self.loaded.weights()
+        if self.adapters:
+            weights.append(self.adapters.banks.memory)
+        release = Release(
+            weights,
+            self.pool.banks,
+            self.device,
+            drop_graphs=partial(drop_graphs, self.forward_pass),
+            warm_up=partial(warm_up, self.forward_pass),
+        )
+        updates = Updates(self._config.model, self.loaded.model, self.loaded.vision)
+        return RunnerControl(self.adapters, updates, release, self.device)

@@ -1,23 +1,20 @@
-"""A request's way from the queue to a seat in the batch, and out again once no step or transfer needs its memory."""
+"""A request's way from the queue into the batch, and out again once no step or transfer needs its memory."""
 
 import time
 from collections import deque
-from collections.abc import Callable
-from dataclasses import dataclass, field
 
 from banyan.protocol.capacity import Capacity
-from banyan.protocol.messages import Finish, RequestError
-from banyan.protocol.plan import StepPlan
-from banyan.protocol.transfer import Mover
-from banyan.scheduler.adapters import AdapterPlaces
+from banyan.protocol.messages import RequestError
+from banyan.protocol.transfer import KVConnector
+from banyan.scheduler.adapters import LoraSlots
 from banyan.scheduler.batch import Batch
-from banyan.scheduler.grouped_memory import GroupedMemory
 from banyan.scheduler.memory import Memory
 from banyan.scheduler.policy import new_queue
 from banyan.scheduler.prefills import Prefills
 from banyan.scheduler.request import Allocation, Request
 from banyan.scheduler.statistics import Totals
-from banyan.scheduler.transfers import Landed, Transfers
+from banyan.scheduler.step import ScheduledStep
+from banyan.scheduler.transfers import TransferOutcomes, Transfers
 from banyan.settings.config import SchedulerConfig
 
 
@@ -31,70 +28,54 @@ def largest_step(config: SchedulerConfig, capacity: Capacity) -> int:
     return max(config.chunked_prefill_size, capacity.context_length + capacity.max_running_requests)
 
 
-@dataclass(slots=True)
-class Step:
-    """A step in flight, and the memory that must outlast it."""
-
-    plan: StepPlan
-    seats: list[Allocation]
-    verifying: dict[int, tuple[int, int]] = field(default_factory=dict)  # by row: the offer, and how many drafts
-    leaving: list[Allocation] = field(default_factory=list)
-    duplicates: list[int] = field(default_factory=list)
-
-
 class Admissions:
-    """Owns each request's status. Budget decides who is seated and who is retracted."""
+    """Owns each request's status. Budget decides who is admitted and who is retracted."""
 
-    def __init__(self, config: SchedulerConfig, capacity: Capacity, totals: Totals, mover: Mover | None) -> None:
-        budget, caching = largest_step(config, capacity), not (config.disable_radix_cache or capacity.whole_prompts)
-        # With no more seats than the budget has tokens, every running request gets a token in every step.
-        slots = min(capacity.max_running_requests, budget)
-        self.memory = (
-            GroupedMemory(slots, capacity, caching, budget)
-            if capacity.side_groups
-            else Memory(slots, capacity.num_pages, capacity.page_size, caching)
-        )
+    def __init__(
+        self, config: SchedulerConfig, capacity: Capacity, totals: Totals, connector: KVConnector | None
+    ) -> None:
+        step_tokens = largest_step(config, capacity)
+        # With no more slots than a step has tokens, every running request gets a token in every step.
+        num_slots = min(capacity.max_running_requests, step_tokens)
+        reuses_prefixes = not (config.disable_radix_cache or capacity.whole_prompts)
+        self.memory = Memory(capacity, num_slots, step_tokens, reuses_prefixes)
         self.totals = totals
         self.queue = new_queue(config.schedule_policy, self.memory)
         self.batch = Batch(capacity.page_size)
-        self.steps: deque[Step] = deque()
-        self.transfers = Transfers(self.memory, mover) if mover else None
-        self.adapters = AdapterPlaces(capacity.adapter_places, capacity.adapters, self._requeue, self.retract)
-        self._held: list[Request] | None = None  # while it is a list, requests that have never run wait there
+        self.steps: deque[ScheduledStep] = deque()  # those in flight
+        self.transfers = Transfers(self.memory, capacity, connector)
+        self.adapters = LoraSlots(capacity.lora_slots, capacity.adapters, self._requeue, self.retract)
         self.waiting_tokens = 0
+        self._held: list[Request] | None = None  # while it is a list, requests that have never run wait there
         self._prefills = Prefills(self.memory)
-
-    @property
-    def transferring(self) -> list[Allocation]:
-        """The seats that are held outside the batch while their KV moves."""
-        return self.transfers.seats if self.transfers else []
 
     @property
     def is_returning(self) -> bool:
         """Whether memory will soon be free without a retraction."""
-        copying = bool(self.transfers and self.transfers.is_returning)
-        return copying or any(step.leaving or step.duplicates for step in self.steps)
+        return self.transfers.is_returning or any(step.leaving or step.duplicates for step in self.steps)
 
     def enqueue(self, request: Request) -> None:
-        if not (self.transfers and self.transfers.claim(request)):
+        if not self.transfers.claim(request):
             self.queue.push(request)
 
     def reorder(self, policy: str) -> None:
-        before, self.queue = self.queue, new_queue(policy, self.memory)
+        before = self.queue
+        self.queue = new_queue(policy, self.memory)
         while request := before.first():
             before.pop()
             self.queue.push(request)
 
     def hold_newcomers(self) -> None:
-        self._held = self._held or []
+        if self._held is None:
+            self._held = []
 
     def admit_newcomers(self) -> None:
-        held, self._held = self._held or [], None
-        for request in held:
+        for request in self._held or ():
             self.queue.push(request)
+        self._held = None
 
     def holds(self, request: Request) -> bool:
-        """Keeps a newcomer where it blocks no request that has begun, in the queue or at an adapter's place."""
+        """Keeps a newcomer where it blocks no request that has begun, in the queue or at a LoRA slot."""
         if self._held is None or request.cached_tokens is not None:
             return False
         self._held.append(request)
@@ -102,123 +83,130 @@ class Admissions:
         return True
 
     def defers(self, request: Request) -> bool:
-        """Keeps a request that must wait for its adapter's place, or for a prefix that another is computing."""
-        return bool(request.source.adapter and not self.adapters.claim(request)) or self._prefills.follow(request)
+        """Keeps a request that must wait for a LoRA slot, or for a prefix that another is computing."""
+        if request.source.adapter and not self.adapters.claim(request):
+            return True
+        return self._prefills.follow(request)
 
-    def take(self, seat: Allocation) -> bool:
-        """Returns whether the seat has joined the batch. If not, it does when its KV has arrived."""
-        request = seat.request
-        request.status, request.seat = "loading", seat
+    def allocate(self, request: Request) -> Allocation | None:
+        return self.memory.allocate(request, self.transfers.available_len(request))
+
+    def admit(self, allocation: Allocation) -> bool:
+        """Returns whether the allocation has joined the batch. If not, it does when its KV has arrived."""
+        request = allocation.request
+        request.status = "loading"
+        request.allocation = allocation
         self.waiting_tokens -= len(request.tokens)
-        self._prefills.lead(seat)
-        if self.transfers and self.transfers.fill(seat):
+        self._prefills.lead(allocation)
+        if self.transfers.fill(allocation):
             return False
-        self._start(seat, seat.computed)
+        self._start(allocation, allocation.computed_len)
         return True
 
-    def collect(self, landed: Landed | None, fail: Callable[[Request, Finish], None]) -> None:
-        if landed is None:
-            return
+    def apply(self, outcomes: TransferOutcomes) -> None:
         self.memory.version += 1
-        for request in landed.available:
+        for request in outcomes.available:
             self.queue.push(request)
-        for request, failure in landed.failed:
-            fail(request, failure)
-        for seat in landed.freed:
-            self._free(seat)
-        for seat, cached in landed.filled:
-            self._start(seat, cached)
-            self.publish(seat)
+        for allocation in outcomes.freed:
+            self._free(allocation)
+        for allocation, cached_tokens in outcomes.filled:
+            self._start(allocation, cached_tokens)
+            self.publish(allocation)
 
-    def publish(self, seat: Allocation) -> None:
-        """Offers a seat's committed pages to other requests."""
-        in_tree = seat.in_tree
-        if duplicates := self.memory.publish(seat):
-            if self._in_flight(seat):
-                self.steps[-1].duplicates += duplicates
-            else:
-                self.memory.free(duplicates)
-        if seat.in_tree > in_tree and seat.request.status == "running":
-            self.batch.remove(seat)
-            self.batch.add(seat)
-        for follower in self._prefills.advance(seat):
+    def publish(self, allocation: Allocation) -> None:
+        """Offers an allocation's committed pages to other requests."""
+        tree_pages_before = allocation.tree_pages
+        self.memory.publish(allocation)
+        if allocation.duplicates and self._in_flight(allocation):
+            self.steps[-1].duplicates += allocation.take_duplicates()
+        elif allocation.duplicates:
+            self.memory.free(allocation.take_duplicates())
+        if allocation.tree_pages > tree_pages_before and allocation.request.status == "running":
+            self.batch.remove(allocation)
+            self.batch.add(allocation)
+        for follower in self._prefills.advance(allocation):
             self.queue.push(follower)
 
-    def retract(self, seat: Allocation) -> None:
+    def retract(self, allocation: Allocation) -> None:
         self.totals.retractions += 1
-        seat.request.status = "retracted"
-        self._vacate(seat)
+        allocation.request.status = "retracted"
+        self._vacate(allocation)
 
     def retract_all(self) -> None:
-        """The operator asks for these, so they are not counted."""
-        for seat in self.batch.seats.copy():
-            seat.request.status = "retracted"
-            self._vacate(seat)
+        """The operator asks for these retractions, so they are not counted."""
+        for allocation in self.batch.allocations.copy():
+            allocation.request.status = "retracted"
+            self._vacate(allocation)
 
     def end(self, request: Request) -> None:
-        status, request.status = request.status, "finished"
-        if self.transfers:
-            self.transfers.end(request)
+        was_running = request.status == "running"
+        request.status = "finished"
+        self.transfers.end(request)
         if request.source.adapter:
             self.adapters.close(request)
-        if request.seat is None:
+        if request.allocation is None:
             self.waiting_tokens -= len(request.tokens)
-        elif status == "running":
-            self._vacate(request.seat)
+        elif was_running:
+            self._vacate(request.allocation)
 
-    def release_after(self, step: Step) -> None:
+    def release_after(self, step: ScheduledStep) -> None:
         """Takes back what had to outlast a step that is now committed."""
         if step.duplicates:
             self.memory.free(step.duplicates)
-        for seat in step.leaving:
-            self._release(seat)
+        for allocation in step.leaving:
+            self._release(allocation)
 
     def flush(self) -> None:
-        if running := len(self.batch.seats) + len(self.transferring):
+        running = len(self.batch.allocations) + len(self.transfers.allocations)
+        if running:
             raise RequestError(f"{running:,} running request(s) hold KV. Wait, or pause with the mode `retract`.")
-        self.memory.cache.clear()
-        if self.transfers:
-            self.transfers.flush()
+        self.memory.cache.tree.clear()
+        self.transfers.flush()
 
     def audit(self) -> None:
-        """Raises AuditError unless every slot and page has exactly one owner."""
-        seats = self.batch.seats + [seat for step in self.steps for seat in step.leaving] + self.transferring
-        self.memory.audit(seats, (page for step in self.steps for page in step.duplicates))
+        """Raises AuditError unless every slot and page has exactly one owner, on the device and on the host."""
+        leaving = [allocation for step in self.steps for allocation in step.leaving]
+        duplicates = [page for step in self.steps for page in step.duplicates]
+        allocations = self.batch.allocations + leaving + self.transfers.allocations
+        self.memory.audit(allocations, duplicates, self.transfers.held_entries())
+        if self.transfers.tier:
+            self.transfers.tier.audit()
 
-    def _start(self, seat: Allocation, cached: int) -> None:
-        request = seat.request
+    def _start(self, allocation: Allocation, cached_len: int) -> None:
+        request = allocation.request
         request.status = "running"
         if request.cached_tokens is None:
-            request.cached_tokens, request.admitted = request.counted(cached), time.monotonic()
+            request.cached_tokens = request.counted(cached_len)
+            request.admitted = time.monotonic()
             self.totals.prompt_tokens += request.counted(request.num_prompt)
             self.totals.cached_tokens += request.cached_tokens
-        self.batch.add(seat)
+        self.batch.add(allocation)
 
     def _requeue(self, request: Request) -> None:
-        self.queue.push(request)  # which `reorder` may have replaced
+        self.queue.push(request)  # looked up each time, since `reorder` replaces the queue
 
-    def _vacate(self, seat: Allocation) -> None:
-        self.batch.remove(seat)
-        if self._in_flight(seat):
-            self.steps[-1].leaving.append(seat)
+    def _vacate(self, allocation: Allocation) -> None:
+        self.batch.remove(allocation)
+        if self._in_flight(allocation):
+            self.steps[-1].leaving.append(allocation)
         else:
-            self._release(seat)
+            self._release(allocation)
 
-    def _release(self, seat: Allocation) -> None:
-        if not (self.transfers and self.transfers.keep(seat)):
-            self._free(seat)
+    def _release(self, allocation: Allocation) -> None:
+        if not self.transfers.keep(allocation):
+            self._free(allocation)
 
-    def _free(self, seat: Allocation) -> None:
-        request = seat.request
-        request.seat = None
-        self.memory.release(seat)
+    def _free(self, allocation: Allocation) -> None:
+        request = allocation.request
+        request.allocation = None
+        self.memory.release(allocation)
         self.adapters.leave(request)
-        for follower in self._prefills.resign(seat):
+        for follower in self._prefills.resign(allocation):
             self.queue.push(follower)
         if request.status == "retracted":
             request.status = "waiting"
             self.waiting_tokens += len(request.tokens)
             self.queue.push(request)
 
-    def _in_flight(self, seat: Allocation) -> bool:
-        return bool(self.steps) and seat.last_step >= self.steps[0].plan.step
+    def _in_flight(self, allocation: Allocation) -> bool:
+        return bool(self.steps) and allocation.last_step >= self.steps[0].plan.step

@@ -10,179 +10,223 @@ from banyan.scheduler.request import Allocation, Request, Tier
 from banyan.scheduler.speculation import DraftPolicy
 from banyan.settings.config import SchedulerConfig
 
-LIGHT_STEP = 256  # up to about this many tokens, a step's products take little longer than reading the weights
+LIGHT_STEP = 256  # up to about this many tokens, a step's matmuls take little longer than reading the weights
 PACED_DECODES = range(16, 193)  # enough of them to be worth shielding, and few enough to leave room in a light step
-PACED_WAITING, PACED_BACKLOG = 8, 2048  # more requests or uncached tokens are a burst, which large steps clear soonest
+# More waiting requests or uncached tokens than these are a burst, which large steps clear soonest.
+PACED_WAITING = 8
+PACED_BACKLOG = 2048
 
 
 class Budget:
     def __init__(
-        self, config: SchedulerConfig, capacity: Capacity, seating: Admissions, speculation: DraftPolicy
+        self, config: SchedulerConfig, capacity: Capacity, admissions: Admissions, speculation: DraftPolicy
     ) -> None:
-        self._capacity, self._seating, self._speculation = capacity, seating, speculation
-        self._memory, self._seats = seating.memory, seating.batch.seats
-        self._longest = capacity.max_request_tokens  # drafting may reach past a request's own end, up to this
-        self._splits = splits_prompts(config, capacity)
-        self.largest = self._tokens = largest_step(config, capacity)  # the first is what the runner's buffers hold
-        self._left = 0  # in the step being planned
-        self._has_live = False  # whether any request is not background
+        self.largest = largest_step(config, capacity)  # what the runner's buffers hold
+        self._step_tokens = self.largest
+        self._capacity = capacity
+        self._admissions = admissions
+        self._speculation = speculation
+        self._memory = admissions.memory
+        self._running = admissions.batch.allocations
+        self._max_length = capacity.max_request_tokens  # drafting may reach past a request's own end, up to this
+        self._splits_prompts = splits_prompts(config, capacity)
+        self._tokens_left = 0  # in the step being planned
+        self._has_foreground = False
         self._refused: tuple[Request, int] | None = None  # who did not fit, at which version of the memory
 
     def check(self, tokens: int | None) -> None:
-        """The runner's buffers hold the first budget, and every seat needs a token of it."""
-        most = self.largest if self._splits else -1
+        """The runner's buffers hold the first budget, and every slot needs a token of it."""
+        most = self.largest if self._splits_prompts else -1
         least = min(self._capacity.max_running_requests, most)
-        if tokens is not None and not least <= tokens <= most:
-            allowed = f"be from {least:,} to {most:,}" if self._splits else "not change from -1: prompts are not split"
-            raise RequestError(f"`chunked_prefill_size` must {allowed}.", "server_args.chunked_prefill_size")
+        if tokens is None or least <= tokens <= most:
+            return
+        allowed = f"be from {least:,} to {most:,}"
+        if not self._splits_prompts:
+            allowed = "not change from -1: prompts are not split"
+        raise RequestError(f"`chunked_prefill_size` must {allowed}.", "server_args.chunked_prefill_size")
 
     def resize(self, tokens: int | None) -> None:
-        if tokens and self._splits:
-            self._tokens = tokens
+        if tokens and self._splits_prompts:
+            self._step_tokens = tokens
 
-    def share(self, requests: Collection[Request], has_live: bool) -> None:
-        """Sets each seat's `count` for the next step, and admits or retracts as the memory allows."""
-        self._has_live = has_live
-        behind, growing = self._plan_decodes()
-        admitting = self._grow(growing)
-        self._pace(behind, requests)
-        # Forced text is output, so it goes ahead of prompts.
-        behind.sort(key=lambda seat: (seat.request.tier, seat.forced is None, seat.request.rank))
-        for seat in behind:
-            if admitting:
-                self._admit(ahead_of=seat.request.tier)
-            if seat.request.seat is seat and seat.request.status == "running":
-                self._plan_chunk(seat)
-        if admitting:
+    def share(self, requests: Collection[Request], has_foreground: bool) -> None:
+        """Sets each allocation's `count` for the next step, and admits or retracts as the memory allows."""
+        self._has_foreground = has_foreground
+        prefilling, growing = self._plan_decodes()
+        may_admit = self._grow(growing)
+        self._pace(prefilling, requests)
+        prefilling.sort(key=_chunk_order)
+        for allocation in prefilling:
+            request = allocation.request
+            if may_admit:
+                self._admit(ahead_of=request.tier)
+            if request.allocation is allocation and request.status == "running":
+                self._plan_chunk(allocation)
+        if may_admit:
             self._admit(ahead_of=None)
 
     def _plan_decodes(self) -> tuple[list[Allocation], list[Allocation]]:
-        """Starts the budget. Returns the seats that are behind the host's tokens, and those that need pages."""
-        seats, reach = self._seats, self._speculation.reach
-        left, behind, growing = self._tokens, [], []
+        """Starts the budget. Returns the allocations that are behind the host's tokens, and those that need pages."""
+        allocations = self._running
         if self._capacity.stages > 1:
-            oldest = steps[0].plan.step if (steps := self._seating.steps) else self._seating.totals.steps + 1
-            seats = microbatch(seats, self._capacity.stages, oldest)
-        if self._speculation.offers:
-            self._speculation.allot(seats, self._tokens)
-        for seat in seats:
-            request = seat.request
-            if seat.decoding:
-                count = min(1, request.max_length - 1 - seat.planned) + seat.drafts  # the last token needs no KV
-                seat.count = count
-                left -= count
-                if seat.planned + count + reach > seat.room < self._longest:
-                    growing.append(seat)
+            steps = self._admissions.steps
+            oldest_in_flight = steps[0].plan.step if steps else self._admissions.totals.steps + 1
+            allocations = microbatch(allocations, self._capacity.stages, oldest_in_flight)
+        self._speculation.allot(allocations, self._step_tokens)
+        draft_reach = self._speculation.reach
+        decode_tokens = 0
+        prefilling = []
+        growing = []
+        for allocation in allocations:
+            request = allocation.request
+            if allocation.decoding:
+                # The request's last token needs no KV.
+                count = min(1, request.max_length - 1 - allocation.planned_len) + allocation.drafts
+                allocation.count = count
+                decode_tokens += count
+                needed_len = allocation.planned_len + count + draft_reach
+                if allocation.reserved_len < needed_len and allocation.reserved_len < self._max_length:
+                    growing.append(allocation)
             else:
-                seat.count = 0
-                behind.append(seat)
-                if len(request.tokens) > seat.room:
-                    growing.append(seat)
-        self._left = left
-        return behind, growing
+                allocation.count = 0
+                prefilling.append(allocation)
+                if allocation.reserved_len < len(request.tokens):
+                    growing.append(allocation)
+        self._tokens_left = self._step_tokens - decode_tokens
+        return prefilling, growing
 
-    def _pace(self, behind: list[Allocation], requests: Collection[Request]) -> None:
+    def _pace(self, prefilling: list[Allocation], requests: Collection[Request]) -> None:
         """Spreads a few prompts over several decode steps, where they cost less and stall nobody."""
-        decodes, waiting = self._tokens - self._left, len(requests) - len(self._seats)
-        if not (self._capacity.weight_bound and self._splits and decodes in PACED_DECODES and waiting <= PACED_WAITING):
+        decodes = self._step_tokens - self._tokens_left
+        waiting = len(requests) - len(self._running)
+        can_pace = self._capacity.weight_bound and self._splits_prompts
+        if not can_pace or decodes not in PACED_DECODES or waiting > PACED_WAITING:
             return
-        backlog = sum(len(seat.request.tokens) - seat.planned for seat in behind)
-        for request in requests if waiting else ():
-            if request.seat is None:
-                backlog += len(request.tokens) - self._memory.cached_tokens(request)
+        backlog = sum(len(allocation.request.tokens) - allocation.planned_len for allocation in prefilling)
+        if waiting:
+            queued = [request for request in requests if request.allocation is None]
+            backlog += sum(len(request.tokens) - self._memory.cached_tokens(request) for request in queued)
         if backlog <= PACED_BACKLOG:
-            self._left = min(self._left, max(LIGHT_STEP - decodes, backlog // 4))
+            self._tokens_left = min(self._tokens_left, max(LIGHT_STEP - decodes, backlog // 4))
 
-    def _grow(self, seats: list[Allocation]) -> bool:
-        """Finds pages for the seats, by retraction if it must. Returns whether there were enough without."""
-        served = True
-        for seat in sorted(seats, key=_rank):
-            request = seat.request
-            reach = min(seat.planned + seat.count + self._speculation.reach, self._longest)
+    def _grow(self, allocations: list[Allocation]) -> bool:
+        """Finds pages for the allocations, by retraction if it must. Returns whether there were enough without."""
+        had_enough = True
+        for allocation in sorted(allocations, key=_rank):
+            request = allocation.request
+            reach = min(allocation.planned_len + allocation.count + self._speculation.reach, self._max_length)
             length = max(reach, len(request.tokens))
-            while request.status == "running" and not self._memory.grow(seat, length):
-                served = False
-                if self._seating.is_returning:
-                    self._left += seat.count
-                    seat.count = 0
+            while request.status == "running" and not self._memory.grow(allocation, length):
+                had_enough = False
+                if self._admissions.is_returning:
+                    self._tokens_left += allocation.count
+                    allocation.count = 0
                     break
-                self._retract(max(self._seats, key=_rank))
-        return served
+                self._retract(max(self._running, key=_rank))
+        return had_enough
 
-    def _plan_chunk(self, seat: Allocation) -> None:
-        if seat.request.source.background and self._has_live and self._splits:
-            self._left = min(self._left, LIGHT_STEP)  # background comes last, so this costs no live request
-        # A preface has a pass of its own, so it may overdraw the budget.
-        allowed = self._left + max(seat.request.text_start - seat.planned, 0) if self._left > 0 else 0
-        seat.count = min(min(len(seat.request.tokens), seat.room) - seat.planned, allowed)
-        self._left -= seat.count
-        if seat.request.wholes and seat.count:
-            self._keep_whole(seat)
+    def _plan_chunk(self, allocation: Allocation) -> None:
+        request = allocation.request
+        if request.source.background and self._has_foreground and self._splits_prompts:
+            # Background requests come last, so no other loses by this.
+            self._tokens_left = min(self._tokens_left, LIGHT_STEP)
+        allowed = 0
+        if self._tokens_left > 0:
+            # Encoder KV has a pass of its own, so it may overdraw the budget.
+            encoder_tokens = max(request.text_start - allocation.planned_len, 0)
+            allowed = self._tokens_left + encoder_tokens
+        ready = min(len(request.tokens), allocation.reserved_len) - allocation.planned_len
+        allocation.count = min(ready, allowed)
+        self._tokens_left -= allocation.count
+        if request.whole_spans and allocation.count:
+            self._keep_spans_whole(allocation)
 
-    def _keep_whole(self, seat: Allocation) -> None:
+    def _keep_spans_whole(self, allocation: Allocation) -> None:
         """Ends the chunk before a whole span that it would cut, or after one that it begins with.
 
         Later prompts then get nothing, so a span that waits for room is sure to find it.
         """
-        start, end = seat.planned, seat.planned + seat.count
-        if span := next((span for span in seat.request.wholes if span.start < end < span.stop), None):
-            seat.count, self._left = 0, 0
-            room = min(self.largest - sum(other.count for other in self._seats), seat.room - start)
-            seat.count = (span.stop if span.start == start and span.stop - start <= room else span.start) - start
+        start = allocation.planned_len
+        end = start + allocation.count
+        span = next((span for span in allocation.request.whole_spans if span.start < end < span.stop), None)
+        if span is None:
+            return
+        allocation.count = 0
+        self._tokens_left = 0
+        step_room = self.largest - sum(other.count for other in self._running)
+        fits = span.start == start and span.stop <= min(start + step_room, allocation.reserved_len)
+        allocation.count = (span.stop if fits else span.start) - start
 
     def _admit(self, ahead_of: Tier | None) -> None:
-        memory, queue = self._memory, self._seating.queue
-        while (request := queue.first()) and self._refused != (request, memory.version):
+        queue = self._admissions.queue
+        while request := queue.first():
+            if self._refused == (request, self._memory.version):
+                return
             if ahead_of is not None and request.tier >= ahead_of:
                 return
-            if self._seating.holds(request):
+            if self._admissions.holds(request):
                 queue.pop()
                 continue
-            seat = None
-            if memory.free_slots:
-                if self._left <= 0:
+            allocation = None
+            if self._memory.free_slots:
+                if self._tokens_left <= 0:
                     return
-                if self._seating.defers(request):
+                if self._admissions.defers(request):
                     queue.pop()
                     continue
-                if not self._splits and len(request.tokens) - memory.cached_tokens(request) > self._left:
+                if not self._splits_prompts and self._uncached_tokens(request) > self._tokens_left:
                     return
-                seat = memory.seat(request)
-            if seat is None:
-                self._refused = (request, memory.version)
+                allocation = self._admissions.allocate(request)
+            if allocation is None:
+                self._refused = (request, self._memory.version)
                 self._make_way(request)
-            else:
-                queue.pop()
-                if self._seating.take(seat):
-                    self._plan_chunk(seat)
+                continue
+            queue.pop()
+            if self._admissions.admit(allocation):
+                self._plan_chunk(allocation)
 
     def _make_way(self, first: Request) -> None:
-        """Retracts requests of later tiers, as many as it takes to seat a step's worth of those that wait."""
-        memory, queue = self._memory, self._seating.queue
-        if self._seating.is_returning:
+        """Retracts requests of later tiers, as many as it takes to admit a step's worth of those that wait."""
+        if self._admissions.is_returning:
             return
-        victims = sorted((seat for seat in self._seats if seat.request.tier > first.tier), key=_rank)
-        if victims and memory.lacks_side_pages(first):
-            self._retract(victims.pop())
+        victims = sorted((each for each in self._running if each.request.tier > first.tier), key=_rank)
+        if not victims:
             return
-        slots, pages, tokens = len(memory.free_slots), memory.spare_pages, self._tokens
+        queue = self._admissions.queue
+        slots = len(self._memory.free_slots)
+        pages = self._memory.spare_pages
+        tokens = self._step_tokens
+        num_victims = len(victims)
         claimants = []
         while victims and tokens > 0 and (request := queue.first()) and request.tier == first.tier:
             queue.pop()
             claimants.append(request)
-            needed = memory.pages_needed(request)
-            slots, pages, tokens = slots - 1, pages - needed, tokens - needed * memory.page_size
+            needed = self._memory.pages_needed(request)
+            slots -= 1
+            pages -= needed
+            tokens -= needed * self._memory.page_size
             while victims and (slots < 0 or pages < 0):
-                seat = victims.pop()
-                slots, pages = slots + 1, pages + self._seating.batch.own_pages(seat)
-                self._retract(seat)
+                victim = victims.pop()
+                slots += 1
+                pages += self._admissions.batch.own_pages(victim)
+                self._retract(victim)
         for request in reversed(claimants):
             queue.put_back(request)
+        if len(victims) == num_victims:  # full attention has room, so it is a window or a state that does not fit
+            self._retract(victims.pop())
 
-    def _retract(self, seat: Allocation) -> None:
-        self._left += seat.count
-        self._seating.retract(seat)
+    def _uncached_tokens(self, request: Request) -> int:
+        return len(request.tokens) - self._memory.cached_tokens(request)
+
+    def _retract(self, allocation: Allocation) -> None:
+        self._tokens_left += allocation.count
+        self._admissions.retract(allocation)
 
 
-def _rank(seat: Allocation) -> tuple[Tier, int]:
-    return seat.request.rank
+def _rank(allocation: Allocation) -> tuple[Tier, int]:
+    return allocation.request.rank
+
+
+def _chunk_order(allocation: Allocation) -> tuple[Tier, bool, tuple[Tier, int]]:
+    """Forced text is output, so within a tier it goes ahead of prompts."""
+    return allocation.request.tier, allocation.forced is None, allocation.request.rank

@@ -1,127 +1,166 @@
-"""Who holds which slots and pages."""
+"""Who holds which slots, and which pages of the pool that all cache groups share."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from banyan.cache.audit import AuditError, audit
-from banyan.cache.page_pool import PagePool
-from banyan.cache.radix_cache import RadixCache
-from banyan.protocol.plan import StepPlan
+from banyan.cache.entry_cache import Entry
+from banyan.cache.prefix_cache import PrefixCache
+from banyan.protocol.capacity import Capacity
+from banyan.protocol.plan import StepPlan, StepResult
+from banyan.protocol.sizes import cdiv, round_down
+from banyan.scheduler.groups.allocator import GroupAllocator
+from banyan.scheduler.groups.full import FullAllocator
+from banyan.scheduler.groups.state import StateAllocator
+from banyan.scheduler.groups.window import WindowAllocator
 from banyan.scheduler.request import Allocation, Request
-
-# Admission leaves this many tokens free for each seat, so that a newcomer is seldom retracted at once.
-HEADROOM = 32
 
 
 class Memory:
-    """For the full group alone. The four methods that do nothing here are for GroupedMemory."""
+    """A request gets what it needs in every group, or nothing. `step_tokens` is the most that a step computes."""
 
-    def __init__(self, num_slots: int, num_pages: int, page_size: int, caching: bool) -> None:
-        self.page_size = page_size
-        self.cache = RadixCache(PagePool(num_pages), page_size)
+    def __init__(self, capacity: Capacity, num_slots: int, step_tokens: int, reuses_prefixes: bool) -> None:
+        self.page_size = capacity.page_size
+        self.cache = PrefixCache(capacity)
         self.free_slots = list(reversed(range(num_slots)))
         self.version = 0  # changes whenever a request that did not fit might now
         self._num_slots = num_slots
-        self._caching = caching
+        self._reuses_prefixes = reuses_prefixes
+        # A prefill server hands windows and checkpoints over from the cache, so it fills that even if it never looks.
+        self._publishes = reuses_prefixes or capacity.disaggregation_mode == "prefill"
+        self._full = FullAllocator(self.cache)
+        self.groups: list[GroupAllocator] = [self._full]
+        for number, entries in enumerate(self.cache.groups, 1):
+            if entries.window is None:
+                self.groups.append(StateAllocator(entries, number, self.page_size, self._publishes))
+            else:
+                self.groups.append(WindowAllocator(entries, number, self.page_size, step_tokens))
 
     @property
     def used_tokens(self) -> int:
-        return (self.cache.pool.num_pages - self.cache.available) * self.page_size
+        """How many fewer tokens a newcomer could have than in an empty pool."""
+        tree = self.cache.tree
+        return (tree.limit - tree.available) * self.page_size
 
     @property
     def spare_pages(self) -> int:
-        """What newcomers may take."""
-        seated = self._num_slots - len(self.free_slots)
-        return self.cache.available - self._pages_for(HEADROOM * seated)
+        """What newcomers may take for full attention."""
+        return self.cache.tree.available - self._full.headroom(self._running)
+
+    @property
+    def _running(self) -> int:
+        return self._num_slots - len(self.free_slots)
 
     def pages_needed(self, request: Request) -> int:
-        """What seating the request would take from `spare_pages`: all but the pages that a seat holds already."""
-        held = self.cache.match(request.namespace, self._hit(request), locked_only=True)
-        return self._pages_for(len(request.tokens)) - held
+        """What the request would take from `spare_pages`: all but the pages that a running request holds already."""
+        hit_key = request.key(0, self.cached_tokens(request))
+        held = self.cache.tree.count_locked(request.namespace, hit_key)
+        return cdiv(len(request.tokens), self.page_size) - held
 
     def reusable(self, request: Request) -> bytes:
-        """The key of the request's leading pages that could come from the cache."""
-        num_pages = request.max_cached() // self.page_size if self._caching else 0
-        return request.key(0, num_pages * self.page_size)
+        """The key of the request's leading pages that could come from a cache."""
+        length = round_down(request.max_cached(), self.page_size) if self._reuses_prefixes else 0
+        return request.key(0, length)
 
     def cached_tokens(self, request: Request) -> int:
-        return self.cache.match(request.namespace, self._hit(request)) * self.page_size
+        return len(self._hit(request)) * self.page_size
 
-    def seat(self, request: Request) -> Allocation | None:
-        """Gives a request a free slot and pages for all the tokens it has, unless pages are short."""
-        node, pages = self.cache.lock_prefix(request.namespace, self._hit(request))
-        in_tree, length = len(pages), len(request.tokens)
-        needed = self._pages_for(length) - in_tree
-        if needed > self.spare_pages:
-            self.cache.unlock(node)
-            return None
-        pages += self.cache.allocate(needed)
-        cached, room = in_tree * self.page_size, len(pages) * self.page_size
-        return Allocation(request, self.free_slots.pop(), node, pages, in_tree, length, cached, cached, room)
+    def allocate(self, request: Request, transferred_len: int = 0) -> Allocation | None:
+        """Gives a request a free slot and room for the tokens that it has, unless pages are short.
 
-    def grow(self, seat: Allocation, length: int) -> bool:
-        needed = self._pages_for(length) - len(seat.pages)
-        if needed > self.cache.available:
-            return False
-        seat.pages += self.cache.allocate(needed)
-        seat.room = len(seat.pages) * self.page_size
-        return True
-
-    def publish(self, seat: Allocation) -> list[int]:
-        """Puts a seat's full, committed pages in the tree.
-
-        Where the tree has them already the seat takes the tree's, so that attention reads one
-        copy. Its own are returned, for the caller to free once no step reads them.
+        A transfer is ready to bring what it takes to resume after `transferred_len` tokens.
         """
-        request, start = seat.request, seat.in_tree
-        end = min(seat.computed, len(request.tokens)) // self.page_size
-        if not self._caching or end == start:
-            return []
-        key = request.key(start * self.page_size, end * self.page_size)
-        seat.node, existing = self.cache.extend(seat.node, request.namespace, key, seat.pages[start:end])
-        seat.in_tree = end
-        self.version += 1
-        duplicates = seat.pages[start : start + len(existing)]
-        if existing:
-            seat.pages[start : start + len(existing)] = existing
-            seat.written = min(seat.written, start)
-        return duplicates
+        hit = self._hit(request)
+        cached_len = len(hit) * self.page_size
+        allocation = Allocation(
+            request=request,
+            slot=self.free_slots[-1],
+            node=self.cache.tree.root,
+            prefill_len=len(request.tokens),
+            resume_len=max(cached_len, transferred_len),
+            computed_len=cached_len,
+            planned_len=cached_len,
+        )
+        for group in self.groups:
+            group.open(allocation, hit)
+        if not self._reserve(allocation, allocation.prefill_len, leaving_room_for=self._running):
+            self._release_groups(allocation)
+            return None
+        self.free_slots.pop()
+        # Where its text leaves the tree, others will too. And its next turn, or its twin, begins with all of it.
+        known = self.cache.tree.peek(request.namespace, self.reusable(request))
+        self.expect(allocation, len(known) * self.page_size)
+        self.expect(allocation, allocation.prefill_len - 1)
+        return allocation
+
+    def grow(self, allocation: Allocation, length: int) -> bool:
+        return self._reserve(allocation, length, leaving_room_for=0)
+
+    def expect(self, allocation: Allocation, length: int) -> None:
+        """Hears that another request will resume after this much of the allocation's prompt."""
+        length = allocation.request.boundary(length, self.page_size)
+        for group in self.groups:
+            group.expect(allocation, length)
+
+    def commit(self, rows: Sequence[Allocation], plan: StepPlan, result: StepResult) -> None:
+        for group in self.groups:
+            group.commit(rows, plan, result)
+
+    def trim(self) -> None:
+        """Frees what the committed steps have left behind."""
+        for group in self.groups:
+            self.version += group.trim()
+
+    def publish(self, allocation: Allocation) -> None:
+        """Puts an allocation's full, committed pages in the prefix cache, with their windows and checkpoints."""
+        if not self._publishes:
+            return
+        start = allocation.tree_pages
+        for group in self.groups:
+            group.publish(allocation, start)
+        self.version += allocation.tree_pages > start
 
     def free(self, pages: list[int]) -> None:
-        self.cache.pool.give(pages)
+        """Takes back pages of full attention."""
+        self.cache.tree.free(pages)
         self.version += 1
 
-    def release(self, seat: Allocation) -> None:
-        """Takes back a seat that no step in flight uses, and keeps its KV for whoever continues its text."""
-        self.free(self.publish(seat))
-        self.free(seat.pages[seat.in_tree :])
-        self.cache.unlock(seat.node)
-        self.free_slots.append(seat.slot)
+    def release(self, allocation: Allocation) -> None:
+        """Takes back an allocation that no step in flight uses, and keeps its KV for whoever continues its text."""
+        self.publish(allocation)
+        self._release_groups(allocation)
+        self.free_slots.append(allocation.slot)
+        self.version += 1
 
-    def lacks_side_pages(self, request: Request) -> bool:
-        return False
-
-    def expect(self, seat: Allocation, length: int) -> None:
-        """Another request will resume from this much of the seat's prompt."""
-
-    def let_go(self) -> None:
-        """Frees what the committed steps have left behind."""
-
-    def describe(self, plan: StepPlan, seats: list[Allocation]) -> None:
-        """Adds the side groups' part to a plan whose rows are these seats."""
-
-    def audit(self, seats: list[Allocation], duplicates: Iterable[int]) -> None:
-        if sorted(self.free_slots + [seat.slot for seat in seats]) != list(range(self._num_slots)):
+    def audit(self, allocations: list[Allocation], duplicates: Iterable[int], in_transfer: list[list[Entry]]) -> None:
+        """`in_transfer` has the entries that transfers hold, for each group beside full attention."""
+        slots = self.free_slots + [allocation.slot for allocation in allocations]
+        if sorted(slots) != list(range(self._num_slots)):
             raise AuditError("A slot has several owners or none.")
-        private = [*duplicates, *(page for seat in seats for page in seat.pages[seat.in_tree :])]
-        audit(self.cache, private, [(seat.node, seat.pages[: seat.in_tree]) for seat in seats])
+        private_pages = list(duplicates)
+        for allocation in allocations:
+            private_pages += allocation.duplicates + allocation.pages[allocation.tree_pages :]
+        prefixes = [(allocation.node, allocation.pages[: allocation.tree_pages]) for allocation in allocations]
+        entries = [group.held() + moving for group, moving in zip(self.groups[1:], in_transfer, strict=True)]
+        audit(self.cache, private_pages, prefixes, entries)
 
-    def _hit(self, request: Request) -> bytes:
-        """A key whose cached pages end where the request can resume."""
-        key = self.reusable(request)
-        if not request.wholes:
-            return key
-        cached = self.cache.match(request.namespace, key) * self.page_size
-        return request.key(0, request.boundary(cached, self.page_size))
+    def _hit(self, request: Request) -> list[int]:
+        return self.cache.resumable(request.namespace, self.reusable(request), request.boundary)
 
-    def _pages_for(self, tokens: int) -> int:
-        return -(-tokens // self.page_size)
+    def _reserve(self, allocation: Allocation, length: int, leaving_room_for: int) -> bool:
+        pages = 0
+        for group in self.groups:
+            entries = group.missing(allocation, length) + group.headroom(leaving_room_for)
+            if entries > group.room:
+                return False
+            pages += entries * group.pages_per_entry
+        if pages > self.cache.pool.available:
+            return False
+        for group in self.groups:
+            group.reserve(allocation, length)
+        allocation.reserved_len = min([group.reserve_ahead(allocation, length) for group in self.groups])
+        return True
+
+    def _release_groups(self, allocation: Allocation) -> None:
+        """Full attention goes first, so that no window or checkpoint is evicted before the page that it hangs on."""
+        for group in self.groups:
+            group.release(allocation)

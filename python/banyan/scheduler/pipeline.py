@@ -1,21 +1,25 @@
 """Deals the running requests out among the steps that a pipeline holds at once."""
 
+from banyan.protocol.sizes import cdiv
 from banyan.scheduler.request import Allocation
 
 
-def microbatch(seats: list[Allocation], stages: int, oldest_in_flight: int) -> list[Allocation]:
-    """The seats that the next step may hold. The others sit it out.
+def microbatch(allocations: list[Allocation], stages: int, oldest_in_flight: int) -> list[Allocation]:
+    """The allocations that the next step may hold. The others sit it out.
 
-    A token reaches the first stage by way of the host, so its seat waits for the commit. A prompt's chunks do not wait.
+    A sampled token reaches the first stage by way of the host, so its request waits for the commit. A prompt's chunks
+    do not wait.
     """
-    chunks, decodes, drawing = [], [], 0
-    for seat in seats:
-        seat.count = 0
-        draws = seat.decoding or seat.forced is not None
-        drawing += draws
-        if not draws:
-            chunks.append(seat)
-        elif seat.last_step < oldest_in_flight:
-            decodes.append(seat)
-    decodes.sort(key=lambda seat: seat.last_step)
-    return decodes[: -(-drawing // stages)] + chunks
+    chunks = []
+    ready = []
+    num_sampling = 0
+    for allocation in allocations:
+        allocation.count = 0
+        if not allocation.decoding and allocation.forced is None:
+            chunks.append(allocation)
+            continue
+        num_sampling += 1
+        if allocation.last_step < oldest_in_flight:
+            ready.append(allocation)
+    ready.sort(key=lambda allocation: allocation.last_step)
+    return ready[: cdiv(num_sampling, stages)] + chunks

@@ -79,7 +79,8 @@ class PrefixQueue:
             self._round.append(request)
 
     def _sort(self) -> None:
-        self._sorted_at, self._popped = self._memory.version, 0
+        self._sorted_at = self._memory.version
+        self._popped = 0
         self._round.sort(key=lambda request: (-self._memory.cached_tokens(request), request.rank), reverse=True)
 
     def _start_round(self) -> bool:

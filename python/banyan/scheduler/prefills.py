@@ -16,7 +16,7 @@ MAX_REPEATED_TOKENS = 512
 @dataclass(eq=False, slots=True)
 class _Leader:
     text: tuple[str, bytes]  # the salt, and the tokens that it is computing
-    seat: Allocation
+    allocation: Allocation
     start: int  # where its computing began
     followers: list[tuple[int, Request]] = field(default_factory=list)  # each with the length it waits for
 
@@ -30,50 +30,65 @@ class Prefills:
     def __init__(self, memory: Memory) -> None:
         self._memory = memory
         self._sorted: list[_Leader] = []  # by text, so a prompt's longest overlap is with a neighbour
-        self._by_seat: dict[Allocation, _Leader] = {}
+        self._by_allocation: dict[Allocation, _Leader] = {}
         self._repeated = 0  # tokens computed again rather than waited for, since a leader last ended
 
-    def lead(self, seat: Allocation) -> None:
-        if seat.prefill_end - seat.computed >= self._memory.page_size:
-            text = seat.request.namespace, seat.request.key(0, seat.prefill_end)
-            leader = self._by_seat[seat] = _Leader(text, seat, seat.computed)
-            insort(self._sorted, leader, key=_text)
+    def lead(self, allocation: Allocation) -> None:
+        if allocation.prefill_len - allocation.computed_len < self._memory.page_size:
+            return
+        request = allocation.request
+        text = request.namespace, request.key(0, allocation.prefill_len)
+        leader = _Leader(text, allocation, allocation.computed_len)
+        self._by_allocation[allocation] = leader
+        insort(self._sorted, leader, key=_text)
 
     def follow(self, request: Request) -> bool:
         """Keeps the request if a leader is about to cache enough of its prefix."""
-        salt, key = text = request.namespace, self._memory.reusable(request)
-        index = bisect_left(self._sorted, text, key=_text)
-        best, length = None, 0
-        for leader in self._sorted[max(index - 1, 0) : index + 1]:
-            # A leader of a later tier might be kept from running by the follower's own.
-            if leader.text[0] == salt and leader.seat.request.tier <= request.tier:
-                overlap = common_length(leader.text[1], key) // TOKEN_BYTES
-                if overlap > length:
-                    best, length = leader, overlap
-        length = request.boundary(length, self._memory.page_size)
-        if best is None or length <= best.start or (saved := length - self._memory.cached_tokens(request)) <= 0:
+        leader, overlap = self._best_leader(request)
+        length = request.boundary(overlap, self._memory.page_size)
+        if leader is None or length <= leader.start:
             return False
-        if length - best.start < MIN_SAVED_TOKENS and self._repeated + saved <= MAX_REPEATED_TOKENS:
+        saved = length - self._memory.cached_tokens(request)
+        if saved <= 0:
+            return False
+        if length - leader.start < MIN_SAVED_TOKENS and self._repeated + saved <= MAX_REPEATED_TOKENS:
             self._repeated += saved
             return False
-        self._memory.expect(best.seat, length)
-        best.followers.append((length, request))
+        self._memory.expect(leader.allocation, length)
+        leader.followers.append((length, request))
         return True
 
-    def advance(self, seat: Allocation) -> list[Request]:
-        """The followers whose pages the seat has now published."""
-        leader = self._by_seat.get(seat)
-        if leader is None or seat.computed >= seat.prefill_end:
-            return self.resign(seat)
-        served = [request for length, request in leader.followers if length <= seat.computed]
-        leader.followers = [entry for entry in leader.followers if entry[0] > seat.computed]
+    def advance(self, allocation: Allocation) -> list[Request]:
+        """The followers whose pages the allocation has now published."""
+        leader = self._by_allocation.get(allocation)
+        if leader is None or allocation.computed_len >= allocation.prefill_len:
+            return self.resign(allocation)
+        served = [request for length, request in leader.followers if length <= allocation.computed_len]
+        leader.followers = [entry for entry in leader.followers if entry[0] > allocation.computed_len]
         return served
 
-    def resign(self, seat: Allocation) -> list[Request]:
-        """All the seat's followers, who have nothing more to wait for."""
-        leader = self._by_seat.pop(seat, None)
+    def resign(self, allocation: Allocation) -> list[Request]:
+        """All the allocation's followers, who have nothing more to wait for."""
+        leader = self._by_allocation.pop(allocation, None)
         if leader is None:
             return []
         del self._sorted[self._sorted.index(leader, bisect_left(self._sorted, leader.text, key=_text))]
         self._repeated = 0
         return [request for _, request in leader.followers]
+
+    def _best_leader(self, request: Request) -> tuple[_Leader | None, int]:
+        """The one whose prompt overlaps most with the request's, and by how many tokens."""
+        key = self._memory.reusable(request)
+        index = bisect_left(self._sorted, (request.namespace, key), key=_text)
+        best = None
+        longest = 0
+        for leader in self._sorted[max(index - 1, 0) : index + 1]:
+            namespace, leader_key = leader.text
+            # A leader of a later tier might be kept from running by the follower's own.
+            if namespace != request.namespace or leader.allocation.request.tier > request.tier:
+                continue
+            overlap = common_length(leader_key, key) // TOKEN_BYTES
+            if overlap > longest:
+                best = leader
+                longest = overlap
+        return best, longest

@@ -1,6 +1,6 @@
 """A request as the scheduler sees it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 import numpy as np
@@ -15,8 +15,8 @@ from banyan.protocol.plan import EncoderKV, Forced, Tree
 PROMPT_TAIL = 8
 LENGTH = Finish("length")
 
-# A retracted request has left the batch, and holds its seat until the step in flight commits.
-# A loading one has a seat, and joins the batch when its KV has arrived.
+# A retracted request has left the batch, and holds its allocation until the step in flight commits.
+# A loading one has an allocation, and joins the batch when its KV has arrived.
 Status = Literal["waiting", "loading", "running", "retracted", "finished"]
 Tier = tuple[bool, int]  # background, then priority; the lower tier goes first
 
@@ -31,12 +31,13 @@ class Request:
         arrival: int,
         max_length: int,
         marks: Marks,
-        preface: EncoderKV | None,
+        encoder_kv: EncoderKV | None,
     ) -> None:
         self.source = source
-        self.preface, self.text_start = preface, preface.places if preface else 0
+        self.encoder_kv = encoder_kv
+        self.text_start = encoder_kv.length if encoder_kv else 0
         self.namespace = namespace(source.cache_salt, source.adapter)
-        self.wholes = [span for span in source.spans if span.whole]
+        self.whole_spans = [span for span in source.spans if span.whole]
         self.tier = tier
         self.rank = (tier, arrival)  # the lowest is admitted first and retracted last
         self.status: Status = "waiting"
@@ -44,38 +45,40 @@ class Request:
         self.num_prompt = len(self.tokens)
         self.max_length = min(self.num_prompt + source.sampling.max_tokens, max_length)
         self.stop_ids = frozenset(source.sampling.stop_token_ids)
-        self.guide: GrammarMatcher | None = None
-        self.seat: Allocation | None = None
-        self.place: int | None = None  # its adapter's on the device, while it holds one
+        self.matcher: GrammarMatcher | None = None
+        self.allocation: Allocation | None = None
+        self.lora_slot: int | None = None  # where its adapter lies on the device, while it holds that slot
         self.cached_tokens: int | None = None  # the hit at its first admission
         self.admitted: float | None = None  # the time of that, for the metrics alone
         self.prompt_logprobs: list[TokenLogprob] = []
+        self.captures_states = bool(source.extras and source.extras.hidden_states)
         # The host has to see each of its steps, so it gets no drafts and never jumps ahead.
-        self.stepwise = bool(source.extras and (source.extras.hidden_states or source.extras.processor))
-        self._captured = 0 if source.extras and source.extras.hidden_states else None  # positions, reported or not
+        self.stepwise = self.captures_states or bool(source.extras and source.extras.processor)
+        self._captured = 0 if self.captures_states else None  # positions, reported or not
         self._states: list[bytes] = []  # those not yet reported
         self._key = marks.key(source.token_ids, source.spans) if source.spans else b""
         self._opened = self._has_only_tokens = False
 
     def key(self, start: int, end: int) -> bytes:
         """`tokens[start:end]` in the prefix cache's form."""
-        if (encoded := len(self._key) // TOKEN_BYTES) < end:
+        encoded = len(self._key) // TOKEN_BYTES
+        if encoded < end:
             self._key += encode(self.tokens[encoded:end])
         return self._key[start * TOKEN_BYTES : end * TOKEN_BYTES]
 
     def boundary(self, length: int, unit: int = 1) -> int:
         """The last multiple of `unit` up to `length` that is inside no whole span."""
         length -= length % unit
-        for span in reversed(self.wholes):
+        for span in reversed(self.whole_spans):
             if span.start < length < span.stop:
                 length = span.start - span.start % unit
         return length
 
-    def counted(self, places: int) -> int:
-        """How many of the client's tokens lie in so many leading places."""
-        if self.preface is None:
-            return places
-        return len(range(self.preface.prompt.start, min(self.preface.prompt.stop, places)))
+    def counted(self, length: int) -> int:
+        """How many of the client's tokens lie in the slot's first `length` positions."""
+        if self.encoder_kv is None:
+            return length
+        return len(range(self.encoder_kv.prompt.start, min(self.encoder_kv.prompt.stop, length)))
 
     def unscored(self) -> range:
         """The positions whose logits are still needed for prompt logprobs."""
@@ -108,8 +111,8 @@ class Request:
             tokens.append(token)
             if token in self.stop_ids and len(tokens) - self.num_prompt > self.source.sampling.min_tokens:
                 finish = Finish("stop", token)
-            elif self.guide is not None:
-                finish = self.guide.advance(token)
+            elif self.matcher is not None:
+                finish = self.matcher.advance(token)
             if finish is None and len(tokens) >= self.max_length:
                 finish = LENGTH
             if finish is not None:
@@ -119,9 +122,11 @@ class Request:
     def report(self, run: list[int], logprobs: list[TokenLogprob] | None, finish: Finish | None) -> Tokens:
         if self._has_only_tokens:
             return Tokens(self.source.id, run, logprobs, None, finish)
-        states, self._states = b"".join(self._states) or None, []
+        states = b"".join(self._states) or None
+        self._states = []
         opening = None if self._opened else self._opening()
-        self._opened, self._has_only_tokens = True, self._captured is None
+        self._opened = True
+        self._has_only_tokens = not self.captures_states
         return Tokens(self.source.id, run, logprobs, opening, finish, states=states)
 
     def _opening(self) -> Opening:
@@ -135,23 +140,43 @@ class Request:
 
 @dataclass(eq=False, slots=True, repr=False)
 class Allocation:
-    """One admission of a request: its slot, its pages, and how far the device has got."""
+    """One admission of a request: its slot, its pages of full attention, and how far the device has got."""
 
     request: Request
     slot: int
-    node: Node  # locked, at the end of the first `in_tree` pages
-    pages: list[int]
-    in_tree: int
-    prefill_end: int  # the request's length at admission
-    computed: int  # tokens whose KV is committed
-    planned: int  # tokens with KV once the steps in flight have run: an upper bound if they hold drafts
-    room: int  # tokens that `pages` hold
-    written: int = 0  # leading entries of `pages` that the device's table agrees with
-    decoding: bool = False  # each next token comes from the device, where before it came from the host
-    count: int = 0  # its tokens in the step being planned
+    node: Node  # of the radix tree, which it has locked
+    # Lengths, in tokens:
+    prefill_len: int  # of the request, at admission
+    resume_len: int  # where its computing starts: after its prefix hit, or after what a transfer brings
+    computed_len: int  # whose KV is committed
+    planned_len: int  # with KV once the steps in flight have run: an upper bound if they hold drafts
+    reserved_len: int = 0  # that every cache group has room for
+    # Pages:
+    pages: list[int] = field(default_factory=list)
+    tree_pages: int = 0  # so many leading pages are the tree's, and end at `node`
+    pages_sent: int = 0  # so many leading pages are in the device's table
+    duplicates: list[int] = field(default_factory=list)  # replaced by the tree's, and not yet freed
+    # The step being planned:
+    count: int = 0  # its tokens
     drafts: int = 0  # how many of them are drafts
-    offer: int | None = None  # what its last step drafted for it, among Capacity.drafts
-    tree: Tree | None = None  # those drafts, once they are known, if it has a guide
-    last_step: int = 0  # the newest step that has a row for it
-    spoiled: bool = False  # a step failed for it, so no KV from that step on may be cached
+    decoding: bool = False  # each next token comes from the device, where before it came from the host
     forced: Forced | None = None  # output that the device has yet to be told
+    # The steps before:
+    last_step: int = 0  # the newest that has a row for it
+    offer: int | None = None  # what that step drafted for it, among Capacity.drafts
+    tree: Tree | None = None  # those drafts, once they are known, if it has a grammar
+    spoiled: bool = False  # a step failed for it, so no KV from that step on may be cached
+
+    @property
+    def confirmed_len(self) -> int:
+        """The tokens that have committed KV. Accepted drafts past a stop token have KV, and are not among them."""
+        return min(self.computed_len, len(self.request.tokens))
+
+    @property
+    def awaits_transfer(self) -> bool:
+        return self.computed_len < self.resume_len
+
+    def take_duplicates(self) -> list[int]:
+        duplicates = self.duplicates
+        self.duplicates = []
+        return duplicates

@@ -1,28 +1,33 @@
 """Continuous batching: takes requests in, makes each step's plan and masks, and applies what comes back."""
 
 from collections.abc import Sequence
-from itertools import count as counter
+from itertools import count
 
 from banyan.cache.keys import Marks
 from banyan.grammar.masks import Grammars
-from banyan.grammar.trees import mask_drafts
 from banyan.protocol.capacity import Capacity
 from banyan.protocol.control import Tune
 from banyan.protocol.messages import Finish, GenerateRequest, Load, TokenBatch, Tokens
 from banyan.protocol.plan import Forced, Processing, StepPlan, StepResult, TokenMasks
-from banyan.protocol.transfer import Mover
-from banyan.scheduler import encoder_kv, extras
-from banyan.scheduler.admissions import Admissions, Step
+from banyan.protocol.transfer import KVConnector
+from banyan.scheduler.admissions import Admissions
 from banyan.scheduler.budget import Budget
+from banyan.scheduler.constraints import grammar_masks, processor_calls
+from banyan.scheduler.encoder_kv import lay_out
+from banyan.scheduler.planner import Planner
 from banyan.scheduler.policy import tier_of
 from banyan.scheduler.request import Allocation, Request
 from banyan.scheduler.speculation import DraftPolicy
 from banyan.scheduler.statistics import Totals
+from banyan.scheduler.step import ScheduledStep, Verification
 from banyan.settings.config import SchedulerConfig
 
 
 class Scheduler:
-    """The calls for a step are `plan`, `masks`, `processings` and `commit`. The step before commits after `plan`."""
+    """A step's calls are `plan`, `masks`, `processings`, `emit_dictated` and `commit`.
+
+    With overlap, the step before commits between its `plan` and its `masks`.
+    """
 
     def __init__(
         self,
@@ -30,21 +35,23 @@ class Scheduler:
         capacity: Capacity,
         grammars: Grammars,
         adaptive: bool = True,
-        mover: Mover | None = None,
+        connector: KVConnector | None = None,
         totals: Totals | None = None,
     ) -> None:
         self.totals = totals or Totals()
-        self._config, self._capacity, self._grammars = config, capacity, grammars
-        self._longest = capacity.max_request_tokens
-        self._speculation = DraftPolicy(capacity.drafts, adaptive)
-        self.seating = Admissions(config, capacity, self.totals, mover)
-        self._budget = Budget(config, capacity, self.seating, self._speculation)
+        self.admissions = Admissions(config, capacity, self.totals, connector)
+        self._config = config
+        self._capacity = capacity
+        self._grammars = grammars
+        self._speculation = DraftPolicy(capacity.drafts, capacity.max_request_tokens, adaptive)
+        self._budget = Budget(config, capacity, self.admissions, self._speculation)
+        self._planner = Planner(capacity, self.admissions.batch, self.admissions.memory, self._speculation)
         self._requests: dict[int, Request] = {}
-        self._live = 0  # of those requests, the ones that are not background
-        self._hooked = 0  # and the ones that have RequestExtras
-        self._arrivals = counter()
+        self._num_foreground = 0  # requests that are not background
+        self._num_with_extras = 0
+        self._arrivals = count()
         self._marks = Marks()
-        self._steps = self.seating.steps
+        self._steps = self.admissions.steps
         self._outbox: list[Tokens] = []
 
     @property
@@ -57,196 +64,218 @@ class Scheduler:
 
     @property
     def midway(self) -> bool:
-        """Whether some request has begun to run, with a seat now or not."""
+        """Whether some request has begun to run, whether or not it has an allocation now."""
         return any(request.cached_tokens is not None for request in self._requests.values())
 
     def cached_tokens(self, source: GenerateRequest) -> int:
         """How much of a prompt the cache would supply now."""
-        source, preface = encoder_kv.lay_out(source, self._capacity)
-        return self.seating.memory.cached_tokens(Request(source, (False, 0), 0, self._longest, self._marks, preface))
+        return self.admissions.memory.cached_tokens(self._new_request(source, arrival=0))
 
     def add(self, source: GenerateRequest) -> None:
-        if adapter := source.adapter:
-            source = self.seating.adapters.open(source)
-        limit, (source, preface) = self._longest, encoder_kv.lay_out(source, self._capacity)
-        request = Request(source, tier_of(source, self._config), next(self._arrivals), limit, self._marks, preface)
-        in_text = (span.stop - span.start for span in request.wholes if span.start >= request.text_start)
+        adapter_name = source.adapter
+        if adapter_name:
+            source = self.admissions.adapters.open(source)
+        request = self._new_request(source, next(self._arrivals))
         self._requests[source.id] = request
-        self._live += not source.background
-        self._hooked += source.extras is not None
-        self.seating.waiting_tokens += request.num_prompt
-        if request.num_prompt + min(source.sampling.max_tokens, 1) > limit:
-            message = f"The prompt has {request.num_prompt:,} tokens, and with its output must fit in {limit:,}."
-            self._end(request, Finish("error", message=message))
-        elif (widest := max(in_text, default=0)) > (largest := self._budget.largest):
-            message = (
-                f"{widest:,} tokens of the prompt must be computed together, and a step holds {largest:,}. "
-                "Send a smaller input, or start the server with a larger --chunked-prefill-size."
-            )
-            self._end(request, Finish("error", message=message, status=400))
-        elif adapter and not source.adapter:
-            self._end(request, Finish("error", message=f"The adapter {adapter!r} has been unloaded.", status=400))
+        self._num_foreground += not source.background
+        self._num_with_extras += source.extras is not None
+        self.admissions.waiting_tokens += request.num_prompt
+        refusal = self._refusal(request, adapter_name)
+        if refusal is not None:
+            self._end(request, refusal)
         elif source.constraint is not None:
             self.totals.grammars_asked += 1
             self._grammars.prepare(source.id, source.constraint, request.stop_ids)
         else:
-            self.seating.enqueue(request)
+            self.admissions.enqueue(request)
 
     def abort(self, request_id: int) -> None:
-        if request := self._requests.get(request_id):
-            self._end(request, Finish("abort"))
+        if request_id in self._requests:
+            self._end(self._requests[request_id], Finish("abort"))
 
     def stop(self, request_id: int) -> None:
         """Drops a request whose end the detokenizer has already reported."""
-        if request := self._requests.get(request_id):
-            self._retire(request)
+        if request_id in self._requests:
+            self._retire(self._requests[request_id])
 
     def flush(self) -> None:
         """Empties the prefix cache. No step may be in flight, here or in `retract_all`."""
-        self.land_transfers(wait=True)
-        self.seating.flush()
+        self.poll_transfers(wait=True)
+        self.admissions.flush()
 
     def retract_all(self) -> None:
-        self.land_transfers(wait=True)
-        self.seating.retract_all()
+        self.poll_transfers(wait=True)
+        self.admissions.retract_all()
 
-    def tune(self, order: Tune) -> None:
-        """Applies all of the order, or none."""
-        self._budget.check(order.chunked_prefill_size)
-        self._speculation.tune(order)
-        self._budget.resize(order.chunked_prefill_size)
-        if order.schedule_policy is not None:
-            self.seating.reorder(order.schedule_policy)
+    def tune(self, settings: Tune) -> None:
+        """Applies all of the settings, or none."""
+        self._budget.check(settings.chunked_prefill_size)
+        self._speculation.tune(settings)
+        self._budget.resize(settings.chunked_prefill_size)
+        if settings.schedule_policy is not None:
+            self.admissions.reorder(settings.schedule_policy)
 
-    def land_transfers(self, wait: bool = False) -> None:
+    def poll_transfers(self, wait: bool = False) -> None:
         """Acts on the transfers that have ended. With `wait`, those of the host tier all have."""
-        if self.seating.transfers:
-            self.seating.collect(self.seating.transfers.collect(wait), self._end)
+        outcomes = self.admissions.transfers.poll(wait)
+        if outcomes is None:
+            return
+        for request, failure in outcomes.failed:
+            self._end(request, failure)
+        self.admissions.apply(outcomes)
 
     def plan(self) -> StepPlan | None:
         """The next step. With none, and none in flight, nothing can run until a message or a grammar arrives."""
-        self._enqueue_prepared()
-        seating = self.seating
-        seating.adapters.settle()
-        seating.memory.let_go()
-        self._budget.share(self._requests.values(), self._live > 0)
-        planned = seating.batch.plan(self.totals.steps + 1)
-        if planned is None:
+        self._enqueue_compiled()
+        self.admissions.adapters.settle()
+        self.admissions.memory.trim()
+        self._budget.share(self._requests.values(), has_foreground=self._num_foreground > 0)
+        step = self._planner.plan(self.totals.steps + 1)
+        if step is None:
             return None
         self.totals.steps += 1
-        seating.memory.describe(*planned)
-        step = Step(*planned)
-        if self._speculation.offers:
-            step.verifying = {row: (seat.offer or 0, seat.drafts) for row, seat in enumerate(step.seats) if seat.drafts}
-            step.plan = self._speculation.add_drafts(step.plan, step.seats, self._longest)
-        if self._hooked:
-            step.plan = extras.add_hooks(step.plan, step.seats)
         self._steps.append(step)
         return step.plan
 
+    def masks(self) -> TokenMasks | None:
+        """What the rows of the newest step may sample."""
+        step = self._steps[-1]
+        masks, step.dictated = grammar_masks(self._grammars, step)
+        return masks
+
     def processings(self) -> Sequence[Processing]:
         """The calls of custom processors for the newest step."""
-        return extras.processings(self._steps[-1].plan, self._steps[-1].seats) if self._hooked else ()
+        return processor_calls(self._steps[-1]) if self._num_with_extras else ()
 
-    def masks(self) -> TokenMasks | None:
-        """What the rows of the newest step may sample. Text that a grammar dictates is output here and now."""
+    def emit_dictated(self) -> None:
+        """Outputs the text that grammars dictate for the newest step, without waiting for the device to sample it."""
         step = self._steps[-1]
-        guided = {
-            row: guide
-            for row, seat in enumerate(step.seats)
-            if (guide := seat.request.guide) and step.plan.samples[row] and seat.request.status == "running"
-        }
-        if not guided:
-            return None
-        rows = [row for row, guide in guided.items() if guide.restricts]
-        bits, outcomes = self._grammars.masks([guided[row] for row in rows])
-        for row, outcome in zip(rows, outcomes):
-            seat = step.seats[row]
+        for row, outcome in step.dictated.items():
+            allocation = step.rows[row]
+            request = allocation.request
             if isinstance(outcome, Finish):
-                self._end(seat.request, outcome)
-            elif outcome and seat.request.source.logprobs is None and not seat.request.stepwise:
-                seat.planned -= step.verifying.pop(row, (0, 0))[1]  # no draft will be accepted
-                self._jump(seat, outcome)
-        if not step.plan.drafts:
-            return TokenMasks(rows, bits)
-        settled = {row for row, outcome in zip(rows, outcomes) if outcome}
-        trees = {row: (guide, None if row in settled else step.seats[row].tree) for row, guide in guided.items()}
-        return mask_drafts(self._grammars, TokenMasks(rows, bits), step.plan.drafts, trees)
+                self._end(request, outcome)
+            elif request.source.logprobs is None and not request.stepwise:
+                if row in step.verifying:  # no draft will be accepted
+                    allocation.planned_len -= step.verifying.pop(row).drafts
+                self._jump_forward(allocation, outcome)
 
     def commit(self, result: StepResult) -> None:
         """Applies the oldest step in flight."""
-        for row, finish in result.failures.items():  # ended while their step is in flight, as an abort would be
-            self._steps[0].seats[row].spoiled = True
-            if (request := self._steps[0].seats[row].request).status != "finished":
-                self._end(request, finish)
-        step = self._steps.popleft()
-        for row, states in result.states.items():
-            if (seat := step.seats[row]).request.status != "finished":
-                seat.request.capture(seat.computed, states)
-        for row, scores in result.prompt_logprobs.items():
-            step.seats[row].request.prompt_logprobs += scores
-        for row, tree in result.trees.items():
-            step.seats[row].tree = tree
-        logprobs, drafts = result.logprobs, step.plan.drafts
-        for row, (seat, count, run) in enumerate(zip(step.seats, step.plan.counts, result.token_ids)):
-            request = seat.request
-            start, known = seat.computed, len(request.tokens)
-            if request.status == "finished":
-                # Its token is discarded, but its KV is good for the cache, unless it is that of drafts.
-                if start + count <= known and not (drafts and drafts[row]) and not seat.spoiled:
-                    seat.computed += count
-                continue
-            if drafts and drafts[row]:  # those that were rejected leave no KV
-                count = len(run)
-                self._record(seat, step.verifying.get(row), count)
-            seat.computed = start + count
-            if start < seat.prefill_end:
-                self.seating.publish(seat)
-            if start + count >= known:
-                tokens = request.append(run, logprobs.get(row))
-                tokens.verified = row in step.verifying
-                self._outbox.append(tokens)
-                if tokens.finish is not None:
-                    self._retire(request)
-        self.seating.release_after(step)
-
-    def _record(self, seat: Allocation, verified: tuple[int, int] | None, run_length: int) -> None:
-        if verified is not None:
-            offer, drafts = verified
-            seat.planned -= drafts + 1 - run_length
-            self._speculation.record(offer, run_length)
-            self.totals.verifications += 1
-            self.totals.verified_tokens += run_length
-            self.totals.drafted_tokens += drafts
+        step = self._steps[0]
+        for row, failure in result.failures.items():  # these end while their step is in flight, as in an abort
+            allocation = step.rows[row]
+            allocation.spoiled = True
+            if allocation.request.status != "finished":
+                self._end(allocation.request, failure)
+        self._steps.popleft()
+        self.admissions.memory.commit(step.rows, step.plan, result)
+        _keep_side_results(step, result)
+        for row, allocation in enumerate(step.rows):
+            self._commit_row(step, row, allocation, result)
+        self.admissions.release_after(step)
 
     def take_output(self) -> TokenBatch:
         """All that has been output since the last call."""
-        rows, self._outbox = self._outbox, []
+        rows = self._outbox
+        self._outbox = []
         self.totals.output_tokens += sum([len(row.token_ids) for row in rows])
-        seating, running = self.seating, len(self.seating.batch.seats)
-        load = Load(running, len(self._requests) - running, seating.memory.used_tokens, seating.waiting_tokens)
+        running = len(self.admissions.batch.allocations)
+        load = Load(
+            running=running,
+            waiting=len(self._requests) - running,
+            used_tokens=self.admissions.memory.used_tokens,
+            waiting_tokens=self.admissions.waiting_tokens,
+        )
         return TokenBatch(rows, load)
 
-    def _enqueue_prepared(self) -> None:
-        for request_id, guide in self._grammars.take_prepared():
-            self.totals.grammars_prepared += 1
-            if request := self._requests.get(request_id):
-                if isinstance(guide, Finish):
-                    self._end(request, guide)
-                else:
-                    request.guide = guide
-                    self.seating.enqueue(request)
+    def _new_request(self, source: GenerateRequest, arrival: int) -> Request:
+        source, encoder_kv = lay_out(source, self._capacity)
+        return Request(
+            source,
+            tier=tier_of(source, self._config),
+            arrival=arrival,
+            max_length=self._capacity.max_request_tokens,
+            marks=self._marks,
+            encoder_kv=encoder_kv,
+        )
 
-    def _jump(self, seat: Allocation, forced: list[int]) -> None:
+    def _refusal(self, request: Request, adapter_name: str) -> Finish | None:
+        limit = self._capacity.max_request_tokens
+        if request.num_prompt + min(request.source.sampling.max_tokens, 1) > limit:
+            message = f"The prompt has {request.num_prompt:,} tokens, and with its output must fit in {limit:,}."
+            return Finish("error", message=message)
+        in_text = [span.stop - span.start for span in request.whole_spans if span.start >= request.text_start]
+        widest = max(in_text, default=0)
+        if widest > self._budget.largest:
+            message = (
+                f"{widest:,} tokens of the prompt must be computed together, and a step holds "
+                f"{self._budget.largest:,}. Send a smaller input, or start the server with a larger "
+                "--chunked-prefill-size."
+            )
+            return Finish("error", message=message, status=400)
+        if adapter_name and not request.source.adapter:
+            return Finish("error", message=f"The adapter {adapter_name!r} has been unloaded.", status=400)
+        return None
+
+    def _enqueue_compiled(self) -> None:
+        for request_id, matcher in self._grammars.take_prepared():
+            self.totals.grammars_prepared += 1
+            request = self._requests.get(request_id)
+            if request is None:
+                continue
+            if isinstance(matcher, Finish):
+                self._end(request, matcher)
+            else:
+                request.matcher = matcher
+                self.admissions.enqueue(request)
+
+    def _commit_row(self, step: ScheduledStep, row: int, allocation: Allocation, result: StepResult) -> None:
+        request = allocation.request
+        start = allocation.computed_len
+        known_len = len(request.tokens)
+        computed = step.counts[row]
+        has_drafts = step.plan.drafts and step.plan.drafts[row]
+        if request.status == "finished":
+            # Its token is discarded, but its KV is good for the cache, unless it is that of drafts.
+            if start + computed <= known_len and not has_drafts and not allocation.spoiled:
+                allocation.computed_len += computed
+            return
+
+        run = result.token_ids[row]
+        if has_drafts:  # those that were rejected leave no KV
+            computed = len(run)
+            if row in step.verifying:
+                self._record_verification(allocation, step.verifying[row], computed)
+        allocation.computed_len = start + computed
+        if start < allocation.prefill_len:
+            self.admissions.publish(allocation)
+        if allocation.computed_len >= known_len:
+            tokens = request.append(run, result.logprobs.get(row))
+            tokens.verified = row in step.verifying
+            self._outbox.append(tokens)
+            if tokens.finish is not None:
+                self._retire(request)
+
+    def _record_verification(self, allocation: Allocation, verification: Verification, run_length: int) -> None:
+        rejected = verification.drafts + 1 - run_length
+        allocation.planned_len -= rejected
+        self._speculation.record(verification.offer, run_length)
+        self.totals.verifications += 1
+        self.totals.verified_tokens += run_length
+        self.totals.drafted_tokens += verification.drafts
+
+    def _jump_forward(self, allocation: Allocation, forced: list[int]) -> None:
         """The step in flight samples the first forced token, and the next catches up with the others at once."""
-        request = seat.request
+        request = allocation.request
         position = len(request.tokens) + 1
         tokens = request.append(forced, None)
         self._outbox.append(tokens)
         if tokens.finish is not None:
             self._retire(request)
         elif len(forced) > 1:
-            seat.forced, seat.decoding = Forced(seat.slot, position, forced[1:]), False
+            allocation.forced = Forced(allocation.slot, position, forced[1:])
+            allocation.decoding = False
 
     def _end(self, request: Request, finish: Finish) -> None:
         self._outbox.append(request.report([], None, finish))
@@ -255,6 +284,18 @@ class Scheduler:
     def _retire(self, request: Request) -> None:
         """The one way out, from every state."""
         del self._requests[request.source.id]
-        self._live -= not request.source.background
-        self._hooked -= request.source.extras is not None
-        self.seating.end(request)
+        self._num_foreground -= not request.source.background
+        self._num_with_extras -= request.source.extras is not None
+        self.admissions.end(request)
+
+
+def _keep_side_results(step: ScheduledStep, result: StepResult) -> None:
+    """Hands out what a step gave beside its tokens."""
+    for row, states in result.states.items():
+        allocation = step.rows[row]
+        if allocation.request.status != "finished":
+            allocation.request.capture(allocation.computed_len, states)
+    for row, scores in result.prompt_logprobs.items():
+        step.rows[row].request.prompt_logprobs += scores
+    for row, tree in result.trees.items():
+        step.rows[row].tree = tree

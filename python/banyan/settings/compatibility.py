@@ -24,7 +24,6 @@ HEAD_FOLDER = Feature(
     "--speculative-draft-model-path",
     lambda c: c.speculation.speculative_draft_model_path not in (None, c.model.model_path),
 )
-FLASHINFER = Feature("--attention-backend flashinfer", lambda c: c.runner.attention_backend == "flashinfer")
 HOST_TIER = Feature("--enable-hierarchical-cache", lambda c: c.transfer.enable_hierarchical_cache)
 DISAGGREGATION = Feature("--disaggregation-mode", lambda c: c.transfer.disaggregation_mode != "null")
 NO_PREFIX_CACHE = Feature("--disable-radix-cache", lambda c: c.scheduler.disable_radix_cache)
@@ -35,7 +34,6 @@ NODES = Feature("--nnodes", lambda c: c.parallel.nnodes > 1)
 REPLICAS = Feature("--dp-size", lambda c: c.parallel.dp_size > 1)
 DP_ATTENTION = Feature("--attn-dp-size", lambda c: c.parallel.attn_dp_size > 1)
 SEQUENCE_PARALLEL = Feature("--enable-sp-layernorm", lambda c: c.parallel.enable_sp_layernorm)
-FP8_CACHE = Feature("--kv-cache-dtype fp8", lambda c: c.runner.kv_cache_dtype != "auto")
 TRANSFORMERS = Feature("--model-impl transformers", lambda c: c.model.model_impl == "transformers")
 QUANTIZATION = Feature("--quantization", lambda c: c.model.quantization)
 OTHER_QUANTIZATION = Feature("another --quantization", lambda c: c.model.quantization not in (None, "bitsandbytes"))
@@ -49,70 +47,60 @@ ENCODER_DECODER = Feature("an encoder-decoder")
 QUANTIZED = Feature("a checkpoint with a quantization_config")
 NO_DRAFT_LAYER = Feature("a model without a built-in draft layer")
 IMAGES = Feature("a model that reads images")
-UNUSUAL_ATTENTION = Feature("attention that is latent, or has a soft cap or sinks")
-RECURRENT = Feature("a model with recurrent layers")
-SEVERAL_POOLS = Feature("a model whose layers share KV, or cache different things")
 
-CONFLICTS: list[tuple[Feature, Feature, str]] = [
+Conflict = tuple[Feature, Feature, str]
+
+# These ask for two things that exclude each other, so no release will combine them.
+CONTRADICTIONS: list[Conflict] = [
     (SPECULATION, POOLING, "It generates nothing."),
-    (DRAFT_HEAD, FALLBACK, "NGRAM can draft for it."),
-    (LORA, POOLING, "Merge the adapter into the checkpoint."),
-    (LORA, CROSS_ATTENTION, "Merge the adapter into the checkpoint."),
-    (LORA, FALLBACK, "Merge the adapter into the checkpoint."),
-    (FLASHINFER, SPECULATION, "FlashInfer needs lengths that speculation leaves on the device. Choose one."),
-    (SPECULATION, RECURRENT, "A state cannot take back a rejected draft."),
-    (FLASHINFER, SEVERAL_POOLS, "Use --attention-backend triton."),
-    (FLASHINFER, FP8_CACHE, "Use --attention-backend triton."),
-    (FP8_CACHE, CROSS_ATTENTION, "Leave the flag out."),
-    (HOST_TIER, NO_PREFIX_CACHE, "The tier is part of the prefix cache."),
-    (HOST_TIER, POOLING, "Leave the flag out."),
     (DISAGGREGATION, POOLING, "It has nothing to decode."),
-    (HOST_TIER, RANKS, "Only a single rank's pages are moved."),
-    (DISAGGREGATION, RANKS, "Only a single rank's pages are moved."),
-    (DISAGGREGATION, REPLICAS, "Start a server for each replica, and give the router all of them."),
-    (DISAGGREGATION, LORA, "Two servers could hold different adapters under one name."),
-    (HOST_TIER, RECURRENT, "Only pages of KV are moved, and its state is not among them."),
-    (DISAGGREGATION, RECURRENT, "Only pages of KV are moved, and its state is not among them."),
-    (HOST_TIER, CROSS_ATTENTION, "Leave the flag out."),
-    (DISAGGREGATION, CROSS_ATTENTION, "Let one server both prefill and decode."),
-    (FLASHINFER, POOLING, "Use --attention-backend triton."),
-    (DRAFT_HEAD, CROSS_ATTENTION, "NGRAM can draft for it."),
-    (FLASHINFER, CROSS_ATTENTION, "Use --attention-backend triton."),
-    (FLASHINFER, UNUSUAL_ATTENTION, "Use --attention-backend triton."),
-    (RANKS, POOLING, "Serve it on one device."),
-    (RANKS, FALLBACK, "Only the families in docs/models.md are split."),
-    (RANKS, CROSS_ATTENTION, "Serve it on one device."),
-    (REPLICAS, NODES, "Start a server for each replica, behind a router."),
-    (PIPELINE, SPECULATION, "The earlier stages would not know which drafts were accepted. Use --tp-size."),
-    (PIPELINE, RECURRENT, "Use --tp-size."),
-    (PIPELINE, DP_ATTENTION, "Raise --tp-size instead."),
+    (HOST_TIER, NO_PREFIX_CACHE, "The tier is part of the prefix cache."),
     (DP_ATTENTION, SEQUENCE_PARALLEL, "Each already gives the ranks different tokens. Choose one."),
-    (DP_ATTENTION, IMAGES, "Use --tp-size alone."),
-    (DP_ATTENTION, LORA, "Use --tp-size alone."),
-    (DP_ATTENTION, FLASHINFER, "Use --attention-backend triton."),
-    (SEQUENCE_PARALLEL, DRAFT_HEAD, "The head reads layers of which a rank has only some tokens. NGRAM can draft."),
     (NGRAM, BRANCHES, "It drafts chains. Leave the flag out."),
     (NEXTN, HEAD_FOLDER, "It drafts with the model's own layer. Leave the flag out."),
     (NEXTN, NO_DRAFT_LAYER, "DeepSeek-V3 and GLM-4.5 have one. Use NGRAM, or EAGLE3 with a head."),
-    (TRANSFORMERS, POOLING, "It serves only models that generate."),
-    (TRANSFORMERS, ENCODER_DECODER, "It serves only causal models."),
-    (FALLBACK, QUANTIZED, "Only unquantized weights load."),
-    *(
-        (FALLBACK, way, "Only our own decoder's weights can be quantized.")
-        for way in (QUANTIZATION, BITSANDBYTES, TORCHAO)
-    ),
     (TORCHAO, QUANTIZATION, "They are different ways to quantize. Choose one."),
     (TORCHAO, BITSANDBYTES, "They are different ways to quantize. Choose one."),
     (BITSANDBYTES, OTHER_QUANTIZATION, "They are different ways to quantize. Choose one."),
 ]
 
+# These could work together, and Banyan has not built them.
+LIMITS: list[Conflict] = [
+    (DRAFT_HEAD, FALLBACK, "NGRAM can draft for it."),
+    (DRAFT_HEAD, CROSS_ATTENTION, "NGRAM can draft for it."),
+    (LORA, POOLING, "Merge the adapter into the checkpoint."),
+    (LORA, CROSS_ATTENTION, "Merge the adapter into the checkpoint."),
+    (LORA, FALLBACK, "Merge the adapter into the checkpoint."),
+    (DISAGGREGATION, REPLICAS, "Start a server for each replica, and give the router all of them."),
+    (DISAGGREGATION, LORA, "Two servers could hold different adapters under one name."),
+    (DISAGGREGATION, NODES, "A decode server looks for all of a prefill server's ranks at one address."),
+    (DISAGGREGATION, DP_ATTENTION, "A decode server would not know which ranks hold the prompt. Use --tp-size alone."),
+    (RANKS, POOLING, "Serve it on one device."),
+    (RANKS, FALLBACK, "Only the families in docs/models.md are split."),
+    (RANKS, CROSS_ATTENTION, "Serve it on one device."),
+    (REPLICAS, NODES, "Start a server for each replica, behind a router."),
+    (PIPELINE, SPECULATION, "The earlier stages would not know which drafts were accepted. Use --tp-size."),
+    (PIPELINE, DP_ATTENTION, "Raise --tp-size instead."),
+    (DP_ATTENTION, IMAGES, "Use --tp-size alone."),
+    (DP_ATTENTION, LORA, "Use --tp-size alone."),
+    (SEQUENCE_PARALLEL, DRAFT_HEAD, "The head reads layers of which a rank has only some tokens. NGRAM can draft."),
+    (TRANSFORMERS, POOLING, "It serves only models that generate."),
+    (TRANSFORMERS, ENCODER_DECODER, "It serves only causal models."),
+    (FALLBACK, QUANTIZED, "Only unquantized weights load."),
+    (FALLBACK, QUANTIZATION, "Only our own decoder's weights can be quantized."),
+    (FALLBACK, BITSANDBYTES, "Only our own decoder's weights can be quantized."),
+    (FALLBACK, TORCHAO, "Only our own decoder's weights can be quantized."),
+]
+
+CONFLICTS = CONTRADICTIONS + LIMITS
+
 
 def check(config: Config | ModelConfig, *traits: Feature) -> None:
     """Refuses a conflict among the flags and the traits of the model, as far as the caller knows them."""
     config = config if isinstance(config, Config) else Config(config)
-    for *pair, advice in CONFLICTS:
-        if all(feature.is_flagged(config) or feature in traits for feature in pair):
-            raise StartupError(f"Banyan cannot use {pair[0].name} with {pair[1].name}. {advice}")
+    for first, second, advice in CONFLICTS:
+        if all(feature.is_flagged(config) or feature in traits for feature in (first, second)):
+            raise StartupError(f"Banyan cannot use {first.name} with {second.name}. {advice}")
 
 
 def check_ranks(config: Config) -> None:
@@ -140,23 +128,32 @@ def check_ranks(config: Config) -> None:
 
 def page() -> str:
     """docs/compatibility.md."""
-    rows = sorted(f"| {first.name} | {second.name} | {advice} |" for first, second, advice in CONFLICTS)
-    return _PAGE.format(rows=re.sub(r"--[\w-]+", r"`\g<0>`", "\n".join(rows)))
+    return _PAGE.format(limits=_table(LIMITS), contradictions=_table(CONTRADICTIONS))
+
+
+def _table(conflicts: list[Conflict]) -> str:
+    header = ["| Feature | Cannot be used with | Why, or what to do |", "|---|---|---|"]
+    rows = sorted(f"| {first.name} | {second.name} | {advice} |" for first, second, advice in conflicts)
+    return re.sub(r"--\w[\w-]*", r"`\g<0>`", "\n".join(header + rows))
 
 
 _PAGE = """\
 # Features together
 
-A pair in this table stops start-up, with an error that names both. Any other pair is meant to work. The page is
+A pair in these tables stops start-up, with an error that names both. Any other pair is meant to work. The page is
 written by `python -m banyan.settings.compatibility > docs/compatibility.md`.
 
-| Feature | Cannot be used with | Why, or what to do |
-|---|---|---|
-{rows}
+## Limits
+
+{limits}
 
 Three kinds of refusal depend on more than a pair. The numbers of ranks must divide the model's heads, experts and
 layers. A checkpoint that is quantized takes no flag for another method. And a call that replaces the weights gets an
 error under `--attn-dp-size`, on an encoder-decoder, or on transformers' code, while the server goes on.
+
+## Flags that contradict each other
+
+{contradictions}
 
 ## How it is tested
 
@@ -170,8 +167,8 @@ pytest test/combinations           # the seeds that cover the most pairs
 pytest test/combinations --slow    # hundreds more
 ```
 
-It runs in float32 on a CPU, so it does not cover CUDA graphs or FlashInfer. Nor does it draw `--dp-size`,
-disaggregation or models that pool, which have tests of their own."""
+The quick draws change with each commit, and a failure names its seed. They run in float32 on a CPU, so they do not
+cover CUDA graphs or FlashInfer. Nor do they draw `--dp-size` or models that pool, which have tests of their own."""
 
 if __name__ == "__main__":
     print(page())

@@ -138,20 +138,19 @@ class RunnerConfig:
 
 @dataclass(frozen=True)
 class CacheConfig:
-    """The pools of models with sliding windows or recurrent layers."""
+    """Sliding windows and recurrent states. They draw on the same pool as full attention."""
 
     disable_hybrid_swa_memory: bool = flag(
         False, "Keep the pages that have left a layer's window.", "--disable-hybrid-kv-cache-manager"
     )
     swa_full_tokens_ratio: float | None = flag(
-        None,
-        "The window layers' pool, in tokens for each of the KV pool's. Default: 0.5, unless every layer has a window.",
-        valid=FRACTION,
+        None, "A ceiling on the window layers' tokens, for each token that full attention may hold.", valid=FRACTION
     )
     max_mamba_cache_size: int | None = flag(
-        None,
-        "Recurrent states in their pool, three for each running request. Default: up to half the pools' memory.",
-        valid=POSITIVE,
+        None, "A ceiling on the recurrent states in the pool. A third as many requests may run.", valid=POSITIVE
+    )
+    mamba_ssm_dtype: Literal["auto", "float32", "bfloat16", "float16"] = flag(
+        "auto", "What recurrent states are stored as. auto is float32.", "--mamba-ssm-cache-dtype"
     )
 
 

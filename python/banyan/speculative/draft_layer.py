@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from banyan.hub.checkpoint import read_model_config
-from banyan.layers.cache_groups import CacheGroup
 from banyan.layers.forward_batch import ForwardBatch
 from banyan.layers.norm import Norm
 from banyan.layers.parameters import Parameters
@@ -28,7 +27,7 @@ class DraftLayer:
         model, index = target.whole, len(target.spec.layers)
         name, hidden, layer = f"model.layers.{index}", model.hidden_size, model.layers[-1]
         self.spec, self.target = HeadSpec(layer, hidden, model.norm_eps, (index,)), target
-        self.cache_group = CacheGroup(1, *layer.attention.cache_row)
+        self.cache = layer.attention.cache
         self._embedding_norm, self._state_norm, self._final_norm = (
             Norm(parameters.weight(f"{name}.{module}", hidden), model.norm_eps)
             for module in ("enorm", "hnorm", "shared_head.norm")
@@ -45,11 +44,11 @@ class DraftLayer:
         embedded = Residual(take_rows(Residual(self.target.embedding), batch.input_ids))
         halves = norm(self._embedding_norm(embedded)), norm(self._state_norm(Residual(states)))
         stream, layer = Residual(self._join(torch.cat(halves, 1))), self._layer
-        return layer.attention.store(layer.attention_norm(stream), batch, batch.kv[0, 0], batch.kv[0, -1]), stream
+        return layer.attention.store(layer.attention_norm(stream), batch, 0), stream
 
     def step(self, states: Tensor, batch: ForwardBatch) -> tuple[Tensor, Residual]:
         queries, stream = self.store(states, batch)
-        self._layer.attention.attend(queries, batch, batch.kv[0, 0], batch.kv[0, -1], stream)
+        self._layer.attention.attend(queries, batch, 0, stream)
         self._layer.feed_forward(stream)
         final = norm(self._final_norm(stream))
         return self.target.head(final), Residual(final)

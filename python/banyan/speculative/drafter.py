@@ -1,12 +1,15 @@
 """What the runner asks of a drafter. Whatever it drafts, the output is the same: only the speed depends on it."""
 
+import logging
 from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
 from banyan.settings.config import SpeculationConfig, StartupError
+from banyan_kernel.attention.worklist import WorkList
 from banyan_kernel.slots import MAX_NODES, Slots
-from banyan_kernel.worklist import WorkList
+
+logger = logging.getLogger(__name__)
 
 
 class TreeShape(NamedTuple):
@@ -26,12 +29,12 @@ class Drafter(Protocol):
     def catch_up(self, slots: Slots, token_slots: Tensor, offsets: Tensor, sources: Tensor) -> None:
         """Takes in the tokens of the step that has just been accepted. It is called whether or not `draft` follows."""
 
-    def draft(self, shape: TreeShape, slots: Slots, row_slots: Tensor, tips: Tensor, work: WorkList) -> None:
-        """Writes the slots' trees. `work` is for `shape.width` tokens a row."""
+    def draft(self, shape: TreeShape, slots: Slots, row_slots: Tensor, tips: Tensor, work: WorkList | None) -> None:
+        """Writes the slots' trees. A drafter that has attention gets `work`, for `shape.width` tokens a row."""
 
 
-def tree_shapes(config: SpeculationConfig) -> list[TreeShape]:
-    """The tree that the flags ask for, and the chains that it shrinks to."""
+def tree_shapes(config: SpeculationConfig, chains_only: bool = False) -> list[TreeShape]:
+    """The tree that the flags ask for, and the chains that it shrinks to. A recurrent state can follow only chains."""
     if config.speculative_algorithm is None:
         return []
     depth, nodes = config.speculative_num_steps, config.speculative_num_draft_tokens
@@ -41,6 +44,10 @@ def tree_shapes(config: SpeculationConfig) -> list[TreeShape]:
         depth, width = depth or 3, config.speculative_eagle_topk or 1
     else:
         depth, width = depth or 4, config.speculative_eagle_topk or 4
+    if chains_only and width > 1:
+        if config.speculative_eagle_topk:
+            logger.warning("--speculative-eagle-topk is taken as 1: a model with recurrent layers drafts chains.")
+        width = 1
     if depth * width >= MAX_NODES:
         raise StartupError(
             f"--speculative-num-steps times --speculative-eagle-topk is {depth * width}: keep it under {MAX_NODES}."

@@ -1,30 +1,43 @@
 """Drafts trees with an EAGLE head, or with the model's own draft layer.
 
-The head keeps KV of its own in the target's pages. Its entry at a place is for the target's state there and the
+The head keeps KV of its own in the target's pages. Its entry at a position is for the target's state there and the
 token after it. So the last entry of a cached page may be for another continuation, which costs a trifle of acceptance
 where recomputing the page would cost time.
 """
 
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 import banyan_kernel
-from banyan.layers.forward_batch import ForwardBatch
+from banyan.layers.forward_batch import ForwardBatch, KVCache, no_attention
 from banyan.speculative.draft_layer import DraftLayer
 from banyan.speculative.drafter import TreeShape
 from banyan.speculative.head import Head
 from banyan_kernel import Residual, take_rows
+from banyan_kernel.attention.backends import AttentionBackend
+from banyan_kernel.attention.worklist import WorkList
 from banyan_kernel.slots import MAX_NODES, Beam, Setting, Slots, Trees
-from banyan_kernel.worklist import WorkList
+
+
+class DraftKV(NamedTuple):
+    """The pages of the head's one layer, and the kernel that attends over them."""
+
+    keys: Tensor
+    values: Tensor
+    backend: AttentionBackend
 
 
 class EagleDrafter:
-    def __init__(self, head: Head | DraftLayer, kv: Tensor, shapes: list[TreeShape], rows: int, tokens: int) -> None:
-        """`rows` and `tokens` are the most in a step. `kv` is the head's."""
-        device, target, self._head, self._kv = kv.device, head.target, head, kv
+    def __init__(self, head: Head | DraftLayer, kv: DraftKV, shapes: list[TreeShape], rows: int, tokens: int) -> None:
+        """`rows` and `tokens` are the most in a step."""
+        device = kv.keys.device
+        target = head.target
+        self._head = head
+        self._kv = kv
         self.taps = {layer: target.embedding.new_zeros(tokens, target.spec.hidden_size) for layer in head.spec.taps}
         self._states = target.embedding.new_zeros(tokens, head.spec.hidden_size)
         self._roots = torch.zeros(tokens, dtype=torch.int32, device=device)
@@ -41,15 +54,17 @@ class EagleDrafter:
         return shape.depth * self._level_cost
 
     def catch_up(self, slots: Slots, token_slots: Tensor, offsets: Tensor, sources: Tensor) -> None:
-        # Places past the accepted ones get entries too. They are overwritten before anything attends to them.
+        # Positions past the accepted ones get entries too. They are overwritten before anything attends to them.
         states = self._states[: len(offsets)]
         states.copy_(self._head.states([self.taps[layer][: len(offsets)] for layer in self._head.spec.taps]))
         roots = self._roots[: len(offsets)]
         tokens = banyan_kernel.prepare_tokens(slots, token_slots, offsets, roots, Setting.PREVIOUS_LENGTH, lead=1)
-        batch = ForwardBatch(tokens.ids, tokens.positions, tokens.addresses, self._kv, _no_attention)
+        cache = KVCache(self._kv.keys, self._kv.values, tokens.addresses, no_attention)
+        batch = ForwardBatch(tokens.ids, tokens.positions, {0: cache})
         self._head.store(take_rows(Residual(states), sources), batch)
 
-    def draft(self, shape: TreeShape, slots: Slots, row_slots: Tensor, tips: Tensor, work: WorkList) -> None:
+    def draft(self, shape: TreeShape, slots: Slots, row_slots: Tensor, tips: Tensor, work: WorkList | None) -> None:
+        assert work is not None
         growing, count = replace(slots, trees=self._grown), len(row_slots) * shape.width
         token_slots, sources = (x.repeat_interleave(shape.width) for x in (row_slots, tips))
         beam = Beam(row_slots, row_slots.new_empty(len(row_slots), MAX_NODES, dtype=torch.float32), sources)
@@ -57,8 +72,10 @@ class EagleDrafter:
         for level, (nodes, offsets) in enumerate(self._levels[shape]):
             tokens = banyan_kernel.prepare_tokens(growing, token_slots, offsets[:count], nodes[:count], lead=1)
             placed = replace(work, positions=tokens.places, skips=tokens.skips if shape.width > 1 else None)
-            attend = partial(banyan_kernel.attention, work=placed)
-            batch = ForwardBatch(tokens.ids, tokens.positions, tokens.addresses, self._kv, attend)
+            cache = KVCache(
+                self._kv.keys, self._kv.values, tokens.addresses, partial(self._kv.backend.run, work=placed)
+            )
+            batch = ForwardBatch(tokens.ids, tokens.positions, {0: cache})
             logits, states = self._head.step(take_rows(states, beam.sources), batch)
             banyan_kernel.branch(logits, self._head.vocabulary, growing, beam, level)
         banyan_kernel.prune(self._grown, beam, 1 + shape.depth * shape.width, slots.trees)
@@ -68,7 +85,3 @@ def _level(level: int, width: int, rows: int, device: torch.device) -> tuple[Ten
     """The nodes whose children make up a level, and their offsets. The root's entry is the slot's last."""
     nodes = torch.arange(1 + (level - 1) * width, 1 + level * width).clamp(min=0).repeat(rows).to(device, torch.int32)
     return nodes, nodes - 1
-
-
-def _no_attention(*_: object, **__: object) -> Tensor:
-    raise AssertionError("a head has one layer, so its KV does not depend on attention")

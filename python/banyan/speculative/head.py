@@ -6,7 +6,6 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from banyan.layers.cache_groups import CacheGroup
 from banyan.layers.forward_batch import ForwardBatch
 from banyan.layers.mixers.attention import Attention
 from banyan.layers.mixers.mlp import Mlp, MlpSpec
@@ -40,7 +39,7 @@ class Head:
     def __init__(self, spec: HeadSpec, target: Decoder, parameters: Parameters) -> None:
         hidden, attention, target_hidden = spec.hidden_size, spec.layer.attention, target.spec.hidden_size
         self.spec, self.target = spec, target
-        self.cache_group = CacheGroup(1, attention.kv_heads, attention.head_dim)
+        self.cache = attention.cache
         inputs = 2 * hidden if spec.third else hidden
         self._attention = Attention(attention, hidden, f"{LAYER}.self_attn", parameters, spec.norm_eps, inputs)
         self._mlp_norm = parameters.weight(f"{LAYER}.post_attention_layernorm", hidden)
@@ -87,12 +86,12 @@ class Head:
         else:
             x = self._fc(torch.cat([embedded, states], 1))
             stream = Residual(x)
-        return self._attention.store(x, batch, batch.kv[0, 0], batch.kv[0, 1]), stream
+        return self._attention.store(x, batch, 0), stream
 
     def step(self, states: Tensor, batch: ForwardBatch) -> tuple[Tensor, Residual]:
         """The logits that follow the batch's tokens, and those tokens' states. `states` may be overwritten."""
         queries, stream = self.store(states, batch)
-        self._attention.attend(queries, batch, batch.kv[0, 0], batch.kv[0, 1], stream)
+        self._attention.attend(queries, batch, 0, stream)
         self._mlp(Normed(stream, self._mlp_norm, self.spec.norm_eps))
         final = norm(Normed(stream, self._final_norm, self.spec.norm_eps)) if self.spec.third else take_rows(stream)
         return self._output(final), Residual(final) if self.spec.norm_output else stream

@@ -4,8 +4,8 @@ from torch import Tensor
 
 import banyan_kernel
 from banyan.speculative.drafter import TreeShape
+from banyan_kernel.attention.worklist import WorkList
 from banyan_kernel.slots import Slots
-from banyan_kernel.worklist import WorkList
 
 
 class NgramDrafter:
@@ -18,5 +18,5 @@ class NgramDrafter:
     def catch_up(self, slots: Slots, token_slots: Tensor, offsets: Tensor, sources: Tensor) -> None:
         """The slots hold their texts already."""
 
-    def draft(self, shape: TreeShape, slots: Slots, row_slots: Tensor, tips: Tensor, work: WorkList) -> None:
+    def draft(self, shape: TreeShape, slots: Slots, row_slots: Tensor, tips: Tensor, work: WorkList | None) -> None:
         banyan_kernel.continue_matches(slots, row_slots)

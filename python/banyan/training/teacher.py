@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from banyan.layers.forward_batch import ForwardBatch
+from banyan.layers.forward_batch import ForwardBatch, KVCache
 from banyan.models.transformer import Decoder
 from banyan.training.attention import attend
 from banyan_kernel import norm
@@ -21,21 +21,28 @@ class Lesson:
 
 @torch.no_grad()
 def teach(target: Decoder, tokens: Tensor, taps: tuple[int, ...]) -> Lesson:
-    (rows, width), group, spec = tokens.shape, target.cache_group, target.spec
+    rows, width = tokens.shape
+    spec = target.spec
     addresses = torch.arange(rows * width, dtype=torch.int32, device=tokens.device)
     positions = (addresses % width).clamp(max=spec.context_length - 1)  # only padding lies past the context
-    # A row is one page. No layer's keys are read again, so all layers share one layer's room.
-    pages = target.embedding.new_empty(group.planes, rows, group.kv_heads, width, group.head_dim)
+    # A row is one page. A layer's keys are read by no other, so the layers of one shape share one layer's room.
+    pages = {
+        shape: target.embedding.new_empty(2, rows, shape[0], width, shape[1])
+        for shape in {cache.tensors[0].shape for cache in target.caches}
+    }
+    caches = {}
+    for index, cache in enumerate(target.caches):
+        keys, values = pages[cache.tensors[0].shape]
+        caches[index] = KVCache(keys, values, addresses, _attend_to_pages)
     tapped = {layer: target.embedding.new_empty(rows * width, spec.hidden_size) for layer in taps}
-    kv = pages.expand(len(target.layers), *pages.shape)
-    stream = target.forward(ForwardBatch(tokens.flatten(), positions, addresses, kv, _attend_to_pages, taps=tapped))
+    stream = target.forward(ForwardBatch(tokens.flatten(), positions, caches, taps=tapped))
     final = norm(target.norm(stream))
     return Lesson([tapped[layer].view(rows, width, -1) for layer in taps], final.view(rows, width, -1))
 
 
 def _attend_to_pages(
     q: Tensor, keys: Tensor, values: Tensor, scale: float, window: int | None,
-    *, cap: float | None = None, sinks: Tensor | None = None,
+    *, cap: float | None = None, sinks: Tensor | None = None, bias: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
     rows, _, width, _ = keys.shape
     if cap or sinks is not None:  # torch's fused attention has neither

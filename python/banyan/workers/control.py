@@ -1,4 +1,4 @@
-"""Orders that take a while: adapters, new weights, and the release of memory. Steps go on while one waits."""
+"""Control requests that take a while: adapters, new weights, and the release of memory. Steps go on while one waits."""
 
 import time
 from collections import deque
@@ -31,70 +31,75 @@ class AsyncControl:
     """One at a time, in order. Each is a generator that yields while it has to wait."""
 
     def __init__(self, scheduler: Scheduler, runner: Runner, reply: Callable[[ControlReply], None]) -> None:
-        self._scheduler, self._runner, self._reply = scheduler, runner, reply
+        self._scheduler = scheduler
+        self._runner = runner
+        self._reply = reply
         self._queue: deque[tuple[int, Work]] = deque()
-        self._loads, self._idle = count(), False
+        self._loads = count()
+        self._idle = False
         self.released = ""  # the parts of the device's memory that are. No step can run without them.
 
-    def add(self, command_id: int, order: AsyncControlRequest) -> None:
-        self._queue.append((command_id, self._work(order)))
+    def add(self, message_id: int, request: AsyncControlRequest) -> None:
+        self._queue.append((message_id, self._work(request)))
 
     def advance(self, idle: bool) -> bool:
         """`idle` says that no step is in flight, and no request that has begun can go on. True means look again."""
-        for key in self._scheduler.seating.adapters.take_unused():
+        for key in self._scheduler.admissions.adapters.take_unused():
             self._runner.perform(ForgetAdapter(key))
         if not self._queue:
             return False
-        (command_id, work), self._idle = self._queue[0], idle
+        message_id, work = self._queue[0]
+        self._idle = idle
         try:
             next(work)
         except StopIteration as end:
-            receipt = ControlReply(command_id, end.value)
+            reply = ControlReply(message_id, end.value)
         except RequestError as refusal:
-            receipt = ControlReply(command_id, refusal.message, True, refusal.param)
+            reply = ControlReply(message_id, refusal.message, True, refusal.param)
         else:
             if idle:
                 time.sleep(LOOK_SECONDS)
             return True
         self._queue.popleft()
-        self._reply(receipt)
+        self._reply(reply)
         return True
 
-    def _work(self, order: AsyncControlRequest) -> Work:
-        adapters = self._scheduler.seating.adapters
-        match order:
+    def _work(self, request: AsyncControlRequest) -> Work:
+        adapters = self._scheduler.admissions.adapters
+        match request:
             case LoadAdapter(name, _, pinned, replaces):
                 adapters.check_load(name, pinned, replaces)
                 key = f"{name}\0{next(self._loads)}"
-                yield from self._on_runner(replace(order, key=key))
+                yield from self._on_runner(replace(request, key=key))
                 adapters.load(name, key, pinned)
             case UnloadAdapter(name):
                 adapters.unload(name)
             case ReleaseMemory() | ResumeMemory():
-                self.released = yield from self._on_runner(order)
+                self.released = yield from self._on_runner(request)
                 return self.released
             case _:
-                return (yield from self._on_runner(order))
+                return (yield from self._on_runner(request))
         return ""
 
-    def _on_runner(self, order: AsyncControlRequest) -> Work:
-        runner, scheduler = self._runner, self._scheduler
-        runner.prepare(order)
+    def _on_runner(self, request: AsyncControlRequest) -> Work:
+        runner = self._runner
+        scheduler = self._scheduler
+        runner.prepare(request)
         while not runner.is_prepared():
             yield
         try:
-            if isinstance(order, FromGroup):  # what it receives may take the memory that steps need
+            if isinstance(request, FromGroup):  # what it receives may take the memory that steps need
                 yield from self._drain()
-            runner.check(order)
-            if isinstance(order, Update | ReleaseMemory):
+            runner.check(request)
+            if isinstance(request, Update | ReleaseMemory):
                 yield from self._drain()
                 scheduler.retract_all()  # those that are paused
                 scheduler.flush()
-            return runner.perform(order)
+            return runner.perform(request)
         finally:
-            scheduler.seating.admit_newcomers()
+            scheduler.admissions.admit_newcomers()
 
     def _drain(self) -> Generator[None, None, None]:
-        self._scheduler.seating.hold_newcomers()
+        self._scheduler.admissions.hold_newcomers()
         while not self._idle:
             yield

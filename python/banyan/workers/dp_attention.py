@@ -10,14 +10,15 @@ from msgspec.structs import astuple
 
 from banyan.protocol.control import AsyncControlRequest, ControlMessage, ControlReply
 from banyan.protocol.messages import GenerateRequest, Load, Submit, TokenBatch
-from banyan.protocol.plan import Runner, StepPlan
+from banyan.protocol.plan import NO_ROWS, Runner
 from banyan.scheduler.extras import with_pixels
 from banyan.scheduler.scheduler import Scheduler
 from banyan.workers.loop import Loop, Message
 
-NO_ROWS = StepPlan(0, [], [], [], [], [])
 # Each set would do one at a moment of its own, while the others run on its share of the weights.
-NO_CHORES = "With --attn-dp-size, the weights and the memory can be neither changed nor read while the server runs."
+NO_ASYNC_CONTROL = (
+    "With --attn-dp-size, the weights and the memory can be neither changed nor read while the server runs."
+)
 REQUEST_TOKENS = 256  # in choosing a set, each of its requests weighs as much as so many uncached tokens
 
 
@@ -40,13 +41,18 @@ class Lockstep:
         reply: Callable[[ControlReply], None] = lambda _: None,
     ) -> None:
         self.load = Load()
-        self._send, self._reply = send, reply
+        self._send = send
+        self._reply = reply
         self._batches: list[TokenBatch] = []
-        self._receipts: list[ControlReply] = []
+        self._replies: list[ControlReply] = []
         self._sets = [
-            _Set(scheduler, runner, Loop(scheduler, runner, depth, self._batches.append, self._receipts.append))
+            _Set(scheduler, runner, Loop(scheduler, runner, depth, self._batches.append, self._replies.append))
             for scheduler, runner in zip(schedulers, runners)
         ]
+
+    @property
+    def awaits_transfers(self) -> bool:
+        return any(each.loop.awaits_transfers for each in self._sets)
 
     def turn(self, messages: list[Message]) -> bool:
         for message in messages:
@@ -65,7 +71,7 @@ class Lockstep:
                 min(self._sets, key=lambda each: _cost(each.scheduler, request)).loop.apply(Submit([request]))
             return
         if isinstance(message, ControlMessage) and isinstance(message.order, AsyncControlRequest):
-            self._reply(ControlReply(message.id, NO_CHORES, True))
+            self._reply(ControlReply(message.id, NO_ASYNC_CONTROL, True))
             return
         for each in self._sets:
             each.loop.apply(message)
@@ -76,10 +82,11 @@ class Lockstep:
             self.load = Load(*map(sum, zip(*(astuple(each.loop.load) for each in self._sets))))
             self._send(TokenBatch([row for batch in self._batches for row in batch.rows], self.load))
             self._batches.clear()
-        for command in dict.fromkeys(receipt.id for receipt in self._receipts):
-            if len(own := [receipt for receipt in self._receipts if receipt.id == command]) == len(self._sets):
-                self._reply(max(own, key=lambda receipt: receipt.refused))
-                self._receipts[:] = [receipt for receipt in self._receipts if receipt.id != command]
+        for message_id in dict.fromkeys(reply.id for reply in self._replies):
+            own = [reply for reply in self._replies if reply.id == message_id]
+            if len(own) == len(self._sets):
+                self._reply(max(own, key=lambda reply: reply.refused))
+                self._replies[:] = [reply for reply in self._replies if reply.id != message_id]
 
 
 def _cost(scheduler: Scheduler, request: GenerateRequest) -> int:

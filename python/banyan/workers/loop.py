@@ -38,40 +38,47 @@ class Loop:
         self._scheduler = scheduler
         self._runner = runner
         self._depth = depth
-        self._send, self._reply = send, reply
+        self._send = send
+        self._reply = reply
         self._paused = False
-        self._chores = AsyncControl(scheduler, runner, reply)
+        self._control = AsyncControl(scheduler, runner, reply)
+
+    @property
+    def awaits_transfers(self) -> bool:
+        return self._scheduler.admissions.transfers.in_progress
 
     def turn(self, messages: list[Message]) -> bool:
-        """Launches one step and commits one. Returns False once nothing can happen until the next message."""
+        """Launches one step and commits one. Returns False once nothing can happen until a message or a transfer."""
         for message in messages:
             self.apply(message)
-        if plan := self.plan():
+        plan = self.plan()
+        if plan:
             self._runner.forward(plan)
         return self.finish(plan)
 
     def plan(self) -> StepPlan | None:
-        self._scheduler.land_transfers()
+        self._scheduler.poll_transfers()
         return None if self._halted else self._scheduler.plan()
 
     @property
     def _halted(self) -> bool:
-        return self._paused or bool(self._chores.released)
+        return self._paused or bool(self._control.released)
 
     def finish(self, launched: StepPlan | None) -> bool:
         """The rest of a turn."""
-        scheduler, runner = self._scheduler, self._runner
+        scheduler = self._scheduler
         if launched is None:
             if self._commit(keep=0):
                 return True
             stalled = self._halted or not scheduler.midway
-            return self._chores.advance(idle=stalled and not scheduler.seating.transferring)
+            return self._control.advance(idle=stalled and not scheduler.admissions.transfers.allocations)
         # Masks depend on the last step's tokens. Both are dealt with while the device runs this forward.
         self._commit(keep=self._depth or 1)
-        runner.sample(scheduler.masks(), scheduler.processings())
+        self._runner.sample(scheduler.masks(), scheduler.processings())
+        scheduler.emit_dictated()
         if self._depth == 0:
             self._commit(keep=0)
-        self._chores.advance(idle=False)
+        self._control.advance(idle=False)
         return True
 
     def apply(self, message: Message) -> None:
@@ -79,7 +86,7 @@ class Loop:
             for request in with_pixels(message.requests):
                 self._scheduler.add(request)
         elif isinstance(message, ControlMessage) and isinstance(message.order, AsyncControlRequest):
-            self._chores.add(message.id, message.order)
+            self._control.add(message.id, message.order)
         elif isinstance(message, ControlMessage):
             while self._commit(keep=0):
                 pass

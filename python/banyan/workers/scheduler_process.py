@@ -3,7 +3,7 @@
 import gc
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
 
 from llguidance import LLTokenizer
@@ -13,50 +13,35 @@ from banyan.process.launch import Child
 from banyan.protocol.capacity import Capacity
 from banyan.protocol.messages import Submit
 from banyan.protocol.plan import Runner
-from banyan.protocol.transfer import Mover
 from banyan.scheduler.scheduler import Scheduler
 from banyan.scheduler.statistics import StatisticsLog, Totals, TotalsReport
 from banyan.workers.dp_attention import Lockstep
 from banyan.workers.loop import Loop, Message
 
 QUIET_SECONDS = 2.0
+TRANSFER_POLL_SECONDS = 0.002  # while a transfer is in progress and no step runs
 NEVER = 1 << 30
 
 
 def main(child: Child) -> None:
     from banyan.workers.rank_process import lead  # torch: the loop itself runs without it
 
-    config = child.config
-    if not config.transfer.moves_pages:
-        serve(child, *lead(child))
-    from banyan.kv_transfer.link import Link
-    from banyan.kv_transfer.mover import PageMover
-    from banyan.runner.model_runner import ModelRunner
-
-    link = None if config.transfer.disaggregation_mode == "null" else Link(config)
-    [runner] = lead(child)
-    assert isinstance(runner, ModelRunner), "pages move only on a single rank"
-    serve(child, runner, mover=PageMover(config, runner.parts.pools, runner.parts.model.weights, link, _waker(child)))
+    serve(child, *lead(child))
 
 
-def serve(child: Child, *runners: Runner, mover: Mover | None = None) -> None:
+def serve(child: Child, *runners: Runner) -> None:
     """Never returns. A runner's exception ends the process, since the device's state is then unknown."""
-    config, capacity = child.config.scheduler, runners[0].capacity
-    adaptive, totals = not child.config.speculation.disable_adaptive_speculation, Totals()
-    grammars = _grammars(child, capacity, len(runners))
-    schedulers = [Scheduler(config, capacity, own, adaptive, mover, totals) for own in grammars]
-    depth = 0 if config.disable_overlap_schedule else capacity.stages
-    outputs = child.outbox("detokenizer").send, child.outbox("front").send
-    alone = len(runners) == 1
-    loop = Loop(schedulers[0], runners[0], depth, *outputs) if alone else Lockstep(schedulers, runners, depth, *outputs)
-    statistics = StatisticsLog(totals, capacity, config.decode_log_interval)
+    capacity = runners[0].capacity
+    totals = Totals()
+    loop = _new_loop(child, runners, totals)
+    statistics = StatisticsLog(totals, capacity, child.config.scheduler.decode_log_interval)
     report = TotalsReport(totals, child.outbox("front").send)
     child.ready(capacity)
     # A full collection walks every waiting prompt. Under load, each object is examined once, while it is young.
     gc.set_threshold(2000, NEVER, NEVER)
     while True:
         idle_since = time.monotonic()
-        messages = _sleep(child)
+        messages = child.receive(TRANSFER_POLL_SECONDS) if loop.awaits_transfers else _sleep(child)
         statistics.skip(time.monotonic() - idle_since)
         while loop.turn(messages):
             statistics.update(loop.load)
@@ -65,9 +50,26 @@ def serve(child: Child, *runners: Runner, mover: Mover | None = None) -> None:
         report.flush()
 
 
+def _new_loop(child: Child, runners: Sequence[Runner], totals: Totals) -> Loop | Lockstep:
+    config = child.config.scheduler
+    capacity = runners[0].capacity
+    adaptive = not child.config.speculation.disable_adaptive_speculation
+    schedulers = [
+        Scheduler(config, capacity, grammars, adaptive, connector=runner, totals=totals)
+        for runner, grammars in zip(runners, _grammars(child, capacity, len(runners)))
+    ]
+    depth = 0 if config.disable_overlap_schedule else capacity.stages
+    send = child.outbox("detokenizer").send
+    reply = child.outbox("front").send
+    if len(runners) > 1:
+        return Lockstep(schedulers, runners, depth, send, reply)
+    return Loop(schedulers[0], runners[0], depth, send, reply)
+
+
 def _sleep(child: Child) -> list[Message]:
     """Waits for messages, and collects garbage once if none comes soon."""
-    if messages := child.receive(QUIET_SECONDS):
+    messages = child.receive(QUIET_SECONDS)
+    if messages:
         return messages
     gc.collect()
     return child.receive(None)
@@ -75,7 +77,8 @@ def _sleep(child: Child) -> list[Message]:
 
 def _waker(child: Child) -> Callable[[], None]:
     """Lets any thread end the loop's sleep."""
-    own_inbox, lock = child.outbox("scheduler"), threading.Lock()
+    own_inbox = child.outbox("scheduler")
+    lock = threading.Lock()
 
     def wake() -> None:
         with lock:

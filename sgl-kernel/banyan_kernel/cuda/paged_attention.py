@@ -6,24 +6,24 @@ import math
 import torch
 from torch import Tensor
 
+from banyan_kernel.attention.variant import AttentionVariant
+from banyan_kernel.attention.worklist import WorkList
 from banyan_kernel.cuda.nvrtc import LINE, box_map, kernel
 from banyan_kernel.tuning import Persistent, multiprocessors, tuning
-from banyan_kernel.worklist import WorkList
 
 ROWS = Persistent.rows  # (token, head) pairs in a tile, and keys in a block
 LONG_STEP = 2048  # from this many tokens on, items go through the KV heads in sweeps
 
 
-def supports(keys: Tensor, heads: int, plain: bool) -> bool:
-    """The kernel has only the plain softmax, with no cap and no sinks."""
-    _, kv_heads, page_size, head_dim = keys.shape
+def supports(variant: AttentionVariant) -> bool:
+    is_plain = not (variant.soft_cap or variant.sinks or variant.bias) and variant.latent_dim is None
     return (
-        plain
-        and tuning(keys.device).persistent is not None
-        and keys.dtype in (torch.bfloat16, torch.float16)
-        and head_dim in (64, 128)
-        and page_size >= 8
-        and heads // kv_heads <= ROWS
+        is_plain
+        and tuning(variant.device).persistent is not None
+        and variant.kv_dtype in (torch.bfloat16, torch.float16)
+        and variant.head_dim in (64, 128)
+        and variant.page_size >= 8
+        and variant.heads // variant.kv_heads <= ROWS
     )
 
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from banyan_kernel.worklist import WorkList
+from banyan_kernel.attention.worklist import WorkList
 
 
 def attention(

@@ -12,10 +12,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from banyan_kernel.attention.worklist import ALIGNMENT, Item, WorkList, latent_bundles
 from banyan_kernel.triton.launch import chained, release, wait
 from banyan_kernel.triton.tokens import count_bits
 from banyan_kernel.tuning import tuning
-from banyan_kernel.worklist import ALIGNMENT, Item, WorkList, latent_bundles
 
 COLUMNS, ALIGN = tl.constexpr(len(Item)), tl.constexpr(ALIGNMENT)
 LOG2_E = tl.constexpr(math.log2(math.e))

@@ -106,24 +106,26 @@ def _accept(
 
 
 def gather_paths(kv: Tensor, slots: Slots, row_slots: Tensor, paths: Tensor) -> None:
-    layers, planes, pages, kv_heads, page_size, head_dim = kv.shape
-    _gather_paths[(len(row_slots), planes * layers)](
-        kv, slots.settings, slots.pages, slots.pages.stride(0), row_slots, paths, pages, paths.shape[1], kv_heads,
-        page_size, head_dim, triton.next_power_of_2(kv_heads), triton.next_power_of_2(head_dim), **chained(kv),
+    lanes, planes, _, kv_heads, page_size, head_dim = kv.shape
+    _gather_paths[(len(row_slots), lanes, planes)](
+        kv, slots.settings, slots.pages, slots.pages.stride(0), row_slots, paths, kv.stride(0) // kv.stride(2),
+        kv.stride(1) // kv.stride(2), paths.shape[1], kv_heads, page_size, head_dim, triton.next_power_of_2(kv_heads),
+        triton.next_power_of_2(head_dim), **chained(kv),
     )  # fmt: skip
 
 
-@triton.jit(do_not_specialize=["pool_pages"])
+@triton.jit(do_not_specialize=["lane_pages", "plane_pages"])
 def _gather_paths(
     kv: tl.tensor, settings: tl.tensor, pages: tl.tensor, stride: int, slots: tl.tensor, paths: tl.tensor,
-    pool_pages: int, NODES: tl.constexpr, KV_HEADS: tl.constexpr, PAGE: tl.constexpr, HEAD_DIM: tl.constexpr,
-    HEADS: tl.constexpr, DIM: tl.constexpr, CHAINED: tl.constexpr,
+    lane_pages: int, plane_pages: int, NODES: tl.constexpr, KV_HEADS: tl.constexpr, PAGE: tl.constexpr,
+    HEAD_DIM: tl.constexpr, HEADS: tl.constexpr, DIM: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
     follow(CHAINED)
     row = tl.load(slots + tl.program_id(0)).to(tl.int64) * stride
     root, paths = tl.load(settings + row + PREVIOUS_LENGTH), paths + tl.program_id(0) * NODES
     head, element = tl.arange(0, HEADS)[:, None], tl.arange(0, DIM)[None, :]
-    inside, first_page = (head < KV_HEADS) & (element < HEAD_DIM), tl.program_id(1).to(tl.int64) * pool_pages
+    inside = (head < KV_HEADS) & (element < HEAD_DIM)
+    first_page = tl.program_id(1).to(tl.int64) * lane_pages + tl.program_id(2).to(tl.int64) * plane_pages
     cells = kv + head * PAGE * HEAD_DIM + element
     depth, node = root * 0 + 1, tl.load(paths + 1)
     while node > 0:

@@ -121,7 +121,7 @@ def test_adapter_adds_to_quantized_experts(tmp_path, name):
     oracles, config = write_adapters(model, {"a": STACKS}, expanded), with_adapters(model, ["a"])
     config = replace(config, runner=replace(config.runner, disable_cuda_graph=True))  # the weights' kind changes below
     runner = ModelRunner(config)
-    assert type(keep_inputs_exact(runner.parts.model).layers[0].mlp.experts.down.weight) is FORMATS[name][1]
+    assert type(keep_inputs_exact(runner.loaded.model).layers[0].mlp.experts.down.weight) is FORMATS[name][1]
     check(config, oracles, 2, tolerance=1e-3, runner=runner)
 
 
@@ -138,7 +138,7 @@ def test_adapter_adds_to_mxfp4_experts(tmp_path):
 def test_experts_get_room_only_when_asked(sparse):
     model, oracles = sparse
     without, asked = (
-        ModelRunner(with_adapters(model, ["attention"], lora_target_modules=targets, max_lora_rank=48)).parts.adapters
+        ModelRunner(with_adapters(model, ["attention"], lora_target_modules=targets, max_lora_rank=48)).adapters
         for targets in (None, ["all", "experts"])
     )
     with pytest.raises(StartupError, match=r"no adapter at model.layers.1.mlp.experts.down_proj.*without experts"):

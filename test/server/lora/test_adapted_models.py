@@ -67,7 +67,7 @@ def test_adapter_adds_to_a_quantized_base(model, oracles):
     """The oracles get the rounded weights. FP8's rounding of inputs is turned off, since they do not round."""
     config = with_adapters(model, ["wide"])
     runner = ModelRunner(replace(config, model=replace(config.model, quantization="fp8")))
-    weights, rounded = runner.parts.model.parameters, {name: copy.deepcopy(oracles[name]) for name in ("wide", "")}
+    weights, rounded = runner.loaded.model.parameters, {name: copy.deepcopy(oracles[name]) for name in ("wide", "")}
     for linear in weights.linears[:-1]:
         linear.weight = replace(linear.weight, rounds_inputs=False)
     for oracle in rounded.values():

@@ -12,7 +12,7 @@ NAMES = "a", "ab", "abc", "abcd"  # the fake model tells adapters apart by their
 
 def simulation_with(places, **settings):
     class Placed(Simulation):
-        adapters = {"adapters": NAMES, "adapter_places": places}
+        adapters = {"adapters": NAMES, "lora_slots": places}
 
     simulation = Placed(**settings)
     simulation.performed = []
@@ -28,12 +28,12 @@ def page_ins(simulation):
     for plan in simulation.runner.plans:
         for admission in plan.admitted:
             seated[admission.slot] = admission
-            if admission.adapter and resident.get(admission.place) != admission.adapter:
-                resident[admission.place] = admission.adapter
+            if admission.adapter and resident.get(admission.lora_slot) != admission.adapter:
+                resident[admission.lora_slot] = admission.adapter
                 copied.append(admission.adapter)
         rows = [seated[slot] for slot in plan.slots]
-        assert all(resident[row.place] == row.adapter for row in rows if row.adapter)
-    assert len(resident) <= simulation.capacity.adapter_places
+        assert all(resident[row.lora_slot] == row.adapter for row in rows if row.adapter)
+    assert len(resident) <= simulation.capacity.lora_slots
     return copied
 
 

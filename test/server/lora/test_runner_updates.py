@@ -48,7 +48,7 @@ def test_released_memory_is_freed_and_everything_runs_again(model, retrained, or
     driver = Driver(replace(config, lora=lora, speculation=SpeculationConfig(drafts)))
     expected = continuation(oracles["small"], PROMPT)
     assert driver.submit(adapter="a").run() == expected
-    held = [driver.runner.parts.forward.kv, *driver.runner.parts.model.weights]
+    held = [driver.runner.pool.banks[0], *driver.runner.loaded.model.weights]
     reserved = torch.cuda.memory_reserved()
     driver.run(ReleaseMemory(BOTH))
     assert not any(tensor.untyped_storage().nbytes() for tensor in held)
@@ -56,7 +56,7 @@ def test_released_memory_is_freed_and_everything_runs_again(model, retrained, or
     litter = torch.full_like(held[0], torch.nan)  # takes the old addresses
     assert driver.submit(adapter="a").run() == []
     assert driver.run(ResumeMemory(BOTH)) == expected and litter.isnan().all()
-    assert bool(driver.runner.parts.forward._graphs._graphs) == ON_GPU
+    assert bool(driver.runner.forward_pass.graphs._graphs) == ON_GPU
     driver.run(FromDisk(str(retrained)))
     assert driver.submit().run() == continuation(load_reference(retrained), PROMPT)
 

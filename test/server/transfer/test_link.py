@@ -13,7 +13,7 @@ from banyan.kv_transfer import agent, pages
 from banyan.kv_transfer.link import Link
 from banyan.kv_transfer.pages import PageCopier
 from banyan.protocol.messages import Handoff
-from banyan.protocol.transfer import Available, Cancel, Claim, Done, Fetch, Offer
+from banyan.protocol.transfer import Available, Cancel, Claim, Done, Fetch, Offer, PageRun
 from banyan.settings.config import Config, StartupError, TransferConfig
 from operation.support import free_port
 from serving import wait_until
@@ -29,8 +29,12 @@ class End:
         config = TransferConfig(
             disaggregation_mode=mode, disaggregation_bootstrap_port=port, disaggregation_timeout=timeout
         )
-        self.link = Link(Config(transfer=config))
-        self.link.open(PageCopier([self.kv]), identity or {"--page-size": "16"}, self._news.put)
+        self.link = Link(Config(transfer=config), rank=0)
+        self.link.open(
+            PageCopier([self.kv.flatten(0, 1).flatten(2).view(torch.uint8)]),
+            identity or {"--page-size": "16"},
+            self._news.put,
+        )
 
     def hear(self):
         return self._news.get(timeout=50)
@@ -44,7 +48,7 @@ def small_blocks(monkeypatch):
 
 def meet(prefill, decode, id):
     handoff = Handoff(str(id), b"digest", "127.0.0.1", prefill.port)
-    prefill.link.start(Offer(id, handoff, [9, 8, 7, 1, 2, 3, 4, 5], 32))
+    prefill.link.start(Offer(id, handoff, [[9, 8, 7, 1, 2, 3], [6, 4, 5]], 96, 32))
     decode.link.start(Claim(id, handoff))
     return decode.hear()
 
@@ -52,8 +56,8 @@ def meet(prefill, decode, id):
 def transfer(prefill, decode, id):
     expected = decode.kv.clone()
     expected[:, :, 11:18] = prefill.kv[:, :, [8, 7, 1, 2, 3, 4, 5]]
-    assert meet(prefill, decode, id) == Available(id, 32)
-    decode.link.start(Fetch(id, 1, list(range(11, 18))))
+    assert meet(prefill, decode, id) == Available(id, 96, 32)
+    decode.link.start(Fetch(id, [PageRun(0, 1, list(range(11, 16))), PageRun(1, 1, [16, 17])]))
     assert (decode.hear(), prefill.hear()) == (Done(id), Done(id))
     assert torch.equal(decode.kv, expected)
 
@@ -75,7 +79,7 @@ def test_read_that_lands_after_its_transfer_has_ended_touches_no_page(monkeypatc
         if ending != "abort":
             patch.setattr(sender if ending == "prefill's timeout" else receiver, "_stall", 0.3)
         meet(prefill, decode, 1)
-        decode.link.start(Fetch(1, 0, [1, 2, 3]))
+        decode.link.start(Fetch(1, [PageRun(0, 0, [1, 2, 3])]))
         assert stalled.wait(50)
         if ending == "abort":
             wait_until(lambda: len(receiver._agent._free) < agent.BLOCKS)
@@ -97,7 +101,7 @@ def test_read_that_lands_after_its_transfer_has_ended_touches_no_page(monkeypatc
 def test_offer_without_a_claim_and_claim_without_an_offer_time_out():
     port = free_port()
     prefill, decode = End("prefill", port, timeout=0.5), End("decode", port, timeout=0.2)
-    prefill.link.start(Offer(0, Handoff("a", b""), [1], 0))
+    prefill.link.start(Offer(0, Handoff("a", b""), [[1]]))
     decode.link.start(Claim(0, Handoff("b", b"", "127.0.0.1", port)))
     assert prefill.hear().failure.status == decode.hear().failure.status == 504
     wait_until(lambda: not prefill.link._sender._claims)
@@ -129,7 +133,7 @@ def test_other_protocols_are_turned_away_at_both_ends():
 def test_taken_port_stops_the_start():
     with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(StartupError, match="bootstrap-port"):
         config = TransferConfig(disaggregation_mode="prefill", disaggregation_bootstrap_port=taken.getsockname()[1])
-        Link(Config(transfer=config))
+        Link(Config(transfer=config), rank=0)
 
 
 @pytest.mark.parametrize(
@@ -152,7 +156,7 @@ def test_listed_servers_cover_their_own_places_alone(listed, covered, others):
 @pytest.mark.parametrize(
     ("settings", "pair"),
     [
-        ({"enable_hicache": True, "tp_size": 2}, "--enable-hierarchical-cache with --tp-size"),
+        ({"disaggregation_mode": "decode", "tp_size": 2, "attn_dp_size": 2}, "--disaggregation-mode with --attn-dp"),
         ({"enable_hicache": True, "disable_radix_cache": True}, "with --disable-radix-cache"),
         ({"disaggregation_mode": "decode", "dp_size": 2}, "--disaggregation-mode with --dp-size"),
         ({"disaggregation_mode": "prefill", "enable_lora": True}, "--disaggregation-mode with adapters"),

@@ -7,7 +7,7 @@ import torch
 import transformers
 
 from banyan.protocol.messages import RequestError
-from banyan_kernel.worklist import Lane, Planner
+from banyan_kernel.attention.worklist import Lane, Planner
 from checkpoints import TINY, VOCAB_SIZE, randomize, write_tokenizer
 from runner.driving import ON_GPU, tokens_of
 from serving import Server

@@ -59,7 +59,7 @@ class Rig:
         self.reader = MediaReader(find_vision(read_model_config(config.model)), config, self.tokenizer)
         self.validator = validator_for(self.runner.capacity)(config.chat, self.runner.capacity, (), {})
         self.encodes, self.spoils = 0, lambda pixels: False
-        self._encode, self.runner.parts.vision.tower.encode = self.runner.parts.vision.tower.encode, self._count
+        self._encode, self.runner.loaded.vision.tower.encode = self.runner.loaded.vision.tower.encode, self._count
 
     def _count(self, pixels):
         mode = torch.cuda.get_sync_debug_mode() if ON_GPU else 0
@@ -203,7 +203,7 @@ def test_positions_survive_drafts_and_retraction(checkpoint):
 @pytest.mark.gpu
 def test_memory_kept_for_the_tower_covers_a_full_step_of_images(checkpoint):
     rig = Rig(checkpoint("qwen2.5-vl"), "bfloat16", chunk=1024, max_total_tokens=2048)
-    kept = rig.runner.parts.vision.working_bytes()
+    kept = rig.runner.loaded.vision.working_bytes()
     submit = rig.requests("<image> " * 30, [noise(61, 33, seed) for seed in range(30)], max_tokens=1)
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()

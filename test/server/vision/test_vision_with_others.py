@@ -39,7 +39,7 @@ def test_updates_and_release_reach_the_tower(tmp_path):
     obey(rig, FromTensors([save({MERGER: bias})]))
     assert json.loads(obey(rig, ReadWeight(MERGER, 3))) == bias[:3].tolist()
     obey(rig, ReleaseMemory(("weights",)))
-    assert not any(tensor.untyped_storage().nbytes() for tensor in rig.runner.parts.vision.tower.weights.tensors())
+    assert not any(tensor.untyped_storage().nbytes() for tensor in rig.runner.loaded.vision.tower.weights.tensors())
     obey(rig, ResumeMemory(("weights", "cuda_graph")))
     assert_answers_as(reference, rig)
 

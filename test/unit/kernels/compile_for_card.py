@@ -11,11 +11,11 @@ from triton.backends.compiler import GPUTarget
 
 from banyan_kernel import tuning
 from banyan_kernel.adapters import BAND, Bank
+from banyan_kernel.attention.worklist import WorkList, WorkSize
 from banyan_kernel.experts import Experts, Router, Routing, Stack
 from banyan_kernel.recurrence import ROUTE_COLUMNS, Delta, StateRows
 from banyan_kernel.states import PagedState
 from banyan_kernel.weights import Fp8, Int4
-from banyan_kernel.worklist import WorkList, WorkSize
 
 CAPABILITY = int(sys.argv[1])
 TABLE = tuning._tables().get(f"sm{CAPABILITY}", tuning._tables()["gpu"])

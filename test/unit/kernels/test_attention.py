@@ -9,9 +9,10 @@ import numpy as np
 import pytest
 import torch
 
-import banyan_kernel
-from banyan_kernel import attention_planner, reference
-from banyan_kernel.worklist import Item, Lane, Planner, WorkList, WorkSize, latent_bundles
+from banyan_kernel import reference
+from banyan_kernel.attention.backends import choose_backend
+from banyan_kernel.attention.variant import AttentionVariant
+from banyan_kernel.attention.worklist import Item, Lane, Planner, WorkList, WorkSize, latent_bundles
 from draft_trees import skips_for
 
 ON_GPU = torch.cuda.is_available()
@@ -44,6 +45,12 @@ SHAPES = [
     Shape(2, 1, 80, 16, latent=64, fp8=True),
     Shape(16, 1, 576, 64, latent=512) if ON_GPU else Shape(16, 1, 80, 64, latent=64),
 ]
+
+
+def attention_of(kernels, triton_kernels, variant):
+    if kernels == "chosen":
+        return choose_backend(variant).run
+    return {"reference": reference, "triton": triton_kernels}[kernels].attention
 
 
 def random_rows(draw, page_size, scale):
@@ -93,6 +100,7 @@ def test_work_list_equals_plain_attention(triton_kernels, device, dtype, assert_
     heads, kv_heads, head_dim, page_size, window, cap, sunk, latent, fp8 = shape
     stored = torch.float8_e4m3fn if fp8 else dtype
     sinks = torch.linspace(2, 8, heads).to(device, dtype) if sunk else None
+    variant = AttentionVariant(device, dtype, stored, *shape[:4], latent, bool(window), bool(cap), sunk)
     interpreted = kernels == "triton" and not ON_GPU
     shared_spans = 0
     for seed in range(12):
@@ -103,8 +111,7 @@ def test_work_list_equals_plain_attention(triton_kernels, device, dtype, assert_
         rows = random_rows(draw, page_size, scale=1 if interpreted else draw.choice([1, 4]))
         planner = Planner.for_device(device, heads, latent_bundles(heads) if latent else kv_heads, latent=bool(latent))
         if kernels == "chosen":  # on Hopper, the CUDA kernel
-            page = torch.empty(1, kv_heads, page_size, head_dim).to(device, stored)
-            planner = attention_planner(page, heads, not (cap or sunk), bool(latent))
+            planner = choose_backend(variant).planner(variant)
         if not ON_GPU:
             planner = Planner(Lane(draw.choice([5, 32]), 6, 16), replace(planner.narrow, capacity=20, overhead=16), 1)
         planner = replace(planner, min_saving=1, token_cost=0, all_wide_from=draw.choice([1, None]))
@@ -135,7 +142,7 @@ def test_work_list_equals_plain_attention(triton_kernels, device, dtype, assert_
             work = replace(work, skips=torch.tensor(sum(skips, []), device=device))
         assert all(np.less_equal(schedule.size, planner.largest_size(len(q), len(rows))))
 
-        attention = {"reference": reference, "triton": triton_kernels, "chosen": banyan_kernel}[kernels].attention
+        attention = attention_of(kernels, triton_kernels, variant)
         kv = (kv[0], kv[0, ..., :latent]) if latent else kv
         expected = plain_attention(q, kv, rows, window, trees, cap, sinks)
         assert_near(attention(q, *kv, 0.3, window, work, cap, sinks), expected)
@@ -148,7 +155,8 @@ def test_tokens_at_their_rows_last_place_see_the_whole_row(triton_kernels, devic
     counts, page_size = np.array([600, 1, 9]), 64
     table = torch.arange(30, dtype=torch.int32).view(3, 10)
     q, kv = torch.randn(610, 1, 64).to(device, dtype), torch.randn(2, 30, 1, page_size, 64).to(device, dtype)
-    planner = attention_planner(kv[0], 1) if kernels == "chosen" else Planner.for_device(device, 1, 1)
+    variant = AttentionVariant(device, dtype, dtype, 1, 1, 64, page_size)
+    planner = choose_backend(variant).planner(variant) if kernels == "chosen" else Planner.for_device(device, 1, 1)
     assert planner.wide.tokens < counts[0]
     schedule = replace(planner, causal=False).plan(np.arange(3), counts, counts, [0, 0, 0])
     bounds = [0, schedule.wide_items, len(schedule.items)]
@@ -159,7 +167,7 @@ def test_tokens_at_their_rows_last_place_see_the_whole_row(triton_kernels, devic
     for queries, pages in zip(q[:, 0].double().split(counts.tolist()), table.tolist()):
         k, v = kv[:, pages].flatten(1, 3)[:, : len(queries)].double()
         expected.append((queries @ k.T * 0.3).softmax(-1) @ v)
-    attention = {"reference": reference, "triton": triton_kernels, "chosen": banyan_kernel}[kernels].attention
+    attention = attention_of(kernels, triton_kernels, variant)
     assert_near(attention(q, *kv, 0.3, None, work), torch.cat(expected)[:, None])
 
 

@@ -12,9 +12,8 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from banyan.models.families import FAMILIES, find_family
 from banyan.models.load import load_model
 from banyan.protocol.messages import GenerateRequest, Logprobs, Sampling
-from banyan.runner.caches.storage import allocate_kv
 from banyan.runner.model_runner import ModelRunner
-from banyan.settings.config import ModelConfig, RunnerConfig, SpeculationConfig, StartupError
+from banyan.settings.config import ModelConfig, SpeculationConfig
 from banyan.training.teacher import teach
 from checkpoints import VOCAB_SIZE, load_reference, respell_as_transformers_4, write_checkpoint
 from models.comparison import logprob_errors
@@ -106,15 +105,16 @@ def test_draft_trainers_teacher_has_transformers_final_states(variant, tmp_path)
 
 def test_latent_cache_has_one_row_for_a_token(tmp_path):
     write_checkpoint(tmp_path, "deepseek_v3", **DEEPSEEK)
-    group = load_model(ModelConfig(str(tmp_path)), torch.device("cpu")).cache_group
-    [pool] = allocate_kv([group], torch.float32, RunnerConfig(max_total_tokens=16), 16, 0, torch.device("cpu"))
-    assert pool[0, :, 0, :, 0].numel() == DEEPSEEK["kv_lora_rank"] + DEEPSEEK["qk_rope_head_dim"]
+    [pool] = ModelRunner(configure(tmp_path, page_size=1, disable_cuda_graph=True)).pool.banks
+    assert pool[0, 0].nbytes == 4 * (DEEPSEEK["kv_lora_rank"] + DEEPSEEK["qk_rope_head_dim"])
+    assert len(pool) == json.loads((tmp_path / "config.json").read_text())["num_hidden_layers"]
 
 
-def test_flashinfer_is_refused_for_a_softmax_that_it_is_not_given(tmp_path):
+def test_groups_that_flashinfer_cannot_serve_take_the_next_backend_with_a_warning(tmp_path, caplog):
     write_checkpoint(tmp_path, "gpt_oss", **GPT_OSS)
-    with pytest.raises(StartupError, match="soft cap or sinks.*--attention-backend triton"):
-        ModelRunner(configure(tmp_path, attention_backend="flashinfer"))
+    groups = ModelRunner(configure(tmp_path, attention_backend="flashinfer")).forward_pass.groups
+    assert [group.kernel.name for group in groups.attention] == ["portable", "portable"]
+    assert "soft cap, sinks or a bias" in caplog.text and "a window whose pages are freed" in caplog.text
 
 
 @pytest.mark.slow

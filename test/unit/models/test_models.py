@@ -6,7 +6,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from banyan.layers.forward_batch import ForwardBatch
+from banyan.layers.forward_batch import ForwardBatch, KVCache
 from banyan.models.load import load_model
 from banyan.settings.config import ModelConfig, StartupError
 from banyan.weights import copy as weight_copy
@@ -24,8 +24,8 @@ def load(folder, device="cpu", **settings):
 
 def logits_of(model, chunks=(25, 14, 1)):
     """Runs PROMPT in chunks, so that the later ones read back the stored keys and values."""
-    group, device, found = model.cache_group, model.embedding.device, []
-    shape = (group.layers, 2, len(PROMPT) // PAGE_SIZE, group.kv_heads, PAGE_SIZE, group.head_dim)
+    (kv_heads, head_dim), device, found = model.caches[0].tensors[0].shape, model.embedding.device, []
+    shape = (len(model.caches), 2, len(PROMPT) // PAGE_SIZE, kv_heads, PAGE_SIZE, head_dim)
     kv = torch.zeros(shape, dtype=model.dtype, device=device)
     everywhere = torch.arange(len(PROMPT), dtype=torch.int32, device=device)
     for ids, positions in zip(PROMPT.int().to(device).split(chunks), everywhere.split(chunks)):
@@ -39,7 +39,8 @@ def logits_of(model, chunks=(25, 14, 1)):
             unseen = (behind < 0) | (behind >= (window or len(PROMPT)))
             return torch.einsum("hqk,khd->qhd", scores.masked_fill(unseen, -torch.inf).softmax(-1), v).contiguous()
 
-        stream = model.forward(ForwardBatch(ids, positions, positions, kv, attend))
+        caches = {index: KVCache(keys, values, positions, attend) for index, (keys, values) in enumerate(kv)}
+        stream = model.forward(ForwardBatch(ids, positions, caches))
         found.append(model.logits(stream.value()))
     return torch.cat(found).cpu()
 

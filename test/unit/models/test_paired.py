@@ -16,7 +16,7 @@ from banyan.runner.graphs import Graphs
 from banyan.runner.model_runner import ModelRunner
 from banyan.settings.config import SpeculationConfig, StartupError
 from banyan.text.tokenizer import Tokenizer
-from banyan_kernel.worklist import Lane, Planner
+from banyan_kernel.attention.worklist import Lane, Planner
 from checkpoints import EOS_ID, VOCAB_SIZE
 from paired_checkpoints import VARIANTS, write_paired
 from runner.driving import ON_GPU, configure, generate, tokens_of
@@ -52,9 +52,9 @@ def encoded(monkeypatch):
     """The tokens in each pass of an encoder."""
     counts, encode = [], Seq2Seq.encode
 
-    def count(model, batch, work):
+    def count(model, batch):
         counts.append(len(batch.input_ids))
-        encode(model, batch, work)
+        return encode(model, batch)
 
     monkeypatch.setattr(Seq2Seq, "encode", count)
     return counts

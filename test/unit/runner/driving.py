@@ -18,6 +18,7 @@ from banyan.text.tokenizer import Tokenizer
 from banyan.workers.dp_attention import Lockstep
 from banyan.workers.loop import Loop
 from checkpoints import VOCAB_SIZE
+from no_sync import no_sync
 
 ON_GPU = torch.cuda.is_available()
 
@@ -35,18 +36,6 @@ def configure(folder, dtype="float32", chunk=200, **runner):
     return Config(ModelConfig(str(folder), dtype=dtype), scheduler, RunnerConfig(**runner))
 
 
-@contextlib.contextmanager
-def no_sync():
-    """Makes every wait for the device an error, but for an event's."""
-    if ON_GPU:
-        torch.cuda.set_sync_debug_mode("error")
-    try:
-        yield
-    finally:
-        if ON_GPU:
-            torch.cuda.set_sync_debug_mode("default")
-
-
 def generate(config, requests, runner=None, turns=None):
     """Each request's rows of output. `turns` holds each turn's messages, by default one request.
 
@@ -56,16 +45,16 @@ def generate(config, requests, runner=None, turns=None):
     capacity, size = runners[0].capacity, runners[0].capacity.vocab_size
     grammars = partial(Grammars, lambda: load_vocabulary(Tokenizer.load(config.model), size), size, lambda: None)
     totals = Totals()
-    schedulers = [Scheduler(config.scheduler, capacity, grammars(AtOnce()), False, totals=totals) for _ in runners]
+    schedulers = [Scheduler(config.scheduler, capacity, grammars(AtOnce()), False, each, totals) for each in runners]
     make = partial(Lockstep, schedulers, runners) if runners[1:] else partial(Loop, *schedulers, *runners)
     loop = make(capacity.stages, lambda batch: rows.extend(batch.rows))
     with no_sync() if config.parallel.ranks == 1 else contextlib.nullcontext():  # gloo passes through the host
         for messages in turns or [[Submit([request])] for request in requests]:
             loop.turn(messages)
-        while loop.turn([]):
+        while loop.turn([]) or loop.awaits_transfers:
             pass
     for scheduler in schedulers:
-        scheduler.seating.audit()
+        scheduler.admissions.audit()
     return [[row for row in rows if row.id == request.id] for request in requests]
 
 

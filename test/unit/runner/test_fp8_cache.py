@@ -9,8 +9,7 @@ from safetensors.torch import load_file, save_file
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
-from banyan.layers.cache_groups import CacheGroup
-from banyan.runner.caches.storage import allocate_kv
+from banyan.runner.model_runner import ModelRunner
 from banyan.settings.config import SpeculationConfig
 from checkpoints import load_reference, write_checkpoint
 from models.comparison import logprob_errors
@@ -68,6 +67,6 @@ def test_drafts_change_no_token(tmp_path):
 
 
 def test_a_token_takes_a_byte_for_each_element(tmp_path):
-    runner = configure(tmp_path, kv_cache_dtype="fp8").runner
-    [pool] = allocate_kv([CacheGroup(3, 2, 16)], torch.bfloat16, runner, 16, 0, torch.device("cpu"))
-    assert pool.nbytes == (runner.max_total_tokens + 16) * 3 * 2 * 2 * 16
+    write_checkpoint(tmp_path, num_hidden_layers=3, num_key_value_heads=2, head_dim=16)
+    [pool] = ModelRunner(configure(tmp_path, kv_cache_dtype="fp8", page_size=16, disable_cuda_graph=True)).pool.banks
+    assert pool.nbytes == (8192 + 2 * 16) * 3 * 2 * 2 * 16  # with the page for padding and the blank one

@@ -7,14 +7,16 @@ from dataclasses import replace
 import pytest
 import torch
 import transformers
+from msgspec import structs
 
-from banyan.protocol.capacity import SideGroup
+from banyan.process.memory import MemoryStatus
 from banyan.protocol.messages import GenerateRequest, Logprobs, Sampling, Submit
-from banyan.runner.caches import storage as kv_storage
+from banyan.runner.caches import pool as device_pool
+from banyan.runner.caches.state import StateGroup
 from banyan.runner.graphs import Graphs
 from banyan.runner.model_runner import ModelRunner
 from banyan.settings.config import CacheConfig, SpeculationConfig, StartupError
-from banyan_kernel.worklist import Planner
+from banyan_kernel.attention.worklist import Planner
 from checkpoints import TINY, VOCAB_SIZE, load_reference, randomize, write_checkpoint
 from models.comparison import logprob_errors
 from models.variants import GEMMA3, GPT_OSS, HYBRID, HYBRID_MOE, SHARING
@@ -49,13 +51,12 @@ def test_long_conversations_under_shared_prefixes_are_transformers(folders, name
     """The window pools are as small as they can be, and smaller than the longest request where the window allows."""
     config = replace(configure(folders[name], page_size=16), cache=CacheConfig(swa_full_tokens_ratio=0.01))
     requests, runner = conversations(8, temperature=0), ModelRunner(config)
-    for pool in runner.parts.groups._stores.windows:  # attention loads more than it sees, and must not load these
-        pool[:, :, 0] = pool[:, :, 2:] = torch.nan
+    runner.pool.banks[0][:, :-1] = 255  # NaN in all but the blank page. Attention loads more than it sees.
     outputs = generate(config, requests, runner)
     assert worst_regret(oracle(folders[name]), requests, outputs) < 1e-4
     assert sum(rows[0].opening.cached_tokens for rows in outputs) >= 2 * 896
-    [side] = runner.capacity.side_groups
-    assert side.window is None or side.num_pages * 16 <= side.window + 440
+    [group] = runner.capacity.groups
+    assert group.window is None or group.max_entries * 16 <= group.window + 440
 
 
 @pytest.mark.gpu
@@ -117,28 +118,80 @@ def test_hybrid_resumes_a_conversation_and_a_system_prompt_with_transformers_log
 
 @pytest.mark.parametrize(("name", "gain"), [("all windows", 7.9), ("some windows", 1.45), ("windows and sinks", 1.3)])
 def test_the_same_memory_holds_more_tokens_of_long_requests(folders, name, gain, monkeypatch):
-    monkeypatch.setattr(kv_storage, "device_memory", lambda device: (1 << 26, 1 << 26, 0))
+    monkeypatch.setattr(device_pool, "device_memory", lambda device: MemoryStatus(1 << 26, 1 << 26, 0))
     config = configure(folders[name], max_total_tokens=None, mem_fraction_static=1.0, disable_cuda_graph=True)
     masked = ModelRunner(replace(config, cache=CacheConfig(disable_hybrid_swa_memory=True)))
     runner = ModelRunner(config)
-    assert not masked.capacity.side_groups and runner.capacity.num_pages > gain * masked.capacity.num_pages
-    assert sum(pool.nbytes for pool, _ in runner.parts.groups.paged) <= 1 << 26
+    assert not masked.capacity.groups and runner.capacity.num_pages > gain * masked.capacity.num_pages
+    assert sum(bank.nbytes for bank in runner.pool.banks) <= 1 << 26
 
 
 def test_layers_that_share_kv_store_none(tmp_path):
     write_checkpoint(tmp_path, "gemma4_text", **SHARING, global_head_dim=32)
-    groups = ModelRunner(configure(tmp_path)).parts.groups
-    assert [(len(pool), pool.shape[-1]) for pool, _ in groups.paged] == [(1, 32), (2, 16)]  # of five layers
+    groups = ModelRunner(configure(tmp_path)).forward_pass.groups.attention
+    assert [(len(group.kv.layers), group.kv.planes.shape[-1]) for group in groups] == [(1, 32), (2, 16)]
+    assert sum(len(group.layers) for group in groups) == 5
 
 
-def test_states_bound_the_running_requests_and_refuse_drafts(folders):
+def test_a_ceiling_on_states_bounds_the_running_requests(folders):
     config = configure(folders["states"], disable_cuda_graph=True)
     capacity = ModelRunner(replace(config, cache=CacheConfig(max_mamba_cache_size=7))).capacity
-    assert (capacity.side_groups, capacity.max_running_requests) == ((SideGroup(7),), 2)
+    assert (capacity.groups[0].max_entries, capacity.max_running_requests) == (7, 2)
     with pytest.raises(StartupError, match="needs 3 recurrent states.*--max-mamba-cache-size"):
         ModelRunner(replace(config, cache=CacheConfig(max_mamba_cache_size=2)))
-    with pytest.raises(StartupError, match="--speculative-algorithm with a model with recurrent layers"):
-        ModelRunner(replace(config, speculation=SpeculationConfig("NGRAM")))
+
+
+@pytest.mark.parametrize("name", ["some windows", "states"])
+def test_groups_that_fight_over_a_small_pool_are_transformers(folders, name, monkeypatch):
+    """With no flag, the longest request may take nearly all the pool, so pages keep passing from group to group."""
+    config = configure(folders[name], chunk=64, page_size=16, max_total_tokens=None, mem_fraction_static=1.0)
+    roomy = ModelRunner(replace(config, runner=replace(config.runner, max_total_tokens=1024))).pool
+    [group], page_bytes = roomy.size.groups, roomy.layout.page_bytes
+    room = (64 + 24 * group.pages_per_entry if group.window else 64 + 5 * group.pages_per_entry) * page_bytes
+    monkeypatch.setattr(device_pool, "device_memory", lambda device: MemoryStatus(room, room, 0))
+    requests = conversations(8, temperature=0)
+    assert worst_regret(oracle(folders[name]), requests, generate(config, requests)) < 1e-4
+
+
+def repeating_turns(config, runner=None):
+    """A conversation of two turns, which NGRAM can draft for. Returns the tokens of each, and the second's rows."""
+    first = GenerateRequest(0, [*FAVOURED, *range(60, 90), *FAVOURED], Sampling(43, seed=1, logit_bias=FAVOURED))
+    runner = runner or ModelRunner(config)
+    [answer] = generate(config, [first], runner)
+    second = structs.replace(first, id=1, token_ids=first.token_ids + tokens_of(answer) + [7], logprobs=Logprobs(0))
+    turns = [[Submit([first])], *[[]] * 50, [Submit([second])]]
+    rows = generate(config, [first, second], runner, turns)
+    return list(map(tokens_of, rows)), rows[1]
+
+
+@pytest.mark.parametrize("with_drafts", [("NGRAM",), ("eagle3", 3, 3, 10)], indirect=True, ids=str)
+def test_drafts_change_no_token_of_a_recurrent_model_and_leave_a_checkpoint(with_drafts, tmp_path):  # noqa: F811
+    deeper = {"num_hidden_layers": 9, "layer_types": HYBRID["layer_types"] * 3}
+    config = configure(write_checkpoint(tmp_path / "model", "qwen3_5_text", **HYBRID | LONG | deeper), page_size=4)
+    expected, plain = repeating_turns(config)
+    found, drafted = repeating_turns(with_drafts(config))
+    assert found == expected and any(len(row.token_ids) > 1 for row in drafted)
+    assert drafted[0].opening.cached_tokens == plain[0].opening.cached_tokens >= 30 + 40
+    logprobs = [[entry.logprob for row in rows for entry in row.logprobs] for rows in (plain, drafted)]
+    assert logprobs[1] == pytest.approx(logprobs[0], abs=2e-4)
+
+
+def test_planted_state_that_the_device_commits_twice_is_caught(folders, monkeypatch):
+    config = replace(configure(folders["states"], page_size=4), speculation=SpeculationConfig("NGRAM"))
+    expected, _ = repeating_turns(config)
+    commit = StateGroup.commit
+    monkeypatch.setattr(StateGroup, "commit", lambda *given: (commit(*given), commit(*given)))
+    assert repeating_turns(config)[0] != expected
+
+
+def test_a_state_of_16_bits_takes_less_room_and_is_nearly_transformers(folders):
+    config = configure(folders["states"], page_size=1)
+    wide, narrow = (
+        ModelRunner(replace(config, cache=CacheConfig(mamba_ssm_dtype=name))) for name in ("auto", "float16")
+    )
+    assert narrow.capacity.groups[0].pages_per_entry < wide.capacity.groups[0].pages_per_entry
+    requests = conversations(3, temperature=0)
+    assert worst_regret(oracle(folders["states"]), requests, generate(config, requests, narrow)) < 0.02
 
 
 TOWER = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 64}

@@ -7,8 +7,10 @@ from banyan.protocol.messages import GenerateRequest, Logprobs, Sampling
 from banyan.runner import forward
 from banyan.runner.graphs import Graphs, buckets
 from banyan.runner.model_runner import ModelRunner
+from banyan.runner.outputs.tokens import TokenOutput
 from banyan.settings.config import StartupError
 from checkpoints import VOCAB_SIZE, load_reference, write_checkpoint
+from no_sync import DeviceRead
 from runner.driving import configure, conversations, generate, tokens_of
 
 
@@ -121,3 +123,16 @@ def test_buckets_end_at_the_largest_size_and_pad_little():
     assert (buckets(0), buckets(1), buckets(27)) == ([], [1], [1, 2, 4, 8, 16, 24, 27])
     sizes = buckets(2048)
     assert all(upper <= max(lower + 8, lower * 9 / 8) for lower, upper in zip(sizes, sizes[1:]))
+
+
+@pytest.mark.parametrize(
+    "read",
+    [lambda x: x[0].item(), lambda x: x.tolist(), lambda x: bool(x.any()), lambda x: x[x > 0], torch.nonzero],
+    ids=["item", "tolist", "if", "mask", "nonzero"],
+)
+def test_planted_read_of_a_device_value_in_a_step_is_caught(tmp_path, monkeypatch, read):
+    config = configure(write_checkpoint(tmp_path), disable_cuda_graph=True)
+    runner, take = ModelRunner(config), TokenOutput.take
+    monkeypatch.setattr(TokenOutput, "take", lambda *given: (take(*given), read(given[2].tokens.positions)))
+    with pytest.raises((DeviceRead, RuntimeError), match="wait for the device|synchronizing CUDA operation"):
+        generate(config, [GenerateRequest(0, [1, 2, 3], Sampling(2))], runner)

@@ -3,7 +3,7 @@
 import pytest
 from safetensors.torch import load_file, save_file
 
-from banyan.kv_transfer.mover import _identity
+from banyan.kv_transfer.connector import _identity
 from banyan.protocol.control import ReleaseMemory, ResumeMemory
 from banyan.protocol.messages import GenerateRequest, Logprobs, RequestExtras, Sampling
 from banyan.runner.model_runner import ModelRunner
@@ -39,7 +39,7 @@ def test_released_weights_are_freed_and_come_back_unchanged(kind, tmp_path):
         runner.check(order)
         runner.perform(order)
 
-    before, embedding = answer(), runner.parts.model.embedding.untyped_storage()
+    before, embedding = answer(), runner.loaded.model.embedding.untyped_storage()
     obey(ReleaseMemory(("weights",)))
     assert not embedding.nbytes() or not embedding.resizable()  # on a CPU, transformers maps the checkpoint's file
     obey(ResumeMemory(("weights",)))
@@ -49,8 +49,7 @@ def test_released_weights_are_freed_and_come_back_unchanged(kind, tmp_path):
 def test_servers_on_transformers_code_differ_if_only_a_layer_does(tmp_path):
     def identity():
         config = configure(tmp_path, disable_cuda_graph=True)
-        parts = ModelRunner(config).parts
-        return _identity(config, parts.pools, parts.model.weights)["the weights"]
+        return _identity(config, {}, ModelRunner(config).loaded.model.weights)["the weights"]
 
     write_checkpoint(tmp_path, "granite")
     before = identity()

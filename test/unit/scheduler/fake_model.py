@@ -7,7 +7,7 @@ import random
 from collections import defaultdict, deque
 from dataclasses import dataclass, field
 from functools import cache
-from itertools import pairwise
+from itertools import accumulate, pairwise
 
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
@@ -59,6 +59,10 @@ def inputs(request):
         extra = (*digest, *read[start : stop if whole else start])
         read[start:stop] = [hash((token, extra)) for token in read[start:stop]]
     return read
+
+
+def cells_of(read):
+    return list(accumulate(read, lambda cell, token: hash((cell, token)), initial=0))[1:]
 
 
 def run_alone(request, max_length):
@@ -125,10 +129,10 @@ class FakeRunner:
     def __init__(self, capacity, seed, cached_pages, requests=None):
         self._requests = requests  # by id, which is also the seed; without them, there are no spans or adapters
         self.capacity = capacity
-        self.plans, self.sides = [], []
+        self.plans, self.groups = [], []
         self._random = random.Random(seed)
         self._cached_pages = cached_pages
-        self._kv = {page: [-1] * capacity.page_size for page in range(1, capacity.num_pages + 1)}
+        self.memory = {page: [-1] * capacity.page_size for page in range(1, capacity.pool_pages + 1)}
         self._slots = {}
         self._launched = deque()
         self._masks = deque()
@@ -183,8 +187,10 @@ class FakeRunner:
             self._slots[admission.slot] = _Slot(admission, tokens, admission.num_cached)
         for write in plan.page_writes:
             pages = self._slots[write.slot].tables[write.group]
-            assert write.index <= len(pages)
-            pages[write.index : write.index + len(write.pages)] = write.pages
+            first = write.index * (self.capacity.groups[write.group - 1].pages_per_entry if write.group else 1)
+            assert write.group or first <= len(pages)
+            pages += [0] * (first - len(pages))
+            pages[first : first + len(write.pages)] = write.pages
         for forced in plan.forced:
             assert forced.position == len(self._slots[forced.slot].tokens)
             self._slots[forced.slot].tokens += forced.token_ids
@@ -208,7 +214,7 @@ class FakeRunner:
             assert not (span.whole and cuts), "a whole span is split"
         assert drafts == max(start + count - len(slot.tokens), 0)
         assert not drafts or (drafts == count - 1 and plan.samples[row] and drafts <= len(slot.tree.token_ids))
-        cells = [cell for page in slot.pages for cell in self._kv[page]][:start]
+        cells = self._cells(slot)
         digests = [sum(cells)]
 
         def compute():
@@ -232,11 +238,11 @@ class FakeRunner:
                 edges = enumerate(list(zip(*slot.tree))[:drafts] if drafts else [], 1)
                 node = next((i for i, edge in edges if edge == (run[-1], node) and masks.get(i) != BARRED), None)
         slot.length = len(cells)
-        for position in range(start, start + count):  # rejected drafts leave rubbish behind
+        for position in range(start, start + count * self.capacity.has_full_layers):  # rejected drafts leave rubbish
             page, offset = divmod(position, self.capacity.page_size)
-            self._kv[slot.pages[page]][offset] = cells[position] if position < len(cells) else -2
-        for side in self.sides:
-            side.run(plan, row, slot.tables[side.number], start, cells)
+            self.memory[slot.pages[page]][offset] = cells[position] if position < len(cells) else -2
+        for group in self.groups:
+            group.run(plan, row, slot.tables[group.number], start, cells)
         result.token_ids.append(run)
         if run and admission.logprobs:
             result.logprobs[row] = logprobs
@@ -245,11 +251,16 @@ class FakeRunner:
                 assert scoring.offset + len(scoring.targets) <= count
                 result.prompt_logprobs[row] = list(map(score, digests[1 + scoring.offset :], scoring.targets))
 
+    def _cells(self, slot):
+        if not self.capacity.has_full_layers:
+            return cells_of(slot.tokens[: slot.length])
+        return [cell for page in slot.pages for cell in self.memory[page]][: slot.length]
+
     def _draft(self, plan, row, slot, result):
         """A random tree, in which half the nodes are what the model would say without a grammar."""
         offer, size, admission = self.capacity.drafts[plan.drafting.offer], self.capacity.page_size, slot.admission
         assert plan.samples[row] and slot.length + offer.reach <= len(slot.pages) * size, "no pages to draft into"
-        cells = [cell for page in slot.pages for cell in self._kv[page]][: slot.length]
+        cells = self._cells(slot)
         cell = hash((cells[-1], slot.tokens[-1]))
         states, slot.tree = [(cell, sum(cells) + cell, len(slot.tokens) - admission.num_prompt)], Tree([], [])
         for node in range(1, offer.nodes):

@@ -13,7 +13,7 @@ from banyan.protocol.messages import Abort, Finish, GenerateRequest, Load, Sampl
 from banyan.scheduler.scheduler import Scheduler
 from banyan.settings.config import SchedulerConfig
 from banyan.workers.loop import Loop
-from scheduler.fake_groups import fake_side
+from scheduler.fake_groups import fake_group
 from scheduler.fake_model import VOCAB_SIZE, FakeRunner, Reply, run_alone, vocabulary
 
 
@@ -30,6 +30,9 @@ class LateCompiler(Executor):
     def __init__(self):
         self.jobs = deque()
 
+    def amend(self, capacity):
+        return capacity
+
     def submit(self, function, *arguments):
         self.jobs.append((Future(), function, arguments))
         return self.jobs[-1][0]
@@ -43,26 +46,35 @@ class LateCompiler(Executor):
 
 
 class Simulation:
-    adapters = {"adapters": ("a", "ab", "abc", "abcd"), "adapter_places": 2}
+    adapters = {"adapters": ("a", "ab", "abc", "abcd"), "lora_slots": 2}
+    connector = None
 
-    def __init__(self, page_size=4, pages=256, slots=16, context=1024, depth=1, drafts=0, seed=0, sides=(), **settings):
+    def __init__(
+        self, page_size=4, pages=256, slots=16, context=1024, depth=1, drafts=0, seed=0,
+        groups=(), extra_pages=None, has_full_layers=True, **settings,
+    ):  # fmt: skip
+        """Unless `extra_pages` says otherwise, the pool is so large that every group can reach its ceiling."""
         offers = (Draft(drafts + 1, drafts, drafts - 1, 0.2, 0.01), Draft(2, 1, 0, 0.1, 0.01)) if drafts else ()
-        self.capacity = Capacity(
-            "fake", VOCAB_SIZE, context, page_size, pages, slots, offers, weight_bound=True, side_groups=sides
-        )
-        self.capacity = structs.replace(self.capacity, **self.adapters)
+        if extra_pages is None:
+            extra_pages = sum(group.max_entries * group.pages_per_entry for group in groups)
+        capacity = Capacity("fake", VOCAB_SIZE, context, page_size, pages, slots, offers, weight_bound=True)
+        pool = {"groups": groups, "extra_pages": extra_pages, "has_full_layers": has_full_layers}
+        self.capacity = self.amend(structs.replace(capacity, **self.adapters, **pool))
         self.config = SchedulerConfig(**settings)
         self.compiler = LateCompiler()
         grammars = Grammars(vocabulary, VOCAB_SIZE, self.submit, self.compiler)
-        self.scheduler = Scheduler(self.config, self.capacity, grammars)
+        self.scheduler = Scheduler(self.config, self.capacity, grammars, connector=self.connector)
         self.requests, self.replies, self.cached_tokens = {}, {}, {}
         self.runner = FakeRunner(self.capacity, seed, self.cached_pages, self.requests)
-        self.runner.sides = [fake_side(group, number, page_size, self) for number, group in enumerate(sides, 1)]
+        self.runner.groups = [fake_group(group, number, self) for number, group in enumerate(groups, 1)]
         self.loop = Loop(self.scheduler, self.runner, depth, self._receive)
         self.opened, self.ended = [], []  # ids, in order
         self.aborted, self.stopped = set(), set()
         self._inbox = []
         self._busy = False
+
+    def amend(self, capacity):
+        return capacity
 
     def submit(self, *requests):
         self.requests |= {request.id: request for request in requests}
@@ -86,7 +98,7 @@ class Simulation:
             messages, self._inbox = self._inbox, []
             if messages or self._busy:
                 self._busy = self.loop.turn(messages)
-                self.scheduler.seating.audit()
+                self.scheduler.admissions.audit()
         return self
 
     def run(self):
@@ -98,7 +110,7 @@ class Simulation:
                 break
             self.turn()
         assert self.loop.load == Load(), "the scheduler is stuck, or holds KV when idle"
-        assert not any(self.side(side.number).held() for side in self.runner.sides)
+        assert not any(group.held() for group in self.scheduler.admissions.memory.groups)
         for id, source in self.requests.items():
             self._check(id, run_alone(source, self.capacity.max_request_tokens))
         if self.config.chunked_prefill_size > 0:
@@ -110,10 +122,10 @@ class Simulation:
         return sum(sum(plan.counts) for plan in self.runner.plans)
 
     def cached_pages(self):
-        return {page for node in self.scheduler.seating.memory.cache.nodes() for page in node.pages}
+        return {page for node in self.scheduler.admissions.memory.cache.tree.nodes() for page in node.pages}
 
-    def side(self, number):
-        return self.scheduler.seating.memory.sides[number - 1]
+    def entries(self, number):
+        return self.scheduler.admissions.memory.cache.groups[number - 1]
 
     def _receive(self, batch):
         for row in batch.rows:

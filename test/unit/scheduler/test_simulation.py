@@ -5,6 +5,7 @@ import random
 import pytest
 
 from banyan.cache.audit import AuditError
+from banyan.cache.radix_cache import RadixCache
 from banyan.protocol.control import Flush, Pause, Resume, Tune
 from banyan.protocol.messages import Constraint, Logprobs
 from banyan.scheduler.admissions import Admissions
@@ -114,9 +115,9 @@ def simulate_until_failure():
 def test_planted_double_free_is_caught(monkeypatch):
     release = Memory.release
 
-    def release_twice(memory, seat):
-        release(memory, seat)
-        memory.free(seat.pages[seat.in_tree :])
+    def release_twice(memory, allocation):
+        release(memory, allocation)
+        memory.free(allocation.pages[allocation.tree_pages :])
 
     monkeypatch.setattr(Memory, "release", release_twice)
     with pytest.raises(AuditError, match=r"several owners: \[\d"):
@@ -124,28 +125,28 @@ def test_planted_double_free_is_caught(monkeypatch):
 
 
 def test_planted_leak_is_caught(monkeypatch):
-    monkeypatch.setattr(Memory, "free", lambda memory, pages: None)
+    monkeypatch.setattr(RadixCache, "free", lambda tree, pages: None)
     with pytest.raises(AuditError, match=r"With none: \[\d"):
         simulate_until_failure()
 
 
 def test_planted_write_to_a_shared_page_is_caught(monkeypatch):
-    seat_of = Memory.seat
+    allocate = Memory.allocate
 
-    def recompute_last_cached_token(memory, request):
-        seat = seat_of(memory, request)
-        if seat and seat.computed:
-            seat.computed = seat.planned = seat.computed - 1
-        return seat
+    def recompute_last_cached_token(*arguments):
+        allocation = allocate(*arguments)
+        if allocation and allocation.computed_len:
+            allocation.computed_len = allocation.planned_len = allocation.resume_len = allocation.computed_len - 1
+        return allocation
 
-    monkeypatch.setattr(Memory, "seat", recompute_last_cached_token)
+    monkeypatch.setattr(Memory, "allocate", recompute_last_cached_token)
     simulation = Simulation().submit(request(1, text(0, 20))).run()
     with pytest.raises(AssertionError, match="a shared page is written"):
         simulation.submit(request(2, text(0, 20))).run()
 
 
 def test_planted_early_release_is_caught(monkeypatch):
-    monkeypatch.setattr(Admissions, "_in_flight", lambda seating, seat: False)
+    monkeypatch.setattr(Admissions, "_in_flight", lambda admissions, allocation: False)
     simulation = Simulation(slots=1).submit(request(1, text(1, 9)), request(2, text(2, 9))).turn(3)
     simulation.abort(1)
     with pytest.raises(AssertionError, match="reused too soon"):

@@ -15,12 +15,12 @@ def choices(policy, rows, run_lengths, steps):
 
 
 def test_trees_shrink_as_the_load_grows():
-    last = [choices(DraftPolicy(OFFERS, True), rows, [3.2, 2.6, 1.7], 50)[-1] for rows in (1, 60, 120, 200)]
+    last = [choices(DraftPolicy(OFFERS, 1024, True), rows, [3.2, 2.6, 1.7], 50)[-1] for rows in (1, 60, 120, 200)]
     assert last == [0, 1, 2, None]
 
 
 def test_drafting_stops_while_nothing_is_accepted_and_resumes_after():
-    policy = DraftPolicy(OFFERS, True)
+    policy = DraftPolicy(OFFERS, 1024, True)
     assert choices(policy, 4, [1, 1, 1], 5000).count(None) > 4600
     assert choices(policy, 4, [3.2, 2.6, 1.7], 1000)[-300:] == [0] * 300
 

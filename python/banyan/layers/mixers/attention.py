@@ -6,9 +6,10 @@ from torch import Tensor
 
 from banyan.distributed.groups import Place
 from banyan.layers import sharding
-from banyan.layers.forward_batch import ForwardBatch
+from banyan.layers.forward_batch import ForwardBatch, KVCache
 from banyan.layers.parameters import Parameters
 from banyan.layers.rope import RopeSpec
+from banyan.protocol.cache_spec import AttentionTraits, CacheSpec, kv_cache_spec
 from banyan_kernel.fusion import Normed, Residual, Rope
 
 
@@ -37,11 +38,12 @@ class AttentionSpec:
     gated: bool = False  # each head's query is followed by a gate for its output
 
     @property
-    def cache_row(self) -> tuple[int, int, bool]:
-        """The KV heads and their width, and whether they are latent."""
-        return (
-            (1, self.latent.rank + self.rope.head_dim, True) if self.latent else (self.kv_heads, self.head_dim, False)
-        )
+    def cache(self) -> CacheSpec:
+        traits = AttentionTraits(self.heads, self.scale, soft_cap=bool(self.cap), sinks=self.sinks)
+        if self.latent is None:
+            return kv_cache_spec(self.kv_heads, self.head_dim, traits, self.window)
+        traits = replace(traits, latent_dim=self.latent.rank)
+        return kv_cache_spec(1, self.latent.rank + self.rope.head_dim, traits, self.window)
 
     def held(self, place: Place) -> "AttentionSpec":
         """With only a rank's own heads."""
@@ -67,22 +69,25 @@ class Attention:
         self.kv_scales = parameters.kv_scales(name)
         self.cos_sin = parameters.rope_table(spec.rope)
 
-    def store(self, x: Tensor | Normed, batch: ForwardBatch, keys: Tensor, values: Tensor) -> Tensor:
-        """Stores the tokens' keys and values, and returns their queries."""
-        return self.qkv(x, self._rope(batch, keys, values))
+    def store(self, x: Tensor | Normed, batch: ForwardBatch, index: int) -> Tensor:
+        """Stores the tokens' keys and values in the batch's cache of that index, and returns their queries."""
+        return self.qkv(x, self._rope(batch, batch.kv(index)))
 
-    def attend(self, queries: Tensor, batch: ForwardBatch, keys: Tensor, values: Tensor, stream: Residual) -> None:
+    def attend(self, queries: Tensor, batch: ForwardBatch, index: int, stream: Residual) -> None:
         """Adds the block's output to the stream."""
-        self.output(self._attended(queries, batch, keys, values).flatten(1), stream)
+        self.output(self._attended(queries, batch.kv(index)).flatten(1), stream)
 
-    def _rope(self, batch: ForwardBatch, keys: Tensor, values: Tensor) -> Rope:
+    def _rope(self, batch: ForwardBatch, cache: KVCache) -> Rope:
         norms = self.q_norm, self.k_norm, self.norm_eps
         cos_sin = self.cos_sin if batch.cos_sin is None else batch.cos_sin
-        return Rope(cos_sin, batch.positions, batch.kv_addresses, keys, values, *norms, self._scales(keys))
+        scales = self._scales(cache.keys)
+        return Rope(cos_sin, batch.positions, cache.addresses, cache.keys, cache.values, *norms, scales)
 
-    def _attended(self, queries: Tensor, batch: ForwardBatch, keys: Tensor, values: Tensor) -> Tensor:
-        spec, scales = self.spec, self._scales(keys)
-        attended = batch.attend(queries, keys, values, spec.scale, spec.window, cap=spec.cap, sinks=self.sinks)
+    def _attended(self, queries: Tensor, cache: KVCache) -> Tensor:
+        spec, scales = self.spec, self._scales(cache.keys)
+        attended = cache.attend(
+            queries, cache.keys, cache.values, spec.scale, spec.window, cap=spec.cap, sinks=self.sinks
+        )
         return attended if scales is None else attended.mul_(scales[1])
 
     def _scales(self, keys: Tensor) -> Tensor | None:

@@ -1,16 +1,21 @@
 """Attention from a text to what precedes it in its slot: an encoder's input, or images."""
 
+from dataclasses import replace
+
 from torch import Tensor
 
-from banyan.layers.forward_batch import ForwardBatch
+from banyan.layers.forward_batch import KVCache
 from banyan.layers.mixers.attention import AttentionSpec
 from banyan.layers.norm import Norm
 from banyan.layers.parameters import Parameters
-from banyan_kernel import Normed, Residual, attention, norm
+from banyan.protocol.cache_spec import CacheSpec
+from banyan.protocol.cache_spec import Encoder as EncoderRetention
+from banyan_kernel import Normed, Residual, norm
+from banyan_kernel.weights import narrowed
 
 
 class CrossAttention:
-    """`kv` is one layer's pages, [2, pages, kv_heads, page_size, head_dim]."""
+    """Its KV lies in the pages of a self-attention block, at the positions before the text."""
 
     def __init__(
         self, spec: AttentionSpec, hidden_size: int, name: str, parameters: Parameters, norm_eps: float = 0.0
@@ -26,20 +31,26 @@ class CrossAttention:
             for kind in "qk"
         )
 
-    def store(self, states: Tensor, addresses: Tensor, kv: Tensor) -> None:
-        """Stores the keys and values of an encoder's outputs."""
-        rows, page_size = self._key_value(states).view(len(states), 2, -1, self._spec.head_dim), kv.shape[3]
-        if self._k_norm is not None:
-            rows[:, 0] = _normed(rows[:, 0], self._k_norm)
-        kv[:, addresses // page_size, :, addresses % page_size] = rows
+    def cache_spec(self, shares: int) -> CacheSpec:
+        return replace(self._spec.cache, retention=EncoderRetention(), shares=shares)
 
-    def __call__(self, batch: ForwardBatch, kv: Tensor, x: Tensor | Normed, stream: Residual | None = None) -> Tensor:
+    def store(self, states: Tensor, cache: KVCache) -> None:
+        """Stores the keys and values of an encoder's outputs."""
+        keys, values = self._key_value(states).view(len(states), 2, -1, self._spec.head_dim).unbind(1)
+        if self._k_norm is not None:
+            keys = _normed(keys, self._k_norm)
+        page_size = cache.keys.shape[2]
+        page = cache.addresses // page_size
+        offset = cache.addresses % page_size
+        cache.keys[page, :, offset] = narrowed(keys, cache.keys.dtype)
+        cache.values[page, :, offset] = narrowed(values, cache.values.dtype)
+
+    def __call__(self, cache: KVCache, x: Tensor | Normed, stream: Residual | None = None) -> Tensor:
         """Returns the block's output, or adds it to `stream`. It means nothing for a token that sees nothing."""
-        assert batch.across is not None
         queries = self._query(x).unflatten(1, (self._spec.heads, -1))
         if self._q_norm is not None:
             queries = _normed(queries, self._q_norm)
-        attended = attention(queries, kv[0], kv[1], self._spec.scale, None, batch.across.work)
+        attended = cache.attend(queries, cache.keys, cache.values, self._spec.scale, None)
         return self._output(attended.flatten(1), stream)
 
 

@@ -1,21 +1,20 @@
 """The gated delta-rule block. In place of keys and values, a text has a matrix for each head, and its last inputs."""
 
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from banyan.distributed.groups import Place
 from banyan.layers import sharding
-from banyan.layers.cache_groups import StateGroup
-from banyan.layers.forward_batch import ForwardBatch
+from banyan.layers.forward_batch import ForwardBatch, StateCache
 from banyan.layers.layout import Cut
 from banyan.layers.linear import Linear
 from banyan.layers.parameters import Parameters
+from banyan.protocol.cache_spec import CacheSpec, Snapshot, TensorSpec
 from banyan_kernel import Normed, Residual, delta_rule, norm
 from banyan_kernel.recurrence import Delta
-from banyan_kernel.states import PagedState
 
 
 @dataclass(frozen=True)
@@ -33,8 +32,11 @@ class DeltaSpec:
         return 2 * self.key_heads * self.key_dim + self.value_heads * self.value_dim
 
     @property
-    def cache(self) -> StateGroup:
-        return StateGroup(1, (self.taps - 1, self.channels), (self.value_heads, self.key_dim, self.value_dim))
+    def cache(self) -> CacheSpec:
+        conv_state = TensorSpec("conv", (self.taps - 1, self.channels), "model")
+        ssm_state = TensorSpec("ssm", (self.value_heads, self.key_dim, self.value_dim), "state")
+        input_widths = self.channels + self.value_heads * self.value_dim, 2 * self.value_heads
+        return CacheSpec((conv_state, ssm_state), Snapshot(), input_widths=input_widths)
 
     def held(self, place: Place) -> "DeltaSpec":
         """With only a rank's own heads."""
@@ -71,9 +73,8 @@ class DeltaRule:
         self.output = self._around.leaving(parameters.linear({f"{name}.out_proj": hidden_size}, own(width)))
         self.spec = spec.held(place)
 
-    def store(self, x: Normed, batch: ForwardBatch, recent: Tensor, states: Tensor) -> Tensor:
+    def store(self, x: Normed, batch: ForwardBatch, index: int) -> Tensor:
         """Takes the rows' states past their tokens, and returns what the tokens read on the way."""
-        assert batch.state_rows is not None
         spec, normed = self.spec, self._around.gather(norm(x))
         (inputs, *rest), controls = [product(normed) for product in self.inputs], self.controls(normed)
         if rest:
@@ -85,18 +86,18 @@ class DeltaRule:
             )
             inputs = torch.cat([part.flatten(1) for part in parts], 1)
             controls = controls.unflatten(1, (-1, 2, served)).transpose(1, 2).flatten(1).contiguous()
-        return delta_rule(inputs, controls, self.delta, _paged(recent), _paged(states), batch.state_rows)
+        cache = batch.state(index)
+        if cache.kept_tokens is not None:
+            for source, kept in zip((inputs, controls), cache.kept_inputs):
+                torch.index_select(source, 0, cache.kept_tokens, out=kept)
+        conv_state, ssm_state = cache.tensors
+        return delta_rule(inputs, controls, self.delta, conv_state, ssm_state, cache.rows)
 
-    def attend(self, read: Tensor, batch: ForwardBatch, recent: Tensor, states: Tensor, stream: Residual) -> None:
+    def commit(self, cache: StateCache) -> None:
+        inputs, controls = cache.kept_inputs
+        conv_state, ssm_state = cache.tensors
+        delta_rule(inputs, controls, self.delta, conv_state, ssm_state, cache.rows)
+
+    def attend(self, read: Tensor, batch: ForwardBatch, index: int, stream: Residual) -> None:
         """Adds the block's output to the stream."""
         self.output(read, stream)
-
-
-def _paged(states: Tensor) -> PagedState:
-    """Contiguous states [pages, ...], as a pool in which each takes one page."""
-    return PagedState(states.view(1, len(states), -1), _page_lists(len(states), states.device), 0, states.shape[1:])
-
-
-@cache
-def _page_lists(pages: int, device: torch.device) -> Tensor:
-    return torch.arange(pages, dtype=torch.int32, device=device)

@@ -43,21 +43,23 @@ class LatentAttention:
         self.output = around.leaving(output)
         self.cos_sin = parameters.rope_table(spec.rope)
 
-    def store(self, x: Normed, batch: ForwardBatch, keys: Tensor, values: Tensor) -> Tensor:
-        """Stores the tokens' rows in `keys`, and returns their queries against such rows."""
+    def store(self, x: Normed, batch: ForwardBatch, index: int) -> Tensor:
+        """Stores the tokens' rows in the cache, and returns their queries against such rows."""
         q, latent, key = self.first(x).split(self.widths, 1)
         if self.latent.query_rank:
             q = self.query(self.query_norm(Residual(q.contiguous())))
         still, turning = q.unflatten(1, (self.spec.heads, -1)).tensor_split([-key.shape[1]], 2)
         turned = self._rotate(torch.cat([turning, key[:, None]], 1), batch.positions)
         row = torch.cat([norm(self.latent_norm(Residual(latent.contiguous()))), turned[:, -1]], 1)
-        keys.view(-1, row.shape[1])[batch.kv_addresses] = narrowed(row, keys.dtype)
+        cache = batch.kv(index)
+        cache.keys.view(-1, row.shape[1])[cache.addresses] = narrowed(row, cache.keys.dtype)
         return torch.cat([(still.transpose(0, 1) @ self.to_keys).transpose(0, 1), turned[:, :-1]], 2).contiguous()
 
-    def attend(self, queries: Tensor, batch: ForwardBatch, keys: Tensor, values: Tensor, stream: Residual) -> None:
+    def attend(self, queries: Tensor, batch: ForwardBatch, index: int, stream: Residual) -> None:
         """Adds the block's output to the stream."""
-        latents = keys[..., : self.latent.rank]
-        attended = batch.attend(queries, keys, latents, self.spec.scale, self.spec.window, cap=None, sinks=None)
+        cache = batch.kv(index)
+        latents = cache.keys[..., : self.latent.rank]
+        attended = cache.attend(queries, cache.keys, latents, self.spec.scale, self.spec.window)
         self.output((attended.transpose(0, 1) @ self.to_values.mT).transpose(0, 1).flatten(1).contiguous(), stream)
 
     def _rotate(self, x: Tensor, positions: Tensor) -> Tensor:

@@ -3,13 +3,14 @@
 from collections.abc import Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from banyan.layers.forward_batch import ForwardBatch
+from banyan.layers.forward_batch import KVCache
+from banyan.protocol.cache_spec import AttentionTraits, CacheSpec, kv_cache_spec
 from banyan_kernel.weights import narrowed
 
 NAME = "banyan"
@@ -26,24 +27,12 @@ class Mask:
         return self
 
 
-class Call(NamedTuple):
-    """What one layer asked for."""
-
-    heads: int
-    kv_heads: int
-    head_dim: int
-    scale: float
-    window: int | None
-    plain: bool
-    source: int | None  # the earlier layer whose keys and values it was handed
-
-
 @dataclass
 class Step:
     """Layers are numbered by the order of their calls. Without `caches`, the calls are only recorded."""
 
-    calls: list[Call] = field(default_factory=list)
-    caches: Iterator[tuple[Call, tuple[ForwardBatch, Tensor, Tensor]]] | None = None  # for the calls still to come
+    calls: list[CacheSpec] = field(default_factory=list)
+    caches: Iterator[tuple[CacheSpec, KVCache]] | None = None  # for the calls still to come
     handed: list[tuple[Tensor, Tensor, int | None]] = field(default_factory=list)  # keys, values and window
 
 
@@ -67,18 +56,19 @@ def _attend(
     if step.caches is None:
         same = (keys is k and values is v and reach == window for keys, values, reach in step.handed)
         source = next((layer for layer, found in enumerate(same) if found), None)
-        plain = softcap is None and s_aux is None
-        step.calls.append(Call(q.shape[1], k.shape[1], head_dim, scale, window, plain, source))
+        traits = AttentionTraits(q.shape[1], scale, soft_cap=softcap is not None, sinks=s_aux is not None)
+        step.calls.append(kv_cache_spec(k.shape[1], head_dim, traits, window, shares=source))
         step.handed.append((k, v, window))
         return q.new_zeros(1, *q.shape[:2], value_dim), None
-    call, (batch, keys, values) = next(step.caches)
-    if call.source is None:
-        page, offset = batch.kv_addresses // keys.shape[2], batch.kv_addresses % keys.shape[2]
+    call, cache = next(step.caches)
+    keys, values = cache.keys, cache.values
+    if call.shares is None:
+        page, offset = cache.addresses // keys.shape[2], cache.addresses % keys.shape[2]
         keys[page, :, offset] = narrowed(k[0].transpose(0, 1), keys.dtype)
         padded = F.pad(v[0].transpose(0, 1), (0, head_dim - value_dim))  # pages have one width
         values[page, :, offset] = narrowed(padded, keys.dtype)
     q = q if keys.itemsize == 1 else q.to(keys.dtype)
-    attended = batch.attend(q.contiguous(), keys, values, scale, window, cap=softcap, sinks=s_aux)
+    attended = cache.attend(q.contiguous(), keys, values, scale, window, cap=softcap, sinks=s_aux)
     return attended[None, :, :, :value_dim].contiguous(), None
 
 

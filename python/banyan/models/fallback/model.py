@@ -1,5 +1,6 @@
 """One of transformers' causal models, as the runner sees a model."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -8,12 +9,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-import banyan_kernel
-from banyan.layers.cache_groups import CacheGroup, LayerCache
-from banyan.layers.forward_batch import ForwardBatch, Home
+from banyan.layers.forward_batch import ForwardBatch, KVCache, StateCache
 from banyan.models.fallback.attention import NAME, STEP, Step
+from banyan.protocol.cache_spec import CacheSpec
+from banyan.settings import compatibility
 from banyan_kernel import Residual
-from banyan_kernel.worklist import WorkList, common_planner
+from banyan_kernel.attention.backends import PortableAttention
+from banyan_kernel.attention.variant import AttentionVariant
+from banyan_kernel.attention.worklist import WorkList
 
 TRIAL = 4, 1, 1, 1, 1  # the chunks that a trial prompt is run in
 TRIAL_PAGE = 16
@@ -28,11 +31,8 @@ class Sizes:
     vocab_size: int
     hidden_size: int
     context_length: int
-    heads: int
     intermediate_size: int
     picks: int
-    softmaxes: list[tuple[float, int | None]]
-    plain_softmax: bool
 
 
 class TransformersModel:
@@ -54,26 +54,22 @@ class TransformersModel:
         # The body now hands back what it is given, which leaves of the model its head, with any scale or cap.
         model.base_model.forward = lambda *_, inputs_embeds, **__: type(wrapped)(last_hidden_state=inputs_embeds)
         self._body.forward = lambda *_, inputs_embeds, **__: type(output)(last_hidden_state=inputs_embeds)
-        self._calls = calls = survey.calls
-        if len({call.heads for call in calls}) != 1:
-            raise Unservable("its layers' heads differ" if calls else "it does not use the attention interface")
-        heads, keys = calls[0].heads, model.config.get_text_config().to_dict()
-        self.cache_group = CacheGroup(len(calls), max(c.kv_heads for c in calls), max(c.head_dim for c in calls))
-        self.layer_caches: list[LayerCache] = [
-            CacheGroup(1, call.kv_heads, call.head_dim, window=call.window) if call.source is None else call.source
-            for call in calls
-        ]
+        self.caches = survey.calls
+        if not self.caches:
+            raise Unservable("it does not use the attention interface")
+        self.num_layers = len(self.caches)
+        self.held_caches = range(self.num_layers)
+        self.traits = [compatibility.FALLBACK, compatibility.NO_DRAFT_LAYER]
+        self.cross_encoder = None
+        keys = model.config.get_text_config().to_dict()
         hidden = output.last_hidden_state.shape[2]
         self.spec = Sizes(
             vocab_size=expected.shape[1],
             hidden_size=hidden,
             context_length=context_length,
-            heads=heads,
             intermediate_size=2
             * max(int(np.max(keys.get("intermediate_size") or 0)), 4 * hidden),  # nothing here is fused
             picks=4 * (keys.get("num_experts_per_tok") or 0),
-            softmaxes=[(call.scale, call.window) for call in survey.calls],
-            plain_softmax=all(call.plain for call in survey.calls),
         )
         self._try_out(prompt, expected)
         self.capturable = not (prompt.is_cuda and self._waits_for_device(prompt, places))
@@ -83,12 +79,15 @@ class TransformersModel:
             for first, vectors in batch.embeddings:
                 embedded[0, first : first + len(vectors)] = vectors
 
-        step = Step(caches=zip(self._calls, batch.by_layer()))
+        step = Step(caches=zip(self.caches, map(batch.kv, self.held_caches)))
         # Vectors come in through a hook, since a model with an embedding for each layer needs the ids beside them.
         with self._model.get_input_embeddings().register_forward_hook(overwrite):
             output = self._run(step, batch.positions.long(), input_ids=batch.input_ids[None].long())
         states = output.last_hidden_state[0].to(self.dtype).contiguous()
         return Residual(states if batch.wanted is None else states.index_select(0, batch.wanted))
+
+    def commit(self, caches: Mapping[int, StateCache]) -> None:
+        """It has no recurrent blocks."""
 
     def final_states(self, hidden: Tensor) -> Tensor:
         return hidden
@@ -107,24 +106,33 @@ class TransformersModel:
 
     def _try_out(self, prompt: Tensor, expected: Tensor) -> None:
         """Catches a model whose tokens meet outside attention, or whose scores have terms that we do not apply."""
-        homes: list[Home] = []
-        for call in self._calls:
-            kv = self.embedding.new_zeros(2, 1, call.kv_heads, TRIAL_PAGE, call.head_dim, dtype=self.dtype)
-            homes.append(Home(0, *kv) if call.source is None else homes[call.source])
-        heads, plain, found = self.spec.heads, self.spec.plain_softmax, []
-        planner = common_planner([banyan_kernel.attention_planner(home.keys, heads, plain) for home in homes])
-        ints = partial(torch.tensor, dtype=torch.int32, device=prompt.device)
+        pages: list[Tensor] = []
+        for spec in self.caches:
+            kv_heads, head_dim = spec.tensors[0].shape
+            own = self.embedding.new_zeros(2, 1, kv_heads, TRIAL_PAGE, head_dim, dtype=self.dtype)
+            pages.append(own if spec.shares is None else pages[spec.shares])
+        found = []
         for ids, end in zip(prompt.int().split(TRIAL), np.cumsum(TRIAL).tolist()):
-            schedule = planner.plan(np.array([0]), np.array([len(ids)]), np.array([end]), [0])
-            places, bounds = ints(range(end - len(ids), end)), ints([0, schedule.wide_items, len(schedule.items)])
-            work = WorkList(
-                bounds, ints(schedule.items), ints(schedule.part_starts), places, ints([[0]]), schedule.size
-            )
-            batch = ForwardBatch(ids, places, places, kv, partial(banyan_kernel.attention, work=work), homes=homes)
-            found.append(self.logits(self.forward(batch).total))
+            positions = torch.arange(end - len(ids), end, dtype=torch.int32, device=prompt.device)
+            caches = [self._trial_cache(spec, kv, positions, end) for spec, kv in zip(self.caches, pages)]
+            found.append(self.logits(self.forward(ForwardBatch(ids, positions, dict(enumerate(caches)))).total))
         errors = (torch.cat(found).float() - expected.float()).std(1) / expected.float().std(1)
         if not errors[TRIAL[0] :].median() < (1e-3 if self.dtype == torch.float32 else 0.1):
             raise Unservable("on a trial prompt, its logits on paged attention differ from its own")
+
+    def _trial_cache(self, spec: CacheSpec, kv: Tensor, positions: Tensor, end: int) -> KVCache:
+        """For one row, whose one page holds `end` tokens after these."""
+        assert spec.attention is not None
+        kv_heads, head_dim = spec.tensors[0].shape
+        variant = AttentionVariant(
+            kv.device, self.dtype, self.dtype, spec.attention.heads, kv_heads, head_dim, TRIAL_PAGE
+        )
+        backend = PortableAttention()
+        schedule = backend.planner(variant).plan(np.array([0]), np.array([len(positions)]), np.array([end]), [0])
+        ints = partial(torch.tensor, dtype=torch.int32, device=kv.device)
+        bounds = ints([0, schedule.wide_items, len(schedule.items)])
+        work = WorkList(bounds, ints(schedule.items), ints(schedule.part_starts), positions, ints([[0]]), schedule.size)
+        return KVCache(kv[0], kv[1], positions, partial(backend.run, work=work))
 
     def _waits_for_device(self, prompt: Tensor, places: Tensor) -> bool:
         mode = torch.cuda.get_sync_debug_mode()

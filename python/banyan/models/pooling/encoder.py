@@ -1,6 +1,6 @@
 """The BERT-style encoder: learned positions and segments, attention in both directions, and a norm after each block."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 
@@ -8,11 +8,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from banyan.layers.cache_groups import CacheGroup
-from banyan.layers.forward_batch import ForwardBatch
+from banyan.layers.forward_batch import ForwardBatch, StateCache
 from banyan.layers.mixers.attention import Attention, AttentionSpec
 from banyan.layers.norm import Norm
 from banyan.layers.parameters import Parameters
+from banyan.protocol.cache_spec import AttentionTraits, kv_cache_spec
+from banyan.settings import compatibility
 from banyan_kernel import Residual, norm, take_rows
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -38,15 +39,6 @@ class EncoderSpec:
     first_position: int  # the row of a text's first token
     segments: int
     picks = 0
-    plain_softmax = True
-
-    @property
-    def heads(self) -> int:
-        return self.attention.heads
-
-    @property
-    def softmaxes(self) -> list[tuple[float, int | None]]:
-        return [(self.attention.scale, None)] * self.layers
 
 
 def _norm(spec: EncoderSpec, module: str, parameters: Parameters) -> Norm:
@@ -64,9 +56,9 @@ class Layer:
         self.down = parameters.linear({f"{name}.output.dense": hidden}, width, bias=True)
         self.mlp_norm = _norm(spec, f"{name}.output.norm", parameters)
 
-    def __call__(self, x: Tensor, batch: ForwardBatch, keys: Tensor, values: Tensor) -> Tensor:
+    def __call__(self, x: Tensor, batch: ForwardBatch, index: int) -> Tensor:
         stream = Residual(x)
-        self.attention.attend(self.attention.store(x, batch, keys, values), batch, keys, values, stream)
+        self.attention.attend(self.attention.store(x, batch, index), batch, index, stream)
         stream = Residual(norm(self.attention_norm(stream)))
         self.down(self.activation(self.up(stream.total)), stream)
         return norm(self.mlp_norm(stream))
@@ -87,7 +79,15 @@ class Encoder:
         self.norm = _norm(spec, "embeddings.norm", parameters)
         self.layers = [Layer(spec, f"encoder.layer.{index}", parameters) for index in range(spec.layers)]
         self.dtype, self.weights = self.embedding.dtype, list(parameters.tensors())
-        self.cache_group = CacheGroup(spec.layers, spec.attention.kv_heads, spec.attention.head_dim)
+        self.num_layers = spec.layers
+        traits = AttentionTraits(spec.attention.heads, spec.attention.scale, causal=False)
+        self.caches = [kv_cache_spec(spec.attention.kv_heads, spec.attention.head_dim, traits)] * spec.layers
+        self.held_caches = range(spec.layers)
+        self.traits = [compatibility.NO_DRAFT_LAYER]
+        self.cross_encoder = None
+
+    def commit(self, caches: Mapping[int, StateCache]) -> None:
+        """It has no recurrent blocks."""
 
     def forward(self, batch: ForwardBatch) -> Residual:
         x = torch.embedding(self.embedding, batch.input_ids)
@@ -97,8 +97,8 @@ class Encoder:
             x += torch.embedding(self.segments, batch.segments)
         x += torch.embedding(self.positions, batch.positions)
         x = norm(self.norm(Residual(x)))
-        for layer, keys, values in zip(self.layers, batch.kv[:, 0], batch.kv[:, 1]):
-            x = layer(x, batch, keys, values)
+        for index, layer in enumerate(self.layers):
+            x = layer(x, batch, index)
         if (final := batch.taps.get(len(self.layers))) is not None:
             final.copy_(x)
         return Residual(x if batch.wanted is None else take_rows(Residual(x), batch.wanted))

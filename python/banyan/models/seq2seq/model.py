@@ -1,24 +1,24 @@
 """The one encoder-decoder. In a decoder layer's KV, the prompt's places hold what cross attention reads."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from banyan.layers.cache_groups import CacheGroup
-from banyan.layers.forward_batch import ForwardBatch
+from banyan.layers.forward_batch import ForwardBatch, StateCache
 from banyan.layers.linear import Linear
 from banyan.layers.mixers.attention import Attention, AttentionSpec
 from banyan.layers.mixers.cross_attention import CrossAttention
 from banyan.layers.norm import Norm
 from banyan.layers.parameters import Parameters
 from banyan.models.pooling.encoder import ACTIVATIONS
-from banyan.protocol.capacity import EncoderDecoder, preface_places
-from banyan_kernel import Gate, Normed, Residual, attention, norm, take_rows
-from banyan_kernel.worklist import WorkList
+from banyan.protocol.cache_spec import CacheSpec
+from banyan.protocol.capacity import EncoderDecoder, encoder_kv_length
+from banyan.settings import compatibility
+from banyan_kernel import Gate, Normed, Residual, norm, take_rows
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ class Seq2SeqSpec:
 
     @property
     def context_length(self) -> int:
-        return preface_places(self.max_tokens) + self.max_tokens
+        return encoder_kv_length(self.max_tokens) + self.max_tokens
 
     @property
     def heads(self) -> int:
@@ -73,14 +73,6 @@ class Seq2SeqSpec:
     @property
     def intermediate_size(self) -> int:
         return max(self.encoder.width, self.decoder.width)
-
-    @property
-    def softmaxes(self) -> list[tuple[float, int | None]]:
-        return [(self.attention.scale, None)] * self.decoder.layers
-
-    @property
-    def plain_softmax(self) -> bool:
-        return self.buckets is None
 
 
 def _norm(spec: Seq2SeqSpec, module: str, parameters: Parameters) -> Norm:
@@ -100,16 +92,17 @@ class Layer:
         blocks = ["self_attn", *["cross_attn"] * crosses, "mlp"]
         self._norms = [_norm(spec, f"{name}.{block}.norm", parameters) for block in blocks]
 
-    def __call__(
-        self, stream: Residual, batch: ForwardBatch, work: WorkList, kv: Tensor, bias: Tensor | None
-    ) -> Residual:
+    def __call__(self, stream: Residual, batch: ForwardBatch, index: int, bias: Tensor | None) -> Residual:
+        """`index` is that of its own cache, which that of its cross attention follows."""
+
         def attend(x: Tensor | Normed, stream: Residual) -> None:
-            queries, scale = self._attention.store(x, batch, kv[0], kv[1]), self._spec.attention.scale
-            self._attention.output(attention(queries, kv[0], kv[1], scale, None, work, bias=bias).flatten(1), stream)
+            queries, cache = self._attention.store(x, batch, index), batch.kv(index)
+            attended = cache.attend(queries, cache.keys, cache.values, self._spec.attention.scale, None, bias=bias)
+            self._attention.output(attended.flatten(1), stream)
 
         blocks: list[Callable[[Tensor | Normed, Residual], object]] = [attend, self._feed_forward]
         if self.cross is not None:
-            blocks.insert(1, partial(self.cross, batch, kv))
+            blocks.insert(1, partial(self.cross, batch.kv(index + 1)))
         for block, block_norm in zip(blocks, self._norms):
             if self._spec.norm_first:
                 block(block_norm(stream), stream)
@@ -136,7 +129,7 @@ class Stack:
             self._biases = parameters.weight(f"{name}.relative_attention_bias", spec.buckets.count, spec.heads)
             self._buckets = spec.buckets.by_distance(both_ways=not decodes).to(embedding.device)
 
-    def __call__(self, batch: ForwardBatch, work: WorkList, kvs: list[Tensor]) -> Residual:
+    def __call__(self, batch: ForwardBatch, cache_indices: list[int]) -> Residual:
         spec, x = self._spec, torch.embedding(self._embedding, batch.input_ids)
         if spec.embedding_scale != 1:
             x *= spec.embedding_scale
@@ -144,8 +137,8 @@ class Stack:
             x += torch.embedding(self._positions, batch.positions)
         stream = Residual(x if spec.norm_first else norm(self._norm(Residual(x))))
         bias = self._biases.T.index_select(1, self._buckets).contiguous() if spec.buckets else None
-        for layer, kv in zip(self.layers, kvs):
-            stream = layer(stream, batch, work, kv, bias)
+        for layer, index in zip(self.layers, cache_indices):
+            stream = layer(stream, batch, index, bias)
         return stream
 
     def final_states(self, hidden: Tensor) -> Tensor:
@@ -168,19 +161,33 @@ class Seq2Seq:
         if spec.logit_bias:
             self._head.bias = parameters.tensor("final_logits_bias", 1, spec.vocab_size)[0]
         self.dtype, self.weights = self.embedding.dtype, list(parameters.tensors())
-        self.cache_group = CacheGroup(spec.decoder.layers, *spec.attention.cache_row)
-
-    def encode(self, batch: ForwardBatch, work: WorkList) -> None:
-        """Stores the cross-attention KV of whole prompts. Until then, each encoder layer borrows the first's rows."""
-        stream = self._encoder(batch, work, [batch.kv[0]] * len(self._encoder.layers))
-        states = self._encoder.final_states(take_rows(stream))
-        for layer, kv in zip(self._decoder.layers, batch.kv):
+        self.num_layers = spec.decoder.layers
+        own = spec.attention.cache
+        assert own.attention is not None
+        own = replace(own, attention=replace(own.attention, bias=spec.buckets is not None))
+        self.caches: list[CacheSpec] = []
+        for layer in self._decoder.layers:
             assert layer.cross is not None
-            layer.cross.store(states, batch.kv_addresses, kv)
+            self.caches += [own, layer.cross.cache_spec(shares=len(self.caches))]
+        self.held_caches = range(len(self.caches))
+        self.traits = [compatibility.CROSS_ATTENTION, compatibility.NO_DRAFT_LAYER]
+        self.cross_encoder = self
+
+    def encode(self, batch: ForwardBatch) -> Tensor:
+        """Each encoder layer borrows the rows of the first decoder layer, which `store` then overwrites."""
+        stream = self._encoder(batch, [0] * len(self._encoder.layers))
+        return self._encoder.final_states(take_rows(stream))
+
+    def store(self, vectors: Tensor, batch: ForwardBatch) -> None:
+        for layer, index in zip(self._decoder.layers, self.held_caches[::2]):
+            assert layer.cross is not None
+            layer.cross.store(vectors, batch.kv(index))
+
+    def commit(self, caches: Mapping[int, StateCache]) -> None:
+        """It has no recurrent blocks."""
 
     def forward(self, batch: ForwardBatch) -> Residual:
-        assert batch.across is not None
-        stream = self._decoder(batch, batch.across.own, list(batch.kv))
+        stream = self._decoder(batch, list(self.held_caches[::2]))
         return stream if batch.wanted is None else Residual(take_rows(stream, batch.wanted))
 
     def final_states(self, hidden: Tensor) -> Tensor:

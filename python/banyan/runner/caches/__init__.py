@@ -1,1 +1,1 @@
-"""The KV pools: their layout, their memory, and the tables of models that have several."""
+"""The device's side of the cache groups: one pool of pages, and each group's tables and kernels on it."""

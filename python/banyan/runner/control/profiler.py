@@ -19,10 +19,10 @@ logger = logging.getLogger(__name__)
 class Profile:
     """One trace, or one for each stage. A stage's trace is of its first unbroken run of steps."""
 
-    def __init__(self, order: StartProfile, device: torch.device) -> None:
-        self._order, self._folder = order, user_path(order.output_dir).absolute()
+    def __init__(self, request: StartProfile, device: torch.device) -> None:
+        self._order, self._folder = request, user_path(request.output_dir).absolute()
         kinds = {"CPU": ProfilerActivity.CPU} | ({"GPU": ProfilerActivity.CUDA} if device.type == "cuda" else {})
-        self._activities = [kind for name, kind in kinds.items() if name in order.activities]
+        self._activities = [kind for name, kind in kinds.items() if name in request.activities]
         if not self._activities:
             raise RequestError(f"`activities` must hold {' or '.join(kinds)} on this device.", "activities")
         self._name = f"banyan-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}"
@@ -32,8 +32,8 @@ class Profile:
             (self._folder / self._name).unlink()
         except (OSError, ValueError) as error:
             raise RequestError(f"Cannot write in `output_dir`: {error}", "output_dir") from None
-        self._unseen = {"prefill", "decode"} if order.by_stage else {"all"}
-        self._skips, self._steps, self._stage = order.start_step, 0, ""
+        self._unseen = {"prefill", "decode"} if request.by_stage else {"all"}
+        self._skips, self._steps, self._stage = request.start_step, 0, ""
         self._recorder: torch.profiler.profile | None = None
         self._span = ExitStack()  # that marks the current step in the trace
         self._report: list[str] = []

@@ -10,10 +10,9 @@ import psutil
 import torch
 from torch import Tensor, UntypedStorage
 
+from banyan.process.memory import GIB
 from banyan.protocol.control import Part
-from banyan.settings.config import StartupError
-
-GIB = 1 << 30
+from banyan.protocol.messages import RequestError
 
 
 class Release:
@@ -31,7 +30,7 @@ class Release:
     def check_room(self, parts: Collection[Part]) -> None:
         needed, free = sum(self._sizes["weights"].values()), psutil.virtual_memory().available
         if "weights" in set(parts) - self.away and needed > free:
-            raise StartupError(f"The weights need {needed / GIB:.1f} GiB of the host, which has {free / GIB:.1f} free.")
+            raise RequestError(f"The weights need {needed / GIB:.1f} GiB of the host, which has {free / GIB:.1f} free.")
 
     def release(self, parts: Collection[Part]) -> None:
         if self._device.type == "cuda":
@@ -56,7 +55,7 @@ class Release:
                 storage.resize_(0)
             torch.cuda.empty_cache()
             message = f"{self._device} lacks the {sum(sizes.values()) / GIB:.1f} GiB to resume. Free it, and try again."
-            raise StartupError(message) from error
+            raise RequestError(message) from error
 
     def resume(self, parts: Collection[Part]) -> None:
         """Follows `reserve`. The graphs return with the last of the other parts."""
@@ -71,7 +70,7 @@ class Release:
             try:
                 self._warm_up()
             except torch.OutOfMemoryError as error:
-                raise StartupError(f"{self._device} lacks the memory for a step. Free it, and try again.") from error
+                raise RequestError(f"{self._device} lacks the memory for a step. Free it, and try again.") from error
             self.away.clear()
 
 

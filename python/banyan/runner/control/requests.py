@@ -1,4 +1,4 @@
-"""The runner's share of the orders that take a while. What is slow and changes nothing happens on a thread."""
+"""The runner's share of slow control requests. What is slow and changes nothing happens on a thread."""
 
 import logging
 from collections.abc import Callable, Iterator
@@ -27,7 +27,7 @@ from banyan.protocol.control import (
 from banyan.protocol.messages import RequestError
 from banyan.runner.control.release import Release
 from banyan.runner.control.updates import Updates
-from banyan.runner.inputs.lora import Adapters
+from banyan.runner.inputs.lora import LoraInput
 from banyan.settings.config import StartupError
 
 logger = logging.getLogger(__name__)
@@ -36,56 +36,61 @@ logger = logging.getLogger(__name__)
 class RunnerControl:
     """Implements the last four methods of plan.Runner."""
 
-    def __init__(self, adapters: Adapters | None, updates: Updates, release: Release, device: torch.device) -> None:
-        self._adapters, self._updates, self._release, self._device = adapters, updates, release, device
+    def __init__(self, adapters: LoraInput | None, updates: Updates, release: Release, device: torch.device) -> None:
+        self._adapters = adapters
+        self._updates = updates
+        self._release = release
+        self._device = device
         self._preparing: Future[Any] | None = None
         self._checked: Any = None  # what `check` leaves for `perform`
 
-    def prepare(self, order: AsyncControlRequest) -> None:
-        match order:
+    def prepare(self, request: AsyncControlRequest) -> None:
+        match request:
             case LoadAdapter(name, path) if self._adapters:
                 self._start(partial(self._adapters.read, name, path))
             case FromDisk():
-                self._start(partial(self._updates.from_disk, order))
+                self._start(partial(self._updates.from_disk, request))
             case FromTensors():
-                self._start(partial(self._updates.from_tensors, order))
+                self._start(partial(self._updates.from_tensors, request))
             case JoinGroup():
-                self._start(partial(self._updates.join, order))
+                self._start(partial(self._updates.join, request))
 
     def is_prepared(self) -> bool:
         return self._preparing is None or self._preparing.done()
 
-    def check(self, order: AsyncControlRequest) -> None:
-        preparing, self._preparing, self._checked = self._preparing, None, None
+    def check(self, request: AsyncControlRequest) -> None:
+        preparing = self._preparing
+        self._preparing = self._checked = None
         with _refusing(Exception):
             found = preparing.result() if preparing else None
-            match order:
+            match request:
                 case FromGroup():
-                    found = self._updates.from_group(order)
+                    found = self._updates.from_group(request)
                 case ReleaseMemory(parts):
                     self._release.check_room(parts)
                 case ResumeMemory(parts):
                     self._release.reserve(parts)
-            if isinstance(order, Update | ReadWeight) and "weights" in self._release.away:
-                raise StartupError('The weights are released. Resume them first, with the tag "weights".')
+            if isinstance(request, Update | ReadWeight) and "weights" in self._release.away:
+                raise RequestError('The weights are released. Resume them first, with the tag "weights".')
             self._checked = found
 
-    def perform(self, order: AsyncControlRequest) -> str:
-        if isinstance(order, ForgetAdapter):  # it may come between the parts of another
+    def perform(self, request: AsyncControlRequest) -> str:
+        if isinstance(request, ForgetAdapter):  # it may come between the parts of another
             assert self._adapters
-            del self._adapters.images[order.key]
+            del self._adapters.images[request.key]
             return ""
-        checked, self._checked = self._checked, None
-        if isinstance(order, Update):
+        checked = self._checked
+        self._checked = None
+        if isinstance(request, Update):
             checked.write()  # a failure leaves the weights mixed, and so ends the process
         with _refusing(StartupError):
-            match order:
+            match request:
                 case LoadAdapter(key=key) if self._adapters:
                     self._adapters.images[key] = checked
                 case LeaveGroup(name):
                     self._updates.leave(name)
                 case ReadWeight():
-                    return self._updates.read(order)
+                    return self._updates.read(request)
                 case ReleaseMemory(parts):
                     self._release.release(parts)
                 case ResumeMemory(parts):
@@ -98,14 +103,17 @@ class RunnerControl:
                 torch.cuda.set_device(self._device)
             return function()
 
-        self._preparing = in_daemon_thread(run, "chore")
+        self._preparing = in_daemon_thread(run, "control")
 
 
 @contextmanager
 def _refusing(kind: type[Exception]) -> Iterator[None]:
+    """The readers of weights and adapters also serve start-up, and raise its error. Here that fails one request."""
     try:
         yield
+    except RequestError:
+        raise
     except kind as error:
         if not isinstance(error, StartupError | OSError):
-            logger.exception("An order failed before it had changed anything.")
+            logger.exception("A control request failed before it had changed anything.")
         raise RequestError(str(error)) from error

@@ -16,8 +16,9 @@ from banyan.distributed.weight_group import WeightGroup
 from banyan.models.interface import Model
 from banyan.models.transformer import Decoder
 from banyan.protocol.control import FromDisk, FromGroup, FromTensors, JoinGroup, ReadWeight
+from banyan.protocol.messages import RequestError
 from banyan.runner.inputs.vision import VisionEncoder
-from banyan.settings.config import ModelConfig, StartupError
+from banyan.settings.config import ModelConfig
 from banyan.weights.files import Stored, find_tensors
 from banyan.weights.fit import Fit
 from banyan.weights.model_weights import Weights
@@ -40,7 +41,7 @@ class Checked:
 
 
 class Updates:
-    """Whatever cannot be done raises StartupError."""
+    """Whatever cannot be done raises RequestError."""
 
     def __init__(self, config: ModelConfig, model: Model, vision: VisionEncoder | None = None) -> None:
         self._config, self._model, self._vision = config, model, vision
@@ -49,73 +50,79 @@ class Updates:
     @property
     def _weights(self) -> Weights:
         if not (isinstance(self._model, Decoder) and isinstance(self._model.parameters, Weights)):
-            raise StartupError("Weights can be read and replaced only in a model that runs on Banyan's own decoder.")
+            raise RequestError("Weights can be read and replaced only in a model that runs on Banyan's own decoder.")
         return self._model.parameters
 
     def _check(self, tensors: Mapping[str, Stored | Tensor], complete: bool = False) -> Checked:
         parts = [self._weights, self._vision.tower.weights] if self._vision else [self._weights]
         return Checked([part.check_update(tensors, complete) for part in parts], self._vision)
 
-    def from_disk(self, order: FromDisk) -> Checked:
-        load_format = cast(Any, order.load_format)
-        config = replace(self._config, model_path=order.path, revision=None, load_format=load_format)
+    def from_disk(self, request: FromDisk) -> Checked:
+        load_format = cast(Any, request.load_format)
+        config = replace(self._config, model_path=request.path, revision=None, load_format=load_format)
         return self._check(find_tensors(config), complete=True)
 
-    def from_tensors(self, order: FromTensors) -> Checked:
+    def from_tensors(self, request: FromTensors) -> Checked:
         tensors: dict[str, Tensor] = {}
-        for index, file in enumerate(order.files):
+        for index, file in enumerate(request.files):
             try:
                 tensors |= load(file)
             except SafetensorError as error:
                 message = f"Entry {index} of the tensors is cut off, or is not in the safetensors format: {error}"
-                raise StartupError(message) from error
+                raise RequestError(message) from error
         if not tensors:
-            raise StartupError("The update has no tensors.")
+            raise RequestError("The update has no tensors.")
         return self._check(tensors)
 
-    def from_group(self, order: FromGroup) -> Checked:
+    def from_group(self, request: FromGroup) -> Checked:
         """Even tensors that will be refused are received, so that the sender goes on and the group stays in step."""
-        group, device = self._group(order.group), self._model.embedding.device
+        group, device = self._group(request.group), self._model.embedding.device
         try:
             tensors = {
-                name: group.receive(getattr(torch, dtype), shape, device) for name, dtype, shape in order.tensors
+                name: group.receive(getattr(torch, dtype), shape, device) for name, dtype, shape in request.tensors
             }
         except RuntimeError as error:
-            self.leave(order.group)
-            message = f"The broadcast failed, and the group {order.group!r} has been left: {_first_line(error)}"
-            raise StartupError(message) from error
+            self.leave(request.group)
+            message = f"The broadcast failed, and the group {request.group!r} has been left: {_first_line(error)}"
+            raise RequestError(message) from error
         return self._check(tensors)
 
-    def join(self, order: JoinGroup) -> None:
+    def join(self, request: JoinGroup) -> None:
         """Each rank of the model is a member."""
         rank, ranks = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
-        if order.name in self._groups:
-            raise StartupError(f"There is a group named {order.name!r}. Call /destroy_weights_update_group first.")
-        if order.rank + ranks > order.size:
-            raise StartupError(f"`world_size` must be at least `rank_offset` plus the server's {ranks} rank(s).")
+        if request.name in self._groups:
+            raise RequestError(f"There is a group named {request.name!r}. Call /destroy_weights_update_group first.")
+        if request.rank + ranks > request.size:
+            raise RequestError(f"`world_size` must be at least `rank_offset` plus the server's {ranks} rank(s).")
         try:
-            self._groups[order.name] = WeightGroup(
-                order.address, order.port, order.rank + rank, order.size, order.name, order.backend, order.seconds
+            self._groups[request.name] = WeightGroup(
+                request.address,
+                request.port,
+                request.rank + rank,
+                request.size,
+                request.name,
+                request.backend,
+                request.seconds,
             )
         except RuntimeError as error:
-            raise StartupError(f"The group could not be joined: {_first_line(error)}") from error
+            raise RequestError(f"The group could not be joined: {_first_line(error)}") from error
 
     def leave(self, name: str) -> None:
         self._group(name).close()
         del self._groups[name]
 
-    def read(self, order: ReadWeight) -> str:
+    def read(self, request: ReadWeight) -> str:
         """The first rows, as JSON."""
         tower = self._vision and self._vision.tower
-        weights = tower.weights if tower and re.match(tower.family.tower, order.name) else self._weights
-        rows = weights.read(order.name)[: order.rows]
+        weights = tower.weights if tower and re.match(tower.family.tower, request.name) else self._weights
+        rows = weights.read(request.name)[: request.rows]
         if rows.numel() > MAX_VALUES_READ:
-            raise StartupError(f"That is {rows.numel():,} values, and the most is {MAX_VALUES_READ:,}. Ask for fewer.")
+            raise RequestError(f"That is {rows.numel():,} values, and the most is {MAX_VALUES_READ:,}. Ask for fewer.")
         return msgspec.json.encode(rows.float().tolist()).decode()
 
     def _group(self, name: str) -> WeightGroup:
         if name not in self._groups:
-            raise StartupError(f"There is no group named {name!r}. Call /init_weights_update_group first.")
+            raise RequestError(f"There is no group named {name!r}. Call /init_weights_update_group first.")
         return self._groups[name]
 
 

@@ -1,80 +1,126 @@
-"""The passes that compute prefaces, as cross_planner.PrefacePass describes. They run eagerly."""
+"""Computes the KV that cross attention reads, eagerly, at the start of the step that admits its request.
 
-from dataclasses import dataclass, replace
+The rest of that step is an ordinary one, which takes the encoder KV for a cached prefix.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import chain
 
 import numpy as np
+import torch
 from torch import Tensor
 
-import banyan_kernel
-from banyan.layers.forward_batch import ForwardBatch
-from banyan.models.cross_decoder import CrossDecoder
-from banyan.models.seq2seq.model import Seq2Seq
+from banyan.layers.forward_batch import Attend, ForwardBatch, KVCache, no_attention
+from banyan.models.interface import CrossEncoder, Model
 from banyan.protocol.messages import Finish
-from banyan.protocol.plan import StepPlan
 from banyan.runner.batch import Rows, Shape, StepBuffer
+from banyan.runner.caches.groups import CacheGroups
 from banyan.runner.host_copies import upload
+from banyan.runner.inputs.interface import StepInput
 from banyan.runner.inputs.vision import VisionEncoder
-from banyan.runner.slots import SlotTable
-from banyan_kernel.worklist import NO_WORK, Ints, Planner, Schedule, WorkSize, ordinals
+from banyan.runner.limits import Limits
+from banyan.runner.step import Launch, Step
+from banyan_kernel.attention.backends import choose_backend
+from banyan_kernel.attention.worklist import Ints, Schedule, WorkSize, ordinals
 
 
-class EncoderPass:
-    """Encodes all of a step's new prompts at once."""
+class EncoderKVInput(StepInput):
+    """A subclass says where the vectors come from."""
 
-    def __init__(self, model: Seq2Seq, kv: Tensor, planner: Planner, slots: SlotTable, budget: int) -> None:
-        self._model, self._kv, self._slots, self._planner = model, kv, slots, replace(planner, causal=False)
-        tokens, rows = budget + model.spec.max_tokens, slots.padding_slot  # the last prompt may overdraw the budget
-        self._buffer = StepBuffer(0, 0, Shape(tokens, planner.largest_size(tokens, rows)), rows, kv.device)
+    def __init__(self, encoder: CrossEncoder, groups: CacheGroups) -> None:
+        slots = groups.slots
+        self._encoder = encoder
+        self._pages = groups.pages
+        [self._table] = {layer.table for layer in groups.pages.values()}
+        self._device = slots.cells.device
+        self._text_starts = slots.add_column(1)
 
-    def run(self, plan: StepPlan) -> dict[int, Finish]:
-        admitted = [each for each in plan.admitted if each.preface and each.num_cached < each.preface.places]
-        assert not any(each.num_cached for each in admitted), "an encoder's input is never partly reused"
-        prompts = [each.token_ids[: len(each.preface.prompt)] for each in admitted if each.preface]
-        slots, counts = np.array([each.slot for each in admitted]), np.array(list(map(len, prompts)))
-        places = ordinals(counts)
-        addresses = self._slots.addresses(slots.repeat(counts), places)
+    def prepare(self, step: Step) -> None:
+        for admission in step.plan.admitted:
+            self._text_starts.write(admission.slot, [admission.encoder_kv.length if admission.encoder_kv else 0])
+        step.first_keys = self._text_starts.host[step.rows.slots, 0].astype(np.int64)
+        if step.plan.encodings:
+            step.before_launch.append(self._compute)
+
+    def bind(self, batch: ForwardBatch, launch: Launch) -> ForwardBatch:
+        text_starts = self._text_starts.device.index_select(0, launch.inputs.token_slots)[:, 0]
+        return replace(batch, positions=batch.positions - text_starts)
+
+    def _compute(self, step: Step) -> None:
+        raise NotImplementedError
+
+    def _batch(self, ids: Tensor, positions: Tensor, addresses: Tensor, attend: Attend) -> ForwardBatch:
+        caches = {index: KVCache(keys, values, addresses, attend) for index, (_, keys, values) in self._pages.items()}
+        return ForwardBatch(ids, positions, caches)
+
+    def _upload(self, column: Ints) -> Tensor:
+        return upload(column.astype(np.int32), self._device)
+
+
+class PromptEncoder(EncoderKVInput):
+    """For an encoder-decoder. It encodes all of a step's new prompts at once."""
+
+    def __init__(self, encoder: CrossEncoder, groups: CacheGroups, limits: Limits) -> None:
+        super().__init__(encoder, groups)
+        assert encoder.about is not None
+        variant = groups.variant(groups.pool.layout.full[0])
+        self._backend = choose_backend(variant)
+        self._planner = replace(self._backend.planner(variant), causal=False)
+        tokens = limits.tokens + encoder.about.max_tokens  # the last prompt may overdraw the step's budget
+        self._buffer = StepBuffer(0, 0, tokens, groups.slots.padding_slot, self._device)
+        self._work_list = self._buffer.add_work_list(self._planner, tokens, limits.rows)
+
+    def warm_up(self, tokens: int) -> None:
+        self._launch([np.zeros(tokens, np.int64)] * 4, Shape(tokens, (WorkSize(1, 1, 1),)), {})
+
+    def _compute(self, step: Step) -> None:
+        encodings = step.plan.encodings
+        slots = step.rows.slots[[encoding.row for encoding in encodings]]
+        counts = np.array([len(encoding.token_ids) for encoding in encodings])
+        ids = np.array(list(chain.from_iterable(encoding.token_ids for encoding in encodings)))
+        positions = ordinals(counts)
+        addresses = self._table.addresses(slots.repeat(counts), positions)
+        last_positions = (counts - 1).repeat(counts)
         schedule = self._planner.plan(slots, counts, counts, [0] * len(slots))
-        ids = np.array(list(chain.from_iterable(prompts)))
-        self._launch([ids, places, addresses, (counts - 1).repeat(counts)], schedule, schedule.size)
-        return {}
+        shape = Shape(len(ids), (schedule.size,))
+        self._launch([ids, positions, addresses, last_positions], shape, {self._work_list: schedule})
 
-    def warm_up(self, tokens: int) -> None:
-        self._launch([np.zeros(tokens, np.int64)] * 4, NO_WORK, WorkSize(1, 1, 1))
-
-    def _launch(self, columns: list[Ints], schedule: Schedule, size: WorkSize) -> None:
-        ids, places, addresses, last_places = (upload(column.astype(np.int32), self._kv.device) for column in columns)
-        self._buffer.fill(Rows.none(), schedule, len(ids))
+    def _launch(self, columns: Sequence[Ints], shape: Shape, schedules: dict[int, Schedule]) -> None:
+        ids, positions, addresses, last_positions = map(self._upload, columns)
+        self._buffer.fill(Rows.none(), shape, schedules)
         # Attention is told that each token is at its prompt's end, and so shows it the whole prompt.
-        work = replace(
-            self._buffer.inputs(len(ids)).work_list(last_places, self._slots.device.pages, size), places=places
-        )
-        self._model.encode(
-            ForwardBatch(ids, places, addresses, self._kv, partial(banyan_kernel.attention, work=work)), work
-        )
+        work = self._buffer.inputs(shape).work_list(self._work_list, last_positions, self._table.slots.pages)
+        attend = partial(self._backend.run, work=replace(work, places=positions))
+        batch = self._batch(ids, positions, addresses, attend)
+        self._encoder.store(self._encoder.encode(batch), batch)
 
 
-@dataclass
-class PicturePass:
-    """Takes one picture at a time, so that a prompt with many needs no more memory."""
+class ImageEncoder(EncoderKVInput):
+    """For a decoder that attends across to images. It takes one at a time, so that many need no more memory."""
 
-    model: CrossDecoder
-    kv: Tensor
-    vision: VisionEncoder
-    slots: SlotTable
-
-    def run(self, plan: StepPlan) -> dict[int, Finish]:
-        failures: dict[int, Finish] = {}
-        for each in plan.pictures:
-            shown, failed = self.vision.embed(replace(plan, pictures=[each]))
-            failures |= failed
-            for _, vectors in shown:
-                places = np.arange(each.picture.stop - len(vectors), each.picture.stop)
-                addresses = self.slots.addresses(np.full_like(places, plan.slots[each.row]), places)
-                self.model.store(vectors, upload(addresses, self.kv.device), self.kv)
-        return failures
+    def __init__(self, model: Model, vision: VisionEncoder, groups: CacheGroups) -> None:
+        assert model.cross_encoder is not None
+        super().__init__(model.cross_encoder, groups)
+        self._vision = vision
+        self._blank = model.embedding.new_zeros(0, model.spec.hidden_size)
 
     def warm_up(self, tokens: int) -> None:
-        vectors = self.kv.new_zeros(tokens, self.model.spec.hidden_size)
-        self.model.store(vectors, vectors.new_zeros(tokens).long(), self.kv)
+        self._store(self._blank.new_zeros(tokens, self._blank.shape[1]), np.zeros(tokens, np.int64))
+
+    def _compute(self, step: Step) -> None:
+        for encoding in step.plan.encodings:
+            slot = step.plan.slots[encoding.row]
+            for item in encoding.items:
+                [(_, vectors)] = self._vision.vectors([item])
+                if isinstance(vectors, Finish):
+                    step.failures[encoding.row] = vectors
+                    continue
+                positions = np.arange(max(item.start, encoding.start), item.stop)
+                addresses = self._table.addresses(np.full_like(positions, slot), positions)
+                self._store(vectors[len(vectors) - len(positions) :], addresses)
+
+    def _store(self, vectors: Tensor, addresses: Ints) -> None:
+        no_tokens = torch.empty(0, dtype=torch.int32, device=self._device)
+        self._encoder.store(vectors, self._batch(no_tokens, no_tokens, self._upload(addresses), no_attention))

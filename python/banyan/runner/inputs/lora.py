@@ -1,36 +1,37 @@
-"""Keeps the loaded adapters on the host, pages them into the scheduler's places, and tells tokens which is theirs."""
+"""Keeps the loaded adapters on the host, copies them into their LoRA slots, and tells each token which is its own."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from banyan.hub.checkpoint import read_model_config
+from banyan.layers.forward_batch import ForwardBatch
 from banyan.layers.lora import EXPERTS, Adaptable, AdapterBanks, target_of
 from banyan.models.adapter_files import Adapter, read_adapter
 from banyan.models.families import find_family
 from banyan.models.interface import Model
 from banyan.models.transformer import Decoder
-from banyan.protocol.plan import Admission
-from banyan.runner.batch import Rows
 from banyan.runner.host_copies import upload
+from banyan.runner.inputs.interface import StepInput
+from banyan.runner.slots import SlotTable
+from banyan.runner.step import Launch, Step
 from banyan.settings.config import Config, StartupError
 from banyan.weights.model_weights import Weights
 from banyan_kernel.adapters import BAND, Choice
-from banyan_kernel.worklist import Ints
+from banyan_kernel.attention.worklist import Ints
 
 logger = logging.getLogger(__name__)
 
 GRAPH_BYTES = 1 << 30  # left free on a GPU for the second set of graphs, whose steps run adapters
 
 
-class Adapters:
-    """Copies are in the steps' own stream, so a place may be refilled while a step in flight still reads it."""
+class LoraInput(StepInput):
+    """Copies are in the steps' own stream, so a LoRA slot may be refilled while a step in flight still reads it."""
 
-    def __init__(self, config: Config, model: Model, slots: int, logits: int) -> None:
+    def __init__(self, config: Config, model: Model, slots: SlotTable, logits: int) -> None:
         assert isinstance(model, Decoder) and isinstance(model.parameters, Weights)
         lora, self._config, self._weights = config.lora, config.model, model.parameters
         self._rules, first = find_family(read_model_config(config.model)).weight_map, {}
@@ -47,12 +48,11 @@ class Adapters:
             with _naming(name):
                 self.images[name] = self._image(adapter)
         self._resident = [""] * lora.max_device_loras
-        self._host = np.zeros((slots + 1, len(Choice)), np.int32)  # the last slot is for padding
-        self._choices = torch.zeros(self._host.shape, dtype=torch.int32, device=model.embedding.device)
-        self._logit_choices = self._choices.new_zeros(logits, len(Choice))
+        self._choices = slots.add_column(len(Choice))
+        self._logit_choices = self._choices.device.new_zeros(logits, len(Choice))
         self._adapts_logits = self.banks.keep_attached(model.readout, self._logit_choices)
         size = self.banks.memory.nbytes / (1 << 20)
-        logger.info("There are places for %d adapters of rank %d, in %.0f MiB.", lora.max_device_loras, rank, size)
+        logger.info("There are slots for %d adapters of rank %d, in %.0f MiB.", lora.max_device_loras, rank, size)
 
     def working_bytes(self, tokens: int) -> int:
         return GRAPH_BYTES + tokens * self._terms * self.banks.memory.itemsize
@@ -62,33 +62,31 @@ class Adapters:
         with _naming(name):
             return self._image(read_adapter(path, self._config, self._rules))
 
-    def admit(self, admissions: Sequence[Admission]) -> None:
-        before = self._host.copy()
-        for admission in admissions:
-            key, place = admission.adapter, admission.place
-            self._host[admission.slot] = place, len(self.images[key]) if key else 0
-            if key and self._resident[place] != key:
-                self._resident[place] = key
-                self.banks.fill(place, self.images[key])
-        if not np.array_equal(before, self._host):
-            self._choices.copy_(upload(self._host.copy(), self._choices.device))
+    def prepare(self, step: Step) -> None:
+        for admission in step.plan.admitted:
+            key = admission.adapter
+            bands = len(self.images[key]) if key else 0
+            self._choices.write(admission.slot, [admission.lora_slot, bands])
+            if key and self._resident[admission.lora_slot] != key:
+                self._resident[admission.lora_slot] = key
+                self.banks.fill(admission.lora_slot, self.images[key])
+        step.adapted = bool(self._choices.host[step.rows.slots, Choice.BANDS].any())
 
-    def are_used(self, rows: Rows) -> bool:
-        return bool(self._host[rows.slots, Choice.BANDS].any())
-
-    @contextmanager
-    def attached(self, token_slots: Tensor, wanted: Tensor | None) -> Iterator[None]:
-        """For a forward pass, whose last products may be of the `wanted` tokens alone. Those are fewer."""
-        choices = self._choices.index_select(0, token_slots)
-        narrowed = {} if wanted is None else {len(wanted): choices.index_select(0, wanted)}
-        with self.banks.attached({len(choices): choices} | narrowed):
-            yield
+    def bind(self, batch: ForwardBatch, launch: Launch) -> ForwardBatch:
+        if launch.shape.adapted:
+            choices = self._choices.device.index_select(0, launch.inputs.token_slots)
+            # A matmul finds its rows' adapters by how many rows it has. The last layer's may have only the wanted ones.
+            by_row_count = {len(choices): choices}
+            if launch.wanted is not None:
+                by_row_count[len(launch.wanted)] = choices.index_select(0, launch.wanted)
+            launch.scope.enter_context(self.banks.attached(by_row_count))
+        return batch
 
     def expect_logits(self, slots: Ints | list[int], counts: Ints | list[int]) -> None:
         """The model's next logits have so many rows for each of these slots."""
         if self._adapts_logits:
-            choices = self._host[np.repeat(slots, counts)]
-            self._logit_choices[: len(choices)].copy_(upload(choices, self._choices.device))
+            choices = self._choices.host[np.repeat(slots, counts)]
+            self._logit_choices[: len(choices)].copy_(upload(choices, self._logit_choices.device))
 
     def _image(self, adapter: Adapter) -> Tensor:
         is_elsewhere = self._weights.is_elsewhere

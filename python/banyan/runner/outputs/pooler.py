@@ -1,64 +1,57 @@
-"""The second part of a step, for a model that pools: in place of a token, each row gets a vector."""
+"""The output of a model that pools: in place of a token, each row gets a vector."""
 
-from dataclasses import replace
-from functools import partial
+from collections.abc import Sequence
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from banyan.layers.forward_batch import ForwardBatch
 from banyan.models.pooling.head import Texts
 from banyan.models.pooling.loader import Pooled
-from banyan.protocol.plan import StepPlan
-from banyan.runner.batch import Inputs, Rows
+from banyan.protocol.plan import Processing, TokenMasks
 from banyan.runner.host_copies import download, upload
+from banyan.runner.in_flight import InFlightStep
+from banyan.runner.limits import Limits
+from banyan.runner.outputs.interface import StepOutput
 from banyan.runner.slots import SlotTable
-from banyan_kernel import attention
-from banyan_kernel.worklist import Ints, WorkList, ordinals
+from banyan.runner.step import Launch, Step
+from banyan_kernel import Residual
+from banyan_kernel.attention.worklist import Ints
 
 
-class Bidirectional:
-    """Attention is told that each token is at its row's last place, and so shows it the whole row."""
+class PooledOutput(StepOutput):
+    """Reads the state of each row's last token, or if rows are whole texts, a tap of all their states."""
 
-    def __init__(self, tokens: int, device: torch.device) -> None:
-        self._last_places, self._segments = (torch.zeros(tokens, dtype=torch.int32, device=device) for _ in range(2))
+    def __init__(self, pooled: Pooled, slots: SlotTable, limits: Limits) -> None:
+        self._model = model = pooled.model
+        self._head = pooled.head
+        self._slots = slots
+        self._last_states = model.embedding.new_zeros(limits.logits, model.spec.hidden_size)
+        self.taps = {}
+        if pooled.about.whole:
+            self.taps[model.num_layers] = model.embedding.new_zeros(limits.tokens, model.spec.hidden_size)
 
-    def prepare(self, plan: StepPlan, rows: Rows) -> None:
-        assert len(plan.pools) == len(plan.slots) and not any(plan.starts), "a bidirectional text is never split"
-        seconds = np.array([pool.second_segment for pool in plan.pools]).repeat(rows.counts)
-        columns = np.stack([(rows.counts - 1).repeat(rows.counts), ordinals(rows.counts) >= seconds])
-        sent = upload(columns.astype(np.int32), self._segments.device)
-        for table, column in zip((self._last_places, self._segments), sent):
-            table[: len(column)].copy_(column)
+    def prepare(self, step: Step) -> None:
+        self._slots.set_lengths(step.rows.slots, step.rows.ends - step.rows.counts)
 
-    def bind(self, batch: ForwardBatch, inputs: Inputs, work: WorkList) -> ForwardBatch:
-        count = len(batch.input_ids)
-        attend = partial(attention, work=replace(work, positions=self._last_places[:count]))
-        return replace(batch, attend=attend, segments=self._segments[:count])
+    def take(self, stream: Residual, launch: Launch) -> None:
+        if not self.taps:
+            launch.take_logit_states(stream, self._last_states)
 
+    def finish(self, step: InFlightStep, masks: TokenMasks | None, processings: Sequence[Processing]) -> None:
+        if step.plan.pools:
+            step.states = download(self._pool(step.rows.counts))
 
-class Pooler:
-    """Reads `hidden`, the state of each row's last token, or if rows are whole texts, a tap of all their states."""
+    def warm_up(self, tokens: int) -> None:
+        self._pool(np.array([tokens]))
 
-    def __init__(self, pooled: Pooled, slots: SlotTable, hidden: Tensor, tokens: int) -> None:
-        self._model, self._head, self._slots, self._hidden = pooled.model, pooled.head, slots, hidden
-        self._states = hidden.new_zeros(tokens, hidden.shape[1]) if pooled.about.whole else None
-        self.taps = {} if self._states is None else {pooled.model.cache_group.layers: self._states}
-        self.bidirectional = Bidirectional(tokens, hidden.device) if pooled.bidirectional else None
-
-    def prepare(self, plan: StepPlan, rows: Rows) -> None:
-        """Comes before the plan is applied to the slots."""
-        self._slots.set_lengths(rows.slots, rows.ends - rows.counts)
-        if self.bidirectional:
-            self.bidirectional.prepare(plan, rows)
-
-    def pool(self, counts: Ints) -> Tensor:
-        """[rows, size], on its way to the host. It means nothing for a row that has not reached its prompt's end."""
-        if self._states is None:
-            return download(self._head.project(self._model.final_states(self._hidden[: len(counts)]).float()))
+    def _pool(self, counts: Ints) -> Tensor:
+        """[rows, size]. It means nothing for a row that has not reached its prompt's end."""
+        if not self.taps:
+            return self._head.project(self._model.final_states(self._last_states[: len(counts)]).float())
+        [all_states] = self.taps.values()
         owners = np.arange(len(counts)).repeat(counts)
-        layout = upload(np.concatenate([owners, counts.cumsum() - counts, counts]), self._states.device)
-        states = self._model.final_states(self._states[: len(owners)]).float()
-        texts = Texts(states, *layout.split([len(owners), len(counts), len(counts)]))
-        return download(self._head.project(self._head.pool(texts)))
+        first_tokens = counts.cumsum() - counts
+        columns = upload(np.concatenate([owners, first_tokens, counts]), all_states.device)
+        states = self._model.final_states(all_states[: len(owners)]).float()
+        texts = Texts(states, *columns.split([len(owners), len(counts), len(counts)]))
+        return self._head.project(self._head.pool(texts))

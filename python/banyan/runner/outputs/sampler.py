@@ -1,4 +1,4 @@
-"""The second part of a step: from the last hidden states to each row's accepted run of tokens."""
+"""From the last hidden states to each row's accepted run of tokens."""
 
 from collections.abc import Callable
 
@@ -9,66 +9,91 @@ import banyan_kernel
 from banyan.distributed.groups import Group
 from banyan.models.interface import Model
 from banyan.protocol.plan import TokenMasks
+from banyan.protocol.sizes import cdiv
 from banyan.runner.batch import Inputs, Shape
-from banyan.runner.graphs import Graphs
+from banyan.runner.graphs import Graphs, buckets
 from banyan.runner.host_copies import staging
 from banyan_kernel.ops import Truncate
 from banyan_kernel.slots import BARRED, UNMASKED, AcceptRows, SampleRows, Slots
+
+MASK_BITS = 32  # tokens in each word of a mask
 
 
 class Sampler:
     """Reads `hidden`, which the forward pass fills, and writes `chosen`, `paths` and `tips`, as `accept` defines them.
 
-    `kv` has each pool with its page tables if drafts branch, and their accepted KV has to be gathered. The first
-    of `ranks` draws for all.
+    The first of `ranks` draws for all.
     """
 
-    def __init__(
-        self, model: Model, slots: Slots, inputs: Inputs, truncate: Truncate | None, kv: list[tuple[Tensor, Slots]],
-        ranks: Group,
-    ) -> None:  # fmt: skip
+    def __init__(self, model: Model, slots: Slots, inputs: Inputs, truncate: Truncate | None, ranks: Group) -> None:
+        max_rows = len(inputs.slots)
+        max_logits = len(inputs.logit_slots)
+        zeros = inputs.slots.new_zeros
+        self.hidden = model.embedding.new_zeros(max_logits, model.spec.hidden_size)
+        self.chosen = zeros(max_logits)
+        self.paths = zeros(max_rows, slots.trees.tokens.shape[1])
+        self.tips = zeros(max_rows)
+        self._masks = zeros(max_logits, cdiv(model.spec.vocab_size, MASK_BITS))
+        self._model = model
+        self._slots = slots
+        self._inputs = inputs
+        self._truncate = truncate
         self._ranks = ranks
-        rows, logits, zeros = len(inputs.slots), len(inputs.logit_slots), inputs.slots.new_zeros
-        self.hidden = model.embedding.new_zeros(logits, model.spec.hidden_size)
-        self.chosen, self.paths, self.tips = zeros(logits), zeros(rows, slots.trees.tokens.shape[1]), zeros(rows)
-        self._masks = zeros(logits, -(-model.spec.vocab_size // 32))
-        self._model, self._slots, self._inputs, self._truncate, self._kv = model, slots, inputs, truncate, kv
         self._graphs = Graphs(lambda shape: self.sample_eagerly(shape.tokens), self.hidden.device)
 
-    def capture(self, sizes: list[int]) -> None:
+    def capture(self, most_tokens: int) -> None:
+        sizes = buckets(min(most_tokens, len(self.hidden)))
         self._graphs.capture([Shape(logits) for logits in sizes], "Capturing sampling")
 
     def set_masks(self, masks: TokenMasks) -> None:
         """Holds for the step whose inputs were filled last."""
-        mask_rows, bits = self._inputs.mask_rows, self._masks[: len(masks.rows)].view(-1)
+        mask_rows = self._inputs.mask_rows
+        bits = self._masks[: len(masks.rows)].view(-1)
         source, array = staging(len(mask_rows) + len(bits), bits.device)
         array[: len(mask_rows)] = UNMASKED
-        array[masks.rows], array[masks.barred] = np.arange(len(masks.rows)), BARRED
+        array[masks.rows] = np.arange(len(masks.rows))
+        array[masks.barred] = BARRED
         array[len(mask_rows) :].reshape(masks.bits.shape)[:] = masks.bits
         mask_rows.copy_(source[: len(mask_rows)], non_blocking=True)
         bits.copy_(source[len(mask_rows) :], non_blocking=True)
 
-    def sample(self, logits: int) -> None:
-        self._graphs.run(self._graphs.fit(Shape(logits)) or Shape(logits))
+    def sample(self, num_logits: int) -> None:
+        self._graphs.run_padded(Shape(num_logits))
 
-    def sample_eagerly(self, count: int, edit: Callable[[Tensor], None] | None = None) -> Tensor:
-        """Also returns the `count` rows of raw logits, which a graph does not keep. `edit` changes a copy of them."""
-        given, slots, logits = self._inputs, self._slots, self._model.logits(self.hidden[:count])
-        columns = given.logit_slots, given.logit_offsets, given.logit_nodes, given.mask_rows
-        drawn = SampleRows._make([*(column[:count] for column in columns), self._masks, self.chosen[:count]])
+    def sample_eagerly(self, num_logits: int, edit: Callable[[Tensor], None] | None = None) -> Tensor:
+        """Also returns the raw logits, which a graph does not keep. `edit` changes a copy of them."""
+        inputs = self._inputs
+        logits = self._model.logits(self.hidden[:num_logits])
+        drawn = SampleRows(
+            slots=inputs.logit_slots[:num_logits],
+            offsets=inputs.logit_offsets[:num_logits],
+            nodes=inputs.logit_nodes[:num_logits],
+            mask_rows=inputs.mask_rows[:num_logits],
+            masks=self._masks,
+            chosen=self.chosen[:num_logits],
+        )
         if self._ranks.rank == 0:
             edited = logits
             if edit is not None:
-                edit(edited := logits.clone())
-            banyan_kernel.sample(edited, slots, drawn, self._truncate)
+                edited = logits.clone()
+                edit(edited)
+            banyan_kernel.sample(edited, self._slots, drawn, self._truncate)
         self._ranks.share(drawn.chosen)
-        if self.paths.shape[1] > 1:  # they say which drafts are barred
+        if self.paths.shape[1] > 1:  # the mask rows say which drafts are barred
             self._ranks.share(drawn.mask_rows)
-        by_row = (
-            column[:count] for column in (given.slots, given.counts, given.drafts, given.appends, given.first_logits)
-        )
-        rows = AcceptRows._make([*by_row, given.logit_tokens, self.paths[:count], self.tips[:count], given.sources])
-        banyan_kernel.accept(slots, rows, drawn.chosen, drawn.mask_rows)
-        for pool, tables in self._kv:
-            banyan_kernel.gather_paths(pool, tables, rows.slots, rows.paths)
+        banyan_kernel.accept(self._slots, self._accept_rows(num_logits), drawn.chosen, drawn.mask_rows)
         return logits
+
+    def _accept_rows(self, most_rows: int) -> AcceptRows:
+        inputs = self._inputs
+        return AcceptRows(
+            slots=inputs.slots[:most_rows],
+            counts=inputs.counts[:most_rows],
+            drafts=inputs.drafts[:most_rows],
+            appends=inputs.appends[:most_rows],
+            first_logits=inputs.first_logits[:most_rows],
+            logit_tokens=inputs.logit_tokens,
+            paths=self.paths[:most_rows],
+            tips=self.tips[:most_rows],
+            sources=inputs.sources,
+        )

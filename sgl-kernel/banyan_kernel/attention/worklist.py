@@ -7,7 +7,7 @@ are merged by log-sum-exp. Ranges are upper bounds: the kernels clip them by the
 """
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -228,12 +228,6 @@ class Planner:
         if self.causal:  # a row's earlier tokens cannot see its later keys
             tiles[:, Item.END] -= after * (source < rows)
         return tiles, source
-
-
-def common_planner(planners: list[Planner]) -> Planner:
-    """One whose tiles fit the kernels of them all."""
-    wide, narrow = (min(lanes, key=lambda lane: lane.tokens) for lanes in zip(*((p.wide, p.narrow) for p in planners)))
-    return replace(planners[0], wide=wide, narrow=narrow)
 
 
 def latent_bundles(heads: int) -> int:

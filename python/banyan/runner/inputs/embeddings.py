@@ -1,0 +1,49 @@
+"""Vectors that take the place of tokens: a client's own, or those of an image. Such steps run eagerly."""
+
+from itertools import accumulate
+
+import numpy as np
+import torch
+
+from banyan.protocol.messages import Finish
+from banyan.runner.host_copies import upload
+from banyan.runner.inputs.interface import StepInput
+from banyan.runner.inputs.vision import VisionEncoder
+from banyan.runner.step import Step
+
+
+class PromptEmbeddings(StepInput):
+    def __init__(self, hidden_size: int, device: torch.device) -> None:
+        self._hidden_size = hidden_size
+        self._device = device
+
+    def prepare(self, step: Step) -> None:
+        for given in step.plan.embeddings:
+            vectors = np.frombuffer(given.vectors, np.float32).reshape(-1, self._hidden_size)
+            first_token = sum(step.plan.counts[: given.row])
+            step.embeddings.append((first_token, upload(vectors.copy(), self._device)))
+            step.eager = True
+
+
+class ImageEmbeddings(StepInput):
+    def __init__(self, vision: VisionEncoder) -> None:
+        self._vision = vision
+
+    def prepare(self, step: Step) -> None:
+        plan = step.plan
+        if not plan.multimodal:
+            return
+        step.eager = True
+        first_tokens = [0, *accumulate(plan.counts)]
+        for digest, vectors in self._vision.vectors(item for _, item in plan.multimodal):
+            for row, item in plan.multimodal:
+                if item.digest != digest:
+                    continue
+                if isinstance(vectors, Finish):
+                    step.failures[row] = vectors
+                    continue
+                row_start = plan.starts[row]
+                first = max(row_start, item.start)
+                reached = vectors[first - item.start : row_start + plan.counts[row] - item.start]
+                # The copy lets the rest of the image's vectors be evicted.
+                step.embeddings.append((first_tokens[row] + first - row_start, reached.clone()))

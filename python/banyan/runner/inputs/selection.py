@@ -1,0 +1,47 @@
+"""Which step inputs a model has. It launches nothing for the others."""
+
+from banyan.distributed.groups import Place
+from banyan.models.transformer import Decoder
+from banyan.runner.caches.groups import CacheGroups
+from banyan.runner.inputs.embeddings import ImageEmbeddings, PromptEmbeddings
+from banyan.runner.inputs.encoder_kv import ImageEncoder, PromptEncoder
+from banyan.runner.inputs.interface import StepInput
+from banyan.runner.inputs.lora import LoraInput
+from banyan.runner.inputs.mrope import Mrope
+from banyan.runner.inputs.relay import RelayInput
+from banyan.runner.inputs.segments import Segments
+from banyan.runner.loaded import LoadedModel
+
+
+def step_inputs(
+    loaded: LoadedModel,
+    adapters: LoraInput | None,
+    groups: CacheGroups,
+    place: Place,
+) -> list[StepInput]:
+    model = loaded.model
+    limits = loaded.limits
+    pool = groups.pool
+    slots = groups.slots
+    buffer = groups.buffer
+    vision = loaded.vision
+    encoder = model.cross_encoder
+    inputs: list[StepInput] = []
+    if adapters:
+        inputs.append(adapters)
+    if encoder and encoder.about:
+        inputs.append(PromptEncoder(encoder, groups, limits))
+    elif encoder and vision:
+        inputs.append(ImageEncoder(model, vision, groups))
+    elif vision:
+        inputs.append(ImageEmbeddings(vision))
+    inputs.append(PromptEmbeddings(model.spec.hidden_size, pool.device))
+    if vision and vision.tower.layout.rope_sections:
+        assert isinstance(model, Decoder)
+        rope = model.spec.layers[0].attention.rope
+        inputs.append(Mrope(rope, model.spec.context_length, vision.tower.layout.rope_sections, slots, limits))
+    if loaded.pooled and loaded.pooled.bidirectional:
+        inputs.append(Segments(buffer, limits.tokens))
+    if not place.embeds:
+        inputs.append(RelayInput(model, place.stages, limits.tokens))
+    return inputs

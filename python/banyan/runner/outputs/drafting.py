@@ -1,0 +1,173 @@
+"""The last part of a speculative step: caches and drafter take in what was accepted, and the next trees grow."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from banyan.distributed.groups import Group
+from banyan.protocol.capacity import VERIFIED_TOKENS, Draft
+from banyan.protocol.plan import Drafting, StepPlan
+from banyan.protocol.sizes import cdiv
+from banyan.runner.batch import Rows, Shape, StepBuffer
+from banyan.runner.caches.group import Accepted, CacheGroup
+from banyan.runner.caches.paged_kv import PagedKV, attention_variant
+from banyan.runner.caches.pool import DevicePool
+from banyan.runner.graphs import Graphs, buckets
+from banyan.runner.host_copies import download, upload
+from banyan.runner.in_flight import InFlightStep
+from banyan.runner.limits import Limits
+from banyan.runner.outputs.sampler import Sampler
+from banyan.runner.slots import SlotTable
+from banyan.speculative.draft_layer import DraftLayer
+from banyan.speculative.drafter import Drafter, TreeShape
+from banyan.speculative.eagle import DraftKV, EagleDrafter
+from banyan.speculative.head import Head
+from banyan.speculative.ngram import NgramDrafter
+from banyan_kernel.attention.backends import choose_backend
+from banyan_kernel.attention.worklist import Planner
+
+# What verifying a token adds to a step, in plain steps.
+TOKEN_COSTS = {"cuda": 1 / 512, "cpu": 1 / 16}
+
+
+@dataclass(frozen=True)
+class DraftSource:
+    """A drafter. If it has attention, that has pages and a planner."""
+
+    drafter: Drafter
+    shapes: list[TreeShape]
+    kv: PagedKV | None = None
+    planner: Planner | None = None
+
+    @classmethod
+    def of(
+        cls, head: Head | DraftLayer | None, shapes: list[TreeShape], pool: DevicePool, slots: SlotTable, limits: Limits
+    ) -> "DraftSource":
+        if head is None:
+            return cls(NgramDrafter(), shapes)
+        assert pool.layout.draft is not None
+        kv = PagedKV(pool.layout.draft, pool, slots)
+        variant = attention_variant([head.cache], pool)
+        backend = choose_backend(variant)
+        [(_, keys, values)] = kv.layers.values()
+        drafter = EagleDrafter(head, DraftKV(keys, values, backend), shapes, limits.rows, limits.tokens)
+        return cls(drafter, shapes, kv, backend.planner(variant))
+
+
+class DraftPass:
+    def __init__(
+        self,
+        source: DraftSource,
+        groups: Sequence[CacheGroup],
+        slots: SlotTable,
+        step_buffer: StepBuffer,
+        sampler: Sampler,
+        ranks: Group,
+    ) -> None:
+        device = sampler.tips.device
+        self.taps = source.drafter.taps
+        self._drafter = source.drafter
+        self._shapes = source.shapes
+        self._kv = source.kv
+        self._planner = source.planner
+        self._committing = [group for group in groups if group.commits]
+        self._padding_slot = slots.padding_slot
+        self._slots = source.kv.tables[0].slots if source.kv else slots.device
+        self._step_buffer = step_buffer
+        self._sampler = sampler
+        self._ranks = ranks
+
+        self._max_rows = len(sampler.tips)
+        max_tokens = self._max_rows * self._shapes[0].width
+        self._buffer = StepBuffer(self._max_rows, self._max_rows, max_tokens, slots.padding_slot, device)
+        if self._planner:
+            self._buffer.add_work_list(self._planner, max_tokens, self._max_rows)
+        self._commit_graphs = Graphs(self._commit, device)
+        self._catch_up_graphs = Graphs(self._catch_up, device)
+        self._draft_graphs = [Graphs(partial(self._draft, tree), device) for tree in self._shapes]
+        self.offers = tuple(
+            Draft(tree.nodes, tree.depth, self._reach(tree), self._drafter.cost(tree), TOKEN_COSTS[device.type])
+            for tree in self._shapes
+        )
+
+    def prepare(self, plan: StepPlan) -> None:
+        if self._kv:
+            self._kv.write_pages(plan)
+
+    def warm_up(self, tokens: int) -> None:
+        """After a step of `tokens` tokens of padding."""
+        self._commit(Shape(min(tokens, len(self._sampler.hidden))))
+        self._catch_up(Shape(tokens))
+        for tree in self._shapes:
+            rows = min(cdiv(tokens, tree.width), self._most_rows(tree))
+            for shape in self._buffer.usual_shapes(rows * tree.width, rows):
+                self._buffer.fill(Rows.none(), shape, schedules={})
+                self._draft(tree, shape)
+
+    def capture(self, token_counts: list[int]) -> None:
+        most_tokens = max(token_counts, default=0)
+        if self._committing:
+            sizes = buckets(min(most_tokens, len(self._sampler.hidden)))
+            self._commit_graphs.capture([Shape(logits) for logits in sizes], "Capturing commits")
+        if self.taps:
+            self._catch_up_graphs.capture([Shape(tokens) for tokens in token_counts], "Capturing the drafter")
+        for tree, graphs in zip(self._shapes, self._draft_graphs):
+            row_counts = buckets(min(most_tokens, self._most_rows(tree)))
+            shapes = [shape for rows in row_counts for shape in self._buffer.usual_shapes(rows * tree.width, rows)]
+            graphs.capture(shapes, "Capturing drafts")
+
+    def run(self, step: InFlightStep) -> None:
+        if step.commits:
+            self._commit_graphs.run_padded(Shape(step.rows.logits))
+        self._catch_up_graphs.run(Shape(step.tokens))
+        drafting = step.plan.drafting
+        if drafting is None:
+            return
+        self._grow_trees(step, drafting)
+        for table in self._slots.trees:
+            self._ranks.share(table)  # each rank runs the whole drafter, and rounding may set them apart
+        if drafting.reported:
+            slots = upload(step.rows.slots[drafting.reported], self._sampler.tips.device)
+            step.trees = [download(table.index_select(0, slots)) for table in self._slots.trees]
+
+    def _grow_trees(self, step: InFlightStep, drafting: Drafting) -> None:
+        tree = self._shapes[drafting.offer]
+        graphs = self._draft_graphs[drafting.offer]
+        # A row that is not drafted for turns into padding, so that the others keep their numbers.
+        is_drafted = np.array(drafting.rows)
+        slots = np.where(is_drafted, step.rows.slots, self._padding_slot)
+        counts = np.full(len(slots), tree.width)
+        ends = np.where(is_drafted, step.rows.ends, 1) + self._reach(tree)
+        rows = Rows(slots, counts, ends, samples=is_drafted, drafts=np.zeros_like(counts))
+        schedules = {}
+        if self._planner:
+            shared = (is_drafted * np.roll(is_drafted, 1) * step.plan.shared).tolist()
+            schedules[0] = self._planner.plan(slots, counts, ends, shared)
+        needed = self._buffer.shape_of(rows, schedules)
+        shape = graphs.fit(needed) or needed
+        self._buffer.fill(rows, shape, schedules)
+        graphs.run(shape)
+
+    def _reach(self, tree: TreeShape) -> int:
+        return (tree.depth - 1) * tree.width if self._kv else 0
+
+    def _most_rows(self, tree: TreeShape) -> int:
+        return min(self._max_rows, VERIFIED_TOKENS // tree.nodes)
+
+    def _commit(self, shape: Shape) -> None:
+        """The shape's tokens are rows of logits."""
+        accepted = Accepted(self._step_buffer.inputs(Shape(0)), shape.tokens, self._sampler.paths[: shape.tokens])
+        for group in self._committing:
+            group.commit(accepted)
+
+    def _catch_up(self, shape: Shape) -> None:
+        inputs = self._step_buffer.inputs(shape)
+        self._drafter.catch_up(self._slots, inputs.token_slots, inputs.offsets, inputs.sources)
+
+    def _draft(self, tree: TreeShape, shape: Shape) -> None:
+        inputs = self._buffer.inputs(shape)
+        rows = shape.tokens // tree.width
+        work = inputs.work_list(0, inputs.offsets, self._slots.pages) if self._planner else None
+        self._drafter.draft(tree, self._slots, inputs.slots[:rows], self._sampler.tips[:rows], work)
