@@ -12,7 +12,7 @@ from collections import deque
 from banyan import cli
 from banyan.process import launch
 from banyan.protocol.capacity import Capacity
-from banyan.protocol.messages import Abort, Finish, Load, Opening, Submit, TokenBatch, TokenLogprob, Tokens
+from banyan.protocol.messages import PAIR, Abort, Finish, Load, Opening, Submit, TokenBatch, TokenLogprob, Tokens
 from banyan.text.tokenizer import Tokenizer
 
 FAIL, WAIT = "⚡", "⌛"
@@ -29,7 +29,7 @@ def steps(request, tokenizer):
     width = request.priority or 1
     rows = [Tokens(request.id, ids[start : start + width]) for start in range(0, max(1, len(ids)), width)]
     for row in rows if request.logprobs else ():
-        row.logprobs = [TokenLogprob(i, -1.0, [(i, -1.0)][: request.logprobs.top], []) for i in row.token_ids]
+        row.logprobs = [TokenLogprob(i, -1.0, PAIR.pack(i, -1.0) * min(1, request.logprobs.top)) for i in row.token_ids]
     rows[0].opening = Opening(request.decoding, request.token_ids[-8:], 0, None, time.monotonic())
     rows[-1].finish = finish
     return deque(rows)

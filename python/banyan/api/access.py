@@ -15,7 +15,8 @@ from starlette.datastructures import Headers
 from banyan.protocol.messages import RequestError
 from banyan.settings.config import AccessConfig
 
-# An "admin" route is closed until there is an admin key. An "operator" route needs the admin key only if there is one.
+# An "admin" route is closed until there is an admin key, or --open-admin-routes.
+# An "operator" route needs the admin key only if there is one.
 Access = Literal["user", "operator", "admin"]
 
 PUBLIC_PATHS = frozenset({"/", "/health", "/health_generate", "/ready", "/metrics"})
@@ -39,10 +40,12 @@ class Keys:
     def __init__(self, config: AccessConfig) -> None:
         self._api = _digest(config.api_key) if config.api_key else None
         self._admin = _digest(config.admin_api_key) if config.admin_api_key else None
+        self._admin_is_open = config.open_admin_routes
 
     def check(self, headers: Headers, access: Access) -> None:
-        if access == "admin" and not self._admin:
-            raise RequestError("This route is closed. Start the server with --admin-api-key to open it.", status=403)
+        if access == "admin" and not (self._admin or self._admin_is_open):
+            advice = "Start the server with --admin-api-key, or on a private network with --open-admin-routes."
+            raise RequestError(f"This route is closed. {advice}", status=403)
         if access != "user" and self._admin:
             if not _offers(headers, self._admin):
                 status = 403 if _offers(headers, self._api) else 401

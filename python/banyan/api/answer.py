@@ -2,14 +2,21 @@
 
 import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Iterable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import orjson
 
 from banyan.api.body import Json
+from banyan.api.long_lists import LongLists
 from banyan.chat.reply import Reply, Update
+from banyan.frontend.lanes import BACKGROUND
 from banyan.protocol.messages import RequestError
+
+SHORT_LIST = 512  # values
+CHOICE_WIDTH = 128  # what a choice counts as in a list of them, beside its own long lists
+GROUP_CHUNKS = 32  # a stream gives way to others after so many
 
 
 def error_body(error: RequestError) -> Json:
@@ -26,6 +33,13 @@ class Answer(ABC):
 
     def __init__(self, reply: Reply, stream: bool) -> None:
         self.reply, self.stream = reply, stream
+        self.long_lists: LongLists | None = None  # set by a caller that wants JSON text, and fills them in
+
+    def listed(self, items: Iterable[Any], length: int, width: int = 1) -> Any:
+        """A list for the reply, of `length` items of `width` values. A long one may be worded only as it is sent."""
+        if self.long_lists is None or length * width <= SHORT_LIST:
+            return list(items)
+        return self.long_lists.defer(items, width)
 
     @abstractmethod
     def whole(self) -> Any:
@@ -51,30 +65,42 @@ class Answer(ABC):
         """A chunk as a server-sent event."""
         return b"data: %b\n\n" % orjson.dumps(chunk)
 
+    def hold(self) -> AbstractContextManager[object]:
+        """Takes what the reply needs for itself from its start until it has settled, or refuses it."""
+        return nullcontext()
+
     async def settle(self) -> None:  # noqa: B027
         """Runs after the last choice's end, and before the client hears of it: the place to store a reply."""
 
     async def result(self) -> Any:
-        await self.reply.complete()
-        await self.settle()
-        if any(choice.logprobs or choice.prompt_logprobs or choice.states for choice in self.reply.choices):
-            return await asyncio.to_thread(self.whole)  # there may be millions of them
+        with self.hold():
+            await self.reply.complete()
+            await self.settle()
+        has_long_lists = any(
+            choice.logprobs or choice.prompt_logprobs or choice.states for choice in self.reply.choices
+        )
+        if has_long_lists and self.long_lists is None:
+            return await BACKGROUND.run(self.whole)
         return self.whole()
 
     async def chunks(self) -> AsyncGenerator[list[Json], None]:
-        """The chunks, in the groups that are ready together. Closing the generator aborts the request."""
-        with self.reply:
-            if chunks := self.opening():
-                yield chunks
-            async for updates in self.reply:
-                chunks = []
-                for update in updates:
-                    if update.output.prompt_logprobs or (update.output.finish and update.choice.states):
-                        chunks += await asyncio.to_thread(self.encode, update)
-                    else:
+        """The chunks, in the groups that are ready together. Closing the generator aborts the request.
+
+        The first group, which may be empty, comes as soon as the request has been taken.
+        """
+        with self.hold():
+            with self.reply:
+                yield self.opening()
+                async for updates in self.reply:
+                    chunks = []
+                    for update in updates:
                         chunks += self.encode(update)
-                if chunks:
-                    yield chunks
-        await self.settle()
+                        if len(chunks) >= GROUP_CHUNKS:
+                            yield chunks
+                            chunks = []
+                            await asyncio.sleep(0)
+                    if chunks:
+                        yield chunks
+            await self.settle()
         if chunks := self.closing():
             yield chunks

@@ -18,7 +18,19 @@ from banyan.api.answer import error_body
 from banyan.api.anthropic import routes as anthropic
 from banyan.api.endpoint import Endpoint
 from banyan.api.exchange import Exchange, Exchanges
-from banyan.api.native import adapters, control, encode, generate, info, rerank, score, sessions, text, weights
+from banyan.api.native import (
+    adapters,
+    control,
+    encode,
+    generate,
+    info,
+    rerank,
+    score,
+    sessions,
+    text,
+    vllm_names,
+    weights,
+)
 from banyan.api.openai import batches, chat, completions, embeddings, files, models
 from banyan.api.openai.responses import conversations
 from banyan.api.openai.responses import routes as responses
@@ -42,6 +54,7 @@ ENDPOINTS: list[Endpoint[Any]] = [
     *rerank.ENDPOINTS,
     *sessions.ENDPOINTS,
     *control.ENDPOINTS,
+    *vllm_names.ENDPOINTS,
     *adapters.ENDPOINTS,
     *weights.ENDPOINTS,
     *text.ENDPOINTS,

@@ -14,10 +14,12 @@ from banyan.frontend.validator import check_size
 from banyan.protocol.messages import RequestError
 
 MAX_FIELDS = 1024
+MAX_LABEL_CHARACTERS = 1024
 
 T = TypeVar("T")
 Json = dict[str, Any]
 Items = Annotated[list[T], Field(fail_fast=True)]  # a million wrong items make one error
+Label = Annotated[str, Field(max_length=MAX_LABEL_CHARACTERS)]  # a name that each chunk of a reply may repeat
 
 
 class Shape(BaseModel):
@@ -28,9 +30,13 @@ class Shape(BaseModel):
         strict=True, allow_inf_nan=False, str_min_length=0, protected_namespaces=(), defer_build=True
     )
 
+    def model_post_init(self, context: Any, /) -> None:
+        """Pydantic holds the GIL but for its calls of Python, so this lets the event loop run beside a large body."""
+
 
 class Body(Shape):
-    # Fields that would change the answer if they were ignored, each with what to do instead.
+    # Fields that would change the answer if they were ignored, each with what to do instead. A body that
+    # declares one of them supports it.
     REFUSED: ClassVar[Mapping[str, str]] = {}
 
     @classmethod
@@ -39,10 +45,10 @@ class Body(Shape):
         if not isinstance(data, dict):
             raise RequestError(f"{f'`{where}`' if where else 'The body'} must be a JSON object.", where or None)
         check_size(len(data), MAX_FIELDS, "fields", where or "body")
-        for name, advice in cls.REFUSED.items():
-            if data.get(name):
+        for name, value in data.items():
+            if value and name in cls.REFUSED and name not in cls.model_fields:
                 param = _spell([where, name])
-                raise RequestError(f"`{param}` is not supported. {advice}".strip(), param)
+                raise RequestError(f"`{param}` is not supported. {cls.REFUSED[name]}".strip(), param)
         try:
             return cls.model_validate({key: value for key, value in data.items() if value is not None})
         except ValidationError as error:
@@ -80,6 +86,8 @@ def _expectation(fault: ErrorDetails) -> str:
         return "an object"
     if fault["type"] == "too_long":
         return f"a list of at most {fault['ctx']['max_length']:,} items"
+    if fault["type"] == "string_too_long":
+        return f"a string of at most {fault['ctx']['max_length']:,} characters"
     message = fault["msg"]
     return message.removeprefix("Input should be ") if message.startswith("Input should be ") else f"valid ({message})"
 

@@ -1,8 +1,11 @@
 """A route that takes a JSON body, as data. The HTTP app serves it, and anything else may call it directly."""
 
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
+
+from pydantic.fields import FieldInfo
+from starlette.datastructures import QueryParams
 
 from banyan.api.access import Access
 from banyan.api.answer import Answer, error_body
@@ -30,20 +33,20 @@ class Endpoint(Generic[B]):
     access: Access = "user"
     needs_body: bool = True  # if not, the fields may be in the query too
 
-    def fields(self, content: bytes, query: Mapping[str, str]) -> Any:
+    def fields(self, content: bytes, query: QueryParams) -> Any:
         data = decode_json(content) if content or self.needs_body else {}
         if self.needs_body or not isinstance(data, dict):
             return data
         for name, field in self.body.model_fields.items():
             if name in query:
-                is_text = isinstance(field.default, str) or field.annotation is str
-                data.setdefault(name, query[name] if is_text else decode_json(query[name], name))
+                data.setdefault(name, _from_query(query, name, field))
         return data
 
     async def open(self, service: Service, data: Any, *, background: bool = False) -> Answer | Result:
         """Validates the body, or raises RequestError. An Answer has not yet started to generate."""
+        service = service.in_background() if background else service
         try:
-            return await self.handler(service.in_background() if background else service, self.body.parse(data))
+            return await self.handler(service, await service.lane.decode(self.body.parse, data))
         except RecursionError:
             raise RequestError("The body is nested too deeply.") from None
 
@@ -51,3 +54,13 @@ class Endpoint(Generic[B]):
         """The whole reply, even if the body asks for a stream. Cancelling the call aborts the request."""
         answer = await self.open(service, data, background=background)
         return await answer.result() if isinstance(answer, Answer) else answer
+
+
+def _from_query(query: QueryParams, name: str, field: FieldInfo) -> Any:
+    """A value is plain text or JSON, by its field. A list of words may also be given by repeating its name."""
+    text = query[name]
+    if isinstance(field.default, str) or field.annotation is str:
+        return text
+    if isinstance(field.default, list) and text.isidentifier() and text != "null":
+        return query.getlist(name)
+    return decode_json(text.lower() if field.annotation is bool else text, name)  # Python's clients write True

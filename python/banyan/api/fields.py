@@ -2,35 +2,25 @@
 
 import json
 from collections.abc import Mapping
+from functools import cached_property
 from typing import Any, Literal
 
 from pydantic import ConfigDict, Field
 
+from banyan.api import peer_fields
 from banyan.api.body import Body, Items, Json, Shape, decode_json
 from banyan.chat.conversation import OutputFormat
 from banyan.frontend.job import Bootstrap, Options, SamplingOptions
+from banyan.frontend.validator import MAX_PARAMS_CHARACTERS, MAX_SALT_CHARACTERS, check_size
 from banyan.protocol.messages import RequestError, RequestExtras
 
 
-class SamplingFields(Body):
-    REFUSED = {
-        "stop_regex": "Use `stop`.",
-        "structural_tag": "Use `tools`, a JSON schema or a grammar.",
-        "use_beam_search": "Use `n`.",
-        "bad_words": "Use `logit_bias`.",
-        "allowed_token_ids": "Use `logit_bias` or a grammar.",
-    }
+class SamplingFields(Body, SamplingOptions):
+    REFUSED = peer_fields.SAMPLING
 
-    temperature: float | None = None
-    top_k: int | None = None
-    top_p: float | None = None
-    min_p: float | None = None
-    frequency_penalty: float | None = None
-    presence_penalty: float | None = None
-    repetition_penalty: float | None = None
-    logit_bias: dict[str, float] = Field({}, fail_fast=True)
     n: int = 1
     stop: str | Items[str] = []
+    stop_regex: str | Items[str] = []
     stop_token_ids: Items[int] = []
     ignore_eos: bool = False
     no_stop_trim: bool = False
@@ -40,27 +30,28 @@ class SamplingFields(Body):
     custom_params: Json = {}
 
     def extras(self, processor: str | None, embeds: bytes = b"", hidden_states: bool = False) -> RequestExtras | None:
+        if self.custom_params.get("return_top_p_token_ids") and not processor:  # slime's, for its own build of SGLang
+            raise RequestError("`custom_params.return_top_p_token_ids` is not supported.", "custom_params")
         if not (processor or embeds or hidden_states):
             return None
-        return RequestExtras(embeds, hidden_states, processor or "", json.dumps(self.custom_params))
+        return RequestExtras(embeds, hidden_states, processor or "", self._params_text)
 
-    def build_options(self, seed: int | None, **others: Any) -> Options:
+    @cached_property
+    def _params_text(self) -> str:
+        """Writing stops at the limit, so parameters of any size are refused quickly."""
+        text = ""
+        for piece in json.JSONEncoder().iterencode(self.custom_params):
+            text += piece
+            check_size(len(text), MAX_PARAMS_CHARACTERS, "characters", "custom_params")
+        return text
+
+    def build_options(self, **others: Any) -> Options:
         """`others` are the fields of Options that each route spells in its own way."""
-        sampling = SamplingOptions(
-            self.temperature,
-            self.top_k,
-            self.top_p,
-            self.min_p,
-            self.frequency_penalty,
-            self.presence_penalty,
-            self.repetition_penalty,
-            seed,
-            self.logit_bias,
-        )
         return Options(
-            sampling,
-            self.n,
-            stop=[self.stop] if isinstance(self.stop, str) else self.stop,
+            sampling=self,
+            n=self.n,
+            stop=_as_list(self.stop),
+            stop_regex=_as_list(self.stop_regex),
             stop_token_ids=self.stop_token_ids,
             ignore_eos=self.ignore_eos,
             keep_stop=self.no_stop_trim or self.include_stop_str_in_output,
@@ -68,6 +59,17 @@ class SamplingFields(Body):
             stream_interval=self.stream_interval,
             **others,
         )
+
+
+def join_salts(salt: str, extra_key: str) -> str:
+    """`extra_key` is SGLang's second salt."""
+    check_size(len(salt), MAX_SALT_CHARACTERS, "characters", "cache_salt")
+    check_size(len(extra_key), MAX_SALT_CHARACTERS, "characters", "extra_key")
+    return f"{salt}\0{extra_key}" if extra_key else salt
+
+
+def _as_list(given: str | list[str]) -> list[str]:
+    return [given] if isinstance(given, str) else given
 
 
 class RoutingFields(Body):

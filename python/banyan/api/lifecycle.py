@@ -76,6 +76,8 @@ class Lifecycle:
             self._app.state.service = service = loading.result()
             gc.freeze()
             self._beat()
+            if self._config.access.open_admin_routes:
+                logger.warning("With --open-admin-routes, whoever may send a request may also replace the weights.")
             logger.info("Serving %s at %s", service.model_name, self._url())
             return await self._serve(service, serving, signalled)
         finally:

@@ -1,15 +1,15 @@
 """What the routes that pool share: prompts go in, and each gives one vector."""
 
-import asyncio
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
+from banyan.api import peer_fields
 from banyan.api.answer import Answer
-from banyan.api.body import Body, Json
+from banyan.api.body import Body, Json, Label
 from banyan.api.service import Service
 from banyan.chat.reply import Reply, Update
 from banyan.frontend.job import POOLED, Job
@@ -17,21 +17,20 @@ from banyan.frontend.pooling_prompts import PoolingPrompts, Prompt
 from banyan.frontend.validator import MAX_COUNTED_TOKENS, MAX_PROMPT_TOKENS, check_range, check_size
 from banyan.protocol.capacity import Pooling, Task
 from banyan.protocol.messages import RequestError, RequestExtras
+from banyan.text.tokenizer import TooManyTokens
 
 Vectors = NDArray[np.float32]
 
 
 class PoolingBody(Body):
-    REFUSED = {
-        "lora_path": "",
-        "image_data": "",
-        "truncate_prompt_tokens": "Start the server with --allow-auto-truncate.",
-    }
+    REFUSED = peer_fields.POOLING
 
     model: str | None = None
     priority: int = 0
     cache_salt: str = ""
-    rid: str | None = None
+    rid: Label | None = None
+    truncate_prompt_tokens: int | None = None
+    truncation_side: Literal["right"] = "right"
 
 
 class VectorAnswer(Answer):
@@ -87,17 +86,32 @@ async def pool(
 ) -> Reply:
     """A reply with a choice for each prompt. They are all texts, each perhaps paired with a query, or all token ids."""
     pooling = pooling_for(service, "embed", "classify")
-    encoded: Iterable[Prompt] = ((ids, None) for ids in prompts)
+    asked = _asked_length(service, body)
+    encoded: Iterable[Prompt] = ((ids[:asked], None) for ids in prompts)
     if isinstance(prompts[0], str):
         service.need_tokenizer(param)
         check_size(max(map(len, prompts)), MAX_COUNTED_TOKENS, "characters in a text", param)
         check_size(len(query or ""), MAX_COUNTED_TOKENS, "characters", "query")
-        maker = PoolingPrompts(service.tokenizer, pooling, _longest(service, pooling))
+        longest = min(filter(None, [asked, _longest(service, pooling)]), default=None)
+        maker = PoolingPrompts(service.tokenizer, pooling, longest, service.manager.capacity.max_request_tokens)
         encoded = maker.singles(prompts, add_special_tokens) if query is None else maker.pairs(query, prompts)
-    jobs = await asyncio.to_thread(_jobs, service, body, encoded, param, pooling.padding_id)
+    try:
+        jobs = await service.lane.run(_jobs, service, body, encoded, param, pooling.padding_id)
+    except TooManyTokens as error:
+        size = f"An item of `{param}` has more than {error.bound:,} tokens"
+        raise service.manager.validator.too_long(size, param) from None
     reply = Reply(service.manager, await service.manager.prepare(jobs, service.background))
     reply.labels = [body.rid] * len(jobs)
     return reply
+
+
+def _asked_length(service: Service, body: PoolingBody) -> int | None:
+    """Where the request has its prompts cut."""
+    if body.truncate_prompt_tokens == -1:
+        return service.manager.capacity.max_request_tokens
+    if body.truncate_prompt_tokens is not None:
+        check_range(body.truncate_prompt_tokens, 1, MAX_COUNTED_TOKENS, "truncate_prompt_tokens")
+    return body.truncate_prompt_tokens
 
 
 def _longest(service: Service, pooling: Pooling) -> int | None:

@@ -7,18 +7,19 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Self
 
-from banyan.chat.conversation import Conversation, OutputFormat
+from banyan.chat.conversation import Conversation, OutputFormat, Text, ToolResult
+from banyan.chat.media import media_of
 from banyan.chat.model import ChatModel, ChatPrompt
 from banyan.chat.reply import Reply
 from banyan.frontend.adapter_names import AdapterNames
 from banyan.frontend.encoder_validators import validator_for
 from banyan.frontend.job import Job, Options
-from banyan.frontend.lanes import Lane, lane_for
-from banyan.frontend.media_prompts import show_media
+from banyan.frontend.lanes import BACKGROUND, OBJECT_WEIGHT, Lane, lane_for
+from banyan.frontend.media_prompts import attach_media
 from banyan.frontend.prompt_encoder import PromptEncoder
 from banyan.frontend.sessions import Sessions
 from banyan.frontend.tokenizer_manager import TokenizerManager
-from banyan.frontend.validator import MAX_COUNTED_TOKENS, Validator
+from banyan.frontend.validator import MAX_COUNTED_TOKENS, MAX_SALT_CHARACTERS, Validator, check_size
 from banyan.grammar.builder import GrammarBuilder
 from banyan.hub.checkpoint import locate, read_json, read_model_config
 from banyan.media.families import find_vision
@@ -29,13 +30,15 @@ from banyan.protocol.capacity import Capacity
 from banyan.protocol.messages import Constraint, RequestError
 from banyan.settings.config import Config
 from banyan.storage.folder import DataFolder
-from banyan.text.tokenizer import Tokenizer
+from banyan.text.tokenizer import Tokenizer, TooManyTokens
 from banyan.text.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
     from banyan.media.reader import MediaReader
 
 logger = logging.getLogger(__name__)
+
+ENDING_TOKENS = 64
 
 
 @dataclass
@@ -103,7 +106,7 @@ class Service:
         return reply.choices[0].request.adapter or self.model_name
 
     def in_background(self) -> Self:
-        return replace(self, background=True)
+        return replace(self, background=True, lane=BACKGROUND)
 
     def in_lane(self, lane: Lane) -> Self:
         return self if lane is self.lane else replace(self, lane=lane)
@@ -112,26 +115,38 @@ class Service:
         if self.config.model.skip_tokenizer_init:
             raise RequestError(f"`{param}` needs a tokenizer, and the server has --skip-tokenizer-init.", param)
 
-    async def chat(self, conversation: Conversation, options: Options) -> Reply:
-        """A reply whose choices have events."""
+    async def chat(self, conversation: Conversation, options: Options, token_ids: list[int] | None = None) -> Reply:
+        """A reply whose choices have events. `token_ids` are a prompt that the client has rendered itself."""
         self.manager.validator.check_chat()
         self.need_tokenizer(options.names.get("prompt", "messages"))
-        prompt = await self.lane.run(self.chat_model.prepare, conversation)
+        if token_ids is None:
+            prompt = await self._prepare(conversation)
+        else:
+            prompt = await self._prepare_rendered(conversation, token_ids)
         constraint = prompt.constrained_by(await self.grammars.build(prompt.grammar) if prompt.grammar else None)
-        options = replace(options, is_chat=True, names={"prompt": "messages", **options.names})
-        job = Job(prompt.text, options, self._lacks_bos(prompt), constraint, prompt.marker_ids)
+        names = {"prompt": "messages" if token_ids is None else "input_ids"}
+        job = Job(
+            prompt.text if token_ids is None else token_ids,
+            replace(options, is_chat=True, names=names | dict(options.names)),
+            add_special_tokens=self._lacks_bos(prompt),
+            constraint=constraint,
+            marker_ids=prompt.marker_ids,
+        )
         if prompt.media:
-            [job] = await self.show([job], [prompt.media], ordered=True)
+            [job] = await self.attach_media([job], [prompt.media], ordered=True)
         return Reply(self.manager, await self.manager.prepare([job], self.background), prompt.new_parser)
 
     async def complete(self, jobs: Sequence[Job]) -> Reply:
         """A reply to raw prompts, whose choices have text alone."""
         for job in jobs:
-            if isinstance(job.prompt, str) or job.options.stop:
-                self.need_tokenizer(job.options.name("stop" if job.options.stop else "prompt"))
+            options = job.options
+            texts = {"stop": options.stop, "stop_regex": options.stop_regex, "bad_words": options.sampling.bad_words}
+            for name, given in (texts | {"prompt": isinstance(job.prompt, str)}).items():
+                if given:
+                    self.need_tokenizer(options.name(name))
         return Reply(self.manager, await self.manager.prepare(jobs, self.background))
 
-    async def show(
+    async def attach_media(
         self, jobs: Sequence[Job], media: Sequence[Sequence[Media | None]], ordered: bool = False
     ) -> list[Job]:
         """The jobs, each with its images in its prompt. `ordered` lists have an entry for each placeholder."""
@@ -140,7 +155,7 @@ class Service:
         self.need_tokenizer(first.where)
         if self.media is None:
             raise first.refusal()
-        return await show_media(self.media, self.manager, jobs, media, ordered)
+        return await attach_media(self.media, self.manager, jobs, media, ordered)
 
     async def constrain(self, output_format: OutputFormat | None) -> Constraint | None:
         """For a Job."""
@@ -155,24 +170,42 @@ class Service:
         """The ids that the model would see, whether or not they fit."""
         text, param = source, "prompt" if isinstance(source, str) else "messages"
         self.need_tokenizer(param)
+        check_size(len(salt), MAX_SALT_CHARACTERS, "characters", "cache_salt")
         if not isinstance(text, str):
-            prompt = await self.lane.run(self.chat_model.prepare, text)
+            prompt = await self._prepare(text)
             text, add_special_tokens = prompt.text, self._lacks_bos(prompt)
             if prompt.media:
                 job = Job(text, Options(cache_salt=salt, names={"prompt": param}), add_special_tokens)
-                [job] = await self.show([job], [prompt.media], ordered=True)
+                [job] = await self.attach_media([job], [prompt.media], ordered=True)
                 assert isinstance(job.prompt, list)
                 return job.prompt
-        token_ids = await self.manager.encoder.encode(text, add_special_tokens, salt, MAX_COUNTED_TOKENS)
-        if token_ids is None:
-            raise RequestError(
-                f"`{param}` has more than {MAX_COUNTED_TOKENS:,} tokens.", param, code="context_length_exceeded"
-            )
-        return token_ids
+        try:
+            return await self.manager.encoder.encode(text, add_special_tokens, salt, MAX_COUNTED_TOKENS)
+        except TooManyTokens:
+            message = f"`{param}` has more than {MAX_COUNTED_TOKENS:,} tokens."
+            raise RequestError(message, param, code="context_length_exceeded") from None
 
     async def detokenize(self, token_ids: list[int], skip_special_tokens: bool = True) -> str:
         backend = self.tokenizer.backend  # a batch is decoded without the GIL
         return (await lane_for(len(token_ids)).run(backend.decode_batch, [token_ids], skip_special_tokens))[0]
+
+    async def _prepare(self, conversation: Conversation) -> ChatPrompt:
+        blocks = [block for message in conversation.messages for block in message.blocks]
+        characters = sum(len(block.text) for block in blocks if isinstance(block, Text | ToolResult))
+        lane = self.lane.at_least(characters + OBJECT_WEIGHT * len(blocks))
+        return await lane.run(self.chat_model.prepare, conversation)
+
+    async def _prepare_rendered(self, conversation: Conversation, token_ids: list[int]) -> ChatPrompt:
+        """The prompt's last tokens tell where the reply begins, such as inside the reasoning."""
+        last_ids = token_ids[-ENDING_TOKENS:]
+        self.manager.validator.check_token_ids(last_ids, "input_ids")
+        ending = await self.detokenize(last_ids, skip_special_tokens=False)
+        if media_of(conversation.messages):
+            raise RequestError("`input_ids` cannot go with images. Use /generate, with `image_data`.", "input_ids")
+        prompt = await self.lane.run(self.chat_model.prepare, conversation, ending)
+        if prompt.text != ending:
+            raise RequestError("With a reasoning budget, `input_ids` must end by opening the reasoning.", "input_ids")
+        return prompt
 
     def _lacks_bos(self, prompt: ChatPrompt) -> bool:
         """A text model's template writes its own. LLaVA's leaves it to the tokenizer."""

@@ -14,13 +14,16 @@ from starlette.types import Receive, Scope, Send
 from banyan.api.answer import Answer
 from banyan.api.endpoint import Endpoint, PlainText, Result
 from banyan.api.exchange import Exchange
+from banyan.api.long_lists import LongLists
 from banyan.api.service import Service
+from banyan.frontend.lanes import lane_for, weigh
 from banyan.frontend.metrics import Origin
 from banyan.protocol.messages import RequestError
 
 logger = logging.getLogger(__name__)
 
 KEEP_ALIVE_SECONDS = 5.0
+JSON = "application/json"
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -36,7 +39,7 @@ def service_of(request: Request) -> Service:
 
 
 def json_response(content: Any, status: int = 200) -> Response:
-    return Response(orjson.dumps(content), status, media_type="application/json")
+    return Response(orjson.dumps(content), status, media_type=JSON)
 
 
 async def read_pieces(request: Request, limit: int, refusal: RequestError) -> AsyncGenerator[bytes, None]:
@@ -77,11 +80,11 @@ class EndpointResponse(Response):
         try:
             service = service_of(self._request)
             content = await read_body(self._request, service.config.http.max_body_bytes)
-            data = self._endpoint.fields(content, self._request.query_params)
         except RequestError as error:
             await self._refusal(error)(scope, receive, send)
             return
-        work = asyncio.create_task(self._work(service, data, scope, receive, send))
+        work = asyncio.create_task(self._work(service, content, scope, receive, send))
+        del content  # the work lets go of it once it is parsed
         departure = asyncio.create_task(_departure(receive))
         try:
             tasks = (work, departure)
@@ -98,34 +101,71 @@ class EndpointResponse(Response):
     def _refusal(self, error: RequestError) -> Response:
         return json_response(self._endpoint.error_body(error), error.status)
 
-    async def _work(self, service: Service, data: Any, scope: Scope, receive: Receive, send: Send) -> None:
+    async def _work(self, service: Service, content: bytes, scope: Scope, receive: Receive, send: Send) -> None:
         try:
+            service = service.in_lane(lane_for(weigh(content)))
+            data = await service.lane.decode(self._endpoint.fields, content, self._request.query_params)
+            del content
             answer = await self._endpoint.open(service, data)
+            del data
             if isinstance(answer, Answer):
                 service.manager.check_room()  # again: others came during validation, and no status has been sent yet
                 exchange: Exchange = scope["exchange"]
                 exchange.reply, answer.reply.origin = answer.reply, Origin(exchange.began, answer.stream)
+                answer.long_lists = long_lists = LongLists()
                 if answer.stream:
-                    await self._stream(answer, send)
+                    await self._stream(answer, long_lists, send)
                     return
-            response = _respond(await answer.result() if isinstance(answer, Answer) else answer)
+                text = orjson.dumps(await answer.result())
+                response = _Pieces(long_lists.fill(text)) if long_lists.pending else Response(text, media_type=JSON)
+            else:
+                response = _respond(answer)
         except Exception as error:
             response = self._refusal(as_request_error(error))
         await response(scope, receive, send)
 
-    async def _stream(self, answer: Answer, send: Send) -> None:
-        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-        self._streaming, frame, last = True, answer.frame, b""
-        try:
-            async with aclosing(answer.chunks()) as groups:
+    async def _stream(self, answer: Answer, long_lists: LongLists, send: Send) -> None:
+        """Raises only what refuses the request before the response has begun."""
+        frame, last = answer.frame, b""
+        async with aclosing(answer.chunks()) as groups:
+            opening = b"".join(map(frame, await anext(groups)))
+            await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+            self._streaming = True
+            try:
+                if opening:
+                    await send({"type": "http.response.body", "body": opening, "more_body": True})
                 async for chunks in groups:
                     self._wrote = True
                     body = frame(chunks[0]) if len(chunks) == 1 else b"".join(map(frame, chunks))
-                    await send({"type": "http.response.body", "body": body, "more_body": True})
-        except Exception as error:
-            last = b"".join(map(frame, answer.failure(as_request_error(error))))
-        self._streaming = False
+                    if long_lists.pending:
+                        self._streaming = False  # a comment may not come in the middle of an event
+                        await _send_pieces(long_lists.fill(body), send)
+                        self._streaming = True
+                    else:
+                        await send({"type": "http.response.body", "body": body, "more_body": True})
+            except Exception as error:
+                last = b"".join(map(frame, answer.failure(as_request_error(error))))
+            self._streaming = False
         await send({"type": "http.response.body", "body": last + answer.TERMINATOR})
+
+
+class _Pieces(Response):
+    """JSON that is written as the client reads it."""
+
+    def __init__(self, pieces: AsyncGenerator[bytes, None]) -> None:
+        super().__init__()
+        self._pieces = pieces
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await send({"type": "http.response.start", "status": 200, "headers": [(b"content-type", JSON.encode())]})
+        await _send_pieces(self._pieces, send)
+        await send({"type": "http.response.body"})
+
+
+async def _send_pieces(pieces: AsyncGenerator[bytes, None], send: Send) -> None:
+    async with aclosing(pieces):
+        async for piece in pieces:
+            await send({"type": "http.response.body", "body": piece, "more_body": True})
 
 
 def _respond(result: Result) -> Response:

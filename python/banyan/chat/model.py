@@ -82,7 +82,8 @@ class ChatModel:
         self._without_tools = Syntax.of(None, self._reasoning, tokens)
         self._constraints = Constraints(Checker(tokenizer, vocab_size), config.constrained_json_whitespace_pattern)
 
-    def prepare(self, conversation: Conversation) -> ChatPrompt:
+    def prepare(self, conversation: Conversation, rendered: str | None = None) -> ChatPrompt:
+        """`rendered` is the end of a prompt that the client has made itself. The template then renders nothing."""
         if not self._prompters:
             raise RequestError(
                 "This model has no chat template. Use /v1/completions, or start the server with --chat-template.",
@@ -95,7 +96,9 @@ class ChatModel:
         asked = efforts.variables(conversation.thinking, conversation.reasoning_effort, conversation.template_kwargs)
         variables = efforts.variables(None, None, self._default_variables) | asked
         listed = conversation.tools if conversation.listed_tools is None else conversation.listed_tools
-        text = self._prompters[name].render(replace(conversation, tools=listed), variables, attachments)
+        text = rendered
+        if text is None:
+            text = self._prompters[name].render(replace(conversation, tools=listed), variables, attachments)
         start, reasoning = _start(text, conversation, self._reasoning), self._reasoning
         has_budget = conversation.reasoning_budget is not None and efforts.thinks(variables)
         if reasoning and start == "turn" and has_budget:

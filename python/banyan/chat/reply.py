@@ -129,6 +129,7 @@ class Reply:
         self._manager = manager
         self._unfinished = {choice.request.id: choice for choice in self.choices}
         self._firsts = [self._unfinished[requests[0].id] for requests in prompts]
+        self._usage: Usage | None = None  # of this round, since each chunk of each choice may ask for it
 
     def __enter__(self) -> Self:
         labels = {c.request.id: self.labels[c.prompt_index] for c in self.choices if not c.request.background}
@@ -145,6 +146,7 @@ class Reply:
         if not self._unfinished:
             raise StopAsyncIteration
         outputs = await self._mailbox.take()
+        self._usage = None
         updates = []
         for output in outputs if len(outputs) == 1 else _merge(outputs):
             choice = self._unfinished[output.id]
@@ -163,12 +165,13 @@ class Reply:
                 pass
 
     def usage(self) -> Usage:
-        return Usage(
+        self._usage = self._usage or Usage(
             sum(len(choice.request.token_ids) for choice in self._firsts),
             sum(choice.cached_tokens for choice in self._firsts),
             sum(len(choice.token_ids) for choice in self.choices),
             sum(choice.reasoning_tokens for choice in self.choices),
         )
+        return self._usage
 
 
 def _merge(outputs: list[Output]) -> list[Output]:

@@ -2,23 +2,54 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, Field
 
 from banyan.protocol.messages import Constraint, Logprobs, RequestExtras
 
 
-@dataclass(frozen=True, slots=True)
-class SamplingOptions:
-    """None takes the server's default."""
+@dataclass(frozen=True)
+class Bounds:
+    """The values that the validator lets a field have."""
 
-    temperature: float | None = None
-    top_k: int | None = None
-    top_p: float | None = None
-    min_p: float | None = None
-    frequency_penalty: float | None = None
-    presence_penalty: float | None = None
-    repetition_penalty: float | None = None
+    lowest: float
+    highest: float
+
+
+class SamplingOptions(BaseModel):
+    """The sampling fields of every API's body. None takes the server's default.
+
+    A field with Bounds goes to the field of Sampling that has its name, whose default is its neutral value.
+    """
+
+    temperature: Annotated[float | None, Bounds(0, 100)] = None
+    top_k: Annotated[int | None, Bounds(-1, 2**63 - 1)] = None
+    top_p: Annotated[float | None, Bounds(0, 1)] = None
+    min_p: Annotated[float | None, Bounds(0, 1)] = None
+    frequency_penalty: Annotated[float | None, Bounds(-2, 2)] = None
+    presence_penalty: Annotated[float | None, Bounds(-2, 2)] = None
+    repetition_penalty: Annotated[float | None, Bounds(0.01, 2)] = None
     seed: int | None = None
-    logit_bias: Mapping[str, float] = field(default_factory=dict)  # by token id, in decimal
+    logit_bias: dict[str, float] = Field(default={}, fail_fast=True)  # by token id, in decimal
+    allowed_token_ids: Annotated[list[int], Field(fail_fast=True)] | None = None
+    bad_words: list[str] = Field(default=[], fail_fast=True)
+
+
+BOUNDS = {
+    name: note
+    for name, declared in SamplingOptions.model_fields.items()
+    for note in declared.metadata
+    if isinstance(note, Bounds)
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Truncation:
+    """A request's own wish to have its prompt cut."""
+
+    tokens: int  # -1 is as many as leave room for the output
+    side: Literal["left", "right"]  # the end that is dropped
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,6 +69,7 @@ class Options:
     default_max_tokens: int | None = None  # cut to fit; None is all the room there is
     min_tokens: int = 0
     stop: Sequence[str] = ()
+    stop_regex: Sequence[str] = ()
     stop_token_ids: Sequence[int] = ()
     ignore_eos: bool = False
     keep_stop: bool = False
@@ -53,6 +85,7 @@ class Options:
     replica: int | None = None
     is_chat: bool = False  # then `max_tokens` is lowered to fit, since agents ask for a large constant
     truncates: bool = True  # under --allow-auto-truncate
+    truncation: Truncation | None = None
     # What the API calls a field, for errors, where it differs. Keys are the fields here and in SamplingOptions,
     # and "prompt", "top_logprobs", "token_ids_logprob" and "logprob_start".
     names: Mapping[str, str] = field(default_factory=dict)

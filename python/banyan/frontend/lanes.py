@@ -6,6 +6,7 @@ request that is queued waits on the event loop and holds no thread.
 
 import asyncio
 import functools
+import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import ParamSpec, TypeVar
@@ -22,15 +23,19 @@ OBJECT_WEIGHT = 256  # validating one JSON object takes as long as reading this 
 
 class Lane:
     def __init__(self, greatest_weight: int) -> None:
-        self._threads = ThreadPoolExecutor(THREADS, f"lane-{greatest_weight}")
-        self._is_light = greatest_weight <= INLINE_WEIGHT
+        self._threads = ThreadPoolExecutor(THREADS, "lane")
+        self._greatest_weight = greatest_weight
+
+    def at_least(self, weight: int) -> "Lane":
+        """For work that a body has brought in by reference, such as a stored file."""
+        return self if weight <= self._greatest_weight else lane_for(weight)
 
     async def run(self, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
         return await asyncio.wrap_future(self._threads.submit(function, *args, **kwargs))
 
     async def decode(self, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
         """Like `run`, for work that is linear in the body. For a light body, that is cheaper than a thread's turn."""
-        if self._is_light:
+        if self._greatest_weight <= INLINE_WEIGHT:
             return function(*args, **kwargs)
         return await self.run(function, *args, **kwargs)
 
@@ -48,3 +53,4 @@ def weigh(body: bytes) -> int:
 
 
 _lane = functools.cache(Lane)
+BACKGROUND = Lane(sys.maxsize)  # for work of any size that no client of the server waits for

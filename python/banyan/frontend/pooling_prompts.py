@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from itertools import accumulate, groupby
 
 from banyan.protocol.capacity import Pooling
-from banyan.text.tokenizer import Tokenizer
+from banyan.text.tokenizer import LONG_TEXT, Tokenizer, TooManyTokens
 
 _ROUND_CHARACTERS = 1 << 18  # tokenized at once, which bounds the memory of their encodings
 
@@ -14,8 +14,11 @@ Prompt = tuple[list[int], int | None]  # the ids, and where their second segment
 class PoolingPrompts:
     """Its methods block, and release the GIL while they tokenize. `longest` is where prompts are cut, if they are."""
 
-    def __init__(self, tokenizer: Tokenizer, pooling: Pooling, longest: int | None) -> None:
-        self._backend, self._pooling, self._longest = tokenizer.backend, pooling, longest
+    def __init__(self, tokenizer: Tokenizer, pooling: Pooling, longest: int | None, usable: int) -> None:
+        self._tokenizer, self._backend = tokenizer, tokenizer.backend
+        self._pooling = pooling
+        self._longest = longest
+        self._usable = usable  # the model's limit
 
     def singles(self, texts: Sequence[str], add_special_tokens: bool = True) -> Iterator[Prompt]:
         before, after = self._frame(pair=False)[0] if add_special_tokens else ([], [])
@@ -54,6 +57,15 @@ class PoolingPrompts:
     def _encode(self, texts: Sequence[str]) -> Iterator[list[int]]:
         rounds = (total // _ROUND_CHARACTERS for total in accumulate(map(len, texts)))
         for _, group in groupby(zip(rounds, texts), key=lambda entry: entry[0]):
-            batch = [text.lower() if self._pooling.lowercase else text for _, text in group]
+            batch = [self._shorten(text.lower() if self._pooling.lowercase else text) for _, text in group]
             for encoding in self._backend.encode_batch_fast(batch, add_special_tokens=False):
                 yield encoding.ids
+
+    def _shorten(self, text: str) -> str:
+        """No more of a long text is encoded than it takes to cut it, or to refuse it."""
+        if len(text) <= LONG_TEXT:
+            return text
+        prefix = self._tokenizer.prefix_over(text, self._longest or self._usable)
+        if prefix and self._longest is None:
+            raise TooManyTokens(self._usable)
+        return prefix or text

@@ -5,20 +5,28 @@ many conversations share is encoded once. The ids are exactly those of a full en
 """
 
 import asyncio
-from collections import OrderedDict
-from collections.abc import Iterator
-from itertools import islice
+from typing import NamedTuple
 
+from cachetools import LRUCache
+
+from banyan.frontend.lanes import lane_for
+from banyan.protocol.messages import RequestError
 from banyan.text.safe_cuts import find_cuts
-from banyan.text.tokenizer import Tokenizer
+from banyan.text.tokenizer import LONG_TEXT, Tokenizer, TooManyTokens
 
 PIECE_CHARACTERS = 1024
 CACHE_BYTES = 128 << 20
-_ROUND_PIECES = 128  # between rounds other prompts get the threads, and an overlong one is given up
+MAX_PIECE_CHARACTERS = 1 << 22  # the tokenizer takes about 200 bytes for each character of a piece
+_ROUND_CHARACTERS = 1 << 17  # between rounds other prompts get the threads, and an overlong one is given up
 _INLINE_CHARACTERS = 128  # cheaper to encode than to hand to a thread
 
 Key = tuple[str, str]  # the cache salt, which keeps timing from revealing another tenant's prompt, and the piece
 Ids = tuple[int, ...]
+
+
+class _Entry(NamedTuple):
+    ids: Ids
+    size: int  # an upper bound on the bytes that the entry and its key hold
 
 
 class PromptEncoder:
@@ -27,82 +35,129 @@ class PromptEncoder:
     def __init__(
         self, tokenizer: Tokenizer, piece_characters: int = PIECE_CHARACTERS, cache_bytes: int = CACHE_BYTES
     ) -> None:
+        self.tokenizer = tokenizer
         self._backend = tokenizer.backend
-        self._piece_characters, self._free_bytes = piece_characters, cache_bytes
+        self._piece_characters = piece_characters
         self._cuts = find_cuts(self._backend)
-        self._longest_token = max(map(len, self._backend.get_vocab()), default=0)
-        self._cache: OrderedDict[Key, Ids] = OrderedDict()
+        self._cache: LRUCache[Key, _Entry] = LRUCache(cache_bytes, getsizeof=lambda entry: entry.size)
         self._encoding: dict[Key, asyncio.Task[dict[Key, Ids]]] = {}
 
         # The post-processor puts the same ids around every text, and marks them as its own.
         probe = self._backend.encode("a")
         own = [index for index, sequence in enumerate(probe.sequence_ids) if sequence is not None] or [len(probe)]
-        self._before, self._after = probe.ids[: own[0]], probe.ids[own[-1] + 1 :]
+        self.before = probe.ids[: own[0]]
+        self.after = probe.ids[own[-1] + 1 :]
 
-    async def encode(self, text: str, add_special_tokens: bool, salt: str, limit: int) -> list[int] | None:
-        """The ids, or None if it became clear early that there are more than `limit`."""
+        vocabulary = self._backend.get_vocab()
+        self._longest_token = max(map(len, vocabulary), default=0)
+        # All prompts share one object for each id, so a token costs a pointer and not an integer too.
+        self._shared_ids = {token_id: token_id for token_id in [*vocabulary.values(), *probe.ids]}
+
+    async def encode(
+        self, text: str, add_special_tokens: bool, salt: str, limit: int, usable: int | None = None
+    ) -> list[int]:
+        """Raises TooManyTokens once it is clear that there are more than `limit`.
+
+        A caller that can use fewer says so with `usable`. Past that, a text is encoded only if that is cheap.
+        """
         if len(text) > limit * self._longest_token:
-            return None
-        ids = self._before.copy() if add_special_tokens else []
-        pieces = self._cut(text)
-        while keys := [(salt, piece) for piece in islice(pieces, _ROUND_PIECES)]:
+            raise TooManyTokens(limit)
+        ids = self.before.copy() if add_special_tokens else []
+        start = 0
+        while start < len(text):
             if len(ids) > limit:
-                return None
+                raise TooManyTokens(limit)
+            pieces = self._short_pieces(text, start)
+            if not pieces:
+                pieces = [await self._long_piece(text, start)]
+                await self._check_long_piece((salt, pieces[0]), len(ids), usable or limit)
+            start += sum(map(len, pieces))
+            keys = [(salt, piece) for piece in pieces]
             found = await self._look_up(keys)
             for key in keys:
                 ids += found[key]
         if add_special_tokens:
-            ids += self._after
+            ids += self.after
         return ids
 
     def forget(self) -> None:
-        self._free_bytes += sum(_size(*entry) for entry in self._cache.items())
         self._cache.clear()
 
-    def _cut(self, text: str) -> Iterator[str]:
-        start = 0
-        while self._cuts and (cut := self._cuts.search(text, start + self._piece_characters)):
-            yield text[start : cut.start()]
-            start = cut.start()
-        yield text[start:]
+    def _find_cut(self, text: str, start: int) -> int | None:
+        """The first cut among LONG_TEXT characters from `start` on. The text's end is a cut."""
+        stop = start + LONG_TEXT
+        if self._cuts and (cut := self._cuts.search(text, start, stop)):
+            return cut.start()
+        return len(text) if len(text) <= stop else None
+
+    def _short_pieces(self, text: str, start: int) -> list[str]:
+        """A round's pieces, up to the first long one."""
+        pieces = []
+        stop = min(start + _ROUND_CHARACTERS, len(text))
+        while start < stop:
+            cut = self._find_cut(text, start + self._piece_characters)
+            if cut is None:
+                break
+            pieces.append(text[start:cut])
+            start = cut
+        return pieces
+
+    async def _long_piece(self, text: str, start: int) -> str:
+        """The piece that begins at `start`, or as much of it as shows that it is too long."""
+        for searched in range(start + self._piece_characters, start + MAX_PIECE_CHARACTERS + 1, LONG_TEXT):
+            if (cut := self._find_cut(text, searched)) is not None:
+                return text[start:cut]
+            await asyncio.sleep(0)
+        return text[start : start + MAX_PIECE_CHARACTERS + 1]
+
+    async def _check_long_piece(self, key: Key, tokens_before: int, usable: int) -> None:
+        if key in self._cache:
+            return
+        _, piece = key
+        if await lane_for(len(piece)).run(self.tokenizer.prefix_over, piece, usable - tokens_before):
+            raise TooManyTokens(usable)
+        if len(piece) > MAX_PIECE_CHARACTERS:
+            raise RequestError(
+                f"The prompt has a run of more than {MAX_PIECE_CHARACTERS:,} characters with no place where its "
+                "tokenizer could part it. Shorten the run, or send token ids."
+            )
 
     async def _look_up(self, keys: list[Key]) -> dict[Key, Ids]:
         found, missing, tasks = {}, [], set()
         for key in dict.fromkeys(keys):
-            if key in self._cache:
-                self._cache.move_to_end(key)
-                found[key] = self._cache[key]
+            if entry := self._cache.get(key):
+                found[key] = entry.ids
             elif key in self._encoding:
                 tasks.add(self._encoding[key])
             else:
                 missing.append(key)
-        if sum(len(piece) for _, piece in missing) <= _INLINE_CHARACTERS:
+        characters = sum(len(piece) for _, piece in missing)
+        if characters <= _INLINE_CHARACTERS:
             found |= {key: tuple(self._backend.encode(key[1], add_special_tokens=False).ids) for key in missing}
         else:
-            task = asyncio.create_task(self._encode_missing(missing))
+            task = asyncio.create_task(self._encode_missing(missing, characters))
             self._encoding |= dict.fromkeys(missing, task)
             tasks.add(task)
         for task in tasks:
             found |= await asyncio.shield(task)  # other prompts may be waiting for it too
         return found
 
-    async def _encode_missing(self, keys: list[Key]) -> dict[Key, Ids]:
+    async def _encode_missing(self, keys: list[Key], characters: int) -> dict[Key, Ids]:
         def encode() -> dict[Key, Ids]:
             encodings = self._backend.encode_batch_fast([piece for _, piece in keys], add_special_tokens=False)
-            return {key: tuple(encoding.ids) for key, encoding in zip(keys, encodings)}
+            share = self._shared_ids.__getitem__
+            return {key: tuple(map(share, encoding.ids)) for key, encoding in zip(keys, encodings)}
 
         try:
-            encoded = await asyncio.to_thread(encode)
+            if characters > _ROUND_CHARACTERS + LONG_TEXT:
+                encoded = await lane_for(characters).run(encode)
+            else:
+                encoded = await asyncio.to_thread(encode)  # it is brief and releases the GIL, so it may use any core
         finally:
             for key in keys:
                 del self._encoding[key]
-        self._cache.update(encoded)
-        self._free_bytes -= sum(_size(*entry) for entry in encoded.items())
-        while self._free_bytes < 0:
-            self._free_bytes += _size(*self._cache.popitem(last=False))
+        for (salt, piece), ids in encoded.items():
+            entry = _Entry(ids, 400 + 4 * (len(salt) + len(piece)) + 8 * len(ids))
+            if entry.size <= self._cache.maxsize:
+                self._cache[salt, piece] = entry
         return encoded
-
-
-def _size(key: Key, ids: Ids) -> int:
-    """An upper bound on the bytes that a cache entry holds."""
-    return 400 + 4 * (len(key[0]) + len(key[1])) + 40 * len(ids)

@@ -1,9 +1,10 @@
 """Chooses among data-parallel replicas: the one that has most of the prompt cached, unless it is much busier."""
 
 from array import array
-from collections import OrderedDict
 from collections.abc import Sequence
 from itertools import count, takewhile
+
+from cachetools import LRUCache
 
 from banyan.protocol.messages import GenerateRequest
 
@@ -19,8 +20,8 @@ class Router:
 
     def __init__(self, replicas: int, page_size: int, cache_tokens: int) -> None:
         self._block = max(page_size, SMALLEST_BLOCK)
-        self._room = cache_tokens // self._block
-        self._caches: list[OrderedDict[int, None]] = [OrderedDict() for _ in range(replicas)]  # least recent first
+        self._cached_blocks = cache_tokens // self._block
+        self._caches = [LRUCache[int, None](self._cached_blocks) for _ in range(replicas)]
         self._clock, self._chosen_at = count(1), [0] * replicas
 
     def choose(self, request: GenerateRequest, open_requests: Sequence[int]) -> int:
@@ -33,12 +34,9 @@ class Router:
 
         if (chosen := request.replica) is None:
             chosen = min((replica for replica, count in enumerate(open_requests) if count <= most), key=cost)
-        self._chosen_at[chosen], cache = next(self._clock), self._caches[chosen]
-        for block in reversed(blocks):  # a prefix outlasts its continuations, as in the tree
-            cache[block] = None
-            cache.move_to_end(block)
-        while len(cache) > self._room:
-            cache.popitem(last=False)
+        self._chosen_at[chosen] = next(self._clock)
+        for block in reversed(blocks[: self._cached_blocks]):  # a prefix outlasts its continuations, as in the tree
+            self._caches[chosen][block] = None
         return chosen
 
     def forget(self) -> None:

@@ -3,10 +3,14 @@
 A session holds token ids and no KV. Its turns are fast because the prefix cache still has theirs, and right if not.
 """
 
+import math
 import time
 from array import array
-from collections import OrderedDict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+
+from cachetools import TTLCache
 
 from banyan.frontend.validator import check_size
 from banyan.protocol.messages import RequestError
@@ -47,8 +51,8 @@ class Turn:
 @dataclass(eq=False)
 class Session:
     id: str
-    used: float
     turns: dict[str, Turn] = field(default_factory=dict)  # by rid, each after its parent
+    running: set[str] = field(default_factory=set)  # the rids of the turns that have yet to finish
     cost: int = 0
 
 
@@ -62,26 +66,29 @@ class Branch:
     parent: Turn | None
     start: int
     replaces: bool
+    namesake: Turn | None  # the turn with this rid that it replaces
 
     def history(self) -> list[int]:
         return self.parent.tokens(self.start) if self.parent else []
 
 
 class Sessions:
+    """A session leaves the cache only when it is closed or has idled. The limits refuse, and never evict."""
+
     def __init__(self) -> None:
-        self._sessions: OrderedDict[str, Session] = OrderedDict()  # the longest idle first
-        self._cost = 0
+        self._sessions: TTLCache[str, Session] = TTLCache(
+            math.inf, IDLE_SECONDS, time.monotonic, getsizeof=lambda session: session.cost
+        )
 
     def open(self, session_id: str) -> None:
-        self._expire()
         if session_id in self._sessions:
             raise RequestError(f"The session {session_id!r} is already open.", "session_id", 409)
         if len(self._sessions) >= MAX_SESSIONS:
             raise RequestError(f"There are {MAX_SESSIONS:,} sessions, which is the limit. Close one.", status=429)
-        self._sessions[session_id] = Session(session_id, time.monotonic())
+        self._sessions[session_id] = Session(session_id)
 
     def close(self, session_id: str) -> None:
-        self._cost -= self._use(session_id, "session_id").cost
+        self._use(session_id, "session_id")
         del self._sessions[session_id]
 
     def branch(
@@ -97,29 +104,43 @@ class Sessions:
         if not -length <= offset <= length:
             message = f"`session_params.offset` is {offset:,}, and the history has {length:,} tokens."
             raise RequestError(message, "session_params.offset")
-        branch = Branch(session, rid, parent_rid, parent, offset if offset > 0 else length + offset, replaces)
+        start = offset if offset > 0 else length + offset
+        branch = Branch(session, rid, parent_rid, parent, start, replaces, namesake=session.turns.get(rid))
         kept = self._kept(branch)
         if rid in kept:
             raise RequestError(f"The session already has a turn {rid!r}.", "rid", 409)
         if len(kept) >= MAX_TURNS:
             raise RequestError(f"The session has {MAX_TURNS:,} turns, which is the limit.", "session_params.id", 429)
-        if self._cost >= MAX_TOKENS and len(kept) == len(session.turns):
+        if self._sessions.currsize >= MAX_TOKENS and len(kept) == len(session.turns):
             raise RequestError(f"Sessions hold {MAX_TOKENS:,} tokens, which is the limit. Close one.", status=429)
         return branch
 
+    @contextmanager
+    def hold(self, branch: Branch) -> Iterator[None]:
+        """Keeps the branch's rid for it while its turn runs, so that no other turn is lost under the same one."""
+        session, rid = branch.session, branch.rid
+        if rid in session.running or session.turns.get(rid) not in (None, branch.namesake):
+            raise RequestError(f"The session already has a turn {rid!r}.", "rid", 409)
+        session.running.add(rid)
+        try:
+            yield
+        finally:
+            session.running.remove(rid)
+
     def record(self, branch: Branch, prompt: list[int], output: list[int]) -> None:
-        """Adds the finished turn, unless its session or its parent went, or its rid was taken, while it ran."""
+        """Adds the finished turn, unless its session or its parent went while it ran."""
         session = branch.session
         if self._sessions.get(session.id) is not session:
             return
         kept = self._kept(branch)
-        if branch.rid in kept or (branch.parent_rid and kept.get(branch.parent_rid) is not branch.parent):
+        if branch.parent_rid and kept.get(branch.parent_rid) is not branch.parent:
             return
         own = array("I", prompt[branch.start :] + output)
         kept[branch.rid] = turn = Turn(branch.parent, branch.start, own, len(prompt))
         cost = sum(map(_cost, kept.values())) if branch.replaces else session.cost + _cost(turn)
-        self._cost += cost - session.cost
-        session.turns, session.cost = kept, cost
+        session.turns = kept
+        session.cost = cost
+        self._sessions[session.id] = session  # so that the cache weighs it again
 
     def _kept(self, branch: Branch) -> dict[str, Turn]:
         """The session's turns, less those that the branch replaces: all that descend from its parent."""
@@ -134,18 +155,11 @@ class Sessions:
         return kept
 
     def _use(self, session_id: str, param: str) -> Session:
-        self._expire()
         if (session := self._sessions.get(session_id)) is None:
             message = f"There is no session {session_id[:MAX_ID_CHARACTERS]!r}."
             raise RequestError(f"{message} One that idles for {IDLE_SECONDS:,.0f} s is closed.", param, 404)
-        session.used = time.monotonic()
-        self._sessions.move_to_end(session_id)
+        self._sessions[session_id] = session  # which starts its idle time afresh
         return session
-
-    def _expire(self) -> None:
-        oldest = time.monotonic() - IDLE_SECONDS
-        while self._sessions and next(iter(self._sessions.values())).used < oldest:
-            self._cost -= self._sessions.popitem(last=False)[1].cost
 
 
 def _cost(turn: Turn) -> int:

@@ -1,18 +1,23 @@
 """The front's one door to the engine: prompts go in as validated ids, and outputs come back to whoever waits."""
 
 import asyncio
+import dataclasses
 import logging
 from collections.abc import Mapping, Sequence
-from itertools import chain, count
+from dataclasses import dataclass, field
+from itertools import count
 
 from msgspec.structs import asdict, replace
 
 from banyan.frontend.handoffs import Handoffs
 from banyan.frontend.job import Job
+from banyan.frontend.mailbox import Mailbox
 from banyan.frontend.metrics import Metrics, Origin
 from banyan.frontend.prompt_encoder import PromptEncoder
 from banyan.frontend.replicas import Replica, Replicas, agree
-from banyan.frontend.validator import MAX_COUNTED_TOKENS, MAX_PROMPT_TOKENS, Validator, check_range, check_size
+from banyan.frontend.token_filters import TokenFilters
+from banyan.frontend.totals import PROMPT_TOKENS, Totals
+from banyan.frontend.validator import MAX_COUNTED_TOKENS, Validator, check_range
 from banyan.process.launch import Processes
 from banyan.protocol.capacity import Capacity
 from banyan.protocol.control import (
@@ -28,45 +33,23 @@ from banyan.protocol.control import (
     UnloadAdapter,
     Update,
 )
-from banyan.protocol.messages import EngineTotals, GenerateRequest, Load, Output, RequestError
+from banyan.protocol.messages import EngineTotals, GenerateRequest, Load, RequestError
 from banyan.settings.config import Config
+from banyan.text.tokenizer import TooManyTokens
 
 logger = logging.getLogger(__name__)
 
 WATCH_SECONDS = 0.5
+DRAIN_SECONDS = 0.02
 
 
-class Mailbox:
-    """The outputs of one caller's requests. Putting never waits, so a slow reader delays nobody else."""
+@dataclass
+class _Pending:
+    """A control request that some replica has yet to answer."""
 
-    def __init__(self, labels: Mapping[int, str | None]) -> None:
-        self.labels = labels  # of the requests that may be aborted by name: what their client calls them
-        self._outputs: list[Output] = []
-        self._error: RequestError | None = None
-        self._waiter: asyncio.Future[None] | None = None
-        self._loop = asyncio.get_running_loop()
-
-    def put(self, output: Output) -> None:
-        self._outputs.append(output)
-        self._wake()
-
-    def fail(self, error: RequestError) -> None:
-        self._error = error
-        self._wake()
-
-    async def take(self) -> list[Output]:
-        """All that has arrived, which is at least one output."""
-        while not self._outputs:
-            if self._error:
-                raise self._error
-            self._waiter = self._loop.create_future()
-            await self._waiter
-        outputs, self._outputs = self._outputs, []
-        return outputs
-
-    def _wake(self) -> None:
-        if self._waiter is not None and not self._waiter.done():
-            self._waiter.set_result(None)
+    request: ControlRequest
+    answered: asyncio.Future[ControlReply | None]  # with None, the manager has closed
+    replies: list[ControlReply] = field(default_factory=list)
 
 
 class TokenizerManager:
@@ -90,8 +73,9 @@ class TokenizerManager:
         self._divergence: str | None = None  # how replicas came to hold different weights
         self.paused = False  # as the scheduler last confirmed, as are the settings that have changed since the start
         self.tuned: dict[str, object] = {}
-        self._commands: dict[int, tuple[ControlRequest, list[ControlReply], asyncio.Future[ControlReply | None]]] = {}
-        self._command_ids = count()
+        self._pending: dict[int, _Pending] = {}
+        self._control_ids = count()
+        self._drains = 0  # callers that wait for the live requests to finish
         self._loop = asyncio.get_running_loop()
         for replica in self.replicas:
             self._loop.add_reader(replica.inbox.fileno(), self._receive, replica)
@@ -112,27 +96,22 @@ class TokenizerManager:
         self.validator.check_jobs(jobs)
         if not background:
             self.check_room()
-        prepared, tokens = [], 0
+        totals = Totals(jobs, self.capacity.hidden_size)
+        filters = TokenFilters(self.validator, self.encoder.tokenizer, self.capacity.vocab_size)
+        prepared = []
         for job in jobs:
-            token_ids = await self._encode(job)
-            if job.history:
-                token_ids = job.history() + token_ids
-            tokens += len(token_ids) * job.options.n
-            check_size(tokens, MAX_PROMPT_TOKENS, "tokens over all its choices", job.options.name("prompt"))
-            requests = self.validator.requests(job, token_ids)
-            if (rank := job.options.replica) is not None:
-                check_range(rank, 0, len(self.replicas) - 1, "routed_dp_rank")
-                requests = [replace(request, replica=rank) for request in requests]
+            requests = await self._requests(job, totals, filters)
             prepared.append([replace(request, background=True) for request in requests] if background else requests)
             if len(jobs) > 1:
                 await asyncio.sleep(0)  # short and remembered prompts are encoded without giving way
-        self.validator.check_vectors(chain.from_iterable(prepared))
         if self._handoffs and (bootstrap := jobs[0].options.bootstrap):
             return self._handoffs.attach(prepared, bootstrap)
         return prepared
 
     def check_room(self) -> None:
         """Refuses a caller while the queue is full. One that passes is taken whole, however many choices it has."""
+        if self._drains:
+            raise RequestError("The server is about to pause. Try again shortly.", status=503)
         if self._max_queued is None:
             return
         # When requests wait, the batch is as large as KV allows. With background ones about, its size says nothing.
@@ -164,19 +143,27 @@ class TokenizerManager:
         live = ((i, mailbox.labels[i]) for i, mailbox in self._open.items() if i in mailbox.labels)
         self.replicas.abort([i for i, own in live if label is None or own == label])
 
-    async def command(self, order: ControlRequest) -> str:
+    async def command(self, request: ControlRequest) -> str:
         """Waits until every scheduler has obeyed, and returns what they have to say. A refusal is raised."""
         self._check_open()
-        if self._handoffs and isinstance(order, Update | ReleaseMemory):
+        if self._handoffs and isinstance(request, Update | ReleaseMemory):
             raise RequestError("Under --disaggregation-mode the weights cannot change, since peers must share them.")
-        command, answered = ControlMessage(next(self._command_ids), order), self._loop.create_future()
-        self.replicas.command(command)
-        self._commands[command.id] = order, [], answered
-        receipt = await asyncio.shield(answered)
+        reply = await asyncio.shield(self._send(request))
         self._check_open()
-        if receipt.refused:
-            raise RequestError(receipt.text, receipt.param)
-        return receipt.text
+        assert reply is not None
+        if reply.refused:
+            raise RequestError(reply.text, reply.param)
+        return reply.text
+
+    async def drain(self) -> None:
+        """Waits for the live requests to finish, and refuses new ones meanwhile. A pause ends the wait."""
+        self._drains += 1
+        try:
+            while self.metrics.live and not self.paused:
+                self._check_open()
+                await asyncio.sleep(DRAIN_SECONDS)
+        finally:
+            self._drains -= 1
 
     def is_healthy(self) -> bool:
         return self._closed is None and self._processes.is_healthy()
@@ -199,50 +186,85 @@ class TokenizerManager:
             replica.scheduler.close()
         while self._open:
             self._open.popitem()[1].fail(RequestError(reason, status=503))
-        while self._commands:
-            self._commands.popitem()[1][-1].set_result(None)
+        while self._pending:
+            self._pending.popitem()[1].answered.set_result(None)
 
     def _check_open(self) -> None:
         if self._closed is not None:
             raise RequestError(self._closed, status=503)
 
+    async def _requests(self, job: Job, totals: Totals, filters: TokenFilters) -> list[GenerateRequest]:
+        options = job.options
+        token_ids = await self._encode(job)
+        if job.history:
+            token_ids = job.history() + token_ids
+        totals.count(PROMPT_TOKENS, options.name("prompt"), len(token_ids) * options.n)
+        if options.truncation:
+            token_ids = self._truncate(job, token_ids)
+        if (constraint := await filters.constraint(job)) is not job.constraint:
+            job = dataclasses.replace(job, constraint=constraint)
+        requests = self.validator.requests(totals.fit(job, len(token_ids)), token_ids)
+        totals.add(options, requests[0])
+        if options.replica is None:
+            return requests
+        check_range(options.replica, 0, len(self.replicas) - 1, "routed_dp_rank")
+        return [replace(request, replica=options.replica) for request in requests]
+
     async def _encode(self, job: Job) -> list[int]:
         if not isinstance(job.prompt, str):
             return job.prompt
-        # Well past the limit, so that a prompt that is only somewhat too long is told its exact length.
-        limit = 4 * self.capacity.context_length
-        if self.validator.truncates(job.options):
-            limit = max(limit, MAX_COUNTED_TOKENS)
-        token_ids = await self.encoder.encode(job.prompt, job.add_special_tokens, job.options.cache_salt, limit)
-        if token_ids is None:
-            size = f"The prompt has more than {limit:,} tokens"
-            raise self.validator.too_long(size, job.options.name("prompt"), job.options.is_chat)
-        return token_ids
+        options = job.options
+        usable = self.capacity.context_length
+        limit = 4 * usable  # so that a prompt that is only somewhat too long is told its exact length
+        if options.truncation or self.validator.truncates(options):
+            usable = limit = max(limit, MAX_COUNTED_TOKENS)
+        try:
+            return await self.encoder.encode(job.prompt, job.add_special_tokens, options.cache_salt, limit, usable)
+        except TooManyTokens as error:
+            size = f"The prompt has more than {error.bound:,} tokens"
+            raise self.validator.too_long(size, options.name("prompt"), options.is_chat) from None
 
-    def _note(self, receipt: ControlReply) -> None:
-        """Keeps track of what was obeyed, even if whoever ordered it has left."""
-        order, receipts, answered = self._commands[receipt.id]
-        receipts.append(receipt)
-        if len(receipts) < len(self.replicas):
+    def _truncate(self, job: Job, token_ids: list[int]) -> list[int]:
+        """The special tokens that the tokenizer has put around a text stay, if there is room for more than them."""
+        assert job.options.truncation is not None
+        kept = self.validator.kept_tokens(job.options)
+        if len(token_ids) <= kept:
+            return token_ids
+        before, after = len(self.encoder.before), len(self.encoder.after)
+        if not (isinstance(job.prompt, str) and job.add_special_tokens and kept > before + after):
+            before = after = 0
+        head = before if job.options.truncation.side == "left" else kept - after
+        return token_ids[:head] + token_ids[len(token_ids) - (kept - head) :]
+
+    def _send(self, request: ControlRequest) -> asyncio.Future[ControlReply | None]:
+        message = ControlMessage(next(self._control_ids), request)
+        self.replicas.command(message)
+        self._pending[message.id] = _Pending(request, self._loop.create_future())
+        return self._pending[message.id].answered
+
+    def _note(self, reply: ControlReply) -> None:
+        """Keeps track of what was obeyed, even if whoever asked for it has left."""
+        pending = self._pending[reply.id]
+        pending.replies.append(reply)
+        if len(pending.replies) < len(self.replicas):
             return
-        del self._commands[receipt.id]
-        answered.set_result(receipt := agree(receipts))
-        if receipt.refused and not all(each.refused for each in receipts):
-            self._reconcile(order, receipt.text)
-        if isinstance(order, Pause | Resume):
-            self.paused = isinstance(order, Pause)
-        elif isinstance(order, Flush | Update | ReleaseMemory) and not receipt.refused:
+        del self._pending[reply.id]
+        request, reply = pending.request, agree(pending.replies)
+        pending.answered.set_result(reply)
+        if reply.refused and not all(each.refused for each in pending.replies):
+            self._reconcile(request, reply.text)
+        if isinstance(request, Pause | Resume):
+            self.paused = isinstance(request, Pause)
+        elif isinstance(request, Flush | Update | ReleaseMemory) and not reply.refused:
             self.replicas.router.forget()
-        elif isinstance(order, Tune) and not receipt.refused:
-            self.tuned |= {name: value for name, value in asdict(order).items() if value is not None}
+        elif isinstance(request, Tune) and not reply.refused:
+            self.tuned |= {name: value for name, value in asdict(request).items() if value is not None}
 
-    def _reconcile(self, order: ControlRequest, refusal: str) -> None:
-        """After an order that only some replicas obeyed. No two may serve different weights under one name."""
-        if isinstance(order, LoadAdapter) and not order.replaces:
-            undoing = ControlMessage(next(self._command_ids), UnloadAdapter(order.name))
-            self.replicas.command(undoing)
-            self._commands[undoing.id] = undoing.order, [], self._loop.create_future()
-        elif isinstance(order, LoadAdapter | Update):
+    def _reconcile(self, request: ControlRequest, refusal: str) -> None:
+        """After a request that only some replicas obeyed. No two may serve different weights under one name."""
+        if isinstance(request, LoadAdapter) and not request.replaces:
+            self._send(UnloadAdapter(request.name))
+        elif isinstance(request, LoadAdapter | Update):
             self._divergence = f"Some replicas took the new weights, and another refused them: {refusal}"
             self._loop.call_soon(self.close, self._divergence)
 

@@ -3,14 +3,14 @@
 import dataclasses
 import hashlib
 import random
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from itertools import count
 from typing import Any
 
 from msgspec.structs import replace
 
-from banyan.frontend.job import Job, Options
-from banyan.frontend.sampling_defaults import RANGES, sampling_defaults
+from banyan.frontend.job import BOUNDS, Job, Options
+from banyan.frontend.sampling_defaults import sampling_defaults
 from banyan.protocol.capacity import Capacity, Task
 from banyan.protocol.messages import (
     DetokenizerSettings,
@@ -22,6 +22,7 @@ from banyan.protocol.messages import (
     Span,
 )
 from banyan.settings.config import ChatConfig
+from banyan.text.stop_regex import compile_stops
 
 MAX_N = 128
 MAX_CHOICES = 4096  # in one request: prompts times n
@@ -31,10 +32,10 @@ MAX_STOPS, MAX_STOP_CHARACTERS, MAX_STOP_IDS = 32, 1024, 256
 MAX_LOGIT_BIASES = 1024
 MAX_LOGPROBS = 128  # alternatives at one position
 MAX_SALT_CHARACTERS = 256
-MAX_VECTOR_VALUES = 1 << 24  # in the embeddings and the hidden states of all the choices of one request
 MAX_PARAMS_CHARACTERS = 1 << 16
 GREEDY_BELOW = 1e-5  # a temperature or top_p
 UNSTREAMED_INTERVAL = 64  # a long reply is still parsed a little at a time
+MAX_INTERVAL = 1024  # and so is a stream that asks for longer chunks
 
 _ROUTES: dict[Task, str] = {
     "generate": "This model generates text, and gives no vectors. For embeddings, start it with --is-embedding.",
@@ -80,6 +81,7 @@ class Validator:
             if not (job.options.extras and job.options.extras.pooled):
                 self.check_task("generate")
             check_range(job.options.n, 1, MAX_N, job.options.name("n"))
+            check_size(len(job.options.cache_salt), MAX_SALT_CHARACTERS, "characters", job.options.name("cache_salt"))
         check_size(sum(job.options.n for job in jobs), MAX_CHOICES, "choices", jobs[0].options.name("prompt"))
 
     def check_token_ids(self, token_ids: Collection[int], param: str) -> None:
@@ -97,14 +99,13 @@ class Validator:
         if not isinstance(job.prompt, str) or max(token_ids) >= self._capacity.vocab_size:
             self.check_token_ids(token_ids, options.name("prompt"))
         check_range(options.priority, -(2**63), 2**63 - 1, options.name("priority"))
-        check_size(len(options.cache_salt), MAX_SALT_CHARACTERS, "characters", options.name("cache_salt"))
         sampling, decoding = self._sampling(options, max_tokens), self._decoding(job)
         logprobs = self._logprobs(options, len(token_ids))
         seed = self._seeds.getrandbits(63) if options.sampling.seed is None else options.sampling.seed
         check_range(seed, -(2**63), 2**64 - 1, options.name("seed"))
         extras, salt = None, options.cache_salt
         if options.extras is not None:
-            extras, salt = self._hooks(options.extras, len(token_ids), salt)
+            extras, salt = self._extras(options.extras, len(token_ids), salt)
         later = extras
         spans = tuple(Span(each.start, each.stop, each.digest) for each in extras.pictures) if extras else ()
         if extras and spans:  # the pixels travel once
@@ -126,15 +127,17 @@ class Validator:
             for choice in range(options.n)
         ]
 
-    def check_vectors(self, requests: Iterable[GenerateRequest]) -> None:
-        vectors, param = 0, "input_embeds"
-        for request in requests:
-            if request.extras and request.extras.embeds:
-                vectors += len(request.token_ids)
-            if request.extras and request.extras.hidden_states:
-                vectors, param = vectors + len(request.token_ids) + request.sampling.max_tokens, "return_hidden_states"
-        if vectors:
-            check_size(vectors, MAX_VECTOR_VALUES // self._capacity.hidden_size, "vectors over all its choices", param)
+    def kept_tokens(self, options: Options) -> int:
+        """How long `options.truncation` lets a prompt be."""
+        assert options.truncation is not None
+        tokens, param = options.truncation.tokens, "truncate_prompt_tokens"
+        if tokens == -1:
+            output = (options.default_max_tokens or 1) if options.max_tokens is None else options.max_tokens
+            check_range(output, 0, self._capacity.max_request_tokens - 1, options.name("max_tokens"))
+            return self._capacity.max_request_tokens - output
+        if tokens < 1:
+            raise RequestError(f"`{param}` must be at least 1, or -1 for all that fit, and is {tokens:,}.", param)
+        return tokens
 
     def truncates(self, options: Options) -> bool:
         return self._config.allow_auto_truncate and options.truncates
@@ -186,9 +189,9 @@ class Validator:
 
     def _sampling(self, options: Options, max_tokens: int) -> Sampling:
         values: dict[str, Any] = dict(self._defaults)
-        for name, (_, lowest, highest) in RANGES.items():
+        for name, bounds in BOUNDS.items():
             if (value := getattr(options.sampling, name)) is not None:
-                check_range(value, lowest, highest, options.name(name))
+                check_range(value, bounds.lowest, bounds.highest, options.name(name))
                 values[name] = value
         if not 0 < values["top_k"] < self._capacity.vocab_size:
             values["top_k"] = 0
@@ -223,19 +226,32 @@ class Validator:
             options.keep_stop,
             options.skip_special_tokens,
             job.marker_ids,
-            interval if options.stream else UNSTREAMED_INTERVAL,
+            min(interval, MAX_INTERVAL) if options.stream else UNSTREAMED_INTERVAL,
             options.min_tokens,
             streamed=options.stream,
+            stop_regex=self._stop_regex(options),
         )
 
-    def _hooks(self, extras: RequestExtras, prompt_length: int, salt: str) -> tuple[RequestExtras, str]:
+    def _stop_regex(self, options: Options) -> tuple[str, ...]:
+        param = options.name("stop_regex")
+        check_size(len(options.stop_regex), MAX_STOPS, "patterns", param)
+        patterns = tuple(filter(None, options.stop_regex))
+        if not patterns:
+            return ()
+        check_size(max(map(len, patterns)), MAX_STOP_CHARACTERS, "characters in a pattern", param)
+        try:
+            compile_stops(patterns)
+        except ValueError as error:
+            raise RequestError(f"`{param}` {error}", param) from None
+        return patterns
+
+    def _extras(self, extras: RequestExtras, prompt_length: int, salt: str) -> tuple[RequestExtras, str]:
         """The extras, and the salt under which their request's KV is cached."""
         installed = self._capacity.processors
         if extras.processor and extras.processor not in installed:
             offer = f"It has {', '.join(installed)}." if installed else "Install one with --custom-logit-processors."
             message = f"This server has no logit processor named {extras.processor[:80]!r}. {offer}"
             raise RequestError(message, "custom_logit_processor")
-        check_size(len(extras.params), MAX_PARAMS_CHARACTERS, "characters", "custom_params")
         if not extras.embeds:
             return extras, salt
         # The token ids say nothing about this KV, so the salt does. It is too long to be one that a client sent.

@@ -13,6 +13,7 @@ from llguidance import LLExecutor, LLMatcher, LLParserLimits, LLTokenizer
 from llguidance.numpy import fill_next_token_bitmask, fill_next_token_bitmask_par
 from numpy.typing import NDArray
 
+from banyan.grammar.filters import new_matcher
 from banyan.grammar.matcher import GrammarMatcher, failure
 from banyan.protocol.messages import Constraint, Finish
 
@@ -65,7 +66,7 @@ class Grammars:
         while not self._prepared.empty():
             request_id, constraint, stop_ids, compiled = self._prepared.get()
             if compiled is None:
-                yield request_id, GrammarMatcher(constraint, stop_ids, None, [])
+                yield request_id, new_matcher(constraint, stop_ids, None, [])
             elif error := compiled.exception():
                 yield request_id, failure(str(error))
             else:
@@ -73,7 +74,7 @@ class Grammars:
                 self._mask_tokens = vocabulary.vocab_size
                 yield (
                     request_id,
-                    GrammarMatcher(constraint, stop_ids, compiled.result().deep_copy(), vocabulary.eos_tokens),
+                    new_matcher(constraint, stop_ids, compiled.result().deep_copy(), vocabulary.eos_tokens),
                 )
 
     def masks(self, guides: list[GrammarMatcher]) -> tuple[NDArray[np.int32], list[Finish | list[int]]]:

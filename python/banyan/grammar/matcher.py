@@ -70,13 +70,13 @@ class GrammarMatcher:
                 return self._force(mask, self._rest_of_closer())
             mask[:] = 0xFFFFFFFF
             for token in self._stop_ids:  # to stop inside the reasoning would escape the grammar
-                _bar(mask, token)
+                bar(mask, token)
             return []
         if matcher.is_error():
             return failure(matcher.get_error())
         if matcher.is_accepting():
             for token in self._eos_ids:
-                _bar(mask, token)
+                bar(mask, token)
             if not mask.any():
                 return COMPLETE
             for token in self._stop_ids:
@@ -110,7 +110,7 @@ class GrammarMatcher:
                 after = matcher.deep_copy()
                 if not (after.consume_token(token) and after.is_accepting()):
                     early.append(token)
-                    _bar(mask, token)
+                    bar(mask, token)
         if early and not mask.any():
             for token in early:
                 _allow(mask, token)
@@ -124,5 +124,5 @@ def _allow(mask: Mask, token: int) -> None:
     mask[token >> 5] |= 1 << (token & 31)
 
 
-def _bar(mask: Mask, token: int) -> None:
+def bar(mask: Mask, token: int) -> None:
     mask[token >> 5] &= 0xFFFFFFFF ^ (1 << (token & 31))

@@ -7,7 +7,7 @@ from banyan.media.layouts import Cut, Layout, Parts
 
 
 class Canvas(Layout):
-    """A picture is the image padded to whole tiles. Its grid has a row for each tile, of a vector for each patch."""
+    """An item is the image padded to whole tiles. Its grid has a row for each tile, of a vector for each patch."""
 
     def __init__(self, settings: Any, processor: Any) -> None:
         super().__init__(settings, processor)
@@ -32,7 +32,7 @@ class Canvas(Layout):
         return [part for frame in frames for part in self.image(frame)]
 
     def tower_inputs(self, pixels: Any) -> dict[str, Any]:
-        """For one picture. The tower takes the most tiles there can be, and a mask of the real ones."""
+        """For one item. The tower takes the most tiles there can be, and a mask of the real ones."""
         side = self._side
         rows, columns = (size // side for size in pixels.shape[-2:])
         real = pixels.view(3, rows, side, columns, side).permute(1, 3, 0, 2, 4).flatten(0, 1)
@@ -42,7 +42,7 @@ class Canvas(Layout):
         return {"pixel_values": tiles, "aspect_ratio_ids": ids, "aspect_ratio_mask": mask}
 
     def features(self, module: Any, pixels: Any) -> Any:
-        """One picture at a time, since even the smallest costs the tower as much as the largest."""
+        """One item at a time, since even the smallest costs the tower as much as the largest."""
         tiles = pixels.shape[-2] * pixels.shape[-1] // self._side**2
         outputs = (module.vision_model(**self.tower_inputs(each)).last_hidden_state for each in pixels)
         return [module.multi_modal_projector(output[0, 0, :tiles]) for output in outputs]

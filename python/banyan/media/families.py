@@ -18,7 +18,7 @@ class VisionFamily:
     text: str  # matches what stands for `model.` in the decoder's names
     tower: str  # matches the start of a name, with the tower's own start as its first group
     decoder: str | None = None  # the text model's architecture, if its type is none of transformers' causal models
-    crosses: bool = False  # the text attends across to a picture's vectors, which then replace no tokens
+    crosses: bool = False  # the text attends across to an item's vectors, which then replace no tokens
 
 
 IDEFICS3 = VisionFamily(Tiles, "text_model", r"^model\.text_model\.", r"^model\.(vision_model\.|connector\.)")

@@ -46,7 +46,7 @@ class Layout(ABC):
     @property
     @abstractmethod
     def largest(self) -> tuple[tuple[int, int, int], int]:
-        """The shape and the length of the largest picture."""
+        """The shape and the length of the largest item."""
 
     @abstractmethod
     def image(self, image: Any) -> Parts:
@@ -58,10 +58,10 @@ class Layout(ABC):
 
     @abstractmethod
     def tower_inputs(self, pixels: Any) -> dict[str, Any]:
-        """The arguments of `get_image_features`, from a normalized tensor [pictures, frames, 3, height, width]."""
+        """The arguments of `get_image_features`, from a normalized tensor [items, frames, 3, height, width]."""
 
     def features(self, module: Any, pixels: Any) -> Any:
-        """The pictures' vectors from transformers' model, as one tensor or several."""
+        """The items' vectors from transformers' model, as one tensor or several."""
         return module.get_image_features(**self.tower_inputs(pixels), return_dict=True).pooler_output
 
     def _process(self, image: Any, **options: Any) -> tuple[Pixels, Any]:

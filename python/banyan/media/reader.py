@@ -3,12 +3,12 @@
 import asyncio
 import hashlib
 import os
-from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
+from cachetools import LRUCache
 from msgspec.structs import replace
 
 from banyan.media.decoding import BadMedia, read_image, read_video
@@ -19,7 +19,7 @@ from banyan.media.settings import load_layout
 from banyan.media.sources import is_link, unpack
 from banyan.protocol.messages import MultimodalItem, Placement, RequestError
 from banyan.settings.config import Config, StartupError
-from banyan.text.tokenizer import Tokenizer
+from banyan.text.tokenizer import Tokenizer, TooManyTokens
 
 if TYPE_CHECKING:
     from banyan.media.fetching import Fetcher
@@ -31,15 +31,15 @@ CACHE_BYTES = 256 << 20
 MAX_PIXEL_BYTES = 1 << 30  # after scaling, over all the prompts of one request
 
 
-class Shown(NamedTuple):
-    """Tokens, with the pictures among them."""
+class Expanded(NamedTuple):
+    """Tokens, with the multimodal items among them."""
 
     token_ids: list[int]
-    pictures: tuple[MultimodalItem, ...]
+    items: tuple[MultimodalItem, ...]
 
     @property
     def size(self) -> int:
-        return sum(len(picture.pixels) for picture in self.pictures)
+        return sum(len(item.pixels) for item in self.items)
 
 
 @dataclass
@@ -67,8 +67,8 @@ class MediaReader:
         self.placeholders = Placeholders(image, video, layout.inline)
         self._ids = {"image": layout.image_id, "video": layout.video_id}
         self._threads = ThreadPoolExecutor(THREADS, "media")
-        self._cache: OrderedDict[bytes, Shown] = OrderedDict()  # a conversation sends its images again at each turn
-        self._cached_bytes = 0
+        # A conversation sends its images again at each turn.
+        self._cache: LRUCache[bytes, Expanded] = LRUCache(CACHE_BYTES, getsizeof=lambda expanded: expanded.size)
         self._fetcher = None
         if config.media.allowed_media_domains:
             from banyan.media.fetching import Fetcher  # a server that fetches nothing needs no HTTP client
@@ -88,12 +88,13 @@ class MediaReader:
                 token = self._tokenizer.backend.id_to_token(token_id)
                 counts = f"The prompt has {found:,} of the placeholder {token}, for {len(given):,} images or videos."
                 raise RequestError(f"{counts} Write it once for each.", param)
-        return [kinds[token_id].pop(0) for token_id in token_ids if token_id in kinds]
+        remaining = {token_id: iter(given) for token_id, given in kinds.items()}
+        return [next(remaining[token_id]) for token_id in token_ids if token_id in kinds]
 
-    async def show(
+    async def attach(
         self, token_ids: list[int], media: Sequence[Media | None], salt: str, limit: int, allowance: Allowance
-    ) -> Shown | None:
-        """Replaces each placeholder, but those whose entry is None. Gives None once there are over `limit` tokens."""
+    ) -> Expanded:
+        """Replaces each placeholder, but those whose entry is None. Past `limit`, it raises TooManyTokens."""
         placeholders = set(self._ids.values())
         places = [index for index, token_id in enumerate(token_ids) if token_id in placeholders]
         given = [(place, each) for place, each in zip(places, media) if each is not None]
@@ -103,63 +104,58 @@ class MediaReader:
             if beyond := [each for _, each in given if each.kind == kind][most:]:
                 raise RequestError(f"A prompt may have at most {most:,} of the type {kind}.", beyond[0].where)
         ids: list[int] = []
-        pictures: list[MultimodalItem] = []
+        items: list[MultimodalItem] = []
         done = shift = 0
         for place, each in given:
             if len(ids) > limit:
-                return None
+                raise TooManyTokens(limit)
             ids += token_ids[done:place]
-            shown, done = await self._read(each, salt, allowance), place + 1
-            pictures += [_moved(picture, len(ids), shift) for picture in shown.pictures]
-            ids += shown.token_ids
-            shift = pictures[-1].place.shift if pictures[-1].place else 0
-        return Shown(ids + token_ids[done:], tuple(pictures))
+            expanded, done = await self._read(each, salt, allowance), place + 1
+            items += [_moved(item, len(ids), shift) for item in expanded.items]
+            ids += expanded.token_ids
+            shift = items[-1].place.shift if items[-1].place else 0
+        return Expanded(ids + token_ids[done:], tuple(items))
 
-    async def _read(self, media: Media, salt: str, allowance: Allowance) -> Shown:
+    async def _read(self, media: Media, salt: str, allowance: Allowance) -> Expanded:
         try:
             fetched = {source: await allowance.fetch(source) for source in media.sources if is_link(source)}
             files, key = await self._in_thread(_files, media, fetched, salt)
-            shown = self._cache.get(key) or await self._in_thread(self._cut, media, files, salt)
+            expanded = self._cache.get(key) or await self._in_thread(self._cut, media, files, salt)
         except BadMedia as error:
             raise RequestError(f"`{media.where}` {error}", media.where, code="invalid_image") from None
-        self._remember(key, shown)
-        allowance.pixel_bytes -= shown.size
+        if expanded.size <= CACHE_BYTES:
+            self._cache[key] = expanded
+        allowance.pixel_bytes -= expanded.size
         if allowance.pixel_bytes < 0:
             message = f"Once scaled, a request's images may take {MAX_PIXEL_BYTES:,} bytes. Send fewer at a time."
             raise RequestError(message, media.where)
-        return shown
+        return expanded
 
     async def _in_thread(self, function: Callable[..., T], *arguments: Any) -> T:
         return await asyncio.wrap_future(self._threads.submit(function, *arguments))
 
-    def _remember(self, key: bytes, shown: Shown) -> None:
-        self._cached_bytes += 0 if self._cache.pop(key, None) else shown.size
-        self._cache[key] = shown
-        while self._cached_bytes > CACHE_BYTES:
-            self._cached_bytes -= self._cache.popitem(last=False)[1].size
-
-    def _cut(self, media: Media, files: list[bytes], salt: str) -> Shown:
+    def _cut(self, media: Media, files: list[bytes], salt: str) -> Expanded:
         if media.kind == "video":
             return self._write(self._layout.video(*read_video(files, media.fps, self._config)), salt)
         if len(files) > 1:
             raise BadMedia("holds several files, and an image is one.")
         return self._write(self._layout.image(read_image(files[0], self._config)), salt)
 
-    def _write(self, parts: Parts, salt: str) -> Shown:
+    def _write(self, parts: Parts, salt: str) -> Expanded:
         ids: list[int] = []
-        pictures, whole = [], hashlib.sha256(repr(salt).encode())
+        items, whole = [], hashlib.sha256(repr(salt).encode())
         for part in parts:
             if isinstance(part, str):
                 ids += self._tokenizer.encode(part, add_special_tokens=False)
                 continue
             frames, _, height, width = part.pixels.shape
             pixels, shape = part.pixels.tobytes(), (frames, height, width)
-            pictures.append(MultimodalItem(len(ids), part.length, b"", shape, pixels, part.grid, part.place))
+            items.append(MultimodalItem(len(ids), part.length, b"", shape, pixels, part.grid, part.place))
             ids += [part.token_id] * part.length
             whole.update(repr((shape, part.grid, part.place)).encode())
             whole.update(pixels)
         digest = whole.digest()
-        return Shown(ids, tuple(replace(each, digest=b"%b%d" % (digest, i)) for i, each in enumerate(pictures)))
+        return Expanded(ids, tuple(replace(each, digest=b"%b%d" % (digest, i)) for i, each in enumerate(items)))
 
 
 def _files(media: Media, fetched: dict[str, bytes], salt: str) -> tuple[list[bytes], bytes]:
@@ -171,8 +167,8 @@ def _files(media: Media, fetched: dict[str, bytes], salt: str) -> tuple[list[byt
     return files, key.digest()
 
 
-def _moved(picture: MultimodalItem, start: int, shift: int) -> MultimodalItem:
-    """The picture of an image that begins at the token `start`, whose position is `start + shift`."""
-    place, by = picture.place, start + shift
+def _moved(item: MultimodalItem, start: int, shift: int) -> MultimodalItem:
+    """The item of an image that begins at the token `start`, whose position is `start + shift`."""
+    place, by = item.place, start + shift
     moved = place and Placement(place.time + by, place.corner + by, place.shift + shift)
-    return replace(picture, start=picture.start + start, place=moved)
+    return replace(item, start=item.start + start, place=moved)

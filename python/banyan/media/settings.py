@@ -36,7 +36,7 @@ def load_processor(folder: Path, model_type: str, **overrides: Any) -> Any:
 def load_layout(family: VisionFamily, config: Config) -> Layout:
     settings, overrides = read_settings(read_model_config(config.model)), config.media.mm_process_config or {}
     overrides = overrides.get("image", overrides)
-    if config.model.context_length:  # no picture is longer
+    if config.model.context_length:  # no item is longer
         settings.text_config.max_position_embeddings = config.model.context_length
     try:
         processor = load_processor(locate(config.model.model_path, config.model), settings.model_type, **overrides)

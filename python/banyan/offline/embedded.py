@@ -121,4 +121,8 @@ class EmbeddedService:
 
 
 async def _next(groups: AsyncGenerator[list[T], None]) -> list[T]:
-    return await anext(groups, [])
+    """Empty only at the end."""
+    async for group in groups:
+        if group:
+            return group
+    return []

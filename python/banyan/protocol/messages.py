@@ -1,6 +1,6 @@
 """What the processes say to each other.
 
-TokenizerManager -> Scheduler:  Submit, Abort, and orders.Command
+TokenizerManager -> Scheduler:  Submit, Abort, and control.ControlMessage
 Scheduler -> Detokenizer:       TokenBatch, one a step
 Detokenizer -> TokenizerManager: OutputBatch, one a step
 Detokenizer -> Scheduler:       Stop
@@ -10,9 +10,12 @@ Values are validated before they are sent, so receivers trust them. Every submit
 gets exactly one Output with a `finish`, and none after it.
 """
 
+import struct
 from typing import Literal
 
 from msgspec import Struct
+
+from banyan.settings.config import LogprobsMode
 
 
 class RequestError(Exception):
@@ -46,6 +49,13 @@ class Logprobs(Struct, frozen=True, omit_defaults=True):
     top: int = 0
     token_ids: tuple[int, ...] = ()
     prompt_start: int | None = None  # prompt tokens from this index (at least 1) on are scored too
+    mode: LogprobsMode = "raw_logprobs"  # a prompt's tokens are not sampled, so they are never processed
+    ranked: bool = False
+
+    @property
+    def width(self) -> int:
+        """The values at one position."""
+        return 1 + self.top + len(self.token_ids)
 
 
 class DetokenizerSettings(Struct, frozen=True, omit_defaults=True):
@@ -58,6 +68,7 @@ class DetokenizerSettings(Struct, frozen=True, omit_defaults=True):
     interval: int = 1  # an Output is sent once it has this many tokens
     stop_after: int = 0  # a stop string that ends within this many tokens does not count
     streamed: bool = True  # if not, Outputs also come by the clock, so that the metrics keep up
+    stop_regex: tuple[str, ...] = ()  # a match stays in the text
 
 
 class Constraint(Struct, frozen=True, omit_defaults=True):
@@ -66,6 +77,9 @@ class Constraint(Struct, frozen=True, omit_defaults=True):
     grammar: str | None = None  # in llguidance's form
     reasoning_end: tuple[int, ...] = ()  # the tokens that close the reasoning; empty if there is none
     reasoning_budget: int | None = None  # after this many tokens, `reasoning_end` is forced
+    # These two hold in the reasoning too:
+    allowed_tokens: bytes = b""  # a bit for each token, the lowest first. Empty if there is no filter.
+    bad_words: tuple[tuple[int, ...], ...] = ()  # runs of two tokens or more that the output may not have
 
 
 class Placement(Struct, frozen=True, array_like=True):
@@ -144,13 +158,28 @@ class GenerateRequest(Struct, frozen=True, omit_defaults=True):
     adapter: str = ""  # a name, for which the scheduler puts the key of the load that has it on arrival
 
 
-class TokenLogprob(Struct, frozen=True, array_like=True):
-    """Finite, and from the raw logits: before masks, penalties and temperature."""
+PAIR = struct.Struct("if")  # a token id and its logprob
+
+
+class TokenLogprob(Struct, frozen=True, array_like=True, gc=False):
+    """The values are finite, and of the kind that Logprobs.mode names.
+
+    A request may have millions of alternatives, so they stay packed until they are worded.
+    """
 
     token_id: int
     logprob: float
-    top: list[tuple[int, float]]
-    chosen: list[tuple[int, float]]  # for Logprobs.token_ids
+    packed_top: bytes = b""
+    packed_chosen: bytes = b""  # for Logprobs.token_ids
+    rank: int = 0  # among all tokens, from 1, if Logprobs.ranked
+
+    @property
+    def top(self) -> list[tuple[int, float]]:
+        return list(PAIR.iter_unpack(self.packed_top))
+
+    @property
+    def chosen(self) -> list[tuple[int, float]]:
+        return list(PAIR.iter_unpack(self.packed_chosen))
 
 
 class Finish(Struct, frozen=True):

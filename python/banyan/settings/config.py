@@ -23,6 +23,7 @@ from banyan.settings.ranges import (
 )
 
 T = TypeVar("T")
+LogprobsMode = Literal["raw_logprobs", "processed_logprobs", "raw_logits", "processed_logits"]
 
 
 class StartupError(Exception):
@@ -367,6 +368,9 @@ class ChatConfig:
     preferred_sampling_params: dict[str, Any] | None = flag(
         None, 'Defaults that come before those, such as `{"temperature": 0.2}`.', "--override-generation-config"
     )
+    logprobs_mode: LogprobsMode = flag(
+        "raw_logprobs", "Report the model's own logprobs or logits, or those that were sampled from."
+    )
     random_seed: int | None = flag(None, "Seeds the seeds of requests that bring none.", "--seed")
     custom_logit_processors: list[str] | None = flag(
         None, "Functions that a request may name, each as `NAME=MODULE:FUNCTION` or `NAME=FILE.py:FUNCTION`."
@@ -468,11 +472,14 @@ class AccessConfig:
 
     api_key: str | None = flag(None, "The key that every route needs, except probes, metrics and the web page.")
     admin_api_key: str | None = flag(None, "The key that opens the routes that change the server.")
+    open_admin_routes: bool = flag(False, "Open those routes without an admin key, for a trainer's private network.")
     ssl_certfile: str | None = flag(None, "A PEM certificate chain, to serve HTTPS.")
     ssl_keyfile: str | None = flag(None, "The certificate's private key, if it is not in the same file.")
     allowed_origins: str | None = flag(None, "The origins whose pages may call the API, between commas, or *.")
 
     def __post_init__(self) -> None:
+        if self.open_admin_routes and self.admin_api_key is not None:
+            raise StartupError("--open-admin-routes would make --admin-api-key needless. Give one of the two.")
         for name, key in ("--api-key", self.api_key), ("--admin-api-key", self.admin_api_key):
             # An unset shell variable gives an empty key, which must not leave the server open.
             if key is not None and not (key and all("!" <= character <= "~" for character in key)):

@@ -1,10 +1,15 @@
 """Finds where a tokenizer lets a text be cut, so that the pieces' ids, joined, are the whole text's ids.
 
-A cut lies between a printable ASCII character and a space, and the space opens the next piece. It is
-safe if every stage of the tokenizer treats the two sides independently:
+A cut lies between two characters, of one of three kinds:
 
-- Unicode normalization does: a space never joins what precedes it, and ASCII stays as it is.
-- Added tokens do, unless one holds that character and a space, or strips the space after it.
+- A printable ASCII character and a space, as in prose and code.
+- A letter and a digit, as in base64 and hexadecimal.
+- A letter and a full-width punctuation mark, as in Chinese and Japanese.
+
+It is safe if every stage of the tokenizer treats the two sides independently:
+
+- Unicode normalization does: the right character never joins what precedes it, and the left one stays as it is.
+- Added tokens do, unless one holds both characters, or looks at its neighbours.
 - The pre-tokenizer does if it always splits there, and neither side's splits depend on the other side.
 - Without such a split, BPE does if no token of the vocabulary spans the cut, since no merge can then cross it.
 
@@ -13,17 +18,39 @@ Anything that is not known to be safe gets no cuts.
 
 import json
 import re
-from typing import Any
+import unicodedata
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 import tokenizers
 
-_PRINTABLE = frozenset(map(chr, range(0x21, 0x7F)))
-_UNICODE_FORMS = {"NFC", "NFD", "NFKC", "NFKD"}
+Stage = dict[str, Any]  # a normalizer or a pre-tokenizer, as tokenizer.json describes it
+
+
+class _Kind(NamedTuple):
+    """A kind of cut."""
+
+    lefts: str  # the inside of a regex's character class
+    rights: str  # each character that may open the next piece
+
+
+_LETTERS = "A-Za-z\u4e00-\u9fa5\u3041-\u3096\u30a1-\u30fa"  # Latin, Han, hiragana and katakana
+_BEFORE_SPACE = _Kind("!-~", " ")
+_BEFORE_DIGIT = _Kind(_LETTERS, "0123456789")
+_BEFORE_PUNCTUATION = _Kind(_LETTERS, "，。、；：！？")
+_ALL_KINDS = [_BEFORE_SPACE, _BEFORE_DIGIT, _BEFORE_PUNCTUATION]
+
+_COMPOSED_FORMS = {"NFC", "NFKC"}
+_UNICODE_FORMS = _COMPOSED_FORMS | {"NFD", "NFKD"}
+_SPACE = "▁"  # as SentencePiece spells it
+_SPELLS_SPACES = {"type": "Replace", "pattern": {"String": " "}, "content": _SPACE}
+_MERGED_BYTE = re.compile(r"<0x[0-9A-F]{2}>.|.<0x[0-9A-F]{2}>")
+
 _CONTRACTIONS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _LEADER = r"[^\r\n\p{L}\p{N}]?"
 
-# The branches of published splitting patterns. None can match a space after a printable character, none
+# The branches of published splitting patterns. None can match across a cut of any of the three kinds, none
 # looks behind, and the only one that looks ahead does so after whitespace, which never ends a piece.
 _LOCAL_BRANCHES = [
     *("'s", "'t", "'re", "'ve", "'m", "'ll", "'d", _CONTRACTIONS),
@@ -44,65 +71,106 @@ _LOCAL_BRANCHES = [
 ]
 _BRANCH = "(?:" + "|".join(map(re.escape, _LOCAL_BRANCHES)) + ")"
 _LOCAL_PATTERN = re.compile(rf"{_BRANCH}(?:\|{_BRANCH})*")
+_WORD_BRANCHES = (r"\p{L}+", r"[\p{L}\p{M}]+", f"{_UPPER}*{_LOWER}+")  # a pattern with one of these matches any letter
 
 
 def find_cuts(backend: tokenizers.Tokenizer) -> re.Pattern[str] | None:
     """A pattern whose matches start at safe cuts, or None if this tokenizer has none."""
-    if any(stage["type"] not in _UNICODE_FORMS for stage in _stages(backend.normalizer, "normalizers")):
-        return None
     if isinstance(backend.model, tokenizers.models.BPE) and backend.model.dropout:
         return None
-    lefts = _allowed_by_splitting(backend) & _allowed_by_added_tokens(backend)
-    return re.compile(f" (?<=[{re.escape(''.join(sorted(lefts)))}] )") if lefts else None
+    kinds, merged_tokens = _candidates(backend)
+    added_tokens = backend.get_added_tokens_decoder().values()
+    if any(token.single_word for token in added_tokens):  # such a token looks at the characters around it
+        starts_with_space = any(token.single_word and token.content.startswith(" ") for token in added_tokens)
+        kinds = [kind for kind in kinds if kind is _BEFORE_SPACE and not starts_with_space]
+    if not kinds:
+        return None
+    tokens = "\n".join([*merged_tokens, *_spellings(backend, added_tokens)]).replace(_SPACE, " ")
+    rights = "".join(kind.rights for kind in kinds)
+    checks = "|".join(_lookbehind(kind, tokens) for kind in kinds)
+    return re.compile(f"[{rights}](?:{checks})")  # a pattern that opens with a class is searched for fastest
 
 
-def _stages(component: Any, key: str) -> list[dict[str, Any]]:
-    def flatten(stage: dict[str, Any]) -> list[dict[str, Any]]:
-        return [leaf for part in stage[key] for leaf in flatten(part)] if stage["type"] == "Sequence" else [stage]
-
-    return [] if component is None else flatten(json.loads(component.__getstate__()))
-
-
-def _allowed_by_added_tokens(backend: tokenizers.Tokenizer) -> frozenset[str]:
-    barred = set()
-    for token in backend.get_added_tokens_decoder().values():
-        content = token.content
-        if token.normalized and backend.normalizer:
-            content = backend.normalizer.normalize_str(content)
-        if token.single_word and content.startswith(" "):  # it looks at the character before the cut
-            return frozenset()
-        barred.update(re.findall("(.)(?= )", content + " " * token.rstrip))
-    return _PRINTABLE - barred
-
-
-def _allowed_by_splitting(backend: tokenizers.Tokenizer) -> frozenset[str]:
-    stages = _stages(backend.pre_tokenizer, "pretokenizers")
-    for index, stage in enumerate(stages):
-        kind, later = stage["type"], stages[index + 1 :]
-        pattern = _local_pattern(stage) if kind == "Split" else ""
-        if kind == "Metaspace" and not stage["split"]:
-            return frozenset() if later else _allowed_by_merges(backend, stage["replacement"])
-        if kind == "Metaspace" or (kind == "ByteLevel" and stage["use_regex"]) or pattern.endswith(r"|\s+"):
+def _candidates(backend: tokenizers.Tokenizer) -> tuple[list[_Kind], list[str]]:
+    """The kinds of cut that the stages allow, and the vocabulary if only its merges keep the sides apart."""
+    normalizers, splitters = _stages(backend)
+    forms = {stage["type"] for stage in normalizers}
+    if normalizers == [_SPELLS_SPACES] and all(stage.get("pattern") == {"String": " "} for stage in splitters):
+        return _kinds_by_merges(backend, _ALL_KINDS)  # Gemma's, which splits at spaces once none is left
+    if not forms <= _UNICODE_FORMS:
+        return [], []
+    for index, stage in enumerate(splitters):
+        name, later = stage["type"], splitters[index + 1 :]
+        pattern = _local_pattern(stage) if name == "Split" else ""
+        if name == "Metaspace" and not stage["split"]:
+            is_last = not later and stage["replacement"] == _SPACE
+            return _kinds_by_merges(backend, [_BEFORE_SPACE] if is_last else [])
+        splits_like_gpt2 = name == "ByteLevel" and stage["use_regex"]
+        if name == "Metaspace" or splits_like_gpt2 or pattern.endswith(r"|\s+"):
             # Later stages see the same splits either way. Only Metaspace asks where in the text a split lies.
-            return frozenset() if any(other["type"] == "Metaspace" for other in later) else _PRINTABLE
-        if kind != "Digits" and not pattern:
+            if any(other["type"] == "Metaspace" for other in later):
+                return [], []
+            ends_words = splits_like_gpt2 or any(branch in pattern for branch in _WORD_BRANCHES)
+            adds_space = any(other.get("add_prefix_space") for other in splitters)
+            keeps_letters = forms <= _COMPOSED_FORMS  # the other forms part a kana from its voicing mark
+            return _ALL_KINDS if ends_words and keeps_letters and not adds_space else [_BEFORE_SPACE], []
+        if name != "Digits" and not pattern:
             break
-    return frozenset()
+    return [], []
 
 
-def _local_pattern(split: dict[str, Any]) -> str:
+def _stages(backend: tokenizers.Tokenizer) -> tuple[list[Stage], list[Stage]]:
+    """The normalizers and the pre-tokenizers. They are described by a tokenizer that has no vocabulary to write."""
+    empty = tokenizers.Tokenizer(tokenizers.models.BPE())
+    empty.normalizer = backend.normalizer
+    empty.pre_tokenizer = backend.pre_tokenizer
+    described = json.loads(empty.to_str())
+    return _flatten(described["normalizer"], "normalizers"), _flatten(described["pre_tokenizer"], "pretokenizers")
+
+
+def _flatten(stage: Stage | None, key: str) -> list[Stage]:
+    if stage is None:
+        return []
+    if stage["type"] != "Sequence":
+        return [stage]
+    return [leaf for part in stage[key] for leaf in _flatten(part, key)]
+
+
+def _local_pattern(split: Stage) -> str:
     """The Split stage's pattern if it is made of known branches, or else an empty string."""
     pattern = split["pattern"].get("Regex", "").replace("\r", r"\r").replace("\n", r"\n")
     is_local = split["behavior"] == "Isolated" and not split["invert"] and _LOCAL_PATTERN.fullmatch(pattern)
     return pattern if is_local else ""
 
 
-def _allowed_by_merges(backend: tokenizers.Tokenizer, space: str) -> frozenset[str]:
+def _kinds_by_merges(backend: tokenizers.Tokenizer, kinds: list[_Kind]) -> tuple[list[_Kind], list[str]]:
     model = backend.model
     if not isinstance(model, tokenizers.models.BPE):
-        return frozenset()
+        return [], []
+    if model.ignore_merges or model.continuing_subword_prefix or model.end_of_word_suffix:
+        return [], []
     vocabulary = backend.get_vocab(with_added_tokens=False)
-    if model.ignore_merges or model.continuing_subword_prefix or model.end_of_word_suffix or space not in vocabulary:
-        return frozenset()
-    spanned = re.findall(f"(.)(?={re.escape(space)})", "\n".join(vocabulary))
-    return frozenset(left for left in _PRINTABLE.difference(spanned) if left in vocabulary)
+    if _MERGED_BYTE.search("\n".join(vocabulary)):  # a token's spelling would not show what it spans
+        return [], []
+    # An unknown character on the right could be fused with one on the left.
+    known = [kind for kind in kinds if all(right in vocabulary for right in kind.rights.replace(" ", _SPACE))]
+    return known, list(vocabulary)
+
+
+def _spellings(backend: tokenizers.Tokenizer, added_tokens: Iterable[tokenizers.AddedToken]) -> list[str]:
+    """The text that each added token takes, with the space that it strips."""
+    spellings = []
+    for token in added_tokens:
+        content = token.content
+        if token.normalized and backend.normalizer:
+            content = backend.normalizer.normalize_str(content)
+        spellings.append(content + " " if token.rstrip else content)
+    return spellings
+
+
+def _lookbehind(kind: _Kind, tokens: str) -> str:
+    """Holds just past the right character of a cut that none of `tokens` spans."""
+    rights = re.escape(kind.rights + unicodedata.normalize("NFKC", kind.rights))
+    spanned = "".join(sorted(set(re.findall(f"(.)(?=[{rights}])", tokens))))
+    check = f"(?<=[{kind.lefts}][{kind.rights}])"
+    return f"{check}(?<![{re.escape(spanned)}].)" if spanned else check

@@ -4,7 +4,10 @@ import time
 from codecs import utf_8_decode
 
 from banyan.protocol.messages import Finish, Opening, Output, TokenLogprob, Tokens
+from banyan.text.stop_regex import StopSearch, TooSlow
 from banyan.text.vocabulary import Vocabulary
+
+SLOW_REGEX = Finish("error", message="`stop_regex` takes too long to search this output. Simplify it.", status=400)
 
 
 class TextStream:
@@ -118,10 +121,22 @@ class TextStream:
             self._release(end if self._decoding.keep_stop else start)
             self.finish = Finish("stop", stop)
             return
-        safe = self._length + min(_unfinished_start(window, stop) for stop in stops)
+        safe = self._length + self._unfinished_start(window)
         if self._markers:  # a parser gets each marker whole
             safe = next((start for start, end in self._markers if start < safe < end), safe)
         self._release(safe - self._length)
+
+    def _unfinished_start(self, text: str) -> int:
+        """Where the longest ending of `text` begins that more text could turn into a stop string.
+
+        What lies before it is released, so each character is passed over once, however long the stops are.
+        """
+        for start, character in enumerate(text):
+            if character in self._stop_initials:
+                ending = text[start:]
+                if any(stop.startswith(ending) and stop != ending for stop in self._decoding.stop):
+                    return start
+        return len(text)
 
     def _release(self, count: int) -> None:
         self._parts.append(self._held[:count])
@@ -129,9 +144,28 @@ class TextStream:
         self._held = self._held[count:]
 
 
-def _unfinished_start(text: str, stop: str) -> int:
-    """Where the longest ending of `text` begins that more text could turn into `stop`."""
-    start = text.find(stop[0], max(0, len(text) - len(stop) + 1))
-    while start >= 0 and not stop.startswith(text[start:]):
-        start = text.find(stop[0], start + 1)
-    return len(text) if start < 0 else start
+class RegexTextStream(TextStream):
+    """Also ends after a match of `stop_regex`. The match stays in the text, so nothing is held back for it."""
+
+    def __init__(self, request_id: int, opening: Opening, vocabulary: Vocabulary) -> None:
+        super().__init__(request_id, opening, vocabulary)
+        self._search = StopSearch(opening.decoding.stop_regex)
+
+    def _add(self, text: str) -> None:
+        try:
+            match = self._search.feed(text) if text else None
+        except TooSlow:
+            self.finish = SLOW_REGEX
+            return
+        if match is None or self._count <= self._decoding.stop_after:
+            super()._add(text)
+            return
+        super()._add(match.kept)
+        if self.finish is None:  # a stop string that ends first wins
+            self._release(len(self._held))
+            self.finish = Finish("stop", match.pattern)
+
+
+def open_stream(request_id: int, opening: Opening, vocabulary: Vocabulary) -> TextStream:
+    kind = RegexTextStream if opening.decoding.stop_regex else TextStream
+    return kind(request_id, opening, vocabulary)

@@ -14,6 +14,19 @@ from banyan.settings.config import ModelConfig, StartupError
 _NAMED_TOKENS = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
 
 
+LONG_TEXT = 1 << 17  # characters. The tokenizer takes about 200 bytes for each, so a longer text is counted first.
+_SLICE = 1 << 14  # characters that are counted at a time
+_SLICE_ERROR = 16  # more tokens than cutting a text at any one place adds to it
+
+
+class TooManyTokens(Exception):
+    """A text was given up before its end, since it has more than `bound` tokens."""
+
+    def __init__(self, bound: int) -> None:
+        super().__init__(bound)
+        self.bound = bound
+
+
 class _Token(msgspec.Struct):
     content: str
     single_word: bool = False
@@ -68,6 +81,15 @@ class Tokenizer:
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         """Releases the GIL while it works."""
         return self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+
+    def prefix_over(self, text: str, tokens: int) -> str | None:
+        """A prefix of the text that has more than so many tokens, if there clearly is one. It takes little memory."""
+        counted = 0
+        for start in range(0, len(text), _SLICE):
+            counted += len(self.encode(text[start : start + _SLICE], add_special_tokens=False)) - _SLICE_ERROR
+            if counted > tokens:
+                return text[: start + _SLICE]
+        return None
 
 
 def _content(token: str | dict[str, Any]) -> str:

@@ -4,7 +4,7 @@ import time
 
 from banyan.process.launch import Child
 from banyan.protocol.messages import Load, Output, OutputBatch, Stop, TokenBatch
-from banyan.text.stream import TextStream
+from banyan.text.stream import TextStream, open_stream
 from banyan.text.tokenizer import Tokenizer
 from banyan.text.vocabulary import Vocabulary
 
@@ -24,7 +24,7 @@ class Detokenizer:
         for batch in batches:
             for row in batch.rows:
                 if row.opening is not None:
-                    self._streams[row.id] = TextStream(row.id, row.opening, self._vocabulary)
+                    self._streams[row.id] = open_stream(row.id, row.opening, self._vocabulary)
                     if not row.opening.decoding.streamed:
                         self._unstreamed[row.id] = self._streams[row.id]
                 stream = self._streams.get(row.id)

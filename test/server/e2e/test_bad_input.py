@@ -38,7 +38,14 @@ BAD_SAMPLING = [
     ("logit_bias", {"1": 1e39}, "-100 to 100"),
     ("regex", "(ab", ""),
     ("json_schema", "{", "not valid JSON"),
-    ("stop_regex", "a+", "not supported"),
+    ("stop_regex", "a*", "matches an empty text"),
+    ("stop_regex", "a(?=b)", "RE2 cannot compile"),
+    ("stop_regex", "a{1000}b{1000}", "more than 1,024 instructions"),
+    ("allowed_token_ids", [], "empty"),
+    ("allowed_token_ids", [VOCAB_SIZE], "0 to 319"),
+    ("bad_words", [" "], "blank"),
+    ("bad_words", ["x"] * 1025, "at most 1,024"),
+    ("use_beam_search", True, "not supported"),
 ]
 IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,"}}
 BAD = [

@@ -17,7 +17,9 @@ from scripted import WAIT
 from serving import ENVIRONMENT, wait_until
 from tokenizer_kinds import train, write_model
 
-PROGRAM = "from banyan import cli, launch; launch.CHILDREN['scheduler'] = 'scripted'; cli.main()"
+PROGRAM = (
+    "from banyan import cli; from banyan.process import launch; launch.CHILDREN['scheduler'] = 'scripted'; cli.main()"
+)
 ANSWER = b'{"id":"batch_req_1","custom_id":"a","response":{"status_code":200}}'
 
 

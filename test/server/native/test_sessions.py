@@ -4,7 +4,8 @@ import pytest
 
 from banyan.frontend import sessions
 from banyan.protocol.messages import RequestError
-from native_support import GREEDY, continuation
+from native_support import ENDLESS, GREEDY, continuation
+from serving import wait_until
 
 FIRST = list(range(10, 30))
 
@@ -56,6 +57,18 @@ def test_replacing_drops_the_descendants_only_if_it_succeeds(turn):
     assert [turn(f"after-{rid}", [4], rid=rid)[0] for rid in ("grandchild", "child", "first")] == [404, 200, 200]
 
 
+def test_second_turn_under_the_rid_of_a_running_one_is_refused_until_that_has_left(server, turn):
+    body = {"input_ids": [1], "rid": "twin", "session_params": {"id": turn.session_id, "rid": "first"}}
+    with server.open("/generate", body | {"sampling_params": ENDLESS, "stream": True}) as running:
+        running.readline()
+        for stream in False, True:
+            status, error = server.request("/generate", body | {"sampling_params": GREEDY, "stream": stream})
+            assert (status, error["param"]) == (409, "rid")
+    wait_until(lambda: server.load() == (0, 0))
+    assert server.request("/generate", body | {"input_ids": [[1], [2]], "sampling_params": GREEDY})[0] == 409
+    assert turn("twin", [1], rid="first")[0] == turn("next", [2], rid="twin")[0] == 200
+
+
 def test_session_is_gone_once_closed(server, turn):
     assert server.request("/open_session", {"session_id": turn.session_id})[0] == 409
     assert turn("far", [1], rid="first", offset=27)[1]["param"] == "session_params.offset"
@@ -65,7 +78,7 @@ def test_session_is_gone_once_closed(server, turn):
 
 
 def test_caps_refuse_and_idle_sessions_give_their_room_back(monkeypatch):
-    clock = SimpleNamespace(monotonic=lambda: 0.0)
+    clock = SimpleNamespace(now=0.0, monotonic=lambda: clock.now)
     monkeypatch.setattr(sessions, "time", clock)
     monkeypatch.setattr(sessions, "MAX_SESSIONS", 2)
     monkeypatch.setattr(sessions, "MAX_TOKENS", 1000)
@@ -74,10 +87,10 @@ def test_caps_refuse_and_idle_sessions_give_their_room_back(monkeypatch):
     with pytest.raises(RequestError, match="2 sessions, which is the limit"):
         store.open("c")
     store.record(store.branch("a", "long", None, 0, False, False), [1] * 1000, [2])
-    clock.monotonic = lambda: 10.0
+    clock.now = 10.0
     with pytest.raises(RequestError, match="1,000 tokens, which is the limit"):
         store.branch("b", "more", None, 0, False, False)
-    clock.monotonic = lambda: sessions.IDLE_SECONDS + 1
+    clock.now = sessions.IDLE_SECONDS + 1
     store.open("c")
     assert store.branch("b", "more", None, 0, False, False).history() == []
     with pytest.raises(RequestError, match="no session 'a'"):

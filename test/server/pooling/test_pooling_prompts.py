@@ -26,7 +26,7 @@ def test_ids_and_segments_are_transformers(tmp_path, write, longest):
     write(tmp_path)
     reference = transformers.AutoTokenizer.from_pretrained(tmp_path)
     cut = {"truncation": longest is not None, "max_length": longest}
-    prompts = PoolingPrompts(Tokenizer.load(ModelConfig(str(tmp_path))), Pooling("embed", 1, True), longest)
+    prompts = PoolingPrompts(Tokenizer.load(ModelConfig(str(tmp_path))), Pooling("embed", 1, True), longest, 512)
     assert [ids for ids, _ in prompts.singles(["", *TEXTS])] == reference(["", *TEXTS], **cut).input_ids
     for query, document in itertools.product(["", *TEXTS], TEXTS):
         [(ids, second)] = prompts.pairs(query, [document])

@@ -13,7 +13,7 @@ LENGTH = Finish("length")
 def run(backend, steps, finish=LENGTH, prompt=(), **decoding):
     """The outputs for one request's steps, and whether the scheduler was told to stop."""
     detokenizer, outputs, stopped = Detokenizer(Vocabulary(backend)), [], []
-    rows = [Tokens(1, step, [TokenLogprob(i, -1.0, [], []) for i in step]) for step in steps]
+    rows = [Tokens(1, step, [TokenLogprob(i, -1.0) for i in step]) for step in steps]
     rows[0].opening, rows[-1].finish = Opening(DetokenizerSettings(**decoding), list(prompt), 0, None), finish
     for row in rows:
         new, ids = detokenizer.process([TokenBatch([row], Load())])
@@ -117,3 +117,28 @@ def test_marker_tokens_are_placed_and_lookalike_text_is_not():
     [before, after] = spell("<s>雪", "x")
     [output], _ = run(backend, [[*before, marker, *after]], marker_ids=(marker,))
     assert (output.text, output.markers, output.ends) == ("<s>雪<s>x", [4], [1, 2, 3, 3, 3, 4, 7, 8])
+
+
+@pytest.mark.parametrize(
+    ("steps", "decoding", "text", "matched"),
+    [
+        (["so 1", "2.", "5 and"], {"stop_regex": (r"\d+\.\d",)}, "so 12.5", r"\d+\.\d"),
+        (["a雪", "b雪c"], {"stop_regex": ("x", "雪.雪")}, "a雪b雪", "雪.雪"),
+        (["a1b2c3"], {"stop_regex": (r"\d",), "stop_after": 3}, "a1b2", r"\d"),
+        (["ab1c"], {"stop_regex": (r"\d",), "stop": ("b1c",)}, "ab1", r"\d"),
+        (["ab1c"], {"stop_regex": (r"\dc",), "stop": ("b1",)}, "a", "b1"),
+        (["b" + "a" * 2000], {"stop_regex": ("^a",)}, "b" + "a" * 2000, None),
+        (["<" + "a" * 1000 + ">!"], {"stop_regex": ("<a*>",)}, "<" + "a" * 1000 + ">", "<a*>"),
+        (["a" * 60 + "!"], {"stop_regex": ("(a+)+b",)}, "a" * 60 + "!", None),
+    ],
+)
+def test_stop_regex_keeps_its_match_and_drops_the_rest(steps, decoding, text, matched):
+    outputs, _ = run(train("gpt2"), spell(*steps), **decoding)
+    assert (text_of(outputs), outputs[-1].finish.matched) == (text, matched)
+    assert outputs[-1].finish.reason == ("stop" if matched else "length")
+
+
+def test_stop_regex_that_is_slow_to_search_fails_only_its_request():
+    text = "".join(random.Random(0).choices("ab", k=3000))
+    outputs, stopped = run(train("gpt2"), spell(text, "!"), stop_regex=("a[ab]{900}c",))
+    assert stopped and (outputs[-1].finish.reason, outputs[-1].finish.status) == ("error", 400)

@@ -41,7 +41,7 @@ def choose(digest, sampling, num_output, allowed):
 
 
 def score(digest, token):
-    return TokenLogprob(token, -float(hash((digest, token)) % 100_000), [], [])
+    return TokenLogprob(token, -float(hash((digest, token)) % 100_000))
 
 
 @dataclass

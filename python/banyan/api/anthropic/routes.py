@@ -1,6 +1,5 @@
 """/v1/messages and /v1/messages/count_tokens."""
 
-import asyncio
 from typing import Any
 
 from banyan.api.anthropic.answer import MessageAnswer, error_body
@@ -20,12 +19,12 @@ async def create_message(service: Service, body: MessagesBody) -> MessageAnswer:
     # The field is required, so clients send a large constant. As at Anthropic, it is cut to the room that is left.
     limit = {"max_tokens": None, "default_max_tokens": body.max_tokens} if body.max_tokens else {}
     options = body.options(service, **limit, names={"stop": "stop_sequences"})
-    return MessageAnswer(service, body, await service.chat(await asyncio.to_thread(body.conversation), options))
+    return MessageAnswer(service, body, await service.chat(await service.lane.run(body.conversation), options))
 
 
 async def count_tokens(service: Service, body: MessagesBody) -> Json:
     """Counts the tokens of the prompt that /v1/messages would build, whether or not it fits."""
-    conversation = await asyncio.to_thread(body.conversation)
+    conversation = await service.lane.run(body.conversation)
     return {"input_tokens": len(await service.tokenize(conversation, salt=body.cache_salt))}
 
 

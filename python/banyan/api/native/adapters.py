@@ -31,25 +31,25 @@ async def load_lora_adapter(service: Service, body: LoadBody) -> Json:
         raise RequestError("`lora_name` must be printable, not empty, and not the model's own name.", "lora_name")
     if not body.lora_path:
         raise RequestError("`lora_path` is empty.", "lora_path")
-    return await _order(service, LoadAdapter(body.lora_name, body.lora_path, body.pinned, body.load_inplace))
+    return await _control(service, LoadAdapter(body.lora_name, body.lora_path, body.pinned, body.load_inplace))
 
 
 async def unload_lora_adapter(service: Service, body: UnloadBody) -> Json:
     """New requests can no longer name the adapter. Open ones keep it to their end."""
     check_size(len(body.lora_name), MAX_NAME_CHARACTERS, "characters", "lora_name")
-    return await _order(service, UnloadAdapter(body.lora_name))
+    return await _control(service, UnloadAdapter(body.lora_name))
 
 
-async def _order(service: Service, order: LoadAdapter | UnloadAdapter) -> Json:
+async def _control(service: Service, request: LoadAdapter | UnloadAdapter) -> Json:
     service.adapters.check_enabled("lora_name")
     paths = service.adapters.paths
 
     async def obey() -> Json:
-        await service.manager.command(order)
-        if isinstance(order, LoadAdapter):
-            paths[order.name] = order.path
+        await service.manager.command(request)
+        if isinstance(request, LoadAdapter):
+            paths[request.name] = request.path
         else:
-            del paths[order.name]
+            del paths[request.name]
         return {"success": True, "error_message": "", "loaded_adapters": dict(paths)}
 
     return await asyncio.shield(obey())  # the list stays true if the caller leaves

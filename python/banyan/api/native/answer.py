@@ -1,53 +1,64 @@
 """The wording of /generate's replies."""
 
+import asyncio
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from itertools import chain, starmap
 from typing import Any
 
 import numpy as np
 
-from banyan.api.answer import Answer
+from banyan.api.answer import CHOICE_WIDTH, Answer
 from banyan.api.body import Json
 from banyan.api.service import Service
 from banyan.chat.reply import Choice, Reply, Update
 from banyan.frontend.sessions import Branch
 from banyan.protocol.messages import Logprobs, Output, TokenLogprob
+from banyan.text.vocabulary import Vocabulary
 
 Triple = tuple[float | None, int, str | None]
 
 
-class _Columns:
-    """One side's logprobs as `meta_info` holds them. Each record is worded once, however often it is sent."""
+class _Column:
+    """A list in `meta_info` with an entry for each record. A stream that repeats its entries words each once."""
 
-    def __init__(self, side: str, asked: Logprobs, service: Service, with_text: bool) -> None:
-        self._side, self._asked = side, asked
-        self._vocabulary = service.vocabulary if with_text else None
-        self._tokens: list[Triple] = []
-        self._top: list[list[Triple] | None] = []
-        self._chosen: list[list[Triple] | None] = []
-        self._worded = self._sent = 0
+    def __init__(self, word: Callable[[TokenLogprob], Any], width: int, unscored: list[Any]) -> None:
+        self._word = word
+        self._width = width
+        self._earlier = unscored  # the entries that go before the new ones
+        self._worded = 0  # records
 
-    def add_unscored(self, token_id: int) -> None:
-        self._tokens.append(self._triple(token_id, None))
-        self._top.append(None)
-        self._chosen.append(None)
-
-    def fields(self, records: list[TokenLogprob], only_new: bool) -> Json:
-        for record in records[self._worded :]:
-            self._tokens.append(self._triple(record.token_id, record.logprob))
-            self._top.append([self._triple(*pair) for pair in record.top])
-            self._chosen.append([self._triple(*pair) for pair in record.chosen])
+    def entries(self, answer: Answer, records: list[TokenLogprob], repeats: bool) -> Any:
+        earlier, new = self._earlier.copy(), records[self._worded :]
         self._worded = len(records)
-        start, self._sent = self._sent if only_new else 0, len(self._tokens)
-        fields: Json = {f"{self._side}_token_logprobs": self._tokens[start:]}
-        if self._asked.top:
-            fields[f"{self._side}_top_logprobs"] = self._top[start:]
-        if self._asked.token_ids:
-            fields[f"{self._side}_token_ids_logprobs"] = self._chosen[start:]
-        return fields
+        if not repeats:
+            self._earlier = []
+        worded = map(self._word_and_keep if repeats else self._word, new)
+        return answer.listed(chain(earlier, worded), len(earlier) + len(new), self._width)
 
-    def _triple(self, token_id: int, logprob: float | None) -> Triple:
-        return logprob, token_id, None if self._vocabulary is None else self._vocabulary.text(token_id)
+    def _word_and_keep(self, record: TokenLogprob) -> Any:
+        self._earlier.append(self._word(record))
+        return self._earlier[-1]
+
+
+def _columns(side: str, asked: Logprobs, vocabulary: Vocabulary | None, first_id: int | None) -> dict[str, _Column]:
+    """By their names in `meta_info`. `first_id` is a token that comes first, and that nothing predicts."""
+
+    def triple(token_id: int, logprob: float | None) -> Triple:
+        return logprob, token_id, None if vocabulary is None else vocabulary.text(token_id)
+
+    unscored = [] if first_id is None else [triple(first_id, None)]
+    columns = {f"{side}_token_logprobs": _Column(lambda record: triple(record.token_id, record.logprob), 1, unscored)}
+    if asked.top:
+        columns[f"{side}_top_logprobs"] = _Column(
+            lambda record: list(starmap(triple, record.top)), asked.top, [None for _ in unscored]
+        )
+    if asked.token_ids:
+        columns[f"{side}_token_ids_logprobs"] = _Column(
+            lambda record: list(starmap(triple, record.chosen)), len(asked.token_ids), [None for _ in unscored]
+        )
+    return columns
 
 
 class GenerateAnswer(Answer):
@@ -62,6 +73,7 @@ class GenerateAnswer(Answer):
         stream: bool,
         is_batch: bool,
         logprob_texts: bool,
+        prompt_ids: bool,
         began: float,
     ) -> None:
         super().__init__(reply, stream)
@@ -70,26 +82,30 @@ class GenerateAnswer(Answer):
         self._is_list = is_batch or len(reply.choices) > 1
         self._incremental = service.config.chat.incremental_streaming_output
         self._has_text = not service.config.model.skip_tokenizer_init
-        self._columns: dict[int, tuple[_Columns, _Columns]] = {}
-        for choice in reply.choices:
-            if (asked := choice.request.logprobs) is not None:
-                inputs = _Columns("input", asked, service, logprob_texts)
-                if asked.prompt_start is not None:
-                    inputs.add_unscored(choice.request.token_ids[asked.prompt_start - 1])
-                self._columns[choice.index] = inputs, _Columns("output", asked, service, logprob_texts)
+        self._vocabulary = service.vocabulary if logprob_texts else None
+        self._returns_prompt_ids = prompt_ids
+        self._columns: dict[int, tuple[dict[str, _Column], dict[str, _Column]]] = {}  # the input's and the output's
 
-    def whole(self) -> Json | list[Json]:
-        entries = [self._entry(choice, None) for choice in self.reply.choices]
-        return entries if self._is_list else entries[0]
+    def whole(self) -> Any:
+        entries = (self._entry(choice, None) for choice in self.reply.choices)
+        return self.listed(entries, len(self.reply.choices), CHOICE_WIDTH) if self._is_list else next(entries)
 
     def encode(self, update: Update) -> list[Json]:
         entry = self._entry(update.choice, update.output if self._incremental else None)
         return [entry | {"index": update.choice.index} if self._is_list else entry]
 
+    @contextmanager
+    def hold(self) -> Iterator[None]:
+        with ExitStack() as held:
+            for branch in filter(None, self._branches):
+                held.enter_context(self._sessions.hold(branch))
+            yield
+
     async def settle(self) -> None:
         for choice in self.reply.choices:
             if branch := self._branches[choice.prompt_index]:
                 self._sessions.record(branch, choice.request.token_ids, choice.token_ids)
+                await asyncio.sleep(0)  # a turn that replaces others goes through its whole session
 
     def _entry(self, choice: Choice, increment: Output | None) -> Json:
         meta: Json = {
@@ -101,16 +117,29 @@ class GenerateAnswer(Answer):
         }
         if choice.finish is not None:
             meta |= self._ending(choice)
-        if columns := self._columns.get(choice.index):
-            meta |= columns[0].fields(choice.prompt_logprobs, increment is not None)
-            meta |= columns[1].fields(choice.logprobs, increment is not None)
+        if asked := choice.request.logprobs:
+            meta |= self._logprobs(choice, asked)
         if increment is None:
             entry = {"text": choice.text(), "output_ids": choice.token_ids.copy(), "meta_info": meta}
         else:
             entry = {"text": increment.text, "output_ids": increment.token_ids, "meta_info": meta}
         if not self._has_text:
             del entry["text"]
+        if self._returns_prompt_ids and choice.finish is not None:
+            entry["prompt_token_ids"] = self.listed(choice.request.token_ids, len(choice.request.token_ids))
         return entry
+
+    def _logprobs(self, choice: Choice, asked: Logprobs) -> Json:
+        if choice.index not in self._columns:
+            first_id = None if asked.prompt_start is None else choice.request.token_ids[asked.prompt_start - 1]
+            inputs = _columns("input", asked, self._vocabulary, first_id)
+            self._columns[choice.index] = inputs, _columns("output", asked, self._vocabulary, None)
+        repeats = self.stream and not self._incremental
+        return {
+            name: column.entries(self, records, repeats)
+            for columns, records in zip(self._columns[choice.index], (choice.prompt_logprobs, choice.logprobs))
+            for name, column in columns.items()
+        }
 
     def _ending(self, choice: Choice) -> Json:
         assert choice.finish is not None
@@ -130,9 +159,10 @@ class GenerateAnswer(Answer):
             meta["hidden_states"] = self._states(choice)
         return meta
 
-    def _states(self, choice: Choice) -> list[Any]:
+    def _states(self, choice: Choice) -> Any:
         """An entry for each output token: the prompt's matrix for the first, and a vector for each of the others."""
         length, states = len(choice.request.token_ids), np.frombuffer(choice.states, np.float32)
         rows = states.reshape(-1, self._capacity.hidden_size)[: length + max(0, len(choice.token_ids) - 1)]
-        vectors = [row.tolist() for row in rows]  # one at a time, so that the event loop gets its turns
-        return [vectors[:length], *vectors[length:]]
+        size = self._capacity.hidden_size
+        prompt = self.listed((row.tolist() for row in rows[:length]), length, size)
+        return self.listed(chain([prompt], (row.tolist() for row in rows[length:])), 1 + len(rows[length:]), size)

@@ -68,14 +68,19 @@ async def flush_cache(service: Service, body: FlushBody) -> PlainText:
     deadline = time.monotonic() + body.timeout
     while True:
         try:
-            await service.manager.command(Flush())
+            await empty_caches(service)
         except RequestError as refusal:
             if refusal.status != 400 or time.monotonic() >= deadline:
                 raise
             await asyncio.sleep(FLUSH_RETRY_SECONDS)
         else:
-            service.manager.encoder.forget()
             return PlainText("Cache flushed.\n")
+
+
+async def empty_caches(service: Service) -> None:
+    """The prefix cache, and the tokenizer's memory of prompts. It is refused while a request runs."""
+    await service.manager.command(Flush())
+    service.manager.encoder.forget()
 
 
 async def pause_generation(service: Service, body: PauseBody) -> Json:
@@ -110,9 +115,16 @@ async def start_profile(service: Service, body: ProfileBody) -> PlainText:
     check_range(body.start_step, 0, MAX_COUNT, "start_step")
     if body.num_steps is not None:
         check_range(body.num_steps, 1, MAX_COUNT, "num_steps")
-    folder, steps = body.output_dir or tempfile.gettempdir(), (body.num_steps, body.start_step, body.profile_by_stage)
-    order = StartProfile(folder, tuple(body.activities), *steps, body.with_stack, body.record_shapes)
-    await service.manager.command(order)
+    request = StartProfile(
+        output_dir=body.output_dir or tempfile.gettempdir(),
+        activities=tuple(body.activities),
+        num_steps=body.num_steps,
+        start_step=body.start_step,
+        by_stage=body.profile_by_stage,
+        with_stack=body.with_stack,
+        record_shapes=body.record_shapes,
+    )
+    await service.manager.command(request)
     return PlainText("Start profiling.\n")
 
 

@@ -1,9 +1,7 @@
 """/encode and /classify."""
 
-import asyncio
 from typing import Any
 
-from banyan.api.body import Json
 from banyan.api.endpoint import Endpoint
 from banyan.api.openai.conversation import ConversationFields
 from banyan.api.pooling import PoolingBody, VectorAnswer, check_dimensions, pool, pooling_for
@@ -30,9 +28,10 @@ class EncodeAnswer(VectorAnswer):
         super().__init__(reply, pooling, body.dimensions)
         self._is_list = is_batch(body.text or body.input_ids or "")
 
-    def whole(self) -> Json | list[Json]:
-        entries = [{"embedding": row.tolist(), "meta_info": self.meta_info(i)} for i, row in enumerate(self.vectors())]
-        return entries if self._is_list else entries[0]
+    def whole(self) -> Any:
+        vectors = self.vectors()
+        entries = ({"embedding": row.tolist(), "meta_info": self.meta_info(i)} for i, row in enumerate(vectors))
+        return self.listed(entries, *vectors.shape) if self._is_list else next(entries)
 
 
 async def encode(service: Service, body: EncodeBody) -> EncodeAnswer:
@@ -46,8 +45,8 @@ async def encode(service: Service, body: EncodeBody) -> EncodeAnswer:
     [(param, source)] = given.items()
     if body.messages:
         service.need_tokenizer(param)
-        await load_uploads(service, body.files())
-        source = (await asyncio.to_thread(service.chat_model.prepare, body.conversation())).text
+        await load_uploads(service, await service.lane.decode(body.files))
+        source = await service.lane.run(lambda: service.chat_model.prepare(body.conversation()).text)
     special = body.add_special_tokens and not body.messages  # a template writes its own
     reply = await pool(service, body, list_prompts(source, param), param, add_special_tokens=special)
     return EncodeAnswer(body, reply, pooling)

@@ -8,9 +8,10 @@ from typing import Any
 
 from pydantic import ConfigDict
 
-from banyan.api.body import Items, Json
+from banyan.api import peer_fields
+from banyan.api.body import Items, Json, Label
 from banyan.api.endpoint import Endpoint
-from banyan.api.fields import FormatFields, RoutingFields, SamplingFields
+from banyan.api.fields import FormatFields, RoutingFields, SamplingFields, join_salts
 from banyan.api.native.answer import GenerateAnswer
 from banyan.api.native.embeds import Embeds, has_matrices, read_embeds
 from banyan.api.native.media import FIELDS, MediaData, read_media
@@ -19,8 +20,10 @@ from banyan.api.prompts import Texts, TokenIds, is_batch, list_prompts
 from banyan.api.service import Service
 from banyan.frontend.job import Job, Options
 from banyan.frontend.sessions import Branch
+from banyan.frontend.validator import MAX_LOGPROBS, check_size
 from banyan.media.parts import Media
 from banyan.protocol.messages import Logprobs, RequestError
+from banyan.settings.config import LogprobsMode
 
 DEFAULT_MAX_TOKENS = 128
 
@@ -30,8 +33,12 @@ class SamplingParams(SamplingFields, FormatFields):
 
     max_new_tokens: int | None = None
     min_new_tokens: int = 0
-    sampling_seed: int | None = None
+    sampling_seed: int | None = None  # SGLang's name for `seed`
     spaces_between_special_tokens: bool = True  # SGLang's clients send it; no spaces are ever added
+
+    def model_post_init(self, context: Any, /) -> None:
+        if self.sampling_seed is not None:
+            self.seed = self.sampling_seed
 
 
 _NAMES = {name: f"sampling_params.{name}" for name in SamplingFields.model_fields} | {
@@ -46,7 +53,7 @@ _NAMES = {name: f"sampling_params.{name}" for name in SamplingFields.model_field
 class GenerateBody(RoutingFields):
     """In a batch, a field that may be a list has a value for each prompt."""
 
-    REFUSED = {"audio_data": ""}
+    REFUSED = peer_fields.GENERATE
 
     text: Texts | None = None
     input_ids: TokenIds | None = None
@@ -54,13 +61,14 @@ class GenerateBody(RoutingFields):
     image_data: MediaData | None = None
     video_data: MediaData | None = None
     sampling_params: Json | Items[Json] = {}
-    rid: Texts | None = None
+    rid: Label | Items[Label] | None = None
     stream: bool = False
     return_logprob: bool | Items[bool] = False
     logprob_start_len: int | Items[int] = -1
     top_logprobs_num: int | Items[int] = 0
     token_ids_logprob: TokenIds = []
     return_text_in_logprobs: bool = False
+    return_prompt_token_ids: bool = False
     return_hidden_states: bool | Items[bool] = False
     custom_logit_processor: str | Items[str | None] | None = None
     lora_path: str | Items[str | None] | None = None
@@ -83,8 +91,7 @@ class GenerateBody(RoutingFields):
         return _pick(name, given, index, count) if _is_per_prompt(name, given) else given
 
     def salt(self, index: int, count: int) -> str:
-        salt, extra = self.value("cache_salt", index, count), self.value("extra_key", index, count)
-        return f"{salt}\0{extra}" if extra else salt
+        return join_salts(self.value("cache_salt", index, count), self.value("extra_key", index, count))
 
     def media(self, index: int, count: int, is_list: bool) -> list[Media]:
         """For a single prompt, a list is all its own."""
@@ -99,12 +106,13 @@ class GenerateBody(RoutingFields):
                 )
         return found
 
-    def logprobs(self, index: int, count: int) -> Logprobs | None:
+    def logprobs(self, index: int, count: int, mode: LogprobsMode) -> Logprobs | None:
         if not self.value("return_logprob", index, count):
             return None
         start = self.value("logprob_start_len", index, count)
         top, token_ids = self.value("top_logprobs_num", index, count), self.value("token_ids_logprob", index, count)
-        return Logprobs(top, tuple(token_ids), None if start == -1 else start + 1)
+        check_size(len(token_ids), MAX_LOGPROBS, "ids", "token_ids_logprob")  # before each prompt has a copy
+        return Logprobs(top, tuple(token_ids), None if start == -1 else start + 1, mode)
 
 
 def split_batch(data: Json) -> list[Json] | None:
@@ -134,8 +142,9 @@ async def generate(service: Service, body: GenerateBody) -> GenerateAnswer:
     count, jobs, ids, branches, parsed = len(prompts), [], [], [], None
     for index, (prompt, embeds) in enumerate(prompts):
         if (raw := body.value("sampling_params", index, count)) is not parsed:
-            parsed, params = raw, SamplingParams.parse(raw, "sampling_params")
-            constraint = await service.constrain(params.output_format("sampling_params."))
+            parsed = raw
+            params = await service.lane.decode(SamplingParams.parse, raw, "sampling_params")
+            constraint = await service.constrain(await service.lane.decode(params.output_format, "sampling_params."))
         ids.append(body.value("rid", index, count) or secrets.token_hex(16))
         branches.append(branch := _branch(service, body.value("session_params", index, count), ids[-1], params.n))
         options = _options(service, body, params, embeds, index, count)
@@ -144,12 +153,23 @@ async def generate(service: Service, body: GenerateBody) -> GenerateAnswer:
             raise RequestError(f"`{param}` needs a prompt of tokens, and `input_embeds` has none.", param)
         history = branch.history if branch and branch.start else None
         jobs.append(Job(prompt, options, add_special_tokens=not history, constraint=constraint, history=history))
+        if count > 1:
+            await asyncio.sleep(0)
     if body.image_data or body.video_data:
-        jobs = await service.show(jobs, [body.media(index, count, is_list) for index in range(count)])
+        media = await service.lane.run(lambda: [body.media(index, count, is_list) for index in range(count)])
+        jobs = await service.attach_media(jobs, media)
     reply = await service.complete(jobs)
     reply.labels = ids
-    wording = {"stream": body.stream, "is_batch": is_list, "logprob_texts": body.return_text_in_logprobs}
-    return GenerateAnswer(service, reply, branches, began=began, **wording)
+    return GenerateAnswer(
+        service,
+        reply,
+        branches,
+        stream=body.stream,
+        is_batch=is_list,
+        logprob_texts=body.return_text_in_logprobs,
+        prompt_ids=body.return_prompt_token_ids,
+        began=began,
+    )
 
 
 async def _read_prompts(service: Service, body: GenerateBody) -> tuple[list[tuple[str | list[int], bytes]], bool]:
@@ -157,7 +177,7 @@ async def _read_prompts(service: Service, body: GenerateBody) -> tuple[list[tupl
     param, given = body.prompts()
     if (vectors := body.input_embeds) is not None:
         size = service.manager.capacity.hidden_size
-        packed = await asyncio.to_thread(read_embeds, vectors, size)
+        packed = await service.lane.run(read_embeds, vectors, size)
         return [([0] * (len(embeds) // (4 * size)), embeds) for embeds in packed], has_matrices(vectors)
     prompts = [given] if body.session_params and given == [] else list_prompts(given, param)
     return [(prompt, b"") for prompt in prompts], is_batch(given)
@@ -168,12 +188,11 @@ def _options(
 ) -> Options:
     value = partial(body.value, index=index, count=count)
     return params.build_options(
-        params.sampling_seed,
         max_tokens=params.max_new_tokens,
         default_max_tokens=None if "max_new_tokens" in value("sampling_params") else DEFAULT_MAX_TOKENS,  # null: all
         min_tokens=params.min_new_tokens,
         stream=body.stream,
-        logprobs=body.logprobs(index, count),
+        logprobs=body.logprobs(index, count, service.config.chat.logprobs_mode),
         priority=value("priority"),
         cache_salt=body.salt(index, count),
         adapter=service.adapters.choose(None, value("lora_path")),

@@ -87,7 +87,33 @@ async def get_model_info(request: Request) -> Response:
 @router.get("/get_server_info")
 async def get_server_info(request: Request) -> Response:
     """The settings, the capacity and the load."""
-    return json_response(server_info(service_of(request)))
+    info = server_info(service_of(request))
+    if "config_format" in request.query_params:  # vLLM's trainers ask so, and read these settings under its names
+        model = {
+            "logprobs_mode": info["logprobs_mode"],
+            "max_model_len": service_of(request).manager.capacity.max_request_tokens,
+        }
+        info["vllm_config"] = {"model_config": model, "weight_transfer_config": None}
+    return json_response(info)
+
+
+@router.get("/version")
+async def get_version() -> Response:
+    """Banyan's version."""
+    return json_response({"version": __version__})
+
+
+@router.get("/get_weight_version")
+async def get_weight_version(request: Request) -> Response:
+    """The name of the weights that are being served."""
+    return json_response({"weight_version": service_of(request).weights.version})
+
+
+@router.get("/get_world_size")
+async def get_world_size(request: Request) -> Response:
+    """How many ranks the server takes in a trainer's group."""
+    parallel = service_of(request).config.parallel
+    return json_response({"world_size": parallel.ranks * parallel.dp_size})
 
 
 @router.get("/get_load")

@@ -2,6 +2,7 @@
 
 import math
 
+from banyan.api import peer_fields
 from banyan.api.answer import Answer
 from banyan.api.body import Body, Items, Json
 from banyan.api.endpoint import Endpoint
@@ -16,10 +17,13 @@ MAX_CHARACTERS = 8 * MAX_PROMPT_TOKENS  # of all the prompts, each of which repe
 
 
 class ScoreBody(Body):
+    REFUSED = peer_fields.SCORE
+
     query: str | Items[int]
     items: Texts | TokenIds
     label_token_ids: Items[int]
     apply_softmax: bool = False
+    temperature: float = 1
     item_first: bool = False
     cache_salt: str = ""
     model: str | None = None
@@ -30,9 +34,15 @@ class ScoreAnswer(Answer):
     def __init__(self, service: Service, body: ScoreBody, reply: Reply) -> None:
         super().__init__(reply, stream=False)
         self._model, self._among_labels = service.name_for(reply), body.apply_softmax
+        self._temperature = body.temperature
+        self._labels = len(body.label_token_ids)
 
     def whole(self) -> Json:
-        scores, tokens = [self._scores(choice) for choice in self.reply.choices], self.reply.usage().prompt_tokens
+        choices = self.reply.choices
+        if not all(choice.logprobs for choice in choices):
+            raise RequestError("The request was aborted.", status=503)
+        scores = self.listed(map(self._scores, choices), len(choices), self._labels)
+        tokens = self.reply.usage().prompt_tokens
         usage = {"prompt_tokens": tokens, "completion_tokens": 0, "total_tokens": tokens}
         return {"object": "scoring", "model": self._model, "scores": scores, "usage": usage}
 
@@ -40,14 +50,13 @@ class ScoreAnswer(Answer):
         raise AssertionError("Scores are never streamed.")
 
     def _scores(self, choice: Choice) -> list[float]:
-        if not choice.logprobs:
-            raise RequestError("The request was aborted.", status=503)
         logprobs = [logprob for _, logprob in choice.logprobs[0].chosen]
         if not self._among_labels:
             return [math.exp(logprob) for logprob in logprobs]
         best = max(logprobs)
-        weights = [math.exp(logprob - best) for logprob in logprobs]
-        return [weight / sum(weights) for weight in weights]
+        weights = [math.exp((logprob - best) / self._temperature) for logprob in logprobs]
+        total = sum(weights)
+        return [weight / total for weight in weights]
 
 
 async def score(service: Service, body: ScoreBody) -> ScoreAnswer:
@@ -57,6 +66,8 @@ async def score(service: Service, body: ScoreBody) -> ScoreAnswer:
         raise RequestError("`query` and `items` must both be text, or both be token ids.", "items")
     if not body.label_token_ids:
         raise RequestError("`label_token_ids` is empty.", "label_token_ids")
+    if body.temperature <= 0 or (body.temperature != 1 and not body.apply_softmax):
+        raise RequestError("`temperature` must be above 0, and needs `apply_softmax`.", "temperature")
     limit, unit = (MAX_CHARACTERS, "characters") if isinstance(query, str) else (MAX_PROMPT_TOKENS, "tokens")
     check_size(len(query) * len(items), limit, f"{unit} over all the items", "query")
     options = Options(

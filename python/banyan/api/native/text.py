@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Sequence
 from typing import Any
 
+from banyan.api import peer_fields
 from banyan.api.body import Body, Items, Json
 from banyan.api.endpoint import Endpoint
 from banyan.api.openai.conversation import ConversationFields, FunctionTool
@@ -12,13 +13,17 @@ from banyan.api.service import Service
 from banyan.api.text_files import load_uploads
 from banyan.chat.conversation import Reasoning, Text, Tool, ToolCall
 from banyan.chat.events import End, collect
+from banyan.frontend.lanes import lane_for
 from banyan.frontend.validator import MAX_COUNTED_TOKENS, check_size
 from banyan.protocol.messages import RequestError
 
 
 class TokenizeBody(ConversationFields):
+    REFUSED = {**ConversationFields.REFUSED, **peer_fields.PROMPT}
+
     prompt: Texts | None = None
     add_special_tokens: bool = True
+    return_token_strs: bool = False
     cache_salt: str = ""
 
 
@@ -42,16 +47,22 @@ async def tokenize(service: Service, body: TokenizeBody) -> Json:
     """The token ids of a text, of several, or of a conversation's prompt."""
     if (body.prompt is None) == (not body.messages):
         raise RequestError("Send either `prompt` or `messages`.", "prompt")
-    await load_uploads(service, body.files())
+    await load_uploads(service, await service.lane.decode(body.files))
     lists, total = [], 0
-    for source in [body.conversation()] if body.prompt is None else list_prompts(body.prompt, "prompt"):
+    sources = (
+        [await service.lane.decode(body.conversation)] if body.prompt is None else list_prompts(body.prompt, "prompt")
+    )
+    for source in sources:
         lists.append(await service.tokenize(source, body.add_special_tokens, body.cache_salt))
         total += len(lists[-1])
         check_size(total, MAX_COUNTED_TOKENS, "tokens", "messages" if body.prompt is None else "prompt")
-    limit = {"max_model_len": service.manager.capacity.max_request_tokens}
-    if isinstance(body.prompt, list):
-        return {"tokens": lists, "count": [len(token_ids) for token_ids in lists], **limit}
-    return {"tokens": lists[0], "count": total, **limit}
+        await asyncio.sleep(0)  # short and remembered texts are encoded without giving way
+    fields: dict[str, list[Any]] = {"tokens": lists, "count": [len(token_ids) for token_ids in lists]}
+    if body.return_token_strs:
+        spell = service.tokenizer.backend.id_to_token
+        fields["token_strs"] = await lane_for(total).run(lambda: [[spell(i) for i in ids] for ids in lists])
+    reply = fields if isinstance(body.prompt, list) else {name: values[0] for name, values in fields.items()}
+    return {**reply, "max_model_len": service.manager.capacity.max_request_tokens}
 
 
 async def detokenize(service: Service, body: DetokenizeBody) -> Json:
@@ -62,13 +73,14 @@ async def detokenize(service: Service, body: DetokenizeBody) -> Json:
     for token_ids in lists:
         service.manager.validator.check_token_ids(token_ids, "tokens")
     texts = [await service.detokenize(token_ids, body.skip_special_tokens) for token_ids in lists]
-    return {"text": texts if is_batch(body.tokens) else texts[0]}
+    text = texts if is_batch(body.tokens) else texts[0]
+    return {"text": text, "prompt": text}  # SGLang's name, and vLLM's
 
 
 async def parse_function_call(service: Service, body: FunctionCallBody) -> Json:
     """Splits a model's text into prose and whole tool calls."""
-    tools = [tool.decode() for tool in body.tools]
-    blocks = await asyncio.to_thread(_parse, service, body.text, body.tool_call_parser, None, tools)
+    tools = await service.lane.decode(lambda: [tool.decode() for tool in body.tools])
+    blocks = await service.lane.run(_parse, service, body.text, body.tool_call_parser, None, tools)
     calls = [block for block in blocks if isinstance(block, ToolCall)]
     return {
         "normal_text": "".join(block.text for block in blocks if isinstance(block, Text)),
@@ -78,7 +90,7 @@ async def parse_function_call(service: Service, body: FunctionCallBody) -> Json:
 
 async def separate_reasoning(service: Service, body: ReasoningBody) -> Json:
     """Splits a model's text into reasoning and answer."""
-    blocks = await asyncio.to_thread(_parse, service, body.text, None, body.reasoning_parser, ())
+    blocks = await service.lane.run(_parse, service, body.text, None, body.reasoning_parser, ())
     return {
         "reasoning_text": "".join(block.text for block in blocks if isinstance(block, Reasoning)),
         "text": "".join(block.text for block in blocks if isinstance(block, Text)),

@@ -100,7 +100,7 @@ async def update_weights_from_tensor(service: Service, body: TensorsBody) -> Jso
         return [base64.b64decode("".join(text.split()), validate=True) for text in texts]
 
     try:
-        files = await asyncio.to_thread(decode)
+        files = await service.lane.run(decode)
     except ValueError as error:
         raise RequestError(f"`serialized_named_tensors` is not base64: {error}.", "serialized_named_tensors") from None
     return await update(service, FromTensors(files), body)
@@ -139,7 +139,7 @@ async def update_weights_from_distributed(service: Service, body: BroadcastBody)
     return await update(service, FromGroup(body.group_name, tensors), body)
 
 
-async def update(service: Service, order: Update, body: UpdateBody) -> Json:
+async def update(service: Service, request: Update, body: UpdateBody) -> Json:
     """Returns once the new weights serve."""
     check_size(len(body.weight_version or ""), MAX_VERSION_CHARACTERS, "characters", "weight_version")
     if body.abort_all_requests:
@@ -147,9 +147,9 @@ async def update(service: Service, order: Update, body: UpdateBody) -> Json:
     paused, weights = service.manager.load.running if service.manager.paused else 0, service.weights
 
     async def obey() -> None:
-        await service.manager.command(order)
+        await service.manager.command(request)
         weights.version = body.weight_version or weights.version
-        weights.path = order.path if isinstance(order, FromDisk) else weights.path
+        weights.path = request.path if isinstance(request, FromDisk) else weights.path
 
     await asyncio.shield(obey())  # the version stays true if the caller leaves
     return _success("The weights have been replaced.") | {"num_paused_requests": paused}
@@ -170,19 +170,21 @@ async def get_weights_by_name(service: Service, body: ReadBody) -> list[Any]:
     return orjson.loads(await service.manager.command(ReadWeight(body.name, rows)))
 
 
-async def release_memory_occupation(service: Service, body: MemoryBody) -> None:
+async def release_memory_occupation(service: Service, body: MemoryBody) -> Json:
     """Frees the KV pool, the weights or both, and the graphs. Requests wait until all are resumed."""
-    await _move(service, ReleaseMemory(body.parts()))
+    await move_memory(service, ReleaseMemory(body.parts()))
+    return _success("The memory has been released.")
 
 
-async def resume_memory_occupation(service: Service, body: MemoryBody) -> None:
+async def resume_memory_occupation(service: Service, body: MemoryBody) -> Json:
     """Takes back what was released."""
-    await _move(service, ResumeMemory(body.parts()))
+    await move_memory(service, ResumeMemory(body.parts()))
+    return _success("The memory has been resumed.")
 
 
-async def _move(service: Service, order: ReleaseMemory | ResumeMemory) -> None:
+async def move_memory(service: Service, request: ReleaseMemory | ResumeMemory) -> None:
     async def obey() -> None:
-        service.weights.released = (await service.manager.command(order)).split()
+        service.weights.released = (await service.manager.command(request)).split()
 
     await asyncio.shield(obey())
 

@@ -8,8 +8,10 @@ from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Query, Request, Response
 
+from banyan.api.answer import Answer
 from banyan.api.body import Body, Json
 from banyan.api.endpoint import Endpoint
+from banyan.api.long_lists import LongLists
 from banyan.api.openai import chat, completions, embeddings
 from banyan.api.openai.objects import MONTH_SECONDS, Expiry, check_metadata, page
 from banyan.api.openai.responses import routes as responses
@@ -34,7 +36,10 @@ def line_runner(service: Service) -> LineRunner:
 
     async def call(endpoint: Endpoint[Any], body: Json) -> tuple[int, Json]:
         try:
-            return 200, await endpoint.call(service, body | {"stream": False}, background=True)
+            answer = await endpoint.open(service, body | {"stream": False}, background=True)
+            assert isinstance(answer, Answer)
+            answer.long_lists = LongLists()
+            return 200, await answer.long_lists.fill_fields(await answer.result())
         except Exception as error:
             refusal = as_request_error(error)
             return refusal.status, endpoint.error_body(refusal)

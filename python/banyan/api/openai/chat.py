@@ -6,27 +6,30 @@ from pydantic import Field
 
 from banyan.api.body import Items, Json
 from banyan.api.endpoint import Endpoint
-from banyan.api.openai.common import ChoicesAnswer, GenerationBody, ending
+from banyan.api.openai.common import ChoicesAnswer, ChoicesBody, ending
 from banyan.api.openai.conversation import MAX_MESSAGES, ChatMessage, ConversationFields
 from banyan.api.service import Service
 from banyan.api.text_files import load_uploads
 from banyan.chat.conversation import Reasoning, Text, ToolCall
 from banyan.chat.events import Delta, Event, Start
 from banyan.chat.reply import Choice, Reply, Update
-from banyan.protocol.messages import Logprobs, RequestError, TokenLogprob
-from banyan.text.vocabulary import Vocabulary
+from banyan.protocol.messages import RequestError
 
 
-class ChatBody(GenerationBody, ConversationFields):
+class ChatBody(ChoicesBody, ConversationFields):
     REFUSED = {
-        **GenerationBody.REFUSED,
+        **ChoicesBody.REFUSED,
         **ConversationFields.REFUSED,
         "audio": "The output is text.",
         "web_search_options": "Offer a search function in `tools`.",
         "echo": "Use /v1/completions.",
+        "add_special_tokens": "The chat template writes them.",
+        "task": "Use `chat_template_kwargs`.",
     }
 
     messages: Items[ChatMessage] = Field(max_length=MAX_MESSAGES)
+    input_ids: Items[int] | None = None  # the prompt, in place of what the template would make of `messages`
+    modalities: Items[str] = []
     max_completion_tokens: int | None = None
     logprobs: bool = False
     top_logprobs: int = 0
@@ -48,11 +51,18 @@ class ChatAnswer(ChoicesAnswer):
     ID_PREFIX, OBJECT, CHUNK_OBJECT = "chatcmpl-", "chat.completion", "chat.completion.chunk"
 
     def __init__(self, service: Service, body: ChatBody, reply: Reply) -> None:
-        super().__init__(service, body, reply)
-        self._vocabulary = service.vocabulary
+        super().__init__(service, body, reply, body.top_logprobs)
         self._has_logprobs = body.logprobs
         self._includes_reasoning, self._streams_reasoning = body.include_reasoning, body.stream_reasoning
         self._progress = [_Progress() for _ in reply.choices]
+
+    def whole(self) -> Json:
+        whole, first = super().whole(), self.reply.choices[0]
+        if self._returns_prompt_ids:
+            whole["prompt_token_ids"] = self._prompt_ids(first)
+        if self._prompt_top is not None:
+            whole["prompt_logprobs"] = self._wording.prompt(self, first, self._prompt_top)
+        return whole
 
     def content(self, choice: Choice) -> Json:
         blocks = choice.blocks()
@@ -64,7 +74,8 @@ class ChatAnswer(ChoicesAnswer):
             message["reasoning_content"] = message["reasoning"] = reasoning
         if calls:
             message["tool_calls"] = calls
-        content = {"message": message, "logprobs": self._logprobs(choice.logprobs) if self._has_logprobs else None}
+        logprobs = self._wording.chat(self, choice.logprobs) if self._has_logprobs else None
+        content = {"message": message, "logprobs": logprobs}
         return content | {"response_token_ids": choice.token_ids} if self._returns_ids else content
 
     def encode(self, update: Update) -> list[Json]:
@@ -77,21 +88,26 @@ class ChatAnswer(ChoicesAnswer):
             {"index": choice.index, "delta": delta, "logprobs": None, "finish_reason": None} for delta in deltas
         ]
         if output.logprobs:
-            entries[0]["logprobs"] = self._logprobs(output.logprobs)
+            entries[0]["logprobs"] = self._wording.chat(self, output.logprobs)
         if self._returns_ids:
             entries[0]["token_ids"] = output.token_ids
-        if not progress.opened:
-            progress.opened = True
-            entries.insert(0, self._role(choice, progress))
         if output.finish is not None:
             last = {} if progress.has_text or progress.calls else {"content": ""}
             entries.append({"index": choice.index, "delta": last, "logprobs": None, **ending(choice)})
-        return [self._chunk(entry) for entry in entries]
+        chunks = [self._chunk(entry) for entry in entries]
+        if not progress.opened:
+            progress.opened = True
+            chunks.insert(0, self._first_chunk(choice, progress))
+        return chunks
 
-    def _role(self, choice: Choice, progress: _Progress) -> Json:
+    def _first_chunk(self, choice: Choice, progress: _Progress) -> Json:
         delta = {"role": "assistant", "content": "" if progress.has_text else None}
         entry: Json = {"index": choice.index, "delta": delta, "logprobs": None, "finish_reason": None}
-        return entry | {"prompt_token_ids": choice.request.token_ids} if self._returns_ids else entry
+        chunk = self._chunk(entry)
+        if self._returns_prompt_ids:  # SGLang's clients read them from the choice, and vLLM's from the chunk
+            entry["prompt_token_ids"] = self._prompt_ids(choice)
+            chunk["prompt_token_ids"] = self._prompt_ids(choice)
+        return chunk
 
     def _deltas(self, progress: _Progress, events: list[Event]) -> list[Json]:
         """A delta for each block that the events touch, so blocks keep their order and a call has one entry."""
@@ -128,19 +144,6 @@ class ChatAnswer(ChoicesAnswer):
             text, progress.held_reasoning = "".join(progress.held_reasoning), []
         return {"reasoning_content": text, "reasoning": text} if text and self._includes_reasoning else None
 
-    def _logprobs(self, records: list[TokenLogprob]) -> Json:
-        vocabulary = self._vocabulary
-        content = [
-            _token(vocabulary, record.token_id, record.logprob)
-            | {"top_logprobs": [_token(vocabulary, *other) for other in record.top]}
-            for record in records
-        ]
-        return {"content": content, "refusal": None}
-
-
-def _token(vocabulary: Vocabulary, token_id: int, logprob: float) -> Json:
-    return {"token": vocabulary.text(token_id), "logprob": logprob, "bytes": list(vocabulary[token_id])}
-
 
 def _call(call_id: str, name: str, arguments: str) -> Json:
     return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
@@ -157,15 +160,21 @@ async def chat_completions(service: Service, body: ChatBody) -> ChatAnswer:
     """Answers a conversation."""
     if body.top_logprobs and not body.logprobs:
         raise RequestError("`top_logprobs` needs `logprobs` to be true.", "top_logprobs")
+    if set(body.modalities) - {"text"}:
+        raise RequestError("`modalities` may hold only `text`. No other output is supported.", "modalities")
     limit = "max_tokens" if body.max_completion_tokens is None else "max_completion_tokens"
     options = body.options(
         service,
         max_tokens=getattr(body, limit),
-        logprobs=Logprobs(body.top_logprobs) if body.logprobs else None,
-        names={"max_tokens": limit},
+        logprobs=body.wanted_logprobs(service, body.top_logprobs if body.logprobs else None),
+        truncation=body.truncation(),
+        names={"max_tokens": limit} | body.logprob_names("top_logprobs"),
     )
-    await load_uploads(service, body.files())
-    return ChatAnswer(service, body, await service.chat(body.conversation(body.output_format()), options))
+    if body.input_ids is not None and not body.messages:  # the ids stand for them
+        body.messages = [ChatMessage(role="user", content="")]
+    await load_uploads(service, await service.lane.decode(body.files))
+    conversation = await service.lane.decode(lambda: body.conversation(body.output_format()))
+    return ChatAnswer(service, body, await service.chat(conversation, options, body.input_ids))
 
 
 ENDPOINT = Endpoint(("/v1/chat/completions",), ChatBody, chat_completions)

@@ -3,14 +3,18 @@
 import secrets
 import time
 from abc import abstractmethod
-from typing import Any
+from typing import Any, Literal
 
-from banyan.api.answer import Answer
-from banyan.api.body import Json, Shape
-from banyan.api.fields import FormatFields, RoutingFields, SamplingFields
+from banyan.api import peer_fields
+from banyan.api.answer import CHOICE_WIDTH, Answer
+from banyan.api.body import Items, Json, Label, Shape
+from banyan.api.fields import FormatFields, RoutingFields, SamplingFields, join_salts
+from banyan.api.openai.logprobs import LogprobWording
 from banyan.api.service import Service
 from banyan.chat.reply import Choice, Reply
-from banyan.frontend.job import Options
+from banyan.frontend.job import Options, Truncation
+from banyan.frontend.validator import MAX_LOGPROBS, check_range
+from banyan.protocol.messages import Logprobs, RequestError
 
 
 class StreamOptions(Shape):
@@ -19,33 +23,79 @@ class StreamOptions(Shape):
 
 
 class GenerationBody(SamplingFields, FormatFields, RoutingFields):
-    REFUSED = {
-        **SamplingFields.REFUSED,
-        "logits_processors": "Use `custom_logit_processor`.",
-        "return_hidden_states": "Use /generate.",
-        "truncate_prompt_tokens": "Shorten the prompt.",
-        "prompt_logprobs": "Use `echo` with `logprobs` on /v1/completions.",
-    }
+    REFUSED = peer_fields.OPENAI_GENERATION
 
-    model: str | None = None
+    model: Label | None = None
     lora_path: str | None = None
     max_tokens: int | None = None
     min_tokens: int = 0
-    seed: int | None = None
     stream: bool = False
     stream_options: StreamOptions | None = None
     return_token_ids: bool = False
     priority: int = 0
     cache_salt: str = ""
+    extra_key: str = ""
     custom_logit_processor: str | None = None
-    rid: str | None = None
-    request_id: str | None = None
+    rid: Label | None = None
+    request_id: Label | None = None
 
     def options(self, service: Service, **others: Any) -> Options:
-        own: Json = {"max_tokens": self.max_tokens, "min_tokens": self.min_tokens, "stream": self.stream}
-        own |= {"priority": self.priority, "cache_salt": self.cache_salt} | self.routing()
-        own["adapter"] = service.adapters.choose(self.model, self.lora_path)
-        return self.build_options(self.seed, extras=self.extras(self.custom_logit_processor), **own | others)
+        own: Json = {
+            "max_tokens": self.max_tokens,
+            "min_tokens": self.min_tokens,
+            "stream": self.stream,
+            "priority": self.priority,
+            "cache_salt": join_salts(self.cache_salt, self.extra_key),
+            "adapter": service.adapters.choose(self.model, self.lora_path),
+            "extras": self.extras(self.custom_logit_processor),
+        }
+        return self.build_options(**own | self.routing() | others)
+
+
+class ChoicesBody(GenerationBody):
+    """What chat and completions have for trainers and evaluators."""
+
+    prompt_logprobs: int | None = None
+    logprob_token_ids: Items[int] = []
+    return_tokens_as_token_ids: bool = False
+    return_prompt_token_ids: bool = False
+    truncate_prompt_tokens: int | None = None
+    truncation_side: Literal["left", "right"] = "left"
+
+    def wanted_logprobs(self, service: Service, top: int | None, scores_prompt: bool = False) -> Logprobs | None:
+        """`top` is the number of alternatives to each output token, or None if their logprobs are not asked for."""
+        if self.logprob_token_ids and top is None:
+            raise RequestError("`logprob_token_ids` needs `logprobs`.", "logprob_token_ids")
+        if self.prompt_logprobs is not None:
+            if self.stream:
+                raise RequestError("`prompt_logprobs` cannot be streamed.", "prompt_logprobs")
+            most = min(MAX_LOGPROBS, service.manager.capacity.vocab_size)
+            check_range(self.prompt_logprobs, 0, most, "prompt_logprobs")
+            scores_prompt = True
+            if top is None or 0 <= top < self.prompt_logprobs:
+                top = self.prompt_logprobs
+        if top is None:
+            return None
+        return Logprobs(
+            top,
+            token_ids=tuple(self.logprob_token_ids),
+            prompt_start=1 if scores_prompt else None,
+            mode=service.config.chat.logprobs_mode,
+            ranked=self.prompt_logprobs is not None,
+        )
+
+    def logprob_names(self, top_field: str) -> dict[str, str]:
+        """For Options.names. `top_field` is the one that asks for the output's alternatives."""
+        names = {"top_logprobs": top_field, "token_ids_logprob": "logprob_token_ids"}
+        if self.prompt_logprobs is None:
+            return names
+        names["logprob_start"] = "prompt_logprobs"
+        return names if getattr(self, top_field) else names | {"top_logprobs": "prompt_logprobs"}
+
+    def truncation(self) -> Truncation | None:
+        if self.truncate_prompt_tokens is None:
+            return None
+        return Truncation(self.truncate_prompt_tokens, self.truncation_side)
 
 
 class ChoicesAnswer(Answer):
@@ -55,9 +105,18 @@ class ChoicesAnswer(Answer):
     OBJECT: str
     CHUNK_OBJECT: str
 
-    def __init__(self, service: Service, body: GenerationBody, reply: Reply) -> None:
+    def __init__(self, service: Service, body: ChoicesBody, reply: Reply, top: int) -> None:
+        """`top` is the number of alternatives to each output token."""
         super().__init__(reply, body.stream)
         self._returns_ids = body.return_token_ids
+        self._returns_prompt_ids = body.return_token_ids or body.return_prompt_token_ids
+        self._prompt_top = body.prompt_logprobs
+        self._wording = LogprobWording(
+            service.vocabulary,
+            top=top,
+            named=len(body.logprob_token_ids),
+            by_id=body.return_tokens_as_token_ids,
+        )
         options = body.stream_options or StreamOptions()
         self._usage_always = bool(options.continuous_usage_stats)
         self._usage_last = bool(options.include_usage)
@@ -76,14 +135,22 @@ class ChoicesAnswer(Answer):
         """The fields of a finished choice that hold what it said."""
 
     def whole(self) -> Json:
-        choices = [{"index": choice.index, **self.content(choice), **ending(choice)} for choice in self.reply.choices]
-        if self._returns_ids:
-            for entry, choice in zip(choices, self.reply.choices):
-                entry |= {"prompt_token_ids": choice.request.token_ids, "token_ids": choice.token_ids}
+        choices = self.listed(map(self._entry, self.reply.choices), len(self.reply.choices), CHOICE_WIDTH)
         return self._envelope | {"object": self.OBJECT, "choices": choices, "usage": self._usage()}
 
     def closing(self) -> list[Json]:
         return [self._envelope | {"choices": [], "usage": self._usage()}] if self._usage_last else []
+
+    def _entry(self, choice: Choice) -> Json:
+        entry = {"index": choice.index, **self.content(choice), **ending(choice)}
+        if self._returns_prompt_ids:
+            entry["prompt_token_ids"] = self._prompt_ids(choice)
+        if self._returns_ids:
+            entry["token_ids"] = choice.token_ids
+        return entry
+
+    def _prompt_ids(self, choice: Choice) -> Any:
+        return self.listed(choice.request.token_ids, len(choice.request.token_ids))
 
     def _chunk(self, entry: Json) -> Json:
         chunk = self._envelope.copy()

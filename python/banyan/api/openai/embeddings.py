@@ -10,6 +10,7 @@ from banyan.api.prompts import Texts, TokenIds, list_prompts
 from banyan.api.service import Service
 from banyan.chat.reply import Reply
 from banyan.protocol.capacity import Pooling
+from banyan.protocol.messages import RequestError
 
 
 class EmbeddingBody(PoolingBody):
@@ -17,6 +18,10 @@ class EmbeddingBody(PoolingBody):
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = None
     add_special_tokens: bool = True
+    embed_dtype: Literal["float32"] = "float32"
+    endianness: Literal["native", "little"] = "native"
+    use_activation: bool | None = None
+    normalize: bool | None = None  # its older name
 
 
 class EmbeddingAnswer(VectorAnswer):
@@ -27,7 +32,8 @@ class EmbeddingAnswer(VectorAnswer):
     def whole(self) -> Json:
         vectors, tokens = self.vectors().astype("<f4", copy=False), self.reply.usage().prompt_tokens
         worded = (base64.b64encode(row.tobytes()).decode() if self._packs else row.tolist() for row in vectors)
-        data = [{"object": "embedding", "index": index, "embedding": each} for index, each in enumerate(worded)]
+        entries = ({"object": "embedding", "index": index, "embedding": each} for index, each in enumerate(worded))
+        data = self.listed(entries, *vectors.shape)
         usage = {"prompt_tokens": tokens, "total_tokens": tokens}
         return {"object": "list", "data": data, "model": self._model, "usage": usage}
 
@@ -36,6 +42,9 @@ async def embeddings(service: Service, body: EmbeddingBody) -> EmbeddingAnswer:
     """The embedding of one text or of several."""
     pooling = pooling_for(service, "embed")
     check_dimensions(body.dimensions, pooling)
+    for param, asked in ("use_activation", body.use_activation), ("normalize", body.normalize):
+        if asked not in (None, pooling.normalized):
+            raise RequestError(f"`{param}` cannot change whether this checkpoint's vectors are normalized.", param)
     prompts = list_prompts(body.input, "input")
     reply = await pool(service, body, prompts, "input", add_special_tokens=body.add_special_tokens)
     return EmbeddingAnswer(service, body, reply, pooling)

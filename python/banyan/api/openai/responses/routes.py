@@ -18,6 +18,7 @@ from banyan.api.openai.responses.truncation import truncate
 from banyan.api.service import Service
 from banyan.api.transport import json_response, service_of
 from banyan.chat.conversation import Conversation
+from banyan.frontend.lanes import OBJECT_WEIGHT
 from banyan.frontend.validator import check_size
 from banyan.protocol.messages import RequestError
 from banyan.storage.database import new_id
@@ -80,7 +81,8 @@ async def _read_input(service: Service, body: ResponsesBody, response_id: str) -
     placed = await read_items(service, body.items(), "input")
     own = [item for item, _ in placed]
     give_ids(earlier + own, response_id)
-    conversation, toolset = await service.lane.run(body.decode, [(item, source) for item in earlier] + placed)
+    lane = service.lane.at_least(OBJECT_WEIGHT * len(earlier))
+    conversation, toolset = await lane.run(body.decode, [(item, source) for item in earlier] + placed)
     if body.truncation == "auto":
         conversation = await truncate(service, conversation, body.max_output_tokens, body.cache_salt)
     return _Input(earlier, own, conversation, toolset)

@@ -1,0 +1,91 @@
+"""Limits on the products of a request's fields. Each field has a limit too, but their costs multiply."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from banyan.frontend.job import Job, Options
+from banyan.frontend.validator import MAX_PROMPT_TOKENS
+from banyan.protocol.messages import GenerateRequest, Logprobs, RequestError
+from banyan.text.stop_regex import compile_stops
+
+
+class Total(NamedTuple):
+    """A limit on a sum over all the choices of all the prompts of one request."""
+
+    limit: int
+    unit: str
+    advice: str = "Send fewer prompts or choices at a time."
+
+
+PROMPT_TOKENS = Total(MAX_PROMPT_TOKENS, "tokens")
+LOGPROB_VALUES = Total(1 << 24, "logprobs", "Ask for fewer choices, tokens or alternatives at a time.")
+VECTOR_VALUES = Total(1 << 24, "values of embeddings and hidden states")
+GRAMMAR_BYTES = Total(1 << 27, "bytes of grammars and token masks")
+PARAMS_CHARACTERS = Total(1 << 25, "characters")
+STOP_CHARACTERS = Total(1 << 23, "characters")
+STOP_REGEX_SIZE = Total(1 << 18, "compiled instructions")
+LOGIT_BIASES = Total(1 << 20, "entries")
+BAD_WORDS = Total(1 << 18, "words")
+
+FEWEST_FITTED_TOKENS = 4096  # an output that has no limit of its own is never cut shorter than this for its logprobs
+
+
+class Totals:
+    """Adds up one request's prompts as they are validated, so that it is refused before the rest cost anything."""
+
+    def __init__(self, jobs: Sequence[Job], hidden_size: int) -> None:
+        self._choices = sum(job.options.n for job in jobs)
+        self._hidden_size = hidden_size
+        self._sums: Counter[Total] = Counter()
+
+    def fit(self, job: Job, prompt_length: int) -> Job:
+        """Gives a job that sets no limit on its output the longest that the limit on logprobs allows."""
+        options = job.options
+        if options.logprobs is None or options.max_tokens is not None or options.default_max_tokens is not None:
+            return job
+        positions = LOGPROB_VALUES.limit // (self._choices * options.logprobs.width)
+        max_tokens = positions - _scored(options.logprobs, prompt_length)
+        if max_tokens < FEWEST_FITTED_TOKENS:
+            return job
+        return replace(job, options=replace(options, default_max_tokens=max_tokens))
+
+    def add(self, options: Options, request: GenerateRequest) -> None:
+        """Counts the choices of one prompt, of which `request` is one."""
+        for total, field, amount in self._amounts(options, request):
+            self.count(total, options.name(field), amount * options.n)
+
+    def count(self, total: Total, param: str, amount: int) -> None:
+        self._sums[total] += amount
+        if (reached := self._sums[total]) > total.limit:
+            message = f"`{param}` may have at most {total.limit:,} {total.unit} over all its choices"
+            raise RequestError(f"{message}, and has {reached:,} or more. {total.advice}", param)
+
+    def _amounts(self, options: Options, request: GenerateRequest) -> Iterator[tuple[Total, str, int]]:
+        """What one choice adds to each total if it runs to its end, and the field that asks for it."""
+        prompt_length, max_tokens = len(request.token_ids), request.sampling.max_tokens
+        if logprobs := request.logprobs:
+            yield LOGPROB_VALUES, "top_logprobs", (_scored(logprobs, prompt_length) + max_tokens) * logprobs.width
+        if extras := request.extras:
+            vectors = prompt_length if extras.embeds else 0
+            if extras.hidden_states:
+                vectors += prompt_length + max_tokens
+            field = "return_hidden_states" if extras.hidden_states else "input_embeds"
+            yield VECTOR_VALUES, field, vectors * self._hidden_size
+            yield PARAMS_CHARACTERS, "custom_params", len(extras.params)
+        if constraint := request.constraint:
+            size = len(constraint.grammar or "") + len(constraint.allowed_tokens)
+            yield GRAMMAR_BYTES, "response_format" if constraint.grammar else "allowed_token_ids", size
+            yield BAD_WORDS, "bad_words", len(options.sampling.bad_words)
+        if stops := request.decoding.stop:
+            yield STOP_CHARACTERS, "stop", sum(map(len, stops))
+        if patterns := request.decoding.stop_regex:
+            yield STOP_REGEX_SIZE, "stop_regex", compile_stops(patterns).size
+        if biases := request.sampling.logit_bias:
+            yield LOGIT_BIASES, "logit_bias", len(biases)
+
+
+def _scored(logprobs: Logprobs, prompt_length: int) -> int:
+    """How many of the prompt's tokens have logprobs."""
+    return 0 if logprobs.prompt_start is None else max(0, prompt_length - logprobs.prompt_start)
