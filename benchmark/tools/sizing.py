@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from banyan.distributed.groups import Group, Place
+from banyan.distributed.groups import Group, ParallelContext
 from banyan.layers.parameters import Parameters
 from banyan.models.families import find_family
 from banyan.models.transformer import Decoder
@@ -43,7 +43,7 @@ def holdings(keys: dict, weight_bytes: int, sizes: ParallelConfig, stage: int) -
     """A rank's bytes of weights, and of KV for a token."""
     groups = (Group(0, size) for size in (sizes.tp_size, sizes.tp_size // sizes.attn_dp_size, sizes.attn_dp_size))
     parameters = Parameters(
-        torch.bfloat16, torch.device("meta"), 1, Place(sizes, *groups, stages=Group(stage, sizes.pp_size))
+        torch.bfloat16, torch.device("meta"), 1, ParallelContext(sizes, *groups, stages=Group(stage, sizes.pp_size))
     )
     model = Decoder(find_family(keys).spec(keys), parameters)
     weights = sum(

@@ -24,13 +24,13 @@ from serving import ENVIRONMENT
 class Rank:
     def __init__(self, rank, size, folder):
         self.world = World(Config(parallel=ParallelConfig(tp_size=size)), rank, Path(folder))
-        self._places = {}
+        self._contexts = {}
 
     def load(self, config):
-        if config.parallel not in self._places:
-            self._places[config.parallel] = self.world.place(config.parallel, choose_device(config.runner))
-        place = self._places[config.parallel]
-        return ModelRunner(config, place), place
+        if config.parallel not in self._contexts:
+            self._contexts[config.parallel] = self.world.parallel_context(config.parallel, choose_device(config.runner))
+        parallel = self._contexts[config.parallel]
+        return ModelRunner(config, parallel), parallel
 
 
 @contextlib.contextmanager

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from banyan.cli import main
-from banyan.distributed.groups import Group, Place
+from banyan.distributed.groups import Group, ParallelContext
 from banyan.layers import sharding
 from banyan.models.load import load_model
 from banyan.settings.config import ModelConfig, ParallelConfig, StartupError
@@ -16,8 +16,8 @@ def share_of(folder, rank=0, stage=0, **settings):
     sizes = ParallelConfig(**settings)
     attention = sizes.tp_size // sizes.attn_dp_size
     groups = Group(rank, sizes.tp_size), Group(rank % attention, attention), Group(0, sizes.attn_dp_size)
-    place = Place(sizes, *groups, stages=Group(stage, sizes.pp_size))
-    return load_model(ModelConfig(str(folder)), torch.device("cpu"), place)
+    parallel = ParallelContext(sizes, *groups, stages=Group(stage, sizes.pp_size))
+    return load_model(ModelConfig(str(folder)), torch.device("cpu"), parallel)
 
 
 @pytest.fixture(scope="module")
@@ -46,7 +46,7 @@ def test_a_rank_holds_only_its_share(folder):
 @pytest.mark.parametrize("size", [5, 320, 50257, 128256])
 @pytest.mark.parametrize("ranks", [2, 3, 8])
 def test_shares_of_the_vocabulary_are_equal_and_cover_it(size, ranks):
-    cuts = [sharding.vocabulary(Place(attention=Group(rank, ranks)), size) for rank in range(ranks)]
+    cuts = [sharding.vocabulary(ParallelContext(attention=Group(rank, ranks)), size) for rank in range(ranks)]
     assert len({cut.size for cut in cuts}) == 1 and cuts[0].size < size / ranks + 128
     assert set().union(*(range(cut.start, cut.stop) for cut in cuts)) == set(range(size))
 

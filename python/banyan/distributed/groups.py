@@ -1,4 +1,4 @@
-"""A rank's place among those that run one model, and the collectives of the groups that it belongs to."""
+"""A rank's parallel context: the groups that it belongs to, and their collectives."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -77,7 +77,7 @@ class Group:
 
 
 @dataclass(frozen=True, eq=False)
-class Place:
+class ParallelContext:
     """The groups of one rank. Each is numbered in the order of its members' shares."""
 
     sizes: ParallelConfig = ParallelConfig()
@@ -111,4 +111,4 @@ class Place:
         return self.samples and self.peers.size == 1 and not self.sizes.enable_sp_layernorm
 
 
-ALONE = Place()
+ALONE = ParallelContext()

@@ -20,7 +20,7 @@ import torch.distributed as dist
 from torch.distributed import FileStore, TCPStore  # type: ignore[attr-defined]
 
 from banyan.distributed.broadcast import Link
-from banyan.distributed.groups import Group, Place
+from banyan.distributed.groups import Group, ParallelContext
 from banyan.distributed.interfaces import gloo_on, interface_with
 from banyan.settings.config import Config, ParallelConfig, StartupError
 
@@ -69,12 +69,12 @@ class World:
 
         threading.Thread(target=beat, name="beat", daemon=True).start()
 
-    def place(self, sizes: ParallelConfig, device: torch.device) -> Place:
+    def parallel_context(self, sizes: ParallelConfig, device: torch.device) -> ParallelContext:
         """All ranks call it together."""
         nccl = device.type == "cuda" and sizes.gpu_id_step > 0
         grid = torch.arange(sizes.ranks).view(sizes.pp_size, sizes.attn_dp_size, -1).flip(0)
         tensor = self._group(grid.flatten(1), nccl)
-        place = Place(
+        parallel = ParallelContext(
             sizes,
             tensor,
             attention=self._group(grid.flatten(0, 1), nccl) if sizes.attn_dp_size > 1 else tensor,
@@ -83,8 +83,8 @@ class World:
             stages=self._group(grid.flatten(1).T, nccl),
         )
         if nccl:
-            _connect(place, device)
-        return place
+            _connect(parallel, device)
+        return parallel
 
     def _group(self, table: torch.Tensor, nccl: bool) -> Group:
         """Makes a group of each row, and returns this rank's."""
@@ -153,15 +153,15 @@ class World:
         return links
 
 
-def _connect(place: Place, device: torch.device) -> None:
+def _connect(parallel: ParallelContext, device: torch.device) -> None:
     """NCCL allocates on first use, which has to come before the KV pool takes the memory, and before any capture."""
-    for group in place.tensor, place.attention, place.peers:
+    for group in parallel.tensor, parallel.attention, parallel.peers:
         rows = torch.zeros(group.size, 1 << 20, device=device)
         group.gather(group.scatter_sum(group.share(group.sum(rows)))())()
-    token, stages = torch.zeros(1, device=device), place.stages
-    if not place.embeds:
+    token, stages = torch.zeros(1, device=device), parallel.stages
+    if not parallel.embeds:
         stages.receive(token, stages.rank - 1)
-    if not place.samples:
+    if not parallel.samples:
         stages.send(token, stages.rank + 1).wait()
     torch.cuda.synchronize()
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
-from banyan.distributed.groups import ALONE, Place
+from banyan.distributed.groups import ALONE, ParallelContext
 from banyan.layers.layout import Cut, Dimension, Layout
 from banyan.layers.linear import Linear, Stacked
 from banyan.layers.rope import RopeSpec, rope_table
@@ -71,8 +71,10 @@ class Whole(NamedTuple):
 class Parameters:
     """Any size may be a Cut. The tensor then has the cut's size, and is filled from that part of the stored one."""
 
-    def __init__(self, dtype: torch.dtype, device: torch.device, context_length: int, place: Place = ALONE) -> None:
-        self.place = place  # blocks choose their cuts by it
+    def __init__(
+        self, dtype: torch.dtype, device: torch.device, context_length: int, parallel: ParallelContext = ALONE
+    ) -> None:
+        self.parallel = parallel  # blocks choose their cuts by it
         self.dtype, self.device, self._context_length = dtype, device, context_length
         self.cuts: dict[str, list[list[Cut]]] = {}  # by checkpoint name, for each dimension
         self.targets: dict[str, Tensor] = {}  # the unquantized of those; unset until the loader fills them

@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from banyan.distributed.groups import Group, Place
+from banyan.distributed.groups import Group, ParallelContext
 from banyan.layers.layout import Cut
 from banyan.layers.linear import Linear
 from banyan_kernel import Epilogue, Normed, Residual, norm, take_rows
@@ -37,26 +37,26 @@ def share(count: int, rank: int, ranks: int, width: int = 1) -> Cut:
     return Cut(first * width, (first + max(count // ranks, 1)) * width, count * width)
 
 
-def heads(place: Place, count: int, width: int = 1) -> Cut:
-    return share(count, place.attention.rank, place.attention.size, width)
+def heads(parallel: ParallelContext, count: int, width: int = 1) -> Cut:
+    return share(count, parallel.attention.rank, parallel.attention.size, width)
 
 
-def columns(place: Place, width: int) -> Cut:
+def columns(parallel: ParallelContext, width: int) -> Cut:
     """Of a dense feed-forward block."""
-    return share(width, place.tensor.rank, place.tensor.size)
+    return share(width, parallel.tensor.rank, parallel.tensor.size)
 
 
-def experts(place: Place, count: int, width: int) -> tuple[Cut, Cut]:
+def experts(parallel: ParallelContext, count: int, width: int) -> tuple[Cut, Cut]:
     """A rank's experts, and its columns of each."""
-    sets = place.sizes.expert_sets
-    own_set, within = divmod(place.tensor.rank, place.tensor.size // sets)
-    return share(count, own_set, sets), share(width, within, place.tensor.size // sets)
+    sets = parallel.sizes.expert_sets
+    own_set, within = divmod(parallel.tensor.rank, parallel.tensor.size // sets)
+    return share(count, own_set, sets), share(width, within, parallel.tensor.size // sets)
 
 
-def vocabulary(place: Place, size: int) -> Cut:
+def vocabulary(parallel: ParallelContext, size: int) -> Cut:
     """Any size will do: the shares are equal and aligned, and the last ones overlap those before."""
-    each = min(size, -(-size // (place.attention.size * VOCABULARY_TILE)) * VOCABULARY_TILE)
-    start = min(place.attention.rank * each, size - each)
+    each = min(size, -(-size // (parallel.attention.size * VOCABULARY_TILE)) * VOCABULARY_TILE)
+    start = min(parallel.attention.rank * each, size - each)
     return Cut(start, start + each, size)
 
 
@@ -94,12 +94,16 @@ class Exchange:
 
 
 @functools.cache
-def around_attention(place: Place) -> Exchange:
-    return Exchange(place.tensor, Group()) if place.sizes.enable_sp_layernorm else Exchange(Group(), place.attention)
+def around_attention(parallel: ParallelContext) -> Exchange:
+    return (
+        Exchange(parallel.tensor, Group())
+        if parallel.sizes.enable_sp_layernorm
+        else Exchange(Group(), parallel.attention)
+    )
 
 
-def around_feed_forward(place: Place) -> Exchange:
-    return Exchange(place.peers, place.attention) if place.peers.size > 1 else around_attention(place)
+def around_feed_forward(parallel: ParallelContext) -> Exchange:
+    return Exchange(parallel.peers, parallel.attention) if parallel.peers.size > 1 else around_attention(parallel)
 
 
 def _add(stream: Epilogue, output: Tensor) -> Tensor:
@@ -147,9 +151,9 @@ class _Logits(_Wrapped):
         return torch.cat([part[:, overlap:] for part, overlap in zip(parts, overlaps)], 1)
 
 
-def whole_logits(place: Place, head: Linear, size: int) -> Product:
+def whole_logits(parallel: ParallelContext, head: Linear, size: int) -> Product:
     """For a head that was cut by `vocabulary`."""
-    return head if place.attention.size == 1 else _Logits(head, place.attention, size)
+    return head if parallel.attention.size == 1 else _Logits(head, parallel.attention, size)
 
 
 @dataclass(frozen=True)
@@ -185,7 +189,7 @@ class FeedForward:
         _add(stream, exchange.alike.sum(torch.cat([returned() for returned in returning])))
 
 
-def feed_forward(place: Place, partial: Callable[[Any], Tensor], routes: bool) -> FeedForward | None:
-    if place.tensor.size == 1:
+def feed_forward(parallel: ParallelContext, partial: Callable[[Any], Tensor], routes: bool) -> FeedForward | None:
+    if parallel.tensor.size == 1:
         return None
-    return FeedForward(partial, around_feed_forward(place), routes, place.sizes.enable_two_batch_overlap)
+    return FeedForward(partial, around_feed_forward(parallel), routes, parallel.sizes.enable_two_batch_overlap)

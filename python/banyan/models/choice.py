@@ -4,7 +4,7 @@ import logging
 
 import torch
 
-from banyan.distributed.groups import ALONE, Place
+from banyan.distributed.groups import ALONE, ParallelContext
 from banyan.hub.checkpoint import find_architecture, read_model_config
 from banyan.media.families import find_vision
 from banyan.models.cross_decoder import load_cross_decoder
@@ -18,7 +18,7 @@ from banyan.settings.config import ModelConfig
 logger = logging.getLogger(__name__)
 
 
-def open_model(config: ModelConfig, device: torch.device, place: Place = ALONE) -> Model:
+def open_model(config: ModelConfig, device: torch.device, parallel: ParallelContext = ALONE) -> Model:
     keys = read_model_config(config)
     if seq2seq := find_architecture(keys, SEQ2SEQ_FAMILIES):
         return load_seq2seq(config, keys, seq2seq, device)
@@ -27,7 +27,7 @@ def open_model(config: ModelConfig, device: torch.device, place: Place = ALONE) 
     if config.model_impl == "native" or (config.model_impl == "auto" and has_family):
         if vision and vision.crosses:
             return load_cross_decoder(config, keys, find_family(keys), device)
-        return load_model(config, device, place)
+        return load_model(config, device, parallel)
     from banyan.models.fallback.loader import load_with_transformers  # importing transformers takes seconds
 
     model = load_with_transformers(config, keys, device)

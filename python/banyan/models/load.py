@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from banyan.distributed.groups import ALONE, Place
+from banyan.distributed.groups import ALONE, ParallelContext
 from banyan.hub.checkpoint import read_model_config
 from banyan.models.families import find_family
 from banyan.models.transformer import EMBEDDING, HEAD, Decoder
@@ -25,14 +25,14 @@ DTYPES = {
 }
 
 
-def load_model(config: ModelConfig, device: torch.device, place: Place = ALONE) -> Decoder:
+def load_model(config: ModelConfig, device: torch.device, parallel: ParallelContext = ALONE) -> Decoder:
     keys = read_model_config(config)
     family = find_family(keys)
     spec = family.spec(keys)
     spec = replace(spec, context_length=choose_context(config.context_length, spec.context_length))
     dtype = choose_dtype(config.dtype, keys, device)
     drafting = (Rule(rf"^model\.layers\.{len(spec.layers) + i}\.", None) for i in range(spec.draft_layers))
-    weights = Weights(config, keys, (*family.weight_map, *drafting), dtype, device, spec.context_length, place)
+    weights = Weights(config, keys, (*family.weight_map, *drafting), dtype, device, spec.context_length, parallel)
     if spec.tied_head:
         spec = replace(spec, tied_head=weights.tie(f"{HEAD}.weight", f"{EMBEDDING}.weight"))
     with allocating(dtype, device):

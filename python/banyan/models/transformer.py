@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from banyan.distributed.groups import Place
+from banyan.distributed.groups import ParallelContext
 from banyan.layers import sharding
 from banyan.layers.forward_batch import ForwardBatch, StateCache
 from banyan.layers.layout import Cut, Layout
@@ -38,8 +38,8 @@ class LayerSpec:
     def cache(self) -> CacheSpec:
         return (self.delta or self.attention).cache
 
-    def held(self, place: Place) -> "LayerSpec":
-        return replace(self, attention=self.attention.held(place), delta=self.delta and self.delta.held(place))
+    def held(self, parallel: ParallelContext) -> "LayerSpec":
+        return replace(self, attention=self.attention.held(parallel), delta=self.delta and self.delta.held(parallel))
 
 
 @dataclass(frozen=True)
@@ -94,9 +94,9 @@ class Layer:
         self.attention_norm = _norm(model, f"{name}.input_layernorm", parameters)
         self.attention = _attention(model, spec, name, parameters)
         self.mlp_norm = _norm(model, f"{name}.post_attention_layernorm", parameters)
-        place = hidden, f"{name}.mlp", parameters
-        mlp = Moe(spec.mlp, *place) if isinstance(spec.mlp, MoeSpec) else Mlp(spec.mlp, *place)
-        self.mlp = sharding.feed_forward(parameters.place, mlp.output, routes=isinstance(mlp, Moe)) or mlp
+        site = hidden, f"{name}.mlp", parameters
+        mlp = Moe(spec.mlp, *site) if isinstance(spec.mlp, MoeSpec) else Mlp(spec.mlp, *site)
+        self.mlp = sharding.feed_forward(parameters.parallel, mlp.output, routes=isinstance(mlp, Moe)) or mlp
         blocks = ("self_attn", "mlp") if model.output_norms else ()
         self.output_norms = [_norm(model, f"{name}.{block}.output_norm", parameters) for block in blocks]
 
@@ -121,14 +121,14 @@ class Decoder:
     """Implements interface.Model. Its `spec` has only this rank's layers and heads, and `whole` has all."""
 
     def __init__(self, spec: DecoderSpec, parameters: Parameters) -> None:
-        hidden, place = spec.hidden_size, parameters.place
+        hidden, parallel = spec.hidden_size, parameters.parallel
         check_sizes(
-            [block for layer in spec.layers for block in (layer.delta or layer.attention, layer.mlp)], place.sizes
+            [block for layer in spec.layers for block in (layer.delta or layer.attention, layer.mlp)], parallel.sizes
         )
-        held = stage_layers(len(spec.layers), place.sizes, place.stages.rank)
+        held = stage_layers(len(spec.layers), parallel.sizes, parallel.stages.rank)
         parameters.elsewhere(*(f"model.layers.{index}" for index in range(len(spec.layers)) if index not in held))
         self.embedding = torch.empty(0, hidden, dtype=parameters.dtype, device=parameters.device)
-        if place.embeds or (place.samples and spec.tied_head):
+        if parallel.embeds or (parallel.samples and spec.tied_head):
             self.embedding = parameters.weight(EMBEDDING, spec.vocab_size, hidden)
         else:
             parameters.elsewhere(EMBEDDING)
@@ -138,19 +138,19 @@ class Decoder:
         self.positions = parameters.weight("model.embed_positions", learned, hidden) if learned else None
         self.layers = [Layer(spec, index, parameters) for index in held]
         self.norm = _norm(spec, "model.norm", parameters)
-        if place.samples:
-            own = sharding.vocabulary(place, spec.vocab_size)
+        if parallel.samples:
+            own = sharding.vocabulary(parallel, spec.vocab_size)
             head = Linear(self.embedding[own.within()]) if spec.tied_head else parameters.linear({HEAD: own}, hidden)
-            self.head = sharding.whole_logits(place, head, spec.vocab_size)
+            self.head = sharding.whole_logits(parallel, head, spec.vocab_size)
         else:
             parameters.elsewhere(HEAD)
-        self.whole, self.spec = spec, replace(spec, layers=tuple(spec.layers[index].held(place) for index in held))
-        self.capturable = place.capturable or parameters.device.type == "cpu"
-        self._dealer = sharding.around_attention(place) if place.sizes.enable_sp_layernorm else None
+        self.whole, self.spec = spec, replace(spec, layers=tuple(spec.layers[index].held(parallel) for index in held))
+        self.capturable = parallel.capturable or parameters.device.type == "cpu"
+        self._dealer = sharding.around_attention(parallel) if parallel.sizes.enable_sp_layernorm else None
         self.parameters, self.weights = parameters, list(parameters.tensors())
         self.dtype = self.embedding.dtype
         self.num_layers = len(held)
-        self.caches = [layer.held(place).cache for layer in spec.layers]
+        self.caches = [layer.held(parallel).cache for layer in spec.layers]
         self.held_caches = held
         self.traits = [] if spec.draft_layers else [compatibility.NO_DRAFT_LAYER]
         self.cross_encoder: CrossEncoder | None = None

@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 
 import banyan_kernel
-from banyan.distributed.groups import Place
+from banyan.distributed.groups import ParallelContext
 from banyan.layers.forward_batch import ForwardBatch, LayerCache
 from banyan.models.interface import Model
 from banyan.runner.batch import Rows, Shape, StepBuffer
@@ -31,7 +31,7 @@ class ForwardPass:
     groups: CacheGroups
     output: StepOutput
     limits: Limits
-    place: Place
+    parallel: ParallelContext
     has_adapters: bool
 
     def __post_init__(self) -> None:
@@ -85,11 +85,11 @@ class ForwardPass:
         shape = self.buffer.shape_of(step.rows, step.schedules)._replace(adapted=step.adapted)
         if not self.limits.captures_prefill and shape.tokens > step.rows.logits:
             step.eager = True
-        if self.place.peers.size == 1:
+        if self.parallel.peers.size == 1:
             return shape
         # Ranks that have other rows launch the same shape, in a graph or not.
         sizes = [number for size in shape.work for number in size]
-        eager, tokens, *sizes = self.place.hosts.most([step.eager, shape.tokens, *sizes])
+        eager, tokens, *sizes = self.parallel.hosts.most([step.eager, shape.tokens, *sizes])
         step.eager = bool(eager)
         fields = len(WorkSize._fields)
         work = [WorkSize(*sizes[first : first + fields]) for first in range(0, len(sizes), fields)]
@@ -108,7 +108,7 @@ class ForwardPass:
         logit_tokens = inputs.logit_tokens[: shape.tokens]
         # The last layer may drop the tokens that need no logits.
         wants_all = self.model.num_layers in taps or (step is not None and step.keeps_stream)
-        narrows = self.place.narrows and len(logit_tokens) < shape.tokens and not wants_all
+        narrows = self.parallel.narrows and len(logit_tokens) < shape.tokens and not wants_all
         wanted = logit_tokens if narrows else None
 
         with ExitStack() as scope:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from banyan.distributed.groups import Place
+from banyan.distributed.groups import ParallelContext
 from banyan.models.choice import open_model
 from banyan.models.compiled import compile_model
 from banyan.models.interface import Model
@@ -35,14 +35,14 @@ class LoadedModel:
     weight_bound: bool  # as in Capacity
 
     @classmethod
-    def load(cls, config: Config, place: Place, device: torch.device) -> "LoadedModel":
+    def load(cls, config: Config, parallel: ParallelContext, device: torch.device) -> "LoadedModel":
         pooled = None
         if pools(config.model):
             compatibility.check(config, compatibility.POOLING)
             pooled = load_pooled(config.model, device)
         else:
             compatibility.check(config)
-        model = pooled.model if pooled else open_model(config.model, device, place)
+        model = pooled.model if pooled else open_model(config.model, device, parallel)
         weight_bound = device.type == "cuda" and torch.cuda.memory_allocated(device) >= HEAVY_WEIGHTS
         compatibility.check(config, *model.traits)
         if config.runner.enable_torch_compile:

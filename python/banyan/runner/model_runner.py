@@ -6,7 +6,7 @@ from functools import partial
 
 import torch
 
-from banyan.distributed.groups import ALONE, Place
+from banyan.distributed.groups import ALONE, ParallelContext
 from banyan.kv_transfer.connector import Connector
 from banyan.kv_transfer.link import Link
 from banyan.protocol.capacity import Capacity
@@ -42,17 +42,17 @@ from banyan.settings.config import Config, StartupError
 class ModelRunner:
     """Implements plan.Runner. Of a step's calls, only `collect` waits for the device."""
 
-    def __init__(self, config: Config, place: Place = ALONE) -> None:
+    def __init__(self, config: Config, parallel: ParallelContext = ALONE) -> None:
         self.device = choose_device(config.runner)
         self._config = config
-        self._place = place
+        self._parallel = parallel
         self._processors = Processors(config.chat.custom_logit_processors or ())
         self._profile: Profile | None = None
         self._in_flight: deque[InFlightStep] = deque()
         # The link comes before the weights, so that a missing package or a taken port is found at once.
-        link = Link(config, place.rank) if config.transfer.disaggregation_mode != "null" else None
+        link = Link(config, parallel.rank) if config.transfer.disaggregation_mode != "null" else None
         try:
-            self.loaded = LoadedModel.load(config, place, self.device)
+            self.loaded = LoadedModel.load(config, parallel, self.device)
             self._build()
             warm_up(self.forward_pass)
         except torch.OutOfMemoryError as error:
@@ -144,11 +144,11 @@ class ModelRunner:
             model=model,
             slots=slots,
             buffer=buffer,
-            inputs=step_inputs(loaded, self.adapters, groups, self._place),
+            inputs=step_inputs(loaded, self.adapters, groups, self._parallel),
             groups=groups,
-            output=step_output(config, loaded, self.adapters, self._processors, groups, self._place),
+            output=step_output(config, loaded, self.adapters, self._processors, groups, self._parallel),
             limits=limits,
-            place=self._place,
+            parallel=self._parallel,
             has_adapters=self.adapters is not None,
         )
 
@@ -160,7 +160,7 @@ class ModelRunner:
         taps = len(loaded.draft_head.spec.taps) if loaded.draft_head else 0
         total = activation_bytes(model, limits.tokens + limits.captured_tokens, limits.most_logits, taps)
         # Under data-parallel attention, the feed-forward blocks also take the other ranks' tokens.
-        gathered_tokens = (self._place.peers.size - 1) * limits.tokens
+        gathered_tokens = (self._parallel.peers.size - 1) * limits.tokens
         total += gathered_tokens * (model.spec.picks + 4) * model.spec.hidden_size * model.dtype.itemsize
         if loaded.vision:
             total += loaded.vision.working_bytes()
@@ -196,7 +196,7 @@ class ModelRunner:
             disaggregation_mode=self._config.transfer.disaggregation_mode,
             lora_slots=self._config.lora.max_device_loras if self.adapters else 0,
             adapters=tuple(self.adapters.images) if self.adapters else (),
-            stages=self._place.stages.size,
+            stages=self._parallel.stages.size,
         )
 
     def _new_control(self) -> RunnerControl:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from banyan.distributed.groups import ALONE, Place
+from banyan.distributed.groups import ALONE, ParallelContext
 from banyan.layers.layout import Cut
 from banyan.layers.matmul_log import log_matmul_backends
 from banyan.layers.parameters import Holding, Parameters
@@ -32,9 +32,9 @@ class Weights(Parameters):
 
     def __init__(
         self, config: ModelConfig, keys: dict[str, Any], rules: WeightMap,
-        dtype: torch.dtype, device: torch.device, context_length: int, place: Place = ALONE,
+        dtype: torch.dtype, device: torch.device, context_length: int, parallel: ParallelContext = ALONE,
     ) -> None:  # fmt: skip
-        super().__init__(dtype, device, context_length, place)
+        super().__init__(dtype, device, context_length, parallel)
         self._rules, self._load_format = rules, config.load_format
         self._scheme, self._requested = choose_quantization(config, keys, device)
         self._tied: dict[str, str] = {}

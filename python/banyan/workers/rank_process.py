@@ -4,7 +4,7 @@ import torch
 from msgspec import structs
 
 from banyan.distributed.broadcast import Broadcast, Link, common_capacity, follow
-from banyan.distributed.groups import Place
+from banyan.distributed.groups import ParallelContext
 from banyan.distributed.world import World
 from banyan.process.launch import Child
 from banyan.protocol.plan import Runner
@@ -27,24 +27,24 @@ def lead(child: Child) -> list[Runner]:
     return broadcasts(*_load(child))
 
 
-def broadcasts(runner: Runner, place: Place, links: list[Link]) -> list[Runner]:
+def broadcasts(runner: Runner, parallel: ParallelContext, links: list[Link]) -> list[Runner]:
     """One for each set of ranks that attend together."""
-    sizes, capacity = place.sizes, common_capacity(runner.capacity, links)
+    sizes, capacity = parallel.sizes, common_capacity(runner.capacity, links)
     capacity = structs.replace(capacity, schedulers=sizes.attn_dp_size)
-    each, before = place.attention.size, links[sizes.tp_size - 1 :]
+    each, before = parallel.attention.size, links[sizes.tp_size - 1 :]
     heads: list[Runner | Link] = [runner, *links[each - 1 : sizes.tp_size - 1 : each]]
-    blocks = place.stages.on_host
+    blocks = parallel.stages.on_host
     return [
         Broadcast(capacity, head, links[i * each : (i + 1) * each - 1], before, blocks) for i, head in enumerate(heads)
     ]
 
 
-def _load(child: Child) -> tuple[ModelRunner, Place, list[Link]]:
+def _load(child: Child) -> tuple[ModelRunner, ParallelContext, list[Link]]:
     device = _take_device(child)
     world = World(child.config, child.rank, child.folder)
     world.watch()
-    place = world.place(child.config.parallel, device)
-    return ModelRunner(child.config, place), place, world.links
+    parallel = world.parallel_context(child.config.parallel, device)
+    return ModelRunner(child.config, parallel), parallel, world.links
 
 
 def _take_device(child: Child) -> torch.device:

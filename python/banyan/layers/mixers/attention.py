@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
-from banyan.distributed.groups import Place
+from banyan.distributed.groups import ParallelContext
 from banyan.layers import sharding
 from banyan.layers.forward_batch import ForwardBatch, KVCache
 from banyan.layers.parameters import Parameters
@@ -45,9 +45,9 @@ class AttentionSpec:
         traits = replace(traits, latent_dim=self.latent.rank)
         return kv_cache_spec(1, self.latent.rank + self.rope.head_dim, traits, self.window)
 
-    def held(self, place: Place) -> "AttentionSpec":
+    def held(self, parallel: ParallelContext) -> "AttentionSpec":
         """With only a rank's own heads."""
-        heads, kv_heads = (sharding.heads(place, count).size for count in (self.heads, self.kv_heads))
+        heads, kv_heads = (sharding.heads(parallel, count).size for count in (self.heads, self.kv_heads))
         return replace(self, heads=heads, kv_heads=kv_heads)
 
 
@@ -56,16 +56,16 @@ class Attention:
         self, spec: AttentionSpec, hidden_size: int, name: str, parameters: Parameters, norm_eps: float, inputs: int = 0
     ) -> None:
         """`inputs` is the width of its input, if that is not `hidden_size`."""
-        place, around = parameters.place, sharding.around_attention(parameters.place)
-        q_width, kv_width = (sharding.heads(place, count, spec.head_dim) for count in (spec.heads, spec.kv_heads))
-        queries = sharding.heads(place, spec.heads, spec.head_dim * (1 + spec.gated))
+        parallel, around = parameters.parallel, sharding.around_attention(parameters.parallel)
+        q_width, kv_width = (sharding.heads(parallel, count, spec.head_dim) for count in (spec.heads, spec.kv_heads))
+        queries = sharding.heads(parallel, spec.heads, spec.head_dim * (1 + spec.gated))
         pieces = {f"{name}.q_proj": queries, f"{name}.k_proj": kv_width, f"{name}.v_proj": kv_width}
         self.spec, self.norm_eps = spec, norm_eps
         self.qkv = around.entering(parameters.linear(pieces, inputs or hidden_size, spec.qkv_bias, f"{name}.qkv_proj"))
         self.output = around.leaving(parameters.linear({f"{name}.o_proj": hidden_size}, q_width, spec.output_bias))
         self.q_norm = parameters.weight(f"{name}.q_norm", spec.head_dim) if spec.qk_norm else None
         self.k_norm = parameters.weight(f"{name}.k_norm", spec.head_dim) if spec.qk_norm else None
-        self.sinks = parameters.tensor(f"{name}.sinks", sharding.heads(place, spec.heads)) if spec.sinks else None
+        self.sinks = parameters.tensor(f"{name}.sinks", sharding.heads(parallel, spec.heads)) if spec.sinks else None
         self.kv_scales = parameters.kv_scales(name)
         self.cos_sin = parameters.rope_table(spec.rope)
 

@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from banyan.distributed.groups import Place
+from banyan.distributed.groups import ParallelContext
 from banyan.layers import sharding
 from banyan.layers.forward_batch import ForwardBatch, StateCache
 from banyan.layers.layout import Cut
@@ -38,16 +38,16 @@ class DeltaSpec:
         input_widths = self.channels + self.value_heads * self.value_dim, 2 * self.value_heads
         return CacheSpec((conv_state, ssm_state), Snapshot(), input_widths=input_widths)
 
-    def held(self, place: Place) -> "DeltaSpec":
+    def held(self, parallel: ParallelContext) -> "DeltaSpec":
         """With only a rank's own heads."""
-        key_heads, value_heads = (sharding.heads(place, count).size for count in (self.key_heads, self.value_heads))
+        key_heads, value_heads = (sharding.heads(parallel, count).size for count in (self.key_heads, self.value_heads))
         return replace(self, key_heads=key_heads, value_heads=value_heads)
 
 
 class DeltaRule:
     def __init__(self, spec: DeltaSpec, hidden_size: int, name: str, parameters: Parameters, norm_eps: float) -> None:
-        place, served = parameters.place, spec.value_heads // spec.key_heads
-        own = partial(sharding.heads, place, spec.key_heads)  # of something so wide for each key head
+        parallel, served = parameters.parallel, spec.value_heads // spec.key_heads
+        own = partial(sharding.heads, parallel, spec.key_heads)  # of something so wide for each key head
         heads, width = served, served * spec.value_dim
         channels = {"q": own(spec.key_dim), "k": own(spec.key_dim), "v": own(width)}
         pieces = [{"qkv": 2 * spec.key_dim + width, "z": width}, {"b": heads, "a": heads}]
@@ -59,7 +59,7 @@ class DeltaRule:
             return parameters.linear(named, hidden_size, whole=whole and f"{name}.in_proj_{whole}")
 
         inputs, controls = ({piece: own(size) for piece, size in fused.items()} for fused in pieces)
-        divided = place.attention.size > 1 and not spec.interleaved  # a rank needs three stretches of `qkv`
+        divided = parallel.attention.size > 1 and not spec.interleaved  # a rank needs three stretches of `qkv`
         self.inputs = [product(channels, "qkv"), product({"z": own(width)})] if divided else [product(inputs)]
         self.controls = product(controls)
         self.delta = Delta(
@@ -69,9 +69,9 @@ class DeltaRule:
             parameters.weight(f"{name}.norm", spec.value_dim),
             norm_eps,
         )
-        self._around = sharding.around_attention(place)
+        self._around = sharding.around_attention(parallel)
         self.output = self._around.leaving(parameters.linear({f"{name}.out_proj": hidden_size}, own(width)))
-        self.spec = spec.held(place)
+        self.spec = spec.held(parallel)
 
     def store(self, x: Normed, batch: ForwardBatch, index: int) -> Tensor:
         """Takes the rows' states past their tokens, and returns what the tokens read on the way."""

@@ -24,10 +24,10 @@ NORM_EPS = 1e-6  # the reference models' inner norms take no eps from config.jso
 class LatentAttention:
     def __init__(self, spec: AttentionSpec, hidden_size: int, name: str, parameters: Parameters) -> None:
         assert spec.latent is not None
-        self.spec, self.latent = spec.held(parameters.place), spec.latent
+        self.spec, self.latent = spec.held(parameters.parallel), spec.latent
         rank, query_rank, rotary = spec.latent.rank, spec.latent.query_rank, spec.rope.head_dim
-        heads = partial(sharding.heads, parameters.place, spec.heads)
-        around = sharding.around_attention(parameters.place)
+        heads = partial(sharding.heads, parameters.parallel, spec.heads)
+        around = sharding.around_attention(parameters.parallel)
         query = {f"{name}.q_a_proj": Cut.of(query_rank)} if query_rank else {f"{name}.q_proj": heads(spec.head_dim)}
         self.widths = [*(cut.size for cut in query.values()), rank, rotary]
         pieces = query | {f"{name}.kv_a_proj_with_mqa": rank + rotary}

@@ -34,7 +34,7 @@ class MoeSpec:
 
 class Moe:
     def __init__(self, spec: MoeSpec, hidden_size: int, name: str, parameters: Parameters) -> None:
-        count, (own, width) = spec.experts, sharding.experts(parameters.place, spec.experts, spec.expert.width)
+        count, (own, width) = spec.experts, sharding.experts(parameters.parallel, spec.experts, spec.expert.width)
         self.gate = parameters.linear({f"{name}.gate": count}, hidden_size, spec.router_bias)
         preference = f"{name}.gate.e_score_correction_bias"
         self.router = Router(

@@ -1,6 +1,6 @@
 """Which step inputs a model has. It launches nothing for the others."""
 
-from banyan.distributed.groups import Place
+from banyan.distributed.groups import ParallelContext
 from banyan.models.transformer import Decoder
 from banyan.runner.caches.groups import CacheGroups
 from banyan.runner.inputs.embeddings import ImageEmbeddings, PromptEmbeddings
@@ -17,7 +17,7 @@ def step_inputs(
     loaded: LoadedModel,
     adapters: LoraInput | None,
     groups: CacheGroups,
-    place: Place,
+    parallel: ParallelContext,
 ) -> list[StepInput]:
     model = loaded.model
     limits = loaded.limits
@@ -42,6 +42,6 @@ def step_inputs(
         inputs.append(Mrope(rope, model.spec.context_length, vision.tower.layout.rope_sections, slots, limits))
     if loaded.pooled and loaded.pooled.bidirectional:
         inputs.append(Segments(buffer, limits.tokens))
-    if not place.embeds:
-        inputs.append(RelayInput(model, place.stages, limits.tokens))
+    if not parallel.embeds:
+        inputs.append(RelayInput(model, parallel.stages, limits.tokens))
     return inputs

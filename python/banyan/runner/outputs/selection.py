@@ -1,6 +1,6 @@
 """Which output a runner has."""
 
-from banyan.distributed.groups import Place
+from banyan.distributed.groups import ParallelContext
 from banyan.runner import flashinfer
 from banyan.runner.batch import Shape
 from banyan.runner.caches.groups import CacheGroups
@@ -22,7 +22,7 @@ def step_output(
     adapters: LoraInput | None,
     processors: Processors,
     groups: CacheGroups,
-    place: Place,
+    parallel: ParallelContext,
 ) -> StepOutput:
     """Comes after the step buffer has all its sections, since the sampler keeps views of it."""
     model = loaded.model
@@ -32,16 +32,16 @@ def step_output(
     buffer = groups.buffer
     if loaded.pooled:
         return PooledOutput(loaded.pooled, slots, limits)
-    if not place.samples:
-        return StageOutput(model, slots, place.stages, limits.tokens)
+    if not parallel.samples:
+        return StageOutput(model, slots, parallel.stages, limits.tokens)
 
     truncate = None
     if config.runner.sampling_backend == "flashinfer":
         flashinfer.prepare_truncate(pool.device)
         truncate = flashinfer.truncate
-    sampler = Sampler(model, slots.device, buffer.inputs(Shape(limits.tokens)), truncate, place.attention)
+    sampler = Sampler(model, slots.device, buffer.inputs(Shape(limits.tokens)), truncate, parallel.attention)
     drafts = None
     if loaded.draft_trees:
         source = DraftSource.of(loaded.draft_head, loaded.draft_trees, pool, slots, limits)
-        drafts = DraftPass(source, groups.all, slots, buffer, sampler, place.attention)
+        drafts = DraftPass(source, groups.all, slots, buffer, sampler, parallel.attention)
     return TokenOutput(model, slots, sampler, drafts, processors, adapters)
