@@ -81,7 +81,8 @@ def serve(config: Config) -> int:
     if config.parallel.node_rank > 0:
         return _serve_ranks(config)
     _check_certificate(config.access)
-    if config.parallel.nnodes == 1 and not config.access.admin_api_key:
+    admits_trainers = config.access.admin_api_key is not None or config.access.open_admin_routes
+    if config.parallel.nnodes == 1 and not admits_trainers:
         # NCCL keeps one interface for the life of a process. No trainer can join, so it need reach no other machine.
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
     with _listen(config.http) as listener:
