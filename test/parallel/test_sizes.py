@@ -46,9 +46,9 @@ def test_a_rank_holds_only_its_share(folder):
 @pytest.mark.parametrize("size", [5, 320, 50257, 128256])
 @pytest.mark.parametrize("ranks", [2, 3, 8])
 def test_shares_of_the_vocabulary_are_equal_and_cover_it(size, ranks):
-    cuts = [sharding.vocabulary(ParallelContext(attention=Group(rank, ranks)), size) for rank in range(ranks)]
-    assert len({cut.size for cut in cuts}) == 1 and cuts[0].size < size / ranks + 128
-    assert set().union(*(range(cut.start, cut.stop) for cut in cuts)) == set(range(size))
+    shards = [sharding.vocabulary(ParallelContext(attention=Group(rank, ranks)), size) for rank in range(ranks)]
+    assert len({shard.size for shard in shards}) == 1 and shards[0].size < size / ranks + 128
+    assert set().union(*(range(shard.start, shard.stop) for shard in shards)) == set(range(size))
 
 
 @pytest.mark.parametrize(

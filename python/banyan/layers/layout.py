@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 
-class Cut(NamedTuple):
+class Shard(NamedTuple):
     """The stretch of a dimension of `whole` entries that this rank holds."""
 
     start: int
@@ -24,12 +24,12 @@ class Cut(NamedTuple):
         return slice(offset + self.start, offset + self.stop)
 
 
-Dimension = int | Cut | list[int | Cut]
+Dimension = int | Shard | list[int | Shard]
 """A list is several wholes laid end to end, as gate and up are, with a cut of each."""
 
 
 @dataclass(frozen=True)
-class Layout:
-    pieces: dict[str, Cut]  # the modules that the product fuses, in order, each with its outputs
-    inputs: Cut
+class MatmulLayout:
+    pieces: dict[str, Shard]  # the modules that the product fuses, in order, each with its outputs
+    inputs: Shard
     whole: str | None = None  # the module's name in checkpoints that hold the pieces fused

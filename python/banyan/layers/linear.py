@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
-from banyan.layers.layout import Cut, Layout
+from banyan.layers.layout import MatmulLayout, Shard
 from banyan_kernel import gated_linear, linear
 from banyan_kernel.experts import Terms
 from banyan_kernel.fusion import Amend, Epilogue, Gate, Input
@@ -12,28 +12,28 @@ from banyan_kernel.weights import Fp8, Weight
 
 
 @dataclass(slots=True, eq=False)
-class End:
+class EmbeddingOrHead:
     """What adapters need of the embedding or the head: a product of the whole vocabulary, however it is computed."""
 
-    layout: Layout
-    amend: Amend | None = None  # the embedding's is given the token ids
+    layout: MatmulLayout
+    lora_delta: Amend | None = None  # the embedding's is given the token ids
 
 
 @dataclass(slots=True, eq=False)
-class Stacked:
+class ExpertMatmul:
     """What adapters need of one of the experts' products. Its layout is one expert's, named without the number."""
 
-    layout: Layout
-    experts: Cut
-    amend: Terms | None = None
+    layout: MatmulLayout
+    experts: Shard
+    lora_delta: Terms | None = None
 
 
 @dataclass(slots=True, eq=False)
 class Linear:
     weight: Weight
     bias: Tensor | None = None
-    layout: Layout | None = None  # None for a head that is the embedding
-    amend: Amend | None = None
+    layout: MatmulLayout | None = None  # None for a head that is the embedding
+    lora_delta: Amend | None = None
 
     @property
     def matrix(self) -> Tensor:
@@ -42,10 +42,10 @@ class Linear:
         return self.weight
 
     def __call__(self, x: Input, epilogue: Epilogue = None) -> Tensor:
-        return linear(x, self.weight, self.bias, epilogue, self.amend)
+        return linear(x, self.weight, self.bias, epilogue, self.lora_delta)
 
     def gated(self, x: Input, gate: Gate, reader: "Linear") -> Input:
         """The input of `reader`, which may have to run the activation as its prologue, or find it rounded already."""
-        if isinstance(reader.weight, Fp8) and reader.weight.rounds_input_by_block and reader.amend is None:
+        if isinstance(reader.weight, Fp8) and reader.weight.rounds_input_by_block and reader.lora_delta is None:
             gate = replace(gate, may_round=True)
-        return gated_linear(x, self.weight, self.bias, gate, self.amend)
+        return gated_linear(x, self.weight, self.bias, gate, self.lora_delta)

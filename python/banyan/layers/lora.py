@@ -10,8 +10,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from banyan.layers.layout import Cut, Layout
-from banyan.layers.linear import End, Linear, Stacked
+from banyan.layers.layout import MatmulLayout, Shard
+from banyan.layers.linear import EmbeddingOrHead, ExpertMatmul, Linear
 from banyan.settings.config import StartupError
 from banyan_kernel import add_adapters, expert_terms
 from banyan_kernel.adapters import BAND, Bank
@@ -19,7 +19,7 @@ from banyan_kernel.adapters import BAND, Bank
 ADAPTABLE = re.compile(r"model\.layers\.\d+\.(self_attn|linear_attn|mlp)\.")  # these take each of a step's tokens
 EXPERTS = "experts"  # in --lora-target-modules, both products of all routed experts
 
-Adaptable = Linear | End | Stacked
+Adaptable = Linear | EmbeddingOrHead | ExpertMatmul
 
 
 class Factors(NamedTuple):
@@ -39,7 +39,7 @@ class _Site(NamedTuple):
     """Where a module's factors go."""
 
     product: int
-    pieces: dict[int, Cut]  # by their numbers in the product, each with its rows of b
+    pieces: dict[int, Shard]  # by their numbers in the product, each with its rows of b
     expert: int | None = 0  # None for a whole stack. A dense product is its own only expert
 
 
@@ -58,10 +58,10 @@ class AdapterBanks:
         self, products: Iterable[Adaptable], targets: Collection[str], places: int, rank: int, like: Tensor
     ) -> None:
         """`targets` choose among the dense products. None, or `all`, means every one that can take an adapter."""
-        ordered = sorted(products, key=lambda product: isinstance(product, Stacked))
+        ordered = sorted(products, key=lambda product: isinstance(product, ExpertMatmul))
         chosen = [(product, product.layout) for product in ordered if product.layout and _takes(product, targets)]
         self._layouts = [layout for _, layout in chosen]
-        self._experts = [product.experts if isinstance(product, Stacked) else Cut.of(1) for product, _ in chosen]
+        self._experts = [product.experts if isinstance(product, ExpertMatmul) else Shard.of(1) for product, _ in chosen]
         self._sites = {name: site for i, (product, _) in enumerate(chosen) for name, site in _sites(i, product)}
         self._targets = set(map(target_of, self._sites))
         if unknown := set(targets) - self._targets - {"all"}:
@@ -70,12 +70,12 @@ class AdapterBanks:
         for layout, experts in zip(self._layouts, self._experts):
             inputs, outputs = len(layout.pieces) * layout.inputs.size, sum(_widths(layout))
             self._sizes += [experts.size * BAND * inputs, experts.size * BAND * outputs]
-        self._dense = sum(not isinstance(product, Stacked) for product, _ in chosen)
+        self._dense = sum(not isinstance(product, ExpertMatmul) for product, _ in chosen)
         self.memory = _reserve(like, places, -(-rank // BAND), sum(self._sizes))
         self._banks: dict[Adaptable, Bank] = {}
-        for (product, layout), (down, up) in zip(chosen, self._cut(self.memory, len(chosen))):
+        for (product, layout), (down, up) in zip(chosen, self._views(self.memory, len(chosen))):
             edges = like.new_tensor([0, *accumulate(_widths(layout))], dtype=torch.int32)
-            if not isinstance(product, Stacked):
+            if not isinstance(product, ExpertMatmul):
                 down, up = down.squeeze(2), up.squeeze(2)
             self._banks[product] = Bank(down, up, edges, _widths(layout))
 
@@ -83,20 +83,20 @@ class AdapterBanks:
     def attached(self, choices: Mapping[int, Tensor]) -> Iterator[None]:
         """Meanwhile, a product of n rows gains the adapters of `choices[n]`. At other times it runs as without them."""
         for product, bank in self._banks.items():
-            if isinstance(product, Stacked):
-                product.amend = partial(_terms, bank, choices)
+            if isinstance(product, ExpertMatmul):
+                product.lora_delta = partial(_terms, bank, choices)
             else:
-                product.amend = partial(_amend, bank, choices)
+                product.lora_delta = partial(_add_lora_delta, bank, choices)
         try:
             yield
         finally:
             for product in self._banks:
-                product.amend = None
+                product.lora_delta = None
 
-    def keep_attached(self, end: End, choices: Tensor) -> bool:
+    def keep_attached(self, end: EmbeddingOrHead, choices: Tensor) -> bool:
         """From now on it goes by the first rows of `choices`, and not by `attached`. False if it takes no adapters."""
         if bank := self._banks.pop(end, None):
-            end.amend = lambda x, product, beside=False: add_adapters(x, product, bank, choices[: len(x)])
+            end.lora_delta = lambda x, product, beside=False: add_adapters(x, product, bank, choices[: len(x)])
         return bank is not None
 
     def image(self, adapter: Mapping[str, Factors]) -> Tensor:
@@ -107,7 +107,7 @@ class AdapterBanks:
         products = len(self._layouts) if EXPERTS in map(target_of, adapter) else self._dense
         elements = sum(self._sizes[: 2 * products])
         image = torch.zeros(bands, elements, dtype=self.memory.dtype, pin_memory=self.memory.is_cuda)
-        views = list(self._cut(image, products))
+        views = list(self._views(image, products))
         for name, factors in adapter.items():
             self._write(factors, self._sites[name], *views[self._sites[name].product])
         return image
@@ -149,7 +149,7 @@ class AdapterBanks:
         if factors.rank > self._rank:
             raise StartupError(f"Its {module} has the rank {factors.rank}, and --max-lora-rank is {self._rank}.")
 
-    def _cut(self, bands: Tensor, products: int) -> Iterator[tuple[Tensor, Tensor]]:
+    def _views(self, bands: Tensor, products: int) -> Iterator[tuple[Tensor, Tensor]]:
         """The first products' parts, as [..., experts, pieces, BAND, inputs] and [..., experts, BAND, outputs]."""
         parts = bands.split(self._sizes[: 2 * products], -1)
         for layout, experts, down, up in zip(self._layouts, self._experts, parts[0::2], parts[1::2]):
@@ -168,7 +168,9 @@ def _reserve(like: Tensor, places: int, bands: int, elements: int) -> Tensor:
         ) from error
 
 
-def _amend(bank: Bank, choices: Mapping[int, Tensor], x: Tensor, product: Tensor, beside: bool = False) -> None:
+def _add_lora_delta(
+    bank: Bank, choices: Mapping[int, Tensor], x: Tensor, product: Tensor, beside: bool = False
+) -> None:
     add_adapters(x, product, bank, choices[len(x)], beside)
 
 
@@ -176,29 +178,29 @@ def _terms(bank: Bank, choices: Mapping[int, Tensor], x: Tensor, chosen: Tensor)
     return expert_terms(x, chosen, bank, choices[len(chosen)])
 
 
-def _widths(layout: Layout) -> tuple[int, ...]:
-    return tuple(cut.size for cut in layout.pieces.values())
+def _widths(layout: MatmulLayout) -> tuple[int, ...]:
+    return tuple(shard.size for shard in layout.pieces.values())
 
 
 def _takes(product: Adaptable, targets: Collection[str]) -> bool:
-    if isinstance(product, Stacked):
+    if isinstance(product, ExpertMatmul):
         return True
-    names = [name for name, _ in _sites(0, product) if isinstance(product, End) or ADAPTABLE.match(name)]
+    names = [name for name, _ in _sites(0, product) if isinstance(product, EmbeddingOrHead) or ADAPTABLE.match(name)]
     return any(not targets or "all" in targets or target_of(name) in targets for name in names)
 
 
 def _sites(number: int, product: Adaptable) -> Iterator[tuple[str, _Site]]:
     layout = product.layout
     assert layout is not None
-    cuts, stacked = list(layout.pieces.values()), isinstance(product, Stacked)
+    shards, stacked = list(layout.pieces.values()), isinstance(product, ExpertMatmul)
     for piece, module in enumerate(layout.pieces):
-        if isinstance(product, Stacked):
+        if isinstance(product, ExpertMatmul):
             parent, _, last = module.rpartition(".")
             for expert in range(product.experts.whole):
-                yield f"{parent}.{expert}.{last}", _Site(number, {piece: cuts[piece]}, expert)
+                yield f"{parent}.{expert}.{last}", _Site(number, {piece: shards[piece]}, expert)
         else:
-            yield module, _Site(number, {piece: cuts[piece]})
+            yield module, _Site(number, {piece: shards[piece]})
     if layout.whole:  # the pieces share its a
-        *firsts, whole = accumulate((cut.whole for cut in cuts), initial=0)
-        shifted = (Cut(first + cut.start, first + cut.stop, whole) for first, cut in zip(firsts, cuts))
+        *firsts, whole = accumulate((shard.whole for shard in shards), initial=0)
+        shifted = (Shard(first + shard.start, first + shard.stop, whole) for first, shard in zip(firsts, shards))
         yield layout.whole, _Site(number, dict(enumerate(shifted)), None if stacked else 0)

@@ -9,13 +9,13 @@ from torch import Tensor
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from banyan.distributed.groups import ALONE, ParallelContext
-from banyan.layers.layout import Cut, Dimension, Layout
-from banyan.layers.linear import Linear, Stacked
+from banyan.layers.layout import Dimension, MatmulLayout, Shard
+from banyan.layers.linear import ExpertMatmul, Linear
 from banyan.layers.rope import RopeSpec, rope_table
 from banyan_kernel.experts import Experts, Router
 from banyan_kernel.weights import Foreign, Fp8, Int4, Weight
 
-Pieces = Mapping[str, int | Cut]
+Pieces = Mapping[str, int | Shard]
 """The modules that one product fuses, in order, each with its number of outputs."""
 
 
@@ -25,7 +25,7 @@ class Matrix(Protocol):
     def dense(self, dtype: torch.dtype) -> Tensor: ...
 
 
-class Holding(Protocol):
+class WeightFormat(Protocol):
     """A way to keep a product's weights quantized in memory. Equal holdings keep them alike."""
 
     piecewise: ClassVar[bool]  # whether some of a matrix's pieces can be stored without the others
@@ -44,7 +44,7 @@ class Holding(Protocol):
 
 @dataclass(frozen=True)
 class Quantized:
-    holding: Holding
+    weight_format: WeightFormat
     weight: Weight
     matrices: list[dict[str, int]]  # one for each expert: its pieces' names, and their first rows
 
@@ -69,57 +69,63 @@ class Whole(NamedTuple):
 
 
 class Parameters:
-    """Any size may be a Cut. The tensor then has the cut's size, and is filled from that part of the stored one."""
+    """Any size may be a Shard. The tensor then has its size, and is filled from that part of the stored one."""
 
     def __init__(
         self, dtype: torch.dtype, device: torch.device, context_length: int, parallel: ParallelContext = ALONE
     ) -> None:
         self.parallel = parallel  # blocks choose their cuts by it
         self.dtype, self.device, self._context_length = dtype, device, context_length
-        self.cuts: dict[str, list[list[Cut]]] = {}  # by checkpoint name, for each dimension
+        self.shards: dict[str, list[list[Shard]]] = {}  # by checkpoint name, for each dimension
         self.targets: dict[str, Tensor] = {}  # the unquantized of those; unset until the loader fills them
         self.quantized: list[Quantized] = []  # the others
         self.wholes: dict[str, Whole] = {}
         self.linears: list[Linear] = []
-        self.stacks: list[Stacked] = []
+        self.stacks: list[ExpertMatmul] = []
         self.mixtures: list[tuple[Router, Experts]] = []
         self._elsewhere: set[str] = set()
         self._rope_tables: dict[RopeSpec, Tensor] = {}
 
     def tensor(self, name: str, *shape: Dimension, dtype: torch.dtype | None = None) -> Tensor:
-        cuts = self.cuts[name] = [[Cut.of(n) for n in (size if isinstance(size, list) else [size])] for size in shape]
-        sizes = [sum(cut.size for cut in dimension) for dimension in cuts]
+        shards = self.shards[name] = [
+            [Shard.of(n) for n in (size if isinstance(size, list) else [size])] for size in shape
+        ]
+        sizes = [sum(shard.size for shard in dimension) for dimension in shards]
         self.targets[name] = torch.empty(sizes, dtype=dtype or self.dtype, device=self.device)
         return self.targets[name]
 
     def weight(self, module: str, *shape: Dimension) -> Tensor:
         return self.tensor(f"{module}.weight", *shape)
 
-    def linear(self, pieces: Pieces, inputs: int | Cut, bias: bool = False, whole: str | None = None) -> Linear:
+    def linear(self, pieces: Pieces, inputs: int | Shard, bias: bool = False, whole: str | None = None) -> Linear:
         """`whole` names the module in checkpoints that hold the pieces fused."""
-        layout = Layout({module: Cut.of(outputs) for module, outputs in pieces.items()}, Cut.of(inputs), whole)
+        layout = MatmulLayout(
+            {module: Shard.of(outputs) for module, outputs in pieces.items()}, Shard.of(inputs), whole
+        )
 
-        def record(suffix: str, *trailing: Cut) -> list[dict[str, int]]:
-            named = {f"{module}.{suffix}": cut for module, cut in layout.pieces.items()}
+        def record(suffix: str, *trailing: Shard) -> list[dict[str, int]]:
+            named = {f"{module}.{suffix}": shard for module, shard in layout.pieces.items()}
             return self._record({(): named}, whole and f"{whole}.{suffix}", (), *trailing)
 
-        outputs = sum(cut.size for cut in layout.pieces.values())
-        weight = self._product(record("weight", layout.inputs), (outputs,), layout.inputs, whole and f"{whole}.weight")
+        outputs = sum(shard.size for shard in layout.pieces.values())
+        weight = self._allocate_matmul(
+            record("weight", layout.inputs), (outputs,), layout.inputs, whole and f"{whole}.weight"
+        )
         self.linears.append(Linear(weight, self._dense(record("bias"), (outputs,)) if bias else None, layout))
         return self.linears[-1]
 
     def stacked(
-        self, module: str, whole: str, count: int | Cut, pieces: Pieces, inputs: int | Cut
+        self, module: str, whole: str, count: int | Shard, pieces: Pieces, inputs: int | Shard
     ) -> Tensor | Fp8 | Int4:
         """[count, outputs, inputs], from numbered modules under `module`, or from its one tensor `whole`."""
-        experts, inputs, whole = Cut.of(count), Cut.of(inputs), f"{module}.{whole}"
+        experts, inputs, whole = Shard.of(count), Shard.of(inputs), f"{module}.{whole}"
         self.elsewhere(*(f"{module}.{i}" for i in range(experts.whole) if not experts.start <= i < experts.stop))
-        named: dict[tuple[int, ...], dict[str, Cut]] = {
-            (i,): {f"{module}.{i}.{piece}.weight": Cut.of(outputs) for piece, outputs in pieces.items()}
+        named: dict[tuple[int, ...], dict[str, Shard]] = {
+            (i,): {f"{module}.{i}.{piece}.weight": Shard.of(outputs) for piece, outputs in pieces.items()}
             for i in range(experts.start, experts.stop)
         }
-        leading = experts.size, sum(Cut.of(outputs).size for outputs in pieces.values())
-        weight = self._product(self._record(named, whole, (experts.whole,), inputs), leading, inputs, whole)
+        leading = experts.size, sum(Shard.of(outputs).size for outputs in pieces.values())
+        weight = self._allocate_matmul(self._record(named, whole, (experts.whole,), inputs), leading, inputs, whole)
         assert not isinstance(weight, Foreign)
         return weight
 
@@ -144,18 +150,24 @@ class Parameters:
     def tensors(self) -> Iterator[Tensor]:
         """All the memory of the weights."""
         yield from self.targets.values()
-        for product in self.quantized:
-            yield from memory_of(product.weight)
+        for matmul in self.quantized:
+            yield from memory_of(matmul.weight)
 
     def is_stored(self, name: str) -> bool:
         """A subclass that knows the checkpoint answers this, and the next."""
         return False
 
-    def holding(self, matrices: list[dict[str, int]], whole: str | None, inputs: Cut, stack: bool) -> Holding | None:
+    def weight_format(
+        self, matrices: list[dict[str, int]], whole: str | None, inputs: Shard, stack: bool
+    ) -> WeightFormat | None:
         return None
 
     def _record(
-        self, matrices: dict[tuple[int, ...], dict[str, Cut]], whole: str | None, count: tuple[int, ...], *trailing: Cut
+        self,
+        matrices: dict[tuple[int, ...], dict[str, Shard]],
+        whole: str | None,
+        count: tuple[int, ...],
+        *trailing: Shard,
     ) -> list[dict[str, int]]:
         """Notes the pieces' cuts and their places in the whole. Returns their first rows here."""
         firsts: list[dict[str, int]] = []
@@ -163,21 +175,23 @@ class Parameters:
         for expert, pieces in matrices.items():
             firsts.append({})
             row = stored_row = 0
-            for name, cut in pieces.items():
-                self.cuts[name] = [[each] for each in (cut, *trailing)]
+            for name, shard in pieces.items():
+                self.shards[name] = [[each] for each in (shard, *trailing)]
                 firsts[-1][name], places[name] = row, (expert, stored_row)
-                row, stored_row = row + cut.size, stored_row + cut.whole
+                row, stored_row = row + shard.size, stored_row + shard.whole
         if whole:
-            self.wholes[whole] = Whole((*count, stored_row, *(cut.whole for cut in trailing)), places)
+            self.wholes[whole] = Whole((*count, stored_row, *(shard.whole for shard in trailing)), places)
         return firsts
 
-    def _product(
-        self, matrices: list[dict[str, int]], leading: tuple[int, ...], inputs: Cut, whole: str | None
+    def _allocate_matmul(
+        self, matrices: list[dict[str, int]], leading: tuple[int, ...], inputs: Shard, whole: str | None
     ) -> Weight:
         shape = *leading, inputs.size
-        if (holding := self.holding(matrices, whole, inputs, stack=len(leading) == 2)) is None:
+        if (weight_format := self.weight_format(matrices, whole, inputs, stack=len(leading) == 2)) is None:
             return self._dense(matrices, shape)
-        self.quantized.append(Quantized(holding, holding.allocate(shape, self.dtype, self.device), matrices))
+        self.quantized.append(
+            Quantized(weight_format, weight_format.allocate(shape, self.dtype, self.device), matrices)
+        )
         return self.quantized[-1].weight
 
     def _dense(self, matrices: list[dict[str, int]], shape: tuple[int, ...]) -> Tensor:

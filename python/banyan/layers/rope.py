@@ -117,10 +117,10 @@ class YarnRope(RopeSpec, frozen=True, kw_only=True):
         if self.attention_factor is not None:
             return self.attention_factor
         if self.mscale and self.mscale_all_dim:
-            return self.sharpening(self.mscale) / self.sharpening(self.mscale_all_dim)
-        return self.sharpening(1.0)
+            return self.mscale_factor(self.mscale) / self.mscale_factor(self.mscale_all_dim)
+        return self.mscale_factor(1.0)
 
-    def sharpening(self, strength: float) -> float:
+    def mscale_factor(self, strength: float) -> float:
         return 1 + 0.1 * strength * math.log(max(self.factor, 1.0))
 
     def reach(self) -> int:

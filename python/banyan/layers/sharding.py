@@ -14,14 +14,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from banyan.distributed.groups import Group, ParallelContext
-from banyan.layers.layout import Cut
+from banyan.layers.layout import Shard
 from banyan.layers.linear import Linear
 from banyan_kernel import Epilogue, Normed, Residual, norm, take_rows
 
 VOCABULARY_TILE = 128
 
 
-class Product(Protocol):
+class ShardedLinear(Protocol):
     """A Linear, perhaps with a collective. Its weights are this rank's."""
 
     @property
@@ -31,33 +31,33 @@ class Product(Protocol):
     def __call__(self, x: Tensor | Normed, epilogue: Epilogue = None) -> Tensor: ...
 
 
-def share(count: int, rank: int, ranks: int, width: int = 1) -> Cut:
+def share(count: int, rank: int, ranks: int, width: int = 1) -> Shard:
     """Of `count` things, each `width` wide. If there are fewer of them than ranks, neighbours hold the same one."""
     first = rank * count // ranks
-    return Cut(first * width, (first + max(count // ranks, 1)) * width, count * width)
+    return Shard(first * width, (first + max(count // ranks, 1)) * width, count * width)
 
 
-def heads(parallel: ParallelContext, count: int, width: int = 1) -> Cut:
+def heads(parallel: ParallelContext, count: int, width: int = 1) -> Shard:
     return share(count, parallel.attention.rank, parallel.attention.size, width)
 
 
-def columns(parallel: ParallelContext, width: int) -> Cut:
+def columns(parallel: ParallelContext, width: int) -> Shard:
     """Of a dense feed-forward block."""
     return share(width, parallel.tensor.rank, parallel.tensor.size)
 
 
-def experts(parallel: ParallelContext, count: int, width: int) -> tuple[Cut, Cut]:
+def experts(parallel: ParallelContext, count: int, width: int) -> tuple[Shard, Shard]:
     """A rank's experts, and its columns of each."""
     sets = parallel.sizes.expert_sets
     own_set, within = divmod(parallel.tensor.rank, parallel.tensor.size // sets)
     return share(count, own_set, sets), share(width, within, parallel.tensor.size // sets)
 
 
-def vocabulary(parallel: ParallelContext, size: int) -> Cut:
+def vocabulary(parallel: ParallelContext, size: int) -> Shard:
     """Any size will do: the shares are equal and aligned, and the last ones overlap those before."""
     each = min(size, -(-size // (parallel.attention.size * VOCABULARY_TILE)) * VOCABULARY_TILE)
     start = min(parallel.attention.rank * each, size - each)
-    return Cut(start, start + each, size)
+    return Shard(start, start + each, size)
 
 
 class Exchange:
@@ -82,11 +82,11 @@ class Exchange:
     def _padded(self, x: Tensor) -> Tensor:
         return F.pad(x, (0, 0, 0, missing)) if (missing := -len(x) % self.apart.size) else x
 
-    def entering(self, linear: Linear) -> Product:
+    def entering(self, linear: Linear) -> ShardedLinear:
         """For the first product of an attention block."""
         return linear if self.apart.size == 1 else _Entering(linear, self)
 
-    def leaving(self, linear: Linear) -> Product:
+    def leaving(self, linear: Linear) -> ShardedLinear:
         """For the last."""
         if self.apart.rank or self.alike.rank:
             linear.bias = None
@@ -151,7 +151,7 @@ class _Logits(_Wrapped):
         return torch.cat([part[:, overlap:] for part, overlap in zip(parts, overlaps)], 1)
 
 
-def whole_logits(parallel: ParallelContext, head: Linear, size: int) -> Product:
+def whole_logits(parallel: ParallelContext, head: Linear, size: int) -> ShardedLinear:
     """For a head that was cut by `vocabulary`."""
     return head if parallel.attention.size == 1 else _Logits(head, parallel.attention, size)
 

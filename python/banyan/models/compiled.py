@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from banyan.layers.mixers.mla import LatentAttention
+from banyan.layers.mixers.mla import Mla
 from banyan.models.interface import Model
-from banyan.weights.quant.torchao import Product
+from banyan.weights.quant.torchao import TorchaoMatmul
 from banyan_kernel.weights import Foreign
 
 logger = logging.getLogger(__name__)
@@ -34,12 +34,12 @@ def _parts(node: Any, seen: set[int]) -> Iterator[tuple[object, str]]:
     seen.add(id(node))
     if isinstance(node, torch.nn.Module):  # of the fallback. Attention calls back into the runner, and stays eager.
         yield from ((module, "forward") for module in node.modules() if type(module).__name__.endswith(("MLP", "Norm")))
-    elif isinstance(node, Product):
+    elif isinstance(node, TorchaoMatmul):
         yield node, "linear"
     elif isinstance(node, Foreign):
         yield from _parts(node.multiply, seen)
     elif isinstance(node, list) or type(node).__module__.startswith("banyan."):
-        yield from [(node, "_rotate")] if isinstance(node, LatentAttention) else []
+        yield from [(node, "_rotate")] if isinstance(node, Mla) else []
         for child in node if isinstance(node, list) else getattr(node, "__dict__", {}).values():
             yield from _parts(child, seen)
 

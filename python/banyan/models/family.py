@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from banyan.layers.mixers.attention import AttentionSpec, LatentSpec
-from banyan.layers.mixers.gated_delta_net import DeltaSpec
+from banyan.layers.mixers.gated_delta_net import GatedDeltaNetSpec
 from banyan.layers.mixers.mlp import MlpSpec
 from banyan.layers.mixers.moe import MoeSpec
 from banyan.layers.rope import NoRope, YarnRope
@@ -109,12 +109,12 @@ class Family:
 def _latent(settings: Settings, traits: Traits, latent: Latent) -> AttentionSpec:
     rope = read_rope(settings, traits, "full_attention", latent.qk_rope_head_dim)
     head_dim = latent.qk_nope_head_dim + latent.qk_rope_head_dim
-    sharpening = rope.sharpening(rope.mscale_all_dim) if isinstance(rope, YarnRope) else 1.0
+    mscale_factor = rope.mscale_factor(rope.mscale_all_dim) if isinstance(rope, YarnRope) else 1.0
     return AttentionSpec(
         heads=settings.num_attention_heads,
         kv_heads=settings.num_attention_heads,
         head_dim=head_dim,
-        scale=head_dim**-0.5 * sharpening**2,
+        scale=head_dim**-0.5 * mscale_factor**2,
         rope=rope,
         window=None,
         qkv_bias=settings.attention_bias,
@@ -124,7 +124,7 @@ def _latent(settings: Settings, traits: Traits, latent: Latent) -> AttentionSpec
     )
 
 
-def _delta(settings: Settings, keys: Recurrent | None, index: int) -> DeltaSpec | None:
+def _delta(settings: Settings, keys: Recurrent | None, index: int) -> GatedDeltaNetSpec | None:
     types = settings.layer_types
     if not (types[index] == "linear_attention" if types else keys and (index + 1) % keys.full_attention_interval):
         return None
@@ -132,7 +132,7 @@ def _delta(settings: Settings, keys: Recurrent | None, index: int) -> DeltaSpec 
         raise StartupError("config.json has linear_attention layers, which need a family that has them, and SiLU.")
     heads = keys.linear_num_key_heads, keys.linear_num_value_heads
     dims = keys.linear_key_head_dim, keys.linear_value_head_dim
-    return DeltaSpec(*heads, *dims, keys.linear_conv_kernel_dim, keys.interleaved_projections)
+    return GatedDeltaNetSpec(*heads, *dims, keys.linear_conv_kernel_dim, keys.interleaved_projections)
 
 
 def _sparse(dense: MlpSpec, mixture: Mixture, hidden_size: int, mxfp4: bool) -> MoeSpec:
@@ -155,7 +155,7 @@ def _sparse(dense: MlpSpec, mixture: Mixture, hidden_size: int, mxfp4: bool) -> 
         expert=replace(dense, width=width),
         routing=routing,
         router_bias=dense.bias,
-        preference=mixture.score_correction,
+        score_correction_bias=mixture.score_correction,
         shared=replace(dense, width=shared_width) if shared_width else None,
         shared_gate=mixture.shared_expert_gate,
         clamp=Clamp(mixture.swiglu_limit, mixture.swiglu_alpha) if mixture.swiglu_limit else None,

@@ -25,7 +25,7 @@ class ModelSpec(Protocol):
     @property
     def intermediate_size(self) -> int: ...
     @property
-    def picks(self) -> int:
+    def top_k(self) -> int:
         """The most experts that a token runs in a layer."""
 
 

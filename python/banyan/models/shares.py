@@ -6,7 +6,7 @@ from itertools import accumulate
 from typing import Any
 
 from banyan.layers.mixers.attention import AttentionSpec
-from banyan.layers.mixers.gated_delta_net import DeltaSpec
+from banyan.layers.mixers.gated_delta_net import GatedDeltaNetSpec
 from banyan.layers.mixers.mlp import MlpSpec
 from banyan.layers.mixers.moe import MoeSpec
 from banyan.settings.config import ParallelConfig, StartupError
@@ -14,7 +14,7 @@ from banyan_kernel.experts import MX_BLOCK
 
 LARGEST_SUGGESTED = 64
 
-Block = AttentionSpec | DeltaSpec | MlpSpec | MoeSpec
+Block = AttentionSpec | GatedDeltaNetSpec | MlpSpec | MoeSpec
 
 
 def check_sizes(blocks: Sequence[Block], sizes: ParallelConfig) -> None:
@@ -49,7 +49,7 @@ def _faults(blocks: Sequence[Block], sizes: ParallelConfig) -> Iterator[str]:
             yield from divides(block.heads, "attention heads", among)
             if among % block.kv_heads:
                 yield from divides(block.kv_heads, "KV heads", among)
-        elif isinstance(block, DeltaSpec):
+        elif isinstance(block, GatedDeltaNetSpec):
             yield from divides(block.key_heads, "recurrent key heads", among)
         elif isinstance(block, MlpSpec):
             yield from divides(block.width, "feed-forward columns", ranks)

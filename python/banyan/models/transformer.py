@@ -9,12 +9,12 @@ from torch import Tensor
 from banyan.distributed.groups import ParallelContext
 from banyan.layers import sharding
 from banyan.layers.forward_batch import ForwardBatch, StateCache
-from banyan.layers.layout import Cut, Layout
-from banyan.layers.linear import End, Linear
+from banyan.layers.layout import MatmulLayout, Shard
+from banyan.layers.linear import EmbeddingOrHead, Linear
 from banyan.layers.mixers.attention import Attention, AttentionSpec
 from banyan.layers.mixers.gated_attention import GatedAttention
-from banyan.layers.mixers.gated_delta_net import DeltaRule, DeltaSpec
-from banyan.layers.mixers.mla import LatentAttention
+from banyan.layers.mixers.gated_delta_net import GatedDeltaNet, GatedDeltaNetSpec
+from banyan.layers.mixers.mla import Mla
 from banyan.layers.mixers.mlp import Mlp, MlpSpec
 from banyan.layers.mixers.moe import Moe, MoeSpec
 from banyan.layers.norm import Norm
@@ -32,7 +32,7 @@ EMBEDDING, HEAD = "model.embed_tokens", "lm_head"
 class LayerSpec:
     attention: AttentionSpec
     mlp: MlpSpec | MoeSpec
-    delta: DeltaSpec | None = None  # takes the place of attention
+    delta: GatedDeltaNetSpec | None = None  # takes the place of attention
 
     @property
     def cache(self) -> CacheSpec:
@@ -66,7 +66,7 @@ class DecoderSpec:
         return max(max(layer.mlp.width, 2 * layer.delta.channels if layer.delta else 0) for layer in self.layers)
 
     @property
-    def picks(self) -> int:
+    def top_k(self) -> int:
         return max(layer.mlp.routing.top_k if isinstance(layer.mlp, MoeSpec) else 0 for layer in self.layers)
 
 
@@ -77,12 +77,12 @@ def _norm(spec: DecoderSpec, module: str, parameters: Parameters) -> Norm:
 
 def _attention(
     model: DecoderSpec, spec: LayerSpec, name: str, parameters: Parameters
-) -> Attention | LatentAttention | DeltaRule:
+) -> Attention | Mla | GatedDeltaNet:
     if spec.delta:
-        return DeltaRule(spec.delta, model.hidden_size, f"{name}.linear_attn", parameters, model.norm_eps)
+        return GatedDeltaNet(spec.delta, model.hidden_size, f"{name}.linear_attn", parameters, model.norm_eps)
     block = spec.attention, model.hidden_size, f"{name}.self_attn", parameters
     if spec.attention.latent:
-        return LatentAttention(*block)
+        return Mla(*block)
     return (GatedAttention if spec.attention.gated else Attention)(*block, model.norm_eps)
 
 
@@ -132,8 +132,8 @@ class Decoder:
             self.embedding = parameters.weight(EMBEDDING, spec.vocab_size, hidden)
         else:
             parameters.elsewhere(EMBEDDING)
-        self.lookup = End(Layout({EMBEDDING: Cut.of(hidden)}, Cut.of(spec.vocab_size)))
-        self.readout = End(Layout({HEAD: Cut.of(spec.vocab_size)}, Cut.of(hidden)))
+        self.lookup = EmbeddingOrHead(MatmulLayout({EMBEDDING: Shard.of(hidden)}, Shard.of(spec.vocab_size)))
+        self.readout = EmbeddingOrHead(MatmulLayout({HEAD: Shard.of(spec.vocab_size)}, Shard.of(hidden)))
         learned = spec.learned_positions
         self.positions = parameters.weight("model.embed_positions", learned, hidden) if learned else None
         self.layers = [Layer(spec, index, parameters) for index in held]
@@ -172,7 +172,7 @@ class Decoder:
 
     def commit(self, caches: Mapping[int, StateCache]) -> None:
         for layer, index in zip(self.layers, self.held_caches):
-            if isinstance(layer.attention, DeltaRule):
+            if isinstance(layer.attention, GatedDeltaNet):
                 layer.attention.commit(caches[index])
 
     def final_states(self, hidden: Tensor) -> Tensor:
@@ -181,9 +181,9 @@ class Decoder:
 
     def logits(self, hidden: Tensor) -> Tensor:
         """[rows, vocab_size] in the model's dtype, from rows of the residual stream."""
-        if self.readout.amend is None:
+        if self.readout.lora_delta is None:
             return self.capped(self.head(self.norm(Residual(hidden))))
-        self.readout.amend(states := self.final_states(hidden), logits := self.head(states))
+        self.readout.lora_delta(states := self.final_states(hidden), logits := self.head(states))
         return self.capped(logits)
 
     def capped(self, logits: Tensor) -> Tensor:
@@ -193,8 +193,8 @@ class Decoder:
 
     def _embed(self, batch: ForwardBatch) -> Tensor:
         embedded = torch.embedding(self.embedding, batch.input_ids)
-        if self.lookup.amend:
-            self.lookup.amend(batch.input_ids, embedded)
+        if self.lookup.lora_delta:
+            self.lookup.lora_delta(batch.input_ids, embedded)
         if self.spec.embedding_scale != 1:
             embedded *= self.spec.embedding_scale
         for first, vectors in batch.embeddings:

@@ -161,7 +161,7 @@ class ModelRunner:
         total = activation_bytes(model, limits.tokens + limits.captured_tokens, limits.most_logits, taps)
         # Under data-parallel attention, the feed-forward blocks also take the other ranks' tokens.
         gathered_tokens = (self._parallel.peers.size - 1) * limits.tokens
-        total += gathered_tokens * (model.spec.picks + 4) * model.spec.hidden_size * model.dtype.itemsize
+        total += gathered_tokens * (model.spec.top_k + 4) * model.spec.hidden_size * model.dtype.itemsize
         if loaded.vision:
             total += loaded.vision.working_bytes()
         if self.adapters:

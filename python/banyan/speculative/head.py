@@ -22,7 +22,7 @@ class HeadSpec:
     hidden_size: int
     norm_eps: float
     taps: tuple[int, ...]  # the target's layers whose input the head reads; one past the last is its output
-    third: bool = False  # EAGLE-3, to which all but the next field belong
+    is_eagle3: bool = False  # EAGLE-3, to which all but the next field belong
     fc_bias: bool = False
     vocab_size: int = 0
     own_embedding: bool = False
@@ -40,13 +40,13 @@ class Head:
         hidden, attention, target_hidden = spec.hidden_size, spec.layer.attention, target.spec.hidden_size
         self.spec, self.target = spec, target
         self.cache = attention.cache
-        inputs = 2 * hidden if spec.third else hidden
+        inputs = 2 * hidden if spec.is_eagle3 else hidden
         self._attention = Attention(attention, hidden, f"{LAYER}.self_attn", parameters, spec.norm_eps, inputs)
         self._mlp_norm = parameters.weight(f"{LAYER}.post_attention_layernorm", hidden)
         assert isinstance(spec.layer.mlp, MlpSpec)
         self._mlp = Mlp(spec.layer.mlp, hidden, f"{LAYER}.mlp", parameters)
         self._embedding, self._output = target.embedding, target.head
-        if not spec.third:
+        if not spec.is_eagle3:
             self._fc = parameters.linear({"fc": hidden}, 2 * hidden, spec.fc_bias)
         else:
             self._embedding_norm = parameters.weight(f"{LAYER}.input_layernorm", hidden)
@@ -61,7 +61,7 @@ class Head:
             self._joined_norm = parameters.weight("input_norm", joined) if spec.norm_before_fc else None
             self._fc = parameters.linear({"fc": hidden}, joined, spec.fc_bias)
         # The token id of each column of logits.
-        columns = spec.vocab_size if spec.third else target.spec.vocab_size
+        columns = spec.vocab_size if spec.is_eagle3 else target.spec.vocab_size
         self.vocabulary = torch.arange(columns, dtype=torch.int32, device=self._embedding.device)
         products = self._attention.qkv, self._attention.output, self._output
         read = 3 * hidden * spec.layer.mlp.width + sum(math.prod(product.weight.shape) for product in products)
@@ -79,7 +79,7 @@ class Head:
     def store(self, states: Tensor, batch: ForwardBatch) -> tuple[Tensor, Residual]:
         """Stores the KV of each state with the token after it. Returns the queries and the residual stream."""
         embedded = take_rows(Residual(self._embedding), batch.input_ids)
-        if self.spec.third:
+        if self.spec.is_eagle3:
             normed = self._normed(states, self._state_norm)
             x = torch.cat([self._normed(embedded, self._embedding_norm), normed], 1)
             stream = Residual(normed if self.spec.norm_before_residual else states)
@@ -93,7 +93,7 @@ class Head:
         queries, stream = self.store(states, batch)
         self._attention.attend(queries, batch, 0, stream)
         self._mlp(Normed(stream, self._mlp_norm, self.spec.norm_eps))
-        final = norm(Normed(stream, self._final_norm, self.spec.norm_eps)) if self.spec.third else take_rows(stream)
+        final = norm(Normed(stream, self._final_norm, self.spec.norm_eps)) if self.spec.is_eagle3 else take_rows(stream)
         return self._output(final), Residual(final) if self.spec.norm_output else stream
 
     def _normed(self, x: Tensor, weight: Tensor) -> Tensor:

@@ -41,7 +41,7 @@ def load_head(config: Config, target: Decoder) -> Head | DraftLayer:
     source, algorithm = config.speculation.speculative_draft_model_path, config.speculation.speculative_algorithm
     if algorithm == "NEXTN":
         return load_draft_layer(config.model, target)
-    third = algorithm == "EAGLE3"
+    is_eagle3 = algorithm == "EAGLE3"
     if not source and target.spec.draft_layers:
         raise StartupError("EAGLE needs --speculative-draft-model-path. For the model's own draft layer, use NEXTN.")
     if not source:
@@ -50,14 +50,15 @@ def load_head(config: Config, target: Decoder) -> Head | DraftLayer:
     if not keys:
         raise StartupError(f"The draft head {source} has no config.json.")
     tensors = {} if config.model.load_format == "dummy" else _read_tensors(source, config)
-    if tensors and third != (f"{LAYER}.hidden_norm.weight" in tensors):
-        raise StartupError(f"The draft head {source} is for --speculative-algorithm {'EAGLE' if third else 'EAGLE3'}.")
+    if tensors and is_eagle3 != (f"{LAYER}.hidden_norm.weight" in tensors):
+        other = "EAGLE" if is_eagle3 else "EAGLE3"
+        raise StartupError(f"The draft head {source} is for --speculative-algorithm {other}.")
     offsets = tensors.pop("d2t", None)
-    for copied in ["t2d"] if third else ["embed_tokens.weight", "lm_head.weight"]:
+    for copied in ["t2d"] if is_eagle3 else ["embed_tokens.weight", "lm_head.weight"]:
         tensors.pop(copied, None)
 
     parameters = Parameters(target.dtype, target.embedding.device, target.spec.context_length)
-    head = Head(_spec(keys, tensors, target.spec, third), target, parameters)
+    head = Head(_spec(keys, tensors, target.spec, is_eagle3), target, parameters)
     if not tensors:
         fill_at_random(parameters.targets)
         return head
@@ -73,11 +74,11 @@ def load_head(config: Config, target: Decoder) -> Head | DraftLayer:
     return head
 
 
-def _spec(keys: dict[str, Any], tensors: dict[str, Tensor], target: DecoderSpec, third: bool) -> HeadSpec:
+def _spec(keys: dict[str, Any], tensors: dict[str, Tensor], target: DecoderSpec, is_eagle3: bool) -> HeadSpec:
     options = convert(keys | (keys.get("eagle_config") or {}), Options, "draft head's settings")
     decoder = FAMILIES["LlamaForCausalLM"].spec(keys.get("transformer_layer_config") or keys)
     speculators, layers = options.speculators_model_type is not None, len(target.layers)
-    fuses_taps, own_embedding = third and options.use_aux_hidden_state, "embed_tokens.weight" in tensors
+    fuses_taps, own_embedding = is_eagle3 and options.use_aux_hidden_state, "embed_tokens.weight" in tensors
     taps = default_taps(layers) if fuses_taps else (layers,)
     if fuses_taps and options.eagle_aux_hidden_state_layer_ids:
         # The speculators format names the layers whose input is read, and the others those whose output is.
@@ -99,11 +100,11 @@ def _spec(keys: dict[str, Any], tensors: dict[str, Tensor], target: DecoderSpec,
     if not all(0 <= tap <= layers for tap in taps):
         _refuse([f"It reads the input of layers {list(taps)}, and the model has {layers}."])
     common = decoder.layers[0], decoder.hidden_size, decoder.norm_eps, taps
-    if not third:
+    if not is_eagle3:
         return HeadSpec(*common, fc_bias="fc.bias" in tensors)
     return HeadSpec(
         *common,
-        third=True,
+        is_eagle3=True,
         fc_bias="fc.bias" in tensors,
         vocab_size=options.draft_vocab_size or decoder.vocab_size,
         own_embedding=own_embedding,

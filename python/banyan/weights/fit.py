@@ -13,12 +13,12 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from banyan.layers.layout import Cut
+from banyan.layers.layout import Shard
 from banyan.layers.parameters import Matrix, Parameters, Quantized
 from banyan.settings.config import StartupError
 from banyan.weights.copy import THREADS, Reader, Region
 from banyan.weights.files import Stored
-from banyan.weights.quant.encoded import Encoded, Source, holding_of
+from banyan.weights.quant.encoded import Encoded, Source, common_format
 
 NAMES_SHOWN = 5
 ROWS_DECODED = 4096  # at once, of a quantized tensor that is held unquantized
@@ -42,18 +42,20 @@ class Fit:
     @torch.inference_mode()
     def write(self, workers: int = THREADS) -> None:
         """Each worker has one product at a time on the device twice: as it is stored, and as it is held."""
-        targets, cuts = self.parameters.targets, self.parameters.cuts
+        targets, shards = self.parameters.targets, self.parameters.shards
         plain: list[tuple[Stored, Region, Tensor]] = []
         converted: dict[int, list[str]] = {}  # by source, so that one with a relayout is read once
         for name, (source, expert, row) in self.found.items():
             if name in targets and isinstance(source, Stored) and not source.relayouts:
-                plain += [(source, _at(expert) + area, part) for area, part in _blocks(cuts[name], row, targets[name])]
+                plain += [
+                    (source, _at(expert) + area, part) for area, part in _blocks(shards[name], row, targets[name])
+                ]
             elif name in targets:
                 converted.setdefault(id(source), []).append(name)
         total, interval = sum(map(self._count, self.found)), 0.1 if sys.stderr.isatty() else 10
         progress = tqdm(
             desc="Loading weights", total=total, unit="", unit_scale=True, mininterval=interval,
-            disable=len(self.found) < len(cuts),
+            disable=len(self.found) < len(shards),
         )  # fmt: skip
         device = self.parameters.device
         if device.type == "cuda":  # other threads have a current device and stream of their own
@@ -76,29 +78,29 @@ class Fit:
             torch.cuda.empty_cache()  # returns what conversion used
 
     def _count(self, name: str) -> int:
-        return math.prod(sum(cut.size for cut in dimension) for dimension in self.parameters.cuts[name])
+        return math.prod(sum(shard.size for shard in dimension) for dimension in self.parameters.shards[name])
 
     def _convert(self, names: list[str], pieces: "_Pieces") -> int:
         for name in names:
             found, target = self.found[name], self.parameters.targets[name]
-            for region, block in _blocks(self.parameters.cuts[name], found.row, target):
+            for region, block in _blocks(self.parameters.shards[name], found.row, target):
                 for i, part in enumerate(block.split(ROWS_DECODED)):
                     first = region[0].start + i * ROWS_DECODED
                     piece = pieces.read(found, (slice(first, first + len(part)), *region[1:]))
                     part.copy_(piece if isinstance(piece, Tensor) else piece.dense(part.dtype))
         return sum(map(self._count, names))
 
-    def _store(self, product: Quantized, pieces: "_Pieces") -> int:
-        names = [name for firsts in product.matrices for name in firsts]
+    def _store(self, matmul: Quantized, pieces: "_Pieces") -> int:
+        names = [name for firsts in matmul.matrices for name in firsts]
         complete = all(name in self.found for name in names)
-        for index, firsts in enumerate(product.matrices):
+        for index, firsts in enumerate(matmul.matrices):
             given = {}
             for name in firsts:
                 if found := self.found.get(name):
-                    [rows], [inputs] = self.parameters.cuts[name]
+                    [rows], [inputs] = self.parameters.shards[name]
                     given[firsts[name]] = pieces.read(found, (rows.within(found.row), inputs.within()))
             if given:
-                product.holding.store(product.matrix(index), given, afresh=complete and index == 0)
+                matmul.weight_format.store(matmul.matrix(index), given, afresh=complete and index == 0)
         return sum(self._count(name) for name in names if name in self.found)
 
 
@@ -123,16 +125,16 @@ def _at(expert: tuple[int, ...]) -> Region:
     return tuple(slice(index, index + 1) for index in expert)
 
 
-def _blocks(cuts: list[list[Cut]], row: int, target: Tensor) -> Iterator[tuple[Region, Tensor]]:
+def _blocks(shards: list[list[Shard]], row: int, target: Tensor) -> Iterator[tuple[Region, Tensor]]:
     """The regions of a stored tensor that fill the target, each with its part of the target."""
 
-    def spans(dimension: list[Cut], offset: int) -> Iterator[tuple[slice, slice]]:
+    def spans(dimension: list[Shard], offset: int) -> Iterator[tuple[slice, slice]]:
         held = 0
-        for cut in dimension:
-            yield cut.within(offset), slice(held, held + cut.size)
-            offset, held = offset + cut.whole, held + cut.size
+        for shard in dimension:
+            yield shard.within(offset), slice(held, held + shard.size)
+            offset, held = offset + shard.whole, held + shard.size
 
-    for block in itertools.product(*(spans(dimension, 0 if i else row) for i, dimension in enumerate(cuts))):
+    for block in itertools.product(*(spans(dimension, 0 if i else row) for i, dimension in enumerate(shards))):
         yield tuple(stored for stored, _ in block), target[tuple(held for _, held in block)]
 
 
@@ -143,9 +145,9 @@ def fit(parameters: Parameters, sources: Mapping[str, Source], complete: bool = 
     for name in sources.keys() & parameters.wholes.keys():
         expected[name], pieces = parameters.wholes[name]
         found |= {piece: Found(sources[name], *place) for piece, place in pieces.items()}
-    for name, cuts in parameters.cuts.items():
+    for name, shards in parameters.shards.items():
         if name not in found and (complete or name in sources):
-            expected[name] = tuple(sum(cut.whole for cut in dimension) for dimension in cuts)
+            expected[name] = tuple(sum(shard.whole for shard in dimension) for dimension in shards)
             found |= {name: Found(sources[name])} if name in sources else {}
     spare = {name for name, source in sources.items() if isinstance(source, Stored) and source.spare}
     needless = {name for name in sources.keys() - expected.keys() if name in spare or parameters.is_elsewhere(name)}
@@ -170,14 +172,14 @@ def fit(parameters: Parameters, sources: Mapping[str, Source], complete: bool = 
 def _unstorable(parameters: Parameters, found: dict[str, Found]) -> list[str]:
     lacking: list[str] = []
     unlike: list[str] = []
-    for product in parameters.quantized:
-        for firsts in product.matrices:
+    for matmul in parameters.quantized:
+        for firsts in matmul.matrices:
             given = [name for name in firsts if name in found]
-            if given and not product.holding.piecewise:
+            if given and not matmul.weight_format.piecewise:
                 lacking += [name for name in firsts if name not in found]
             sources = [found[name].source for name in given]
             quantized = any(isinstance(source, Encoded) for source in sources)
-            if quantized and holding_of([sources], parameters.cuts[given[0]][1][0]) != product.holding:
+            if quantized and common_format([sources], parameters.shards[given[0]][1][0]) != matmul.weight_format:
                 unlike += given
     faults = {"Fused with others that were sent, and needed with them": lacking, "Quantized in another way": unlike}
     return [f"{fault}: {abridge(names)}." for fault, names in faults.items() if names]

@@ -9,17 +9,17 @@ import torch
 from torch import Tensor
 
 from banyan.distributed.groups import ALONE, ParallelContext
-from banyan.layers.layout import Cut
+from banyan.layers.layout import Shard
 from banyan.layers.matmul_log import log_matmul_backends
-from banyan.layers.parameters import Holding, Parameters
+from banyan.layers.parameters import Parameters, WeightFormat
 from banyan.settings.config import ModelConfig, StartupError
 from banyan.weights.copy import THREADS
 from banyan.weights.files import Stored, find_tensors
 from banyan.weights.fit import Fit, abridge, fill_at_random, fit
 from banyan.weights.names import INVERSES, WeightMap, translate
 from banyan.weights.quant.choice import choose_quantization
-from banyan.weights.quant.eight_bit import Fp8Holding
-from banyan.weights.quant.encoded import Encoded, Source, holding_of
+from banyan.weights.quant.eight_bit import Fp8Format
+from banyan.weights.quant.encoded import Encoded, Source, common_format
 from banyan.weights.quant.kv_scales import gather_kv_scales
 
 logger = logging.getLogger(__name__)
@@ -73,7 +73,7 @@ class Weights(Parameters):
         renamed = translate({name: Stored.of(torch.empty(0))}, self._rules)
         ours, stored = next(iter(renamed.items()), ("", None))
         ours = self._tied.get(ours, ours)
-        if stored is None or not (ours in self.cuts or ours in self.wholes):
+        if stored is None or not (ours in self.shards or ours in self.wholes):
             raise StartupError(f"The model has no weight named {name!r}.")
         if whole := self.wholes.get(ours):
             tensor = torch.cat([self._read(piece) for piece in whole.pieces])
@@ -90,25 +90,27 @@ class Weights(Parameters):
     def is_stored(self, name: str) -> bool:
         return name in self.sources
 
-    def holding(self, matrices: list[dict[str, int]], whole: str | None, inputs: Cut, stack: bool) -> Holding | None:
+    def weight_format(
+        self, matrices: list[dict[str, int]], whole: str | None, inputs: Shard, stack: bool
+    ) -> WeightFormat | None:
         names = list(matrices[0])
         if any(map(EXACT.search, names)):
             return None
         fused = self.sources.get(whole or "")
         sources = [[found for name in firsts if (found := fused or self.sources.get(name))] for firsts in matrices]
         if any(isinstance(source, Encoded) for pieces in sources for source in pieces):
-            holding = holding_of(sources, inputs)
+            weight_format = common_format(sources, inputs)
         elif self._requested or (self._scheme and self._load_format == "dummy"):
             chosen = self._requested or self._scheme
-            holding = chosen.holding(inputs.size) if chosen else None
+            weight_format = chosen.weight_format(inputs.size) if chosen else None
         else:
             return None
-        if holding is None or (stack and not holding.stacks):
+        if weight_format is None or (stack and not weight_format.stacks):
             self._expanded += [whole] if stack and whole else names
             return None
-        if isinstance(holding, Fp8Holding):
-            return holding.for_rows([self.cuts[name][0][0] for name in names])
-        return holding
+        if isinstance(weight_format, Fp8Format):
+            return weight_format.for_rows([self.shards[name][0][0] for name in names])
+        return weight_format
 
     @property
     def _workers(self) -> int:
@@ -122,17 +124,17 @@ class Weights(Parameters):
     def _read(self, name: str) -> Tensor:
         if name in self.targets:
             return self.targets[name]
-        product, index = next((p, i) for p in self.quantized for i, firsts in enumerate(p.matrices) if name in firsts)
-        matrix = product.holding.dense(product.matrix(index), self.dtype)
-        return matrix.narrow(0, product.matrices[index][name], self.cuts[name][0][0].size)
+        matmul, index = next((p, i) for p in self.quantized for i, firsts in enumerate(p.matrices) if name in firsts)
+        matrix = matmul.weight_format.dense(matmul.matrix(index), self.dtype)
+        return matrix.narrow(0, matmul.matrices[index][name], self.shards[name][0][0].size)
 
     def _fill_at_random(self) -> None:
         fill_at_random(self.targets)
         generator = torch.Generator(self.device).manual_seed(0)
-        for product in self.quantized:
-            dense = torch.empty(product.weight.shape[-2:], dtype=self.dtype, device=self.device)
-            for index in range(len(product.matrices)):
-                product.holding.store(product.matrix(index), {0: dense.normal_(0, 0.02, generator=generator)}, True)
+        for matmul in self.quantized:
+            dense = torch.empty(matmul.weight.shape[-2:], dtype=self.dtype, device=self.device)
+            for index in range(len(matmul.matrices)):
+                matmul.weight_format.store(matmul.matrix(index), {0: dense.normal_(0, 0.02, generator=generator)}, True)
 
 
 def _merge(sources: dict[str, Source], head: str, embedding: str) -> bool:

@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from adapter_folders import write_adapter
-from banyan.layers.layout import Cut, Layout
+from banyan.layers.layout import MatmulLayout, Shard
 from banyan.layers.linear import Linear
 from banyan.layers.lora import AdapterBanks, Factors
 from banyan.protocol.messages import GenerateRequest, Logprobs, Sampling
@@ -108,9 +108,9 @@ def test_ranks_of_a_tensor_parallel_model_add_up_to_the_whole():
     fused = Factors("", torch.randn(5, 8), torch.randn(24, 5), 2)
     down = Factors("", torch.randn(20, 12), torch.randn(8, 20), 0.5)
     x, hidden, wide, narrow = torch.randn(3, 8), torch.randn(3, 12), [], []
-    for half in Cut(0, 6, 12), Cut(6, 12, 12):
-        first = Linear(torch.zeros(12, 8), layout=Layout(dict.fromkeys(names[:2], half), Cut.of(8), names[2]))
-        second = Linear(torch.zeros(8, 6), layout=Layout({names[3]: Cut.of(8)}, half))
+    for half in Shard(0, 6, 12), Shard(6, 12, 12):
+        first = Linear(torch.zeros(12, 8), layout=MatmulLayout(dict.fromkeys(names[:2], half), Shard.of(8), names[2]))
+        second = Linear(torch.zeros(8, 6), layout=MatmulLayout({names[3]: Shard.of(8)}, half))
         banks = AdapterBanks([first, second], (), 2, 32, x)
         banks.memory[1] = banks.image({names[2]: fused, names[3]: down})
         with banks.attached({3: torch.tensor([[1, 2]] * 3, dtype=torch.int32)}):

@@ -8,7 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from banyan.layers.layout import Cut
+from banyan.layers.layout import Shard
 from banyan.settings.config import ModelConfig, StartupError
 from banyan.weights.model_weights import Weights
 from banyan.weights.quant.eight_bit import require_fp8, to_fnuz
@@ -106,10 +106,10 @@ def test_logits_are_those_of_the_expanded_weights(name, kind, folders):
 def test_cuts_take_their_part_of_a_quantized_weight(name, folders):
     quantized, expanded = folders(name)
     keys, exact = json.loads((quantized / "config.json").read_text()), load_file(expanded / "model.safetensors")
-    for inputs in Cut(128, 256, 256), Cut(64, 256, 256), Cut(4, 14, 256):
+    for inputs in Shard(128, 256, 256), Shard(64, 256, 256), Shard(4, 14, 256):
         weights = Weights(ModelConfig(str(quantized)), keys, (), torch.float32, torch.device("cpu"), 8)
         weights.elsewhere("model", "lm_head")
-        fused = weights.linear({Q: Cut(100, 128, 128), K: Cut(3, 39, 64)}, 192)
+        fused = weights.linear({Q: Shard(100, 128, 128), K: Shard(3, 39, 64)}, 192)
         down = weights.linear({DOWN: 192}, inputs)
         weights.load()
         assert type(fused.weight) is FORMATS[name][1]
@@ -123,10 +123,10 @@ def test_cuts_take_their_part_of_a_quantized_weight(name, folders):
 @pytest.mark.parametrize(
     ("gate_rows", "up_rows", "block_rows"),
     [
-        (Cut(128, 256, 256), Cut(128, 256, 256), 128),
-        (Cut(0, 256, 256), Cut(0, 200, 256), 128),
-        (Cut(0, 64, 256), Cut(0, 256, 256), 1),
-        (Cut(0, 128, 256), Cut(64, 192, 256), 1),
+        (Shard(128, 256, 256), Shard(128, 256, 256), 128),
+        (Shard(0, 256, 256), Shard(0, 200, 256), 128),
+        (Shard(0, 64, 256), Shard(0, 256, 256), 1),
+        (Shard(0, 128, 256), Shard(64, 192, 256), 1),
     ],
 )
 def test_rows_share_their_scales_unless_a_cut_splits_a_block(gate_rows, up_rows, block_rows, folders):

@@ -9,7 +9,7 @@ from torch import Tensor
 from banyan.distributed.groups import ParallelContext
 from banyan.layers import sharding
 from banyan.layers.forward_batch import ForwardBatch, StateCache
-from banyan.layers.layout import Cut
+from banyan.layers.layout import Shard
 from banyan.layers.linear import Linear
 from banyan.layers.parameters import Parameters
 from banyan.protocol.cache_spec import CacheSpec, Snapshot, TensorSpec
@@ -18,7 +18,7 @@ from banyan_kernel.recurrence import Delta
 
 
 @dataclass(frozen=True)
-class DeltaSpec:
+class GatedDeltaNetSpec:
     key_heads: int
     value_heads: int
     key_dim: int
@@ -38,14 +38,16 @@ class DeltaSpec:
         input_widths = self.channels + self.value_heads * self.value_dim, 2 * self.value_heads
         return CacheSpec((conv_state, ssm_state), Snapshot(), input_widths=input_widths)
 
-    def held(self, parallel: ParallelContext) -> "DeltaSpec":
+    def held(self, parallel: ParallelContext) -> "GatedDeltaNetSpec":
         """With only a rank's own heads."""
         key_heads, value_heads = (sharding.heads(parallel, count).size for count in (self.key_heads, self.value_heads))
         return replace(self, key_heads=key_heads, value_heads=value_heads)
 
 
-class DeltaRule:
-    def __init__(self, spec: DeltaSpec, hidden_size: int, name: str, parameters: Parameters, norm_eps: float) -> None:
+class GatedDeltaNet:
+    def __init__(
+        self, spec: GatedDeltaNetSpec, hidden_size: int, name: str, parameters: Parameters, norm_eps: float
+    ) -> None:
         parallel, served = parameters.parallel, spec.value_heads // spec.key_heads
         own = partial(sharding.heads, parallel, spec.key_heads)  # of something so wide for each key head
         heads, width = served, served * spec.value_dim
@@ -54,14 +56,14 @@ class DeltaRule:
         if spec.interleaved:
             pieces = [{"".join(fused): sum(fused.values())} for fused in pieces]
 
-        def product(cuts: dict[str, Cut], whole: str | None = None) -> Linear:
-            named = {f"{name}.in_proj_{piece}": cut for piece, cut in cuts.items()}
+        def matmul(shards: dict[str, Shard], whole: str | None = None) -> Linear:
+            named = {f"{name}.in_proj_{piece}": shard for piece, shard in shards.items()}
             return parameters.linear(named, hidden_size, whole=whole and f"{name}.in_proj_{whole}")
 
         inputs, controls = ({piece: own(size) for piece, size in fused.items()} for fused in pieces)
         divided = parallel.attention.size > 1 and not spec.interleaved  # a rank needs three stretches of `qkv`
-        self.inputs = [product(channels, "qkv"), product({"z": own(width)})] if divided else [product(inputs)]
-        self.controls = product(controls)
+        self.inputs = [matmul(channels, "qkv"), matmul({"z": own(width)})] if divided else [matmul(inputs)]
+        self.controls = matmul(controls)
         self.delta = Delta(
             parameters.weight(f"{name}.conv1d", list(channels.values()), 1, spec.taps),
             parameters.tensor(f"{name}.A_log", own(heads), dtype=torch.float32),
@@ -76,7 +78,7 @@ class DeltaRule:
     def store(self, x: Normed, batch: ForwardBatch, index: int) -> Tensor:
         """Takes the rows' states past their tokens, and returns what the tokens read on the way."""
         spec, normed = self.spec, self._around.gather(norm(x))
-        (inputs, *rest), controls = [product(normed) for product in self.inputs], self.controls(normed)
+        (inputs, *rest), controls = [matmul(normed) for matmul in self.inputs], self.controls(normed)
         if rest:
             inputs = torch.cat([inputs, *rest], 1)
         if spec.interleaved:

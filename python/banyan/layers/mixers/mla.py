@@ -11,7 +11,7 @@ from torch import Tensor
 
 from banyan.layers import sharding
 from banyan.layers.forward_batch import ForwardBatch
-from banyan.layers.layout import Cut
+from banyan.layers.layout import Shard
 from banyan.layers.mixers.attention import AttentionSpec
 from banyan.layers.norm import Norm
 from banyan.layers.parameters import Parameters
@@ -21,15 +21,15 @@ from banyan_kernel.weights import narrowed
 NORM_EPS = 1e-6  # the reference models' inner norms take no eps from config.json
 
 
-class LatentAttention:
+class Mla:
     def __init__(self, spec: AttentionSpec, hidden_size: int, name: str, parameters: Parameters) -> None:
         assert spec.latent is not None
         self.spec, self.latent = spec.held(parameters.parallel), spec.latent
         rank, query_rank, rotary = spec.latent.rank, spec.latent.query_rank, spec.rope.head_dim
         heads = partial(sharding.heads, parameters.parallel, spec.heads)
         around = sharding.around_attention(parameters.parallel)
-        query = {f"{name}.q_a_proj": Cut.of(query_rank)} if query_rank else {f"{name}.q_proj": heads(spec.head_dim)}
-        self.widths = [*(cut.size for cut in query.values()), rank, rotary]
+        query = {f"{name}.q_a_proj": Shard.of(query_rank)} if query_rank else {f"{name}.q_proj": heads(spec.head_dim)}
+        self.widths = [*(shard.size for shard in query.values()), rank, rotary]
         pieces = query | {f"{name}.kv_a_proj_with_mqa": rank + rotary}
         self.first = around.entering(parameters.linear(pieces, hidden_size, spec.qkv_bias))
         self.latent_norm = Norm(parameters.weight(f"{name}.kv_a_layernorm", rank), NORM_EPS)

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from banyan.layers import sharding
-from banyan.layers.layout import Cut, Layout
-from banyan.layers.linear import Stacked
+from banyan.layers.layout import MatmulLayout, Shard
+from banyan.layers.linear import ExpertMatmul
 from banyan.layers.mixers.mlp import Mlp, MlpSpec
 from banyan.layers.parameters import Parameters, Pieces
 from banyan_kernel import Normed, mix_experts, norm
@@ -20,7 +20,7 @@ class MoeSpec:
     expert: MlpSpec
     routing: Routing
     router_bias: bool = False
-    preference: bool = False
+    score_correction_bias: bool = False
     shared: MlpSpec | None = None
     shared_gate: bool = False  # a sigmoid of the input scales the shared expert's output
     clamp: Clamp | None = None  # takes the place of the experts' activation
@@ -36,30 +36,32 @@ class Moe:
     def __init__(self, spec: MoeSpec, hidden_size: int, name: str, parameters: Parameters) -> None:
         count, (own, width) = spec.experts, sharding.experts(parameters.parallel, spec.experts, spec.expert.width)
         self.gate = parameters.linear({f"{name}.gate": count}, hidden_size, spec.router_bias)
-        preference = f"{name}.gate.e_score_correction_bias"
+        score_correction_bias = f"{name}.gate.e_score_correction_bias"
         self.router = Router(
             spec.routing,
             self.gate.matrix,
             self.gate.bias,
-            parameters.tensor(preference, count, dtype=torch.float32) if spec.preference else None,
+            parameters.tensor(score_correction_bias, count, dtype=torch.float32)
+            if spec.score_correction_bias
+            else None,
         )
 
-        self._stacks: list[Stacked] = []
+        self._stacks: list[ExpertMatmul] = []
 
-        def stack(whole: str, pieces: Pieces, inputs: Cut) -> Stack:
+        def stack(whole: str, pieces: Pieces, inputs: Shard) -> Stack:
             module, outputs = f"{name}.experts", list(pieces.values())
-            cuts = {f"{module}.{piece}": Cut.of(size) for piece, size in pieces.items()}
-            self._stacks.append(Stacked(Layout(cuts, inputs, f"{module}.{whole}"), own))
+            shards = {f"{module}.{piece}": Shard.of(size) for piece, size in pieces.items()}
+            self._stacks.append(ExpertMatmul(MatmulLayout(shards, inputs, f"{module}.{whole}"), own))
             bias = parameters.tensor(f"{module}.{whole}_bias", own, outputs) if spec.expert.bias else None
             bias = None if inputs.start else bias  # the first of the ranks that split an expert adds it
             if not spec.mxfp4:
                 return Stack(parameters.stacked(module, whole, own, pieces, inputs), bias)
-            blocks = own, outputs, Cut._make(edge // MX_BLOCK for edge in inputs)
+            blocks = own, outputs, Shard._make(edge // MX_BLOCK for edge in inputs)
             packed = parameters.tensor(f"{module}.{whole}_blocks", *blocks, MX_BLOCK // 2, dtype=torch.uint8)
             return Stack(packed, bias, parameters.tensor(f"{module}.{whole}_scales", *blocks, dtype=torch.uint8))
 
         self.experts = Experts(
-            stack("gate_up_proj", {"gate_proj": width, "up_proj": width}, Cut.of(hidden_size)),
+            stack("gate_up_proj", {"gate_proj": width, "up_proj": width}, Shard.of(hidden_size)),
             stack("down_proj", {"down_proj": hidden_size}, width),
             spec.clamp or spec.expert.activation,
             None if own.size == count else (own.start, count),
@@ -100,17 +102,17 @@ class Moe:
         if self.shared is None:
             return False
         linears = self.shared.gate_up, self.shared.down, self.shared_gate
-        return self._with_shared is None or any(linear and linear.amend for linear in linears)
+        return self._with_shared is None or any(linear and linear.lora_delta for linear in linears)
 
     def _mix(self, x: Normed) -> Tensor:
         shifts = None
-        if self.gate.amend:  # routing folds the norm in, so an adapter needs one of its own
+        if self.gate.lora_delta:  # routing folds the norm in, so an adapter needs one of its own
             normed = norm(x)
-            self.gate.amend(normed, shifts := normed.new_zeros(len(normed), len(self.router.weight)))
+            self.gate.lora_delta(normed, shifts := normed.new_zeros(len(normed), len(self.router.weight)))
         router, experts = self.router, self.experts
         if self._with_shared and not self._shared_runs_apart():
             router, experts = self._with_shared
-        return mix_experts(x, router, experts, shifts, [stack.amend for stack in self._stacks])
+        return mix_experts(x, router, experts, shifts, [stack.lora_delta for stack in self._stacks])
 
     def _add_shared(self, normed: Tensor, total: Tensor) -> Tensor:
         if self.shared is None or not self._shared_runs_apart():

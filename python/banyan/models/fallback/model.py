@@ -32,7 +32,7 @@ class Sizes:
     hidden_size: int
     context_length: int
     intermediate_size: int
-    picks: int
+    top_k: int
 
 
 class TransformersModel:
@@ -69,7 +69,7 @@ class TransformersModel:
             context_length=context_length,
             intermediate_size=2
             * max(int(np.max(keys.get("intermediate_size") or 0)), 4 * hidden),  # nothing here is fused
-            picks=4 * (keys.get("num_experts_per_tok") or 0),
+            top_k=4 * (keys.get("num_experts_per_tok") or 0),
         )
         self._try_out(prompt, expected)
         self.capturable = not (prompt.is_cuda and self._waits_for_device(prompt, places))

@@ -38,7 +38,7 @@ class EncoderSpec:
     positions: int  # rows of their table
     first_position: int  # the row of a text's first token
     segments: int
-    picks = 0
+    top_k = 0
 
 
 def _norm(spec: EncoderSpec, module: str, parameters: Parameters) -> Norm:

@@ -60,7 +60,7 @@ class Seq2SeqSpec:
     logit_scale: float = 1.0
     logit_bias: bool = False
     tied_head: bool = True
-    picks = 0
+    top_k = 0
 
     @property
     def context_length(self) -> int:

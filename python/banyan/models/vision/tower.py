@@ -9,7 +9,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers.initialization import no_init_weights
 
 from banyan.hub.checkpoint import read_model_config
-from banyan.layers.layout import Cut
+from banyan.layers.layout import Shard
 from banyan.media.families import VisionFamily
 from banyan.media.settings import load_layout
 from banyan.models.load import allocating
@@ -41,7 +41,7 @@ class Tower:
         rules = Rule(f"^(?!{family.tower})", None), _SAVED_BUFFERS, Rule(family.tower, r"\1")
         self.weights = weights = Weights(config.model, read_model_config(config.model), rules, dtype, device, 1)
         for name, tensor in self._module.state_dict().items():
-            weights.targets[name], weights.cuts[name] = tensor, [[Cut.of(size)] for size in tensor.shape]
+            weights.targets[name], weights.shards[name] = tensor, [[Shard.of(size)] for size in tensor.shape]
         weights.load()
 
         normalizes = processor.do_normalize

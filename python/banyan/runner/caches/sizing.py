@@ -62,7 +62,7 @@ def activation_bytes(model: Model, tokens: int, logit_rows: int, taps: int) -> i
             kv_heads, head_dim = cache.tensors[0].shape
             width = ((MAX_NESTING + 4) * cache.attention.heads + 2 * kv_heads) * head_dim
             attention_width = max(attention_width, width)
-    streams = 4 + 4 * taps + spec.picks
+    streams = 4 + 4 * taps + spec.top_k
     token_bytes = model.dtype.itemsize * (streams * spec.hidden_size + 3 * spec.intermediate_size + attention_width)
     return tokens * token_bytes + logit_rows * spec.vocab_size * 16  # logits, and their float32 copies for logprobs
 

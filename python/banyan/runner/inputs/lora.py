@@ -42,7 +42,7 @@ class LoraInput(StepInput):
         rank = lora.max_lora_rank or max([BAND, *(own.rank for _, own in factors)])
         named, used = set(lora.lora_target_modules or ()), {target_of(name) for name, _ in factors}
         self.banks = AdapterBanks(_products(model, named, used), named, lora.max_device_loras, rank, model.embedding)
-        self._terms = model.spec.picks * model.spec.hidden_size if EXPERTS in named | used else 0  # of a token
+        self._terms = model.spec.top_k * model.spec.hidden_size if EXPERTS in named | used else 0  # of a token
         self.images: dict[str, Tensor] = {}  # by key
         for name, adapter in first.items():
             with _naming(name):
@@ -100,8 +100,8 @@ class LoraInput(StepInput):
         """Up to the rounding of a 16-bit type."""
         if not (base := self._weights.read(name)).untyped_storage().nbytes():
             raise StartupError(f"Its {name} cannot be compared with the model's while the weights are released.")
-        if cuts := self._weights.cuts.get(own_name):
-            copy = copy[cuts[0][0].within()]
+        if shards := self._weights.shards.get(own_name):
+            copy = copy[shards[0][0].within()]
         pairs = zip(copy.split(4096), base.split(4096))
         return copy.shape == base.shape and all(a.float().allclose(b.cpu().float(), 0.01, 1e-5) for a, b in pairs)
 

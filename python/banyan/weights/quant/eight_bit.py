@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from banyan.layers.layout import Cut
+from banyan.layers.layout import Shard
 from banyan.settings.config import StartupError
 from banyan.weights.files import Stored
 from banyan.weights.quant.encoded import Encoded, Fetch, Parts, blocks
@@ -45,7 +45,7 @@ def _code_type(device: torch.device) -> torch.dtype:
 
 
 @dataclass(frozen=True)
-class Fp8Holding:
+class Fp8Format:
     blockwise: bool = False  # each FP8_BLOCK inputs have a scale of their own
     static: bool = False
     rounds_inputs: bool = True
@@ -61,7 +61,7 @@ class Fp8Holding:
             return cls(False, static, rounds_inputs)
         return cls(True, static, rounds_inputs, square=block[0] % FP8_BLOCK == 0)
 
-    def for_rows(self, pieces: list[Cut]) -> Self:
+    def for_rows(self, pieces: list[Shard]) -> Self:
         """For a matrix that fuses these rows of its pieces."""
         edges = [piece.start for piece in pieces]
         edges += [edge for piece in pieces[:-1] for edge in (piece.stop, piece.whole)]
@@ -150,12 +150,12 @@ class StoredFp8(Encoded):
     def loaded_shape(self) -> tuple[int, ...]:
         return self.codes.loaded_shape
 
-    def holding(self, inputs: Cut) -> Fp8Holding | None:
+    def weight_format(self, inputs: Shard) -> Fp8Format | None:
         span = self._span(inputs.within())
         if span is None:
             return None
         block = self.block if span < inputs.size else None
-        return Fp8Holding.of(block, inputs.size, self.input_scale is not None, self.rounds_inputs)
+        return Fp8Format.of(block, inputs.size, self.input_scale is not None, self.rounds_inputs)
 
     def read(self, fetch: Fetch, rows: slice, columns: slice) -> Tensor | Fp8:
         codes, span = fetch(self.codes, rows, columns), self._span(columns)

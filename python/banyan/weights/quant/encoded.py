@@ -9,8 +9,8 @@ import msgspec
 import torch
 from torch import Tensor
 
-from banyan.layers.layout import Cut
-from banyan.layers.parameters import Holding, Matrix
+from banyan.layers.layout import Shard
+from banyan.layers.parameters import Matrix, WeightFormat
 from banyan.settings.config import StartupError
 from banyan.weights.files import FLOATS, Stored
 
@@ -33,7 +33,7 @@ class Encoded(ABC):
         return None
 
     @abstractmethod
-    def holding(self, inputs: Cut) -> Holding | None:
+    def weight_format(self, inputs: Shard) -> WeightFormat | None:
         """What keeps these inputs of it quantized as they are, if anything does."""
 
     @abstractmethod
@@ -43,16 +43,16 @@ class Encoded(ABC):
 Source = Stored | Encoded
 
 
-def holding_of(matrices: list[list[Source]], inputs: Cut) -> Holding | None:
+def common_format(matrices: list[list[Source]], inputs: Shard) -> WeightFormat | None:
     """What holds every piece of every matrix as it is stored, if they agree."""
-    holdings = set()
+    formats = set()
     for pieces in matrices:
         encoded = [piece for piece in pieces if isinstance(piece, Encoded)]
         orders = [piece.order for piece in encoded if piece.order is not None]
         if len(encoded) < len(pieces) or not all(torch.equal(order, orders[0]) for order in orders[1:]):
             return None
-        holdings |= {piece.holding(inputs) for piece in encoded}
-    return holdings.pop() if len(holdings) == 1 else None
+        formats |= {piece.weight_format(inputs) for piece in encoded}
+    return formats.pop() if len(formats) == 1 else None
 
 
 @dataclass(frozen=True)
@@ -95,7 +95,7 @@ class Scheme(msgspec.Struct, kw_only=True):
     def encoded(self, parts: Parts) -> Encoded:
         raise NotImplementedError
 
-    def holding(self, inputs: int) -> Holding | None:
+    def weight_format(self, inputs: int) -> WeightFormat | None:
         """For weights that come unquantized: random ones, or those of a checkpoint that is quantized as it loads."""
         raise NotImplementedError
 

@@ -10,7 +10,7 @@ from typing import ClassVar, Self
 import torch
 from torch import Tensor
 
-from banyan.layers.layout import Cut
+from banyan.layers.layout import Shard
 from banyan.settings.config import StartupError
 from banyan.weights.quant.encoded import Encoded, Fetch, Parts, blocks
 from banyan_kernel.weights import Int4
@@ -43,7 +43,7 @@ class Codes:
 
 
 @dataclass(frozen=True)
-class Int4Holding:
+class Int4Format:
     group: int
     ordered: bool = False  # inputs are sorted by their group
     piecewise: ClassVar[bool] = False
@@ -81,10 +81,10 @@ def _tensors(weight: Int4) -> dict[str, Tensor]:
 
 
 @functools.cache
-def _blank(holding: Int4Holding, outputs: int, inputs: int, dtype: torch.dtype, device: torch.device) -> Int4:
+def _blank(weight_format: Int4Format, outputs: int, inputs: int, dtype: torch.dtype, device: torch.device) -> Int4:
     """The kernels' layout for a matrix of this shape, with no memory."""
-    zeros = torch.zeros(outputs, inputs // holding.group, dtype=torch.uint8, device=device)
-    order = torch.arange(inputs, dtype=torch.int32, device=device) if holding.ordered else None
+    zeros = torch.zeros(outputs, inputs // weight_format.group, dtype=torch.uint8, device=device)
+    order = torch.arange(inputs, dtype=torch.int32, device=device) if weight_format.ordered else None
     packed = Int4.pack(zeros.new_zeros(outputs, inputs), zeros.to(dtype), zeros, order)
     return replace(packed, **{name: x.to("meta") for name, x in _tensors(packed).items()})
 
@@ -108,10 +108,10 @@ class StoredInt4(Encoded):
     def order(self) -> Tensor | None:
         return self.groups
 
-    def holding(self, inputs: Cut) -> Int4Holding | None:
+    def weight_format(self, inputs: Shard) -> Int4Format | None:
         if self.groups is not None:
-            return Int4Holding.of(*self.groups[inputs.within()].bincount().tolist(), ordered=True)
-        return Int4Holding.of(self.group, inputs.start, inputs.size)
+            return Int4Format.of(*self.groups[inputs.within()].bincount().tolist(), ordered=True)
+        return Int4Format.of(self.group, inputs.start, inputs.size)
 
     def read(self, fetch: Fetch, rows: slice, columns: slice) -> Codes:
         codes, scales, zeros = self.unpack(fetch, rows, columns)

@@ -67,7 +67,7 @@ def _int8_product(x: Tensor, weight: Any) -> Tensor:
 
 
 @dataclass
-class Product:
+class TorchaoMatmul:
     weight: Tensor  # one of torchao's tensor subclasses, and empty until it is loaded
     linear: Callable[[Tensor, Tensor], Tensor] = F.linear
 
@@ -76,7 +76,7 @@ class Product:
 
 
 @dataclass(frozen=True)
-class TorchaoHolding:
+class TorchaoFormat:
     name: str
     piecewise: ClassVar[bool] = False
     stacks: ClassVar[bool] = False
@@ -87,7 +87,7 @@ class TorchaoHolding:
             raise StartupError(f"--torchao-config {self.name} needs --dtype float16.")
         _try_out(self, dtype, device)
         linear = _int8_product if self.name == "int8dq" else F.linear
-        return Foreign(Product(torch.empty(0, dtype=dtype, device=device), linear), shape)
+        return Foreign(TorchaoMatmul(torch.empty(0, dtype=dtype, device=device), linear), shape)
 
     def store(self, weight: Any, pieces: dict[int, Tensor], afresh: bool) -> None:
         product = weight.multiply
@@ -115,9 +115,9 @@ class TorchaoHolding:
 class Torchao(Scheme):
     name: str
 
-    def holding(self, inputs: int) -> TorchaoHolding | None:
+    def weight_format(self, inputs: int) -> TorchaoFormat | None:
         group = _parse(self.name)[1].get("group", 128 if self.name == "int4wo" else 1)
-        return None if inputs % int(group) else TorchaoHolding(self.name)
+        return None if inputs % int(group) else TorchaoFormat(self.name)
 
     def check(self, device: torch.device) -> None:
         _parse(self.name)
@@ -133,13 +133,15 @@ def _parse(name: str) -> tuple[Callable[..., Any], dict[str, str]]:
 
 
 @functools.cache
-def _try_out(holding: TorchaoHolding, dtype: torch.dtype, device: torch.device) -> None:
+def _try_out(weight_format: TorchaoFormat, dtype: torch.dtype, device: torch.device) -> None:
     """What torchao can run depends on its version, the device and the dtype, so only a trial tells."""
     x = torch.eye(256, dtype=dtype, device=device)
     try:
         with torch.inference_mode():
-            F.linear(x, holding.quantize(x))
+            F.linear(x, weight_format.quantize(x))
     except StartupError:
         raise
     except Exception as error:  # the library asserts, and raises errors of many kinds
-        raise StartupError(f"--torchao-config {holding.name} cannot run on {device} in {dtype}: {error}") from error
+        raise StartupError(
+            f"--torchao-config {weight_format.name} cannot run on {device} in {dtype}: {error}"
+        ) from error

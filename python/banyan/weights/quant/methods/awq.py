@@ -6,7 +6,7 @@ from torch import Tensor
 
 from banyan.weights.files import FLOATS, Stored
 from banyan.weights.quant.encoded import Fetch, Parts, Scheme, blocks
-from banyan.weights.quant.four_bit import Int4Holding, StoredInt4, nibbles
+from banyan.weights.quant.four_bit import Int4Format, StoredInt4, nibbles
 
 NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]  # of a word's eight outputs
 
@@ -47,5 +47,5 @@ class Settings(Scheme):
             outputs, inputs, group, None, qweight, qzeros, parts.take(".scales", FLOATS, qzeros.shape[0], outputs)
         )
 
-    def holding(self, inputs: int) -> Int4Holding | None:
-        return Int4Holding.of(self.group_size, inputs)
+    def weight_format(self, inputs: int) -> Int4Format | None:
+        return Int4Format.of(self.group_size, inputs)

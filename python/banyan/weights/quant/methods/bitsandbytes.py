@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Literal
 import torch
 from torch import Tensor
 
-from banyan.layers.layout import Cut
+from banyan.layers.layout import Shard
 from banyan.process.extras import import_extra
 from banyan.settings.config import StartupError
 from banyan.weights.files import FLOATS, Stored
@@ -41,7 +41,7 @@ class Packed:
 
 
 @dataclass(frozen=True)
-class PackedHolding:
+class BnbFormat:
     kind: str
     block: int
     piecewise: ClassVar[bool] = True
@@ -79,14 +79,14 @@ class FourBit(Encoded):
     def loaded_shape(self) -> tuple[int, ...]:
         return self.shape
 
-    def holding(self, inputs: Cut) -> PackedHolding | None:
-        return None if any(size % self.block for size in inputs) else PackedHolding(self.kind, self.block)
+    def weight_format(self, inputs: Shard) -> BnbFormat | None:
+        return None if any(size % self.block for size in inputs) else BnbFormat(self.kind, self.block)
 
     def read(self, fetch: Fetch, rows: slice, columns: slice) -> Tensor | Packed:
         functional, (outputs, inputs) = _library().functional, self.shape
         codes = fetch(self.codes).view(torch.uint8)
         state = functional.QuantState.from_dict({key: fetch(x) for key, x in self.state.items()}, codes.device)
-        if self.holding(Cut(columns.start, columns.stop, inputs)) is None:
+        if self.weight_format(Shard(columns.start, columns.stop, inputs)) is None:
             return functional.dequantize_4bit(codes.view(-1, 1), state)[rows, columns]
         absmax = state.absmax
         if state.nested:
@@ -108,7 +108,7 @@ class EightBit(Encoded):
     def loaded_shape(self) -> tuple[int, ...]:
         return self.codes.shape
 
-    def holding(self, inputs: Cut) -> None:
+    def weight_format(self, inputs: Shard) -> None:
         return None
 
     def read(self, fetch: Fetch, rows: slice, columns: slice) -> Tensor:
@@ -139,8 +139,8 @@ class Settings(Scheme):
             raise StartupError(f"{parts.stem}.weight.{notes} is damaged: {error}.") from error
         return FourBit(codes, state, (outputs, inputs), kind, block)
 
-    def holding(self, inputs: int) -> PackedHolding | None:
-        return None if inputs % BLOCK else PackedHolding(self.bnb_4bit_quant_type, BLOCK)
+    def weight_format(self, inputs: int) -> BnbFormat | None:
+        return None if inputs % BLOCK else BnbFormat(self.bnb_4bit_quant_type, BLOCK)
 
     def check(self, device: torch.device) -> None:
         _library()

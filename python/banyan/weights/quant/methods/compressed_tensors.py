@@ -7,12 +7,12 @@ import msgspec
 import torch
 from torch import Tensor
 
-from banyan.layers.parameters import Holding
+from banyan.layers.parameters import WeightFormat
 from banyan.settings.config import StartupError
 from banyan.weights.files import FLOATS, Stored
-from banyan.weights.quant.eight_bit import Fp8Holding, StoredFp8, require_fp8
+from banyan.weights.quant.eight_bit import Fp8Format, StoredFp8, require_fp8
 from banyan.weights.quant.encoded import Encoded, Fetch, Parts, Scheme, blocks
-from banyan.weights.quant.four_bit import MIDDLE, Int4Holding, StoredInt4, nibbles, take_groups
+from banyan.weights.quant.four_bit import MIDDLE, Int4Format, StoredInt4, nibbles, take_groups
 
 FP8, INT4 = "float8", "int4"
 Size = Annotated[int, msgspec.Meta(gt=0)]
@@ -83,12 +83,12 @@ class Settings(Scheme):
         rounds = ".input_scale" in parts or all(group.input_activations for group in groups)
         return StoredFp8.take(parts, shapes, rounds)
 
-    def holding(self, inputs: int) -> Holding | None:
+    def weight_format(self, inputs: int) -> WeightFormat | None:
         for group in self._groups(INT4):
-            return Int4Holding.of((group.weights.block or (1, 0))[1], inputs)
+            return Int4Format.of((group.weights.block or (1, 0))[1], inputs)
         for group in self._groups(FP8):
             static = group.input_activations is not None and not group.input_activations.dynamic
-            return Fp8Holding.of(group.weights.block, inputs, static, bool(group.input_activations))
+            return Fp8Format.of(group.weights.block, inputs, static, bool(group.input_activations))
         return None
 
     def check(self, device: torch.device) -> None:

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 import msgspec
 import torch
 
-from banyan.weights.quant.eight_bit import MARKERS, Fp8Holding, StoredFp8, require_fp8
+from banyan.weights.quant.eight_bit import MARKERS, Fp8Format, StoredFp8, require_fp8
 from banyan.weights.quant.encoded import Parts, Scheme
 
 Size = Annotated[int, msgspec.Meta(gt=0)]
@@ -23,8 +23,8 @@ class Settings(Scheme):
             parts.discard(".input_scale")
         return StoredFp8.take(parts, [self.weight_block_size] if self.weight_block_size else [])
 
-    def holding(self, inputs: int) -> Fp8Holding:
-        return Fp8Holding.of(self.weight_block_size, inputs, self.activation_scheme == "static")
+    def weight_format(self, inputs: int) -> Fp8Format:
+        return Fp8Format.of(self.weight_block_size, inputs, self.activation_scheme == "static")
 
     def check(self, device: torch.device) -> None:
         require_fp8(device)

@@ -5,12 +5,12 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from banyan.layers.layout import Cut
+from banyan.layers.layout import Shard
 from banyan.process.extras import import_extra
 from banyan.settings.config import StartupError
 from banyan.weights.files import TYPES, Stored
 from banyan.weights.quant.encoded import Encoded, Fetch, Scheme, Source
-from banyan.weights.quant.four_bit import MIDDLE, Codes, Int4Holding
+from banyan.weights.quant.four_bit import MIDDLE, Codes, Int4Format
 
 Q4_GROUP = 32
 
@@ -25,8 +25,8 @@ class Blocks(Encoded):
     def loaded_shape(self) -> tuple[int, ...]:
         return self.octets.shape[0], self.inputs
 
-    def holding(self, inputs: Cut) -> Int4Holding | None:
-        return Int4Holding.of(Q4_GROUP, inputs.start, inputs.size) if self.type_name == "Q4_0" else None
+    def weight_format(self, inputs: Shard) -> Int4Format | None:
+        return Int4Format.of(Q4_GROUP, inputs.start, inputs.size) if self.type_name == "Q4_0" else None
 
     def read(self, fetch: Fetch, rows: slice, columns: slice) -> Tensor | Codes:
         octets = fetch(self.octets, rows)
@@ -58,5 +58,5 @@ class Settings(Scheme):
                 sources[name] = Blocks(octets, stored.type_name, inputs)
         return sources
 
-    def holding(self, inputs: int) -> None:
+    def weight_format(self, inputs: int) -> None:
         return None

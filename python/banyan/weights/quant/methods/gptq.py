@@ -7,7 +7,7 @@ from torch import Tensor
 
 from banyan.weights.files import FLOATS, Stored
 from banyan.weights.quant.encoded import Fetch, Parts, Scheme, blocks
-from banyan.weights.quant.four_bit import Int4Holding, StoredInt4, nibbles, take_groups
+from banyan.weights.quant.four_bit import Int4Format, StoredInt4, nibbles, take_groups
 
 
 @dataclass(frozen=True)
@@ -52,5 +52,5 @@ class Settings(Scheme):
         zero_offset = int((self.checkpoint_format or self.format) != "gptq_v2")
         return Gptq(outputs, inputs, group, groups, qweight, qzeros, scales, zero_offset)
 
-    def holding(self, inputs: int) -> Int4Holding | None:
-        return Int4Holding.of(max(self.group_size, 0), inputs, ordered=self.desc_act)
+    def weight_format(self, inputs: int) -> Int4Format | None:
+        return Int4Format.of(max(self.group_size, 0), inputs, ordered=self.desc_act)

@@ -4,7 +4,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from banyan.layers.layout import Cut
+from banyan.layers.layout import Shard
 from banyan.models.load import load_model
 from banyan.settings.config import ModelConfig, StartupError
 from banyan.weights import copy as weight_copy
@@ -33,9 +33,11 @@ def test_cuts_take_their_part_of_each_stored_tensor(form, buffer, tmp_path, monk
 
     rules = (Rule(r"qk\.weight|both", relayout=transpose),) if form == "transposed" else ()
     weights = Weights(ModelConfig(str(tmp_path)), {}, rules, torch.float32, CPU, 8)
-    linear = weights.linear({"q": Cut(4, 8, 8), "k": Cut(1, 3, 4)}, Cut(3, 9, 12), bias=True, whole="qk")
-    stack = weights.stacked("moe", "both", Cut(1, 3, 4), dict.fromkeys(["gate", "up"], Cut(2, 4, 5)), Cut(6, 12, 12))
-    plain = weights.tensor("plain", Cut(2, 4, 4), [Cut(0, 2, 5), Cut(3, 5, 5)], 12)
+    linear = weights.linear({"q": Shard(4, 8, 8), "k": Shard(1, 3, 4)}, Shard(3, 9, 12), bias=True, whole="qk")
+    stack = weights.stacked(
+        "moe", "both", Shard(1, 3, 4), dict.fromkeys(["gate", "up"], Shard(2, 4, 5)), Shard(6, 12, 12)
+    )
+    plain = weights.tensor("plain", Shard(2, 4, 4), [Shard(0, 2, 5), Shard(3, 5, 5)], 12)
     with pytest.raises(StartupError, match=r"Unused: layers.1.weight\.$"):
         weights.load()
     weights.elsewhere("layers.1")
