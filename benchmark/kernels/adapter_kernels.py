@@ -66,7 +66,7 @@ class Layers:
                 for qkv, output, mlp in self.blocks:
                     qkv(Normed(stream, self.gain, 1e-5))
                     output(attended, stream)
-                    mlp(Normed(stream, self.gain, 1e-5))
+                    mlp.output(Normed(stream, self.gain, 1e-5), stream)
 
         return 1e6 * seconds(run) / LAYERS
 

@@ -1,7 +1,7 @@
 """Banyan's compute operations. The tensors' device picks the kernel: torch on a CPU, Triton or CUDA on a GPU."""
 
 from banyan_kernel.fusion import Activation, Epilogue, Gate, Normed, Residual, Rope
-from banyan_kernel.matmul import gated_linear, linear
+from banyan_kernel.matmul import gated_linear, linear, partial_sums
 from banyan_kernel.moe import mix_experts
 from banyan_kernel.ops import (
     accept,
@@ -37,6 +37,7 @@ __all__ = [
     "linear",
     "mix_experts",
     "norm",
+    "partial_sums",
     "prepare_tokens",
     "prune",
     "rope_and_store",

@@ -9,6 +9,7 @@ from torch import Tensor
 from banyan_kernel.weights import Rounded, Weight
 
 Activation = Literal["silu", "gelu_tanh"]
+Projections = Literal["qkv", "qk", "q"]
 
 
 @dataclass
@@ -27,6 +28,19 @@ class Residual:
     def defer(self, parts: Tensor) -> None:
         """Leaves these parts for the next norm to add."""
         self.pending = parts if self.pending is None else torch.cat([self.pending, parts])
+
+
+@dataclass
+class Deferred:
+    """A sum that no kernel has added up yet, such as a block's output on its way to an output norm."""
+
+    pending: Tensor | None = None  # [parts, tokens, hidden]
+
+    def defer(self, parts: Tensor) -> None:
+        self.pending = parts if self.pending is None else torch.cat([self.pending, parts])
+
+
+Accumulator = Residual | Deferred
 
 
 @dataclass(frozen=True)
@@ -101,17 +115,20 @@ class Rope:
     kv_addresses: Tensor  # [tokens] int32: page * page_size + offset
     keys: Tensor  # [pages, kv_heads, page_size, head_dim]
     values: Tensor
-    q_norm: Tensor | None = None  # [head_dim]; given together with k_norm
+    q_norm: Tensor | None = None  # [head_dim]; given together with k_norm, if there are keys
     k_norm: Tensor | None = None
     eps: float = 0.0
     kv_scales: Tensor | None = None  # [2] float32: k and v are stored divided by these, and q is multiplied by k's
     gated: bool = False
+    v_norm: bool = False  # an RMS norm without weights
+    projections: Projections = "qkv"  # without v, the values are k before its norm; without k, nothing is stored
 
     @property
     def pairwise(self) -> bool:
         """Whether an element's result depends only on it and on the element half a head away, and is not FP8."""
         turns_whole_head = self.cos_sin.shape[1] == self.keys.shape[3]
-        return turns_whole_head and self.q_norm is None and self.keys.itemsize > 1 and not self.gated
+        is_plain = self.projections == "qkv" and self.q_norm is None and not self.v_norm and not self.gated
+        return turns_whole_head and is_plain and self.keys.itemsize > 1
 
 
 Epilogue = Residual | Gate | Rope | None
@@ -126,11 +143,12 @@ class Matmul:
     bias: Tensor | None
     epilogue: Epilogue
     has_lora_delta: bool = False  # which is added before the epilogue, so the backend must return PartialSums
+    wants_parts: bool = False  # the caller adds partial sums up itself
 
     @property
     def may_split(self) -> bool:
         """Whether the kernel that follows can add up several partial sums."""
-        return isinstance(self.epilogue, Rope | Residual)
+        return self.wants_parts or isinstance(self.epilogue, Rope | Residual)
 
     @property
     def foldable_gate(self) -> Activation | None:

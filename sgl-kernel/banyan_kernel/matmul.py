@@ -69,17 +69,27 @@ def gated_linear(x: Input, weight: Weight, bias: Tensor | None, gate: Gate, amen
     return _run(Matmul(x, weight, bias, gate), amend)
 
 
+def partial_sums(x: Input, weight: Weight, bias: Tensor | None, lora_delta: Amend | None) -> Tensor:
+    """[parts, tokens, outputs], which add up to x @ weight.T + bias."""
+    result = _multiply(Matmul(x, weight, bias, None, wants_parts=True), lora_delta)
+    return result.parts if isinstance(result, PartialSums) else evaluate(result)[None]
+
+
 def _run(matmul: Matmul, lora_delta: Amend | None) -> Input:
+    result = _multiply(matmul, lora_delta)
+    return _run_epilogue(result.parts, matmul.epilogue) if isinstance(result, PartialSums) else result
+
+
+def _multiply(matmul: Matmul, lora_delta: Amend | None) -> Input | PartialSums:
     backend = choose_backend(InputRows.of(matmul.x), matmul.weight)
     if lora_delta is None:
-        result = backend.run(matmul)
-        return _run_epilogue(result.parts, matmul.epilogue) if isinstance(result, PartialSums) else result
+        return backend.run(matmul)
 
     x = evaluate(matmul.x)
     sums = backend.run(replace(matmul, x=x, has_lora_delta=True))
     assert isinstance(sums, PartialSums)
     lora_delta(x, sums.parts[0], sums.leaves_room)
-    return _run_epilogue(sums.parts, matmul.epilogue)
+    return sums
 
 
 def _run_epilogue(parts: Tensor, epilogue: Epilogue) -> Input:

@@ -1,13 +1,13 @@
-"""A matrix product and its weights. This is the seam for weight formats: models never see how a weight is stored."""
+"""A matmul and its weights, in any weight format."""
 
 from dataclasses import dataclass, replace
 
 from torch import Tensor
 
 from banyan.layers.layout import MatmulLayout, Shard
-from banyan_kernel import gated_linear, linear
+from banyan_kernel import gated_linear, linear, partial_sums
 from banyan_kernel.experts import Terms
-from banyan_kernel.fusion import Amend, Epilogue, Gate, Input
+from banyan_kernel.fusion import Amend, Deferred, Epilogue, Gate, Input
 from banyan_kernel.weights import Fp8, Weight
 
 
@@ -41,7 +41,11 @@ class Linear:
         assert isinstance(self.weight, Tensor)
         return self.weight
 
-    def __call__(self, x: Input, epilogue: Epilogue = None) -> Tensor:
+    def __call__(self, x: Input, epilogue: Epilogue | Deferred = None) -> Tensor:
+        if isinstance(epilogue, Deferred):
+            parts = partial_sums(x, self.weight, self.bias, self.lora_delta)
+            epilogue.defer(parts)
+            return parts
         return linear(x, self.weight, self.bias, epilogue, self.lora_delta)
 
     def gated(self, x: Input, gate: Gate, reader: "Linear") -> Input:

@@ -132,6 +132,8 @@ class Parameters:
     def kv_scales(self, module: str) -> Tensor | None:
         """[2] float32, if the checkpoint has them: an FP8 cache holds keys and values divided by these."""
         name = f"{module}.kv_scales"
+        if name in self.targets:  # blocks that share KV share its scales
+            return self.targets[name]
         return self.tensor(name, 2, dtype=torch.float32) if self.is_stored(name) else None
 
     def rope_table(self, spec: RopeSpec) -> Tensor:

@@ -14,9 +14,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from banyan.distributed.groups import Group, ParallelContext
+from banyan.layers.forward_batch import ForwardBatch
 from banyan.layers.layout import Shard
 from banyan.layers.linear import Linear
 from banyan_kernel import Epilogue, Normed, Residual, norm, take_rows
+from banyan_kernel.fusion import Accumulator, Deferred
 
 VOCABULARY_TILE = 128
 
@@ -28,7 +30,7 @@ class ShardedLinear(Protocol):
     def weight(self) -> Any: ...
     @property
     def matrix(self) -> Tensor: ...
-    def __call__(self, x: Tensor | Normed, epilogue: Epilogue = None) -> Tensor: ...
+    def __call__(self, x: Tensor | Normed, epilogue: Epilogue | Deferred = None) -> Tensor: ...
 
 
 def share(count: int, rank: int, ranks: int, width: int = 1) -> Shard:
@@ -106,11 +108,10 @@ def around_feed_forward(parallel: ParallelContext) -> Exchange:
     return Exchange(parallel.peers, parallel.attention) if parallel.peers.size > 1 else around_attention(parallel)
 
 
-def _add(stream: Epilogue, output: Tensor) -> Tensor:
-    if not isinstance(stream, Residual):
-        return output
-    stream.pending = output[None] if stream.pending is None else torch.cat([stream.pending, output[None]])
-    return stream.total
+def _add(stream: Epilogue | Deferred, output: Tensor) -> Tensor:
+    if isinstance(stream, Accumulator):
+        stream.defer(output[None])
+    return output
 
 
 @dataclass(frozen=True)
@@ -130,12 +131,12 @@ class _Wrapped:
 class _Entering(_Wrapped):
     exchange: Exchange
 
-    def __call__(self, x: Tensor | Normed, epilogue: Epilogue = None) -> Tensor:
+    def __call__(self, x: Tensor | Normed, epilogue: Epilogue | Deferred = None) -> Tensor:
         return self.linear(self.exchange.gather(norm(x) if isinstance(x, Normed) else x), epilogue)
 
 
 class _Leaving(_Entering):
-    def __call__(self, x: Tensor | Normed, epilogue: Epilogue = None) -> Tensor:
+    def __call__(self, x: Tensor | Normed, epilogue: Epilogue | Deferred = None) -> Tensor:
         return _add(epilogue, self.exchange.reduce(self.linear(x)))
 
 
@@ -144,7 +145,7 @@ class _Logits(_Wrapped):
     group: Group
     size: int
 
-    def __call__(self, x: Tensor | Normed, epilogue: Epilogue = None) -> Tensor:
+    def __call__(self, x: Tensor | Normed, epilogue: Epilogue | Deferred = None) -> Tensor:
         own = self.linear(x)
         parts, each = self.group.gather(own)().chunk(self.group.size), own.shape[1]
         overlaps = (max(0, (rank + 1) * each - self.size) for rank in range(self.group.size))
@@ -165,13 +166,11 @@ class FeedForward:
     routes: bool  # routing folds the norm in, so such a block is given the stream itself
     halves: bool
 
-    def __call__(self, x: Normed) -> None:
-        self.output(x, x.stream)
-
-    def output(self, x: Normed, stream: Residual) -> None:
+    def __call__(self, x: Tensor | Normed, batch: ForwardBatch, output: Accumulator) -> None:
+        assert isinstance(x, Normed)
         exchange, apart = self.exchange, self.exchange.apart
         if apart.size == 1:
-            _add(stream, exchange.reduce(self.partial(x)))
+            _add(output, exchange.reduce(self.partial(x)))
             return
         if self.routes:
             x.stream.total, x.stream.pending = take_rows(x.stream), None
@@ -181,12 +180,12 @@ class FeedForward:
             return self.partial(replace(x, stream=Residual(rows)) if self.routes else rows)
 
         if not self.halves or len(own) == 1:
-            _add(stream, exchange.reduce(compute(exchange.gather(own))))
+            _add(output, exchange.reduce(compute(exchange.gather(own))))
             return
         # The second half arrives while the first is computed, and the first returns while the second is.
         arriving = [apart.gather(half, aside=True) for half in own.chunk(2)]
         returning = [apart.scatter_sum(compute(arrived()), aside=True) for arrived in arriving]
-        _add(stream, exchange.alike.sum(torch.cat([returned() for returned in returning])))
+        _add(output, exchange.alike.sum(torch.cat([returned() for returned in returning])))
 
 
 def feed_forward(parallel: ParallelContext, partial: Callable[[Any], Tensor], routes: bool) -> FeedForward | None:

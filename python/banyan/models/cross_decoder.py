@@ -77,8 +77,8 @@ class CrossDecoder(Decoder):
         for index, layer in enumerate(self.layers):
             if index in self._cross:
                 self._cross[index](stream, batch.kv(self._cross_caches[index]))
-            layer.attend(stream, batch, index)
-            layer.feed_forward(stream)
+            layer.attend(stream, batch)
+            layer.feed_forward(stream, batch)
         return stream if batch.wanted is None else Residual(take_rows(stream, batch.wanted))
 
     def logits(self, hidden: Tensor) -> Tensor:

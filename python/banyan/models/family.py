@@ -4,8 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from banyan.layers.mixers.attention import AttentionSpec, LatentSpec
+from banyan.layers.mixers.attention import AttentionSpec
 from banyan.layers.mixers.gated_delta_net import GatedDeltaNetSpec
+from banyan.layers.mixers.mla import LatentSpec, MlaSpec
 from banyan.layers.mixers.mlp import MlpSpec
 from banyan.layers.mixers.moe import MoeSpec
 from banyan.layers.rope import NoRope, YarnRope
@@ -110,7 +111,7 @@ def _latent(settings: Settings, traits: Traits, latent: Latent) -> AttentionSpec
     rope = read_rope(settings, traits, "full_attention", latent.qk_rope_head_dim)
     head_dim = latent.qk_nope_head_dim + latent.qk_rope_head_dim
     mscale_factor = rope.mscale_factor(rope.mscale_all_dim) if isinstance(rope, YarnRope) else 1.0
-    return AttentionSpec(
+    return MlaSpec(
         heads=settings.num_attention_heads,
         kv_heads=settings.num_attention_heads,
         head_dim=head_dim,

@@ -11,12 +11,11 @@ from banyan.layers import sharding
 from banyan.layers.forward_batch import ForwardBatch, StateCache
 from banyan.layers.layout import MatmulLayout, Shard
 from banyan.layers.linear import EmbeddingOrHead, Linear
-from banyan.layers.mixers.attention import Attention, AttentionSpec
-from banyan.layers.mixers.gated_attention import GatedAttention
+from banyan.layers.mixers.attention import AttentionSpec
 from banyan.layers.mixers.gated_delta_net import GatedDeltaNet, GatedDeltaNetSpec
-from banyan.layers.mixers.mla import Mla
-from banyan.layers.mixers.mlp import Mlp, MlpSpec
-from banyan.layers.mixers.moe import Moe, MoeSpec
+from banyan.layers.mixers.interface import MixerSite
+from banyan.layers.mixers.mlp import MlpSpec
+from banyan.layers.mixers.moe import MoeSpec
 from banyan.layers.norm import Norm
 from banyan.layers.parameters import Parameters
 from banyan.models.interface import CrossEncoder
@@ -63,7 +62,9 @@ class DecoderSpec:
 
     @property
     def intermediate_size(self) -> int:
-        return max(max(layer.mlp.width, 2 * layer.delta.channels if layer.delta else 0) for layer in self.layers)
+        return max(
+            max(layer.mlp.activation_width, 2 * layer.delta.channels if layer.delta else 0) for layer in self.layers
+        )
 
     @property
     def top_k(self) -> int:
@@ -75,46 +76,31 @@ def _norm(spec: DecoderSpec, module: str, parameters: Parameters) -> Norm:
     return Norm(parameters.weight(module, spec.hidden_size), spec.norm_eps, bias)
 
 
-def _attention(
-    model: DecoderSpec, spec: LayerSpec, name: str, parameters: Parameters
-) -> Attention | Mla | GatedDeltaNet:
-    if spec.delta:
-        return GatedDeltaNet(spec.delta, model.hidden_size, f"{name}.linear_attn", parameters, model.norm_eps)
-    block = spec.attention, model.hidden_size, f"{name}.self_attn", parameters
-    if spec.attention.latent:
-        return Mla(*block)
-    return (GatedAttention if spec.attention.gated else Attention)(*block, model.norm_eps)
-
-
 class Layer:
     """Its two steps each add a block's output to the stream."""
 
-    def __init__(self, model: DecoderSpec, index: int, parameters: Parameters) -> None:
+    def __init__(self, model: DecoderSpec, index: int, parameters: Parameters, cache_index: int) -> None:
         spec, hidden, name = model.layers[index], model.hidden_size, f"model.layers.{index}"
         self.attention_norm = _norm(model, f"{name}.input_layernorm", parameters)
-        self.attention = _attention(model, spec, name, parameters)
+        module = "linear_attn" if spec.delta else "self_attn"
+        site = MixerSite(f"{name}.{module}", hidden, model.norm_eps, parameters, cache_index)
+        self.attention = (spec.delta or spec.attention).build(site)
         self.mlp_norm = _norm(model, f"{name}.post_attention_layernorm", parameters)
-        site = hidden, f"{name}.mlp", parameters
-        mlp = Moe(spec.mlp, *site) if isinstance(spec.mlp, MoeSpec) else Mlp(spec.mlp, *site)
-        self.mlp = sharding.feed_forward(parameters.parallel, mlp.output, routes=isinstance(mlp, Moe)) or mlp
+        self.mlp = spec.mlp.build(replace(site, name=f"{name}.mlp"))
         blocks = ("self_attn", "mlp") if model.output_norms else ()
         self.output_norms = [_norm(model, f"{name}.{block}.output_norm", parameters) for block in blocks]
 
-    def attend(self, stream: Residual, batch: ForwardBatch, index: int) -> None:
-        queries = self.attention.store(self.attention_norm(stream), batch, index)
+    def attend(self, stream: Residual, batch: ForwardBatch) -> None:
         output = Residual(torch.zeros_like(stream.total)) if self.output_norms else stream
-        self.attention.attend(queries, batch, index, output)
+        self.attention(self.attention_norm(stream), batch, output)
         if self.output_norms:
             stream.pending = norm(self.output_norms[0](output))[None]
 
-    def feed_forward(self, stream: Residual) -> None:
-        if not self.output_norms:
-            self.mlp(self.mlp_norm(stream))
-            return
-        assert not isinstance(self.mlp, Moe)
-        output = Residual(torch.zeros_like(stream.total))
-        self.mlp.output(self.mlp_norm(stream), output)
-        stream.pending = norm(self.output_norms[1](output))[None]
+    def feed_forward(self, stream: Residual, batch: ForwardBatch) -> None:
+        output = Residual(torch.zeros_like(stream.total)) if self.output_norms else stream
+        self.mlp(self.mlp_norm(stream), batch, output)
+        if self.output_norms:
+            stream.pending = norm(self.output_norms[1](output))[None]
 
 
 class Decoder:
@@ -136,7 +122,7 @@ class Decoder:
         self.readout = EmbeddingOrHead(MatmulLayout({HEAD: Shard.of(spec.vocab_size)}, Shard.of(hidden)))
         learned = spec.learned_positions
         self.positions = parameters.weight("model.embed_positions", learned, hidden) if learned else None
-        self.layers = [Layer(spec, index, parameters) for index in held]
+        self.layers = [Layer(spec, index, parameters, index) for index in held]
         self.norm = _norm(spec, "model.norm", parameters)
         if parallel.samples:
             own = sharding.vocabulary(parallel, spec.vocab_size)
@@ -162,10 +148,10 @@ class Decoder:
         for index, layer in enumerate(self.layers):
             if index in batch.taps:
                 take_rows(stream, out=batch.taps[index])
-            layer.attend(stream, batch, self.held_caches[index])
+            layer.attend(stream, batch)
             if layer is self.layers[-1] and batch.wanted is not None:
                 stream = Residual(take_rows(stream, batch.wanted))
-            layer.feed_forward(stream)
+            layer.feed_forward(stream, batch)
         if len(self.layers) in batch.taps:
             take_rows(stream, out=batch.taps[len(self.layers)])
         return Residual(self._dealer.gather(take_rows(stream))) if self._dealer else stream

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from banyan.hub.checkpoint import read_model_config
 from banyan.layers.forward_batch import ForwardBatch
+from banyan.layers.mixers.interface import StoresKV
 from banyan.layers.norm import Norm
 from banyan.layers.parameters import Parameters
 from banyan.models.families import find_family
@@ -33,23 +34,27 @@ class DraftLayer:
             for module in ("enorm", "hnorm", "shared_head.norm")
         )
         self._join = parameters.linear({f"{name}.eh_proj": hidden}, 2 * hidden)
-        self._layer = Layer(replace(model, layers=(*model.layers, layer)), index, parameters)
+        self._layer = Layer(replace(model, layers=(*model.layers, layer)), index, parameters, cache_index=0)
         self.vocabulary = torch.arange(model.vocab_size, dtype=torch.int32, device=target.embedding.device)
         self.share = 2 / index  # one layer, and about as much again for the logits
 
     def states(self, tapped: list[Tensor]) -> Tensor:
         return self.target.final_states(tapped[0])
 
-    def store(self, states: Tensor, batch: ForwardBatch) -> tuple[Tensor, Residual]:
+    def store(self, states: Tensor, batch: ForwardBatch) -> None:
+        layer = self._layer
+        assert isinstance(layer.attention, StoresKV)
+        layer.attention.store(layer.attention_norm(self._enter(states, batch)), batch)
+
+    def _enter(self, states: Tensor, batch: ForwardBatch) -> Residual:
         embedded = Residual(take_rows(Residual(self.target.embedding), batch.input_ids))
         halves = norm(self._embedding_norm(embedded)), norm(self._state_norm(Residual(states)))
-        stream, layer = Residual(self._join(torch.cat(halves, 1))), self._layer
-        return layer.attention.store(layer.attention_norm(stream), batch, 0), stream
+        return Residual(self._join(torch.cat(halves, 1)))
 
     def step(self, states: Tensor, batch: ForwardBatch) -> tuple[Tensor, Residual]:
-        queries, stream = self.store(states, batch)
-        self._layer.attention.attend(queries, batch, 0, stream)
-        self._layer.feed_forward(stream)
+        stream = self._enter(states, batch)
+        self._layer.attend(stream, batch)
+        self._layer.feed_forward(stream, batch)
         final = norm(self._final_norm(stream))
         return self.target.head(final), Residual(final)
 

@@ -1,13 +1,14 @@
 """An EAGLE head: one decoder layer that goes from a token's state and the next token to that token's state."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from banyan.layers.forward_batch import ForwardBatch
 from banyan.layers.mixers.attention import Attention
+from banyan.layers.mixers.interface import MixerSite
 from banyan.layers.mixers.mlp import Mlp, MlpSpec
 from banyan.layers.parameters import Parameters
 from banyan.models.transformer import Decoder, LayerSpec
@@ -41,7 +42,9 @@ class Head:
         self.spec, self.target = spec, target
         self.cache = attention.cache
         inputs = 2 * hidden if spec.is_eagle3 else hidden
-        self._attention = Attention(attention, hidden, f"{LAYER}.self_attn", parameters, spec.norm_eps, inputs)
+        self._attention = Attention(
+            replace(attention, input_size=inputs), MixerSite(f"{LAYER}.self_attn", hidden, spec.norm_eps, parameters)
+        )
         self._mlp_norm = parameters.weight(f"{LAYER}.post_attention_layernorm", hidden)
         assert isinstance(spec.layer.mlp, MlpSpec)
         self._mlp = Mlp(spec.layer.mlp, hidden, f"{LAYER}.mlp", parameters)
@@ -76,8 +79,11 @@ class Head:
         joined = torch.cat(tapped, 1)
         return self._fc(joined if self._joined_norm is None else self._normed(joined, self._joined_norm))
 
-    def store(self, states: Tensor, batch: ForwardBatch) -> tuple[Tensor, Residual]:
-        """Stores the KV of each state with the token after it. Returns the queries and the residual stream."""
+    def store(self, states: Tensor, batch: ForwardBatch) -> None:
+        """Stores the KV of each state with the token after it."""
+        self._attention.store(self._enter(states, batch)[0], batch)
+
+    def _enter(self, states: Tensor, batch: ForwardBatch) -> tuple[Tensor, Residual]:
         embedded = take_rows(Residual(self._embedding), batch.input_ids)
         if self.spec.is_eagle3:
             normed = self._normed(states, self._state_norm)
@@ -86,13 +92,13 @@ class Head:
         else:
             x = self._fc(torch.cat([embedded, states], 1))
             stream = Residual(x)
-        return self._attention.store(x, batch, 0), stream
+        return x, stream
 
     def step(self, states: Tensor, batch: ForwardBatch) -> tuple[Tensor, Residual]:
         """The logits that follow the batch's tokens, and those tokens' states. `states` may be overwritten."""
-        queries, stream = self.store(states, batch)
-        self._attention.attend(queries, batch, 0, stream)
-        self._mlp(Normed(stream, self._mlp_norm, self.spec.norm_eps))
+        x, stream = self._enter(states, batch)
+        self._attention(x, batch, stream)
+        self._mlp.output(Normed(stream, self._mlp_norm, self.spec.norm_eps), stream)
         final = norm(Normed(stream, self._final_norm, self.spec.norm_eps)) if self.spec.is_eagle3 else take_rows(stream)
         return self._output(final), Residual(final) if self.spec.norm_output else stream
 

@@ -1,7 +1,9 @@
-"""The gated delta-rule block. In place of keys and values, a text has a matrix for each head, and its last inputs."""
+"""Gated DeltaNet. In place of keys and values, a text has a matrix for each head, and its last inputs."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -11,20 +13,32 @@ from banyan.layers import sharding
 from banyan.layers.forward_batch import ForwardBatch, StateCache
 from banyan.layers.layout import Shard
 from banyan.layers.linear import Linear
-from banyan.layers.parameters import Parameters
+from banyan.layers.mixers.interface import Mixer, MixerSite, MixerSpec, Split
 from banyan.protocol.cache_spec import CacheSpec, Snapshot, TensorSpec
-from banyan_kernel import Normed, Residual, delta_rule, norm
+from banyan.settings.config import ParallelConfig
+from banyan_kernel import Normed, delta_rule, norm
+from banyan_kernel.fusion import Accumulator
 from banyan_kernel.recurrence import Delta
 
 
 @dataclass(frozen=True)
-class GatedDeltaNetSpec:
+class GatedDeltaNetSpec(MixerSpec):
     key_heads: int
     value_heads: int
     key_dim: int
     value_dim: int
     taps: int
     interleaved: bool  # the checkpoint fuses the projections, and orders their outputs by key head
+
+    def build(self, site: MixerSite) -> Mixer:
+        return GatedDeltaNet(self, site)
+
+    def splits(self, sizes: ParallelConfig) -> Iterator[Split]:
+        yield Split(self.key_heads, "recurrent key heads", sizes.tp_size // sizes.attn_dp_size)
+
+    @property
+    def activation_width(self) -> int:
+        return 2 * self.channels
 
     @property
     def channels(self) -> int:
@@ -38,16 +52,17 @@ class GatedDeltaNetSpec:
         input_widths = self.channels + self.value_heads * self.value_dim, 2 * self.value_heads
         return CacheSpec((conv_state, ssm_state), Snapshot(), input_widths=input_widths)
 
-    def held(self, parallel: ParallelContext) -> "GatedDeltaNetSpec":
-        """With only a rank's own heads."""
+    def held(self, parallel: ParallelContext) -> Self:
         key_heads, value_heads = (sharding.heads(parallel, count).size for count in (self.key_heads, self.value_heads))
         return replace(self, key_heads=key_heads, value_heads=value_heads)
 
 
 class GatedDeltaNet:
-    def __init__(
-        self, spec: GatedDeltaNetSpec, hidden_size: int, name: str, parameters: Parameters, norm_eps: float
-    ) -> None:
+    def __init__(self, spec: GatedDeltaNetSpec, site: MixerSite) -> None:
+        name = site.name
+        hidden_size = site.hidden_size
+        parameters = site.parameters
+        self.cache_index = site.cache_index
         parallel, served = parameters.parallel, spec.value_heads // spec.key_heads
         own = partial(sharding.heads, parallel, spec.key_heads)  # of something so wide for each key head
         heads, width = served, served * spec.value_dim
@@ -69,13 +84,17 @@ class GatedDeltaNet:
             parameters.tensor(f"{name}.A_log", own(heads), dtype=torch.float32),
             parameters.tensor(f"{name}.dt_bias", own(heads), dtype=torch.float32),
             parameters.weight(f"{name}.norm", spec.value_dim),
-            norm_eps,
+            site.norm_eps,
         )
         self._around = sharding.around_attention(parallel)
         self.output = self._around.leaving(parameters.linear({f"{name}.out_proj": hidden_size}, own(width)))
         self.spec = spec.held(parallel)
 
-    def store(self, x: Normed, batch: ForwardBatch, index: int) -> Tensor:
+    def __call__(self, x: Tensor | Normed, batch: ForwardBatch, output: Accumulator) -> None:
+        assert isinstance(x, Normed)
+        self.output(self._advance(x, batch), output)
+
+    def _advance(self, x: Normed, batch: ForwardBatch) -> Tensor:
         """Takes the rows' states past their tokens, and returns what the tokens read on the way."""
         spec, normed = self.spec, self._around.gather(norm(x))
         (inputs, *rest), controls = [matmul(normed) for matmul in self.inputs], self.controls(normed)
@@ -88,7 +107,7 @@ class GatedDeltaNet:
             )
             inputs = torch.cat([part.flatten(1) for part in parts], 1)
             controls = controls.unflatten(1, (-1, 2, served)).transpose(1, 2).flatten(1).contiguous()
-        cache = batch.state(index)
+        cache = batch.state(self.cache_index)
         if cache.kept_tokens is not None:
             for source, kept in zip((inputs, controls), cache.kept_inputs):
                 torch.index_select(source, 0, cache.kept_tokens, out=kept)
@@ -99,7 +118,3 @@ class GatedDeltaNet:
         inputs, controls = cache.kept_inputs
         conv_state, ssm_state = cache.tensors
         delta_rule(inputs, controls, self.delta, conv_state, ssm_state, cache.rows)
-
-    def attend(self, read: Tensor, batch: ForwardBatch, index: int, stream: Residual) -> None:
-        """Adds the block's output to the stream."""
-        self.output(read, stream)

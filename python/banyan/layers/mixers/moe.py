@@ -1,21 +1,26 @@
-"""The sparse feed-forward block: a few of many experts for each token, and perhaps one that all tokens share."""
+"""A mixture of experts (MoE): a few of many experts for each token, and perhaps one that all tokens share."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from banyan.layers import sharding
+from banyan.layers.forward_batch import ForwardBatch
 from banyan.layers.layout import MatmulLayout, Shard
 from banyan.layers.linear import ExpertMatmul
+from banyan.layers.mixers.interface import Mixer, MixerSite, MixerSpec, Split
 from banyan.layers.mixers.mlp import Mlp, MlpSpec
 from banyan.layers.parameters import Parameters, Pieces
+from banyan.settings.config import ParallelConfig
 from banyan_kernel import Normed, mix_experts, norm
 from banyan_kernel.experts import MX_BLOCK, Clamp, Experts, Router, Routing, Stack
+from banyan_kernel.fusion import Accumulator
 
 
 @dataclass(frozen=True)
-class MoeSpec:
+class MoeSpec(MixerSpec):
     experts: int
     expert: MlpSpec
     routing: Routing
@@ -26,9 +31,26 @@ class MoeSpec:
     clamp: Clamp | None = None  # takes the place of the experts' activation
     mxfp4: bool = False
 
+    def build(self, site: MixerSite) -> Mixer:
+        moe = Moe(self, site.hidden_size, site.name, site.parameters)
+        return sharding.feed_forward(site.parameters.parallel, moe.output, routes=True) or moe
+
+    def splits(self, sizes: ParallelConfig) -> Iterator[Split]:
+        yield Split(self.experts, "experts", sizes.expert_sets)
+        ranks_per_expert = sizes.tp_size // sizes.expert_sets
+        if self.mxfp4:
+            yield Split(self.expert.width // MX_BLOCK, "MXFP4 blocks of each expert", ranks_per_expert)
+        else:
+            yield Split(self.expert.width, "columns of each expert", ranks_per_expert)
+        if self.shared:
+            yield Split(self.shared.width, "columns of the shared expert", sizes.tp_size)
+
     @property
-    def width(self) -> int:
-        """That of a dense block which does as much work for a token."""
+    def top_k(self) -> int:
+        return self.routing.top_k
+
+    @property
+    def activation_width(self) -> int:
         return self.routing.top_k * self.expert.width + (self.shared.width if self.shared else 0)
 
 
@@ -63,7 +85,7 @@ class Moe:
         self.experts = Experts(
             stack("gate_up_proj", {"gate_proj": width, "up_proj": width}, Shard.of(hidden_size)),
             stack("down_proj", {"down_proj": hidden_size}, width),
-            spec.clamp or spec.expert.activation,
+            spec.clamp or spec.expert.gate_activation,
             None if own.size == count else (own.start, count),
         )
         parameters.stacks += self._stacks
@@ -73,9 +95,17 @@ class Moe:
         self._with_shared = self._take_in_shared_expert()
         parameters.mixtures.append(self._with_shared or (self.router, self.experts))
 
-    def __call__(self, x: Normed) -> None:
-        """Adds the block's output to x's stream."""
-        self._add_shared(self._mix(x), x.stream.total)
+    def __call__(self, x: Tensor | Normed, batch: ForwardBatch, output: Accumulator) -> None:
+        assert isinstance(x, Normed), "routing folds the norm in"
+        normed = self._mix(x)
+        if output is x.stream:
+            self._add_shared(normed, x.stream.total)
+            return
+        parts = x.stream.pending
+        assert parts is not None
+        x.stream.pending = None
+        self._add_shared(normed, parts[0])
+        output.defer(parts)
 
     def output(self, x: Normed) -> Tensor:
         """Returns the block's output instead."""

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from banyan.layers.forward_batch import ForwardBatch, StateCache
 from banyan.layers.mixers.attention import Attention, AttentionSpec
+from banyan.layers.mixers.interface import MixerSite
 from banyan.layers.norm import Norm
 from banyan.layers.parameters import Parameters
 from banyan.protocol.cache_spec import AttentionTraits, kv_cache_spec
@@ -47,9 +48,11 @@ def _norm(spec: EncoderSpec, module: str, parameters: Parameters) -> Norm:
 
 
 class Layer:
-    def __init__(self, spec: EncoderSpec, name: str, parameters: Parameters) -> None:
+    def __init__(self, spec: EncoderSpec, name: str, parameters: Parameters, index: int) -> None:
         hidden, width = spec.hidden_size, spec.intermediate_size
-        self.attention = Attention(spec.attention, hidden, f"{name}.attention", parameters, spec.norm_eps)
+        self.attention = Attention(
+            spec.attention, MixerSite(f"{name}.attention", hidden, spec.norm_eps, parameters, index)
+        )
         self.attention_norm = _norm(spec, f"{name}.attention.output.norm", parameters)
         self.up = parameters.linear({f"{name}.intermediate.dense": width}, hidden, bias=True)
         self.activation = ACTIVATIONS[spec.activation]
@@ -58,7 +61,7 @@ class Layer:
 
     def __call__(self, x: Tensor, batch: ForwardBatch, index: int) -> Tensor:
         stream = Residual(x)
-        self.attention.attend(self.attention.store(x, batch, index), batch, index, stream)
+        self.attention(x, batch, stream)
         stream = Residual(norm(self.attention_norm(stream)))
         self.down(self.activation(self.up(stream.total)), stream)
         return norm(self.mlp_norm(stream))
@@ -77,7 +80,7 @@ class Encoder:
         self.positions = positions[spec.first_position :]
         self.segments = parameters.weight("embeddings.token_type_embeddings", spec.segments, hidden)
         self.norm = _norm(spec, "embeddings.norm", parameters)
-        self.layers = [Layer(spec, f"encoder.layer.{index}", parameters) for index in range(spec.layers)]
+        self.layers = [Layer(spec, f"encoder.layer.{index}", parameters, index) for index in range(spec.layers)]
         self.dtype, self.weights = self.embedding.dtype, list(parameters.tensors())
         self.num_layers = spec.layers
         traits = AttentionTraits(spec.attention.heads, spec.attention.scale, causal=False)

@@ -12,6 +12,7 @@ from banyan.layers.forward_batch import ForwardBatch, StateCache
 from banyan.layers.linear import Linear
 from banyan.layers.mixers.attention import Attention, AttentionSpec
 from banyan.layers.mixers.cross_attention import CrossAttention
+from banyan.layers.mixers.interface import MixerSite
 from banyan.layers.norm import Norm
 from banyan.layers.parameters import Parameters
 from banyan.models.pooling.encoder import ACTIVATIONS
@@ -84,7 +85,7 @@ class Layer:
     def __init__(self, spec: Seq2SeqSpec, width: int, crosses: bool, name: str, parameters: Parameters) -> None:
         hidden, bias = spec.hidden_size, spec.attention.output_bias
         self._spec = spec
-        self._attention = Attention(spec.attention, hidden, f"{name}.self_attn", parameters, spec.norm_eps)
+        self._attention = Attention(spec.attention, MixerSite(f"{name}.self_attn", hidden, spec.norm_eps, parameters))
         self.cross = CrossAttention(spec.attention, hidden, f"{name}.cross_attn", parameters) if crosses else None
         pieces = {f"{name}.mlp.{piece}_proj": width for piece in ["gate"] * spec.gated + ["up"]}
         self._up = parameters.linear(pieces, hidden, bias)
@@ -96,7 +97,8 @@ class Layer:
         """`index` is that of its own cache, which that of its cross attention follows."""
 
         def attend(x: Tensor | Normed, stream: Residual) -> None:
-            queries, cache = self._attention.store(x, batch, index), batch.kv(index)
+            cache = batch.kv(index)
+            queries = self._attention.store(x, replace(batch, caches={0: cache}))
             attended = cache.attend(queries, cache.keys, cache.values, self._spec.attention.scale, None, bias=bias)
             self._attention.output(attended.flatten(1), stream)
 
