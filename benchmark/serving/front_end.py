@@ -38,7 +38,7 @@ def main(child: launch.Child) -> None:
     child.ready(Capacity("none", size, 1 << 16, 16, 1 << 16, 4096))
     while True:
         began, messages = time.monotonic(), child.receive(0 if left else None)
-        new = [request for message in messages if isinstance(message, Submit) for request in message.requests]
+        new = [request for message in messages if isinstance(message, Submit) for request in message.unpack()]
         left |= {request.id: request.sampling.max_tokens for request in new}
         openings = {r.id: Opening(r.decoding, r.token_ids[-8:], 0, None, began) for r in new}
         rows = [

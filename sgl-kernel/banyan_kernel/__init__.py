@@ -6,6 +6,7 @@ from banyan_kernel.moe import mix_experts
 from banyan_kernel.ops import (
     accept,
     add_adapters,
+    adjust_logits,
     branch,
     continue_matches,
     delta_rule,
@@ -28,6 +29,7 @@ __all__ = [
     "Rope",
     "accept",
     "add_adapters",
+    "adjust_logits",
     "branch",
     "continue_matches",
     "delta_rule",

@@ -67,6 +67,11 @@ def prepare_tokens(
     return kernels_for(offsets).prepare_tokens(slots, token_slots, offsets, nodes, base, lead)
 
 
+def adjust_logits(logits: Tensor, slots: Slots, rows: SampleRows) -> Tensor:
+    """The float32 logits that `sample` truncates and draws from: after mask, bias, penalties and temperature."""
+    return kernels_for(logits).adjust_logits(logits, slots, rows)
+
+
 def sample(logits: Tensor, slots: Slots, rows: SampleRows, truncate: Truncate | None = None) -> None:
     """Draws each row's next token into `rows.chosen`. A node's penalties count the drafts above it.
 

@@ -52,7 +52,7 @@ def crowd(draw, config, capacity):
         extras = {}
         if count := ids.count(IMAGE_ID):
             media = [Media("image", (image,), "image") for image in rng.choices(IMAGES, [4, 1, 1], k=count)]
-            ids, extras["pictures"] = asyncio.run(reader.attach(ids, media, "", 4096, reader.allowance()))
+            ids, extras["items"] = asyncio.run(reader.attach(ids, media, "", 4096, reader.allowance()))
         elif causal and rng.random() < 0.07:
             extras["embeds"] = np.random.default_rng(len(ids)).standard_normal((len(ids), 64), np.float32).tobytes()
         if causal and not (count and capacity.crosses_to_images) and rng.random() < 0.1:

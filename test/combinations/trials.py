@@ -27,7 +27,6 @@ from banyan.protocol.control import (
 from banyan.protocol.messages import Abort, Finish, Handoff, Load, Submit
 from banyan.protocol.transfer import Copy
 from banyan.runner.model_runner import ModelRunner
-from banyan.scheduler.extras import with_pixels
 from banyan.scheduler.scheduler import Scheduler
 from banyan.settings import compatibility
 from banyan.settings.config import ModelConfig, TransferConfig
@@ -178,7 +177,7 @@ class Bench:
         submits = crowd(draw, config, prefill.capacity)
         submits = [[replace(each, handoff=Handoff(str(each.id), b"")) for each in submit] for submit in submits]
         for submit in submits:
-            prefill.send(Submit([only_prompt(request) for request in with_pixels(submit)]))
+            prefill.send(Submit([only_prompt(request) for request in submit]))
         prefill.finish()
         assert prefill.obey(ReleaseMemory(("kv_cache",)), ResumeMemory(("kv_cache", "cuda_graph")))  # which zeroes it
         return Server(config, runners, peer, "decode"), submits, peer
@@ -187,7 +186,7 @@ class Bench:
         """Returns what the crowd reached."""
         rng, folder = random.Random(f"course {draw.seed}"), self._folders.get(draw)
         (server, submits, peer), self._steady.spans = self.start_with_crowd(draw, draw.config(folder)), 0
-        requests = [request for submit in submits for request in with_pixels(submit)]
+        requests = [request for submit in submits for request in submit]
         aborts, changes = {}, {}  # by id: the turns until its abort, and its weights and adapter
         for index, submit in enumerate(submits):
             if index == MIDDLE:

@@ -43,8 +43,8 @@ def main(child):
         rows = []
         for message in child.receive(0.001 if any(running.values()) else None):
             if isinstance(message, Submit):
-                running |= {request.id: steps(request, tokenizer) for request in message.requests}
-                logger.info("Took %s", ["background" if r.background else "live" for r in message.requests])
+                running |= {request.id: steps(request, tokenizer) for request in message.unpack()}
+                logger.info("Took %s", ["background" if r.background else "live" for r in message.unpack()])
                 continue
             for request_id in message.ids:
                 if running.pop(request_id, None) is not None and isinstance(message, Abort):

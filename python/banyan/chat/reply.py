@@ -12,7 +12,7 @@ from banyan.chat.events import End, Event, collect
 from banyan.chat.parser import Parser
 from banyan.frontend.metrics import Origin
 from banyan.frontend.tokenizer_manager import TokenizerManager
-from banyan.protocol.messages import Finish, GenerateRequest, Output, RequestError, TokenLogprob
+from banyan.protocol.messages import Finish, GenerateRequest, Output, RequestError, TokenLogprob, VersionSpan
 
 FinishReason = Literal["stop", "length", "tool_calls", "abort"]
 
@@ -39,6 +39,7 @@ class Choice:
         self.states = bytearray()  # hidden states, in the form that RequestExtras gives
         self.cached_tokens = self.reasoning_tokens = self.verifications = self.verified_tokens = 0
         self.finish: Finish | None = None
+        self.versions: list[VersionSpan] = []  # of the weights, once it has finished
         self._parser = parser
         self._pieces: list[str] = []
 
@@ -67,6 +68,7 @@ class Choice:
             self.states += output.states
         if output.finish is not None:
             self.verifications, self.verified_tokens = output.verifications, output.verified_tokens
+            self.versions = output.versions or []
         if (parser := self._parser) is None:
             return []
         if output.ends is None:
@@ -204,4 +206,5 @@ def _join(run: list[Output]) -> Output:
         verifications=last.verifications,
         verified_tokens=last.verified_tokens,
         states=b"".join([output.states for output in run if output.states]) or None,
+        versions=last.versions,
     )

@@ -12,26 +12,26 @@ from banyan.protocol.messages import RequestError
 def validator_for(capacity: Capacity) -> type[Validator]:
     if capacity.encoder_decoder:
         return Seq2SeqValidator
-    return PictureValidator if capacity.crosses_to_images else Validator
+    return CrossImageValidator if capacity.crosses_to_images else Validator
 
 
-class PictureValidator(Validator):
-    """A picture's vectors take room in the context, as tokens do."""
+class CrossImageValidator(Validator):
+    """An image's vectors take room in the context, as tokens do."""
 
     def _max_tokens(self, options: Options, prompt_length: int) -> int:
         extras = options.extras
-        if not (extras and extras.pictures):
+        if not (extras and extras.items):
             return super()._max_tokens(options, prompt_length)
         if extras.hidden_states:
             raise RequestError("This model gives no hidden states for a prompt with images.", "return_hidden_states")
-        places = encoder_kv_starts(extras.pictures)[-1]
+        positions = encoder_kv_starts(extras.items)[-1]
         try:
-            return super()._max_tokens(options, places + prompt_length)
+            return super()._max_tokens(options, positions + prompt_length)
         except RequestError as error:
             if error.code != "context_length_exceeded":
                 raise
             raise RequestError(
-                f"{error.message} Its images count as {places:,}.", error.param, code=error.code
+                f"{error.message} Its images count as {positions:,}.", error.param, code=error.code
             ) from None
 
 
@@ -76,8 +76,8 @@ class Seq2SeqValidator(Validator):
 
     def _truncate(self, options: Options, token_ids: list[int]) -> tuple[Options, list[int]]:
         """Keeps the prompt's last token, with which the encoder expects it to close."""
-        places = self._capacity.max_request_tokens - len(self._model.start_ids) - 1
-        if len(token_ids) > (limit := min(self._model.max_tokens, places - places % ENCODER_KV_UNIT)) > 0:
+        positions = self._capacity.max_request_tokens - len(self._model.start_ids) - 1
+        if len(token_ids) > (limit := min(self._model.max_tokens, positions - positions % ENCODER_KV_UNIT)) > 0:
             token_ids = token_ids[: limit - 1] + token_ids[-1:]
         room = max(self._room(len(token_ids)), 0)
         max_tokens = None if options.max_tokens is None else min(options.max_tokens, room)

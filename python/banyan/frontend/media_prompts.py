@@ -65,5 +65,5 @@ async def _attach(
     except TooManyTokens as error:
         size = f"With its images, the prompt has more than {error.bound:,} tokens"
         raise manager.validator.too_long(size, param, options.is_chat) from None
-    extras = msgspec.structs.replace(options.extras or RequestExtras(), pictures=prompt.items)
+    extras = msgspec.structs.replace(options.extras or RequestExtras(), items=prompt.items)
     return replace(job, prompt=prompt.token_ids, options=replace(options, extras=extras, truncates=False))

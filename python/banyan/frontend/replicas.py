@@ -48,10 +48,10 @@ class Replicas:
         return _total([replica.totals for replica in self._all])
 
     def submit(self, requests: list[GenerateRequest]) -> None:
-        """The choices of a prompt stay together, since they share its KV and its pictures."""
+        """The choices of a prompt stay together, since they share its KV and its pixels."""
         if len(self._all) == 1:
             self._all[0].submitted += len(requests)
-            self._all[0].scheduler.send(Submit(requests))
+            self._all[0].scheduler.send(Submit.pack(requests))
             return
         shares: dict[Replica, list[GenerateRequest]] = {}
         for _, (*choices,) in groupby(requests, lambda request: (id(request.token_ids), request.replica)):
@@ -59,7 +59,7 @@ class Replicas:
             replica.submitted += len(choices)
             shares.setdefault(replica, []).extend(choices)
         for replica, share in shares.items():
-            replica.scheduler.send(Submit(share))
+            replica.scheduler.send(Submit.pack(share))
 
     def abort(self, ids: list[int]) -> None:
         """A replica passes over those that it does not have."""
@@ -68,7 +68,7 @@ class Replicas:
 
     def command(self, command: ControlMessage) -> None:
         """Every replica gets the same, except that each has ranks of its own in a trainer's group."""
-        request, needed = command.order, self._ranks * len(self._all)
+        request, needed = command.request, self._ranks * len(self._all)
         if isinstance(request, JoinGroup) and request.rank + needed > request.size:
             message = f"This server takes {needed} ranks from `rank_offset` on, and `world_size` is {request.size}."
             raise RequestError(message, "world_size")

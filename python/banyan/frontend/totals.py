@@ -36,7 +36,11 @@ class Totals:
     """Adds up one request's prompts as they are validated, so that it is refused before the rest cost anything."""
 
     def __init__(self, jobs: Sequence[Job], hidden_size: int) -> None:
-        self._choices = sum(job.options.n for job in jobs)
+        # Prompts that share their sampling options are all counted for those with the first, by the options' identity.
+        self._uncounted: Counter[int] = Counter()
+        for job in jobs:
+            self._uncounted[id(job.options.sampling)] += job.options.n
+        self._choices = self._uncounted.total()
         self._hidden_size = hidden_size
         self._sums: Counter[Total] = Counter()
 
@@ -53,8 +57,12 @@ class Totals:
 
     def add(self, options: Options, request: GenerateRequest) -> None:
         """Counts the choices of one prompt, of which `request` is one."""
-        for total, field, amount in self._amounts(options, request):
+        for total, field, amount in self._of_prompt(request):
             self.count(total, options.name(field), amount * options.n)
+        sharing_choices = self._uncounted.pop(id(options.sampling), 0)
+        if sharing_choices:
+            for total, field, amount in _of_sampling(options, request):
+                self.count(total, options.name(field), amount * sharing_choices)
 
     def count(self, total: Total, param: str, amount: int) -> None:
         self._sums[total] += amount
@@ -62,7 +70,7 @@ class Totals:
             message = f"`{param}` may have at most {total.limit:,} {total.unit} over all its choices"
             raise RequestError(f"{message}, and has {reached:,} or more. {total.advice}", param)
 
-    def _amounts(self, options: Options, request: GenerateRequest) -> Iterator[tuple[Total, str, int]]:
+    def _of_prompt(self, request: GenerateRequest) -> Iterator[tuple[Total, str, int]]:
         """What one choice adds to each total if it runs to its end, and the field that asks for it."""
         prompt_length, max_tokens = len(request.token_ids), request.sampling.max_tokens
         if logprobs := request.logprobs:
@@ -74,16 +82,18 @@ class Totals:
             field = "return_hidden_states" if extras.hidden_states else "input_embeds"
             yield VECTOR_VALUES, field, vectors * self._hidden_size
             yield PARAMS_CHARACTERS, "custom_params", len(extras.params)
-        if constraint := request.constraint:
-            size = len(constraint.grammar or "") + len(constraint.allowed_tokens)
-            yield GRAMMAR_BYTES, "response_format" if constraint.grammar else "allowed_token_ids", size
-            yield BAD_WORDS, "bad_words", len(options.sampling.bad_words)
-        if stops := request.decoding.stop:
-            yield STOP_CHARACTERS, "stop", sum(map(len, stops))
-        if patterns := request.decoding.stop_regex:
-            yield STOP_REGEX_SIZE, "stop_regex", compile_stops(patterns).size
-        if biases := request.sampling.logit_bias:
-            yield LOGIT_BIASES, "logit_bias", len(biases)
+
+
+def _of_sampling(options: Options, request: GenerateRequest) -> Iterator[tuple[Total, str, int]]:
+    """The same, for the fields that come with the sampling options."""
+    if constraint := request.constraint:
+        size = len(constraint.grammar or "") + len(constraint.allowed_tokens)
+        yield GRAMMAR_BYTES, "response_format" if constraint.grammar else "allowed_token_ids", size
+    yield BAD_WORDS, "bad_words", len(options.sampling.bad_words)
+    yield STOP_CHARACTERS, "stop", sum(map(len, request.decoding.stop))
+    yield LOGIT_BIASES, "logit_bias", len(request.sampling.logit_bias)
+    if patterns := request.decoding.stop_regex:
+        yield STOP_REGEX_SIZE, "stop_regex", compile_stops(patterns).size
 
 
 def _scored(logprobs: Logprobs, prompt_length: int) -> int:

@@ -106,10 +106,7 @@ class Validator:
         extras, salt = None, options.cache_salt
         if options.extras is not None:
             extras, salt = self._extras(options.extras, len(token_ids), salt)
-        later = extras
-        spans = tuple(Span(each.start, each.stop, each.digest) for each in extras.pictures) if extras else ()
-        if extras and spans:  # the pixels travel once
-            later = replace(extras, pictures=tuple(replace(each, pixels=b"") for each in extras.pictures))
+        spans = tuple(Span(item.start, item.stop, item.digest) for item in extras.items) if extras else ()
         return [
             GenerateRequest(
                 next(self._ids),
@@ -120,7 +117,7 @@ class Validator:
                 job.constraint,
                 options.priority,
                 cache_salt=salt,
-                extras=later if choice else extras,
+                extras=extras,
                 spans=spans,
                 adapter=options.adapter,
             )

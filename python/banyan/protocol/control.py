@@ -26,6 +26,10 @@ class Tune(Struct, frozen=True, tag=True):
     disable_adaptive_speculation: bool | None = None
 
 
+class NameWeights(Struct, frozen=True, tag=True):
+    version: str
+
+
 class StartProfile(Struct, frozen=True, tag=True):
     output_dir: str
     activities: tuple[str, ...] = ("CPU", "GPU")
@@ -61,15 +65,18 @@ class ForgetAdapter(Struct, frozen=True, tag=True):
 class FromDisk(Struct, frozen=True, tag=True):
     path: str
     load_format: str = "auto"
+    version: str | None = None  # as in the other updates, the new weights' name. None keeps the old one.
 
 
 class FromTensors(Struct, frozen=True, tag=True):
     files: list[bytes]  # in the safetensors format
+    version: str | None = None
 
 
 class FromGroup(Struct, frozen=True, tag=True):
     group: str
     tensors: list[tuple[str, str, tuple[int, ...]]]  # the name, dtype and shape of each broadcast
+    version: str | None = None
 
 
 class JoinGroup(Struct, frozen=True, tag=True):
@@ -105,7 +112,7 @@ class ResumeMemory(Struct, frozen=True, tag=True):
 
 
 Update = FromDisk | FromTensors | FromGroup
-# Orders that may take many steps. They are done in turn, so their ControlReplys can come after those of later orders.
+# Requests that may take many steps. They are done in turn, so their replies can come after those of later requests.
 AsyncControlRequest = (
     LoadAdapter
     | UnloadAdapter
@@ -117,14 +124,14 @@ AsyncControlRequest = (
     | ReleaseMemory
     | ResumeMemory
 )
-ControlRequest = Flush | Pause | Resume | Tune | StartProfile | StopProfile | AsyncControlRequest
+ControlRequest = Flush | Pause | Resume | Tune | NameWeights | StartProfile | StopProfile | AsyncControlRequest
 
 
 class ControlMessage(Struct, frozen=True, tag=True):
     """Is obeyed between steps, with none in flight."""
 
     id: int
-    order: ControlRequest
+    request: ControlRequest
 
 
 class ControlReply(Struct, frozen=True, tag=True):

@@ -11,9 +11,11 @@ gets exactly one Output with a `finish`, and none after it.
 """
 
 import struct
-from typing import Literal
+from collections.abc import Iterator
+from typing import Literal, Self
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from banyan.settings.config import LogprobsMode
 
@@ -83,7 +85,7 @@ class Constraint(Struct, frozen=True, omit_defaults=True):
 
 
 class Placement(Struct, frozen=True, array_like=True):
-    """Where a picture lies, for a model whose positions have three axes: time, row and column."""
+    """Where a multimodal item lies, for a model whose positions have three axes: time, row and column."""
 
     time: int
     corner: int  # the position of its first row, and of its first column
@@ -97,7 +99,7 @@ class MultimodalItem(Struct, frozen=True, array_like=True):
     length: int
     digest: bytes  # of the whole image or video, and of which part this is
     shape: tuple[int, int, int]  # frames, height and width
-    pixels: bytes  # [frames, 3, height, width] uint8. Empty if the request before it in its Submit has the same.
+    pixels: bytes  # [frames, 3, height, width] uint8
     grid: tuple[int, int] = (1, 1)  # rows and columns
     place: Placement | None = None
 
@@ -118,7 +120,7 @@ class RequestExtras(Struct, frozen=True, omit_defaults=True):
     params: str = "{}"  # the processor's, as JSON
     pooled: bool = False  # it asks for no tokens, and its states are the prompt's one vector
     second_segment: int | None = None  # where a pair's second text begins, for a model that tells them apart
-    pictures: tuple[MultimodalItem, ...] = ()  # in order
+    items: tuple[MultimodalItem, ...] = ()  # in order
 
 
 class Span(Struct, frozen=True, array_like=True):
@@ -206,8 +208,41 @@ class EngineTotals(Struct, frozen=True, tag=True):
     verified_tokens: int = 0  # the drafts accepted, and one more for each verification
 
 
+class Sibling(Struct, frozen=True, array_like=True):
+    """All by which a choice differs from the first choice of its prompt."""
+
+    id: int
+    seed: int
+    handoff: Handoff | None
+
+    def beside(self, first: GenerateRequest) -> GenerateRequest:
+        return replace(first, id=self.id, sampling=replace(first.sampling, seed=self.seed), handoff=self.handoff)
+
+
 class Submit(Struct, frozen=True, tag=True):
+    """A prompt with its pixels and its grammar travels once, and its choices then share it in the scheduler."""
+
     requests: list[GenerateRequest]
+    siblings: dict[int, list[Sibling]] = {}  # by the id of their first choice, which is among `requests`
+
+    @classmethod
+    def pack(cls, requests: list[GenerateRequest]) -> Self:
+        submit = cls([])
+        for request in requests:
+            first = submit.requests[-1] if submit.requests else None
+            if first and first.token_ids is request.token_ids:
+                sibling = Sibling(request.id, request.sampling.seed, request.handoff)
+                if sibling.beside(first) == request:
+                    submit.siblings.setdefault(first.id, []).append(sibling)
+                    continue
+            submit.requests.append(request)
+        return submit
+
+    def unpack(self) -> Iterator[GenerateRequest]:
+        for first in self.requests:
+            yield first
+            for sibling in self.siblings.get(first.id, ()):
+                yield sibling.beside(first)
 
 
 class Abort(Struct, frozen=True, tag=True):
@@ -243,6 +278,15 @@ class Tokens(Struct, array_like=True, gc=False):
 class TokenBatch(Struct, frozen=True, tag=True):
     rows: list[Tokens]
     load: Load
+    next_version: str | None = None  # the weights' new name, which holds for the tokens of later batches
+
+
+class VersionSpan(Struct, frozen=True):
+    """The output tokens from `start` up to `end` were made under this version of the weights."""
+
+    version: str
+    start: int
+    end: int
 
 
 class Output(Struct, array_like=True, gc=False):
@@ -261,6 +305,7 @@ class Output(Struct, array_like=True, gc=False):
     verifications: int = 0  # so far: steps that verified drafts
     verified_tokens: int = 0  # so far: the tokens that those steps gave
     states: bytes | None = None  # the hidden states since the last Output
+    versions: list[VersionSpan] | None = None  # in the last Output: at least one, in order and without gaps
 
 
 class OutputBatch(Struct, frozen=True, tag=True):

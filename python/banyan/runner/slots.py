@@ -122,6 +122,13 @@ class SlotTable:
         """For a runner that does not sample, since it is sampling that moves the device's lengths on."""
         self._settings.write_each(slots, lengths, Setting.LENGTH)
 
+    def truncation(self, slots: list[int]) -> NDArray[np.float64]:
+        """Each slot's top_k, top_p and min_p."""
+        settings = self._host[slots, : len(Setting)]
+        reals = settings.view(np.float32)
+        columns = [settings[:, Setting.TOP_K], reals[:, Setting.TOP_P], reals[:, Setting.MIN_P]]
+        return np.stack(columns, axis=1, dtype=np.float64)
+
     def flush(self) -> None:
         if not self._changed:
             return

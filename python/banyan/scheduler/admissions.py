@@ -96,7 +96,7 @@ class Admissions:
         request = allocation.request
         request.status = "loading"
         request.allocation = allocation
-        self.waiting_tokens -= len(request.tokens)
+        self.waiting_tokens -= request.length
         self._prefills.lead(allocation)
         if self.transfers.fill(allocation):
             return False
@@ -145,7 +145,8 @@ class Admissions:
         if request.source.adapter:
             self.adapters.close(request)
         if request.allocation is None:
-            self.waiting_tokens -= len(request.tokens)
+            self.waiting_tokens -= request.length
+            request.let_go()
         elif was_running:
             self._vacate(request.allocation)
 
@@ -205,7 +206,7 @@ class Admissions:
             self.queue.push(follower)
         if request.status == "retracted":
             request.status = "waiting"
-            self.waiting_tokens += len(request.tokens)
+            self.waiting_tokens += request.length
             self.queue.push(request)
 
     def _in_flight(self, allocation: Allocation) -> bool:

@@ -90,7 +90,7 @@ class Budget:
             else:
                 allocation.count = 0
                 prefilling.append(allocation)
-                if allocation.reserved_len < len(request.tokens):
+                if allocation.reserved_len < request.length:
                     growing.append(allocation)
         self._tokens_left = self._step_tokens - decode_tokens
         return prefilling, growing
@@ -102,10 +102,10 @@ class Budget:
         can_pace = self._capacity.weight_bound and self._splits_prompts
         if not can_pace or decodes not in PACED_DECODES or waiting > PACED_WAITING:
             return
-        backlog = sum(len(allocation.request.tokens) - allocation.planned_len for allocation in prefilling)
+        backlog = sum(allocation.request.length - allocation.planned_len for allocation in prefilling)
         if waiting:
             queued = [request for request in requests if request.allocation is None]
-            backlog += sum(len(request.tokens) - self._memory.cached_tokens(request) for request in queued)
+            backlog += sum(request.length - self._memory.cached_tokens(request) for request in queued)
         if backlog <= PACED_BACKLOG:
             self._tokens_left = min(self._tokens_left, max(LIGHT_STEP - decodes, backlog // 4))
 
@@ -115,7 +115,7 @@ class Budget:
         for allocation in sorted(allocations, key=_rank):
             request = allocation.request
             reach = min(allocation.planned_len + allocation.count + self._speculation.reach, self._max_length)
-            length = max(reach, len(request.tokens))
+            length = max(reach, request.length)
             while request.status == "running" and not self._memory.grow(allocation, length):
                 had_enough = False
                 if self._admissions.is_returning:
@@ -135,7 +135,7 @@ class Budget:
             # Encoder KV has a pass of its own, so it may overdraw the budget.
             encoder_tokens = max(request.text_start - allocation.planned_len, 0)
             allowed = self._tokens_left + encoder_tokens
-        ready = min(len(request.tokens), allocation.reserved_len) - allocation.planned_len
+        ready = min(request.length, allocation.reserved_len) - allocation.planned_len
         allocation.count = min(ready, allowed)
         self._tokens_left -= allocation.count
         if request.whole_spans and allocation.count:
@@ -216,7 +216,7 @@ class Budget:
             self._retract(victims.pop())
 
     def _uncached_tokens(self, request: Request) -> int:
-        return len(request.tokens) - self._memory.cached_tokens(request)
+        return request.length - self._memory.cached_tokens(request)
 
     def _retract(self, allocation: Allocation) -> None:
         self._tokens_left += allocation.count

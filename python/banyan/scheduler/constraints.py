@@ -37,6 +37,6 @@ def processor_calls(step: ScheduledStep) -> list[Processing]:
         if not (extras and extras.processor and step.plan.samples[row]) or request.status == "finished":
             continue
         prompt = request.encoder_kv.prompt if request.encoder_kv else range(request.num_prompt)
-        prompt_ids = [] if extras.embeds else request.tokens[prompt.start : prompt.stop]
-        calls.append(Processing(row, extras.processor, extras.params, prompt_ids, request.tokens[request.num_prompt :]))
+        prompt_ids = [] if extras.embeds else request.prompt.token_ids[prompt.start : prompt.stop]
+        calls.append(Processing(row, extras.processor, extras.params, prompt_ids, request.output.copy()))
     return calls

@@ -14,7 +14,7 @@ def lay_out(source: GenerateRequest, capacity: Capacity) -> tuple[GenerateReques
     """The request, with a token for each position of its slot."""
     if capacity.encoder_decoder:
         return _before_decoder(source, capacity.encoder_decoder)
-    if capacity.crosses_to_images and source.extras and source.extras.pictures:
+    if capacity.crosses_to_images and source.extras and source.extras.items:
         return _after_images(source, source.extras)
     return source, None
 
@@ -32,11 +32,11 @@ def _before_decoder(source: GenerateRequest, model: EncoderDecoder) -> tuple[Gen
 
 def _after_images(source: GenerateRequest, extras: RequestExtras) -> tuple[GenerateRequest, EncoderKV]:
     """From its own token on, the text sees an image, with any that came straight before it, until the next."""
-    *starts, length = encoder_kv_starts(extras.pictures)
+    *starts, length = encoder_kv_starts(extras.items)
     moved_items = []
     spans = []
     ranges: list[CrossAttentionRange] = []
-    for item, start, next_start in zip(extras.pictures, starts, [*starts[1:], length]):
+    for item, start, next_start in zip(extras.items, starts, [*starts[1:], length]):
         moved = replace(item, start=start, length=item.grid[0] * item.grid[1])
         moved_items.append(moved)
         spans.append(Span(start, next_start, b"%b at %d" % (item.digest, start), whole=True))
@@ -44,12 +44,12 @@ def _after_images(source: GenerateRequest, extras: RequestExtras) -> tuple[Gener
         follows_another = bool(ranges) and ranges[-1].first == first - 1
         ranges.append(CrossAttentionRange(first, ranges[-1].start if follows_another else start, moved.stop))
     # These spans say in the cache's key which of the text's tokens each image belongs to.
-    spans += [Span(length + item.start, length + item.stop, item.digest) for item in extras.pictures]
+    spans += [Span(length + item.start, length + item.stop, item.digest) for item in extras.items]
 
     token_ids = [0] * length + source.token_ids
     logprobs = source.logprobs
     if logprobs and logprobs.prompt_start is not None:
         logprobs = replace(logprobs, prompt_start=length + logprobs.prompt_start)
-    extras = replace(extras, pictures=tuple(moved_items))
+    extras = replace(extras, items=tuple(moved_items))
     laid_out = replace(source, token_ids=token_ids, logprobs=logprobs, extras=extras, spans=tuple(spans))
     return laid_out, EncoderKV(length, range(length, len(token_ids)), tuple(ranges))

@@ -54,7 +54,7 @@ class Memory:
         """What the request would take from `spare_pages`: all but the pages that a running request holds already."""
         hit_key = request.key(0, self.cached_tokens(request))
         held = self.cache.tree.count_locked(request.namespace, hit_key)
-        return cdiv(len(request.tokens), self.page_size) - held
+        return cdiv(request.length, self.page_size) - held
 
     def reusable(self, request: Request) -> bytes:
         """The key of the request's leading pages that could come from a cache."""
@@ -75,7 +75,7 @@ class Memory:
             request=request,
             slot=self.free_slots[-1],
             node=self.cache.tree.root,
-            prefill_len=len(request.tokens),
+            prefill_len=request.length,
             resume_len=max(cached_len, transferred_len),
             computed_len=cached_len,
             planned_len=cached_len,

@@ -51,7 +51,7 @@ class Planner:
             end = starts[row] + counts[row]
             if not allocation.decoding:
                 _describe_chunk(chunks, row, allocation)
-                allocation.decoding = samples[row] = len(request.tokens) == end < request.max_length
+                allocation.decoding = samples[row] = request.length == end < request.max_length
                 starts[row] = max(starts[row], request.text_start)  # an Encoding computes what comes before
                 row_counts[row] = end - starts[row]
             if request.captures_states:
@@ -91,7 +91,7 @@ def _relayed(rows: list[Allocation]) -> list[Forced]:
     for allocation in rows:
         if allocation.decoding or allocation.forced is not None:
             position = allocation.planned_len
-            relayed.append(Forced(allocation.slot, position, [allocation.request.tokens[position]]))
+            relayed.append(Forced(allocation.slot, position, allocation.request.tokens(position, position + 1)))
     return relayed
 
 
@@ -109,7 +109,7 @@ def _describe_chunk(chunks: _Chunks, row: int, allocation: Allocation) -> None:
     unscored = request.unscored()
     scored = range(max(unscored.start, start), min(unscored.stop, end))
     if scored:
-        chunks.scorings.append(Scoring(row, scored.start - start, request.tokens[scored.start + 1 : scored.stop + 1]))
+        chunks.scorings.append(Scoring(row, scored.start - start, request.tokens(scored.start + 1, scored.stop + 1)))
     if request.source.extras is not None:
         _describe_extras(chunks, row, allocation, request.source.extras, range(start, end))
 
@@ -119,7 +119,7 @@ def _admission(allocation: Allocation, num_cached: int) -> Admission:
     source = request.source
     return Admission(
         slot=allocation.slot,
-        token_ids=request.tokens.copy(),
+        token_ids=request.tokens(0, request.length),
         num_prompt=request.num_prompt,
         num_cached=num_cached,
         sampling=source.sampling,
@@ -135,10 +135,10 @@ def _encoding(row: int, allocation: Allocation) -> Encoding:
     request = allocation.request
     extras = request.source.extras
     start = allocation.planned_len
-    if extras and extras.pictures:
-        return Encoding(row, start, token_ids=[], items=[item for item in extras.pictures if item.stop > start])
+    if extras and extras.items:
+        return Encoding(row, start, token_ids=[], items=[item for item in extras.items if item.stop > start])
     assert request.encoder_kv is not None and start == 0, "an encoder's input is never partly reused"
-    return Encoding(row, start, token_ids=request.tokens[: len(request.encoder_kv.prompt)], items=[])
+    return Encoding(row, start, token_ids=request.tokens(0, len(request.encoder_kv.prompt)), items=[])
 
 
 def _describe_extras(chunks: _Chunks, row: int, allocation: Allocation, extras: RequestExtras, chunk: range) -> None:
@@ -151,7 +151,7 @@ def _describe_extras(chunks: _Chunks, row: int, allocation: Allocation, extras: 
     if chunk.start >= allocation.prefill_len:
         return
     shift = None
-    for item in extras.pictures:
+    for item in extras.items:
         if item.start < chunk.stop and chunk.start < item.stop:
             chunks.multimodal.append(MultimodalRow(row, item))
         elif item.place and item.stop <= chunk.start:

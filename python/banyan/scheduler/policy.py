@@ -7,6 +7,7 @@ from banyan.scheduler.memory import Memory
 from banyan.scheduler.request import Request, Tier
 from banyan.settings.config import SchedulerConfig
 
+FIRST_SWEEP = 1024  # entries in a queue. Each later sweep comes when their number has doubled.
 LPM_ROUND = 128
 LPM_MATCHES = 8  # for each request that leaves a round, so many may be matched against the cache again
 
@@ -17,12 +18,17 @@ def tier_of(source: GenerateRequest, config: SchedulerConfig) -> Tier:
 
 
 class ArrivalQueue:
-    """By tier, then by arrival. A request that ends while it waits is dropped when it reaches the front."""
+    """By tier, then by arrival. A request that ends while it waits is dropped at the front, or by a sweep."""
 
     def __init__(self) -> None:
         self._heap: list[tuple[tuple[Tier, int], Request]] = []
+        self._sweep_at = FIRST_SWEEP
 
     def push(self, request: Request) -> None:
+        if len(self._heap) >= self._sweep_at:
+            self._heap = [entry for entry in self._heap if entry[1].status != "finished"]
+            heapq.heapify(self._heap)
+            self._sweep_at = max(FIRST_SWEEP, 2 * len(self._heap))
         heapq.heappush(self._heap, (request.rank, request))
 
     def first(self) -> Request | None:

@@ -6,14 +6,16 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from banyan.cache.keys import TOKEN_BYTES, Marks, encode, namespace
+from banyan.cache.keys import TOKEN_BYTES, encode, namespace
 from banyan.cache.radix_cache import Node
 from banyan.grammar.matcher import GrammarMatcher
-from banyan.protocol.messages import Finish, GenerateRequest, Opening, TokenLogprob, Tokens
+from banyan.protocol.messages import Finish, GenerateRequest, Opening, Sampling, TokenLogprob, Tokens
 from banyan.protocol.plan import EncoderKV, Forced, Tree
+from banyan.scheduler.prompt import Prompt
 
 PROMPT_TAIL = 8
 LENGTH = Finish("length")
+_NO_PROMPT = Prompt([0])  # no request is without a token
 
 # A retracted request has left the batch, and holds its allocation until the step in flight commits.
 # A loading one has an allocation, and joins the batch when its KV has arrived.
@@ -30,7 +32,7 @@ class Request:
         tier: Tier,
         arrival: int,
         max_length: int,
-        marks: Marks,
+        prompt: Prompt,
         encoder_kv: EncoderKV | None,
     ) -> None:
         self.source = source
@@ -41,8 +43,10 @@ class Request:
         self.tier = tier
         self.rank = (tier, arrival)  # the lowest is admitted first and retracted last
         self.status: Status = "waiting"
-        self.tokens = list(source.token_ids)  # the prompt, then the output
-        self.num_prompt = len(self.tokens)
+        self.prompt = prompt
+        self.output: list[int] = []
+        self.num_prompt = len(prompt.token_ids)
+        self.length = self.num_prompt  # with the output
         self.max_length = min(self.num_prompt + source.sampling.max_tokens, max_length)
         self.stop_ids = frozenset(source.sampling.stop_token_ids)
         self.matcher: GrammarMatcher | None = None
@@ -56,15 +60,25 @@ class Request:
         self.stepwise = self.captures_states or bool(source.extras and source.extras.processor)
         self._captured = 0 if self.captures_states else None  # positions, reported or not
         self._states: list[bytes] = []  # those not yet reported
-        self._key = marks.key(source.token_ids, source.spans) if source.spans else b""
+        self._output_key = b""  # as far as it has been asked for
         self._opened = self._has_only_tokens = False
 
+    def tokens(self, start: int, end: int) -> list[int]:
+        """Of the prompt followed by the output. The caller may not change them."""
+        if start == 0 and end == self.num_prompt:
+            return self.prompt.token_ids
+        in_output = self.output[max(0, start - self.num_prompt) : max(0, end - self.num_prompt)]
+        return self.prompt.token_ids[start:end] + in_output
+
     def key(self, start: int, end: int) -> bytes:
-        """`tokens[start:end]` in the prefix cache's form."""
-        encoded = len(self._key) // TOKEN_BYTES
-        if encoded < end:
-            self._key += encode(self.tokens[encoded:end])
-        return self._key[start * TOKEN_BYTES : end * TOKEN_BYTES]
+        """`tokens(start, end)` in the prefix cache's form."""
+        in_prompt = self.prompt.key[start * TOKEN_BYTES : end * TOKEN_BYTES]
+        if end <= self.num_prompt:
+            return in_prompt
+        start = max(0, start - self.num_prompt)
+        end -= self.num_prompt
+        self._output_key += encode(self.output[len(self._output_key) // TOKEN_BYTES : end])
+        return in_prompt + self._output_key[start * TOKEN_BYTES : end * TOKEN_BYTES]
 
     def boundary(self, length: int, unit: int = 1) -> int:
         """The last multiple of `unit` up to `length` that is inside no whole span."""
@@ -90,7 +104,7 @@ class Request:
     def max_cached(self) -> int:
         """How many tokens the cache may supply. Logits come only from tokens that are computed."""
         unscored = self.unscored()
-        most = unscored.start if unscored else len(self.tokens) - 1
+        most = unscored.start if unscored else self.length - 1
         return most if self._captured is None else min(most, self._captured)
 
     def capture(self, start: int, states: NDArray[np.float32]) -> None:
@@ -105,15 +119,15 @@ class Request:
 
     def append(self, run: list[int], logprobs: list[TokenLogprob] | None) -> Tokens:
         """Takes output tokens in order, up to the first that ends the request."""
-        tokens = self.tokens
         finish = None if run else LENGTH  # only a request for no tokens is given none
         for kept, token in enumerate(run, 1):
-            tokens.append(token)
-            if token in self.stop_ids and len(tokens) - self.num_prompt > self.source.sampling.min_tokens:
+            self.output.append(token)
+            self.length += 1
+            if token in self.stop_ids and len(self.output) > self.source.sampling.min_tokens:
                 finish = Finish("stop", token)
             elif self.matcher is not None:
                 finish = self.matcher.advance(token)
-            if finish is None and len(tokens) >= self.max_length:
+            if finish is None and self.length >= self.max_length:
                 finish = LENGTH
             if finish is not None:
                 return self.report(run[:kept], logprobs and logprobs[:kept], finish)
@@ -128,6 +142,17 @@ class Request:
         self._opened = True
         self._has_only_tokens = not self.captures_states
         return Tokens(self.source.id, run, logprobs, opening, finish, states=states)
+
+    def let_go(self) -> None:
+        """Once it has ended without an allocation. A queue keeps it for a while yet, so it drops all that is large."""
+        self.source = GenerateRequest(self.source.id, _NO_PROMPT.token_ids, Sampling(0), adapter=self.source.adapter)
+        self.prompt = _NO_PROMPT
+        self.num_prompt = self.length = len(_NO_PROMPT.token_ids)
+        self.output = []
+        self.whole_spans = []
+        self.matcher = None
+        self.prompt_logprobs = []
+        self._output_key = b""
 
     def _opening(self) -> Opening:
         source = self.source
@@ -170,7 +195,7 @@ class Allocation:
     @property
     def confirmed_len(self) -> int:
         """The tokens that have committed KV. Accepted drafts past a stop token have KV, and are not among them."""
-        return min(self.computed_len, len(self.request.tokens))
+        return min(self.computed_len, self.request.length)
 
     @property
     def awaits_transfer(self) -> bool:

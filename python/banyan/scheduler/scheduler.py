@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from itertools import count
 
-from banyan.cache.keys import Marks
 from banyan.grammar.masks import Grammars
 from banyan.protocol.capacity import Capacity
 from banyan.protocol.control import Tune
@@ -16,6 +15,7 @@ from banyan.scheduler.constraints import grammar_masks, processor_calls
 from banyan.scheduler.encoder_kv import lay_out
 from banyan.scheduler.planner import Planner
 from banyan.scheduler.policy import tier_of
+from banyan.scheduler.prompt import Prompts
 from banyan.scheduler.request import Allocation, Request
 from banyan.scheduler.speculation import DraftPolicy
 from banyan.scheduler.statistics import Totals
@@ -50,7 +50,7 @@ class Scheduler:
         self._num_foreground = 0  # requests that are not background
         self._num_with_extras = 0
         self._arrivals = count()
-        self._marks = Marks()
+        self._prompts = Prompts()
         self._steps = self.admissions.steps
         self._outbox: list[Tokens] = []
 
@@ -196,7 +196,7 @@ class Scheduler:
             tier=tier_of(source, self._config),
             arrival=arrival,
             max_length=self._capacity.max_request_tokens,
-            marks=self._marks,
+            prompt=self._prompts.of(source),
             encoder_kv=encoder_kv,
         )
 
@@ -233,7 +233,7 @@ class Scheduler:
     def _commit_row(self, step: ScheduledStep, row: int, allocation: Allocation, result: StepResult) -> None:
         request = allocation.request
         start = allocation.computed_len
-        known_len = len(request.tokens)
+        known_len = request.length
         computed = step.counts[row]
         has_drafts = step.plan.drafts and step.plan.drafts[row]
         if request.status == "finished":
@@ -268,7 +268,7 @@ class Scheduler:
     def _jump_forward(self, allocation: Allocation, forced: list[int]) -> None:
         """The step in flight samples the first forced token, and the next catches up with the others at once."""
         request = allocation.request
-        position = len(request.tokens) + 1
+        position = request.length + 1
         tokens = request.append(forced, None)
         self._outbox.append(tokens)
         if tokens.finish is not None:

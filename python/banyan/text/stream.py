@@ -3,7 +3,7 @@
 import time
 from codecs import utf_8_decode
 
-from banyan.protocol.messages import Finish, Opening, Output, TokenLogprob, Tokens
+from banyan.protocol.messages import Finish, Opening, Output, TokenLogprob, Tokens, VersionSpan
 from banyan.text.stop_regex import StopSearch, TooSlow
 from banyan.text.vocabulary import Vocabulary
 
@@ -11,7 +11,7 @@ SLOW_REGEX = Finish("error", message="`stop_regex` takes too long to search this
 
 
 class TextStream:
-    def __init__(self, request_id: int, opening: Opening, vocabulary: Vocabulary) -> None:
+    def __init__(self, request_id: int, opening: Opening, vocabulary: Vocabulary, weight_version: str) -> None:
         self.finish: Finish | None = None
         self._id, self._vocabulary = request_id, vocabulary
         self._decoding = decoding = opening.decoding
@@ -22,6 +22,9 @@ class TextStream:
         self._opens_text = self._skipped_ids.issuperset(opening.prompt_tail)
         self._start = (opening.admitted, time.monotonic()) if opening.admitted else None
         self._count = self._verifications = self._verified_tokens = 0
+        self._hidden_tokens = 0  # a stop token that has no text, and so is not in `_count`
+        self._version = weight_version
+        self._earlier_versions: list[VersionSpan] = []
         self._partial = b""  # the first bytes of a character
         self._held = ""  # the end of the text, while it could still become a stop string
 
@@ -55,6 +58,7 @@ class TextStream:
         if row.states:
             self._states.append(row.states)
         if finish and not self.finish:
+            self._hidden_tokens = len(token_ids) - len(shown)
             self._add(self._partial.decode(errors="replace"))
             self._release(len(self._held))
             self.finish = self.finish or finish
@@ -63,6 +67,10 @@ class TextStream:
     @property
     def holds_tokens(self) -> bool:
         return bool(self._token_ids)
+
+    def change_weights(self, version: str) -> None:
+        self._earlier_versions = self._version_spans()
+        self._version = version
 
     def take(self) -> Output:
         text = "".join(self._parts)
@@ -84,7 +92,20 @@ class TextStream:
             output.prompt_logprobs, self._prompt_logprobs = self._prompt_logprobs, None
         if self._start is not None:
             output.start, self._start = self._start, None
+        if self.finish is not None:
+            output.versions = self._version_spans() or [VersionSpan(self._version, 0, 0)]
         return output
+
+    def _version_spans(self) -> list[VersionSpan]:
+        """Of the tokens so far. None is empty, and neighbours differ."""
+        spans = self._earlier_versions
+        start = spans[-1].end if spans else 0
+        end = self._count + self._hidden_tokens
+        if start == end:
+            return spans
+        if spans and spans[-1].version == self._version:
+            return [*spans[:-1], VersionSpan(self._version, spans[-1].start, end)]
+        return [*spans, VersionSpan(self._version, start, end)]
 
     def _decode(self, token_id: int) -> str:
         if token_id in self._marker_ids:
@@ -147,8 +168,8 @@ class TextStream:
 class RegexTextStream(TextStream):
     """Also ends after a match of `stop_regex`. The match stays in the text, so nothing is held back for it."""
 
-    def __init__(self, request_id: int, opening: Opening, vocabulary: Vocabulary) -> None:
-        super().__init__(request_id, opening, vocabulary)
+    def __init__(self, request_id: int, opening: Opening, vocabulary: Vocabulary, weight_version: str) -> None:
+        super().__init__(request_id, opening, vocabulary, weight_version)
         self._search = StopSearch(opening.decoding.stop_regex)
 
     def _add(self, text: str) -> None:
@@ -166,6 +187,6 @@ class RegexTextStream(TextStream):
             self.finish = Finish("stop", match.pattern)
 
 
-def open_stream(request_id: int, opening: Opening, vocabulary: Vocabulary) -> TextStream:
+def open_stream(request_id: int, opening: Opening, vocabulary: Vocabulary, weight_version: str) -> TextStream:
     kind = RegexTextStream if opening.decoding.stop_regex else TextStream
-    return kind(request_id, opening, vocabulary)
+    return kind(request_id, opening, vocabulary, weight_version)

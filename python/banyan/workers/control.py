@@ -30,10 +30,17 @@ Work = Generator[None, None, str]
 class AsyncControl:
     """One at a time, in order. Each is a generator that yields while it has to wait."""
 
-    def __init__(self, scheduler: Scheduler, runner: Runner, reply: Callable[[ControlReply], None]) -> None:
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        runner: Runner,
+        reply: Callable[[ControlReply], None],
+        name_weights: Callable[[str], None],
+    ) -> None:
         self._scheduler = scheduler
         self._runner = runner
         self._reply = reply
+        self._name_weights = name_weights
         self._queue: deque[tuple[int, Work]] = deque()
         self._loads = count()
         self._idle = False
@@ -95,7 +102,10 @@ class AsyncControl:
                 yield from self._drain()
                 scheduler.retract_all()  # those that are paused
                 scheduler.flush()
-            return runner.perform(request)
+            text = runner.perform(request)
+            if isinstance(request, Update) and request.version:
+                self._name_weights(request.version)
+            return text
         finally:
             scheduler.admissions.admit_newcomers()
 

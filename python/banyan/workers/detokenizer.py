@@ -12,8 +12,9 @@ FLUSH_SECONDS = 0.25  # the most by which the metrics trail a request that is no
 
 
 class Detokenizer:
-    def __init__(self, vocabulary: Vocabulary) -> None:
+    def __init__(self, vocabulary: Vocabulary, weight_version: str = "default") -> None:
         self._vocabulary = vocabulary
+        self._weight_version = weight_version
         self._streams: dict[int, TextStream] = {}
         self._unstreamed: dict[int, TextStream] = {}
 
@@ -24,7 +25,7 @@ class Detokenizer:
         for batch in batches:
             for row in batch.rows:
                 if row.opening is not None:
-                    self._streams[row.id] = open_stream(row.id, row.opening, self._vocabulary)
+                    self._streams[row.id] = open_stream(row.id, row.opening, self._vocabulary, self._weight_version)
                     if not row.opening.decoding.streamed:
                         self._unstreamed[row.id] = self._streams[row.id]
                 stream = self._streams.get(row.id)
@@ -36,6 +37,10 @@ class Detokenizer:
                     self._unstreamed.pop(row.id, None)
                     if row.finish is None:
                         stopped.append(row.id)
+            if batch.next_version is not None:
+                self._weight_version = batch.next_version
+                for stream in self._streams.values():
+                    stream.change_weights(batch.next_version)
         return [stream.take() for stream in due.values()], stopped
 
     @property
@@ -48,7 +53,8 @@ class Detokenizer:
 
 
 def main(child: Child) -> None:
-    detokenizer = Detokenizer(Vocabulary(Tokenizer.load(child.config.model).backend))
+    vocabulary = Vocabulary(Tokenizer.load(child.config.model).backend)
+    detokenizer = Detokenizer(vocabulary, child.config.http.weight_version)
     front, scheduler = child.outbox("front"), child.outbox("scheduler")
     load = Load()
     next_flush = 0.0

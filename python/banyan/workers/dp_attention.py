@@ -11,7 +11,6 @@ from msgspec.structs import astuple
 from banyan.protocol.control import AsyncControlRequest, ControlMessage, ControlReply
 from banyan.protocol.messages import GenerateRequest, Load, Submit, TokenBatch
 from banyan.protocol.plan import NO_ROWS, Runner
-from banyan.scheduler.extras import with_pixels
 from banyan.scheduler.scheduler import Scheduler
 from banyan.workers.loop import Loop, Message
 
@@ -67,10 +66,10 @@ class Lockstep:
 
     def _apply(self, message: Message) -> None:
         if isinstance(message, Submit):
-            for request in with_pixels(message.requests):
+            for request in message.unpack():
                 min(self._sets, key=lambda each: _cost(each.scheduler, request)).loop.apply(Submit([request]))
             return
-        if isinstance(message, ControlMessage) and isinstance(message.order, AsyncControlRequest):
+        if isinstance(message, ControlMessage) and isinstance(message.request, AsyncControlRequest):
             self._reply(ControlReply(message.id, NO_ASYNC_CONTROL, True))
             return
         for each in self._sets:
@@ -80,7 +79,8 @@ class Lockstep:
     def _pass_on(self) -> None:
         if self._batches:
             self.load = Load(*map(sum, zip(*(astuple(each.loop.load) for each in self._sets))))
-            self._send(TokenBatch([row for batch in self._batches for row in batch.rows], self.load))
+            rows = [row for batch in self._batches for row in batch.rows]
+            self._send(TokenBatch(rows, self.load, self._batches[-1].next_version))
             self._batches.clear()
         for message_id in dict.fromkeys(reply.id for reply in self._replies):
             own = [reply for reply in self._replies if reply.id == message_id]

@@ -8,6 +8,7 @@ from banyan.protocol.control import (
     ControlReply,
     ControlRequest,
     Flush,
+    NameWeights,
     Pause,
     Resume,
     StartProfile,
@@ -16,7 +17,6 @@ from banyan.protocol.control import (
 )
 from banyan.protocol.messages import Abort, Load, RequestError, Stop, Submit, TokenBatch
 from banyan.protocol.plan import Runner, StepPlan
-from banyan.scheduler.extras import with_pixels
 from banyan.scheduler.scheduler import Scheduler
 from banyan.workers.control import AsyncControl
 
@@ -41,7 +41,7 @@ class Loop:
         self._send = send
         self._reply = reply
         self._paused = False
-        self._control = AsyncControl(scheduler, runner, reply)
+        self._control = AsyncControl(scheduler, runner, reply, self._name_weights)
 
     @property
     def awaits_transfers(self) -> bool:
@@ -83,15 +83,15 @@ class Loop:
 
     def apply(self, message: Message) -> None:
         if isinstance(message, Submit):
-            for request in with_pixels(message.requests):
+            for request in message.unpack():
                 self._scheduler.add(request)
-        elif isinstance(message, ControlMessage) and isinstance(message.order, AsyncControlRequest):
-            self._control.add(message.id, message.order)
+        elif isinstance(message, ControlMessage) and isinstance(message.request, AsyncControlRequest):
+            self._control.add(message.id, message.request)
         elif isinstance(message, ControlMessage):
             while self._commit(keep=0):
                 pass
             try:
-                self._reply(ControlReply(message.id, self._obey(message.order)))
+                self._reply(ControlReply(message.id, self._obey(message.request)))
             except RequestError as refusal:
                 self._reply(ControlReply(message.id, refusal.message, True, refusal.param))
         else:
@@ -99,8 +99,8 @@ class Loop:
             for request_id in message.ids:
                 end(request_id)
 
-    def _obey(self, order: ControlRequest) -> str:
-        match order:
+    def _obey(self, request: ControlRequest) -> str:
+        match request:
             case Flush():
                 self._scheduler.flush()
             case Pause(retract):
@@ -110,12 +110,18 @@ class Loop:
             case Resume():
                 self._paused = False
             case Tune():
-                self._scheduler.tune(order)
+                self._scheduler.tune(request)
+            case NameWeights(version):
+                self._name_weights(version)
             case StartProfile():
-                self._runner.start_profile(order)
+                self._runner.start_profile(request)
             case StopProfile():
                 return self._runner.stop_profile()
         return ""
+
+    def _name_weights(self, version: str) -> None:
+        """No step is in flight. The name follows the tokens to the detokenizer, so it parts them exactly."""
+        self._send(TokenBatch([], self.load, version))
 
     def _commit(self, keep: int) -> bool:
         """Commits a step if more than `keep` are in flight, and sends whatever is new."""

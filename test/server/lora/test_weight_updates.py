@@ -87,6 +87,36 @@ def test_bad_update_leaves_the_old_weights_and_their_cache(warm, retrained, answ
     assert state(warm) == (answers[0], 20, "default")
 
 
+def test_rollout_reports_the_tokens_of_each_version_of_the_weights(warm, retrained, oracles):
+    def wait_for_tokens():
+        used = warm.request("/get_load")[1][0]["num_tokens"]
+        wait_until(lambda: warm.request("/get_load")[1][0]["num_tokens"] > max(used, len(PROMPT)) + 8)
+
+    body = {"prompt": PROMPT, "temperature": 0, "ignore_eos": True, "max_tokens": 30000, "return_token_ids": True}
+    with ThreadPoolExecutor() as pool:
+        native = pool.submit(warm.generate, PROMPT, ENDLESS)
+        completion = pool.submit(warm.post, "/v1/completions", **body, return_weight_versions=True)
+        wait_until(lambda: warm.load() == (2, 0))
+        wait_for_tokens()
+        warm.order("/pause_generation", mode="in_place")
+        warm.order("/update_weights_from_disk", model_path=str(retrained), weight_version="1")
+        warm.order("/continue_generation")
+        wait_until(lambda: warm.load() == (2, 0))
+        wait_for_tokens()
+        warm.order("/update_weight_version", new_version="2")  # which aborts them
+    meta, [choice] = native.result()["meta_info"], completion.result()["choices"]
+    assert meta["weight_version"] == "1"
+    models = {"default": oracles[""], "1": load_reference(retrained)}
+    rollouts = (native.result()["output_ids"], meta), (choice["token_ids"], choice)
+    for tokens, fields in rollouts:
+        old, new = fields["weight_versions"]
+        assert (old["version"], new["version"]) == ("default", "1")
+        assert (old["start"], old["end"], new["end"]) == (0, new["start"], len(tokens))
+        for span in old, new:
+            best = models[span["version"]](torch.tensor([PROMPT + tokens[:-1]])).logits[0, len(PROMPT) - 1 :].argmax(1)
+            assert best[span["start"] : span["end"]].tolist() == tokens[span["start"] : span["end"]]
+
+
 def test_running_request_ends_on_the_old_weights_and_a_new_one_waits_for_the_new(warm, retrained, oracles, answers):
     with ThreadPoolExecutor() as pool:
         running = pool.submit(warm.generate, PROMPT, ENDLESS, rid="long")

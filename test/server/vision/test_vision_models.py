@@ -80,7 +80,7 @@ class Rig:
             ordered = self.reader.in_prompt_order(ids, media, "text")
             ids, pictures = asyncio.run(self.reader.attach(ids, ordered, salt, 4096, self.reader.allowance()))
         bias = {str(IMAGE_ID): -100, str(VIDEO_ID): -100} | dict(bias)  # transformers would look for their pixels
-        options = {"max_tokens": 6, "extras": RequestExtras(pictures=pictures) if pictures else None} | options
+        options = {"max_tokens": 6, "extras": RequestExtras(items=pictures) if pictures else None} | options
         job = Job(ids, Options(SamplingOptions(seed=0, logit_bias=bias), cache_salt=salt, **options))
         logprobs = Logprobs(0, EVERYTHING, 1 if scored else None)  # more than a client may ask for
         return [msgspec.structs.replace(each, logprobs=logprobs) for each in self.validator.requests(job, ids)]

@@ -142,3 +142,22 @@ def test_stop_regex_that_is_slow_to_search_fails_only_its_request():
     text = "".join(random.Random(0).choices("ab", k=3000))
     outputs, stopped = run(train("gpt2"), spell(text, "!"), stop_regex=("a[ab]{900}c",))
     assert stopped and (outputs[-1].finish.reason, outputs[-1].finish.status) == ("error", 400)
+
+
+def test_versions_part_the_tokens_where_the_weights_changed_though_they_wait_for_their_interval():
+    detokenizer = Detokenizer(Vocabulary(train("gpt2")), "a")
+    opening = Opening(DetokenizerSettings(interval=64), [], 0, None)
+    batches = [
+        TokenBatch([Tokens(1, [5, 6], opening=opening), Tokens(2, [5], opening=opening, finish=LENGTH)], Load(), "b"),
+        TokenBatch([], Load(), "a"),
+        TokenBatch([Tokens(1, [7])], Load(), "c"),
+        TokenBatch(
+            [Tokens(1, [8, 9], finish=Finish("stop", 9)), Tokens(3, [], opening=opening, finish=LENGTH)], Load()
+        ),
+    ]
+    outputs, _ = detokenizer.process(batches)
+    assert {output.id: [(span.version, span.start, span.end) for span in output.versions] for output in outputs} == {
+        1: [("a", 0, 3), ("c", 3, 5)],
+        2: [("a", 0, 1)],
+        3: [("c", 0, 0)],
+    }

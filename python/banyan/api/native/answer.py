@@ -7,6 +7,7 @@ from contextlib import ExitStack, contextmanager
 from itertools import chain, starmap
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from banyan.api.answer import CHOICE_WIDTH, Answer
@@ -78,7 +79,7 @@ class GenerateAnswer(Answer):
     ) -> None:
         super().__init__(reply, stream)
         self._sessions, self._branches, self._began = service.sessions, branches, began
-        self._capacity, self._weights = service.manager.capacity, service.weights
+        self._capacity = service.manager.capacity
         self._is_list = is_batch or len(reply.choices) > 1
         self._incremental = service.config.chat.incremental_streaming_output
         self._has_text = not service.config.model.skip_tokenizer_init
@@ -150,7 +151,8 @@ class GenerateAnswer(Answer):
         }
         reason = {"type": choice.finish.reason, **details[choice.finish.reason]}
         meta = {"finish_reason": reason, "e2e_latency": time.monotonic() - self._began}
-        meta["weight_version"] = self._weights.version
+        meta["weight_version"] = choice.versions[-1].version
+        meta["weight_versions"] = msgspec.to_builtins(choice.versions)
         if self._capacity.drafts:
             meta["spec_verify_ct"] = choice.verifications
         if choice.verifications:

@@ -5,6 +5,7 @@ import base64
 from typing import Any, Literal
 
 import orjson
+from msgspec.structs import replace
 
 from banyan.api.answer import error_body
 from banyan.api.body import Body, Items, Json
@@ -17,6 +18,7 @@ from banyan.protocol.control import (
     FromTensors,
     JoinGroup,
     LeaveGroup,
+    NameWeights,
     Part,
     ReadWeight,
     ReleaseMemory,
@@ -147,7 +149,7 @@ async def update(service: Service, request: Update, body: UpdateBody) -> Json:
     paused, weights = service.manager.load.running if service.manager.paused else 0, service.weights
 
     async def obey() -> None:
-        await service.manager.command(request)
+        await service.manager.command(replace(request, version=body.weight_version))
         weights.version = body.weight_version or weights.version
         weights.path = request.path if isinstance(request, FromDisk) else weights.path
 
@@ -160,7 +162,12 @@ async def update_weight_version(service: Service, body: VersionBody) -> Json:
     check_size(len(body.new_version), MAX_VERSION_CHARACTERS, "characters", "new_version")
     if body.abort_all_requests:
         service.manager.abort(None)
-    service.weights.version = body.new_version
+
+    async def obey() -> None:
+        await service.manager.command(NameWeights(body.new_version))
+        service.weights.version = body.new_version
+
+    await asyncio.shield(obey())
     return _success("The version has been set.") | {"new_version": body.new_version}
 
 

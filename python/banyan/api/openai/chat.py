@@ -6,7 +6,7 @@ from pydantic import Field
 
 from banyan.api.body import Items, Json
 from banyan.api.endpoint import Endpoint
-from banyan.api.openai.common import ChoicesAnswer, ChoicesBody, ending
+from banyan.api.openai.common import ChoicesAnswer, ChoicesBody
 from banyan.api.openai.conversation import MAX_MESSAGES, ChatMessage, ConversationFields
 from banyan.api.service import Service
 from banyan.api.text_files import load_uploads
@@ -93,7 +93,7 @@ class ChatAnswer(ChoicesAnswer):
             entries[0]["token_ids"] = output.token_ids
         if output.finish is not None:
             last = {} if progress.has_text or progress.calls else {"content": ""}
-            entries.append({"index": choice.index, "delta": last, "logprobs": None, **ending(choice)})
+            entries.append({"index": choice.index, "delta": last, "logprobs": None, **self._ending(choice)})
         chunks = [self._chunk(entry) for entry in entries]
         if not progress.opened:
             progress.opened = True

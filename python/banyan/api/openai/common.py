@@ -5,6 +5,8 @@ import time
 from abc import abstractmethod
 from typing import Any, Literal
 
+import msgspec
+
 from banyan.api import peer_fields
 from banyan.api.answer import CHOICE_WIDTH, Answer
 from banyan.api.body import Items, Json, Label, Shape
@@ -59,6 +61,7 @@ class ChoicesBody(GenerationBody):
     logprob_token_ids: Items[int] = []
     return_tokens_as_token_ids: bool = False
     return_prompt_token_ids: bool = False
+    return_weight_versions: bool = False
     truncate_prompt_tokens: int | None = None
     truncation_side: Literal["left", "right"] = "left"
 
@@ -110,6 +113,7 @@ class ChoicesAnswer(Answer):
         super().__init__(reply, body.stream)
         self._returns_ids = body.return_token_ids
         self._returns_prompt_ids = body.return_token_ids or body.return_prompt_token_ids
+        self._returns_versions = body.return_weight_versions
         self._prompt_top = body.prompt_logprobs
         self._wording = LogprobWording(
             service.vocabulary,
@@ -142,12 +146,20 @@ class ChoicesAnswer(Answer):
         return [self._envelope | {"choices": [], "usage": self._usage()}] if self._usage_last else []
 
     def _entry(self, choice: Choice) -> Json:
-        entry = {"index": choice.index, **self.content(choice), **ending(choice)}
+        entry = {"index": choice.index, **self.content(choice), **self._ending(choice)}
         if self._returns_prompt_ids:
             entry["prompt_token_ids"] = self._prompt_ids(choice)
         if self._returns_ids:
             entry["token_ids"] = choice.token_ids
         return entry
+
+    def _ending(self, choice: Choice) -> Json:
+        """Why a choice ended. What stopped it goes under SGLang's name and vLLM's."""
+        matched = choice.finish and choice.finish.matched
+        ending: Json = {"finish_reason": choice.finish_reason(), "matched_stop": matched, "stop_reason": matched}
+        if self._returns_versions:
+            ending["weight_versions"] = msgspec.to_builtins(choice.versions)
+        return ending
 
     def _prompt_ids(self, choice: Choice) -> Any:
         return self.listed(choice.request.token_ids, len(choice.request.token_ids))
@@ -169,9 +181,3 @@ class ChoicesAnswer(Answer):
             "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
             "reasoning_tokens": usage.reasoning_tokens,
         }
-
-
-def ending(choice: Choice) -> Json:
-    """Why a choice ended. What stopped it goes under SGLang's name and vLLM's."""
-    matched = choice.finish and choice.finish.matched
-    return {"finish_reason": choice.finish_reason(), "matched_stop": matched, "stop_reason": matched}

@@ -2,7 +2,7 @@
 
 from banyan.api.body import Json
 from banyan.api.endpoint import Endpoint
-from banyan.api.openai.common import ChoicesAnswer, ChoicesBody, ending
+from banyan.api.openai.common import ChoicesAnswer, ChoicesBody
 from banyan.api.openai.logprobs import LogprobColumns
 from banyan.api.prompts import Texts, TokenIds, list_prompts
 from banyan.api.service import Service
@@ -52,7 +52,7 @@ class CompletionAnswer(ChoicesAnswer):
         if is_first and self._returns_prompt_ids:
             entry["prompt_token_ids"] = self._prompt_ids(choice)
         if output.finish is not None:
-            entry |= ending(choice)
+            entry |= self._ending(choice)
         elif not (entry["text"] or entry["logprobs"] or self._returns_prompt_ids):
             return []
         return [self._chunk(entry)]

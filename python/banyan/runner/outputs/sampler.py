@@ -1,6 +1,7 @@
 """From the last hidden states to each row's accepted run of tokens."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -17,6 +18,11 @@ from banyan_kernel.ops import Truncate
 from banyan_kernel.slots import BARRED, UNMASKED, AcceptRows, SampleRows, Slots
 
 MASK_BITS = 32  # tokens in each word of a mask
+
+
+class Logits(NamedTuple):
+    raw: Tensor  # of every row
+    adjusted: Tensor | None  # of the rows that were asked for, on the rank that draws: all but truncation is applied
 
 
 class Sampler:
@@ -60,8 +66,10 @@ class Sampler:
     def sample(self, num_logits: int) -> None:
         self._graphs.run_padded(Shape(num_logits))
 
-    def sample_eagerly(self, num_logits: int, edit: Callable[[Tensor], None] | None = None) -> Tensor:
-        """Also returns the raw logits, which a graph does not keep. `edit` changes a copy of them."""
+    def sample_eagerly(
+        self, num_logits: int, edit: Callable[[Tensor], None] | None = None, adjusted_rows: Tensor | None = None
+    ) -> Logits:
+        """Also returns the logits, which a graph does not keep. `edit` changes a copy of the raw ones."""
         inputs = self._inputs
         logits = self._model.logits(self.hidden[:num_logits])
         drawn = SampleRows(
@@ -72,17 +80,29 @@ class Sampler:
             masks=self._masks,
             chosen=self.chosen[:num_logits],
         )
+        adjusted = None
         if self._ranks.rank == 0:
             edited = logits
             if edit is not None:
                 edited = logits.clone()
                 edit(edited)
+            if adjusted_rows is not None:  # now, since `accept` moves on what the penalties count
+                adjusted = self._adjust(edited, drawn, adjusted_rows)
             banyan_kernel.sample(edited, self._slots, drawn, self._truncate)
         self._ranks.share(drawn.chosen)
         if self.paths.shape[1] > 1:  # the mask rows say which drafts are barred
             self._ranks.share(drawn.mask_rows)
         banyan_kernel.accept(self._slots, self._accept_rows(num_logits), drawn.chosen, drawn.mask_rows)
-        return logits
+        return Logits(logits, adjusted)
+
+    def _adjust(self, logits: Tensor, drawn: SampleRows, rows: Tensor) -> Tensor:
+        selected = drawn._replace(
+            slots=drawn.slots.index_select(0, rows),
+            offsets=drawn.offsets.index_select(0, rows),
+            nodes=drawn.nodes.index_select(0, rows),
+            mask_rows=drawn.mask_rows.index_select(0, rows),
+        )
+        return banyan_kernel.adjust_logits(logits.index_select(0, rows), self._slots, selected)
 
     def _accept_rows(self, most_rows: int) -> AcceptRows:
         inputs = self._inputs

@@ -7,7 +7,6 @@ import numpy as np
 from torch import Tensor
 
 from banyan.models.interface import Model
-from banyan.protocol.messages import Logprobs
 from banyan.protocol.plan import Processing, TokenMasks
 from banyan.runner.host_copies import download, upload
 from banyan.runner.in_flight import InFlightStep
@@ -18,6 +17,7 @@ from banyan.runner.outputs.interface import StepOutput
 from banyan.runner.outputs.logprobs import Scores
 from banyan.runner.outputs.processors import Processors
 from banyan.runner.outputs.sampler import Sampler
+from banyan.runner.outputs.truncation import NO_TRUNCATION, truncate
 from banyan.runner.slots import SlotTable
 from banyan.runner.step import Launch, Step
 from banyan_kernel import Residual, take_rows
@@ -86,23 +86,39 @@ class TokenOutput(StepOutput):
             self._sampler.sample(step.rows.logits)
             return
         edit = partial(self._process, step, processings) if processings else None
-        logits = self._sampler.sample_eagerly(step.rows.logits, edit)
-        if asked:
-            step.scored = list(asked)
-            scored = self._upload(step.scored)
-            chosen = self._sampler.chosen.index_select(0, scored)
-            step.scores = Scores(logits.index_select(0, scored), chosen, list(asked.values()))
+        if not asked:
+            self._sampler.sample_eagerly(step.rows.logits, edit)
+            return
+        step.scored = list(asked)
+        scored = self._upload(step.scored)
+        wanted = [self._slots.logprobs[slot] for slot in asked.values()]
+        is_processed = [logprobs.mode.startswith("processed") for logprobs in wanted]
+        logits = self._sampler.sample_eagerly(step.rows.logits, edit, scored if any(is_processed) else None)
+        chosen = self._sampler.chosen.index_select(0, scored)
+        if logits.adjusted is None:
+            reported = logits.raw.index_select(0, scored)
+        else:
+            reported = logits.adjusted
+            self._truncate(reported, chosen, list(asked.values()))
+            if raw_rows := [index for index, processed in enumerate(is_processed) if not processed]:
+                raw = self._upload(raw_rows)
+                reported.index_copy_(0, raw, logits.raw.index_select(0, scored.index_select(0, raw)).float())
+        step.scores = Scores(reported, chosen, wanted)
 
-    def _asked_logprobs(self, step: InFlightStep) -> dict[int, Logprobs]:
-        """By row of logits."""
-        by_slot = self._slots.logprobs
-        asked: dict[int, Logprobs] = {}
-        if not by_slot:
+    def _asked_logprobs(self, step: InFlightStep) -> dict[int, int]:
+        """The slot of each row of logits whose logprobs are asked for."""
+        asked: dict[int, int] = {}
+        if not self._slots.logprobs:
             return asked
         for logit_rows, slot, samples in zip(step.logit_rows(), step.plan.slots, step.plan.samples):
-            if samples and slot in by_slot:
-                asked |= dict.fromkeys(logit_rows, by_slot[slot])
+            if samples and slot in self._slots.logprobs:
+                asked |= dict.fromkeys(logit_rows, slot)
         return asked
+
+    def _truncate(self, logits: Tensor, chosen: Tensor, slots: list[int]) -> None:
+        limits = self._slots.truncation(slots)
+        if (limits != NO_TRUNCATION).any():
+            truncate(logits, chosen, upload(limits, logits.device))
 
     def _process(self, step: InFlightStep, processings: Sequence[Processing], logits: Tensor) -> None:
         logit_rows = step.logit_rows()
