@@ -154,7 +154,7 @@ def test_planted_early_release_is_caught(monkeypatch):
 
 
 def test_planted_wrong_cache_key_changes_the_output(monkeypatch):
-    monkeypatch.setattr("banyan.scheduler.request.encode", lambda token_ids: bytes(4 * len(token_ids)))
+    monkeypatch.setattr("banyan.scheduler.prompt.encode", lambda token_ids: bytes(4 * len(token_ids)))
     simulation = Simulation().submit(request(1, text(1, 20))).run()
     with pytest.raises(AssertionError, match="differs from its run alone"):
         simulation.submit(request(2, text(2, 20))).run()
