@@ -12,10 +12,10 @@ from collections import Counter
 from banyan.grammar.compiler import MAX_SOURCE_CHARACTERS, GrammarError
 from banyan.grammar.lark_reader import Group, LarkReader, Name, Node
 
-MAX_REGEX_CHARACTERS = 50_000
+MAX_REGEX_CHARACTERS = 100_000
 MAX_DEPTH = 24  # times that a rule may be open at once
 _MAX_NESTING = 200  # of groups, which llguidance limits
-_MAX_EXPANSIONS = 50_000
+_MAX_EXPANSIONS = 100_000  # over all depths, which bounds the time
 
 
 def lark_to_regex(source: str) -> str:
@@ -26,11 +26,11 @@ def lark_to_regex(source: str) -> str:
     except RecursionError:
         raise GrammarError("it is nested too deeply.") from None
     rules = {name: _with_loops(name, body) for name, body in reader.rules.items()}
+    writer = _Writer(rules, reader.ignored)
     best = None
     for depth in range(1, MAX_DEPTH + 1):
-        writer = _Writer(rules, reader.ignored, depth)
         try:
-            best = writer.whole()
+            best = writer.whole(depth)
         except (_TooLarge, RecursionError):
             if best is None:
                 raise GrammarError("it is too large, or nested too deeply. Simplify it.") from None
@@ -69,16 +69,18 @@ class _TooLarge(Exception):
 class _Writer:
     """Its methods give a regex, or None for what allows no text at this depth."""
 
-    def __init__(self, rules: dict[str, Group], ignored: list[Node], depth: int) -> None:
+    def __init__(self, rules: dict[str, Group], ignored: list[Node]) -> None:
         self.was_cut = False  # whether a greater depth would allow more
         self._rules = rules
-        self._depth = depth
+        self._depth = 0
         self._open: Counter[str] = Counter()
         self._expansions = 0
         self._nesting = 0
         self._ignored = Group([[node] for node in ignored], "*")
 
-    def whole(self) -> str | None:
+    def whole(self, depth: int) -> str | None:
+        self._depth = depth
+        self.was_cut = False
         gap = self._node(self._ignored, "") or ""
         regex = self._node(Name("start"), gap)
         return None if regex is None else gap + regex

@@ -7,6 +7,7 @@ import pytest
 from anthropic.types import ModelInfo
 
 from apis.support import MIRROR
+from banyan.api.anthropic.request import MessagesBody
 
 FIND = {"name": "find", "input_schema": {"type": "object"}}
 SAIL = {"name": "sail", "description": "Sets sail.", "input_schema": {"type": "object"}, "defer_loading": True}
@@ -73,6 +74,12 @@ def test_pdf_that_a_tool_read_does_not_end_the_conversation(server):
     with pytest.raises(anthropic.BadRequestError, match="is a PDF"):
         prompt_of(server, {"role": "user", "content": [PDF]})
     assert prompt_of(server, QUESTION, CALL, result(PDF, beside=[PDF])).count("cannot be shown") == 2
+
+
+def test_past_arguments_are_spaced_as_models_write_them():
+    call = {"type": "tool_use", "id": "c1", "name": "find", "input": {"at": "Tromsø", "days": [1, 2]}}
+    body = MessagesBody.parse({"messages": [QUESTION, {"role": "assistant", "content": [call]}, result()]})
+    assert body.conversation().messages[1].blocks[0].arguments == '{"at": "Tromsø", "days": [1, 2]}'
 
 
 def test_reply_names_the_model_that_was_asked_for(server):

@@ -70,6 +70,12 @@ def test_grammar_that_cannot_be_enforced_is_refused(server, syntax, definition, 
     assert status == 400 and words in reply["error"]["message"]
 
 
+def test_number_of_grammars_is_limited(server):
+    tools = [grammar("regex", f"a{number}") | {"name": f"t{number}"} for number in range(65)]
+    status, reply = server.request("/v1/responses", {"input": "a", "tools": tools})
+    assert status == 400 and "different grammars" in reply["error"]["message"]
+
+
 def test_real_model_is_held_to_a_custom_tools_grammar(smol):
     tool = grammar("lark", 'start: "SET " KEY "=\\"" DIGIT~3 "\\"" LF\nKEY: "tide"\n%import common (DIGIT, LF)')
     choice = {"type": "custom", "name": "patch"}

@@ -7,7 +7,7 @@ import orjson
 
 from banyan.api.body import Items, Json, Shape
 from banyan.api.openai.responses.parts import Part, stored_output, stored_parts
-from banyan.api.openai.responses.tools import ToolSpec, echo_tools, is_hosted, offers
+from banyan.api.openai.responses.tools import ToolSpec, check_grammars, echo_tools, is_hosted, offers
 from banyan.api.service import Service
 from banyan.api.text_files import load_uploads
 from banyan.protocol.messages import RequestError
@@ -136,6 +136,7 @@ def check_writable(value: Any, param: str) -> None:
 
 async def read_items(service: Service, given: list[Item], param: str) -> list[tuple[Json, str]]:
     """Each item in its stored form, with its place in the body. What hosted tools did elsewhere is passed over."""
+    check_grammars((spec for item in given for spec in item.tools or ()), param)
     referenced = await _follow_references(service, given, param)
     await load_uploads(service, (file for item in given for file in item.files()))
 
@@ -147,7 +148,7 @@ async def read_items(service: Service, given: list[Item], param: str) -> list[tu
                 placed.append((referenced.get(index) or item.stored(where), where))
         return placed
 
-    return await service.lane.decode(read)
+    return await service.lane.run(read)
 
 
 async def _follow_references(service: Service, given: list[Item], param: str) -> dict[int, Json]:

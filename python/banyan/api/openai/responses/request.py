@@ -10,7 +10,15 @@ from banyan.api.openai.common import GenerationBody
 from banyan.api.openai.objects import check_metadata
 from banyan.api.openai.responses.history import to_messages
 from banyan.api.openai.responses.items import Item, check_writable
-from banyan.api.openai.responses.tools import SEARCH, Toolset, ToolSpec, echo_tools, full_name, is_hosted
+from banyan.api.openai.responses.tools import (
+    SEARCH,
+    Toolset,
+    ToolSpec,
+    check_grammars,
+    echo_tools,
+    full_name,
+    is_hosted,
+)
 from banyan.chat.conversation import Conversation, Message, Text
 from banyan.frontend.validator import check_range
 from banyan.protocol.messages import RequestError
@@ -100,6 +108,7 @@ class ResponsesBody(GenerationBody):
             raise RequestError("Send `conversation` or `previous_response_id`, and not both.", "conversation")
         check_metadata(self.metadata)
         check_range(self.thinking_token_budget or 0, 0, 2**31, "thinking_token_budget")
+        check_grammars(self.tools, "tools")
         check_writable(echo_tools(self.tools), "tools")
         check_writable(self._text_format().spec, "text.format")
 

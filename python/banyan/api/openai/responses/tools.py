@@ -8,6 +8,7 @@ from cachetools.func import lru_cache
 
 from banyan.api.body import Items, Json, Shape
 from banyan.chat.conversation import Tool
+from banyan.frontend.validator import check_size
 from banyan.grammar.compiler import MAX_SOURCE_CHARACTERS, GrammarError
 from banyan.grammar.lark_regex import lark_to_regex
 from banyan.protocol.messages import RequestError
@@ -15,10 +16,12 @@ from banyan.protocol.messages import RequestError
 SEARCH = "tool_search"  # the type of that tool, and the model's name for it
 INPUT = "input"  # the one parameter of a custom tool's function
 
+MAX_GRAMMARS = 64
+
 _HOSTED = ("web_search", "file_search", "code_interpreter", "image_generation", "mcp", "programmatic_tool_calling")
 _DEFAULT_NAMESPACE = "functions"
 _QUERY = {"type": "object", "properties": {"query": {"type": "string"}}, "required": ["query"]}
-_lark_to_regex = lru_cache(maxsize=64)(lark_to_regex)  # an agent sends the same grammars with every request
+_lark_to_regex = lru_cache(maxsize=MAX_GRAMMARS)(lark_to_regex)  # an agent sends the same grammars with every request
 
 
 def full_name(namespace: str | None, name: str) -> str:
@@ -103,9 +106,8 @@ class SingleTool(Shape):
         if self.type == "function":
             required = {"description": self.description, "parameters": self.parameters, "strict": bool(self.strict)}
             return self.model_dump(exclude_none=True, include={"type", "name", "defer_loading"}) | required
-        return self.model_dump(exclude_none=True, exclude={"tools", "parameters"}) | (
-            {"parameters": self.parameters} if self.parameters else {}
-        )
+        fields = self.model_dump(exclude_none=True, exclude={"tools", "parameters"})
+        return fields | {"parameters": self.parameters} if self.parameters else fields
 
 
 def _taking(keywords: Json) -> Json:
@@ -122,6 +124,12 @@ class ToolSpec(SingleTool):
             return super().echo()
         tools = echo_tools(self.tools)
         return {"type": "namespace", "name": self.name or "", "description": self.description or "", "tools": tools}
+
+
+def check_grammars(specs: Iterable[ToolSpec], param: str) -> None:
+    """A short grammar can take a tenth of a second to read."""
+    formats = [tool.format for spec in specs for tool in (spec, *spec.tools) if tool.format]
+    check_size(len({each.definition for each in formats}), MAX_GRAMMARS, "different grammars", param)
 
 
 def echo_tools(specs: Iterable[SingleTool]) -> list[Json]:
