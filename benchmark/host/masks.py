@@ -38,13 +38,13 @@ def document() -> str:
     )
 
 
-def steps(grammars: Grammars, guides: list[GrammarMatcher], outputs: list[list[int]]) -> list[float]:
+def steps(grammars: Grammars, matchers: list[GrammarMatcher], outputs: list[list[int]]) -> list[float]:
     seconds = []
-    grammars.masks(guides)
+    grammars.masks(matchers)
     for tokens in list(zip(*outputs))[:-1]:
         began = time.perf_counter()
-        ends = [guide.advance(token) for guide, token in zip(guides, tokens)]
-        grammars.masks(guides)
+        ends = [matcher.advance(token) for matcher, token in zip(matchers, tokens)]
+        grammars.masks(matchers)
         seconds.append(time.perf_counter() - began)
         assert not any(ends)
     return seconds
@@ -68,8 +68,8 @@ def main() -> None:
         for row in range(args.rows):
             grammars.prepare(row, constraint, frozenset(tokenizer.eos_token_ids))
             woken.get()
-        guides = [guide for _, guide in grammars.take_prepared()]
-        seconds = steps(grammars, guides, [tokenizer.encode(document(), False) for _ in guides])
+        matchers = [matcher for _, matcher in grammars.take_prepared()]
+        seconds = steps(grammars, matchers, [tokenizer.encode(document(), False) for _ in matchers])
         median, worst = statistics.median(seconds) * 1e3, max(seconds) * 1e3
         print(f"{args.rows} rows, {name}: median {median:.2f} ms a step, worst {worst:.2f} ms")
 

@@ -9,10 +9,12 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
+from banyan.chat.calls import CallRules
 from banyan.chat.conversation import Conversation, Message, Text, Tool
 from banyan.chat.events import collect
-from banyan.chat.formats import CALL_FORMATS
+from banyan.chat.formats import Frame
 from banyan.chat.model import ChatModel
+from banyan.chat.named_formats import CALL_FORMATS
 from banyan.chat.parser import Parser, Syntax
 from banyan.chat.tool_text import write_calls
 from banyan.settings.config import ChatConfig, ModelConfig
@@ -38,7 +40,8 @@ def per_token(tokenizer, calls, output, arguments):
     """Feeds the output a token at a time. Markup is spelled out, which is the slower way to match it."""
     starts = sorted({start for start, _ in tokenizer.backend.encode(output, add_special_tokens=False).offsets} | {0})
     pieces = [output[start:end] for start, end in zip(starts, [*starts[1:], len(output)])]
-    syntax, events = replace(Syntax.of(calls, None, {}), tools={"write": SCHEMA}), []
+    syntax = replace(Syntax.of(calls, None, Frame(), {}), calls=CallRules(calls, {"write": SCHEMA}))
+    events = []
 
     def parse():
         parser = Parser(syntax)
@@ -67,10 +70,11 @@ def parsing(tokenizer):
         "|---" * 6 + "|",
         sep="\n",
     )
-    for calls in CALL_FORMATS:
+    for row in CALL_FORMATS:
+        calls = row.format
         costs = [per_token(tokenizer, calls, source[:10_000], None)]
         costs += [per_token(tokenizer, calls, write_calls(calls, [("write", case)]), case) for case in cases]
-        name = calls.names[0] + " (array)" * (calls.names[0] == "mistral" and calls.bracketed)
+        name = row.names[0] + " (array)" * (row.names[0] == "mistral" and calls.bracketed)
         print(f"| {name} |", " | ".join(f"{cost:.1f}" for cost in costs), "|")
 
 

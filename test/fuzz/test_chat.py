@@ -43,7 +43,7 @@ def test_schema_of_a_tool(name, rng, rounds, trials):
         tool = Tool("add", parameters=damage_json(rng, SCHEMA, IN_JSON), strict=rng.random() < 0.7)
         with trials.of(tool.parameters, RequestError):
             summary(run(prompt := prepare(name, tools=[tool]), units(prompt, encode(TWO_CALLS[name]))))
-            prepare(name, tools=[tool], tool_choice="required")
+            prepare(name, tools=[tool], tool_choice="required").constraint.grammar.encode()
     trials.check()
 
 

@@ -92,6 +92,7 @@ class RoutingFields(Body):
 
 
 class NamedSchema(Shape):
+    strict: bool | None = None
     spec: Json | bool | None = Field(None, alias="schema")
 
 
@@ -140,7 +141,11 @@ class FormatFields(Body):
         whitespace = self.guided_whitespace_pattern
         if outputs := self.structured_outputs:
             whitespace = "" if outputs.disable_any_whitespace else outputs.whitespace_pattern
-        return OutputFormat(kind, None if kind == "json_object" else spec, whitespace, param)
+        return OutputFormat(kind, None if kind == "json_object" else spec, whitespace, param, self._is_strict())
+
+    def _is_strict(self) -> bool:
+        named = self.response_format and self.response_format.json_schema
+        return not named or named.strict is not False
 
     def _spellings(self) -> Mapping[str, tuple[Any, Any]]:
         """Each field's kind of constraint, and its value."""

@@ -82,6 +82,8 @@ class Service:
             generation = read_json(locate(config.model.model_path, config.model) / "generation_config.json")
             capacity = processes.wait_ready()
             logger.info("The model runs on %s.", "the CPU" if capacity.device == "cpu" else capacity.device)
+            if chat_model.findings and capacity.pooling is None:
+                chat_model.findings.log()
             validator = validator_for(capacity)(config.chat, capacity, tokenizer.eos_token_ids, generation)
             return model, tokenizer, chat_model, encoder, validator, capacity, media
 

@@ -1,4 +1,4 @@
-"""Reads a call's arguments in each notation, and passes them on as JSON, a piece at a time.
+"""Reads a call's arguments in JSON or as literals, and passes them on as JSON, a piece at a time.
 
 JSON is passed on as the model wrote it. Nothing here mends a fault: the caller checks the whole once it has ended.
 """
@@ -9,18 +9,21 @@ import unicodedata
 from typing import Any, NoReturn
 
 from banyan.chat.formats import Pairs
-from banyan.chat.markup import words
-from banyan.chat.scanner import Malformed, Reading, Scanner, Sink
-from banyan.chat.schemas import is_raw_text, parameter_types, type_of
+from banyan.chat.markup import NO_MARKUP
+from banyan.chat.scanner import CutOff, Malformed, Reading, Scanner, Sink
 
 _SCALAR = re.compile(r"[\w.+-]{0,256}")
-_PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
-_NULLS = ("null", "None")
+PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
+PYTHON_KEY = re.compile(r"[\w.$@-]+")
+_PYTHON = Pairs("python", "=")
+_PYTHON_QUOTES = ('"""', "'''", '"', "'")
+_NEXT_KEY = re.compile(r" ?[\w.$@-]{0,256}")
+_REST_OF_KEY = re.compile(r"[^<,:{}\[\]\ud800-\udfff]{0,256}")
 _PYTHON_ESCAPES = dict(zip("abfnrtv\\'\"/", "\a\b\f\n\r\t\v\\'\"/")) | {"\n": ""}
 _ESCAPE_BODY = re.compile(r"\\(?:N\{?[\w -]{0,128}\}?|[xuU]?[0-9a-fA-F]{0,8})")
 _CODE_POINT = re.compile(r"\\(?:([0-7]{1,3})|x(\w{2})|u(\w{4})|U(\w{8})|N\{(.+)\})")
 
-_quote = json.JSONEncoder(ensure_ascii=False).encode
+quote = json.JSONEncoder(ensure_ascii=False).encode
 
 
 def _refuse(constant: str) -> NoReturn:
@@ -76,105 +79,23 @@ def _json_string(scanner: Scanner, bounds: tuple[str, ...], sink: Sink) -> Readi
             stops = (*stops[:3], *bounds)
 
 
-def tagged_pairs(scanner: Scanner, pairs: Pairs, end: str, parameters: Any, sink: Sink) -> Reading[None]:
-    """Tagged keys and raw values, up to `end`, which is left unconsumed."""
-    sink("{")
-    comma = ""
-    while (yield from scanner.accept(pairs.key_start)):
-        pieces: list[str] = []
-        yield from scanner.before((words(pairs.key_end)[0], "\n", end), pieces.append)
-        yield from scanner.expect(pairs.key_end)
-        if pairs.key_end.endswith("\n") and (yield from scanner.exactly("\n")):
-            scanner.take(1)
-        key = "".join(pieces)
-        sink(f"{comma}{_quote(key)}: ")
-        comma, allowed = ", ", parameter_types(parameters, key)
-        value = _RawString(sink, "null" in allowed) if is_raw_text(allowed) else _TypedValue(sink, allowed)
-        yield from _tagged_value(scanner, pairs, end, value)
-        value.close()
-    if not (yield from scanner.ahead(end)):
-        raise Malformed
-    sink("}")
-
-
-def _tagged_value(scanner: Scanner, pairs: Pairs, end: str, value: "_RawString | _TypedValue") -> Reading[None]:
-    """The end tag counts only before other markup. Where each tag has its own line, it may also be left out."""
-    tag = pairs.value_end.strip()
-    on_own_line = pairs.value_end.startswith("\n")
-    unclosed = ("\n" + pairs.key_start, "\n" + end) if on_own_line else ()
-    stops = (tag, pairs.value_end.rstrip(), *unclosed)
-    while (found := (yield from scanner.before(stops, value.add))) not in unclosed:
-        seen = scanner.drop(found)
-        is_data = on_own_line and found == tag and value.has_strings and not (yield from scanner.exactly("\n"))
-        if not is_data and ((yield from scanner.ahead(pairs.key_start)) or (yield from scanner.ahead(end))):
-            return
-        value.add(seen)
-
-
-class _RawString:
-    """Streams raw text as a JSON string, once it can no longer be a null."""
-
-    has_strings = False
-
-    def __init__(self, sink: Sink, nullable: bool) -> None:
-        self._sink, self._nulls = sink, _NULLS if nullable else ()
-        self._held: str | None = ""
-
-    def add(self, text: str) -> None:
-        if self._held is None:
-            self._sink(_quote(text)[1:-1])
-            return
-        self._held = held = self._held + text
-        if not any(null.startswith(held) for null in self._nulls):
-            self._held = None
-            self._sink(_quote(held)[:-1])
-
-    def close(self) -> None:
-        self._sink('"' if self._held is None else "null" if self._held in self._nulls else _quote(self._held))
-
-
-class _TypedValue:
-    """JSON of a type that the schema allows is passed on as it is, and any other text as a string."""
-
-    def __init__(self, sink: Sink, allowed: frozenset[str]) -> None:
-        self._sink, self._allowed = sink, allowed
-        self._pieces: list[str] = []
-        self.has_strings = False  # a JSON string can hold any markup, but no line end
-
-    def add(self, text: str) -> None:
-        self._pieces.append(text)
-        self.has_strings |= '"' in text
-
-    def close(self) -> None:
-        text = "".join(self._pieces)
-        source = text.strip()
-        source = _PYTHON_WORDS.get(source, source)
-        try:
-            found = type_of(decode(source))
-        except ValueError:
-            found = None
-        is_number = found in ("integer", "number") and not self._allowed.isdisjoint(("integer", "number"))
-        fits = found is not None and (found in self._allowed or is_number or "string" not in self._allowed)
-        self._sink(source if fits else _quote(text))
-
-
 def literal_pairs(scanner: Scanner, pairs: Pairs, end: str, bounds: tuple[str, ...], sink: Sink) -> Reading[None]:
     """Bare keys and Python's or `quoted` values, up to the bracket `end`, which is left unconsumed."""
     python = pairs.values == "python"
     brackets = {"{": "}", "[": "]"} | ({"(": ")"} if python else {})
-    quotes = ('"""', "'''", '"', "'") if python else (pairs.quote,)
-    stops = (",", ":", pairs.key_end, *brackets, *brackets.values(), *quotes, *bounds)
-    closers, comma = [end], ""
+    quotes = _PYTHON_QUOTES if python else (pairs.quote,)
+    key_end = pairs.key_end.strip()
+    stops = (",", ":", key_end, *brackets, *brackets.values(), *quotes, *bounds)
+    closers = [end]
+    comma = ""  # held back, since Python allows one before a closing bracket
     sink("{")
     while True:
-        pieces: list[str] = []
-        found = yield from scanner.before(stops, pieces.append)
-        word = "".join(pieces).strip()
+        word, found = yield from _word(scanner, stops, python)
         if word:
-            is_key = found == pairs.key_end and (not python or word.isidentifier() and len(closers) == 1)
-            sink(comma + (_quote(word) if is_key else _PYTHON_WORDS.get(word, word)))
+            is_key = found == key_end and (not python or (len(closers) == 1 and PYTHON_KEY.fullmatch(word)))
+            sink(comma + (quote(word) if is_key else PYTHON_WORDS.get(word, word)))
             comma = ""
-        if found == closers[-1]:  # a comma before it is dropped, as Python allows one
+        if found == closers[-1]:
             closers.pop()
             sink("}" if found == "}" or not closers else "]")
             if not closers:
@@ -183,28 +104,90 @@ def literal_pairs(scanner: Scanner, pairs: Pairs, end: str, bounds: tuple[str, .
             raise Malformed
         elif found == ",":
             sink(comma)
-        else:
-            sink(comma + ('"' if found in quotes else "{" if found == "{" else "[" if found in brackets else ": "))
-        comma = ", " if found == "," else ""
-        scanner.drop(found)
-        if found in brackets:
+        elif found in quotes:
+            sink(comma + '"')
+        elif found in brackets:
+            sink(comma + ("{" if found == "{" else "["))
             closers.append(brackets[found])
+        else:
+            sink(comma + ": ")
+        comma = ", " if found == "," else ""
+        if found in quotes and not pairs.escapes and len(closers) == 1:
+            yield from _unescaped_string(scanner, sink)
         elif found in quotes:
             yield from _literal_string(scanner, found, python, sink)
+        else:
+            scanner.drop(found)
 
 
-def _literal_string(scanner: Scanner, quote: str, python: bool, sink: Sink) -> Reading[None]:
+def python_to_json(source: str) -> str | None:
+    """One Python literal as JSON, or None if it is not one."""
+    scanner = Scanner(NO_MARKUP)
+    scanner.add(f"value={source})")
+    scanner.ended = True
+    pieces: list[str] = []
+    try:
+        next(literal_pairs(scanner, _PYTHON, ")", (), pieces.append), None)
+    except (CutOff, Malformed):
+        return None
+    text = "".join(pieces).removeprefix('{"value": ').removesuffix("}")
+    return text if scanner.peek(0, 2) == ")" else None
+
+
+def _word(scanner: Scanner, stops: tuple[str, ...], python: bool) -> Reading[tuple[str, str]]:
+    """The bare word before the next of `stops`, and that stop. A bare key may hold colons, as og:title does."""
+    pieces: list[str] = []
+    found = yield from scanner.before(stops, pieces.append)
+    while found == ":" and pieces and not python:
+        end = yield from scanner.span(_REST_OF_KEY, 1)
+        if scanner.peek(end, end + 1) != ":":
+            break
+        pieces.append(scanner.take(end))
+    return "".join(pieces).strip(), found
+
+
+def _literal_string(scanner: Scanner, mark: str, python: bool, sink: Sink) -> Reading[None]:
     def write(text: str) -> None:
-        sink(_quote(text)[1:-1])
+        sink(quote(text)[1:-1])
 
-    while (yield from scanner.before((quote, "\\") if python else (quote,), write)) != quote:
+    scanner.drop(mark)
+    while (yield from scanner.before((mark, "\\") if python else (mark,), write)) != mark:
         character = yield from _python_escape(scanner)
         if "\ud800" <= character <= "\udfff":  # half of a pair, which JSON writes as an escape too
             sink(json.dumps(character)[1:-1])
         else:
             write(character)
-    scanner.drop(quote)
+    scanner.drop(mark)
     sink('"')
+
+
+def _unescaped_string(scanner: Scanner, sink: Sink) -> Reading[None]:
+    """Its quotes may be text too. Only one that is followed by the next argument, or by the call's end, closes it."""
+    mark = scanner.take(1)
+    while True:
+        yield from scanner.before((mark,), lambda text: sink(quote(text)[1:-1]))
+        scanner.take(1)
+        if (yield from scanner.exactly(",")):
+            end = yield from scanner.span(_NEXT_KEY, 1)
+            closes = scanner.peek(end, end + 1) in ("=", ")")
+        else:
+            closes = (yield from scanner.exactly(")")) and (yield from _ends_call(scanner))
+        if closes:
+            sink('"')
+            return
+        sink(quote(mark)[1:-1])
+
+
+def _ends_call(scanner: Scanner) -> Reading[bool]:
+    """Whether the bracket that comes next is followed by the end of its list, or by another call."""
+    try:
+        if (yield from scanner.exactly("]", 1)):
+            return True
+        end = yield from scanner.span(_NEXT_KEY, 2)
+    except CutOff:
+        return True
+    follower = scanner.peek(1, 2)
+    return scanner.peek(end, end + 1) == "(" if follower in ",\n" else follower == "<" or follower >= "\ud800"
 
 
 def _python_escape(scanner: Scanner) -> Reading[str]:

@@ -2,64 +2,89 @@
 
 import re
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from banyan.chat import arguments
 from banyan.chat.call_ids import new_id
+from banyan.chat.elements import ElementReader
 from banyan.chat.emitter import Emitter
-from banyan.chat.formats import CallFormat
-from banyan.chat.markup import TAG, words
+from banyan.chat.formats import CallFormat, Envelope, lead
+from banyan.chat.markup import TAG
 from banyan.chat.scanner import NAME, SPACE, CutOff, Malformed, Reading, Scanner, Sink, ignore
+from banyan.chat.tagged import TaggedReader
 
-ARGUMENT_KEYS = ("arguments", "parameters")
 _NUMBER = re.compile(r":\d+$")
+_NAME_PREFIX = re.compile(r"(?<![\w<|])\w+[.:]$")  # such as "functions.", which runs on into the name
+_SHORTEST_SLIP_LEAD = 4
+
+
+@dataclass(frozen=True)
+class CallRules:
+    """What the calls of one reply may be."""
+
+    format: CallFormat
+    tools: Mapping[str, Any] = field(default_factory=dict)  # each tool's parameters, by its name
+    earlier_calls: int = 0  # in the conversation
+    exact: bool = False  # a grammar shapes the output, so it has no slips
 
 
 class CallReader:
-    """`tools` gives each tool's parameters by its name. `number` is the count of the conversation's earlier calls."""
-
-    def __init__(
-        self, calls: CallFormat, tools: Mapping[str, Any], number: int, scanner: Scanner, emitter: Emitter
-    ) -> None:
-        self._format, self._tools, self._number = calls, tools, number
-        self._scanner, self._emitter = scanner, emitter
+    def __init__(self, rules: CallRules, scanner: Scanner, emitter: Emitter) -> None:
+        self._format = calls = rules.format
+        self._tools = rules.tools
+        self._exact = rules.exact
+        self._number = rules.earlier_calls
+        self._scanner = scanner
+        self._emitter = emitter
         self._arguments: list[str] = []
-        self.openers = (calls.opener.strip(), *calls.other_openers)
-        tags = TAG.findall(calls.call_start)[:1]
+        self._envelope = calls.envelope or Envelope()
+        self._argument_keys = (self._envelope.arguments, "arguments", "parameters")
+
+        call_start = "" if calls.envelope else calls.call_start
+        prefix = _NAME_PREFIX.search(call_start)
+        self._name_prefix = prefix[0] if prefix else ""
+        self._call_start = call_start.removesuffix(self._name_prefix)
         self._closer = calls.closer.strip()
-        self._bounds = tuple(filter(None, (*self.openers, *tags, self._closer, *TAG.findall(calls.call_end))))
-        self._resumes = tuple(filter(None, (*self.openers, *tags, self._closer, calls.envelope and "{")))
+
+        # A harmony call is found by its header.
+        self.opener = "" if calls.frame.header_tags else lead(calls.opener)
+        self.bare_lead = self._bare_lead(lead(call_start))  # where to look for a call that lacks its opener
+        tags = TAG.findall(call_start)[:1]
+        closers = (self._closer, *calls.frame.ends)
+        self._bounds = tuple(filter(None, (self.opener, *tags, *closers, *TAG.findall(calls.call_end))))
+        self._resumes = tuple(filter(None, (self.opener, *tags, self._closer, "{" if calls.envelope else "")))
+
+    def _bare_lead(self, call_lead: str) -> str:
+        calls = self._format
+        if calls.bare:
+            return "[" if calls.bracketed else "{" if calls.envelope else call_lead
+        may_slip = self._tools and not self._exact and len(call_lead) >= _SHORTEST_SLIP_LEAD
+        return call_lead if may_slip else ""
 
     def bare_call_is_next(self) -> Reading[bool]:
         """With no opener to tell a call from an answer, it takes a tool's name and the start of its arguments."""
-        scanner = self._scanner
-        try:
-            if self._format.envelope:
-                at = (yield from scanner.ahead('{ "name" : "')) or (
-                    yield from scanner.ahead('{ "type" : "function" , "name" : "')
-                )
-            else:
-                at = yield from scanner.span(SPACE, 1)
-            end = at and (yield from scanner.span(NAME, at))
-        except CutOff:
+        at = 0
+        if self._format.bare and self._format.bracketed and not (at := (yield from self._scanner.is_next("["))):
             return False
-        if end == at or (self._tools and scanner.peek(at, end) not in self._tools):
-            return False
-        if self._format.envelope:
-            for key in ARGUMENT_KEYS:
-                if (yield from scanner.ahead(f'" , "{key}"', end)):
-                    return True
-            return False
-        if not (at := (yield from scanner.ahead(self._format.name_end, end))):
-            return False
-        end = yield from scanner.span(NAME, (yield from scanner.span(SPACE, at)))
-        return (yield from scanner.next_character(end)) == ("=" if scanner.peek(at, end).strip() else ")")
+        return (yield from self._call_is_at(at))
 
-    def group(self, opener: str) -> Reading[None]:
-        """Reads from `opener`, which is "" for a bare call, to the end of the closer."""
+    def header_is_next(self) -> Reading[bool]:
+        """Whether a message begins with the header of a call. If so, the header is consumed."""
+        header = self._format.header
+        end = yield from self._scanner.is_next(header)
+        if not end or not (yield from self._scanner.is_next(self.opener, end)):
+            return False
+        self._scanner.take(end)
+        yield from self._scanner.skip_space()
+        return True
+
+    def group(self, has_opener: bool) -> Reading[None]:
+        """Reads from the opener, or from a bare call, to the end of the closer."""
         scanner = self._scanner
         scanner.record = []
-        scanner.drop(opener)
+        if has_opener and not (yield from scanner.accept(self._format.opener)):
+            scanner.drop(self.opener)
         bracketed = yield from scanner.accept("[")
         more = not bracketed or (yield from scanner.next_character()) != "]"
         while more:
@@ -78,47 +103,119 @@ class CallReader:
             yield from scanner.accept("]")
         yield from scanner.accept(self._closer)
 
+    def message(self, name: str) -> Reading[None]:
+        """Reads a message that holds only the arguments of a call to `name`."""
+        self._start(name)
+        try:
+            yield from arguments.json_value(self._scanner, self._bounds, self._write)
+        except Malformed:
+            self._emitter.end(complete=False)
+            yield from self._scanner.before(self._bounds, ignore)
+        else:
+            self._emitter.end(arguments.is_object("".join(self._arguments)))
+
+    def _call_is_at(self, at: int) -> Reading[bool]:
+        scanner = self._scanner
+        try:
+            if self._format.envelope:
+                name_key = f'"{self._envelope.name}" : "'
+                typed = f'{{ "type" : "function" , {name_key}'
+                at = (yield from scanner.ahead("{ " + name_key, at)) or (yield from scanner.ahead(typed, at))
+                if not at:
+                    return False
+            elif self._call_start and not (at := (yield from scanner.ahead(self._call_start, at))):
+                return False
+            at = yield from scanner.span(SPACE, at)
+            end = yield from scanner.span(NAME, at)
+        except CutOff:
+            return False
+        name = scanner.peek(at, end) if self._format.envelope else self._name_in(scanner.peek(at, end))
+        if not name or (self._tools and name not in self._tools):
+            return False
+        return (yield from self._arguments_are_at(end))
+
+    def _arguments_are_at(self, at: int) -> Reading[bool]:
+        """Whether the end of a name stands at the offset, and then the start of arguments."""
+        scanner = self._scanner
+        calls = self._format
+        if calls.envelope:
+            for key in self._argument_keys:
+                if (yield from scanner.ahead(f'" , "{key}"', at)):
+                    return True
+            return False
+        if not (at := (yield from scanner.ahead(calls.name_end, at))):
+            return False
+        if calls.pairs is None:
+            return (yield from scanner.next_character(at)) == "{"
+        if (yield from scanner.ahead(calls.arguments_end, at)):
+            return True
+        if calls.pairs.key_start:
+            return (yield from scanner.ahead(calls.pairs.key_start, at)) > 0
+        start = yield from scanner.span(SPACE, at)
+        end = yield from scanner.span(NAME, start)
+        key_end = calls.pairs.key_end.strip()
+        return end > start and (
+            key_end in scanner.peek(start, end) or (yield from scanner.next_character(end)) == key_end
+        )
+
+    def _name_in(self, word: str) -> str:
+        """The tool's name, or "". Its prefix may be cut short only if the rest leaves no doubt."""
+        if self._format.ids == "numbered":
+            word = _NUMBER.sub("", word)
+        prefix = self._name_prefix
+        if word.startswith(prefix):
+            return word.removeprefix(prefix)
+        names = (word.removeprefix(prefix[cut:]) for cut in range(1, len(prefix) + 1))
+        return next((name for name in names if name in self._tools), "")
+
     def _call(self) -> Reading[None]:
-        is_envelope = (yield from self._scanner.skip_space()) == "{"
-        yield from self._envelope() if is_envelope else self._named()
+        starts_with_brace = (yield from self._scanner.skip_space()) == "{"
+        is_envelope = starts_with_brace and not self._call_start.startswith("{")
+        yield from self._read_envelope() if is_envelope else self._read_named()
         self._emitter.end(arguments.is_object("".join(self._arguments)))
         if not is_envelope:
             yield from self._scanner.accept(self._format.call_end)
 
     def _another(self, bracketed: bool) -> Reading[bool]:
         """Whether the group goes on with a call. If so, the separator is consumed."""
-        scanner, calls = self._scanner, self._format
+        scanner = self._scanner
+        calls = self._format
         at = (yield from scanner.ahead(",")) or (yield from scanner.ahead(";"))
+        if not at and calls.grouped:
+            at = yield from scanner.ahead(calls.separator or "")
         following = yield from scanner.next_character(at)
-        if calls.call_start:
-            more = (yield from scanner.ahead(words(calls.call_start)[0], at)) > 0
+        if call_lead := lead(self._call_start) or self._name_prefix:
+            more = (yield from scanner.ahead(call_lead, at)) > 0 and not (yield from scanner.ahead(self._closer))
         elif bracketed:
             more = following != "]" if at else following == "{"
+        elif following == "{":
+            more = bool(at or calls.closer)
         else:
-            more = following == "{" and bool(at or calls.closer)
+            more = calls.grouped and not calls.envelope and following.isidentifier() and bool(at or calls.closer)
         if more or bracketed:
             scanner.take(at)
         return more
 
     def _recover(self) -> Reading[bool]:
         """Skips the rest of a faulty call, which is text if it never got a name. Returns whether the group goes on."""
-        scanner, emitter = self._scanner, self._emitter
+        scanner = self._scanner
         sink: Sink = ignore
         if scanner.record is None:
-            emitter.end(complete=False)
+            self._emitter.end(complete=False)
         else:
-            sink = emitter.prose
-            sink("".join(scanner.record))
+            sink = self._emitter.prose
+            recorded = "".join(scanner.record)
             scanner.record = None
+            sink(scanner.markup.plain(recorded) or scanner.take(1))
             if not self._closer:
                 return False
         while (found := (yield from scanner.before(self._resumes, sink))) == "{":
-            if (yield from self.bare_call_is_next()):
+            if (yield from self._call_is_at(0)):
                 return True
             sink(scanner.take(1))
         if found == self._closer:
             sink(scanner.drop(found))
-        return found != self._closer and found not in self.openers
+        return found not in (self._closer, self.opener)
 
     def _start(self, name: str) -> None:
         self._scanner.record = None
@@ -130,38 +227,56 @@ class CallReader:
         self._arguments.append(text)
         self._emitter.arguments(text)
 
-    def _named(self) -> Reading[None]:
-        scanner, calls = self._scanner, self._format
-        if not calls.name_end and not calls.pairs:
+    def _read_named(self) -> Reading[None]:
+        scanner = self._scanner
+        calls = self._format
+        if calls.envelope:
             raise Malformed
-        for word in words(calls.call_start):  # one at a time, so that recovery never stops here again
-            yield from scanner.expect(word)
-        yield from scanner.skip_space()
-        name = scanner.take((yield from scanner.span(NAME)))
-        if calls.ids == "numbered":
-            name = _NUMBER.sub("", name)
-        if not name:
-            raise Malformed
+        name = yield from self._read_name()
         if calls.annotated:
-            last = words(calls.name_end)[-1]
+            last = calls.name_end.split()[-1]
             yield from scanner.before((last, "\n", *self._bounds), ignore)
             yield from scanner.expect(last)
         else:
             yield from scanner.expect(calls.name_end)
-        pairs, end = calls.pairs, calls.call_end or self._closer
-        # Where only a pair or the end marks the name off, its absence shows that this is no name.
-        follower = pairs.key_start if pairs and not calls.name_end.strip() else ""
-        if follower and not ((yield from scanner.ahead(follower)) or (yield from scanner.ahead(end))):
+        pairs = calls.pairs
+        # Where only a pair or the end marks the name off, their absence shows that this is no name.
+        followers = (pairs.key_start, calls.arguments_end) if pairs and not calls.name_end.strip() else ()
+        if followers and not ((yield from scanner.ahead(followers[0])) or (yield from scanner.ahead(followers[1]))):
             raise Malformed
         self._start(name)
+        yield from self._read_arguments(self._tools.get(name))
+
+    def _read_arguments(self, parameters: Any) -> Reading[None]:
+        scanner = self._scanner
+        calls = self._format
+        pairs = calls.pairs
         if pairs is None:
             yield from arguments.json_value(scanner, self._bounds, self._write)
         elif pairs.values == "tagged":
-            yield from arguments.tagged_pairs(scanner, pairs, end, self._tools.get(name), self._write)
+            yield from TaggedReader(scanner, calls, pairs, self._exact).read(parameters, self._write)
+        elif pairs.values == "elements":
+            yield from ElementReader(scanner, pairs, parameters, self._write, self._exact).read()
+            if not (yield from scanner.ahead(calls.arguments_end)):
+                raise Malformed
         else:
-            yield from arguments.literal_pairs(scanner, pairs, end, self._bounds, self._write)
+            bracket = calls.arguments_end.strip()[0]
+            yield from arguments.literal_pairs(scanner, pairs, bracket, self._bounds, self._write)
 
-    def _envelope(self) -> Reading[None]:
+    def _read_name(self) -> Reading[str]:
+        scanner = self._scanner
+        yield from scanner.expect(self._call_start)
+        yield from scanner.skip_space()
+        word = scanner.peek(0, (yield from scanner.span(NAME)))
+        name_end = self._format.name_end[:1]
+        if name_end and name_end in word:  # such as a colon, which a name may hold too
+            word = word.rpartition(name_end)[0]
+        scanner.take(len(word))
+        if not (name := self._name_in(word)):
+            raise Malformed
+        return name
+
+    def _read_envelope(self) -> Reading[None]:
         """The members come in any order. Arguments that precede the name wait for it."""
         scanner = self._scanner
         scanner.take(1)
@@ -170,15 +285,15 @@ class CallReader:
         while True:
             key = yield from self._string()
             yield from scanner.expect(":")
-            if key == "name" and not named:
+            if key == self._envelope.name and not named:
                 self._start((yield from self._string()))
                 self._write("".join(early))
                 named = True
-            elif key in ARGUMENT_KEYS and not has_arguments:
+            elif key in self._argument_keys and not has_arguments:
                 yield from arguments.json_value(scanner, self._bounds, self._write if named else early.append)
                 has_arguments = True
-            elif key in ("type", "id"):
-                yield from self._string()
+            elif key in ("type", "id", *self._envelope.others):
+                yield from arguments.json_value(scanner, self._bounds, ignore)
             else:  # to ignore it could drop arguments
                 raise Malformed
             if not (yield from scanner.accept(",")):

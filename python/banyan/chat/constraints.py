@@ -1,7 +1,7 @@
 """Builds the grammar of an answer or a reply, and refuses what cannot be enforced."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,6 +11,7 @@ from banyan.chat.markup import Markup
 from banyan.chat.tool_grammar import ReplyRules, reply_grammar
 from banyan.grammar.checker import Checker
 from banyan.grammar.compiler import GrammarError, check_depth, compile_format
+from banyan.grammar.keywords import variants
 from banyan.protocol.messages import RequestError
 
 _SECONDS_FOR_TOOLS = 10
@@ -22,13 +23,19 @@ class Constraints:
     """Any thread may call it. Its methods block while a grammar is tried, so the server calls them as recipes."""
 
     def __init__(self, checker: Checker, whitespace: str | None) -> None:
-        self._checker, self._whitespace = checker, whitespace
+        self._checker = checker
+        self._whitespace = whitespace
 
     def answer(self, output_format: OutputFormat) -> str:
         kind, spec, param = output_format.kind, output_format.spec, output_format.param
         whitespace = self._whitespace if output_format.whitespace is None else output_format.whitespace
         try:
-            return self._checked(compile_format(kind, spec, whitespace))
+            for grammar in compile_format(kind, spec, whitespace, output_format.strict):
+                try:
+                    return self._checked(grammar)
+                except GrammarError as error:
+                    fault = error
+            raise fault
         except GrammarError as error:
             raise RequestError(f"`{param}` cannot be enforced: {error}", param) from error
 
@@ -36,8 +43,6 @@ class Constraints:
         """`tools` are those that may be called."""
 
         def attempt(rules: ReplyRules, parameters: dict[str, dict[str, Any]]) -> str:
-            for schema in parameters.values():
-                check_depth(schema)
             grammar = reply_grammar(replace(rules, tools=parameters), markup)
             return grammar if grammar == rules.answer else self._checked(grammar)
 
@@ -55,7 +60,7 @@ class Constraints:
         deadline = time.monotonic() + _SECONDS_FOR_TOOLS
         try:
             try:
-                return attempt(rules, {tool.name: _schemas(tool)[0] for tool in tools})
+                return attempt(rules, {tool.name: next(_schemas(tool)) for tool in tools})
             except GrammarError:
                 return attempt(rules, {tool.name: enforceable(tool) for tool in tools})
         except GrammarError as error:
@@ -66,18 +71,29 @@ class Constraints:
         return grammar
 
 
-def _schemas(tool: Tool) -> list[dict[str, Any]]:
+def _schemas(tool: Tool) -> Iterator[dict[str, Any]]:
     """What to hold a tool's arguments to, best first. Only a strict tool's schema is a promise."""
-    schema = tool.parameters
-    if schema is None:
-        return [_NO_PARAMETERS]
-    properties, required = schema.get("properties"), schema.get("required", [])
+    schema = _NO_PARAMETERS if tool.parameters is None else tool.parameters
+    try:
+        check_depth(schema)
+    except GrammarError as error:
+        if tool.strict:
+            raise RequestError(
+                f"The parameters of the tool {tool.name!r} cannot be enforced: {error}", "tools"
+            ) from None
+        yield {}
+        return
+    properties = schema.get("properties")
+    required = schema.get("required", [])
     if not (isinstance(properties, dict) and isinstance(required, list)):
-        return [schema] if tool.strict else [schema, {}]
-    named = [key for key in required if isinstance(key, str) and key in properties]
-    if named == required and schema.keys().isdisjoint(_MAY_ADD_KEYS):  # a tool has no use for keys it does not name
-        schema = schema | {"additionalProperties": False}
-    if tool.strict:
-        return [schema]
-    typed = {key: {"type": sorted(schemas.types(value, schema))} for key, value in properties.items()}
-    return [schema, {"properties": typed, "required": named}, {}]
+        yield from variants(schema, tool.strict)
+    else:
+        named = [key for key in required if isinstance(key, str) and key in properties]
+        if named == required and schema.keys().isdisjoint(_MAY_ADD_KEYS):  # a tool has no use for keys it does not name
+            schema = schema | {"additionalProperties": False}
+        yield from variants(schema, tool.strict)
+        if not tool.strict:
+            typed = {key: {"type": sorted(schemas.types(value, schema))} for key, value in properties.items()}
+            yield {"properties": typed, "required": named, "additionalProperties": False}
+    if not tool.strict:
+        yield {}

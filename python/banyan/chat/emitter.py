@@ -9,6 +9,7 @@ class Emitter:
     def __init__(self) -> None:
         self.kind: Kind | None = None  # of the open block
         self._index = -1
+        self._has_text = False
         self._events: list[Event] = []
         self._pieces: list[str] = []  # of the next Delta
         self._space: list[str] = []  # held until it is known whether text or markup follows
@@ -29,6 +30,10 @@ class Emitter:
     def verbatim(self, text: str, kind: Kind = "text") -> None:
         if self.kind != kind:
             self._start(kind)
+            if kind == "text":
+                if self._has_text:  # clients join the text blocks of a reply
+                    self._space.insert(0, "\n\n")
+                self._has_text = True
         if self._space:
             self._pieces += self._space
             self._space = []

@@ -203,11 +203,9 @@ class History:
     def _add_missing_turns(self, turns: list[_Turn]) -> list[_Turn]:
         shapes = self._shapes
         start = next((index for index, turn in enumerate(turns) if turn.role not in _INSTRUCTORS), len(turns))
-        if not any(turn.role == "user" for turn in turns):
-            lacks_opening = not shapes.without_user or not turns
-        else:
-            lacks_opening = turns[start].role != "user" and not shapes.assistant_first
-        if lacks_opening:
+        lacks_user = not any(turn.role == "user" for turn in turns)
+        starts_with_reply = start < len(turns) and turns[start].role == "assistant"
+        if not turns or (lacks_user and not shapes.without_user) or (starts_with_reply and not shapes.assistant_first):
             turns = [*turns[:start], _Turn("user", _OPENING), *turns[start:]]
         if shapes.calls is None or shapes.calls.user_after_result:
             return turns

@@ -8,12 +8,16 @@ import re
 from collections.abc import Iterable, Mapping
 
 TAG = re.compile(r"(<[^<>\s]+>|\[/?[A-Z_]+\]|◁[^◁▷]+▷)")
+_SINGLE = re.compile(r"([{}\ud800-\udfff\ue010-\ue014])")  # a brace, a marker or a hole
+# Some tokenizers add runs of whitespace, digits or plain words, which are text.
+_MARKER = re.compile(r"(?=.*\W)\S{3,}")
 _FIRST_SURROGATE = 0xD800
 
 
 def words(literal: str) -> list[str]:
     """The parts of a literal, between which a model may put any whitespace or none."""
-    return [word for piece in literal.split() for word in TAG.split(piece) if word]
+    pieces = [piece for run in literal.split() for piece in _SINGLE.split(run)]
+    return [word for piece in pieces for word in TAG.split(piece) if word]
 
 
 class Stops:
@@ -34,23 +38,30 @@ class Markup:
     """Shared by all parsers of the same formats. `tokens` are the tokenizer's added tokens, by their text."""
 
     def __init__(self, literals: Iterable[str], tokens: Mapping[str, int]) -> None:
-        tags = {tag for literal in literals for tag in TAG.findall(literal)}
-        self.marker_ids = {tag: tokens[tag] for tag in sorted(tags) if tag in tokens}
-        self._codes = {tag: chr(_FIRST_SURROGATE + i) for i, tag in enumerate(self.marker_ids)}
-        self._tags = {ord(code): tag for tag, code in self._codes.items()}
+        written = "\n".join(literals)
+        markers = sorted((token for token in tokens if token in written and _MARKER.fullmatch(token)), key=len)[::-1]
+        self.marker_ids = {marker: tokens[marker] for marker in markers}
+        self._markers = re.compile("(" + ("|".join(map(re.escape, markers)) or "(?!)") + ")")
+        self._codes = {marker: chr(_FIRST_SURROGATE + i) for i, marker in enumerate(markers)}
+        self._tags = {ord(code): marker for marker, code in self._codes.items()}
         self._stops: dict[tuple[str, ...], Stops] = {}
         self._words: dict[str, list[str]] = {}
 
+    def split(self, literal: str) -> list[str]:
+        """The literal's markers, and the text between them."""
+        return [piece for piece in self._markers.split(literal) if piece]
+
     def spell(self, literal: str) -> str:
-        return TAG.sub(lambda tag: self._codes.get(tag[0], tag[0]), literal)
+        return self._markers.sub(lambda marker: self._codes[marker[0]], literal)
 
     def mark(self, text: str, markers: list[int]) -> str:
         """Spells the markers of an output, which begin at the offsets `markers`."""
-        pieces, done = [], 0
+        pieces = []
+        done = 0
         for start in markers:
-            if (tag := TAG.match(text, start)) and tag[0] in self._codes:
-                pieces += [text[done:start], self._codes[tag[0]]]
-                done = tag.end()
+            if marker := self._markers.match(text, start):
+                pieces += [text[done:start], self._codes[marker[0]]]
+                done = marker.end()
         return "".join(pieces) + text[done:]
 
     def plain(self, spelled: str) -> str:
@@ -63,5 +74,8 @@ class Markup:
 
     def words(self, literal: str) -> list[str]:
         if (spelled := self._words.get(literal)) is None:
-            spelled = self._words[literal] = [self.spell(word) for word in words(literal)]
+            spelled = self._words[literal] = words(self.spell(literal))
         return spelled
+
+
+NO_MARKUP = Markup((), {})

@@ -7,15 +7,16 @@ from functools import cached_property, partial
 
 import msgspec
 
+from banyan.chat.calls import CallRules
 from banyan.chat.constraints import Constraints
 from banyan.chat.conversation import Conversation, OutputFormat, Text, Tool, ToolCall
-from banyan.chat.formats import CALL_FORMATS, REASONING_FORMATS, SMOLLM2, CallFormat, F, ReasoningFormat, choose
+from banyan.chat.findings import Findings
+from banyan.chat.formats import CallFormat, Frame, ReasoningFormat
 from banyan.chat.history import without_media
-from banyan.chat.learning.effort import Efforts, learn_efforts
-from banyan.chat.learning.shapes import learn_shapes
-from banyan.chat.learning.trials import Trials
+from banyan.chat.learning.dialect import learn_dialect
 from banyan.chat.media import Attachments, media_of
-from banyan.chat.parser import Parser, Place, Syntax
+from banyan.chat.named_formats import CALL_FORMATS, REASONING_FORMATS, SMOLLM2, F, NamedFormat, named
+from banyan.chat.parser import Parser, ParserState, Syntax
 from banyan.chat.prompt import OWN_VARIABLES, Prompter
 from banyan.chat.template import load_templates
 from banyan.chat.tool_grammar import ReplyRules
@@ -55,31 +56,36 @@ class ChatModel:
     def __init__(
         self, config: ChatConfig, tokenizer: Tokenizer, vocab_size: int, placeholders: Placeholders | None = None
     ) -> None:
+        self._tokenizer = tokenizer
+        self._placeholders = placeholders
+        self._default_variables = config.default_chat_template_kwargs or {}
+        if reserved := sorted(OWN_VARIABLES & self._default_variables.keys()):
+            raise StartupError(f"--default-chat-template-kwargs cannot set `{reserved[0]}`.")
+
+        tokens = {token.content: i for i, token in tokenizer.backend.get_added_tokens_decoder().items()}
+        eos_tokens = [text for text, token_id in tokens.items() if token_id in tokenizer.eos_token_ids]
         templates = load_templates(config.chat_template, tokenizer.folder, tokenizer.settings)
-        self._source = source = "".join(template.source for template in templates.values())
-        self._tokenizer, self._placeholders = tokenizer, placeholders
+        self._dialects = {name: learn_dialect(template, eos_tokens) for name, template in templates.items()}
+        self._dialect = self._dialects.get("tool_use") or self._dialects.get("default")
         try:
-            calls = _format(CALL_FORMATS, config.tool_call_parser, source, "--tool-call-parser")
-            self._reasoning = _format(REASONING_FORMATS, config.reasoning_parser, source, "--reasoning-parser")
+            calls = self._call_format(config.tool_call_parser, "--tool-call-parser")
+            self._reasoning = self._reasoning_format(config.reasoning_parser, "--reasoning-parser")
             for_llguidance({}, config.constrained_json_whitespace_pattern)
         except (RequestError, GrammarError) as error:
             raise StartupError(str(error)) from error
         self._calls = calls or SMOLLM2
-        self._default_variables = config.default_chat_template_kwargs or {}
-        if reserved := sorted(OWN_VARIABLES & self._default_variables.keys()):
-            raise StartupError(f"--default-chat-template-kwargs cannot set `{reserved[0]}`.")
-        self._prompters: dict[str, Prompter] = {}
-        self._efforts: dict[str, Efforts] = {}
-        for name, template in templates.items():
-            trials = Trials(template)
-            self._efforts[name] = learn_efforts(trials)
-            shapes = learn_shapes(trials, self._efforts[name].variables(True, None, {}))
-            if calls is None:
-                shapes = replace(shapes, tools=None, calls=None)
-            self._prompters[name] = Prompter(trials, shapes, self._calls)
-        tokens = {token.content: i for i, token in tokenizer.backend.get_added_tokens_decoder().items()}
-        self._with_tools = Syntax.of(self._calls, self._reasoning, tokens)
-        self._without_tools = Syntax.of(None, self._reasoning, tokens)
+        self.findings = self._dialect and Findings.of(
+            self._dialect, self._calls, self._reasoning, config.tool_call_parser
+        )
+
+        self._prompters = {}
+        for name, dialect in self._dialects.items():
+            # A template whose calls cannot be read must not show the model its own format.
+            shapes = dialect.shapes if calls else replace(dialect.shapes, tools=None, calls=None)
+            self._prompters[name] = Prompter(dialect.trials, shapes, self._calls)
+        self._frame = self._dialect.frame if self._dialect else Frame()
+        self._with_tools = Syntax.of(self._calls, self._reasoning, self._frame, tokens)
+        self._without_tools = Syntax.of(None, self._reasoning, self._frame, tokens)
         self._constraints = Constraints(Checker(tokenizer, vocab_size), config.constrained_json_whitespace_pattern)
 
     def prepare(self, conversation: Conversation, rendered: str | None = None) -> ChatPrompt:
@@ -92,30 +98,38 @@ class ChatModel:
         callable_tools = _callable_tools(conversation)
         name = "tool_use" if conversation.tools and "tool_use" in self._prompters else "default"
         conversation, attachments = self._attach_media(conversation)
-        efforts = self._efforts[name]
+        efforts = self._dialects[name].efforts
         asked = efforts.variables(conversation.thinking, conversation.reasoning_effort, conversation.template_kwargs)
-        variables = efforts.variables(None, None, self._default_variables) | asked
+        variables = efforts.with_defaults(asked, self._default_variables)
         listed = conversation.tools if conversation.listed_tools is None else conversation.listed_tools
         text = rendered
         if text is None:
             text = self._prompters[name].render(replace(conversation, tools=listed), variables, attachments)
-        start, reasoning = _start(text, conversation, self._reasoning), self._reasoning
-        has_budget = conversation.reasoning_budget is not None and efforts.thinks(variables)
-        if reasoning and start == "turn" and has_budget:
+
+        syntax = self._with_tools if conversation.tools else self._without_tools
+        start = _start(text, conversation, syntax)
+        thinks = efforts.thinks(variables)
+        if syntax.reasoning and start == "turn" and thinks and conversation.reasoning_budget is not None:
             # The budget is counted from the first token, so the model must not be left to open its reasoning.
-            text, start = text + reasoning.opener, "reasoning"
+            text += syntax.reasoning.opener
+            start = "reasoning"
         syntax = replace(
-            self._with_tools if conversation.tools else self._without_tools,
-            tools={tool.name: tool.parameters for tool in callable_tools},
-            earlier_calls=sum(isinstance(b, ToolCall) for message in conversation.messages for b in message.blocks),
+            syntax,
             start=start,
+            thinks=thinks,
             separate_reasoning=conversation.separate_reasoning,
             structured=conversation.output_format is not None and conversation.tool_choice != "required",
         )
         limits, grammar = self._constraint(conversation, callable_tools, syntax)
-        syntax = replace(syntax, calls=syntax.calls if callable_tools else None, constrained=limits is not None)
-        marker_ids, media = tuple(syntax.markup.marker_ids.values()), attachments.media if attachments else ()
-        return ChatPrompt(text, limits, grammar, marker_ids, partial(Parser, syntax), media)
+        rules = CallRules(
+            self._calls,
+            tools={tool.name: tool.parameters for tool in callable_tools},
+            earlier_calls=sum(isinstance(b, ToolCall) for message in conversation.messages for b in message.blocks),
+            exact=grammar is not None,
+        )
+        new_parser = partial(Parser, replace(syntax, calls=rules if callable_tools else None))
+        marker_ids = tuple(syntax.markup.marker_ids.values())
+        return ChatPrompt(text, limits, grammar, marker_ids, new_parser, attachments.media if attachments else ())
 
     def constrain(self, output_format: OutputFormat) -> Recipe:
         """The grammar for a raw prompt."""
@@ -125,15 +139,28 @@ class ChatModel:
         self, tool_call_parser: str | None = None, reasoning_parser: str | None = None, tools: Sequence[Tool] = ()
     ) -> Parser:
         """A parser for text that comes without token ids. None leaves a part unparsed; "auto" is the model's format."""
-        calls: CallFormat | None = self._calls
+        calls = self._calls if tool_call_parser == "auto" else self._call_format(tool_call_parser, "tool_call_parser")
         reasoning = self._reasoning
-        if tool_call_parser != "auto":
-            calls = _format(CALL_FORMATS, tool_call_parser, self._source, "tool_call_parser")
         if reasoning_parser != "auto":
-            reasoning = _format(REASONING_FORMATS, reasoning_parser, self._source, "reasoning_parser")
-        start: Place = "reasoning" if reasoning and reasoning.implied else "turn"
-        parameters = {tool.name: tool.parameters for tool in tools}
-        return Parser(replace(Syntax.of(calls, reasoning, {}), tools=parameters, start=start))
+            reasoning = self._reasoning_format(reasoning_parser, "reasoning_parser")
+        frame = self._frame if "auto" in (tool_call_parser, reasoning_parser) else Frame()
+        syntax = replace(
+            Syntax.of(calls, reasoning, frame, {}),
+            calls=CallRules(calls, {tool.name: tool.parameters for tool in tools}) if calls else None,
+            start="reasoning" if reasoning and reasoning.implied else "turn",
+        )
+        return Parser(syntax)
+
+    def _call_format(self, name: str | None, param: str) -> CallFormat | None:
+        """Where a name means the template's own format, the template knows its spacing best."""
+        if self._dialect and (name == "auto" or name in self._dialect.call_names):
+            return self._dialect.calls
+        return _named(CALL_FORMATS, name, param)
+
+    def _reasoning_format(self, name: str | None, param: str) -> ReasoningFormat | None:
+        if name == "auto":
+            return next(filter(None, (dialect.reasoning for dialect in self._dialects.values())), None)
+        return _named(REASONING_FORMATS, name, param)
 
     def _attach_media(self, conversation: Conversation) -> tuple[Conversation, Attachments | None]:
         if not media_of(conversation.messages):
@@ -164,7 +191,7 @@ class ChatModel:
         if not binds:
             return Constraint(None, closer, budget), None
         rules = ReplyRules(
-            syntax.calls,
+            self._calls if conversation.tools else None,
             offered=tuple(tool.name for tool in conversation.tools),
             required=conversation.tool_choice == "required",
             parallel=conversation.parallel_tool_calls,
@@ -183,9 +210,9 @@ class ChatModel:
         return Constraint(None, closer, budget), recipe
 
 
-def _format(formats: Sequence[F], name: str | None, template: str, param: str) -> F | None:
+def _named(rows: tuple[NamedFormat[F], ...], name: str | None, param: str) -> F | None:
     try:
-        return choose(formats, name, template) if name else None
+        return named(rows, name) if name and name != "auto" else None
     except LookupError as error:
         raise RequestError(f"{param}: {error}", param) from error
 
@@ -225,18 +252,20 @@ def _restricts_calls(conversation: Conversation) -> bool:
     )
 
 
-def _start(prompt: str, conversation: Conversation, reasoning: ReasoningFormat | None) -> Place:
+def _start(prompt: str, conversation: Conversation, syntax: Syntax) -> ParserState:
     """Where in a reply the prompt leaves the model."""
+    reasoning = syntax.reasoning
     begun = ""
     if conversation.continue_final_message:
         begun = "".join(block.text for block in conversation.messages[-1].blocks if isinstance(block, Text))
     if reasoning is None:
         return "text" if begun else "turn"
-    opener, tail = reasoning.opener.strip(), prompt[-256:].rstrip()
+    opener = reasoning.opener.strip()
+    tail = prompt[-256:].rstrip()
     if tail.endswith(opener) or begun.rfind(opener) > begun.rfind(reasoning.closer):
         return "reasoning"
     if tail.endswith(reasoning.closer):
         return "answer"
-    if begun or (reasoning.frame.answer and tail.endswith(reasoning.frame.answer)):
+    if begun or (syntax.frame.answer and tail.endswith(syntax.frame.answer)):
         return "text"
     return "reasoning" if reasoning.implied else "turn"

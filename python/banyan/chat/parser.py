@@ -3,19 +3,25 @@
 import re
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from dataclasses import dataclass
+from functools import partial
+from typing import Literal
 
-from banyan.chat.calls import CallReader
+from banyan.chat.calls import CallReader, CallRules
+from banyan.chat.drafts import DraftedCalls
 from banyan.chat.emitter import Emitter
 from banyan.chat.events import Event
-from banyan.chat.formats import CallFormat, Frame, ReasoningFormat
-from banyan.chat.markup import Markup
-from banyan.chat.scanner import CutOff, Reading, Scanner
+from banyan.chat.formats import CallFormat, Frame, ReasoningFormat, lead
+from banyan.chat.harmony import read_header
+from banyan.chat.markup import NO_MARKUP, Markup, words
+from banyan.chat.scanner import CutOff, Reading, Scanner, Sink
 
 # Where the prompt leaves the model: at the start of its turn, in its reasoning, just after it, or within its answer.
-Place = Literal["turn", "reasoning", "answer", "text"]
+ParserState = Literal["turn", "reasoning", "answer", "text"]
 
+# For a model that may reason without its opener: how many characters wait for a closer before they count as text.
+# The wait delays a stream's first text, so it is short unless the model was asked to think.
+_WAIT_FOR_CLOSER = {True: 1024, False: 24}
 _NEWLINES = re.compile(r"[\r\n]{0,256}")
 
 
@@ -23,24 +29,24 @@ _NEWLINES = re.compile(r"[\r\n]{0,256}")
 class Syntax:
     """What one reply may hold. The default is plain text."""
 
-    markup: Markup = Markup((), {})
-    calls: CallFormat | None = None
-    tools: Mapping[str, Any] = field(default_factory=dict)  # each tool's parameters, by its name
-    earlier_calls: int = 0
+    markup: Markup = NO_MARKUP
+    calls: CallRules | None = None
     reasoning: ReasoningFormat | None = None
     frame: Frame = Frame()
-    start: Place = "turn"
+    start: ParserState = "turn"
+    thinks: bool = True
     separate_reasoning: bool = True  # otherwise it stays in the text, with its markup
-    constrained: bool = False  # a constraint waits for the reasoning's closer, so a call cannot end the reasoning
     structured: bool = False  # a constraint shapes the answer, so nothing within it is markup
 
     @classmethod
-    def of(cls, calls: CallFormat | None, reasoning: ReasoningFormat | None, tokens: Mapping[str, int]) -> "Syntax":
-        """`tokens` are the tokenizer's added tokens, by their text."""
-        frame = next((form.frame for form in (calls, reasoning) if form and form.frame.start), Frame())
+    def of(
+        cls, calls: CallFormat | None, reasoning: ReasoningFormat | None, frame: Frame, tokens: Mapping[str, int]
+    ) -> "Syntax":
+        """`frame` serves where neither format has its own. `tokens` are the tokenizer's added tokens, by their text."""
+        frame = next((form.frame for form in (calls, reasoning) if form and form.frame.literals), frame)
         literals = [*frame.literals, *(calls.literals if calls else ())]
         literals += [reasoning.opener, reasoning.closer] if reasoning else []
-        return cls(Markup(literals, tokens), calls, reasoning=reasoning, frame=frame)
+        return cls(Markup(literals, tokens), CallRules(calls) if calls else None, reasoning, frame)
 
 
 class Parser:
@@ -49,14 +55,18 @@ class Parser:
     def __init__(self, syntax: Syntax | None = None) -> None:
         self._syntax = syntax = syntax or Syntax()
         self.in_reasoning = syntax.start == "reasoning"  # whether the text fed so far ends inside reasoning
-        self._scanner, self._emitter = Scanner(syntax.markup), Emitter()
-        self._calls = syntax.calls and CallReader(
-            syntax.calls, syntax.tools, syntax.earlier_calls, self._scanner, self._emitter
-        )
-        self._openers = self._calls.openers if self._calls else ()
-        self._frame = syntax.frame.literals
-        if syntax.start == "turn":
-            self._scanner.add(syntax.markup.spell(syntax.frame.start))
+        self._scanner = Scanner(syntax.markup)
+        self._emitter = Emitter()
+        self._calls = CallReader(syntax.calls, self._scanner, self._emitter) if syntax.calls else None
+        self._opener = self._calls.opener if self._calls else ""
+        self._bare_lead = self._calls.bare_lead if self._calls else ""
+
+        frame = syntax.frame
+        self._message_starts = tuple(filter(None, (self._scanner.first_word(frame.start), *frame.header_tags[:1])))
+        self._ends = frame.ends
+        if syntax.reasoning and syntax.reasoning.loses_opener and syntax.separate_reasoning:
+            self._ends += (syntax.reasoning.closer,)
+        self._markup = tuple(filter(None, (self._opener, *self._message_starts, *self._ends)))
         self._reading = self._reply()
 
     def feed(self, text: str, markers: list[int] | None = None) -> list[Event]:
@@ -65,9 +75,10 @@ class Parser:
         next(self._reading)
         return self._emitter.take()
 
-    def finish(self) -> list[Event]:
-        """The remaining events, once the output has ended for any reason."""
+    def finish(self, at_limit: bool = False) -> list[Event]:
+        """The remaining events. `at_limit` says that the model did not end the output itself."""
         self._scanner.ended = True
+        self._scanner.at_limit = at_limit
         with suppress(CutOff):
             next(self._reading, None)
         self._emitter.finish()
@@ -75,66 +86,150 @@ class Parser:
 
     def _reply(self) -> Reading[None]:
         """Ends only with the output, by CutOff."""
-        syntax, scanner = self._syntax, self._scanner
-        if syntax.start == "text":
-            yield from self._text()
-        elif syntax.reasoning and syntax.start == "reasoning":
-            yield from self._reasoning(syntax.reasoning)
-        may_reason = syntax.start == "turn" or bool(self._frame)
+        start = self._syntax.start
+        reasoning = self._syntax.reasoning
+        if reasoning and start == "reasoning":
+            yield from self._reasoning(reasoning, (yield from self._take(reasoning.opener)))
+        if start != "text":
+            reopens = start == "answer" and reasoning is not None and reasoning.loses_opener
+            yield from self._message(may_reason=start == "turn" or reopens)
         while True:
-            if may_reason and syntax.reasoning and (yield from self._is_next(syntax.reasoning.opener)):
-                yield from self._reasoning(syntax.reasoning)
-            elif syntax.structured and not (yield from self._markup_is_next()):
-                yield from scanner.before((), self._emitter.verbatim)
-            else:
-                yield from self._text()
-            may_reason = bool(self._frame)
+            yield from self._text()
 
-    def _is_next(self, literal: str) -> Reading[int]:
-        """As Scanner.ahead, for markup whose start is text if the output ends there."""
-        try:
-            return (yield from self._scanner.ahead(literal))
-        except CutOff:
-            return 0
+    def _take(self, literal: str) -> Reading[str]:
+        """The literal as the model wrote it, if it comes next."""
+        return self._scanner.take((yield from self._scanner.is_next(literal)))
+
+    def _message(self, may_reason: bool) -> Reading[None]:
+        """Reads what only the start of a message can be: a header, reasoning, or a structured answer."""
+        syntax = self._syntax
+        if syntax.frame.header_tags:
+            is_answer = yield from self._harmony_message()
+        else:
+            if may_reason and syntax.reasoning:
+                yield from self._reasoning_if_next(syntax.reasoning)
+            is_answer = not (yield from self._call_message())
+            if is_answer and (yield from self._take(syntax.frame.answer)) and syntax.frame.answer[-1].isspace():
+                yield from self._scanner.skip_space()
+        if syntax.structured and is_answer and not (yield from self._markup_is_next()):
+            yield from self._scanner.before((), self._emitter.verbatim)
+
+    def _harmony_message(self) -> Reading[bool]:
+        """Returns whether the message's body is still to be read, as text."""
+        syntax = self._syntax
+        header = yield from read_header(self._scanner, syntax.frame)
+        if header is None:
+            return True
+        if self._calls and syntax.calls and (header.is_function or header.recipient in syntax.calls.tools):
+            yield from self._calls.message(header.recipient)
+            return False
+        if header.is_reasoning and syntax.reasoning and not header.is_function:
+            yield from self._reasoning(syntax.reasoning, header.text)
+            return False
+        if header.is_function or header.is_reasoning:  # a part that was not asked to be parsed
+            self._emitter.verbatim(header.text)
+        return True
+
+    def _call_message(self) -> Reading[bool]:
+        """Reads a message that is addressed to a tool, if one comes next."""
+        calls = self._calls
+        if calls is None or not self._syntax.frame.start:
+            return False
+        if self._opener and (yield from calls.header_is_next()):
+            yield from calls.group(has_opener=True)
+        elif not self._opener and (yield from calls.bare_call_is_next()):
+            yield from calls.group(has_opener=False)
+        else:
+            return False
+        return True
 
     def _markup_is_next(self) -> Reading[bool]:
-        for literal in self._openers + self._frame:
-            if (yield from self._is_next(literal)):
+        for literal in self._markup:
+            if (yield from self._scanner.is_next(literal)):
                 return True
         return False
 
-    def _reasoning(self, reasoning: ReasoningFormat) -> Reading[None]:
-        syntax, scanner, emitter = self._syntax, self._scanner, self._emitter
-        stops = (reasoning.closer, *(() if syntax.constrained else self._openers))
-        opener = scanner.take((yield from self._is_next(reasoning.opener)))
+    def _reasoning_if_next(self, reasoning: ReasoningFormat) -> Reading[None]:
+        if opener := (yield from self._take(reasoning.opener)):
+            yield from self._reasoning(reasoning, opener)
+        elif reasoning.loses_opener and not self._syntax.structured:
+            wait = _WAIT_FOR_CLOSER[self._syntax.thinks]
+            _, found = yield from self._scanner.find((reasoning.closer, self._opener), wait)
+            if found == reasoning.closer:
+                rest_of_opener = yield from self._take(" ".join(words(reasoning.opener)[1:]))
+                yield from self._reasoning(reasoning, rest_of_opener)
+
+    def _reasoning(self, reasoning: ReasoningFormat, opener: str) -> Reading[None]:
+        """Reads from after the opener to the end of the closer."""
+        scanner = self._scanner
+        emitter = self._emitter
         self.in_reasoning = True
-        if not syntax.separate_reasoning:
+        if not self._syntax.separate_reasoning:
             emitter.prose(opener)
-            if (yield from scanner.before(stops, emitter.prose)) == reasoning.closer:
-                emitter.prose(scanner.drop(reasoning.closer))
+            emitter.prose((yield from self._thoughts(reasoning, emitter.prose)))
             self.in_reasoning = False
             return
         emitter.end()
         yield from scanner.skip_space()
-        if (yield from scanner.before(stops, lambda text: emitter.prose(text, "reasoning"))) == reasoning.closer:
-            scanner.drop(reasoning.closer)
+        yield from self._thoughts(reasoning, partial(emitter.prose, kind="reasoning"))
         self.in_reasoning = False
         emitter.end()
         scanner.take((yield from scanner.span(_NEWLINES)))
 
+    def _thoughts(self, reasoning: ReasoningFormat, sink: Sink) -> Reading[str]:
+        """Passes the reasoning to `sink`, and returns its closer. Calls count only if nothing follows them but that."""
+        scanner = self._scanner
+        rules = self._syntax.calls
+        closer = lead(reasoning.closer)
+        # A grammar binds only after the closer, so under one a call cannot end the reasoning.
+        if rules is None or rules.exact or not self._opener or self._message_starts:
+            is_exact = self._syntax.structured or (rules is not None and rules.exact)
+            found = yield from scanner.before((closer, *(() if is_exact else self._message_starts)), sink)
+            return scanner.drop(found) if found == closer else ""
+
+        drafts = DraftedCalls(rules, scanner.markup, sink)
+        written_closer = ""
+        with suppress(CutOff):
+            while (yield from scanner.before((closer, self._opener), drafts.add, spelled=True)) != closer:
+                scanner.drop(self._opener)
+                drafts.begin(scanner.markup.spell(self._opener))
+            written_closer = scanner.drop(closer)
+        calls = drafts.take_calls()
+        if calls and (yield from self._is_at_end()):
+            scanner.put_back(calls)
+        elif calls:
+            sink(scanner.markup.plain(calls))
+        return written_closer
+
+    def _is_at_end(self) -> Reading[bool]:
+        """Whether the model ends its output here, but for whitespace."""
+        try:
+            yield from self._scanner.next_character()
+        except CutOff:
+            return not self._scanner.at_limit
+        return False
+
     def _text(self) -> Reading[None]:
         """Text, and the markup or calls that end it."""
-        syntax, scanner, emitter, calls = self._syntax, self._scanner, self._emitter, self._calls
-        bare = ("{" if syntax.calls.envelope else "[") if syntax.calls and syntax.calls.bare else ""
-        stops = (*self._openers, *self._frame, bare)
-        found = yield from scanner.before(stops, emitter.prose if calls else emitter.verbatim)
-        if found in self._frame:
-            scanner.drop(found)
-            if found in syntax.frame.others:
-                emitter.end()
-        elif calls and (found != bare or (yield from calls.bare_call_is_next())):
-            yield from calls.group("" if found == bare else found)
+        scanner = self._scanner
+        emitter = self._emitter
+        calls = self._calls
+        found = yield from scanner.before(
+            (*self._markup, self._bare_lead), emitter.prose if calls else emitter.verbatim
+        )
+        if found in self._message_starts:
+            emitter.end()
+            if found not in self._syntax.frame.header_tags and not (
+                yield from scanner.accept(self._syntax.frame.start)
+            ):
+                scanner.drop(found)
+            yield from self._message(may_reason=True)
+        elif calls and (found == self._opener or (found == self._bare_lead and (yield from calls.bare_call_is_next()))):
+            yield from calls.group(has_opener=found == self._opener)
             if emitter.kind is None:
                 yield from scanner.skip_space()
+        elif found in self._ends:
+            scanner.drop(found)
+            emitter.end()
         else:
             emitter.prose(scanner.drop(found))

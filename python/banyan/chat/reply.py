@@ -56,7 +56,27 @@ class Choice:
         called = (isinstance(event, End) and event.kind == "tool_call" and event.complete for event in self.events)
         return "tool_calls" if self.finish.reason == "stop" and any(called) else self.finish.reason
 
-    def advance(self, output: Output) -> list[Event]:
+    def advance(self, outputs: list[Output]) -> "Update":
+        """Takes what has arrived. It is all one Update, so a reader that falls behind has less to send."""
+        events = len(self.events)
+        pieces = len(self._pieces)
+        tokens = len(self.token_ids)
+        logprobs = len(self.logprobs)
+        for output in outputs:
+            self._take(output)
+        news = outputs[0]
+        if len(outputs) > 1:
+            news = Output(
+                news.id,
+                "".join(self._pieces[pieces:]),
+                self.token_ids[tokens:],
+                logprobs=self.logprobs[logprobs:] or None,
+                prompt_logprobs=news.prompt_logprobs,
+                finish=self.finish,
+            )
+        return Update(self, self.events[events:], news)
+
+    def _take(self, output: Output) -> None:
         self._pieces.append(output.text)
         self.token_ids += output.token_ids
         self.cached_tokens, self.finish = output.cached_tokens, output.finish
@@ -70,15 +90,14 @@ class Choice:
             self.verifications, self.verified_tokens = output.verifications, output.verified_tokens
             self.versions = output.versions or []
         if (parser := self._parser) is None:
-            return []
+            return
         if output.ends is None:
             events = self._feed(parser, output.text, output.markers, len(output.token_ids))
         else:
             events = self._feed_each_token(parser, output.text, output.markers or [], output.ends)
         if output.finish is not None:
-            events = events + parser.finish()
+            events = events + parser.finish(at_limit=output.finish.reason != "stop")
         self.events += events
-        return events
 
     def _feed(self, parser: Parser, text: str, markers: list[int] | None, tokens: int) -> list[Event]:
         was_reasoning = parser.in_reasoning
@@ -92,7 +111,7 @@ class Choice:
         events, start = [], 0
         for end in ends:
             inside = markers and markers[bisect_left(markers, start) : bisect_left(markers, end)]
-            events += self._feed(parser, text[start:end], [place - start for place in inside] or None, 1)
+            events += self._feed(parser, text[start:end], [offset - start for offset in inside] or None, 1)
             start = end
         return events
 
@@ -102,7 +121,7 @@ class Update(Struct, gc=False):
 
     choice: Choice
     events: list[Event]
-    output: Output
+    output: Output  # its text, tokens, logprobs and finish; all else is on the choice
 
 
 class Reply:
@@ -147,17 +166,18 @@ class Reply:
     async def __anext__(self) -> list[Update]:
         if not self._unfinished:
             raise StopAsyncIteration
-        outputs = await self._mailbox.take()
+        by_request: dict[int, list[Output]] = {}
+        for output in await self._mailbox.take():
+            by_request.setdefault(output.id, []).append(output)
         self._usage = None
         updates = []
-        for output in outputs if len(outputs) == 1 else _merge(outputs):
-            choice = self._unfinished[output.id]
-            if output.finish is not None:
-                del self._unfinished[output.id]
-                if output.finish.reason == "error":
-                    message = output.finish.message or "The engine failed this request."
-                    raise RequestError(message, status=output.finish.status)
-            updates.append(Update(choice, choice.advance(output), output))
+        for request_id, outputs in by_request.items():
+            choice = self._unfinished[request_id]
+            if (finish := outputs[-1].finish) is not None:
+                del self._unfinished[request_id]
+                if finish.reason == "error":
+                    raise RequestError(finish.message or "The engine failed this request.", status=finish.status)
+            updates.append(choice.advance(outputs))
         return updates
 
     async def complete(self) -> None:
@@ -174,37 +194,3 @@ class Reply:
             sum(choice.reasoning_tokens for choice in self.choices),
         )
         return self._usage
-
-
-def _merge(outputs: list[Output]) -> list[Output]:
-    """One Output for each request, so that a reader that falls behind has less to send, and catches up."""
-    runs: dict[int, list[Output]] = {}
-    for output in outputs:
-        runs.setdefault(output.id, []).append(output)
-    return [run[0] if len(run) == 1 else _join(run) for run in runs.values()]
-
-
-def _join(run: list[Output]) -> Output:
-    token_ids, markers, ends, logprobs, offset = [], [], [], [], 0
-    for output in run:
-        token_ids += output.token_ids
-        logprobs += output.logprobs or []
-        markers += [offset + place for place in output.markers or ()]
-        ends += [offset + end for end in output.ends or [len(output.text)] * len(output.token_ids)]
-        offset += len(output.text)
-    first, last = run[0], run[-1]
-    return Output(
-        first.id,
-        "".join([output.text for output in run]),
-        token_ids,
-        last.cached_tokens,
-        markers or None,
-        logprobs or None,
-        first.prompt_logprobs,
-        last.finish,
-        [*ends[:-1], offset] if len(ends) > 1 else None,
-        verifications=last.verifications,
-        verified_tokens=last.verified_tokens,
-        states=b"".join([output.states for output in run if output.states]) or None,
-        versions=last.versions,
-    )

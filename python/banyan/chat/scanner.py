@@ -8,6 +8,7 @@ import re
 from collections.abc import Callable, Generator
 from typing import TypeVar
 
+from banyan.chat.formats import HOLE
 from banyan.chat.markup import Markup
 
 T = TypeVar("T")
@@ -30,37 +31,64 @@ class Malformed(Exception):
 class Scanner:
     def __init__(self, markup: Markup) -> None:
         self.ended = False
-        self.record: list[str] | None = None  # while it is a list, it collects all that is consumed
-        self._markup = markup
-        self._text, self._position = "", 0
+        self.at_limit = False  # the output ended because it ran out of tokens, or was stopped from outside
+        self.record: list[str] | None = None  # while it is a list, it collects all that is consumed, as it is spelled
+        self.markup = markup
+        self._text = ""
+        self._position = 0
 
     def add(self, spelled: str) -> None:
-        self._text, self._position = self._text[self._position :] + spelled, 0
+        self._text = self._text[self._position :] + spelled
+        self._position = 0
+
+    def put_back(self, spelled: str) -> None:
+        if self._text.endswith(spelled, 0, self._position):
+            self._position -= len(spelled)
+        else:
+            self._text = spelled + self._text[self._position :]
+            self._position = 0
 
     def take(self, count: int) -> str:
+        return self.markup.plain(self.take_spelled(count))
+
+    def take_spelled(self, count: int) -> str:
         start = self._position
         self._position += count
-        text = self._markup.plain(self._text[start : self._position])
+        spelled = self._text[start : self._position]
         if self.record is not None:
-            self.record.append(text)
-        return text
+            self.record.append(spelled)
+        return spelled
 
-    def before(self, literals: tuple[str, ...], sink: Sink) -> Reading[str]:
+    def before(self, literals: tuple[str, ...], sink: Sink, spelled: bool = False) -> Reading[str]:
         """Passes text to `sink` up to the first of `literals`, and returns that one, unconsumed."""
-        stops = self._markup.stops(literals)
+        stops = self.markup.stops(literals)
+        take = self.take_spelled if spelled else self.take
         while True:
             found = (stops.in_finished if self.ended else stops.in_unfinished)(self._text, self._position)
             if count := (found.start() if found else len(self._text)) - self._position:
-                sink(self.take(count))
+                sink(take(count))
             if found and not found.lastgroup:
                 return stops.literals[found[0]]
             if self.ended:
                 raise CutOff
             yield
 
+    def find(self, tags: tuple[str, ...], within: int) -> Reading[tuple[int, str]]:
+        """The offset of the first of `tags` in the next characters, and that tag, or else "". Nothing is consumed."""
+        stops = self.markup.stops(tags)
+        while True:
+            if found := stops.in_finished(self._text, self._position, self._position + within):
+                return found.start() - self._position, stops.literals[found[0]]
+            if self.ended or len(self._text) >= self._position + within:
+                return 0, ""
+            yield
+
+    def first_word(self, literal: str) -> str:
+        return "".join(map(self.markup.plain, self.markup.words(literal)[:1]))
+
     def drop(self, literal: str) -> str:
         """Consumes a literal that is known to come next."""
-        return self.take(len(literal if len(literal) == 1 else self._markup.spell(literal)))
+        return self.take(len(literal if len(literal) == 1 else self.markup.spell(literal)))
 
     def span(self, pattern: re.Pattern[str], at: int = 0) -> Reading[int]:
         """The offset after a run of `pattern` at offset `at`. Nothing is consumed, and a character follows the run."""
@@ -93,12 +121,22 @@ class Scanner:
 
     def ahead(self, literal: str, at: int = 0) -> Reading[int]:
         """The offset after `literal`, however it is spaced, if it comes at offset `at`; otherwise 0."""
-        for word in self._markup.words(literal):
+        for word in self.markup.words(literal):
             at = yield from self.span(SPACE, at)
-            if not (yield from self.exactly(word, at)):
+            if HOLE.match(word):
+                at = yield from self.span(NAME, at)
+            elif (yield from self.exactly(word, at)):
+                at += len(word)
+            else:
                 return 0
-            at += len(word)
         return at
+
+    def is_next(self, literal: str, at: int = 0) -> Reading[int]:
+        """As `ahead`, for markup whose start is text if the output ends there."""
+        try:
+            return (yield from self.ahead(literal, at))
+        except CutOff:
+            return 0
 
     def accept(self, literal: str) -> Reading[bool]:
         """Consumes `literal` if it comes next."""

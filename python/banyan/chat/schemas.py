@@ -1,11 +1,21 @@
 """What the formats that are not JSON need to know about a tool's JSON schema. A schema here may be invalid."""
 
+import operator
+from collections.abc import Callable
+from fractions import Fraction
 from typing import Any
 from urllib.parse import unquote
 
 TYPES = frozenset({"string", "integer", "number", "boolean", "null", "array", "object"})
 _TYPE_OF = {str: "string", int: "integer", float: "number", bool: "boolean", list: "array", dict: "object"}
 _MOST_VISITS = 1000
+_LIMITS: dict[str, Callable[[Any, Any], bool]] = {
+    "minimum": operator.ge,
+    "maximum": operator.le,
+    "exclusiveMinimum": operator.gt,
+    "exclusiveMaximum": operator.lt,
+    "multipleOf": lambda value, step: step <= 0 or Fraction(str(value)) % Fraction(str(step)) == 0,
+}
 
 
 def type_of(value: Any) -> str:
@@ -58,12 +68,38 @@ def types(schema: Any, root: Any) -> frozenset[str]:
     return frozenset().union(*map(own_types, alternatives(schema, root))) or TYPES
 
 
-def parameter_types(parameters: Any, key: str) -> frozenset[str]:
-    owners = alternatives(parameters, parameters)
-    declared = [
-        o["properties"][key] for o in owners if isinstance(o.get("properties"), dict) and key in o["properties"]
-    ]
-    return types({"anyOf": declared or [owner.get("additionalProperties") for owner in owners]}, parameters)
+def member(schema: Any, root: Any, key: str) -> dict[str, Any]:
+    """The schema of an object's property."""
+    owners = alternatives(schema, root)
+    tables = [owner.get("properties") for owner in owners]
+    declared = [table[key] for table in tables if isinstance(table, dict) and key in table]
+    return {"anyOf": declared or [owner.get("additionalProperties") for owner in owners]}
+
+
+def item(schema: Any, root: Any) -> dict[str, Any]:
+    """The schema of an array's items."""
+    return {"anyOf": [owner.get("items") for owner in alternatives(schema, root)]}
+
+
+def property_names(schema: Any, root: Any, keyword: str) -> set[str]:
+    """The names under `properties` or `required`."""
+    found = [owner.get(keyword) for owner in alternatives(schema, root)]
+    return {name for names in found if isinstance(names, dict | list) for name in names if isinstance(name, str)}
+
+
+def allows_scalar(schema: Any, root: Any, value: Any) -> bool:
+    """Whether the schema has an alternative of the value's type, whose choices and bounds let it pass."""
+    kind = type_of(value)
+    kinds = {kind, "number"} if kind == "integer" else {kind}
+
+    def allows(option: dict[str, Any]) -> bool:
+        choices = [option["const"]] if "const" in option else option.get("enum")
+        if kinds.isdisjoint(own_types(option)) or (isinstance(choices, list) and value not in choices):
+            return False
+        limits = {key: limit for key, limit in option.items() if key in _LIMITS and type(limit) in (int, float)}
+        return "number" not in kinds or all(_LIMITS[key](value, limit) for key, limit in limits.items())
+
+    return any(map(allows, alternatives(schema, root) or [{}]))
 
 
 def is_raw_text(allowed: frozenset[str]) -> bool:

@@ -16,7 +16,7 @@ from banyan.chat.learning.shapes import ToolShape
 from banyan.chat.learning.trials import USER, Trials
 from banyan.chat.marks import DISGUISE
 from banyan.chat.template import Json
-from banyan.grammar.compiler import rewritten
+from banyan.grammar.keywords import rewritten
 
 _CACHED_BYTES = 8 << 20
 _MOST_INLINED = 2000  # schemas in one tool, since references can multiply them without end

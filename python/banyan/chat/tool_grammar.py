@@ -4,12 +4,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from banyan.chat.argument_grammar import PairsGrammar, spelled
-from banyan.chat.formats import CallFormat, Frame, ReasoningFormat
-from banyan.chat.markup import Markup
-from banyan.chat.parser import Place
+from banyan.chat.argument_grammar import arguments_grammar
+from banyan.chat.formats import NAME_HOLE, NUMBER_HOLE, CallFormat, Frame, ReasoningFormat, lead
+from banyan.chat.markup import Markup, words
+from banyan.chat.parser import ParserState
+from banyan.chat.text_grammar import spelled
 from banyan.grammar import lark
-from banyan.grammar.compiler import GrammarError, combine, for_llguidance
+from banyan.grammar.compiler import GrammarError, combine
 from banyan.grammar.lark import Part, Rule
 
 _SPACE = "[ \\t\\r\\n]*"
@@ -25,16 +26,18 @@ class ReplyRules:
     answer: str | None = None  # the grammar of the answer; None is prose
     reasoning: ReasoningFormat | None = None
     frame: Frame = Frame()
-    start: Place | Literal["closed"] = "answer"  # "closed": once the scheduler has seen the reasoning's closer
+    start: ParserState | Literal["closed"] = "answer"  # "closed": once the scheduler has seen the reasoning's closer
 
 
 def reply_grammar(rules: ReplyRules, markup: Markup) -> str:
-    return _Builder(rules, markup).build()
+    return _ReplyGrammar(rules, markup).build()
 
 
-class _Builder:
+class _ReplyGrammar:
     def __init__(self, rules: ReplyRules, markup: Markup) -> None:
-        self._rules, self._markup, self._grammar = rules, markup, lark.Grammar()
+        self._rules = rules
+        self._markup = markup
+        self._grammar = lark.Grammar()
 
     def build(self) -> str:
         rules, grammar = self._rules, self._grammar
@@ -63,64 +66,68 @@ class _Builder:
         gap: list[Part] = self._spelled(frame.start) if frame.start else [lark.pattern("\\n{0,2}")]
         rest = [lark.text_without([lark.escape(reasoning.closer)]), *self._spelled(reasoning.closer), *gap]
         if start == "turn":
-            lead = "" if frame.start else lark.pattern("\\n?")
-            return [[], [lead, *self._spelled(reasoning.opener), *rest]]
+            line_end = "" if frame.start else lark.pattern("\\n?")
+            return [[], [line_end, *self._spelled(reasoning.opener), *rest]]
         return [rest if start == "reasoning" else gap]
 
     def _prose(self) -> Part:
         """Text in which the parser finds no markup."""
         rules, calls = self._rules, self._rules.calls
-        literals = list(rules.frame.literals)
-        literals += [calls.opener.strip(), *calls.other_openers] if calls else []
+        literals = [*words(rules.frame.start)[:1], *rules.frame.ends, *rules.frame.header_tags[:1]]
+        literals += [lead(calls.opener)] if calls else []
         literals += [rules.reasoning.opener.strip()] if rules.reasoning and rules.start == "turn" else []
         barred = [lark.escape(literal) for literal in literals if literal]
-        if calls and calls.bare:
+        if calls and calls.bare and not rules.frame.start:
             name = "(?:" + "|".join(map(lark.escape, rules.offered)) + ")"
             if calls.envelope:
-                head = ['"name"', ":", '"', name, '"', ",", '"(?:arguments|parameters)"']
-                barred.append(_SPACE.join(head))
+                arguments_key = f'"(?:{calls.envelope.arguments}|arguments|parameters)"'
+                barred.append(_SPACE.join([f'"{calls.envelope.name}"', ":", '"', name, '"', ",", arguments_key]))
             else:
-                barred.append(_SPACE.join([r"\[", name, r"\("]))
+                before = map(lark.escape, words(calls.brackets[0] + lead(calls.call_start)))
+                barred.append(_SPACE.join([*before, name, *map(lark.escape, words(lead(calls.name_end)))]))
         return lark.text_without(barred)
 
     def _calls(self, calls: CallFormat, tools: Mapping[str, dict[str, Any]], before: list[Part]) -> Rule:
         grammar = self._grammar
         # Beside a structured answer, only its opener can show that a call is one.
         bare = calls.bare and (self._rules.answer is None or self._rules.required)
-        opener = self._spelled(("" if bare else calls.opener) + "[" * calls.bracketed)
-        closer = self._spelled("]" * calls.bracketed + ("" if bare else calls.closer))
+        opening = calls.header + ("" if bare else calls.opener) + calls.brackets[0]
+        closing = self._spelled(calls.brackets[1] + ("" if bare else calls.closer))
         ends = {name: self._arguments(calls, name, schema) for name, schema in tools.items()}
+        number = ":" + NUMBER_HOLE if calls.ids == "numbered" else ""
 
-        def call(prefix: list[Part]) -> Rule:
-            options = (grammar.sequence([*prefix, *self._head(calls, name), end]) for name, end in ends.items())
+        def call(before: list[Part], opening: str) -> Rule:
+            heads = [opening + calls.call_start + NAME_HOLE + number + calls.name_end, *calls.other_heads]
+            options = [
+                grammar.sequence([*before, *spelled(head, self._markup, name), end])
+                for name, end in ends.items()
+                for head in heads
+            ]
             return grammar.sequence([lark.either(options)])
 
-        # Prose ends at the opener. Without one, it ends only at a call's head, so each head must carry it.
-        first = [call(before + opener)] if bare else [*before, *opener, call([])]
-        if calls.separator is None or not self._rules.parallel:
-            return grammar.sequence([*first, *closer])
-        if calls.grouped:
-            return grammar.sequence([*first, lark.repeated(grammar.sequence([calls.separator, call([])])), *closer])
-        group = grammar.sequence([calls.separator, *opener, call([]), *closer])
-        return grammar.sequence([*first, *closer, lark.repeated(group)])
+        def opened_call(before: list[Part]) -> list[Part]:
+            """Prose ends at the opener. Without one, it ends only at a call's head, so each head must carry it."""
+            if bare or calls.other_heads or NAME_HOLE in opening:
+                return [call(before, opening)]
+            return [*before, *self._spelled(opening), call([], "")]
 
-    def _head(self, calls: CallFormat, name: str) -> list[Part]:
-        if calls.envelope:
-            return [f'{{"name": "{name}", "{calls.envelope}": ']
-        number = lark.pattern(r":\d{1,6}") if calls.ids == "numbered" else ""
-        return [*self._spelled(calls.call_start), name, number, *self._spelled(calls.name_end)]
+        first = opened_call([*before, lark.pattern("[ \\n]{0,2}") if calls.set_off else ""])
+        separator = self._spelled(calls.separator or "")
+        # Some templates write their line end after each call, and not between two.
+        last = lark.optional(grammar.sequence(separator)) if (calls.separator or "").isspace() else ""
+        if calls.separator is None or not self._rules.parallel:
+            return grammar.sequence([*first, *closing, last])
+        if calls.grouped:
+            return grammar.sequence([*first, lark.repeated(call(separator, "")), *closing])
+        group = grammar.sequence([*opened_call(separator), *closing])
+        return grammar.sequence([*first, *closing, lark.repeated(group), last])
 
     def _arguments(self, calls: CallFormat, name: str, schema: dict[str, Any]) -> Rule:
         """The arguments and the rest of the call."""
         if schema.get("type", "object") != "object":
             raise GrammarError("the parameters must be an object schema.")
-        schema = schema | {"type": "object"}
-        if calls.pairs is None:
-            arguments = self._grammar.json(for_llguidance(schema, None))
-        else:
-            end = calls.call_end or calls.closer
-            try:
-                arguments = PairsGrammar(self._grammar, self._markup, calls.pairs, end, schema).arguments()
-            except (TypeError, ValueError, AttributeError, RecursionError) as error:
-                raise GrammarError(f"it is not a valid JSON schema ({error}).") from error
-        return self._grammar.sequence([arguments, *self._spelled("}" if calls.envelope else calls.call_end)])
+        try:
+            arguments = arguments_grammar(self._grammar, self._markup, calls.pairs, schema | {"type": "object"})
+        except (TypeError, ValueError, AttributeError, KeyError, OverflowError, RecursionError) as error:
+            raise GrammarError(f"it is not a valid JSON schema ({error}).") from error
+        return self._grammar.sequence([arguments, *spelled(calls.call_end, self._markup, name)])

@@ -6,9 +6,10 @@ from typing import Any
 
 import msgspec
 
-from banyan.chat.formats import CallFormat, Pairs
+from banyan.chat.formats import ID_HOLE, KEY_HOLE, NAME_HOLE, NUMBER_HOLE, TYPE_HOLE, CallFormat, Pairs
+from banyan.chat.schemas import type_of
 
-_EXAMPLE = ("function_name", {"parameter_name": "value"})
+EXAMPLE_CALL = ("function_name", {"parameter_name": "value"})
 
 
 def describe_tools(functions: list[dict[str, Any]], calls: CallFormat, may_call: bool) -> str:
@@ -16,8 +17,9 @@ def describe_tools(functions: list[dict[str, Any]], calls: CallFormat, may_call:
     listing = f"You can use these tools:\n<tools>{_spaced(msgspec.json.encode(tools))}</tools>\n\n"
     if not may_call:
         return listing + "Do not call a tool now. Answer in plain text."
+    example = write_calls(calls, [EXAMPLE_CALL])
     return (
-        f"{listing}To call tools, reply in exactly this format, with nothing else:\n{write_calls(calls, [_EXAMPLE])}\n"
+        f"{listing}To call tools, reply in exactly this format, with nothing else:\n{example}\n"
         "If no tool is needed, or once you have the results, answer the user in plain text."
     )
 
@@ -45,33 +47,42 @@ def write_result(name: str | None, text: str, repeats: bool = False) -> str:
 
 def write_calls(calls: CallFormat, made: list[tuple[str, dict[str, Any]]]) -> str:
     """The calls, each a name and its arguments, as the model would write them."""
-    texts = [_write_call(calls, name, arguments, number) for number, (name, arguments) in enumerate(made)]
-    opener = ("" if calls.bare else calls.opener) + "[" * calls.bracketed
-    closer = "]" * calls.bracketed + ("" if calls.bare else calls.closer)
-    separator = calls.separator or ""
-    return opener + (separator if calls.grouped else closer + separator + opener).join(texts) + closer
+    opener = calls.header + ("" if calls.bare else calls.opener) + calls.brackets[0]
+    closer = calls.brackets[1] + ("" if calls.bare else calls.closer)
+    texts = []
+    for number, (name, arguments) in enumerate(made):
+        before = opener if number == 0 or not calls.grouped else ""
+        after = closer if number == len(made) - 1 or not calls.grouped else ""
+        suffix = f":{number}" if calls.ids == "numbered" else ""
+        body = _write_pairs(arguments, calls.pairs) if calls.pairs else json.dumps(arguments, ensure_ascii=False)
+        head = _filled(f"{before}{calls.call_start}{name}{suffix}{calls.name_end}", name, number)
+        texts.append(head + body + _filled(calls.call_end + after, name, number))
+    return (calls.separator or "").join(texts)
 
 
-def _write_call(calls: CallFormat, name: str, arguments: dict[str, Any], number: int) -> str:
-    if calls.envelope:
-        return json.dumps({"name": name, calls.envelope: arguments}, ensure_ascii=False)
-    body = _write_pairs(arguments, calls.pairs) if calls.pairs else json.dumps(arguments, ensure_ascii=False)
-    suffix = f":{number}" if calls.ids == "numbered" else ""
-    return f"{calls.call_start}{name}{suffix}{calls.name_end}{body}{calls.call_end}"
+def _filled(literal: str, name: str, number: int) -> str:
+    return literal.replace(NAME_HOLE, name).replace(NUMBER_HOLE, str(number)).replace(ID_HOLE, f"call{number:05}")
 
 
 def _write_pairs(members: dict[str, Any], pairs: Pairs) -> str:
-    return pairs.separator.join(
-        f"{pairs.key_start}{key}{pairs.key_end}{write_value(value, pairs)}{pairs.value_end}"
-        for key, value in members.items()
-    )
+    written = []
+    for key, value in members.items():
+        is_json = pairs.json_key_end and (pairs.json_key_end == pairs.key_end or not isinstance(value, str))
+        key_end = pairs.json_key_end.replace(TYPE_HOLE, type_of(value)) if is_json else pairs.key_end
+        text = json.dumps(value, ensure_ascii=False) if is_json else write_value(value, pairs)
+        written.append(f"{pairs.key_start}{key}{key_end}{text}{pairs.value_end.replace(KEY_HOLE, key)}")
+    return pairs.separator.join(written)
 
 
 def write_value(value: Any, pairs: Pairs) -> str:
-    if isinstance(value, str) and pairs.values != "python":
+    if isinstance(value, str) and (pairs.values != "python" or not pairs.escapes):
         return f"{pairs.quote}{value}{pairs.quote}"
-    if pairs.python_words and (value is None or isinstance(value, bool)):
+    if pairs.values == "python" and (value is None or isinstance(value, bool)):
         return str(value)
+    if pairs.item and isinstance(value, dict):
+        return _write_pairs(value, pairs)
+    if pairs.item and isinstance(value, list):
+        return "".join(_write_pairs({pairs.item: item}, pairs) for item in value)
     if pairs.values == "quoted" and isinstance(value, dict):
         return "{" + _write_pairs(value, pairs) + "}"
     if pairs.values == "quoted" and isinstance(value, list):

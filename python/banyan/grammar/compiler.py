@@ -2,20 +2,20 @@
 
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Iterator
 from typing import Any
 
 from llguidance import LLTokenizer
 from llguidance.gbnf_to_lark import any_to_lark
 
 from banyan.grammar import lark
+from banyan.grammar.keywords import rewritten, variants
 from banyan.grammar.string_formats import STRING_FORMATS
 from banyan.text.tokenizer import Tokenizer
 
 MAX_SCHEMA_DEPTH = 64
 MAX_SOURCE_CHARACTERS = 100_000  # of a regex or an EBNF grammar
 MAX_CHOICES = 50_000
-_SCHEMAS_BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
 _ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _SPACE = r"(?:[ \t\r\n]|\\[ trn]|\\x(?:20|0[9aAdD]))"
 _WHITESPACE_REGEX = re.compile(rf"(?:{_SPACE}|\[(?:{_SPACE}|\[{_SPACE}+\])+\]|\(\?:|[()|?*+]|\{{\d+,?\d*\}}){{1,200}}+")
@@ -44,21 +44,6 @@ def check_depth(value: Any) -> None:
     raise GrammarError(f"the schema is nested more than {MAX_SCHEMA_DEPTH} levels deep.")
 
 
-def rewritten(schema: Any, change: Callable[[dict[str, Any]], dict[str, Any]]) -> Any:
-    """A copy, with `change` applied to the schema and to every schema within it."""
-    if isinstance(schema, list):
-        return [rewritten(item, change) for item in schema]
-    if not isinstance(schema, dict):
-        return schema
-    copy = dict(schema)
-    for key, value in schema.items():
-        if key in _SCHEMAS_BY_NAME and isinstance(value, dict):
-            copy[key] = {name: rewritten(item, change) for name, item in value.items()}
-        elif key not in ("const", "enum"):
-            copy[key] = rewritten(value, change)
-    return change(copy)
-
-
 def _with_real_dates(schema: dict[str, Any]) -> dict[str, Any]:
     """llguidance's dates include the year 0 and a leap day in every year, which clients then fail to read."""
     if schema.get("format") not in ("date", "date-time") or "pattern" in schema:
@@ -82,6 +67,11 @@ def for_llguidance(schema: Any, whitespace: str | None) -> dict[str, Any]:
     return rewritten(schema, _with_real_dates) | {"x-guidance": options}
 
 
+def for_arguments(schema: Any) -> dict[str, Any]:
+    """As `for_llguidance`, for a part of a call. Some models were trained on JSON with spaces, and some without."""
+    return for_llguidance(schema, None) | {"x-guidance": _ONE_LINE | {"item_separator": ", ?", "key_separator": ": ?"}}
+
+
 def _only_whitespace(regex: str) -> str:
     """Any other character would make the output something other than JSON."""
     spaces = regex.replace("\\s", "[ \\t\\r\\n]")
@@ -90,13 +80,20 @@ def _only_whitespace(regex: str) -> str:
     return spaces
 
 
-def compile_format(kind: str, spec: Any, whitespace: str | None) -> str:
-    """The Lark grammar of an output format."""
+def compile_format(kind: str, spec: Any, whitespace: str | None, strict: bool) -> Iterator[str]:
+    """The Lark grammar of an output format. For a schema that is not strict, ever looser ones follow."""
+    if kind not in ("json_object", "json_schema"):
+        yield _compile_text_format(kind, spec)
+        return
+    schema = {"type": "object"} if kind == "json_object" else _parsed(spec)
+    check_depth(schema)
+    for variant in variants(schema, strict):
+        grammar = lark.Grammar()
+        yield grammar.source(grammar.json(for_llguidance(variant, whitespace)))
+
+
+def _compile_text_format(kind: str, spec: Any) -> str:
     grammar = lark.Grammar()
-    if kind in ("json_object", "json_schema"):
-        schema = {"type": "object"} if kind == "json_object" else _parsed(spec)
-        check_depth(schema)
-        return grammar.source(grammar.json(for_llguidance(schema, whitespace)))
     if kind == "choice":
         if not (isinstance(spec, list) and 0 < len(spec) <= MAX_CHOICES and all(isinstance(c, str) for c in spec)):
             raise GrammarError(f"the choices must be a list of 1 to {MAX_CHOICES:,} strings.")

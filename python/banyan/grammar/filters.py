@@ -1,7 +1,7 @@
 """Masks for `allowed_token_ids` and `bad_words`, laid over whatever a grammar allows."""
 
 import numpy as np
-from llguidance import LLMatcher
+from llguidance import LLMatcher, LLTokenizer
 
 from banyan.grammar.matcher import GrammarMatcher, Mask, bar
 from banyan.protocol.messages import Constraint, Finish
@@ -17,9 +17,13 @@ class FilteredMatcher(GrammarMatcher):
     """A bad word's last token is barred wherever the output ends with the word's other tokens."""
 
     def __init__(
-        self, constraint: Constraint, stop_ids: frozenset[int], matcher: LLMatcher | None, eos_ids: list[int]
+        self,
+        constraint: Constraint,
+        stop_ids: frozenset[int],
+        grammar: LLMatcher | None,
+        vocabulary: LLTokenizer | None,
     ) -> None:
-        super().__init__(constraint, stop_ids, matcher, eos_ids)
+        super().__init__(constraint, stop_ids, grammar, vocabulary)
         self._allowed = np.frombuffer(constraint.allowed_tokens, np.uint8)
         self._endings: dict[tuple[int, ...], list[int]] = {}  # by the tokens before them
         for word in constraint.bad_words:
@@ -52,7 +56,7 @@ class FilteredMatcher(GrammarMatcher):
 
 
 def new_matcher(
-    constraint: Constraint, stop_ids: frozenset[int], matcher: LLMatcher | None, eos_ids: list[int]
+    constraint: Constraint, stop_ids: frozenset[int], grammar: LLMatcher | None, vocabulary: LLTokenizer | None
 ) -> GrammarMatcher:
     kind = FilteredMatcher if constraint.allowed_tokens else GrammarMatcher
-    return kind(constraint, stop_ids, matcher, eos_ids)
+    return kind(constraint, stop_ids, grammar, vocabulary)

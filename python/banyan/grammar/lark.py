@@ -5,13 +5,13 @@ therefore joins all neighbouring text and patterns into one terminal.
 """
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from llguidance import regex_to_lark
 
-ANY_TEXT = "/(?s:.*)/"
+_TRACKED_MEMBERS = 64  # the bits in the parameter of a rule
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,7 @@ class Rule:
 
 
 Part = str | Terminal | Rule  # a string is literal text
+ANY_TEXT = Terminal("/(?s:.*)/")
 
 
 def pattern(regex: str) -> Terminal:
@@ -48,9 +49,31 @@ def one_of(texts: Iterable[str]) -> Terminal:
     return Terminal("(" + " | ".join(map(literal, texts)) + ")")
 
 
-def text_without(regexes: Iterable[str], text: str = ANY_TEXT) -> Terminal:
+def joined(parts: Iterable[str | Terminal]) -> Terminal:
+    return Terminal("(" + " ".join(literal(part) if isinstance(part, str) else part.source for part in parts) + ")")
+
+
+def intersection(terminals: Iterable[Terminal]) -> Terminal:
+    return Terminal("(" + " & ".join(terminal.source for terminal in terminals) + ")")
+
+
+def unlike(regex: str) -> Terminal:
+    """All that does not match. It serves only in an intersection, since it holds bytes that are not text."""
+    return Terminal(f"~{pattern(regex).source}")
+
+
+def without(terminal: Terminal, texts: Sequence[str]) -> Terminal:
+    return Terminal(f"({terminal.source} & ~{one_of(texts).source})") if texts else terminal
+
+
+def text_without(regexes: Iterable[str]) -> Terminal:
     barred = "|".join(regexes)
-    return Terminal(f"({text} & ~{pattern(f'(?s:.*)(?:{barred})(?s:.*)').source})" if barred else text)
+    return intersection([ANY_TEXT, unlike(f"(?s:.*)(?:{barred})(?s:.*)")]) if barred else ANY_TEXT
+
+
+def counts(least: int, most: int | None) -> str:
+    """A quantifier, for a regex or a rule."""
+    return f"{{{int(least)},{'' if most is None else int(most)}}}"
 
 
 def token(token_id: int) -> Rule:
@@ -65,8 +88,8 @@ def optional(rule: Rule) -> Rule:
     return Rule(f"({rule.source})?")
 
 
-def repeated(rule: Rule) -> Rule:
-    return Rule(f"({rule.source})*")
+def repeated(rule: Rule, least: int = 0, most: int | None = None) -> Rule:
+    return Rule(f"({rule.source}){counts(least, most)}")
 
 
 class Grammar:
@@ -88,6 +111,46 @@ class Grammar:
 
     def json(self, schema: dict[str, Any]) -> Rule:
         return Rule(self._name("r", f"%json {json.dumps(schema, ensure_ascii=False)}"))
+
+    def shortest(self, terminal: Terminal) -> Rule:
+        """Ends as soon as it matches."""
+        if (name := self._names.get("lazy" + terminal.source)) is None:
+            name = self._names["lazy" + terminal.source] = f"lazy{len(self._names)}"
+            self._lines.append(f"{name}[lazy]: {self._name('T', terminal.source)}")
+        return Rule(name)
+
+    def any_order(self, required: list[Rule], optional: list[Rule], repeatable: list[Rule], separator: Part) -> Rule:
+        """Members with separators between them. A rule's parameter has a bit for each member that has been written.
+
+        Beyond that many bits, optional members may repeat, and the first required ones keep their order.
+        """
+        if len(required) > _TRACKED_MEMBERS:
+            rest = self.any_order(required[-_TRACKED_MEMBERS:], optional, repeatable, separator)
+            ordered = [part for member in required[:-_TRACKED_MEMBERS] for part in (member, separator)]
+            return self.sequence([*ordered, rest])
+        members = required + optional
+        if not members and repeatable:
+            member = either(repeatable)
+            return Rule(f"({member.source} {repeated(self.sequence([separator, member])).source})?")
+        if len(members) < 2 and not repeatable:
+            only = self.sequence(members)
+            return only if required or not optional else Rule(f"({only.source})?")
+        tracked = members[:_TRACKED_MEMBERS]
+        untracked = members[_TRACKED_MEMBERS:] + repeatable
+        next_member = self.declare().source
+        after_member = self.declare().source
+        options = [
+            f"{member.source} {after_member}::set_bit({bit}) %if bit_clear({bit})" for bit, member in enumerate(tracked)
+        ]
+        if untracked:
+            options.append(f"{self.sequence([either(untracked)]).source} {after_member}::_")
+        may_end = f" %if is_ones([0:{len(required)}])" if required else ""
+        may_go_on = "" if untracked else f" %if not(is_ones([0:{len(tracked)}]))"
+        self._lines.append(f"{next_member}::_ : " + "\n | ".join(options))
+        going_on = f"{self.sequence([separator]).source} {next_member}::_{may_go_on}"
+        self._lines.append(f'{after_member}::_ : ""{may_end}\n | {going_on}')
+        first = self.sequence([Rule(f"{next_member}::0x0")])
+        return first if required else Rule(f"({first.source})?")
 
     def declare(self) -> Rule:
         """A rule that can be used before `define` gives its body."""

@@ -2,19 +2,20 @@
 
 import os
 import sys
-from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor, Future, ThreadPoolExecutor, wait
 from functools import cached_property
 from queue import SimpleQueue
 
 import numpy as np
-from llguidance import LLExecutor, LLMatcher, LLParserLimits, LLTokenizer
+from cachetools import LRUCache
+from llguidance import LLExecutor, LLMatcher, LLTokenizer
 from llguidance.numpy import fill_next_token_bitmask, fill_next_token_bitmask_par
 from numpy.typing import NDArray
 
 from banyan.grammar.filters import new_matcher
 from banyan.grammar.matcher import GrammarMatcher, failure
+from banyan.grammar.trial import LIMITS
 from banyan.protocol.messages import Constraint, Finish
 
 CACHED_GRAMMARS = 128
@@ -37,7 +38,7 @@ class Grammars:
         self._vocab_size = vocab_size
         self._wake = wake
         self._compiler = compiler or ThreadPoolExecutor(COMPILER_THREADS, "grammar")
-        self._compiled: OrderedDict[str, Future[LLMatcher]] = OrderedDict()
+        self._compiled: LRUCache[str, Future[LLMatcher]] = LRUCache(CACHED_GRAMMARS)
         self._prepared: SimpleQueue[tuple[int, Constraint, frozenset[int], Future[LLMatcher] | None]] = SimpleQueue()
         self._mask_tokens = vocab_size  # more, once a tokenizer that is larger than the model has loaded
         self._buffer = np.empty(0, np.int32)
@@ -55,46 +56,41 @@ class Grammars:
         if grammar is None:
             deliver(None)
             return
-        compiled = self._compiled.pop(grammar, None) or self._compiler.submit(_compile, self._vocabulary, grammar)
-        self._compiled[grammar] = compiled
-        if len(self._compiled) > CACHED_GRAMMARS:
-            self._compiled.popitem(last=False)
-        compiled.add_done_callback(deliver)
+        if grammar not in self._compiled:
+            self._compiled[grammar] = self._compiler.submit(_compile, self._vocabulary, grammar)
+        self._compiled[grammar].add_done_callback(deliver)
 
     def take_prepared(self) -> Iterator[tuple[int, GrammarMatcher | Finish]]:
-        """Each request that is ready to run, with its guide, or that has failed."""
+        """Each request that is ready to run, with its matcher, or that has failed."""
         while not self._prepared.empty():
             request_id, constraint, stop_ids, compiled = self._prepared.get()
             if compiled is None:
-                yield request_id, new_matcher(constraint, stop_ids, None, [])
+                yield request_id, new_matcher(constraint, stop_ids, None, None)
             elif error := compiled.exception():
                 yield request_id, failure(str(error))
             else:
                 vocabulary = self._vocabulary.result()
                 self._mask_tokens = vocabulary.vocab_size
-                yield (
-                    request_id,
-                    new_matcher(constraint, stop_ids, compiled.result().deep_copy(), vocabulary.eos_tokens),
-                )
+                yield request_id, new_matcher(constraint, stop_ids, compiled.result().deep_copy(), vocabulary)
 
-    def masks(self, guides: list[GrammarMatcher]) -> tuple[NDArray[np.int32], list[Finish | list[int]]]:
-        """A mask for each guide, and its outcome: the request's end, or the tokens that must come next.
+    def masks(self, matchers: list[GrammarMatcher]) -> tuple[NDArray[np.int32], list[Finish | list[int]]]:
+        """A mask for each matcher, and its outcome: the request's end, or the tokens that must come next.
 
         The next call overwrites the masks. By then the step that used them has been committed.
         """
-        words = -(-self._mask_tokens // 32)
-        if len(self._buffer) < len(guides) * words:
-            self._buffer = np.empty(2 * len(guides) * words, np.int32)
-        bits = self._buffer[: len(guides) * words].reshape(-1, words)
-        matchers = [(matcher, row) for row, guide in enumerate(guides) if (matcher := guide.matcher)]
-        if len(matchers) >= PARALLEL_ROWS and self._threads:
-            fill_next_token_bitmask_par(self._threads, matchers, bits)
+        words = _mask_words(self._mask_tokens)
+        if len(self._buffer) < len(matchers) * words:
+            self._buffer = np.empty(2 * len(matchers) * words, np.int32)
+        bits = self._buffer[: len(matchers) * words].reshape(-1, words)
+        bound = [(matcher.grammar, row) for row, matcher in enumerate(matchers) if matcher.grammar]
+        if len(bound) >= PARALLEL_ROWS and self._threads:
+            fill_next_token_bitmask_par(self._threads, bound, bits)
         else:
-            for matcher, row in matchers:
-                fill_next_token_bitmask(matcher, bits, row)
-        outcomes = [guide.complete_mask(mask) for guide, mask in zip(guides, bits.view(np.uint32))]
+            for grammar, row in bound:
+                fill_next_token_bitmask(grammar, bits, row)
+        outcomes = [matcher.complete_mask(mask) for matcher, mask in zip(matchers, bits.view(np.uint32))]
         if self._mask_tokens > self._vocab_size:
-            bits = bits[:, : -(-self._vocab_size // 32)].copy()
+            bits = bits[:, : _mask_words(self._vocab_size)].copy()
             outcomes = [self._within_model(outcome) for outcome in outcomes]
         for row, outcome in enumerate(outcomes):
             if isinstance(outcome, Finish):
@@ -119,8 +115,12 @@ class Grammars:
         return LLExecutor(count) if count > 1 else None
 
 
+def _mask_words(tokens: int) -> int:
+    return (tokens + 31) // 32
+
+
 def _compile(vocabulary: Future[LLTokenizer], grammar: str) -> LLMatcher:
-    matcher = LLMatcher(vocabulary.result(), grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
+    matcher = LLMatcher(vocabulary.result(), grammar, log_level=0, limits=LIMITS)
     matcher.compute_bitmask()  # the first mask builds lexer states, which every copy then starts with
     if matcher.is_error():
         raise ValueError(matcher.get_error())

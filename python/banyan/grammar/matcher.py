@@ -4,7 +4,7 @@ import copy
 from collections import deque
 
 import numpy as np
-from llguidance import LLMatcher
+from llguidance import LLMatcher, LLTokenizer
 from numpy.typing import NDArray
 
 from banyan.protocol.messages import Constraint, Finish
@@ -14,27 +14,32 @@ COMPLETE = Finish("stop")
 
 
 class GrammarMatcher:
-    """`matcher` is None where only the reasoning has a limit. `eos_ids` are those that it uses to offer the end."""
+    """`grammar` and its `vocabulary` are None where only the reasoning has a limit."""
 
     def __init__(
-        self, constraint: Constraint, stop_ids: frozenset[int], matcher: LLMatcher | None, eos_ids: list[int]
+        self,
+        constraint: Constraint,
+        stop_ids: frozenset[int],
+        grammar: LLMatcher | None,
+        vocabulary: LLTokenizer | None,
     ) -> None:
-        self._matcher = matcher
+        self._grammar = grammar
         self._stop_ids = stop_ids
-        self._eos_ids = eos_ids
+        self._vocabulary = vocabulary
+        self._eos_ids = vocabulary.eos_tokens if vocabulary else []  # llguidance offers these where the grammar may end
         self._closer = list(constraint.reasoning_end)  # empty once the reasoning is over
         self._recent: deque[int] = deque(maxlen=len(self._closer))
         self._budget = constraint.reasoning_budget
 
     @property
-    def matcher(self) -> LLMatcher | None:
+    def grammar(self) -> LLMatcher | None:
         """The grammar, once it binds."""
-        return None if self._closer else self._matcher
+        return None if self._closer else self._grammar
 
     @property
     def restricts(self) -> bool:
         """Whether the next token needs a mask."""
-        return self._matcher is not None or self._must_close()
+        return self._grammar is not None or self._must_close()
 
     def advance(self, token: int) -> Finish | None:
         """Takes an output token. Returns the request's end, if the grammar allows nothing more."""
@@ -44,37 +49,37 @@ class GrammarMatcher:
                 self._budget -= 1
             if list(self._recent) == self._closer:
                 self._closer = []
-        elif self._matcher is not None:
-            self._matcher.consume_token(token)
-            if self._matcher.is_stopped():
-                return failure(self._matcher.get_error()) if self._matcher.is_error() else COMPLETE
+        elif self._grammar is not None:
+            self._grammar.consume_token(token)
+            if self._grammar.is_stopped():
+                return failure(self._grammar.get_error()) if self._grammar.is_error() else COMPLETE
         return None
 
     def after(self, token: int) -> "GrammarMatcher | None":
         """A copy that has taken the token, unless that might end the request."""
         if token in self._stop_ids:
             return None
-        guide = copy.copy(self)
-        guide._recent = self._recent.copy()
-        guide._matcher = self._matcher and self._matcher.deep_copy()
-        return None if guide.advance(token) else guide
+        other = copy.copy(self)
+        other._recent = self._recent.copy()
+        other._grammar = self._grammar and self._grammar.deep_copy()
+        return None if other.advance(token) else other
 
     def complete_mask(self, mask: Mask) -> Finish | list[int]:
-        """Finishes the next token's mask, which holds `matcher`'s own if there is one.
+        """Finishes the next token's mask, which holds `grammar`'s own if there is one.
 
         Returns the request's end, or else the tokens that must come next, which are usually none.
         """
-        matcher = self.matcher
-        if matcher is None:
+        grammar = self.grammar
+        if grammar is None:
             if self._must_close():
                 return self._force(mask, self._rest_of_closer())
             mask[:] = 0xFFFFFFFF
             for token in self._stop_ids:  # to stop inside the reasoning would escape the grammar
                 bar(mask, token)
             return []
-        if matcher.is_error():
-            return failure(matcher.get_error())
-        if matcher.is_accepting():
+        if grammar.is_error():
+            return failure(grammar.get_error())
+        if grammar.is_accepting():
             for token in self._eos_ids:
                 bar(mask, token)
             if not mask.any():
@@ -82,10 +87,20 @@ class GrammarMatcher:
             for token in self._stop_ids:
                 _allow(mask, token)
             return []
-        if forced := matcher.compute_ff_tokens():
-            return self._force(mask, forced)
-        self._bar_early_stops(mask, matcher)
+        if forced := grammar.compute_ff_tokens():
+            return self._force(mask, self._as_text(forced, grammar))
+        self._bar_early_stops(mask, grammar)
         return []
+
+    def _as_text(self, forced: list[int], grammar: LLMatcher) -> list[int]:
+        """llguidance tokenizes forced text that spells <think> as that added token, and then refuses the token."""
+        assert self._vocabulary is not None
+        if not any(map(self._vocabulary.is_special_token, forced)):
+            return forced
+        if valid := grammar.validate_tokens(forced):
+            return forced[:valid]
+        spelling = self._vocabulary.decode_str(forced[:1])
+        return self._vocabulary.greedy_tokenize(spelling)
 
     def _must_close(self) -> bool:
         return bool(self._closer) and self._budget is not None and self._budget <= 0
@@ -102,12 +117,12 @@ class GrammarMatcher:
         # The sampler bars stop tokens until min_tokens, so only its answer can confirm one.
         return [] if forced[0] in self._stop_ids else forced
 
-    def _bar_early_stops(self, mask: Mask, matcher: LLMatcher) -> None:
+    def _bar_early_stops(self, mask: Mask, grammar: LLMatcher) -> None:
         """A stop token that is also text stays if it completes the grammar, or if there is no other way on."""
         early = []
         for token in self._stop_ids:
             if int(mask[token >> 5]) >> (token & 31) & 1:
-                after = matcher.deep_copy()
+                after = grammar.deep_copy()
                 if not (after.consume_token(token) and after.is_accepting()):
                     early.append(token)
                     bar(mask, token)
@@ -117,7 +132,7 @@ class GrammarMatcher:
 
 
 def failure(reason: str) -> Finish:
-    return Finish("error", message=f"The output constraint cannot be enforced: {reason.strip()}")
+    return Finish("error", message=f"The output constraint cannot be enforced: {reason.strip()}", status=400)
 
 
 def _allow(mask: Mask, token: int) -> None:

@@ -15,12 +15,14 @@ from contextlib import suppress
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 SECONDS = 5
+# Every optional property of an object is an item in one row of llguidance's parser, whose own limit is 2,000.
+LIMITS = LLParserLimits(max_items_in_row=20_000, verbose_errors=False)
 _MEMORY_BYTES = 4 << 30
 _STACK_BYTES = 1 << 20  # less than the scheduler's threads have, so that what passes here passes there
 
 
 def _fault(vocabulary: LLTokenizer, grammar: str) -> str:
-    matcher = LLMatcher(vocabulary, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
+    matcher = LLMatcher(vocabulary, grammar, log_level=0, limits=LIMITS)
     matcher.compute_bitmask()
     return matcher.get_error() or "\n".join(matcher.get_grammar_warnings())
 

@@ -124,7 +124,7 @@ def test_history_and_template_arguments_reach_the_prompt(server):
     messages.append({"role": "tool", "tool_call_id": "1", "content": [{"type": "text", "text": "3"}]})
     tokens = server.post("/tokenize", messages=messages, tools=TOOLS, reasoning_effort="high")["tokens"]
     text = server.post("/detokenize", tokens=tokens, skip_special_tokens=False)["text"]
-    assert text.endswith('"arguments": {"a": 1}}</tool_call></s><s>tool: 3</s><s>assistant: high')
+    assert text.endswith('"arguments": {"a": 1}}</tool_call></s><s>tool: 3</s><s>assistant: <think>high')
 
 
 def test_parsing_routes(server):

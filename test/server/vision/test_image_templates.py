@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 
 from banyan.chat.conversation import Conversation, Message, Text, Tool
-from banyan.chat.formats import SMOLLM2
 from banyan.chat.learning.shapes import learn_shapes
 from banyan.chat.learning.trials import Trials
 from banyan.chat.media import Attachments
+from banyan.chat.named_formats import SMOLLM2
 from banyan.chat.prompt import Prompter
 from banyan.chat.template import Template
 from banyan.media.parts import Media, Placeholders

@@ -22,11 +22,12 @@ SPECIAL = """
     [TOOL_CALLS] [ARGS] [THINK] [/THINK] <|python_tag|> <|python_start|> <|python_end|> <|start|> <|channel|>
     <|message|> <|constrain|> <|end|> <|call|> <|return|> <|tool_call> <tool_call|> <|"|> <|channel> <channel|>
     <|tool_calls_section_begin|> <|tool_calls_section_end|> <|tool_call_begin|> <|tool_call_argument_begin|>
-    <|tool_call_end|>
+    <|tool_call_end|> <|tool_call_start|> <|eom|> <|message_model|> <|content_text|> <|content_thinking|>
+    <|content_invoke_tool_json|> <|end_message|>
 """
 ADDED = """
     <tool_call> </tool_call> <think> </think> <arg_key> </arg_key> <arg_value> </arg_value> <｜tool▁calls▁begin｜>
-    <｜tool▁calls▁end｜> <｜tool▁call▁begin｜> <｜tool▁call▁end｜> <｜tool▁sep｜>
+    <｜tool▁calls▁end｜> <｜tool▁call▁begin｜> <｜tool▁call▁end｜> <｜tool▁sep｜> ｜DSML｜
 """
 ADD, NOTE = {"name": "add", "arguments": {"a": 1, "b": -2}}, {"name": "note", "arguments": {"text": "done"}}
 ADD_JSON, NOTE_JSON = json.dumps(ADD), json.dumps(NOTE)
@@ -66,17 +67,21 @@ FORMATS = {name: ("smollm2", name) for name in TWO_CALLS} | {
 }
 OWN_TEMPLATES = {
     "mistral_array": "{{ tools | tojson }}{% for m in messages %}{{ m.content }}{% if m.tool_calls %}[TOOL_CALLS]"
-    "{{ m.tool_calls | tojson }}{% endif %}{% endfor %}",
-    "looks_up": "<tool_call>{{ tools | tojson }}{% for m in messages %}{{ m.content }}{% for c in m.tool_calls %}"
-    "{{ c.function.arguments | tojson }}{% for t in tools if t.function.name == c.function.name %} is known{% endfor %}"
-    "{% endfor %}{% endfor %}",
+    "{{ m.tool_calls | map(attribute='function') | list | tojson }}{% endif %}{% endfor %}",
+    "looks_up": "{{ tools | tojson }}{% for m in messages %}{{ m.content }}{% for c in m.tool_calls %}"
+    "<tool_call>{{ c.function | tojson }}</tool_call>{% endfor %}"
+    "{% for t in tools or [] if t.function.name == m.name %} is known{% endfor %}{% endfor %}",
     "flat": "{% for t in tools or [] %}{{ t.name + ': ' + t.description }} {{ t.parameters | tojson }}\n{% endfor %}"
     "Call with <tool_call>.\n{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}",
 }
+PUBLISHED = sorted(path.stem for path in (DATA / "templates").glob("*.jinja"))
 NO_THINKING = {"enable_thinking": False}
 
 
 def template_source(name):
+    """`name` is that of a template, or else a template itself."""
+    if "{" in name:
+        return name
     return OWN_TEMPLATES.get(name) or (DATA / "templates" / f"{name}.jinja").read_text()
 
 
@@ -178,7 +183,7 @@ def parse(prompt, text, markers=True):
     """The summary of an output, which must be the same whole and a character at a time."""
     output = units(prompt, encode(text, markers), markers)
     whole = summary(run(prompt, output))
-    assert summary(run(prompt, output, range(1, len(output)))) == whole
+    assert summary(run(prompt, output, range(1, len(output)))) == whole, text
     return whole
 
 

@@ -58,7 +58,7 @@ def test_every_sample_parses_by_its_parser_name():
 @pytest.mark.parametrize("name", TWO_CALLS)
 def test_prose_around_parallel_calls(name):
     before, *calls, after = parse(prepare(name), f"Let me see.\n{TWO_CALLS[name]}\nThere.\n")
-    assert (before, calls_of(calls), after) == ("Let me see.", [ADD, NOTE], "There.\n")
+    assert (before, calls_of(calls), after) == ("Let me see.", [ADD, NOTE], "\n\nThere.\n")
 
 
 @pytest.mark.parametrize("name", TWO_CALLS)
@@ -185,6 +185,62 @@ CASES = [
 ]
 
 
+def noting(text):
+    return coder("note", f"<parameter=text>\n{text}\n</parameter>\n")
+
+
+FILES = [
+    "<library>\n</function>\n</library>",
+    "a\n<parameter=other>\nb",
+    "a\n<parameter=text>\nb",
+    "a\n</function>\n</tool_call>\nb",
+    "a\n</parameter>\n</function>\nb",
+    f"Write this:\n{coder('add', '<parameter=a>1</parameter><parameter=b>2</parameter>')}\nand wait.",
+]
+HARMONY_CALL = '<|message|>{"text": "done"}'
+CASES += [
+    # A value may hold the format's own tags.
+    *(("qwen3_coder", noting(text), [note(text)]) for text in FILES),
+    (
+        "qwen3_coder",
+        "<tool_call>\n<function=note>\n<parameter=text>\na\n</function>",
+        [("note", '{"text": "a\\n</function>', False)],
+    ),
+    ("qwen3_coder", coder("note", "<parameter=text>\na\n") + "\nDone.", [note("a"), "Done."]),
+    ("qwen3_coder", coder("note", "<parameter=text>\na\n") + noting("b"), [note("a"), note("b")]),
+    # A slip is a call if it leaves no doubt.
+    ("qwen3_coder", "Look.\n" + noting("a").removeprefix("<tool_call>"), ["Look.", note("a")]),
+    ("qwen3_coder", "<function=ping>\n</function>\n<function=ping>\n</function>", [PING, PING]),
+    ("qwen3_coder", "Use <function=ping> for that.", ["Use <function=ping> for that."]),
+    ("qwen3_coder", "<function=odd>\n</function>", ["<function=odd>\n</function>"]),
+    ("gemma4", "<|tool_call>:ping{}<tool_call|><|tool_call>ping{}<tool_call|>call:ping{}", [PING] * 3),
+    ("gemma4", "<|tool_call>:odd{}<tool_call|>", ["<|tool_call>:odd{}<tool_call|>"]),
+    ("gemma4", "<|tool_call>call:add{og:a:1,b:2}<tool_call|>", [("add", '{"og:a": 1, "b": 2}', True)]),
+    ("kimi_k2", TWO_CALLS["kimi_k2"].replace("functions.", ""), [("add", '{"a": 1, "b": -2}', True), note("done")]),
+    (
+        "qwen3_coder",
+        coder("add", "<parameter=a>\n['x', (1, None)]\n</parameter>\n"),
+        [("add", '{"a": ["x", [1, null]]}', True)],
+    ),
+    ("qwen3_coder", coder("add", "<parameter=a>\n['x', y]\n</parameter>\n"), [("add", '{"a": "[\'x\', y]"}', True)]),
+    # Headers and stray tags stay out of the content.
+    ("gpt-oss", "<|channel|>final <|constrain|>JSON<|message|>{}", ["{}"]),
+    (
+        "gpt-oss",
+        "<|channel|>Analysis<|message|>hm<|end|><|start|>assistant<|channel|>FINAL<|message|>Yes",
+        [("hm",), "Yes"],
+    ),
+    ("gpt-oss", "<|channel|>final Yes", ["Yes"]),
+    ("gpt-oss", "<|channel|>commentary to=note" + HARMONY_CALL, [note("done")]),
+    ("gpt-oss", "<|channel|>commentary<|channel|>analysis json TO=functions.note" + HARMONY_CALL, [note("done")]),
+    ("gpt-oss", "<|constrain|>json to=functions.note<|channel|>commentary" + HARMONY_CALL, [note("done")]),
+    ("gpt-oss", "<|channel|>commentary to=functions.no", []),
+    ("gemma4", "hm<channel|>Answer", [("hm",), "Answer"]),
+    ("gemma4", "thought\n<channel|>Answer", ["Answer"]),
+    ("gemma4", "Long " * 9 + "<channel|>Answer", ["Long " * 8 + "Long", "\n\nAnswer"]),
+]
+
+
 @pytest.mark.parametrize(("name", "output", "expected"), CASES)
 def test_output_parses_to(name, output, expected):
     assert parse(prepare(name), output) == expected
@@ -196,6 +252,45 @@ def test_tagged_values_take_their_types_through_references_and_unions():
     body = "".join(f"<parameter={k}>\n{v}\n</parameter>\n" for k, v in zip("abcd", ["12", "None", "nul", "[1]"]))
     [call] = calls_of(parse(prepare("qwen3_coder", tools=[tool]), coder("f", body)))
     assert call["arguments"] == {"a": "12", "b": None, "c": "nul", "d": [1]}
+
+
+@pytest.mark.parametrize(
+    ("output", "expected"),
+    [
+        ("So:\nCALL\nGood.</think>\n\nCALL", [("So:\nCALL\nGood.",), PING]),
+        ("So:\nCALL</think>\n\nCALL", [("So:\nCALL",), PING]),
+        ("So:\nCALL</think>No need.", [("So:\nCALL",), "No need."]),
+        ("So:\nCALL\nCALL\n</think>\n", [("So:",), PING, PING]),
+        ("CALL or CALL", [("CALL or",), PING]),
+        ("No <tool_call> is needed.</think>Seven.", [("No <tool_call> is needed.",), "Seven."]),
+        (
+            "<tool_call>\n<function=note>\n<parameter=text>\nno</think>Hi",
+            [("<tool_call>\n<function=note>\n<parameter=text>\nno",), "Hi"],
+        ),
+    ],
+)
+def test_calls_in_reasoning_count_only_if_they_end_the_output(output, expected):
+    call = coder("ping", "")
+    expected = [(block[0].replace("CALL", call),) if len(block) == 1 else block for block in expected]
+    assert parse(model("qwen3_8").prepare(ask(tools=TOOLS)), output.replace("CALL", call)) == expected
+
+
+def test_call_in_reasoning_that_the_token_limit_ends_is_only_a_draft():
+    parser = model("qwen3_8", "auto", False).prepare(ask(tools=TOOLS)).new_parser()
+    assert summary(parser.feed(coder("ping", "")) + parser.finish(at_limit=True)) == [(coder("ping", ""),)]
+
+
+@pytest.mark.parametrize(
+    ("required", "expected"),
+    [(["a", "b"], {"a": "one", "b": "two"}), (["a"], {"a": "one\n<parameter=b>\ntwo"})],
+)
+def test_line_that_may_begin_an_argument_does_so_only_if_that_is_required_and_missing(required, expected):
+    tool = Tool("f", parameters={"properties": dict.fromkeys("ab", {"type": "string"}), "required": required})
+    prompt = prepare("qwen3_coder", tools=[tool])
+    body = "<parameter=a>\none\n<parameter=b>\ntwo\n</parameter>\n"
+    assert calls_of(parse(prompt, coder("f", body)))[0]["arguments"] == expected
+    with_b = calls_of(parse(prompt, coder("f", body + "<parameter=b>\nthree\n</parameter>\n")))
+    assert with_b[0]["arguments"] == {"a": "one\n<parameter=b>\ntwo", "b": "three"}
 
 
 def test_marker_spelled_out_in_ordinary_tokens_is_text():

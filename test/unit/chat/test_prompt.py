@@ -7,9 +7,8 @@ from banyan.chat.conversation import Conversation, Message, Reasoning, Text, Too
 from banyan.chat.model import ChatModel
 from banyan.protocol.messages import RequestError
 from banyan.settings.config import ChatConfig, StartupError
-from chat.support import DATA, SAMPLES, TOOLS, ask, backend, model, say, template_source, tokenizer
+from chat.support import PUBLISHED, SAMPLES, TOOLS, ask, backend, model, say, template_source, tokenizer
 
-TEMPLATES = sorted(path.stem for path in (DATA / "templates").glob("*.jinja"))
 CHAT = [("system", "Be brief."), ("user", "Hi ø"), ("assistant", "Hello."), ("user", "Add.")]
 CALL = ToolCall("abc123def", "add", '{"a": 1, "b": -2}')
 LOOP = [say("user", "Add."), Message("assistant", [CALL]), Message("tool", [ToolResult(CALL.id, "-1")])]
@@ -31,7 +30,7 @@ def render(template, messages, tools=(), **fields):
     return model(template).prepare(Conversation(messages, list(tools), **fields)).text
 
 
-@pytest.mark.parametrize("template", TEMPLATES)
+@pytest.mark.parametrize("template", PUBLISHED)
 def test_plain_chat_renders_as_in_transformers(template):
     chat = CHAT[1:] if template == "gemma" else CHAT  # it refuses a system message
     messages = plain(chat)
@@ -72,7 +71,7 @@ def test_continued_message_renders_as_in_transformers(template):
     assert ours == reference(template, plain(chat), continue_final_message=True)
 
 
-@pytest.mark.parametrize("template", [*TEMPLATES, "flat"])
+@pytest.mark.parametrize("template", [*PUBLISHED, "flat"])
 def test_everything_in_a_conversation_reaches_the_model(template):
     calls = [ToolCall(f"call_{i}", "note", json.dumps({"text": f"W{i}W"})) for i in (5, 6)]
     messages = [
@@ -86,10 +85,10 @@ def test_everything_in_a_conversation_reaches_the_model(template):
         say("user", "W10W"),
         say("system", "W11W"),
     ]
-    text = render(template, messages, [*TOOLS, Tool("W12W"), Tool("described", "W13W")])
-    wanted = set(range(14)) - ({4} if template == "gptoss" else set())  # to it, that is reasoning of an earlier turn
+    text = render(template, messages, [*TOOLS, Tool("undescribed"), Tool("described", "W12W")])
+    wanted = set(range(13)) - ({4} if template == "gptoss" else set())  # to it, that is reasoning of an earlier turn
     assert sorted(map(int, re.findall(r"W(\d+)W", text))) == sorted(wanted)
-    assert "seats" in text
+    assert "seats" in text and "undescribed" in text
 
 
 def test_template_with_no_place_for_tools_gets_them_as_text():
@@ -117,7 +116,7 @@ def test_template_that_shows_calls_but_no_tools_keeps_its_own_format():
 
 def test_template_that_looks_up_a_calls_tool_always_gets_the_real_tools():
     render("looks_up", LOOP[:1], TOOLS)
-    assert render("looks_up", LOOP, TOOLS).endswith(" is known-1")
+    assert render("looks_up", LOOP, TOOLS).endswith("-1 is known")
 
 
 def test_developer_is_system_unless_the_template_names_it():
@@ -130,10 +129,12 @@ def test_past_ids_take_the_shape_that_mistral_needs():
         Message("assistant", [ToolCall("call_x", "ping", "")]),
         Message("tool", [ToolResult("call_x", "")]),
     ]
-    source = "[TOOL_CALLS]{% for m in messages %}{{ m.tool_call_id }} {{ m.content }} "
-    source += "{% for c in m.tool_calls %}{{ c.id }} {{ c.function.arguments | tojson }}{% endfor %}{% endfor %}"
+    source = "{% for m in messages %}{{ m.tool_call_id }} {{ m.content }}{% for c in m.tool_calls %}[TOOL_CALLS]"
+    source += (
+        "{{ c.function.name }}[CALL_ID]{{ c.id }}[ARGS]{{ c.function.arguments | tojson }}{% endfor %}{% endfor %}"
+    )
     text = ChatModel(ChatConfig(), tokenizer(source=source), 0).prepare(Conversation(messages)).text
-    assert re.search(r" ([a-zA-Z0-9]{9}) \{\}\1 ", text)
+    assert re.search(r"\[CALL_ID\]([a-zA-Z0-9]{9})\[ARGS\]\{\}\1 ", text)
 
 
 @pytest.mark.parametrize(

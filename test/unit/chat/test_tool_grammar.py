@@ -1,4 +1,3 @@
-import json
 import random
 from dataclasses import replace
 
@@ -67,7 +66,7 @@ TEMPTING += ['{"name":"add","arguments":{}}', "</think>", "<think>", "<|end|>", 
 def sample(prompt, markers, rng):
     """A walk through the grammar that often tries markup, as a marker or spelled out. None if it grows too long."""
     state, token_ids = matcher(prompt.constraint, markers), []
-    literals = [*prompt.new_parser.args[0].calls.literals, *TEMPTING]
+    literals = [*prompt.new_parser.args[0].calls.format.literals, *TEMPTING]
     while len(token_ids) < 500:
         if state.is_stopped() or (state.is_accepting() and rng.random() < 0.1):
             assert not state.is_error(), state.get_error()
@@ -110,14 +109,7 @@ def test_whatever_a_grammar_allows_parses_to_valid_calls(name, markers):
 @pytest.mark.parametrize("choice", ["required", "auto"])
 def test_grammars_allow_what_the_models_write(choice, markers):
     for sample in SAMPLES["samples"]:
-        output, template = sample["output"], sample["template"]
-        if template == "gptoss":  # the template's header is not the model's own
-            [call] = sample["calls"]
-            output = f"<|channel|>commentary to=functions.{call['name']} <|constrain|>json<|message|>"
-            output += json.dumps(call["arguments"], ensure_ascii=False)
-        if template == "gemma4":  # the template sorts keys, and the grammar keeps the schema's order
-            guest = ',guest:{name:<|"|>A<|"|>,tags:[]}'
-            output = output.replace(guest, "").replace("[3,4]", "[3,4]" + guest)
+        output, template = sample["output"].removesuffix("<|call|>"), sample["template"]
         template = "deepseekv3_v3" if template == "deepseekv3" else template
         prompt = model(template, "auto", markers).prepare(ask(tools=STRICT, tool_choice=choice))
         output = output.removeprefix("</think>") if prompt.constraint.reasoning_end else output
@@ -162,7 +154,7 @@ def test_reply_with_tools_and_a_format_is_a_call_or_an_answer():
 @pytest.mark.parametrize("name", ["qwen25", "qwen3_coder", "gemma4"])
 @pytest.mark.parametrize(
     "value",
-    [{"type": "array", "uniqueItems": True}, {"type": "string", "format": "odd"}, {"$ref": "#/no"}, {"enum": 3}, 7],
+    [{"type": "array", "uniqueItems": True}, {"type": "string", "pattern": "a(?=b)"}, {"$ref": "#/no"}, {"enum": 3}, 7],
 )
 def test_unenforceable_schema_is_refused_only_for_a_strict_tool(name, value):
     tool = Tool("odd", None, {"type": "object", "properties": {"v": value}, "required": ["v"]})

@@ -102,7 +102,7 @@ def test_bad_grammar_names_its_fault():
 def test_matcher_that_breaks_fails_only_its_row(parallel):
     builder, guides = prepared([f"start: /[a-{last}]x/" for last in "bcdef"])
     builder._threads = LLExecutor(2) if parallel else None
-    guides[2].matcher.consume_token(ord("z"))
+    guides[2].grammar.consume_token(ord("z"))
     bits, outcomes = builder.masks(guides)
     assert [bytes(allowed(bits[row])) for row in (0, 1, 3, 4)] == [b"ab", b"abc", b"abcde", b"abcdef"]
     assert outcomes.pop(2).reason == "error" and outcomes == [[]] * 4

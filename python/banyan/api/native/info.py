@@ -49,6 +49,7 @@ def server_info(service: Service) -> Json:
         "released": service.weights.released,
         "weight_version": service.weights.version,
         "custom_logit_processors": capacity.processors,
+        "chat_format": service.chat_model.findings and service.chat_model.findings.as_json(),
         "version": __version__,
         "internal_states": [load | state for load in _loads(service)],
     }

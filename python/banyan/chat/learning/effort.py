@@ -38,6 +38,15 @@ class Efforts:
             variables |= self._nearest(given["reasoning_effort"])
         return variables
 
+    def with_defaults(self, variables: Json, defaults: Json) -> Json:
+        """A request that sets one switch, or the effort, overrules the server's default for every other as well."""
+        overruled: set[str] = set()
+        for names in {*_USUAL_SWITCHES, *self.switches}, {name for level in self.levels.values() for name in level}:
+            if not names.isdisjoint(variables):
+                overruled |= names
+        kept = {name: value for name, value in defaults.items() if name not in overruled}
+        return self.variables(None, None, kept) | variables
+
     def thinks(self, variables: Json) -> bool:
         return self._switched(variables, self.thinks_by_default)
 

@@ -101,8 +101,8 @@ class _ShapeTrials:
             assistant_first=self._may_open([], [USER]),
             without_user=shows([say("system", _RULE)], _RULE) and self._may_open([say("system", _RULE)], []),
             reasoning_key=self._reasoning_key,
-            tools=self._tool_shape and self._tools(self._tool_shape),
-            calls=self._style and self._calls(self._style),
+            tools=self._tools(self._tool_shape) if self._tool_shape else None,
+            calls=self._calls(self._style) if self._style else None,
         )
 
     def _shows(self, messages: list[Json], *texts: str, **variables: Any) -> bool:
@@ -145,7 +145,10 @@ class _ShapeTrials:
 
     def _stays_in_place(self, role: str) -> bool:
         messages = [say("system", "trial_first"), USER, ASSISTANT, say(role, _RULE), say("user", _AGAIN)]
-        return self._trials.shows(messages, "trial_first", ANSWER, _RULE, _AGAIN)
+        if not self._trials.shows(messages, "trial_first", ANSWER, _RULE, _AGAIN):
+            return False
+        after_answer = self._trials.render(messages, tools=self._listed).partition(ANSWER)[2]
+        return TOOL not in after_answer.partition(_AGAIN)[0]  # some list every tool again in each system message
 
     def _may_repeat(self, role: str) -> bool:
         if role == "user":
@@ -206,7 +209,8 @@ class _ShapeTrials:
         thought = {self._reasoning_key: THOUGHT} if self._reasoning_key else {}
         spoken = [USER, *style.exchange(1, content=ANSWER)]
         text: Literal["before", "after", "hidden"] = "hidden"
-        if self._shows(spoken, ANSWER, _VALUE):
+        later = [USER, *style.exchange(), *spoken[1:]]  # a template may treat only its first calls with care
+        if self._shows(spoken, ANSWER, _VALUE) and self._shows(later, ANSWER, _VALUE):
             text = "before"
         elif self._shows(spoken, _VALUE, ANSWER):
             text = "after"

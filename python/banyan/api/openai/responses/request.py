@@ -53,6 +53,7 @@ class TextFormat(Shape):
     type: Literal["text", "json_object", "json_schema"]
     name: str | None = None
     spec: Json | None = Field(None, alias="schema")
+    strict: bool | None = None
 
 
 class TextSettings(Shape):
@@ -148,7 +149,7 @@ class ResponsesBody(GenerationBody):
         given = self._text_format()
         text_format: Json = {"type": given.type}
         if given.type == "json_schema":
-            text_format |= {"name": given.name or "output", "schema": given.spec, "strict": True}
+            text_format |= {"name": given.name or "output", "schema": given.spec, "strict": self._is_strict()}
         choice = self.tool_choice
         conversation_id = self.conversation_id()
         return {
@@ -183,6 +184,9 @@ class ResponsesBody(GenerationBody):
 
     def _text_format(self) -> TextFormat:
         return (self.text and self.text.format) or TextFormat.model_validate({"type": "text"})
+
+    def _is_strict(self) -> bool:
+        return self._text_format().strict is not False
 
     def _spellings(self) -> Mapping[str, tuple[Any, Any]]:
         given = self._text_format()

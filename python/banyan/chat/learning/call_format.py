@@ -1,0 +1,211 @@
+"""Derives a CallFormat from the text that a template writes for trial calls.
+
+The trial's names, keys and values are landmarks, and the text between them is the format's markup. What two such
+stretches share tells apart the markup that belongs to a value, to a call and to a group of calls.
+"""
+
+import json
+import re
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from banyan.chat.formats import ID_HOLE, KEY_HOLE, NAME_HOLE, NUMBER_HOLE, TYPE_HOLE, CallFormat, Envelope, Frame, Pairs
+from banyan.chat.learning.differences import is_tag, segments, shared_end, shared_start, units
+from banyan.chat.learning.trials import TOOL
+from banyan.chat.template import Json
+
+TrialCall = tuple[str, Json]  # a name and its arguments
+CallWriter = Callable[[list[TrialCall]], str]
+
+OTHER_TOOL = "other_tool"
+TRIAL_ID = re.compile(r"trialid\d\d")
+FIRST_KEY, SECOND_KEY = "trial_key_a", "trial_key_b"  # in the order in which a template may sort them
+_FIRST, _SECOND = "trial_value_a", "trial_value_b"
+_STRINGS = {FIRST_KEY: _FIRST, SECOND_KEY: _SECOND}
+_NUMBER = 7331
+_COUNTER = re.compile(r"(?<![^\W_])\d(?![^\W_])(?![^<>\s]*>)")  # a digit on its own, outside a tag
+_JSON_KEY = re.compile(r'"(\w+)"\s*:')
+
+
+def derive_format(write: CallWriter, frame: Frame, parallel: bool) -> CallFormat:
+    """LookupError if the text fits no CallFormat. The result is a guess until it has read trial calls back."""
+    calls = [(TOOL, _STRINGS), (OTHER_TOOL, _STRINGS)][: 2 if parallel else 1]
+    text = _COUNTER.sub(NUMBER_HOLE, TRIAL_ID.sub(ID_HOLE, _with_names_first(write(calls))))
+    set_off = text[:1].isspace() and not frame.start
+    header, text = _split_header(text if frame.start else text.lstrip(), frame)
+    landmarks = [landmark for name, _ in calls for landmark in (name, FIRST_KEY, _FIRST, SECOND_KEY, _SECOND)]
+    stretches = [_with_holes(stretch) for stretch in segments(text, *landmarks)]
+    head, before_key, key_end, between_pairs = stretches[:4]
+    tail = stretches[-1]
+
+    pairs, name_end, last_value_end = _notation(write, before_key, key_end, between_pairs, tail)
+    tail = tail.removeprefix(last_value_end)
+    between_calls = stretches[5].removeprefix(last_value_end) if parallel else None
+    calls_format = CallFormat("", name_end=name_end, pairs=pairs, header=header, set_off=set_off, frame=frame)
+    calls_format = _with_groups(calls_format, head, between_calls, tail)
+    if name_end.startswith(":" + NUMBER_HOLE):
+        calls_format = replace(calls_format, name_end=name_end[2:], ids="numbered")
+    elif any(ID_HOLE in literal for literal in calls_format.literals):
+        calls_format = replace(calls_format, ids="mistral")  # short, like those that such a model writes
+    return _with_envelope(calls_format)
+
+
+def _with_holes(markup: str) -> str:
+    """For end tags that repeat a name or a key."""
+    markup = markup.replace(TOOL, NAME_HOLE).replace(OTHER_TOOL, NAME_HOLE)
+    return markup.replace(FIRST_KEY, KEY_HOLE).replace(SECOND_KEY, KEY_HOLE)
+
+
+def _with_names_first(text: str) -> str:
+    """A template that sorts an envelope's keys puts the arguments before the name."""
+    decoder = json.JSONDecoder()
+    for brace in reversed([match.start() for match in re.finditer(r'\{\s*"\w+"\s*:\s*\{', text)]):
+        try:
+            envelope, end = decoder.raw_decode(text, brace)
+        except ValueError:
+            continue
+        members = sorted(envelope.items(), key=lambda member: member[1] == _STRINGS)
+        if next(iter(envelope.values())) == _STRINGS and any(value in (TOOL, OTHER_TOOL) for _, value in members):
+            text = text[:brace] + json.dumps(dict(members)) + text[end:]
+    return text
+
+
+def _split_header(text: str, frame: Frame) -> tuple[str, str]:
+    """A message that is a call may start with its recipient, or as an answer does. Returns that, and the calls."""
+    if frame.answer and text.startswith(frame.answer):
+        return frame.answer, text.removeprefix(frame.answer)
+    head = segments(text, FIRST_KEY)[0]
+    if not frame.start or head.count(TOOL) < 2:
+        return "", text
+    before, between, *_ = head.split(TOOL)
+    after = units(frame.answer)[-1] if between.startswith(units(frame.answer)[-1]) else ""
+    for name in TOOL, OTHER_TOOL:
+        text = text.replace(before + name + after, "", 1)
+    return before + NAME_HOLE + after, text
+
+
+def _notation(
+    write: CallWriter, before_key: str, key_end: str, between: str, tail: str
+) -> tuple[Pairs | None, str, str]:
+    """How arguments are written, the literal that ends the name, and the markup that closes the last value."""
+    opening = re.search(r'\{\s*"\Z', before_key)
+    closing = re.match(r'"\s*\}', tail)
+    if opening and closing and re.fullmatch(r'"\s*:\s*"', key_end):
+        return None, before_key[: opening.start()], closing[0]
+
+    def written(value: Any) -> str:
+        return segments(write([(TOOL, {FIRST_KEY: value, SECOND_KEY: _SECOND})]), FIRST_KEY, SECOND_KEY)[1]
+
+    number_key_end = segments(written(_NUMBER), str(_NUMBER))[0]
+    quote = units(key_end)[-1] if key_end else ""
+    is_quoted = (quote in ("'", '"') or is_tag(quote)) and between.startswith(quote) and tail.startswith(quote)
+    separator = between.removeprefix(quote)
+    if is_quoted and separator.strip() == "," and tail.removeprefix(quote).lstrip()[:1] in (")", "}"):
+        key_end = key_end.removesuffix(quote)
+        if is_tag(quote):
+            return Pairs("quoted", key_end, separator=separator, quote=quote), before_key, quote
+        escapes = "\\\\" in written("\\")
+        return Pairs("python", key_end, separator=separator, quote=quote, escapes=escapes), before_key, quote
+
+    json_key_end = ""
+    if key_end == number_key_end + '"':  # strings are JSON too
+        key_end = json_key_end = number_key_end
+        between = separator
+    elif key_end != number_key_end:
+        list_key_end = segments(written([]), "[]")[0]
+        json_key_end = _with_type_hole(number_key_end, list_key_end)
+    key_start = shared_end(before_key, between).lstrip()
+    after_value = between.removesuffix(key_start)
+    value_end = shared_start(after_value, tail.removeprefix('"') if json_key_end == key_end else tail)
+    if not (key_start and key_end.strip() and value_end.strip()):
+        raise LookupError("A value has no tags around it.")
+    pairs = Pairs(
+        "tagged",
+        key_end,
+        key_start,
+        value_end,
+        separator=after_value.removeprefix(value_end),
+        json_key_end=json_key_end,
+        python_containers="['" in written([_FIRST]),
+    )
+    if KEY_HOLE in value_end:
+        item = re.match(rf"{re.escape(key_end)}\s*{re.escape(key_start)}(\w+)", written([_FIRST]))
+        pairs = replace(pairs, values="elements", item=item[1] if item else "")
+    return pairs, before_key.removesuffix(key_start), ('"' if json_key_end == key_end else "") + value_end
+
+
+def _with_type_hole(for_number: str, for_list: str) -> str:
+    """The literal with a hole for the word in which its two forms differ."""
+    pieces = zip(re.split(r"(\w+)", for_number), re.split(r"(\w+)", for_list))
+    return "".join(one if one == other else TYPE_HOLE for one, other in pieces)
+
+
+def _with_groups(calls: CallFormat, head: str, between: str | None, tail: str) -> CallFormat:
+    """`head` precedes the first name, `between` follows the first arguments, and `tail` follows the last."""
+    call_start = head if between is None else shared_end(head, between)
+    call_end = tail if between is None else shared_start(tail, between.removesuffix(call_start))
+    opener = head.removesuffix(call_start)
+    closer = tail.removeprefix(call_end)
+    grouped = bool(opener.strip())
+    if grouped:
+        opener += call_start[: len(call_start) - len(call_start.lstrip())]
+        call_start = call_start.lstrip()
+    else:
+        opener, call_start = _split_opener(head)
+        call_end, closer = _split_closer(call_end.rstrip())
+    closer = call_end[len(call_end.rstrip()) :] + closer.rstrip()
+    call_end = call_end.rstrip()
+
+    separator = None
+    if between is not None:
+        before = call_end if grouped else call_end + closer
+        after = call_start if grouped else opener + call_start
+        separator = between.removeprefix(before).removesuffix(after)
+    brackets = ("", "")
+    if (opening := re.search(r"\[\s*\Z", opener)) and (closing := re.match(r"\s*\]", closer)):
+        brackets = (opening[0], closing[0])
+        opener = opener.removesuffix(opening[0])
+        closer = closer.removeprefix(closing[0])
+    return replace(
+        calls,
+        opener=opener,
+        closer=closer,
+        call_start=call_start,
+        call_end=call_end,
+        separator=separator,
+        grouped=grouped,
+        brackets=brackets,
+        bare=not opener.strip(),
+    )
+
+
+def _split_opener(head: str) -> tuple[str, str]:
+    """For a call that is a group of its own: the opener runs up to a JSON object, or else is the first tag."""
+    if "{" in head:
+        return head[: head.index("{")], head[head.index("{") :]
+    first, *others = units(head) or [""]
+    if not is_tag(first):
+        return head, ""
+    call_start = "".join(others).lstrip()
+    return head.removesuffix(call_start), call_start
+
+
+def _split_closer(tail: str) -> tuple[str, str]:
+    """For a call that is a group of its own: the closer follows a closing brace, or else is the last tag."""
+    if braces := re.match(r"\s*[})](?:\s*\})*", tail):
+        return braces[0], tail[braces.end() :]
+    *others, last = units(tail) or [""]
+    if not is_tag(last):
+        return tail, ""
+    call_end = "".join(others).rstrip()
+    return call_end, tail.removeprefix(call_end)
+
+
+def _with_envelope(calls: CallFormat) -> CallFormat:
+    whole = calls.call_start + calls.name_end + calls.call_end
+    before, after = _JSON_KEY.findall(calls.call_start), _JSON_KEY.findall(calls.name_end)
+    if calls.pairs or not (calls.call_start.startswith("{") and whole.count("{") == 1 and before and after):
+        return calls
+    others = (*before[:-1], *after[:-1], *_JSON_KEY.findall(calls.call_end))
+    return replace(calls, envelope=Envelope(before[-1], after[-1], others))
