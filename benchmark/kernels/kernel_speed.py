@@ -13,31 +13,33 @@ import sys
 import tempfile
 from collections import defaultdict
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import msgspec
 import torch
 
-from banyan.distributed.groups import ALONE
-from banyan.models.load import load_model
-from banyan.protocol.messages import Sampling
-from banyan.protocol.plan import Admission, PageWrite, StepPlan
-from banyan.runner.batch import Rows, Shape, StepBuffer
-from banyan.runner.forward import ForwardPass
-from banyan.runner.outputs.sampler import Sampler
-from banyan.runner.slots import SlotTable
-from banyan.settings.config import ModelConfig
-from banyan_kernel import attention_planner
+from banyan.cache.keys import Marks
+from banyan.protocol.messages import GenerateRequest, Sampling
+from banyan.protocol.plan import StepPlan
+from banyan.runner import model_runner
+from banyan.runner.step import Step as RunnerStep
+from banyan.scheduler.batch import Batch
+from banyan.scheduler.memory import Memory
+from banyan.scheduler.planner import Planner
+from banyan.scheduler.request import Allocation, Request
+from banyan.scheduler.speculation import DraftPolicy
+from banyan.settings.config import CacheConfig, Config, ModelConfig, RunnerConfig, SchedulerConfig
 from banyan_kernel.tuning import tuning
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "yardstick"))
-from shapes import SHAPES  # noqa: E402
+from shapes import SHAPES, shape  # noqa: E402
 
 DEVICE = torch.device("cuda", 0)
-ROWS, CONTEXT, POOL = 512, 20_000, 280_000
+ROWS, CONTEXT, POOL = 256, 65_536, 360_000
 WEIGHTS = {
-    "bf16": None,
     "fp8": {"quant_method": "fp8"},
     "fp8-blocks": {"quant_method": "fp8", "weight_block_size": [128, 128]},
     "int4": {"quant_method": "gptq", "bits": 4, "group_size": 128},
@@ -66,59 +68,76 @@ STEPS: dict[str, Step] = {
     "prompt-128": ([0], [(0, 128)]),
     "prompts": ([0], [(0, 512)] * 16),
     "long": ([0], [(8192, 8192)]),
+    "coding": ([12288], decoding(12, 4000, 48000)),
+    "coding-mixed": ([12288], [*decoding(11, 4000, 48000), (26000, 1013)]),
+    "coding-cold": ([12288], [(8192, 8192)]),
 }
 
 
 class Bench:
-    def __init__(self, shape: str, weights: str = "bf16", fp8_cache: bool = False, page_size: int = 64) -> None:
-        with tempfile.TemporaryDirectory() as folder:
-            Path(folder, "config.json").write_text(
-                json.dumps(SHAPES[shape] | {"quantization_config": WEIGHTS[weights]})
-            )
-            self.model = load_model(ModelConfig(folder, load_format="dummy", context_length=CONTEXT), DEVICE)
-        self.model.embedding.normal_()  # as in the yardstick: distinct tokens spread over the experts
-        group, self.page_size = self.model.cache_group, page_size
-        size = group.layers, group.planes, POOL // page_size, group.kv_heads, page_size, group.head_dim
-        self.kv = torch.empty(size, dtype=self.model.dtype, device=DEVICE).normal_()
-        self.kv = self.kv.to(torch.float8_e4m3fn) if fp8_cache else self.kv
-        self.slots = SlotTable(ROWS, CONTEXT, page_size, self.model.spec.vocab_size, 1, DEVICE)
-        self.slots.device.tokens.random_(self.model.spec.vocab_size)
+    """The real runner with random weights. It compiles and captures only the steps that are asked for."""
+
+    def __init__(self, keys: dict[str, Any], runner: RunnerConfig, cache: CacheConfig) -> None:
+        with tempfile.TemporaryDirectory() as folder, mock.patch.object(model_runner, "warm_up"):
+            Path(folder, "config.json").write_text(json.dumps(keys | {"torch_dtype": "bfloat16"}))
+            context = min(CONTEXT, keys["max_position_embeddings"])
+            model = ModelConfig(folder, load_format="dummy", context_length=context)
+            self.runner = model_runner.ModelRunner(Config(model, SchedulerConfig(8192, ROWS), runner, cache))
+        self.runner.loaded.model.embedding.normal_()  # as in the yardstick: distinct tokens spread over the experts
+        for lane in self.runner.pool.banks[0]:
+            lane.random_().bitwise_and_(0xBB)  # small numbers, in whichever type they are read
+        self._prompts = random.Random(0)
 
     def prepare(self, step: Step, **sampling: float) -> Callable[[], None]:
         """A function that runs the step as the server would, always from the same state."""
-        plan, spec = self._plan(step, Sampling(1, **sampling)), self.model.spec
-        planner = attention_planner(self.kv[0, 0], spec.heads, spec.plain_softmax, self.model.cache_group.latent)
-        rows, tokens = Rows.of(plan), sum(plan.counts)
-        buffer = StepBuffer(ROWS, ROWS, Shape(tokens, planner.largest_size(tokens, ROWS)), ROWS, DEVICE)
-        sampler = Sampler(self.model, self.slots.device, buffer.inputs(tokens), None, [], ALONE.attention)
-        forward = ForwardPass(self.model, self.kv, self.slots, buffer, sampler.hidden, planner)
-        self.slots.apply(plan)
-        lengths = self.slots.device.settings.clone()
+        forward = self.runner.forward_pass
+        plan = self._plan(step, Sampling(2, **sampling))
+        forward.capture([])
+        forward.run(RunnerStep.of(plan))
+        plan = replace(plan, admitted=(), page_writes=())
+        lengths = forward.slots.device.settings.clone()
 
         def run() -> None:
-            self.slots.device.settings.copy_(lengths)
-            forward.run(rows, plan.shared, keep_stream=False)
-            sampler.sample(len(plan.slots))
+            forward.slots.device.settings.copy_(lengths)
+            self.runner.forward(plan)
+            self.runner.sample(None)
+            self.runner._in_flight.clear()
 
         run()
-        if tokens <= 2048:
-            forward.capture([tokens])
-            sampler.capture([len(plan.slots)])
+        if sum(plan.counts) <= 2048:
+            forward.capture([sum(plan.counts)])
+            forward.output.capture([len(plan.slots)])
         return run
 
     def _plan(self, step: Step, sampling: Sampling) -> StepPlan:
         """The rows are dealt evenly among the prefixes."""
-        (prefixes, rows), free = step, iter(random.Random(0).sample(range(1, self.kv.shape[2]), self.kv.shape[2] - 1))
-        shared = [list(itertools.islice(free, length // self.page_size)) for length in prefixes]
-        groups = [slot * len(prefixes) // len(rows) for slot in range(len(rows))]
-        starts = [prefixes[group] + cached for group, (cached, _) in zip(groups, rows)]
-        overlaps = [0] + [prefixes[group] * (group == before) for before, group in itertools.pairwise(groups)]
-        plan = StepPlan(0, list(range(len(rows))), starts, [new for _, new in rows], [True] * len(rows), overlaps)
-        for slot, (cached, new) in enumerate(rows):
-            plan.admitted.append(Admission(slot, [], 0, starts[slot], sampling, None))
-            own = itertools.islice(free, (cached + new) // self.page_size + 1)
-            plan.page_writes.append(PageWrite(slot, 0, [*shared[groups[slot]], *own]))
-        return plan
+        prefix_lengths, rows = step
+        capacity = self.runner.capacity
+        memory = Memory(capacity, ROWS, step_tokens=8192, reuses_prefixes=True)
+        batch = Batch(capacity.page_size)
+        prefixes = [self._text(length) for length in prefix_lengths]
+        for row, (cached, new) in enumerate(rows):
+            prefix = prefixes[row * len(prefixes) // len(rows)]
+            allocation = self._allocate(memory, prefix + self._text(cached + new), len(prefix) + cached, sampling)
+            allocation.count = new
+            batch.add(allocation)
+        planned = Planner(capacity, batch, memory, DraftPolicy((), CONTEXT, adaptive=False)).plan(1)
+        plain_rows = [row._replace(checkpoints=()) for row in planned.plan.state_rows]
+        return replace(planned.plan, state_rows=plain_rows)
+
+    def _allocate(self, memory: Memory, prompt: list[int], cached: int, sampling: Sampling) -> Allocation:
+        """As if a transfer had brought the KV of the first `cached` tokens."""
+        request = Request(GenerateRequest(0, prompt, sampling), (False, 0), 0, CONTEXT, Marks(), None)
+        allocation = memory.allocate(request, transferred_len=cached - cached % memory.page_size)
+        if allocation is None:
+            sys.exit("The step does not fit in the pool. Keep fewer --layers.")
+        allocation.computed_len = allocation.planned_len = cached
+        memory.publish(allocation)
+        memory.free(allocation.take_duplicates())
+        return allocation
+
+    def _text(self, length: int) -> list[int]:
+        return self._prompts.choices(range(self.runner.capacity.vocab_size), k=length)
 
 
 def milliseconds(run: Callable[[], None], duration: float) -> float:
@@ -144,11 +163,11 @@ def profile(run: Callable[[], None]) -> str:
         run(), run()
         torch.cuda.synchronize()
     events = [event for event in trace.profiler.kineto_results.events() if event.device_type().name == "CUDA"]
-    ends = sorted((event.start_ns() + event.duration_ns(), event.name()[:20]) for event in events)[len(events) // 2 :]
+    ends = sorted((event.start_ns() + event.duration_ns(), event.name()[:28]) for event in events)[len(events) // 2 :]
     costs = defaultdict(list)
     for (_, earlier), (start, before), (end, name) in zip(ends, ends[1:], ends[2:]):
         costs[earlier, before, name].append((end - start) / 1e3)
-    shown = [(name, times) for (*_, name), times in costs.items() if len(times) > 3 or sum(times) > 12]
+    shown = [(name, times) for (*_, name), times in costs.items() if len(times) > 1 or sum(times) > 12]
     return "  ".join(f"{name} {len(times)}x{sum(times) / len(times):.1f}" for name, times in shown)
 
 
@@ -174,14 +193,18 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("shape", choices=SHAPES)
     parser.add_argument("--steps", default=",".join(STEPS), help="comma-separated")
-    parser.add_argument("--weights", choices=WEIGHTS, default="bf16")
+    parser.add_argument("--weights", choices=WEIGHTS, help="in place of the shape's own format")
+    parser.add_argument("--layers", type=int, help="keep only the first layers")
+    parser.add_argument("--state-dtype", default="auto")
     parser.add_argument("--fp8-cache", action="store_true")
     parser.add_argument("--vary", action="append", default=[], help="a path in tuning.json, =, and JSON values")
     parser.add_argument("--duration", type=float, default=300, help="milliseconds for each measurement")
     args = parser.parse_args()
 
     varied = {path: json.loads(f"[{values}]") for path, values in (vary.split("=") for vary in args.vary)}
-    bench = Bench(args.shape, args.weights, args.fp8_cache)
+    keys = shape(args.shape, args.layers) | ({"quantization_config": WEIGHTS[args.weights]} if args.weights else {})
+    runner = RunnerConfig(max_total_tokens=POOL, kv_cache_dtype="fp8" if args.fp8_cache else "auto")
+    bench = Bench(keys, runner, CacheConfig(max_mamba_cache_size=3 * ROWS, mamba_ssm_dtype=args.state_dtype))
     print(torch.cuda.get_device_name(), "torch", torch.__version__)
     for name, values in itertools.product(args.steps.split(","), list(itertools.product(*varied.values()))):
         retune(changes := dict(zip(varied, values)))
