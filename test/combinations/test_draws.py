@@ -71,7 +71,7 @@ def test_each_pair_that_the_axes_can_make_is_refused_by_name(bench):
         for values in product(*map(AXES.get, axes))
     ]
     by_pair = {draw.conflicts[0]: draw for draw in draws if draw.is_meaningful and len(draw.conflicts) == 1}
-    assert len(by_pair) > 15
+    assert len(by_pair) == 15
     for draw in by_pair.values():
         assert_refused(bench, draw)
 

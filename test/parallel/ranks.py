@@ -45,6 +45,7 @@ def started(size, program=__file__):
             def runners(config, **sizes):
                 config = replace(config, parallel=ParallelConfig(gpu_id_step=0, **sizes))
                 while following:
+                    following[-1].finish_poll()  # or its answer would be taken for the next runner's capacity
                     following.pop().send(b"")
                 for other in others:
                     other.stdin.write(msgspec.json.encode(config) + b"\n")

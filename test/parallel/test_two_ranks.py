@@ -11,20 +11,23 @@ import torch
 from adapter_folders import write_adapter
 from banyan.protocol.control import FromDisk, ReleaseMemory, ResumeMemory, StartProfile
 from banyan.protocol.messages import GenerateRequest, Logprobs, RequestError, RequestExtras, Sampling
-from banyan.settings.config import ChatConfig
+from banyan.settings.config import ChatConfig, TransferConfig
 from checkpoints import VOCAB_SIZE, load_reference, write_checkpoint
 from lora.test_adapted_experts import KINDS, write_adapted_mxfp4, write_adapters, write_variant
 from lora.test_adapted_models import check, with_adapters
 from lora.test_runner_updates import BOTH, PROMPT, Driver
 from models.comparison import logprob_errors
 from models.test_families import write_mxfp4
-from models.variants import VARIANTS
+from models.variants import HYBRID, VARIANTS
 from native_support import continuation
 from parallel.ranks import started
 from runner.driving import configure, generate, tokens_of
 from runner.heads import LAYOUTS, write_head
 from runner.test_draft_layer import drafting, write_model
+from runner.test_groups import repeating_turns
 from runner.test_speculation import FAVOURED, mixed_requests, speculating, summary
+from transfer.test_pages import MODELS as MOVED
+from transfer.test_pages import assert_prefixes_return
 from vision.test_vision_models import TALL, TOLERANCE, WIDE, Rig, error
 from vision_checkpoints import Reference, write_vision_checkpoint
 from weights.test_quantized import FORMATS, MODELS
@@ -247,3 +250,21 @@ def test_an_order_reaches_every_rank_and_its_refusal_comes_back(ranks, folder, t
     generate(config, [GenerateRequest(0, [1, 2], Sampling(1))], [runner])
     assert runner.stop_profile().startswith("Wrote")
     assert len(list(tmp_path.glob("*.trace.json.gz"))) == 2
+
+
+@pytest.mark.parametrize("sizes", [{"tp_size": 2}, {"pp_size": 2}], ids=str)
+@pytest.mark.parametrize("kind", ["windows", "states"])
+def test_each_rank_restores_its_share_of_windows_and_states_from_the_host(ranks, tmp_path, kind, sizes):
+    family, settings = MOVED[kind]
+    config = configure(write_checkpoint(tmp_path, family, **settings), max_total_tokens=256, page_size=16)
+    config, runners = ranks(replace(config, transfer=TransferConfig(True, hicache_ratio=4)), **sizes)
+    assert runners[0].capacity.groups
+    assert_prefixes_return(config, runners)
+
+
+def test_drafts_change_no_token_of_a_recurrent_model_that_is_split(ranks, tmp_path):
+    config = configure(write_checkpoint(tmp_path, "qwen3_5_text", **HYBRID), page_size=4, chunk=13)
+    expected, plain = repeating_turns(config)
+    found, drafted = repeating_turns(*ranks(speculating(config, "NGRAM"), tp_size=2))
+    assert found == expected and any(len(row.token_ids) > 1 for row in drafted)
+    assert drafted[0].opening.cached_tokens == plain[0].opening.cached_tokens > 0

@@ -68,23 +68,24 @@ class Link:
         self._events: list[TransferEvent] = []
 
     def hear(self, method: str) -> Any:
-        self._finish_poll()
+        self.finish_poll()
         return self._read_answer(method)
 
     def poll_transfers(self, wait: bool) -> list[TransferEvent]:
         """Never blocks without `wait`: it takes the answer to the last poll if that has come, and then asks again."""
         if wait or self._socket.poll(0):
-            self._finish_poll()
+            self.finish_poll()
         if not self._is_polled:
             _tell([self], "poll_transfers", wait, answered=True)
             self._is_polled = True
         if wait:
-            self._finish_poll()
+            self.finish_poll()
         events = self._events
         self._events = []
         return events
 
-    def _finish_poll(self) -> None:
+    def finish_poll(self) -> None:
+        """Waits for the answer to a poll, if one is due. Answers come in the order of their calls."""
         if self._is_polled:
             self._events += self._read_answer("poll_transfers")
             self._is_polled = False

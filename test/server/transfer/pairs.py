@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import socket
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,9 +12,17 @@ from serving import Client, Server, wait_until
 _rooms = itertools.count(2**63)
 
 
+def adjacent_free_ports():
+    """The first of two, since each rank of a prefill server listens on its own."""
+    while True:
+        port = free_port()
+        with contextlib.suppress(OSError, OverflowError), socket.create_server(("127.0.0.1", port + 1)):
+            return port
+
+
 class Pair:
     def __init__(self, model, *flags, prefill_flags=(), decode_flags=()):
-        self.port = free_port()
+        self.port = adjacent_free_ports()
         flags = *flags, "--disaggregation-bootstrap-port", self.port, "--disaggregation-mode"
         self.prefill = Server(model, *flags, "prefill", *prefill_flags, wait=False)
         self.decode = Server(model, *flags, "decode", *decode_flags, wait=False)

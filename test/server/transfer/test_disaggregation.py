@@ -5,11 +5,13 @@ import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import torch
 
-from checkpoints import write_checkpoint
+from checkpoints import load_reference, write_checkpoint
 from operation.support import scrape
 from serving import SMOL, Server, wait_until
 from transfer.pairs import Pair, held_tokens
+from transfer.test_pages import MODELS
 
 pytest.importorskip("nixl")
 
@@ -177,6 +179,34 @@ def test_real_model_behind_the_router_says_what_one_server_says():
         expected = [server.post("/v1/chat/completions", **chat)["choices"] for chat in chats]
     with Pair(model, *flags) as pair, pair.router() as router:
         assert [router.post("/v1/chat/completions", **chat)["choices"] for chat in chats] == expected
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kind", "flags"),
+    [
+        ("states", ("--speculative-algorithm", "NGRAM")),
+        ("windows", ()),
+        ("states", ("--tp-size", 2)),
+        ("windows", ("--tp-size", 2)),
+        ("states", ("--pp-size", 2)),
+    ],
+    ids=str,
+)
+def test_windows_and_states_are_handed_over_by_every_rank(tmp_path, kind, flags):
+    family, settings = MODELS[kind]
+    model = write_checkpoint(tmp_path, family, **settings)
+    reference, bodies = load_reference(model), [prompt(length, length) for length in (1, 16, 17, 100, 300)]
+    with Pair(model, *SMALL, "--device", "cpu", "--admin-api-key", "key", *flags) as pair:
+        with ThreadPoolExecutor(5) as pool:
+            replies = list(pool.map(pair.generate, bodies))
+        for body, reply in zip(bodies, replies):
+            text = torch.tensor([body["input_ids"] + reply["output_ids"][:-1]])
+            assert reference(text).logits[0, -12:].argmax(1).tolist() == reply["output_ids"]
+        # The decode server counts as cached only what the prefill server had cached, and what then reached it.
+        admin(pair.decode, "/flush_cache")
+        assert pair.generate(bodies[-1])["meta_info"]["cached_tokens"] == 288
+        pair.wait_idle()
 
 
 @pytest.mark.gpu

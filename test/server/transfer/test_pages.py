@@ -10,7 +10,7 @@ from banyan.kv_transfer import pages
 from banyan.kv_transfer.pages import HostPages, PageCopier
 from banyan.protocol.messages import GenerateRequest, Sampling, Submit
 from banyan.runner.model_runner import ModelRunner
-from banyan.settings.config import SpeculationConfig, TransferConfig
+from banyan.settings.config import ParallelConfig, SpeculationConfig, TransferConfig
 from checkpoints import VOCAB_SIZE, write_checkpoint
 from models.variants import HYBRID, SHARING, VARIANTS
 from runner.driving import configure, generate, tokens_of
@@ -54,7 +54,7 @@ def test_pages_come_back_whole_in_other_places_and_touch_no_others(monkeypatch, 
     ],
 )
 def test_evicted_prefixes_return_beside_running_requests_and_change_no_output(tmp_path, device, kind):
-    (family, settings), draw = MODELS[kind], random.Random(0)
+    family, settings = MODELS[kind]
     folder = write_checkpoint(tmp_path / "model", family, **settings)
     config = configure(folder, device=device, max_total_tokens=256, page_size=16, cuda_graph_max_bs=4)
     config = replace(config, transfer=TransferConfig(enable_hierarchical_cache=True, hicache_ratio=4))
@@ -64,13 +64,18 @@ def test_evicted_prefixes_return_beside_running_requests_and_change_no_output(tm
         (tmp_path / "head").mkdir()
         write_head(tmp_path / "head", replace(LAYOUTS["eagle, no bias"], draft_vocab=None), 64, VOCAB_SIZE)
         config = replace(config, speculation=SpeculationConfig("EAGLE", str(tmp_path / "head"), 2, 1))
-    prompts = [draw.choices(range(VOCAB_SIZE), k=100) for _ in range(5)]
-    requests = [GenerateRequest(i, prompts[i % 5] + [i], Sampling(2 + 4 * (i % 3), seed=i)) for i in range(10)]
-    expected = generate(replace(config, transfer=TransferConfig()), requests, turns=[[Submit(requests)]])
-    assert not any(own[0].opening.cached_tokens for own in expected), "nothing was evicted"
-
     runner = ModelRunner(config)
     assert len(runner.capacity.groups) == (kind in ("windows", "states", "only windows", "several pools"))
+    assert_prefixes_return(config, runner)
+
+
+def assert_prefixes_return(config, runner):
+    draw = random.Random(0)
+    prompts = [draw.choices(range(VOCAB_SIZE), k=100) for _ in range(5)]
+    requests = [GenerateRequest(i, prompts[i % 5] + [i], Sampling(2 + 4 * (i % 3), seed=i)) for i in range(10)]
+    plain = replace(config, transfer=TransferConfig(), parallel=ParallelConfig())
+    expected = generate(plain, requests, turns=[[Submit(requests)]])
+    assert not any(own[0].opening.cached_tokens for own in expected), "nothing was evicted"
     found = generate(config, requests, runner, turns=[[Submit(requests)]])
     assert list(map(tokens_of, found)) == list(map(tokens_of, expected))
     assert [own[0].opening.cached_tokens for own in found] == [0] * 5 + [96] * 5

@@ -10,7 +10,7 @@ import transformers
 from msgspec import structs
 
 from banyan.process.memory import MemoryStatus
-from banyan.protocol.messages import GenerateRequest, Logprobs, Sampling, Submit
+from banyan.protocol.messages import Constraint, GenerateRequest, Logprobs, Sampling, Submit
 from banyan.runner.caches import pool as device_pool
 from banyan.runner.caches.state import StateGroup
 from banyan.runner.graphs import Graphs
@@ -174,6 +174,28 @@ def test_drafts_change_no_token_of_a_recurrent_model_and_leave_a_checkpoint(with
     assert drafted[0].opening.cached_tokens == plain[0].opening.cached_tokens >= 30 + 40
     logprobs = [[entry.logprob for row in rows for entry in row.logprobs] for rows in (plain, drafted)]
     assert logprobs[1] == pytest.approx(logprobs[0], abs=2e-4)
+
+
+def test_ngram_on_a_recurrent_model_with_hits_chunks_grammars_and_retraction_changes_no_token(tmp_path):
+    config = configure(write_checkpoint(tmp_path, "qwen3_5_text", **HYBRID), page_size=4)
+    letters = Constraint('start: (/[I-L]{2,6}/ "abcdef")+')
+    requests = [
+        GenerateRequest(
+            i, [*range(60, 100), *FAVOURED, i], Sampling(70, seed=i, logit_bias=FAVOURED), constraint=grammar
+        )
+        for i, grammar in enumerate([None, letters, None, letters, None])
+    ]
+    plain = replace(config, scheduler=replace(config.scheduler, disable_radix_cache=True))
+    tight = configure(tmp_path, chunk=13, page_size=4, max_total_tokens=160)
+    tight = replace(tight, speculation=SpeculationConfig("NGRAM"))
+    runner, admitted = ModelRunner(tight), []
+    forward = runner.forward
+    runner.forward = lambda plan: (admitted.extend(plan.admitted), forward(plan))
+    drafted = generate(tight, requests, runner, [[Submit(requests)]])
+    assert list(map(tokens_of, drafted)) == list(map(tokens_of, generate(plain, requests)))
+    assert any(row.verified and len(row.token_ids) > 1 for rows in drafted[1::2] for row in rows)
+    assert any(rows[0].opening.cached_tokens for rows in drafted)
+    assert any(len(admission.token_ids) > admission.num_prompt for admission in admitted), "none was retracted"
 
 
 def test_planted_state_that_the_device_commits_twice_is_caught(folders, monkeypatch):
