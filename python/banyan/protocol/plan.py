@@ -13,6 +13,8 @@ from banyan.protocol.control import AsyncControlRequest, StartProfile
 from banyan.protocol.messages import Finish, Logprobs, MultimodalItem, Sampling, TokenLogprob
 from banyan.protocol.transfer import KVConnector
 
+TIMED_TOKENS = 512  # in a smaller step, reading the weights hides what the tokens cost
+
 
 class CrossAttentionRange(NamedTuple):
     """From position `first` on, a text attends across to the encoder KV at positions start:stop."""
@@ -223,6 +225,7 @@ class StepResult:
     trees: dict[int, Tree] = field(default_factory=dict)  # by row, for Drafting.reported
     states: dict[int, NDArray[np.float32]] = field(default_factory=dict)  # by row, for StepPlan.captures and pools
     failures: dict[int, Finish] = field(default_factory=dict)  # by row, where a processor or a tower raised
+    seconds: float | None = None  # that a GPU took, for a step of at least TIMED_TOKENS
 
 
 class Runner(KVConnector, Protocol):

@@ -37,6 +37,22 @@ def fence(device: torch.device) -> Callable[[], None]:
     return event.synchronize
 
 
+class Stopwatch:
+    """Times what is launched between its making and `stop`, by a GPU's own clock."""
+
+    def __init__(self) -> None:
+        self._start = torch.cuda.Event(enable_timing=True)
+        self._stop = torch.cuda.Event(enable_timing=True)
+        self._start.record()
+
+    def stop(self) -> None:
+        self._stop.record()
+
+    def seconds(self) -> float:
+        """May be read once a later `fence` has been waited for."""
+        return self._start.elapsed_time(self._stop) / 1000
+
+
 def reserve_staging(device: torch.device) -> None:
     """Stocks the host allocator, which stalls the device when it has to pin more."""
     blocks = [staging(1 << power, device) for power in range(20) for _ in range(4)]

@@ -8,6 +8,7 @@ from torch import Tensor
 from banyan.protocol.messages import Finish
 from banyan.protocol.plan import StepPlan, StepResult, Tree
 from banyan.runner.batch import Rows
+from banyan.runner.host_copies import Stopwatch
 from banyan.runner.outputs.logprobs import Scores
 from banyan_kernel.slots import ancestors
 
@@ -26,6 +27,7 @@ class InFlightStep:
     trees: list[Tensor] = field(default_factory=list)  # the tokens and the skips, if the plan asks
     states: Tensor | None = None  # of the rows that the plan captures, end to end, or a pooled vector for each row
     failures: dict[int, Finish] = field(default_factory=dict)
+    stopwatch: Stopwatch | None = None
     wait: Callable[[], None] | None = None
 
     def logit_rows(self) -> list[range]:
@@ -41,7 +43,8 @@ class InFlightStep:
         chosen = self.chosen.tolist()
         runs = self._accepted_logit_rows()
         token_ids = [[chosen[logit_row] for logit_row in run] for run in runs]
-        result = StepResult(self.plan.step, token_ids, failures=self.failures)
+        seconds = self.stopwatch.seconds() if self.stopwatch else None
+        result = StepResult(self.plan.step, token_ids, failures=self.failures, seconds=seconds)
         if self.scores is not None:
             logprobs = dict(zip(self.scored, self.scores.read()))
             for row, run in enumerate(runs):

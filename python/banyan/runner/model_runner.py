@@ -12,7 +12,7 @@ from banyan.kv_transfer.link import Link
 from banyan.protocol.capacity import Capacity
 from banyan.protocol.control import AsyncControlRequest, StartProfile
 from banyan.protocol.messages import RequestError
-from banyan.protocol.plan import Processing, StepPlan, StepResult, TokenMasks
+from banyan.protocol.plan import TIMED_TOKENS, Processing, StepPlan, StepResult, TokenMasks
 from banyan.protocol.transfer import Transfer, TransferEvent
 from banyan.runner.batch import StepBuffer
 from banyan.runner.caches.groups import CacheGroups
@@ -26,7 +26,7 @@ from banyan.runner.control.requests import RunnerControl
 from banyan.runner.control.updates import Updates
 from banyan.runner.device import choose_device
 from banyan.runner.forward import ForwardPass
-from banyan.runner.host_copies import fence
+from banyan.runner.host_copies import Stopwatch, fence
 from banyan.runner.in_flight import InFlightStep
 from banyan.runner.inputs.lora import LoraInput
 from banyan.runner.inputs.selection import step_inputs
@@ -73,8 +73,14 @@ class ModelRunner:
             return
         if self._profile:
             self._profile.before_step(plan)
+        is_timed = self.device.type == "cuda" and step.rows.tokens >= TIMED_TOKENS
+        stopwatch = Stopwatch() if is_timed else None
         padded_tokens, stream = self.forward_pass.run(step)
-        in_flight = InFlightStep(plan, step.rows, padded_tokens, step.commits, failures=step.failures)
+        if stopwatch:
+            stopwatch.stop()
+        in_flight = InFlightStep(
+            plan, step.rows, padded_tokens, step.commits, failures=step.failures, stopwatch=stopwatch
+        )
         self.forward_pass.output.after_forward(in_flight, stream)
         self._in_flight.append(in_flight)
 

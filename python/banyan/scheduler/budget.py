@@ -1,13 +1,16 @@
 """Shares a step's tokens: first among the decodes, then among the chunks of prompts, then among newcomers."""
 
+import math
 from collections.abc import Collection
 
 from banyan.protocol.capacity import Capacity
 from banyan.protocol.messages import RequestError
+from banyan.protocol.sizes import round_down
 from banyan.scheduler.admissions import Admissions, largest_step, splits_prompts
 from banyan.scheduler.pipeline import microbatch
 from banyan.scheduler.request import Allocation, Request, Tier
 from banyan.scheduler.speculation import DraftPolicy
+from banyan.scheduler.step_time import StepTime
 from banyan.settings.config import SchedulerConfig
 
 LIGHT_STEP = 256  # up to about this many tokens, a step's matmuls take little longer than reading the weights
@@ -15,6 +18,7 @@ PACED_DECODES = range(16, 193)  # enough of them to be worth shielding, and few 
 # More waiting requests or uncached tokens than these are a burst, which large steps clear soonest.
 PACED_WAITING = 8
 PACED_BACKLOG = 2048
+STEP_UNIT = 128  # a step that its time limits ends at a multiple of this, so that no tile or graph is part empty
 
 
 class Budget:
@@ -22,7 +26,9 @@ class Budget:
         self, config: SchedulerConfig, capacity: Capacity, admissions: Admissions, speculation: DraftPolicy
     ) -> None:
         self.largest = largest_step(config, capacity)  # what the runner's buffers hold
+        self.step_time = StepTime()
         self._step_tokens = self.largest
+        self._stall_seconds = config.prefill_stall_ms / 1000 if config.prefill_stall_ms > 0 else math.inf
         self._capacity = capacity
         self._admissions = admissions
         self._speculation = speculation
@@ -31,6 +37,7 @@ class Budget:
         self._max_length = capacity.max_request_tokens  # drafting may reach past a request's own end, up to this
         self._splits_prompts = splits_prompts(config, capacity)
         self._tokens_left = 0  # in the step being planned
+        self._seconds_left = math.inf
         self._has_foreground = False
         self._refused: tuple[Request, int] | None = None  # who did not fit, at which version of the memory
 
@@ -93,6 +100,7 @@ class Budget:
                 if allocation.reserved_len < request.length:
                     growing.append(allocation)
         self._tokens_left = self._step_tokens - decode_tokens
+        self._seconds_left = self._stall_seconds if decode_tokens and self._splits_prompts else math.inf
         return prefilling, growing
 
     def _pace(self, prefilling: list[Allocation], requests: Collection[Request]) -> None:
@@ -138,8 +146,21 @@ class Budget:
         ready = min(request.length, allocation.reserved_len) - allocation.planned_len
         allocation.count = min(ready, allowed)
         self._tokens_left -= allocation.count
+        if allocation.count and allocation.planned_len >= request.text_start:
+            self._keep_in_time(allocation)
         if request.whole_spans and allocation.count:
             self._keep_spans_whole(allocation)
+
+    def _keep_in_time(self, allocation: Allocation) -> None:
+        """Shortens the chunk that would keep decoding requests waiting too long. Later prompts then get nothing."""
+        token_seconds = self.step_time.seconds_per_token(allocation.planned_len, allocation.count)
+        if allocation.count * token_seconds <= self._seconds_left:
+            self._seconds_left -= allocation.count * token_seconds
+            return
+        other_tokens = sum(other.count for other in self._running) - allocation.count
+        step_tokens = round_down(other_tokens + int(self._seconds_left / token_seconds), STEP_UNIT)
+        allocation.count = min(allocation.count, max(step_tokens - other_tokens, STEP_UNIT))
+        self._tokens_left = 0
 
     def _keep_spans_whole(self, allocation: Allocation) -> None:
         """Ends the chunk before a whole span that it would cut, or after one that it begins with.

@@ -170,6 +170,8 @@ class Scheduler:
                 self._end(allocation.request, failure)
         self._steps.popleft()
         self.admissions.memory.commit(step.rows, step.plan, result)
+        if result.seconds is not None:
+            self._budget.step_time.record(step.plan, result.seconds)
         _keep_side_results(step, result)
         for row, allocation in enumerate(step.rows):
             self._commit_row(step, row, allocation, result)

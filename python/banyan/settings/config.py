@@ -99,6 +99,11 @@ class SchedulerConfig:
     )
     watchdog_timeout: float = flag(300.0, "Seconds that one step may take before the server exits.", valid=POSITIVE)
     decode_log_interval: int = flag(1000, "Steps between statistics lines.", valid=POSITIVE)
+    prefill_stall_ms: float = flag(
+        110.0,
+        "While requests decode on a GPU, prompts add about this long to a step at most. -1 sets no limit.",
+        valid=POSITIVE_OR_UNLIMITED,
+    )
 
 
 @dataclass(frozen=True)

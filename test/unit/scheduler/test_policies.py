@@ -1,8 +1,11 @@
 """What is computed, when and for whom. `Simulation.run` also checks every reply against its run alone."""
 
+from dataclasses import replace
+
 import pytest
 
 from banyan.protocol.messages import Finish, Logprobs
+from banyan.protocol.plan import TIMED_TOKENS
 from banyan.scheduler.memory import Memory
 from scheduler.fake_model import run_alone
 from scheduler.simulation import Simulation, request, text
@@ -180,3 +183,30 @@ def test_a_prompt_is_spread_by_what_it_has_to_compute():
     simulation.submit(*(request(id, [id], 12) for id in range(20))).turn(2)
     simulation.submit(request(99, text(0, 3200) + text(1, 300), 1)).run()
     assert [max(plan.counts) for plan in simulation.runner.plans if max(plan.counts) > 1] == [3201, 236, 64]
+
+
+def timed(simulation, token_seconds, key_seconds):
+    """Gives the fake device a clock. Returns the seconds of each step that has a decode in it."""
+    collect, plans, stalls = simulation.runner.collect, simulation.runner.plans, []
+
+    def collect_timed():
+        result = collect()
+        plan = plans[result.step - 1]
+        keys = sum(count * (start + count / 2) for start, count in zip(plan.starts, plan.counts))
+        seconds = 0.01 + sum(plan.counts) * token_seconds + keys * key_seconds
+        stalls.extend([seconds] * (1 in plan.counts))
+        return replace(result, seconds=seconds if sum(plan.counts) >= TIMED_TOKENS else None)
+
+    simulation.runner.collect = collect_timed
+    return stalls
+
+
+@pytest.mark.parametrize(("token_seconds", "key_seconds"), [(1e-4, 1e-9), (3e-5, 2e-8), (1e-4, 1e-8)])
+def test_prompts_stall_a_stream_for_a_time_and_not_for_a_count_of_tokens(token_seconds, key_seconds):
+    simulation = Simulation(page_size=64, pages=600, context=16384, chunked_prefill_size=4096, prefill_stall_ms=100)
+    stalls = timed(simulation, token_seconds, key_seconds)
+    simulation.submit(request(0, text(0, 12000), 1)).run()
+    assert simulation.runner.plans[0].counts == [4096], "with nobody to stall, steps are as large as they may be"
+    simulation.submit(request(1, text(1, 8), 30)).turn(3).submit(request(2, text(2, 12000), 1)).run()
+    longest = sorted(stalls)[-5:]
+    assert longest[0] > 0.07 and longest[-1] < 0.14
