@@ -7,7 +7,7 @@ import torch
 from banyan.distributed.groups import Group, ParallelContext
 from banyan.layers.parameters import Parameters
 from banyan.models.families import find_family
-from banyan.models.transformer import Decoder
+from banyan.models.transformer import Transformer
 from banyan.settings.config import ParallelConfig
 
 GB = 1e9
@@ -45,7 +45,7 @@ def holdings(keys: dict, weight_bytes: int, sizes: ParallelConfig, stage: int) -
     parameters = Parameters(
         torch.bfloat16, torch.device("meta"), 1, ParallelContext(sizes, *groups, stages=Group(stage, sizes.pp_size))
     )
-    model = Decoder(find_family(keys).spec(keys), parameters)
+    model = Transformer(find_family(keys).spec(keys), parameters)
     weights = sum(
         tensor.numel() * (weight_bytes if "_proj" in name and "kv_b_proj" not in name else 2)
         for name, tensor in parameters.targets.items()

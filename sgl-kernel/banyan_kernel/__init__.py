@@ -6,6 +6,7 @@ from banyan_kernel.moe import mix_experts
 from banyan_kernel.ops import (
     accept,
     add_adapters,
+    add_normed,
     adjust_logits,
     branch,
     continue_matches,
@@ -30,6 +31,7 @@ __all__ = [
     "accept",
     "add_adapters",
     "adjust_logits",
+    "add_normed",
     "branch",
     "continue_matches",
     "delta_rule",

@@ -36,6 +36,8 @@ class Router:
     preference: Tensor | None = None  # [experts] float32, added to the scores for the choice alone
     picks_shared: bool = False  # every token's last pick is the shared expert, whose number follows the others'
     shared_gate: Tensor | None = None  # [1, hidden]: that pick's weight is the sigmoid of this logit, and not 1
+    norm_weight: Tensor | None = None  # [hidden]: for the router's input, in place of the experts' norm weight
+    expert_scales: Tensor | None = None  # [experts] in the model's dtype, which multiply the picks' final weights
 
     @property
     def picks(self) -> int:

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from banyan_kernel.adapters import Bank, Choice
 from banyan_kernel.devices import kernels_for
-from banyan_kernel.fusion import Residual, Rope
+from banyan_kernel.fusion import Accumulator, Deferred, Residual, Rope
 from banyan_kernel.recurrence import Delta, StateRows
 from banyan_kernel.slots import AcceptRows, Beam, SampleRows, Setting, Slots, Tokens, Trees
 from banyan_kernel.states import PagedState
@@ -38,6 +38,21 @@ def take_rows(stream: Residual, rows: Tensor | None = None, out: Tensor | None =
         out = stream.total.new_empty(len(stream.total if rows is None else rows), stream.total.shape[1])
     kernels_for(out).take_rows(stream.total, stream.pending, rows, out)
     return out
+
+
+def add_normed(output: Accumulator, x: Deferred, weight: Tensor, eps: float, scale: Tensor | None = None) -> None:
+    """Adds the RMS norm of x to `output`. A `scale` [1] then multiplies all of that, which must be a settled stream."""
+    assert x.pending is not None
+    kernels = kernels_for(weight)
+    if isinstance(output, Residual):
+        assert scale is None or output.pending is None
+        kernels.add_normed(output.total, x.pending, weight, eps, scale)
+        return
+    assert scale is None
+    if output.pending is None:
+        output.defer(kernels.add_normed(None, x.pending, weight, eps, None)[None])
+    else:
+        kernels.add_normed(output.pending[0], x.pending, weight, eps, None)
 
 
 def rope_and_store(product: Tensor, rope: Rope) -> Tensor:

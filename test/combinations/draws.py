@@ -26,6 +26,7 @@ class Kind(NamedTuple):
     experts: bool = False
     draft_layer: bool = False
     encoder_kv: int = 0  # the most positions that a request takes before its text
+    stages: str | None = None  # its --pp-layer-partition, if an even one would part layers that share KV
 
 
 KINDS = {
@@ -40,7 +41,9 @@ KINDS = {
     "images": Kind("qwen2.5-vl", (table.IMAGES,)),
     "images across": Kind("mllama", (table.IMAGES, table.CROSS_ATTENTION), encoder_kv=256),
     "encoder-decoder": Kind("bart", (table.CROSS_ATTENTION, table.ENCODER_DECODER), encoder_kv=64),
-    "fallback": Kind("gemma4_text", (table.FALLBACK,)),
+    "shared kv": Kind("gemma 4, shared KV, per-layer embeddings", stages="1,4"),
+    "experts beside an mlp": Kind("gemma 4, experts", experts=True),
+    "fallback": Kind("gemma 4, shared KV, per-layer embeddings", (table.FALLBACK,)),
 }
 DRAFTS = {
     "": (),
@@ -145,8 +148,10 @@ class Draw(NamedTuple):
         pool = 128 + self.model.encoder_kv if self.tight or self.prefixes == "host tier" else 2048
         fixed = self.seed % 3 > 0
         role = "decode" if self.prefixes == "from a peer" else "null"
+        impl = "transformers" if table.FALLBACK in self.model.traits else "auto"
+        stages = self.model.stages if self.split == "pp" else None
         return Config(
-            ModelConfig(str(folder), quantization="fp8" if self.weights == "fp8" else None),
+            ModelConfig(str(folder), model_impl=impl, quantization="fp8" if self.weights == "fp8" else None),
             SchedulerConfig(
                 self.chunk, 6, ("fcfs", "lpm")[self.seed % 2], enable_priority_scheduling=True,
                 disable_radix_cache=self.prefixes == "not cached", disable_overlap_schedule=not self.overlap,
@@ -156,7 +161,7 @@ class Draw(NamedTuple):
             SpeculationConfig(algorithm, head and f"{folder}/{head}", *tree, disable_adaptive_speculation=fixed),
             TransferConfig(self.prefixes == "host tier", hicache_ratio=5, disaggregation_mode=role),
             LoraConfig(lora_paths=adapters, max_device_loras=2),
-            ParallelConfig(**SPLITS[self.split]),
+            ParallelConfig(**SPLITS[self.split], pp_layer_partition=stages),
             ChatConfig(random_seed=self.seed, custom_logit_processors=["logit_processors:count_up"]),
         )  # fmt: skip
 

@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from checkpoints import write_checkpoint
-from models.variants import SHARING, VARIANTS
+from models.variants import VARIANTS
 from paired_checkpoints import write_paired
 from runner.heads import LAYOUTS, write_head
 from runner.test_draft_layer import write_model
@@ -55,7 +55,6 @@ def _write(folder, kind):
             "qwen2.5-vl": lambda: write_vision_checkpoint(folder, kind.variant),
             "mllama": lambda: write_mllama(folder),
             "bart": lambda: write_paired(folder, kind.variant),
-            "gemma4_text": lambda: write_checkpoint(folder, kind.variant, global_head_dim=32, **SHARING),
         }[kind.variant]()
     keys = json.loads((folder / "config.json").read_text())
     for name, layout in HEADS.items():

@@ -224,7 +224,7 @@ class Bench:
             return {each.id: (folder, "c") for each in requests if each.id >= next_id and each.adapter == "a"}
         elif draw.event == "update":
             retrained = self._folders.get(draw, retrained=True)
-            fixed = lockstep or bool({compatibility.FALLBACK, compatibility.ENCODER_DECODER} & set(draw.model.traits))
+            fixed = lockstep or compatibility.FALLBACK in draw.model.traits
             assert server.obey(FromDisk(str(retrained))) != fixed, server.receipts
             ended = {id for id, rows in server.rows.items() if rows and rows[-1].finish}
             return {} if fixed else {each.id: (retrained, each.adapter) for each in requests if each.id not in ended}

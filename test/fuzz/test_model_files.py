@@ -9,7 +9,7 @@ import torch
 from adapter_folders import write_adapter
 from banyan.chat.model import ChatModel
 from banyan.models.adapter_files import read_adapter
-from banyan.models.choice import open_model
+from banyan.models.load import open_model
 from banyan.settings.config import ChatConfig, ModelConfig, StartupError
 from banyan.text.tokenizer import Tokenizer
 from banyan.weights.names import LLAMA_WEIGHTS

@@ -33,7 +33,7 @@ def test_a_rank_holds_only_its_share(folder):
         gate_up = model.parameters.targets[next(name for name in model.parameters.targets if "up_proj" in name)]
         experts = sum("layers.1" in name and "up_proj" in name for name in model.parameters.targets)
         kv_heads = model.caches[0].tensors[0].shape[0]
-        return len(model.layers), layer.attention.qkv.weight.shape[0], kv_heads, experts, len(gate_up)
+        return len(model.layers), layer[0].mixer.qkv.weight.shape[0], kv_heads, experts, len(gate_up)
 
     assert shapes(share_of(folder)) == (2, 128, 2, 6, 32)
     assert shapes(share_of(folder, 3, tp_size=4)) == (2, 48, 1, 6, 8)
@@ -64,6 +64,13 @@ def test_shares_of_the_vocabulary_are_equal_and_cover_it(size, ranks):
 def test_a_size_that_does_not_fit_the_model_is_refused_with_those_that_do(folder, sizes, complaint):
     with pytest.raises(StartupError, match=complaint):
         share_of(folder, **sizes)
+
+
+def test_stages_that_would_part_a_layer_from_the_kv_that_it_shares_are_refused(tmp_path):
+    family, settings = VARIANTS["gemma 4, shared KV, per-layer embeddings"]
+    write_checkpoint(tmp_path, family, **settings)
+    with pytest.raises(StartupError, match="Layer 3 shares the KV of layer 2.* Keep layers 1 to 4 in one stage"):
+        share_of(tmp_path, pp_size=2)
 
 
 @pytest.mark.parametrize(

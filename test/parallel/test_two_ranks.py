@@ -66,7 +66,13 @@ EXPERTS = {"tp_size": 2, "ep_size": 2}
 DIVIDED = {"tp_size": 2, "attn_dp_size": 2}
 OVERLAPPED = EXPERTS | DIVIDED | {"enable_two_batch_overlap": True}
 SEQUENCES = {"tp_size": 2, "enable_sp_layernorm": True}
+SHARED_KV = "gemma 4, shared KV, per-layer embeddings"
 WAYS = {
+    "experts beside an MLP": ("gemma 4, experts", EXPERTS),
+    "experts beside an MLP, in two batches": ("gemma 4, experts", OVERLAPPED),
+    "shared KV, heads split": (SHARED_KV, {"tp_size": 2}),
+    "shared KV, in stages": (SHARED_KV, {"pp_size": 2, "pp_layer_partition": "1,4"}),
+    "per-layer embeddings, sequences": (SHARED_KV, SEQUENCES),
     "experts, stacked with biases": ("gpt-oss", EXPERTS),
     "experts, numbered, one shared": ("qwen2-moe", EXPERTS),
     "divided attention": ("llama, groups of 1, biases", DIVIDED),

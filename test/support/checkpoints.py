@@ -15,6 +15,7 @@ CHAT_TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m['role'] }}\n{{ m['content'] }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
+LEARNED_BUFFERS = "correction_bias", "layer_scalar"
 TINY = {
     "vocab_size": VOCAB_SIZE,
     "hidden_size": 64,
@@ -44,13 +45,16 @@ def write_checkpoint(
 def randomize(model, seed=0):
     generator = torch.Generator().manual_seed(seed)
     # transformers' own start (zero biases, unit norms, nearly flat attention) would hide most mistakes.
-    learned_buffers = [buffer for name, buffer in model.named_buffers() if name.endswith("correction_bias")]
+    learned_buffers = [buffer for name, buffer in model.named_buffers() if name.endswith(LEARNED_BUFFERS)]
     for parameter in [*model.parameters(), *learned_buffers]:
         spread = 0.3 if parameter.ndim == 1 else 1.5 * parameter.shape[-1] ** -0.5
         parameter.data.normal_(1.0 if (parameter == 1).all() else 0.0, spread, generator=generator)
     for name, parameter in model.named_parameters():
         if name.endswith("A_log"):  # or a recurrent state would fade within a few tokens, and its faults with it
             parameter.data -= 3
+        # Gemma 4 does not scale its scores. With unit norms they would be huge, and magnify float32's noise.
+        if name.endswith("k_norm.weight") and model.config.model_type.startswith("gemma4"):
+            parameter.data *= 2 * parameter.numel() ** -0.5
 
 
 def write_tokenizer(folder):
@@ -83,6 +87,12 @@ def respell_as_transformers_4(folder):
     path = Path(folder) / "config.json"
     config = json.loads(path.read_text())
     if "rope_parameters" not in config:
+        return
+    if config["model_type"] == "gemma4_text":  # it is newer than that, and was published with these keys
+        [full] = {json.dumps(layer) for layer in config.pop("per_layer_config").values()}
+        config["global_head_dim"] = json.loads(full)["head_dim"]
+        config["num_global_key_value_heads"] = json.loads(full).get("num_key_value_heads")
+        path.write_text(json.dumps(config))
         return
     rope = config.pop("rope_parameters")
     if "sliding_attention" in rope:

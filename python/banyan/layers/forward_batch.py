@@ -68,7 +68,7 @@ class ForwardBatch:
     cos_sin: Tensor | None = None  # takes the place of the model's rope table, and `positions` are then its rows
     entering: Tensor | None = None  # [tokens, hidden]: the stream, in a pipeline stage after the first
     attention_bias: Tensor | None = None  # [heads, distances]: T5's relative positions
-    layer_inputs: Tensor | None = None  # [layers, tokens, width]: Gemma's per-layer embeddings
+    layer_inputs: Tensor | None = None  # [tokens, this rank's layers, width]: Gemma's per-layer embeddings
 
     def kv(self, index: int) -> KVCache:
         cache = self.caches[index]

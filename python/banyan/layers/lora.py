@@ -16,7 +16,8 @@ from banyan.settings.config import StartupError
 from banyan_kernel import add_adapters, expert_terms
 from banyan_kernel.adapters import BAND, Bank
 
-ADAPTABLE = re.compile(r"model\.layers\.\d+\.(self_attn|linear_attn|mlp)\.")  # these take each of a step's tokens
+# These matmuls have a row for each of a step's tokens.
+ADAPTABLE = re.compile(r"model\.layers\.\d+\.(self_attn|linear_attn|mlp|moe|per_layer_\w+)\b")
 EXPERTS = "experts"  # in --lora-target-modules, both products of all routed experts
 
 Adaptable = Linear | EmbeddingOrHead | ExpertMatmul

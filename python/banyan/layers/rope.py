@@ -79,6 +79,18 @@ class NoRope(RopeSpec, frozen=True, kw_only=True):
         return torch.zeros(self.head_dim // 2)
 
 
+class ProportionalRope(RopeSpec, frozen=True, kw_only=True):
+    """Only the fastest pairs turn, at the frequencies that they would have if the whole head did."""
+
+    partial_rotary_factor: float
+    factor: Positive = 1.0
+
+    def frequencies(self, context: int) -> Tensor:
+        frequencies = super().frequencies(context) / self.factor
+        frequencies[int(self.partial_rotary_factor * self.head_dim // 2) :] = 0
+        return frequencies
+
+
 class Llama3Rope(RopeSpec, frozen=True, kw_only=True):
     """Slows the pairs that turn few times over the original context, and leaves the fast ones alone."""
 
@@ -137,6 +149,7 @@ ROPE_TYPES: dict[str, type[RopeSpec]] = {
     "llama3": Llama3Rope,
     "yarn": YarnRope,
     "longrope": LongRope,
+    "proportional": ProportionalRope,
 }
 
 

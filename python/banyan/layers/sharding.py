@@ -18,7 +18,8 @@ from banyan.layers.forward_batch import ForwardBatch
 from banyan.layers.layout import Shard
 from banyan.layers.linear import Linear
 from banyan_kernel import Epilogue, Normed, Residual, norm, take_rows
-from banyan_kernel.fusion import Accumulator, Deferred
+from banyan_kernel.fusion import Accumulator, Deferred, Input
+from banyan_kernel.prologue import evaluate
 
 VOCABULARY_TILE = 128
 
@@ -30,7 +31,7 @@ class ShardedLinear(Protocol):
     def weight(self) -> Any: ...
     @property
     def matrix(self) -> Tensor: ...
-    def __call__(self, x: Tensor | Normed, epilogue: Epilogue | Deferred = None) -> Tensor: ...
+    def __call__(self, x: Input, epilogue: Epilogue | Deferred = None) -> Tensor: ...
 
 
 def share(count: int, rank: int, ranks: int, width: int = 1) -> Shard:
@@ -131,12 +132,12 @@ class _Wrapped:
 class _Entering(_Wrapped):
     exchange: Exchange
 
-    def __call__(self, x: Tensor | Normed, epilogue: Epilogue | Deferred = None) -> Tensor:
-        return self.linear(self.exchange.gather(norm(x) if isinstance(x, Normed) else x), epilogue)
+    def __call__(self, x: Input, epilogue: Epilogue | Deferred = None) -> Tensor:
+        return self.linear(self.exchange.gather(evaluate(x)), epilogue)
 
 
 class _Leaving(_Entering):
-    def __call__(self, x: Tensor | Normed, epilogue: Epilogue | Deferred = None) -> Tensor:
+    def __call__(self, x: Input, epilogue: Epilogue | Deferred = None) -> Tensor:
         return _add(epilogue, self.exchange.reduce(self.linear(x)))
 
 
@@ -145,7 +146,7 @@ class _Logits(_Wrapped):
     group: Group
     size: int
 
-    def __call__(self, x: Tensor | Normed, epilogue: Epilogue | Deferred = None) -> Tensor:
+    def __call__(self, x: Input, epilogue: Epilogue | Deferred = None) -> Tensor:
         own = self.linear(x)
         parts, each = self.group.gather(own)().chunk(self.group.size), own.shape[1]
         overlaps = (max(0, (rank + 1) * each - self.size) for rank in range(self.group.size))

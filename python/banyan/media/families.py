@@ -39,7 +39,7 @@ MLLAMA = VisionFamily(
     "language_model",
     r"^(language_model\.model|model\.language_model)\.",
     r"^(?:model\.)?(vision_model\.|multi_modal_projector\.)",
-    "LlamaForCausalLM",
+    "MllamaForCausalLM",
     crosses=True,
 )
 

@@ -6,15 +6,14 @@ from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
 import msgspec
-import torch
-from safetensors.torch import load
 from torch import Tensor
 
 from banyan.hub.checkpoint import locate, read_json
 from banyan.layers.lora import Factors
-from banyan.models.transformer import EMBEDDING, HEAD
+from banyan.models.embedding import EMBEDDING
+from banyan.models.transformer import HEAD
 from banyan.settings.config import ModelConfig, StartupError
-from banyan.weights.files import Relayout
+from banyan.weights.files import Relayout, read_file
 from banyan.weights.fit import abridge
 from banyan.weights.names import WeightMap, deinterleave, transpose
 
@@ -118,17 +117,10 @@ def _locate(source: str, config: ModelConfig) -> Path:
 
 
 def _read_tensors(folder: Path) -> dict[str, Tensor]:
-    """Reads rather than maps, since a trainer may be writing the file again."""
-    path = next((folder / name for name in (SAFETENSORS, PICKLE) if (folder / name).is_file()), None)
-    if path is None:
-        raise StartupError(f"{folder} has neither {SAFETENSORS} nor {PICKLE}.")
-    try:
-        tensors = load(path.read_bytes()) if path.name == SAFETENSORS else torch.load(path, "cpu", weights_only=True)
-    except Exception as error:  # a damaged pickle fails in many ways
-        raise StartupError(f"{path} is cut off or damaged: {str(error).partition(chr(10))[0]}") from error
-    if not (isinstance(tensors, dict) and all(isinstance(tensor, Tensor) for tensor in tensors.values())):
-        raise StartupError(f"{path} holds more than tensors.")
-    return tensors
+    for name in SAFETENSORS, PICKLE:
+        if (folder / name).is_file():
+            return read_file(folder / name)
+    raise StartupError(f"{folder} has neither {SAFETENSORS} nor {PICKLE}.")
 
 
 def _own(patterns: dict[str, Any], module: str, default: float) -> Any:

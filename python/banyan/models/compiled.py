@@ -38,9 +38,9 @@ def _parts(node: Any, seen: set[int]) -> Iterator[tuple[object, str]]:
         yield node, "linear"
     elif isinstance(node, Foreign):
         yield from _parts(node.multiply, seen)
-    elif isinstance(node, list) or type(node).__module__.startswith("banyan."):
+    elif isinstance(node, list | tuple) or type(node).__module__.startswith("banyan."):
         yield from [(node, "_rotate")] if isinstance(node, Mla) else []
-        for child in node if isinstance(node, list) else getattr(node, "__dict__", {}).values():
+        for child in node if isinstance(node, list | tuple) else getattr(node, "__dict__", {}).values():
             yield from _parts(child, seen)
 
 

@@ -7,9 +7,14 @@ import torch
 from torch import Tensor
 
 from banyan.layers.forward_batch import ForwardBatch, StateCache
+from banyan.layers.linear import EmbeddingOrHead
+from banyan.layers.lora import Adaptable
+from banyan.layers.rope import RopeSpec
+from banyan.models.pooling.head import PoolingHead
 from banyan.protocol.cache_spec import CacheSpec
 from banyan.protocol.capacity import EncoderDecoder
 from banyan.settings.compatibility import Feature
+from banyan.weights.model_weights import Weights
 from banyan_kernel import Residual
 
 
@@ -46,9 +51,9 @@ class CrossEncoder(Protocol):
 class Model(Protocol):
     dtype: torch.dtype
     embedding: Tensor
-    weights: list[Tensor]  # all of this rank's
     capturable: bool  # in a CUDA graph
     num_layers: int  # on this rank. A tap of that number is the last layer's output.
+    reads_segments: bool  # whether it tells the two texts of a pair apart
 
     @property
     def spec(self) -> ModelSpec: ...
@@ -67,6 +72,30 @@ class Model(Protocol):
 
     @property
     def cross_encoder(self) -> CrossEncoder | None: ...
+
+    @property
+    def pooling(self) -> PoolingHead | None:
+        """If it has one, it gives a vector for each text, and no logits."""
+
+    @property
+    def weights(self) -> list[Tensor]:
+        """All of this rank's."""
+
+    @property
+    def checkpoint(self) -> Weights | None:
+        """Reads and replaces the weights by their checkpoint's names. None if that cannot be done."""
+
+    @property
+    def adaptable(self) -> Sequence[Adaptable]:
+        """The matmuls that can take a LoRA delta."""
+
+    @property
+    def readout(self) -> EmbeddingOrHead | None:
+        """The one among them that makes the logits."""
+
+    @property
+    def rope(self) -> RopeSpec | None:
+        """What M-RoPE builds its table from. None if the model takes no table from a batch."""
 
     def forward(self, batch: ForwardBatch) -> Residual:
         """A state for each wanted token. The batch's caches are updated on the way."""

@@ -1,73 +1,86 @@
-"""Builds a decoder from a checkpoint, and refuses one that does not fit it exactly."""
+"""The one loader. It builds a checkpoint's model from its family's blocks, or hands it to transformers' code."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import logging
+import re
 from dataclasses import replace
-from typing import Any
 
 import torch
 
 from banyan.distributed.groups import ALONE, ParallelContext
-from banyan.hub.checkpoint import read_model_config
-from banyan.models.families import find_family
-from banyan.models.transformer import EMBEDDING, HEAD, Decoder
-from banyan.settings.config import ModelConfig, StartupError
+from banyan.hub.checkpoint import find_architecture, read_model_config
+from banyan.layers.mixers.attention import AttentionSpec
+from banyan.models.families import ENCODER_DECODERS, find_family, has_family
+from banyan.models.families.family import Keys
+from banyan.models.interface import Model
+from banyan.models.options import allocating, choose_dtype
+from banyan.models.pooling.choice import find_pooling_family, pooling_rules, pools, read_pooling
+from banyan.models.pooling.head import PoolingHead
+from banyan.models.pooling.sentence_files import dense_tensors
+from banyan.models.spec import LmHeadSpec, TransformerSpec
+from banyan.models.transformer import Transformer
+from banyan.settings import compatibility
+from banyan.settings.config import Config, ModelConfig
 from banyan.weights.model_weights import Weights
-from banyan.weights.names import Rule
+from banyan.weights.names import Rule, WeightMap
 
-LONGEST_CONTEXT = 1 << 24  # float32 tells no later positions apart
-DTYPES = {
-    "bfloat16": torch.bfloat16,
-    "float16": torch.float16,
-    "half": torch.float16,
-    "float32": torch.float32,
-    "float": torch.float32,
-}
+logger = logging.getLogger(__name__)
 
 
-def load_model(config: ModelConfig, device: torch.device, parallel: ParallelContext = ALONE) -> Decoder:
+def open_model(config: ModelConfig, device: torch.device, parallel: ParallelContext = ALONE) -> Model:
     keys = read_model_config(config)
-    family = find_family(keys)
+    if _runs_natively(config, keys):
+        return load_model(config, device, parallel)
+    from banyan.models.fallback.loader import load_with_transformers  # importing transformers takes seconds
+
+    model = load_with_transformers(config, keys, device)
+    logger.info("The model runs on transformers' code.%s", "" if model.capturable else " It cannot run in CUDA graphs.")
+    return model
+
+
+def _runs_natively(config: ModelConfig, keys: Keys) -> bool:
+    if config.model_impl == "native" or pools(config) or find_architecture(keys, ENCODER_DECODERS) is not None:
+        return True
+    is_named = isinstance(keys.get("architectures"), list)  # if not, find_family words the error
+    return config.model_impl == "auto" and (has_family(keys) or not is_named)
+
+
+def load_model(config: ModelConfig, device: torch.device, parallel: ParallelContext = ALONE) -> Transformer:
+    """Refuses a checkpoint that does not fit its config.json exactly."""
+    keys = read_model_config(config)
+    is_pooled = pools(config)
+    family = find_pooling_family(config, keys) if is_pooled else find_family(keys)
     spec = family.spec(keys)
-    spec = replace(spec, context_length=choose_context(config.context_length, spec.context_length))
-    dtype = choose_dtype(config.dtype, keys, device)
-    drafting = (Rule(rf"^model\.layers\.{len(spec.layers) + i}\.", None) for i in range(spec.draft_layers))
-    weights = Weights(config, keys, (*family.weight_map, *drafting), dtype, device, spec.context_length, parallel)
-    if spec.tied_head:
-        spec = replace(spec, tied_head=weights.tie(f"{HEAD}.weight", f"{EMBEDDING}.weight"))
+    compatibility.check(Config(config, parallel=parallel.sizes), *spec.traits)
+    pooling = read_pooling(config, keys, spec) if is_pooled else None
+    spec = family.with_context(spec, config.context_length)
+    dtype = choose_dtype(config.dtype, {"torch_dtype": family.default_dtype} | keys, device)
+
+    rules = (*family.weight_map, *_unused_weights(spec))
+    if pooling:
+        rules = pooling_rules(rules, pooling, spec)
+    weights = Weights(config, keys, rules, dtype, device, spec.context_length, parallel)
+    if pooling:
+        spec = replace(spec, head=LmHeadSpec(tied=True))  # which takes no memory
+        if pooling.about.task == "embed" and config.load_format != "dummy":
+            weights.sources |= dense_tensors(config, pooling.head)
+    else:
+        spec = family.with_checkpoint(spec, weights, config)
+
     with allocating(dtype, device):
-        decoder = Decoder(spec, weights)
+        model = Transformer(spec, weights)
+        if pooling:
+            model.pooling = PoolingHead(pooling, spec.hidden_size, weights)
         weights.load()
-    return decoder
+    return model
 
 
-def choose_context(requested: int | None, longest: int) -> int:
-    if requested is not None and not 0 < requested <= longest:
-        raise StartupError(
-            f"--context-length is {requested:,}, and the model takes from 1 to {longest:,} tokens. "
-            "For more, set a rope_scaling with --json-model-override-args."
-        )
-    if (context := requested or longest) > LONGEST_CONTEXT:
-        raise StartupError(f"The context is {context:,} tokens. Set --context-length to at most {LONGEST_CONTEXT:,}.")
-    return context
-
-
-def choose_dtype(requested: str, keys: dict[str, Any], device: torch.device) -> torch.dtype:
-    if requested != "auto":
-        return DTYPES[requested]
-    if device.type == "cpu":
-        return torch.float32
-    return DTYPES.get(str(keys.get("dtype") or keys.get("torch_dtype")), torch.bfloat16)
-
-
-@contextmanager
-def allocating(dtype: torch.dtype, device: torch.device) -> Iterator[None]:
-    try:
-        yield
-    except RuntimeError as error:  # a CPU's lack of memory has no class of its own
-        if not isinstance(error, torch.OutOfMemoryError) and "allocate memory" not in str(error):
-            raise
-        raise StartupError(
-            f"The weights do not fit in the free memory of {device} as {dtype}. "
-            "Free the device, or choose a smaller model, --dtype or --quantization."
-        ) from error
+def _unused_weights(spec: TransformerSpec) -> WeightMap:
+    """Checkpoints may hold MTP layers, and the K and V projections of layers that share another's KV."""
+    prefixes = [f"{spec.layer_name(len(spec.layers) + index)}." for index in range(spec.draft_layers)]
+    for index, layer in enumerate(spec.layers):
+        for block in layer:
+            if isinstance(block.mixer, AttentionSpec) and block.mixer.kv_source:
+                prefixes += [f"{spec.layer_name(index)}.{block.name}.{kind}_" for kind in "kv"]
+    if not prefixes:
+        return ()
+    return (Rule(f"^({'|'.join(map(re.escape, prefixes))})", None),)

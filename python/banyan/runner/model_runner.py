@@ -163,7 +163,7 @@ class ModelRunner:
         loaded = self.loaded
         model = loaded.model
         limits = loaded.limits
-        taps = len(loaded.draft_head.spec.taps) if loaded.draft_head else 0
+        taps = len(loaded.draft_head.taps) if loaded.draft_head else 0
         total = activation_bytes(model, limits.tokens + limits.captured_tokens, limits.most_logits, taps)
         # Under data-parallel attention, the feed-forward blocks also take the other ranks' tokens.
         gathered_tokens = (self._parallel.peers.size - 1) * limits.tokens
@@ -192,7 +192,7 @@ class ModelRunner:
             hidden_size=spec.hidden_size,
             processors=self._processors.names,
             weight_bound=loaded.weight_bound,
-            pooling=loaded.pooled.about if loaded.pooled else None,
+            pooling=loaded.model.pooling.about if loaded.model.pooling else None,
             encoder_decoder=encoder.about if encoder else None,
             crosses_to_images=encoder is not None and encoder.about is None,
             groups=size.groups,

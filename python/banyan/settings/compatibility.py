@@ -149,7 +149,7 @@ written by `python -m banyan.settings.compatibility > docs/compatibility.md`.
 
 Three kinds of refusal depend on more than a pair. The numbers of ranks must divide the model's heads, experts and
 layers. A checkpoint that is quantized takes no flag for another method. And a call that replaces the weights gets an
-error under `--attn-dp-size`, on an encoder-decoder, or on transformers' code, while the server goes on.
+error under `--attn-dp-size` or on transformers' code, while the server goes on.
 
 ## Flags that contradict each other
 

@@ -14,9 +14,8 @@ from torch import Tensor
 
 import banyan_kernel
 from banyan.layers.forward_batch import ForwardBatch, KVCache, no_attention
-from banyan.speculative.draft_layer import DraftLayer
+from banyan.speculative.draft_head import DraftHead
 from banyan.speculative.drafter import TreeShape
-from banyan.speculative.head import Head
 from banyan_kernel import Residual, take_rows
 from banyan_kernel.attention.backends import AttentionBackend
 from banyan_kernel.attention.worklist import WorkList
@@ -32,14 +31,14 @@ class DraftKV(NamedTuple):
 
 
 class EagleDrafter:
-    def __init__(self, head: Head | DraftLayer, kv: DraftKV, shapes: list[TreeShape], rows: int, tokens: int) -> None:
+    def __init__(self, head: DraftHead, kv: DraftKV, shapes: list[TreeShape], rows: int, tokens: int) -> None:
         """`rows` and `tokens` are the most in a step."""
         device = kv.keys.device
         target = head.target
         self._head = head
         self._kv = kv
-        self.taps = {layer: target.embedding.new_zeros(tokens, target.spec.hidden_size) for layer in head.spec.taps}
-        self._states = target.embedding.new_zeros(tokens, head.spec.hidden_size)
+        self.taps = {layer: target.embedding.new_zeros(tokens, target.spec.hidden_size) for layer in head.taps}
+        self._states = target.embedding.new_zeros(tokens, head.hidden_size)
         self._roots = torch.zeros(tokens, dtype=torch.int32, device=device)
         self._grown = Trees(
             self._roots.new_zeros(rows + 1, MAX_NODES), self._roots.new_zeros(rows + 1, MAX_NODES).long()
@@ -48,7 +47,7 @@ class EagleDrafter:
             shape: [_level(level, shape.width, rows, device) for level in range(shape.depth)] for shape in shapes
         }
         # A level reads the head's weights, and launches about as many kernels as two layers.
-        self._level_cost = head.share + 1 / len(target.layers)
+        self._level_cost = head.cost + 1 / len(target.layers)
 
     def cost(self, shape: TreeShape) -> float:
         return shape.depth * self._level_cost
@@ -56,7 +55,7 @@ class EagleDrafter:
     def catch_up(self, slots: Slots, token_slots: Tensor, offsets: Tensor, sources: Tensor) -> None:
         # Positions past the accepted ones get entries too. They are overwritten before anything attends to them.
         states = self._states[: len(offsets)]
-        states.copy_(self._head.states([self.taps[layer][: len(offsets)] for layer in self._head.spec.taps]))
+        states.copy_(self._head.states([self.taps[layer][: len(offsets)] for layer in self._head.taps]))
         roots = self._roots[: len(offsets)]
         tokens = banyan_kernel.prepare_tokens(slots, token_slots, offsets, roots, Setting.PREVIOUS_LENGTH, lead=1)
         cache = KVCache(self._kv.keys, self._kv.values, tokens.addresses, no_attention)

@@ -1,25 +1,30 @@
-"""Reads a head in any of the published layouts, and refuses one that does not fit its target."""
+"""Reads a draft head in any of the published layouts, and refuses one that does not fit its target."""
 
-import re
+from dataclasses import replace
 from typing import Any
 
 import msgspec
-import torch
-from safetensors.torch import load_file
-from torch import Tensor
 
 from banyan.hub.checkpoint import locate, read_json
-from banyan.layers.parameters import Parameters
-from banyan.models.families import FAMILIES
-from banyan.models.settings import Count, convert
-from banyan.models.transformer import Decoder, DecoderSpec
-from banyan.settings.config import Config, StartupError
-from banyan.speculative.draft_layer import DraftLayer, load_draft_layer
-from banyan.speculative.head import LAYER, Head, HeadSpec
-from banyan.weights.fit import fill_at_random, misfits
+from banyan.models.families.llama import LLAMA
+from banyan.models.families.settings import Count, convert
+from banyan.models.interface import Model
+from banyan.models.options import allocating
+from banyan.models.spec import TransformerSpec
+from banyan.models.transformer import Transformer
+from banyan.settings.config import Config, ModelConfig, StartupError
+from banyan.speculative.draft_head import DraftHead
+from banyan.speculative.eagle_head import LAYER, EagleHead, EagleSpec
+from banyan.speculative.mtp import load_mtp_head
+from banyan.weights.files import Stored
+from banyan.weights.model_weights import Weights
+from banyan.weights.names import Rule
+
+EAGLE3_WEIGHTS = Rule(r"^model\.", ""), Rule(r"^midlayer", LAYER), Rule(r"\.rotary_emb\.|^t2d$", None)
+EAGLE_WEIGHTS = *EAGLE3_WEIGHTS, Rule(r"^(embed_tokens|lm_head)\.weight$", None)  # copies of the target's
 
 
-class Options(msgspec.Struct, frozen=True):
+class EagleKeys(msgspec.Struct, frozen=True):
     """The keys that a head's config.json has beside a decoder's."""
 
     speculators_model_type: str | None = None
@@ -37,99 +42,110 @@ def default_taps(layers: int) -> tuple[int, ...]:
     return 2, layers // 2, layers - 3
 
 
-def load_head(config: Config, target: Decoder) -> Head | DraftLayer:
-    source, algorithm = config.speculation.speculative_draft_model_path, config.speculation.speculative_algorithm
+def load_head(config: Config, target: Model) -> DraftHead:
+    assert isinstance(target, Transformer), "the compatibility table refuses a head on transformers' code"
+    source = config.speculation.speculative_draft_model_path
+    algorithm = config.speculation.speculative_algorithm
     if algorithm == "NEXTN":
-        return load_draft_layer(config.model, target)
-    is_eagle3 = algorithm == "EAGLE3"
+        return load_mtp_head(config.model, target)
     if not source and target.spec.draft_layers:
         raise StartupError("EAGLE needs --speculative-draft-model-path. For the model's own draft layer, use NEXTN.")
     if not source:
         raise StartupError("EAGLE needs --speculative-draft-model-path. `banyan train-draft` makes a head.")
-    keys = read_json(locate(source, config.model) / "config.json")
-    if not keys:
-        raise StartupError(f"The draft head {source} has no config.json.")
-    tensors = {} if config.model.load_format == "dummy" else _read_tensors(source, config)
-    if tensors and is_eagle3 != (f"{LAYER}.hidden_norm.weight" in tensors):
-        other = "EAGLE" if is_eagle3 else "EAGLE3"
-        raise StartupError(f"The draft head {source} is for --speculative-algorithm {other}.")
-    offsets = tensors.pop("d2t", None)
-    for copied in ["t2d"] if is_eagle3 else ["embed_tokens.weight", "lm_head.weight"]:
-        tensors.pop(copied, None)
+    # The target's revision and quantization are not the head's.
+    load_format: Any = "dummy" if config.model.load_format == "dummy" else "auto"
+    files = ModelConfig(source, download_dir=config.model.download_dir, load_format=load_format)
+    try:
+        return _load_eagle(files, target, is_eagle3=algorithm == "EAGLE3")
+    except StartupError as error:
+        raise StartupError(f"The draft head {source} cannot be used. {error}") from error
 
-    parameters = Parameters(target.dtype, target.embedding.device, target.spec.context_length)
-    head = Head(_spec(keys, tensors, target.spec, is_eagle3), target, parameters)
-    if not tensors:
-        fill_at_random(parameters.targets)
-        return head
-    _refuse(misfits({name: tuple(tensor.shape) for name, tensor in tensors.items()}, parameters.targets))
-    for name, tensor in tensors.items():
-        parameters.targets[name].copy_(tensor)
-    if offsets is not None and offsets.shape == head.vocabulary.shape:
-        head.vocabulary += offsets.to(head.vocabulary)
-    elif offsets is not None or len(head.vocabulary) != target.spec.vocab_size:
-        _refuse([f"Its {len(head.vocabulary):,} logits need a d2t of as many entries."])
-    if not 0 <= head.vocabulary.min() <= head.vocabulary.max() < target.spec.vocab_size:
-        _refuse([f"Its d2t leads outside the model's {target.spec.vocab_size:,} tokens."])
+
+def _load_eagle(files: ModelConfig, target: Transformer, is_eagle3: bool) -> EagleHead:
+    keys = read_json(locate(files.model_path, files) / "config.json")
+    if not keys:
+        raise StartupError("It has no config.json.")
+    device = target.embedding.device
+    rules = EAGLE3_WEIGHTS if is_eagle3 else EAGLE_WEIGHTS
+    weights = Weights(files, keys, rules, target.dtype, device, target.spec.context_length)
+    is_random = files.load_format == "dummy"
+    if not is_random and is_eagle3 != weights.is_stored(f"{LAYER}.hidden_norm.weight"):
+        raise StartupError(f"It is for --speculative-algorithm {'EAGLE' if is_eagle3 else 'EAGLE3'}.")
+    offsets = weights.sources.pop("d2t", None)
+    with allocating(target.dtype, device):
+        head = EagleHead(_spec(keys, weights, target.spec, is_eagle3), target, weights)
+        weights.load()
+    if not is_random:
+        _map_vocabulary(head, offsets if isinstance(offsets, Stored) else None)
     return head
 
 
-def _spec(keys: dict[str, Any], tensors: dict[str, Tensor], target: DecoderSpec, is_eagle3: bool) -> HeadSpec:
-    options = convert(keys | (keys.get("eagle_config") or {}), Options, "draft head's settings")
-    decoder = FAMILIES["LlamaForCausalLM"].spec(keys.get("transformer_layer_config") or keys)
-    speculators, layers = options.speculators_model_type is not None, len(target.layers)
-    fuses_taps, own_embedding = is_eagle3 and options.use_aux_hidden_state, "embed_tokens.weight" in tensors
-    taps = default_taps(layers) if fuses_taps else (layers,)
-    if fuses_taps and options.eagle_aux_hidden_state_layer_ids:
-        # The speculators format names the layers whose input is read, and the others those whose output is.
-        taps = tuple(index + (not speculators) for index in options.eagle_aux_hidden_state_layer_ids)
-    expects = options.target_hidden_size if fuses_taps and own_embedding else None
-    sizes = {
-        "hidden size": (expects or decoder.hidden_size, target.hidden_size),
-        "vocabulary size": (decoder.vocab_size, target.vocab_size),
-    }
-    _refuse(
-        [
-            f"It is for a {name} of {its:,}, and the model's is {ours:,}."
-            for name, (its, ours) in sizes.items()
-            if its != ours
-        ]
+def _map_vocabulary(head: EagleHead, offsets: Stored | None) -> None:
+    """A head may have logits for only some tokens. Its d2t then has the offset from each column to its token id."""
+    vocab_size = head.target.spec.vocab_size
+    if offsets and offsets.shape == head.vocabulary.shape and offsets.type_name in ("I32", "I64"):
+        head.vocabulary += offsets.load().to(head.vocabulary)
+    elif offsets or len(head.vocabulary) != vocab_size:
+        raise StartupError(f"Its {len(head.vocabulary):,} logits need a d2t of as many integers.")
+    if not 0 <= head.vocabulary.min() <= head.vocabulary.max() < vocab_size:
+        raise StartupError(f"Its d2t leads outside the model's {vocab_size:,} tokens.")
+
+
+def _spec(keys: dict[str, Any], weights: Weights, target: TransformerSpec, is_eagle3: bool) -> EagleSpec:
+    own = convert(keys | (keys.get("eagle_config") or {}), EagleKeys, "draft head's settings")
+    decoder = LLAMA.spec(keys.get("transformer_layer_config") or keys)
+    is_speculators = own.speculators_model_type is not None
+    fuses_taps = is_eagle3 and own.use_aux_hidden_state
+    own_embedding = weights.is_stored("embed_tokens.weight")
+    taps = _taps(own, len(target.layers)) if fuses_taps else (len(target.layers),)
+    target_hidden_size = own.target_hidden_size if fuses_taps and own_embedding else None
+    _check_fit(decoder, target, target_hidden_size or decoder.hidden_size, taps)
+
+    [(_, mlp)] = decoder.layers
+    spec = EagleSpec(
+        attention=decoder.attentions[0],
+        mlp=mlp,
+        hidden_size=decoder.hidden_size,
+        norm_eps=decoder.norm_eps,
+        taps=taps,
+        fc_bias=weights.is_stored("fc.bias"),
     )
-    if len(decoder.layers) != 1:
-        _refuse([f"It has {len(decoder.layers)} layers, and only heads of one are supported."])
-    if not all(0 <= tap <= layers for tap in taps):
-        _refuse([f"It reads the input of layers {list(taps)}, and the model has {layers}."])
-    common = decoder.layers[0], decoder.hidden_size, decoder.norm_eps, taps
     if not is_eagle3:
-        return HeadSpec(*common, fc_bias="fc.bias" in tensors)
-    return HeadSpec(
-        *common,
+        return spec
+    return replace(
+        spec,
         is_eagle3=True,
-        fc_bias="fc.bias" in tensors,
-        vocab_size=options.draft_vocab_size or decoder.vocab_size,
+        vocab_size=own.draft_vocab_size or decoder.vocab_size,
         own_embedding=own_embedding,
         fuses_taps=fuses_taps,
-        norm_before_fc=options.norm_before_fc,
-        fc_norm=options.fc_norm,
-        norm_before_residual=speculators if options.norm_before_residual is None else options.norm_before_residual,
-        norm_output=options.norm_output,
+        norm_before_fc=own.norm_before_fc,
+        fc_norm=own.fc_norm,
+        norm_before_residual=is_speculators if own.norm_before_residual is None else own.norm_before_residual,
+        norm_output=own.norm_output,
     )
 
 
-def _read_tensors(source: str, config: Config) -> dict[str, Tensor]:
-    tensors: dict[str, Tensor] = {}
-    for pattern in "model*.safetensors", "pytorch_model*.bin":
-        for path in sorted(locate(source, config.model, [pattern]).glob(pattern)):
-            try:
-                tensors |= torch.load(path, "cpu", weights_only=True) if path.suffix == ".bin" else load_file(path)
-            except Exception as error:  # a damaged pickle fails in many ways
-                raise StartupError(f"{path} is damaged, or holds more than tensors: {error}") from error
-        if tensors:
-            renamed = {re.sub(r"^midlayer", LAYER, name.removeprefix("model.")): x for name, x in tensors.items()}
-            return {name: tensor for name, tensor in renamed.items() if ".rotary_emb." not in name}
-    raise StartupError(f"The draft head {source} has neither model.safetensors nor pytorch_model.bin.")
+def _taps(own: EagleKeys, num_layers: int) -> tuple[int, ...]:
+    if not own.eagle_aux_hidden_state_layer_ids:
+        return default_taps(num_layers)
+    # The speculators format names the layers whose input is read, and the others those whose output is.
+    shift = 1 if own.speculators_model_type is None else 0
+    return tuple(index + shift for index in own.eagle_aux_hidden_state_layer_ids)
 
 
-def _refuse(faults: list[str]) -> None:
+def _check_fit(head: TransformerSpec, target: TransformerSpec, target_hidden_size: int, taps: tuple[int, ...]) -> None:
+    sizes = {
+        "hidden size": (target_hidden_size, target.hidden_size),
+        "vocabulary size": (head.vocab_size, target.vocab_size),
+    }
+    faults = [
+        f"It is for a {name} of {expected:,}, and the model's is {actual:,}."
+        for name, (expected, actual) in sizes.items()
+        if expected != actual
+    ]
+    if len(head.layers) != 1:
+        faults.append(f"It has {len(head.layers)} layers, and only heads of one are supported.")
+    if not all(0 <= tap <= len(target.layers) for tap in taps):
+        faults.append(f"It reads the input of layers {list(taps)}, and the model has {len(target.layers)}.")
     if faults:
-        raise StartupError(" ".join(["The draft head does not fit the model.", *faults]))
+        raise StartupError(" ".join(faults))

@@ -8,6 +8,7 @@ from typing import Any
 
 from banyan.chat.template import load_templates
 from banyan.hub.checkpoint import read_model_config
+from banyan.protocol.cache_spec import Snapshot
 from banyan.settings.config import Config, StartupError, user_path
 from banyan.text.tokenizer import Tokenizer
 from banyan.training.folder import Folder
@@ -53,7 +54,10 @@ def _check_family(model_keys: dict[str, Any]) -> None:
     """The engine would generate for a model on transformers' code, and only then would training refuse it."""
     from banyan.models.families import find_family  # imports torch
 
-    if any(layer.delta for layer in find_family(model_keys).spec(model_keys).layers):
+    spec = find_family(model_keys).spec(model_keys)
+    if spec.has_cross_attention:
+        raise StartupError("This model has cross attention, and takes no draft head. NGRAM can draft for it.")
+    if any(mixer.cache and isinstance(mixer.cache.retention, Snapshot) for mixer in spec.mixers):
         raise StartupError("This model has recurrent layers, and is served without speculation. A head has no use.")
 
 

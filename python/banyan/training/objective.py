@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from banyan.models.transformer import Decoder
+from banyan.models.transformer import Transformer
 from banyan.training.batches import Batch
 from banyan.training.student import DEPTH, Student
 from banyan.training.teacher import teach
@@ -14,7 +14,7 @@ from banyan.training.teacher import teach
 DEPTH_WEIGHTS = [0.8**depth for depth in range(DEPTH)]
 
 
-def loss(student: Student, target: Decoder, batch: Batch) -> Tensor:
+def loss(student: Student, target: Transformer, batch: Batch) -> Tensor:
     """The cross-entropy to the target's distribution over the draft vocabulary, averaged over depths and origins."""
     lesson = teach(target, batch.tokens, student.taps)
     wanted = target.capped(F.linear(lesson.final.to(student.dtype), student.output)).softmax(2)
@@ -26,7 +26,7 @@ def loss(student: Student, target: Decoder, batch: Batch) -> Tensor:
 
 
 @torch.no_grad()
-def hits(student: Student, target: Decoder, batch: Batch) -> Tensor:
+def hits(student: Student, target: Transformer, batch: Batch) -> Tensor:
     """[DEPTH, rows, width]: whether the first draft at each depth and origin is the target's first choice."""
     lesson = teach(target, batch.tokens, student.taps)
     chosen = F.linear(lesson.final, target.head.matrix).argmax(2)
@@ -34,7 +34,7 @@ def hits(student: Student, target: Decoder, batch: Batch) -> Tensor:
     return torch.stack([draft == chosen.roll(-1 - depth, 1) for depth, draft in enumerate(drafts)])
 
 
-def acceptance(student: Student, target: Decoder, batches: list[Batch]) -> list[float]:
+def acceptance(student: Student, target: Transformer, batches: list[Batch]) -> list[float]:
     """For each depth, the share of drafts that are right, of those whose earlier drafts were."""
     right, tried = torch.zeros(2, DEPTH, device=student.vocabulary.device)
     for batch in batches:

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from banyan.layers.rope import RopeSpec, rope_table
-from banyan.models.transformer import Decoder
+from banyan.models.transformer import Transformer
 from banyan.speculative.head_files import default_taps
 from banyan.training.attention import attend
 
@@ -19,9 +19,9 @@ LAYER = "midlayer"
 class Student:
     """`weights` are the float32 masters, by published name. `vocabulary` has the token id of each logit, ascending."""
 
-    def __init__(self, target: Decoder, vocabulary: Tensor, longest: int) -> None:
+    def __init__(self, target: Transformer, vocabulary: Tensor, longest: int) -> None:
         self._target, self.vocabulary, layers = target, vocabulary, len(target.layers)
-        self._attention = attention = target.spec.layers[-1].attention
+        self._attention = attention = target.spec.attentions[-1]
         self._inner = max(target.spec.intermediate_size, 2 * target.spec.hidden_size)  # an expert is too narrow
         self.taps = tuple(sorted({min(max(tap, 1), layers) for tap in default_taps(layers)}))
         # Gradients would underflow in float16.
@@ -107,6 +107,7 @@ class Student:
         def drawn(outputs: int, inputs: int) -> Tensor:
             return torch.randn(outputs, inputs, generator=generator) * inputs**-0.5
 
+        assert self._target.norm is not None
         layer = {
             "self_attn.q_proj": drawn(spec.heads * spec.head_dim, 2 * hidden),
             "self_attn.k_proj": drawn(spec.kv_heads * spec.head_dim, 2 * hidden),

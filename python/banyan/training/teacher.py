@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from banyan.layers.forward_batch import ForwardBatch, KVCache
-from banyan.models.transformer import Decoder
+from banyan.models.transformer import Transformer
 from banyan.training.attention import attend
-from banyan_kernel import norm
+from banyan_kernel import take_rows
 
 
 @dataclass(frozen=True)
@@ -20,24 +20,32 @@ class Lesson:
 
 
 @torch.no_grad()
-def teach(target: Decoder, tokens: Tensor, taps: tuple[int, ...]) -> Lesson:
+def teach(target: Transformer, tokens: Tensor, taps: tuple[int, ...]) -> Lesson:
     rows, width = tokens.shape
     spec = target.spec
     addresses = torch.arange(rows * width, dtype=torch.int32, device=tokens.device)
     positions = (addresses % width).clamp(max=spec.context_length - 1)  # only padding lies past the context
-    # A row is one page. A layer's keys are read by no other, so the layers of one shape share one layer's room.
-    pages = {
-        shape: target.embedding.new_empty(2, rows, shape[0], width, shape[1])
-        for shape in {cache.tensors[0].shape for cache in target.caches}
-    }
-    caches = {}
-    for index, cache in enumerate(target.caches):
-        keys, values = pages[cache.tensors[0].shape]
-        caches[index] = KVCache(keys, values, addresses, _attend_to_pages)
+    caches = _scratch_caches(target, rows, width, addresses)
     tapped = {layer: target.embedding.new_empty(rows * width, spec.hidden_size) for layer in taps}
     stream = target.forward(ForwardBatch(tokens.flatten(), positions, caches, taps=tapped))
-    final = norm(target.norm(stream))
+    final = target.final_states(take_rows(stream))
     return Lesson([tapped[layer].view(rows, width, -1) for layer in taps], final.view(rows, width, -1))
+
+
+def _scratch_caches(target: Transformer, rows: int, width: int, addresses: Tensor) -> dict[int, KVCache]:
+    """A row is one page. Layers of one shape take turns with the same pages, unless later layers share their KV."""
+    shared = {cache.shares for cache in target.caches}
+    pages: dict[object, Tensor] = {}
+    caches = {}
+    for index, cache in enumerate(target.caches):
+        kv_heads, head_dim = cache.tensors[0].shape
+        owner = index if cache.shares is None else cache.shares
+        key = owner if owner in shared else (kv_heads, head_dim)
+        if key not in pages:
+            pages[key] = target.embedding.new_empty(2, rows, kv_heads, width, head_dim)
+        keys, values = pages[key]
+        caches[index] = KVCache(keys, values, addresses, _attend_to_pages)
+    return caches
 
 
 def _attend_to_pages(

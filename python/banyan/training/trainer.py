@@ -16,7 +16,7 @@ import torch
 from safetensors.torch import save
 from torch.overrides import TorchFunctionMode
 
-from banyan.models.transformer import Decoder
+from banyan.models.transformer import Transformer
 from banyan.settings.config import StartupError
 from banyan.training import objective
 from banyan.training.batches import Batch, make_batches
@@ -48,7 +48,7 @@ class _Unrounded(TorchFunctionMode):
 
 class Trainer:
     def __init__(
-        self, target: Decoder, training: list[Sample], held_out: list[Sample], options: Options, folder: Folder
+        self, target: Transformer, training: list[Sample], held_out: list[Sample], options: Options, folder: Folder
     ) -> None:
         self._target, self._options, self._folder, device = target, options, folder, target.embedding.device
         self._batches = make_batches(training, options.batch_tokens, device)

@@ -70,6 +70,8 @@ class Stored:
         if isinstance(self.place, Tensor):
             return self.place.cpu().reshape(self.shape)
         data = np.fromfile(self.place, np.uint8, self.size, offset=self.offset)
+        if len(data) < self.size:
+            raise StartupError(f"{self.place} was truncated while it was being read.")
         return torch.from_numpy(data).view(self.dtype).view(self.shape)
 
     def equals(self, other: "Stored") -> bool:
@@ -121,6 +123,15 @@ def find_tensors(config: ModelConfig) -> dict[str, Stored]:
     return tensors
 
 
+def read_file(path: Path) -> dict[str, Tensor]:
+    """All of a small file. It is read and not mapped, since a trainer may be writing it again."""
+    tensors = _read_header(path) if path.suffix == ".safetensors" else _read_pickle(path, may_map=False)
+    for name, stored in tensors.items():
+        if stored.type_name not in TYPES:
+            raise StartupError(f"{name} in {path} is of the type {stored.type_name}, which is not supported.")
+    return {name: stored.load() for name, stored in tensors.items()}
+
+
 def _gguf_tensor(path: str, offset: int, size: int, type: str, shape: list[int], paired: int | None) -> Stored:
     def halves(x: Tensor) -> Tensor:
         return x.unflatten(0, (-1, (paired or 0) // 2, 2)).transpose(1, 2).flatten(0, 2)
@@ -128,9 +139,9 @@ def _gguf_tensor(path: str, offset: int, size: int, type: str, shape: list[int],
     return Stored(Path(path), offset, size, type, tuple(shape), (halves,) if paired else ())
 
 
-def _read_pickle(path: Path) -> dict[str, Stored]:
+def _read_pickle(path: Path, may_map: bool = True) -> dict[str, Stored]:
     try:
-        content = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+        content = torch.load(path, "cpu", weights_only=True, mmap=may_map and zipfile.is_zipfile(path))
     except pickle.UnpicklingError as error:
         raise StartupError(f"{path} is damaged, or holds more than tensors. Code in a pickle is never run.") from error
     except Exception as error:  # a cut-off file fails in many ways

@@ -35,7 +35,7 @@ class Weights(Parameters):
         dtype: torch.dtype, device: torch.device, context_length: int, parallel: ParallelContext = ALONE,
     ) -> None:  # fmt: skip
         super().__init__(dtype, device, context_length, parallel)
-        self._rules, self._load_format = rules, config.load_format
+        self.rules, self._load_format = rules, config.load_format
         self._scheme, self._requested = choose_quantization(config, keys, device)
         self._tied: dict[str, str] = {}
         self._expanded: list[str] = []
@@ -70,7 +70,7 @@ class Weights(Parameters):
 
     def read(self, name: str) -> Tensor:
         """This rank's part of a weight, by its checkpoint's name and in that layout, without quantization."""
-        renamed = translate({name: Stored.of(torch.empty(0))}, self._rules)
+        renamed = translate({name: Stored.of(torch.empty(0))}, self.rules)
         ours, stored = next(iter(renamed.items()), ("", None))
         ours = self._tied.get(ours, ours)
         if stored is None or not (ours in self.shards or ours in self.wholes):
@@ -118,7 +118,7 @@ class Weights(Parameters):
 
     def _interpret(self, tensors: dict[str, Stored]) -> dict[str, Source]:
         """Under the decoder's names, with each quantized module's tensors as one source."""
-        tensors = gather_kv_scales(translate(tensors, self._rules))
+        tensors = gather_kv_scales(translate(tensors, self.rules))
         return self._scheme.gather(tensors) if self._scheme else dict(tensors)
 
     def _read(self, name: str) -> Tensor:

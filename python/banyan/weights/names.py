@@ -46,6 +46,10 @@ def add_one(x: Tensor) -> Tensor:
     return x.float() + 1
 
 
+def divide_by_root_size(x: Tensor) -> Tensor:
+    return x.float() * x.numel() ** -0.5
+
+
 def deinterleave(x: Tensor) -> Tensor:
     """For a stack of experts whose gate and up rows take turns."""
     return x.unflatten(1, (-1, 2)).transpose(1, 2).flatten(1, 2)
@@ -54,6 +58,7 @@ def deinterleave(x: Tensor) -> Tensor:
 INVERSES: dict[Relayout, Relayout] = {
     transpose: transpose,
     add_one: lambda x: x.float() - 1,
+    divide_by_root_size: lambda x: x.float() * x.numel() ** 0.5,
     deinterleave: lambda x: x.unflatten(1, (2, -1)).transpose(1, 2).flatten(1, 2),
 }
 """For reading a weight back as its checkpoint has it."""

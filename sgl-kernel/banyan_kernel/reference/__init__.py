@@ -5,13 +5,14 @@ from banyan_kernel.reference.attention import attention
 from banyan_kernel.reference.drafting import branch, continue_matches, prune
 from banyan_kernel.reference.experts import route, run_experts
 from banyan_kernel.reference.matmul import interleave, multiply, round_input, unpack_int4
-from banyan_kernel.reference.pointwise import gated_activation, rms_norm, rope_and_store, take_rows
+from banyan_kernel.reference.pointwise import add_normed, gated_activation, rms_norm, rope_and_store, take_rows
 from banyan_kernel.reference.recurrence import delta_rule
 from banyan_kernel.reference.sampling import adjust_logits, sample
 from banyan_kernel.reference.tokens import accept, gather_paths, prepare_tokens
 
 __all__ = [
     "accept",
+    "add_normed",
     "adjust_logits",
     "attention",
     "branch",

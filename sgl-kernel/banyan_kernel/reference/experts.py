@@ -20,7 +20,8 @@ def route(
 ) -> tuple[Tensor, Routes]:
     """Does what `rms_norm` does, and routes the result. The logits gain `shifts` [tokens, experts]."""
     x, routing = rms_norm(total, pending, weight, eps), router.routing
-    logits = F.linear(x.float(), router.weight.float(), None if router.bias is None else router.bias.float())
+    router_input = x if router.norm_weight is None else rms_norm(total, None, router.norm_weight, eps)
+    logits = F.linear(router_input.float(), router.weight.float(), None if router.bias is None else router.bias.float())
     if shifts is not None:
         logits += shifts
     scores = logits.softmax(1) if routing.scoring == "softmax" else logits.sigmoid()
@@ -35,6 +36,8 @@ def route(
     if routing.normalize:
         weights /= weights.sum(1, keepdim=True) + 1e-20
     weights *= routing.scale
+    if router.expert_scales is not None:
+        weights *= router.expert_scales[chosen]
     if router.picks_shared:
         chosen = F.pad(chosen, (0, 1), value=len(router.weight))
         weights = F.pad(weights, (0, 1), value=1)

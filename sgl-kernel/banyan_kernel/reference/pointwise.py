@@ -20,6 +20,16 @@ def rms_norm(total: Tensor, pending: Tensor | None, weight: Tensor, eps: float, 
     return (x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps)).to(total.dtype) * weight
 
 
+def add_normed(total: Tensor | None, parts: Tensor, weight: Tensor, eps: float, scale: Tensor | None) -> Tensor:
+    """scale * (total + the RMS norm of the parts' sum), in place if there is a `total`."""
+    x = rms_norm(parts.sum(0, dtype=torch.float32), None, weight.float(), eps)
+    if total is not None:
+        x += total
+    if scale is not None:
+        x *= scale
+    return x.to(parts.dtype) if total is None else total.copy_(x)
+
+
 def take_rows(total: Tensor, pending: Tensor | None, rows: Tensor | None, out: Tensor) -> None:
     taken = slice(None) if rows is None else rows
     out[:] = total[taken] if pending is None else total[taken] + pending[:, taken].sum(0, dtype=torch.float32)
@@ -38,16 +48,30 @@ def rope_and_store(parts: Tensor, rope: Rope) -> Tensor:
         pairs, kv = heads.tensor_split([-2 * kv_heads], 1)
         ungated = torch.cat([pairs[:, 0::2], kv], 1).flatten(1)
         return torch.stack([rope_and_store(ungated[None], replace(rope, gated=False)), pairs[:, 1::2].sigmoid()])
-    qk, v = heads[:, :-kv_heads], heads[:, -kv_heads:]
-    if rope.q_norm is not None and rope.k_norm is not None:
-        q = rms_norm(qk[:, :-kv_heads], None, rope.q_norm, rope.eps)
-        qk = torch.cat([q, rms_norm(qk[:, -kv_heads:], None, rope.k_norm, rope.eps)], 1)
-    cos, sin = rope.cos_sin[rope.positions, None].chunk(2, -1)
-    low, high, rest = qk.float().tensor_split([cos.shape[2], 2 * cos.shape[2]], -1)
-    qk = torch.cat([low * cos - high * sin, high * cos + low * sin, rest], -1)
-    q, k = qk[:, :-kv_heads], qk[:, -kv_heads:]
+    num_q = heads.shape[1] - (len(rope.projections) - 1) * kv_heads
+    q = _norm_and_rotate(heads[:, :num_q], rope.q_norm, rope)
     if rope.kv_scales is not None:
-        q, k, v = q * rope.kv_scales[0], k / rope.kv_scales[0], v.float() / rope.kv_scales[1]
-    page, offset = rope.kv_addresses // page_size, rope.kv_addresses % page_size
-    rope.keys[page, :, offset], rope.values[page, :, offset] = (narrowed(each, rope.keys.dtype) for each in (k, v))
+        q = q * rope.kv_scales[0]
+    if rope.projections == "q":
+        return q.to(product.dtype).contiguous()
+
+    k = _norm_and_rotate(heads[:, num_q : num_q + kv_heads], rope.k_norm, rope)
+    v = heads[:, -kv_heads:]
+    if rope.v_norm:
+        v = rms_norm(v, None, v.new_ones(head_dim), rope.eps)
+    if rope.kv_scales is not None:
+        k = k / rope.kv_scales[0]
+        v = v.float() / rope.kv_scales[1]
+    page = rope.kv_addresses // page_size
+    offset = rope.kv_addresses % page_size
+    rope.keys[page, :, offset] = narrowed(k, rope.keys.dtype)
+    rope.values[page, :, offset] = narrowed(v, rope.keys.dtype)
     return q.to(product.dtype).contiguous()
+
+
+def _norm_and_rotate(heads: Tensor, weight: Tensor | None, rope: Rope) -> Tensor:
+    if weight is not None:
+        heads = rms_norm(heads, None, weight, rope.eps)
+    cos, sin = rope.cos_sin[rope.positions, None].chunk(2, -1)
+    low, high, rest = heads.float().tensor_split([cos.shape[2], 2 * cos.shape[2]], -1)
+    return torch.cat([low * cos - high * sin, high * cos + low * sin, rest], -1)

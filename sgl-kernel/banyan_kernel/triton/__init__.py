@@ -6,6 +6,7 @@ from banyan_kernel.triton.drafting import branch, continue_matches, prune
 from banyan_kernel.triton.expert_adapters import expert_terms
 from banyan_kernel.triton.experts import run_experts
 from banyan_kernel.triton.matmul import multiply, unpack_int4
+from banyan_kernel.triton.output_norm import add_normed
 from banyan_kernel.triton.pointwise import gated_activation, rms_norm, rope_and_store, take_rows
 from banyan_kernel.triton.recurrence import delta_rule
 from banyan_kernel.triton.rounding import interleave, round_input
@@ -15,6 +16,7 @@ from banyan_kernel.triton.tokens import accept, gather_paths, prepare_tokens
 
 __all__ = [
     "accept",
+    "add_normed",
     "adjust_logits",
     "attention",
     "branch",

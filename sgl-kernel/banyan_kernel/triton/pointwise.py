@@ -122,8 +122,9 @@ def rope_and_store(parts: Tensor, rope: Rope) -> Tensor:
     _, kv_heads, page_size, head_dim = rope.keys.shape
     _, tokens, width = parts.shape
     planes = 2 if rope.gated else 1
-    heads = (width // head_dim - 2 * kv_heads) // planes
-    bundles = heads // kv_heads + 2
+    kv_projections = len(rope.projections) - 1
+    heads = (width // head_dim - kv_projections * kv_heads) // planes
+    bundles = heads // kv_heads + (2 if kv_projections else 0)
     out = parts.new_empty(planes, tokens, heads, head_dim)
     block_heads = triton.next_power_of_2(kv_heads)
     block_half = triton.next_power_of_2(head_dim // 2)
@@ -131,6 +132,9 @@ def rope_and_store(parts: Tensor, rope: Rope) -> Tensor:
         *parts_of(parts), out[0], out[1] if rope.gated else None, rope.keys, rope.values, rope.cos_sin, rope.positions,
         rope.kv_addresses, rope.q_norm, rope.k_norm, rope.eps, rope.kv_scales,
         BUNDLES=bundles,
+        Q_BUNDLES=heads // kv_heads,
+        KV_PROJECTIONS=kv_projections,
+        V_NORM=rope.v_norm,
         KV_HEADS=kv_heads,
         HEAD_DIM=head_dim,
         ROTARY=rope.cos_sin.shape[1],
@@ -148,7 +152,8 @@ def _rope(
     parts: tl.tensor, part_stride: int, PARTS: tl.constexpr, q: tl.tensor, gates: tl.tensor, keys: tl.tensor,
     values: tl.tensor, cos_sin: tl.tensor, positions: tl.tensor, kv_addresses: tl.tensor, q_norm: tl.tensor,
     k_norm: tl.tensor, eps: tl.float32, kv_scales: tl.tensor,
-    BUNDLES: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, ROTARY: tl.constexpr, PAGE: tl.constexpr,
+    BUNDLES: tl.constexpr, Q_BUNDLES: tl.constexpr, KV_PROJECTIONS: tl.constexpr, V_NORM: tl.constexpr,
+    KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, ROTARY: tl.constexpr, PAGE: tl.constexpr,
     BLOCK_HEADS: tl.constexpr, BLOCK_HALF: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
     release(CHAINED)
@@ -165,14 +170,20 @@ def _rope(
     cos, sin = tl.load(angle, turns, 1.0), tl.load(angle + ROTARY // 2, turns, 0.0)
     address = tl.load(kv_addresses + token).to(tl.int64)
     if q_norm is not None:
-        norm = q_norm if bundle < BUNDLES - 2 else k_norm
+        norm = q_norm
+        if k_norm is not None:
+            norm = q_norm if bundle < Q_BUNDLES else k_norm
         low_scale = tl.load(norm + lower, element < HALF, 0.0).to(tl.float32)
         high_scale = tl.load(norm + upper, element < HALF, 0.0).to(tl.float32)
     wait(CHAINED)
 
-    HEADS: tl.constexpr = (BUNDLES - 2) * KV_HEADS
+    HEADS: tl.constexpr = Q_BUNDLES * KV_HEADS
     own_head = bundle * KV_HEADS + head
-    source = parts + (token * BUNDLES * KV_HEADS + own_head) * HEAD_DIM
+    INPUT_BUNDLES: tl.constexpr = Q_BUNDLES + KV_PROJECTIONS
+    input_bundle = bundle
+    if KV_PROJECTIONS == 1:  # the values are read from the keys' columns
+        input_bundle = tl.minimum(bundle, Q_BUNDLES)
+    source = parts + ((token * INPUT_BUNDLES + input_bundle) * KV_HEADS + head) * HEAD_DIM
     if gates is not None:  # the gates of earlier tokens and of earlier heads lie before it
         source += (token * HEADS + tl.minimum(own_head, HEADS)) * HEAD_DIM
     low = sum_parts(source + lower, inside, part_stride, PARTS)
@@ -184,22 +195,25 @@ def _rope(
         gate = gates + (token * HEADS + own_head) * HEAD_DIM + element
         tl.store(gate, tl.sigmoid(low_gate), has_gate)
         tl.store(gate + HALF, tl.sigmoid(high_gate), has_gate)
-    if bundle < BUNDLES - 1:
+    if bundle <= Q_BUNDLES:
         if q_norm is not None:
             scale = tl.rsqrt(tl.sum(low * low + high * high, 1, keep_dims=True) / HEAD_DIM + eps)
             low = (low * scale).to(dtype).to(tl.float32) * low_scale
             high = (high * scale).to(dtype).to(tl.float32) * high_scale
         low, high = low * cos - high * sin, high * cos + low * sin
+    elif V_NORM:
+        v_scale = tl.rsqrt(tl.sum(low * low + high * high, 1, keep_dims=True) / HEAD_DIM + eps)
+        low, high = low * v_scale, high * v_scale
     if kv_scales is not None:
-        divisor = tl.load(kv_scales + bundle // (BUNDLES - 1))
-        factor = tl.where(bundle < BUNDLES - 2, divisor, 1 / divisor)
+        divisor = tl.load(kv_scales + bundle // (Q_BUNDLES + 1))
+        factor = tl.where(bundle < Q_BUNDLES, divisor, 1 / divisor)
         low, high = low * factor, high * factor
-    if bundle < BUNDLES - 2:
+    if bundle < Q_BUNDLES:
         query = q + (token * HEADS + own_head) * HEAD_DIM
         tl.store(query + lower, low, inside)
         tl.store(query + upper, high, inside)
     else:  # a conversion to FP8 saturates
-        cache = keys if bundle == BUNDLES - 2 else values
+        cache = keys if bundle == Q_BUNDLES else values
         cell = cache + ((address // PAGE * KV_HEADS + head) * PAGE + address % PAGE) * HEAD_DIM
         tl.store(cell + lower, low, inside)
         tl.store(cell + upper, high, inside)

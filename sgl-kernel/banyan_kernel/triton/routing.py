@@ -32,14 +32,16 @@ def route(
     steps = triton.cdiv(hidden, tiles.router_splits * tiles.router_inputs)
     splits = triton.cdiv(hidden, steps * tiles.router_inputs)
     products, x = routes.weights.new_empty(tokens, splits, experts), torch.empty_like(total)
+    router_gain = weight if router.norm_weight is None else router.norm_weight
     _score[triton.cdiv(tokens, rows), triton.cdiv(experts, columns), splits](
-        total, *parts_of(pending), weight, router.weight, products, routes.counts, tokens,
+        total, *parts_of(pending), router_gain, router.weight, products, routes.counts, tokens,
         hidden, experts, router.picks_shared, splits, steps, rows, columns, tiles.router_inputs,
         num_warps=8 if rows > 32 else 4, num_stages=1, **chained(x),
     )  # fmt: skip
     _choose[(tokens,)](
         total, *parts_of(pending), weight, x, eps, products, router.bias, shifts, router.preference,
-        router.shared_gate, *routes, routing.scale, hidden, block, experts, every_expert, splits, top_k,
+        router.expert_scales, router.shared_gate, *routes, routing.scale,
+        hidden, block, experts, every_expert, splits, top_k,
         router.picks_shared, routing.scoring == "softmax", routing.normalize,
         experts // routing.groups, routing.top_groups, routing.group_leaders,
         num_warps=min(16, max(4, block // 512)), **chained(x),
@@ -135,8 +137,8 @@ def _close_groups(
 def _choose(
     total: tl.tensor, pending: tl.tensor, stride: int, PARTS: tl.constexpr, norm: tl.tensor, x: tl.tensor,
     eps: tl.float32, products: tl.tensor, bias: tl.tensor, shifts: tl.tensor, preference: tl.tensor,
-    shared_gate: tl.tensor, chosen: tl.tensor, weights: tl.tensor, counts: tl.tensor, picks: tl.tensor,
-    scale: tl.float32,
+    expert_scales: tl.tensor, shared_gate: tl.tensor, chosen: tl.tensor, weights: tl.tensor, counts: tl.tensor,
+    picks: tl.tensor, scale: tl.float32,
     HIDDEN: tl.constexpr, BLOCK: tl.constexpr, EXPERTS: tl.constexpr, EVERY_EXPERT: tl.constexpr, SPLITS: tl.constexpr,
     TOP_K: tl.constexpr, SHARED: tl.constexpr, SOFTMAX: tl.constexpr, NORMALIZE: tl.constexpr, GROUP: tl.constexpr,
     TOP_GROUPS: tl.constexpr, LEADERS: tl.constexpr, CHAINED: tl.constexpr,
@@ -179,6 +181,8 @@ def _choose(
         tl.store(picks + expert * tl.num_programs(0) + place, pick, taken & finite)
     if NORMALIZE:
         scores /= tl.sum(tl.where(taken, scores, 0.0)) + 1e-20
+    if expert_scales is not None:
+        scores *= tl.load(expert_scales + expert, real, 0.0).to(tl.float32)
     tl.store(chosen + pick, expert, taken)
     tl.store(weights + pick, scores * scale, taken)
 

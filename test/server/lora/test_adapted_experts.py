@@ -121,7 +121,7 @@ def test_adapter_adds_to_quantized_experts(tmp_path, name):
     oracles, config = write_adapters(model, {"a": STACKS}, expanded), with_adapters(model, ["a"])
     config = replace(config, runner=replace(config.runner, disable_cuda_graph=True))  # the weights' kind changes below
     runner = ModelRunner(config)
-    assert type(keep_inputs_exact(runner.loaded.model).layers[0].mlp.experts.down.weight) is FORMATS[name][1]
+    assert type(keep_inputs_exact(runner.loaded.model).layers[0][1].mixer.experts.down.weight) is FORMATS[name][1]
     check(config, oracles, 2, tolerance=1e-3, runner=runner)
 
 

@@ -61,7 +61,7 @@ def test_cut_off_file_leaves_the_adapter_that_it_would_replace(server, oracles, 
     folder = shutil.copytree(f"{server.model}/{name}", tmp_path / name)
     (folder / file).write_bytes((folder / file).read_bytes()[:-100])
     reply = server.order("/load_lora_adapter", 400, lora_name=name, lora_path=str(folder), load_inplace=True)
-    assert not reply["success"] and "cut off" in reply["error_message"]
+    assert not reply["success"] and "truncated" in reply["error_message"]
     assert server.generate(PROMPT, lora_path=name)["output_ids"] == continuation(oracles[name], PROMPT)
 
 

@@ -125,7 +125,7 @@ def test_half_precision_is_nearly_the_same(tmp_path):
         ([MEAN], {"architectures": ["MPNetModel"]}, "MPNetModel"),
         ([], {"position_embedding_type": "relative_key"}, "relative_key"),
         ([], {"architectures": ["BertForSequenceClassification"]}, "Missing: classifier.bias"),
-        ([], {"num_hidden_layers": 1}, "Unused: encoder.layer.1"),
+        ([], {"num_hidden_layers": 1}, "Unused: encoder.layers.1"),
     ],
 )
 def test_checkpoint_that_cannot_be_followed_stops_the_start(tmp_path, modules, keys, cause):

@@ -16,6 +16,7 @@ MIXTURES = {  # experts, hidden size, width, routing, activation, biases
     "sigmoid in groups": (12, 96, 64, Routing(3, "sigmoid", scale=2.5, groups=4, top_groups=2), "silu", False),
     "softmax in groups": (12, 64, 32, Routing(3, groups=3, top_groups=2, group_leaders=1), "silu", False),
     "clamped, in mxfp4": (5, 96, 160, Routing(2), Clamp(1.5, 1.702), True),
+    "router norm, expert scales": (6, 64, 32, Routing(3), "gelu_tanh", False),
     "many experts": (70, 32, 16, Routing(2), "silu", False),
     "large": (128, 2048, 768, Routing(8), "silu", False),
 }
@@ -33,6 +34,8 @@ def draw(name, tokens, device, dtype):
     biases = [normal(*shape) if biased else None for shape in [(count,), (count, 2 * width), (count, hidden)]]
     preference = normal(count, scale=0.2).float() if routing.scoring == "sigmoid" else None
     router = Router(routing, normal(count, hidden, scale=hidden**-0.5), biases[0], preference)
+    if "router norm" in name:
+        router = replace(router, norm_weight=1 + normal(hidden, scale=0.3), expert_scales=1 + normal(count, scale=0.3))
 
     def stack(outputs, inputs, bias):
         if "mxfp4" not in name:

@@ -23,6 +23,17 @@ def test_residual_kernels_match_their_twins(triton_kernels, device, dtype, asser
     assert_near(total, twin_total)
 
 
+@pytest.mark.parametrize(("parts", "adds", "scaled"), [(1, False, False), (3, True, False), (2, True, True)])
+def test_output_norm_matches_its_twin(triton_kernels, device, dtype, assert_near, parts, adds, scaled):
+    torch.manual_seed(0)
+    total, weight, parts = (torch.randn(shape).to(device, dtype) for shape in [(5, 576), (576,), (parts, 5, 576)])
+    scale = torch.tensor([0.3]).to(device, dtype) if scaled else None
+    ours, twin = (total.clone() if adds else None for _ in range(2))
+    found = triton_kernels.add_normed(ours, parts, weight, 1e-5, scale)
+    assert_near(found, reference.add_normed(twin, parts, weight, 1e-5, scale))
+    assert not adds or found is ours
+
+
 @pytest.mark.parametrize("activation", ["silu", "gelu_tanh"])
 @pytest.mark.parametrize("width", [48, 1536])
 def test_gated_activation_matches_its_twin(triton_kernels, device, dtype, assert_near, activation, width):
@@ -59,6 +70,27 @@ def test_rope_and_kv_write_match_their_twin(
     assert_near(triton_kernels.rope_and_store(product, rope), reference.rope_and_store(product, twin))
     assert_near(rope.keys.flatten(0, 2), twin.keys.flatten(0, 2))
     assert torch.equal(rope.values, twin.values)
+
+
+@pytest.mark.parametrize("projections", ["qkv", "qk", "q"])
+@pytest.mark.parametrize(("kv_heads", "head_dim"), [(1, 512), (2, 48)])
+def test_normed_values_and_missing_projections_match_their_twin(
+    triton_kernels, device, dtype, assert_near, projections, kv_heads, head_dim
+):
+    torch.manual_seed(0)
+    product = torch.randn(2, 5, (4 + (len(projections) - 1) * kv_heads) * head_dim).to(device, dtype)
+    kv = torch.randn(2, 2, kv_heads, 4, head_dim).to(device, dtype)
+    angles, places = 7 * torch.rand(5, head_dim // 2, device=device), torch.arange(5, dtype=torch.int32, device=device)
+    q_norm, k_norm = torch.randn(2, head_dim).to(device, dtype)
+    norms = q_norm, k_norm if "k" in projections else None, 1e-6
+    cos_sin = torch.cat([angles.cos(), angles.sin()], 1)
+    rope = Rope(cos_sin, places, places, *kv.clone(), *norms, v_norm=True, projections=projections)
+    twin = replace(rope, keys=kv[0].clone(), values=kv[1].clone())
+
+    assert_near(triton_kernels.rope_and_store(product, rope), reference.rope_and_store(product, twin))
+    assert_near(rope.keys.flatten(0, 2), twin.keys.flatten(0, 2))
+    assert_near(rope.values.flatten(0, 2), twin.values.flatten(0, 2))
+    assert torch.equal(rope.values, kv[1]) == (projections == "q")
 
 
 @pytest.mark.parametrize(("heads", "kv_heads", "parts"), [(6, 3, 1), (4, 1, 2)])

@@ -8,9 +8,9 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from banyan.models.choice import open_model
 from banyan.models.fallback import loader
-from banyan.models.transformer import Decoder
+from banyan.models.load import open_model
+from banyan.models.transformer import Transformer
 from banyan.runner.model_runner import ModelRunner
 from banyan.settings.config import ModelConfig, SpeculationConfig, StartupError
 from checkpoints import write_checkpoint
@@ -39,14 +39,17 @@ def test_model_without_a_family_gives_transformers_logprobs(family, tmp_path, mo
     if family == "gemma3n_text":  # its own code copies a constant to the device in each step, and so runs eagerly
         monkeypatch.setattr("runner.driving.no_sync", contextlib.nullcontext)
     write_checkpoint(tmp_path, family, **OTHERS[family])
-    assert logprob_errors(tmp_path, "float32").max() < 1e-4
+    assert (
+        logprob_errors(tmp_path, "float32", model_impl="transformers" if family == "gemma4_text" else "auto").max()
+        < 1e-4
+    )
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("family", ["granite", "cohere2", "gemma4_text"])
 def test_bfloat16_logprobs_are_nearly_transformers(family, tmp_path):
     write_checkpoint(tmp_path, family, dtype=torch.bfloat16, **OTHERS[family])
-    assert logprob_errors(tmp_path, "bfloat16").quantile(0.75) < 0.4
+    assert logprob_errors(tmp_path, "bfloat16", model_impl="transformers").quantile(0.75) < 0.4
 
 
 @pytest.mark.parametrize(
@@ -55,8 +58,8 @@ def test_bfloat16_logprobs_are_nearly_transformers(family, tmp_path):
 def test_fallback_can_be_asked_for_and_has_caps_sinks_windows_and_narrow_values(variant, tmp_path, monkeypatch):
     family, settings = VARIANTS[variant]
     write_checkpoint(tmp_path, family, **settings)
-    assert isinstance(open_on_cpu(tmp_path), Decoder)
-    assert not isinstance(open_on_cpu(tmp_path, model_impl="transformers"), Decoder)
+    assert isinstance(open_on_cpu(tmp_path), Transformer)
+    assert not isinstance(open_on_cpu(tmp_path, model_impl="transformers"), Transformer)
     unmended = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, attn_implementation="eager")
     if driving.ON_GPU and "gemma" not in variant:  # transformers' experts wait for the device in float32
         config = ModelConfig(str(tmp_path), dtype="float32", model_impl="transformers")
@@ -75,7 +78,7 @@ def granite(tmp_path):
     [
         ({"model_impl": "native"}, "GraniteForCausalLM.*Supported: LlamaForCausalLM"),
         ({"context_length": 513}, "--context-length is 513.* 512 tokens"),
-        ({"json_model_override_args": {"architectures": ["BertModel"]}}, "BertModel.*Supported"),
+        ({"json_model_override_args": {"architectures": ["ViTModel"]}}, "ViTModel.*Supported"),
         ({"json_model_override_args": {"architectures": ["MambaForCausalLM"]}}, "Mamba.*attention interface"),
         ({"json_model_override_args": {"quantization_config": {"quant_method": "awq"}}}, "quantization_config"),
         ({"json_model_override_args": {"hidden_size": "wide"}}, "hidden_size"),

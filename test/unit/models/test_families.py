@@ -34,7 +34,7 @@ def test_logprobs_are_transformers_in_both_config_spellings(variant, tmp_path):
     family, settings = VARIANTS[variant]
     write_checkpoint(tmp_path, family, **settings)
     assert (tmp_path / "model.safetensors.index.json").exists() == ("shard_size" in settings)
-    assert logprob_errors(tmp_path, "float32").max() < 1e-4
+    assert logprob_errors(tmp_path, "float32", model_impl="native").max() < 1e-4
     spec = spec_of(tmp_path)
     respell_as_transformers_4(tmp_path)
     assert spec_of(tmp_path) == spec
@@ -72,10 +72,17 @@ def test_mxfp4_experts_stay_packed_and_give_what_transformers_unpacks(tmp_path):
     assert logprob_errors(tmp_path, "float32", write_mxfp4(tmp_path)).max() < 1e-4
     for load_format in "auto", "dummy":
         model = load_model(ModelConfig(str(tmp_path), load_format=load_format), torch.device("cpu"))
-        assert model.layers[0].mlp.experts.down.weight.dtype == torch.uint8
+        assert model.layers[0][1].mixer.experts.down.weight.dtype == torch.uint8
 
 
-UNUSUAL = ["gemma 2, tight caps", "gpt-oss", "gpt-2", "qwen2-moe", "deepseek v3"]
+UNUSUAL = [
+    "gemma 2, tight caps",
+    "gpt-oss",
+    "gpt-2",
+    "qwen2-moe",
+    "deepseek v3",
+    "gemma 4, shared KV, per-layer embeddings",
+]
 
 
 @pytest.mark.parametrize("variant", UNUSUAL)
@@ -133,7 +140,7 @@ def test_distilgpt2_continues_as_transformers_does():
 
 def test_every_family_has_a_variant():
     types = {family for family, _ in VARIANTS.values()}
-    types.add("gemma3")  # test_models.py has it, since its checkpoint takes a vision tower
+    types |= {"gemma3", "gemma4"}  # test_models.py has them, since their checkpoints take a vision tower
     multimodal = {
         "Qwen3_5ForConditionalGeneration",
         "Qwen3_5MoeForConditionalGeneration",

@@ -10,8 +10,9 @@ from banyan.layers.forward_batch import ForwardBatch, KVCache
 from banyan.models.load import load_model
 from banyan.settings.config import ModelConfig, StartupError
 from banyan.weights import copy as weight_copy
-from checkpoints import TINY, VOCAB_SIZE, load_reference, write_checkpoint
-from models.variants import GEMMA3, GEMMA3_ROPE, GLM, QWEN_WINDOW, rope
+from checkpoints import TINY, VOCAB_SIZE, load_reference, randomize, write_checkpoint, write_tokenizer
+from models.comparison import logprob_errors
+from models.variants import GEMMA3, GEMMA3_ROPE, GEMMA4_SMALL, GLM, QWEN_WINDOW, rope
 
 PROMPT = torch.randint(VOCAB_SIZE, (40,), generator=torch.Generator().manual_seed(0))
 PAGE_SIZE = 4
@@ -30,8 +31,10 @@ def logits_of(model, chunks=(25, 14, 1)):
     everywhere = torch.arange(len(PROMPT), dtype=torch.int32, device=device)
     for ids, positions in zip(PROMPT.int().to(device).split(chunks), everywhere.split(chunks)):
 
-        def attend(q, keys, values, scale, window, cap, sinks, behind=positions[:, None] - everywhere):
-            assert cap is None and sinks is None
+        def attend(
+            q, keys, values, scale, window, cap=None, sinks=None, bias=None, behind=positions[:, None] - everywhere
+        ):
+            assert cap is None and sinks is None and bias is None
             k, v = (
                 x.transpose(1, 2).flatten(0, 1).repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (keys, values)
             )
@@ -110,6 +113,20 @@ def test_text_part_of_a_model_with_images_is_served(original_format, tmp_path):
     ours = load(tmp_path)
     assert ours.spec.context_length == 512
     assert_matches_transformers(ours, tmp_path, 1e-5)
+
+
+def test_text_part_of_gemma_4_is_served_from_its_published_layout(tmp_path):
+    """Those checkpoints hold K and V projections even for the layers that share another's KV."""
+    text = TINY | GEMMA4_SMALL | {"use_bidirectional_attention": "vision"}
+    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "head_dim": 8}
+    config = transformers.Gemma4Config(text_config=text, vision_config=vision | {"num_key_value_heads": 1})
+    model = transformers.Gemma4ForConditionalGeneration(config)
+    randomize(model)
+    model.save_pretrained(tmp_path)
+    unused = "model.language_model.layers.3.self_attn"
+    edit_weights(tmp_path, {f"{unused}.k_proj.weight": torch.ones(32, 64), f"{unused}.k_norm.weight": torch.ones(16)})
+    write_tokenizer(tmp_path)
+    assert logprob_errors(tmp_path, "float32", model_impl="native").max() < 1e-4
 
 
 def test_gpt2_loads_without_its_prefix_and_with_saved_masks(tmp_path):

@@ -10,7 +10,8 @@ import torch
 from llguidance import LLMatcher
 from transformers.models.t5.modeling_t5 import T5Attention
 
-from banyan.models.seq2seq.model import Buckets, Seq2Seq
+from banyan.models.embedding import RelativeBuckets
+from banyan.models.transformer import CrossKV
 from banyan.protocol.messages import Constraint, GenerateRequest, Logprobs, Sampling, Submit
 from banyan.runner.graphs import Graphs
 from banyan.runner.model_runner import ModelRunner
@@ -50,13 +51,13 @@ def errors(reference, start, requests, outputs):
 @pytest.fixture
 def encoded(monkeypatch):
     """The tokens in each pass of an encoder."""
-    counts, encode = [], Seq2Seq.encode
+    counts, encode = [], CrossKV.encode
 
     def count(model, batch):
         counts.append(len(batch.input_ids))
         return encode(model, batch)
 
-    monkeypatch.setattr(Seq2Seq, "encode", count)
+    monkeypatch.setattr(CrossKV, "encode", count)
     return counts
 
 
@@ -137,7 +138,7 @@ def test_repetition_penalty_counts_only_the_decoders_tokens(tmp_path):
 
 
 @pytest.mark.parametrize("both_ways", [False, True])
-@pytest.mark.parametrize("buckets", [Buckets(32, 128), Buckets(64, 1000)], ids=str)
+@pytest.mark.parametrize("buckets", [RelativeBuckets(32, 128), RelativeBuckets(64, 1000)], ids=str)
 def test_buckets_of_distances_are_transformers(buckets, both_ways):
     ahead = torch.arange(-2000, 2000 if both_ways else 1)
     expected = T5Attention._relative_position_bucket(ahead, both_ways, buckets.count, buckets.reach)

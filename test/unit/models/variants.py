@@ -29,6 +29,11 @@ HYBRID_MOE = HYBRID | EXPERTS | {"shared_expert_intermediate_size": 48}
 SHARING = {"num_hidden_layers": 5, "num_kv_shared_layers": 2, "sliding_window": 7}
 SHARING |= {"layer_types": ["sliding_attention", "full_attention", *["sliding_attention"] * 2, "full_attention"]}
 SHARING |= {"vocab_size_per_layer_input": VOCAB_SIZE, "hidden_size_per_layer_input": 8}
+GEMMA4_SMALL = SHARING | {"global_head_dim": 32, "use_double_wide_mlp": True, "tie_word_embeddings": True}
+GEMMA4 = {"num_hidden_layers": 3, "sliding_window": 7, "hidden_size_per_layer_input": 0, "tie_word_embeddings": True}
+GEMMA4 |= {"attention_k_eq_v": True, "global_head_dim": 32, "num_global_key_value_heads": 1}
+GEMMA4 |= {"layer_types": ["sliding_attention", "sliding_attention", "full_attention"], "final_logit_softcapping": 5.0}
+GEMMA4_MOE = GEMMA4 | {"enable_moe_block": True, "num_experts": 6, "top_k_experts": 3, "moe_intermediate_size": 32}
 VARIANTS = {
     "llama": ("llama", rope("default")),
     "llama, groups of 1, biases": ("llama", {"num_key_value_heads": 4, "attention_bias": True, "mlp_bias": True}),
@@ -87,6 +92,9 @@ VARIANTS = {
     "gemma 2, tight caps": ("gemma2", GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 5.0}),
     "gemma 3, head of 256": ("gemma3_text", GEMMA | {"head_dim": 256, "query_pre_attn_scalar": 4096}),
     "gemma 3, two ropes": ("gemma3_text", GEMMA3 | {"rope_parameters": GEMMA3_ROPE}),
+    "gemma 4, shared KV, per-layer embeddings": ("gemma4_text", GEMMA4_SMALL | {"rms_norm_eps": 0.01}),
+    "gemma 4, keys as values": ("gemma4_text", GEMMA4),
+    "gemma 4, experts": ("gemma4_text", GEMMA4_MOE),
     "phi-3, window": ("phi3", {"sliding_window": 7, "pad_token_id": None}),
     "phi-3, partial rotary": ("phi3", {"pad_token_id": None} | rope("default", partial_rotary_factor=0.75)),
     "smollm3, listed layers": ("smollm3", {"no_rope_layers": [0, 1], "pad_token_id": None} | rope("yarn", **STRETCH)),

@@ -102,7 +102,7 @@ SPARSE = EXPERTS | {"norm_topk_prob": True, "moe_intermediate_size": 32}
 def test_logits_are_those_of_the_values_in_the_file(family, architecture, kind, settings, tmp_path):
     folder = write_checkpoint(tmp_path / "original", family, **settings)
     model = load(write_gguf(folder, tmp_path / "model.gguf", kind, architecture))
-    assert isinstance(model.layers[0].attention.qkv.weight, Int4) == (kind == "Q4_0")
+    assert isinstance(model.layers[0][0].mixer.qkv.weight, Int4) == (kind == "Q4_0")
     assert_matches_transformers(model, folder, 2e-4)
 
 

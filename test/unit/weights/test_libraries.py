@@ -10,8 +10,7 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-from banyan.models.choice import open_model
-from banyan.models.pooling.loader import load_pooled
+from banyan.models.load import open_model
 from banyan.settings.config import ModelConfig, StartupError
 from banyan_kernel.weights import Foreign, Fp8
 from checkpoints import load_reference, write_checkpoint
@@ -98,7 +97,7 @@ def test_model_that_compressed_tensors_saved(llama, tmp_path):
     model.save_pretrained(tmp_path)
     compressor.update_config(tmp_path)
     ours, reference = load(tmp_path), load_reference(llama)
-    assert ours.layers[1].attention.kv_scales.tolist() == [0.5, 0.25]
+    assert ours.layers[1][0].mixer.kv_scales.tolist() == [0.5, 0.25]
     compressor.decompress_model(model)
     reference.load_state_dict(model.state_dict(), strict=False)
     assert_same_logits(ours, reference)
@@ -110,7 +109,7 @@ def test_bitsandbytes_on_load_equals_transformers_and_its_saved_model(llama, tmp
     reference.save_pretrained(tmp_path)
     reference.dequantize(torch.float32)
     for model in load(llama, load_format="bitsandbytes"), load(llama, quantization="bitsandbytes"), load(tmp_path):
-        assert isinstance(model.layers[0].mlp.down.weight, Foreign)
+        assert isinstance(model.layers[0][1].mixer.down.weight, Foreign)
         assert_same_logits(model, reference)
 
 
@@ -150,8 +149,8 @@ def test_absent_library_is_named_with_its_extra(llama, monkeypatch):
 
 
 def test_model_that_pools_is_quantized_too(llama):
-    pooled = load_pooled(ModelConfig(str(llama), is_embedding=True, quantization="fp8"), CPU)
-    assert isinstance(pooled.model.layers[0].mlp.down.weight, Fp8)
+    pooled = open_model(ModelConfig(str(llama), is_embedding=True, quantization="fp8"), CPU)
+    assert isinstance(pooled.layers[0][1].mixer.down.weight, Fp8)
 
 
 @pytest.mark.slow

@@ -93,9 +93,9 @@ def keep_inputs_exact(model):
 def test_logits_are_those_of_the_expanded_weights(name, kind, folders):
     quantized, expanded = folders(name, kind)
     model, held = load(quantized), FORMATS[name][1]
-    assert type(model.layers[0].attention.output.weight) is held
+    assert type(model.layers[0][0].mixer.output.weight) is held
     if kind in ("experts", "stacked"):
-        assert type(model.layers[0].mlp.experts.down.weight) is (torch.Tensor if held is Foreign else held)
+        assert type(model.layers[0][1].mixer.experts.down.weight) is (torch.Tensor if held is Foreign else held)
     as_served = logits_of(model)
     assert_matches_transformers(keep_inputs_exact(model), expanded, 2e-4)
     rounding = (as_served - logits_of(model)).abs().median()
@@ -172,7 +172,7 @@ def test_fused_pieces_take_the_largest_input_scale(name, folders):
     stored = load_file(quantized / "model.safetensors")
     scales = {float(stored[f"model.layers.0.self_attn.{piece}_proj.input_scale"]) for piece in "qkv"}
     assert len(scales) == 3
-    assert float(load(quantized).layers[0].attention.qkv.weight.input_scale) == max(scales)
+    assert float(load(quantized).layers[0][0].mixer.qkv.weight.input_scale) == max(scales)
 
 
 @pytest.mark.parametrize("name", ["fp8", "gptq"])
@@ -225,7 +225,7 @@ def test_fp8_on_load_takes_weights_that_are_stored_transposed(family, settings, 
 @pytest.mark.parametrize("name", ["fp8, static", "gptq, act-order", "awq", "compressed int4", "bitsandbytes fp4"])
 def test_dummy_weights_take_the_configs_format(name, folders):
     model = load(folders(name)[0], load_format="dummy")
-    assert type(model.layers[0].attention.qkv.weight) is FORMATS[name][1]
+    assert type(model.layers[0][0].mixer.qkv.weight) is FORMATS[name][1]
     assert logits_of(model).std() > 0.01
 
 
@@ -240,9 +240,9 @@ def test_dummy_weights_take_the_configs_format(name, folders):
 )
 def test_kv_scales_are_read_under_each_name(scales, expected, folders):
     folder = folders("fp8")[0]
-    assert load(folder).layers[0].attention.kv_scales is None
+    assert load(folder).layers[0][0].mixer.kv_scales is None
     edit_weights(folder, {f"model.layers.0.self_attn.{name}": torch.tensor(scale) for name, scale in scales.items()})
-    assert load(folder).layers[0].attention.kv_scales.tolist() == expected
+    assert load(folder).layers[0][0].mixer.kv_scales.tolist() == expected
 
 
 def test_fnuz_keeps_the_value_of_every_code():
@@ -309,4 +309,4 @@ def test_method_is_found_under_a_name_with_an_underscore(folders):
     keys = json.loads((quantized / "config.json").read_text())
     keys["quantization_config"]["quant_method"] = "compressed_tensors"
     (quantized / "config.json").write_text(json.dumps(keys))
-    assert type(load(quantized).layers[0].attention.output.weight) is Int4
+    assert type(load(quantized).layers[0][0].mixer.output.weight) is Int4

@@ -27,6 +27,12 @@ class StoresKV(Protocol):
 
 
 @runtime_checkable
+class StoresEncoded(Protocol):
+    def store_encoded(self, vectors: Tensor, batch: ForwardBatch) -> None:
+        """Stores cross attention's KV for an encoder's output."""
+
+
+@runtime_checkable
 class Commits(Protocol):
     def commit(self, cache: StateCache) -> None:
         """Takes a recurrent state past the accepted drafts, from the inputs that the forward pass kept."""
@@ -41,6 +47,8 @@ class MixerSite:
     norm_eps: float
     parameters: Parameters
     cache_index: int = 0  # of its cache in a batch, if it has one
+    held_layer: int = 0  # the number of its layer among this rank's
+    layer_norms: bool = False  # the block's norms are these, and not RMS norms
 
 
 class Split(NamedTuple):

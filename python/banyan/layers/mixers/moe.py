@@ -30,6 +30,8 @@ class MoeSpec(MixerSpec):
     shared_gate: bool = False  # a sigmoid of the input scales the shared expert's output
     clamp: Clamp | None = None  # takes the place of the experts' activation
     mxfp4: bool = False
+    router_norm: bool = False  # the router's input has a norm weight of its own
+    expert_scales: bool = False  # each expert's output has a learned factor
 
     def build(self, site: MixerSite) -> Mixer:
         moe = Moe(self, site.hidden_size, site.name, site.parameters)
@@ -67,6 +69,11 @@ class Moe:
             if spec.score_correction_bias
             else None,
         )
+        if spec.router_norm:
+            self.router = replace(self.router, norm_weight=parameters.weight(f"{name}.gate.norm", hidden_size))
+        if spec.expert_scales:
+            expert_scales = parameters.tensor(f"{name}.gate.per_expert_scale", count)
+            self.router = replace(self.router, expert_scales=expert_scales)
 
         self._stacks: list[ExpertMatmul] = []
 
@@ -137,7 +144,7 @@ class Moe:
     def _mix(self, x: Normed) -> Tensor:
         shifts = None
         if self.gate.lora_delta:  # routing folds the norm in, so an adapter needs one of its own
-            normed = norm(x)
+            normed = norm(x if self.router.norm_weight is None else replace(x, weight=self.router.norm_weight))
             self.gate.lora_delta(normed, shifts := normed.new_zeros(len(normed), len(self.router.weight)))
         router, experts = self.router, self.experts
         if self._with_shared and not self._shared_runs_apart():

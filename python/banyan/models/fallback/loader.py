@@ -9,7 +9,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from banyan.hub.checkpoint import locate
 from banyan.models.fallback.model import TransformersModel, Unservable
 from banyan.models.families import FAMILIES
-from banyan.models.load import choose_context, choose_dtype
+from banyan.models.options import choose_context, choose_dtype
 from banyan.settings import compatibility
 from banyan.settings.config import ModelConfig, StartupError
 from banyan.weights.files import find_tensors

@@ -38,6 +38,14 @@ class Sizes:
 class TransformersModel:
     """Takes over `model`, which comes with eager attention. Its states are those after the final norm."""
 
+    reads_segments = False
+    cross_encoder = None
+    pooling = None
+    checkpoint = None
+    adaptable = ()
+    readout = None
+    rope = None
+
     def __init__(self, model: Any, context_length: int) -> None:
         self._model, self._body, self.dtype = model, model.get_decoder(), model.dtype
         self.embedding: Tensor = model.get_input_embeddings().weight
@@ -60,7 +68,6 @@ class TransformersModel:
         self.num_layers = len(self.caches)
         self.held_caches = range(self.num_layers)
         self.traits = [compatibility.FALLBACK, compatibility.NO_DRAFT_LAYER]
-        self.cross_encoder = None
         keys = model.config.get_text_config().to_dict()
         hidden = output.last_hidden_state.shape[2]
         self.spec = Sizes(

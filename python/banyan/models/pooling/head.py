@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from banyan.layers.parameters import Parameters
+from banyan.protocol.capacity import Pooling
 
 
 class Texts(NamedTuple):
@@ -56,23 +57,33 @@ class Dense:
 
 
 @dataclass(frozen=True)
-class HeadSpec:
+class PoolingHeadSpec:
     modes: tuple[str, ...]  # their results are joined
     layers: tuple[Dense, ...] = ()
     normalize: bool = False
 
+    def output_size(self, hidden_size: int) -> int:
+        return self.layers[-1].outputs if self.layers else len(self.modes) * hidden_size
 
-class Head:
+
+class PoolingSpec(NamedTuple):
+    head: PoolingHeadSpec
+    about: Pooling
+
+
+class PoolingHead:
     """Its weights and its sums are float32, whatever the model's are."""
 
-    def __init__(self, spec: HeadSpec, hidden_size: int, parameters: Parameters) -> None:
-        self.spec, self.size = spec, len(spec.modes) * hidden_size
+    def __init__(self, pooling: PoolingSpec, hidden_size: int, parameters: Parameters) -> None:
+        self.spec = pooling.head
+        self.about = pooling.about
         self._layers = []
-        for dense in spec.layers:
-            weight = parameters.tensor(f"{dense.module}.weight", dense.outputs, self.size, dtype=torch.float32)
+        inputs = len(self.spec.modes) * hidden_size
+        for dense in self.spec.layers:
+            weight = parameters.tensor(f"{dense.module}.weight", dense.outputs, inputs, dtype=torch.float32)
             bias = parameters.tensor(f"{dense.module}.bias", dense.outputs, dtype=torch.float32) if dense.bias else None
             self._layers.append((weight, bias, dense.tanh))
-            self.size = dense.outputs
+            inputs = dense.outputs
 
     def pool(self, texts: Texts) -> Tensor:
         return torch.cat([MODES[mode](texts) for mode in self.spec.modes], 1)

@@ -9,8 +9,8 @@ from typing import Annotated, Any, TypeVar
 import msgspec
 
 from banyan.hub.checkpoint import locate, read_json
-from banyan.models.pooling.head import MODES, Dense, HeadSpec
-from banyan.models.settings import Count
+from banyan.models.families.settings import Count
+from banyan.models.pooling.head import MODES, Dense, PoolingHeadSpec
 from banyan.settings.config import ModelConfig, StartupError
 from banyan.weights.files import SINGLE_FILE, Stored, find_tensors
 
@@ -61,7 +61,7 @@ class _Library(msgspec.Struct):
 class SentenceFiles:
     """A checkpoint that has none of the files gives no head, and leaves texts as they are."""
 
-    head: HeadSpec | None
+    head: PoolingHeadSpec | None
     max_seq_length: int | None
     lowercase: bool
     prefix: str
@@ -85,7 +85,7 @@ def has_pooling_module(config: ModelConfig) -> bool:
     return any(module.kind == "Pooling" for module in _modules(config))
 
 
-def dense_tensors(config: ModelConfig, head: HeadSpec) -> dict[str, Stored]:
+def dense_tensors(config: ModelConfig, head: PoolingHeadSpec) -> dict[str, Stored]:
     """The weights of the Dense modules, each of which has a file of its own."""
     tensors: dict[str, Stored] = {}
     for dense in head.layers:
@@ -104,7 +104,7 @@ def _modules(config: ModelConfig) -> list[_Module]:
         raise StartupError(f"{path} cannot be used: {error}.") from error
 
 
-def _head(config: ModelConfig, modules: list[_Module], has_prefix: bool) -> HeadSpec:
+def _head(config: ModelConfig, modules: list[_Module], has_prefix: bool) -> PoolingHeadSpec:
     kinds = [module.kind for module in modules]
     normalize = kinds[-1] == "Normalize"
     between = modules[1 : len(modules) - normalize]
@@ -120,7 +120,7 @@ def _head(config: ModelConfig, modules: list[_Module], has_prefix: bool) -> Head
         raise StartupError(f"{path} has the pooling modes {modes}, and needs some of {', '.join(MODES)}.")
     if has_prefix and not pooling.include_prompt:
         raise StartupError(f"{path} leaves the default prompt out of the pooling, which is not supported.")
-    return HeadSpec(tuple(modes), tuple(_dense(config, module) for module in between), normalize)
+    return PoolingHeadSpec(tuple(modes), tuple(_dense(config, module) for module in between), normalize)
 
 
 def _dense(config: ModelConfig, module: _Module) -> Dense:

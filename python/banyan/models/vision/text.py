@@ -7,12 +7,13 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from banyan.media.families import VisionFamily
 from banyan.media.settings import read_settings
-from banyan.models.family import Family, Keys
+from banyan.models.families.decoder import DecoderFamily
+from banyan.models.families.family import Keys
 from banyan.settings.config import StartupError
 from banyan.weights.names import Rule
 
 
-def text_family(vision: VisionFamily, keys: Keys, families: Mapping[str, Family]) -> Family:
+def text_family(vision: VisionFamily, keys: Keys, families: Mapping[str, DecoderFamily]) -> DecoderFamily:
     settings = read_settings(keys)
     text = settings.text_config
     family = families.get(vision.decoder or str(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(text.model_type)))

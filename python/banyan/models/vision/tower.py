@@ -12,7 +12,7 @@ from banyan.hub.checkpoint import read_model_config
 from banyan.layers.layout import Shard
 from banyan.media.families import VisionFamily
 from banyan.media.settings import load_layout
-from banyan.models.load import allocating
+from banyan.models.options import allocating
 from banyan.models.vision import packed
 from banyan.settings.config import Config
 from banyan.weights.model_weights import Weights

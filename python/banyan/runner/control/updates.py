@@ -14,7 +14,6 @@ from torch import Tensor
 
 from banyan.distributed.weight_group import WeightGroup
 from banyan.models.interface import Model
-from banyan.models.transformer import Decoder
 from banyan.protocol.control import FromDisk, FromGroup, FromTensors, JoinGroup, ReadWeight
 from banyan.protocol.messages import RequestError
 from banyan.runner.inputs.vision import VisionEncoder
@@ -49,9 +48,9 @@ class Updates:
 
     @property
     def _weights(self) -> Weights:
-        if not (isinstance(self._model, Decoder) and isinstance(self._model.parameters, Weights)):
-            raise RequestError("Weights can be read and replaced only in a model that runs on Banyan's own decoder.")
-        return self._model.parameters
+        if self._model.checkpoint is None:
+            raise RequestError("Weights can be read and replaced only in a model that runs on Banyan's own code.")
+        return self._model.checkpoint
 
     def _check(self, tensors: Mapping[str, Stored | Tensor], complete: bool = False) -> Checked:
         parts = [self._weights, self._vision.tower.weights] if self._vision else [self._weights]

@@ -7,19 +7,15 @@ from contextlib import contextmanager
 import numpy as np
 from torch import Tensor
 
-from banyan.hub.checkpoint import read_model_config
 from banyan.layers.forward_batch import ForwardBatch
 from banyan.layers.lora import EXPERTS, Adaptable, AdapterBanks, target_of
 from banyan.models.adapter_files import Adapter, read_adapter
-from banyan.models.families import find_family
 from banyan.models.interface import Model
-from banyan.models.transformer import Decoder
 from banyan.runner.host_copies import upload
 from banyan.runner.inputs.interface import StepInput
 from banyan.runner.slots import SlotTable
 from banyan.runner.step import Launch, Step
 from banyan.settings.config import Config, StartupError
-from banyan.weights.model_weights import Weights
 from banyan_kernel.adapters import BAND, Choice
 from banyan_kernel.attention.worklist import Ints
 
@@ -32,16 +28,20 @@ class LoraInput(StepInput):
     """Copies are in the steps' own stream, so a LoRA slot may be refilled while a step in flight still reads it."""
 
     def __init__(self, config: Config, model: Model, slots: SlotTable, logits: int) -> None:
-        assert isinstance(model, Decoder) and isinstance(model.parameters, Weights)
-        lora, self._config, self._weights = config.lora, config.model, model.parameters
-        self._rules, first = find_family(read_model_config(config.model)).weight_map, {}
+        assert model.checkpoint is not None and model.readout is not None
+        lora = config.lora
+        self._config = config.model
+        self._weights = model.checkpoint
+        first = {}
         for name, path in lora.adapters().items():
             with _naming(name):
-                first[name] = read_adapter(path, config.model, self._rules)
+                first[name] = read_adapter(path, config.model, self._weights.rules)
         factors = [pair for adapter in first.values() for pair in adapter.factors.items()]
         rank = lora.max_lora_rank or max([BAND, *(own.rank for _, own in factors)])
         named, used = set(lora.lora_target_modules or ()), {target_of(name) for name, _ in factors}
-        self.banks = AdapterBanks(_products(model, named, used), named, lora.max_device_loras, rank, model.embedding)
+        self.banks = AdapterBanks(
+            _adapted_matmuls(model, named, used), named, lora.max_device_loras, rank, model.embedding
+        )
         self._terms = model.spec.top_k * model.spec.hidden_size if EXPERTS in named | used else 0  # of a token
         self.images: dict[str, Tensor] = {}  # by key
         for name, adapter in first.items():
@@ -60,7 +60,7 @@ class LoraInput(StepInput):
     def read(self, name: str, path: str) -> Tensor:
         """An image for `images`. Any thread may call it."""
         with _naming(name):
-            return self._image(read_adapter(path, self._config, self._rules))
+            return self._image(read_adapter(path, self._config, self._weights.rules))
 
     def prepare(self, step: Step) -> None:
         for admission in step.plan.admitted:
@@ -106,11 +106,10 @@ class LoraInput(StepInput):
         return copy.shape == base.shape and all(a.float().allclose(b.cpu().float(), 0.01, 1e-5) for a, b in pairs)
 
 
-def _products(model: Decoder, named: set[str], used: set[str]) -> Iterator[Adaptable]:
+def _adapted_matmuls(model: Model, named: set[str], used: set[str]) -> Iterator[Adaptable]:
     """The costly ones are there only if the flag names them or an adapter at start uses them."""
     absent = ({EXPERTS} if named else {EXPERTS, "gate", "embed_tokens", "lm_head"}) - named - used
-    products: list[Adaptable] = [*model.parameters.linears, model.lookup, model.readout, *model.parameters.stacks]
-    return (each for each in products if each.layout and absent.isdisjoint(map(target_of, each.layout.pieces)))
+    return (each for each in model.adaptable if each.layout and absent.isdisjoint(map(target_of, each.layout.pieces)))
 
 
 @contextmanager

@@ -1,7 +1,6 @@
 """Which step inputs a model has. It launches nothing for the others."""
 
 from banyan.distributed.groups import ParallelContext
-from banyan.models.transformer import Decoder
 from banyan.runner.caches.groups import CacheGroups
 from banyan.runner.inputs.embeddings import ImageEmbeddings, PromptEmbeddings
 from banyan.runner.inputs.encoder_kv import ImageEncoder, PromptEncoder
@@ -37,10 +36,9 @@ def step_inputs(
         inputs.append(ImageEmbeddings(vision))
     inputs.append(PromptEmbeddings(model.spec.hidden_size, pool.device))
     if vision and vision.tower.layout.rope_sections:
-        assert isinstance(model, Decoder)
-        rope = model.spec.layers[0].attention.rope
-        inputs.append(Mrope(rope, model.spec.context_length, vision.tower.layout.rope_sections, slots, limits))
-    if loaded.pooled and loaded.pooled.bidirectional:
+        assert model.rope is not None
+        inputs.append(Mrope(model.rope, model.spec.context_length, vision.tower.layout.rope_sections, slots, limits))
+    if model.reads_segments:
         inputs.append(Segments(buffer, limits.tokens))
     if not parallel.embeds:
         inputs.append(RelayInput(model, parallel.stages, limits.tokens))

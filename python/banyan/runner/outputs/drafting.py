@@ -20,10 +20,9 @@ from banyan.runner.in_flight import InFlightStep
 from banyan.runner.limits import Limits
 from banyan.runner.outputs.sampler import Sampler
 from banyan.runner.slots import SlotTable
-from banyan.speculative.draft_layer import DraftLayer
+from banyan.speculative.draft_head import DraftHead
 from banyan.speculative.drafter import Drafter, TreeShape
 from banyan.speculative.eagle import DraftKV, EagleDrafter
-from banyan.speculative.head import Head
 from banyan.speculative.ngram import NgramDrafter
 from banyan_kernel.attention.backends import choose_backend
 from banyan_kernel.attention.worklist import Planner
@@ -43,7 +42,7 @@ class DraftSource:
 
     @classmethod
     def of(
-        cls, head: Head | DraftLayer | None, shapes: list[TreeShape], pool: DevicePool, slots: SlotTable, limits: Limits
+        cls, head: DraftHead | None, shapes: list[TreeShape], pool: DevicePool, slots: SlotTable, limits: Limits
     ) -> "DraftSource":
         if head is None:
             return cls(NgramDrafter(), shapes)

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 from torch import Tensor
 
-from banyan.models.pooling.head import Texts
-from banyan.models.pooling.loader import Pooled
+from banyan.models.interface import Model
+from banyan.models.pooling.head import PoolingHead, Texts
 from banyan.protocol.plan import Processing, TokenMasks
 from banyan.runner.host_copies import download, upload
 from banyan.runner.in_flight import InFlightStep
@@ -21,13 +21,13 @@ from banyan_kernel.attention.worklist import Ints
 class PooledOutput(StepOutput):
     """Reads the state of each row's last token, or if rows are whole texts, a tap of all their states."""
 
-    def __init__(self, pooled: Pooled, slots: SlotTable, limits: Limits) -> None:
-        self._model = model = pooled.model
-        self._head = pooled.head
+    def __init__(self, model: Model, head: PoolingHead, slots: SlotTable, limits: Limits) -> None:
+        self._model = model
+        self._head = head
         self._slots = slots
         self._last_states = model.embedding.new_zeros(limits.logits, model.spec.hidden_size)
         self.taps = {}
-        if pooled.about.whole:
+        if head.about.whole:
             self.taps[model.num_layers] = model.embedding.new_zeros(limits.tokens, model.spec.hidden_size)
 
     def prepare(self, step: Step) -> None:

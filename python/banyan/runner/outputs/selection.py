@@ -30,8 +30,8 @@ def step_output(
     pool = groups.pool
     slots = groups.slots
     buffer = groups.buffer
-    if loaded.pooled:
-        return PooledOutput(loaded.pooled, slots, limits)
+    if loaded.model.pooling:
+        return PooledOutput(loaded.model, loaded.model.pooling, slots, limits)
     if not parallel.samples:
         return StageOutput(model, slots, parallel.stages, limits.tokens)
 

@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 
+from banyan.layers.mixers.mlp import MlpActivation
 from banyan.layers.rope import ROPE_TYPES, Positive, RopeSpec
 from banyan.settings.config import StartupError
 from banyan_kernel.fusion import Activation
@@ -19,9 +20,13 @@ ACTIVATIONS: dict[str, Activation] = {
     "gelu_pytorch_tanh": "gelu_tanh",
     "gelu_new": "gelu_tanh",
 }
+UNGATED_ACTIVATIONS: dict[str, MlpActivation] = {**ACTIVATIONS, "gelu": "gelu", "relu": "relu"}
+
+NO_BIASES = {"attention_bias": False, "mlp_bias": False}
+LOCAL_EXPERTS = {"num_local_experts": "num_experts"}
 
 
-class Settings(msgspec.Struct, frozen=True):
+class CommonKeys(msgspec.Struct, frozen=True):
     """The keys that every family has."""
 
     vocab_size: Count
@@ -54,7 +59,7 @@ class Settings(msgspec.Struct, frozen=True):
             raise ValueError(f"hidden_act is {self.hidden_act!r}, which is none of {', '.join(ACTIVATIONS)}")
 
 
-class Traits(msgspec.Struct, frozen=True):
+class OptionalKeys(msgspec.Struct, frozen=True):
     """The keys that only some families have."""
 
     qkv_bias: bool = False  # whatever attention_bias says
@@ -84,8 +89,8 @@ class Traits(msgspec.Struct, frozen=True):
         return not self.no_rope_layer_interval or (layer + 1) % self.no_rope_layer_interval != 0
 
 
-class Latent(msgspec.Struct, frozen=True):
-    """The keys of latent attention."""
+class MlaKeys(msgspec.Struct, frozen=True):
+    """The keys of MLA."""
 
     kv_lora_rank: Count
     q_lora_rank: Count | None
@@ -95,8 +100,8 @@ class Latent(msgspec.Struct, frozen=True):
     rope_interleave: bool | None = True
 
 
-class Recurrent(msgspec.Struct, frozen=True):
-    """The keys of gated delta-rule layers."""
+class DeltaNetKeys(msgspec.Struct, frozen=True):
+    """The keys of Gated DeltaNet layers."""
 
     linear_num_key_heads: Count
     linear_num_value_heads: Count
@@ -112,7 +117,7 @@ class Recurrent(msgspec.Struct, frozen=True):
             raise ValueError(f"linear_num_value_heads ({values}) must be a multiple of linear_num_key_heads ({keys})")
 
 
-class Mixture(msgspec.Struct, frozen=True):
+class MoeKeys(msgspec.Struct, frozen=True):
     """The keys of a mixture of experts."""
 
     num_experts: Few
@@ -164,21 +169,21 @@ def convert(keys: object, kind: type[T], what: str) -> T:
         raise StartupError(f"The {what} in config.json cannot be used: {error}.") from error
 
 
-def read_rope(settings: Settings, traits: Traits, layer_type: LayerType, head_dim: int) -> RopeSpec:
-    local_theta = traits.rope_local_base_freq if layer_type == "sliding_attention" else None
+def read_rope(common: CommonKeys, optional: OptionalKeys, layer_type: LayerType, head_dim: int) -> RopeSpec:
+    local_theta = optional.rope_local_base_freq if layer_type == "sliding_attention" else None
     keys: dict[str, Any] = {
         "rope_type": "default",
-        "rope_theta": local_theta or settings.rope_theta,
-        "partial_rotary_factor": settings.partial_rotary_factor,
-        "original_max_position_embeddings": settings.max_position_embeddings,
+        "rope_theta": local_theta or common.rope_theta,
+        "partial_rotary_factor": common.partial_rotary_factor,
+        "original_max_position_embeddings": common.max_position_embeddings,
     }
     # rope_scaling comes last, since operators lay it over configs of either spelling to stretch the context.
-    for given in filter(None, (settings.rope_parameters, settings.rope_scaling)):
+    for given in filter(None, (common.rope_parameters, common.rope_scaling)):
         flat = convert(given.get(layer_type) or ({} if local_theta else given), dict[str, Any], "rope settings")
         spelled = {"rope_type": flat.get("type")} | flat
         keys |= {key: value for key, value in spelled.items() if value is not None}
-    if traits.original_max_position_embeddings:
-        keys["original_max_position_embeddings"] = traits.original_max_position_embeddings
+    if optional.original_max_position_embeddings:
+        keys["original_max_position_embeddings"] = optional.original_max_position_embeddings
     early_longrope = keys["rope_type"] in ("su", "yarn") and "long_factor" in keys
     rope_type = "longrope" if early_longrope else str(keys["rope_type"])
     if rope_type not in ROPE_TYPES:
@@ -187,5 +192,8 @@ def read_rope(settings: Settings, traits: Traits, layer_type: LayerType, head_di
     rotary = int(head_dim * share) if 0 < share <= 1 else 0
     if not rotary or rotary % 2 or head_dim % 2:
         raise StartupError(f"partial_rotary_factor is {share}, which turns no whole pairs in a head of {head_dim}.")
-    keys |= {"head_dim": rotary, "max_position_embeddings": settings.max_position_embeddings}
+    if rope_type == "proportional":  # its table spans the whole head
+        rotary = head_dim
+        keys["partial_rotary_factor"] = share
+    keys |= {"head_dim": rotary, "max_position_embeddings": common.max_position_embeddings}
     return convert(keys, ROPE_TYPES[rope_type], f"{rope_type} rope settings")

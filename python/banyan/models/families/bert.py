@@ -1,0 +1,110 @@
+"""BERT and RoBERTa: learned positions and segments, attention in both directions, and a norm after each block."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import msgspec
+
+from banyan.layers.block import BlockSpec
+from banyan.layers.mixers.attention import AttentionSpec
+from banyan.layers.mixers.mlp import MlpSpec
+from banyan.layers.rope import NoRope
+from banyan.models.embedding import EMBEDDING, EmbeddingSpec
+from banyan.models.families.family import Family, Keys
+from banyan.models.families.settings import UNGATED_ACTIVATIONS, Count, Few, Natural, convert
+from banyan.models.spec import TransformerSpec
+from banyan.weights.names import Rule
+
+
+class _BertKeys(msgspec.Struct, frozen=True):
+    vocab_size: Count
+    hidden_size: Count
+    intermediate_size: Count
+    num_hidden_layers: Few
+    num_attention_heads: Count
+    max_position_embeddings: Count = 512
+    type_vocab_size: Count = 2
+    hidden_act: str = "gelu"
+    layer_norm_eps: float = 1e-12
+    pad_token_id: Natural | None = 1
+    position_embedding_type: Literal["absolute"] = "absolute"
+    is_decoder: bool = False
+
+    def __post_init__(self) -> None:
+        if self.hidden_size % (2 * self.num_attention_heads):
+            raise ValueError(f"hidden_size does not make {self.num_attention_heads} heads of an even size")
+        if self.hidden_act not in UNGATED_ACTIVATIONS:
+            raise ValueError(f"hidden_act is {self.hidden_act!r}, which is none of {', '.join(UNGATED_ACTIVATIONS)}")
+        if self.is_decoder:
+            raise ValueError("is_decoder is set, and this architecture is served as an encoder")
+
+
+@dataclass(frozen=True, kw_only=True)
+class BertFamily(Family):
+    # An encoder that names no type was trained in float32, which float16 follows more closely than bfloat16 does.
+    default_dtype: str = "float16"
+    counts_from_padding: bool = False  # positions start after the padding token's id
+
+    def spec(self, config: Keys) -> TransformerSpec:
+        keys = convert(config, _BertKeys, "model settings")
+        heads = keys.num_attention_heads
+        head_dim = keys.hidden_size // heads
+        first_position = (keys.pad_token_id or 0) + 1 if self.counts_from_padding else 0
+        positions = range(first_position, keys.max_position_embeddings)
+        attention = AttentionSpec(
+            heads=heads,
+            kv_heads=heads,
+            head_dim=head_dim,
+            scale=head_dim**-0.5,
+            rope=NoRope(head_dim=head_dim, max_position_embeddings=positions.stop, rope_theta=1.0),
+            qkv_bias=True,
+            output_bias=True,
+            causal=False,
+        )
+        mlp = MlpSpec(keys.intermediate_size, UNGATED_ACTIVATIONS[keys.hidden_act], bias=True, gated=False)
+        layer = (
+            BlockSpec("attention", attention, post_norm="attention.output.norm"),
+            BlockSpec("mlp", mlp, post_norm="output.norm"),
+        )
+        return TransformerSpec(
+            vocab_size=keys.vocab_size,
+            hidden_size=keys.hidden_size,
+            context_length=len(positions),
+            norm_eps=keys.layer_norm_eps,
+            layers=(layer,) * keys.num_hidden_layers,
+            embedding=EmbeddingSpec(learned_positions=positions, segments=keys.type_vocab_size, normed=True),
+            module="encoder",
+            layer_norms=True,
+            final_norm=False,
+        )
+
+
+BERT = BertFamily(
+    weight_map=(
+        Rule(r"^bert\.", ""),
+        Rule(r"^cls\.|^embeddings\.(position|token_type)_ids$", None),  # pretraining's heads, and saved buffers
+        Rule(r"\.gamma$", ".weight"),
+        Rule(r"\.beta$", ".bias"),
+        Rule(r"\.LayerNorm\.", ".norm."),
+        Rule(r"^embeddings\.word_embeddings\.", f"{EMBEDDING}."),
+        Rule(r"^embeddings\.position_embeddings\.", "encoder.embed_positions."),
+        Rule(r"^embeddings\.token_type_embeddings\.", "encoder.embed_segments."),
+        Rule(r"^embeddings\.norm\.", "encoder.embed_norm."),
+        Rule(r"^encoder\.layer\.", "encoder.layers."),
+        Rule(r"\.attention\.self\.([qkv])(uery|ey|alue)\.", r".attention.\1_proj."),
+        Rule(r"\.attention\.output\.dense\.", ".attention.o_proj."),
+        Rule(r"\.intermediate\.dense\.", ".mlp.up_proj."),
+        Rule(r"\.output\.dense\.", ".mlp.down_proj."),
+    )
+)
+
+ROBERTA = BertFamily(
+    weight_map=(
+        Rule(r"^roberta\.", ""),
+        Rule(r"^(lm_head|pooler)\.", None),
+        Rule(r"^classifier\.dense\.", "pooler.dense."),
+        Rule(r"^classifier\.out_proj\.", "classifier."),
+        *BERT.weight_map,
+    ),
+    counts_from_padding=True,
+)

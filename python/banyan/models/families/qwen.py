@@ -1,0 +1,106 @@
+"""Qwen 2 and 3, dense and MoE, and the hybrids with Gated DeltaNet: Qwen3-Next and Qwen 3.5."""
+
+from dataclasses import replace
+
+from banyan.models.families.decoder import DecoderFamily
+from banyan.models.families.settings import LOCAL_EXPERTS, NO_BIASES
+from banyan.weights.names import LLAMA_WEIGHTS, Rule, add_one
+
+_QWEN = {
+    "max_position_embeddings": 32768,
+    "sliding_window": 4096,
+    "use_sliding_window": False,
+    "max_window_layers": 28,
+}
+
+_QWEN_MOE = _QWEN | {
+    "norm_topk_prob": False,
+    "decoder_sparse_step": 1,
+    "mlp_only_layers": None,
+}
+
+QWEN2 = DecoderFamily(
+    defaults=_QWEN,
+    fixed=NO_BIASES | {"qkv_bias": True},
+    slides=lambda keys, layer: keys.use_sliding_window and layer >= keys.max_window_layers,
+)
+
+QWEN2_MOE = DecoderFamily(
+    defaults=_QWEN_MOE
+    | {
+        "num_experts": 60,
+        "num_experts_per_tok": 4,
+        "moe_intermediate_size": 1408,
+        "shared_expert_intermediate_size": 5632,
+        "qkv_bias": True,
+    },
+    fixed=NO_BIASES | {"shared_expert_gate": True},
+    slides=lambda keys, layer: keys.use_sliding_window and layer % 2 == 0 and layer < keys.max_window_layers,
+)
+
+QWEN3 = DecoderFamily(
+    defaults=_QWEN | {"head_dim": 128}, fixed={"mlp_bias": False, "use_qk_norm": True}, slides=QWEN2.slides
+)
+
+QWEN3_MOE = DecoderFamily(
+    defaults=_QWEN_MOE
+    | {
+        "num_experts": 128,
+        "num_experts_per_tok": 8,
+        "moe_intermediate_size": 768,
+    },
+    fixed=QWEN3.fixed | {"layer_types": None},
+    spellings=LOCAL_EXPERTS,
+    slides=lambda keys, layer: keys.use_sliding_window,
+)
+
+QWEN3_5 = DecoderFamily(
+    defaults={
+        "max_position_embeddings": 32768,
+        "head_dim": 256,
+        "num_key_value_heads": 4,
+        "partial_rotary_factor": 0.25,
+        "linear_num_key_heads": 16,
+        "linear_num_value_heads": 32,
+        "linear_key_head_dim": 128,
+        "linear_value_head_dim": 128,
+        "linear_conv_kernel_dim": 4,
+        "full_attention_interval": 4,
+    },
+    fixed=QWEN3.fixed | {"sliding_window": None},
+    section="text_config",
+    slides=lambda keys, layer: False,
+    weight_map=(
+        *LLAMA_WEIGHTS,
+        Rule(r"^(model\.)?(mtp|visual)\.", None),
+        Rule(r"^model\.language_model\.", "model."),
+        Rule(r"(?<!linear_attn\.)norm\.weight$", relayout=add_one),
+    ),
+    gated_attention=True,
+)
+
+QWEN3_5_MOE = replace(
+    QWEN3_5,
+    defaults=QWEN3_5.defaults
+    | {
+        "num_key_value_heads": 2,
+        "num_experts": 256,
+        "num_experts_per_tok": 8,
+        "moe_intermediate_size": 512,
+        "shared_expert_intermediate_size": 512,
+    },
+    fixed=QWEN3_5.fixed | {"shared_expert_gate": True},
+)
+
+QWEN3_NEXT = replace(
+    QWEN3_5_MOE,
+    defaults=QWEN3_5_MOE.defaults
+    | {
+        "num_experts": 512,
+        "num_experts_per_tok": 10,
+        "norm_topk_prob": True,
+        "decoder_sparse_step": 1,
+        "mlp_only_layers": None,
+    },
+    fixed=QWEN3_5_MOE.fixed | {"interleaved_projections": True},
+)
