@@ -115,9 +115,18 @@ class _PairsGrammar:
         for option in options:
             for kind in sorted(schemas.own_types(option)):
                 if kind == "string":
-                    texts.append(closed_text(self._grammar, self._markup, option, pairs.value_end, barred_starts))
+                    texts += self._raw_texts(option, barred_starts)
                 elif pairs.json_key_end or not allows_all:
                     ways = self._values.of_type(option, kind)
                     ways += [[_PYTHON_WORDS[parts[0]]] for parts in ways if parts[0] in _PYTHON_WORDS]
                     others += [[*parts, *end] for parts in ways]
         return texts, others
+
+    def _raw_texts(self, schema: Schema, barred_starts: list[str]) -> list[list[Part]]:
+        value_end = self._pairs.value_end
+        opener, closer = self._pairs.guard
+        if not opener:
+            return [closed_text(self._grammar, self._markup, schema, value_end, barred_starts)]
+        plain = closed_text(self._grammar, self._markup, schema, value_end, [*barred_starts, lark.escape(opener)])
+        guarded = closed_text(self._grammar, self._markup, schema, closer, barred_starts)
+        return [plain, [*self._spelled(opener), *guarded, *self._spelled(value_end)]]

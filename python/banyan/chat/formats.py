@@ -38,6 +38,7 @@ class Pairs:
     quote: str = ""
     json_key_end: str = ""  # stands for `key_end` before a tagged value that is JSON, if the format says which are
     python_containers: bool = False  # tagged lists and objects are written as Python writes them
+    guard: tuple[str, str] = ("", "")  # may stand around a tagged string, as XML's CDATA does
     item: str = ""  # the key of a list's items, if lists and objects are `elements` too, and not JSON
     escapes: bool = True  # otherwise a `python` argument's string stands between its quotes as it is
 
@@ -55,11 +56,12 @@ class Envelope:
 class Frame:
     """The markup around the parts of a reply."""
 
-    start: str = ""  # begins each message, for a model that writes several in one turn; the prompt holds the first
+    start: str = ""  # begins each message, for a model that writes several in one turn
     answer: str = ""  # begins the answer
     ends: tuple[str, ...] = ()  # each ends a message or the answer
     # A header of the harmony format runs from the first of these tags to the last, and says what its message is.
     header_tags: tuple[str, ...] = ()
+    first_start: str = ""  # begins the first message, unless the prompt does
 
     @property
     def literals(self) -> tuple[str, ...]:
@@ -93,11 +95,17 @@ class CallFormat:
         own = (self.header, self.opener, self.closer, self.call_start, self.name_end, self.call_end, *self.other_heads)
         if (pairs := self.pairs) is None:
             return own
-        return (*own, pairs.key_start, pairs.key_end, pairs.json_key_end, pairs.value_end, pairs.separator, pairs.quote)
+        keys = (pairs.key_start, pairs.key_end, pairs.json_key_end)
+        return (*own, *keys, pairs.value_end, pairs.separator, pairs.quote, *pairs.guard)
 
     @property
     def bracketed(self) -> bool:
         return bool(self.brackets[0])
+
+    @property
+    def first_markup(self) -> str:
+        """The literal with which calls begin."""
+        return lead(self.brackets[0] + self.call_start if self.bare else self.opener)
 
     @property
     def arguments_end(self) -> str:

@@ -14,6 +14,7 @@ from banyan.chat.call_ids import id_in_prompt
 from banyan.chat.conversation import Block, Message, Reasoning, Text, ToolCall, ToolResult
 from banyan.chat.formats import CallFormat
 from banyan.chat.learning.shapes import CallShape, Shapes
+from banyan.chat.learning.trials import with_reasoning
 from banyan.chat.marks import Marks
 from banyan.chat.template import Json, as_parts
 from banyan.chat.tool_text import write_calls, write_result
@@ -83,13 +84,13 @@ class History:
         self._shapes = shapes
         self._format = calls
 
-    def arrange(self, messages: list[Message], tool_guide: str, awaits_reply: bool, marks: Marks) -> list[Json]:
-        """The messages for the template. `tool_guide` joins the system message."""
+    def arrange(self, messages: list[Message], tool_listing: str, awaits_reply: bool, marks: Marks) -> list[Json]:
+        """The messages for the template. `tool_listing` joins the system message."""
         turns = self._pair_results(messages)
         _fill_missing_results(turns, awaits_reply)
-        if tool_guide:
+        if tool_listing:
             position = 1 if turns[0].role in _INSTRUCTORS else 0
-            turns.insert(position, _Turn("system", tool_guide, moved=True))
+            turns.insert(position, _Turn("system", tool_listing, moved=True))
         if self._shapes.calls is None:
             turns = self._write_calls_as_text(turns)
         elif not self._shapes.calls.parallel:
@@ -99,6 +100,8 @@ class History:
         turns = self._join_neighbours(turns)
         turns = self._add_missing_turns(turns)
         arranged = [message for turn in turns for message in self._messages(turn, marks)]
+        if self._shapes.needs_reasoning:
+            arranged = [with_reasoning(message) for message in arranged]
         return [as_parts(message) for message in arranged] if self._shapes.content_parts else arranged
 
     def _pair_results(self, messages: list[Message]) -> list[_Turn]:
@@ -237,11 +240,11 @@ class History:
         reasoning_key = self._shapes.reasoning_key
         if not turn.text:
             return [calling]
-        if shape.text == "hidden":
+        if shape.text == "apart":
             return [{"role": "assistant", "content": turn.text}, calling]
-        if shape.text == "after":  # the template would put it after the results, and close the model's turn
+        if shape.text == "inserted":
             first = calls[0]["function"]
-            first["name"] = marks.text_before(self._format.opener, turn.text) + first["name"]
+            first["name"] = marks.text_before(self._format.first_markup, turn.text) + first["name"]
             return [calling]
         if turn.reasoning and reasoning_key and not shape.text_with_reasoning:
             return [calling | {reasoning_key: f"{turn.reasoning}\n\n{turn.text}"}]

@@ -111,7 +111,7 @@ class ChatModel:
         thinks = efforts.thinks(variables)
         if syntax.reasoning and start == "turn" and thinks and conversation.reasoning_budget is not None:
             # The budget is counted from the first token, so the model must not be left to open its reasoning.
-            text += syntax.reasoning.opener
+            text += syntax.frame.first_start + syntax.reasoning.opener
             start = "reasoning"
         syntax = replace(
             syntax,

@@ -23,6 +23,7 @@ _CUT = "\ue000cut\ue000"
 class Prompter:
     def __init__(self, trials: Trials, shapes: Shapes, calls: CallFormat) -> None:
         self._template = trials.template
+        self._no_tools = trials.no_tools
         self._shapes = shapes
         self._calls = calls
         self._shown_tools = shapes.tools and ShownTools(trials, shapes.tools)
@@ -41,24 +42,25 @@ class Prompter:
         variables = variables | {"add_generation_prompt": conversation.add_generation_prompt and not continues}
 
         def attempt(shapes: Shapes, disguised: bool) -> str:
-            tools, guide = self._tools(conversation, shapes)
+            tools, listing = self._tools(conversation, shapes)
             marks = Marks()
-            arranged = History(shapes, self._calls).arrange(messages, guide, variables["add_generation_prompt"], marks)
+            arranged = History(shapes, self._calls).arrange(
+                messages, listing, variables["add_generation_prompt"], marks
+            )
             if disguised:
                 arranged = [disguise_tags(message) for message in arranged]
             render = self._listings.render if tools and self._listings else self._template.render
             if attachments:
-                text = attachments.render(render, arranged, variables | {"tools": tools})
+                text = attachments.render(render, arranged, variables | {"tools": tools or self._no_tools})
             else:
-                text = render(arranged, variables | {"tools": tools})
+                text = render(arranged, variables | {"tools": tools or self._no_tools})
             text = marks.resolve(text)
             return _cut(text) if continues else text
 
         try:
             return attempt(self._shapes, disguised=False)
         except RequestError:
-            plainest = Shapes(content_parts=self._shapes.content_parts, system=self._shapes.system)
-            for shapes in self._shapes, plainest:
+            for shapes in self._shapes, self._shapes.plainest():
                 with suppress(RequestError):
                     return attempt(shapes, disguised=True)
             raise

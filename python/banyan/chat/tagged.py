@@ -75,6 +75,8 @@ class TaggedReader:
         scanner = self._scanner
         if self._exact and not (members.may_be_text or self._pairs.python_containers):
             yield from arguments.json_value(scanner, (), members.add)
+        if self._pairs.guard[0] and members.may_be_text:
+            yield from self._guarded_text(members)
         quotes_a_call = False
         while True:
             found = yield from scanner.before(self._stops, members.add)
@@ -93,6 +95,20 @@ class TaggedReader:
                 members.add(seen)
             elif self._exact or (yield from self._ends_call(members, seen, has_end_tag, quotes_a_call)):
                 return False
+
+    def _guarded_text(self, members: Members) -> Reading[None]:
+        """Reads text between the two halves of the guard, if the first comes next."""
+        scanner = self._scanner
+        opener, closer = self._pairs.guard
+        if not (yield from scanner.exactly(scanner.markup.spell(opener))):
+            return
+        scanner.drop(opener)
+        while True:
+            yield from scanner.before((closer,), members.add)
+            seen = scanner.drop(closer)
+            if (yield from scanner.ahead(self._pairs.value_end)):
+                return
+            members.add(seen)
 
     def _doubt(self, members: Members, seen: str, key_at: int, has_end_tag: bool) -> Reading[None]:
         scanner = self._scanner

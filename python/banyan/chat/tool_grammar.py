@@ -61,13 +61,14 @@ class _ReplyGrammar:
     def _openings(self) -> list[list[Part]]:
         """Each way in which the output can come to its answer."""
         reasoning, frame, start = self._rules.reasoning, self._rules.frame, self._rules.start
+        first = self._spelled(frame.first_start) if start == "turn" else []
         if reasoning is None or start in ("answer", "text"):
-            return [[]]
+            return [first]
         gap: list[Part] = self._spelled(frame.start) if frame.start else [lark.pattern("\\n{0,2}")]
         rest = [lark.text_without([lark.escape(reasoning.closer)]), *self._spelled(reasoning.closer), *gap]
         if start == "turn":
             line_end = "" if frame.start else lark.pattern("\\n?")
-            return [[], [line_end, *self._spelled(reasoning.opener), *rest]]
+            return [first, [*first, line_end, *self._spelled(reasoning.opener), *rest]]
         return [rest if start == "reasoning" else gap]
 
     def _prose(self) -> Part:

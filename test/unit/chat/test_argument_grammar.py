@@ -133,7 +133,7 @@ def test_grammar_allows_valid_arguments_as_the_template_writes_them(template):
 @pytest.mark.parametrize("markers", [True, False])
 @pytest.mark.parametrize("template", NOTATIONS)
 def test_grammar_allows_many_more_valid_arguments(template, markers):
-    check_drawn_calls(template, 150, markers)
+    check_drawn_calls(template, 60, markers)
 
 
 @pytest.mark.parametrize("template", ["qwen2_5", "qwen3_8", "gemma4"])

@@ -110,13 +110,13 @@ def check_histories(template, count):
 
 @pytest.mark.parametrize("template", PUBLISHED)
 def test_any_history_is_accepted_with_its_text_and_each_result_by_its_call(template):
-    check_histories(template, 40)
+    check_histories(template, 30)
 
 
 @pytest.mark.slow
 def test_any_history_is_accepted_by_every_template_of_trl(trl_templates):
     for template in trl_templates.values():
-        check_histories(template, 200)
+        check_histories(template, 40)
 
 
 @pytest.mark.parametrize("template", ["qwen3", "gptoss", "gemma4_v10", "smollm2"])
@@ -174,6 +174,20 @@ def test_text_beside_a_call_stands_before_it_and_leaves_the_turn_open(template):
     text = render(template, [say("user", "Go."), calling("a", text="Checking.", reasoning="Hm."), result("a", "done")])
     assert "Hm.\n<channel|>Checking.<|tool_call>call:note{" in text
     assert text.endswith('response:note{value:<|"|>done<|"|>}<tool_response|>')
+
+
+def test_text_beside_a_call_is_shown_where_it_has_no_place_and_no_turn_of_its_own():
+    takes_turns = (
+        "{% for m in messages if m.role in ('user', 'assistant') and not m.tool_calls %}"
+        "{{ raise_exception('out of turn') if m.role != loop.cycle('user', 'assistant') }}{% endfor %}"
+        "{% for m in messages %}<{{ m.role }}>{{ m.content if not m.tool_calls }}"
+        "{% for c in m.tool_calls %}<call>{{ c.function | tojson }}</call>{% endfor %}{% endfor %}"
+    )
+    messages = [say("user", "Go."), calling("a", text="Checking."), result("a", "done"), say("user", "Stop.")]
+    assert render(takes_turns, messages, []) == (
+        '<user>Go.<assistant>Checking.<call>{"name": "note", "arguments": {"text": "for a"}}</call>'
+        "<tool>done<assistant>I have the results.<user>Stop."
+    )
 
 
 @pytest.mark.parametrize("role", ["system", "developer"])

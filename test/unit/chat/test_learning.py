@@ -50,7 +50,7 @@ def test_published_template_reads_back_its_calls(template):
 
 @pytest.mark.slow
 def test_every_template_of_trl_reads_back_its_calls(trl_templates):
-    assert sum(map(read_back, trl_templates.values())) == 142
+    assert sum(map(read_back, trl_templates.values())) == 147
 
 
 def made_up(call, before="", between="", after="", opens="", answer="{{ m.content }}", thought=""):
@@ -73,6 +73,8 @@ def each(pair, between=""):
 
 NAME, ARGUMENTS = "{{ f.name }}", "{{ f.arguments | tojson }}"
 RAW = "{{ v if v is string else v | tojson }}"
+GUARDED = "{{ '<![CDATA[' ~ v ~ ']]>' if v is string and '<' in v else v if v is string else v | tojson }}"
+NEEDS_REASONING = "{% for m in messages if m.role == 'assistant' %}{{ m.reasoning_content + '' }}{% endfor %}"
 TYPE = "{{ 'string' if v is string else 'boolean' if v is boolean else 'number' if v is number else 'object' }}"
 NESTING = (
     "{% macro xml(v) %}{% if v is mapping %}{% for k, x in v | items %}¤<{{ k }}>{{ xml(x) }}¤</{{ k }}>{% endfor %}"
@@ -123,6 +125,12 @@ MADE_UP = {
     ),
     "nested elements": NESTING
     + made_up(f'¤<run name="{NAME}">{{{{ xml(f.arguments) }}}}¤</run>\n', "¤<use>\n", "", "¤</use>"),
+    "guarded text": made_up(f'<run name="{NAME}">' + each(f'<arg name="{{{{ k }}}}">{GUARDED}</arg>') + "</run>"),
+    "tools that must be a list": "{% for t in tools %}{% endfor %}" + made_up("<call>{{ f | tojson }}</call>"),
+    "reasoning that must be given": NEEDS_REASONING + made_up("<call>{{ f | tojson }}</call>"),
+    "generation prompt unasked": made_up("<call>{{ f | tojson }}</call>").replace(
+        "if add_generation_prompt", "if true"
+    ),
     "bare Python": made_up(f"{NAME}(" + each("{{ k }}={{ v | tojson }}", ", ") + ")", "[", ", ", "]"),
     "name in the closing tag": made_up(f"<use:{NAME}>{ARGUMENTS}</use:{NAME}>", "<uses>", "", "</uses>"),
     "recipients": made_up(f"{NAME}\n{ARGUMENTS}", "{{ '>>>' if m.content }}", ">>>", answer="all\n{{ m.content }}")
@@ -153,10 +161,14 @@ def test_format_of_an_unknown_model_is_learned_and_enforced(name):
             made_up("", thought="<|A|>{{ m.reasoning_content }}<|B|>", answer="<|C|>{{ m.content }}<|D|>"),
             "<|A|>hm<|B|><|C|>Yes<|D|>",
         ),
+        (
+            template_source("inkling").replace("if add_generation_prompt", "if false"),
+            "<|message_model|><|content_thinking|>hm<|end_message|><|message_model|><|content_text|>Yes",
+        ),
         ("muse_glimmer", " to=self<|message|>hm<|eom|><|start|>assistant to=user<|message|>Yes"),
         ("inkling", "<|content_thinking|>hm<|end_message|><|message_model|><|content_text|>Yes<|end_message|>"),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_reasoning_tags_and_frames_are_learned(template, output):
     assert parse(model(template).prepare(ask(tools=TOOLS)), output) == [("hm",), "Yes"]

@@ -32,7 +32,7 @@ def written(template, tools, calls):
             made.append({"id": f"call0000{number}", "type": "function", "function": call | {"arguments": arguments}})
         try:
             prompt = after_user([], add_generation_prompt=True)
-            text = after_user([{"role": "assistant", "content": content, "tool_calls": made}])
+            text = after_user([{"role": "assistant", "content": content, "tool_calls": made, "reasoning_content": ""}])
         except RequestError:
             continue
         if all(call["name"] in text for call in calls) and "None" not in text.partition(calls[0]["name"])[0]:

@@ -10,7 +10,18 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from banyan.chat.formats import ID_HOLE, KEY_HOLE, NAME_HOLE, NUMBER_HOLE, TYPE_HOLE, CallFormat, Envelope, Frame, Pairs
+from banyan.chat.formats import (
+    ID_HOLE,
+    KEY_HOLE,
+    NAME_HOLE,
+    NUMBER_HOLE,
+    TYPE_HOLE,
+    CallFormat,
+    Envelope,
+    Frame,
+    Pairs,
+    lead,
+)
 from banyan.chat.learning.differences import is_tag, segments, shared_end, shared_start, units
 from banyan.chat.learning.trials import TOOL
 from banyan.chat.template import Json
@@ -24,6 +35,7 @@ FIRST_KEY, SECOND_KEY = "trial_key_a", "trial_key_b"  # in the order in which a 
 _FIRST, _SECOND = "trial_value_a", "trial_value_b"
 _STRINGS = {FIRST_KEY: _FIRST, SECOND_KEY: _SECOND}
 _NUMBER = 7331
+_SPECIAL = "<\n&"
 _COUNTER = re.compile(r"(?<![^\W_])\d(?![^\W_])(?![^<>\s]*>)")  # a digit on its own, outside a tag
 _JSON_KEY = re.compile(r'"(\w+)"\s*:')
 
@@ -129,6 +141,10 @@ def _notation(
         json_key_end=json_key_end,
         python_containers="['" in written([_FIRST]),
     )
+    before, found, after = written(_SPECIAL).partition(_SPECIAL)
+    guard = (before.removeprefix(key_end), after.partition(lead(value_end))[0])
+    if found and all(guard) and not json_key_end:
+        pairs = replace(pairs, guard=guard)
     if KEY_HOLE in value_end:
         item = re.match(rf"{re.escape(key_end)}\s*{re.escape(key_start)}(\w+)", written([_FIRST]))
         pairs = replace(pairs, values="elements", item=item[1] if item else "")

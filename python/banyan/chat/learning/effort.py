@@ -15,6 +15,7 @@ _USUAL_SWITCHES = {"enable_thinking": (True, False), "thinking": (True, False)}
 _SWITCH_VALUES = ((True, False), ("enabled", "disabled"), ("on", "off"), ("thinking", "chat"))
 _ABOUT_THINKING = re.compile("think|reason|effort")
 _NEGATIVE = re.compile("(?:^|_)(?:no|disable|skip)_?(?:think|reason)")
+_WORD_FOR_NONE = re.compile("[\"'](no_?think)[\"']")
 _UNKNOWN_LEVEL = "trial_level"
 
 
@@ -87,6 +88,8 @@ def learn_efforts(trials: Trials) -> Efforts:
     for name in names:
         if not levels and name not in switches:
             levels = {level: {name: level} for level in _levels(trials, name, on)}
+            if levels and (word := _WORD_FOR_NONE.search(trials.template.source)):
+                levels = {"none": {name: word[1]}} | levels
     if flags and not levels:  # each flag lowers the effort from the model's usual one
         levels = {level: {flags[level]: True} for level in LEVELS if level in flags}
         levels.setdefault("high", {})
@@ -121,10 +124,18 @@ def _levels(trials: Trials, name: str, on: Json) -> list[str]:
         return [level for level in LEVELS if prompts[level]]
 
     def is_known(level: str) -> bool:
-        """An unknown level gets the default one, which the prompt may name."""
+        """An unknown level gets the default one, which the prompt or the template may name."""
         if prompts[level] != fallback:
             return bool(prompts[level])
         named = re.compile(rf"\b{level}\b")
-        return any(len(named.findall(fallback)) > len(named.findall(other)) for other in prompts.values() if other)
+        if any(len(named.findall(fallback)) > len(named.findall(other)) for other in prompts.values() if other):
+            return True
+        return level != "none" and bool(re.search(f"[\"']{level}[\"']", trials.template.source))
 
-    return list(filter(is_known, LEVELS))
+    if set(prompts.values()) == {fallback}:
+        return []
+    known = set(filter(is_known, LEVELS))
+    is_one_sided = known.isdisjoint(("minimal", "low")) or known.isdisjoint(("high", "xhigh", "max"))
+    if is_one_sided and all(prompts[level] != fallback for level in known):
+        known.add("medium")  # stands for the default, so that not every effort is drawn to one end
+    return [level for level in LEVELS if level in known]

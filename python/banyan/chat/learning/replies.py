@@ -15,6 +15,8 @@ from banyan.chat.learning.trials import ANSWER, ASSISTANT, QUESTION, THOUGHT, TO
 from banyan.chat.named_formats import REASONING_FORMATS, mentioned
 from banyan.chat.template import Json
 
+_WORDS_IN_MARKUP = 8  # more are a sentence
+
 
 class Replies:
     """`thinking` holds the variables that turn thinking on. `eos_tokens` are the tokens that end a turn, as text."""
@@ -25,6 +27,9 @@ class Replies:
         self._thinking = thinking
         self._eos_tokens = eos_tokens
         self._prompt = self._after_question(None)
+        idle = trials.render([USER], add_generation_prompt=False).rpartition(QUESTION)[2]
+        self._unasked = _unasked_ending(idle, self._prompt)
+        self._has_generation_prompt = idle != self._prompt or bool(self._unasked)
         self._before_answer, _, after_answer = self._after_question(ASSISTANT).partition(ANSWER)
         answer_end, self._turn_end = self._split_off_turn_end(after_answer)
         self.frame = Frame(ends=(answer_end.strip(),) if answer_end.strip() else ())
@@ -51,7 +56,8 @@ class Replies:
 
     def _after_question(self, reply: Json | None, **variables: Any) -> str:
         messages = [USER, reply] if reply else [USER]
-        return self._trials.render(messages, add_generation_prompt=not reply, **variables).rpartition(QUESTION)[2]
+        text = self._trials.render(messages, add_generation_prompt=not reply, **variables).rpartition(QUESTION)[2]
+        return text.removesuffix(self._unasked) if reply else text
 
     def _before_eos(self, text: str) -> str:
         for token in self._eos_tokens:
@@ -68,12 +74,9 @@ class Replies:
         """The markup that the model writes after its answer, and the rest, from the token that stops it."""
         written = self._before_eos(after_answer)
         if written == after_answer:
-            # A template may add the generation prompt unasked.
             pieces = units(after_answer)
-            repeated = len(units(shared_end(after_answer, self._prompt)))
-            tags = [index for index, unit in enumerate(pieces) if is_tag(unit)]
-            last = len(pieces) - repeated if repeated == len(units(self._prompt)) else len(pieces)
-            written = "".join(pieces[: max((index for index in tags if index <= last), default=0)])
+            last_tag = max((index for index, unit in enumerate(pieces) if is_tag(unit)), default=0)
+            written = "".join(pieces[:last_tag])
         if not any(map(is_tag, units(written))):
             written = ""
         return written, after_answer[len(written) :]
@@ -88,6 +91,7 @@ class Replies:
         try:
             before, between, _ = segments(self._after_question(ASSISTANT | {key: THOUGHT}, **thinking), THOUGHT, ANSWER)
             plain = self._after_question(ASSISTANT, **thinking).partition(ANSWER)[0]
+            prompt += self._learn_first_start(before, between, plain)
             closer = self._learn_frame(between, plain, prompt)
         except LookupError:
             if self._shapes.calls is None:
@@ -98,7 +102,7 @@ class Replies:
 
         opener = before[len(shared_start(before, prompt)) :]
         if not opener.strip():  # the generation prompt holds it
-            pieces = units(before)
+            pieces = units(before if prompt.rstrip().endswith(closer.strip()) else prompt)
             tags = [index for index, unit in enumerate(pieces) if is_tag(unit)]
             count = max(1, sum(map(is_tag, units(closer))))
             if len(tags) < count:
@@ -107,6 +111,15 @@ class Replies:
         if not closer.strip() or not any(map(is_tag, units(opener + closer))):
             return None
         return _with_habits(ReasoningFormat(opener.rstrip() if self.frame.start else opener.strip(), closer.strip()))
+
+    def _learn_first_start(self, before_reasoning: str, between: str, before_plain_answer: str) -> str:
+        """The tag that starts every message, if the generation prompt leaves even the first one to the model."""
+        start = shared_start(before_reasoning, before_plain_answer).removeprefix(self._prompt)
+        if self._has_generation_prompt or not is_tag(start) or start not in between:
+            return ""
+        self._prompt += start
+        self.frame = replace(self.frame, first_start=start)
+        return start
 
     def _learn_frame(self, between: str, before_plain_answer: str, prompt: str) -> str:
         """Takes any frame out of the text between reasoning and an answer, and returns the closer that is left."""
@@ -118,7 +131,8 @@ class Replies:
         if answer.strip():
             end, start = _split_message_break(closer, prompt)
             ends = (*self.frame.ends, end) if start else self.frame.ends
-            self.frame = Frame(start, answer if start else answer.lstrip(), tuple(dict.fromkeys(filter(None, ends))))
+            answer = answer if start else answer.lstrip()
+            self.frame = replace(self.frame, start=start, answer=answer, ends=tuple(dict.fromkeys(filter(None, ends))))
             return end
         return closer
 
@@ -134,10 +148,10 @@ class Replies:
         return ReasoningFormat(opener, f"{opener[0]}/{opener[1:]}")
 
     def _learn_answer_without_reasoning(self) -> None:
-        has_generation_prompt = self._trials.render([USER]) != self._trials.render([USER], add_generation_prompt=False)
-        if not has_generation_prompt or not self._before_answer.startswith(self._prompt):
+        shared = shared_start(self._before_answer, self._prompt)
+        if not self._has_generation_prompt or self._without_reasoning(self._prompt.removeprefix(shared)).strip():
             return
-        answer = self._without_reasoning(self._before_answer.removeprefix(self._prompt))
+        answer = self._without_reasoning(self._before_answer.removeprefix(shared))
         if not answer.strip():
             return
         if self._shapes.calls:
@@ -149,6 +163,18 @@ class Replies:
                     return
         if is_tag(units(answer.strip())[-1]):
             self.frame = replace(self.frame, answer=answer.lstrip())
+
+
+def _unasked_ending(idle: str, prompt: str) -> str:
+    """What a template writes after any last message: a generation prompt that nobody asked for, or instructions.
+
+    Both arguments are what follows a user's text: without a generation prompt, and with one.
+    """
+    pieces = units(idle)
+    tags = [index for index, unit in enumerate(pieces) if is_tag(unit)]
+    if len(tags) > 1 and (idle == prompt or len(idle.split()) > _WORDS_IN_MARKUP):
+        return "".join(pieces[tags[0] + 1 :])
+    return ""
 
 
 def _split_message_break(between: str, prompt: str) -> tuple[str, str]:

@@ -21,6 +21,9 @@ from banyan.chat.learning.trials import (
 )
 from banyan.chat.template import Json
 
+# In the message with the calls, in a message of its own, or put into the prompt after the template has run.
+TextPlace = Literal["together", "apart", "inserted"]
+
 _WORD = re.compile(r"\w+|\W")
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking", "thought", "tool_plan")
 _SCHEMA_WORDS = ("type", "description", "properties", "required", "nullable", "title", "items", "default", "enum")
@@ -50,7 +53,7 @@ class CallShape:
     style: CallStyle
     raw_arguments: bool  # arguments that are given as text are shown as they are, even if they are not JSON
     parallel: bool  # one message can hold several calls
-    text: Literal["before", "after", "hidden"]  # where the text of that message stands, seen from its calls
+    text: TextPlace  # how the text that comes with calls gets before them
     text_with_reasoning: bool  # that message can hold both
     user_after_result: bool
     system_after_result: bool  # it stays in its place, and the reasoning of the calls is still shown
@@ -61,6 +64,7 @@ class Shapes:
     """The defaults ask the least of a template: a user and an assistant take turns with plain text."""
 
     content_parts: bool = False  # content is a list of typed parts, not a string
+    needs_reasoning: bool = False  # each message of the assistant has `reasoning_content`, if only an empty one
     developer: bool = False
     system: bool = False  # as the first message
     later_roles: frozenset[str] = frozenset()  # of system and developer, those that stay in place later on
@@ -71,6 +75,9 @@ class Shapes:
     reasoning_key: str | None = None
     tools: ToolShape | None = None  # None if it does not list tools
     calls: CallShape | None = None  # None if it does not show past calls and their results
+
+    def plainest(self) -> "Shapes":
+        return Shapes(self.content_parts, self.needs_reasoning, system=self.system)
 
 
 def learn_shapes(trials: Trials, thinking: Json) -> Shapes:
@@ -93,6 +100,7 @@ class _ShapeTrials:
         instructors = ("system", "developer") if developer else ("system",)
         return Shapes(
             content_parts=self._trials.content_parts,
+            needs_reasoning=self._trials.needs_reasoning,
             developer=developer,
             system=self._shows_system(),
             later_roles=frozenset(filter(self._stays_in_place, instructors)),
@@ -123,7 +131,7 @@ class _ShapeTrials:
             for content in "", None:
                 style = CallStyle(text_arguments, content)
                 prompt = self._trials.render([USER, *style.exchange()], tools=self._listed)
-                if _VALUE in prompt and _RESULT in prompt and f"{{'{KEY}'" not in prompt:
+                if _VALUE in prompt and _RESULT in prompt and str({KEY: _VALUE}) not in prompt:
                     prompts[style] = prompt
             if prompts:  # the longer prompt holds an empty message, or the word None
                 return min(prompts, key=lambda style: len(prompts[style]))
@@ -207,25 +215,27 @@ class _ShapeTrials:
 
     def _calls(self, style: CallStyle) -> CallShape:
         thought = {self._reasoning_key: THOUGHT} if self._reasoning_key else {}
-        spoken = [USER, *style.exchange(1, content=ANSWER)]
-        text: Literal["before", "after", "hidden"] = "hidden"
-        later = [USER, *style.exchange(), *spoken[1:]]  # a template may treat only its first calls with care
-        if self._shows(spoken, ANSWER, _VALUE) and self._shows(later, ANSWER, _VALUE):
-            text = "before"
-        elif self._shows(spoken, _VALUE, ANSWER):
-            text = "after"
-
         loop = [USER, *style.exchange(1, **thought)]
         kept = [THOUGHT] if self._shows(loop, THOUGHT, **self._thinking) else []
         return CallShape(
             style,
             raw_arguments=self._shows_raw_arguments(style),
             parallel=self._shows([USER, *style.exchange(2)], _VALUE, "trial_value1", _RESULT, "trial_result1"),
-            text=text,
+            text=self._place_of_text(style),
             text_with_reasoning=self._shows([USER, *style.exchange(1, content=ANSWER, **thought)], ANSWER),
             user_after_result=self._shows([*loop, say("user", _AGAIN)], _RESULT, _AGAIN),
             system_after_result=self._shows([*loop, say("system", _RULE)], *kept, _RESULT, _RULE, **self._thinking),
         )
+
+    def _place_of_text(self, style: CallStyle) -> TextPlace:
+        spoken = style.exchange(1, content=ANSWER)
+        earlier_rounds: tuple[list[Json], ...] = ([], style.exchange())  # a template may take care only over the first
+        if all(self._shows([USER, *earlier, *spoken], ANSWER, _VALUE) for earlier in earlier_rounds):
+            return "together"
+        if self._shows([USER, *spoken], _VALUE, ANSWER):  # it would follow the results, and close the model's turn
+            return "inserted"
+        apart = [USER, ASSISTANT, *style.exchange(), say("assistant", _AGAIN)]
+        return "apart" if self._shows(apart, ANSWER, _VALUE, _AGAIN) else "inserted"
 
     def _shows_raw_arguments(self, style: CallStyle) -> bool:
         broken = f'{{"{KEY}": "\\d'

@@ -6,6 +6,7 @@ Templates drop what they do not expect without a word, so each trial looks for i
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import product
 from typing import Any
 
 from banyan.chat.template import Json, Template, as_parts
@@ -25,6 +26,10 @@ def say(role: str, text: str | None, /, **others: Any) -> Json:
 def function(name: str = TOOL, properties: Json | None = None) -> Json:
     properties = properties or {KEY: {"type": "string", "description": "A key."}}
     return {"name": name, "description": "A trial.", "parameters": {"type": "object", "properties": properties}}
+
+
+def with_reasoning(message: Json) -> Json:
+    return {"reasoning_content": ""} | message if message["role"] == "assistant" else message
 
 
 USER = say("user", QUESTION)
@@ -58,13 +63,28 @@ class Trials:
     def __init__(self, template: Template) -> None:
         self.template = template
         self.content_parts = False  # whether content is a list of typed parts, not a string
-        if not self.shows([USER], QUESTION):
-            self.content_parts = True
-            self.content_parts = self.shows([USER], QUESTION)
+        self.no_tools: list[Json] | None = None  # a template for tool use alone may need a list
+        self.needs_reasoning = False  # whether an assistant's message must have the field for it
+        self._find_plainest_input()
+        if not self.shows([USER, ASSISTANT, USER], ANSWER):
+            self.needs_reasoning = self.shows([USER, with_reasoning(ASSISTANT), USER], ANSWER)
+
+    def _find_plainest_input(self) -> None:
+        absences: tuple[list[Json] | None, ...] = (None, [])
+        for no_tools, content_parts in product(absences, (False, True)):
+            self.no_tools = no_tools
+            self.content_parts = content_parts
+            if self.shows([USER], QUESTION):
+                return
+        self.no_tools = None
+        self.content_parts = False
 
     def render(self, messages: Sequence[Json], **variables: Any) -> str:
         """The prompt, or "" if the template refuses."""
         shaped = [as_parts(message) if self.content_parts else message for message in messages]
+        if self.needs_reasoning:
+            shaped = [with_reasoning(message) for message in shaped]
+        variables["tools"] = variables.get("tools") or self.no_tools
         try:
             return self.template.render(shaped, {"add_generation_prompt": True} | variables)
         except RequestError:
