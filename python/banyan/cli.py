@@ -13,6 +13,7 @@ import time
 from collections.abc import Sequence
 
 from banyan import __version__
+from banyan.check.options import CheckOptions
 from banyan.settings.command_line import Parser
 from banyan.settings.config import AccessConfig, Config, HttpConfig, StartupError, user_path
 from banyan.settings.flags import build_config, build_section
@@ -28,7 +29,12 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="banyan", description="An OpenAI-compatible LLM serving runtime.")
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True)
-    named = {"serve": _serve_command, "run-batch": _run_batch_command, "train-draft": _train_draft_command}
+    named = {
+        "serve": _serve_command,
+        "check": _check_command,
+        "run-batch": _run_batch_command,
+        "train-draft": _train_draft_command,
+    }
     for name, command in named.items():
         commands.add_parser(name, help=command.__doc__).set_defaults(command=command)
     try:
@@ -42,6 +48,22 @@ def main(arguments: Sequence[str] | None = None) -> None:
 def _serve_command(words: list[str]) -> int:
     """Serve a model over HTTP."""
     return serve(build_config(Parser(usage="banyan serve --model-path MODEL [flags]").read(words)))
+
+
+def _check_command(words: list[str]) -> int:
+    """Say whether `serve` would start with these flags, and what it would hold, without fetching a weight."""
+    parser = Parser(usage="banyan check MODEL [--card-memory GIB] [serve's flags]")
+    parser.add_section(CheckOptions)
+    values = parser.read(words)
+    config = build_config(values)
+    options = build_section(CheckOptions, values)
+    _check_certificate(config.access)
+    from banyan.check.command import report
+
+    for label, finding in report(config, options):
+        print(f"{label + ':':<12}{finding}", flush=True)
+    print("This line would start.")
+    return 0
 
 
 def _run_batch_command(words: list[str]) -> int:

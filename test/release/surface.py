@@ -31,7 +31,7 @@ def flags():
     """Each spelling with its choices. A command's own flags are those that `serve` lacks."""
     refused = {name for names, flag in peer_flags() if flag.outcome == "refused" for name in names}
     shared = parser_of("serve").actions
-    for command in "serve", "run-batch", "train-draft":
+    for command in "serve", "check", "run-batch", "train-draft":
         for name, action in parser_of(command).actions.items():
             if name not in refused and (command == "serve" or name not in shared):
                 choices = action.metavar.split("|") if "|" in (action.metavar or "") else []

@@ -74,9 +74,9 @@ class ChatModel:
         except (RequestError, GrammarError) as error:
             raise StartupError(str(error)) from error
         self._calls = calls or SMOLLM2
-        self.findings = self._dialect and Findings.of(
-            self._dialect, self._calls, self._reasoning, config.tool_call_parser
-        )
+        self.findings: Findings | None = None
+        if self._dialect:
+            self.findings = Findings.of(self._dialect, self._calls, self._reasoning, config.tool_call_parser)
 
         self._prompters = {}
         for name, dialect in self._dialects.items():

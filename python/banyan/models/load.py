@@ -28,7 +28,7 @@ logger = logging.getLogger(__name__)
 
 def open_model(config: ModelConfig, device: torch.device, parallel: ParallelContext = ALONE) -> Model:
     keys = read_model_config(config)
-    if _runs_natively(config, keys):
+    if runs_natively(config, keys):
         return load_model(config, device, parallel)
     from banyan.models.fallback.loader import load_with_transformers  # importing transformers takes seconds
 
@@ -37,7 +37,7 @@ def open_model(config: ModelConfig, device: torch.device, parallel: ParallelCont
     return model
 
 
-def _runs_natively(config: ModelConfig, keys: Keys) -> bool:
+def runs_natively(config: ModelConfig, keys: Keys) -> bool:
     if config.model_impl == "native" or pools(config) or find_architecture(keys, ENCODER_DECODERS) is not None:
         return True
     is_named = isinstance(keys.get("architectures"), list)  # if not, find_family words the error

@@ -4,6 +4,8 @@ import os
 import subprocess
 from typing import NamedTuple
 
+from banyan.settings.config import Config, StartupError
+
 _QUERY = ["nvidia-smi", "--query-gpu=index,uuid,name,memory.total,driver_version", "--format=csv,noheader,nounits"]
 _PATIENCE_SECONDS = 30
 
@@ -32,3 +34,16 @@ def visible_cards() -> list[Card]:
         return list(by_index.values())
     known = by_index | by_uuid
     return [known[entry.strip()] for entry in chosen.split(",") if entry.strip() in known]
+
+
+def check_card_count(config: Config, found: int) -> None:
+    sizes = config.parallel
+    ranks = sizes.dp_size * len(sizes.node_ranks)
+    last = sizes.base_gpu_id + (ranks - 1) * sizes.gpu_id_step
+    if last >= found:
+        raise StartupError(
+            f"This machine's {ranks} rank(s) need GPUs {sizes.base_gpu_id} to {last}, and it has {found}. "
+            "Lower the sizes or --base-gpu-id, or raise --nnodes."
+        )
+    if sizes.gpu_id_step == 0 and ranks > 1 and config.runner.max_total_tokens is None:
+        raise StartupError("Ranks that share a card need --max-total-tokens, or the first would take all its memory.")

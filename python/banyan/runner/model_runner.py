@@ -16,10 +16,7 @@ from banyan.protocol.plan import TIMED_TOKENS, Processing, StepPlan, StepResult,
 from banyan.protocol.transfer import Transfer, TransferEvent
 from banyan.runner.batch import StepBuffer
 from banyan.runner.caches.groups import CacheGroups
-from banyan.runner.caches.layout import CacheLayout
 from banyan.runner.caches.pool import DevicePool
-from banyan.runner.caches.sizing import activation_bytes, cache_dtypes
-from banyan.runner.caches.state import kept_input_bytes
 from banyan.runner.control.profiler import Profile
 from banyan.runner.control.release import Release
 from banyan.runner.control.requests import RunnerControl
@@ -132,17 +129,13 @@ class ModelRunner:
         loaded = self.loaded
         model = loaded.model
         limits = loaded.limits
-        layout = CacheLayout(
-            caches=model.caches,
-            held=model.held_caches,
-            draft_cache=loaded.draft_head.cache if loaded.draft_head else None,
-            dtypes=cache_dtypes(config, model.dtype, self.device),
-            page_size=limits.page_size,
-            longest_window=0 if config.cache.disable_hybrid_swa_memory else model.spec.context_length,
-        )
+        layout = loaded.cache_layout(config, self.device)
         slots = SlotTable(limits, model.spec.vocab_size, layout.num_page_tables, layout.state_columns, self.device)
         self.adapters = LoraInput(config, model, slots, limits.most_logits) if config.lora.enabled else None
-        self.pool = pool = DevicePool.in_free_memory(layout, config, limits, self._working_bytes(layout), self.device)
+        working_bytes = loaded.working_bytes(layout, self._parallel)
+        if self.adapters:
+            working_bytes += self.adapters.working_bytes(limits.tokens)
+        self.pool = pool = DevicePool.in_free_memory(layout, config, limits, working_bytes, self.device)
 
         buffer = StepBuffer(limits.rows, limits.logits, limits.tokens, slots.padding_slot, self.device)
         groups = CacheGroups(config, model, pool, slots, buffer, limits)
@@ -157,24 +150,6 @@ class ModelRunner:
             parallel=self._parallel,
             has_adapters=self.adapters is not None,
         )
-
-    def _working_bytes(self, layout: CacheLayout) -> int:
-        """What a step needs beside the pool."""
-        loaded = self.loaded
-        model = loaded.model
-        limits = loaded.limits
-        taps = len(loaded.draft_head.taps) if loaded.draft_head else 0
-        total = activation_bytes(model, limits.tokens + limits.captured_tokens, limits.most_logits, taps)
-        # Under data-parallel attention, the feed-forward blocks also take the other ranks' tokens.
-        gathered_tokens = (self._parallel.peers.size - 1) * limits.tokens
-        total += gathered_tokens * (model.spec.top_k + 4) * model.spec.hidden_size * model.dtype.itemsize
-        if loaded.vision:
-            total += loaded.vision.working_bytes()
-        if self.adapters:
-            total += self.adapters.working_bytes(limits.tokens)
-        if loaded.draft_trees:
-            total += sum(kept_input_bytes(group, limits, model.dtype) for group in layout.states)
-        return total
 
     def _capacity(self) -> Capacity:
         loaded = self.loaded

@@ -94,6 +94,11 @@ class SlotTable:
         )
         self._unclaimed_tables = [PageTable(first_pages, self.device)]
 
+    @property
+    def nbytes(self) -> int:
+        """On the device."""
+        return self._matrix.nbytes + self.device.history.nbytes + self.device.bias.nbytes
+
     def add_column(self, width: int) -> Column:
         cells = range(self._used_cells, self._used_cells + width)
         self._used_cells += round_up(width, ALIGNMENT)

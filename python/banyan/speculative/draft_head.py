@@ -5,6 +5,7 @@ from typing import Protocol
 from torch import Tensor
 
 from banyan.layers.forward_batch import ForwardBatch
+from banyan.layers.parameters import Parameters
 from banyan.models.transformer import Transformer
 from banyan.protocol.cache_spec import CacheSpec
 from banyan_kernel import Residual
@@ -14,6 +15,7 @@ class DraftHead(Protocol):
     """Goes from a token's state and the next token to that token's state. Its one cache has the index 0."""
 
     target: Transformer
+    parameters: Parameters  # its own
     cache: CacheSpec
     hidden_size: int
     taps: tuple[int, ...]  # the target's layers whose input it reads. One past the last is the target's output.

@@ -47,6 +47,7 @@ class EagleHead:
         hidden = spec.hidden_size
         self._spec = spec
         self.target = target
+        self.parameters = parameters
         self.cache = spec.attention.cache
         self.hidden_size = hidden
         self.taps = spec.taps

@@ -33,6 +33,7 @@ class MtpHead:
         assert cache is not None
 
         self.target = target
+        self.parameters = parameters
         self.cache = cache
         self.hidden_size = hidden
         self.taps: tuple[int, ...] = (num_layers,)

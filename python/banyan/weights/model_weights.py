@@ -20,6 +20,7 @@ from banyan.weights.names import INVERSES, WeightMap, translate
 from banyan.weights.quant.choice import choose_quantization
 from banyan.weights.quant.eight_bit import Fp8Format
 from banyan.weights.quant.encoded import Encoded, Source, common_format
+from banyan.weights.quant.exclusions import exclusion_test
 from banyan.weights.quant.kv_scales import gather_kv_scales
 
 logger = logging.getLogger(__name__)
@@ -37,6 +38,7 @@ class Weights(Parameters):
         super().__init__(dtype, device, context_length, parallel)
         self.rules, self._load_format = rules, config.load_format
         self._scheme, self._requested = choose_quantization(config, keys, device)
+        self._is_excluded = exclusion_test(keys)
         self._tied: dict[str, str] = {}
         self._expanded: list[str] = []
         self.sources = {} if config.load_format == "dummy" else self._interpret(find_tensors(config))
@@ -50,6 +52,8 @@ class Weights(Parameters):
         return True
 
     def load(self) -> None:
+        if self.device.type == "meta":  # an outline has shapes, and no values
+            return
         if self._load_format == "dummy":
             self._fill_at_random()
         else:
@@ -100,7 +104,7 @@ class Weights(Parameters):
         sources = [[found for name in firsts if (found := fused or self.sources.get(name))] for firsts in matrices]
         if any(isinstance(source, Encoded) for pieces in sources for source in pieces):
             weight_format = common_format(sources, inputs)
-        elif self._requested or (self._scheme and self._load_format == "dummy"):
+        elif self._requested or (self._scheme and self._load_format == "dummy" and not self._is_excluded(names[0])):
             chosen = self._requested or self._scheme
             weight_format = chosen.weight_format(inputs.size) if chosen else None
         else:

@@ -4,13 +4,14 @@ import torch
 from msgspec import structs
 
 from banyan.distributed.broadcast import Broadcast, Link, common_capacity, follow
-from banyan.distributed.groups import ParallelContext
+from banyan.distributed.groups import ALONE, ParallelContext
 from banyan.distributed.world import World
+from banyan.process.cards import check_card_count
 from banyan.process.launch import Child
 from banyan.protocol.plan import Runner
 from banyan.runner.device import choose_device
 from banyan.runner.model_runner import ModelRunner
-from banyan.settings.config import StartupError
+from banyan.runner.outline import check_before_loading
 
 
 def main(child: Child) -> None:
@@ -22,7 +23,7 @@ def main(child: Child) -> None:
 def lead(child: Child) -> list[Runner]:
     """A runner for each scheduler, once all ranks are warm."""
     if child.config.parallel.ranks == 1:
-        _take_device(child)
+        check_before_loading(child.config, ALONE, _take_device(child))
         return [ModelRunner(child.config)]
     return broadcasts(*_load(child))
 
@@ -44,6 +45,7 @@ def _load(child: Child) -> tuple[ModelRunner, ParallelContext, list[Link]]:
     world = World(child.config, child.rank, child.folder)
     world.watch()
     parallel = world.parallel_context(child.config.parallel, device)
+    check_before_loading(child.config, parallel, device)
     return ModelRunner(child.config, parallel), parallel, world.links
 
 
@@ -53,13 +55,6 @@ def _take_device(child: Child) -> torch.device:
     if config.runner.device == "cpu" or not torch.cuda.is_available():
         torch.set_num_threads(max(1, torch.get_num_threads() // ranks))
         return choose_device(config.runner)
-    last, found = sizes.base_gpu_id + (ranks - 1) * sizes.gpu_id_step, torch.cuda.device_count()
-    if last >= found:
-        raise StartupError(
-            f"This machine's {ranks} rank(s) need GPUs {sizes.base_gpu_id} to {last}, and it has {found}. "
-            "Lower the sizes or --base-gpu-id, or raise --nnodes."
-        )
-    if sizes.gpu_id_step == 0 and ranks > 1 and config.runner.max_total_tokens is None:
-        raise StartupError("Ranks that share a card need --max-total-tokens, or the first would take all its memory.")
+    check_card_count(config, torch.cuda.device_count())
     torch.cuda.set_device(sizes.base_gpu_id + child.number * sizes.gpu_id_step)
     return choose_device(config.runner)

@@ -1,5 +1,7 @@
 """Has transformers load a checkpoint, and refuses what paged attention cannot serve."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -16,9 +18,32 @@ from banyan.weights.files import find_tensors
 from banyan.weights.fit import abridge
 
 LAYER_TYPES = {"full_attention", "sliding_attention"}
+MISSING_DESIGNS = {"index_topk": "sparse attention", "attention_chunk_size": "chunked attention"}  # by their keys
 
 
 def load_with_transformers(config: ModelConfig, keys: dict[str, Any], device: torch.device) -> TransformersModel:
+    with _model_class(config, keys) as (kind, settings, context):
+        model = _load(kind, settings, config, choose_dtype(config.dtype, keys, device))
+        return TransformersModel(model.to(device).eval().requires_grad_(False), context)
+
+
+def check_config(config: ModelConfig, keys: dict[str, Any]) -> None:
+    """Refuses all that can be refused without running the model."""
+    with _model_class(config, keys):
+        pass
+
+
+def count_weight_bytes(config: ModelConfig, keys: dict[str, Any], device: torch.device) -> int:
+    """From config.json alone."""
+    with _model_class(config, keys) as (kind, settings, _), torch.device("meta"):
+        parameters = sum(weight.numel() for weight in kind(settings).parameters())
+    return parameters * choose_dtype(config.dtype, keys, device).itemsize
+
+
+@contextmanager
+def _model_class(config: ModelConfig, keys: dict[str, Any]) -> Iterator[tuple[Any, Any, int]]:
+    """transformers' class, its settings and the context length. Any failure in the block becomes a StartupError."""
+    _refuse_missing_designs(keys)
     architectures = keys.get("architectures")
     causal = [name for name in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values() if name in (architectures or [])]
     if not causal:
@@ -33,13 +58,18 @@ def load_with_transformers(config: ModelConfig, keys: dict[str, Any], device: to
         if not kind.is_backend_compatible():
             raise Unservable("it does not use the attention interface")
         settings = kind.config_class.from_dict(keys)
-        context = choose_context(config.context_length, _longest_context(settings))
-        model = _load(kind, settings, config, choose_dtype(config.dtype, keys, device))
-        return TransformersModel(model.to(device).eval().requires_grad_(False), context)
+        yield kind, settings, choose_context(config.context_length, _longest_context(settings))
     except StartupError:
         raise
     except Exception as error:  # another library's model may fail in any way
         raise StartupError(f"{causal[0]} cannot be served through transformers: {error}.") from error
+
+
+def _refuse_missing_designs(keys: dict[str, Any]) -> None:
+    text_keys = keys["text_config"] if isinstance(keys.get("text_config"), dict) else keys
+    for key, design in MISSING_DESIGNS.items():
+        if text_keys.get(key):
+            raise StartupError(f"The model has {design} ({key} in config.json), which Banyan lacks.")
 
 
 def _longest_context(settings: Any) -> int:

@@ -52,6 +52,11 @@ class GroupLayout:
     lanes: range = range(0)
 
     @property
+    def window_size(self) -> int:
+        assert isinstance(self.spec.retention, Window)
+        return self.spec.retention.size
+
+    @property
     def held_owners(self) -> list[int]:
         return [index for index in self.owners if index in self.held]
 

@@ -8,7 +8,6 @@ import torch
 
 from banyan.models.interface import Model
 from banyan.process.memory import GIB, MemoryStatus, host_memory
-from banyan.protocol.cache_spec import Window
 from banyan.protocol.capacity import SPARE_PAGES, GroupCapacity
 from banyan.runner.caches.layout import CacheDtypes, CacheLayout, GroupLayout
 from banyan.runner.limits import Limits
@@ -142,7 +141,7 @@ class _GroupNeeds:
             ceiling = pool_pages // group.pages_per_entry
             if self._window_ratio is not None:
                 ceiling = min(ceiling, self._window_entries(group, num_pages, self._window_ratio))
-            groups.append(GroupCapacity(ceiling, _window_size(group), group.pages_per_entry))
+            groups.append(GroupCapacity(ceiling, group.window_size, group.pages_per_entry))
         for group in self._layout.states:
             ceiling = self._max_states or pool_pages // group.pages_per_entry
             groups.append(GroupCapacity(ceiling, None, group.pages_per_entry))
@@ -156,10 +155,5 @@ class _GroupNeeds:
 
     def _window_entries(self, group: GroupLayout, num_pages: int, ratio: float) -> int:
         """At least one request's window, a step and its drafts."""
-        least = (_window_size(group) + self._limits.tokens + 3 * MAX_NODES) // self._limits.page_size + 3
+        least = (group.window_size + self._limits.tokens + 3 * MAX_NODES) // self._limits.page_size + 3
         return min(num_pages, max(least, int(ratio * num_pages)))
-
-
-def _window_size(group: GroupLayout) -> int:
-    assert isinstance(group.spec.retention, Window)
-    return group.spec.retention.size

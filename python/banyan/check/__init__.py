@@ -1,0 +1,1 @@
+"""`banyan check`: whether a launch line would start, and what it would hold."""

@@ -1,0 +1,89 @@
+"""What each rank would hold, by the runner's own arithmetic."""
+
+from dataclasses import dataclass, replace
+
+import torch
+
+from banyan.distributed.groups import Group, ParallelContext
+from banyan.hub.checkpoint import locate
+from banyan.process.memory import GIB, MemoryStatus
+from banyan.protocol.sizes import cdiv
+from banyan.runner.caches.layout import CacheLayout
+from banyan.runner.caches.sizing import GPU_SLACK, PoolSize, pool_budget, size_pool
+from banyan.runner.inputs.lora import LoraInput
+from banyan.runner.loaded import LoadedModel
+from banyan.runner.outline import META, check_weights_fit, outline
+from banyan.runner.slots import SlotTable
+from banyan.settings.config import Config, ParallelConfig, StartupError
+
+CONTEXT_BYTES = GIB  # of a card, which the driver and CUDA's context take before the first tensor
+
+
+@dataclass(frozen=True)
+class RankMemory:
+    """In bytes. The ranks of one pipeline stage are alike."""
+
+    loaded: LoadedModel
+    layout: CacheLayout
+    weights: int
+    tables: int  # the slot table and the adapters' slots
+    working: int
+
+    @classmethod
+    def of(cls, config: Config, stage: int, device: torch.device) -> "RankMemory | None":
+        """None for a model on transformers' code."""
+        parallel = _first_rank_of(stage, config.parallel)
+        folder = locate(config.model.model_path, config.model)
+        loaded = outline(config, parallel, device, with_tower=any(folder.glob("*processor_config.json")))
+        if loaded is None:
+            return None
+        limits = loaded.limits
+        layout = loaded.cache_layout(config, META)
+        slots = SlotTable(limits, loaded.model.spec.vocab_size, layout.num_page_tables, layout.state_columns, META)
+        tables = slots.nbytes
+        working = loaded.working_bytes(layout, parallel)
+        if config.lora.enabled:
+            without_files = replace(config, lora=replace(config.lora, lora_paths=None))
+            adapters = LoraInput(without_files, loaded.model, slots, limits.most_logits)
+            tables += adapters.banks.memory.nbytes
+            working += adapters.working_bytes(limits.tokens)
+        return cls(loaded, layout, loaded.weight_bytes, tables, working)
+
+    @property
+    def set_aside(self) -> int:
+        """All that a card holds beside the weights and the pool."""
+        return CONTEXT_BYTES + self.tables + self.working + GPU_SLACK
+
+    def pool(self, config: Config, card_bytes: int) -> PoolSize:
+        check_weights_fit(config, self.weights, card_bytes - CONTEXT_BYTES)
+        held = self.weights + self.tables
+        memory = MemoryStatus(free=card_bytes - CONTEXT_BYTES - held, total=card_bytes, held=held)
+        budget = pool_budget(config, memory, self.working, on_gpu=True)
+        size = size_pool(self.layout, config, self.loaded.limits, budget)
+        if size is None:
+            raise StartupError(
+                f"A card of {card_bytes / GIB:.1f} GiB leaves no memory for a KV pool: the weights take "
+                f"{self.weights / GIB:.1f} GiB, and {self.set_aside / GIB:.1f} GiB are set aside. Raise --tp-size or "
+                "--mem-fraction-static, or lower --chunked-prefill-size or --max-running-requests."
+            )
+        return size
+
+    def conversation_pages(self, tokens: int) -> int:
+        """The pool's pages that one conversation holds while it generates, with no prefix in common."""
+        layout = self.layout
+        token_pages = cdiv(tokens, layout.page_size)
+        pages = token_pages if layout.full else 0
+        for group in layout.windows:
+            window_pages = cdiv(group.window_size, layout.page_size) + 1
+            pages += min(token_pages, window_pages) * group.pages_per_entry
+        return pages + sum(group.pages_per_entry for group in layout.states)
+
+
+def _first_rank_of(stage: int, sizes: ParallelConfig) -> ParallelContext:
+    return ParallelContext(
+        sizes,
+        tensor=Group(0, sizes.tp_size),
+        attention=Group(0, sizes.tp_size // sizes.attn_dp_size),
+        peers=Group(0, sizes.attn_dp_size),
+        stages=Group(stage, sizes.pp_size),
+    )

@@ -1,0 +1,148 @@
+"""`banyan check`, on folders that hold config.json alone."""
+
+import json
+import os
+import re
+import shutil
+
+import pytest
+import torch
+
+import vision_checkpoints
+from banyan.check.memory import RankMemory
+from banyan.cli import main
+from banyan.distributed.groups import ALONE
+from banyan.runner.loaded import LoadedModel
+from banyan.settings.command_line import config_from_settings
+from checkpoints import write_checkpoint
+from models.variants import VARIANTS
+from serving import Server
+
+GIB = 1 << 30
+LLAMA_8B = {  # Llama 3.1 8B, which has 8,030,261,248 parameters and 128 KiB of KV for a token
+    "architectures": ["LlamaForCausalLM"],
+    "vocab_size": 128256,
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 131072,
+    "torch_dtype": "bfloat16",
+}
+MLP_PARAMETERS = 32 * 3 * 4096 * 14336
+
+
+@pytest.fixture
+def check(tmp_path, capsys, monkeypatch):
+    """The report's lines by label, and under "exit" the status or the error."""
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+
+    def run(flags="", **changes):
+        (tmp_path / "config.json").write_text(json.dumps(LLAMA_8B | changes))
+        with pytest.raises(SystemExit) as ending:
+            main(["check", str(tmp_path), *flags.split()])
+        return dict(re.findall(r"^([\w ]+): +(.*)", capsys.readouterr().out, re.MULTILINE), exit=ending.value.code)
+
+    return run
+
+
+def numbers(text):
+    return [float(number.replace(",", "")) for number in re.findall(r"\d[\d,]*(?:\.\d+)?", text)]
+
+
+def test_without_a_card_memory_is_reported_and_not_judged(check):
+    report = check("--dp-size 64")
+    assert report["exit"] == 0 and report["Path"].startswith("native") and report["Cards"].startswith("64 needed")
+    assert numbers(report["Weights"]) == [round(2 * 8_030_261_248 / GIB, 1)]
+    assert numbers(report["KV"]) == [4.0, 32768]
+
+
+def test_named_size_is_shared_out_among_weights_working_memory_and_kv(check):
+    report = check("--card-memory 80 --conversation-tokens 8K")
+    pool, tokens, conversations, _, longest = numbers(report["KV"])
+    assert pool + numbers(report["Weights"])[0] + numbers(report["Set aside"])[0] == pytest.approx(80, abs=0.2)
+    assert tokens == pytest.approx(pool * GIB / (128 << 10), rel=0.002)
+    assert (conversations, longest) == (tokens // 8192, 131072)
+
+
+def test_each_stage_has_its_own_weights(check):
+    first, _, last, _ = numbers(check("--pp-size 2 --pp-layer-partition 24,8")["Weights"])
+    assert first + last == pytest.approx(15.0, abs=0.11) and first > 2 * last
+
+
+def test_quantized_weights_are_counted_without_the_modules_left_out(check):
+    fp8 = {"quant_method": "fp8", "weight_block_size": [128, 128], "modules_to_not_convert": ["self_attn"]}
+    expected = (2 * 8_030_261_248 - MLP_PARAMETERS) / GIB
+    assert numbers(check(quantization_config=fp8)["Weights"]) == [pytest.approx(expected, abs=0.06)]
+
+
+def test_call_format_is_named_if_there_is_a_template(check, tmp_path):
+    assert check()["Tool calls"].startswith("unknown")
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps({"chat_template": "{{ messages[-1].content }}"}))
+    assert check("--tool-call-parser hermes")["Tool calls"] == "hermes format, from --tool-call-parser"
+
+
+def test_fallback_is_named_and_weighed(check):
+    report = check("--model-impl transformers")
+    assert report["Path"].startswith("fallback") and numbers(report["Weights"]) == [15.0]
+
+
+@pytest.mark.parametrize(
+    ("flags", "changes", "complaint"),
+    [
+        ("--card-memory 12", {}, "weights take 15.0 GiB"),
+        ("--card-memory 17", {}, "no memory for a KV pool"),
+        ("--tp-size 3", {}, "--tp-size may be 1, 2, 4, 8"),
+        ("--context-length 1M", {}, "the model takes from 1 to 131,072"),
+        ("--speculative-algorithm NEXTN", {}, "without a built-in draft layer"),
+        ("--tool-call-parser hermez", {}, "--tool-call-parser"),
+        ("--tp-size 8", {"architectures": ["DeepseekV32ForCausalLM"], "index_topk": 2048}, "has sparse attention"),
+        ("", {"quantization_config": {"quant_method": "hqq"}}, "hqq"),
+    ],
+)
+def test_line_that_would_not_start_is_refused_in_one_line(check, flags, changes, complaint):
+    error = check(flags, **changes)["exit"]
+    assert complaint in error and "\n" not in error
+
+
+def test_this_machines_cards_are_counted(check, tmp_path, monkeypatch):
+    program = tmp_path / "nvidia-smi"
+    program.write_text("#!/bin/sh\necho '0, GPU-1f, NVIDIA L4, 23034, 580.65.06'\n")
+    program.chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
+    assert "need GPUs 0 to 1, and it has 1" in check("--tp-size 2")["exit"]
+
+
+def assert_outline_weighs_as_the_model(folder, **settings):
+    config = config_from_settings({"model_path": folder, **settings})
+    cpu = torch.device("cpu")
+    assert RankMemory.of(config, 0, cpu).weights == LoadedModel.load(config, ALONE, cpu).weight_bytes
+
+
+@pytest.mark.parametrize("settings", [{}, {"quantization": "fp8"}, {"enable_lora": True}])
+def test_weights_are_those_that_a_real_load_holds(tmp_path, settings):
+    assert_outline_weighs_as_the_model(write_checkpoint(tmp_path), **settings)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_every_family_has_an_outline(tmp_path, variant):
+    family, settings = VARIANTS[variant]
+    assert_outline_weighs_as_the_model(write_checkpoint(tmp_path, family, **settings))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", vision_checkpoints.FAMILIES)
+def test_every_tower_has_an_outline(tmp_path, family):
+    assert_outline_weighs_as_the_model(vision_checkpoints.write_vision_checkpoint(tmp_path, family))
+
+
+@pytest.mark.slow
+def test_serve_finds_a_conflict_before_it_looks_for_weights(tmp_path):
+    whole = write_checkpoint(tmp_path / "whole")
+    folder = shutil.copytree(whole, tmp_path / "bare", ignore=shutil.ignore_patterns("*.safetensors"))
+    with Server(folder, "--speculative-algorithm", "NEXTN", wait=False) as server:
+        assert server.popen.wait(120) == 1
+        assert "without a built-in draft layer" in server.log()
