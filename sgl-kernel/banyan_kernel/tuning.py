@@ -25,6 +25,7 @@ class Tile(msgspec.Struct, frozen=True):
     blocks_per_sm: int  # how many the work is cut for
     overhead: int  # what starting an item costs, in keys
     merging: int  # what launching the merge costs, in keys
+    many_waves: int = 2  # of items, from which an uneven last one is not worth cutting
 
 
 class Streaming(msgspec.Struct, frozen=True):
@@ -91,13 +92,14 @@ class ExpertTiling(msgspec.Struct, frozen=True):
 class Persistent(msgspec.Struct, frozen=True):
     """The CUDA attention kernel."""
 
-    rows: ClassVar[int] = 128
     blocks_per_sm: ClassVar[int] = 1
     least_keys: int  # a step of a few tokens with fewer keys than this goes to the narrow kernel, which starts sooner
     overhead: int
     merging: int
+    many_waves: int
     ring_bytes: int
     sweep: int
+    expansion_bytes: int  # for MLA's expanded keys and values, in a step with long chunks
 
 
 class Product(msgspec.Struct, frozen=True):

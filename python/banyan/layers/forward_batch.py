@@ -6,6 +6,7 @@ from typing import Protocol
 
 from torch import Tensor
 
+from banyan_kernel.mla import Expansion
 from banyan_kernel.recurrence import StateRows
 from banyan_kernel.states import PagedState
 
@@ -22,6 +23,8 @@ class Attend(Protocol):
         cap: float | None = None,
         sinks: Tensor | None = None,
         bias: Tensor | None = None,
+        gates: Tensor | None = None,
+        expansion: Expansion | None = None,
     ) -> Tensor:
         """Attention of q [tokens, heads, head_dim] over one layer's pages, as AttentionBackend.run describes it."""
 

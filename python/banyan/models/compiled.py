@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 
-from banyan.layers.mixers.mla import Mla
 from banyan.models.interface import Model
 from banyan.weights.quant.torchao import TorchaoMatmul
 from banyan_kernel.weights import Foreign
@@ -39,7 +38,6 @@ def _parts(node: Any, seen: set[int]) -> Iterator[tuple[object, str]]:
     elif isinstance(node, Foreign):
         yield from _parts(node.multiply, seen)
     elif isinstance(node, list | tuple) or type(node).__module__.startswith("banyan."):
-        yield from [(node, "_rotate")] if isinstance(node, Mla) else []
         for child in node if isinstance(node, list | tuple) else getattr(node, "__dict__", {}).values():
             yield from _parts(child, seen)
 

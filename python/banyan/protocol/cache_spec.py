@@ -47,6 +47,7 @@ class AttentionTraits:
     sinks: bool = False
     bias: bool = False
     causal: bool = True
+    expanded_dims: tuple[int, int] | None = None  # for MLA: the widths of a head's own key and value
 
 
 @dataclass(frozen=True, slots=True)

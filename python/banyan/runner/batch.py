@@ -181,7 +181,7 @@ class StepBuffer:
         """Of the parts, in the order of Inputs."""
         lengths = [*self._section_lengths, *[self._rows] * 5, *[self._logits] * 5, *[shape.tokens] * 4]
         for size in shape.work:
-            lengths += [shape.tokens + 1, 3, (size.wide_items + size.narrow_items) * len(Item)]
+            lengths += [shape.tokens + 1, len(NO_WORK.bounds), size.items * len(Item)]
         return lengths
 
     def _length(self, shape: Shape) -> int:
@@ -206,5 +206,5 @@ def _fill_work_list(cells: WorkListCells, schedule: Schedule) -> None:
     planned = len(schedule.part_starts)
     cells.part_starts[:planned] = schedule.part_starts
     cells.part_starts[planned:] = schedule.part_starts[-1]
-    cells.bounds[1:] = schedule.wide_items, len(schedule.items)
+    cells.bounds[:] = schedule.bounds
     cells.items[: len(schedule.items)] = schedule.items

@@ -20,6 +20,7 @@ from banyan.runner.slots import PageTable
 from banyan.runner.step import Launch, Step
 from banyan.settings.config import StartupError
 from banyan_kernel.attention.variant import AttentionVariant
+from banyan_kernel.mla import Expansion
 
 Variant = tuple[float, int | None]
 """A layer's scale and window. FlashInfer fixes both when it plans, so each variant has a plan of its own."""
@@ -146,12 +147,13 @@ class FlashInferAttention:
         def attend(
             q: Tensor, keys: Tensor, values: Tensor, scale: float, window: int | None,
             *, cap: float | None = None, sinks: Tensor | None = None, bias: Tensor | None = None,
+            gates: Tensor | None = None, expansion: Expansion | None = None,
         ) -> Tensor:  # fmt: skip
-            assert cap is None and sinks is None and bias is None, "such a group takes another backend"
+            assert all(option is None for option in (cap, sinks, bias, expansion)), "such a group takes another backend"
             out = q.new_empty(q.shape)
             out[tokens:].zero_()
             wrappers[scale, window].run(q[:tokens], (keys, values), out=out[:tokens])
-            return out
+            return out if gates is None else out.mul_(gates)
 
         return attend
 

@@ -12,6 +12,7 @@ from banyan.models.load import open_model
 from banyan.models.pooling.choice import pools
 from banyan.protocol.cache_spec import Snapshot
 from banyan.runner.caches.layout import CacheLayout
+from banyan.runner.caches.paged_kv import attention_workspace_bytes
 from banyan.runner.caches.sizing import activation_bytes, cache_dtypes
 from banyan.runner.caches.state import kept_input_bytes
 from banyan.runner.inputs.vision import VisionEncoder
@@ -90,6 +91,7 @@ class LoadedModel:
         limits = self.limits
         taps = len(self.draft_head.taps) if self.draft_head else 0
         total = activation_bytes(model, limits.tokens + limits.captured_tokens, limits.most_logits, taps)
+        total += attention_workspace_bytes(layout, model.embedding.device)
         # Under data-parallel attention, the feed-forward blocks also take the other ranks' tokens.
         gathered_tokens = (parallel.peers.size - 1) * limits.tokens
         total += gathered_tokens * (model.spec.top_k + 4) * model.spec.hidden_size * model.dtype.itemsize

@@ -9,6 +9,7 @@ from banyan.layers.forward_batch import ForwardBatch, KVCache
 from banyan.models.transformer import Transformer
 from banyan.training.attention import attend
 from banyan_kernel import take_rows
+from banyan_kernel.mla import Expansion, project_heads
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,17 @@ def _scratch_caches(target: Transformer, rows: int, width: int, addresses: Tenso
 def _attend_to_pages(
     q: Tensor, keys: Tensor, values: Tensor, scale: float, window: int | None,
     *, cap: float | None = None, sinks: Tensor | None = None, bias: Tensor | None = None,
+    gates: Tensor | None = None, expansion: Expansion | None = None,
 ) -> Tensor:  # fmt: skip
+    attended = _attend_to_rows(q, keys, values, scale, window, cap, sinks)
+    if gates is not None:
+        attended *= gates
+    return attended if expansion is None else project_heads(attended.contiguous(), expansion.to_values.mT)
+
+
+def _attend_to_rows(
+    q: Tensor, keys: Tensor, values: Tensor, scale: float, window: int | None, cap: float | None, sinks: Tensor | None
+) -> Tensor:
     rows, _, width, _ = keys.shape
     if cap or sinks is not None:  # torch's fused attention has neither
         return torch.cat(

@@ -1,13 +1,18 @@
 """The table of attention kernels. Each cache group takes the first backend that supports its variant, once, at load."""
 
+from dataclasses import replace
+from functools import partial
 from typing import Protocol
 
 from torch import Tensor
 
+from banyan_kernel.attention.expansion import ExpandingPlanner, attend_expanded
 from banyan_kernel.attention.variant import AttentionVariant
-from banyan_kernel.attention.worklist import Planner, WorkList, latent_bundles
+from banyan_kernel.attention.worklist import Lane, Planner, WorkList, latent_bundles
 from banyan_kernel.cuda import paged_attention
 from banyan_kernel.devices import kernels_for
+from banyan_kernel.mla import Expansion, project_heads
+from banyan_kernel.tuning import tuning
 
 
 class AttentionBackend(Protocol):
@@ -18,6 +23,9 @@ class AttentionBackend(Protocol):
 
     def planner(self, variant: AttentionVariant) -> Planner:
         """Cuts a step into items that fit this backend's tiles."""
+
+    def workspace_bytes(self, variant: AttentionVariant) -> int:
+        """What it allocates at its first long step, and keeps."""
 
     def run(
         self,
@@ -30,13 +38,18 @@ class AttentionBackend(Protocol):
         cap: float | None = None,
         sinks: Tensor | None = None,
         bias: Tensor | None = None,
+        *,
+        gates: Tensor | None = None,
+        expansion: Expansion | None = None,
     ) -> Tensor:
         """Causal attention of q [tokens, heads, head_dim] over pages [pages, kv_heads, page_size, head_dim].
 
         With a window, a token sees itself and the window - 1 before it. A cap makes a scaled score
         cap * tanh(score / cap). sinks [heads] are scores that join the softmax, and have no value.
         bias [heads, 2 * reach + 1] is added to the scaled scores, by how far the key lies past the query.
-        In MLA, `values` is a view of the first elements of the keys, and the result has its width.
+        `gates` are contiguous, shaped like the result, and multiply it.
+        In MLA, `values` is a view of the first elements of the keys, and the result has its width. With an
+        `expansion`, the result is carried out of the latent space, and has the width of a head's own values.
         Tokens in no work item are left unwritten.
         """
 
@@ -50,7 +63,32 @@ class HopperAttention:
         return paged_attention.supports(variant)
 
     def planner(self, variant: AttentionVariant) -> Planner:
-        return Planner.for_device(variant.device, variant.heads, variant.kv_heads, persistent=True)
+        device, heads = variant.device, variant.heads
+        settings = paged_attention.settings(device)
+
+        def lane(rows: int, kv_heads: int) -> Lane:
+            return Lane.of(settings, rows, device, heads, kv_heads)
+
+        rows = paged_attention.tiling_for(variant).rows
+        if variant.latent_dim is None:
+            portable = Planner.for_device(device, heads, variant.kv_heads)
+            return replace(portable, wide=lane(rows, variant.kv_heads), all_wide_from=settings.least_keys)
+
+        wide = lane(rows, paged_attention.latent_bundles(heads, rows))
+        latent = Planner(wide, narrow=wide, min_saving=tuning(device).min_saving, all_wide_from=0)
+        expanded_dims = self._expanded_dims(variant)
+        if expanded_dims is None:
+            return latent
+        expanded = paged_attention.tiling(*expanded_dims, fp8=False, ring_bytes=settings.ring_bytes)
+        return ExpandingPlanner.around(latent, lane(expanded.rows, heads), variant, settings.expansion_bytes)
+
+    def workspace_bytes(self, variant: AttentionVariant) -> int:
+        return paged_attention.settings(variant.device).expansion_bytes if self._expanded_dims(variant) else 0
+
+    def _expanded_dims(self, variant: AttentionVariant) -> tuple[int, int] | None:
+        """The widths of MLA's expanded keys and values, if its long chunks are expanded."""
+        dims = variant.expanded_dims
+        return dims if dims and paged_attention.takes_heads(*dims) and not variant.window else None
 
     def run(
         self,
@@ -63,8 +101,19 @@ class HopperAttention:
         cap: float | None = None,
         sinks: Tensor | None = None,
         bias: Tensor | None = None,
+        *,
+        gates: Tensor | None = None,
+        expansion: Expansion | None = None,
     ) -> Tensor:
-        return kernels_for(q).attention(q, keys, values, scale, window, work, wide=paged_attention.run)
+        attend = partial(kernels_for(q).attention, wide=paged_attention.run)
+        out: Tensor = attend(q, keys, values, scale, window, work, cap, sinks, gates=gates)
+        if expansion is None:
+            return out
+        out = project_heads(out, expansion.to_values.mT)
+        if work.size.expanded_items:
+            workspace_bytes = paged_attention.settings(q.device).expansion_bytes
+            attend_expanded(attend, q, keys, scale, work, expansion, out, workspace_bytes)
+        return out
 
 
 class PortableAttention:
@@ -80,6 +129,9 @@ class PortableAttention:
             return Planner.for_device(variant.device, variant.heads, latent_bundles(variant.heads), latent=True)
         return Planner.for_device(variant.device, variant.heads, variant.kv_heads)
 
+    def workspace_bytes(self, variant: AttentionVariant) -> int:
+        return 0
+
     def run(
         self,
         q: Tensor,
@@ -91,8 +143,12 @@ class PortableAttention:
         cap: float | None = None,
         sinks: Tensor | None = None,
         bias: Tensor | None = None,
+        *,
+        gates: Tensor | None = None,
+        expansion: Expansion | None = None,
     ) -> Tensor:
-        return kernels_for(q).attention(q, keys, values, scale, window, work, cap, sinks, bias)
+        out: Tensor = kernels_for(q).attention(q, keys, values, scale, window, work, cap, sinks, bias, gates=gates)
+        return out if expansion is None else project_heads(out, expansion.to_values.mT)
 
 
 BACKENDS: tuple[AttentionBackend, ...] = (HopperAttention(), PortableAttention())

@@ -17,6 +17,7 @@ class AttentionVariant:
     head_dim: int
     page_size: int
     latent_dim: int | None = None  # for MLA: a value is the first so many elements of its key
+    expanded_dims: tuple[int, int] | None = None  # for MLA: the widths of a head's own key and value
     window: bool = False
     soft_cap: bool = False
     sinks: bool = False

@@ -6,6 +6,7 @@ range is split to fill the device. A token in several items gets a partial resul
 are merged by log-sum-exp. Ranges are upper bounds: the kernels clip them by the tokens' true positions.
 """
 
+import itertools
 import math
 from dataclasses import dataclass
 from enum import IntEnum
@@ -16,14 +17,13 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from banyan_kernel.attention.balance import Balancer, Pieces
 from banyan_kernel.tuning import Persistent, Tile, multiprocessors, tuning
 
 Ints = NDArray[np.int64]
 
 ALIGNMENT = 64  # every range starts at a multiple of this
 MAX_NESTING = 4  # shared spans above one row: each costs it a partial result
-_SPLITS = np.array([1, 2, 3, 4, 5, 6, 8, 11, 16, 24, 32, 48])[:, None]
-_MOST_SPLITS = int(_SPLITS.max())
 
 
 class Item(IntEnum):
@@ -41,13 +41,18 @@ class WorkSize(NamedTuple):
     wide_items: int
     narrow_items: int
     parts: int
+    expanded_items: int = 0  # see expansion.py
+
+    @property
+    def items(self) -> int:
+        return self.wide_items + self.narrow_items + self.expanded_items
 
 
 @dataclass(frozen=True)
 class WorkList:
     """A Schedule on the device."""
 
-    bounds: Tensor  # [3]: wide items are items[bounds[0]:bounds[1]], and narrow ones follow up to bounds[2]
+    bounds: Tensor  # as Schedule.bounds: wide items are items[bounds[0]:bounds[1]], and so on
     items: Tensor  # [any, len(Item)]
     part_starts: Tensor  # [tokens + 1]: token t's partial results are part_starts[t]:part_starts[t + 1]
     positions: Tensor  # [tokens]: each token's place among its slot's keys
@@ -58,13 +63,23 @@ class WorkList:
 
 
 class Schedule(NamedTuple):
-    items: Ints  # the wide ones, then the narrow ones, each longest first
+    items: Ints  # the wide ones, the narrow ones, the expanded tiles and the expanded rows, each in the order of launch
     wide_items: int
     part_starts: Ints
+    expanded_tiles: int = 0
+    expanded_rows: int = 0
 
     @property
     def size(self) -> WorkSize:
-        return WorkSize(self.wide_items, len(self.items) - self.wide_items, int(self.part_starts[-1]))
+        expanded = self.expanded_tiles + self.expanded_rows
+        narrow = len(self.items) - self.wide_items - expanded
+        return WorkSize(self.wide_items, narrow, int(self.part_starts[-1]), expanded)
+
+    @property
+    def bounds(self) -> list[int]:
+        """Where each kind of item starts, and where the last ends."""
+        first_row = len(self.items) - self.expanded_rows
+        return [0, self.wide_items, first_row - self.expanded_tiles, first_row, len(self.items)]
 
 
 NO_WORK = Schedule(np.zeros((0, len(Item)), np.int64), 0, np.zeros(1, np.int64))
@@ -85,26 +100,23 @@ class Lane:
 
     tokens: int  # in a tile
     capacity: int  # items that run at once
-    overhead: int
-    merging: int = 0
+    overhead: int  # what starting an item costs, in keys
+    merging: int = 0  # what launching the merge costs, in keys
+    many_waves: int = 2  # of items, from which an uneven last one is not worth cutting
 
-    def pieces(self, lengths: Ints) -> Ints:
-        """Into how many items to split each range, so that the last of them ends soonest."""
-        total, longest = int(lengths.sum()), int(lengths.max())
-        if 2 * longest * self.capacity <= total or longest <= ALIGNMENT:
-            return np.ones_like(lengths)
-        chunks = -(-longest // (_SPLITS * ALIGNMENT)) * ALIGNMENT
-        pieces = -(-lengths // chunks)
-        # Items near the full size run in waves. Small ones fill the gaps.
-        waves = -(-(pieces * (2 * lengths > chunks)).sum(1) // self.capacity)
-        evenly = (total + self.overhead * pieces.sum(1)) / self.capacity
-        merging = _SPLITS[:, 0] * 2 + self.merging * (_SPLITS[:, 0] > 1)
-        cost = np.maximum(evenly, waves * (chunks[:, 0] + self.overhead)) + merging
-        cost[pieces.sum(1) > self.most_items(len(lengths))] = np.inf
-        return pieces[cost.argmin()]
+    @classmethod
+    def of(cls, tile: Tile | Persistent, rows: int, device: torch.device, heads: int, kv_heads: int) -> "Lane":
+        """For a kernel whose blocks take `rows` (token, head) pairs of one KV head."""
+        tokens = rows // (heads // kv_heads)
+        capacity = multiprocessors(device) * tile.blocks_per_sm // kv_heads
+        return cls(max(1, tokens), max(1, capacity), tile.overhead, tile.merging, tile.many_waves)
+
+    def pieces(self, lengths: Ints, alike: list[range], merges_anyway: bool) -> Pieces:
+        least_gain = self.overhead if merges_anyway else max(self.overhead, self.merging)
+        return Balancer(self.capacity, self.overhead, least_gain, self.many_waves, ALIGNMENT).pieces(lengths, alike)
 
     def most_items(self, ranges: int) -> int:
-        return min(ranges + 2 * self.capacity, ranges * _MOST_SPLITS)
+        return ranges + 2 * self.capacity if ranges else 0
 
 
 @dataclass(frozen=True)
@@ -117,19 +129,15 @@ class Planner:
     causal: bool = True  # if not, every token's position is at or past its row's last key
 
     @classmethod
-    def for_device(
-        cls, device: torch.device, heads: int, kv_heads: int, persistent: bool = False, latent: bool = False
-    ) -> "Planner":
-        """`persistent` says that the CUDA kernel takes the wide items."""
-
-        def lane(tile: Tile | Persistent) -> Lane:
-            capacity = multiprocessors(device) * tile.blocks_per_sm // kv_heads
-            return Lane(max(1, tile.rows // (heads // kv_heads)), max(1, capacity), tile.overhead, tile.merging)
-
+    def for_device(cls, device: torch.device, heads: int, kv_heads: int, latent: bool = False) -> "Planner":
+        """Plans for the portable kernels."""
         tiles = tuning(device)
-        if persistent and tiles.persistent:
-            return cls(lane(tiles.persistent), lane(tiles.narrow), tiles.min_saving, tiles.persistent.least_keys)
-        return cls(lane(tiles.latent if latent else tiles.wide), lane(tiles.narrow), tiles.min_saving)
+        wide = tiles.latent if latent else tiles.wide
+        return cls(
+            wide=Lane.of(wide, wide.rows, device, heads, kv_heads),
+            narrow=Lane.of(tiles.narrow, tiles.narrow.rows, device, heads, kv_heads),
+            min_saving=tiles.min_saving,
+        )
 
     def largest_size(self, tokens: int, rows: int) -> WorkSize:
         """No schedule exceeds this. A tree has fewer spans than rows, and each range may end in a part of a tile."""
@@ -137,13 +145,22 @@ class Planner:
 
     def usual_sizes(self, tokens: int, rows: int) -> list[WorkSize]:
         """Sizes to capture, cheapest first. Few schedules exceed the last, and the others each spare a launch."""
-        tiles, few = 3 * tokens // self.wide.tokens + 1, tokens <= self.narrow.tokens
-        narrow = self._size(0, rows + rows // 8)
+        tiles = 3 * tokens // self.wide.tokens + 1
+        narrow_ranges = rows + rows // 8
+        is_few = tokens <= self.narrow.tokens
+        sizes = []
         if self.all_wide_from is None:
-            sizes = [narrow] * (few or tokens == rows) + [self._size(tiles + rows // 16, rows + rows // 8)] * (not few)
+            if is_few or tokens == rows:
+                sizes.append(self._size(0, narrow_ranges))
+            if not is_few:
+                sizes.append(self._size(tiles + rows // 16, narrow_ranges))
         else:
-            sizes = [narrow] * few + [self._size(tiles + 2 * rows, 0)]
-        return [size._replace(parts=0) for size in sizes if tokens == rows] + sizes
+            if is_few and self.all_wide_from > 0:
+                sizes.append(self._size(0, narrow_ranges))
+            sizes.append(self._size(tiles + 2 * rows, 0))
+        if tokens == rows:
+            return [size._replace(parts=0) for size in sizes] + sizes
+        return sizes
 
     def _size(self, wide_ranges: int, narrow_ranges: int) -> WorkSize:
         wide, narrow = self.wide.most_items(wide_ranges), self.narrow.most_items(narrow_ranges)
@@ -151,43 +168,39 @@ class Planner:
 
     def plan(self, slots: Ints, counts: Ints, ends: Ints, shared: list[int]) -> Schedule:
         """Row i has counts[i] queries, at most ends[i] keys, and shared[i] keys in common with row i - 1."""
-        rows, first_tokens = len(slots), counts.cumsum() - counts
         spans = self._spans(counts, shared)
-        ranges = np.zeros((rows + len(spans), len(Item)), np.int64)  # each row's own keys, then the spans
-        own = ranges[:rows]
-        own[:, Item.FIRST_TOKEN], own[:, Item.TOKENS] = first_tokens, counts
-        own[:, Item.SLOT], own[:, Item.END] = slots, ends
-        for index, (first, last, start, end) in enumerate(spans, rows):
-            ranges[index] = first_tokens[first], counts[first:last].sum(), slots[first], start, end, 0
-            own[first:last, Item.START] = end
-
+        ranges = _ranges(slots, counts, ends, spans)
         is_wide = ranges[:, Item.TOKENS] > self.narrow.tokens
         if self.all_wide_from is not None:
             is_wide[:] = counts.sum() > self.narrow.tokens or ends.sum() >= self.all_wide_from
-        tiles, source = self._tiles(ranges, rows)
+        tiles, source = self._tiles(ranges, len(slots))
+        span_starts = source.searchsorted(np.arange(len(slots), len(ranges) + 1)).tolist()
+        span_tiles = [range(first, end) for first, end in itertools.pairwise(span_starts)]
+
         is_wide = is_wide[source]
-        lengths = tiles[:, Item.END] - tiles[:, Item.START]
-        pieces = np.empty_like(lengths)
-        for lane, chosen in (self.wide, is_wide), (self.narrow, ~is_wide):
-            if chosen.any():
-                pieces[chosen] = lane.pieces(lengths[chosen])
+        wide = _pieces(self.wide, tiles, np.flatnonzero(is_wide), span_tiles)
+        narrow = _pieces(self.narrow, tiles, np.flatnonzero(~is_wide), span_tiles)
+        pieces = Pieces(*map(np.concatenate, zip(wide, narrow)))
+        pieces_in_tile = np.bincount(pieces.tiles, minlength=len(tiles))
 
         # A token's partial results are those of its spans, outermost first, and then its own.
         first_part = np.zeros(len(ranges), np.int64)
-        for index, span in enumerate(spans, rows):
+        for index, (span, its_tiles) in enumerate(zip(spans, span_tiles), len(slots)):
             first_part[index] = first_part[span.first_row]
-            first_part[span.first_row : span.end_row] += pieces[source.searchsorted(index)]
+            first_part[span.first_row : span.end_row] += pieces_in_tile[its_tiles[0]]
         tiles[:, Item.PART] = first_part[source]
-        own_tiles = int(source.searchsorted(rows))
-        parts = (tiles[:, Item.PART] + pieces)[:own_tiles]
-        whole = parts == 1
-        tiles[:own_tiles, Item.PART] -= whole
+        own_tiles = tiles[: span_starts[0]]
+        parts = own_tiles[:, Item.PART] + pieces_in_tile[: len(own_tiles)]
+        is_whole = parts == 1
+        own_tiles[:, Item.PART] -= is_whole
         part_starts = np.zeros(counts.sum() + 1, np.int64)
-        (parts - whole).repeat(tiles[:own_tiles, Item.TOKENS]).cumsum(out=part_starts[1:])
+        (parts - is_whole).repeat(own_tiles[:, Item.TOKENS]).cumsum(out=part_starts[1:])
 
-        items, is_wide = _split(tiles, lengths, pieces), is_wide.repeat(pieces)
-        order = np.lexsort((items[:, Item.START] - items[:, Item.END], ~is_wide))
-        return Schedule(items[order], int(is_wide.sum()), part_starts)
+        items = tiles[pieces.tiles]
+        items[:, Item.START] += pieces.offsets
+        items[:, Item.END] = items[:, Item.START] + pieces.lengths
+        items[:, Item.PART] += pieces.ordinals
+        return Schedule(items, len(wide.tiles), part_starts)
 
     def _spans(self, counts: Ints, shared: list[int]) -> list[Span]:
         """The tree's nodes that are worth reading once, parents first. A node left out falls to its children."""
@@ -235,15 +248,34 @@ def latent_bundles(heads: int) -> int:
     return heads // math.gcd(heads, 16)
 
 
-def _split(tiles: Ints, lengths: Ints, pieces: Ints) -> Ints:
-    if pieces.max() == 1:
-        return tiles
-    items, ordinal = tiles.repeat(pieces, 0), ordinals(pieces)
-    chunk = (-(-lengths // (pieces * ALIGNMENT)) * ALIGNMENT).repeat(pieces)
-    items[:, Item.START] += ordinal * chunk
-    items[:, Item.END] = np.minimum(items[:, Item.END], items[:, Item.START] + chunk)
-    items[:, Item.PART] += ordinal
-    return items
+def _ranges(slots: Ints, counts: Ints, ends: Ints, spans: list[Span]) -> Ints:
+    """As items: each row's own keys, and then the spans."""
+    first_tokens = counts.cumsum() - counts
+    ranges = np.zeros((len(slots) + len(spans), len(Item)), np.int64)
+    own = ranges[: len(slots)]
+    own[:, Item.FIRST_TOKEN] = first_tokens
+    own[:, Item.TOKENS] = counts
+    own[:, Item.SLOT] = slots
+    own[:, Item.END] = ends
+    for index, (first, last, start, end) in enumerate(spans, len(slots)):
+        ranges[index] = first_tokens[first], counts[first:last].sum(), slots[first], start, end, 0
+        own[first:last, Item.START] = end
+    return ranges
+
+
+def _pieces(lane: Lane, tiles: Ints, chosen: Ints, span_tiles: list[range]) -> Pieces:
+    """The pieces of the tiles whose indices are `chosen`."""
+    if not len(chosen):
+        return Pieces(chosen, chosen, chosen, chosen)
+    # A row may straddle two tiles of a span, and its own parts follow theirs. So they need equally many.
+    alike = []
+    for span in span_tiles:
+        first, end = chosen.searchsorted([span.start, span.stop]).tolist()
+        if end - first > 1:
+            alike.append(range(first, end))
+    lengths = tiles[chosen, Item.END] - tiles[chosen, Item.START]
+    pieces = lane.pieces(lengths, alike, merges_anyway=bool(span_tiles))
+    return pieces._replace(tiles=chosen[pieces.tiles])
 
 
 def ordinals(counts: Ints) -> Ints:

@@ -58,18 +58,25 @@ struct Barrier {
   }
 };
 
-// Hands SIZE buffers round between one producer and the consumer warps. Both sides count turns from 0.
+// Hands SIZE buffers round between producer warps and consumer warps. Both sides count turns from 0.
 template <unsigned SIZE>
 struct Ring {
   Barrier filled[SIZE], emptied[SIZE];
 
-  __device__ void init(int consumer_warps) {
-    for (int i = 0; i < SIZE; ++i) filled[i].init(1), emptied[i].init(consumer_warps);
+  __device__ void init(int consumer_warps, int producer_warps = 1) {
+    for (int i = 0; i < SIZE; ++i) {
+      filled[i].init(producer_warps);
+      emptied[i].init(consumer_warps);
+    }
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
   }
+  __device__ static unsigned index(unsigned turn) { return turn % SIZE; }
   __device__ Barrier& filling(unsigned turn) { return filled[turn % SIZE]; }
   __device__ void await_empty(unsigned turn) { emptied[turn % SIZE].wait(~(turn / SIZE) & 1); }
   __device__ void await_full(unsigned turn) { filled[turn % SIZE].wait(turn / SIZE & 1); }
+  __device__ void publish(unsigned turn) {  // for a buffer that the warp filled with its own stores
+    if (threadIdx.x % 32 == 0) filled[turn % SIZE].arrive();
+  }
   __device__ void release(unsigned turn) {
     if (threadIdx.x % 32 == 0) emptied[turn % SIZE].arrive();
   }
@@ -82,6 +89,9 @@ __device__ inline void load_box(Address to, const TensorMap& map, int x, int y, 
       " [%0], [%1, {%2, %3, %4}], [%5], %6;"
       ::"r"(to), "l"(&map), "r"(x), "r"(y), "r"(z), "r"(address_of(&done)), "l"(policy) : "memory");
 }
+
+// A thread that writes a tile with its own stores calls this before it tells the warps that multiply the tile.
+__device__ inline void show_to_tensor_cores() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 // Products run between begin_products and a finish_products that leaves at most RUNNING later batches unfinished.
 __device__ inline void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
@@ -96,7 +106,10 @@ __device__ inline void pin(float (&sums)[COUNT]) {
   for (int i = 0; i < COUNT; ++i) asm volatile("" : "+f"(sums[i])::"memory");
 }
 
-__device__ inline Wide describe(Address tile) { return 1ull << 62 | 64ull << 32 | 1 << 16 | tile >> 4; }
+// `slab_bytes` is the distance to the next 64 columns, which only a transposed operand wider than a line needs.
+__device__ inline Wide describe(Address tile, unsigned slab_bytes = 16) {
+  return 1ull << 62 | 64ull << 32 | (slab_bytes >> 4 << 16 | tile >> 4);
+}
 
 #define SUMS4(d, i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
 #define SUMS16(d, i) SUMS4(d, i), SUMS4(d, i + 4), SUMS4(d, i + 8), SUMS4(d, i + 12)
@@ -121,12 +134,4 @@ __device__ inline void multiply_lines(float (&sums)[64], Address a, Address b, b
         LINE_PRODUCT("{" FIRST32 "," NEXT32 "}, %64, %65, add, 1, 1") " }"
         : SUMS16(sums, 0), SUMS16(sums, 16), SUMS16(sums, 32), SUMS16(sums, 48)
         : "l"(describe(a) + 2 * k), "l"(describe(b) + 2 * k), "r"(int(accumulate || k)));
-}
-
-// sums [64, 64] += a [64, 16] @ b [16 lines], where a is eight sums of an earlier product, packed in pairs.
-__device__ inline void multiply_registers(float (&sums)[32], const unsigned* a, Address b) {
-  asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32." ELEMENT "." ELEMENT
-               " {" FIRST32 "}, {%32,%33,%34,%35}, %36, 1, 1, 1, 1;"
-               : SUMS16(sums, 0), SUMS16(sums, 16)
-               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(describe(b)));
 }

@@ -5,12 +5,14 @@ from banyan_kernel.reference.attention import attention
 from banyan_kernel.reference.drafting import branch, continue_matches, prune
 from banyan_kernel.reference.experts import route, run_experts
 from banyan_kernel.reference.matmul import interleave, multiply, round_input, unpack_int4
+from banyan_kernel.reference.mla import absorb_queries, expand_latents, project_heads, store_latents
 from banyan_kernel.reference.pointwise import add_normed, gated_activation, rms_norm, rope_and_store, take_rows
 from banyan_kernel.reference.recurrence import delta_rule
 from banyan_kernel.reference.sampling import adjust_logits, sample
 from banyan_kernel.reference.tokens import accept, gather_paths, prepare_tokens
 
 __all__ = [
+    "absorb_queries",
     "accept",
     "add_normed",
     "adjust_logits",
@@ -19,12 +21,14 @@ __all__ = [
     "continue_matches",
     "delta_rule",
     "expand",
+    "expand_latents",
     "expert_terms",
     "gated_activation",
     "gather_paths",
     "interleave",
     "multiply",
     "prepare_tokens",
+    "project_heads",
     "prune",
     "rms_norm",
     "rope_and_store",
@@ -33,6 +37,7 @@ __all__ = [
     "run_experts",
     "sample",
     "shrink",
+    "store_latents",
     "take_rows",
     "unpack_int4",
 ]

@@ -9,17 +9,20 @@ from banyan_kernel.attention.worklist import WorkList
 def attention(
     q: Tensor, keys: Tensor, values: Tensor, scale: float, window: int | None, work: WorkList,
     cap: float | None = None, sinks: Tensor | None = None, bias: Tensor | None = None,
+    *, gates: Tensor | None = None, out: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
     _, kv_heads, page_size, head_dim = values.shape
     heads, positions, part_starts = q.shape[1], work.positions.tolist(), work.part_starts.tolist()
     skips = torch.zeros_like(work.positions).long() if work.skips is None else work.skips
     skipped = (skips[:, None] >> torch.arange(64, device=q.device) & 1).sum(1)  # these do not count towards a window
     grouped = (q.float() * scale).unflatten(1, (kv_heads, -1)).transpose(0, 1)  # [kv_heads, tokens, group, head_dim]
-    out = q.new_zeros(len(q), heads, head_dim)
+    if out is None:
+        out = q.new_zeros(len(q), heads, head_dim)
     partials = q.new_zeros(part_starts[-1], heads, head_dim, dtype=torch.float32)
     log_sums = q.new_full((part_starts[-1], heads), -torch.inf, dtype=torch.float32)
 
-    for first, tokens, slot, start, end, part in work.items[: int(work.bounds[2])].tolist():
+    last_lane = 2 if work.size.narrow_items else 1
+    for first, tokens, slot, start, end, part in work.items[work.bounds[0] : work.bounds[last_lane]].tolist():
         tile = slice(first, first + tokens)
         earliest, latest = min(positions[tile]), max(positions[tile])
         start, end = max(start, earliest - window - 62 if window else 0), min(end, latest + 1)
@@ -42,6 +45,8 @@ def attention(
                 hidden |= age - skipped[tile, None, None] >= window
             scores.unflatten(1, (tokens, -1)).masked_fill_(hidden, -torch.inf)
         result = (scores.softmax(-1) @ v.float()).unflatten(1, (tokens, -1)).transpose(0, 1).flatten(1, 2)
+        if gates is not None:
+            result *= gates[tile]
         if part < 0 and sinks is None:
             out[tile] = result
             continue
@@ -52,7 +57,7 @@ def attention(
             rows = work.part_starts[tile] + part
             partials[rows], log_sums[rows] = result.where(log_sum[..., None] > -torch.inf, 0), log_sum
 
-    if part_starts[-1]:
+    if work.size.parts and part_starts[-1]:
         counts = work.part_starts.diff()
         owners = torch.arange(len(counts), device=q.device).repeat_interleave(counts)
         peaks = log_sums.new_full((len(q), heads), -torch.inf)

@@ -6,6 +6,7 @@ from banyan_kernel.triton.drafting import branch, continue_matches, prune
 from banyan_kernel.triton.expert_adapters import expert_terms
 from banyan_kernel.triton.experts import run_experts
 from banyan_kernel.triton.matmul import multiply, unpack_int4
+from banyan_kernel.triton.mla import absorb_queries, expand_latents, project_heads, store_latents
 from banyan_kernel.triton.output_norm import add_normed
 from banyan_kernel.triton.pointwise import gated_activation, rms_norm, rope_and_store, take_rows
 from banyan_kernel.triton.recurrence import delta_rule
@@ -15,6 +16,7 @@ from banyan_kernel.triton.sampling import adjust_logits, sample
 from banyan_kernel.triton.tokens import accept, gather_paths, prepare_tokens
 
 __all__ = [
+    "absorb_queries",
     "accept",
     "add_normed",
     "adjust_logits",
@@ -23,12 +25,14 @@ __all__ = [
     "continue_matches",
     "delta_rule",
     "expand",
+    "expand_latents",
     "expert_terms",
     "gated_activation",
     "gather_paths",
     "interleave",
     "multiply",
     "prepare_tokens",
+    "project_heads",
     "prune",
     "rms_norm",
     "rope_and_store",
@@ -37,6 +41,7 @@ __all__ = [
     "run_experts",
     "sample",
     "shrink",
+    "store_latents",
     "take_rows",
     "unpack_int4",
 ]

@@ -14,61 +14,77 @@ from torch import Tensor
 
 from banyan_kernel.attention.worklist import ALIGNMENT, Item, WorkList, latent_bundles
 from banyan_kernel.triton.launch import chained, release, wait
+from banyan_kernel.triton.merge import NOTHING, merge
 from banyan_kernel.triton.tokens import count_bits
 from banyan_kernel.tuning import tuning
 
 COLUMNS, ALIGN = tl.constexpr(len(Item)), tl.constexpr(ALIGNMENT)
 LOG2_E = tl.constexpr(math.log2(math.e))
-NOTHING = tl.constexpr(-1e30)  # the peak score of a row that has seen no key: finite, so that differences are
 
 
 def attention(
-    q: Tensor, keys: Tensor, values: Tensor, scale: float, window: int | None, work: WorkList,
-    cap: float | None = None, sinks: Tensor | None = None, bias: Tensor | None = None,
+    q: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    scale: float,
+    window: int | None,
+    work: WorkList,
+    cap: float | None = None,
+    sinks: Tensor | None = None,
+    bias: Tensor | None = None,
+    *,
+    gates: Tensor | None = None,
+    out: Tensor | None = None,
     wide: Callable[..., None] | None = None,
-) -> Tensor:  # fmt: skip
+) -> Tensor:
     """`wide` is another kernel for the wide items."""
-    (tokens, heads, _), (_, kv_heads, page_size, head_dim) = q.shape, values.shape
-    if extra := keys.shape[3] - head_dim:  # latent attention
+    tokens, heads, _ = q.shape
+    _, kv_heads, page_size, head_dim = values.shape
+    extra = keys.shape[3] - head_dim
+    if extra:  # latent attention
         kv_heads = latent_bundles(heads)
-    group, block_dim, tiles = heads // kv_heads, max(16, triton.next_power_of_2(head_dim)), tuning(q.device)
-    out, partials = q.new_empty(tokens, heads, head_dim), q.new_empty(max(1, work.size.parts), heads, head_dim)
+    group = heads // kv_heads
+    if out is None:
+        out = q.new_empty(tokens, heads, head_dim)
+    partials = q.new_empty(max(1, work.size.parts), heads, head_dim)
     log_sums = q.new_empty(max(1, work.size.parts), heads, dtype=torch.float32)
+
+    tiles = tuning(q.device)
+    block_dim = max(16, triton.next_power_of_2(head_dim))
+    places = work.positions if work.places is None else work.places
     lanes = (tiles.latent if extra else tiles.wide, work.size.wide_items), (tiles.narrow, work.size.narrow_items)
-    places, reach = work.positions if work.places is None else work.places, 0 if bias is None else bias.shape[1] // 2
     for lane, (tile, items) in enumerate(lanes):
         if not items:
             continue
         if wide and lane == 0:
-            wide(q, keys, values, scale, window, work, out, partials, log_sums)
+            wide(q, keys, values, scale, window, work, (out, partials, log_sums), cap=cap, sinks=sinks, gates=gates)
             continue
         # The tables are for 16-bit heads of up to 128, and larger ones take fewer keys to fit shared memory.
         shrink = max(1, block_dim * q.element_size() // (1024 if tile is tiles.latent else 256))
         stages = 1 if q.element_size() > 2 and shrink > 2 else tile.stages
         _attend[(items * kv_heads,)](
             q, keys, values, out, partials, log_sums, work.bounds, work.items, work.part_starts, work.positions,
-            work.skips, work.pages, work.pages.stride(0), scale * LOG2_E.value, sinks, bias,
-            None if bias is None else places, reach, lane, window or 0, cap or 0,
-            kv_heads, group, head_dim, extra, max(16, triton.next_power_of_2(extra)), page_size,
-            max(tile.rows, triton.next_power_of_2(group)), max(16, tile.keys // shrink**2), block_dim,
-            num_warps=tile.warps, num_stages=stages, **chained(q),
+            work.skips, work.pages, work.pages.stride(0), scale * LOG2_E.value, sinks, gates, bias,
+            places=None if bias is None else places,
+            REACH=0 if bias is None else bias.shape[1] // 2,
+            LANE=lane,
+            WINDOW=window or 0,
+            CAP=cap or 0,
+            KV_HEADS=kv_heads,
+            GROUP=group,
+            HEAD_DIM=head_dim,
+            EXTRA=extra,
+            EXTRA_DIM=max(16, triton.next_power_of_2(extra)),
+            PAGE=page_size,
+            ROWS=max(tile.rows, triton.next_power_of_2(group)),
+            KEYS=max(16, tile.keys // shrink**2),
+            DIM=block_dim,
+            num_warps=tile.warps,
+            num_stages=stages,
+            **chained(q),
         )  # fmt: skip
     if work.size.parts:
-        # A few tokens have many parts each, and latency bounds them. Many have few, and instructions do.
-        bundle, at_once = math.gcd(heads, 4), 8 if tokens <= 8 else 2
-        _merge[(tokens, heads // bundle)](
-            out,
-            partials,
-            log_sums,
-            work.part_starts,
-            heads,
-            head_dim,
-            bundle,
-            block_dim,
-            at_once,
-            num_warps=2,
-            **chained(q),
-        )
+        merge(out, partials, log_sums, work.part_starts)
     return out
 
 
@@ -76,8 +92,8 @@ def attention(
 def _attend(
     q: tl.tensor, keys: tl.tensor, values: tl.tensor, out: tl.tensor, partials: tl.tensor, log_sums: tl.tensor,
     bounds: tl.tensor, items: tl.tensor, part_starts: tl.tensor, positions: tl.tensor, skips: tl.tensor,
-    pages: tl.tensor, pages_stride: int, scale: tl.float32, sinks: tl.tensor, bias: tl.tensor, places: tl.tensor,
-    REACH: tl.constexpr,
+    pages: tl.tensor, pages_stride: int, scale: tl.float32, sinks: tl.tensor, gates: tl.tensor, bias: tl.tensor,
+    places: tl.tensor, REACH: tl.constexpr,
     LANE: tl.constexpr, WINDOW: tl.constexpr, CAP: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr,
     HEAD_DIM: tl.constexpr, EXTRA: tl.constexpr, EXTRA_DIM: tl.constexpr, PAGE: tl.constexpr, ROWS: tl.constexpr,
     KEYS: tl.constexpr, DIM: tl.constexpr, CHAINED: tl.constexpr,
@@ -137,9 +153,12 @@ def _attend(
     )  # fmt: skip
 
     mass = tl.maximum(mass, 1e-30)
-    result = (result * (1 / mass)[:, None]).to(out.dtype.element_ty)
+    result *= (1 / mass)[:, None]
     real = row // GROUP < tokens
     inside = real[:, None] & (element < HEAD_DIM)[None, :]
+    if gates is not None:  # a gate on each partial result comes to the same as on their merge
+        result *= tl.load(gates + own[:, None] * HEAD_DIM + element[None, :], inside, 0.0).to(tl.float32)
+    result = result.to(out.dtype.element_ty)
     if part < 0:
         tl.store(out + own[:, None] * HEAD_DIM + element[None, :], result, inside)
     else:
@@ -203,31 +222,3 @@ def _scan(
         result = tl.dot(weights.to(v.dtype), v, result * fade[:, None], input_precision="ieee")
         peak, mass = higher, mass * fade + tl.sum(weights, 1)
     return result, peak, mass
-
-
-@triton.jit
-def _merge(
-    out: tl.tensor, partials: tl.tensor, log_sums: tl.tensor, part_starts: tl.tensor,
-    HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, BUNDLE: tl.constexpr, DIM: tl.constexpr, PARTS: tl.constexpr,
-    CHAINED: tl.constexpr,
-) -> None:  # fmt: skip
-    release(CHAINED)
-    token = tl.program_id(0)
-    start, end = tl.load(part_starts + token), tl.load(part_starts + token + 1)
-    if start == end:
-        if token == 0:
-            wait(CHAINED)
-        return
-    wait(CHAINED)
-    head, element = tl.program_id(1) * BUNDLE + tl.arange(0, BUNDLE)[:, None], tl.arange(0, DIM)[None, :]
-    result = tl.zeros([BUNDLE, DIM], tl.float32)
-    peak, mass = tl.full([BUNDLE, 1], NOTHING, tl.float32), tl.zeros([BUNDLE, 1], tl.float32)
-    for first in range(start, end, PARTS):
-        for offset in tl.static_range(PARTS):  # unrolled, so that the loads are in flight together
-            row, real = tl.cast(first + offset, tl.int64) * HEADS + head, first + offset < end
-            log_sum = tl.load(log_sums + row, real, -float("inf"))
-            partial = tl.load(partials + row * HEAD_DIM + element, real & (element < HEAD_DIM), 0.0).to(tl.float32)
-            higher = tl.maximum(peak, log_sum)
-            weight, fade = tl.exp2(log_sum - higher), tl.exp2(peak - higher)
-            result, peak, mass = result * fade + partial * weight, higher, mass * fade + weight
-    tl.store(out + (token.to(tl.int64) * HEADS + head) * HEAD_DIM + element, result / mass, element < HEAD_DIM)

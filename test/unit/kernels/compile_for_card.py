@@ -13,6 +13,7 @@ from banyan_kernel import tuning
 from banyan_kernel.adapters import BAND, Bank
 from banyan_kernel.attention.worklist import WorkList, WorkSize
 from banyan_kernel.experts import Experts, Router, Routing, Stack
+from banyan_kernel.mla import LatentNorms, Rotation
 from banyan_kernel.recurrence import ROUTE_COLUMNS, Delta, StateRows
 from banyan_kernel.states import PagedState
 from banyan_kernel.weights import Fp8, Int4
@@ -59,8 +60,16 @@ def weight(kind, *shape):
 
 def attention(heads, kv_heads, width, value_width, dtype, cached_as=None):
     keys = new(2, kv_heads, 64, width, dtype=cached_as or dtype)
-    work = WorkList(ints(3), ints(4, 6), ints(5), ints(4), ints(4, 16), WorkSize(1, 1, 0))
+    work = WorkList(ints(3), ints(4, 6), ints(5), ints(4), ints(4, 16), WorkSize(1, 1, 1))
     kernels.attention(new(4, heads, width, dtype=dtype), keys, keys[..., :value_width], 0.1, None, work)
+
+
+def mla(tokens, cached_as):
+    rotation = Rotation(new(8, 64).float(), ints(tokens), interleaved=True)
+    rows, weight = new(2, 1, 64, 576, dtype=cached_as), new(20, 448, 512)
+    kernels.store_latents(new(tokens, 1344), LatentNorms(new(512), new(768), 1e-6), rotation, ints(tokens), rows)
+    kernels.absorb_queries(new(tokens, 20, 256), weight[:, :192], rotation)
+    kernels.project_heads(new(tokens, 20, 512), weight[:, 192:].mT)
 
 
 def adapters(tokens, dtype):
@@ -106,6 +115,8 @@ CASES = [
     *((attention, *heads, torch.bfloat16) for heads in HEADS),
     *((attention, *heads, torch.float32) for heads in HEADS[:2]),
     *((attention, *HEADS[0], torch.bfloat16, FP8) for kind in KINDS if kind == "fp8"),
+    *((mla, tokens, torch.bfloat16) for tokens in (1, 96, 2048)),
+    *((mla, 1, FP8) for kind in KINDS if kind == "fp8"),
     *((adapters, tokens, torch.bfloat16) for tokens in (8, 1024, 2048)),
     *((product, tokens, kind) for tokens in (8, 192, 2048) for kind in KINDS),
     *((experts, tokens, kind) for tokens in (1, 256, 2048) for kind in ["plain", *KINDS]),

@@ -10,9 +10,9 @@ import pytest
 import torch
 
 from banyan_kernel import reference
-from banyan_kernel.attention.backends import choose_backend
+from banyan_kernel.attention.backends import PortableAttention, choose_backend
 from banyan_kernel.attention.variant import AttentionVariant
-from banyan_kernel.attention.worklist import Item, Lane, Planner, WorkList, WorkSize, latent_bundles
+from banyan_kernel.attention.worklist import Item, Lane, Planner, WorkList, WorkSize
 from draft_trees import skips_for
 
 ON_GPU = torch.cuda.is_available()
@@ -28,13 +28,19 @@ class Shape(NamedTuple):
     sinks: bool = False
     latent: int | None = None  # the part of a key that is its value
     fp8: bool = False
+    gated: bool = False
+
+    def variant(self, device, dtype):
+        stored = torch.float8_e4m3fn if self.fp8 else dtype
+        traits = {"window": bool(self.window), "soft_cap": bool(self.cap), "sinks": self.sinks}
+        return AttentionVariant(device, dtype, stored, *self[:4], latent_dim=self.latent, **traits)
 
 
 SHAPES = [
     Shape(8, 2, 128, 64),
     Shape(3, 1, 64, 16),
     Shape(2, 2, 80, 1),
-    Shape(7, 1, 32, 4, 100),
+    Shape(7, 1, 32, 4, 100, gated=True),
     Shape(10, 2, 128, 128, 200),
     Shape(1, 1, 128, 8),
     Shape(2, 1, 256, 16, cap=3.0),
@@ -45,12 +51,29 @@ SHAPES = [
     Shape(2, 1, 80, 16, latent=64, fp8=True),
     Shape(16, 1, 576, 64, latent=512) if ON_GPU else Shape(16, 1, 80, 64, latent=64),
 ]
+# Each of these takes a path of its own through the CUDA kernel.
+CUDA_SHAPES = [
+    Shape(24, 4, 256, 64, gated=True),
+    Shape(16, 2, 256, 64, fp8=True, gated=True),
+    Shape(4, 2, 256, 128, 200),
+    Shape(8, 1, 256, 8, fp8=True),
+    Shape(16, 2, 64, 64, 128, sinks=True, fp8=True),
+    Shape(16, 2, 512, 64),
+    Shape(3, 1, 512, 16, 100, cap=3.0, sinks=True, fp8=True, gated=True),
+    Shape(20, 1, 576, 64, latent=512),
+    Shape(20, 1, 576, 16, latent=512, fp8=True),
+    Shape(128, 1, 576, 128, latent=512),
+    Shape(32, 1, 320, 64, latent=256),
+]
+KERNELS = ["reference", "triton", pytest.param("chosen", marks=pytest.mark.gpu)]
 
 
-def attention_of(kernels, triton_kernels, variant):
+def kernel_under_test(kernels, triton_kernels, variant):
+    """A planner and the attention that it plans for. On Hopper, the chosen one is the CUDA kernel."""
     if kernels == "chosen":
-        return choose_backend(variant).run
-    return {"reference": reference, "triton": triton_kernels}[kernels].attention
+        backend = choose_backend(variant)
+        return backend.planner(variant), backend.run
+    return PortableAttention().planner(variant), (reference if kernels == "reference" else triton_kernels).attention
 
 
 def random_rows(draw, page_size, scale):
@@ -95,26 +118,37 @@ def plain_attention(q, kv, rows, window, trees, cap, sinks):
 
 
 @pytest.mark.parametrize("shape", SHAPES, ids=lambda shape: str(tuple(shape)))
-@pytest.mark.parametrize("kernels", ["reference", "triton", pytest.param("chosen", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("kernels", KERNELS)
 def test_work_list_equals_plain_attention(triton_kernels, device, dtype, assert_near, shape, kernels):
-    heads, kv_heads, head_dim, page_size, window, cap, sunk, latent, fp8 = shape
-    stored = torch.float8_e4m3fn if fp8 else dtype
+    check_random_steps(triton_kernels, device, dtype, assert_near, shape, kernels)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("shape", CUDA_SHAPES, ids=lambda shape: str(tuple(shape)))
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=["bf16", "fp16"])
+def test_wide_heads_equal_plain_attention(triton_kernels, device, dtype, assert_near, shape):
+    check_random_steps(triton_kernels, device, dtype, assert_near, shape, "chosen")
+
+
+def check_random_steps(triton_kernels, device, dtype, assert_near, shape, kernels, seeds=range(12)):
+    heads, kv_heads, head_dim, page_size, window, cap, sunk, latent, _, gated = shape
+    variant = shape.variant(device, dtype)
     sinks = torch.linspace(2, 8, heads).to(device, dtype) if sunk else None
-    variant = AttentionVariant(device, dtype, stored, *shape[:4], latent, bool(window), bool(cap), sunk)
     interpreted = kernels == "triton" and not ON_GPU
     shared_spans = 0
-    for seed in range(12):
+    for seed in seeds:
         if interpreted and seed >= 2 and shared_spans:  # the interpreter is slow
             break
         draw = random.Random(f"{seed} {shape[:5]} {dtype}")
         torch.manual_seed(seed)
         rows = random_rows(draw, page_size, scale=1 if interpreted else draw.choice([1, 4]))
-        planner = Planner.for_device(device, heads, latent_bundles(heads) if latent else kv_heads, latent=bool(latent))
-        if kernels == "chosen":  # on Hopper, the CUDA kernel
-            planner = choose_backend(variant).planner(variant)
+        planner, attention = kernel_under_test(kernels, triton_kernels, variant)
         if not ON_GPU:
             planner = Planner(Lane(draw.choice([5, 32]), 6, 16), replace(planner.narrow, capacity=20, overhead=16), 1)
-        planner = replace(planner, min_saving=1, token_cost=0, all_wide_from=draw.choice([1, None]))
+        planner = replace(planner, min_saving=1, token_cost=0)
+        has_narrow_kernel = planner.all_wide_from != 0
+        if has_narrow_kernel:
+            planner = replace(planner, all_wide_from=draw.choice([1, None]))
         # The host may know only an upper bound on each length.
         slack = draw.choice([0, 70])
         schedule = plan(planner, rows, page_size, slack)
@@ -129,11 +163,11 @@ def test_work_list_equals_plain_attention(triton_kernels, device, dtype, assert_
             at = torch.arange(length)
             kv[:, table[slot, at // page_size], :, at % page_size] = torch.randn(length, 2, kv_heads, head_dim)
         positions = np.concatenate([np.arange(length - count, length) for _, count, length in rows])
-        q, kv = torch.randn(len(positions), heads, head_dim).to(device, dtype), kv.to(device, stored)
+        q, kv = torch.randn(len(positions), heads, head_dim).to(device, dtype), kv.to(device, variant.kv_dtype)
         wide, total = schedule.wide_items, len(schedule.items)
         arrays = [0, wide, total], schedule.items, schedule.part_starts, positions, table
         tensors = [torch.as_tensor(x).to(device, torch.int32) for x in arrays]
-        work = WorkList(*tensors, WorkSize(wide + 1, total - wide + 1, schedule.size.parts))
+        work = WorkList(*tensors, WorkSize(wide + 1, total - wide + has_narrow_kernel, schedule.size.parts))
         trees = [
             [draw.randrange(n) for n in range(1, count)] if seed % 2 and count <= 64 else [] for _, count, _ in rows
         ]
@@ -142,21 +176,21 @@ def test_work_list_equals_plain_attention(triton_kernels, device, dtype, assert_
             work = replace(work, skips=torch.tensor(sum(skips, []), device=device))
         assert all(np.less_equal(schedule.size, planner.largest_size(len(q), len(rows))))
 
-        attention = attention_of(kernels, triton_kernels, variant)
         kv = (kv[0], kv[0, ..., :latent]) if latent else kv
         expected = plain_attention(q, kv, rows, window, trees, cap, sinks)
-        assert_near(attention(q, *kv, 0.3, window, work, cap, sinks), expected)
-    assert shared_spans
+        gates = torch.rand(expected.shape).to(device, dtype) if gated else None
+        actual = attention(q, *kv, 0.3, window, work, cap, sinks, gates=gates)
+        assert_near(actual, expected * gates if gated else expected)
+    assert shared_spans or planner.wide.tokens == 1  # a tile of one token gains nothing by a span
 
 
-@pytest.mark.parametrize("kernels", ["reference", "triton", pytest.param("chosen", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("kernels", KERNELS)
 def test_tokens_at_their_rows_last_place_see_the_whole_row(triton_kernels, device, dtype, assert_near, kernels):
     torch.manual_seed(0)
     counts, page_size = np.array([600, 1, 9]), 64
     table = torch.arange(30, dtype=torch.int32).view(3, 10)
     q, kv = torch.randn(610, 1, 64).to(device, dtype), torch.randn(2, 30, 1, page_size, 64).to(device, dtype)
-    variant = AttentionVariant(device, dtype, dtype, 1, 1, 64, page_size)
-    planner = choose_backend(variant).planner(variant) if kernels == "chosen" else Planner.for_device(device, 1, 1)
+    planner, attention = kernel_under_test(kernels, triton_kernels, Shape(1, 1, 64, page_size).variant(device, dtype))
     assert planner.wide.tokens < counts[0]
     schedule = replace(planner, causal=False).plan(np.arange(3), counts, counts, [0, 0, 0])
     bounds = [0, schedule.wide_items, len(schedule.items)]
@@ -167,15 +201,31 @@ def test_tokens_at_their_rows_last_place_see_the_whole_row(triton_kernels, devic
     for queries, pages in zip(q[:, 0].double().split(counts.tolist()), table.tolist()):
         k, v = kv[:, pages].flatten(1, 3)[:, : len(queries)].double()
         expected.append((queries @ k.T * 0.3).softmax(-1) @ v)
-    attention = attention_of(kernels, triton_kernels, variant)
     assert_near(attention(q, *kv, 0.3, None, work), torch.cat(expected)[:, None])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [1, 100])
+def test_fp8_cache_stays_accurate_at_128k_keys(triton_kernels, device, assert_near, tokens):
+    torch.manual_seed(0)
+    length, shape = 1 << 17, Shape(12, 2, 256, 64, fp8=True)
+    planner, attention = kernel_under_test("chosen", triton_kernels, shape.variant(device, torch.bfloat16))
+    # Values with a mean make the sums grow, which is where a short accumulator loses the late terms.
+    kv = (torch.randn(2, length // 64, 2, 64, 256, device=device) + 1).to(torch.float8_e4m3fn)
+    q = torch.randn(tokens, 12, 256, device=device, dtype=torch.bfloat16) / 5
+    rows = [(list(range(length // 64)), tokens, length)]
+    schedule = plan(planner, rows, 64, slack=0)
+    arrays = schedule.bounds, schedule.items, schedule.part_starts, np.arange(length - tokens, length), [rows[0][0]]
+    work = WorkList(*(torch.as_tensor(x).to(device, torch.int32) for x in arrays), schedule.size)
+    expected = plain_attention(q, kv.float(), rows, None, [[]], None, None)
+    assert_near(attention(q, *kv, 0.3, None, work), expected)
 
 
 def keys_read(schedule):
     return int((schedule.items[:, Item.END] - schedule.items[:, Item.START]).sum())
 
 
-H100 = Planner(Lane(32, 16, 256), Lane(4, 48, 96), 2048)
+H100 = Planner(Lane(32, 16, 256, many_waves=12), Lane(4, 48, 96), 2048)
 
 
 def test_each_of_several_nested_prefixes_is_read_once():
@@ -198,6 +248,18 @@ def test_rows_that_share_nothing_get_one_item_each_and_no_merge():
 def test_one_long_row_is_split_across_the_device():
     schedule = H100.plan(np.arange(1), np.ones(1, int), np.array([16384]), [0])
     assert len(schedule.items) >= 24 and keys_read(schedule) == 16384
+
+
+@pytest.mark.parametrize("chunk", [1, 100, 300, 530, 1100, 2100])
+@pytest.mark.parametrize("prefix", [0, 12288])
+def test_blocks_end_together_whatever_the_chunk(chunk, prefix):
+    """Eleven rows decode beside a chunk. Blocks take the items in order, each when it is free."""
+    counts, ends = np.array([1] * 11 + [chunk]), np.arange(20_000, 56_000, 3000)
+    schedule = replace(H100, all_wide_from=0).plan(np.arange(12), counts, ends, [0] + [prefix] * 11)
+    loads = np.zeros(H100.wide.capacity)
+    for item in schedule.items:
+        loads[loads.argmin()] += item[Item.END] - item[Item.START] + H100.wide.overhead
+    assert loads.max() < 1.02 * loads.mean()
 
 
 @pytest.mark.parametrize("causal", [True, False])

@@ -9,9 +9,18 @@ import pytest
 import torch
 
 from banyan_kernel import tuning
-from banyan_kernel.cuda import nvrtc, tiled_matmul
+from banyan_kernel.cuda import nvrtc, paged_attention, tiled_matmul
 
 MAX_SPILLED_BYTES = 64  # a few scalars may spill, but no array of sums
+
+
+def attention_macros(heads, kv_heads, head_dim, latent_dim=None, fp8=False, window=None, capped=False, trees=False):
+    q = torch.empty(1, heads, head_dim, dtype=torch.bfloat16)
+    keys = torch.empty(1, kv_heads, 64, head_dim)
+    values = keys[..., :latent_dim]
+    tiles = paged_attention.tiling(head_dim, values.shape[3], fp8, tuning._tables()["sm90"].persistent.ring_bytes)
+    return paged_attention.macros(q, keys, values, tiles, window=window, capped=capped, trees=trees)
+
 
 # A kernel's macros, as its launcher gives them for some real model.
 KERNELS = {
@@ -28,7 +37,7 @@ KERNELS = {
     "route_few": dict(
         fp16=0, format=1, tokens=8, hidden=2048, experts=256, top_k=8, shared=1, softmax=1, normalize=1, warps=16,
     ),
-    "paged_attention": dict(fp16=0, kv_heads=8, group=4, head_dim=128, page_size=64, window=0, buffers=6, trees=0),
+    "paged_attention": attention_macros(32, 8, 128),
 }  # fmt: skip
 
 
@@ -56,6 +65,18 @@ def test_experts_compile_in_each_weight_format(weight_format, entry):
     tile = tuning._tables()["sm90"].experts[weight_format][entry].gate_up
     weight_format = tiled_matmul.Format[weight_format.upper()]
     assert_compiles_well("tiled_matmul", tiled_matmul.macros(tile, weight_format, torch.bfloat16, grouped=True))
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [
+        dict(heads=24, kv_heads=4, head_dim=256, fp8=True, window=1024, capped=True, trees=True),
+        dict(heads=20, kv_heads=1, head_dim=576, latent_dim=512),
+    ],
+    ids=["fp8", "mla"],
+)
+def test_attention_compiles_for_wide_heads(shape):
+    assert_compiles_well("paged_attention", attention_macros(**shape))
 
 
 def test_source_that_does_not_compile_is_reported_with_its_cause():

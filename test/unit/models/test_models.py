@@ -31,10 +31,8 @@ def logits_of(model, chunks=(25, 14, 1)):
     everywhere = torch.arange(len(PROMPT), dtype=torch.int32, device=device)
     for ids, positions in zip(PROMPT.int().to(device).split(chunks), everywhere.split(chunks)):
 
-        def attend(
-            q, keys, values, scale, window, cap=None, sinks=None, bias=None, behind=positions[:, None] - everywhere
-        ):
-            assert cap is None and sinks is None and bias is None
+        def attend(q, keys, values, scale, window, behind=positions[:, None] - everywhere, **options):
+            assert all(option is None for option in options.values())
             k, v = (
                 x.transpose(1, 2).flatten(0, 1).repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (keys, values)
             )

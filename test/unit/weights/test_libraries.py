@@ -15,7 +15,6 @@ from banyan.settings.config import ModelConfig, StartupError
 from banyan_kernel.weights import Foreign, Fp8
 from checkpoints import load_reference, write_checkpoint
 from models.test_models import PROMPT, load, logits_of
-from models.variants import DEEPSEEK
 from runner.driving import configure, conversations, generate, tokens_of
 
 CPU = torch.device("cpu")
@@ -159,9 +158,8 @@ def test_model_that_pools_is_quantized_too(llama):
     [
         ("llama", WIDE, {"torchao_config": "int8wo"}),
         ("llama", {}, {"model_impl": "transformers"}),
-        ("deepseek_v3", DEEPSEEK, {}),
     ],
-    ids=["torchao", "fallback", "latent"],
+    ids=["torchao", "fallback"],
 )
 def test_compiled_model_writes_the_same_tokens(family, settings, flags, tmp_path):
     if "torchao_config" in flags:

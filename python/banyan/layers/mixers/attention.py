@@ -108,12 +108,10 @@ class Attention:
 
     def __call__(self, x: Tensor | Normed, batch: ForwardBatch, output: Accumulator) -> None:
         queries = self.store(x, batch)
+        gates = None
         if self.spec.gated:
             queries, gates = queries
-            attended = self._attend(queries, batch).mul_(gates)
-        else:
-            attended = self._attend(queries, batch)
-        self.output(attended.flatten(1), output)
+        self.output(self._attend(queries, gates, batch).flatten(1), output)
 
     def store(self, x: Tensor | Normed, batch: ForwardBatch) -> Tensor:
         """Stores the tokens' keys and values. Returns their queries, stacked on their gates if they have any."""
@@ -134,7 +132,7 @@ class Attention:
         )
         return self.qkv(x, rope)
 
-    def _attend(self, queries: Tensor, batch: ForwardBatch) -> Tensor:
+    def _attend(self, queries: Tensor, gates: Tensor | None, batch: ForwardBatch) -> Tensor:
         spec = self.spec
         cache = batch.kv(self.cache_index)
         attended = cache.attend(
@@ -146,6 +144,7 @@ class Attention:
             cap=spec.cap,
             sinks=self.sinks,
             bias=batch.attention_bias if spec.relative_bias else None,
+            gates=gates,
         )
         scales = self._scales(cache)
         return attended if scales is None else attended.mul_(scales[1])

@@ -137,7 +137,7 @@ class TransformersModel:
         backend = PortableAttention()
         schedule = backend.planner(variant).plan(np.array([0]), np.array([len(positions)]), np.array([end]), [0])
         ints = partial(torch.tensor, dtype=torch.int32, device=kv.device)
-        bounds = ints([0, schedule.wide_items, len(schedule.items)])
+        bounds = ints(schedule.bounds)
         work = WorkList(bounds, ints(schedule.items), ints(schedule.part_starts), positions, ints([[0]]), schedule.size)
         return KVCache(kv[0], kv[1], positions, partial(backend.run, work=work))
 

@@ -54,7 +54,8 @@ class CacheGroups:
                 self.all.append(StateGroup(group, pool, slots, buffer, limits, rerun))
 
     def variant(self, group: GroupLayout) -> AttentionVariant:
-        return attention_variant([self.pool.layout.caches[index] for index in group.held], self.pool)
+        layout = self.pool.layout
+        return attention_variant([layout.caches[index] for index in group.held], layout, self.pool.device)
 
     def _layers(self, group: GroupLayout) -> dict[int, LayerPages]:
         layers = {}

@@ -2,14 +2,16 @@
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from banyan.protocol.cache_spec import CacheSpec, Window
 from banyan.protocol.plan import StepPlan
 from banyan.protocol.sizes import cdiv
-from banyan.runner.caches.layout import GroupLayout
+from banyan.runner.caches.layout import CacheLayout, GroupLayout
 from banyan.runner.caches.pool import DevicePool
 from banyan.runner.slots import PageTable, SlotTable
+from banyan_kernel.attention.backends import choose_backend
 from banyan_kernel.attention.variant import AttentionVariant
 
 
@@ -52,21 +54,28 @@ class PagedKV:
         return self.planes[lane, within]
 
 
-def attention_variant(caches: list[CacheSpec], pool: DevicePool) -> AttentionVariant:
+def attention_variant(caches: list[CacheSpec], layout: CacheLayout, device: torch.device) -> AttentionVariant:
     """What one kernel must support to serve all these caches, which are of one group."""
     traits = [cache.attention for cache in caches if cache.attention]
     kv_heads, head_dim = caches[0].tensors[0].shape
     return AttentionVariant(
-        device=pool.device,
-        dtype=pool.layout.dtypes.model,
-        kv_dtype=pool.layout.dtypes.kv,
+        device=device,
+        dtype=layout.dtypes.model,
+        kv_dtype=layout.dtypes.kv,
         heads=traits[0].heads,
         kv_heads=kv_heads,
         head_dim=head_dim,
-        page_size=pool.layout.page_size,
+        page_size=layout.page_size,
         latent_dim=traits[0].latent_dim,
+        expanded_dims=traits[0].expanded_dims,
         window=any(isinstance(cache.retention, Window) for cache in caches),
         soft_cap=any(each.soft_cap for each in traits),
         sinks=any(each.sinks for each in traits),
         bias=any(each.bias for each in traits),
     )
+
+
+def attention_workspace_bytes(layout: CacheLayout, device: torch.device) -> int:
+    """What the attention kernels keep beside the pool. Layers with the same heads share it."""
+    variants = {attention_variant([cache], layout, device) for cache in layout.caches if cache.attention}
+    return sum(choose_backend(variant).workspace_bytes(variant) for variant in variants)

@@ -48,7 +48,7 @@ class DraftSource:
             return cls(NgramDrafter(), shapes)
         assert pool.layout.draft is not None
         kv = PagedKV(pool.layout.draft, pool, slots)
-        variant = attention_variant([head.cache], pool)
+        variant = attention_variant([head.cache], pool.layout, pool.device)
         backend = choose_backend(variant)
         [(_, keys, values)] = kv.layers.values()
         drafter = EagleDrafter(head, DraftKV(keys, values, backend), shapes, limits.rows, limits.tokens)

@@ -1,0 +1,164 @@
+"""MLA's long chunks attend to keys and values that are expanded from the latents, in a workspace.
+
+In the latent space a score and its value cost over twice the arithmetic. Expanding a key costs about as much as 400
+queries against it, so a row with more new tokens than that gains. The work list has two more kinds of item for such
+rows, and so one captured graph serves any mix of them:
+
+- An expanded row says that a slot's keys go to the workspace's pages START:END.
+- An expanded tile is an item over the workspace. Its SLOT is the first page of its row, and it is never cut.
+"""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass, fields, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from banyan_kernel.attention.variant import AttentionVariant
+from banyan_kernel.attention.worklist import NO_WORK, Ints, Item, Lane, Planner, Schedule, WorkList, WorkSize, ordinals
+from banyan_kernel.devices import kernels_for
+from banyan_kernel.mla import Expansion
+
+PAGE_SIZE = 128  # in the workspace
+LEAST_TOKENS = 384  # a row with fewer is never expanded, so graphs for smaller steps launch nothing for it
+
+
+def workspace_pages(workspace_bytes: int, heads: int, key_dim: int, value_dim: int) -> int:
+    return workspace_bytes // (heads * PAGE_SIZE * (key_dim + value_dim) * 2)
+
+
+@dataclass(frozen=True)
+class Costs:
+    """Multiplications for one key and one head."""
+
+    latent: int  # with one query
+    expanded: int  # with one query
+    expanding: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExpandingPlanner(Planner):
+    expanded: Lane
+    costs: Costs
+    workspace_pages: int
+
+    @classmethod
+    def around(cls, latent: Planner, expanded: Lane, variant: AttentionVariant, workspace_bytes: int) -> "Planner":
+        assert variant.latent_dim is not None and variant.expanded_dims is not None
+        own_width = sum(variant.expanded_dims)
+        rotary = variant.head_dim - variant.latent_dim
+        costs = Costs(variant.head_dim + variant.latent_dim, own_width, variant.latent_dim * (own_width - rotary))
+        pages = workspace_pages(workspace_bytes, variant.heads, *variant.expanded_dims)
+        inherited = {field.name: getattr(latent, field.name) for field in fields(Planner)}
+        return cls(**inherited, expanded=expanded, costs=costs, workspace_pages=pages)
+
+    def largest_size(self, tokens: int, rows: int) -> WorkSize:
+        return super().largest_size(tokens, rows)._replace(expanded_items=self._most_expanded_items(tokens))
+
+    def usual_sizes(self, tokens: int, rows: int) -> list[WorkSize]:
+        most = self._most_expanded_items(tokens)
+        return [size._replace(expanded_items=most) for size in super().usual_sizes(tokens, rows)]
+
+    def _most_expanded_items(self, tokens: int) -> int:
+        rows = tokens // LEAST_TOKENS
+        return tokens // self.expanded.tokens + 2 * rows if rows else 0
+
+    def plan(self, slots: Ints, counts: Ints, ends: Ints, shared: list[int]) -> Schedule:
+        expands = self._choose_rows(counts, ends)
+        if not expands.any():
+            return super().plan(slots, counts, ends, shared)
+        latent = self._plan_others(slots, counts, ends, shared, expands)
+
+        rows = np.full((expands.sum(), len(Item)), -1, np.int64)
+        pages = _pages(ends[expands])
+        rows[:, Item.FIRST_TOKEN] = (counts.cumsum() - counts)[expands]
+        rows[:, Item.TOKENS] = counts[expands]
+        rows[:, Item.SLOT] = slots[expands]
+        rows[:, Item.START] = pages.cumsum() - pages
+        rows[:, Item.END] = pages.cumsum()
+        tiles = self._expanded_tiles(rows, ends[expands])
+        items = np.concatenate([latent.items, tiles, rows])
+        return latent._replace(items=items, expanded_tiles=len(tiles), expanded_rows=len(rows))
+
+    def _choose_rows(self, counts: Ints, ends: Ints) -> Ints:
+        """Marks the rows that gain by expansion, as far as the workspace holds them. The longest chunks come first."""
+        expands = np.zeros(len(counts), bool)
+        free_pages = self.workspace_pages
+        for row in sorted(np.flatnonzero(counts >= LEAST_TOKENS), key=lambda row: -counts[row]):
+            pages = int(_pages(ends[row]))
+            if pages <= free_pages and self._gains(int(counts[row]), int(ends[row])):
+                expands[row] = True
+                free_pages -= pages
+        return expands
+
+    def _gains(self, count: int, end: int) -> bool:
+        keys_seen = end - count // 2  # by a token, on average
+        wave = self.expanded.capacity * self.expanded.tokens
+        padded_count = count + -count % wave  # expanded tiles are not cut, so their last wave takes its whole time
+        expanded = end * self.costs.expanding + padded_count * keys_seen * self.costs.expanded
+        return expanded < count * keys_seen * self.costs.latent
+
+    def _plan_others(self, slots: Ints, counts: Ints, ends: Ints, shared: list[int], expands: Ints) -> Schedule:
+        """Plans the rows that stay in the latent space, as if they were alone, and gives them back their tokens."""
+        part_starts = np.zeros(counts.sum() + 1, np.int64)
+        stays = ~expands
+        if not stays.any():
+            return NO_WORK._replace(part_starts=part_starts)
+        adjacent_shared = np.array(shared) * np.roll(stays, 1)  # a span's tokens have to be adjacent
+        schedule = super().plan(slots[stays], counts[stays], ends[stays], adjacent_shared[stays].tolist())
+        tokens = np.flatnonzero(stays.repeat(counts))
+        schedule.items[:, Item.FIRST_TOKEN] = tokens[schedule.items[:, Item.FIRST_TOKEN]]
+        part_starts[tokens + 1] = np.diff(schedule.part_starts)
+        return schedule._replace(part_starts=part_starts.cumsum())
+
+    def _expanded_tiles(self, rows: Ints, ends: Ints) -> Ints:
+        size = self.expanded.tokens
+        tiles_in_row = (rows[:, Item.TOKENS] + size - 1) // size
+        tiles = rows.repeat(tiles_in_row, 0)
+        before = ordinals(tiles_in_row) * size
+        after = np.maximum(tiles[:, Item.TOKENS] - before - size, 0)
+        tiles[:, Item.FIRST_TOKEN] += before
+        tiles[:, Item.TOKENS] -= before + after
+        tiles[:, Item.SLOT] = tiles[:, Item.START]
+        tiles[:, Item.START] = 0
+        tiles[:, Item.END] = ends.repeat(tiles_in_row) - after
+        return tiles[np.argsort(-tiles[:, Item.END], kind="stable")]
+
+
+def _pages(keys: Ints) -> Ints:
+    return (keys + PAGE_SIZE - 1) // PAGE_SIZE
+
+
+def attend_expanded(
+    attend: Callable[..., Tensor],
+    absorbed: Tensor,
+    rows: Tensor,
+    scale: float,
+    work: WorkList,
+    expansion: Expansion,
+    out: Tensor,
+    workspace_bytes: int,
+) -> None:
+    """Fills `out` at the tokens of expanded rows. `absorbed` has the rotated part of their queries."""
+    rank = expansion.weight.shape[2]
+    q = torch.cat([expansion.queries, absorbed[..., rank:]], 2)
+    _, heads, key_dim = q.shape
+    keys, values, page_table = _workspace(workspace_bytes, heads, key_dim, out.shape[2], q.dtype, q.device)
+    kernels_for(q).expand_latents(rows, expansion.weight, work, keys, values)
+    size = WorkSize(work.size.expanded_items, narrow_items=0, parts=0)
+    tiles = replace(work, bounds=work.bounds[2:], pages=page_table, size=size, skips=None)
+    attend(q, keys, values, scale, None, tiles, out=out)
+
+
+@functools.cache
+def _workspace(
+    size: int, heads: int, key_dim: int, value_dim: int, dtype: torch.dtype, device: torch.device
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Keys, values, and a page table whose row s counts up from s. Graphs and eager steps share them."""
+    pages = workspace_pages(size, heads, key_dim, value_dim)
+    keys = torch.empty(pages, heads, PAGE_SIZE, key_dim, dtype=dtype, device=device)
+    values = torch.empty(pages, heads, PAGE_SIZE, value_dim, dtype=dtype, device=device)
+    page_table = torch.arange(2 * pages, dtype=torch.int32, device=device).unfold(0, pages, 1)
+    return keys, values, page_table

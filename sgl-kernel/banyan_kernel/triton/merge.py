@@ -1,0 +1,53 @@
+"""Merges attention's partial results by their log-sums, which are in base 2.
+
+A few tokens have many parts each, and latency bounds their merge. Many tokens have few, and instructions bound it.
+"""
+
+import math
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from banyan_kernel.triton.launch import chained, release, wait
+
+NOTHING = tl.constexpr(-1e30)  # the peak score of a row that has seen no key: finite, so that differences are
+
+
+def merge(out: Tensor, partials: Tensor, log_sums: Tensor, part_starts: Tensor) -> None:
+    """Fills `out` [tokens, heads, head_dim] at the tokens that have parts."""
+    tokens, heads, head_dim = out.shape
+    arguments = out, partials, log_sums, part_starts, heads, head_dim
+    bundle = math.gcd(heads, 4)
+    block_dim = triton.next_power_of_2(head_dim)
+    grid = tokens, heads // bundle, 1
+    _merge[grid](*arguments, BUNDLE=bundle, DIM=block_dim, PARTS=8 if tokens <= 8 else 2, num_warps=2, **chained(out))
+
+
+@triton.jit
+def _merge(
+    out: tl.tensor, partials: tl.tensor, log_sums: tl.tensor, part_starts: tl.tensor,
+    HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, BUNDLE: tl.constexpr, DIM: tl.constexpr, PARTS: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:  # fmt: skip
+    """A block takes a bundle of whole heads."""
+    release(CHAINED)
+    token = tl.program_id(0)
+    start, end = tl.load(part_starts + token), tl.load(part_starts + token + 1)
+    if start == end:
+        if token == 0:
+            wait(CHAINED)
+        return
+    wait(CHAINED)
+    head, element = tl.program_id(1) * BUNDLE + tl.arange(0, BUNDLE)[:, None], tl.arange(0, DIM)[None, :]
+    result = tl.zeros([BUNDLE, DIM], tl.float32)
+    peak, mass = tl.full([BUNDLE, 1], NOTHING, tl.float32), tl.zeros([BUNDLE, 1], tl.float32)
+    for first in range(start, end, PARTS):
+        for offset in tl.static_range(PARTS):  # unrolled, so that the loads are in flight together
+            row, real = tl.cast(first + offset, tl.int64) * HEADS + head, first + offset < end
+            log_sum = tl.load(log_sums + row, real, -float("inf"))
+            partial = tl.load(partials + row * HEAD_DIM + element, real & (element < HEAD_DIM), 0.0).to(tl.float32)
+            higher = tl.maximum(peak, log_sum)
+            weight, fade = tl.exp2(log_sum - higher), tl.exp2(peak - higher)
+            result, peak, mass = result * fade + partial * weight, higher, mass * fade + weight
+    tl.store(out + (token.to(tl.int64) * HEADS + head) * HEAD_DIM + element, result / mass, element < HEAD_DIM)
