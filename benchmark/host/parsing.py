@@ -7,6 +7,7 @@ import argparse
 import json
 import time
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from banyan.chat.calls import CallRules
@@ -15,7 +16,7 @@ from banyan.chat.events import collect
 from banyan.chat.formats import Frame
 from banyan.chat.model import ChatModel
 from banyan.chat.named_formats import CALL_FORMATS
-from banyan.chat.parser import Parser, Syntax
+from banyan.chat.parser import ReplyParser, Syntax
 from banyan.chat.tool_text import write_calls
 from banyan.settings.config import ChatConfig, ModelConfig
 from banyan.text.tokenizer import Tokenizer
@@ -36,22 +37,23 @@ def least_seconds(work, repeats=REPEATS):
     return min(times)
 
 
+def tokens_of(tokenizer, output):
+    starts = sorted({start for start, _ in tokenizer.backend.encode(output, add_special_tokens=False).offsets} | {0})
+    return [output[start:end] for start, end in zip(starts, [*starts[1:], len(output)])]
+
+
+def parse(new_parser, pieces):
+    parser = new_parser()
+    return [event for piece in pieces for event in parser.feed(piece)] + parser.finish()
+
+
 def per_token(tokenizer, calls, output, arguments):
     """Feeds the output a token at a time. Markup is spelled out, which is the slower way to match it."""
-    starts = sorted({start for start, _ in tokenizer.backend.encode(output, add_special_tokens=False).offsets} | {0})
-    pieces = [output[start:end] for start, end in zip(starts, [*starts[1:], len(output)])]
+    pieces = tokens_of(tokenizer, output)
     syntax = replace(Syntax.of(calls, None, Frame(), {}), calls=CallRules(calls, {"write": SCHEMA}))
-    events = []
-
-    def parse():
-        parser = Parser(syntax)
-        events.clear()
-        for piece in pieces:
-            events.extend(parser.feed(piece))
-        events.extend(parser.finish())
-
-    seconds = least_seconds(parse)
-    [block] = collect(events)
+    run = partial(parse, partial(ReplyParser, syntax), pieces)
+    seconds = least_seconds(run)
+    [block] = collect(run())
     assert json.loads(block.arguments) == arguments if arguments else block.text == output
     return seconds / len(pieces) * 1e6
 
@@ -78,6 +80,39 @@ def parsing(tokenizer):
         print(f"| {name} |", " | ".join(f"{cost:.1f}" for cost in costs), "|")
 
 
+def repeating(tokenizer):
+    """Outputs that keep the parser in doubt. Its time is linear if ten times the length costs the same a token."""
+    value = "</think><tool_call>\n<function=write>\n<parameter=text>\n"
+    cases = [
+        ("End tags in a value", "qwen3_8", value, "a\n</function>\n</tool_call>\n"),
+        ("Start tags in a value", "qwen3_8", value, "a\n<parameter=rows>\n"),
+        (
+            "Calls with no end tag",
+            "qwen3_8",
+            "</think>",
+            value.removeprefix("</think>") + "a\n</function>\n</tool_call>b",
+        ),
+        (
+            "Calls drafted in reasoning",
+            "qwen3_8",
+            "",
+            "So <tool_call>\n<function=write>\n</function>\n</tool_call> no. ",
+        ),
+        ("Openers in reasoning", "qwen3_8", "", "<tool_call>"),
+        ("Headers with no end", "gptoss", "", "<|channel|>commentary to"),
+        ("Calls with no name", "gemma4", "", "call:wr "),
+    ]
+    print("\n| µs a token | 300 times | 3,000 times | 3,000 times, fed whole |", "|---" * 4 + "|", sep="\n")
+    for label, template, start, piece in cases:
+        config = ChatConfig(chat_template=str(ROOT / f"test/data/templates/{template}.jinja"))
+        conversation = Conversation([Message("user", [Text("Go.")])], [Tool("write", None, SCHEMA)])
+        new_parser = ChatModel(config, tokenizer, 0).prepare(conversation).new_parser
+        short, long = (tokens_of(tokenizer, start + piece * count) for count in (300, 3000))
+        runs = [(short, len(short)), (long, len(long)), (["".join(long)], len(long))]
+        costs = [least_seconds(partial(parse, new_parser, pieces)) / count * 1e6 for pieces, count in runs]
+        print(f"| {label} |", " | ".join(f"{cost:.1f}" for cost in costs), "|")
+
+
 def preparing(tokenizer):
     def conversation(number, **fields):
         """Built anew each time, as a request's body is."""
@@ -101,4 +136,5 @@ if __name__ == "__main__":
     flags.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     loaded = Tokenizer.load(ModelConfig(model_path=flags.parse_args().tokenizer))
     parsing(loaded)
+    repeating(loaded)
     preparing(loaded)

@@ -12,7 +12,7 @@ from banyan.chat.value_grammar import COMMA, WALKED_KEYWORDS, NotWalked, ValueGr
 from banyan.grammar import lark
 from banyan.grammar.compiler import GrammarError
 from banyan.grammar.keywords import Schema
-from banyan.grammar.lark import Part, Rule
+from banyan.grammar.lark import Nonterminal, Part
 
 _TAGGED_KEY = r'[^\s<>"](?:[^\n<>"]*[^\s<>"])?'
 _PYTHON_WORDS: dict[Part, str] = {"true": "True", "false": "False", "null": "None"}
@@ -20,7 +20,7 @@ _PYTHON_WORDS: dict[Part, str] = {"true": "True", "false": "False", "null": "Non
 _CONTAINER_STARTS = {"array": r"""[\[(][\s\]"'\[{(\d.+\-tfnTFN)]""", "object": r"""\{[\s}"']"""}
 
 
-def arguments_grammar(grammar: lark.Grammar, markup: Markup, pairs: Pairs | None, parameters: Schema) -> Rule:
+def arguments_grammar(grammar: lark.Grammar, markup: Markup, pairs: Pairs | None, parameters: Schema) -> Nonterminal:
     if pairs is None:
         return ValueGrammar(grammar, markup, parameters, "json").value(parameters)
     if pairs.values == "elements":
@@ -38,13 +38,13 @@ class _PairsGrammar:
         notation = pairs if pairs.values == "quoted" else None
         self._values = ValueGrammar(grammar, markup, parameters, notation or ("python" if is_python else "json"))
 
-    def arguments(self) -> Rule:
+    def arguments(self) -> Nonterminal:
         options = self._values.options(self._parameters)
         if not options or any("enum" in option or "const" in option for option in options):
             raise GrammarError("in this model's format, the parameters must be an object schema.")
         return any_of([self._members(option) for option in options])
 
-    def _members(self, schema: Schema) -> Rule:
+    def _members(self, schema: Schema) -> Nonterminal:
         pairs = self._pairs
         if pairs.values == "quoted":
             return self._values.members(schema, self._values.member, pairs.separator)
@@ -58,7 +58,7 @@ class _PairsGrammar:
     def _spelled(self, literal: str) -> list[Part]:
         return spelled(literal, self._markup)
 
-    def _keyword_argument(self, key: str | list[str], schema: Any) -> Rule:
+    def _keyword_argument(self, key: str | list[str], schema: Any) -> Nonterminal:
         if isinstance(key, str) and not PYTHON_KEY.fullmatch(key):
             raise GrammarError(f"this model's format cannot write the key {key!r}.")
         head = [self._values.bare_key(key, PYTHON_KEY.pattern), self._pairs.key_end]
@@ -79,7 +79,7 @@ class _PairsGrammar:
             ways.append([quote, lark.intersection([*(text_limits(schema) or [lark.ANY_TEXT]), limit]), quote])
         return ways
 
-    def _tagged(self, key: str | list[str], schema: Any) -> Rule:
+    def _tagged(self, key: str | list[str], schema: Any) -> Nonterminal:
         pairs = self._pairs
         if isinstance(key, str) and (key != key.strip() or not key or not set(key).isdisjoint('<>"\n')):
             raise GrammarError(f"this model's format cannot write the key {key!r}.")

@@ -10,7 +10,7 @@ from banyan.chat.value_grammar import ValueGrammar, any_of
 from banyan.grammar import lark
 from banyan.grammar.compiler import GrammarError
 from banyan.grammar.keywords import Schema
-from banyan.grammar.lark import Part, Rule
+from banyan.grammar.lark import Nonterminal, Part
 
 _KEY = r"[\w.:-]+"
 
@@ -22,12 +22,12 @@ class ElementGrammar:
         self._pairs = pairs
         self._parameters = parameters
         self._values = ValueGrammar(grammar, markup, parameters, "json")
-        self._containers: dict[tuple[int, str], Rule] = {}  # by the identity of a schema within the parameters
+        self._containers: dict[tuple[int, str], Nonterminal] = {}  # by the identity of a schema within the parameters
 
-    def arguments(self) -> Rule:
+    def arguments(self) -> Nonterminal:
         return any_of([self._container(option, "object") for option in self._values.options(self._parameters)])
 
-    def _container(self, schema: Schema, kind: str) -> Rule:
+    def _container(self, schema: Schema, kind: str) -> Nonterminal:
         if (id(schema), kind) not in self._containers:
             rule = self._containers[id(schema), kind] = self._grammar.declare()
             if kind == "object":
@@ -38,7 +38,7 @@ class ElementGrammar:
             self._grammar.define(rule, body)
         return self._containers[id(schema), kind]
 
-    def _element(self, key: str | list[str], schema: Any) -> Rule:
+    def _element(self, key: str | list[str], schema: Any) -> Nonterminal:
         pairs = self._pairs
         if isinstance(key, str) and not key.translate(dict.fromkeys(map(ord, "_.:-"), "a")).isalnum():
             raise GrammarError(f"this model's format cannot write the key {key!r}.")

@@ -15,7 +15,7 @@ from banyan.chat.conversation import Block, Message, Reasoning, Text, ToolCall, 
 from banyan.chat.formats import CallFormat
 from banyan.chat.learning.shapes import CallShape, Shapes
 from banyan.chat.learning.trials import with_reasoning
-from banyan.chat.marks import Marks
+from banyan.chat.marks import PromptMarks
 from banyan.chat.template import Json, as_parts
 from banyan.chat.tool_text import write_calls, write_result
 from banyan.frontend.json_limits import excess
@@ -84,7 +84,7 @@ class History:
         self._shapes = shapes
         self._format = calls
 
-    def arrange(self, messages: list[Message], tool_listing: str, awaits_reply: bool, marks: Marks) -> list[Json]:
+    def arrange(self, messages: list[Message], tool_listing: str, awaits_reply: bool, marks: PromptMarks) -> list[Json]:
         """The messages for the template. `tool_listing` joins the system message."""
         turns = self._pair_results(messages)
         _fill_missing_results(turns, awaits_reply)
@@ -219,7 +219,7 @@ class History:
             completed.append(turn)
         return completed
 
-    def _messages(self, turn: _Turn, marks: Marks) -> list[Json]:
+    def _messages(self, turn: _Turn, marks: PromptMarks) -> list[Json]:
         message: Json = {"role": turn.role, "content": turn.text}
         if turn.name:
             message["name"] = turn.name
@@ -234,7 +234,7 @@ class History:
         ]
         return [*self._calling_messages(turn, message, self._shapes.calls, marks), *results]
 
-    def _calling_messages(self, turn: _Turn, message: Json, shape: CallShape, marks: Marks) -> list[Json]:
+    def _calling_messages(self, turn: _Turn, message: Json, shape: CallShape, marks: PromptMarks) -> list[Json]:
         calls = [shape.style.call(call.id, call.name, _shown_arguments(call, shape)) for call in turn.calls]
         calling = message | {"content": shape.style.no_content, "tool_calls": calls}
         reasoning_key = self._shapes.reasoning_key

@@ -23,7 +23,7 @@ def disguise_tags(message: Json) -> Json:
     return {key: disguised(value) for key, value in message.items()}
 
 
-class Marks:
+class PromptMarks:
     """The marks of one rendering."""
 
     def __init__(self) -> None:

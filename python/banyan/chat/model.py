@@ -16,7 +16,7 @@ from banyan.chat.history import without_media
 from banyan.chat.learning.dialect import learn_dialect
 from banyan.chat.media import Attachments, media_of
 from banyan.chat.named_formats import CALL_FORMATS, REASONING_FORMATS, SMOLLM2, F, NamedFormat, named
-from banyan.chat.parser import Parser, ParserState, Syntax
+from banyan.chat.parser import ParserState, ReplyParser, Syntax
 from banyan.chat.prompt import OWN_VARIABLES, Prompter
 from banyan.chat.template import load_templates
 from banyan.chat.tool_grammar import ReplyRules
@@ -38,7 +38,7 @@ class ChatPrompt:
     reasoning_limits: Constraint | None  # the constraint, but for its grammar
     grammar: Recipe | None
     marker_ids: tuple[int, ...]  # for DetokenizerSettings.marker_ids
-    new_parser: Callable[[], Parser]  # one for each choice
+    new_parser: Callable[[], ReplyParser]  # one for each choice
     media: Sequence[Media | None] = ()  # for each placeholder in the text; None for one that a user typed
 
     @cached_property
@@ -127,7 +127,7 @@ class ChatModel:
             earlier_calls=sum(isinstance(b, ToolCall) for message in conversation.messages for b in message.blocks),
             exact=grammar is not None,
         )
-        new_parser = partial(Parser, replace(syntax, calls=rules if callable_tools else None))
+        new_parser = partial(ReplyParser, replace(syntax, calls=rules if callable_tools else None))
         marker_ids = tuple(syntax.markup.marker_ids.values())
         return ChatPrompt(text, limits, grammar, marker_ids, new_parser, attachments.media if attachments else ())
 
@@ -137,7 +137,7 @@ class ChatModel:
 
     def text_parser(
         self, tool_call_parser: str | None = None, reasoning_parser: str | None = None, tools: Sequence[Tool] = ()
-    ) -> Parser:
+    ) -> ReplyParser:
         """A parser for text that comes without token ids. None leaves a part unparsed; "auto" is the model's format."""
         calls = self._calls if tool_call_parser == "auto" else self._call_format(tool_call_parser, "tool_call_parser")
         reasoning = self._reasoning
@@ -149,7 +149,7 @@ class ChatModel:
             calls=CallRules(calls, {tool.name: tool.parameters for tool in tools}) if calls else None,
             start="reasoning" if reasoning and reasoning.implied else "turn",
         )
-        return Parser(syntax)
+        return ReplyParser(syntax)
 
     def _call_format(self, name: str | None, param: str) -> CallFormat | None:
         """Where a name means the template's own format, the template knows its spacing best."""

@@ -49,7 +49,7 @@ class Syntax:
         return cls(Markup(literals, tokens), CallRules(calls) if calls else None, reasoning, frame)
 
 
-class Parser:
+class ReplyParser:
     """The parser of one choice. Every split of an output gives the same blocks."""
 
     def __init__(self, syntax: Syntax | None = None) -> None:

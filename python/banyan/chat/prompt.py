@@ -9,7 +9,7 @@ from banyan.chat.history import History
 from banyan.chat.learning.shapes import Shapes
 from banyan.chat.learning.trials import Trials
 from banyan.chat.listings import Listings
-from banyan.chat.marks import Marks, disguise_tags
+from banyan.chat.marks import PromptMarks, disguise_tags
 from banyan.chat.media import Attachments
 from banyan.chat.shown_tools import ShownTools
 from banyan.chat.template import Json
@@ -43,7 +43,7 @@ class Prompter:
 
         def attempt(shapes: Shapes, disguised: bool) -> str:
             tools, listing = self._tools(conversation, shapes)
-            marks = Marks()
+            marks = PromptMarks()
             arranged = History(shapes, self._calls).arrange(
                 messages, listing, variables["add_generation_prompt"], marks
             )

@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from banyan.chat.conversation import Reasoning, Text, ToolCall
 from banyan.chat.events import End, Event, collect
-from banyan.chat.parser import Parser
+from banyan.chat.parser import ReplyParser
 from banyan.frontend.metrics import Origin
 from banyan.frontend.tokenizer_manager import TokenizerManager
 from banyan.protocol.messages import Finish, GenerateRequest, Output, RequestError, TokenLogprob, VersionSpan
@@ -30,7 +30,7 @@ class Usage:
 class Choice:
     """All that one choice has produced so far. Without a parser it has text and no events."""
 
-    def __init__(self, index: int, prompt_index: int, request: GenerateRequest, parser: Parser | None) -> None:
+    def __init__(self, index: int, prompt_index: int, request: GenerateRequest, parser: ReplyParser | None) -> None:
         self.index, self.prompt_index, self.request = index, prompt_index, request
         self.events: list[Event] = []
         self.token_ids: list[int] = []
@@ -99,14 +99,14 @@ class Choice:
             events = events + parser.finish(at_limit=output.finish.reason != "stop")
         self.events += events
 
-    def _feed(self, parser: Parser, text: str, markers: list[int] | None, tokens: int) -> list[Event]:
+    def _feed(self, parser: ReplyParser, text: str, markers: list[int] | None, tokens: int) -> list[Event]:
         was_reasoning = parser.in_reasoning
         events = parser.feed(text, markers)
         if was_reasoning or parser.in_reasoning:
             self.reasoning_tokens += tokens
         return events
 
-    def _feed_each_token(self, parser: Parser, text: str, markers: list[int], ends: list[int]) -> list[Event]:
+    def _feed_each_token(self, parser: ReplyParser, text: str, markers: list[int], ends: list[int]) -> list[Event]:
         """So that the count of reasoning tokens does not depend on how many tokens arrive together."""
         events, start = [], 0
         for end in ends:
@@ -138,7 +138,7 @@ class Reply:
         self,
         manager: TokenizerManager,
         prompts: list[list[GenerateRequest]],
-        new_parser: Callable[[], Parser] | None = None,
+        new_parser: Callable[[], ReplyParser] | None = None,
     ) -> None:
         numbered = [(prompt_index, request) for prompt_index, requests in enumerate(prompts) for request in requests]
         self.choices = [

@@ -11,7 +11,7 @@ from banyan.chat.parser import ParserState
 from banyan.chat.text_grammar import spelled
 from banyan.grammar import lark
 from banyan.grammar.compiler import GrammarError, combine
-from banyan.grammar.lark import Part, Rule
+from banyan.grammar.lark import Nonterminal, Part
 
 _SPACE = "[ \\t\\r\\n]*"
 
@@ -48,7 +48,9 @@ class _ReplyGrammar:
         for opening in openings:
             answer = opening + self._spelled("" if rules.start == "text" else rules.frame.answer)
             if not rules.required:
-                options.append(grammar.sequence([*answer, self._prose() if rules.answer is None else Rule("@answer")]))
+                options.append(
+                    grammar.sequence([*answer, self._prose() if rules.answer is None else Nonterminal("@answer")])
+                )
             if rules.calls and rules.tools:
                 has_prose = not rules.required and rules.answer is None and not rules.frame.answer
                 options.append(self._calls(rules.calls, rules.tools, [*opening, self._prose() if has_prose else ""]))
@@ -88,7 +90,7 @@ class _ReplyGrammar:
                 barred.append(_SPACE.join([*before, name, *map(lark.escape, words(lead(calls.name_end)))]))
         return lark.text_without(barred)
 
-    def _calls(self, calls: CallFormat, tools: Mapping[str, dict[str, Any]], before: list[Part]) -> Rule:
+    def _calls(self, calls: CallFormat, tools: Mapping[str, dict[str, Any]], before: list[Part]) -> Nonterminal:
         grammar = self._grammar
         # Beside a structured answer, only its opener can show that a call is one.
         bare = calls.bare and (self._rules.answer is None or self._rules.required)
@@ -97,7 +99,7 @@ class _ReplyGrammar:
         ends = {name: self._arguments(calls, name, schema) for name, schema in tools.items()}
         number = ":" + NUMBER_HOLE if calls.ids == "numbered" else ""
 
-        def call(before: list[Part], opening: str) -> Rule:
+        def call(before: list[Part], opening: str) -> Nonterminal:
             heads = [opening + calls.call_start + NAME_HOLE + number + calls.name_end, *calls.other_heads]
             options = [
                 grammar.sequence([*before, *spelled(head, self._markup, name), end])
@@ -123,7 +125,7 @@ class _ReplyGrammar:
         group = grammar.sequence([*opened_call(separator), *closing])
         return grammar.sequence([*first, *closing, lark.repeated(group), last])
 
-    def _arguments(self, calls: CallFormat, name: str, schema: dict[str, Any]) -> Rule:
+    def _arguments(self, calls: CallFormat, name: str, schema: dict[str, Any]) -> Nonterminal:
         """The arguments and the rest of the call."""
         if schema.get("type", "object") != "object":
             raise GrammarError("the parameters must be an object schema.")

@@ -16,7 +16,7 @@ from banyan.chat.tool_text import write_value
 from banyan.grammar import lark
 from banyan.grammar.compiler import GrammarError, for_arguments
 from banyan.grammar.keywords import NUMBER_KEYWORDS, STRING_KEYWORDS, UNENFORCED_KEYWORDS, Schema, rewritten
-from banyan.grammar.lark import Part, Rule, Terminal
+from banyan.grammar.lark import Nonterminal, Part, Terminal
 
 COMMA = lark.pattern(", ?")
 _COLON = lark.pattern(": ?")
@@ -47,7 +47,7 @@ class ValueGrammar:
         self._root = root
         self._quoted = notation if isinstance(notation, Pairs) else None
         self._python = notation == "python"
-        self._rules: dict[int, tuple[Any, Rule]] = {}  # by the schema's identity, which holding it keeps unique
+        self._rules: dict[int, tuple[Any, Nonterminal]] = {}  # by the schema's identity, which holding it keeps unique
         self._anything: Schema = {}
         self._visits = 0
 
@@ -72,7 +72,7 @@ class ValueGrammar:
         parts = [schemas.resolve(schema["$ref"], self._root)] if "$ref" in schema else schema["anyOf"]
         return [option for part in parts for option in self.options(part, depth + 1)]
 
-    def value(self, schema: Any) -> Rule:
+    def value(self, schema: Any) -> Nonterminal:
         if id(schema) not in self._rules:
             rule = self._grammar.declare()
             self._rules[id(schema)] = (schema, rule)
@@ -97,7 +97,9 @@ class ValueGrammar:
             return [["[", self._items(schema), "]"]]
         return [parts for value in ([None] if kind == "null" else [True, False]) for parts in self._literals(value)]
 
-    def members(self, schema: Schema, member: Callable[[str | list[str], Any], Rule], separator: Part) -> Rule:
+    def members(
+        self, schema: Schema, member: Callable[[str | list[str], Any], Nonterminal], separator: Part
+    ) -> Nonterminal:
         """An object's properties, in any order. `member` takes a key, or else the keys that another must not be."""
         required = list(dict.fromkeys(schema.get("required", [])))
         others = schema.get("additionalProperties", True)
@@ -114,7 +116,7 @@ class ValueGrammar:
         """A declared key, or any other that fits the regex."""
         return key if isinstance(key, str) else lark.without(lark.pattern(regex), key)
 
-    def _any_option(self, schema: Any) -> Rule:
+    def _any_option(self, schema: Any) -> Nonterminal:
         try:
             options = self.options(schema)
         except NotWalked:
@@ -132,7 +134,7 @@ class ValueGrammar:
                 rules += map(self._grammar.sequence, ways)
         return any_of(rules)
 
-    def _json(self, schema: Any) -> Rule:
+    def _json(self, schema: Any) -> Nonterminal:
         if '"$ref"' in json.dumps(schema):
             schema = {"$defs": {"root": rewritten(self._root, _rebase)}, "allOf": [rewritten(schema, _rebase)]}
         return self._grammar.json(for_arguments(schema))
@@ -154,7 +156,7 @@ class ValueGrammar:
             ways.append(["'", _single_quoted(schema), "'"])
         return ways
 
-    def member(self, key: str | list[str], schema: Any) -> Rule:
+    def member(self, key: str | list[str], schema: Any) -> Nonterminal:
         if self._quoted:
             if isinstance(key, str) and (key != key.strip() or not key or not set(key).isdisjoint("<,{}[]")):
                 raise GrammarError(f"this model's format cannot write the key {key!r}.")
@@ -168,7 +170,7 @@ class ValueGrammar:
             head = lark.without(lark.pattern(_JSON_KEY + ("|'[^'\\\\\\n\\r]*'" if self._python else "")), written)
         return self._grammar.sequence([head, _COLON, self.value(schema)])
 
-    def _items(self, schema: Schema) -> Rule:
+    def _items(self, schema: Schema) -> Nonterminal:
         least = int(schema.get("minItems", 0))
         most = schema.get("maxItems")
         if most is not None and int(most) < least:
@@ -184,7 +186,7 @@ class ValueGrammar:
         return items if least else lark.optional(items)
 
 
-def any_of(rules: list[Rule]) -> Rule:
+def any_of(rules: list[Nonterminal]) -> Nonterminal:
     if not rules:
         raise GrammarError("a property allows no value.")
     return lark.either(rules)

@@ -37,7 +37,7 @@ class Histogram:
         self.sum += total
 
 
-class Start(NamedTuple):
+class RequestStart(NamedTuple):
     """A request's way to its first token, by time.monotonic."""
 
     submitted: float
@@ -52,7 +52,7 @@ class Origin:
     began: float = field(default_factory=time.monotonic)
     streamed: bool = False
     counted: bool = True  # a health probe is not
-    start: Start | None = None  # of the request that was heard from first
+    start: RequestStart | None = None  # of the request that was heard from first
     failed: bool = False
 
 
@@ -146,7 +146,7 @@ class Metrics:
     def _start(self, progress: _Progress, output: Output, admitted: float, first: float) -> None:
         progress.first = progress.last = first
         if progress.origin.start is None:
-            progress.origin.start = Start(progress.submitted, admitted, first)
+            progress.origin.start = RequestStart(progress.submitted, admitted, first)
         progress.series.prompt_tokens += progress.prompt_tokens
         self.cached_tokens += output.cached_tokens
         self._prompts.append((output.cached_tokens, progress.prompt_tokens))

@@ -22,13 +22,13 @@ class Terminal:
 
 
 @dataclass(frozen=True)
-class Rule:
+class Nonterminal:
     """An expression that the parser matches."""
 
     source: str
 
 
-Part = str | Terminal | Rule  # a string is literal text
+Part = str | Terminal | Nonterminal  # a string is literal text
 ANY_TEXT = Terminal("/(?s:.*)/")
 
 
@@ -76,20 +76,20 @@ def counts(least: int, most: int | None) -> str:
     return f"{{{int(least)},{'' if most is None else int(most)}}}"
 
 
-def token(token_id: int) -> Rule:
-    return Rule(f"<[{token_id}]>")
+def token(token_id: int) -> Nonterminal:
+    return Nonterminal(f"<[{token_id}]>")
 
 
-def either(options: Iterable[Rule]) -> Rule:
-    return Rule("(" + " | ".join(option.source for option in options) + ")")
+def either(options: Iterable[Nonterminal]) -> Nonterminal:
+    return Nonterminal("(" + " | ".join(option.source for option in options) + ")")
 
 
-def optional(rule: Rule) -> Rule:
-    return Rule(f"({rule.source})?")
+def optional(rule: Nonterminal) -> Nonterminal:
+    return Nonterminal(f"({rule.source})?")
 
 
-def repeated(rule: Rule, least: int = 0, most: int | None = None) -> Rule:
-    return Rule(f"({rule.source}){counts(least, most)}")
+def repeated(rule: Nonterminal, least: int = 0, most: int | None = None) -> Nonterminal:
+    return Nonterminal(f"({rule.source}){counts(least, most)}")
 
 
 class Grammar:
@@ -98,28 +98,30 @@ class Grammar:
         self._names: dict[str, str] = {}
         self._declared = 0
 
-    def sequence(self, parts: Iterable[Part]) -> Rule:
+    def sequence(self, parts: Iterable[Part]) -> Nonterminal:
         items: list[str] = []
         run: list[str] = []
-        for part in (*parts, Rule("")):
-            if isinstance(part, Rule):
+        for part in (*parts, Nonterminal("")):
+            if isinstance(part, Nonterminal):
                 items += [self._name("T", " ".join(run)), part.source] if run else [part.source]
                 run = []
             elif part:
                 run.append(literal(part) if isinstance(part, str) else part.source)
-        return Rule(self._name("r", " ".join(items).strip() or '""'))
+        return Nonterminal(self._name("r", " ".join(items).strip() or '""'))
 
-    def json(self, schema: dict[str, Any]) -> Rule:
-        return Rule(self._name("r", f"%json {json.dumps(schema, ensure_ascii=False)}"))
+    def json(self, schema: dict[str, Any]) -> Nonterminal:
+        return Nonterminal(self._name("r", f"%json {json.dumps(schema, ensure_ascii=False)}"))
 
-    def shortest(self, terminal: Terminal) -> Rule:
+    def shortest(self, terminal: Terminal) -> Nonterminal:
         """Ends as soon as it matches."""
         if (name := self._names.get("lazy" + terminal.source)) is None:
             name = self._names["lazy" + terminal.source] = f"lazy{len(self._names)}"
             self._lines.append(f"{name}[lazy]: {self._name('T', terminal.source)}")
-        return Rule(name)
+        return Nonterminal(name)
 
-    def any_order(self, required: list[Rule], optional: list[Rule], repeatable: list[Rule], separator: Part) -> Rule:
+    def any_order(
+        self, required: list[Nonterminal], optional: list[Nonterminal], repeatable: list[Nonterminal], separator: Part
+    ) -> Nonterminal:
         """Members with separators between them. A rule's parameter has a bit for each member that has been written.
 
         Beyond that many bits, optional members may repeat, and the first required ones keep their order.
@@ -131,10 +133,10 @@ class Grammar:
         members = required + optional
         if not members and repeatable:
             member = either(repeatable)
-            return Rule(f"({member.source} {repeated(self.sequence([separator, member])).source})?")
+            return Nonterminal(f"({member.source} {repeated(self.sequence([separator, member])).source})?")
         if len(members) < 2 and not repeatable:
             only = self.sequence(members)
-            return only if required or not optional else Rule(f"({only.source})?")
+            return only if required or not optional else Nonterminal(f"({only.source})?")
         tracked = members[:_TRACKED_MEMBERS]
         untracked = members[_TRACKED_MEMBERS:] + repeatable
         next_member = self.declare().source
@@ -149,18 +151,18 @@ class Grammar:
         self._lines.append(f"{next_member}::_ : " + "\n | ".join(options))
         going_on = f"{self.sequence([separator]).source} {next_member}::_{may_go_on}"
         self._lines.append(f'{after_member}::_ : ""{may_end}\n | {going_on}')
-        first = self.sequence([Rule(f"{next_member}::0x0")])
-        return first if required else Rule(f"({first.source})?")
+        first = self.sequence([Nonterminal(f"{next_member}::0x0")])
+        return first if required else Nonterminal(f"({first.source})?")
 
-    def declare(self) -> Rule:
+    def declare(self) -> Nonterminal:
         """A rule that can be used before `define` gives its body."""
         self._declared += 1
-        return Rule(f"d{self._declared}")
+        return Nonterminal(f"d{self._declared}")
 
-    def define(self, rule: Rule, body: Rule) -> None:
+    def define(self, rule: Nonterminal, body: Nonterminal) -> None:
         self._lines.append(f"{rule.source}: {body.source}")
 
-    def source(self, start: Rule) -> str:
+    def source(self, start: Nonterminal) -> str:
         return "\n".join([f"start: {start.source}", *self._lines])
 
     def _name(self, kind: str, body: str) -> str:

@@ -57,17 +57,17 @@ class Name:
 
 
 @dataclass(frozen=True)
-class Group:
+class Alternatives:
     options: list[list["Node"]]
     count: str = ""  # a regex's quantifier
 
 
-Node = str | Name | Group  # a string is a regex
+Node = str | Name | Alternatives  # a string is a regex
 
 
 class LarkReader:
     def __init__(self, source: str) -> None:
-        self.rules: dict[str, Group] = {}
+        self.rules: dict[str, Alternatives] = {}
         self.ignored: list[Node] = []
         self._tokens = _tokenize(source)[::-1]  # the next one is last
         self._named = {"start"}
@@ -103,7 +103,7 @@ class LarkReader:
             self._define(name, self._options())
         self._expect("newline")
 
-    def _define(self, name: str, body: Group) -> None:
+    def _define(self, name: str, body: Alternatives) -> None:
         if self.rules.setdefault(name, body) != body:
             raise GrammarError(f"it defines {name[:80]!r} twice.")
 
@@ -115,24 +115,24 @@ class LarkReader:
             if name not in _COMMON:
                 raise GrammarError(f"`common` has no terminal {name[:80]!r}.")
             alias = self._expect("name") if self._accept("->") else name
-            self._define(alias, Group([[_COMMON[name]]]))
+            self._define(alias, Alternatives([[_COMMON[name]]]))
             if not self._accept(","):
                 break
         if is_list:
             self._expect("mark", ")")
 
-    def _options(self) -> Group:
+    def _options(self) -> Alternatives:
         options = [self._sequence()]
         while self._accept("|"):
             options.append(self._sequence())
-        return Group(options)
+        return Alternatives(options)
 
     def _sequence(self) -> list[Node]:
         nodes = []
         while self._peek()[1] not in ("\n", "|", ")", "]", "->"):
             node = self._atom()
             count = _quantifier(self._tokens.pop()[1]) if self._peek()[0] == "count" else self._accept("?", "*", "+")
-            nodes.append(Group([[node]], count) if count else node)
+            nodes.append(Alternatives([[node]], count) if count else node)
         if self._accept("->"):
             self._expect("name")
         return nodes
@@ -141,7 +141,7 @@ class LarkReader:
         if opener := self._accept("(", "["):
             group = self._options()
             self._expect("mark", ")" if opener == "(" else "]")
-            return group if opener == "(" else Group(group.options, "?")
+            return group if opener == "(" else Alternatives(group.options, "?")
         kind, text = self._peek()
         if kind == "regex":
             pattern, _, flags = self._tokens.pop()[1][1:].rpartition("/")

@@ -10,7 +10,7 @@ as MAX_REGEX_CHARACTERS allows. So every match is in the grammar, and only deepl
 from collections import Counter
 
 from banyan.grammar.compiler import MAX_SOURCE_CHARACTERS, GrammarError
-from banyan.grammar.lark_reader import Group, LarkReader, Name, Node
+from banyan.grammar.lark_reader import Alternatives, LarkReader, Name, Node
 
 MAX_REGEX_CHARACTERS = 100_000
 MAX_DEPTH = 24  # times that a rule may be open at once
@@ -42,7 +42,7 @@ def lark_to_regex(source: str) -> str:
     return best
 
 
-def _with_loops(name: str, body: Group) -> Group:
+def _with_loops(name: str, body: Alternatives) -> Alternatives:
     """`a: base | prefix a | a suffix | a infix a` is `operand (infix operand)*`, of `prefix* base suffix*`."""
     itself = Name(name)
     bases, prefixes, suffixes, infixes = [], [], [], []
@@ -58,8 +58,8 @@ def _with_loops(name: str, body: Group) -> Group:
             bases.append(option)
     if len(bases) == len(body.options):
         return body
-    operand: list[Node] = [Group(prefixes, "*"), Group(bases), Group(suffixes, "*")]
-    return Group([[*operand, Group([[Group(infixes), *operand]], "*")]])
+    operand: list[Node] = [Alternatives(prefixes, "*"), Alternatives(bases), Alternatives(suffixes, "*")]
+    return Alternatives([[*operand, Alternatives([[Alternatives(infixes), *operand]], "*")]])
 
 
 class _TooLarge(Exception):
@@ -69,14 +69,14 @@ class _TooLarge(Exception):
 class _Writer:
     """Its methods give a regex, or None for what allows no text at this depth."""
 
-    def __init__(self, rules: dict[str, Group], ignored: list[Node]) -> None:
+    def __init__(self, rules: dict[str, Alternatives], ignored: list[Node]) -> None:
         self.was_cut = False  # whether a greater depth would allow more
         self._rules = rules
         self._depth = 0
         self._open: Counter[str] = Counter()
         self._expansions = 0
         self._nesting = 0
-        self._ignored = Group([[node] for node in ignored], "*")
+        self._ignored = Alternatives([[node] for node in ignored], "*")
 
     def whole(self, depth: int) -> str | None:
         self._depth = depth
@@ -89,7 +89,7 @@ class _Writer:
         """`gap` is the ignored text, which may follow each terminal of a rule."""
         if isinstance(node, str):
             return (f"(?:{node})" if "|" in node or "(?" in node else node) + gap
-        if isinstance(node, Group):
+        if isinstance(node, Alternatives):
             return self._group(node, gap)
         if self._open[node.name] == self._depth:
             self.was_cut = True
@@ -100,7 +100,7 @@ class _Writer:
         self._open[node.name] -= 1
         return regex + gap if is_terminal and regex is not None else regex
 
-    def _group(self, group: Group, gap: str) -> str | None:
+    def _group(self, group: Alternatives, gap: str) -> str | None:
         # A group, its options, their sequences and its count each cost a level.
         levels = 4 if group.count or len(group.options) > 1 else 0
         self._nesting += levels

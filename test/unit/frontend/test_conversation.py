@@ -53,6 +53,6 @@ def test_reasoning_and_older_function_calls_in_the_history_are_kept_in_order():
         {"role": "function", "name": "add", "content": "1"},
     ]
     assert decode(messages).messages == [
-        Message("assistant", [Reasoning("hm"), Text("On it."), ToolCall("", "add", '{"a":1}')]),
+        Message("assistant", [Reasoning("hm"), Text("On it."), ToolCall("", "add", '{"a": 1}')]),
         Message("tool", [ToolResult("", "1")], "add"),
     ]

@@ -1,8 +1,8 @@
 """OpenAI's messages and tools, decoded to a Conversation."""
 
+import json
 from typing import Literal
 
-import orjson
 from pydantic import Field
 
 from banyan.api.body import Body, Items, Json, Shape
@@ -213,8 +213,8 @@ def _arguments(function: PastFunction) -> str:
     if not isinstance(function.arguments, dict):
         return function.arguments or ""
     try:
-        return orjson.dumps(function.arguments).decode()
-    except orjson.JSONEncodeError as error:
+        return json.dumps(function.arguments, ensure_ascii=False)  # spaced, as models write it
+    except (TypeError, ValueError, RecursionError) as error:
         raise RequestError(f"The arguments of a past call cannot be written as JSON: {error}.", "messages") from None
 
 

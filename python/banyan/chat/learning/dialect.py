@@ -17,7 +17,7 @@ from banyan.chat.learning.replies import Replies
 from banyan.chat.learning.shapes import Shapes, learn_shapes
 from banyan.chat.learning.trials import TOOL, CallStyle, Trials, function, say
 from banyan.chat.named_formats import CALL_FORMATS, mentioned
-from banyan.chat.parser import Parser, Syntax
+from banyan.chat.parser import ReplyParser, Syntax
 from banyan.chat.schemas import type_of
 from banyan.chat.template import Json, Template
 
@@ -128,7 +128,7 @@ def _read(calls_format: CallFormat, text: str, expected: list[TrialCall]) -> lis
         properties = tools.setdefault(name, {"properties": {}})["properties"]
         properties |= {key: {"type": type_of(value)} for key, value in arguments.items()}
     syntax = Syntax.of(calls_format, None, Frame(), {})
-    parser = Parser(replace(syntax, calls=CallRules(calls_format, tools)))
+    parser = ReplyParser(replace(syntax, calls=CallRules(calls_format, tools)))
     events = parser.feed(text) + parser.finish()
     blocks = collect(events)
     calls = [block for block in blocks if isinstance(block, ToolCall)]
