@@ -138,7 +138,7 @@ class ExpertLayer:
         def launch() -> None:
             for router in routers:
                 x = Normed(Residual(total, attended), gain, 1e-6)
-                mix_experts(x, router, self.experts)
+                x.stream.defer(mix_experts(x, router, self.experts).parts)
                 norm(x)
 
         return launch

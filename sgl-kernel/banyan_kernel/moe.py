@@ -27,7 +27,7 @@ class Mixture:
 class Mixed(NamedTuple):
     normed: Tensor
     routes: Routes  # among the experts that this rank holds
-    parts: Tensor  # [picks of a token, tokens, hidden]
+    parts: Tensor  # [picks of a token, tokens, hidden]: each pick's weighted output
 
 
 class ExpertsBackend(NamedTuple):
@@ -90,18 +90,18 @@ def mix_experts(
     x: Normed,
     router: Router,
     experts: Experts,
-    shifts: Tensor | None = None,
-    amends: Sequence[Terms | None] = (None, None),
-) -> Tensor:
-    """Adds each token's chosen experts to x's stream, as pending parts. Returns the norm that they read.
+    logit_deltas: Tensor | None = None,
+    lora_terms: Sequence[Terms | None] = (None, None),
+) -> Mixed:
+    """Routes each token, and runs its experts. The stream's `pending` is added into its `total` on the way.
 
-    The router's logits gain `shifts` [tokens, experts], and each of the two matmuls what its entry of `amends` gives.
+    The router's logits gain `logit_deltas` [tokens, experts], and each of the two matmuls its entry of `lora_terms`.
     """
     assert x.bias is None, "routing folds in an RMS norm only"
-    has_lora = shifts is not None or any(amends)
+    has_lora = logit_deltas is not None or any(lora_terms)
     backend = choose_backend(InputRows.of(x), router, experts, has_lora)
-    normed, routes, parts = backend.run(Mixture(x, router, experts, shifts, amends))
+    mixed = backend.run(Mixture(x, router, experts, logit_deltas, lora_terms))
+    x.stream.pending = None
     if experts.among is not None:
-        parts.masked_fill_(routes.chosen.T[..., None] == experts.held, 0)
-    x.stream.pending = parts
-    return normed
+        mixed.parts.masked_fill_(mixed.routes.chosen.T[..., None] == experts.held, 0)
+    return mixed

@@ -47,19 +47,21 @@ TOKENS = [1, 7, 13, 30, 50, 90, 127, 150, 250, 333, 700, 1300, 2500]
 
 
 @pytest.mark.parametrize("epilogue", ["none", "residual"])
-@pytest.mark.parametrize(("inputs", "outputs"), [(2064, 328), (400, 17544)])
+@pytest.mark.parametrize(("inputs", "outputs"), [(2064, 328), (1552, 34440)])
 @pytest.mark.parametrize("tokens", TOKENS)
 def test_dense_block_fp8(tokens, inputs, outputs, epilogue, dtype=torch.bfloat16):
     torch.manual_seed(tokens)
     weight, bias = draw_weight(BLOCKS, (outputs, inputs), "cuda", dtype), normal(outputs, dtype=dtype)
     x = draw_rounded(tokens, inputs, dtype)
+    expected = exact_matmul(x, weight, bias)
     if epilogue == "residual":
-        stream = Residual(torch.zeros(tokens, outputs, dtype=dtype, device="cuda"))
+        stream = Residual(normal(tokens, outputs, dtype=dtype))
+        expected += stream.total
         linear(x, weight, bias, stream)
         actual = stream.value()
     else:
         actual = linear(x, weight, bias)
-    assert row_errors(actual, exact_matmul(x, weight, bias)).max() < 6e-3
+    assert row_errors(actual, expected).max() < 6e-3
 
 
 def test_dense_block_fp8_in_float16():
@@ -105,6 +107,8 @@ def draw_mixture(name, tokens):
         picks_shared=shared,
         shared_gate=normal(1, hidden, scale=hidden**-0.5) if kind == BLOCKS else None,
     )
+    if not routing.normalize:  # as Gemma 4's
+        router = replace(router, norm_weight=1 + normal(hidden, scale=0.3), expert_scales=1 + normal(count, scale=0.2))
     stream = Residual(normal(tokens, hidden, scale=3), normal(tokens % 7, tokens, hidden) if tokens % 7 else None)
     x = Normed(stream, 1 + normal(hidden, scale=0.3), 1e-5)
     return x, router, Experts(stack(2 * width, hidden), stack(hidden, width), activation)
@@ -177,8 +181,7 @@ def test_padding_disturbs_no_token(tokens, junk):
     def mixed(real):
         x, router, experts = draw_mixture("fp8", tokens)
         x.stream.total[real:, 3] = junk
-        mix_experts(x, router, experts)
-        return x.stream.pending[:, : tokens // 2]
+        return mix_experts(x, router, experts).parts[:, : tokens // 2]
 
     assert torch.equal(mixed(tokens // 2), mixed(tokens))
 
@@ -188,8 +191,7 @@ def test_shares_of_the_experts_add_up_to_all_of_them(tokens):
     def mixed(first, end):
         x, router, experts = draw_mixture("plain, biased", tokens)
         stacks = (Stack(stack.weight[first:end], stack.bias[first:end]) for stack in (experts.gate_up, experts.down))
-        mix_experts(x, router, Experts(*stacks, experts.activation, (first, 7)))
-        return x.stream.pending
+        return mix_experts(x, router, Experts(*stacks, experts.activation, (first, 7))).parts
 
     assert torch.equal(mixed(0, 3) + mixed(3, 7), mixed(0, 7))
 
@@ -205,7 +207,7 @@ def test_chain_of_layers_in_a_graph_matches_one_kernel_at_a_time(tokens):
         for _ in range(6):
             linear(replace(x, stream=stream), weight, None, stream)
             pause()
-            mix_experts(replace(x, stream=stream), router, experts)
+            stream.defer(mix_experts(replace(x, stream=stream), router, experts).parts)
             pause()
         return stream.value()
 

@@ -23,15 +23,21 @@ def route(
     total: Tensor, pending: Tensor | None, weight: Tensor, eps: float, router: Router, shifts: Tensor | None = None
 ) -> tuple[Tensor, Routes]:
     """For contiguous [tokens, hidden]. A token of NaNs, as padding may be, names the first experts and joins none."""
-    (tokens, hidden), experts, routing = total.shape, len(router.weight), router.routing
-    tiles, top_k = mixing(total, routing.top_k, experts), routing.top_k
-    every_expert, block = max(16, triton.next_power_of_2(experts)), triton.next_power_of_2(hidden)
+    tokens, hidden = total.shape
+    experts = len(router.weight)
+    routing = router.routing
+    top_k = routing.top_k
+    tiles = mixing(total, top_k, experts)
+    every_expert = max(16, triton.next_power_of_2(experts))
+    block = triton.next_power_of_2(hidden)
     routes = Routes.allocate(total, router, tiles.grouped)
 
-    rows, columns = min(tiles.rows, 64), min(tiles.rows, every_expert)
+    rows = min(tiles.rows, 64)
+    columns = min(tiles.rows, every_expert)
     steps = triton.cdiv(hidden, tiles.router_splits * tiles.router_inputs)
     splits = triton.cdiv(hidden, steps * tiles.router_inputs)
-    products, x = routes.weights.new_empty(tokens, splits, experts), torch.empty_like(total)
+    products = routes.weights.new_empty(tokens, splits, experts)
+    x = torch.empty_like(total)
     router_gain = weight if router.norm_weight is None else router.norm_weight
     _score[triton.cdiv(tokens, rows), triton.cdiv(experts, columns), splits](
         total, *parts_of(pending), router_gain, router.weight, products, routes.counts, tokens,

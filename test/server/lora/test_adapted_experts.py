@@ -97,6 +97,8 @@ def test_half_precision_in_graphs(tmp_path):
     [
         ("gpt-oss", STACKS | {"target_parameters": [GATE_UP, DOWN, "router.weight"], "rank_pattern": {DOWN: 5}}),
         ("deepseek v3", {"target_modules": [*PIECES, "gate"]}),
+        ("qwen2-moe-shared-like-routed", STACKS),
+        ("qwen2-moe-shared-like-routed", {"target_modules": ["shared_expert_gate"]}),
     ],
 )
 def test_other_families(tmp_path, variant, kind):

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -9,7 +10,7 @@ from torch import Tensor
 from banyan.layers import sharding
 from banyan.layers.forward_batch import ForwardBatch
 from banyan.layers.layout import MatmulLayout, Shard
-from banyan.layers.linear import ExpertMatmul
+from banyan.layers.linear import ExpertMatmul, Linear
 from banyan.layers.mixers.interface import Mixer, MixerSite, MixerSpec, Split
 from banyan.layers.mixers.mlp import Mlp, MlpSpec
 from banyan.layers.parameters import Parameters, Pieces
@@ -17,6 +18,7 @@ from banyan.settings.config import ParallelConfig
 from banyan_kernel import Normed, mix_experts, norm
 from banyan_kernel.experts import MX_BLOCK, Clamp, Experts, Router, Routing, Stack
 from banyan_kernel.fusion import Accumulator
+from banyan_kernel.moe import Mixed
 
 
 @dataclass(frozen=True)
@@ -58,44 +60,18 @@ class MoeSpec(MixerSpec):
 
 class Moe:
     def __init__(self, spec: MoeSpec, hidden_size: int, name: str, parameters: Parameters) -> None:
-        count, (own, width) = spec.experts, sharding.experts(parameters.parallel, spec.experts, spec.expert.width)
-        self.gate = parameters.linear({f"{name}.gate": count}, hidden_size, spec.router_bias)
-        score_correction_bias = f"{name}.gate.e_score_correction_bias"
-        self.router = Router(
-            spec.routing,
-            self.gate.matrix,
-            self.gate.bias,
-            parameters.tensor(score_correction_bias, count, dtype=torch.float32)
-            if spec.score_correction_bias
-            else None,
-        )
-        if spec.router_norm:
-            self.router = replace(self.router, norm_weight=parameters.weight(f"{name}.gate.norm", hidden_size))
-        if spec.expert_scales:
-            expert_scales = parameters.tensor(f"{name}.gate.per_expert_scale", count)
-            self.router = replace(self.router, expert_scales=expert_scales)
+        self.gate = parameters.linear({f"{name}.gate": spec.experts}, hidden_size, spec.router_bias)
+        self.router = _build_router(spec, self.gate, f"{name}.gate", parameters)
 
-        self._stacks: list[ExpertMatmul] = []
+        own, width = sharding.experts(parameters.parallel, spec.experts, spec.expert.width)
+        build = partial(_build_stack, spec, f"{name}.experts", parameters, own)
+        gate_up, gate_up_matmul = build("gate_up_proj", {"gate_proj": width, "up_proj": width}, Shard.of(hidden_size))
+        down, down_matmul = build("down_proj", {"down_proj": hidden_size}, width)
+        among = None if own.size == spec.experts else (own.start, spec.experts)
+        self.experts = Experts(gate_up, down, spec.clamp or spec.expert.gate_activation, among)
+        self._matmuls = [gate_up_matmul, down_matmul]
+        parameters.stacks += self._matmuls
 
-        def stack(whole: str, pieces: Pieces, inputs: Shard) -> Stack:
-            module, outputs = f"{name}.experts", list(pieces.values())
-            shards = {f"{module}.{piece}": Shard.of(size) for piece, size in pieces.items()}
-            self._stacks.append(ExpertMatmul(MatmulLayout(shards, inputs, f"{module}.{whole}"), own))
-            bias = parameters.tensor(f"{module}.{whole}_bias", own, outputs) if spec.expert.bias else None
-            bias = None if inputs.start else bias  # the first of the ranks that split an expert adds it
-            if not spec.mxfp4:
-                return Stack(parameters.stacked(module, whole, own, pieces, inputs), bias)
-            blocks = own, outputs, Shard._make(edge // MX_BLOCK for edge in inputs)
-            packed = parameters.tensor(f"{module}.{whole}_blocks", *blocks, MX_BLOCK // 2, dtype=torch.uint8)
-            return Stack(packed, bias, parameters.tensor(f"{module}.{whole}_scales", *blocks, dtype=torch.uint8))
-
-        self.experts = Experts(
-            stack("gate_up_proj", {"gate_proj": width, "up_proj": width}, Shard.of(hidden_size)),
-            stack("down_proj", {"down_proj": hidden_size}, width),
-            spec.clamp or spec.expert.gate_activation,
-            None if own.size == count else (own.start, count),
-        )
-        parameters.stacks += self._stacks
         self.shared = Mlp(spec.shared, hidden_size, f"{name}.shared_expert", parameters) if spec.shared else None
         shared_gate = {f"{name}.shared_expert_gate": 1}
         self.shared_gate = parameters.linear(shared_gate, hidden_size) if spec.shared_gate else None
@@ -104,22 +80,11 @@ class Moe:
 
     def __call__(self, x: Tensor | Normed, batch: ForwardBatch, output: Accumulator) -> None:
         assert isinstance(x, Normed), "routing folds the norm in"
-        normed = self._mix(x)
-        if output is x.stream:
-            self._add_shared(normed, x.stream.total)
-            return
-        parts = x.stream.pending
-        assert parts is not None
-        x.stream.pending = None
-        self._add_shared(normed, parts[0])
-        output.defer(parts)
+        output.defer(self._parts(x))
 
     def output(self, x: Normed) -> Tensor:
         """Returns the block's output instead."""
-        normed, parts = self._mix(x), x.stream.pending
-        assert parts is not None
-        x.stream.pending = None
-        return self._add_shared(normed, parts.sum(0))
+        return self._parts(x).sum(0)
 
     def _take_in_shared_expert(self) -> tuple[Router, Experts] | None:
         """The mixture in which the shared expert is every token's last pick, and so takes no launches of its own."""
@@ -134,27 +99,59 @@ class Moe:
         router = replace(self.router, picks_shared=True, shared_gate=shared_gate)
         return router, replace(experts, gate_up=gate_up, down=down)
 
-    def _shared_runs_apart(self) -> bool:
-        """It must also while it has adapters, which are those of a dense block."""
-        if self.shared is None:
-            return False
+    def _parts(self, x: Normed) -> Tensor:
+        """[parts, tokens, hidden], which add up to the block's output."""
+        if self._with_shared and not self._shared_has_adapters():
+            return self._mix(x, *self._with_shared).parts
+        mixed = self._mix(x, self.router, self.experts)
+        if self.shared is not None:
+            shared = self.shared.output(mixed.normed)
+            if self.shared_gate is None:
+                mixed.parts[0].add_(shared)
+            else:
+                mixed.parts[0].addcmul_(shared, self.shared_gate(mixed.normed).sigmoid_())
+        return mixed.parts
+
+    def _shared_has_adapters(self) -> bool:
+        """Those are a dense block's, so the shared expert then runs as one."""
+        assert self.shared is not None
         linears = self.shared.gate_up, self.shared.down, self.shared_gate
-        return self._with_shared is None or any(linear and linear.lora_delta for linear in linears)
+        return any(linear and linear.lora_delta for linear in linears)
 
-    def _mix(self, x: Normed) -> Tensor:
-        shifts = None
+    def _mix(self, x: Normed, router: Router, experts: Experts) -> Mixed:
+        logit_deltas = None
         if self.gate.lora_delta:  # routing folds the norm in, so an adapter needs one of its own
-            normed = norm(x if self.router.norm_weight is None else replace(x, weight=self.router.norm_weight))
-            self.gate.lora_delta(normed, shifts := normed.new_zeros(len(normed), len(self.router.weight)))
-        router, experts = self.router, self.experts
-        if self._with_shared and not self._shared_runs_apart():
-            router, experts = self._with_shared
-        return mix_experts(x, router, experts, shifts, [stack.lora_delta for stack in self._stacks])
+            normed = norm(x if router.norm_weight is None else replace(x, weight=router.norm_weight))
+            logit_deltas = normed.new_zeros(len(normed), len(router.weight))
+            self.gate.lora_delta(normed, logit_deltas)
+        return mix_experts(x, router, experts, logit_deltas, [matmul.lora_delta for matmul in self._matmuls])
 
-    def _add_shared(self, normed: Tensor, total: Tensor) -> Tensor:
-        if self.shared is None or not self._shared_runs_apart():
-            return total
-        output = self.shared.output(normed)
-        if self.shared_gate is None:
-            return total.add_(output)
-        return total.addcmul_(output, self.shared_gate(normed).sigmoid_())
+
+def _build_router(spec: MoeSpec, gate: Linear, module: str, parameters: Parameters) -> Router:
+    router = Router(spec.routing, gate.matrix, gate.bias)
+    if spec.score_correction_bias:
+        correction = parameters.tensor(f"{module}.e_score_correction_bias", spec.experts, dtype=torch.float32)
+        router = replace(router, preference=correction)
+    if spec.router_norm:
+        router = replace(router, norm_weight=parameters.weight(f"{module}.norm", gate.matrix.shape[1]))
+    if spec.expert_scales:
+        router = replace(router, expert_scales=parameters.tensor(f"{module}.per_expert_scale", spec.experts))
+    return router
+
+
+def _build_stack(
+    spec: MoeSpec, module: str, parameters: Parameters, own: Shard, whole: str, pieces: Pieces, inputs: Shard
+) -> tuple[Stack, ExpertMatmul]:
+    """One matmul of this rank's `own` experts: its weights, and what adapters need of it."""
+    shards = {f"{module}.{piece}": Shard.of(size) for piece, size in pieces.items()}
+    matmul = ExpertMatmul(MatmulLayout(shards, inputs, f"{module}.{whole}"), own)
+    outputs = list(pieces.values())
+    bias = parameters.tensor(f"{module}.{whole}_bias", own, outputs) if spec.expert.bias else None
+    if inputs.start:  # the first of the ranks that split an expert adds it
+        bias = None
+    if not spec.mxfp4:
+        return Stack(parameters.stacked(module, whole, own, pieces, inputs), bias), matmul
+    blocks = own, outputs, Shard._make(edge // MX_BLOCK for edge in inputs)
+    codes = parameters.tensor(f"{module}.{whole}_blocks", *blocks, MX_BLOCK // 2, dtype=torch.uint8)
+    exponents = parameters.tensor(f"{module}.{whole}_scales", *blocks, dtype=torch.uint8)
+    return Stack(codes, bias, exponents), matmul
