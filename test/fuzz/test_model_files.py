@@ -15,7 +15,7 @@ from banyan.text.tokenizer import Tokenizer
 from banyan.weights.names import LLAMA_WEIGHTS
 from checkpoints import CHAT_TEMPLATE, write_checkpoint
 from fuzz.damage import changes, damage_bytes, damage_json
-from models.variants import EXPERTS, STRETCH, rope
+from models.variants import EXPERTS, GEMMA4_SMALL, STRETCH, rope
 from weights import writers
 from weights.test_gguf import write_gguf
 
@@ -23,6 +23,7 @@ FAMILIES = {
     "llama": rope("llama3", low_freq_factor=1.0, high_freq_factor=4.0, **STRETCH),
     "qwen3_moe": EXPERTS | rope("yarn", **STRETCH),
     "gemma3_text": {"sliding_window": 8},
+    "gemma4_text": GEMMA4_SMALL,
 }
 SCHEMES = {
     "fp8": writers.fp8_block(32, 32),

@@ -13,6 +13,7 @@ from banyan_kernel import tuning
 from banyan_kernel.adapters import BAND, Bank
 from banyan_kernel.attention.worklist import WorkList, WorkSize
 from banyan_kernel.experts import Experts, Router, Routing, Stack
+from banyan_kernel.fusion import Rope
 from banyan_kernel.mla import LatentNorms, Rotation
 from banyan_kernel.recurrence import ROUTE_COLUMNS, Delta, StateRows
 from banyan_kernel.states import PagedState
@@ -99,6 +100,18 @@ def experts(tokens, kind):
     kernels.run_experts(x, routes, Experts(*stacks, "silu"))
 
 
+def pointwise(projections, gated):
+    """At the sizes of Gemma 4's full layers."""
+    kv, norm = new(2, 2, 64, 512), new(512)
+    k_norm = norm if "k" in projections else None
+    rope = Rope(new(8, 512).float(), ints(4), ints(4), kv, kv, norm, k_norm, 1e-6, None, gated, not gated, projections)
+    heads = 16 * (1 + gated) + 2 * (len(projections) - 1)
+    kernels.rope_and_store(new(2, 4, heads * 512), rope)
+    kernels.add_normed(new(4, 2816), new(8, 4, 2816), new(2816), 1e-6, new(1))
+    router = Router(Routing(8), new(128, 2816), norm_weight=new(2816), expert_scales=new(128))
+    kernels.route(new(4, 2816), None, new(2816), 1e-6, router)
+
+
 def recurrence(dtype):
     x, controls = new(64, 12288, dtype=dtype), new(64, 64, dtype=dtype)
     conv_state = PagedState(new(32, 2, 65536, dtype=dtype), ints(4), 0, (3, 8192))
@@ -112,6 +125,8 @@ KINDS = ["int4", "fp8"] if CAPABILITY >= 89 else ["int4"]
 HEADS = [(32, 8, 128, 128), (16, 8, 256, 256), (16, 1, 576, 512)]  # Llama's, Gemma's and DeepSeek's
 CASES = [
     (interleave,),
+    *((pointwise, projections, False) for projections in ("qkv", "qk", "q")),
+    (pointwise, "qkv", True),
     *((attention, *heads, torch.bfloat16) for heads in HEADS),
     *((attention, *heads, torch.float32) for heads in HEADS[:2]),
     *((attention, *HEADS[0], torch.bfloat16, FP8) for kind in KINDS if kind == "fp8"),
