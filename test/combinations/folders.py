@@ -14,7 +14,7 @@ from runner.heads import LAYOUTS, write_head
 from runner.test_draft_layer import write_model
 from vision.test_mllama import write_mllama
 from vision_checkpoints import write_vision_checkpoint
-from weights.writers import gptq, quantize_checkpoint
+from weights.writers import gptq, quantize_checkpoint, unstack_experts
 
 TOWERS = "visual|vision|projector"
 HEADS = {
@@ -46,7 +46,7 @@ class Folders:
 def _write(folder, kind):
     if kind.draft_layer:
         write_model(folder, kind.variant)
-        _unstack_experts(folder / "model.safetensors")
+        unstack_experts(folder / "model.safetensors")
     elif kind.variant in VARIANTS:
         family, settings = VARIANTS[kind.variant]
         write_checkpoint(folder, family, **settings)
@@ -67,16 +67,6 @@ def _write(folder, kind):
         _write_adapter(
             folder / name, tensors, rank, len(keys.get("layer_types") or []) or keys.get("num_hidden_layers")
         )
-
-
-def _unstack_experts(path):
-    """As the published checkpoints have them, and as the 4-bit writer takes them."""
-    tensors = load_file(path)
-    for stem in [name.removesuffix(".gate_up_proj") for name in tensors if name.endswith("experts.gate_up_proj")]:
-        stacks = *tensors.pop(f"{stem}.gate_up_proj").chunk(2, 1), tensors.pop(f"{stem}.down_proj")
-        for part, stack in zip(("gate", "up", "down"), stacks):
-            tensors |= {f"{stem}.{expert}.{part}_proj.weight": x.clone() for expert, x in enumerate(stack)}
-    save_file(tensors, path, metadata={"format": "pt"})
 
 
 def _write_adapter(folder, tensors, rank, layers):

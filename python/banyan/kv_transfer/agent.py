@@ -16,7 +16,7 @@ POLL_SECONDS, SLOW_POLL_SECONDS = 0.001, 1.0
 
 
 @dataclass(eq=False)
-class Block:
+class KVBlock:
     host: HostPages
     address: int
     read: Any = None  # NIXL's handle, for as long as a read may still write here
@@ -41,7 +41,7 @@ class Agent:
         self.metadata: bytes = self._nixl.get_agent_metadata()
 
     @contextlib.asynccontextmanager
-    async def block(self) -> AsyncIterator[Block]:
+    async def block(self) -> AsyncIterator[KVBlock]:
         async with self._turns:
             block = self._free.pop() if self._free else self._new_block()
             try:
@@ -49,7 +49,7 @@ class Agent:
             finally:
                 self._reclaim(block)
 
-    async def copy(self, pages: list[int], block: Block, to_host: bool) -> None:
+    async def copy(self, pages: list[int], block: KVBlock, to_host: bool) -> None:
         """Even if it is cancelled, it returns only when the device has left the pages alone."""
         copying = asyncio.wrap_future(self._copier.copy(pages, block.host, range(len(pages)), to_host))
         try:
@@ -65,7 +65,7 @@ class Agent:
             self._nixl.get_new_notifs()
             await asyncio.sleep(POLL_SECONDS)
 
-    async def read(self, peer: str, metadata: bytes, address: int, block: Block, count: int) -> None:
+    async def read(self, peer: str, metadata: bytes, address: int, block: KVBlock, count: int) -> None:
         """Fills the block with `count` pages from the peer's memory."""
         nixl, size = self._nixl, count * self._copier.page_bytes
         try:
@@ -82,13 +82,13 @@ class Agent:
         if state != "DONE":
             raise TransferError("NIXL could not read it.")
 
-    def _new_block(self) -> Block:
+    def _new_block(self) -> KVBlock:
         host = self._copier.new_block()
         (memory,) = host.runs(range(self._copier.block_pages))
         self._nixl.register_memory(memory.zero_())
-        return Block(host, memory.data_ptr())
+        return KVBlock(host, memory.data_ptr())
 
-    def _reclaim(self, block: Block) -> None:
+    def _reclaim(self, block: KVBlock) -> None:
         """A read cannot be called back, so a block is set aside until one that was given up has ended."""
         if block.read is not None:
             with contextlib.suppress(Exception):  # a read that has failed

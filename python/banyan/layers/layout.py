@@ -1,4 +1,4 @@
-"""Where a product's weights lie in a checkpoint. Formats, adapters and updates all read this one description."""
+"""Where a matmul's weights lie in a checkpoint. Formats, adapters and updates all read this one description."""
 
 from dataclasses import dataclass
 from typing import NamedTuple, Self
@@ -25,11 +25,11 @@ class Shard(NamedTuple):
 
 
 Dimension = int | Shard | list[int | Shard]
-"""A list is several wholes laid end to end, as gate and up are, with a cut of each."""
+"""A list is several wholes laid end to end, as gate and up are, with a shard of each."""
 
 
 @dataclass(frozen=True)
 class MatmulLayout:
-    pieces: dict[str, Shard]  # the modules that the product fuses, in order, each with its outputs
+    pieces: dict[str, Shard]  # the modules that the matmul fuses, in order, each with its outputs
     inputs: Shard
     whole: str | None = None  # the module's name in checkpoints that hold the pieces fused

@@ -13,7 +13,7 @@ from banyan_kernel.weights import Fp8, Weight
 
 @dataclass(slots=True, eq=False)
 class EmbeddingOrHead:
-    """What adapters need of the embedding or the head: a product of the whole vocabulary, however it is computed."""
+    """What adapters need of the embedding or the head: a matmul of the whole vocabulary, however it is computed."""
 
     layout: MatmulLayout
     lora_delta: Amend | None = None  # the embedding's is given the token ids
@@ -21,7 +21,7 @@ class EmbeddingOrHead:
 
 @dataclass(slots=True, eq=False)
 class ExpertMatmul:
-    """What adapters need of one of the experts' products. Its layout is one expert's, named without the number."""
+    """What adapters need of one of the experts' matmuls. Its layout is one expert's, named without the number."""
 
     layout: MatmulLayout
     experts: Shard

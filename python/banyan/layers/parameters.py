@@ -16,17 +16,17 @@ from banyan_kernel.experts import Experts, Router
 from banyan_kernel.weights import Foreign, Fp8, Int4, Weight
 
 Pieces = Mapping[str, int | Shard]
-"""The modules that one product fuses, in order, each with its number of outputs."""
+"""The modules that one matmul fuses, in order, each with its number of outputs."""
 
 
 class Matrix(Protocol):
-    """Quantized weights on their way from a checkpoint to a product."""
+    """Quantized weights on their way from a checkpoint to a matmul."""
 
     def dense(self, dtype: torch.dtype) -> Tensor: ...
 
 
 class WeightFormat(Protocol):
-    """A way to keep a product's weights quantized in memory. Equal holdings keep them alike."""
+    """A way to keep a matmul's weights quantized in memory. Equal formats keep them alike."""
 
     piecewise: ClassVar[bool]  # whether some of a matrix's pieces can be stored without the others
     stacks: ClassVar[bool]  # whether experts can be held so
@@ -36,7 +36,7 @@ class WeightFormat(Protocol):
     def store(self, weight: Any, pieces: dict[int, Any], afresh: bool) -> None:
         """Writes pieces into one matrix in place, each from its first row on. Those that are tensors are rounded.
 
-        `afresh` says that nothing of the product's former weights will remain.
+        `afresh` says that nothing of the matmul's former weights will remain.
         """
 
     def dense(self, weight: Any, dtype: torch.dtype) -> Tensor: ...
@@ -61,7 +61,7 @@ def memory_of(weight: Any) -> Iterator[Tensor]:
             yield from memory_of(field)
 
 
-class Whole(NamedTuple):
+class FusedTensor(NamedTuple):
     """A checkpoint tensor that holds several pieces."""
 
     shape: tuple[int, ...]
@@ -74,12 +74,14 @@ class Parameters:
     def __init__(
         self, dtype: torch.dtype, device: torch.device, context_length: int, parallel: ParallelContext = ALONE
     ) -> None:
-        self.parallel = parallel  # blocks choose their cuts by it
-        self.dtype, self.device, self._context_length = dtype, device, context_length
+        self.parallel = parallel  # blocks choose their shards by it
+        self.dtype = dtype
+        self.device = device
+        self._context_length = context_length
         self.shards: dict[str, list[list[Shard]]] = {}  # by checkpoint name, for each dimension
         self.targets: dict[str, Tensor] = {}  # the unquantized of those; unset until the loader fills them
         self.quantized: list[Quantized] = []  # the others
-        self.wholes: dict[str, Whole] = {}
+        self.wholes: dict[str, FusedTensor] = {}
         self.linears: list[Linear] = []
         self.stacks: list[ExpertMatmul] = []
         self.mixtures: list[tuple[Router, Experts]] = []
@@ -87,9 +89,8 @@ class Parameters:
         self._rope_tables: dict[RopeSpec, Tensor] = {}
 
     def tensor(self, name: str, *shape: Dimension, dtype: torch.dtype | None = None) -> Tensor:
-        shards = self.shards[name] = [
-            [Shard.of(n) for n in (size if isinstance(size, list) else [size])] for size in shape
-        ]
+        shards = [[Shard.of(size) for size in _wholes_of(dimension)] for dimension in shape]
+        self.shards[name] = shards
         sizes = [sum(shard.size for shard in dimension) for dimension in shards]
         self.targets[name] = torch.empty(sizes, dtype=dtype or self.dtype, device=self.device)
         return self.targets[name]
@@ -108,17 +109,19 @@ class Parameters:
             return self._record({(): named}, whole and f"{whole}.{suffix}", (), *trailing)
 
         outputs = sum(shard.size for shard in layout.pieces.values())
-        weight = self._allocate_matmul(
-            record("weight", layout.inputs), (outputs,), layout.inputs, whole and f"{whole}.weight"
-        )
-        self.linears.append(Linear(weight, self._dense(record("bias"), (outputs,)) if bias else None, layout))
-        return self.linears[-1]
+        matrices = record("weight", layout.inputs)
+        weight = self._allocate_matmul(matrices, (outputs,), layout.inputs, whole and f"{whole}.weight")
+        linear = Linear(weight, self._dense(record("bias"), (outputs,)) if bias else None, layout)
+        self.linears.append(linear)
+        return linear
 
     def stacked(
         self, module: str, whole: str, count: int | Shard, pieces: Pieces, inputs: int | Shard
     ) -> Tensor | Fp8 | Int4:
         """[count, outputs, inputs], from numbered modules under `module`, or from its one tensor `whole`."""
-        experts, inputs, whole = Shard.of(count), Shard.of(inputs), f"{module}.{whole}"
+        experts = Shard.of(count)
+        inputs = Shard.of(inputs)
+        whole = f"{module}.{whole}"
         self.elsewhere(*(f"{module}.{i}" for i in range(experts.whole) if not experts.start <= i < experts.stop))
         named: dict[tuple[int, ...], dict[str, Shard]] = {
             (i,): {f"{module}.{i}.{piece}.weight": Shard.of(outputs) for piece, outputs in pieces.items()}
@@ -156,12 +159,13 @@ class Parameters:
             yield from memory_of(matmul.weight)
 
     def is_stored(self, name: str) -> bool:
-        """A subclass that knows the checkpoint answers this, and the next."""
+        """Whether the checkpoint has the tensor. Only a subclass knows a checkpoint."""
         return False
 
     def weight_format(
         self, matrices: list[dict[str, int]], whole: str | None, inputs: Shard, stack: bool
     ) -> WeightFormat | None:
+        """How the matmul is held, if it is held quantized."""
         return None
 
     def _record(
@@ -171,33 +175,41 @@ class Parameters:
         count: tuple[int, ...],
         *trailing: Shard,
     ) -> list[dict[str, int]]:
-        """Notes the pieces' cuts and their places in the whole. Returns their first rows here."""
-        firsts: list[dict[str, int]] = []
-        places, stored_row = {}, 0
+        """Notes the pieces' shards and their positions in the whole. Returns their first rows here."""
+        first_rows: list[dict[str, int]] = []
+        positions = {}
+        stored_row = 0
         for expert, pieces in matrices.items():
-            firsts.append({})
-            row = stored_row = 0
+            first_rows.append({})
+            held_row = 0
+            stored_row = 0
             for name, shard in pieces.items():
                 self.shards[name] = [[each] for each in (shard, *trailing)]
-                firsts[-1][name], places[name] = row, (expert, stored_row)
-                row, stored_row = row + shard.size, stored_row + shard.whole
+                first_rows[-1][name] = held_row
+                positions[name] = expert, stored_row
+                held_row += shard.size
+                stored_row += shard.whole
         if whole:
-            self.wholes[whole] = Whole((*count, stored_row, *(shard.whole for shard in trailing)), places)
-        return firsts
+            self.wholes[whole] = FusedTensor((*count, stored_row, *(shard.whole for shard in trailing)), positions)
+        return first_rows
 
     def _allocate_matmul(
         self, matrices: list[dict[str, int]], leading: tuple[int, ...], inputs: Shard, whole: str | None
     ) -> Weight:
         shape = *leading, inputs.size
-        if (weight_format := self.weight_format(matrices, whole, inputs, stack=len(leading) == 2)) is None:
+        weight_format = self.weight_format(matrices, whole, inputs, stack=len(leading) == 2)
+        if weight_format is None:
             return self._dense(matrices, shape)
-        self.quantized.append(
-            Quantized(weight_format, weight_format.allocate(shape, self.dtype, self.device), matrices)
-        )
-        return self.quantized[-1].weight
+        weight = weight_format.allocate(shape, self.dtype, self.device)
+        self.quantized.append(Quantized(weight_format, weight, matrices))
+        return weight
 
     def _dense(self, matrices: list[dict[str, int]], shape: tuple[int, ...]) -> Tensor:
         tensor = torch.empty(shape, dtype=self.dtype, device=self.device)
         for matrix, firsts in zip(tensor if tensor.ndim == 3 else [tensor], matrices):
             self.targets.update(zip(firsts, matrix.tensor_split(list(firsts.values())[1:])))
         return tensor
+
+
+def _wholes_of(dimension: Dimension) -> list[int | Shard]:
+    return dimension if isinstance(dimension, list) else [dimension]

@@ -119,9 +119,11 @@ class YarnRope(RopeSpec, frozen=True, kw_only=True):
 
     def frequencies(self, context: int) -> Tensor:
         plain = super().frequencies(context)
-        first, last = self._pair_that_turns(self.beta_fast), self._pair_that_turns(self.beta_slow)
+        first = self._pair_that_turns(self.beta_fast)
+        last = self._pair_that_turns(self.beta_slow)
         if self.truncate:
-            first, last = math.floor(first), math.ceil(last)
+            first = math.floor(first)
+            last = math.ceil(last)
         slowed = _ramp(torch.arange(len(plain)), max(first, 0), min(last, self.head_dim - 1))
         return torch.lerp(plain, plain / self.factor, slowed)
 

@@ -1,7 +1,7 @@
-"""Which stretch of a block's weights a rank holds, and the collectives that make the ranks' results whole.
+"""Which shard of a block's weights a rank holds, and the collectives that make the ranks' results whole.
 
-A block's first product is cut along its outputs and its last along its inputs, so each rank ends with a partial sum.
-With one rank nothing is wrapped, and every cut is whole.
+A block's first matmul is split along its outputs and its last along its inputs, so each rank ends with a partial sum.
+With one rank nothing is wrapped, and every shard is whole.
 """
 
 import functools
@@ -17,6 +17,7 @@ from banyan.distributed.groups import Group, ParallelContext
 from banyan.layers.forward_batch import ForwardBatch
 from banyan.layers.layout import Shard
 from banyan.layers.linear import Linear
+from banyan.protocol.sizes import cdiv, round_up
 from banyan_kernel import Epilogue, Normed, Residual, norm, take_rows
 from banyan_kernel.fusion import Accumulator, Deferred, Input
 from banyan_kernel.prologue import evaluate
@@ -52,22 +53,24 @@ def columns(parallel: ParallelContext, width: int) -> Shard:
 def experts(parallel: ParallelContext, count: int, width: int) -> tuple[Shard, Shard]:
     """A rank's experts, and its columns of each."""
     sets = parallel.sizes.expert_sets
-    own_set, within = divmod(parallel.tensor.rank, parallel.tensor.size // sets)
-    return share(count, own_set, sets), share(width, within, parallel.tensor.size // sets)
+    ranks_per_set = parallel.tensor.size // sets
+    own_set, rank_in_set = divmod(parallel.tensor.rank, ranks_per_set)
+    return share(count, own_set, sets), share(width, rank_in_set, ranks_per_set)
 
 
 def vocabulary(parallel: ParallelContext, size: int) -> Shard:
     """Any size will do: the shares are equal and aligned, and the last ones overlap those before."""
-    each = min(size, -(-size // (parallel.attention.size * VOCABULARY_TILE)) * VOCABULARY_TILE)
+    each = min(size, round_up(cdiv(size, parallel.attention.size), VOCABULARY_TILE))
     start = min(parallel.attention.rank * each, size - each)
     return Shard(start, start + each, size)
 
 
-class Exchange:
+class Collectives:
     """The ranks that split a block. Those `apart` hold different tokens of the stream, and those `alike` the same."""
 
     def __init__(self, apart: Group, alike: Group) -> None:
-        self.apart, self.alike = apart, alike
+        self.apart = apart
+        self.alike = alike
         self.size = apart.size * alike.size
         self._tokens: int | None = None  # of the step that was dealt last
 
@@ -83,30 +86,33 @@ class Exchange:
         return self.alike.sum(self.apart.scatter_sum(self._padded(partial))())
 
     def _padded(self, x: Tensor) -> Tensor:
-        return F.pad(x, (0, 0, 0, missing)) if (missing := -len(x) % self.apart.size) else x
+        missing = round_up(len(x), self.apart.size) - len(x)
+        return F.pad(x, (0, 0, 0, missing)) if missing else x
 
     def entering(self, linear: Linear) -> ShardedLinear:
-        """For the first product of an attention block."""
+        """Wraps the first matmul of an attention block."""
         return linear if self.apart.size == 1 else _Entering(linear, self)
 
     def leaving(self, linear: Linear) -> ShardedLinear:
-        """For the last."""
+        """Wraps the last matmul of an attention block. Only the first rank adds its bias."""
         if self.apart.rank or self.alike.rank:
             linear.bias = None
         return linear if self.size == 1 else _Leaving(linear, self)
 
 
 @functools.cache
-def around_attention(parallel: ParallelContext) -> Exchange:
+def around_attention(parallel: ParallelContext) -> Collectives:
     return (
-        Exchange(parallel.tensor, Group())
+        Collectives(parallel.tensor, Group())
         if parallel.sizes.enable_sp_layernorm
-        else Exchange(Group(), parallel.attention)
+        else Collectives(Group(), parallel.attention)
     )
 
 
-def around_feed_forward(parallel: ParallelContext) -> Exchange:
-    return Exchange(parallel.peers, parallel.attention) if parallel.peers.size > 1 else around_attention(parallel)
+def around_feed_forward(parallel: ParallelContext) -> Collectives:
+    if parallel.peers.size > 1:
+        return Collectives(parallel.peers, parallel.attention)
+    return around_attention(parallel)
 
 
 def _add(stream: Epilogue | Deferred, output: Tensor) -> Tensor:
@@ -130,15 +136,15 @@ class _Wrapped:
 
 @dataclass(frozen=True)
 class _Entering(_Wrapped):
-    exchange: Exchange
+    collectives: Collectives
 
     def __call__(self, x: Input, epilogue: Epilogue | Deferred = None) -> Tensor:
-        return self.linear(self.exchange.gather(evaluate(x)), epilogue)
+        return self.linear(self.collectives.gather(evaluate(x)), epilogue)
 
 
 class _Leaving(_Entering):
     def __call__(self, x: Input, epilogue: Epilogue | Deferred = None) -> Tensor:
-        return _add(epilogue, self.exchange.reduce(self.linear(x)))
+        return _add(epilogue, self.collectives.reduce(self.linear(x)))
 
 
 @dataclass(frozen=True)
@@ -148,13 +154,14 @@ class _Logits(_Wrapped):
 
     def __call__(self, x: Input, epilogue: Epilogue | Deferred = None) -> Tensor:
         own = self.linear(x)
-        parts, each = self.group.gather(own)().chunk(self.group.size), own.shape[1]
+        parts = self.group.gather(own)().chunk(self.group.size)
+        each = own.shape[1]
         overlaps = (max(0, (rank + 1) * each - self.size) for rank in range(self.group.size))
         return torch.cat([part[:, overlap:] for part, overlap in zip(parts, overlaps)], 1)
 
 
 def whole_logits(parallel: ParallelContext, head: Linear, size: int) -> ShardedLinear:
-    """For a head that was cut by `vocabulary`."""
+    """For a head that was split by `vocabulary`."""
     return head if parallel.attention.size == 1 else _Logits(head, parallel.attention, size)
 
 
@@ -163,30 +170,32 @@ class FeedForward:
     """A feed-forward block whose `partial` gives this rank's part of the output for all ranks' tokens."""
 
     partial: Callable[[Any], Tensor]
-    exchange: Exchange
+    collectives: Collectives
     routes: bool  # routing folds the norm in, so such a block is given the stream itself
-    halves: bool
+    halves: bool  # two-batch overlap
 
     def __call__(self, x: Tensor | Normed, batch: ForwardBatch, output: Accumulator) -> None:
         assert isinstance(x, Normed)
-        exchange, apart = self.exchange, self.exchange.apart
+        collectives = self.collectives
+        apart = self.collectives.apart
         if apart.size == 1:
-            _add(output, exchange.reduce(self.partial(x)))
+            _add(output, collectives.reduce(self.partial(x)))
             return
         if self.routes:
-            x.stream.total, x.stream.pending = take_rows(x.stream), None
+            x.stream.total = take_rows(x.stream)
+            x.stream.pending = None
         own = x.stream.total if self.routes else norm(x)
 
         def compute(rows: Tensor) -> Tensor:
             return self.partial(replace(x, stream=Residual(rows)) if self.routes else rows)
 
         if not self.halves or len(own) == 1:
-            _add(output, exchange.reduce(compute(exchange.gather(own))))
+            _add(output, collectives.reduce(compute(collectives.gather(own))))
             return
         # The second half arrives while the first is computed, and the first returns while the second is.
         arriving = [apart.gather(half, aside=True) for half in own.chunk(2)]
         returning = [apart.scatter_sum(compute(arrived()), aside=True) for arrived in arriving]
-        _add(output, exchange.alike.sum(torch.cat([returned() for returned in returning])))
+        _add(output, collectives.alike.sum(torch.cat([returned() for returned in returning])))
 
 
 def feed_forward(parallel: ParallelContext, partial: Callable[[Any], Tensor], routes: bool) -> FeedForward | None:

@@ -17,20 +17,21 @@ from banyan.weights.files import Relayout, read_file
 from banyan.weights.fit import abridge
 from banyan.weights.names import WeightMap, deinterleave, transpose
 
-SETTINGS, SAFETENSORS, PICKLE = "adapter_config.json", "adapter_model.safetensors", "adapter_model.bin"
+SETTINGS = "adapter_config.json"
+SAFETENSORS = "adapter_model.safetensors"
+PICKLE = "adapter_model.bin"
 # Each of these makes an adapter more than a low-rank term.
 UNSUPPORTED = (
     "use_dora", "lora_bias", "modules_to_save", "trainable_token_indices", "layer_replication",
     "alora_invocation_tokens", "use_qalora", "arrow_config", "use_bdlora",
 )  # fmt: skip
-ENDS = EMBEDDING, HEAD
 STACKS = "gate_up_proj", "down_proj"  # the experts' parameters, in the order that PEFT wraps them
 CHANGES_THE_BASE = re.compile("pissa|olora|corda|loftq|lora_ga", re.IGNORECASE)
 _WEIGHT = re.compile(r"(?:base_model\.model\.)?(.+?)(?:\.base_layer)?\.weight")
 _FACTOR = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_(?:embedding_)?([AB])(?:\.default)?(?:\.weight)?")
 
 
-class Settings(msgspec.Struct):
+class AdapterKeys(msgspec.Struct):
     r: Annotated[int, msgspec.Meta(gt=0)]
     lora_alpha: float
     use_rslora: bool = False
@@ -40,36 +41,46 @@ class Settings(msgspec.Struct):
 
 
 class Adapter(NamedTuple):
-    factors: dict[str, Factors]  # by the decoder's names for the modules
+    factors: dict[str, Factors]  # by our names for the modules
     # PEFT saves the embedding and the head too, if it adapts one. These go by the checkpoint's names, with our own.
     copies: dict[str, tuple[str, Tensor]]
 
 
-def _read_settings(source: str, config: ModelConfig) -> Settings:
+def _read_settings(source: str, config: ModelConfig) -> AdapterKeys:
     path = _locate(source, config) / SETTINGS
     if not path.is_file():
         raise StartupError(f"{path.parent} has no {SETTINGS}. Give a folder that PEFT saved.")
     keys = {key: value for key, value in read_json(path).items() if value is not None}
     if (kind := keys.get("peft_type", "LORA")) != "LORA":
         raise StartupError(f"{path} is for {kind!r}, and only LORA adapters are supported.")
-    features = [key for key in UNSUPPORTED if keys.get(key)] + ["bias"] * (keys.get("bias", "none") != "none")
+    features = [key for key in UNSUPPORTED if keys.get(key)]
+    if keys.get("bias", "none") != "none":
+        features.append("bias")
     if features:
         raise StartupError(f"{path} sets {', '.join(features)}, which is not supported. Merge it into the checkpoint.")
     if CHANGES_THE_BASE.match(start := str(keys.get("init_lora_weights"))):
         raise StartupError(f"{path} was initialized by {start}, which changes the base weights. Convert it to LoRA.")
     try:
-        return msgspec.convert(keys, Settings, strict=False)
+        return msgspec.convert(keys, AdapterKeys, strict=False)
     except msgspec.ValidationError as error:
         raise StartupError(f"{path} is not valid: {error}.") from error
 
 
 def read_adapter(source: str, config: ModelConfig, rules: WeightMap) -> Adapter:
-    settings, pairs, copies, others = _read_settings(source, config), dict[str, dict[str, Tensor]](), {}, []
+    settings = _read_settings(source, config)
+    pairs: dict[str, dict[str, Tensor]] = {}  # A and B, by module
+    copies = {}
+    others = []
     for name, tensor in _read_tensors(_locate(source, config)).items():
-        if (match := _FACTOR.fullmatch(name)) and tensor.is_floating_point() and tensor.ndim == 2:
-            pairs.setdefault(match[1], {})[match[2]] = tensor
-        elif (match := _WEIGHT.fullmatch(name)) and (own := _translate(key := f"{match[1]}.weight", rules)[0]) in ENDS:
-            copies[key] = f"{own}.weight", tensor
+        factor = _FACTOR.fullmatch(name)
+        if factor and tensor.is_floating_point() and tensor.ndim == 2:
+            module, letter = factor.groups()
+            pairs.setdefault(module, {})[letter] = tensor
+            continue
+        weight = _WEIGHT.fullmatch(name)
+        own_module = _translate(f"{weight[1]}.weight", rules)[0] if weight else None
+        if weight and own_module in (EMBEDDING, HEAD):
+            copies[f"{weight[1]}.weight"] = f"{own_module}.weight", tensor
         else:
             others.append(name)
     if others:
@@ -82,16 +93,20 @@ def read_adapter(source: str, config: ModelConfig, rules: WeightMap) -> Adapter:
     return Adapter(dict(found), copies)
 
 
-def _factors(path: str, a: Tensor, b: Tensor, settings: Settings, rules: WeightMap) -> tuple[str, Factors]:
-    """With the decoder's name for what they change."""
+def _factors(path: str, a: Tensor, b: Tensor, settings: AdapterKeys, rules: WeightMap) -> tuple[str, Factors]:
+    """With our name for what they change."""
     key = _target(path, settings.target_parameters)
-    module, stacked = key.removesuffix(".weight"), key.endswith(tuple(f".experts.{name}" for name in STACKS))
-    rank, alpha = _own(settings.rank_pattern, key, settings.r), _own(settings.alpha_pattern, key, settings.lora_alpha)
-    if len(a) != b.shape[1] or (len(a) % rank if stacked else len(a) != rank):
+    module = key.removesuffix(".weight")
+    stacked = key.endswith(tuple(f".experts.{name}" for name in STACKS))
+    rank = _own(settings.rank_pattern, key, settings.r)
+    alpha = _own(settings.alpha_pattern, key, settings.lora_alpha)
+    has_rank = len(a) % rank == 0 if stacked else len(a) == rank
+    if len(a) != b.shape[1] or not has_rank:
         shapes = f"{list(a.shape)} and {list(b.shape)}"
         raise StartupError(f"{SETTINGS} gives {module} the rank {rank}, and its factors are {shapes}.")
     if stacked:  # an expert's ranks are neighbours in a, and in b the experts take turns
-        a, b = a.unflatten(0, (-1, rank)), b.unflatten(1, (rank, -1)).permute(2, 0, 1)
+        a = a.unflatten(0, (-1, rank))
+        b = b.unflatten(1, (rank, -1)).permute(2, 0, 1)
     name, relayouts = _translate(module if stacked else f"{module}.weight", rules)
     for relayout in relayouts:  # PEFT's factors have one orientation, so a transposed weight needs nothing more
         if stacked and relayout is deinterleave and b.shape[1] % 2 == 0:
@@ -106,7 +121,8 @@ def _target(path: str, parameters: list[str]) -> str:
 
     PEFT wraps a module once for each of its targeted parameters, and the path only tells how deep the wrapper lies.
     """
-    module, depth = path.replace(".base_layer", ""), path.count(".base_layer")
+    module = path.replace(".base_layer", "")
+    depth = path.count(".base_layer")
     own = [f"{module}.{name}" for name in (STACKS if module.endswith(".experts") else ["weight"])]
     wrapped = [key for key in own if any(f".{key}".endswith(f".{target}") for target in parameters)]
     return wrapped[-1 - depth] if depth < len(wrapped) else path
@@ -132,8 +148,9 @@ def _own(patterns: dict[str, Any], module: str, default: float) -> Any:
 
 
 def _translate(name: str, rules: WeightMap) -> tuple[str, list[Relayout]]:
-    """The decoder's name for a weight's module, and how the weight is rearranged as it loads."""
-    ours, relayouts = name, []
+    """Our name for a weight's module, and how the weight is rearranged as it loads."""
+    ours = name
+    relayouts = []
     for rule in rules:
         if re.search(rule.pattern, ours):
             if rule.replacement is None:

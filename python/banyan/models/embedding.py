@@ -50,7 +50,7 @@ class EmbeddingSpec:
     per_layer: PerLayerEmbeddingSpec | None = None
 
 
-class Embedding:
+class TokenEmbedding:
     def __init__(self, spec: EmbeddingSpec, table: Tensor, vocab_size: int, site: MixerSite) -> None:
         parameters = site.parameters
         hidden = site.hidden_size

@@ -21,7 +21,7 @@ from banyan.models.transformer import Transformer
 from banyan.settings import compatibility
 from banyan.settings.config import Config, ModelConfig
 from banyan.weights.model_weights import Weights
-from banyan.weights.names import Rule, WeightMap
+from banyan.weights.names import NameRule, WeightMap
 
 logger = logging.getLogger(__name__)
 
@@ -83,4 +83,4 @@ def _unused_weights(spec: TransformerSpec) -> WeightMap:
                 prefixes += [f"{spec.layer_name(index)}.{block.name}.{kind}_" for kind in "kv"]
     if not prefixes:
         return ()
-    return (Rule(f"^({'|'.join(map(re.escape, prefixes))})", None),)
+    return (NameRule(f"^({'|'.join(map(re.escape, prefixes))})", None),)

@@ -17,7 +17,7 @@ from banyan.layers.mixers.interface import Commits, MixerSite, StoresEncoded
 from banyan.layers.norm import Norm
 from banyan.layers.parameters import Parameters
 from banyan.layers.rope import RopeSpec
-from banyan.models.embedding import EMBEDDING, Embedding, PerLayerEmbedding, RelativeBias
+from banyan.models.embedding import EMBEDDING, PerLayerEmbedding, RelativeBias, TokenEmbedding
 from banyan.models.interface import CrossEncoder
 from banyan.models.pooling.head import PoolingHead
 from banyan.models.ranks import check_sizes, stage_layers
@@ -81,7 +81,7 @@ class Transformer:
 
     def _build_inputs(self, held: range) -> None:
         spec = self.spec
-        self._embed = Embedding(spec.embedding, self.embedding, spec.vocab_size, self.site)
+        self._embed = TokenEmbedding(spec.embedding, self.embedding, spec.vocab_size, self.site)
         self._relative_bias = self._per_layer_embed = None
         if spec.embedding.buckets:
             heads = spec.attentions[0].heads

@@ -37,13 +37,17 @@ def tree_shapes(config: SpeculationConfig, chains_only: bool = False) -> list[Tr
     """The tree that the flags ask for, and the chains that it shrinks to. A recurrent state can follow only chains."""
     if config.speculative_algorithm is None:
         return []
-    depth, nodes = config.speculative_num_steps, config.speculative_num_draft_tokens
+    depth = config.speculative_num_steps
+    nodes = config.speculative_num_draft_tokens
     if config.speculative_algorithm == "NGRAM":
-        depth, width = depth or (nodes or 8) - 1, 1
+        depth = depth or (nodes or 8) - 1
+        width = 1
     elif config.speculative_algorithm == "NEXTN":  # the layer was trained to look one token ahead
-        depth, width = depth or 3, config.speculative_eagle_topk or 1
+        depth = depth or 3
+        width = config.speculative_eagle_topk or 1
     else:
-        depth, width = depth or 4, config.speculative_eagle_topk or 4
+        depth = depth or 4
+        width = config.speculative_eagle_topk or 4
     if chains_only and width > 1:
         if config.speculative_eagle_topk:
             logger.warning("--speculative-eagle-topk is taken as 1: a model with recurrent layers drafts chains.")
@@ -54,4 +58,5 @@ def tree_shapes(config: SpeculationConfig, chains_only: bool = False) -> list[Tr
         )
     nodes = min(nodes or (8 if width > 1 else depth + 1), depth * width + 1)
     full = TreeShape(min(depth, nodes - 1), width, nodes)
-    return [full, *(TreeShape(short, 1, short + 1) for short in (3, 1) if short <= depth and short + 1 < nodes)]
+    chains = [TreeShape(short, 1, short + 1) for short in (3, 1) if short <= depth and short + 1 < nodes]
+    return [full, *chains]

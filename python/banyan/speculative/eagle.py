@@ -1,4 +1,4 @@
-"""Drafts trees with an EAGLE head, or with the model's own draft layer.
+"""Drafts trees with an EAGLE head, or with the model's own MTP layer.
 
 The head keeps KV of its own in the target's pages. Its entry at a position is for the target's state there and the
 token after it. So the last entry of a cached page may be for another continuation, which costs a trifle of acceptance
@@ -64,7 +64,8 @@ class EagleDrafter:
 
     def draft(self, shape: TreeShape, slots: Slots, row_slots: Tensor, tips: Tensor, work: WorkList | None) -> None:
         assert work is not None
-        growing, count = replace(slots, trees=self._grown), len(row_slots) * shape.width
+        growing = replace(slots, trees=self._grown)
+        count = len(row_slots) * shape.width
         token_slots, sources = (x.repeat_interleave(shape.width) for x in (row_slots, tips))
         beam = Beam(row_slots, row_slots.new_empty(len(row_slots), MAX_NODES, dtype=torch.float32), sources)
         states = Residual(self._states)

@@ -18,10 +18,10 @@ from banyan.speculative.eagle_head import LAYER, EagleHead, EagleSpec
 from banyan.speculative.mtp import load_mtp_head
 from banyan.weights.files import Stored
 from banyan.weights.model_weights import Weights
-from banyan.weights.names import Rule
+from banyan.weights.names import NameRule
 
-EAGLE3_WEIGHTS = Rule(r"^model\.", ""), Rule(r"^midlayer", LAYER), Rule(r"\.rotary_emb\.|^t2d$", None)
-EAGLE_WEIGHTS = *EAGLE3_WEIGHTS, Rule(r"^(embed_tokens|lm_head)\.weight$", None)  # copies of the target's
+EAGLE3_WEIGHTS = NameRule(r"^model\.", ""), NameRule(r"^midlayer", LAYER), NameRule(r"\.rotary_emb\.|^t2d$", None)
+EAGLE_WEIGHTS = *EAGLE3_WEIGHTS, NameRule(r"^(embed_tokens|lm_head)\.weight$", None)  # copies of the target's
 
 
 class EagleKeys(msgspec.Struct, frozen=True):

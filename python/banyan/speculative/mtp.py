@@ -16,7 +16,7 @@ from banyan.models.options import allocating
 from banyan.models.transformer import Transformer, build_layer
 from banyan.settings.config import ModelConfig, StartupError
 from banyan.weights.model_weights import Weights
-from banyan.weights.names import Rule
+from banyan.weights.names import NameRule
 from banyan_kernel import Residual, norm, take_rows
 
 
@@ -72,7 +72,7 @@ def load_mtp_head(config: ModelConfig, target: Transformer) -> MtpHead:
     device = target.embedding.device
     prefix = f"{target.spec.layer_name(len(target.spec.layers))}."
     # The layer is saved with copies of the target's embedding and output matrix.
-    others = Rule(rf"^(?!{re.escape(prefix)})|\.(embed_tokens|shared_head\.head)\.", None)
+    others = NameRule(rf"^(?!{re.escape(prefix)})|\.(embed_tokens|shared_head\.head)\.", None)
     rules = others, *find_family(keys).weight_map
     weights = Weights(config, keys, rules, target.dtype, device, target.spec.context_length)
     if not weights.sources and config.load_format != "dummy":

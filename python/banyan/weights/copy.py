@@ -40,7 +40,8 @@ class Reader:
     """
 
     def __init__(self, device: torch.device, pool: ThreadPoolExecutor) -> None:
-        self._device, self._pool = device, pool
+        self._device = device
+        self._pool = pool
         self._buffers: SimpleQueue[Tensor | None] = SimpleQueue()
         for _ in range(THREADS):
             self._buffers.put(None)  # made when first needed: weights that come from memory need none
@@ -50,11 +51,11 @@ class Reader:
         ranges: list[_Range] = []
         for stored, region, target in parts:
             shaped = target.view(_sizes(stored.shape, region))
-            if isinstance(stored.place, Tensor):
-                shaped.copy_(stored.place.reshape(stored.shape)[region])
+            if isinstance(stored.origin, Tensor):
+                shaped.copy_(stored.origin.reshape(stored.shape)[region])
                 done(target.numel())
             else:
-                ranges += _split(_Range(stored.place, stored.offset, stored.dtype, stored.shape, region, shaped))
+                ranges += _split(_Range(stored.origin, stored.offset, stored.dtype, stored.shape, region, shaped))
         for count in self._pool.map(self._copy, sorted(ranges, key=lambda each: each[:2])):  # a cold disk's order
             done(count)
 
@@ -64,12 +65,13 @@ class Reader:
         return target
 
     def laid_out(self, stored: Stored) -> Stored:
-        """The whole tensor on the device, in the decoder's layout."""
+        """The whole tensor on the device, in our layout."""
         return Stored.of(stored.laid_out(self.fetch(replace(stored, relayouts=()))))
 
     @torch.inference_mode()  # the mode is per thread, and the caller may have allocated the targets in it
     def _copy(self, part: _Range) -> int:
-        buffer, size = self._buffers.get(), math.prod(part.shape) * part.dtype.itemsize
+        buffer = self._buffers.get()
+        size = math.prod(part.shape) * part.dtype.itemsize
         try:
             with torch.cuda.device_of(part.target):
                 if buffer is None:

@@ -17,7 +17,8 @@ from banyan.hub.checkpoint import locate, read_json
 from banyan.hub.gguf_files.folder import GGUF_TENSORS
 from banyan.settings.config import ModelConfig, StartupError
 
-SINGLE_FILE, PT_FILES = "model.safetensors", ["pytorch_model.bin", "*.pt", "*.pth"]
+SINGLE_FILE = "model.safetensors"
+PT_FILES = ["pytorch_model.bin", "*.pt", "*.pth"]
 LENGTH_BYTES = 8  # a file opens with its header's length
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 FLOATS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float64}
@@ -31,12 +32,12 @@ Relayout = Callable[[Tensor], Tensor]
 class Stored:
     """A tensor in a file, or one in memory."""
 
-    place: Path | Tensor
+    origin: Path | Tensor
     offset: int
     size: int  # in bytes
     type_name: str
     shape: tuple[int, ...]
-    relayouts: tuple[Relayout, ...] = ()  # from the file's layout to the decoder's
+    relayouts: tuple[Relayout, ...] = ()  # from the file's layout to ours
     spare: bool = False  # the model may have no place for it
 
     @classmethod
@@ -67,11 +68,11 @@ class Stored:
 
     def load(self) -> Tensor:
         """As it is stored, on the CPU. This is for small tensors."""
-        if isinstance(self.place, Tensor):
-            return self.place.cpu().reshape(self.shape)
-        data = np.fromfile(self.place, np.uint8, self.size, offset=self.offset)
+        if isinstance(self.origin, Tensor):
+            return self.origin.cpu().reshape(self.shape)
+        data = np.fromfile(self.origin, np.uint8, self.size, offset=self.offset)
         if len(data) < self.size:
-            raise StartupError(f"{self.place} was truncated while it was being read.")
+            raise StartupError(f"{self.origin} was truncated while it was being read.")
         return torch.from_numpy(data).view(self.dtype).view(self.shape)
 
     def equals(self, other: "Stored") -> bool:
@@ -79,12 +80,12 @@ class Stored:
         return alike and np.array_equal(self._bytes(), other._bytes())
 
     def _bytes(self) -> np.ndarray:
-        if isinstance(self.place, Tensor):
+        if isinstance(self.origin, Tensor):
             return self.load().flatten().view(torch.uint8).numpy()
-        return np.memmap(self.place, np.uint8, "r", self.offset, self.size)
+        return np.memmap(self.origin, np.uint8, "r", self.offset, self.size)
 
 
-class _Entry(msgspec.Struct):
+class _HeaderEntry(msgspec.Struct):
     dtype: str
     shape: tuple[int, ...]
     data_offsets: tuple[int, int]
@@ -99,16 +100,23 @@ def find_tensors(config: ModelConfig) -> dict[str, Stored]:
         raise StartupError(f"--load-format is gguf, and {config.model_path} neither is nor holds a .gguf file.")
     names = {"safetensors": [SINGLE_FILE], "pt": PT_FILES}.get(config.load_format, [SINGLE_FILE, *PT_FILES])
     for name in names:
-        index = read_json(index_path := folder / f"{name}.index.json").get("weight_map", {})
-        if not isinstance(index, dict) or not all(isinstance(file, str) for file in index.values()):
-            raise StartupError(f"The weight_map in {index_path} must map tensor names to file names.")
-        patterns = [glob.escape(file) for file in sorted(set(index.values()))] or [name]
-        fetched = locate(config.model_path, config, patterns)
-        if paths := [fetched / file for file in sorted(set(index.values()))] or sorted(fetched.glob(name)):
-            break
-    else:
-        hint = " For its GGUF file, add --load-format gguf." if any(folder.glob("*.gguf")) else ""
-        raise StartupError(f"{folder / names[0]} is missing, and no other file or index of weights is there.{hint}")
+        if (tensors := _read_shards(config, folder, name)) is not None:
+            return tensors
+    hint = " For its GGUF file, add --load-format gguf." if any(folder.glob("*.gguf")) else ""
+    raise StartupError(f"{folder / names[0]} is missing, and no other file or index of weights is there.{hint}")
+
+
+def _read_shards(config: ModelConfig, folder: Path, name: str) -> dict[str, Stored] | None:
+    """The tensors of the files that `name` matches, or that its index lists. None if there are no such files."""
+    index_path = folder / f"{name}.index.json"
+    index = read_json(index_path).get("weight_map", {})
+    if not isinstance(index, dict) or not all(isinstance(file, str) for file in index.values()):
+        raise StartupError(f"The weight_map in {index_path} must map tensor names to file names.")
+    listed = sorted(set(index.values()))
+    fetched = locate(config.model_path, config, [glob.escape(file) for file in listed] or [name])
+    paths = [fetched / file for file in listed] or sorted(fetched.glob(name))
+    if not paths:
+        return None
     tensors: dict[str, Stored] = {}
     for path in paths:
         if not path.is_file():
@@ -162,7 +170,7 @@ def _read_header(path: Path) -> dict[str, Stored]:
         try:
             header = msgspec.json.decode(file.read(length), type=dict[str, object])
             header.pop("__metadata__", None)
-            entries = msgspec.convert(header, dict[str, _Entry])
+            entries = msgspec.convert(header, dict[str, _HeaderEntry])
         except msgspec.DecodeError as error:
             raise StartupError(f"{path} has a damaged header: {error}.") from error
     tensors = {}

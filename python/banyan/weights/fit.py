@@ -41,22 +41,16 @@ class Fit:
 
     @torch.inference_mode()
     def write(self, workers: int = THREADS) -> None:
-        """Each worker has one product at a time on the device twice: as it is stored, and as it is held."""
-        targets, shards = self.parameters.targets, self.parameters.shards
-        plain: list[tuple[Stored, Region, Tensor]] = []
-        converted: dict[int, list[str]] = {}  # by source, so that one with a relayout is read once
-        for name, (source, expert, row) in self.found.items():
-            if name in targets and isinstance(source, Stored) and not source.relayouts:
-                plain += [
-                    (source, _at(expert) + area, part) for area, part in _blocks(shards[name], row, targets[name])
-                ]
-            elif name in targets:
-                converted.setdefault(id(source), []).append(name)
-        total, interval = sum(map(self._count, self.found)), 0.1 if sys.stderr.isatty() else 10
+        """Each worker has one matmul at a time on the device twice: as it is stored, and as it is held."""
+        plain, converted = self._sort_targets()
         progress = tqdm(
-            desc="Loading weights", total=total, unit="", unit_scale=True, mininterval=interval,
-            disable=len(self.found) < len(shards),
-        )  # fmt: skip
+            desc="Loading weights",
+            total=sum(map(self._count, self.found)),
+            unit="",
+            unit_scale=True,
+            mininterval=0.1 if sys.stderr.isatty() else 10,
+            disable=len(self.found) < len(self.parameters.shards),
+        )
         device = self.parameters.device
         if device.type == "cuda":  # other threads have a current device and stream of their own
             device = torch.empty(0, device=device).device
@@ -67,22 +61,38 @@ class Fit:
 
             @torch.inference_mode()
             def work(job: Quantized | list[str]) -> int:
-                pieces = _Pieces(reader)
+                pieces = _PieceReader(reader)
                 with torch.cuda.device(device.index if device.type == "cuda" else -1):
                     return self._store(job, pieces) if isinstance(job, Quantized) else self._convert(job, pieces)
 
-            for count in itertools.chain(map(work, converted.values()), working.map(work, self.parameters.quantized)):
+            for count in itertools.chain(map(work, converted), working.map(work, self.parameters.quantized)):
                 progress.update(count)
         if device.type == "cuda":
             torch.cuda.synchronize(device)
             torch.cuda.empty_cache()  # returns what conversion used
 
+    def _sort_targets(self) -> tuple[list[tuple[Stored, Region, Tensor]], list[list[str]]]:
+        """The unquantized targets: those that are plain copies, and the others by source, so that each is read once."""
+        plain: list[tuple[Stored, Region, Tensor]] = []
+        converted: dict[int, list[str]] = {}
+        for name, (source, expert, row) in self.found.items():
+            target = self.parameters.targets.get(name)
+            if target is None:
+                continue
+            if isinstance(source, Stored) and not source.relayouts:
+                for region, part in _blocks(self.parameters.shards[name], row, target):
+                    plain.append((source, _at(expert) + region, part))
+            else:
+                converted.setdefault(id(source), []).append(name)
+        return plain, list(converted.values())
+
     def _count(self, name: str) -> int:
         return math.prod(sum(shard.size for shard in dimension) for dimension in self.parameters.shards[name])
 
-    def _convert(self, names: list[str], pieces: "_Pieces") -> int:
+    def _convert(self, names: list[str], pieces: "_PieceReader") -> int:
         for name in names:
-            found, target = self.found[name], self.parameters.targets[name]
+            found = self.found[name]
+            target = self.parameters.targets[name]
             for region, block in _blocks(self.parameters.shards[name], found.row, target):
                 for i, part in enumerate(block.split(ROWS_DECODED)):
                     first = region[0].start + i * ROWS_DECODED
@@ -90,7 +100,7 @@ class Fit:
                     part.copy_(piece if isinstance(piece, Tensor) else piece.dense(part.dtype))
         return sum(map(self._count, names))
 
-    def _store(self, matmul: Quantized, pieces: "_Pieces") -> int:
+    def _store(self, matmul: Quantized, pieces: "_PieceReader") -> int:
         names = [name for firsts in matmul.matrices for name in firsts]
         complete = all(name in self.found for name in names)
         for index, firsts in enumerate(matmul.matrices):
@@ -104,7 +114,7 @@ class Fit:
         return sum(self._count(name) for name in names if name in self.found)
 
 
-class _Pieces:
+class _PieceReader:
     """Reads for one job, and keeps the last tensor that had to be read whole."""
 
     def __init__(self, reader: Reader) -> None:
@@ -132,7 +142,8 @@ def _blocks(shards: list[list[Shard]], row: int, target: Tensor) -> Iterator[tup
         held = 0
         for shard in dimension:
             yield shard.within(offset), slice(held, held + shard.size)
-            offset, held = offset + shard.whole, held + shard.size
+            offset = offset + shard.whole
+            held = held + shard.size
 
     for block in itertools.product(*(spans(dimension, 0 if i else row) for i, dimension in enumerate(shards))):
         yield tuple(stored for stored, _ in block), target[tuple(held for _, held in block)]
@@ -140,33 +151,51 @@ def _blocks(shards: list[list[Shard]], row: int, target: Tensor) -> Iterator[tup
 
 def fit(parameters: Parameters, sources: Mapping[str, Source], complete: bool = True, update: bool = False) -> Fit:
     """Raises StartupError with every way in which they do not fit. Unless `complete`, some may be missing."""
+    found, expected = _match(parameters, sources, complete)
+    shapes = {}
+    for name, source in sources.items():
+        is_spare = isinstance(source, Stored) and source.spare
+        if name in expected or not (is_spare or parameters.is_elsewhere(name)):
+            shapes[name] = source.loaded_shape
+    faults = _misfits(shapes, expected) + _mistyped(parameters, found)
+    if update and not faults:
+        faults = _unstorable(parameters, found)
+    if faults:
+        subject = "The checkpoint's weights do not fit its config.json."
+        if update:
+            subject = "The weights do not fit the model."
+        raise StartupError(" ".join([subject, *faults]))
+    return Fit(parameters, found)
+
+
+def _match(
+    parameters: Parameters, sources: Mapping[str, Source], complete: bool
+) -> tuple[dict[str, Found], dict[str, tuple[int, ...]]]:
+    """Where each piece lies among the sources, and the shapes that the sources must have."""
     found: dict[str, Found] = {}
     expected: dict[str, tuple[int, ...]] = {}
     for name in sources.keys() & parameters.wholes.keys():
-        expected[name], pieces = parameters.wholes[name]
-        found |= {piece: Found(sources[name], *place) for piece, place in pieces.items()}
+        fused = parameters.wholes[name]
+        expected[name] = fused.shape
+        for piece, (expert, row) in fused.pieces.items():
+            found[piece] = Found(sources[name], expert, row)
     for name, shards in parameters.shards.items():
-        if name not in found and (complete or name in sources):
+        if name in found:
+            continue
+        if complete or name in sources:
             expected[name] = tuple(sum(shard.whole for shard in dimension) for dimension in shards)
-            found |= {name: Found(sources[name])} if name in sources else {}
-    spare = {name for name, source in sources.items() if isinstance(source, Stored) and source.spare}
-    needless = {name for name in sources.keys() - expected.keys() if name in spare or parameters.is_elsewhere(name)}
-    ours = {name: source for name, source in sources.items() if name not in needless}
-    report = misfits({name: source.loaded_shape for name, source in ours.items()}, expected)
-    odd = []
+        if name in sources:
+            found[name] = Found(sources[name])
+    return found, expected
+
+
+def _mistyped(parameters: Parameters, found: dict[str, Found]) -> list[str]:
+    mistyped = []
     for name, (source, *_) in found.items():
         dtype = parameters.targets[name].dtype if name in parameters.targets else parameters.dtype
         if isinstance(source, Stored) and not source.converts_to(dtype):
-            odd.append(f"{name} is {source.type_name}")
-    report += [f"Of an unsupported type: {abridge(odd)}."] if odd else []
-    if update and not report:
-        report = _unstorable(parameters, found)
-    if report:
-        subject = (
-            "The weights do not fit the model." if update else "The checkpoint's weights do not fit its config.json."
-        )
-        raise StartupError(" ".join([subject, *report]))
-    return Fit(parameters, found)
+            mistyped.append(f"{name} is {source.type_name}")
+    return [f"Of an unsupported type: {abridge(mistyped)}."] if mistyped else []
 
 
 def _unstorable(parameters: Parameters, found: dict[str, Found]) -> list[str]:
@@ -185,9 +214,8 @@ def _unstorable(parameters: Parameters, found: dict[str, Found]) -> list[str]:
     return [f"{fault}: {abridge(names)}." for fault, names in faults.items() if names]
 
 
-def misfits(shapes: dict[str, tuple[int, ...]], targets: Mapping[str, Tensor | tuple[int, ...]]) -> list[str]:
-    """A sentence for each way in which stored tensors of these shapes fail to fill the targets."""
-    expected = {name: tuple(each.shape) if isinstance(each, Tensor) else each for name, each in targets.items()}
+def _misfits(shapes: dict[str, tuple[int, ...]], expected: dict[str, tuple[int, ...]]) -> list[str]:
+    """A sentence for each way in which the stored tensors differ from those that are expected."""
     faults: dict[str, Collection[str]] = {
         "Missing": expected.keys() - shapes.keys(),
         "Unused": shapes.keys() - expected.keys(),

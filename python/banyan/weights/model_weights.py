@@ -1,4 +1,4 @@
-"""A model's parameters together with its checkpoint: how each product is held, and how weights get in and out."""
+"""A model's parameters together with its checkpoint: how each matmul is held, and how weights get in and out."""
 
 import logging
 import re
@@ -36,7 +36,8 @@ class Weights(Parameters):
         dtype: torch.dtype, device: torch.device, context_length: int, parallel: ParallelContext = ALONE,
     ) -> None:  # fmt: skip
         super().__init__(dtype, device, context_length, parallel)
-        self.rules, self._load_format = rules, config.load_format
+        self.rules = rules
+        self._load_format = config.load_format
         self._scheme, self._requested = choose_quantization(config, keys, device)
         self._is_excluded = exclusion_test(keys)
         self._tied: dict[str, str] = {}
@@ -102,11 +103,13 @@ class Weights(Parameters):
             return None
         fused = self.sources.get(whole or "")
         sources = [[found for name in firsts if (found := fused or self.sources.get(name))] for firsts in matrices]
+        # Random weights stand in for the checkpoint's, and so take its format.
+        stands_in = self._load_format == "dummy" and not self._is_excluded(names[0])
+        on_load = self._requested or (self._scheme if stands_in else None)
         if any(isinstance(source, Encoded) for pieces in sources for source in pieces):
             weight_format = common_format(sources, inputs)
-        elif self._requested or (self._scheme and self._load_format == "dummy" and not self._is_excluded(names[0])):
-            chosen = self._requested or self._scheme
-            weight_format = chosen.weight_format(inputs.size) if chosen else None
+        elif on_load:
+            weight_format = on_load.weight_format(inputs.size)
         else:
             return None
         if weight_format is None or (stack and not weight_format.stacks):
@@ -121,7 +124,7 @@ class Weights(Parameters):
         return 1 if self._load_format == "layered" else THREADS
 
     def _interpret(self, tensors: dict[str, Stored]) -> dict[str, Source]:
-        """Under the decoder's names, with each quantized module's tensors as one source."""
+        """Under our names, with each quantized module's tensors as one source."""
         tensors = gather_kv_scales(translate(tensors, self.rules))
         return self._scheme.gather(tensors) if self._scheme else dict(tensors)
 
@@ -143,7 +146,8 @@ class Weights(Parameters):
 
 def _merge(sources: dict[str, Source], head: str, embedding: str) -> bool:
     """Leaves one matrix, under the embedding's name, unless there are two that differ."""
-    first, second = sources.get(head), sources.get(embedding)
+    first = sources.get(head)
+    second = sources.get(embedding)
     if first and second and not (isinstance(first, Stored) and isinstance(second, Stored) and first.equals(second)):
         return False
     if first:

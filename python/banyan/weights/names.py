@@ -1,4 +1,4 @@
-"""From a checkpoint's names and layouts for its tensors to the decoder's."""
+"""From a checkpoint's names and layouts for its tensors to ours."""
 
 import re
 from dataclasses import replace
@@ -9,7 +9,7 @@ from torch import Tensor
 from banyan.weights.files import Relayout, Stored
 
 
-class Rule(NamedTuple):
+class NameRule(NamedTuple):
     """Rewrites a pattern wherever it occurs in a name. A replacement of None marks a tensor that is not needed."""
 
     pattern: str
@@ -17,10 +17,10 @@ class Rule(NamedTuple):
     relayout: Relayout | None = None
 
 
-WeightMap = tuple[Rule, ...]
+WeightMap = tuple[NameRule, ...]
 """Each rule sees the names that those before it left."""
 
-LLAMA_WEIGHTS: WeightMap = (Rule(r"\.rotary_emb\.(inv_freq|cos_cached|sin_cached)$", None),)
+LLAMA_WEIGHTS: WeightMap = (NameRule(r"\.rotary_emb\.(inv_freq|cos_cached|sin_cached)$", None),)
 
 
 def translate(tensors: dict[str, Stored], rules: WeightMap) -> dict[str, Stored]:

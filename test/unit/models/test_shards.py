@@ -9,7 +9,7 @@ from banyan.models.load import load_model
 from banyan.settings.config import ModelConfig, StartupError
 from banyan.weights import copy as weight_copy
 from banyan.weights.model_weights import Weights
-from banyan.weights.names import Rule, transpose
+from banyan.weights.names import NameRule, transpose
 from checkpoints import write_checkpoint
 from models.variants import GLM
 
@@ -31,7 +31,7 @@ def test_cuts_take_their_part_of_each_stored_tensor(form, buffer, tmp_path, monk
     tensors |= {"plain": experts, "layers.1.weight": q}
     save_file({name: x.contiguous().clone() for name, x in tensors.items()}, tmp_path / "model.safetensors")
 
-    rules = (Rule(r"qk\.weight|both", relayout=transpose),) if form == "transposed" else ()
+    rules = (NameRule(r"qk\.weight|both", relayout=transpose),) if form == "transposed" else ()
     weights = Weights(ModelConfig(str(tmp_path)), {}, rules, torch.float32, CPU, 8)
     linear = weights.linear({"q": Shard(4, 8, 8), "k": Shard(1, 3, 4)}, Shard(3, 9, 12), bias=True, whole="qk")
     stack = weights.stacked(

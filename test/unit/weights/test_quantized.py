@@ -2,6 +2,7 @@
 
 import functools
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -25,6 +26,7 @@ from weights.writers import (
     fp8_tensor,
     gptq,
     quantize_checkpoint,
+    unstack_experts,
 )
 
 WIDE = {"hidden_size": 192, "intermediate_size": 256, "num_hidden_layers": 1, "head_dim": 32}
@@ -56,7 +58,7 @@ FORMATS = {  # a writer, what holds its weights, and the models to try
     "compressed int4, zeros": (compressed(GROUPS | {"symmetric": False}), Int4, "fused"),
     "compressed int4, rows": (compressed(INT4 | {"strategy": "channel"}), Int4, "llama"),
     "compressed int4, act-order": (compressed_act_order(64), Int4, "llama"),
-    "gptq": (gptq(128), Int4, "llama fused experts latent gemma4"),
+    "gptq": (gptq(128), Int4, "llama fused experts latent"),
     "gptq, act-order": (gptq(64, act_order=True), Int4, "llama experts"),
     "gptq v2, rows": (gptq(-1, version="gptq_v2"), Int4, "llama"),
     "gptq, small groups": (gptq(16), torch.Tensor, "llama"),
@@ -89,6 +91,18 @@ def keep_inputs_exact(model):
         if isinstance(product.weight, Fp8):
             object.__setattr__(product.weight, "rounds_inputs", False)
     return model
+
+
+def test_gemma_4_loads_a_4_bit_module_for_each_expert(folders, tmp_path):
+    stacked = folders(None, "gemma4")
+    numbered = shutil.copytree(stacked, tmp_path / "numbered")
+    unstack_experts(numbered / "model.safetensors")
+    assert_matches_transformers(load(numbered), stacked)
+    quantized, expanded = quantize_checkpoint(numbered, tmp_path, gptq(64))
+    model = load(quantized)
+    _, sparse = model.layers[0][1].mixer.blocks
+    assert type(sparse.mixer.experts.down.weight) is Int4
+    torch.testing.assert_close(logits_of(model), logits_of(load(expanded)), atol=2e-4, rtol=0)
 
 
 @pytest.mark.parametrize(("name", "kind"), [(name, kind) for name, row in FORMATS.items() for kind in row[2].split()])

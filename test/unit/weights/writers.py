@@ -36,6 +36,16 @@ def quantize_checkpoint(source, folder, writer, ignore="^$"):
     return folder / "quantized", folder / "expanded"
 
 
+def unstack_experts(path):
+    """As the published checkpoints have them, and as the 4-bit writer takes them."""
+    tensors = load_file(path)
+    for stem in [name.removesuffix(".gate_up_proj") for name in tensors if name.endswith("experts.gate_up_proj")]:
+        stacks = *tensors.pop(f"{stem}.gate_up_proj").chunk(2, 1), tensors.pop(f"{stem}.down_proj")
+        for part, stack in zip(("gate", "up", "down"), stacks):
+            tensors |= {f"{stem}.{expert}.{part}_proj.weight": x.clone() for expert, x in enumerate(stack)}
+    save_file(tensors, path, metadata={"format": "pt"})
+
+
 def fp8_tensor(static):
     def write(weight):
         scale = weight.abs().max() / 448

@@ -35,9 +35,9 @@ class PerLayerInput:
         self._columns = sharding.heads(parameters.parallel, spec.width)
         gate = parameters.linear({f"{site.name}.per_layer_input_gate": self._columns}, site.hidden_size)
         projection = parameters.linear({f"{site.name}.per_layer_projection": site.hidden_size}, self._columns)
-        exchange = sharding.around_attention(parameters.parallel)
-        self._gate = exchange.entering(gate)
-        self._projection = exchange.leaving(projection)
+        collectives = sharding.around_attention(parameters.parallel)
+        self._gate = collectives.entering(gate)
+        self._projection = collectives.leaving(projection)
 
     def __call__(self, x: Tensor | Normed, batch: ForwardBatch, output: Accumulator) -> None:
         assert batch.layer_inputs is not None

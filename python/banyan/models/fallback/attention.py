@@ -28,7 +28,7 @@ class Mask:
 
 
 @dataclass
-class Step:
+class AttentionCalls:
     """Layers are numbered by the order of their calls. Without `caches`, the calls are only recorded."""
 
     calls: list[CacheSpec] = field(default_factory=list)
@@ -36,7 +36,9 @@ class Step:
     handed: list[tuple[Tensor, Tensor, int | None]] = field(default_factory=list)  # keys, values and window
 
 
-STEP: ContextVar[Step] = ContextVar("step")  # not an argument, since some models drop those that they do not know
+STEP: ContextVar[AttentionCalls] = ContextVar(
+    "step"
+)  # not an argument, since some models drop those that they do not know
 
 
 def _mask(local_size: int | None = None, **_: Any) -> Mask:
@@ -50,8 +52,11 @@ def _attend(
     """From [1, heads, tokens, head_dim] to [1, tokens, heads, the values' head_dim]."""
     if not isinstance(attention_mask, Mask):
         raise TypeError("it builds its own attention mask")
-    step, q, window = STEP.get(), q[0].transpose(0, 1), attention_mask.window
-    head_dim, value_dim = q.shape[2], v.shape[3]
+    step = STEP.get()
+    q = q[0].transpose(0, 1)
+    window = attention_mask.window
+    head_dim = q.shape[2]
+    value_dim = v.shape[3]
     scale = head_dim**-0.5 if scaling is None else scaling
     if step.caches is None:
         same = (keys is k and values is v and reach == window for keys, values, reach in step.handed)
@@ -61,9 +66,11 @@ def _attend(
         step.handed.append((k, v, window))
         return q.new_zeros(1, *q.shape[:2], value_dim), None
     call, cache = next(step.caches)
-    keys, values = cache.keys, cache.values
+    keys = cache.keys
+    values = cache.values
     if call.shares is None:
-        page, offset = cache.addresses // keys.shape[2], cache.addresses % keys.shape[2]
+        page = cache.addresses // keys.shape[2]
+        offset = cache.addresses % keys.shape[2]
         keys[page, :, offset] = narrowed(k[0].transpose(0, 1), keys.dtype)
         padded = F.pad(v[0].transpose(0, 1), (0, head_dim - value_dim))  # pages have one width
         values[page, :, offset] = narrowed(padded, keys.dtype)

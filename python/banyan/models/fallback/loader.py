@@ -95,7 +95,7 @@ def _load(kind: Any, settings: Any, config: ModelConfig, dtype: torch.dtype) -> 
         config=settings,
         output_loading_info=True,
         ignore_mismatched_sizes=True,
-        use_safetensors=not any(isinstance(stored.place, torch.Tensor) for stored in tensors.values()),
+        use_safetensors=not any(isinstance(stored.origin, torch.Tensor) for stored in tensors.values()),
         weights_only=True,
         **options,
     )

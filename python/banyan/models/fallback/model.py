@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from banyan.layers.forward_batch import ForwardBatch, KVCache, StateCache
-from banyan.models.fallback.attention import NAME, STEP, Step
+from banyan.models.fallback.attention import NAME, STEP, AttentionCalls
 from banyan.protocol.cache_spec import CacheSpec
 from banyan.settings import compatibility
 from banyan_kernel import Residual
@@ -47,7 +47,9 @@ class TransformersModel:
     rope = None
 
     def __init__(self, model: Any, context_length: int) -> None:
-        self._model, self._body, self.dtype = model, model.get_decoder(), model.dtype
+        self._model = model
+        self._body = model.get_decoder()
+        self.dtype = model.dtype
         self.embedding: Tensor = model.get_input_embeddings().weight
         self.weights: list[Tensor] = [weight.detach() for weight in model.parameters()]
         prompt = torch.randint(len(self.embedding), (sum(TRIAL),), generator=torch.Generator().manual_seed(0))
@@ -57,7 +59,8 @@ class TransformersModel:
         wrapped = model.base_model(input_ids=prompt[None], use_cache=False)  # a multimodal model's is around the body
 
         model.set_attn_implementation(NAME)
-        self._run_body, survey = self._body.forward, Step()
+        self._run_body = self._body.forward
+        survey = AttentionCalls()
         output = self._run(survey, places, input_ids=prompt[None])
         # The body now hands back what it is given, which leaves of the model its head, with any scale or cap.
         model.base_model.forward = lambda *_, inputs_embeds, **__: type(wrapped)(last_hidden_state=inputs_embeds)
@@ -86,7 +89,7 @@ class TransformersModel:
             for first, vectors in batch.embeddings:
                 embedded[0, first : first + len(vectors)] = vectors
 
-        step = Step(caches=zip(self.caches, map(batch.kv, self.held_caches)))
+        step = AttentionCalls(caches=zip(self.caches, map(batch.kv, self.held_caches)))
         # Vectors come in through a hook, since a model with an embedding for each layer needs the ids beside them.
         with self._model.get_input_embeddings().register_forward_hook(overwrite):
             output = self._run(step, batch.positions.long(), input_ids=batch.input_ids[None].long())
@@ -102,7 +105,7 @@ class TransformersModel:
     def logits(self, hidden: Tensor) -> Tensor:
         return self._model(inputs_embeds=hidden[None], use_cache=False).logits[0].to(self.dtype).contiguous()
 
-    def _run(self, step: Step, positions: Tensor, **inputs: Tensor) -> Any:
+    def _run(self, step: AttentionCalls, positions: Tensor, **inputs: Tensor) -> Any:
         # Given no mask, transformers looks for packed sequences in the positions, and waits for the device to do so.
         mask = torch.ones_like(positions, dtype=torch.bool)[None]
         outer = STEP.set(step)
@@ -145,7 +148,7 @@ class TransformersModel:
         mode = torch.cuda.get_sync_debug_mode()
         torch.cuda.set_sync_debug_mode("error")
         try:
-            self.logits(self._run(Step(), places, input_ids=prompt[None]).last_hidden_state[0])
+            self.logits(self._run(AttentionCalls(), places, input_ids=prompt[None]).last_hidden_state[0])
         except RuntimeError:
             return True
         finally:

@@ -13,7 +13,7 @@ from banyan.models.embedding import EMBEDDING, EmbeddingSpec
 from banyan.models.families.family import Family, Keys
 from banyan.models.families.settings import UNGATED_ACTIVATIONS, Count, Few, Natural, convert
 from banyan.models.spec import TransformerSpec
-from banyan.weights.names import Rule
+from banyan.weights.names import NameRule
 
 
 class _BertKeys(msgspec.Struct, frozen=True):
@@ -81,29 +81,29 @@ class BertFamily(Family):
 
 BERT = BertFamily(
     weight_map=(
-        Rule(r"^bert\.", ""),
-        Rule(r"^cls\.|^embeddings\.(position|token_type)_ids$", None),  # pretraining's heads, and saved buffers
-        Rule(r"\.gamma$", ".weight"),
-        Rule(r"\.beta$", ".bias"),
-        Rule(r"\.LayerNorm\.", ".norm."),
-        Rule(r"^embeddings\.word_embeddings\.", f"{EMBEDDING}."),
-        Rule(r"^embeddings\.position_embeddings\.", "encoder.embed_positions."),
-        Rule(r"^embeddings\.token_type_embeddings\.", "encoder.embed_segments."),
-        Rule(r"^embeddings\.norm\.", "encoder.embed_norm."),
-        Rule(r"^encoder\.layer\.", "encoder.layers."),
-        Rule(r"\.attention\.self\.([qkv])(uery|ey|alue)\.", r".attention.\1_proj."),
-        Rule(r"\.attention\.output\.dense\.", ".attention.o_proj."),
-        Rule(r"\.intermediate\.dense\.", ".mlp.up_proj."),
-        Rule(r"\.output\.dense\.", ".mlp.down_proj."),
+        NameRule(r"^bert\.", ""),
+        NameRule(r"^cls\.|^embeddings\.(position|token_type)_ids$", None),  # pretraining's heads, and saved buffers
+        NameRule(r"\.gamma$", ".weight"),
+        NameRule(r"\.beta$", ".bias"),
+        NameRule(r"\.LayerNorm\.", ".norm."),
+        NameRule(r"^embeddings\.word_embeddings\.", f"{EMBEDDING}."),
+        NameRule(r"^embeddings\.position_embeddings\.", "encoder.embed_positions."),
+        NameRule(r"^embeddings\.token_type_embeddings\.", "encoder.embed_segments."),
+        NameRule(r"^embeddings\.norm\.", "encoder.embed_norm."),
+        NameRule(r"^encoder\.layer\.", "encoder.layers."),
+        NameRule(r"\.attention\.self\.([qkv])(uery|ey|alue)\.", r".attention.\1_proj."),
+        NameRule(r"\.attention\.output\.dense\.", ".attention.o_proj."),
+        NameRule(r"\.intermediate\.dense\.", ".mlp.up_proj."),
+        NameRule(r"\.output\.dense\.", ".mlp.down_proj."),
     )
 )
 
 ROBERTA = BertFamily(
     weight_map=(
-        Rule(r"^roberta\.", ""),
-        Rule(r"^(lm_head|pooler)\.", None),
-        Rule(r"^classifier\.dense\.", "pooler.dense."),
-        Rule(r"^classifier\.out_proj\.", "classifier."),
+        NameRule(r"^roberta\.", ""),
+        NameRule(r"^(lm_head|pooler)\.", None),
+        NameRule(r"^classifier\.dense\.", "pooler.dense."),
+        NameRule(r"^classifier\.out_proj\.", "classifier."),
         *BERT.weight_map,
     ),
     counts_from_padding=True,

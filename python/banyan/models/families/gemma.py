@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from banyan.models.families.decoder import DecoderFamily
-from banyan.weights.names import LLAMA_WEIGHTS, Rule, add_one
+from banyan.weights.names import LLAMA_WEIGHTS, NameRule, add_one
 
 _GEMMA = {
     "hidden_size": 2304,
@@ -31,7 +31,7 @@ GEMMA2 = DecoderFamily(
     slides=lambda keys, layer: (layer + 1) % keys.sliding_window_pattern != 0,
     weight_map=(
         *LLAMA_WEIGHTS,
-        Rule(r"norm\.weight$", relayout=add_one),
+        NameRule(r"norm\.weight$", relayout=add_one),
     ),
     sandwich_norms=True,
     scaled_embedding=True,
@@ -55,9 +55,9 @@ GEMMA3_TEXT_PART = replace(
     GEMMA3,
     section="text_config",
     weight_map=(
-        Rule(r"^(model\.)?(vision_tower|multi_modal_projector)\.", None),
-        Rule(r"^language_model\.", ""),
-        Rule(r"^model\.language_model\.", "model."),
+        NameRule(r"^(model\.)?(vision_tower|multi_modal_projector)\.", None),
+        NameRule(r"^language_model\.", ""),
+        NameRule(r"^model\.language_model\.", "model."),
         *GEMMA3.weight_map,
     ),
 )

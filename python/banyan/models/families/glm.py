@@ -2,7 +2,7 @@
 
 from banyan.models.families.decoder import DecoderFamily
 from banyan.models.families.settings import NO_BIASES
-from banyan.weights.names import LLAMA_WEIGHTS, Rule
+from banyan.weights.names import LLAMA_WEIGHTS, NameRule
 
 GLM4_MOE = DecoderFamily(
     defaults={
@@ -33,5 +33,5 @@ GLM4_MOE = DecoderFamily(
         "attention_bias": "qkv_bias",
         "num_mtp_layers": "num_nextn_predict_layers",
     },
-    weight_map=(*LLAMA_WEIGHTS, Rule(r"\.shared_experts\.", ".shared_expert.")),
+    weight_map=(*LLAMA_WEIGHTS, NameRule(r"\.shared_experts\.", ".shared_expert.")),
 )

@@ -1,7 +1,7 @@
 """GPT-2: learned positions, layer norms, and an MLP without a gate."""
 
 from banyan.models.families.decoder import DecoderFamily
-from banyan.weights.names import Rule, transpose
+from banyan.weights.names import NameRule, transpose
 
 GPT2 = DecoderFamily(
     defaults={
@@ -24,19 +24,19 @@ GPT2 = DecoderFamily(
         "layer_norm_epsilon": "rms_norm_eps",
     },
     weight_map=(
-        Rule(r"\.attn\.(masked_)?bias$", None),  # saved causal masks
-        Rule(r"^transformer\.", ""),
-        Rule(r"\.c_(attn|proj|fc)\.weight$", relayout=transpose),
-        Rule(r"^wte\.", "model.embed_tokens."),
-        Rule(r"^wpe\.", "model.embed_positions."),
-        Rule(r"^ln_f\.", "model.norm."),
-        Rule(r"^h\.", "model.layers."),
-        Rule(r"\.ln_1\.", ".input_layernorm."),
-        Rule(r"\.ln_2\.", ".post_attention_layernorm."),
-        Rule(r"\.attn\.c_attn\.", ".self_attn.qkv_proj."),
-        Rule(r"\.attn\.c_proj\.", ".self_attn.o_proj."),
-        Rule(r"\.mlp\.c_fc\.", ".mlp.up_proj."),
-        Rule(r"\.mlp\.c_proj\.", ".mlp.down_proj."),
+        NameRule(r"\.attn\.(masked_)?bias$", None),  # saved causal masks
+        NameRule(r"^transformer\.", ""),
+        NameRule(r"\.c_(attn|proj|fc)\.weight$", relayout=transpose),
+        NameRule(r"^wte\.", "model.embed_tokens."),
+        NameRule(r"^wpe\.", "model.embed_positions."),
+        NameRule(r"^ln_f\.", "model.norm."),
+        NameRule(r"^h\.", "model.layers."),
+        NameRule(r"\.ln_1\.", ".input_layernorm."),
+        NameRule(r"\.ln_2\.", ".post_attention_layernorm."),
+        NameRule(r"\.attn\.c_attn\.", ".self_attn.qkv_proj."),
+        NameRule(r"\.attn\.c_proj\.", ".self_attn.o_proj."),
+        NameRule(r"\.mlp\.c_fc\.", ".mlp.up_proj."),
+        NameRule(r"\.mlp\.c_proj\.", ".mlp.down_proj."),
     ),
     gated_mlp=False,
     layer_norms=True,

@@ -2,7 +2,7 @@
 
 from banyan.models.families.decoder import DecoderFamily
 from banyan.models.families.settings import LOCAL_EXPERTS
-from banyan.weights.names import Rule, deinterleave, transpose
+from banyan.weights.names import NameRule, deinterleave, transpose
 
 GPT_OSS = DecoderFamily(
     defaults={
@@ -22,9 +22,9 @@ GPT_OSS = DecoderFamily(
     spellings=LOCAL_EXPERTS,
     slides=lambda keys, layer: layer % 2 == 0,
     weight_map=(
-        Rule(r"\.router\.", ".gate."),
-        Rule(r"\.experts\.(gate_up|down)_proj$", relayout=transpose),
-        Rule(r"\.experts\.gate_up_proj", relayout=deinterleave),
+        NameRule(r"\.router\.", ".gate."),
+        NameRule(r"\.experts\.(gate_up|down)_proj$", relayout=transpose),
+        NameRule(r"\.experts\.gate_up_proj", relayout=deinterleave),
     ),
     sinks=True,
     takes_mxfp4=True,

@@ -2,7 +2,7 @@
 
 from banyan.models.families.decoder import DecoderFamily
 from banyan.models.families.settings import LOCAL_EXPERTS, NO_BIASES
-from banyan.weights.names import LLAMA_WEIGHTS, Rule
+from banyan.weights.names import LLAMA_WEIGHTS, NameRule
 
 _MISTRAL = {"max_position_embeddings": 131072, "num_key_value_heads": 8}
 
@@ -22,10 +22,10 @@ MIXTRAL = DecoderFamily(
     spellings=LOCAL_EXPERTS,
     weight_map=(
         *LLAMA_WEIGHTS,
-        Rule(r"\.block_sparse_moe\.", ".mlp."),
-        Rule(r"\.w1\.", ".gate_proj."),
-        Rule(r"\.w2\.", ".down_proj."),
-        Rule(r"\.w3\.", ".up_proj."),
+        NameRule(r"\.block_sparse_moe\.", ".mlp."),
+        NameRule(r"\.w1\.", ".gate_proj."),
+        NameRule(r"\.w2\.", ".down_proj."),
+        NameRule(r"\.w3\.", ".up_proj."),
     ),
 )
 

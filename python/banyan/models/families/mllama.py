@@ -9,7 +9,7 @@ from banyan.models.families.family import Keys
 from banyan.models.families.llama import LLAMA
 from banyan.models.spec import LmHeadSpec, TransformerSpec
 from banyan.settings.config import StartupError
-from banyan.weights.names import LLAMA_WEIGHTS, Rule
+from banyan.weights.names import LLAMA_WEIGHTS, NameRule
 
 INPUT_ONLY_TOKENS = 8  # the image's token is among them
 
@@ -40,7 +40,7 @@ MLLAMA = MllamaFamily(
     fixed=LLAMA.fixed,
     weight_map=(
         *LLAMA_WEIGHTS,
-        Rule(r"\.cross_attn_attn_gate$", ".cross_attn.tanh_gate"),
-        Rule(r"\.cross_attn_mlp_gate$", ".mlp.tanh_gate"),
+        NameRule(r"\.cross_attn_attn_gate$", ".cross_attn.tanh_gate"),
+        NameRule(r"\.cross_attn_mlp_gate$", ".mlp.tanh_gate"),
     ),
 )

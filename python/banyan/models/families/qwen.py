@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from banyan.models.families.decoder import DecoderFamily
 from banyan.models.families.settings import LOCAL_EXPERTS, NO_BIASES
-from banyan.weights.names import LLAMA_WEIGHTS, Rule, add_one
+from banyan.weights.names import LLAMA_WEIGHTS, NameRule, add_one
 
 _QWEN = {
     "max_position_embeddings": 32768,
@@ -72,9 +72,9 @@ QWEN3_5 = DecoderFamily(
     slides=lambda keys, layer: False,
     weight_map=(
         *LLAMA_WEIGHTS,
-        Rule(r"^(model\.)?(mtp|visual)\.", None),
-        Rule(r"^model\.language_model\.", "model."),
-        Rule(r"(?<!linear_attn\.)norm\.weight$", relayout=add_one),
+        NameRule(r"^(model\.)?(mtp|visual)\.", None),
+        NameRule(r"^model\.language_model\.", "model."),
+        NameRule(r"(?<!linear_attn\.)norm\.weight$", relayout=add_one),
     ),
     gated_attention=True,
 )

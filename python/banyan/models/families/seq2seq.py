@@ -22,7 +22,7 @@ from banyan.models.transformer import HEAD, HEAD_BIAS
 from banyan.protocol.capacity import encoder_kv_length
 from banyan.settings.config import ModelConfig, StartupError
 from banyan.weights.model_weights import Weights
-from banyan.weights.names import Rule
+from banyan.weights.names import NameRule
 
 LONGEST_RELATIVE = 1 << 16  # that --context-length may ask of relative positions, which have no end of their own
 NO_HEAD = LmHeadSpec(tied=True)  # an encoder's, which takes no memory
@@ -201,34 +201,34 @@ def _start_ids(config: ModelConfig, vocab_size: int) -> tuple[int, ...]:
 T5 = Seq2SeqFamily(
     read_spec=_t5,
     weight_map=(
-        Rule(r"^shared\.", f"{EMBEDDING}."),
-        Rule(r"\.EncDecAttention\.relative_attention_bias\.", None),  # early checkpoints hold one, and never use it
-        Rule(r"\.block\.0\.layer\.0\.SelfAttention(\.relative_attention_bias\.)", r"\1"),
-        Rule(r"\.final_layer_norm\.", ".norm."),
-        Rule(r"\.block\.", ".layers."),
-        Rule(r"\.layer\.0\.(SelfAttention\.)?", ".self_attn."),
-        Rule(r"^(decoder\.layers\.\d+)\.layer\.1\.(EncDecAttention\.)?", r"\1.cross_attn."),
-        Rule(r"\.layer\.[12]\.(DenseReluDense\.)?", ".mlp."),
-        Rule(r"\.([qkvo])\.", r".\1_proj."),
-        Rule(r"\.layer_norm\.", ".norm."),
-        Rule(r"\.wi_0\.", ".gate_proj."),
-        Rule(r"\.wi(_1)?\.", ".up_proj."),
-        Rule(r"\.wo\.", ".down_proj."),
+        NameRule(r"^shared\.", f"{EMBEDDING}."),
+        NameRule(r"\.EncDecAttention\.relative_attention_bias\.", None),  # early checkpoints hold one, and never use it
+        NameRule(r"\.block\.0\.layer\.0\.SelfAttention(\.relative_attention_bias\.)", r"\1"),
+        NameRule(r"\.final_layer_norm\.", ".norm."),
+        NameRule(r"\.block\.", ".layers."),
+        NameRule(r"\.layer\.0\.(SelfAttention\.)?", ".self_attn."),
+        NameRule(r"^(decoder\.layers\.\d+)\.layer\.1\.(EncDecAttention\.)?", r"\1.cross_attn."),
+        NameRule(r"\.layer\.[12]\.(DenseReluDense\.)?", ".mlp."),
+        NameRule(r"\.([qkvo])\.", r".\1_proj."),
+        NameRule(r"\.layer_norm\.", ".norm."),
+        NameRule(r"\.wi_0\.", ".gate_proj."),
+        NameRule(r"\.wi(_1)?\.", ".up_proj."),
+        NameRule(r"\.wo\.", ".down_proj."),
     ),
 )
 
 BART = Seq2SeqFamily(
     read_spec=_bart,
     weight_map=(
-        Rule(r"^model\.", ""),
-        Rule(r"^shared\.", f"{EMBEDDING}."),
-        Rule(r"^(en|de)coder\.version$", None),
-        Rule(r"\.layernorm_embedding\.", ".embed_norm."),
-        Rule(r"\.encoder_attn", ".cross_attn"),
-        Rule(r"\.final_layer_norm\.", ".mlp.norm."),
-        Rule(r"_attn_layer_norm\.", "_attn.norm."),
-        Rule(r"\.out_proj\.", ".o_proj."),
-        Rule(r"\.fc1\.", ".mlp.up_proj."),
-        Rule(r"\.fc2\.", ".mlp.down_proj."),
+        NameRule(r"^model\.", ""),
+        NameRule(r"^shared\.", f"{EMBEDDING}."),
+        NameRule(r"^(en|de)coder\.version$", None),
+        NameRule(r"\.layernorm_embedding\.", ".embed_norm."),
+        NameRule(r"\.encoder_attn", ".cross_attn"),
+        NameRule(r"\.final_layer_norm\.", ".mlp.norm."),
+        NameRule(r"_attn_layer_norm\.", "_attn.norm."),
+        NameRule(r"\.out_proj\.", ".o_proj."),
+        NameRule(r"\.fc1\.", ".mlp.up_proj."),
+        NameRule(r"\.fc2\.", ".mlp.down_proj."),
     ),
 )

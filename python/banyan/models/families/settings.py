@@ -50,7 +50,8 @@ class CommonKeys(msgspec.Struct, frozen=True):
     partial_rotary_factor: float | None = None
 
     def __post_init__(self) -> None:
-        heads, kv_heads = self.num_attention_heads, self.num_key_value_heads
+        heads = self.num_attention_heads
+        kv_heads = self.num_key_value_heads
         if kv_heads and heads % kv_heads:
             raise ValueError(f"num_attention_heads ({heads}) must be a multiple of num_key_value_heads ({kv_heads})")
         if self.layer_types and len(self.layer_types) < self.num_hidden_layers:
@@ -112,7 +113,8 @@ class DeltaNetKeys(msgspec.Struct, frozen=True):
     interleaved_projections: bool = False
 
     def __post_init__(self) -> None:
-        keys, values = self.linear_num_key_heads, self.linear_num_value_heads
+        keys = self.linear_num_key_heads
+        values = self.linear_num_value_heads
         if values % keys:
             raise ValueError(f"linear_num_value_heads ({values}) must be a multiple of linear_num_key_heads ({keys})")
 

@@ -13,7 +13,7 @@ from banyan.models.transformer import HEAD
 from banyan.protocol.capacity import Pooling
 from banyan.settings import compatibility
 from banyan.settings.config import ModelConfig, StartupError
-from banyan.weights.names import Rule, WeightMap
+from banyan.weights.names import NameRule, WeightMap
 
 CLASSIFIER = "ForSequenceClassification"
 _ARCHITECTURE = re.compile(rf"(.+?)(ForCausalLM|LMHeadModel|Model|ForMaskedLM|{CLASSIFIER})")
@@ -67,9 +67,9 @@ def read_pooling(config: ModelConfig, keys: Keys, model: TransformerSpec) -> Poo
 
 def pooling_rules(rules: WeightMap, pooling: PoolingSpec, model: TransformerSpec) -> WeightMap:
     if model.is_causal:  # a decoder that was saved without its head lacks the usual prefix
-        return Rule(r"^(embed_tokens|layers|norm)\.", r"model.\g<0>"), *rules, Rule(rf"^{HEAD}\.", None)
+        return NameRule(r"^(embed_tokens|layers|norm)\.", r"model.\g<0>"), *rules, NameRule(rf"^{HEAD}\.", None)
     if pooling.about.task == "embed":
-        return *rules, Rule(r"^pooler\.", None)
+        return *rules, NameRule(r"^pooler\.", None)
     return rules
 
 

@@ -69,7 +69,8 @@ class SentenceFiles:
 
     @classmethod
     def read(cls, config: ModelConfig, context_length: int) -> "SentenceFiles":
-        folder, modules = locate(config.model_path, config), _modules(config)
+        folder = locate(config.model_path, config)
+        modules = _modules(config)
         text = _read(folder / "sentence_bert_config.json", _Transformer)
         library = _read(folder / "config_sentence_transformers.json", _Library)
         prefix = library.prompts.get(library.default_prompt_name or "") or ""
@@ -113,7 +114,8 @@ def _head(config: ModelConfig, modules: list[_Module], has_prefix: bool) -> Pool
             f"modules.json has {', '.join(kinds)} after the model. Supported: Pooling, any Dense, and then Normalize."
         )
     path = _settings_of(config, modules[0])
-    pooling, keys = _read(path, _Pooling), read_json(path)
+    pooling = _read(path, _Pooling)
+    keys = read_json(path)
     named = [pooling.pooling_mode] if isinstance(pooling.pooling_mode, str) else pooling.pooling_mode
     modes = named or [mode for key, mode in _MODE_SWITCHES.items() if keys.get(key)]
     if not modes or not MODES.keys() >= set(modes):

@@ -10,7 +10,7 @@ from banyan.media.settings import read_settings
 from banyan.models.families.decoder import DecoderFamily
 from banyan.models.families.family import Keys
 from banyan.settings.config import StartupError
-from banyan.weights.names import Rule
+from banyan.weights.names import NameRule
 
 
 def text_family(vision: VisionFamily, keys: Keys, families: Mapping[str, DecoderFamily]) -> DecoderFamily:
@@ -23,5 +23,9 @@ def text_family(vision: VisionFamily, keys: Keys, families: Mapping[str, Decoder
         "tie_word_embeddings": getattr(settings, "tie_word_embeddings", False),
         "rope_scaling": None,
     }
-    rules = Rule(vision.tower, None), Rule(vision.text, "model."), Rule(r"^language_model\.lm_head\.", "lm_head.")
+    rules = (
+        NameRule(vision.tower, None),
+        NameRule(vision.text, "model."),
+        NameRule(r"^language_model\.lm_head\.", "lm_head."),
+    )
     return replace(family, section="text_config", fixed=read | family.fixed, weight_map=(*rules, *family.weight_map))

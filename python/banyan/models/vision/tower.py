@@ -16,9 +16,9 @@ from banyan.models.options import allocating
 from banyan.models.vision import packed
 from banyan.settings.config import Config
 from banyan.weights.model_weights import Weights
-from banyan.weights.names import Rule
+from banyan.weights.names import NameRule
 
-_SAVED_BUFFERS = Rule(r"\.(position_ids|inv_freq)$", None)
+_SAVED_BUFFERS = NameRule(r"\.(position_ids|inv_freq)$", None)
 # Not cuDNN's, which builds a plan for each new shape.
 _BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
@@ -27,10 +27,13 @@ class Tower:
     def __init__(self, family: VisionFamily, config: Config, dtype: torch.dtype, device: torch.device) -> None:
         self.family = family
         self.layout = layout = load_layout(family, config)
-        self._dtype, processor = dtype, layout.processor
+        self._dtype = dtype
+        processor = layout.processor
         settings = copy.deepcopy(layout.settings)
         text = settings.text_config  # transformers builds this part too, so it is left next to nothing
-        text.num_hidden_layers, text.vocab_size, text.pad_token_id = 0, 1, None
+        text.num_hidden_layers = 0
+        text.vocab_size = 1
+        text.pad_token_id = None
         with allocating(dtype, device), device, no_init_weights():
             self._module = transformers.AutoModel.from_config(settings, dtype=dtype, attn_implementation="sdpa")
         delattr(self._module, family.text_module)
@@ -38,10 +41,11 @@ class Tower:
         if layout.packs:
             self._module.config.vision_config._attn_implementation = packed.NAME
 
-        rules = Rule(f"^(?!{family.tower})", None), _SAVED_BUFFERS, Rule(family.tower, r"\1")
+        rules = NameRule(f"^(?!{family.tower})", None), _SAVED_BUFFERS, NameRule(family.tower, r"\1")
         self.weights = weights = Weights(config.model, read_model_config(config.model), rules, dtype, device, 1)
         for name, tensor in self._module.state_dict().items():
-            weights.targets[name], weights.shards[name] = tensor, [[Shard.of(size)] for size in tensor.shape]
+            weights.targets[name] = tensor
+            weights.shards[name] = [[Shard.of(size)] for size in tensor.shape]
         weights.load()
 
         normalizes = processor.do_normalize

@@ -1,1 +1,1 @@
-"""Quantized weights: how checkpoints store them, and how products hold them."""
+"""Quantized weights: how checkpoints store them, and how matmuls hold them."""

@@ -52,7 +52,7 @@ def choose_quantization(
 def _scheme(method: str, settings: dict[str, Any], device: torch.device) -> Scheme:
     if method.replace("_", "-") not in METHODS:  # methods spell their names with either
         raise StartupError(f"config.json has a quantization_config ({method}). Supported: {', '.join(METHODS)}.")
-    kind: type[Scheme] = importlib.import_module(f"{methods.__name__}.{method.replace('-', '_')}").Settings
+    kind: type[Scheme] = importlib.import_module(f"{methods.__name__}.{method.replace('-', '_')}").SCHEME
     try:
         scheme = msgspec.convert(settings, kind, strict=False)
     except msgspec.ValidationError as error:

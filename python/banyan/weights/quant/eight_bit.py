@@ -11,9 +11,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from banyan.layers.layout import Shard
+from banyan.protocol.sizes import cdiv
 from banyan.settings.config import StartupError
 from banyan.weights.files import Stored
-from banyan.weights.quant.encoded import Encoded, Fetch, Parts, blocks
+from banyan.weights.quant.encoded import Encoded, FetchRegion, Parts
 from banyan_kernel.weights import E4M3_MAX, FP8_BLOCK, Fp8
 
 MARKERS = ".weight_scale", ".weight_scale_inv", "_scale_inv"  # the "inverse" is a multiplier like the others
@@ -74,10 +75,10 @@ class Fp8Format:
 
     def allocate(self, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Fp8:
         *experts, outputs, inputs = shape
-        spans = blocks(inputs, FP8_BLOCK) if self.blockwise else 1
+        spans = cdiv(inputs, FP8_BLOCK) if self.blockwise else 1
         return Fp8(
             torch.empty(shape, dtype=_code_type(device), device=device),
-            torch.empty(*experts, blocks(outputs, self.block_rows), spans, dtype=torch.float32, device=device),
+            torch.empty(*experts, cdiv(outputs, self.block_rows), spans, dtype=torch.float32, device=device),
             torch.full([1], UNCALIBRATED, dtype=torch.float32, device=device) if self.static else None,
             self.rounds_inputs,
             self.block_rows,
@@ -125,11 +126,13 @@ class StoredFp8(Encoded):
     @classmethod
     def take(cls, parts: Parts, shapes: Iterable[tuple[int, int]], rounds_inputs: bool = True) -> "StoredFp8":
         """`shapes` are the blocks that the config allows, beside the whole tensor and its rows."""
-        marker, stack = next(each for each in MARKERS if each in parts), "" in parts
+        marker = next(each for each in MARKERS if each in parts)
+        stack = "" in parts
         codes = parts.take("" if stack else ".weight", ["F8_E4M3"], *[None] * (2 + stack))
-        scales, (*experts, outputs, inputs) = parts.take(marker), codes.loaded_shape
+        scales = parts.take(marker)
+        (*experts, outputs, inputs) = codes.loaded_shape
         for block in *shapes, (outputs, inputs), (1, inputs):
-            grid = *experts, blocks(outputs, block[0]), blocks(inputs, block[1])
+            grid = *experts, cdiv(outputs, block[0]), cdiv(inputs, block[1])
             if [size for size in scales.shape if size != 1] == [size for size in grid if size != 1]:
                 break
         else:
@@ -157,8 +160,9 @@ class StoredFp8(Encoded):
         block = self.block if span < inputs.size else None
         return Fp8Format.of(block, inputs.size, self.input_scale is not None, self.rounds_inputs)
 
-    def read(self, fetch: Fetch, rows: slice, columns: slice) -> Tensor | Fp8:
-        codes, span = fetch(self.codes, rows, columns), self._span(columns)
+    def read(self, fetch: FetchRegion, rows: slice, columns: slice) -> Tensor | Fp8:
+        codes = fetch(self.codes, rows, columns)
+        span = self._span(columns)
         down = torch.arange(rows.start, rows.stop, device=codes.device) // self.block[0]
         across = torch.arange(columns.start, columns.stop, span or 1, device=codes.device) // self.block[1]
         scales = fetch(self.scales).float()[:, across][down]

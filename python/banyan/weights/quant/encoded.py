@@ -1,4 +1,4 @@
-"""The parts of a weight format: a scheme finds stored tensors, which are read as pieces, which a holding stores."""
+"""The parts of a weight format: a scheme finds stored tensors, which are read as pieces, which a format stores."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection
@@ -15,7 +15,7 @@ from banyan.settings.config import StartupError
 from banyan.weights.files import FLOATS, Stored
 
 
-class Fetch(Protocol):
+class FetchRegion(Protocol):
     def __call__(self, stored: Stored, *region: slice) -> Tensor:
         """Part of a tensor, on the device. In a stack, it is of the expert that is being read."""
 
@@ -37,7 +37,7 @@ class Encoded(ABC):
         """What keeps these inputs of it quantized as they are, if anything does."""
 
     @abstractmethod
-    def read(self, fetch: Fetch, rows: slice, columns: slice) -> Tensor | Matrix: ...
+    def read(self, fetch: FetchRegion, rows: slice, columns: slice) -> Tensor | Matrix: ...
 
 
 Source = Stored | Encoded
@@ -103,14 +103,11 @@ class Scheme(msgspec.Struct, kw_only=True):
         """Refuses a device that cannot run it."""
 
     def gather(self, tensors: dict[str, Stored]) -> dict[str, Source]:
-        rest, found = dict(tensors), dict[str, Source]()
+        rest = dict(tensors)
+        found = dict[str, Source]()
         for name in tensors:
             if name in rest and (marker := next(filter(name.endswith, self.markers), None)):
                 stem = name.removesuffix(marker)
                 stack = stem in rest  # experts that are one tensor have no `.weight`
                 found[stem if stack else f"{stem}.weight"] = self.encoded(Parts(rest, stem))
         return found | rest
-
-
-def blocks(size: int, block: int) -> int:
-    return -(-size // block)

@@ -11,11 +11,14 @@ import torch
 from torch import Tensor
 
 from banyan.layers.layout import Shard
+from banyan.protocol.sizes import cdiv
 from banyan.settings.config import StartupError
-from banyan.weights.quant.encoded import Encoded, Fetch, Parts, blocks
+from banyan.weights.quant.encoded import Encoded, FetchRegion, Parts
 from banyan_kernel.weights import Int4
 
-SMALLEST_GROUP, LARGEST_GROUP = 32, 128  # as held: a stored group may become several
+# The sizes of a group in memory. A stored group may become several.
+SMALLEST_GROUP = 32
+LARGEST_GROUP = 128
 MIDDLE = 8  # the zero of a symmetric format
 
 
@@ -32,7 +35,8 @@ class Codes:
     def nearest(cls, weight: Tensor, group: int, dtype: torch.dtype) -> Self:
         """Rounds each group to 16 steps between its extremes, with scales that `dtype` holds exactly."""
         grouped = weight.unflatten(1, (-1, group)).float()
-        low, high = grouped.amin(2).clamp_(max=0), grouped.amax(2).clamp_(min=0)
+        low = grouped.amin(2).clamp_(max=0)
+        high = grouped.amax(2).clamp_(min=0)
         scales = ((high - low) / 15).clamp_(min=1e-7).to(dtype)
         zeros = (-low / scales).round_().clamp_(1, 15)  # GPTQ cannot store a zero of 0
         codes = (grouped / scales[..., None]).round_().add_(zeros[..., None]).clamp_(0, 15).byte().flatten(1)
@@ -97,7 +101,7 @@ class StoredInt4(Encoded):
     groups: Tensor | None  # [inputs] int64, with act-order
 
     @abstractmethod
-    def unpack(self, fetch: Fetch, rows: slice, columns: slice) -> tuple[Tensor, Tensor, Tensor]:
+    def unpack(self, fetch: FetchRegion, rows: slice, columns: slice) -> tuple[Tensor, Tensor, Tensor]:
         """The codes in these rows and columns, and all the scales and zeros of these rows."""
 
     @property
@@ -113,7 +117,7 @@ class StoredInt4(Encoded):
             return Int4Format.of(*self.groups[inputs.within()].bincount().tolist(), ordered=True)
         return Int4Format.of(self.group, inputs.start, inputs.size)
 
-    def read(self, fetch: Fetch, rows: slice, columns: slice) -> Codes:
+    def read(self, fetch: FetchRegion, rows: slice, columns: slice) -> Codes:
         codes, scales, zeros = self.unpack(fetch, rows, columns)
         if self.groups is not None:
             return Codes(codes, scales, zeros, self.groups[columns].to(codes.device))
@@ -129,7 +133,7 @@ def take_groups(parts: Parts, suffix: str, inputs: int, count: int) -> Tensor:
 
 def nibbles(words: Callable[[slice], Tensor], span: slice, order: list[int] | None = None) -> Tensor:
     """Entries `span` of each row, where a 32-bit word holds eight: the lowest first, or in the nibbles `order`."""
-    packed = words(slice(span.start // 8, blocks(span.stop, 8)))
+    packed = words(slice(span.start // 8, cdiv(span.stop, 8)))
     octets = packed.flatten().view(torch.uint8)
     entries = torch.stack([octets & 15, octets >> 4], 1).view(*packed.shape, 8)
     skipped = span.start % 8

@@ -1,4 +1,4 @@
-"""`--torchao-config`: torchao quantizes each product, and multiplies by it."""
+"""`--torchao-config`: torchao quantizes each matmul, and multiplies by it."""
 
 import functools
 import re
@@ -18,7 +18,7 @@ from banyan.weights.quant.encoded import Scheme
 from banyan_kernel.weights import Foreign
 
 NAMES = "int8wo, int8dq, int4wo-GROUP, fp8wo, fp8dq-per_tensor, fp8dq-per_row, gemlite-BITS-GROUP"
-INT8_ROWS = 32  # cuBLAS takes no int8 product of few rows
+INT8_ROWS = 32  # cuBLAS takes no int8 matmul of few rows
 _QUIET = {"set_inductor_config": False}  # torchao would otherwise change the process's float32 precision
 
 
@@ -59,7 +59,7 @@ CONFIGS: dict[str, Callable[..., Any]] = {
 }
 
 
-def _int8_product(x: Tensor, weight: Any) -> Tensor:
+def _int8_matmul(x: Tensor, weight: Any) -> Tensor:
     """torchao's own prints its input to learn whether it is being traced, and no CUDA graph can wait for that."""
     rounded = type(weight).from_hp(x, weight.act_quant_kwargs.granularity)
     sums = torch._int_mm(F.pad(rounded.qdata, (0, 0, 0, -len(x) % INT8_ROWS)), weight.qdata.T)[: len(x)]
@@ -86,16 +86,16 @@ class TorchaoFormat:
         if half_scales and dtype != torch.float16 and device.type != "cpu":  # on a CPU no type would help
             raise StartupError(f"--torchao-config {self.name} needs --dtype float16.")
         _try_out(self, dtype, device)
-        linear = _int8_product if self.name == "int8dq" else F.linear
+        linear = _int8_matmul if self.name == "int8dq" else F.linear
         return Foreign(TorchaoMatmul(torch.empty(0, dtype=dtype, device=device), linear), shape)
 
     def store(self, weight: Any, pieces: dict[int, Tensor], afresh: bool) -> None:
-        product = weight.multiply
-        quantized = self.quantize(torch.cat(list(pieces.values())).to(product.weight.dtype))
-        if not product.weight.numel():
-            product.weight = quantized
+        matmul = weight.multiply
+        quantized = self.quantize(torch.cat(list(pieces.values())).to(matmul.weight.dtype))
+        if not matmul.weight.numel():
+            matmul.weight = quantized
             return
-        for old, new in zip(memory_of(product.weight), memory_of(quantized), strict=True):
+        for old, new in zip(memory_of(matmul.weight), memory_of(quantized), strict=True):
             old.copy_(new)
 
     def dense(self, weight: Any, dtype: torch.dtype) -> Tensor:
@@ -105,7 +105,8 @@ class TorchaoFormat:
         return F.linear(torch.eye(held.shape[1], dtype=dtype, device=held.device), held).T  # only its kernel reads it
 
     def quantize(self, weight: Tensor) -> Tensor:
-        ao, (configure, options) = import_extra("torchao.quantization", "torchao"), _parse(self.name)
+        ao = import_extra("torchao.quantization", "torchao")
+        (configure, options) = _parse(self.name)
         module = torch.nn.Linear(weight.shape[1], len(weight), bias=False, device="meta")
         module.weight = torch.nn.Parameter(weight, requires_grad=False)
         ao.quantize_(module, configure(ao, weight.is_cuda, **options))

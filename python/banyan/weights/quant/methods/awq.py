@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from banyan.protocol.sizes import cdiv
 from banyan.weights.files import FLOATS, Stored
-from banyan.weights.quant.encoded import Fetch, Parts, Scheme, blocks
+from banyan.weights.quant.encoded import FetchRegion, Parts, Scheme
 from banyan.weights.quant.four_bit import Int4Format, StoredInt4, nibbles
 
 NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]  # of a word's eight outputs
@@ -17,14 +18,14 @@ class Awq(StoredInt4):
     qzeros: Stored  # [groups, outputs / 8]
     scales: Stored  # [groups, outputs]
 
-    def unpack(self, fetch: Fetch, rows: slice, columns: slice) -> tuple[Tensor, Tensor, Tensor]:
+    def unpack(self, fetch: FetchRegion, rows: slice, columns: slice) -> tuple[Tensor, Tensor, Tensor]:
         every = slice(0, self.scales.shape[0])
         codes = nibbles(lambda words: fetch(self.qweight, columns, words), rows, NIBBLES)
         zeros = nibbles(lambda words: fetch(self.qzeros, every, words), rows, NIBBLES)
         return codes.T, fetch(self.scales, every, rows).T, zeros.T
 
 
-class Settings(Scheme):
+class AwqScheme(Scheme):
     markers = (".qweight",)
 
     bits: int = 4
@@ -40,12 +41,16 @@ class Settings(Scheme):
 
     def encoded(self, parts: Parts) -> Awq:
         qweight = parts.take(".qweight", ["I32"], None, None)
-        inputs, outputs = qweight.shape[0], 8 * qweight.shape[1]
+        inputs = qweight.shape[0]
+        outputs = 8 * qweight.shape[1]
         group = self.group_size or inputs
-        qzeros = parts.take(".qzeros", ["I32"], blocks(inputs, group), outputs // 8)
+        qzeros = parts.take(".qzeros", ["I32"], cdiv(inputs, group), outputs // 8)
         return Awq(
             outputs, inputs, group, None, qweight, qzeros, parts.take(".scales", FLOATS, qzeros.shape[0], outputs)
         )
 
     def weight_format(self, inputs: int) -> Int4Format | None:
         return Int4Format.of(self.group_size, inputs)
+
+
+SCHEME = AwqScheme

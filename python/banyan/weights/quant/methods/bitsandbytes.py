@@ -9,9 +9,10 @@ from torch import Tensor
 
 from banyan.layers.layout import Shard
 from banyan.process.extras import import_extra
+from banyan.protocol.sizes import cdiv
 from banyan.settings.config import StartupError
 from banyan.weights.files import FLOATS, Stored
-from banyan.weights.quant.encoded import Encoded, Fetch, Parts, Scheme, blocks
+from banyan.weights.quant.encoded import Encoded, FetchRegion, Parts, Scheme
 from banyan_kernel.weights import Foreign
 
 BLOCK = 64  # weights that share a scale, where a checkpoint does not say
@@ -22,7 +23,7 @@ def _library() -> Any:
 
 
 @dataclass(frozen=True)
-class Packed:
+class BnbMatrix:
     codes: Tensor  # [outputs, inputs / 2] uint8
     absmax: Tensor  # [outputs, blocks] float32
     kind: str
@@ -51,15 +52,16 @@ class BnbFormat:
         outputs, inputs = shape
         codes = torch.empty(outputs, inputs // 2, dtype=torch.uint8, device=device)
         absmax = codes.new_empty(outputs, inputs // self.block, dtype=torch.float32)
-        return Foreign(Packed(codes, absmax, self.kind, self.block), shape)
+        return Foreign(BnbMatrix(codes, absmax, self.kind, self.block), shape)
 
-    def store(self, weight: Any, pieces: dict[int, Tensor | Packed], afresh: bool) -> None:
+    def store(self, weight: Any, pieces: dict[int, Tensor | BnbMatrix], afresh: bool) -> None:
         for row, piece in pieces.items():
             if isinstance(piece, Tensor):
                 codes, state = _library().functional.quantize_4bit(piece, blocksize=self.block, quant_type=self.kind)
-                piece = Packed(codes.view(len(piece), -1), state.absmax.view(len(piece), -1), self.kind, self.block)
+                piece = BnbMatrix(codes.view(len(piece), -1), state.absmax.view(len(piece), -1), self.kind, self.block)
             rows = slice(row, row + len(piece.codes))
-            weight.multiply.codes[rows], weight.multiply.absmax[rows] = piece.codes, piece.absmax
+            weight.multiply.codes[rows] = piece.codes
+            weight.multiply.absmax[rows] = piece.absmax
 
     def dense(self, weight: Any, dtype: torch.dtype) -> Tensor:
         return weight.multiply.dense(dtype)
@@ -82,8 +84,9 @@ class FourBit(Encoded):
     def weight_format(self, inputs: Shard) -> BnbFormat | None:
         return None if any(size % self.block for size in inputs) else BnbFormat(self.kind, self.block)
 
-    def read(self, fetch: Fetch, rows: slice, columns: slice) -> Tensor | Packed:
-        functional, (outputs, inputs) = _library().functional, self.shape
+    def read(self, fetch: FetchRegion, rows: slice, columns: slice) -> Tensor | BnbMatrix:
+        functional = _library().functional
+        (outputs, inputs) = self.shape
         codes = fetch(self.codes).view(torch.uint8)
         state = functional.QuantState.from_dict({key: fetch(x) for key, x in self.state.items()}, codes.device)
         if self.weight_format(Shard(columns.start, columns.stop, inputs)) is None:
@@ -92,14 +95,14 @@ class FourBit(Encoded):
         if state.nested:
             absmax = functional.dequantize_blockwise(absmax, state.state2).float() + state.offset
         octets, spans = (slice(columns.start // size, columns.stop // size) for size in (2, self.block))
-        return Packed(
+        return BnbMatrix(
             codes.view(outputs, -1)[rows, octets], absmax.view(outputs, -1)[rows, spans], self.kind, self.block
         )
 
 
 @dataclass(frozen=True)
 class EightBit(Encoded):
-    """The library's product picks out large activations by their values, which no CUDA graph can do."""
+    """The library's matmul picks out large activations by their values, which no CUDA graph can do."""
 
     codes: Stored
     absmax: Stored  # of each row
@@ -111,11 +114,11 @@ class EightBit(Encoded):
     def weight_format(self, inputs: Shard) -> None:
         return None
 
-    def read(self, fetch: Fetch, rows: slice, columns: slice) -> Tensor:
+    def read(self, fetch: FetchRegion, rows: slice, columns: slice) -> Tensor:
         return fetch(self.codes, rows, columns) * fetch(self.absmax, rows).float()[:, None] / 127
 
 
-class Settings(Scheme):
+class BnbScheme(Scheme):
     markers = ".weight.absmax", ".SCB"
 
     bnb_4bit_quant_type: Literal["nf4", "fp4"] = "nf4"
@@ -132,8 +135,9 @@ class Settings(Scheme):
         codes = replace(parts.take(".weight", ["U8", *FLOATS]), relayouts=())  # it is stored as a Linear's
         try:
             about = json.loads(state[notes].load().numpy().tobytes())
-            (outputs, inputs), block = about["shape"], about["blocksize"]
-            if (codes.size, state["absmax"].shape) != (blocks(outputs * inputs, 2), (blocks(outputs * inputs, block),)):
+            (outputs, inputs) = about["shape"]
+            block = about["blocksize"]
+            if (codes.size, state["absmax"].shape) != (cdiv(outputs * inputs, 2), (cdiv(outputs * inputs, block),)):
                 raise ValueError("its shape does not fit the tensors")
         except (ValueError, KeyError, TypeError, ZeroDivisionError) as error:
             raise StartupError(f"{parts.stem}.weight.{notes} is damaged: {error}.") from error
@@ -144,3 +148,6 @@ class Settings(Scheme):
 
     def check(self, device: torch.device) -> None:
         _library()
+
+
+SCHEME = BnbScheme

@@ -8,26 +8,29 @@ import torch
 from torch import Tensor
 
 from banyan.layers.parameters import WeightFormat
+from banyan.protocol.sizes import cdiv
 from banyan.settings.config import StartupError
 from banyan.weights.files import FLOATS, Stored
 from banyan.weights.quant.eight_bit import Fp8Format, StoredFp8, require_fp8
-from banyan.weights.quant.encoded import Encoded, Fetch, Parts, Scheme, blocks
+from banyan.weights.quant.encoded import Encoded, FetchRegion, Parts, Scheme
 from banyan.weights.quant.four_bit import MIDDLE, Int4Format, StoredInt4, nibbles, take_groups
 
-FP8, INT4 = "float8", "int4"
+FP8 = "float8"
+INT4 = "int4"
 Size = Annotated[int, msgspec.Meta(gt=0)]
 
 
 @dataclass(frozen=True)
-class Packed(StoredInt4):
+class CompressedInt4(StoredInt4):
     """Codes and zeros are signed, and stored with 8 added."""
 
     words: Stored  # [outputs, inputs / 8]
     scales: Stored  # [outputs, groups]
     zeros: Stored | None  # [outputs / 8, groups]
 
-    def unpack(self, fetch: Fetch, rows: slice, columns: slice) -> tuple[Tensor, Tensor, Tensor]:
-        codes, scales = nibbles(lambda words: fetch(self.words, rows, words), columns), fetch(self.scales, rows)
+    def unpack(self, fetch: FetchRegion, rows: slice, columns: slice) -> tuple[Tensor, Tensor, Tensor]:
+        codes = nibbles(lambda words: fetch(self.words, rows, words), columns)
+        scales = fetch(self.scales, rows)
         if (zeros := self.zeros) is None:
             return codes, scales, codes.new_full(scales.shape, MIDDLE)
         return codes, scales, nibbles(lambda words: fetch(zeros, words).T, rows).T
@@ -50,7 +53,7 @@ class Numbers(msgspec.Struct):
         return self.block_structure or ((1, self.group_size) if self.group_size and self.group_size > 0 else None)
 
 
-class Group(msgspec.Struct):
+class ConfigGroup(msgspec.Struct):
     weights: Numbers
     input_activations: Numbers | None = None
 
@@ -60,10 +63,10 @@ class Group(msgspec.Struct):
             raise ValueError("{} weights with {} activations do not load. FP8 and W4A16 do".format(*kinds))
 
 
-class Settings(Scheme):
+class CompressedScheme(Scheme):
     markers = (".weight_scale",)
 
-    config_groups: dict[str, Group] | None = None
+    config_groups: dict[str, ConfigGroup] | None = None
     kv_cache_scheme: Numbers | None = None
     sparsity_config: dict[str, Any] | None = None
     transform_config: dict[str, Any] | None = None
@@ -95,20 +98,24 @@ class Settings(Scheme):
         if self._groups(FP8):
             require_fp8(device)
 
-    def _groups(self, kind: str) -> list[Group]:
+    def _groups(self, kind: str) -> list[ConfigGroup]:
         return [group for group in (self.config_groups or {}).values() if group.weights.kind == kind]
 
-    def _packed(self, parts: Parts) -> Packed:
+    def _packed(self, parts: Parts) -> CompressedInt4:
         outputs, inputs = parts.take(".weight_shape", ["I32", "I64"], 2).load().tolist()
-        words = parts.take(".weight_packed", ["I32"], outputs, blocks(inputs, 8))
+        words = parts.take(".weight_packed", ["I32"], outputs, cdiv(inputs, 8))
         scales = parts.take(".weight_scale", FLOATS, outputs, None)
-        count, groups = scales.shape[1], self._groups(INT4)
+        count = scales.shape[1]
+        groups = self._groups(INT4)
         sizes = [(group.weights.block or (1, inputs))[1] for group in groups]
-        if (size := next((size for size in sizes if blocks(inputs, size) == count), None)) is None:
+        if (size := next((size for size in sizes if cdiv(inputs, size) == count), None)) is None:
             raise StartupError(f"{parts.stem}.weight_scale has {count} groups, which fits no group_size of the config.")
         zeros = order = None
         if not any(group.weights.symmetric for group in groups) or ".weight_zero_point" in parts:
-            zeros = parts.take(".weight_zero_point", ["I32"], blocks(outputs, 8), count)
+            zeros = parts.take(".weight_zero_point", ["I32"], cdiv(outputs, 8), count)
         if ".weight_g_idx" in parts:
             order = take_groups(parts, ".weight_g_idx", inputs, count)
-        return Packed(outputs, inputs, size, order, words, scales, zeros)
+        return CompressedInt4(outputs, inputs, size, order, words, scales, zeros)
+
+
+SCHEME = CompressedScheme

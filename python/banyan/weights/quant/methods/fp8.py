@@ -11,7 +11,7 @@ from banyan.weights.quant.encoded import Parts, Scheme
 Size = Annotated[int, msgspec.Meta(gt=0)]
 
 
-class Settings(Scheme):
+class Fp8Scheme(Scheme):
     markers = MARKERS
 
     activation_scheme: Literal["static", "dynamic"] = "dynamic"
@@ -28,3 +28,6 @@ class Settings(Scheme):
 
     def check(self, device: torch.device) -> None:
         require_fp8(device)
+
+
+SCHEME = Fp8Scheme

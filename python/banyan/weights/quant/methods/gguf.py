@@ -9,7 +9,7 @@ from banyan.layers.layout import Shard
 from banyan.process.extras import import_extra
 from banyan.settings.config import StartupError
 from banyan.weights.files import TYPES, Stored
-from banyan.weights.quant.encoded import Encoded, Fetch, Scheme, Source
+from banyan.weights.quant.encoded import Encoded, FetchRegion, Scheme, Source
 from banyan.weights.quant.four_bit import MIDDLE, Codes, Int4Format
 
 Q4_GROUP = 32
@@ -28,7 +28,7 @@ class Blocks(Encoded):
     def weight_format(self, inputs: Shard) -> Int4Format | None:
         return Int4Format.of(Q4_GROUP, inputs.start, inputs.size) if self.type_name == "Q4_0" else None
 
-    def read(self, fetch: Fetch, rows: slice, columns: slice) -> Tensor | Codes:
+    def read(self, fetch: FetchRegion, rows: slice, columns: slice) -> Tensor | Codes:
         octets = fetch(self.octets, rows)
         if self.type_name != "Q4_0":
             return _expand(octets, self.type_name)[:, columns]
@@ -48,11 +48,11 @@ def _expand(octets: Tensor, type_name: str) -> Tensor:
         raise StartupError(f"The GGUF file has tensors of the type {type_name}, which cannot be expanded.") from error
 
 
-class Settings(Scheme):
+class GgufScheme(Scheme):
     def gather(self, tensors: dict[str, Stored]) -> dict[str, Source]:
         sources = dict[str, Source](tensors)
         for name, stored in tensors.items():
-            if stored.type_name not in TYPES and len(stored.shape) == 2 and not isinstance(stored.place, Tensor):
+            if stored.type_name not in TYPES and len(stored.shape) == 2 and not isinstance(stored.origin, Tensor):
                 outputs, inputs = stored.shape
                 octets = replace(stored, type_name="U8", shape=(outputs, stored.size // outputs))
                 sources[name] = Blocks(octets, stored.type_name, inputs)
@@ -60,3 +60,6 @@ class Settings(Scheme):
 
     def weight_format(self, inputs: int) -> None:
         return None
+
+
+SCHEME = GgufScheme

@@ -5,8 +5,9 @@ from typing import Literal
 
 from torch import Tensor
 
+from banyan.protocol.sizes import cdiv
 from banyan.weights.files import FLOATS, Stored
-from banyan.weights.quant.encoded import Fetch, Parts, Scheme, blocks
+from banyan.weights.quant.encoded import FetchRegion, Parts, Scheme
 from banyan.weights.quant.four_bit import Int4Format, StoredInt4, nibbles, take_groups
 
 
@@ -17,14 +18,14 @@ class Gptq(StoredInt4):
     scales: Stored  # [groups, outputs]
     zero_offset: int
 
-    def unpack(self, fetch: Fetch, rows: slice, columns: slice) -> tuple[Tensor, Tensor, Tensor]:
+    def unpack(self, fetch: FetchRegion, rows: slice, columns: slice) -> tuple[Tensor, Tensor, Tensor]:
         every = slice(0, self.scales.shape[0])
         codes = nibbles(lambda words: fetch(self.qweight, words, rows).T, columns)
         zeros = nibbles(lambda words: fetch(self.qzeros, every, words), rows)
         return codes, fetch(self.scales, every, rows).T, zeros.T + self.zero_offset
 
 
-class Settings(Scheme):
+class GptqScheme(Scheme):
     markers = (".qweight",)
 
     bits: int = 4
@@ -40,11 +41,12 @@ class Settings(Scheme):
 
     def encoded(self, parts: Parts) -> Gptq:
         qweight = parts.take(".qweight", ["I32"], None, None)
-        inputs, outputs = 8 * qweight.shape[0], qweight.shape[1]
+        inputs = 8 * qweight.shape[0]
+        outputs = qweight.shape[1]
         group = self.group_size if self.group_size > 0 else inputs
-        count = blocks(inputs, group)
+        count = cdiv(inputs, group)
         scales = parts.take(".scales", FLOATS, count, outputs)
-        qzeros = parts.take(".qzeros", ["I32"], count, blocks(outputs, 8))
+        qzeros = parts.take(".qzeros", ["I32"], count, cdiv(outputs, 8))
         groups = take_groups(parts, ".g_idx", inputs, count) if self.desc_act and count > 1 else None
         parts.discard(".g_idx")
         if ".bias" in parts and not parts.tensors[f"{parts.stem}.bias"].load().any():
@@ -54,3 +56,6 @@ class Settings(Scheme):
 
     def weight_format(self, inputs: int) -> Int4Format | None:
         return Int4Format.of(max(self.group_size, 0), inputs, ordered=self.desc_act)
+
+
+SCHEME = GptqScheme
