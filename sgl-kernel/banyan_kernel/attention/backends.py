@@ -67,7 +67,8 @@ class HopperAttention:
         settings = paged_attention.settings(device)
 
         def lane(rows: int, kv_heads: int) -> Lane:
-            return Lane.of(settings, rows, device, heads, kv_heads)
+            merging = settings.merging * 128 // max(128, variant.head_dim)  # the table counts in keys of 128
+            return replace(Lane.of(settings, rows, device, heads, kv_heads), merging=merging)
 
         rows = paged_attention.tiling_for(variant).rows
         if variant.latent_dim is None:

@@ -25,7 +25,7 @@ constexpr int TILES_IN_BLOCK = LATENT ? 1 : 2;
 // An FP8 tile arrives in a ring of its own, and is widened from there into the ring that the tensor cores read.
 constexpr bool FP8_CACHE = FP8_BUFFERS > 0;
 constexpr int FP8_TILE_BYTES = (KEY_LINES + 1) / 2 * SLAB_BYTES;
-constexpr int WIDENING_WARPS = FP8_CACHE ? 3 : 0;
+constexpr int WIDENING_WARPS = 3;
 constexpr int CONSUMER_WARPS = 8;
 
 // Where things lie in dynamic shared memory.
@@ -72,7 +72,7 @@ struct Shared {
     tiles.init(CONSUMER_WARPS, FP8_CACHE ? WIDENING_WARPS : 1);
     if (FP8_CACHE) fp8_tiles.init(WIDENING_WARPS);
     if (HALVED) handover.init(4, 4);
-    mail.init(CONSUMER_WARPS + WIDENING_WARPS);
+    mail.init(CONSUMER_WARPS + (FP8_CACHE ? WIDENING_WARPS : 0));
   }
 
   __device__ void send_job(unsigned letter, const Job& job) {

@@ -48,8 +48,8 @@ __device__ inline Box box_of(const Job& job, int first, int page) {
 }
 
 template <unsigned SIZE>
-__device__ inline void copy_tile(Ring<SIZE>& ring, unsigned turn, Address tile, const TensorMap& map, int lines, Box box,
-                                 Wide policy) {
+__device__ inline void copy_tile(Ring<SIZE>& ring, unsigned turn, Address tile, const TensorMap& map, int lines,
+                                 Box box, Wide policy) {
   ring.await_empty(turn);
   if (threadIdx.x % 32 == 0) ring.filling(turn).arrive_expecting(lines * SLAB_BYTES);
   __syncwarp();
@@ -114,57 +114,67 @@ __device__ inline void produce(Shared& shared, Address memory, const TensorMap& 
   }
 }
 
-// Two of a word's four E4M3 numbers, exactly, as elements.
-template <int PAIR>
-__device__ inline unsigned widen_pair(unsigned codes) {
-  unsigned pair;
-#if FP16
-  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"((unsigned short)(codes >> 16 * PAIR)));
-#else
-  // Each code is sign-extended to 16 bits and shifted under bf16's fields. The product mends the exponent's bias.
-  constexpr unsigned TWO_TO_THE_120 = 0x7b807b80;
-  asm("prmt.b32 %0, %1, 0, %2;" : "=r"(pair) : "r"(codes), "n"(PAIR ? 0xb3a2 : 0x9180));
-  asm("mul.bf16x2 %0, %1, %2;" : "=r"(pair) : "r"(pair << 4 & 0x87f087f0), "r"(TWO_TO_THE_120));
-#endif
-  return pair;
-}
-
+// Eight E4M3 numbers, as fp16.
 __device__ inline uint4 widen_eight(unsigned low, unsigned high) {
-  return {widen_pair<0>(low), widen_pair<1>(low), widen_pair<0>(high), widen_pair<1>(high)};
+  const auto widen_two = [](unsigned short codes) {
+    unsigned pair;
+    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(codes));
+    return pair;
+  };
+  return {widen_two(low), widen_two(low >> 16), widen_two(high), widen_two(high >> 16)};
 }
 
 // A strip is one slab's worth of 32 keys. A lane takes one key of it, so that no two lanes meet in a bank.
 constexpr int STRIPS = KEYS / 32 * KEY_LINES;
 
-__device__ inline void widen_strip(const char* from, char* to, int strip) {
-  const int slab = strip % KEY_LINES;
-  const int key = strip / KEY_LINES * 32 + threadIdx.x % 32;
-  const uint4* const codes = (const uint4*)(from + slab / 2 * SLAB_BYTES + key * LINE_BYTES);
-  uint4* const elements = (uint4*)(to + slab * SLAB_BYTES + key * LINE_BYTES);
-  uint4 chunks[4];
-#pragma unroll
-  for (int i = 0; i < 4; ++i) chunks[i] = codes[(slab % 2 * 4 + i) ^ key % 8];
-#pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    elements[2 * i ^ key % 8] = widen_eight(chunks[i].x, chunks[i].y);
-    elements[(2 * i + 1) ^ key % 8] = widen_eight(chunks[i].z, chunks[i].w);
+struct Strip {
+  uint4 codes[4];
+
+  // Where the first chunk of this lane's line lies in a tile. Chunk i lies at this xor 16 * i.
+  __device__ static unsigned line_at(unsigned strip, unsigned slab) {
+    const unsigned lane = threadIdx.x % 32;
+    return slab * SLAB_BYTES + strip / KEY_LINES * 32 * LINE_BYTES + lane * LINE_BYTES + lane % 8 * 16;
   }
-}
+
+  __device__ void load(const char* fp8_tile, unsigned strip) {
+    const unsigned slab = strip % KEY_LINES;
+    const unsigned half_line = line_at(strip, slab / 2) ^ slab % 2 * 64;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) codes[i] = *(const uint4*)(fp8_tile + (half_line ^ 16 * i));
+  }
+
+  __device__ void store(char* tile, unsigned strip) const {
+    const unsigned line = line_at(strip, strip % KEY_LINES);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      *(uint4*)(tile + (line ^ 32 * i)) = widen_eight(codes[i].x, codes[i].y);
+      *(uint4*)(tile + (line ^ (32 * i + 16))) = widen_eight(codes[i].z, codes[i].w);
+    }
+  }
+};
 
 // Widening is exact, and all sums stay in float32, so a long context loses nothing to FP8 products.
 __device__ inline void widen_tiles(Shared& shared, char* memory, int warp) {
   unsigned turn = 0;
-  int strip = warp;  // it runs on from tile to tile, which deals the strips evenly
+  unsigned strip = warp;  // it runs on from tile to tile, which deals the strips evenly
   for (unsigned letter = 0;; ++letter) {
     const Job job = shared.receive_job(letter);
     if (!job.tokens) return;
     for (int i = 0; i < job.blocks * TILES_IN_BLOCK; ++i, ++turn) {
       const char* const from = memory + FP8_TILES_AT + shared.fp8_tiles.index(turn) * FP8_TILE_BYTES;
       char* const to = memory + shared.tiles.index(turn) * TILE_BYTES;
+      Strip held[2];  // the next strip is on its way while one is widened
       shared.fp8_tiles.await_full(turn);
+      held[0].load(from, strip);
       shared.tiles.await_empty(turn);
-#pragma unroll 1
-      for (; strip < STRIPS; strip += WIDENING_WARPS) widen_strip(from, to, strip);
+#pragma unroll
+      for (int step = 0; step * WIDENING_WARPS < STRIPS; ++step) {
+        const bool always_has_strip = (step + 1) * WIDENING_WARPS <= STRIPS;
+        if (!always_has_strip && strip >= STRIPS) continue;
+        if (strip + WIDENING_WARPS < STRIPS) held[(step + 1) % 2].load(from, strip + WIDENING_WARPS);
+        held[step % 2].store(to, strip);
+        strip += WIDENING_WARPS;
+      }
       strip -= STRIPS;
       show_to_tensor_cores();
       __syncwarp();

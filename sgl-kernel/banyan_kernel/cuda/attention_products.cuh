@@ -7,7 +7,27 @@
   "%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
 #define SUMS32(d, i) SUMS16(d, i), SUMS16(d, i + 16)
 #define SUMS64(d, i) SUMS32(d, i), SUMS32(d, i + 32)
-#define PRODUCT(columns) "wgmma.mma_async.sync.aligned.m64n" #columns "k16.f32." ELEMENT "." ELEMENT
+#define PRODUCT(columns) "wgmma.mma_async.sync.aligned.m64n" #columns "k16.f32." OPERAND "." OPERAND
+
+// One instruction widens FP8 to fp16, and four to bf16. So with an FP8 cache, all operands are fp16.
+#if FP8_BUFFERS
+#define OPERAND "f16"
+#else
+#define OPERAND ELEMENT
+#endif
+constexpr bool CONVERTS_QUERIES = FP8_CACHE && !FP16;
+
+__device__ inline unsigned pack_operands(float low, float high) {
+  unsigned pair;
+  asm("cvt.rn." OPERAND "x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+__device__ inline unsigned bf16_pair_to_fp16(unsigned pair) {
+  asm("cvt.rn.satfinite.f16x2.f32 %0, %1, %2;"
+      : "=r"(pair) : "f"(__uint_as_float(pair & 0xffff0000)), "f"(__uint_as_float(pair << 16)));
+  return pair;
+}
 
 // Only a descriptor's low word holds the address, which spares the compiler a carry between products.
 __device__ inline Wide advanced(Wide descriptor, unsigned bytes) {

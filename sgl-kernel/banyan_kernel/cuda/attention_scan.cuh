@@ -87,7 +87,7 @@ __device__ inline void scan(Consumer& consumer, const Job& job, Address queries,
   };
   const auto keep_weights = [&] {
 #pragma unroll
-    for (int i = 0; i < SCORES / 2; ++i) weights[i] = pack(scores[2 * i], scores[2 * i + 1]);
+    for (int i = 0; i < SCORES / 2; ++i) weights[i] = pack_operands(scores[2 * i], scores[2 * i + 1]);
     if (HALVED) consumer.write_handover(weights, softmax.fade);
   };
 
@@ -103,7 +103,8 @@ __device__ inline void scan(Consumer& consumer, const Job& job, Address queries,
     finish_products<1>();
     if (HALVED) consumer.publish_handover();  // the follower's product then runs during the fold
     fold(job.start + block * KEYS);
-    ring.await_full(value_turn);  // passes at once, but is a branch: the compiler would move the next wait above the fold
+    // This passes at once, but is a branch. Without one, the compiler would move the next wait above the fold.
+    ring.await_full(value_turn);
     finish_values();
     keep_weights();
     apply_fade(result, softmax.fade);

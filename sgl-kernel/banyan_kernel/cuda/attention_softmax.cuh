@@ -2,6 +2,7 @@
 
 constexpr float NOTHING = -1e30f;  // the peak score of a row that has seen no key: finite, so that differences are
 constexpr float LOG2_E = 1.4426950409f;
+constexpr int HEADROOM = 8;  // the largest weight is 2 to this power, so that fp16 holds the small ones of a long row
 
 // Where a row's token lies among the keys. Bit d of `skips` hides the key d places before it.
 struct Place {
@@ -28,33 +29,70 @@ __device__ inline void apply_cap(float (&scores)[SCORES], Scaling scaling) {
   }
 }
 
+// Bit j stands for the j-th of a thread's columns in a row. This sets those of the columns before `column`.
+__device__ inline unsigned columns_before(int column) {
+  const int count = column / 8 * 2 + min(max(column % 8 - int(threadIdx.x % 4) * 2, 0), 2);
+  return __funnelshift_lc(~0u, 0, count);
+}
+
+// Which keys of a block lie in which columns. If the job ends within a piece, that piece's keys lie at its end.
+struct Columns {
+  int keys;
+  int gap_start;
+  int gap;
+
+  __device__ Columns(int keys) : keys(keys), gap_start(keys / PIECE * PIECE), gap(-keys & (PIECE - 1)) {}
+
+  // The bits of the keys first:end.
+  __device__ unsigned of_keys(int first, int end) const {
+    const auto bits_before = [&](int key) {
+      key = max(0, min(key, keys));
+      return columns_before(key <= gap_start ? key : key + gap);
+    };
+    const unsigned in_gap = columns_before(gap_start + gap) & ~columns_before(gap_start);
+    return bits_before(end) & ~bits_before(first) & ~in_gap;
+  }
+
+  // The bits of the keys that a tree hides from the token at `position`.
+  __device__ unsigned skipped(int position, Wide skips) const {
+    unsigned bits = 0;
+#pragma unroll 1
+    for (int j = 0; j < SCORES / 2; ++j) {
+      const int column = column_of(j / 2 * 4 + j % 2);
+      const unsigned age = position - (column < gap_start ? column : column - gap);
+      if (age < 64) bits |= unsigned(skips >> age & 1) << j;
+    }
+    return bits;
+  }
+};
+
 // Hides the scores that the rows at `places` may not see, in the block that starts at key `first`.
 __device__ inline void apply_mask(float (&scores)[SCORES], const Job& job, int first, const Place (&places)[2]) {
-  const int present = max(0, min(KEYS, job.end - first));
-  const int slid_piece = present / PIECE * PIECE;  // the last piece's keys lie at its end
-  const int slide = PIECE - present % PIECE;
+  const Columns columns(max(0, min(KEYS, job.end - first)));
 #pragma unroll
-  for (int i = 0; i < SCORES; ++i) {
-    const int column = column_of(i);
-    const int key = column < slid_piece ? column : column < slid_piece + slide ? KEYS : column - slide;
-    const int position = places[i / 2 % 2].position - first;
-    const Wide skips = TREES ? places[i / 2 % 2].skips : 0;
-    const bool is_skipped = position - key < 64 && skips >> ((position - key) & 63) & 1;
-    const bool is_too_old = WINDOW && key <= position - __popcll(skips) - WINDOW;
-    if (key > min(position, present - 1) || is_skipped || is_too_old) scores[i] = __int_as_float(0xff800000);
+  for (int row = 0; row < 2; ++row) {
+    const int position = places[row].position - first;
+    const Wide skips = TREES ? places[row].skips : 0;
+    const int oldest = WINDOW ? position - __popcll(skips) - WINDOW + 1 : 0;
+    unsigned seen = columns.of_keys(oldest, position + 1);
+    if (skips) seen &= ~columns.skipped(position, skips);
+#pragma unroll
+    for (int j = 0; j < SCORES / 2; ++j) {
+      if (!(seen >> j & 1)) scores[j / 2 * 4 + 2 * row + j % 2] = __int_as_float(0xff800000);
+    }
   }
 }
 
 // A thread's share of two rows.
 struct Softmax {
-  float peak[2] = {NOTHING, NOTHING};
+  float peak[2] = {NOTHING, NOTHING};  // less the HEADROOM
   float mass[2] = {};
   float fade[2];  // what the sums so far have to be multiplied by, after a fold
 
   // A sink is a first score, without a value. Four threads share a row's mass.
   __device__ void start_with_sink(int row, float sink) {
-    peak[row] = sink * LOG2_E;
-    mass[row] = 0.25f;
+    peak[row] = sink * LOG2_E - HEADROOM;
+    mass[row] = (1 << HEADROOM) / 4;
   }
 
   // Turns scores into weights.
@@ -66,7 +104,7 @@ struct Softmax {
       for (int i = 1; i < SCORES / 2; ++i) best = fmaxf(best, scores[i / 2 * 4 + 2 * row + i % 2]);
       best = fmaxf(best, __shfl_xor_sync(~0u, best, 1));
       best = fmaxf(best, __shfl_xor_sync(~0u, best, 2));
-      best = fmaxf(peak[row], best * scale);
+      best = fmaxf(peak[row], fmaf(best, scale, -HEADROOM));
       fade[row] = exp2_fast(peak[row] - best);
       peak[row] = best;
 

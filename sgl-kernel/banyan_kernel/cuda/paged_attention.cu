@@ -1,9 +1,9 @@
 // Attention over the items of a work list. q is [tokens, HEADS, HEAD_DIM], and out [tokens, HEADS, VALUE_DIM].
 //
 // One block stays on each multiprocessor and takes (item, KV head) pairs from a shared counter, longest first. So items
-// that tensor cores bound (a shared prefix, a prompt) run beside those that memory bounds (a row's own keys). A producer
-// warp runs ahead across items and keeps a ring of key and value tiles full. Two consumer warpgroups multiply them with
-// the item's (token, head) rows.
+// that tensor cores bound (a shared prefix, a prompt) run beside those that memory bounds (a row's own keys). A
+// producer warp runs ahead across items and keeps a ring of key and value tiles full. Two consumer warpgroups multiply
+// them with the item's (token, head) rows.
 
 #include "hopper.cuh"
 
@@ -35,8 +35,7 @@ struct WarpRows {
   int target;  // its index in out or in partials
   Place place;
 
-  __device__ WarpRows(const Job& job, const Work& work, char* memory, int first_row) {
-    lines = memory + QUERIES_AT + first_row * LINE_BYTES;
+  __device__ WarpRows(const Job& job, const Work& work, char* lines, int first_row) : lines(lines) {
     count = job.tokens * GROUP - first_row;
     const int row = first_row + threadIdx.x % 16;
     const int token = job.first_token + min(row / GROUP, job.tokens - 1);
@@ -71,6 +70,25 @@ struct WarpRows {
     }
   }
 
+  // Waits until all warps that multiply the same queries have loaded theirs.
+  __device__ void await_queries(int first_slab, int end_slab, int warpgroup) const {
+    asm volatile("cp.async.wait_all;" ::: "memory");
+    if (CONVERTS_QUERIES) {
+#pragma unroll
+      for (int step = 0; step < 4; ++step) {
+#pragma unroll
+        for (int slab = first_slab; slab < end_slab; ++slab) {
+          uint4* const chunk = (uint4*)chunk_at(moved_row(step), slab, threadIdx.x % 8);
+          const uint4 old = *chunk;
+          *chunk = {bf16_pair_to_fp16(old.x), bf16_pair_to_fp16(old.y),
+                    bf16_pair_to_fp16(old.z), bf16_pair_to_fp16(old.w)};
+        }
+      }
+    }
+    show_to_tensor_cores();
+    asm volatile("bar.sync %0, %1;" ::"r"(HALVED ? 1 : 1 + warpgroup), "n"(HALVED ? 256 : 128) : "memory");
+  }
+
   __device__ void stage_results(const float (&result)[RESULTS], const float (&shares)[2], int first_slab) const {
 #pragma unroll
     for (int i = 0; i < RESULTS; i += 2) {
@@ -98,7 +116,9 @@ struct WarpRows {
       for (int step = 0; step < 4; ++step) {
         const Element* const own = gates + (size_t)__shfl_sync(~0u, source, moved_row(step)) * VALUE_DIM + column;
 #pragma unroll
-        for (int slab = 0; slab < OWN_LINES; ++slab) multiply_eight(results[step][slab], *(const uint4*)(own + slab * LINE));
+        for (int slab = 0; slab < OWN_LINES; ++slab) {
+          multiply_eight(results[step][slab], *(const uint4*)(own + slab * LINE));
+        }
       }
     }
 #pragma unroll
@@ -120,17 +140,11 @@ struct WarpRows {
   }
 };
 
-// Waits until all warps that multiply the same queries have loaded theirs.
-__device__ inline void await_queries(int warpgroup) {
-  asm volatile("cp.async.wait_all;" ::: "memory");
-  show_to_tensor_cores();
-  asm volatile("bar.sync %0, %1;" ::"r"(HALVED ? 1 : 1 + warpgroup), "n"(HALVED ? 256 : 128) : "memory");
-}
-
 // With HALVED, the follower loads the slabs of the queries that its results will overwrite, and all after them.
 __device__ inline void lead_job(Consumer& consumer, const Job& job, const WarpRows& rows, int warpgroup,
                                 const Tensors& tensors, Scaling scaling) {
-  rows.load_queries(tensors.q, 0, HALVED ? OWN_LINES : KEY_LINES);
+  constexpr int END_SLAB = HALVED ? OWN_LINES : KEY_LINES;
+  rows.load_queries(tensors.q, 0, END_SLAB);
   Softmax softmax;
   Place places[2];
 #pragma unroll
@@ -140,7 +154,7 @@ __device__ inline void lead_job(Consumer& consumer, const Job& job, const WarpRo
     const int head = __shfl_sync(~0u, rows.head, row);
     if (tensors.sinks && job.has_sink) softmax.start_with_sink(lower, widen(tensors.sinks[head]));
   }
-  await_queries(warpgroup);
+  rows.await_queries(0, END_SLAB, warpgroup);
 
   float result[RESULTS] = {};
   const Address queries = address_of(consumer.memory) + QUERIES_AT + warpgroup * 64 * LINE_BYTES;
@@ -168,7 +182,7 @@ __device__ inline void lead_job(Consumer& consumer, const Job& job, const WarpRo
 
 __device__ inline void follow_job(Consumer& consumer, const Job& job, const WarpRows& rows, const Tensors& tensors) {
   rows.load_queries(tensors.q, OWN_LINES, KEY_LINES);
-  await_queries(1);
+  rows.await_queries(OWN_LINES, KEY_LINES, 1);
   float result[RESULTS] = {};
   follow(consumer, job, result);
 
@@ -186,11 +200,15 @@ __device__ inline void consume(Consumer consumer, int warp, const Work& work, co
   for (unsigned letter = 0;; ++letter) {
     const Job job = consumer.shared.receive_job(letter);
     if (!job.tokens) return;
-    if (!HALVED && job.tokens * GROUP <= warpgroup * 64) {
+    // The warpgroups take jobs that need only one of them by turns, so one's start overlaps the other's end.
+    const bool needs_one = !HALVED && job.tokens * GROUP <= 64;
+    if (needs_one && letter % 2 != warpgroup) {
       for (int i = 0; i < job.blocks * TILES_IN_BLOCK; ++i) consumer.skip_tile();
       continue;
     }
-    const WarpRows rows(job, work, consumer.memory, warp * 16 % ROWS);
+    const int own_row = warp * 16 % ROWS;
+    char* const lines = consumer.memory + QUERIES_AT + own_row * LINE_BYTES;
+    const WarpRows rows(job, work, lines, needs_one ? own_row % 64 : own_row);
     if (HALVED && warpgroup == 1) {
       follow_job(consumer, job, rows, tensors);
     } else {

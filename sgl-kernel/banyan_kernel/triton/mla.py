@@ -104,7 +104,7 @@ class Blocks(NamedTuple):
     stages: int
 
 
-PROJECTING = [Blocks(16, 16, 32, 512, 4, 1), Blocks(256, 32, 64, 128, 4, 3), Blocks(1 << 30, 128, 128, 64, 8, 3)]
+PROJECTING = [Blocks(16, 16, 64, 512, 4, 1), Blocks(256, 64, 64, 128, 4, 3), Blocks(1 << 30, 128, 128, 64, 8, 3)]
 EXPANDING = Blocks(0, 128, 128, 64, 4, 3)
 EXPANDING_BLOCKS_PER_SM = 2
 
