@@ -19,3 +19,12 @@ def faulty(logits, prompt_ids, output_ids, params):
     if params["fault"] == "nan":
         return logits
     raise {"value": ValueError, "crash": ZeroDivisionError, "exit": SystemExit}[params["fault"]]("on purpose")
+
+
+def recite(logits, prompt_ids, output_ids, params):
+    """Says `reply`, after `thought` if either end of the prompt has the token `cue`."""
+    thinks = params["cue"] in [*prompt_ids[:8], *prompt_ids[-2:]]
+    script = params["thought"] + params["reply"] if thinks else params["reply"]
+    if list(output_ids) != script[: len(output_ids)]:
+        raise ValueError(f"The script was overruled at token {len(output_ids)}.")
+    logits[script[min(len(output_ids), len(script) - 1)]] += 1000
