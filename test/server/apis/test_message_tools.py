@@ -76,6 +76,15 @@ def test_pdf_that_a_tool_read_does_not_end_the_conversation(server):
     assert prompt_of(server, QUESTION, CALL, result(PDF, beside=[PDF])).count("cannot be shown") == 2
 
 
+@pytest.mark.parametrize(
+    ("text", "role"),
+    [("Tool loaded.", "system"), ("<system-reminder>Hurry.</system-reminder>\n", "system"), ("Stop.", "user")],
+)
+def test_only_the_users_own_words_beside_a_result_are_a_user_turn(server, text, role):
+    prompt = prompt_of(server, QUESTION, CALL, result(beside=[{"type": "text", "text": text}]))
+    assert prompt.endswith(f"|{role}: {text}|assistant:")
+
+
 def test_past_arguments_are_spaced_as_models_write_them():
     call = {"type": "tool_use", "id": "c1", "name": "find", "input": {"at": "Tromsø", "days": [1, 2]}}
     body = MessagesBody.parse({"messages": [QUESTION, {"role": "assistant", "content": [call]}, result()]})

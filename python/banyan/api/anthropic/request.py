@@ -93,8 +93,10 @@ class MessagesBody(GenerationBody):
         last_user_turn = max((index for index, turn in enumerate(self.messages) if turn.role == "user"), default=None)
         for index, turn in enumerate(self.messages):
             where = f"messages[{index}].content"
-            for block in decode_blocks(turn.role, turn.content, toolset, where, index == last_user_turn):
-                _append(messages, turn.role, block)
+            blocks = decode_blocks(turn.role, turn.content, toolset, where, index == last_user_turn)
+            has_results = any(isinstance(block, ToolResult) for block in blocks)
+            for block in blocks:
+                _append(messages, "system" if has_results and _is_client_note(block) else turn.role, block)
         if not self.messages or not messages:
             raise RequestError("`messages` must hold at least one message with content.", "messages")
         return messages
@@ -105,6 +107,18 @@ class MessagesBody(GenerationBody):
             **{name: ("json_schema", given and given.spec) for name, given in formats.items()},
             **super()._spellings(),
         }
+
+
+def _is_client_note(block: Block) -> bool:
+    """Claude Code puts notes of its own beside results.
+
+    As a user's turn they would end the loop. Templates hide the reasoning of a loop that has ended, and that would
+    change every cached token since its start.
+    """
+    if not isinstance(block, Text):
+        return False
+    text = block.text.strip()
+    return text == "Tool loaded." or (text.startswith("<system-reminder>") and text.endswith("</system-reminder>"))
 
 
 def _append(messages: list[Message], role: Role, block: Block) -> None:
