@@ -143,7 +143,6 @@ class Opencode:
     IMAGE = "Cannot read image"  # it sends images only to a model that is declared to take them
 
     def __init__(self, modules, home, url, context):
-        self.work = home / "work"
         self._program = min(modules.glob("opencode-*/bin/opencode"))
         self.environment = {"OPENCODE_DISABLE_MODELS_FETCH": "1"}
         provider = {
@@ -151,7 +150,7 @@ class Opencode:
             "options": {"baseURL": f"{url}/v1", "apiKey": "none"},
             "models": {"default": {"limit": {"context": context, "output": 4096}}},
         }
-        (self.work / "opencode.json").write_text(
+        (home / "work/opencode.json").write_text(
             json.dumps({"model": "banyan/default", "provider": {"banyan": provider}})
         )
 
@@ -159,13 +158,13 @@ class Opencode:
         return [self._program, "run", *(["--continue"] if resume else []), text]
 
     def read(self, name):
-        return "read", {"filePath": f"{self.work}/{name}"}
+        return "read", {"filePath": name}
 
     def view(self, name):
         return self.read(name)
 
     def edit(self):
-        return "edit", {"filePath": f"{self.work}/tide.txt", "oldString": "low", "newString": "high"}
+        return "edit", {"filePath": "tide.txt", "oldString": "low", "newString": "high"}
 
     def parallel(self, *names):
         return [self.read(name) for name in names]
