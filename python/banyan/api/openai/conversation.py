@@ -154,11 +154,17 @@ class ConversationFields(Body):
         return [part.file for content in contents for part in content if part.file]
 
     def _messages(self) -> list[Message]:
-        last = self.messages[-1]
-        return [
-            _message(message, f"messages[{index}]", is_new=message is last and message.role == "user")
-            for index, message in enumerate(self.messages)
-        ]
+        messages: list[Message] = []
+        for index, given in enumerate(self.messages):
+            follows_result = bool(messages) and messages[-1].role == "tool"
+            is_attachment = follows_result and _holds_results_media(given)
+            is_new = given is self.messages[-1] and given.role == "user" and not is_attachment
+            message = _message(given, f"messages[{index}]", is_new)
+            if is_attachment:
+                messages[-1] = _with_attachment(messages[-1], message.blocks)
+            else:
+                messages.append(message)
+        return messages
 
     def _tool_choice(self) -> tuple[Literal["none", "auto", "required"], list[str] | None, bool]:
         choice = self.tool_choice
@@ -185,6 +191,24 @@ class ConversationFields(Body):
             raise RequestError(f"`{param}` must be a valid integer.", param)
         check_range(budget, 0, 2**31, param)
         return budget
+
+
+def _holds_results_media(message: ChatMessage) -> bool:
+    """OpenAI takes no image in a result, so opencode sends it in a user's message of its own making.
+
+    As a user's turn it would end the loop. Templates hide the reasoning of a loop that has ended, and that would
+    change every cached token since its start.
+    """
+    parts = message.content if isinstance(message.content, list) else []
+    return message.role == "user" and bool(parts) and parts[0].text == "Attached media from tool result:"
+
+
+def _with_attachment(message: Message, blocks: list[Block]) -> Message:
+    [result] = message.blocks
+    assert isinstance(result, ToolResult)
+    text = "\n".join([result.text, *(block.text for block in blocks if isinstance(block, Text))])
+    media = (*result.media, *(block for block in blocks if isinstance(block, Media)))
+    return Message("tool", [ToolResult(result.call_id, text, media)], message.name)
 
 
 def _message(message: ChatMessage, where: str, is_new: bool) -> Message:
