@@ -10,11 +10,19 @@ _LONE_SURROGATE = re.compile(
     )""",
     re.VERBOSE,
 )
+_SEARCHED_BYTES = 1 << 20  # at a time, since a search holds the GIL
+_PAIR_BYTES = len(rb"\ud83d\ude00")
 
 
 def replace_lone_surrogates(json_text: bytes) -> bytes:
     """The JSON with U+FFFD for each escape of a lone surrogate."""
     if not _ANY_SURROGATE.search(json_text):
         return json_text
-    unambiguous = json_text.replace(rb"\\", rb"\u005c")  # now every backslash starts an escape
-    return _LONE_SURROGATE.sub(rb"\\ufffd", unambiguous)
+    unambiguous = json_text.replace(rb"\\", b"__")  # now every backslash starts an escape, and none has moved
+    repaired = bytearray(json_text)
+    for start in range(0, len(json_text), _SEARCHED_BYTES):
+        stop = start + _SEARCHED_BYTES
+        for found in _LONE_SURROGATE.finditer(unambiguous, start, stop + _PAIR_BYTES):
+            if found.start() < stop:
+                repaired[found.start() : found.end()] = rb"\ufffd"
+    return bytes(repaired)

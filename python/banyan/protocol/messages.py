@@ -12,6 +12,7 @@ gets exactly one Output with a `finish`, and none after it.
 
 import struct
 from collections.abc import Iterator
+from itertools import pairwise
 from typing import Literal, Self
 
 from msgspec import Struct
@@ -209,40 +210,47 @@ class EngineTotals(Struct, frozen=True, tag=True):
 
 
 class Sibling(Struct, frozen=True, array_like=True):
-    """All by which a choice differs from the first choice of its prompt."""
+    """All by which a request differs from the one before it: another choice, or another prompt of the same body."""
 
     id: int
     seed: int
     handoff: Handoff | None
+    token_ids: list[int] | None  # None if they are the same
 
-    def beside(self, first: GenerateRequest) -> GenerateRequest:
-        return replace(first, id=self.id, sampling=replace(first.sampling, seed=self.seed), handoff=self.handoff)
+    def after(self, previous: GenerateRequest) -> GenerateRequest:
+        return replace(
+            previous,
+            id=self.id,
+            token_ids=previous.token_ids if self.token_ids is None else self.token_ids,
+            sampling=replace(previous.sampling, seed=self.seed),
+            handoff=self.handoff,
+        )
 
 
 class Submit(Struct, frozen=True, tag=True):
-    """A prompt with its pixels and its grammar travels once, and its choices then share it in the scheduler."""
+    """What requests have in common, such as a prompt or a grammar, travels once, and the scheduler holds it once."""
 
     requests: list[GenerateRequest]
-    siblings: dict[int, list[Sibling]] = {}  # by the id of their first choice, which is among `requests`
+    siblings: dict[int, list[Sibling]] = {}  # by the id of the one of `requests` that they follow
 
     @classmethod
     def pack(cls, requests: list[GenerateRequest]) -> Self:
-        submit = cls([])
-        for request in requests:
-            first = submit.requests[-1] if submit.requests else None
-            if first and first.token_ids is request.token_ids:
-                sibling = Sibling(request.id, request.sampling.seed, request.handoff)
-                if sibling.beside(first) == request:
-                    submit.siblings.setdefault(first.id, []).append(sibling)
-                    continue
-            submit.requests.append(request)
+        submit = cls(requests[:1])
+        for previous, request in pairwise(requests):
+            own_ids = None if request.token_ids is previous.token_ids else request.token_ids
+            sibling = Sibling(request.id, request.sampling.seed, request.handoff, own_ids)
+            if sibling.after(previous) == request:
+                submit.siblings.setdefault(submit.requests[-1].id, []).append(sibling)
+            else:
+                submit.requests.append(request)
         return submit
 
     def unpack(self) -> Iterator[GenerateRequest]:
-        for first in self.requests:
-            yield first
-            for sibling in self.siblings.get(first.id, ()):
-                yield sibling.beside(first)
+        for request in self.requests:
+            yield request
+            for sibling in self.siblings.get(request.id, ()):
+                request = sibling.after(request)
+                yield request
 
 
 class Abort(Struct, frozen=True, tag=True):

@@ -10,7 +10,6 @@ import pytest
 
 from banyan.frontend.json_limits import MARKS, USUAL_SIZE
 from limits.costs import MB, measure
-from serving import wait_until
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
@@ -102,10 +101,11 @@ def test_million_logprobs_take_less_memory_than_their_reply(server):
     assert cost.memory < 100 * MB and cost.longest_gap < LONGEST_GAP
 
 
-# Each gives a request for a share of its limit. A reply of at least some tokens for each choice is the usual one.
+# Each gives a request for a share of its limit. A CPU would take minutes to generate all the logprobs that are allowed,
+# so the first two ask for a million at most, and the next two reach the limit by scoring prompts.
 JUST_UNDER = {
-    "logprobs": lambda share: (CHAT, chat_logprobs(int(1016 * share), n=128)),
-    "streamed logprobs": lambda share: (CHAT, chat_logprobs(int(250 * share), n=64, stream=True)),
+    "logprobs": lambda share: (CHAT, chat_logprobs(int(125 * share), n=64)),
+    "streamed logprobs": lambda share: (CHAT, chat_logprobs(int(125 * share), n=64, stream=True)),
     "prompt logprobs": lambda share: (COMPLETIONS, many(1, prompt=prompts(int(260 * share), 500), prompt_logprobs=128)),
     "native logprobs": lambda share: (
         GENERATE,
@@ -134,7 +134,7 @@ JUST_UNDER = {
     "bad words": lambda share: (COMPLETIONS, many(int(256 * share), bad_words=WORDS)),
     "parameters": lambda share: (COMPLETIONS, processed(int(512 * share))),
 }
-FLAT_MEMORY = 350 * MB  # for the settings of a request that is at a limit, whose reply is small
+FLAT_MEMORY = 100 * MB  # for a request whose reply is small
 
 
 @pytest.mark.slow
@@ -187,14 +187,20 @@ def test_large_body_pauses_nobody(server, index):
     assert_body_pauses_nobody(server, name, *request)
 
 
-@pytest.mark.slow
 def test_clients_that_wait_for_one_slow_schema_delay_no_other(server):
-    compiling = lambda: any(child.status() == "running" for child in server.process.children()[2:])  # noqa: E731
+    """The processes that try grammars are suspended, so the schema takes for as long as the test likes."""
+    trials = [child for child in server.process.children() if child.cmdline()[-1].endswith("trial.py")]
+    assert trials
     with ThreadPoolExecutor(40) as pool:
-        waiting = [pool.submit(server.request, CHAT, HELLO | {"regex": "a?" * 49_000}) for _ in range(40)]
-        wait_until(compiling)
-        for _ in range(20):
-            server.post(CHAT, **HELLO)
-        server.post(CHAT, **HELLO, regex="new")
-        assert not any(each.done() for each in waiting)
-    assert {each.result()[0] for each in waiting} == {400}
+        try:
+            for trial in trials:
+                trial.suspend()
+            waiting = [pool.submit(server.post, CHAT, **HELLO, regex="slow") for _ in range(40)]
+            for _ in range(20):
+                server.post(CHAT, **HELLO)
+            server.post(CHAT, **HELLO, regex="a")  # whose grammar is cached
+            assert not any(each.done() for each in waiting)
+        finally:
+            for trial in trials:
+                trial.resume()
+    assert all("slow".startswith(each.result()["choices"][0]["message"]["content"]) for each in waiting)

@@ -5,7 +5,7 @@ import tracemalloc
 import msgspec
 import pytest
 
-from banyan.protocol.messages import Abort, Submit
+from banyan.protocol.messages import Abort, Constraint, Submit
 from scheduler.simulation import Simulation, request, text
 
 LENGTH = 20_000
@@ -33,6 +33,14 @@ def test_choices_travel_with_one_copy_of_their_prompt_and_arrive_as_they_were():
     prompt = [7] * LENGTH
     requests = [*(request(id, prompt) for id in range(64)), request(64, prompt, max_tokens=3), request(65, [1])]
     assert len(msgspec.msgpack.encode(Submit.pack(requests))) < 2.1 * LENGTH  # one more, for other settings
+    assert list(over_the_wire(requests).unpack()) == requests
+
+
+def test_prompts_of_one_body_travel_with_one_copy_of_their_grammar():
+    constraint = Constraint("a" * LENGTH)
+    prompts = [[number] for number in range(32)]
+    requests = [request(id, prompts[id // 2], constraint=constraint) for id in range(64)]
+    assert len(msgspec.msgpack.encode(Submit.pack(requests))) < 1.1 * LENGTH
     assert list(over_the_wire(requests).unpack()) == requests
 
 

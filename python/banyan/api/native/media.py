@@ -2,9 +2,12 @@
 
 import base64
 import io
-from typing import Any
+from typing import Annotated, Any
+
+from pydantic import Field
 
 from banyan.api.body import Items, Shape
+from banyan.frontend.media_prompts import MAX_MEDIA
 from banyan.media.parts import Kind, Media
 from banyan.protocol.messages import RequestError
 
@@ -16,7 +19,7 @@ class Link(Shape):
 
 
 One = str | Link
-MediaData = One | Items[One | Items[One | Items[One]] | None]
+MediaData = One | Annotated[Items[One | Items[One | Items[One]] | None], Field(max_length=MAX_MEDIA)]
 
 
 def read_media(name: str, given: Any, where: str) -> list[Media]:
