@@ -106,9 +106,7 @@ async def measure_encoding(model: str) -> None:
     ours = await asyncio.gather(*(encoder.encode(prompt, True, "", 1 << 20) for prompt in prompts))
     middle = time.monotonic()
     assert ours == [tokenizer.encode(prompt) for prompt in prompts]
-    print(
-        f"96 prompts of about {len(ours[0] or ()):,} tokens with one prefix: {1e3 * (middle - began):.0f} ms,", end=" "
-    )
+    print(f"96 prompts of about {len(ours[0]):,} tokens with one prefix: {1e3 * (middle - began):.0f} ms,", end=" ")
     print(f"against {1e3 * (time.monotonic() - middle):.0f} ms for full encodes in turn")
 
 

@@ -12,7 +12,7 @@ from cachetools import LRUCache
 from banyan.frontend.lanes import lane_for
 from banyan.protocol.messages import RequestError
 from banyan.text.safe_cuts import find_cuts
-from banyan.text.tokenizer import LONG_TEXT, Tokenizer, TooManyTokens
+from banyan.text.tokenizer import LONG_TEXT, Tokenizer, TooManyTokens, special_tokens_around
 
 PIECE_CHARACTERS = 1024
 CACHE_BYTES = 128 << 20
@@ -41,17 +41,11 @@ class PromptEncoder:
         self._cuts = find_cuts(self._backend)
         self._cache: LRUCache[Key, _Entry] = LRUCache(cache_bytes, getsizeof=lambda entry: entry.size)
         self._encoding: dict[Key, asyncio.Task[dict[Key, Ids]]] = {}
-
-        # The post-processor puts the same ids around every text, and marks them as its own.
-        probe = self._backend.encode("a")
-        own = [index for index, sequence in enumerate(probe.sequence_ids) if sequence is not None] or [len(probe)]
-        self.before = probe.ids[: own[0]]
-        self.after = probe.ids[own[-1] + 1 :]
-
+        self.before, self.after = special_tokens_around(self._backend)
         vocabulary = self._backend.get_vocab()
         self._longest_token = max(map(len, vocabulary), default=0)
         # All prompts share one object for each id, so a token costs a pointer and not an integer too.
-        self._shared_ids = {token_id: token_id for token_id in [*vocabulary.values(), *probe.ids]}
+        self._shared_ids = {token_id: token_id for token_id in vocabulary.values()}
 
     async def encode(
         self, text: str, add_special_tokens: bool, salt: str, limit: int, usable: int | None = None
@@ -145,8 +139,8 @@ class PromptEncoder:
     async def _encode_missing(self, keys: list[Key], characters: int) -> dict[Key, Ids]:
         def encode() -> dict[Key, Ids]:
             encodings = self._backend.encode_batch_fast([piece for _, piece in keys], add_special_tokens=False)
-            share = self._shared_ids.__getitem__
-            return {key: tuple(map(share, encoding.ids)) for key, encoding in zip(keys, encodings)}
+            own_ids = (encoding.ids for encoding in encodings)
+            return {key: tuple(map(self._shared_ids.get, ids, ids)) for key, ids in zip(keys, own_ids)}
 
         try:
             if characters > _ROUND_CHARACTERS + LONG_TEXT:

@@ -71,7 +71,7 @@ class Grammars:
             else:
                 vocabulary = self._vocabulary.result()
                 self._mask_tokens = vocabulary.vocab_size
-                yield request_id, new_matcher(constraint, stop_ids, compiled.result().deep_copy(), vocabulary)
+                yield request_id, new_matcher(constraint, stop_ids, compiled.result(), vocabulary)
 
     def masks(self, matchers: list[GrammarMatcher]) -> tuple[NDArray[np.int32], list[Finish | list[int]]]:
         """A mask for each matcher, and its outcome: the request's end, or the tokens that must come next.

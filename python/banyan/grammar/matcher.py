@@ -2,6 +2,7 @@
 
 import copy
 from collections import deque
+from functools import cached_property
 
 import numpy as np
 from llguidance import LLMatcher, LLTokenizer
@@ -23,13 +24,18 @@ class GrammarMatcher:
         grammar: LLMatcher | None,
         vocabulary: LLTokenizer | None,
     ) -> None:
-        self._grammar = grammar
+        self._compiled = grammar  # which all the requests with this grammar share
         self._stop_ids = stop_ids
         self._vocabulary = vocabulary
         self._eos_ids = vocabulary.eos_tokens if vocabulary else []  # llguidance offers these where the grammar may end
         self._closer = list(constraint.reasoning_end)  # empty once the reasoning is over
         self._recent: deque[int] = deque(maxlen=len(self._closer))
         self._budget = constraint.reasoning_budget
+
+    @cached_property
+    def _grammar(self) -> LLMatcher | None:
+        """The request's own copy. One that still waits has none."""
+        return self._compiled and self._compiled.deep_copy()
 
     @property
     def grammar(self) -> LLMatcher | None:
@@ -39,7 +45,7 @@ class GrammarMatcher:
     @property
     def restricts(self) -> bool:
         """Whether the next token needs a mask."""
-        return self._grammar is not None or self._must_close()
+        return self._compiled is not None or self._must_close()
 
     def advance(self, token: int) -> Finish | None:
         """Takes an output token. Returns the request's end, if the grammar allows nothing more."""

@@ -13,6 +13,7 @@ from banyan.hub.gguf_files.folder import shard_names, unpack
 from banyan.settings.config import ModelConfig, StartupError, user_path
 
 SMALL_FILES = ("*.json", "*.jinja", "*.model", "*.txt")
+_IN_SUBFOLDERS = ["*/*.json", "*/*.model", "*/*.txt"]  # not templates, which additional_chat_templates/ holds
 
 T = TypeVar("T")
 
@@ -55,6 +56,9 @@ def _fetch(source: str, config: ModelConfig, patterns: Sequence[str]) -> Path:
         return _download(source, revision, config.download_dir, tuple(patterns))
     except (OSError, ValueError) as error:
         raise StartupError(f"{source!r} is not a folder, and could not be fetched from the hub: {error}") from error
+    except Exception as error:  # a transfer that is cut raises whatever the hub's HTTP or Xet client does
+        cause = f"{type(error).__name__}: {error}"
+        raise StartupError(f"The download of {source!r} failed ({cause}). Start again to go on with it.") from error
 
 
 @functools.cache  # the hub is asked even when every file is here
@@ -72,7 +76,7 @@ def _download(repo: str, revision: str | None, cache: str | None, patterns: tupl
         revision=revision,
         cache_dir=cache,
         allow_patterns=list(patterns),
-        ignore_patterns="*/*" if small else None,
+        ignore_patterns=_IN_SUBFOLDERS if small else None,
         tqdm_class=Hidden if small else None,
     )
     return Path(folder)

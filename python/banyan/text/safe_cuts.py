@@ -49,6 +49,13 @@ _MERGED_BYTE = re.compile(r"<0x[0-9A-F]{2}>.|.<0x[0-9A-F]{2}>")
 _CONTRACTIONS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _LEADER = r"[^\r\n\p{L}\p{N}]?"
+_UPPER_BUT_HAN, _LOWER_BUT_HAN = (letters[:-1] + r"&&[^\p{Han}]]" for letters in (_UPPER, _LOWER))
+_KIMI_WORDS = [
+    r"[\p{Han}]+",
+    f"{_LEADER}{_UPPER_BUT_HAN}*{_LOWER_BUT_HAN}+{_CONTRACTIONS}?",
+    f"{_LEADER}{_UPPER_BUT_HAN}+{_LOWER_BUT_HAN}*{_CONTRACTIONS}?",
+]
+KIMI_PATTERN = "|".join([*_KIMI_WORDS, r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"])
 
 # The branches of published splitting patterns. None can match across a cut of any of the three kinds, none
 # looks behind, and the only one that looks ahead does so after whitespace, which never ends a piece.
@@ -60,6 +67,7 @@ _LOCAL_BRANCHES = [
         for word in (f"{_UPPER}*{_LOWER}+", f"{_UPPER}+{_LOWER}*")
         for ending in ("", _CONTRACTIONS + "?")
     ),
+    *_KIMI_WORDS,
     *(r" ?\p{N}+", r"\p{N}", r"\p{N}{1,3}", "[一-龥぀-ゟ゠-ヿ]+"),
     *(
         marks + ending
@@ -71,7 +79,8 @@ _LOCAL_BRANCHES = [
 ]
 _BRANCH = "(?:" + "|".join(map(re.escape, _LOCAL_BRANCHES)) + ")"
 _LOCAL_PATTERN = re.compile(rf"{_BRANCH}(?:\|{_BRANCH})*")
-_WORD_BRANCHES = (r"\p{L}+", r"[\p{L}\p{M}]+", f"{_UPPER}*{_LOWER}+")  # a pattern with one of these matches any letter
+# A pattern that has one of these matches any letter.
+_WORD_BRANCHES = (r"\p{L}+", r"[\p{L}\p{M}]+", f"{_UPPER}*{_LOWER}+", "|".join(_KIMI_WORDS))
 
 
 def find_cuts(backend: tokenizers.Tokenizer) -> re.Pattern[str] | None:

@@ -1,4 +1,4 @@
-"""A checkpoint's tokenizer: the ids of transformers' AutoTokenizer, without the cost of importing it."""
+"""A checkpoint's tokenizer: the ids of its tokenizer.json, whatever class its settings name."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -6,10 +6,11 @@ from typing import Annotated, Any
 
 import msgspec
 import tokenizers
-from tokenizers import AddedToken, decoders, pre_tokenizers
+from tokenizers import AddedToken, processors
 
 from banyan.hub.checkpoint import locate, read_json
 from banyan.settings.config import ModelConfig, StartupError
+from banyan.text.ranked_files import TEKKEN_SETTINGS, read_tekken, read_tiktoken
 
 _NAMED_TOKENS = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
 
@@ -59,18 +60,14 @@ class Tokenizer:
         settings = {} if config.skip_tokenizer_init else _read_settings(folder)
         if config.skip_tokenizer_init:
             backend = tokenizers.Tokenizer(tokenizers.models.BPE())  # it has no tokens, so every id's text is empty
-        elif (folder / "tokenizer.json").is_file():
-            backend = _read_backend(folder / "tokenizer.json")
-            if model.get("model_type") != "mistral":  # transformers takes Mistral's file as it is
-                _apply_class(backend, settings)
-            _add_declared_tokens(backend, settings)
         else:
-            backend, named = _convert(folder)
-            settings |= named
+            backend, implied = _read_any(folder, settings)
+            settings = implied | {name: value for name, value in settings.items() if value is not None}
         backend.no_truncation()
         backend.no_padding()
         backend.encode_special_tokens = bool(settings.get("split_special_tokens"))
         settings |= {name: _content(settings[name]) for name in _NAMED_TOKENS if settings.get(name)}
+        _honour_add_bos_token(backend, settings)
 
         eos = [backend.token_to_id(settings["eos_token"])] if settings.get("eos_token") else []
         for source in model, model.get("text_config"), read_json(model_folder / "generation_config.json"):
@@ -119,52 +116,64 @@ def _read_backend(path: Path) -> tokenizers.Tokenizer:
         raise StartupError(f"{path} is not a tokenizer: {error}") from error
 
 
-def _apply_class(backend: tokenizers.Tokenizer, settings: dict[str, Any]) -> None:
-    """transformers lets these tokenizer classes overrule the file on how text is split.
+def _read_any(folder: Path, settings: dict[str, Any]) -> tuple[tokenizers.Tokenizer, dict[str, Any]]:
+    """The backend, and the settings that its file implies."""
+    if (folder / "tokenizer.json").is_file():
+        backend = _read_backend(folder / "tokenizer.json")
+        _add_missing_tokens(backend, settings)
+        return backend, {}
+    path = folder / "tekken.json"
+    try:
+        if path.is_file():
+            return read_tekken(path), TEKKEN_SETTINGS
+        path = folder / "tiktoken.model"
+        if path.is_file():
+            return read_tiktoken(path, settings), {}
+    except StartupError:
+        raise
+    except Exception as error:  # the tokenizers library raises nothing more specific
+        raise StartupError(f"{path} is not a tokenizer: {error}") from error
+    return _convert(folder)
 
-    `add_bos_token` is not among the settings that count: beside a tokenizer.json, its post-processor decides.
-    """
-    name = str(settings.get("tokenizer_class")).removesuffix("Fast")
-    prefix_space = settings.get("add_prefix_space")
-    if name == "GPT2Tokenizer":
-        backend.normalizer = None
-        backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=bool(prefix_space))
-    elif name == "LlamaTokenizer" and "ByteLevel" not in f"{backend.pre_tokenizer}{backend.decoder}":
-        scheme = "never" if prefix_space is False else "always" if settings.get("legacy") else "first"
-        backend.normalizer = None
-        backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
-        strip = [] if prefix_space is False else [decoders.Strip(" ", left=1)]
-        backend.decoder = decoders.Sequence(
-            [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), *strip]
-        )
 
-
-def _add_declared_tokens(backend: tokenizers.Tokenizer, settings: dict[str, Any]) -> None:
-    """Adds the tokens that the settings declare and tokenizer.json lacks, or describes differently."""
-
-    def build(token: str | dict[str, Any], **forced: bool) -> AddedToken:
-        options = (
-            {} if isinstance(token, str) else {key: token[key] for key in _Token.__struct_fields__[1:] if key in token}
-        )
-        return AddedToken(_content(token), **options | forced)
-
-    present = {token.content: repr(token) for token in backend.get_added_tokens_decoder().values()}
-    numbered = sorted((settings.get("added_tokens_decoder") or {}).items(), key=lambda entry: int(entry[0]))
-    missing = [token for _, entry in numbered if repr(token := build(entry)) != present.get(token.content)]
-    known = present.keys() | {token.content for token in missing}
-    special = [settings.get(name) for name in _NAMED_TOKENS]
-    for key in "additional_special_tokens", "extra_special_tokens":
-        listed = settings.get(key) or []
-        special += listed.values() if isinstance(listed, dict) else listed
-    missing += [build(token, special=True) for token in special if token and _content(token) not in known]
+def _add_missing_tokens(backend: tokenizers.Tokenizer, settings: dict[str, Any]) -> None:
+    """The settings may number tokens past the end of tokenizer.json. Those that the file has stay as it has them."""
+    declared = settings.get("added_tokens_decoder") or {}
+    size = backend.get_vocab_size()
+    missing: list[AddedToken] = []
+    while (entry := declared.get(str(size + len(missing)))) and backend.token_to_id(_content(entry)) is None:
+        given = {} if isinstance(entry, str) else entry
+        options = {key: given[key] for key in _Token.__struct_fields__ if key in given and key != "content"}
+        missing.append(AddedToken(_content(entry), **options))
     if missing:
         backend.add_tokens(missing)
+
+
+def _honour_add_bos_token(backend: tokenizers.Tokenizer, settings: dict[str, Any]) -> None:
+    """DeepSeek's settings ask for a BOS that the file's post-processor does not add."""
+    wanted = settings.get("add_bos_token")
+    bos = backend.token_to_id(settings["bos_token"]) if settings.get("bos_token") else None
+    if not isinstance(wanted, bool) or bos is None:
+        return
+    before, after = special_tokens_around(backend)
+    if wanted == (before[:1] == [bos]):
+        return
+    sides = {"before": [bos, *before] if wanted else before[1:], "after": after}
+    pieces = [{"id": side, "ids": ids, "tokens": list(map(backend.id_to_token, ids))} for side, ids in sides.items()]
+    backend.post_processor = processors.TemplateProcessing("before $A after", "before $A after before $B after", pieces)
+
+
+def special_tokens_around(backend: tokenizers.Tokenizer) -> tuple[list[int], list[int]]:
+    """The post-processor puts the same ids before and after every text, and marks them as its own."""
+    probe = backend.encode("a")
+    own = [index for index, sequence in enumerate(probe.sequence_ids) if sequence is not None] or [len(probe)]
+    return probe.ids[: own[0]], probe.ids[own[-1] + 1 :]
 
 
 def _convert(folder: Path) -> tuple[tokenizers.Tokenizer, dict[str, Any]]:
     """The backend and the named tokens, from an older format such as vocab.json with merges.txt."""
     advice = "Point --tokenizer-path at a folder that has one."
-    if not any(any(folder.glob(pattern)) for pattern in ("vocab.*", "*.model", "tekken.json")):
+    if not any(any(folder.glob(pattern)) for pattern in ("vocab.*", "*.model")):
         raise StartupError(f"{folder} has no tokenizer.json. {advice}")
     from transformers import AutoTokenizer
 

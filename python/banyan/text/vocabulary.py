@@ -7,7 +7,7 @@ import tokenizers
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 
-def _byte_level_alphabet() -> dict[str, int]:
+def byte_level_alphabet() -> dict[str, int]:
     """Byte-level vocabularies spell a printable byte as itself, and the others as U+0100 onwards."""
     printable = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
     others = [byte for byte in range(256) if byte not in printable]
@@ -20,7 +20,7 @@ class Vocabulary(dict[int, bytes]):
     def __init__(self, backend: tokenizers.Tokenizer) -> None:
         self._backend = backend
         decoder = str(backend.decoder)
-        self._alphabet = _byte_level_alphabet() if "ByteLevel" in decoder else None
+        self._alphabet = byte_level_alphabet() if "ByteLevel" in decoder else None
         self._has_byte_tokens = "ByteFallback" in decoder
         self.special_ids = frozenset(i for i, token in backend.get_added_tokens_decoder().items() if token.special)
 
