@@ -18,6 +18,7 @@ from lora.test_adapted_models import check, with_adapters
 from lora.test_runner_updates import BOTH, PROMPT, Driver
 from models.comparison import logprob_errors
 from models.test_families import write_mxfp4
+from models.test_text_parts import write_text_part
 from models.variants import HYBRID, VARIANTS
 from native_support import continuation
 from parallel.ranks import started
@@ -40,6 +41,7 @@ WITH_MORE_TO_CUT = [
     "llama, groups of 1, biases",
     "llama, groups of 4, tied",
     "mixtral, window",
+    "minimax m2, one KV head",
     "deepseek v2, plain queries",
     "deepseek v3, halves turn, biases",
 ]
@@ -60,6 +62,11 @@ def errors(ranks, folder, variant, **sizes):
 @pytest.mark.parametrize("variant", [*BY_FAMILY.values(), *WITH_MORE_TO_CUT])
 def test_every_family_gives_transformers_logprobs_with_its_weights_split(ranks, tmp_path, variant):
     assert errors(ranks, tmp_path, variant, tp_size=2).max() < 1e-4
+
+
+def test_a_gate_that_is_a_module_of_its_own_is_split_with_the_heads(ranks, tmp_path):
+    reference = write_text_part(tmp_path, "muse glimmer")
+    assert logprob_errors(tmp_path, "float32", reference, partial(ranks, tp_size=2)).max() < 1e-4
 
 
 EXPERTS = {"tp_size": 2, "ep_size": 2}

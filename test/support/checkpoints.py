@@ -97,7 +97,8 @@ def respell_as_transformers_4(folder):
     rope = config.pop("rope_parameters")
     if "sliding_attention" in rope:
         rope, config["rope_local_base_freq"] = rope["full_attention"], rope["sliding_attention"]["rope_theta"]
-    if "linear_attention" in (types := config.pop("layer_types", None) or []):
+    keeps_types = config["model_type"] == "ministral"  # it has no other way to name its windowed layers
+    if not keeps_types and "linear_attention" in (types := config.pop("layer_types", None) or []):
         config["full_attention_interval"] = types.index("full_attention") + 1
     config["torch_dtype"], config["rope_theta"] = config.pop("dtype"), rope.pop("rope_theta")
     if "partial_rotary_factor" in rope:

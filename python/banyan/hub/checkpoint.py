@@ -110,4 +110,8 @@ def read_model_config(config: ModelConfig) -> dict[str, Any]:
         raise StartupError(
             f"{path.parent} has no config.json. Point --model-path at a Hugging Face checkpoint, or a .gguf file."
         )
-    return read_json(path) | (config.json_model_override_args or {})
+    keys = read_json(path)
+    text_keys = keys.get("text_config")
+    if isinstance(text_keys, dict) and text_keys.get("quantization_config"):  # where Kimi K2.5 has it
+        keys.setdefault("quantization_config", text_keys["quantization_config"])
+    return keys | (config.json_model_override_args or {})

@@ -23,6 +23,7 @@ class BlockSpec:
     output_norm: str | None = None  # of the mixer's output, before it joins the stream, as in Gemma
     post_norm: str | None = None  # of the stream, after the output has joined it, as in BERT
     stream_scale: str | None = None  # a number that then multiplies the stream. It needs `output_norm`.
+    output_norm_eps: float | None = None  # if it differs from the other norms'
 
 
 LayerSpec = tuple[BlockSpec, ...]
@@ -32,16 +33,17 @@ class Block:
     def __init__(self, spec: BlockSpec, layer: MixerSite) -> None:
         """`layer` has the name of the block's layer."""
 
-        def optional_norm(name: str | None) -> Norm | None:
+        def optional_norm(name: str | None, eps: float = layer.norm_eps) -> Norm | None:
             if name is None:
                 return None
             module = f"{layer.name}.{name}"
-            return Norm.allocate(layer.parameters, module, layer.hidden_size, layer.norm_eps, layer.layer_norms)
+            return Norm.allocate(layer.parameters, module, layer.hidden_size, eps, layer.layer_norms)
 
         self.cache_index = layer.cache_index if spec.mixer.cache else None
         self.input_norm = optional_norm(spec.input_norm)
         self.mixer = spec.mixer.build(replace(layer, name=f"{layer.name}.{spec.name}") if spec.name else layer)
-        self._output_norm = optional_norm(spec.output_norm)
+        output_eps = layer.norm_eps if spec.output_norm_eps is None else spec.output_norm_eps
+        self._output_norm = optional_norm(spec.output_norm, output_eps)
         self._post_norm = optional_norm(spec.post_norm)
         self._stream_scale = None
         if spec.stream_scale:

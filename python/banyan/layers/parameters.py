@@ -77,7 +77,7 @@ class Parameters:
         self.parallel = parallel  # blocks choose their shards by it
         self.dtype = dtype
         self.device = device
-        self._context_length = context_length
+        self.context_length = context_length
         self.shards: dict[str, list[list[Shard]]] = {}  # by checkpoint name, for each dimension
         self.targets: dict[str, Tensor] = {}  # the unquantized of those; unset until the loader fills them
         self.quantized: list[Quantized] = []  # the others
@@ -141,7 +141,7 @@ class Parameters:
 
     def rope_table(self, spec: RopeSpec) -> Tensor:
         if spec not in self._rope_tables:
-            self._rope_tables[spec] = rope_table(spec, self._context_length).to(self.device)
+            self._rope_tables[spec] = rope_table(spec, self.context_length).to(self.device)
         return self._rope_tables[spec]
 
     def elsewhere(self, *names: str) -> None:

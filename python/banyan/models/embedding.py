@@ -43,6 +43,7 @@ class PerLayerEmbeddingSpec:
 @dataclass(frozen=True)
 class EmbeddingSpec:
     scale: float = 1.0
+    unit_rms: bool = False  # each token's row goes through an RMS norm without weights
     learned_positions: range = range(0)  # the rows of their table that are used
     segments: int = 0  # BERT's token types
     normed: bool = False
@@ -58,6 +59,7 @@ class TokenEmbedding:
         self._scale = spec.scale
         self.adaptable = EmbeddingOrHead(MatmulLayout({EMBEDDING: Shard.of(hidden)}, Shard.of(vocab_size)))
         self._positions = self._segments = self._norm = None
+        self._row_norm = Norm(table.new_ones(hidden), site.norm_eps) if spec.unit_rms else None
         if rows := spec.learned_positions:
             self._positions = parameters.weight(f"{site.name}.embed_positions", rows.stop, hidden)[rows.start :]
         if spec.segments:
@@ -69,6 +71,8 @@ class TokenEmbedding:
         embedded = torch.embedding(self._table, batch.input_ids)
         if self.adaptable.lora_delta:
             self.adaptable.lora_delta(batch.input_ids, embedded)
+        if self._row_norm:
+            embedded = self._row_norm.apply(embedded)
         if self._scale != 1:
             embedded *= self._scale
         for first, vectors in batch.embeddings:

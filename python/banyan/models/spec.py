@@ -15,6 +15,7 @@ class LmHeadSpec:
     tied: bool = False  # to the embedding
     input_scale: float = 1.0
     bias: bool = False
+    logit_scale: float = 1.0
     logit_cap: float | None = None  # logits approach it softly
     input_only_tokens: int = 0  # at the vocabulary's end, which the head has no rows for
 

@@ -198,9 +198,12 @@ class Transformer:
         return logits
 
     def capped(self, logits: Tensor) -> Tensor:
-        """Applies the soft cap, if there is one, in place."""
+        """Applies the head's scale and soft cap, in place."""
+        scale = self.spec.head.logit_scale
         cap = self.spec.head.logit_cap
-        return logits.div_(cap).tanh_().mul_(cap) if cap else logits
+        if cap:
+            return logits.div_(cap / scale).tanh_().mul_(cap)
+        return logits if scale == 1 else logits.mul_(scale)
 
 
 class CrossKV:

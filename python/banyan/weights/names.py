@@ -23,6 +23,15 @@ WeightMap = tuple[NameRule, ...]
 LLAMA_WEIGHTS: WeightMap = (NameRule(r"\.rotary_emb\.(inv_freq|cos_cached|sin_cached)$", None),)
 
 
+def text_model_rules(*towers: str) -> WeightMap:
+    """Leaves of a multimodal checkpoint its text model, in either of the layouts that transformers has saved."""
+    return (
+        NameRule(rf"^(model\.)?({'|'.join(towers)})\.", None),
+        NameRule(r"^language_model\.", ""),
+        NameRule(r"^model\.language_model\.", "model."),
+    )
+
+
 def translate(tensors: dict[str, Stored], rules: WeightMap) -> dict[str, Stored]:
     for pattern, replacement, relayout in rules:
         matched = {name: stored for name, stored in tensors.items() if re.search(pattern, name)}

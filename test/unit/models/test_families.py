@@ -145,4 +145,5 @@ def test_every_family_has_a_variant():
         "Qwen3_5ForConditionalGeneration",
         "Qwen3_5MoeForConditionalGeneration",
     }  # in unit/runner/test_groups.py
+    multimodal |= {name for name in FAMILIES if name.startswith(("Mistral3", "Kimi", "Muse"))}  # in test_text_parts.py
     assert {MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[family] for family in types} | multimodal == FAMILIES.keys()

@@ -12,7 +12,7 @@ from banyan.settings.config import ModelConfig, StartupError
 from banyan.weights import copy as weight_copy
 from checkpoints import TINY, VOCAB_SIZE, load_reference, randomize, write_checkpoint, write_tokenizer
 from models.comparison import logprob_errors
-from models.variants import GEMMA3, GEMMA3_ROPE, GEMMA4_SMALL, GLM, QWEN_WINDOW, rope
+from models.variants import GEMMA3, GEMMA3_ROPE, GEMMA4_SMALL, GLM, MINIMAX, QWEN_WINDOW, rope
 
 PROMPT = torch.randint(VOCAB_SIZE, (40,), generator=torch.Generator().manual_seed(0))
 PAGE_SIZE = 4
@@ -125,6 +125,12 @@ def test_text_part_of_gemma_4_is_served_from_its_published_layout(tmp_path):
     edit_weights(tmp_path, {f"{unused}.k_proj.weight": torch.ones(32, 64), f"{unused}.k_norm.weight": torch.ones(16)})
     write_tokenizer(tmp_path)
     assert logprob_errors(tmp_path, "float32", model_impl="native").max() < 1e-4
+
+
+def test_minimax_takes_its_rotary_dim_as_it_is_published(tmp_path):
+    write_checkpoint(tmp_path, "minimax_m2", **MINIMAX)
+    published = {"rope_parameters": None, "partial_rotary_factor": None, "rope_theta": 500.0, "rotary_dim": 8}
+    assert_matches_transformers(load(tmp_path, json_model_override_args=published), tmp_path)
 
 
 def test_gpt2_loads_without_its_prefix_and_with_saved_masks(tmp_path):

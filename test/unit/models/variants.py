@@ -34,6 +34,8 @@ GEMMA4 = {"num_hidden_layers": 3, "sliding_window": 7, "hidden_size_per_layer_in
 GEMMA4 |= {"attention_k_eq_v": True, "global_head_dim": 32, "num_global_key_value_heads": 1}
 GEMMA4 |= {"layer_types": ["sliding_attention", "sliding_attention", "full_attention"], "final_logit_softcapping": 5.0}
 GEMMA4_MOE = GEMMA4 | {"enable_moe_block": True, "num_experts": 6, "top_k_experts": 3, "moe_intermediate_size": 32}
+MINISTRAL3 = rope("yarn", factor=32.0, original_max_position_embeddings=16, llama_4_scaling_beta=0.3)
+MINIMAX = {"num_local_experts": 6, "num_experts_per_tok": 3} | rope("default", partial_rotary_factor=0.5)
 VARIANTS = {
     "llama": ("llama", rope("default")),
     "llama, groups of 1, biases": ("llama", {"num_key_value_heads": 4, "attention_bias": True, "mlp_bias": True}),
@@ -45,6 +47,8 @@ VARIANTS = {
     "llama, llama3 rope": ("llama", rope("llama3", low_freq_factor=1.0, high_freq_factor=4.0, **STRETCH)),
     "mistral, window": ("mistral", {"sliding_window": 7}),
     "mistral, groups of 3": ("mistral", {"sliding_window": None, "num_attention_heads": 6, "head_dim": 32}),
+    "ministral": ("ministral", {"sliding_window": 7, "layer_types": ["full_attention", "sliding_attention"]}),
+    "ministral 3": ("ministral3", MINISTRAL3),
     "qwen2, window off, fp16": ("qwen2", QWEN_WINDOW | {"use_sliding_window": False, "dtype": torch.float16}),
     "qwen2, window in the last layer": ("qwen2", QWEN_WINDOW),
     "qwen2, yarn": ("qwen2", rope("yarn", **STRETCH)),
@@ -87,6 +91,9 @@ VARIANTS = {
     ),
     "deepseek v3, halves turn, biases": ("deepseek_v3", DEEPSEEK | {"rope_interleave": False, "attention_bias": True}),
     "deepseek v3": ("deepseek_v3", DEEPSEEK | {"rms_norm_eps": 0.01}),
+    "glm-4.7-flash": ("glm4_moe_lite", DEEPSEEK | {"mlp_layer_types": ["sparse", "dense"], "v_head_dim": 24}),
+    "minimax m2, one KV head": ("minimax_m2", MINIMAX | {"num_key_value_heads": 1}),
+    "minimax m2": ("minimax_m2", MINIMAX),
     "gpt-oss": ("gpt_oss", GPT_OSS),
     "gemma 2, no caps": ("gemma2", GEMMA | {"attn_logit_softcapping": None, "final_logit_softcapping": None}),
     "gemma 2, tight caps": ("gemma2", GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 5.0}),

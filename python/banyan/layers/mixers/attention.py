@@ -130,7 +130,7 @@ class Attention:
             v_norm=self.spec.v_norm,
             projections=self.spec.projections,
         )
-        return self.qkv(x, rope)
+        return self.project(x, rope)
 
     def _attend(self, queries: Tensor, gates: Tensor | None, batch: ForwardBatch) -> Tensor:
         spec = self.spec
@@ -151,3 +151,7 @@ class Attention:
 
     def _scales(self, cache: KVCache) -> Tensor | None:
         return self.kv_scales if cache.keys.itemsize == 1 else None
+
+    def project(self, x: Tensor | Normed, rope: Rope) -> Tensor:
+        """The QKV matmul and its epilogue. The classes in attention_variants.py override it."""
+        return self.qkv(x, rope)

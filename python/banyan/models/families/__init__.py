@@ -2,14 +2,31 @@
 
 from banyan.hub.checkpoint import find_architecture
 from banyan.media.families import VISION_FAMILIES, find_vision
-from banyan.models.families import bert, deepseek, gemma, gemma4, glm, gpt2, gpt_oss, llama, mllama, qwen, seq2seq
-from banyan.models.families.decoder import DecoderFamily
+from banyan.models.families import (
+    bert,
+    deepseek,
+    gemma,
+    gemma4,
+    glm,
+    gpt2,
+    gpt_oss,
+    llama,
+    minimax,
+    mistral3,
+    mllama,
+    muse,
+    qwen,
+    seq2seq,
+)
 from banyan.models.families.family import Family, Keys
 from banyan.settings.config import StartupError
 
-FAMILIES: dict[str, DecoderFamily] = {
+FAMILIES: dict[str, Family] = {
     "LlamaForCausalLM": llama.LLAMA,
     "MistralForCausalLM": llama.MISTRAL,
+    "MinistralForCausalLM": llama.MISTRAL,
+    "Ministral3ForCausalLM": mistral3.MINISTRAL3,
+    "Mistral3ForConditionalGeneration": mistral3.MISTRAL3_TEXT_PART,
     "MixtralForCausalLM": llama.MIXTRAL,
     "Qwen2ForCausalLM": qwen.QWEN2,
     "Qwen2MoeForCausalLM": qwen.QWEN2_MOE,
@@ -21,8 +38,13 @@ FAMILIES: dict[str, DecoderFamily] = {
     "Qwen3_5MoeForCausalLM": qwen.QWEN3_5_MOE,
     "Qwen3_5MoeForConditionalGeneration": qwen.QWEN3_5_MOE,
     "Glm4MoeForCausalLM": glm.GLM4_MOE,
+    "Glm4MoeLiteForCausalLM": deepseek.GLM4_MOE_LITE,
     "DeepseekV2ForCausalLM": deepseek.DEEPSEEK_V2,
     "DeepseekV3ForCausalLM": deepseek.DEEPSEEK_V3,
+    "KimiK25ForConditionalGeneration": deepseek.KIMI_K25_TEXT_PART,
+    "Kimi_K25ForConditionalGeneration": deepseek.KIMI_K25_TEXT_PART,
+    "MiniMaxM2ForCausalLM": minimax.MINIMAX_M2,
+    "MuseGlimmerForConditionalGeneration": muse.MUSE_GLIMMER,
     "GptOssForCausalLM": gpt_oss.GPT_OSS,
     "Gemma2ForCausalLM": gemma.GEMMA2,
     "Gemma3ForCausalLM": gemma.GEMMA3,

@@ -1,7 +1,10 @@
-"""DeepSeek V2 and V3: MLA, MoE with grouped routing, and from V3 on an MTP layer."""
+"""DeepSeek V2 and V3, which have MLA and MoE with grouped routing, and those built like V3: GLM-4.7-Flash and Kimi."""
+
+from dataclasses import replace
 
 from banyan.models.families.decoder import DecoderFamily
 from banyan.models.families.glm import GLM4_MOE
+from banyan.weights.names import NameRule, text_model_rules
 
 _LATENT = {
     "kv_lora_rank": 512,
@@ -56,4 +59,34 @@ DEEPSEEK_V3 = DecoderFamily(
         "num_mtp_layers": "num_nextn_predict_layers",
     },
     weight_map=GLM4_MOE.weight_map,
+)
+
+GLM4_MOE_LITE = replace(
+    DEEPSEEK_V3,
+    defaults=DEEPSEEK_V3.defaults
+    | {
+        "q_lora_rank": 768,
+        "qk_nope_head_dim": 192,
+        "v_head_dim": 256,
+        "max_position_embeddings": 202_752,
+        "rms_norm_eps": 1e-5,
+        "first_k_dense_replace": 1,
+        "mlp_layer_types": None,
+        "num_experts": 64,
+        "num_experts_per_tok": 4,
+        "moe_intermediate_size": 1536,
+        "routed_scaling_factor": 1.8,
+        "n_group": 1,
+        "topk_group": 1,
+    },
+)
+
+KIMI_K25_TEXT_PART = replace(
+    DEEPSEEK_V3,
+    section="text_config",
+    weight_map=(
+        *text_model_rules("vision_tower", "mm_projector"),
+        NameRule(r"^model\.blocks\.", "model.layers."),  # as transformers saves it
+        *DEEPSEEK_V3.weight_map,
+    ),
 )

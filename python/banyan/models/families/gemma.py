@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from banyan.models.families.decoder import DecoderFamily
-from banyan.weights.names import LLAMA_WEIGHTS, NameRule, add_one
+from banyan.weights.names import LLAMA_WEIGHTS, NameRule, add_one, text_model_rules
 
 _GEMMA = {
     "hidden_size": 2304,
@@ -55,9 +55,7 @@ GEMMA3_TEXT_PART = replace(
     GEMMA3,
     section="text_config",
     weight_map=(
-        NameRule(r"^(model\.)?(vision_tower|multi_modal_projector)\.", None),
-        NameRule(r"^language_model\.", ""),
-        NameRule(r"^model\.language_model\.", "model."),
+        *text_model_rules("vision_tower", "multi_modal_projector"),
         *GEMMA3.weight_map,
     ),
 )

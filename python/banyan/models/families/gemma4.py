@@ -19,7 +19,7 @@ from banyan.models.families.family import Keys
 from banyan.models.families.settings import ACTIVATIONS, Count, LayerType, Natural, convert
 from banyan.models.spec import TransformerSpec
 from banyan.settings.config import StartupError
-from banyan.weights.names import LLAMA_WEIGHTS, NameRule, divide_by_root_size
+from banyan.weights.names import LLAMA_WEIGHTS, NameRule, divide_by_root_size, text_model_rules
 
 FULL_ATTENTION_INTERVAL = 6  # where layer_types is absent
 DEFAULT_ROPE = {
@@ -162,8 +162,7 @@ GEMMA4 = Gemma4Family(
     slides=lambda keys, layer: (layer + 1) % FULL_ATTENTION_INTERVAL != 0,
     weight_map=(
         *LLAMA_WEIGHTS,
-        NameRule(r"^(model\.)?(vision_tower|audio_tower|embed_vision|embed_audio)\.", None),
-        NameRule(r"^model\.language_model\.", "model."),
+        *text_model_rules("vision_tower", "audio_tower", "embed_vision", "embed_audio"),
         NameRule(r"(\.moe)?\.experts\.", ".moe.experts."),
         NameRule(r"\.router\.proj\.", ".moe.gate."),
         NameRule(r"\.router\.scale$", ".moe.gate.norm.weight", divide_by_root_size),

@@ -1,4 +1,4 @@
-"""GLM-4.5 and later: MoE with a shared expert, and an MTP layer."""
+"""GLM-4.5 to 4.7: MoE with a shared expert, and an MTP layer. GLM-4.7-Flash has MLA, and is in deepseek.py."""
 
 from banyan.models.families.decoder import DecoderFamily
 from banyan.models.families.settings import NO_BIASES

@@ -138,6 +138,7 @@ class MoeKeys(msgspec.Struct, frozen=True):
     first_k_dense_replace: Natural = 0
     decoder_sparse_step: Count = 1
     mlp_only_layers: list[int] | None = None
+    mlp_layer_types: list[Literal["dense", "sparse"]] | None = None  # takes the place of the last three
     swiglu_limit: Positive | None = None
     swiglu_alpha: float = 1.0
 
@@ -160,6 +161,8 @@ class MoeKeys(msgspec.Struct, frozen=True):
         return (1, 1) if self.topk_method == "greedy" else (self.n_group or 1, self.topk_group or 1)
 
     def is_sparse(self, layer: int) -> bool:
+        if self.mlp_layer_types and layer < len(self.mlp_layer_types):
+            return self.mlp_layer_types[layer] == "sparse"
         dense = layer < self.first_k_dense_replace or layer in (self.mlp_only_layers or [])
         return not dense and (layer + 1) % self.decoder_sparse_step == 0
 

@@ -8,16 +8,16 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from banyan.media.families import VisionFamily
 from banyan.media.settings import read_settings
 from banyan.models.families.decoder import DecoderFamily
-from banyan.models.families.family import Keys
+from banyan.models.families.family import Family, Keys
 from banyan.settings.config import StartupError
 from banyan.weights.names import NameRule
 
 
-def text_family(vision: VisionFamily, keys: Keys, families: Mapping[str, DecoderFamily]) -> DecoderFamily:
+def text_family(vision: VisionFamily, keys: Keys, families: Mapping[str, Family]) -> DecoderFamily:
     settings = read_settings(keys)
     text = settings.text_config
     family = families.get(vision.decoder or str(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(text.model_type)))
-    if family is None:
+    if not isinstance(family, DecoderFamily):
         raise StartupError(f"The text model in config.json is of the type {text.model_type!r}, which has no family.")
     read = text.to_dict() | {
         "tie_word_embeddings": getattr(settings, "tie_word_embeddings", False),
