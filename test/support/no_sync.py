@@ -23,6 +23,7 @@ EXEMPT = [
     ("distributed/groups.py", None),  # gloo passes through the host
     ("site-packages/transformers/", None),
     ("banyan/models/vision/", None),
+    ("test_vision_models.py", "_count"),  # it stands in for a tower
     ("test/support/logit_processors.py", None),
 ]
 
