@@ -10,7 +10,6 @@ from banyan_kernel.ops import (
     adjust_logits,
     branch,
     continue_matches,
-    delta_rule,
     expert_terms,
     gather_paths,
     prepare_tokens,
@@ -20,6 +19,7 @@ from banyan_kernel.ops import (
     take_rows,
 )
 from banyan_kernel.prologue import norm
+from banyan_kernel.recurrent import gated_delta_rule, plan_state_rows, selective_scan
 
 __all__ = [
     "Activation",
@@ -30,21 +30,23 @@ __all__ = [
     "Rope",
     "accept",
     "add_adapters",
-    "adjust_logits",
     "add_normed",
+    "adjust_logits",
     "branch",
     "continue_matches",
-    "delta_rule",
     "expert_terms",
+    "gated_delta_rule",
     "gated_linear",
     "gather_paths",
     "linear",
     "mix_experts",
     "norm",
     "partial_sums",
+    "plan_state_rows",
     "prepare_tokens",
     "prune",
     "rope_and_store",
     "sample",
+    "selective_scan",
     "take_rows",
 ]

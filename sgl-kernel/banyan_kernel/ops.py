@@ -7,9 +7,7 @@ from torch import Tensor
 from banyan_kernel.adapters import Bank, Choice
 from banyan_kernel.devices import kernels_for
 from banyan_kernel.fusion import Accumulator, Deferred, Residual, Rope
-from banyan_kernel.recurrence import Delta, StateRows
 from banyan_kernel.slots import AcceptRows, Beam, SampleRows, Setting, Slots, Tokens, Trees
-from banyan_kernel.states import PagedState
 
 Truncate = Callable[[Tensor, Tensor, Tensor], None]
 
@@ -58,18 +56,6 @@ def add_normed(output: Accumulator, x: Deferred, weight: Tensor, eps: float, sca
 def rope_and_store(product: Tensor, rope: Rope) -> Tensor:
     """Runs the epilogue on its own."""
     return kernels_for(product).rope_and_store(product[None], rope)
-
-
-def delta_rule(
-    x: Tensor, controls: Tensor, delta: Delta, conv_state: PagedState, ssm_state: PagedState, rows: StateRows
-) -> Tensor:
-    """The gated delta rule, for x [tokens, q | k | v | gate] and controls [tokens, strengths | rates], both contiguous.
-
-    q, k and v go through a causal convolution and SiLU, and q and k get unit length. A token fades its head's state,
-    moves what the state recalls for k towards v, and reads it with q. That is normed, gated and returned, as
-    [tokens, heads * value_dim]. conv_state is [taps - 1, q | k | v], and ssm_state [heads, key_dim, value_dim].
-    """
-    return kernels_for(x).delta_rule(x, controls, delta, conv_state, ssm_state, rows)
 
 
 def prepare_tokens(

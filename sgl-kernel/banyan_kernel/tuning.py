@@ -135,6 +135,13 @@ class Mixing(msgspec.Struct, frozen=True):
     grouped: bool = True  # otherwise each token reads its experts for itself, and starts sooner
 
 
+class Recurrent(msgspec.Struct, frozen=True):
+    """The kernels of Gated DeltaNet and Mamba-2."""
+
+    scan_stages: int = 2
+    cuda_decode: bool = False  # whether gated_delta_net.cu takes short rows
+
+
 class Tuning(msgspec.Struct, frozen=True):
     wide: Tile
     narrow: Tile
@@ -148,6 +155,7 @@ class Tuning(msgspec.Struct, frozen=True):
     block_fp8: tuple[DenseTiling, ...] = ()
     experts: dict[str, tuple[ExpertTiling, ...]] = {}  # by weight format
     streaming: Streaming | None = None
+    recurrent: Recurrent = Recurrent()
     dependent_launch: bool = False
     adapter_inputs: int = 1 << 30  # the most at a time, on a card with little shared memory
 

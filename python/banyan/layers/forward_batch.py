@@ -7,7 +7,7 @@ from typing import Protocol
 from torch import Tensor
 
 from banyan_kernel.mla import Expansion
-from banyan_kernel.recurrence import StateRows
+from banyan_kernel.state_rows import StateRows
 from banyan_kernel.states import PagedState
 
 

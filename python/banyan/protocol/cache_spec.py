@@ -33,7 +33,7 @@ Retention = Full | Window | Snapshot | Encoder
 class TensorSpec:
     name: str
     shape: tuple[int, ...]  # (kv_heads, head_dim) for each token, or the whole tensor of a Snapshot
-    dtype: Literal["kv", "model", "state"]  # the KV cache's, the model's own, or the recurrent state's
+    dtype: Literal["kv", "model", "state", "float32"]  # the KV cache's, the model's, the recurrent state's, or fixed
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,11 +5,13 @@ from banyan_kernel.triton.attention import attention
 from banyan_kernel.triton.drafting import branch, continue_matches, prune
 from banyan_kernel.triton.expert_adapters import expert_terms
 from banyan_kernel.triton.experts import run_experts
+from banyan_kernel.triton.gated_delta_net import gated_delta_rule
+from banyan_kernel.triton.mamba2 import selective_scan
 from banyan_kernel.triton.matmul import multiply, unpack_int4
 from banyan_kernel.triton.mla import absorb_queries, expand_latents, project_heads, store_latents
 from banyan_kernel.triton.output_norm import add_normed
 from banyan_kernel.triton.pointwise import gated_activation, rms_norm, rope_and_store, take_rows
-from banyan_kernel.triton.recurrence import delta_rule
+from banyan_kernel.triton.recurrent.rows import sort_state_rows
 from banyan_kernel.triton.rounding import interleave, round_input
 from banyan_kernel.triton.routing import route
 from banyan_kernel.triton.sampling import adjust_logits, sample
@@ -23,11 +25,11 @@ __all__ = [
     "attention",
     "branch",
     "continue_matches",
-    "delta_rule",
     "expand",
     "expand_latents",
     "expert_terms",
     "gated_activation",
+    "gated_delta_rule",
     "gather_paths",
     "interleave",
     "multiply",
@@ -40,7 +42,9 @@ __all__ = [
     "route",
     "run_experts",
     "sample",
+    "selective_scan",
     "shrink",
+    "sort_state_rows",
     "store_latents",
     "take_rows",
     "unpack_int4",

@@ -14,8 +14,10 @@ from banyan_kernel.adapters import BAND, Bank
 from banyan_kernel.attention.worklist import WorkList, WorkSize
 from banyan_kernel.experts import Experts, Router, Routing, Stack
 from banyan_kernel.fusion import Rope
+from banyan_kernel.gated_delta_net import DeltaNetInputs, DeltaNetState, DeltaNetWeights, pending_width
+from banyan_kernel.mamba2 import Mamba2Weights
 from banyan_kernel.mla import LatentNorms, Rotation
-from banyan_kernel.recurrence import ROUTE_COLUMNS, Delta, StateRows
+from banyan_kernel.state_rows import ROUTE_COLUMNS, StateRows
 from banyan_kernel.states import PagedState
 from banyan_kernel.weights import Fp8, Int4
 
@@ -112,13 +114,24 @@ def pointwise(projections, gated):
     kernels.route(new(4, 2816), None, new(2816), 1e-6, router)
 
 
-def recurrence(dtype):
-    x, controls = new(64, 12288, dtype=dtype), new(64, 64, dtype=dtype)
-    conv_state = PagedState(new(32, 2, 65536, dtype=dtype), ints(4), 0, (3, 8192))
-    ssm_state = PagedState(new(32, 2, 32768).float(), ints(4), 12288, (32, 128, 128))
-    delta = Delta(new(8192, 1, 4, dtype=dtype), new(32).float(), new(32).float(), new(128, dtype=dtype), 1e-6)
-    rows = StateRows(ints(2, ROUTE_COLUMNS), ints(1), ints(2), ints(64), ints(64))
-    kernels.delta_rule(x, controls, delta, conv_state, ssm_state, rows)
+def recurrent_operands(channels, ssm_shape):
+    conv_state = PagedState(new(32, 2, 65536), ints(4), 0, (3, channels))
+    ssm_state = PagedState(new(32, 2, 32768).float(), ints(4), 0, ssm_shape)
+    return conv_state, ssm_state, StateRows.zeros(2, 64, 64, "cpu")
+
+
+def gated_delta_net():
+    q, k, v, z = new(64, 16, 768).split([128, 128, 256, 256], 2)
+    weights = DeltaNetWeights(new(8192, 1, 4), new(32).float(), new(32).float(), new(128), 1e-6)
+    conv_state, ssm_state, rows = recurrent_operands(8192, (32, 128, 128))
+    state = DeltaNetState(conv_state, ssm_state, ssm_state._replace(shape=(32, pending_width(128, 128))))
+    kernels.sort_state_rows(ints(2, ROUTE_COLUMNS), rows)
+    kernels.gated_delta_rule(DeltaNetInputs(q, k, v, z, new(64, 64)), weights, state, rows)
+
+
+def mamba2():
+    weights = Mamba2Weights(new(6144, 1, 4), new(6144), *new(3, 64).float(), new(4096), 1e-5)
+    kernels.selective_scan(new(64, 10304), weights, *recurrent_operands(6144, (64, 128, 64)))
 
 
 KINDS = ["int4", "fp8"] if CAPABILITY >= 89 else ["int4"]
@@ -135,7 +148,8 @@ CASES = [
     *((adapters, tokens, torch.bfloat16) for tokens in (8, 1024, 2048)),
     *((product, tokens, kind) for tokens in (8, 192, 2048) for kind in KINDS),
     *((experts, tokens, kind) for tokens in (1, 256, 2048) for kind in ["plain", *KINDS]),
-    (recurrence, torch.bfloat16),
+    (gated_delta_net,),
+    (mamba2,),
 ]
 for case, *arguments in CASES:
     if case.__name__ in sys.argv[2:] or not sys.argv[2:]:

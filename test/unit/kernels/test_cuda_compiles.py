@@ -28,6 +28,11 @@ KERNELS = {
         rows=1, inputs=4096, outputs=6144, normed=1, biased=0, epilogue=4, pair_distance=64, kv_heads=8, page_size=64,
         warps=8, segment=128, stages=5,
     ),
+    "gated_delta_net": dict(
+        fp16=0, state_format=0, key_heads=16, group=3, key_dim=128, value_dim=128, conv_kernel=4, qk_head_stride=128,
+        v_head_stride=384, z_head_stride=384, ba_head_stride=3, a_offset=48, conv_lanes=32, conv_width=65536,
+        ssm_lanes=32, ssm_width=32768, pending_lanes=32, pending_width=32768, hidden=0, blocks_per_sm=3,
+    ),
     "split_linear": dict(fp16=0, fp8=1, rows=64, panels=1, stages=9, gate=1, biased=0, late=0),
     "unpacking_linear": dict(fp16=0, bits=4, group=128, rows=16, warpgroups=4, batch=4, stages=5, gate=0, biased=1),
     "tiled_matmul": dict(

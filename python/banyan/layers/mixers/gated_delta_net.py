@@ -1,6 +1,6 @@
-"""Gated DeltaNet. In place of keys and values, a text has a matrix for each head, and its last inputs."""
+"""Gated DeltaNet. In place of keys and values, a request has a matrix for each head, and its latest inputs."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Self
@@ -16,9 +16,16 @@ from banyan.layers.linear import Linear
 from banyan.layers.mixers.interface import Mixer, MixerSite, MixerSpec, Split
 from banyan.protocol.cache_spec import CacheSpec, Snapshot, TensorSpec
 from banyan.settings.config import ParallelConfig
-from banyan_kernel import Normed, delta_rule, norm
+from banyan_kernel import Normed, gated_delta_rule, norm
 from banyan_kernel.fusion import Accumulator
-from banyan_kernel.recurrence import Delta
+from banyan_kernel.gated_delta_net import (
+    MAX_DEFERRED_TOKENS,
+    DeferredProjection,
+    DeltaNetInputs,
+    DeltaNetState,
+    DeltaNetWeights,
+    pending_width,
+)
 
 
 @dataclass(frozen=True)
@@ -27,7 +34,7 @@ class GatedDeltaNetSpec(MixerSpec):
     value_heads: int
     key_dim: int
     value_dim: int
-    taps: int
+    conv_kernel: int
     interleaved: bool  # the checkpoint fuses the projections, and orders their outputs by key head
 
     def build(self, site: MixerSite) -> Mixer:
@@ -41,80 +48,104 @@ class GatedDeltaNetSpec(MixerSpec):
         return 2 * self.channels
 
     @property
+    def group(self) -> int:
+        """How many value heads a key head serves."""
+        return self.value_heads // self.key_heads
+
+    @property
     def channels(self) -> int:
-        """Of the queries, keys and values together."""
+        """Of the convolution: q, k and v together."""
         return 2 * self.key_heads * self.key_dim + self.value_heads * self.value_dim
 
     @property
     def cache(self) -> CacheSpec:
-        conv_state = TensorSpec("conv", (self.taps - 1, self.channels), "model")
+        conv_state = TensorSpec("conv", (self.conv_kernel - 1, self.channels), "model")
         ssm_state = TensorSpec("ssm", (self.value_heads, self.key_dim, self.value_dim), "state")
-        input_widths = self.channels + self.value_heads * self.value_dim, 2 * self.value_heads
-        return CacheSpec((conv_state, ssm_state), Snapshot(), input_widths=input_widths)
+        pending = TensorSpec("pending", (self.value_heads, pending_width(self.key_dim, self.value_dim)), "float32")
+        qkvz_width = self.channels + self.value_heads * self.value_dim
+        return CacheSpec((conv_state, ssm_state, pending), Snapshot(), input_widths=(qkvz_width, 2 * self.value_heads))
 
     def held(self, parallel: ParallelContext) -> Self:
-        key_heads, value_heads = (sharding.heads(parallel, count).size for count in (self.key_heads, self.value_heads))
-        return replace(self, key_heads=key_heads, value_heads=value_heads)
+        key_heads = sharding.heads(parallel, self.key_heads).size
+        return replace(self, key_heads=key_heads, value_heads=key_heads * self.group)
 
 
 class GatedDeltaNet:
     def __init__(self, spec: GatedDeltaNetSpec, site: MixerSite) -> None:
         name = site.name
-        hidden_size = site.hidden_size
         parameters = site.parameters
-        self.cache_index = site.cache_index
-        parallel, served = parameters.parallel, spec.value_heads // spec.key_heads
+        parallel = parameters.parallel
         own = partial(sharding.heads, parallel, spec.key_heads)  # of something so wide for each key head
-        heads, width = served, served * spec.value_dim
-        channels = {"q": own(spec.key_dim), "k": own(spec.key_dim), "v": own(width)}
-        pieces = [{"qkv": 2 * spec.key_dim + width, "z": width}, {"b": heads, "a": heads}]
+        keys = own(spec.key_dim)
+        values = own(spec.group * spec.value_dim)
+        heads = own(spec.group)
+
+        def in_proj(pieces: dict[str, Shard], whole: str | None = None) -> Linear:
+            named = {f"{name}.in_proj_{piece}": shard for piece, shard in pieces.items()}
+            return parameters.linear(named, site.hidden_size, whole=whole and f"{name}.in_proj_{whole}")
+
+        qkv_width = 2 * spec.key_dim + spec.group * spec.value_dim
         if spec.interleaved:
-            pieces = [{"".join(fused): sum(fused.values())} for fused in pieces]
-
-        def matmul(shards: dict[str, Shard], whole: str | None = None) -> Linear:
-            named = {f"{name}.in_proj_{piece}": shard for piece, shard in shards.items()}
-            return parameters.linear(named, hidden_size, whole=whole and f"{name}.in_proj_{whole}")
-
-        inputs, controls = ({piece: own(size) for piece, size in fused.items()} for fused in pieces)
-        divided = parallel.attention.size > 1 and not spec.interleaved  # a rank needs three stretches of `qkv`
-        self.inputs = [matmul(channels, "qkv"), matmul({"z": own(width)})] if divided else [matmul(inputs)]
-        self.controls = matmul(controls)
-        self.delta = Delta(
-            parameters.weight(f"{name}.conv1d", list(channels.values()), 1, spec.taps),
-            parameters.tensor(f"{name}.A_log", own(heads), dtype=torch.float32),
-            parameters.tensor(f"{name}.dt_bias", own(heads), dtype=torch.float32),
-            parameters.weight(f"{name}.norm", spec.value_dim),
-            site.norm_eps,
+            self.in_proj_qkvz = [in_proj({"qkvz": own(qkv_width + spec.group * spec.value_dim)})]
+        elif parallel.attention.size == 1:
+            self.in_proj_qkvz = [in_proj({"qkv": own(qkv_width), "z": values})]
+        else:  # a rank needs three stretches of the checkpoint's `qkv`
+            self.in_proj_qkvz = [in_proj({"q": keys, "k": keys, "v": values}, whole="qkv"), in_proj({"z": values})]
+        self.in_proj_ba = in_proj({"ba": own(2 * spec.group)} if spec.interleaved else {"b": heads, "a": heads})
+        self.weights = DeltaNetWeights(
+            conv_weight=parameters.weight(f"{name}.conv1d", [keys, keys, values], 1, spec.conv_kernel),
+            A_log=parameters.tensor(f"{name}.A_log", heads, dtype=torch.float32),
+            dt_bias=parameters.tensor(f"{name}.dt_bias", heads, dtype=torch.float32),
+            norm_weight=parameters.weight(f"{name}.norm", spec.value_dim),
+            norm_eps=site.norm_eps,
         )
         self._around = sharding.around_attention(parallel)
-        self.output = self._around.leaving(parameters.linear({f"{name}.out_proj": hidden_size}, own(width)))
+        self.output = self._around.leaving(parameters.linear({f"{name}.out_proj": site.hidden_size}, values))
         self.spec = spec.held(parallel)
+        self.cache_index = site.cache_index
 
     def __call__(self, x: Tensor | Normed, batch: ForwardBatch, output: Accumulator) -> None:
         assert isinstance(x, Normed)
-        self.output(self._advance(x, batch), output)
-
-    def _advance(self, x: Normed, batch: ForwardBatch) -> Tensor:
-        """Takes the rows' states past their tokens, and returns what the tokens read on the way."""
-        spec, normed = self.spec, self._around.gather(norm(x))
-        (inputs, *rest), controls = [matmul(normed) for matmul in self.inputs], self.controls(normed)
-        if rest:
-            inputs = torch.cat([inputs, *rest], 1)
-        if spec.interleaved:
-            served = spec.value_heads // spec.key_heads
-            parts = inputs.unflatten(1, (spec.key_heads, -1)).split(
-                [spec.key_dim] * 2 + [served * spec.value_dim] * 2, 2
-            )
-            inputs = torch.cat([part.flatten(1) for part in parts], 1)
-            controls = controls.unflatten(1, (-1, 2, served)).transpose(1, 2).flatten(1).contiguous()
-        cache = batch.state(self.cache_index)
-        if cache.kept_tokens is not None:
-            for source, kept in zip((inputs, controls), cache.kept_inputs):
-                torch.index_select(source, 0, cache.kept_tokens, out=kept)
-        conv_state, ssm_state = cache.tensors
-        return delta_rule(inputs, controls, self.delta, conv_state, ssm_state, cache.rows)
+        self.output(self._advance(x, batch.state(self.cache_index)), output)
 
     def commit(self, cache: StateCache) -> None:
-        inputs, controls = cache.kept_inputs
-        conv_state, ssm_state = cache.tensors
-        delta_rule(inputs, controls, self.delta, conv_state, ssm_state, cache.rows)
+        qkvz, ba = cache.kept_inputs
+        self._run([qkvz], ba, cache)
+
+    def _advance(self, x: Normed, cache: StateCache) -> Tensor:
+        """Takes the rows' states past their tokens, and returns what the tokens read on the way."""
+        if self._defers_ba(x, cache):
+            qkvz = [linear(x) for linear in self.in_proj_qkvz]
+            return self._run(qkvz, DeferredProjection(x, self.in_proj_ba.matrix), cache)
+
+        normed = self._around.gather(norm(x))
+        qkvz = [linear(normed) for linear in self.in_proj_qkvz]
+        ba = self.in_proj_ba(normed)
+        if cache.kept_tokens is not None:
+            kept_qkvz, kept_ba = cache.kept_inputs
+            kept_parts = kept_qkvz.split([part.shape[1] for part in qkvz], 1)
+            for source, kept in zip([*qkvz, ba], [*kept_parts, kept_ba]):
+                torch.index_select(source, 0, cache.kept_tokens, out=kept)
+        return self._run(qkvz, ba, cache)
+
+    def _defers_ba(self, x: Normed, cache: StateCache) -> bool:
+        is_plain = isinstance(self.in_proj_ba.weight, Tensor) and self.in_proj_ba.lora_delta is None
+        has_all_tokens = self._around.apart.size == 1
+        is_few = len(x.stream.total) <= MAX_DEFERRED_TOKENS
+        return is_plain and has_all_tokens and is_few and cache.kept_tokens is None
+
+    def _run(self, qkvz: Sequence[Tensor], ba: Tensor | DeferredProjection, cache: StateCache) -> Tensor:
+        q, k, v, z = self._split(qkvz)
+        inputs = DeltaNetInputs(q=q, k=k, v=v, z=z, ba=ba, interleaved=self.spec.interleaved)
+        return gated_delta_rule(inputs, self.weights, DeltaNetState(*cache.tensors), cache.rows)
+
+    def _split(self, qkvz: Sequence[Tensor]) -> Sequence[Tensor]:
+        """Views [tokens, key heads, a key head's share] of q, k, v and z. The last may be a product of its own."""
+        spec = self.spec
+        shares = [spec.key_dim, spec.key_dim, spec.group * spec.value_dim, spec.group * spec.value_dim]
+        if spec.interleaved:
+            return qkvz[0].unflatten(1, (spec.key_heads, -1)).split(shares, 2)
+        widths = [spec.key_heads * share for share in shares]
+        q, k, v = qkvz[0][:, : spec.channels].split(widths[:3], 1)
+        z = qkvz[-1][:, -widths[3] :]
+        return [part.unflatten(1, (spec.key_heads, -1)) for part in (q, k, v, z)]

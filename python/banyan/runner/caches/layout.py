@@ -26,6 +26,7 @@ class CacheDtypes(NamedTuple):
     kv: torch.dtype
     model: torch.dtype
     state: torch.dtype
+    float32: torch.dtype = torch.float32
 
     def of(self, tensor: TensorSpec) -> torch.dtype:
         return self._asdict()[tensor.dtype]

@@ -15,14 +15,14 @@ from banyan.runner.caches.pool import DevicePool
 from banyan.runner.limits import Limits
 from banyan.runner.slots import SlotTable
 from banyan.runner.step import Launch, Step
+from banyan_kernel import plan_state_rows
 from banyan_kernel.attention.worklist import Ints
-from banyan_kernel.recurrence import LEGS, ROUTE_COLUMNS, Route, StateRows
 from banyan_kernel.slots import Setting
+from banyan_kernel.state_rows import ROUTE_COLUMNS, SEGMENTS, Route, StateRows
 from banyan_kernel.states import NO_STATE, PagedState
 
-assert LEGS == MAX_CHECKPOINTS_PER_STEP + 1
-LAST_END = Route.ENDS + LEGS - 1
-LAST_TARGET = Route.PAGES + LEGS - 1
+assert SEGMENTS == MAX_CHECKPOINTS_PER_STEP + 1
+LAST_TARGET = Route.TARGETS + SEGMENTS - 1
 
 
 class StateGroup:
@@ -47,8 +47,6 @@ class StateGroup:
         self._page_lists = slots.add_column(STATE_ENTRIES * group.pages_per_entry)
         self._tensors = _paged_states(group, pool, slots.cells)
         self._routes = buffer.add_section(limits.rows * ROUTE_COLUMNS)
-        self._long_rows = buffer.add_section(1)
-        self._sources = buffer.add_section(limits.rows + 1)  # by slot
         if self.commits:
             self._deferred = buffer.add_section(limits.rows * 2)  # for each row: its live state, and its checkpoint
         # Every token of a deferred row has a row of logits, so the kept inputs go by those.
@@ -66,7 +64,7 @@ class StateGroup:
         routes = np.zeros((len(live), ROUTE_COLUMNS), np.int64)
         routes[:, Route.FIRST_TOKEN] = rows.counts.cumsum() - rows.counts
         routes[:, Route.SOURCE] = live
-        routes[:, LAST_END] = rows.counts
+        routes[:, Route.LENGTH] = rows.counts
         routes[:, LAST_TARGET] = live
         deferred = np.zeros((len(live), 2), np.int64)
         plain = StateRow(StateEntry.LIVE)
@@ -74,11 +72,7 @@ class StateGroup:
             if state_row != plain:
                 self._route(state_row, int(rows.slots[row]), routes[row], deferred[row])
 
-        sources = np.zeros(rows.slots.max() + 1, np.int64)
-        sources[rows.slots] = routes[:, Route.SOURCE]
-        step.sections[self._sources] = sources
-        step.sections[self._routes] = routes[np.argsort(-rows.counts)].ravel()
-        step.sections[self._long_rows] = np.array([(rows.counts > 1).sum()])
+        step.sections[self._routes] = routes.ravel()
         if deferred.any():
             step.sections[self._deferred] = deferred.ravel()
             step.commits = True
@@ -87,8 +81,7 @@ class StateGroup:
         inputs = launch.inputs
         num_tokens = launch.shape.tokens
         routes = inputs.sections[self._routes].view(-1, ROUTE_COLUMNS)[:num_tokens]
-        long_rows, sources = inputs.sections[self._long_rows], inputs.sections[self._sources]
-        rows = StateRows(routes, long_rows, sources, inputs.token_slots, inputs.offsets)
+        rows = plan_state_rows(routes, num_tokens)
         kept_tokens = inputs.logit_tokens[:num_tokens] if self.commits else None
         return self._caches(rows, kept_tokens, num_tokens)
 
@@ -107,16 +100,10 @@ class StateGroup:
         routes[:, Route.FIRST_TOKEN] = inputs.first_logits[:num_rows]
         routes[:, Route.SOURCE] = live
         routes[:, Route.ENDS] = until_page_end * saves
-        routes[:, Route.PAGES] = checkpoint * saves
-        routes[:, LAST_END] = counts
+        routes[:, Route.TARGETS] = checkpoint * saves
+        routes[:, Route.LENGTH] = counts
         routes[:, LAST_TARGET] = live
-        rows = StateRows(
-            routes=routes,
-            long_rows=counts.new_full((1,), num_rows),
-            sources=inputs.sections[self._sources],
-            token_slots=inputs.logit_slots[: accepted.logit_rows],
-            offsets=inputs.logit_nodes[: accepted.logit_rows],
-        )
+        rows = plan_state_rows(routes, accepted.logit_rows, max_row_tokens=accepted.paths.shape[1])
         self._rerun(self._caches(rows, None, accepted.logit_rows))
 
     def _route(self, state_row: StateRow, slot: int, route: Ints, deferred: Ints) -> None:
@@ -129,7 +116,7 @@ class StateGroup:
             return
         for number, end in enumerate(state_row.checkpoints):
             route[Route.ENDS + number] = end
-            route[Route.PAGES + number] = self._state_ids(slot, StateEntry.CHECKPOINT + number)
+            route[Route.TARGETS + number] = self._state_ids(slot, StateEntry.CHECKPOINT + number)
 
     def _state_ids(self, slots: Ints | int, entry: int) -> Ints:
         return self._page_lists.first_cells(slots) + entry * self._group.pages_per_entry
