@@ -78,8 +78,8 @@ def test_request_just_past_a_limit_is_refused_quickly_and_cheaply(server, name):
     path, body, words = JUST_PAST[name]
     cost = measure(server, path, body)
     print(f"{name}: {cost}")
-    assert cost.status == 400 and words in cost.start.decode()
     assert cost.seconds < 1 and cost.memory < 100 * MB and cost.longest_gap < LONGEST_GAP
+    assert cost.status == 400 and words in cost.start.decode()
 
 
 def test_output_without_a_limit_is_fitted_to_the_limit_on_logprobs(server):
