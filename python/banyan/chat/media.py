@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from banyan.chat.conversation import Block, Message, Text, ToolResult
-from banyan.chat.template import Json
+from banyan.chat.template import Json, TooSlow
 from banyan.media.parts import Media, Placeholders
 from banyan.protocol.messages import RequestError
 
@@ -46,6 +46,8 @@ class Attachments:
             raise RequestError("The tools or the template's arguments are nested too deeply.", "tools") from None
         try:
             return self._render(render, messages, variables, inline=False)
+        except TooSlow:
+            raise
         except RequestError:
             return self._render(render, messages, variables, inline=True)
 

@@ -12,7 +12,7 @@ from banyan.chat.listings import Listings
 from banyan.chat.marks import PromptMarks, disguise_tags
 from banyan.chat.media import Attachments
 from banyan.chat.shown_tools import ShownTools
-from banyan.chat.template import Json
+from banyan.chat.template import Json, TooSlow
 from banyan.chat.tool_text import describe_tools
 from banyan.protocol.messages import RequestError
 
@@ -59,6 +59,8 @@ class Prompter:
 
         try:
             return attempt(self._shapes, disguised=False)
+        except TooSlow:
+            raise
         except RequestError:
             for shapes in self._shapes, self._shapes.plainest():
                 with suppress(RequestError):

@@ -2,6 +2,7 @@
 
 import codecs
 import json
+import time
 from datetime import datetime
 from pathlib import Path
 from typing import Any, NoReturn
@@ -11,6 +12,7 @@ import jinja2.ext
 import jinja2.meta
 import jinja2.nodes
 import jinja2.parser
+import jinja2.runtime
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from banyan.hub.checkpoint import read_json
@@ -20,6 +22,12 @@ from banyan.settings.config import StartupError, user_path
 Json = dict[str, Any]
 
 BUILT_IN = Path(__file__).with_name("templates")
+# Of processor time. Some templates go through all the messages for each message, and a thread cannot be stopped.
+RENDER_SECONDS = 30
+
+
+class TooSlow(RequestError):
+    """Unlike a template's refusal, it is no reason to try the conversation in another shape."""
 
 
 class Template:
@@ -29,7 +37,7 @@ class Template:
         self.source = source
         self._special_tokens = special_tokens
         try:
-            self._compiled = _ENVIRONMENT.from_string(source)
+            self._compiled = _ENVIRONMENT.from_string(_with_deadline(source))
             self.variables = sorted(jinja2.meta.find_undeclared_variables(_ENVIRONMENT.parse(source)))
         except jinja2.TemplateSyntaxError as error:
             raise StartupError(f"The chat template has an error on line {error.lineno}: {error.message}") from error
@@ -38,10 +46,30 @@ class Template:
 
     def render(self, messages: list[Json], variables: Json) -> str:
         defaults = {"tools": None, "documents": None, "add_generation_prompt": False, **self._special_tokens}
+        own = {"messages": messages, "_deadline": time.thread_time() + RENDER_SECONDS}
         try:
-            return self._compiled.render(defaults | variables | {"messages": messages})
+            return self._compiled.render(defaults | variables | own)
+        except TimeoutError:
+            message = f"The model's chat template takes over {RENDER_SECONDS} s for {len(messages):,} messages."
+            raise TooSlow(f"{message} Shorten the conversation.", "messages") from None
         except Exception as error:  # a template is a program, and the request's values can make it raise anything
             raise RequestError(f"The model's chat template refused this conversation: {error}", "messages") from error
+
+
+def _with_deadline(source: str) -> jinja2.nodes.Template:
+    """The parsed template, in which each loop begins by looking at the clock."""
+    tree = _ENVIRONMENT.parse(source)
+    for loop in list(tree.find_all(jinja2.nodes.For)):
+        loop.iter = jinja2.nodes.Filter(loop.iter, "before_deadline", [], [], None, None, lineno=loop.lineno)
+    tree.set_environment(_ENVIRONMENT)
+    return tree
+
+
+@jinja2.pass_context
+def _before_deadline(context: jinja2.runtime.Context, items: object) -> object:
+    if time.thread_time() > context["_deadline"]:
+        raise TimeoutError
+    return items
 
 
 def as_parts(message: Json) -> Json:
@@ -139,5 +167,6 @@ _ENVIRONMENT = ImmutableSandboxedEnvironment(
     trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, jinja2.ext.loopcontrols]
 )
 _ENVIRONMENT.filters["tojson"] = _to_json
+_ENVIRONMENT.filters["before_deadline"] = _before_deadline
 _ENVIRONMENT.globals["raise_exception"] = _raise_exception
 _ENVIRONMENT.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
