@@ -91,7 +91,7 @@ def main() -> None:
         )
 
     print("A request's admission, prefill and release, in µs of CPU time")
-    for policy in "fcfs", "lpm":
+    for policy in "fair", "fcfs", "lpm":
         for count, prefixes, prefix, own, pool in [
             (1_000, 8, 256, 256, 1 << 17),
             (10_000, 8, 256, 256, 1 << 17),  # ten times the queue

@@ -21,7 +21,6 @@ from unittest import mock
 import msgspec
 import torch
 
-from banyan.cache.keys import Marks
 from banyan.protocol.messages import GenerateRequest, Sampling
 from banyan.protocol.plan import StepPlan
 from banyan.runner import model_runner
@@ -29,6 +28,7 @@ from banyan.runner.step import Step as RunnerStep
 from banyan.scheduler.batch import Batch
 from banyan.scheduler.memory import Memory
 from banyan.scheduler.planner import Planner
+from banyan.scheduler.prompt import Prompt
 from banyan.scheduler.request import Allocation, Request
 from banyan.scheduler.speculation import DraftPolicy
 from banyan.settings.config import CacheConfig, Config, ModelConfig, RunnerConfig, SchedulerConfig
@@ -127,7 +127,7 @@ class Bench:
 
     def _allocate(self, memory: Memory, prompt: list[int], cached: int, sampling: Sampling) -> Allocation:
         """As if a transfer had brought the KV of the first `cached` tokens."""
-        request = Request(GenerateRequest(0, prompt, sampling), (False, 0), 0, CONTEXT, Marks(), None)
+        request = Request(GenerateRequest(0, prompt, sampling), (False, 0), 0, CONTEXT, Prompt(prompt), None)
         allocation = memory.allocate(request, transferred_len=cached - cached % memory.page_size)
         if allocation is None:
             sys.exit("The step does not fit in the pool. Keep fewer --layers.")

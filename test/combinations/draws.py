@@ -153,7 +153,7 @@ class Draw(NamedTuple):
         return Config(
             ModelConfig(str(folder), model_impl=impl, quantization="fp8" if self.weights == "fp8" else None),
             SchedulerConfig(
-                self.chunk, 6, ("fcfs", "lpm")[self.seed % 2], enable_priority_scheduling=True,
+                self.chunk, 6, ("fair", "fcfs", "fair", "lpm")[self.seed % 4], enable_priority_scheduling=True,
                 disable_radix_cache=self.prefixes == "not cached", disable_overlap_schedule=not self.overlap,
             ),
             RunnerConfig("cpu", max_total_tokens=pool, kv_cache_dtype=self.cache or "auto", page_size=self.page),

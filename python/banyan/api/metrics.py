@@ -58,6 +58,15 @@ class _Collector(Collector):
             ("num_retracted_requests_total", "Times that a request had to leave the batch.", totals.retractions),
         ):
             yield self._family(f"sglang:{name}", about, (_RANKS, value))
+        for name, about, value in (
+            (
+                "restored_tokens_total",
+                "Cached prompt tokens that came back from the host tier.",
+                totals.restored_tokens,
+            ),
+            ("recomputed_tokens_total", "Prompt tokens computed again after eviction.", totals.recomputed_tokens),
+        ):
+            yield self._family(f"banyan:{name}", about, (_RANKS, value))
         pages = {"page_size": str(capacity.page_size), "num_pages": str(num_pages)}
         yield self._family("sglang:cache_config_info", "The KV pool's shape, in labels.", (_RANKS | pages, 1))
         for name, about, values in (

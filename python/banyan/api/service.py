@@ -134,9 +134,23 @@ class Service:
             constraint=constraint,
             marker_ids=prompt.marker_ids,
         )
+        if token_ids is None and self.manager.capacity.groups:
+            job = replace(job, preamble_tokens=await self._count_preamble(conversation, prompt.text, job))
         if prompt.media:
             [job] = await self.attach_media([job], [prompt.media], ordered=True)
         return Reply(self.manager, await self.manager.prepare([job], self.background), prompt.new_parser)
+
+    async def _count_preamble(self, conversation: Conversation, rendered: str, job: Job) -> int:
+        """The tokens before the first user message, less the last, which may merge with that message's text."""
+        preamble = conversation.preamble(rendered)
+        limit = self.manager.capacity.max_request_tokens
+        try:
+            token_ids = await self.manager.encoder.encode(
+                preamble, job.add_special_tokens, job.options.cache_salt, limit
+            )
+        except TooManyTokens:  # the whole prompt is then refused, in better words
+            return 0
+        return max(0, len(token_ids) - 1)
 
     async def complete(self, jobs: Sequence[Job]) -> Reply:
         """A reply to raw prompts, whose choices have text alone."""

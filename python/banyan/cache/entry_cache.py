@@ -5,13 +5,11 @@ checkpoint of a state, hangs on the tree's page for the same tokens. So a prefix
 """
 
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from banyan.cache.page_pool import PagePool
+from banyan.cache.page_pool import NEVER_USED, PagePool, Use, eviction_order
 from banyan.protocol.capacity import GroupCapacity
-
-NEVER_USED = 0  # before any time of the pool's clock
 
 
 @dataclass(eq=False, slots=True)
@@ -35,7 +33,7 @@ class EntryCache:
         self.pages_per_entry = group.pages_per_entry
         self.window = group.window
         self.attached: dict[int, Entry] = {}  # by the tree's page
-        self.idle: OrderedDict[Entry, int] = OrderedDict()  # with the time of its last use, the oldest first
+        self.idle: OrderedDict[Entry, Use] = OrderedDict()  # with the time of its last use, the oldest first
         self.used = 0  # entries
         self._page_size = page_size
         pool.tenants.append(self)
@@ -78,7 +76,7 @@ class EntryCache:
         entries = []
         for _ in range(count):
             if self.used == self.limit:
-                self.evict(self.pages_per_entry)
+                self.pool.evict_from([self], self.pages_per_entry)
             entries.append(Entry(self.pool.allocate(self.pages_per_entry), holders=1))
             self.used += 1
         return entries
@@ -114,11 +112,11 @@ class EntryCache:
             if tree_page in self.attached:
                 self._evict(self.attached[tree_page])
 
-    def oldest_use(self) -> int:
-        return next(iter(self.idle.values()))
+    def by_age(self) -> Iterator[tuple[Use, int]]:
+        return ((use, self.pages_per_entry) for use in self.idle.values())
 
-    def evict(self, pages: int) -> None:
-        self._evict(next(iter(self.idle)))
+    def evict(self, pages: int, used_by: int | None = None) -> None:
+        self._evict(next(eviction_order(self.idle, used_by)))
 
     def _evict(self, entry: Entry) -> None:
         del self.idle[entry]

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from banyan.cache.keys import TOKEN_BYTES, common_length
-from banyan.cache.page_pool import PagePool
+from banyan.cache.page_pool import PagePool, Use, eviction_order
 
 
 @dataclass(eq=False, slots=True, repr=False)
@@ -33,10 +33,11 @@ class RadixCache:
         self.root = Node(None, ("", b""), bytearray(), [], locks=1)
         # Each unlocked node, with the time of its last use. The oldest comes first, and is always a leaf, because a
         # node is unlocked after all those below it.
-        self.unlocked: OrderedDict[Node, int] = OrderedDict()
+        self.unlocked: OrderedDict[Node, Use] = OrderedDict()
         self.evictable_pages = 0
         self.used = 0  # pages in the tree, and those that requests have allocated
         self.on_evict: list[Callable[[list[int]], None]] = []  # each is told the pages that leave the tree
+        self.can_resume_after: Callable[[int], bool] = lambda page: True
         pool.tenants.append(self)
 
     @property
@@ -48,10 +49,20 @@ class RadixCache:
     def available(self) -> int:
         return min(self.room, self.pool.available)
 
+    @property
+    def free_pages(self) -> int:
+        """How many pages it could take without evicting any."""
+        return min(self.limit - self.used, len(self.pool.free))
+
+    def fits_over_cold(self, count: int) -> bool:
+        """Whether taking so many pages would evict only what is unlikely to be used again."""
+        under_limit = self.pool.has_cold([self], self.used + count - self.limit)
+        return under_limit and self.pool.has_cold(self.pool.tenants, count - len(self.pool.free))
+
     def allocate(self, count: int) -> list[int]:
         """Takes up to `available` pages, and evicts no more than it must."""
         while self.used + count > self.limit:
-            self.evict(self.used + count - self.limit)
+            self.pool.evict_from([self], self.used + count - self.limit)
         pages = self.pool.allocate(count)
         self.used += count
         return pages
@@ -60,23 +71,19 @@ class RadixCache:
         self.used -= len(pages)
         self.pool.release(pages)
 
-    def oldest_use(self) -> int:
-        return next(iter(self.unlocked.values()))
+    def by_age(self) -> Iterator[tuple[Use, int]]:
+        return ((use, len(node.pages)) for node, use in self.unlocked.items())
 
-    def evict(self, pages: int) -> None:
-        """Trims up to so many pages off the oldest leaf."""
-        leaf = next(iter(self.unlocked))
-        keep = max(len(leaf.pages) - pages, 0)
-        evicted = leaf.pages[keep:]
-        for notify in self.on_evict:
-            notify(evicted)
-        self.free(evicted)
-        self.evictable_pages -= len(evicted)
-        del leaf.key[keep * self.page_bytes :]
-        del leaf.pages[keep:]
-        if keep == 0 and leaf.parent is not None:
-            del leaf.parent.children[leaf.edge]
-            del self.unlocked[leaf]
+    def evict(self, pages: int, used_by: int | None = None) -> None:
+        """Trims so many pages off one leaf, and then any after which no text could resume."""
+        leaf: Node | None = next(node for node in eviction_order(self.unlocked, used_by) if not node.children)
+        while leaf is not None and not leaf.children and leaf in self.unlocked:
+            keep = max(len(leaf.pages) - pages, 0)
+            while keep and not self.can_resume_after(leaf.pages[keep - 1]):
+                keep -= 1
+            self._trim(leaf, keep)
+            leaf = None if keep else leaf.parent
+            pages = 0
 
     def clear(self) -> None:
         """Evicts every page that is not locked."""
@@ -130,6 +137,18 @@ class RadixCache:
             self.evictable_pages += len(node.pages)
             node = node.parent
             node.locks -= 1
+
+    def _trim(self, leaf: Node, keep: int) -> None:
+        evicted = leaf.pages[keep:]
+        for notify in self.on_evict:
+            notify(evicted)
+        self.free(evicted)
+        self.evictable_pages -= len(evicted)
+        del leaf.key[keep * self.page_bytes :]
+        del leaf.pages[keep:]
+        if keep == 0 and leaf.parent is not None:
+            del leaf.parent.children[leaf.edge]
+            del self.unlocked[leaf]
 
     def _lock(self, node: Node) -> None:
         node.locks += 1

@@ -5,6 +5,8 @@ from typing import Any, Literal
 
 from banyan.media.parts import Media
 
+QUOTED_CHARACTERS = 200  # of a message, by which it is found in a rendered prompt
+
 
 @dataclass(frozen=True)
 class Text:
@@ -73,3 +75,16 @@ class Conversation:
     separate_reasoning: bool = True
     reasoning_budget: int | None = None
     listed_tools: list[Tool] | None = None  # what the top of the prompt describes, if that is not `tools`
+
+    def preamble(self, rendered: str) -> str:
+        """What a rendering of the conversation has before the first user message: the tools and the system prompt."""
+        start = 0
+        for message in self.messages:
+            text = next((block.text.strip() for block in message.blocks if isinstance(block, Text)), "")
+            if message.role not in ("system", "developer"):
+                return rendered[: max(rendered.find(text[:QUOTED_CHARACTERS], start), start)]
+            ending = text[-QUOTED_CHARACTERS:]
+            found = rendered.find(ending, start)
+            if found >= 0:  # the user's words may stand in the system prompt too
+                start = found + len(ending)
+        return rendered[:start]

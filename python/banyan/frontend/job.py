@@ -110,3 +110,4 @@ class Job:
     constraint: Constraint | None = None
     marker_ids: tuple[int, ...] = ()
     history: Callable[[], list[int]] | None = None  # the tokens that go before the prompt
+    preamble_tokens: int = 0  # of a chat: about how many lead up to its first user message

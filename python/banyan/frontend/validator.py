@@ -13,6 +13,7 @@ from banyan.frontend.job import BOUNDS, Job, Options
 from banyan.frontend.sampling_defaults import sampling_defaults
 from banyan.protocol.capacity import Capacity, Task
 from banyan.protocol.messages import (
+    GENERATION_PROMPT_TOKENS,
     DetokenizerSettings,
     GenerateRequest,
     Logprobs,
@@ -107,6 +108,7 @@ class Validator:
         if options.extras is not None:
             extras, salt = self._extras(options.extras, len(token_ids), salt)
         spans = tuple(Span(item.start, item.stop, item.digest) for item in extras.items) if extras else ()
+        branch_points = self._branch_points(job, len(token_ids))
         return [
             GenerateRequest(
                 next(self._ids),
@@ -120,9 +122,20 @@ class Validator:
                 extras=extras,
                 spans=spans,
                 adapter=options.adapter,
+                branch_points=branch_points,
             )
             for choice in range(options.n)
         ]
+
+    def _branch_points(self, job: Job, prompt_len: int) -> tuple[int, ...]:
+        """Where later chats part from this one. Only windows and recurrent states need to be told.
+
+        Other conversations share the tools and the system prompt. The next turn may write the generation prompt anew.
+        """
+        if not (job.options.is_chat and self._capacity.groups):
+            return ()
+        before_generation = max(0, prompt_len - GENERATION_PROMPT_TOKENS)
+        return min(job.preamble_tokens, before_generation), before_generation
 
     def kept_tokens(self, options: Options) -> int:
         """How long `options.truncation` lets a prompt be."""

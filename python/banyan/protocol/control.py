@@ -21,7 +21,7 @@ class Tune(Struct, frozen=True, tag=True):
     """The settings that can change while the server runs. None leaves one as it is."""
 
     chunked_prefill_size: int | None = None
-    schedule_policy: Literal["fcfs", "lpm"] | None = None
+    schedule_policy: Literal["fair", "fcfs", "lpm"] | None = None
     speculative_num_draft_tokens: int | None = None
     disable_adaptive_speculation: bool | None = None
 

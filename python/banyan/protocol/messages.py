@@ -20,6 +20,8 @@ from msgspec.structs import replace
 
 from banyan.settings.config import LogprobsMode
 
+GENERATION_PROMPT_TOKENS = 16  # at most so many end a chat's prompt, and may be written otherwise in its next turn
+
 
 class RequestError(Exception):
     """A request that cannot be served. The message names the limit, and `param` the field."""
@@ -159,6 +161,7 @@ class GenerateRequest(Struct, frozen=True, omit_defaults=True):
     replica: int | None = None  # the one that it must go to, if any
     spans: tuple[Span, ...] = ()  # in order, none empty and none overlapping
     adapter: str = ""  # a name, for which the scheduler puts the key of the load that has it on arrival
+    branch_points: tuple[int, ...] = ()  # lengths of the prompt after which later prompts are likely to part from it
 
 
 PAIR = struct.Struct("if")  # a token id and its logprob
@@ -207,6 +210,8 @@ class EngineTotals(Struct, frozen=True, tag=True):
     verifications: int = 0
     drafted_tokens: int = 0
     verified_tokens: int = 0  # the drafts accepted, and one more for each verification
+    restored_tokens: int = 0  # of prompts, from the host tier
+    recomputed_tokens: int = 0  # of prompts, that had been evicted
 
 
 class Sibling(Struct, frozen=True, array_like=True):

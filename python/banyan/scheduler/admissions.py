@@ -2,12 +2,16 @@
 
 import time
 from collections import deque
+from typing import Literal
 
+from banyan.cache.keys import TOKEN_BYTES
 from banyan.protocol.capacity import Capacity
 from banyan.protocol.messages import RequestError
+from banyan.protocol.sizes import cdiv, round_down
 from banyan.protocol.transfer import KVConnector
 from banyan.scheduler.adapters import LoraSlots
 from banyan.scheduler.batch import Batch
+from banyan.scheduler.fair_queue import FairQueue
 from banyan.scheduler.memory import Memory
 from banyan.scheduler.policy import new_queue
 from banyan.scheduler.prefills import Prefills
@@ -16,6 +20,8 @@ from banyan.scheduler.statistics import Totals
 from banyan.scheduler.step import ScheduledStep
 from banyan.scheduler.transfers import TransferOutcomes, Transfers
 from banyan.settings.config import SchedulerConfig
+
+MOST_HELD_STEPS = 256
 
 
 def splits_prompts(config: SchedulerConfig, capacity: Capacity) -> bool:
@@ -63,6 +69,7 @@ class Admissions:
         self.queue = new_queue(policy, self.memory)
         while request := before.first():
             before.pop()
+            request.turn = None
             self.queue.push(request)
 
     def hold_newcomers(self) -> None:
@@ -88,6 +95,30 @@ class Admissions:
             return True
         return self._prefills.follow(request)
 
+    def hold_back(self, request: Request) -> Literal["admit", "postponed", "wait"]:
+        """Keeps a mostly new prompt from evicting conversations that are about to go on, for a bounded time.
+
+        While those take their turns the device is busy anyway, and each that is spared is not computed again.
+        """
+        queue = self.queue
+        tree = self.memory.cache.tree
+        is_new = request.cached_tokens is None
+        could_evict = cdiv(request.length, self.memory.page_size) > tree.free_pages
+        if not (is_new and could_evict and isinstance(queue, FairQueue) and queue.may_be_passed(request)):
+            return "admit"
+        resume_len = max(self.memory.cached_tokens(request), self.transfers.available_len(request))
+        new_pages = cdiv(request.length - resume_len, self.memory.page_size)
+        if 2 * resume_len >= request.length or new_pages <= tree.free_pages:
+            return "admit"
+        evicts_warm = not tree.fits_over_cold(new_pages)
+        if (evicts_warm or queue.has_cached_waiting()) and queue.postpone(request):
+            return "postponed"
+        if not evicts_warm or not self.batch.allocations:
+            return "admit"
+        if request.first_held_step is None:
+            request.first_held_step = self.totals.steps
+        return "wait" if self.totals.steps - request.first_held_step < MOST_HELD_STEPS else "admit"
+
     def allocate(self, request: Request) -> Allocation | None:
         return self.memory.allocate(request, self.transfers.available_len(request))
 
@@ -97,6 +128,8 @@ class Admissions:
         request.status = "loading"
         request.allocation = allocation
         self.waiting_tokens -= request.length
+        if request.cached_tokens is None:
+            self._count_reuse(allocation)
         self._prefills.lead(allocation)
         if self.transfers.fill(allocation):
             return False
@@ -142,6 +175,8 @@ class Admissions:
         was_running = request.status == "running"
         request.status = "finished"
         self.transfers.end(request)
+        if request.cached_tokens is not None:
+            self.memory.returns.ended(request.namespace, request.key, request.num_prompt)
         if request.source.adapter:
             self.adapters.close(request)
         if request.allocation is None:
@@ -162,6 +197,7 @@ class Admissions:
         if running:
             raise RequestError(f"{running:,} running request(s) hold KV. Wait, or pause with the mode `retract`.")
         self.memory.cache.tree.clear()
+        self.memory.returns.forget()
         self.transfers.flush()
 
     def audit(self) -> None:
@@ -172,6 +208,14 @@ class Admissions:
         self.memory.audit(allocations, duplicates, self.transfers.held_entries())
         if self.transfers.tier:
             self.transfers.tier.audit()
+
+    def _count_reuse(self, allocation: Allocation) -> None:
+        request = allocation.request
+        once_computed = self.memory.returns.admitted(request.namespace, request.key, request.num_prompt)
+        reusable = min(once_computed, len(self.memory.reusable(request)) // TOKEN_BYTES)
+        self.totals.recomputed_tokens += max(0, round_down(reusable, self.memory.page_size) - allocation.resume_len)
+        if request.source.handoff is None:  # so what a transfer brings comes from the host tier
+            self.totals.restored_tokens += allocation.resume_len - allocation.computed_len
 
     def _start(self, allocation: Allocation, cached_len: int) -> None:
         request = allocation.request

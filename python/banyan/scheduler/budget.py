@@ -66,7 +66,7 @@ class Budget:
         for allocation in prefilling:
             request = allocation.request
             if may_admit:
-                self._admit(ahead_of=request.tier)
+                self._admit(ahead_of=request)
             if request.allocation is allocation and request.status == "running":
                 self._plan_chunk(allocation)
         if may_admit:
@@ -150,6 +150,8 @@ class Budget:
             self._keep_in_time(allocation)
         if request.whole_spans and allocation.count:
             self._keep_spans_whole(allocation)
+        if allocation.count:
+            self._admissions.queue.serve(request, request.length - allocation.planned_len - allocation.count)
 
     def _keep_in_time(self, allocation: Allocation) -> None:
         """Shortens the chunk that would keep decoding requests waiting too long. Later prompts then get nothing."""
@@ -178,12 +180,12 @@ class Budget:
         fits = span.start == start and span.stop <= min(start + step_room, allocation.reserved_len)
         allocation.count = (span.stop if fits else span.start) - start
 
-    def _admit(self, ahead_of: Tier | None) -> None:
+    def _admit(self, ahead_of: Request | None) -> None:
         queue = self._admissions.queue
         while request := queue.first():
             if self._refused == (request, self._memory.version):
                 return
-            if ahead_of is not None and request.tier >= ahead_of:
+            if ahead_of is not None and request.precedence >= ahead_of.precedence:
                 return
             if self._admissions.holds(request):
                 queue.pop()
@@ -196,6 +198,11 @@ class Budget:
                     queue.pop()
                     continue
                 if not self._splits_prompts and self._uncached_tokens(request) > self._tokens_left:
+                    return
+                verdict = self._admissions.hold_back(request)
+                if verdict == "postponed":
+                    continue
+                if verdict == "wait":
                     return
                 allocation = self._admissions.allocate(request)
             if allocation is None:
@@ -248,6 +255,7 @@ def _rank(allocation: Allocation) -> tuple[Tier, int]:
     return allocation.request.rank
 
 
-def _chunk_order(allocation: Allocation) -> tuple[Tier, bool, tuple[Tier, int]]:
+def _chunk_order(allocation: Allocation) -> tuple[Tier, bool, tuple[Tier, int], int]:
     """Forced text is output, so within a tier it goes ahead of prompts."""
-    return allocation.request.tier, allocation.forced is None, allocation.request.rank
+    request = allocation.request
+    return request.tier, allocation.forced is None, request.precedence, request.arrival

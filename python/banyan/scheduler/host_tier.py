@@ -26,7 +26,7 @@ class HostTier:
     """It changes when a copy is ordered, not when it ends. Copies run in order, so it needs no locks."""
 
     def __init__(self, memory: Memory, capacity: Capacity) -> None:
-        self.cache = PrefixCache(_on_host(capacity))
+        self.cache = PrefixCache(_on_host(capacity), memory.returns)
         self._memory = memory
         self._page_size = memory.page_size
 

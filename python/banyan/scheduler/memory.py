@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from banyan.cache.audit import AuditError, audit
 from banyan.cache.entry_cache import Entry
 from banyan.cache.prefix_cache import PrefixCache
+from banyan.cache.returns import Returns
 from banyan.protocol.capacity import Capacity
 from banyan.protocol.plan import StepPlan, StepResult
 from banyan.protocol.sizes import cdiv, round_down
@@ -20,7 +21,8 @@ class Memory:
 
     def __init__(self, capacity: Capacity, num_slots: int, step_tokens: int, reuses_prefixes: bool) -> None:
         self.page_size = capacity.page_size
-        self.cache = PrefixCache(capacity)
+        self.returns = Returns()
+        self.cache = PrefixCache(capacity, self.returns)
         self.free_slots = list(reversed(range(num_slots)))
         self.version = 0  # changes whenever a request that did not fit might now
         self._num_slots = num_slots
@@ -44,10 +46,10 @@ class Memory:
     @property
     def spare_pages(self) -> int:
         """What newcomers may take for full attention."""
-        return self.cache.tree.available - self._full.headroom(self._running)
+        return self.cache.tree.available - self._full.headroom(self.num_running)
 
     @property
-    def _running(self) -> int:
+    def num_running(self) -> int:
         return self._num_slots - len(self.free_slots)
 
     def pages_needed(self, request: Request) -> int:
@@ -82,14 +84,17 @@ class Memory:
         )
         for group in self.groups:
             group.open(allocation, hit)
-        if not self._reserve(allocation, allocation.prefill_len, leaving_room_for=self._running):
+        if not self._reserve(allocation, allocation.prefill_len, leaving_room_for=self.num_running):
             self._release_groups(allocation)
             return None
         self.free_slots.pop()
-        # Where its text leaves the tree, others will too. And its next turn, or its twin, begins with all of it.
+        # Where its text leaves the tree, others will too.
         known = self.cache.tree.peek(request.namespace, self.reusable(request))
         self.expect(allocation, len(known) * self.page_size)
-        self.expect(allocation, allocation.prefill_len - 1)
+        for length in request.source.branch_points:
+            self.expect(allocation, request.text_start + length)
+        if request.output or not request.source.branch_points:  # what comes next is likely to begin with all of it
+            self.expect(allocation, allocation.prefill_len - 1)
         return allocation
 
     def grow(self, allocation: Allocation, length: int) -> bool:

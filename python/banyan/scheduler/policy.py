@@ -3,11 +3,11 @@
 import heapq
 
 from banyan.protocol.messages import GenerateRequest
+from banyan.scheduler.fair_queue import FIRST_SWEEP, FairQueue
 from banyan.scheduler.memory import Memory
 from banyan.scheduler.request import Request, Tier
 from banyan.settings.config import SchedulerConfig
 
-FIRST_SWEEP = 1024  # entries in a queue. Each later sweep comes when their number has doubled.
 LPM_ROUND = 128
 LPM_MATCHES = 8  # for each request that leaves a round, so many may be matched against the cache again
 
@@ -17,7 +17,14 @@ def tier_of(source: GenerateRequest, config: SchedulerConfig) -> Tier:
     return source.background, priority if config.schedule_low_priority_values_first else -priority
 
 
-class ArrivalQueue:
+class _Unmetered:
+    """A queue whose order does not depend on what has been served."""
+
+    def serve(self, request: Request, tokens_left: int) -> None:
+        pass
+
+
+class ArrivalQueue(_Unmetered):
     """By tier, then by arrival. A request that ends while it waits is dropped at the front, or by a sweep."""
 
     def __init__(self) -> None:
@@ -45,7 +52,7 @@ class ArrivalQueue:
         self.push(request)
 
 
-class PrefixQueue:
+class PrefixQueue(_Unmetered):
     """Longest cached prefix first, within rounds of the oldest requests of the best tier.
 
     A round takes no newcomers, so nobody starves, and only its members are matched against the
@@ -99,5 +106,7 @@ class PrefixQueue:
         return bool(self._round)
 
 
-def new_queue(policy: str, memory: Memory) -> ArrivalQueue | PrefixQueue:
+def new_queue(policy: str, memory: Memory) -> FairQueue | ArrivalQueue | PrefixQueue:
+    if policy == "fair":
+        return FairQueue(memory)
     return PrefixQueue(memory) if policy == "lpm" else ArrivalQueue()

@@ -1,7 +1,7 @@
 """A request as the scheduler sees it."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,6 +23,22 @@ Status = Literal["waiting", "loading", "running", "retracted", "finished"]
 Tier = tuple[bool, int]  # background, then priority; the lower tier goes first
 
 
+class Turn(NamedTuple):
+    """A request's place in the fair queue."""
+
+    cost: int
+    due: int  # by the queue's clock
+    overdue_at: int  # once so many requests in all have left the queue, none may pass it
+    is_cached: bool  # most of its prompt was, when it came
+
+
+@dataclass(slots=True)
+class Client:
+    """Shared by the requests that arrive in one message."""
+
+    last_due: int = 0
+
+
 class Request:
     """What outlives retraction: the request's text, its grammar and its place in line."""
 
@@ -41,7 +57,11 @@ class Request:
         self.namespace = namespace(source.cache_salt, source.adapter)
         self.whole_spans = [span for span in source.spans if span.whole]
         self.tier = tier
-        self.rank = (tier, arrival)  # the lowest is admitted first and retracted last
+        self.arrival = arrival
+        self.rank = (tier, arrival)  # the lowest is retracted last
+        self.client = Client()
+        self.turn: Turn | None = None
+        self.first_held_step: int | None = None  # when it first waited, to spare other conversations' pages
         self.status: Status = "waiting"
         self.prompt = prompt
         self.output: list[int] = []
@@ -62,6 +82,11 @@ class Request:
         self._states: list[bytes] = []  # those not yet reported
         self._output_key = b""  # as far as it has been asked for
         self._opened = self._has_only_tokens = False
+
+    @property
+    def precedence(self) -> tuple[Tier, int]:
+        """The lowest has its prompt computed first. Without the fair queue, only the tier tells requests apart."""
+        return self.tier, self.turn.due if self.turn else 0
 
     def tokens(self, start: int, end: int) -> list[int]:
         """Of the prompt followed by the output. The caller may not change them."""

@@ -1,6 +1,6 @@
 """Continuous batching: takes requests in, makes each step's plan and masks, and applies what comes back."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import count
 
 from banyan.grammar.masks import Grammars
@@ -16,7 +16,7 @@ from banyan.scheduler.encoder_kv import lay_out
 from banyan.scheduler.planner import Planner
 from banyan.scheduler.policy import tier_of
 from banyan.scheduler.prompt import Prompts
-from banyan.scheduler.request import Allocation, Request
+from banyan.scheduler.request import Allocation, Client, Request
 from banyan.scheduler.speculation import DraftPolicy
 from banyan.scheduler.statistics import Totals
 from banyan.scheduler.step import ScheduledStep, Verification
@@ -71,11 +71,18 @@ class Scheduler:
         """How much of a prompt the cache would supply now."""
         return self.admissions.memory.cached_tokens(self._new_request(source, arrival=0))
 
-    def add(self, source: GenerateRequest) -> None:
+    def add(self, sources: Iterable[GenerateRequest]) -> None:
+        """Takes the prompts and choices of one client request."""
+        client = Client()
+        for source in sources:
+            self._add(source, client)
+
+    def _add(self, source: GenerateRequest, client: Client) -> None:
         adapter_name = source.adapter
         if adapter_name:
             source = self.admissions.adapters.open(source)
         request = self._new_request(source, next(self._arrivals))
+        request.client = client
         self._requests[source.id] = request
         self._num_foreground += not source.background
         self._num_with_extras += source.extras is not None

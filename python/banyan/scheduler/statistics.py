@@ -21,6 +21,8 @@ class Totals:
     steps: int = 0
     prompt_tokens: int = 0
     cached_tokens: int = 0
+    restored_tokens: int = 0  # those of the cached ones that came from the host tier
+    recomputed_tokens: int = 0  # those of the others that a conversation's earlier turn had computed
     output_tokens: int = 0
     retractions: int = 0
     verifications: int = 0  # rows that held drafts
@@ -34,18 +36,28 @@ class TotalsReport:
     """Sends the totals when they have changed, and while the loop is busy no more than once a second."""
 
     def __init__(self, totals: Totals, send: Callable[[EngineTotals], None]) -> None:
-        self._totals, self._send = totals, send
-        self._sent, self._due = EngineTotals(), 0.0
+        self._totals = totals
+        self._send = send
+        self._sent = EngineTotals()
+        self._due = 0.0
 
     def update(self) -> None:
         if time.monotonic() >= self._due:
             self.flush()
 
     def flush(self) -> None:
-        totals, self._due = self._totals, time.monotonic() + REPORT_SECONDS
-        compiling = totals.grammars_asked - totals.grammars_prepared
-        speculation = totals.verifications, totals.drafted_tokens, totals.verified_tokens
-        if (report := EngineTotals(totals.retractions, compiling, *speculation)) != self._sent:
+        totals = self._totals
+        self._due = time.monotonic() + REPORT_SECONDS
+        report = EngineTotals(
+            retractions=totals.retractions,
+            compiling=totals.grammars_asked - totals.grammars_prepared,
+            verifications=totals.verifications,
+            drafted_tokens=totals.drafted_tokens,
+            verified_tokens=totals.verified_tokens,
+            restored_tokens=totals.restored_tokens,
+            recomputed_tokens=totals.recomputed_tokens,
+        )
+        if report != self._sent:
             self._sent = report
             self._send(report)
 
@@ -73,9 +85,11 @@ class StatisticsLog:
                 "%d request(s) retracted, for lack of KV pages or to make way for others. They will resume.",
                 totals.retractions - self._retractions,
             )
-            self._retractions, self._quiet_until = totals.retractions, time.monotonic() + RETRACTION_LOG_SECONDS
+            self._retractions = totals.retractions
+            self._quiet_until = time.monotonic() + RETRACTION_LOG_SECONDS
         if 0 < self._interval <= totals.steps - self._logged.steps:
-            now, before = time.monotonic(), self._logged
+            now = time.monotonic()
+            before = self._logged
             verified = totals.verifications - before.verifications
             accepted = totals.verified_tokens - before.verified_tokens
             logger.info(
@@ -90,4 +104,5 @@ class StatisticsLog:
                 (totals.output_tokens - before.output_tokens) / (now - self._since),
                 f", accept length {accepted / verified:.2f}" if verified else "",
             )
-            self._logged, self._since = replace(totals), now
+            self._logged = replace(totals)
+            self._since = now

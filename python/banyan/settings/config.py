@@ -90,7 +90,9 @@ class SchedulerConfig:
     max_running_requests: int | None = flag(
         None, "The most requests in a batch. Default: 512 on a GPU, 64 on a CPU.", "--max-num-seqs", valid=POSITIVE
     )
-    schedule_policy: Literal["fcfs", "lpm"] = flag("fcfs", "Admit in order of arrival, or longest cached prefix first.")
+    schedule_policy: Literal["fair", "fcfs", "lpm"] = flag(
+        "fair", "Who goes first: short and cached prompts within a bound, the oldest, or the longest cached prefix."
+    )
     enable_priority_scheduling: bool = flag(False, "Honour each request's priority: higher values run first.")
     schedule_low_priority_values_first: bool = flag(False, "Lower priority values run first.")
     disable_radix_cache: bool = flag(False, "Never reuse a prefix.", "--no-enable-prefix-caching")

@@ -83,8 +83,7 @@ class Loop:
 
     def apply(self, message: Message) -> None:
         if isinstance(message, Submit):
-            for request in message.unpack():
-                self._scheduler.add(request)
+            self._scheduler.add(message.unpack())
         elif isinstance(message, ControlMessage) and isinstance(message.request, AsyncControlRequest):
             self._control.add(message.id, message.request)
         elif isinstance(message, ControlMessage):

@@ -59,7 +59,7 @@ def test_waiting_request_that_is_aborted_gives_its_memory_back_at_once(held, pol
     simulation = blocked(schedule_policy=policy)
     before = held()
     for id in range(10, 42):
-        simulation.scheduler.add(request(id, [id] * LENGTH))
+        simulation.scheduler.add([request(id, [id] * LENGTH)])
     assert held() - before > 32 * LIST_BYTES
     simulation.loop.apply(Abort(list(range(10, 42))))
     assert len(simulation.scheduler.take_output().rows) == 32
@@ -72,7 +72,7 @@ def test_queue_that_never_moves_does_not_collect_the_requests_that_left(held):
 
     def come_and_go(ids):
         for id in ids:
-            scheduler.add(request(id, [1]))
+            scheduler.add([request(id, [1])])
             scheduler.abort(id)
         scheduler.take_output()
         return held()

@@ -60,7 +60,7 @@ def cost(policy, queue=130, length=32, cached=0):
         assert loop.load == Load()
 
 
-@pytest.mark.parametrize("policy", ["fcfs", "lpm"])
+@pytest.mark.parametrize("policy", ["fair", "fcfs", "lpm"])
 @pytest.mark.parametrize(("what", "small", "most_work"), [("queue", 130, 12), ("length", 64, 12), ("cached", 130, 1.2)])
 def test_cost_grows_at_most_linearly(policy, what, small, most_work):
     (work, memory), (more_work, more_memory) = (cost(policy, **{what: size}) for size in (small, 10 * small))

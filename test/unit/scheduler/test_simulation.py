@@ -53,7 +53,7 @@ def random_request(rng, id, earlier, limit):
 
 def random_order(rng):
     nodes, budget = rng.choice([None, None, 1, 2]), rng.choice([None, 16, 30])
-    tune = Tune(budget, rng.choice(["fcfs", "lpm"]), nodes, rng.choice([True, False]))
+    tune = Tune(budget, rng.choice(["fair", "fcfs", "lpm"]), nodes, rng.choice([True, False]))
     return rng.choice([Pause(retract=True), Pause(retract=False), Resume(), Resume(), Resume(), Flush(), tune])
 
 
@@ -69,7 +69,7 @@ def simulate(seed, orders=0.0, build=Simulation):
         drafts=rng.choice([0, 0, 1, 4, 12]),
         seed=seed,
         chunked_prefill_size=rng.choice([-1, 3, 16, 50, 512]),
-        schedule_policy=rng.choice(["fcfs", "lpm"]),
+        schedule_policy=rng.choice(["fair", "fcfs", "lpm"]),
         enable_priority_scheduling=rng.random() < 0.3,
         disable_radix_cache=rng.random() < 0.1,
     )

@@ -32,7 +32,7 @@ def test_adapters_share_no_pages():
 
 def test_a_whole_span_that_no_step_holds_is_refused():
     simulation = Simulation(chunked_prefill_size=16)
-    simulation.scheduler.add(request(1, text(0, 40), spans=(Span(3, 20, b"", whole=True),)))
+    simulation.scheduler.add([request(1, text(0, 40), spans=(Span(3, 20, b"", whole=True),))])
     (row,) = simulation.scheduler.take_output().rows
     assert row.finish.status == 400 and "17 tokens" in row.finish.message and "holds 16" in row.finish.message
 

@@ -36,7 +36,7 @@ class PauseBody(Body):
 
 class Tunables(Body):
     chunked_prefill_size: int | None = None
-    schedule_policy: Literal["fcfs", "lpm"] | None = None
+    schedule_policy: Literal["fair", "fcfs", "lpm"] | None = None
     speculative_num_draft_tokens: int | None = None
     disable_adaptive_speculation: bool | None = None
 

@@ -1,0 +1,115 @@
+"""Learns when conversations come back, which decides what the pool evicts.
+
+Least recently used fails when conversations take turns and do not all fit: it always evicts the one that is next, so
+nothing ever hits. Evicting recent ones instead keeps a stable part of them. Which is right depends on the traffic.
+So this records how long after its end each request was continued, whether or not its pages were still there.
+
+Time is counted in admitted requests, so it scales with the load and needs no clock.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+from cachetools import FIFOCache
+
+from banyan.protocol.messages import GENERATION_PROMPT_TOKENS
+from banyan.protocol.sizes import round_down
+
+HISTORY = 4096  # ended requests that are remembered
+AGES = np.unique(np.geomspace(1, 2 * HISTORY, 32).astype(int)) - 1  # where each range of ages begins
+NOT_YET = -1
+
+# A request is known again by one block of its prompt, a little before the end, where its next turn is still the same.
+BLOCK_TOKENS = 32
+BLOCKS_SEARCHED = 512  # from the end of a new prompt
+
+# Least recently used is overruled only if the oldest pages have this chance of a return, and others are worth less.
+AWAITED_CHANCE = 0.25
+CLEARLY_LESS = 0.9
+WARM_CHANCE = 0.5
+YOUNG_RANGES = 14  # of ages. Finding a page of some age takes a walk past all younger ones.
+
+KeyOf = Callable[[int, int], bytes]
+"""The tokens of a text from one position to another, in the prefix cache's form."""
+
+
+class Returns:
+    def __init__(self) -> None:
+        self.now = 0
+        self._num_ended = 0
+        self._ended_at = np.zeros(HISTORY, np.int64)  # a ring, as is the next
+        self._returned_after = np.full(HISTORY, NOT_YET, np.int64)
+        self._awaited: FIFOCache[int, int] = FIFOCache(HISTORY)  # by a block's hash: the number of its request
+        # For each range of ages:
+        self._worth = [0.0] * len(AGES)
+        self._chance = [0.0] * len(AGES)
+        self._estimated_at = 0
+
+    def admitted(self, namespace: str, key_of: KeyOf, prompt_len: int) -> int:
+        """Hears of a new request. Returns how much of its prompt an earlier request is known to have computed."""
+        self.now += 1
+        last_end = round_down(prompt_len, BLOCK_TOKENS)
+        for end in range(last_end, max(0, last_end - BLOCKS_SEARCHED * BLOCK_TOKENS), -BLOCK_TOKENS):
+            number = self._awaited.pop(_block_hash(namespace, key_of, end), None)
+            if number is not None and number >= self._num_ended - HISTORY:
+                self._returned_after[number % HISTORY] = self.now - self._ended_at[number % HISTORY]
+                return end
+        return 0
+
+    def ended(self, namespace: str, key_of: KeyOf, prompt_len: int) -> None:
+        end = round_down(prompt_len - GENERATION_PROMPT_TOKENS, BLOCK_TOKENS)
+        if end <= 0:
+            return
+        self._ended_at[self._num_ended % HISTORY] = self.now
+        self._returned_after[self._num_ended % HISTORY] = NOT_YET
+        self._awaited[_block_hash(namespace, key_of, end)] = self._num_ended
+        self._num_ended += 1
+
+    def forget(self) -> None:
+        """For an emptied cache, after which a miss says nothing of eviction."""
+        self._awaited.clear()
+
+    def cheapest_use(self, oldest_use: int) -> int | None:
+        """The time of last use at which pages are worth least, if that is clearly less than the oldest are worth."""
+        self._estimate()
+        oldest = self._range_of(oldest_use)
+        if self._chance[oldest] < AWAITED_CHANCE:
+            return None
+        cheapest = min(range(min(oldest + 1, YOUNG_RANGES)), key=self._worth.__getitem__)
+        if self._worth[cheapest] >= CLEARLY_LESS * self._worth[oldest]:
+            return None
+        return self.now - int(AGES[cheapest])
+
+    def is_warm(self, last_use: int) -> bool:
+        """Whether pages last used at that time are more likely than not to be used again."""
+        self._estimate()
+        return self._chance[self._range_of(last_use)] >= WARM_CHANCE
+
+    def _range_of(self, last_use: int) -> int:
+        return int(AGES.searchsorted(self.now - last_use, side="right")) - 1
+
+    def _estimate(self) -> None:
+        """An age's worth is the hits that its pages will yield for the time that they are kept, at best."""
+        count = min(self._num_ended, HISTORY)
+        if self.now - self._estimated_at <= count // 16:
+            return
+        self._estimated_at = self.now
+        returned_after = self._returned_after[:count]
+        has_returned = returned_after != NOT_YET
+        ages = np.where(has_returned, returned_after, self.now - self._ended_at[:count])
+        ranges = AGES.searchsorted(ages, side="right") - 1
+        reached = np.bincount(ranges, minlength=len(AGES))[::-1].cumsum()[::-1]
+        hazard = np.bincount(ranges[has_returned], minlength=len(AGES)) / (reached + 1)
+
+        # Row i follows pages that are in range i now, through the ranges from there on.
+        is_ahead = np.triu(np.ones((len(AGES), len(AGES))))
+        staying = np.where(is_ahead, 1 - hazard, 1)
+        still_away = is_ahead * staying.cumprod(axis=1) / staying
+        hits = (still_away * hazard).cumsum(axis=1)
+        time_kept = (still_away * np.diff(AGES, append=2 * AGES[-1])).cumsum(axis=1)
+        self._worth = (hits / np.maximum(time_kept, 1)).max(axis=1).tolist()
+        self._chance = hits[:, -1].tolist()
+
+
+def _block_hash(namespace: str, key_of: KeyOf, end: int) -> int:
+    return hash((namespace, end, key_of(end - BLOCK_TOKENS, end)))

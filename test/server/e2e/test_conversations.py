@@ -1,0 +1,75 @@
+"""Conversations over HTTP on a recurrent model, whose cache can resume only where it has a checkpoint."""
+
+import random
+
+import pytest
+
+from checkpoints import write_checkpoint
+from models.variants import HYBRID
+from operation.support import scrape
+from serving import ROOT, Server, wait_until
+
+POOL_TOKENS, PAGE = 4096, 16
+
+
+def start(folder):
+    model = write_checkpoint(folder, "qwen3_5_text", **HYBRID, max_position_embeddings=2048)
+    template = ROOT / "test/data/templates/qwen3_5_think.jinja"
+    flags = "--device", "cpu", "--dtype", "float32", "--max-total-tokens", POOL_TOKENS, "--page-size", PAGE
+    return Server(model, *flags, "--chat-template", template)
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    with start(tmp_path_factory.mktemp("model")) as server:
+        yield server
+
+
+@pytest.fixture
+def new_server(tmp_path):
+    """Eviction learns from past traffic, and this one has had none."""
+    with start(tmp_path) as server:
+        yield server
+
+
+def words(seed, length):
+    return "".join(random.Random(seed).choices("abcdefgh", k=length))
+
+
+def usage(server, messages, **fields):
+    found = server.post("/v1/chat/completions", messages=messages, max_tokens=1, **fields)["usage"]
+    return found["prompt_tokens"], found["prompt_tokens_details"]["cached_tokens"]
+
+
+@pytest.mark.parametrize("thinking", [True, False])
+def test_the_second_turn_hits_at_every_prompt_length(server, thinking):
+    settings = {"chat_template_kwargs": {"enable_thinking": thinking}}
+    for length in range(60, 60 + PAGE):
+        question = {"role": "user", "content": words(f"{thinking} {length}", length)}
+        first_len, _ = usage(server, [question], **settings)
+        later = [question, {"role": "assistant", "content": "Yes."}, {"role": "user", "content": "Why?"}]
+        assert usage(server, later, **settings)[1] > first_len - 3 * PAGE
+
+
+def test_a_system_prompt_hits_on_the_second_request(server):
+    system = {"role": "system", "content": words("system", 200) + " Say hi."}
+    usage(server, [system, {"role": "user", "content": "hi" + words(1, 100)}])
+    assert usage(server, [system, {"role": "user", "content": words(2, 100)}])[1] > 200 - PAGE
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("ratio", "least"), [(1.25, 0.6), (2, 0.35)])
+def test_conversations_that_take_turns_and_outgrow_the_pool_still_hit(new_server, ratio, least):
+    count = int(ratio * POOL_TOKENS / 512)
+    texts = [random.Random(f"{ratio} {number}").choices(range(256), k=480) for number in range(count)]
+    prompt_tokens = cached_tokens = 0
+    for turn in range(8):
+        for text in texts:
+            text += [turn] * 4
+            found = new_server.post("/v1/completions", prompt=text, max_tokens=1)["usage"]
+            prompt_tokens += found["prompt_tokens"] * (turn > 0)
+            cached_tokens += found["prompt_tokens_details"]["cached_tokens"]
+    assert cached_tokens / prompt_tokens >= least
+    never_computed = 7 * count * 2 * PAGE  # at most: each later turn's new tokens, and the rest of its last page
+    missed = prompt_tokens - cached_tokens - never_computed
+    wait_until(lambda: scrape(new_server)("banyan:recomputed_tokens_total") > 0.8 * missed)
