@@ -10,10 +10,9 @@ import numpy as np
 import torch
 
 import banyan_kernel
-from banyan.layers.mixers import mla as latent_attention
 from banyan.models.fallback import attention
 from banyan_kernel.attention.worklist import Planner
-from banyan_kernel.reference import matmul, pointwise
+from banyan_kernel.reference import matmul, mla, pointwise
 from banyan_kernel.weights import narrowed
 from parallel.ranks import follow_each
 
@@ -72,7 +71,7 @@ class Steady(contextlib.ExitStack):
 
         self.enter_context(mock.patch.object(banyan_kernel, "branch", favour))
         self.enter_context(mock.patch.object(Planner, "_spans", share))
-        for module in attention, latent_attention, pointwise, matmul:
+        for module in attention, mla, pointwise, matmul:
             self.enter_context(mock.patch.object(module, "narrowed", self.roundings.narrowed))
         return self
 

@@ -14,7 +14,7 @@ from fuzz.damage import damage_bytes
 NESTED = b"\xa1x" + b"\x91" * 5000 + b"\x00"  # a field that is passed over
 PEERS = [
     wire.Claim("7/0", b"digest", {"--page-size": "16"}),
-    wire.Ready("agent", b"metadata", 300),
+    wire.Ready("agent", b"metadata", 300, 0),
     wire.Want(2, 3),
     wire.Staged(1 << 40),
     wire.Refusal("There is no such room."),
