@@ -10,9 +10,11 @@ from banyan.chat.formats import ID_HOLE, KEY_HOLE, NAME_HOLE, NUMBER_HOLE, TYPE_
 from banyan.chat.schemas import type_of
 
 EXAMPLE_CALL = ("function_name", {"parameter_name": "value"})
+_ADVICE = "\n\nThat is the same result as before. Do not repeat the call. Write your answer as a normal sentence."
 
 
 def describe_tools(functions: list[dict[str, Any]], calls: CallFormat, may_call: bool) -> str:
+    """Without the last sentence, SmolLM2-1.7B answers a result with the same call again."""
     tools = [{"type": "function", "function": _type_first(function)} for function in functions]
     listing = f"You can use these tools:\n<tools>{_spaced(msgspec.json.encode(tools))}</tools>\n\n"
     if not may_call:
@@ -20,7 +22,7 @@ def describe_tools(functions: list[dict[str, Any]], calls: CallFormat, may_call:
     example = write_calls(calls, [EXAMPLE_CALL])
     return (
         f"{listing}To call tools, reply in exactly this format, with nothing else:\n{example}\n"
-        "If no tool is needed, or once you have the results, answer the user in plain text."
+        "If no tool is needed, or once you have the results, answer in normal sentences. Do not repeat a call."
     )
 
 
@@ -41,7 +43,7 @@ def write_result(name: str | None, text: str, repeats: bool = False) -> str:
 
     Such a model may also make one call for ever. It gets advice once a call `repeats` the last, with the same result.
     """
-    advice = "\n\nThat is the same result as before. Do not repeat the call." if repeats else ""
+    advice = _ADVICE if repeats else ""
     return f"The call to {name or 'the tool'} returned:\n{text}{advice}"
 
 

@@ -203,7 +203,7 @@ def test_fallback_prompt_gives_advice_only_to_a_model_that_repeats_itself():
     call = Message("assistant", [ToolCall("a", "ping", "{}")])
     loop = [say("user", "Go."), call, result("a", "one"), call, result("a", "two")]
     assert render("smollm2", loop).endswith("returned:\ntwo<|im_end|>\n<|im_start|>assistant\n")
-    assert render("smollm2", [*loop, call, result("a", "two")]).count("Do not repeat") == 1
+    assert render("smollm2", [*loop, call, result("a", "two")]).count("Do not repeat the call") == 1
 
 
 PLACE = {"type": "object", "properties": {"QzipQ": {"type": "string"}, "QnextQ": {"$ref": "#/$defs/Place"}}}
