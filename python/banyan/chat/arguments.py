@@ -14,7 +14,7 @@ from banyan.chat.scanner import CutOff, Malformed, Reading, Scanner, Sink
 
 _SCALAR = re.compile(r"[\w.+-]{0,256}")
 PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
-PYTHON_KEY = re.compile(r"[\w.$@-]+")
+PYTHON_KEY = re.compile(r"[\w.$@-]{1,128}")
 _PYTHON = Pairs("python", "=")
 _PYTHON_QUOTES = ('"""', "'''", '"', "'")
 _NEXT_KEY = re.compile(r" ?[\w.$@-]{0,256}")

@@ -16,6 +16,7 @@ from banyan.chat.tagged import TaggedReader
 
 _NUMBER = re.compile(r":\d+$")
 _NAME_PREFIX = re.compile(r"(?<![\w<|])\w+[.:]$")  # such as "functions.", which runs on into the name
+_BARE_KEY = re.compile(r"[\w.$@:-]{0,256}")
 _SHORTEST_SLIP_LEAD = 4
 
 
@@ -152,7 +153,7 @@ class CallReader:
         if calls.pairs.key_start:
             return (yield from scanner.ahead(calls.pairs.key_start, at)) > 0
         start = yield from scanner.span(SPACE, at)
-        end = yield from scanner.span(NAME, start)
+        end = yield from scanner.span(_BARE_KEY, start)
         key_end = calls.pairs.key_end.strip()
         return end > start and (
             key_end in scanner.peek(start, end) or (yield from scanner.next_character(end)) == key_end

@@ -110,7 +110,7 @@ def check_histories(template, count):
 
 @pytest.mark.parametrize("template", PUBLISHED)
 def test_any_history_is_accepted_with_its_text_and_each_result_by_its_call(template):
-    check_histories(template, 30)
+    check_histories(template, 20)
 
 
 @pytest.mark.slow

@@ -149,6 +149,7 @@ CASES = [
     ("llama3", '<|python_tag|>{"name":"ping","parameters":{}};{"name":"ping","arguments":{}}', [PING, PING]),
     ("llama3", '{"type": "function", "name": "ping", "parameters": {}}', [PING]),
     ("pythonic", "[1, 2] and [add(x) for x in y] [", ["[1, 2] and [add(x) for x in y] ["]),
+    ("pythonic", "[add($a=1)]", [("add", '{"$a": 1}', True)]),
     ("pythonic", "<|python_start|>[ping()]<|python_end|>", [PING]),
     ("pythonic", r"[note(text='it\'s \"\x41\u00f8\101\N{SNOWMAN}\d)]\n',)]", [note("it's \"AøA☃\\d)]\n")]),
     ("pythonic", '[note(text="""a "b"\nc""")]', [note('a "b"\nc')]),

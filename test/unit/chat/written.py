@@ -1,5 +1,6 @@
 """What a model writes for some calls, taken from its template and from nothing that Banyan learns."""
 
+import functools
 import json
 import re
 from os.path import commonprefix
@@ -15,9 +16,14 @@ TURN_ENDS = """
 TURN_END = re.compile("|".join(map(re.escape, TURN_ENDS.split())))
 
 
+@functools.cache
+def compiled(template):
+    return Template(template_source(template), {"bos_token": "<s>", "eos_token": "</s>"})
+
+
 def written(template, tools, calls):
     """The text that follows the generation prompt, or None if the template does not write these calls."""
-    template = Template(template_source(template), {"bos_token": "<s>", "eos_token": "</s>"})
+    template = compiled(template)
     functions = [{"name": tool.name, "description": "", "parameters": tool.parameters} for tool in tools]
     variables = {"tools": [{"type": "function", "function": function} for function in functions]}
     user = {"role": "user", "content": "Go."}
