@@ -76,12 +76,20 @@ class Clamp(NamedTuple):
     sharpness: float
 
 
+ExpertActivation = Activation | Clamp | Literal["relu2"]
+"""relu2, the square of a ReLU, is for experts without a gate."""
+
+
 @dataclass(frozen=True)
 class Experts:
-    gate_up: Stack  # the gate's rows, then up's
+    gate_up: Stack  # any gate's rows, then up's
     down: Stack
-    activation: Activation | Clamp
+    activation: ExpertActivation
     among: tuple[int, int] | None = None  # if they are only some of the router's: the first one, and how many there are
+
+    @property
+    def gated(self) -> bool:
+        return self.activation != "relu2"
 
     @property
     def held(self) -> int:

@@ -34,6 +34,7 @@ KINDS = {
     "window": Kind("gemma 3, two ropes"),
     "only windows": Kind("mistral, window"),
     "hybrid": Kind("qwen3.5-moe", experts=True),
+    "mamba": Kind("nemotron-h", experts=True),
     "latent": Kind("deepseek v3", experts=True, draft_layer=True),
     "experts": Kind("glm-4.5, groups, qk norm", experts=True, draft_layer=True),
     "sinks": Kind("gpt-oss", experts=True),

@@ -19,7 +19,7 @@ from banyan_kernel import add_adapters, expert_terms
 from banyan_kernel.adapters import BAND, Bank
 
 # These matmuls have a row for each of a step's tokens.
-ADAPTABLE = re.compile(r"model\.layers\.\d+\.(self_attn|linear_attn|mlp|moe|per_layer_\w+)\b")
+ADAPTABLE = re.compile(r"model\.layers\.\d+\.(self_attn|linear_attn|mixer|mlp|moe|per_layer_\w+)\b")
 EXPERTS = "experts"  # in --lora-target-modules, both matmuls of all routed experts
 
 Adaptable = Linear | EmbeddingOrHead | ExpertMatmul

@@ -30,6 +30,8 @@ def supports(rows: InputRows, experts: Experts) -> bool:
     weight_format = format_of(experts.gate_up)
     if weight_format is None or weight_format != format_of(experts.down):
         return False
+    if not experts.gated:
+        return False
     if weight_format == Format.MXFP4 and rows.dtype != torch.bfloat16:  # float16 lacks the range to widen it in
         return False
     if weight_format == Format.BLOCK_FP8 and experts.down.weight.shape[2] % FP8_BLOCK:  # up must start a block
@@ -41,7 +43,7 @@ def supports(rows: InputRows, experts: Experts) -> bool:
 def run(x: Tensor, routes: Routes, experts: Experts, operand: Tensor | Rounded | None = None) -> Tensor:
     """Each pick's weighted output, [top_k, tokens, hidden]. `operand` is x in the weights' format, if it is at hand."""
     weight_format = format_of(experts.gate_up)
-    assert weight_format is not None
+    assert weight_format is not None and experts.activation != "relu2"
     tokens, top_k = routes.chosen.shape
     tiling = _choose_tiling(x, routes, experts, weight_format)
     width = experts.gate_up.weight.shape[1] // 2

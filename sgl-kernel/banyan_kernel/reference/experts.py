@@ -6,8 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from banyan_kernel.experts import Clamp, Experts, Router, Routes, Stack, Terms
-from banyan_kernel.fusion import Activation
+from banyan_kernel.experts import Clamp, ExpertActivation, Experts, Router, Routes, Stack, Terms
 from banyan_kernel.reference.matmul import multiply, round_input
 from banyan_kernel.reference.pointwise import gated_activation, rms_norm
 from banyan_kernel.weights import Fp8
@@ -76,7 +75,9 @@ def _product(x: Tensor, stack: Stack, expert: int) -> Tensor:
     return multiply(operand, weight, None if stack.bias is None else stack.bias[expert])[0]
 
 
-def _activate(product: Tensor, activation: Activation | Clamp) -> Tensor:
+def _activate(product: Tensor, activation: ExpertActivation) -> Tensor:
+    if activation == "relu2":
+        return product.float().relu().square().to(product.dtype)
     if not isinstance(activation, Clamp):
         return gated_activation(product, activation)
     gate, up = product.float().clamp(max=activation.limit).chunk(2, -1)

@@ -11,8 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from banyan_kernel.experts import Clamp, Experts, Routes, Stack, Terms
-from banyan_kernel.fusion import Activation
+from banyan_kernel.experts import Clamp, ExpertActivation, Experts, Routes, Stack, Terms
 from banyan_kernel.triton.launch import chained, release, wait
 from banyan_kernel.triton.pointwise import activate
 from banyan_kernel.triton.rounding import round_input
@@ -27,7 +26,8 @@ def run_experts(x: Tensor, routes: Routes, experts: Experts, amends: Sequence[Te
     tokens, top_k = routes.chosen.shape
     routed_top_k = top_k - (experts.gate_up.shared is not None)
     tiles = mixing(x, routed_top_k, experts.routed)
-    activated = x.new_empty(tokens * top_k, experts.gate_up.weight.shape[1] // 2)
+    outputs = experts.gate_up.weight.shape[1]
+    activated = x.new_empty(tokens * top_k, outputs // 2 if experts.gated else outputs)
     _launch(x, experts.gate_up, routes, experts.activation, amends[0], tiles.rows, tiles.up, activated)
     parts = x.new_empty(top_k, tokens, x.shape[1])
     _launch(activated, experts.down, routes, None, amends[1], tiles.rows, tiles.down, parts)
@@ -35,7 +35,7 @@ def run_experts(x: Tensor, routes: Routes, experts: Experts, amends: Sequence[Te
 
 
 def _launch(
-    x: Tensor, stack: Stack, routes: Routes, activation: Activation | Clamp | None, lora_terms: Terms | None,
+    x: Tensor, stack: Stack, routes: Routes, activation: ExpertActivation | None, lora_terms: Terms | None,
     rows: int, tile: Product, out: Tensor,
 ) -> None:  # fmt: skip
     """Gate and up if there is an activation, and otherwise down."""
@@ -97,10 +97,11 @@ def _multiply(
     scales: tl.tensor, KIND: tl.constexpr, GROUP: tl.constexpr, BLOCK_ROWS: tl.constexpr, COLUMNS: tl.constexpr,
     STEP: tl.constexpr, FLIPPED: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
-    GATED: tl.constexpr = ACTIVATION is not None
+    FIRST: tl.constexpr = ACTIVATION is not None
+    GATED: tl.constexpr = FIRST and ACTIVATION != "relu2"
     PANELS: tl.constexpr = (OUTPUTS + COLUMNS - 1) // COLUMNS
     # The first matmul waits before it releases the second, which may therefore read the routes without waiting.
-    if GATED:
+    if FIRST:
         wait(CHAINED)
     release(CHAINED)
     expert, panel, pick, size = _find_tile(chosen, counts, picks, tokens, EXPERTS, EVERY_EXPERT, PANELS, ROWS)
@@ -113,7 +114,7 @@ def _multiply(
     weight_row = column % OUTPUTS if OUTPUTS % COLUMNS else column
     if GATED:  # gate and up take turns, which leaves each pair in one thread's registers
         weight_row = weight_row // 2 + weight_row % 2 * (OUTPUTS // 2)
-    else:
+    if not FIRST:
         share = tl.load(weights + pick, cache_modifier=".cg")
         wait(CHAINED)
     if shared is not None:
@@ -128,7 +129,7 @@ def _multiply(
     if order is not None:
         order += expert * INPUTS
     sums = accumulate(
-        source, source_scales, tokens if GATED else tokens * TOP_K, pick // TOP_K if GATED else pick, is_real, order,
+        source, source_scales, tokens if FIRST else tokens * TOP_K, pick // TOP_K if FIRST else pick, is_real, order,
         weight, scales, weight_row, scale_row, 0, (INPUTS + STEP - 1) // STEP,
         KIND, GROUP, INPUTS, ROWS, COLUMNS, STEP, FLIPPED,
     )  # fmt: skip
@@ -154,5 +155,11 @@ def _multiply(
         if terms is not None:
             at = terms + pick[:, None] * OUTPUTS + column[None, :]
             sums += tl.load(at, real & (column < OUTPUTS)[None, :], 0.0).to(tl.float32)
-        target = out + (pick % TOP_K * tokens + pick // TOP_K)[:, None] * OUTPUTS + column[None, :]
-        tl.store(target, sums * share[:, None], real & (column < OUTPUTS)[None, :])
+        if FIRST:
+            target = out + pick[:, None] * OUTPUTS + column[None, :]
+            sums = tl.maximum(sums, 0.0)
+            sums *= sums
+        else:
+            target = out + (pick % TOP_K * tokens + pick // TOP_K)[:, None] * OUTPUTS + column[None, :]
+            sums *= share[:, None]
+        tl.store(target, sums, real & (column < OUTPUTS)[None, :])

@@ -98,6 +98,7 @@ def test_half_precision_in_graphs(tmp_path):
         ("gpt-oss", STACKS | {"target_parameters": [GATE_UP, DOWN, "router.weight"], "rank_pattern": {DOWN: 5}}),
         ("gemma 4, experts", {"target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}),
         ("gemma 4, shared KV, per-layer embeddings", {"exclude_modules": ["per_layer_model_projection"]}),
+        ("nemotron-h, dense, biases", {"target_modules": ["in_proj", "q_proj", "up_proj"]}),
         ("deepseek v3", {"target_modules": [*PIECES, "gate"]}),
         ("qwen2-moe-shared-like-routed", STACKS),
         ("qwen2-moe-shared-like-routed", {"target_modules": ["shared_expert_gate"]}),

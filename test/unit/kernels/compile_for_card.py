@@ -100,6 +100,8 @@ def experts(tokens, kind):
     shapes = (256, 2048), (2048, 128)
     stacks = [Stack(weight(kind, 128, *shape), shared=weight(kind, *shape) if has_shared else None) for shape in shapes]
     kernels.run_experts(x, routes, Experts(*stacks, "silu"))
+    ungated = (Stack(weight(kind, 128, *shape)) for shape in [(128, 2048), (2048, 128)])
+    kernels.run_experts(x, routes, Experts(*ungated, "relu2"))
 
 
 def pointwise(projections, gated):

@@ -17,6 +17,7 @@ MIXTURES = {  # experts, hidden size, width, routing, activation, biases
     "softmax in groups": (12, 64, 32, Routing(3, groups=3, top_groups=2, group_leaders=1), "silu", False),
     "clamped, in mxfp4": (5, 96, 160, Routing(2), Clamp(1.5, 1.702), True),
     "router norm, expert scales": (6, 64, 32, Routing(3), "gelu_tanh", False),
+    "no gate": (6, 64, 40, Routing(3), "relu2", False),
     "many experts": (70, 32, 16, Routing(2), "silu", False),
     "large": (128, 2048, 768, Routing(8), "silu", False),
 }
@@ -46,7 +47,8 @@ def draw(name, tokens, device, dtype):
 
     pending = normal(2, tokens, hidden) if tokens % 2 else None
     stream = normal(tokens, hidden, scale=3), pending, 1 + normal(hidden, scale=0.3), 1e-5
-    return (*stream, router), Experts(stack(2 * width, hidden, biases[1]), stack(hidden, width, biases[2]), activation)
+    outputs = width if activation == "relu2" else 2 * width
+    return (*stream, router), Experts(stack(outputs, hidden, biases[1]), stack(hidden, width, biases[2]), activation)
 
 
 @pytest.mark.parametrize(

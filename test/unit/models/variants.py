@@ -36,6 +36,8 @@ GEMMA4 |= {"layer_types": ["sliding_attention", "sliding_attention", "full_atten
 GEMMA4_MOE = GEMMA4 | {"enable_moe_block": True, "num_experts": 6, "top_k_experts": 3, "moe_intermediate_size": 32}
 MINISTRAL3 = rope("yarn", factor=32.0, original_max_position_embeddings=16, llama_4_scaling_beta=0.3)
 MINIMAX = {"num_local_experts": 6, "num_experts_per_tok": 3} | rope("default", partial_rotary_factor=0.5)
+MAMBA = {"mamba_num_heads": 4, "mamba_head_dim": 16, "n_groups": 2, "ssm_state_size": 16, "chunk_size": 16}
+NEMOTRON_MOE = MAMBA | GLM | {"moe_shared_expert_intermediate_size": 48, "routed_scaling_factor": 1.5}
 VARIANTS = {
     "llama": ("llama", rope("default")),
     "llama, groups of 1, biases": ("llama", {"num_key_value_heads": 4, "attention_bias": True, "mlp_bias": True}),
@@ -94,6 +96,8 @@ VARIANTS = {
     "glm-4.7-flash": ("glm4_moe_lite", DEEPSEEK | {"mlp_layer_types": ["sparse", "dense"], "v_head_dim": 24}),
     "minimax m2, one KV head": ("minimax_m2", MINIMAX | {"num_key_value_heads": 1}),
     "minimax m2": ("minimax_m2", MINIMAX),
+    "nemotron-h, dense, biases": ("nemotron_h", MAMBA | {"hybrid_override_pattern": "M-*M", "use_bias": True}),
+    "nemotron-h": ("nemotron_h", NEMOTRON_MOE | {"hybrid_override_pattern": "M*EME"}),
     "gpt-oss": ("gpt_oss", GPT_OSS),
     "gemma 2, no caps": ("gemma2", GEMMA | {"attn_logit_softcapping": None, "final_logit_softcapping": None}),
     "gemma 2, tight caps": ("gemma2", GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 5.0}),

@@ -15,12 +15,13 @@ from banyan.layers.parameters import Parameters
 from banyan.settings.config import ParallelConfig
 from banyan_kernel.fusion import Accumulator, Activation, Gate, Normed
 
-MlpActivation = Activation | Literal["gelu", "relu"]  # only an Activation can gate
+MlpActivation = Activation | Literal["gelu", "relu", "relu2"]  # only an Activation can gate
 UNGATED: dict[MlpActivation, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,
     "gelu_tanh": partial(F.gelu, approximate="tanh"),
     "gelu": F.gelu,
     "relu": F.relu,
+    "relu2": lambda x: F.relu(x).square_(),
 }
 
 

@@ -16,7 +16,7 @@ from banyan.layers.mixers.mlp import Mlp, MlpSpec
 from banyan.layers.parameters import Parameters, Pieces
 from banyan.settings.config import ParallelConfig
 from banyan_kernel import Normed, mix_experts, norm
-from banyan_kernel.experts import MX_BLOCK, Clamp, Experts, Router, Routing, Stack
+from banyan_kernel.experts import MX_BLOCK, Clamp, ExpertActivation, Experts, Router, Routing, Stack
 from banyan_kernel.fusion import Accumulator
 from banyan_kernel.moe import Mixed
 
@@ -50,6 +50,13 @@ class MoeSpec(MixerSpec):
             yield Split(self.shared.width, "columns of the shared expert", sizes.tp_size)
 
     @property
+    def activation(self) -> ExpertActivation:
+        if self.expert.gated:
+            return self.clamp or self.expert.gate_activation
+        assert self.expert.activation == "relu2"
+        return "relu2"
+
+    @property
     def top_k(self) -> int:
         return self.routing.top_k
 
@@ -65,10 +72,14 @@ class Moe:
 
         own, width = sharding.experts(parameters.parallel, spec.experts, spec.expert.width)
         build = partial(_build_stack, spec, f"{name}.experts", parameters, own)
-        gate_up, gate_up_matmul = build("gate_up_proj", {"gate_proj": width, "up_proj": width}, Shard.of(hidden_size))
+        hidden = Shard.of(hidden_size)
+        if spec.expert.gated:
+            gate_up, gate_up_matmul = build("gate_up_proj", {"gate_proj": width, "up_proj": width}, hidden)
+        else:
+            gate_up, gate_up_matmul = build("up_proj", {"up_proj": width}, hidden)
         down, down_matmul = build("down_proj", {"down_proj": hidden_size}, width)
         among = None if own.size == spec.experts else (own.start, spec.experts)
-        self.experts = Experts(gate_up, down, spec.clamp or spec.expert.gate_activation, among)
+        self.experts = Experts(gate_up, down, spec.activation, among)
         self._matmuls = [gate_up_matmul, down_matmul]
         parameters.stacks += self._matmuls
 

@@ -15,6 +15,7 @@ from banyan.models.families import (
     mistral3,
     mllama,
     muse,
+    nemotron_h,
     qwen,
     seq2seq,
 )
@@ -45,6 +46,7 @@ FAMILIES: dict[str, Family] = {
     "Kimi_K25ForConditionalGeneration": deepseek.KIMI_K25_TEXT_PART,
     "MiniMaxM2ForCausalLM": minimax.MINIMAX_M2,
     "MuseGlimmerForConditionalGeneration": muse.MUSE_GLIMMER,
+    "NemotronHForCausalLM": nemotron_h.NEMOTRON_H,
     "GptOssForCausalLM": gpt_oss.GPT_OSS,
     "Gemma2ForCausalLM": gemma.GEMMA2,
     "Gemma3ForCausalLM": gemma.GEMMA3,
