@@ -36,7 +36,7 @@ GEMMA4 |= {"layer_types": ["sliding_attention", "sliding_attention", "full_atten
 GEMMA4_MOE = GEMMA4 | {"enable_moe_block": True, "num_experts": 6, "top_k_experts": 3, "moe_intermediate_size": 32}
 MINISTRAL3 = rope("yarn", factor=32.0, original_max_position_embeddings=16, llama_4_scaling_beta=0.3)
 MINIMAX = {"num_local_experts": 6, "num_experts_per_tok": 3} | rope("default", partial_rotary_factor=0.5)
-MAMBA = {"mamba_num_heads": 4, "mamba_head_dim": 16, "n_groups": 2, "ssm_state_size": 16, "chunk_size": 16}
+MAMBA = {"mamba_num_heads": 8, "mamba_head_dim": 16, "n_groups": 2, "ssm_state_size": 16, "chunk_size": 16}
 NEMOTRON_MOE = MAMBA | GLM | {"moe_shared_expert_intermediate_size": 48, "routed_scaling_factor": 1.5}
 VARIANTS = {
     "llama": ("llama", rope("default")),
