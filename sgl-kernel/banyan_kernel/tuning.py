@@ -97,6 +97,8 @@ class Persistent(msgspec.Struct, frozen=True):
     overhead: int
     merging: int
     many_waves: int
+    light_key_costs: tuple[float, float]  # as in the planner's Lane
+    fp8_light_key_costs: tuple[float, float]
     ring_bytes: int
     sweep: int
     expansion_bytes: int  # for MLA's expanded keys and values, in a step with long chunks

@@ -66,22 +66,26 @@ class HopperAttention:
         device, heads = variant.device, variant.heads
         settings = paged_attention.settings(device)
 
-        def lane(rows: int, kv_heads: int) -> Lane:
+        def lane_for(rows: int, kv_heads: int) -> Lane:
             merging = settings.merging * 128 // max(128, variant.head_dim)  # the table counts in keys of 128
-            return replace(Lane.of(settings, rows, device, heads, kv_heads), merging=merging)
+            lane = replace(Lane.of(settings, rows, device, heads, kv_heads), merging=merging)
+            if rows <= paged_attention.WARPGROUP_ROWS:  # then every tile takes both warpgroups
+                return lane
+            is_fp8 = variant.kv_dtype.itemsize == 1
+            return replace(lane, light_key_costs=settings.fp8_light_key_costs if is_fp8 else settings.light_key_costs)
 
         rows = paged_attention.tiling_for(variant).rows
         if variant.latent_dim is None:
             portable = Planner.for_device(device, heads, variant.kv_heads)
-            return replace(portable, wide=lane(rows, variant.kv_heads), all_wide_from=settings.least_keys)
+            return replace(portable, wide=lane_for(rows, variant.kv_heads), all_wide_from=settings.least_keys)
 
-        wide = lane(rows, paged_attention.latent_bundles(heads, rows))
+        wide = lane_for(rows, paged_attention.latent_bundles(heads, rows))
         latent = Planner(wide, narrow=wide, min_saving=tuning(device).min_saving, all_wide_from=0)
         expanded_dims = self._expanded_dims(variant)
         if expanded_dims is None:
             return latent
         expanded = paged_attention.tiling(*expanded_dims, fp8=False, ring_bytes=settings.ring_bytes)
-        return ExpandingPlanner.around(latent, lane(expanded.rows, heads), variant, settings.expansion_bytes)
+        return ExpandingPlanner.around(latent, lane_for(expanded.rows, heads), variant, settings.expansion_bytes)
 
     def workspace_bytes(self, variant: AttentionVariant) -> int:
         return paged_attention.settings(variant.device).expansion_bytes if self._expanded_dims(variant) else 0
@@ -89,7 +93,11 @@ class HopperAttention:
     def _expanded_dims(self, variant: AttentionVariant) -> tuple[int, int] | None:
         """The widths of MLA's expanded keys and values, if its long chunks are expanded."""
         dims = variant.expanded_dims
-        return dims if dims and paged_attention.takes_heads(*dims) and not variant.window else None
+        if dims is None or variant.window or not paged_attention.takes_heads(*dims):
+            return None
+        key_dim, value_dim = dims
+        # Keys wider than their values, as DeepSeek's are, compile but have never been checked on a card.
+        return dims if key_dim == value_dim else None
 
     def run(
         self,

@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 Ints = NDArray[np.int64]
+Floats = NDArray[np.float64]
 
 MOST_PIECES = 132  # of one range, about: the merge reads them all for each token
 
@@ -28,7 +29,7 @@ class Pieces(NamedTuple):
 
 @dataclass(frozen=True)
 class Balancer:
-    """Costs are counted in keys."""
+    """Costs are counted in keys of a full tile."""
 
     blocks: int
     overhead: int  # what starting a piece costs
@@ -36,26 +37,28 @@ class Balancer:
     many_waves: int  # nothing is cut if a share has room for this many of the longest range
     alignment: int  # of every offset
 
-    def pieces(self, lengths: Ints, alike: list[range]) -> Pieces:
+    def pieces(self, lengths: Ints, key_costs: Floats, alike: list[range]) -> Pieces:
         """The tiles in each range of `alike` have the same keys, and are cut at the same places."""
-        longest = int(lengths.max())
-        total = int(lengths.sum()) + self.overhead * len(lengths)
+        costs = (lengths * key_costs).astype(np.int64)
+        longest = int(costs.max())
+        total = int(costs.sum()) + self.overhead * len(lengths)
         share = (total + self.overhead * (self.blocks - 1)) // self.blocks
         share = max(share, self.overhead + max(self.alignment, longest // MOST_PIECES))
-        order = np.argsort(-lengths, kind="stable")
-        sorted_lengths = lengths[order]
-        if share < self.many_waves * longest and self._time(sorted_lengths.tolist()) > share + self.least_gain:
-            return Pieces(*np.array(self._cut(lengths.tolist(), alike, share)).T)
-        return Pieces(order, np.zeros_like(order), np.zeros_like(order), sorted_lengths)
+        order = np.argsort(-costs, kind="stable")
+        if share < self.many_waves * longest and self._time(costs[order].tolist()) > share + self.least_gain:
+            return Pieces(*np.array(self._cut(lengths.tolist(), key_costs.tolist(), alike, share)).T)
+        return Pieces(order, np.zeros_like(order), np.zeros_like(order), lengths[order])
 
-    def _time(self, lengths: list[int]) -> int:
+    def _time(self, costs: list[int]) -> int:
         """When the last block ends, if the ranges run whole in this order."""
         loads = [0] * self.blocks
-        for length in lengths:
-            heapq.heapreplace(loads, loads[0] + self.overhead + length)
+        for cost in costs:
+            heapq.heapreplace(loads, loads[0] + self.overhead + cost)
         return max(loads)
 
-    def _cut(self, lengths: list[int], alike: list[range], share: int) -> list[tuple[int, int, int, int]]:
+    def _cut(
+        self, lengths: list[int], key_costs: list[float], alike: list[range], share: int
+    ) -> list[tuple[int, int, int, int]]:
         pieces = []
         loads = [0] * self.blocks
         # Tiles that are cut alike cannot fill a block exactly, so they go first and the others even out the loads.
@@ -65,22 +68,23 @@ class Balancer:
             for ordinal, offset in enumerate(range(0, length, size)):
                 for tile in tiles:
                     pieces.append((tile, ordinal, offset, min(size, length - offset)))
-                    heapq.heapreplace(loads, loads[0] + self.overhead + size)
+                    heapq.heapreplace(loads, loads[0] + self.overhead + int(size * key_costs[tile]))
 
         placed = {tile for tiles in alike for tile in tiles}
-        waiting = [(-length, tile, 0, 0) for tile, length in enumerate(lengths) if tile not in placed]
+        waiting = [(-length * key_costs[tile], tile, 0, 0) for tile, length in enumerate(lengths) if tile not in placed]
         heapq.heapify(waiting)
         while waiting:
-            negated_length, tile, ordinal, offset = heapq.heappop(waiting)
-            length = -negated_length
-            room = self._aligned(max(1, share - loads[0] - self.overhead))
+            _, tile, ordinal, offset = heapq.heappop(waiting)
+            length = lengths[tile] - offset
+            key_cost = key_costs[tile]
+            room = self._aligned(max(1, int((share - loads[0] - self.overhead) / key_cost)))
             if length <= room or len(loads) == 1:
                 pieces.append((tile, ordinal, offset, length))
-                heapq.heapreplace(loads, loads[0] + self.overhead + length)
+                heapq.heapreplace(loads, loads[0] + self.overhead + int(length * key_cost))
             else:
                 pieces.append((tile, ordinal, offset, room))
                 heapq.heappop(loads)
-                heapq.heappush(waiting, (room - length, tile, ordinal + 1, offset + room))
+                heapq.heappush(waiting, ((room - length) * key_cost, tile, ordinal + 1, offset + room))
         return pieces
 
     def _even_size(self, length: int, tiles: int, share: int, most_extra: int) -> int:

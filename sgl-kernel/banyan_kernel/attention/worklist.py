@@ -103,6 +103,9 @@ class Lane:
     overhead: int  # what starting an item costs, in keys
     merging: int = 0  # what launching the merge costs, in keys
     many_waves: int = 2  # of items, from which an uneven last one is not worth cutting
+    # What a key costs a tile that is at most half full: if few blocks have such tiles, and if all have, when memory
+    # bounds them.
+    light_key_costs: tuple[float, float] = (1, 1)
 
     @classmethod
     def of(cls, tile: Tile | Persistent, rows: int, device: torch.device, heads: int, kv_heads: int) -> "Lane":
@@ -111,9 +114,16 @@ class Lane:
         capacity = multiprocessors(device) * tile.blocks_per_sm // kv_heads
         return cls(max(1, tokens), max(1, capacity), tile.overhead, tile.merging, tile.many_waves)
 
-    def pieces(self, lengths: Ints, alike: list[range], merges_anyway: bool) -> Pieces:
+    def pieces(self, lengths: Ints, tokens: Ints, alike: list[range], merges_anyway: bool) -> Pieces:
         least_gain = self.overhead if merges_anyway else max(self.overhead, self.merging)
-        return Balancer(self.capacity, self.overhead, least_gain, self.many_waves, ALIGNMENT).pieces(lengths, alike)
+        balancer = Balancer(self.capacity, self.overhead, least_gain, self.many_waves, ALIGNMENT)
+        is_light = 2 * tokens <= self.tokens
+        light_keys = int(lengths[is_light].sum())
+        full_keys = int(lengths.sum()) - light_keys
+        least, memory_bound = self.light_key_costs
+        # Full tiles leave the memory's bandwidth to the light ones.
+        light_key_cost = min(1, max(least, memory_bound - full_keys / max(1, light_keys)))
+        return balancer.pieces(lengths, np.where(is_light, light_key_cost, 1.0), alike)
 
     def most_items(self, ranges: int) -> int:
         return ranges + 2 * self.capacity if ranges else 0
@@ -274,7 +284,7 @@ def _pieces(lane: Lane, tiles: Ints, chosen: Ints, span_tiles: list[range]) -> P
         if end - first > 1:
             alike.append(range(first, end))
     lengths = tiles[chosen, Item.END] - tiles[chosen, Item.START]
-    pieces = lane.pieces(lengths, alike, merges_anyway=bool(span_tiles))
+    pieces = lane.pieces(lengths, tiles[chosen, Item.TOKENS], alike, merges_anyway=bool(span_tiles))
     return pieces._replace(tiles=chosen[pieces.tiles])
 
 

@@ -12,6 +12,7 @@ from banyan_kernel.cuda.nvrtc import LINE, box_map, kernel
 from banyan_kernel.tuning import Persistent, multiprocessors, tuning
 
 THREADS = 384
+WARPGROUP_ROWS = 64
 SHARED_BYTES = 226 << 10  # what a block may have, less its barriers and jobs
 LINE_BYTES = 2 * LINE
 VALUE_DIMS = (64, 128, 256, 512)
@@ -31,7 +32,7 @@ class Tiling(NamedTuple):
 
 def tiling(head_dim: int, value_dim: int, fp8: bool, ring_bytes: int) -> Tiling:
     is_halved = value_dim > 256
-    rows = 64 if is_halved else 128
+    rows = WARPGROUP_ROWS if is_halved else 2 * WARPGROUP_ROWS
     keys = 32 if is_halved else 64 if head_dim > 128 else 128
     handover_bytes = 128 * (keys + 8) if is_halved else 0
     fixed_bytes = rows * head_dim * 2 + handover_bytes

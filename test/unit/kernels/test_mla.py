@@ -146,6 +146,6 @@ def test_chosen_backend_equals_textbook_attention(device, assert_near, heads, ex
         counts = [1, 1, draw.randint(700, 768), 3, draw.randint(1, 500), 1, draw.randint(1400, 1536)]
         step = Step(variant, counts, [256 + draw.randint(0, 900) + count for count in counts], prefix=256)
         schedule, work = step.work(planner, slack=draw.choice([0, 70]))
-        assert schedule.expanded_rows or backend.name != "hopper"
+        assert bool(schedule.expanded_rows) == bool(backend.workspace_bytes(variant))
         actual = backend.run(step.absorbed, step.cache, step.latents, step.scale, None, work, expansion=step.expansion)
         assert_near(actual, step.expected)
