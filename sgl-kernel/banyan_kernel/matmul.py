@@ -12,7 +12,7 @@ from torch import Tensor
 
 from banyan_kernel import portable_matmul
 from banyan_kernel.backend_names import name_by_rows
-from banyan_kernel.cuda import cublas, fused_linear, split_linear, tiled_linear, unpacking_linear
+from banyan_kernel.cuda import cublas, fused_linear, narrow_linear, split_linear, tiled_linear, unpacking_linear
 from banyan_kernel.devices import kernels_for
 from banyan_kernel.fusion import (
     Amend,
@@ -38,6 +38,7 @@ class MatmulBackend(NamedTuple):
 
 # The first that supports a matmul runs it.
 BACKENDS = [
+    MatmulBackend("narrow_linear", narrow_linear.supports, narrow_linear.run),  # 16 bits, very few outputs
     MatmulBackend("fused_linear", fused_linear.supports, fused_linear.run),  # bf16, a few rows
     MatmulBackend("split_linear", split_linear.supports, split_linear.run),  # 16 bits, or FP8 by row
     MatmulBackend("tiled_matmul", tiled_linear.supports, tiled_linear.run),  # FP8 in square blocks

@@ -45,6 +45,10 @@ def _route(mixture: Mixture) -> tuple[Tensor, Routes]:
     return normed, mixture.experts.own(routes)
 
 
+def _supports_few(rows: InputRows, router: Router, experts: Experts) -> bool:
+    return route_few.supports(rows, router) and tiled_experts.supports(rows, router, experts)
+
+
 def _run_few(mixture: Mixture) -> Mixed:
     weight_format = tiled_experts.format_of(mixture.experts.gate_up)
     assert weight_format is not None
@@ -65,12 +69,8 @@ def _run_portable(mixture: Mixture) -> Mixed:
 
 # The first that supports a mixture runs it.
 BACKENDS = [
-    ExpertsBackend(
-        "route_few and tiled_matmul",
-        lambda rows, router, experts: tiled_experts.supports(rows, experts) and route_few.supports(rows, router),
-        _run_few,
-    ),
-    ExpertsBackend("tiled_matmul", lambda rows, router, experts: tiled_experts.supports(rows, experts), _run_tiled),
+    ExpertsBackend("route_few and tiled_matmul", _supports_few, _run_few),
+    ExpertsBackend("tiled_matmul", tiled_experts.supports, _run_tiled),
     ExpertsBackend("Triton", lambda rows, router, experts: rows.device.type == "cuda", _run_portable, takes_lora=True),
     ExpertsBackend("torch", lambda rows, router, experts: True, _run_portable, takes_lora=True),
 ]

@@ -37,6 +37,13 @@ class Streaming(msgspec.Struct, frozen=True):
     ring_bytes: int
 
 
+class Narrow(msgspec.Struct, frozen=True):
+    """The narrow linear kernel."""
+
+    max_outputs: int
+    max_blocks: int  # of 8 outputs and 8 tokens each
+
+
 class Splitting(msgspec.Struct, frozen=True):
     """The split linear kernel, for up to `rows` rows."""
 
@@ -65,9 +72,6 @@ class MatmulTile(msgspec.Struct, frozen=True):
     tokens: int
     half: int
     transposed: bool = True
-    cluster: int = 1  # blocks that share their weights
-    blocks_per_sm: int = 1
-    ring_bytes: int = 200 << 10
 
 
 class DenseTiling(msgspec.Struct, frozen=True):
@@ -79,14 +83,13 @@ class DenseTiling(msgspec.Struct, frozen=True):
 
 
 class ExpertTiling(msgspec.Struct, frozen=True):
-    """Experts on that kernel, while an average one has up to `load` picks. The last entry takes all others.
+    """Experts on that kernel, while an average one has up to `load` picks, or any number if that is None.
 
     Each load is at least twice the one before, so that every entry serves some rehearsed size.
     """
 
-    load: float
-    gate_up: MatmulTile
-    down: MatmulTile
+    load: float | None
+    tile: MatmulTile
 
 
 class Persistent(msgspec.Struct, frozen=True):
@@ -158,6 +161,7 @@ class Tuning(msgspec.Struct, frozen=True):
     experts: dict[str, tuple[ExpertTiling, ...]] = {}  # by weight format
     streaming: Streaming | None = None
     recurrent: Recurrent = Recurrent()
+    narrow_linear: Narrow | None = None
     dependent_launch: bool = False
     adapter_inputs: int = 1 << 30  # the most at a time, on a card with little shared memory
 

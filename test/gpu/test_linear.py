@@ -62,6 +62,16 @@ def test_linear_matches_the_torch_path(kind, tokens, inputs, outputs, biased, dt
         assert ((actual - expected).norm(dim=1) / expected.norm(dim=1)).max() < 1e-2
 
 
+@pytest.mark.parametrize("kind", ["plain", "residual"])
+@pytest.mark.parametrize(
+    ("tokens", "inputs", "outputs", "biased", "dtype"),
+    [(1, 5120, 96, False, torch.bfloat16), (13, 5120, 21, True, torch.bfloat16), (100, 520, 64, True, torch.float16)],
+    ids=str,
+)
+def test_narrow_linear_matches_the_torch_path(kind, tokens, inputs, outputs, biased, dtype):
+    test_linear_matches_the_torch_path(kind, tokens, inputs, outputs, biased, dtype)
+
+
 @pytest.mark.parametrize("kind", ["residual", "silu", "rope"])
 @pytest.mark.parametrize(
     ("stored", "tokens", "inputs", "outputs", "biased", "dtype"),

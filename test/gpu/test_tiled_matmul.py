@@ -64,6 +64,18 @@ def test_dense_block_fp8(tokens, inputs, outputs, epilogue, dtype=torch.bfloat16
     assert row_errors(actual, expected).max() < 6e-3
 
 
+@pytest.mark.parametrize("tokens", [1, 100, 150])
+def test_blocks_that_share_tiles_give_the_same_result_at_each_launch(tokens):
+    torch.manual_seed(0)
+    weight = draw_weight(BLOCKS, (34816, 1552), "cuda", torch.bfloat16)
+    inputs = [draw_rounded(tokens, 1552, torch.bfloat16) for _ in range(2)]
+    results = [linear(inputs[turn % 2], weight, None, Gate()) for turn in range(12)]
+    for turn, result in enumerate(results):
+        assert torch.equal(result, results[turn % 2])
+    expected = reference.gated_activation(exact_matmul(inputs[1], weight, torch.zeros(1, device="cuda")), "silu")
+    assert row_errors(results[1], expected).max() < 1e-2
+
+
 def test_dense_block_fp8_in_float16():
     test_dense_block_fp8(13, 2064, 328, "residual", torch.float16)
 
@@ -138,8 +150,14 @@ def assert_parts_match(name, parts, twin_parts):
         assert errors.max() < 1.5e-2
 
 
-@pytest.mark.parametrize(("tokens", "listed"), [(1, False), (3, False), *((n, True) for n in (5, 37, 70, 170, 2100))])
-@pytest.mark.parametrize("name", MIXTURES)
+STEPS = [(1, False), (3, False), *((tokens, True) for tokens in (5, 37, 70, 130))]
+
+
+@pytest.mark.parametrize(
+    ("name", "tokens", "listed"),
+    [(name, *step) for name in MIXTURES for step in STEPS]
+    + [(name, 2100, True) for name in MIXTURES if "plain" not in name],  # long steps of plain experts are Triton's
+)
 def test_experts(name, tokens, listed):
     x, router, experts = draw_mixture(name, tokens)
     _, normed, routes = twin_route(x, router)

@@ -1,4 +1,4 @@
-// Routes up to TOKENS tokens in one launch: adds the pending parts to the residual stream, norms it, multiplies by the
+// Routes up to eight tokens in one launch: adds the pending parts to the residual stream, norms it, multiplies by the
 // router, picks the top k experts, weighs the shared one, and writes the norm as the experts' weight format wants it.
 //
 // Latency bounds it. The blocks form one cluster, and each takes a slice of the hidden size, for which it holds the
@@ -10,6 +10,7 @@
 enum Format { PLAIN, BLOCK_FP8, MXFP4 };
 
 constexpr int BLOCKS = 8;
+constexpr int TOKENS = BLOCKS;  // each block finishes one
 constexpr int SPAN = 128;  // inputs that half a warp takes, eight a lane
 constexpr int SPANS = (HIDDEN + SPAN - 1) / SPAN;
 constexpr int SLICE_SPANS = (SPANS + BLOCKS - 1) / BLOCKS;
@@ -33,7 +34,7 @@ struct Problem {
   const Element* expert_scales;  // [EXPERTS], of the weights
   const Element* shared_gate;    // [HIDDEN]
   Element* normed;               // [tokens, HIDDEN]
-  void* operand;                 // FP8 codes [tokens, HIDDEN], or for MXFP4, the norm interleaved [tokens, SPANS * SPAN]
+  void* operand;                 // FP8 codes [tokens, HIDDEN], or for MXFP4 the interleaved norm, in whole spans
   float* operand_scales;         // [SPANS, tokens]
   int* chosen;                   // [tokens, PICKS]
   float* weights;                // [tokens, PICKS]
@@ -54,7 +55,9 @@ struct alignas(16) Eight {
   static __device__ Eight of(const float (&v)[8]) {
     return of(uint4{pack(v[0], v[1]), pack(v[2], v[3]), pack(v[4], v[5]), pack(v[6], v[7])});
   }
-  static __device__ Eight load(const Element* from, bool exists) { return of(exists ? __ldcg((const uint4*)from) : uint4{}); }
+  static __device__ Eight load(const Element* from, bool exists) {
+    return of(exists ? __ldcg((const uint4*)from) : uint4{});
+  }
 };
 
 struct Workspace {
@@ -62,10 +65,10 @@ struct Workspace {
   Eight router_gain[SLICE / 8];
   Eight shared_gate[SLICE / 8];
   Eight stream[TOKENS][SLICE / 8];
-  Eight router_input[TOKENS][SLICE / 8 + 4];             // before the norm's factor; padded against bank conflicts
-  float squares[TOKENS][32];                             // by span, from all blocks
-  float gate_sums[TOKENS / BLOCKS][32];                  // the same, for the tokens that this block finishes
-  float logits[TOKENS / BLOCKS][BLOCKS][32 * PER_LANE];  // by the block that they come from
+  Eight router_input[TOKENS][SLICE / 8 + 4];  // before the norm's factor; padded against bank conflicts
+  float squares[TOKENS][32];                  // by span, from all blocks
+  float gate_sums[32];                        // the same, for the token that this block finishes
+  float logits[BLOCKS][32 * PER_LANE];        // of that token, by the block that they come from
 };
 
 __device__ inline void sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
@@ -81,13 +84,16 @@ template <int LANES, typename Combine>
 __device__ inline float reduce(float value, Combine combine) {
   const unsigned group = LANES == 32 ? ~0u : 0xffffu << (threadIdx.x & 16);
 #pragma unroll
-  for (int distance = 1; distance < LANES; distance *= 2) value = combine(value, __shfl_xor_sync(group, value, distance));
+  for (int distance = 1; distance < LANES; distance *= 2)
+    value = combine(value, __shfl_xor_sync(group, value, distance));
   return value;
 }
 template <int LANES>
 __device__ inline float sum(float value) { return reduce<LANES>(value, [](float a, float b) { return a + b; }); }
 template <int LANES>
-__device__ inline float largest(float value) { return reduce<LANES>(value, [](float a, float b) { return fmaxf(a, b); }); }
+__device__ inline float largest(float value) {
+  return reduce<LANES>(value, [](float a, float b) { return fmaxf(a, b); });
+}
 
 __device__ inline float sigmoid(float x) { return __fdividef(1, 1 + __expf(-x)); }
 
@@ -142,7 +148,7 @@ __device__ inline void read_stream(const Problem& problem, Workspace& work) {
     if (SHARED) gate_sum = sum<16>(gate_sum);
     const int lane = threadIdx.x % 16;
     if (lane < BLOCKS) send(lane, work.squares[token][span], square);
-    if (SHARED && lane == BLOCKS) send(token % BLOCKS, work.gate_sums[token / BLOCKS][span], gate_sum);
+    if (SHARED && lane == BLOCKS) send(token, work.gate_sums[span], gate_sum);
   });
 }
 
@@ -172,22 +178,20 @@ struct RouterSlice {
 
   __device__ void send_logits(int tokens, Workspace& work) const {
     const int lane = threadIdx.x % 32;
+    float sums[2][4] = {};  // two chains, which overlap
 #pragma unroll
-    for (int first = 0; first < TOKENS; first += 8) {
-      float sums[2][4] = {};  // two chains, which overlap
+    for (int chunk = 0; chunk < CHUNKS; ++chunk) {
+      const uint4 x = *(const uint4*)&work.router_input[lane / 4][chunk * 4 + lane % 4];
+      const uint4 upper = rows[chunk][0];
+      const uint4 lower = rows[chunk][1];
+      multiply(sums[0], {upper.x, lower.x, upper.y, lower.y}, x.x, x.y);
+      multiply(sums[1], {upper.z, lower.z, upper.w, lower.w}, x.z, x.w);
+    }
 #pragma unroll
-      for (int chunk = 0; chunk < CHUNKS; ++chunk) {
-        const uint4 x = *(const uint4*)&work.router_input[first + lane / 4][chunk * 4 + lane % 4];
-        const uint4 upper = rows[chunk][0], lower = rows[chunk][1];
-        multiply(sums[0], {upper.x, lower.x, upper.y, lower.y}, x.x, x.y);
-        multiply(sums[1], {upper.z, lower.z, upper.w, lower.w}, x.z, x.w);
-      }
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const int token = first + lane % 4 * 2 + i % 2;
-        if (token >= tokens || expert(i / 2) >= EXPERTS) continue;
-        send(token % BLOCKS, work.logits[token / BLOCKS][blockIdx.x][expert(i / 2)], sums[0][i] + sums[1][i]);
-      }
+    for (int i = 0; i < 4; ++i) {
+      const int token = lane % 4 * 2 + i % 2;
+      if (token >= tokens || expert(i / 2) >= EXPERTS) continue;
+      send(token, work.logits[blockIdx.x][expert(i / 2)], sums[0][i] + sums[1][i]);
     }
   }
 };
@@ -324,12 +328,11 @@ __device__ inline bool score(const Problem& problem, const ExpertConstants& cons
 __device__ inline void choose(const Problem& problem, const ExpertConstants& constants, Workspace& work, int token) {
   const int rank = threadIdx.x % 32;
   const float factor = norm_factor(problem, work, token);
-  const float gate = SHARED && problem.shared_gate ? sigmoid(sum_over_spans(work.gate_sums[token / BLOCKS]) * factor) : 1;
-  auto& partial = work.logits[token / BLOCKS];
+  const float gate = SHARED && problem.shared_gate ? sigmoid(sum_over_spans(work.gate_sums) * factor) : 1;
   unsigned keys[PER_LANE];
-  const bool finite = score(problem, constants, factor, partial, keys);
+  const bool finite = score(problem, constants, factor, work.logits, keys);
   const int best = take_top_k(keys);
-  float weight = rank < TOP_K ? partial[0][best] : 0;
+  float weight = rank < TOP_K ? work.logits[0][best] : 0;
   if (NORMALIZE) weight /= sum<32>(weight) + 1e-20f;
   if (rank >= PICKS) return;
 
@@ -342,7 +345,8 @@ __device__ inline void choose(const Problem& problem, const ExpertConstants& con
   problem.picks[expert * problem.tokens + place] = pick;
 }
 
-extern "C" __global__ void __launch_bounds__(32 * WARPS) __cluster_dims__(BLOCKS, 1, 1)
+// The bound of four more warps than there are leaves registers for the matmul before it, so that it can start early.
+extern "C" __global__ void __launch_bounds__(32 * (WARPS + 4)) __cluster_dims__(BLOCKS, 1, 1)
     route_few(const __grid_constant__ Problem problem) {
   __shared__ Workspace work;
   __shared__ ExpertConstants constants;
@@ -359,14 +363,15 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) __cluster_dims__(BLOCKS
 
   await_predecessor();
   if (problem.counts && blockIdx.x == BLOCKS - 1) {
-    for (int list = threadIdx.x; list < EXPERTS + SHARED; list += 32 * WARPS) problem.counts[list * problem.count_stride] = 0;
+    for (int list = threadIdx.x; list < EXPERTS + SHARED; list += 32 * WARPS)
+      problem.counts[list * problem.count_stride] = 0;
   }
   read_stream(problem, work);
   __syncthreads();
   if (warp_index() * 16 < EXPERTS) router.send_logits(problem.tokens, work);
   sync_cluster();
 
-  const int token = (WARPS - 1 - warp_index()) * BLOCKS + blockIdx.x;  // the last warps have least of the norm to write
-  if (token < problem.tokens) choose(problem, constants, work, token);
+  // The last warp has least of the norm to write.
+  if (warp_index() == WARPS - 1 && blockIdx.x < problem.tokens) choose(problem, constants, work, blockIdx.x);
   write_norm(problem, work);
 }

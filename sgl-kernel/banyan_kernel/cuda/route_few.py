@@ -16,7 +16,7 @@ from banyan_kernel.weights import Rounded
 
 BLOCKS = 8
 SPAN = 128  # inputs
-MAX_TOKENS = 8
+MAX_TOKENS = BLOCKS
 MAX_HIDDEN = 4096
 MAX_EXPERTS = 256
 MAX_SLICE_WEIGHTS = 1 << 16  # of the router, which a block holds in its registers
@@ -59,12 +59,11 @@ def supports(rows: InputRows, router: Router) -> bool:
     return fits and hidden % 8 == 0 and router.picks <= 32 and not has_closed_groups
 
 
-def macros(router: Router, tokens: int, weight_format: Format) -> dict[str, int]:
+def macros(router: Router, weight_format: Format) -> dict[str, int]:
     experts, hidden = router.weight.shape
     return {
         "fp16": False,
         "format": weight_format,
-        "tokens": cdiv(tokens, BLOCKS) * BLOCKS,
         "hidden": hidden,
         "experts": experts,
         "top_k": router.routing.top_k,
@@ -109,6 +108,6 @@ def run(x: Normed, router: Router, weight_format: Format) -> tuple[Tensor, Route
         eps=float(x.eps),
         scale=float(router.routing.scale),
     )
-    defined = macros(router, tokens, weight_format)
+    defined = macros(router, weight_format)
     kernel("route_few", 32 * defined["warps"], 0, True, **defined)(BLOCKS, as_struct(problem))
     return normed, routes, operand

@@ -20,6 +20,8 @@ def supports(rows: InputRows, weight: Weight) -> bool:
     if not isinstance(weight, Tensor) or not rows.is_16_bit or _settings(rows) is None:
         return False
     outputs, inputs = weight.shape
+    if outputs <= PANEL:  # which one block would take alone
+        return False
     return outputs % 4 == 0 and inputs * weight.itemsize % 16 == 0 and weight.is_contiguous()
 
 

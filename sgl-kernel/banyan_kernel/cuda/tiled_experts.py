@@ -3,12 +3,21 @@
 import torch
 from torch import Tensor
 
-from banyan_kernel.cuda.tiled_matmul import ACTIVATIONS, Format, Problem, launch, line_map, new_rounded, takes_fp8
+from banyan_kernel.cuda.tiled_matmul import (
+    ACTIVATIONS,
+    Format,
+    Problem,
+    blocks_for,
+    launch,
+    line_map,
+    new_rounded,
+    takes_fp8,
+)
 from banyan_kernel.devices import kernels_for
-from banyan_kernel.experts import MX_BLOCK, Clamp, Experts, Routes, Stack
+from banyan_kernel.experts import MX_BLOCK, Clamp, Experts, Router, Routes, Stack
 from banyan_kernel.fusion import Activation, InputRows
 from banyan_kernel.sizes import cdiv
-from banyan_kernel.tuning import LARGEST_REHEARSED, ExpertTiling, MatmulTile, tuning
+from banyan_kernel.tuning import LARGEST_REHEARSED, MatmulTile, multiprocessors, tuning
 from banyan_kernel.weights import FP8_BLOCK, Fp8, Rounded
 
 MAX_EXPERTS = 512
@@ -26,7 +35,7 @@ def format_of(stack: Stack) -> Format | None:
     return Format.PLAIN if weight.shape[2] % 8 == 0 else None
 
 
-def supports(rows: InputRows, experts: Experts) -> bool:
+def supports(rows: InputRows, router: Router, experts: Experts) -> bool:
     weight_format = format_of(experts.gate_up)
     if weight_format is None or weight_format != format_of(experts.down):
         return False
@@ -36,8 +45,8 @@ def supports(rows: InputRows, experts: Experts) -> bool:
         return False
     if weight_format == Format.BLOCK_FP8 and experts.down.weight.shape[2] % FP8_BLOCK:  # up must start a block
         return False
-    has_tiles = bool(tuning(rows.device).experts.get(weight_format.name.lower()))
-    return has_tiles and rows.is_16_bit and experts.held <= MAX_EXPERTS
+    has_tile = _choose_tile(rows, router.picks, experts, weight_format) is not None
+    return has_tile and rows.is_16_bit and experts.held <= MAX_EXPERTS
 
 
 def run(x: Tensor, routes: Routes, experts: Experts, operand: Tensor | Rounded | None = None) -> Tensor:
@@ -45,28 +54,28 @@ def run(x: Tensor, routes: Routes, experts: Experts, operand: Tensor | Rounded |
     weight_format = format_of(experts.gate_up)
     assert weight_format is not None and experts.activation != "relu2"
     tokens, top_k = routes.chosen.shape
-    tiling = _choose_tiling(x, routes, experts, weight_format)
+    tile = _choose_tile(InputRows.of(x), top_k, experts, weight_format)
+    assert tile is not None
     width = experts.gate_up.weight.shape[1] // 2
 
     activated: Tensor | Rounded
-    if weight_format == Format.BLOCK_FP8 and tiling.gate_up.half == FP8_BLOCK:
+    if weight_format == Format.BLOCK_FP8 and tile.half == FP8_BLOCK:
         activated = new_rounded(tokens * top_k, width, x.dtype, x.device)
     else:
         activated = x.new_empty(tokens * top_k, width)
     operand = _as_operand(x, weight_format) if operand is None else operand
-    _multiply(tiling.gate_up, operand, experts.gate_up, routes, experts.activation, activated)
+    _multiply(tile, operand, experts.gate_up, routes, experts.activation, activated)
 
     parts = x.new_empty(top_k, tokens, x.shape[1])
-    _multiply(tiling.down, _as_operand(activated, weight_format), experts.down, routes, None, parts)
+    _multiply(tile, _as_operand(activated, weight_format), experts.down, routes, None, parts)
     return parts
 
 
-def _choose_tiling(x: Tensor, routes: Routes, experts: Experts, weight_format: Format) -> ExpertTiling:
-    tilings = tuning(x.device).experts[weight_format.name.lower()]
-    if len(x) > LARGEST_REHEARSED:
-        return tilings[-1]
-    load = routes.chosen.numel() / experts.routed
-    return next((tiling for tiling in tilings if load <= tiling.load), tilings[-1])
+def _choose_tile(rows: InputRows, picks: int, experts: Experts, weight_format: Format) -> MatmulTile | None:
+    """None where Triton is faster."""
+    load = rows.count * picks / experts.routed if rows.count <= LARGEST_REHEARSED else float("inf")
+    tilings = tuning(rows.device).experts.get(weight_format.name.lower(), ())
+    return next((tiling.tile for tiling in tilings if tiling.load is None or load <= tiling.load), None)
 
 
 def _as_operand(x: Tensor | Rounded, weight_format: Format) -> Tensor | Rounded:
@@ -133,4 +142,8 @@ def _multiply(
         is_down=activation is None,
     )
     maps = line_map(weight, tile.half) + line_map(shared, tile.half)
-    launch(tile, weight_format, x.dtype, maps, problem, tokens * top_k * cdiv(outputs, 2 * tile.half))
+    if routes.counts is None:
+        blocks = blocks_for(tokens * top_k * cdiv(outputs, 2 * tile.half), source.device)
+    else:  # only the device knows how many tiles there are
+        blocks = multiprocessors(source.device)
+    launch(tile, weight_format, x.dtype, maps, problem, blocks)

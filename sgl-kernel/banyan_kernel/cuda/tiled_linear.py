@@ -2,16 +2,30 @@
 
 import functools
 
+import torch
 from torch import Tensor
 
-from banyan_kernel.cuda.tiled_matmul import ACTIVATIONS, Format, Problem, launch, line_map, new_rounded, takes_fp8
-from banyan_kernel.fusion import Gate, InputRows, Matmul, PartialSums
+from banyan_kernel.cuda.tiled_matmul import (
+    ACTIVATIONS,
+    CONSUMERS,
+    Format,
+    Problem,
+    blocks_for,
+    launch,
+    line_map,
+    new_rounded,
+    takes_fp8,
+)
+from banyan_kernel.fusion import Gate, InputRows, Matmul, PartialSums, Residual
 from banyan_kernel.prologue import operand_for
 from banyan_kernel.sizes import cdiv
 from banyan_kernel.tuning import DenseTiling, MatmulTile, multiprocessors, tuning
 from banyan_kernel.weights import FP8_BLOCK, Fp8, Rounded, Weight
 
+LEAST_SPLIT_INPUTS = 1024
 TILE_OVERHEAD = 4  # what starting and writing a tile costs, in steps
+HANDOVER_OVERHEAD = 2  # and what sharing tiles between blocks does
+MAX_STREAMED_BYTES = 20 << 20  # of x. Blocks that share tiles read it at different places, so it has to stay in L2
 
 
 def supports(rows: InputRows, weight: Weight) -> bool:
@@ -19,7 +33,7 @@ def supports(rows: InputRows, weight: Weight) -> bool:
 
 
 def run(matmul: Matmul) -> Tensor | Rounded | PartialSums:
-    weight = matmul.weight
+    weight, epilogue = matmul.weight, matmul.epilogue
     x = operand_for(matmul.x, weight)
     assert isinstance(x, Rounded) and isinstance(weight, Fp8)
     tokens = len(x.codes)
@@ -27,15 +41,48 @@ def run(matmul: Matmul) -> Tensor | Rounded | PartialSums:
     device = x.codes.device
     tilings = tuning(device).block_fp8
     tiling = next((tiling for tiling in tilings if tokens <= tiling.tokens), tilings[-1])
-    gate = matmul.foldable_gate if outputs % (2 * FP8_BLOCK) == 0 else None
-    tile = tiling.tile
     splits = _choose_splits(tiling, outputs, inputs, multiprocessors(device)) if matmul.may_split else 1
 
-    width = outputs // 2 if gate else outputs
-    rounded = None
-    if gate and isinstance(matmul.epilogue, Gate) and matmul.epilogue.may_round and tile.half == FP8_BLOCK:
-        rounded = new_rounded(tokens, width, x.dtype, device)
-    out = rounded.codes if rounded else x.codes.new_empty(splits, tokens, width, dtype=x.dtype)
+    # The up rows must start a block of scales.
+    gate = matmul.foldable_gate if outputs % (2 * FP8_BLOCK) == 0 else None
+    if gate and isinstance(epilogue, Gate) and epilogue.may_round and tiling.tile.half == FP8_BLOCK:
+        rounded = new_rounded(tokens, outputs // 2, x.dtype, device)
+        _multiply(tiling.tile, x, matmul, rounded.codes, out_scales=rounded.scales, activation=ACTIVATIONS[gate])
+        return rounded
+    if gate:
+        activated = x.codes.new_empty(tokens, outputs // 2, dtype=x.dtype)
+        _multiply(tiling.tile, x, matmul, activated, activation=ACTIVATIONS[gate])
+        return activated
+    if isinstance(epilogue, Residual) and splits == 1 and not matmul.has_lora_delta:
+        _multiply(tiling.tile, x, matmul, epilogue.total, adds_to_out=True)
+        return epilogue.total
+    parts = x.codes.new_empty(splits, tokens, outputs, dtype=x.dtype)
+    _multiply(tiling.tile, x, matmul, parts, splits=splits)
+    return PartialSums(parts)
+
+
+def _multiply(
+    tile: MatmulTile,
+    x: Rounded,
+    matmul: Matmul,
+    out: Tensor,
+    out_scales: Tensor | None = None,
+    activation: int = 0,
+    splits: int = 1,
+    adds_to_out: bool = False,
+) -> None:
+    weight = matmul.weight
+    assert isinstance(weight, Fp8)
+    tokens = len(x.codes)
+    outputs, inputs = weight.shape
+    sms = multiprocessors(out.device)
+    token_tiles = cdiv(tokens, tile.tokens)
+    blocks = blocks_for(token_tiles * cdiv(outputs, 2 * tile.half) * splits, out.device)
+    handed_sums = None
+    streamed_steps = _steps_if_streamed(tile, tokens, outputs, inputs, sms)
+    if splits == 1 and streamed_steps < _steps_in_whole_tiles(tile, tokens, outputs, inputs, sms, 1):
+        blocks = sms // token_tiles * token_tiles
+        handed_sums = out.new_empty(blocks, tile.tokens, 2 * tile.half, dtype=torch.float32)
     problem = Problem(
         x=x.codes,
         x_scales=x.scales,
@@ -43,22 +90,41 @@ def run(matmul: Matmul) -> Tensor | Rounded | PartialSums:
         shared_scales=None,
         bias=matmul.bias,
         out=out,
-        out_scales=rounded.scales if rounded else None,
+        out_scales=out_scales,
+        handed_sums=handed_sums,
+        handed_flags=_handover_flags(out.device),
         tokens=tokens,
         x_rows=tokens,
         out_rows=tokens,
         inputs=inputs,
         outputs=outputs,
         splits=splits,
-        activation=ACTIVATIONS[gate],
+        activation=activation,
+        adds_to_out=adds_to_out,
     )
     maps = line_map(weight.codes, tile.half) + line_map(x.codes, tile.tokens)
-    launch(tile, Format.BLOCK_FP8, x.dtype, maps, problem, _count_tiles(tile, tokens, outputs) * splits)
-    return rounded or (out[0] if gate else PartialSums(out))
+    launch(tile, Format.BLOCK_FP8, x.dtype, maps, problem, blocks)
 
 
-def _count_tiles(tile: MatmulTile, tokens: int, outputs: int) -> int:
-    return cdiv(tokens, tile.tokens * tile.cluster) * tile.cluster * cdiv(outputs, 2 * tile.half)
+@functools.cache
+def _handover_flags(device: torch.device) -> Tensor:
+    """Each launch leaves them zero. All launches share them, so two must not run at once on different streams."""
+    return torch.zeros(multiprocessors(device), CONSUMERS // 32, dtype=torch.int32, device=device)
+
+
+def _steps_in_whole_tiles(tile: MatmulTile, tokens: int, outputs: int, inputs: int, sms: int, splits: int) -> float:
+    """How long the busiest block takes, if each tile of each split is one block's."""
+    tiles = cdiv(tokens, tile.tokens) * cdiv(outputs, 2 * tile.half) * splits
+    return cdiv(tiles, sms) * (cdiv(inputs, FP8_BLOCK * splits) + TILE_OVERHEAD)
+
+
+def _steps_if_streamed(tile: MatmulTile, tokens: int, outputs: int, inputs: int, sms: int) -> float:
+    """The same, if blocks share tiles so that all take equally many steps. Infinite where they cannot."""
+    teams = sms // cdiv(tokens, tile.tokens)
+    panels = cdiv(outputs, 2 * tile.half)
+    if not tile.transposed or not 0 < teams <= panels or tokens * inputs > MAX_STREAMED_BYTES:
+        return float("inf")
+    return panels * cdiv(inputs, FP8_BLOCK) / teams + cdiv(panels, teams) * TILE_OVERHEAD + HANDOVER_OVERHEAD
 
 
 @functools.cache
@@ -69,12 +135,11 @@ def _choose_splits(tiling: DenseTiling, outputs: int, inputs: int, sms: int) -> 
     tiling, of which the start-up rehearses one.
     """
     tile = tiling.tile
-    steps = cdiv(inputs, FP8_BLOCK)
-    slots = sms * tile.blocks_per_sm
+
+    def steps(tokens: int, splits: int) -> float:
+        whole = _steps_in_whole_tiles(tile, tokens, outputs, inputs, sms, splits)
+        return whole if splits > 1 else min(whole, _steps_if_streamed(tile, tokens, outputs, inputs, sms))
+
     sizes = range(tiling.tokens, tiling.tokens // 2, -tile.tokens)
-
-    def cost(splits: int) -> int:
-        waves = sum(cdiv(_count_tiles(tile, tokens, outputs) * splits, slots) for tokens in sizes)
-        return waves * (cdiv(steps, splits) + TILE_OVERHEAD)
-
-    return min(range(1, min(tiling.max_splits, steps) + 1), key=cost)
+    candidates = range(1, min(tiling.max_splits, cdiv(inputs, LEAST_SPLIT_INPUTS)) + 1)
+    return min(candidates, key=lambda splits: sum(steps(tokens, splits) for tokens in sizes))

@@ -9,9 +9,11 @@
 // bound tiles of 128 tokens, which cost less the other way round, where a thread needs only two tokens' scales.
 //
 // The parts: tiled_matmul_schedule.cuh says which tile comes next, tiled_matmul_loads.cuh fills the ring,
-// tiled_matmul_steps.cuh multiplies a stage in each weight format, and tiled_matmul_epilogue.cuh writes a tile.
+// tiled_matmul_steps.cuh multiplies a stage in each weight format, tiled_matmul_handover.cuh passes an unfinished tile
+// to another block, and tiled_matmul_epilogue.cuh writes a tile.
 
 #include "tiled_matmul_epilogue.cuh"
+#include "tiled_matmul_handover.cuh"
 #include "tiled_matmul_loads.cuh"
 #include "tiled_matmul_steps.cuh"
 
@@ -21,11 +23,12 @@ static_assert(PRODUCERS == (MOVES_REGISTERS ? 128 : COPIERS));
 
 __device__ void consume(const Problem& problem, const Schedule& schedule, Stage stage) {
   __shared__ Destinations destinations;
-  for (int number = blockIdx.x; number < schedule.tiles; number += gridDim.x) {
-    const Tile tile = schedule.tile(problem, number);
+  for (int turn = 0; turn < schedule.own_tiles; ++turn) {
+    const Tile tile = schedule.tile(problem, turn);
     const Destination destination = destination_of(problem, tile);
     Multiplier multiplier(problem, tile);
     Sums sums = {};
+    if (tile.takes_over) take_over(problem, blockIdx.x - schedule.token_tiles, sums);
 #pragma unroll 1
     for (int step = tile.first_step;; ++step) {
       multiplier.prepare(step);
@@ -35,20 +38,21 @@ __device__ void consume(const Problem& problem, const Schedule& schedule, Stage 
       stage.release();
       stage.advance();
     }
-    multiplier.finish(sums);
 
-    // The last stage is kept as room in which to rearrange the sums.
-    write_tile(problem, tile, destination, sums, destinations, stage.weights());
-    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-    stage.release();
+    if (tile.hands_over) {
+      stage.release();
+      hand_over(problem, sums);
+    } else {  // the last stage is kept as room in which to rearrange the sums
+      multiplier.finish(sums);
+      write_tile(problem, tile, destination, sums, destinations, stage.weights());
+      asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+      stage.release();
+    }
     stage.advance();
   }
 }
 
-extern "C" __global__ void __launch_bounds__(CONSUMERS + PRODUCERS, BLOCKS_PER_SM)
-#if CLUSTER > 1
-    __cluster_dims__(CLUSTER, 1, 1)
-#endif
+extern "C" __global__ void __launch_bounds__(CONSUMERS + PRODUCERS, 1)
     tiled_matmul(const __grid_constant__ Maps maps, const __grid_constant__ Problem problem) {
   extern __shared__ __align__(1024) char operands[];
   __shared__ StageControls ring[STAGES];
@@ -61,7 +65,6 @@ extern "C" __global__ void __launch_bounds__(CONSUMERS + PRODUCERS, BLOCKS_PER_S
   if (GROUPED && !problem.is_down) await_predecessor();
   release_successor();
   const Schedule schedule(problem, loads);
-  if (CLUSTER > 1) sync_cluster();
   __syncthreads();
 
   if (warp_index() >= CONSUMERS / 32) {
@@ -70,6 +73,5 @@ extern "C" __global__ void __launch_bounds__(CONSUMERS + PRODUCERS, BLOCKS_PER_S
   } else {
     if (MOVES_REGISTERS) asm volatile("setmaxnreg.inc.sync.aligned.u32 224;");
     consume(problem, schedule, Stage(ring, operands));
-    if (CLUSTER > 1) sync_cluster();  // the other block signals this one's barriers until its own end
   }
 }

@@ -14,6 +14,7 @@ from banyan_kernel.tuning import MatmulTile, multiprocessors
 from banyan_kernel.weights import FP8_BLOCK, Fp8, Rounded
 
 LINE_BYTES = 128
+RING_BYTES = 200 << 10  # which leaves room for the small kernels that run beside this one
 CONSUMERS = 256  # threads
 ACTIVATIONS = {None: 0, "silu": 1, "gelu_tanh": 2, "clamped": 3}
 
@@ -38,6 +39,8 @@ class Problem(NamedTuple):
     route_weights: Tensor | None = None
     counts: Tensor | None = None
     picks: Tensor | None = None
+    handed_sums: Tensor | None = None
+    handed_flags: Tensor | None = None
     tokens: int = 0
     x_rows: int = 0
     x_row_bytes: int = 0
@@ -52,6 +55,7 @@ class Problem(NamedTuple):
     lists: int = 1
     count_stride: int = 0
     top_k: int = 1
+    adds_to_out: bool = False
     is_down: bool = False
 
 
@@ -85,23 +89,22 @@ def macros(tile: MatmulTile, weight_format: Format, dtype: torch.dtype, grouped:
         "tokens": tile.tokens,
         "half": tile.half,
         "transposed": tile.transposed,
-        "cluster": tile.cluster,
-        "blocks_per_sm": tile.blocks_per_sm,
-        "stages": tile.ring_bytes // _stage_bytes(tile, weight_format),
+        "stages": RING_BYTES // _stage_bytes(tile, weight_format),
         "producers": 128 if gathers_many or moves_registers else 32,
     }
 
 
+def blocks_for(tiles: int, device: torch.device) -> int:
+    """As few as give the same longest share of these tiles."""
+    longest_share = cdiv(tiles, multiprocessors(device))
+    return cdiv(tiles, longest_share)
+
+
 def launch(
-    tile: MatmulTile, weight_format: Format, dtype: torch.dtype, maps: bytes, problem: Problem, most_tiles: int
+    tile: MatmulTile, weight_format: Format, dtype: torch.dtype, maps: bytes, problem: Problem, blocks: int
 ) -> None:
     """`maps` are two TensorMaps: of the weight, and of x or the shared expert's weight."""
-    grouped = problem.chosen is not None
-    slots = multiprocessors(problem.out.device) * tile.blocks_per_sm // tile.cluster * tile.cluster
-    blocks = min(most_tiles, slots)
-    if problem.counts is None:  # the number of tiles is exact, so take as few blocks as give the same longest share
-        blocks = cdiv(cdiv(most_tiles, cdiv(most_tiles, slots)), tile.cluster) * tile.cluster
-    _kernel(tile, weight_format, dtype, grouped)(blocks, maps, as_struct(problem))
+    _kernel(tile, weight_format, dtype, grouped=problem.chosen is not None)(blocks, maps, as_struct(problem))
 
 
 def _stage_bytes(tile: MatmulTile, weight_format: Format) -> int:

@@ -81,7 +81,8 @@ struct Columns {
 #pragma unroll
     for (int i = 0; i < 8; i += 2) {
       Element codes;
-      asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(codes) : "f"(values[i + 1] * factor), "f"(values[i] * factor));
+      asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;"
+          : "=h"(codes) : "f"(values[i + 1] * factor), "f"(values[i] * factor));
       words[i / 4] |= unsigned(codes) << i % 4 * 8;
     }
     return {words[0], words[1]};
@@ -128,6 +129,16 @@ __device__ inline void write_fp8(const Problem& problem, const Columns& result, 
   problem.out_scales[column / SCALE_BLOCK * problem.out_rows + row] = largest * (1 / E4M3_MAX);
 }
 
+// An atomic addition saves waiting for a load. Each element gets only one, so the result is the same on every run.
+__device__ inline void write_columns(const Problem& problem, Element* to, uint4 packed) {
+  if (GROUPED || !problem.adds_to_out) {
+    *(uint4*)to = packed;
+    return;
+  }
+  asm volatile("red.global.add.noftz.v4." ELEMENT "x2 [%0], {%1, %2, %3, %4};"
+               ::"l"(to), "r"(packed.x), "r"(packed.y), "r"(packed.z), "r"(packed.w) : "memory");
+}
+
 __device__ inline void write_round(const Problem& problem, const Tile& tile, int round, const uint4 (&biases)[2],
                                    const Destinations& destinations, Address staging) {
   const int width = problem.width();
@@ -155,8 +166,9 @@ __device__ inline void write_round(const Problem& problem, const Tile& tile, int
     }
     Element* const to = (Element*)problem.out + (size_t)destination.row * width + column;
     const float factor = GROUPED ? destination.route_weight : 1;
-    if (is_real && column < width) *(uint4*)to = halves[0].packed(factor);
-    if (is_real && !problem.activation && column + HALF < width) *(uint4*)(to + HALF) = halves[1].packed(factor);
+    if (is_real && column < width) write_columns(problem, to, halves[0].packed(factor));
+    if (is_real && !problem.activation && column + HALF < width)
+      write_columns(problem, to + HALF, halves[1].packed(factor));
   }
 }
 

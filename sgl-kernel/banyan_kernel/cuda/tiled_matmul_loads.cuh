@@ -22,8 +22,6 @@ struct alignas(8) StageScales {
   float tokens[FORMAT == BLOCK_FP8 ? TOKENS : 2];
 };
 
-__device__ inline void sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
-
 __device__ inline void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
 
 struct StageControls {
@@ -32,16 +30,15 @@ struct StageControls {
   StageScales scales;
 };
 
-// A thread's place in the ring. The blocks of a cluster have the same weights and different tokens. Each fetches one
-// half of the weights for both, so a stage is empty only when both have released it.
+// A thread's place in the ring.
 class Stage {
  public:
   static __device__ void init(StageControls (&ring)[STAGES]) {
     for (StageControls& controls : ring) {
       controls.filled.init(1 + COPIERS);
-      controls.emptied.init(CLUSTER * CONSUMERS / 32);
+      controls.emptied.init(CONSUMERS / 32);
     }
-    asm volatile("fence.mbarrier_init.release.cluster; fence.proxy.async.shared::cta;" ::: "memory");
+    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
   }
 
   // The shuffles keep the compiler from working the addresses out anew at each step, which takes long.
@@ -59,12 +56,7 @@ class Stage {
 
   __device__ void release() const {
     __syncwarp();
-    const int block = threadIdx.x % 32;
-    if (block >= CLUSTER) return;
-    if (CLUSTER == 1) return controls().emptied.arrive();
-    asm volatile("{ .reg .b32 remote; mapa.shared::cluster.u32 remote, %0, %1;"
-                 "mbarrier.arrive.shared::cluster.b64 _, [remote]; }"
-                 ::"r"(address_of(&controls().emptied)), "r"(block) : "memory");
+    if (threadIdx.x % 32 == 0) controls().emptied.arrive();
   }
 
   __device__ void advance() {
@@ -83,14 +75,6 @@ class Stage {
     return *(StageControls*)__cvta_shared_to_generic(first_controls + index * unsigned(sizeof(StageControls)));
   }
 };
-
-__device__ inline void broadcast_box(Address to, const TensorMap& map, int x, int y, Barrier& done) {
-  asm volatile(
-      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
-      " [%0], [%1, {%2, %3, %4}], [%5], %6;"
-      ::"r"(to), "l"(&map), "r"(x), "r"(y), "r"(0), "r"(address_of(&done)), "h"(Element((1 << CLUSTER) - 1))
-      : "memory");
-}
 
 __device__ inline void copy_float(float& to, const float* from) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(address_of(&to)), "l"(from) : "memory");
@@ -117,7 +101,7 @@ class WeightLoader {
         map(is_shared ? maps.second : maps.weight),
         expert(is_shared ? 0 : tile.expert),
         rows{tile.weight_row(problem, 0), tile.weight_row(problem, 1)},
-        policy(tile.tokens < TOKENS && (tile.first == 0 || GROUPED) ? READ_ONCE : READ_AGAIN) {
+        policy((GROUPED ? tile.tokens < TOKENS : problem.tokens <= TOKENS) ? READ_ONCE : READ_AGAIN) {
     const unsigned copier = threadIdx.x - CONSUMERS;
     if (FORMAT == BLOCK_FP8) {
       const int blocks_down = cdiv(problem.outputs, SCALE_BLOCK);
@@ -134,13 +118,8 @@ class WeightLoader {
     if (copier == 0) {
       Barrier& filled = stage.filled();
       filled.arrive_expecting(GROUPED ? 2 * HALF_BYTES : STAGE_BYTES);
-      if (CLUSTER == 1) {
-        load_box(stage.weights(), map, step * LINE, rows[0], expert, filled, policy);
-        load_box(stage.weights() + HALF_BYTES, map, step * LINE, rows[1], expert, filled, policy);
-      } else {
-        const int half = blockIdx.x % CLUSTER;
-        broadcast_box(stage.weights() + half * HALF_BYTES, map, step * LINE, half ? rows[1] : rows[0], filled);
-      }
+      load_box(stage.weights(), map, step * LINE, rows[0], expert, filled, policy);
+      load_box(stage.weights() + HALF_BYTES, map, step * LINE, rows[1], expert, filled, policy);
     }
     if (FORMAT == BLOCK_FP8 && copier < 2) copy_float(stage.scales().weights[copier], scales + step);
   }
@@ -234,9 +213,9 @@ class TokenLoader {
 };
 
 __device__ inline void produce(const Maps& maps, const Problem& problem, const Schedule& schedule, Stage stage) {
-  for (int number = blockIdx.x; number < schedule.tiles; number += gridDim.x) {
-    const bool is_first = number == blockIdx.x;
-    const Tile tile = schedule.tile(problem, number);
+  for (int turn = 0; turn < schedule.own_tiles; ++turn) {
+    const bool is_first = turn == 0;
+    const Tile tile = schedule.tile(problem, turn);
     const WeightLoader weights(maps, problem, tile);
 
     // Weights need neither the previous kernel nor the tile's picks, so their first steps go ahead of both.

@@ -14,7 +14,7 @@ constexpr int STEP_INPUTS = FORMAT == PLAIN ? 64 : FORMAT == BLOCK_FP8 ? 128 : 2
 struct Problem {
   const uint4* x;              // [x_rows, x_row_bytes]
   const float* x_scales;       // [inputs / 128, x_rows], for FP8
-  const void* weight_scales;   // [experts, outputs / 128, inputs / 128] floats, or [experts, outputs, inputs / 32] bytes
+  const void* weight_scales;   // FP8: [experts, outputs / 128, inputs / 128]; MXFP4: [experts, outputs, inputs / 32]
   const void* shared_scales;   // those of the shared expert, whose number is `experts`
   const Element* bias;         // [experts, outputs], or null
   void* out;                   // [out_rows, width]
@@ -23,6 +23,8 @@ struct Problem {
   const float* route_weights;  // [tokens * top_k]
   const int* counts;           // of each expert's picks, count_stride apart; if null, each pick is a tile of its own
   const int* picks;            // [lists, tokens]
+  float4* handed_sums;         // room for a tile from each block; if null, no two blocks share a tile
+  int* handed_flags;           // one for each multiplying warp of each block, all zero between launches
   int tokens;
   int x_rows;
   int x_row_bytes;
@@ -37,6 +39,7 @@ struct Problem {
   int lists;  // `experts`, and one more if there is a shared expert
   int count_stride;
   int top_k;
+  int adds_to_out;  // rather than overwriting it
   int is_down;  // x has a row for each pick, and the result is weighted by the routes
 
   __device__ int width() const { return activation ? outputs / 2 : outputs; }
@@ -53,6 +56,8 @@ struct Tile {
   int split;
   int first_step;
   int end_step;
+  bool hands_over = false;  // another block takes its remaining steps
+  bool takes_over = false;  // another block took its earlier steps
 
   __device__ int weight_row(const Problem& problem, int half) const {
     return column + half * (problem.activation ? problem.width() : HALF);
@@ -72,23 +77,30 @@ struct ExpertLoads {
 
 class Schedule {
  public:
-  int tiles;
+  int own_tiles;  // of this block
+  int token_tiles;
 
   // Every thread of the block takes part.
   __device__ Schedule(const Problem& problem, ExpertLoads& loads)
       : loads(loads), panels(cdiv(problem.width(), problem.tile_width())), steps(cdiv(problem.inputs, STEP_INPUTS)) {
     if (!GROUPED) {
-      token_tiles = cdiv(problem.tokens, TOKENS * CLUSTER) * CLUSTER;
+      token_tiles = cdiv(problem.tokens, TOKENS);
     } else if (problem.counts) {
       token_tiles = count_token_tiles(problem, loads);
     } else {
       token_tiles = problem.tokens * problem.top_k;
     }
-    tiles = token_tiles * panels * problem.splits;
+    if (is_streamed(problem)) {
+      own_tiles = cdiv(team_edge(1), steps) - team_edge(0) / steps;
+    } else {
+      own_tiles = cdiv(token_tiles * panels * problem.splits - blockIdx.x, gridDim.x);
+    }
   }
 
   // Every lane of a warp takes part.
-  __device__ Tile tile(const Problem& problem, int number) const {
+  __device__ Tile tile(const Problem& problem, int turn) const {
+    if (is_streamed(problem)) return streamed_tile(problem, turn);
+    const int number = turn * gridDim.x + blockIdx.x;
     if (!GROUPED) return dense_tile(problem, number);
     return problem.counts ? listed_tile(problem, number) : pick_tile(problem, number);
   }
@@ -99,7 +111,6 @@ class Schedule {
   const ExpertLoads& loads;
   const int panels;  // of weight rows, each a tile wide
   const int steps;
-  int token_tiles;
 
   static __device__ int count_token_tiles(const Problem& problem, ExpertLoads& loads) {
     for (int list = threadIdx.x; list < MAX_LISTS; list += blockDim.x)
@@ -122,6 +133,33 @@ class Schedule {
     }
     __syncthreads();
     return loads.ends[MAX_LISTS - 1];
+  }
+
+  // Whole tiles would leave some multiprocessors idle at the end. So teams of blocks, one for each tile of tokens,
+  // take equal stretches of all the panels' steps instead (stream-K). A stretch is at least a panel long.
+  // Only transposed tiles do. In the others, the mere presence of the handover slowed the multiplying loop by a tenth.
+  static __device__ bool is_streamed(const Problem& problem) { return TRANSPOSED && !GROUPED && problem.handed_sums; }
+
+  // Where the stretch of this block's team starts (0) or ends (1).
+  __device__ unsigned team_edge(int side) const {
+    return panels * steps * (blockIdx.x / token_tiles + side) / (gridDim.x / token_tiles);
+  }
+
+  __device__ Tile streamed_tile(const Problem& problem, int turn) const {
+    const int start = team_edge(0);
+    const int end = team_edge(1);
+    const int panel = cdiv(end, steps) - 1 - turn;
+    Tile tile;
+    tile.expert = 0;
+    tile.first = blockIdx.x % token_tiles * TOKENS;
+    tile.tokens = min(TOKENS, problem.tokens - tile.first);
+    tile.column = panel * problem.tile_width();
+    tile.split = 0;
+    tile.first_step = max(start - panel * steps, 0);
+    tile.end_step = min(end - panel * steps, steps);
+    tile.hands_over = tile.end_step < steps;
+    tile.takes_over = tile.first_step > 0;
+    return tile;
   }
 
   __device__ Tile dense_tile(const Problem& problem, unsigned number) const {

@@ -94,7 +94,7 @@ struct BlockFp8Multiplier : Share {
 };
 
 // Codes are widened to bf16 in registers, from where the tensor cores take them. Of each 128 inputs, lane c of a quad
-// takes the 32 that share exponent c. The inputs of x are interleaved to match, by `interleaved_position` in Triton.
+// takes the 32 that share exponent c. `interleave` in reference/matmul.py orders the inputs of x to match.
 class Mxfp4Multiplier : public Share {
  public:
   __device__ Mxfp4Multiplier(const Problem& problem, const Tile& tile) : Share(tile), blocks(problem.inputs / 32) {
@@ -116,18 +116,18 @@ class Mxfp4Multiplier : public Share {
   }
 
   __device__ void add(Sums& sums, const Stage& stage) const {
-    unsigned widened[BUFFERS][8][4];
+    unsigned widened[2][8][4];  // one batch is widened while the tensor cores read the other
 #pragma unroll
     for (int batch = 0; batch < 2 * WAVES; ++batch) {
       const int span = batch / WAVES;  // of 128 inputs
       const int wave = batch % WAVES;
-      if (batch >= BUFFERS) finish_products<BUFFERS - 1>();
-      widen_span(widened[batch % BUFFERS], stage, wave, span);
+      if (batch >= 2) finish_products<1>();
+      widen_span(widened[batch % 2], stage, wave, span);
       begin_products();
 #pragma unroll
       for (int k = 0; k < 8; ++k) {
         const Wide x = describe(stage.x() + (2 * span + k / 4) * X_TILE_BYTES) + k % 4 * 2;
-        wgmma_registers(sums[wave], widened[batch % BUFFERS][k], x);
+        wgmma_registers(sums[wave], widened[batch % 2][k], x);
       }
       end_batch();
     }
@@ -142,9 +142,6 @@ class Mxfp4Multiplier : public Share {
   }
 
  private:
-  // With two, one batch is widened while the tensor cores read the other. Two blocks lack the registers for that.
-  static constexpr int BUFFERS = BLOCKS_PER_SM == 1 ? 2 : 1;
-
   // In the low bits of a bf16's exponent, a code reads as its value / 2 ** 126. The factor that undoes this would
   // overflow for weights above 12, so weights are made 2 ** HEADROOM too small, and the sums are corrected.
   static constexpr int HEADROOM = 32;
@@ -189,8 +186,10 @@ class Mxfp4Multiplier : public Share {
       asm volatile("ld.shared.v4.b32 {%0,%1,%2,%3}, [%4];"
                    : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3]) : "r"(from) : "memory");
 #pragma unroll
-      for (int pair = 0; pair < 16; ++pair)
-        widened[pair / 2][pair % 2 * 2 + lower] = widen_pair(words[pair / 4], pair % 4, factors[2 * wave + lower][span]);
+      for (int pair = 0; pair < 16; ++pair) {
+        const unsigned factor = factors[2 * wave + lower][span];
+        widened[pair / 2][pair % 2 * 2 + lower] = widen_pair(words[pair / 4], pair % 4, factor);
+      }
     }
 #pragma unroll
     for (int i = 0; i < 32; ++i) asm volatile("" : "+r"(widened[i / 4][i % 4]));

@@ -3,6 +3,7 @@
 # ruff: noqa: C408
 
 import re
+import subprocess
 from importlib import resources
 
 import pytest
@@ -36,11 +37,11 @@ KERNELS = {
     "split_linear": dict(fp16=0, fp8=1, rows=64, panels=1, stages=9, gate=1, biased=0, late=0),
     "unpacking_linear": dict(fp16=0, bits=4, group=128, rows=16, warpgroups=4, batch=4, stages=5, gate=0, biased=1),
     "tiled_matmul": dict(
-        fp16=0, format=1, grouped=0, tokens=128, half=128, transposed=0, cluster=2, blocks_per_sm=1, stages=4,
-        producers=128,
+        fp16=0, format=1, grouped=0, tokens=128, half=128, transposed=0, stages=4, producers=128,
     ),
+    "narrow_linear": dict(fp16=0, inputs=6144, warps=16),
     "route_few": dict(
-        fp16=0, format=1, tokens=8, hidden=2048, experts=256, top_k=8, shared=1, softmax=1, normalize=1, warps=16,
+        fp16=0, format=1, hidden=2048, experts=256, top_k=8, shared=1, softmax=1, normalize=1, warps=16,
     ),
     "paged_attention": attention_macros(32, 8, 128),
 }  # fmt: skip
@@ -67,7 +68,7 @@ def test_kernel_compiles(name):
 @pytest.mark.parametrize("weight_format", tuning._tables()["sm90"].experts)
 @pytest.mark.parametrize("entry", [0, -1], ids=["smallest", "largest"])
 def test_experts_compile_in_each_weight_format(weight_format, entry):
-    tile = tuning._tables()["sm90"].experts[weight_format][entry].gate_up
+    tile = tuning._tables()["sm90"].experts[weight_format][entry].tile
     weight_format = tiled_matmul.Format[weight_format.upper()]
     assert_compiles_well("tiled_matmul", tiled_matmul.macros(tile, weight_format, torch.bfloat16, grouped=True))
 
@@ -82,6 +83,21 @@ def test_experts_compile_in_each_weight_format(weight_format, entry):
 )
 def test_attention_compiles_for_wide_heads(shape):
     assert_compiles_well("paged_attention", attention_macros(**shape))
+
+
+@pytest.mark.parametrize("transposed", [0, 1])
+def test_block_fp8_loop_keeps_its_descriptors_in_uniform_registers(tmp_path, transposed):
+    """One branch that seems to diverge moves them out, and copying them back slows every step."""
+    pytest.importorskip("cuda.bindings")
+    nvdisasm = pytest.importorskip("triton").knobs.nvidia.nvdisasm.path
+    code, _ = nvrtc.compile_with_report(
+        "tiled_matmul",
+        KERNELS["tiled_matmul"] | dict(transposed=transposed, tokens=96 if transposed else 128),
+        "sm_90a",
+    )
+    (tmp_path / "kernel.cubin").write_bytes(code)
+    listing = subprocess.check_output([nvdisasm, "-c", tmp_path / "kernel.cubin"], text=True)
+    assert "R2UR" not in listing[listing.index("QGMMA") : listing.rindex("QGMMA")]
 
 
 def test_source_that_does_not_compile_is_reported_with_its_cause():

@@ -5,8 +5,9 @@ import torch
 
 from banyan.layers.matmul_log import log_matmul_backends
 from banyan.layers.parameters import Parameters
-from banyan_kernel import tuning
+from banyan_kernel import moe, tuning
 from banyan_kernel.cuda import nvrtc
+from banyan_kernel.experts import Experts, Router, Routing, Stack
 from banyan_kernel.fusion import InputRows
 from banyan_kernel.matmul import name_backends
 from weight_kinds import draw_weight
@@ -15,17 +16,24 @@ HOPPER, ADA = (9, 0), (8, 9)
 
 
 @pytest.fixture
-def choices(monkeypatch):
-    def named(capability, kind, shape=(256, 512), dtype=torch.bfloat16):
+def steps_on(monkeypatch):
+    def steps(capability, dtype=torch.bfloat16):
         monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
         monkeypatch.setattr(nvrtc, "obstacle", lambda: None)
         tuning.tuning.cache_clear()
         device = torch.device("cuda", 0) if capability else torch.device("cpu")
-        steps = [InputRows(count, dtype, device) for count in range(1, 1025)]
-        return name_backends(steps, draw_weight(kind, shape, "cpu", dtype))
+        return [InputRows(count, dtype, device) for count in range(1, 1025)]
 
-    yield named
+    yield steps
     tuning.tuning.cache_clear()
+
+
+@pytest.fixture
+def choices(steps_on):
+    def named(capability, kind, shape=(256, 512), dtype=torch.bfloat16):
+        return name_backends(steps_on(capability, dtype), draw_weight(kind, shape, "cpu", dtype))
+
+    return named
 
 
 @pytest.mark.parametrize(
@@ -50,6 +58,22 @@ def test_backends_follow_the_format_and_the_rows(choices, capability, kind, expe
 def test_weight_that_a_kernel_cannot_take_goes_to_the_next(choices):
     assert choices(HOPPER, "plain", dtype=torch.float16) == "split_linear up to 192 rows, then cuBLAS"
     assert choices(HOPPER, "plain", shape=(250, 512)) == "cuBLAS"
+
+
+def test_narrow_weight_has_a_kernel_of_its_own(choices):
+    assert choices(HOPPER, "plain", shape=(96, 5120)) == "narrow_linear up to 96 rows, then cuBLAS"
+
+
+@pytest.mark.parametrize(
+    ("kind", "after_few"),
+    [("plain", "tiled_matmul up to 320 rows, then Triton"), ("fp8 square blocks", "tiled_matmul")],
+)
+def test_experts_backends_follow_the_format_and_the_load(steps_on, kind, after_few):
+    router = Router(Routing(2), torch.empty(16, 256))
+    stacks = [Stack(draw_weight(kind, (16, outputs, 256), "cpu", torch.bfloat16)) for outputs in (512, 256)]
+    named = moe.name_backends(steps_on(HOPPER), router, Experts(*stacks, "silu"))
+    assert named == f"route_few and tiled_matmul up to 8 rows, then {after_few}"
+    assert moe.name_backends(steps_on(ADA), router, Experts(*stacks, "silu")) == "Triton"
 
 
 def test_log_names_each_format_once(caplog):
