@@ -31,14 +31,17 @@ def logits_of(model, chunks=(25, 14, 1)):
     everywhere = torch.arange(len(PROMPT), dtype=torch.int32, device=device)
     for ids, positions in zip(PROMPT.int().to(device).split(chunks), everywhere.split(chunks)):
 
-        def attend(q, keys, values, scale, window, behind=positions[:, None] - everywhere, **options):
+        def attend(q, keys, values, scale, window, behind=positions[:, None] - everywhere, expansion=None, **options):
             assert all(option is None for option in options.values())
             k, v = (
                 x.transpose(1, 2).flatten(0, 1).repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (keys, values)
             )
             scores = torch.einsum("qhd,khd->hqk", q, k) * scale
             unseen = (behind < 0) | (behind >= (window or len(PROMPT)))
-            return torch.einsum("hqk,khd->qhd", scores.masked_fill(unseen, -torch.inf).softmax(-1), v).contiguous()
+            attended = torch.einsum("hqk,khd->qhd", scores.masked_fill(unseen, -torch.inf).softmax(-1), v)
+            if expansion is not None:  # MLA's values are latents, of which each head makes its own
+                attended = torch.einsum("qhr,hdr->qhd", attended, expansion.to_values)
+            return attended.contiguous()
 
         caches = {index: KVCache(keys, values, positions, attend) for index, (keys, values) in enumerate(kv)}
         stream = model.forward(ForwardBatch(ids, positions, caches))
