@@ -9,7 +9,7 @@ from banyan_kernel.fusion import Normed
 from banyan_kernel.states import PagedState
 
 L2_NORM_EPS = 1e-6
-MAX_DEFERRED_TOKENS = 0
+MAX_DEFERRED_TOKENS = 4
 MAX_PENDING = 3
 PENDING_HEADER = 1 + MAX_PENDING
 
