@@ -12,10 +12,10 @@ from pathlib import Path
 
 import pytest
 
-from agents.clients import CLIENTS, PACKAGES
-from agents.director import SUMMARY
-from agents.models import DIALECTS, write_model
-from agents.session import CONTEXT
+from coding_agents.clients import CLIENTS, PACKAGES
+from coding_agents.director import SUMMARY
+from coding_agents.models import DIALECTS, write_model
+from coding_agents.session import CONTEXT
 from operation.support import program
 from serving import ENVIRONMENT
 

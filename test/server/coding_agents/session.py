@@ -14,9 +14,9 @@ from pathlib import Path
 
 from PIL import Image
 
-from agents.clients import CLIENTS
-from agents.director import Director, Step
-from agents.models import DIALECTS
+from coding_agents.clients import CLIENTS
+from coding_agents.director import Director, Step
+from coding_agents.models import DIALECTS
 from operation.support import program
 from serving import Server
 

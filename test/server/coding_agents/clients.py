@@ -5,7 +5,7 @@ COMPLAINT is from a client's result for the malformed call, and IMAGE from its r
 
 import json
 
-from agents.director import Step
+from coding_agents.director import Step
 
 PACKAGES = ["@anthropic-ai/claude-code@2.1.358", "@openai/codex@0.177.3", "opencode-ai@1.19.5"]
 PNG = "iVBORw0KGgo"
