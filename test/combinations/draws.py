@@ -33,7 +33,7 @@ KINDS = {
     "dense": Kind("qwen3, tied, large eps"),
     "window": Kind("gemma 3, two ropes"),
     "only windows": Kind("mistral, window"),
-    "hybrid": Kind("qwen3.5-moe", experts=True),
+    "hybrid": Kind("qwen3.5-moe", experts=True, draft_layer=True),
     "mamba": Kind("nemotron-h", experts=True),
     "latent": Kind("deepseek v3", experts=True, draft_layer=True),
     "experts": Kind("glm-4.5, groups, qk norm", experts=True, draft_layer=True),

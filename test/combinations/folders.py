@@ -10,8 +10,8 @@ from safetensors.torch import load_file, save_file
 from checkpoints import write_checkpoint
 from models.variants import VARIANTS
 from paired_checkpoints import write_paired
+from runner.draft_layers import write_model
 from runner.heads import LAYOUTS, write_head
-from runner.test_draft_layer import write_model
 from vision.test_mllama import write_mllama
 from vision_checkpoints import write_vision_checkpoint
 from weights.writers import gptq, quantize_checkpoint, unstack_experts
@@ -74,7 +74,7 @@ def _write_adapter(folder, tensors, rank, layers):
     generator, factors = torch.Generator().manual_seed(rank), {}
     for name, weight in sorted(tensors.items()):
         module = name.removesuffix(".weight")
-        elsewhere = any(word in name for word in (*TOWERS.split("|"), ".experts.", f"layers.{layers}."))
+        elsewhere = any(word in name for word in (*TOWERS.split("|"), ".experts.", "mtp.", f"layers.{layers}."))
         if module.endswith(ADAPTED) and not elsewhere:
             outputs, inputs = weight.shape[::-1] if module.endswith("c_fc") else weight.shape
             for factor, shape in ("A", (rank, inputs)), ("B", (outputs, rank)):

@@ -22,9 +22,10 @@ from models.test_text_parts import write_text_part
 from models.variants import HYBRID, VARIANTS
 from native_support import continuation
 from parallel.ranks import started
+from runner.draft_layers import write_model
 from runner.driving import configure, generate, tokens_of
 from runner.heads import LAYOUTS, write_head
-from runner.test_draft_layer import drafting, write_model
+from runner.test_draft_layer import drafting
 from runner.test_groups import repeating_turns
 from runner.test_speculation import FAVOURED, mixed_requests, speculating, summary
 from transfer.test_pages import MODELS as MOVED
@@ -135,8 +136,9 @@ def test_mxfp4_experts_are_split_while_packed(ranks, tmp_path, sizes):
     assert logprob_errors(tmp_path, "float32", reference, spread=partial(ranks, **sizes)).max() < 1e-4
 
 
-def test_a_checkpoints_own_draft_layer_is_accepted_as_on_one_rank(ranks, tmp_path):
-    write_model(tmp_path, "deepseek v3", copying=True)
+@pytest.mark.parametrize("kind", ["deepseek v3", pytest.param("qwen3.5-moe", marks=pytest.mark.slow)])
+def test_a_checkpoints_own_draft_layer_is_accepted_as_on_one_rank(ranks, tmp_path, kind):
+    write_model(tmp_path, kind, copying=True)
     config = drafting(configure(tmp_path, chunk=24, page_size=8, cuda_graph_max_bs=16), 3, 3, 8)
     requests = [GenerateRequest(i, [*range(30), 40 + i], Sampling(20, temperature=i / 2, seed=i)) for i in range(2)]
     expected, (config, runners) = generate(config, requests), ranks(config, tp_size=2)

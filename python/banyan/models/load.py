@@ -76,7 +76,7 @@ def load_model(config: ModelConfig, device: torch.device, parallel: ParallelCont
 
 def _unused_weights(spec: TransformerSpec) -> WeightMap:
     """Checkpoints may hold MTP layers, and the K and V projections of layers that share another's KV."""
-    prefixes = [f"{spec.layer_name(len(spec.layers) + index)}." for index in range(spec.draft_layers)]
+    prefixes = spec.draft_layer.prefixes if spec.draft_layer else []
     for index, layer in enumerate(spec.layers):
         for block in layer:
             if isinstance(block.mixer, AttentionSpec) and block.mixer.kv_source:

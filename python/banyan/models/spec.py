@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from banyan.layers.block import LayerSpec
 from banyan.layers.mixers.attention import AttentionSpec
 from banyan.layers.mixers.interface import MixerSpec
+from banyan.models.draft_layer import DraftLayerSpec
 from banyan.models.embedding import EmbeddingSpec
 from banyan.protocol.cache_spec import Encoder
 from banyan.settings import compatibility
@@ -34,7 +35,7 @@ class TransformerSpec:
     module: str = "model"  # the start of its weights' names
     layer_norms: bool = False  # in place of RMS norms
     final_norm: bool = True
-    draft_layers: int = 0  # MTP layers, which the checkpoint may hold after the last layer
+    draft_layer: DraftLayerSpec | None = None  # the checkpoint may have been saved without it
     encoder: "TransformerSpec | None" = None  # reads the prompt, with the same embedding table
     start_ids: tuple[int, ...] = ()  # the tokens that open the output, if there is an encoder
 
@@ -68,7 +69,7 @@ class TransformerSpec:
         has_trait = {
             compatibility.ENCODER_DECODER: self.encoder is not None,
             compatibility.CROSS_ATTENTION: self.has_cross_attention,
-            compatibility.NO_DRAFT_LAYER: self.draft_layers == 0,
+            compatibility.NO_DRAFT_LAYER: self.draft_layer is None,
         }
         return [trait for trait, present in has_trait.items() if present]
 

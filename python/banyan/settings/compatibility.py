@@ -58,7 +58,7 @@ CONTRADICTIONS: list[Conflict] = [
     (DP_ATTENTION, SEQUENCE_PARALLEL, "Each already gives the ranks different tokens. Choose one."),
     (NGRAM, BRANCHES, "It drafts chains. Leave the flag out."),
     (NEXTN, HEAD_FOLDER, "It drafts with the model's own layer. Leave the flag out."),
-    (NEXTN, NO_DRAFT_LAYER, "DeepSeek-V3 and GLM-4.5 have one. Use NGRAM, or EAGLE3 with a head."),
+    (NEXTN, NO_DRAFT_LAYER, "Qwen 3.5, GLM-4.5 and DeepSeek-V3 have one. Use NGRAM, or EAGLE3 with a head."),
     (TORCHAO, QUANTIZATION, "They are different ways to quantize. Choose one."),
     (TORCHAO, BITSANDBYTES, "They are different ways to quantize. Choose one."),
     (BITSANDBYTES, OTHER_QUANTIZATION, "They are different ways to quantize. Choose one."),

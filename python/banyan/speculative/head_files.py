@@ -48,7 +48,7 @@ def load_head(config: Config, target: Model) -> DraftHead:
     algorithm = config.speculation.speculative_algorithm
     if algorithm == "NEXTN":
         return load_mtp_head(config.model, target)
-    if not source and target.spec.draft_layers:
+    if not source and target.spec.draft_layer:
         raise StartupError("EAGLE needs --speculative-draft-model-path. For the model's own draft layer, use NEXTN.")
     if not source:
         raise StartupError("EAGLE needs --speculative-draft-model-path. `banyan train-draft` makes a head.")

@@ -1,4 +1,4 @@
-"""Multi-token prediction (MTP, or NEXTN): a draft head that some checkpoints hold as one more of their own layers."""
+"""Multi-token prediction (MTP, or NEXTN): a draft head that some checkpoints hold beside their own layers."""
 
 import re
 from dataclasses import replace
@@ -11,7 +11,7 @@ from banyan.layers.forward_batch import ForwardBatch
 from banyan.layers.mixers.interface import StoresKV
 from banyan.layers.norm import Norm
 from banyan.layers.parameters import Parameters
-from banyan.models.families import find_family
+from banyan.models.draft_layer import DraftLayerSpec
 from banyan.models.options import allocating
 from banyan.models.transformer import Transformer, build_layer
 from banyan.settings.config import ModelConfig, StartupError
@@ -23,13 +23,13 @@ from banyan_kernel import Residual, norm, take_rows
 class MtpHead:
     """Implements DraftHead. Its states, like those that it reads from the target, are normed for the logits."""
 
-    def __init__(self, target: Transformer, parameters: Parameters) -> None:
+    def __init__(self, draft: DraftLayerSpec, target: Transformer, parameters: Parameters) -> None:
         spec = target.spec
         num_layers = len(spec.layers)
-        name = spec.layer_name(num_layers)
+        prefix = draft.prefixes[0]
+        layout = draft.layout
         hidden = spec.hidden_size
-        like = spec.layers[-1]
-        cache = like[0].mixer.cache
+        cache = draft.blocks[0].mixer.cache
         assert cache is not None
 
         self.target = target
@@ -39,11 +39,12 @@ class MtpHead:
         self.taps: tuple[int, ...] = (num_layers,)
         self.vocabulary = torch.arange(spec.vocab_size, dtype=torch.int32, device=parameters.device)
         self.cost = 2 / num_layers  # one layer, and about as much again for the logits
-        self._embedding_norm = Norm.allocate(parameters, f"{name}.enorm", hidden, spec.norm_eps)
-        self._state_norm = Norm.allocate(parameters, f"{name}.hnorm", hidden, spec.norm_eps)
-        self._final_norm = Norm.allocate(parameters, f"{name}.shared_head.norm", hidden, spec.norm_eps)
-        self._join = parameters.linear({f"{name}.eh_proj": hidden}, 2 * hidden)
-        self._layer = build_layer(like, replace(target.site, name=name, parameters=parameters))
+        self._embedding_norm = Norm.allocate(parameters, prefix + layout.embedding_norm, hidden, spec.norm_eps)
+        self._state_norm = Norm.allocate(parameters, prefix + layout.state_norm, hidden, spec.norm_eps)
+        self._final_norm = Norm.allocate(parameters, prefix + layout.final_norm, hidden, spec.norm_eps)
+        self._join = parameters.linear({prefix + layout.join: hidden}, 2 * hidden)
+        name = (prefix + layout.blocks).removesuffix(".")
+        self._layer = build_layer(draft.blocks, replace(target.site, name=name, parameters=parameters))
 
     def states(self, tapped: list[Tensor]) -> Tensor:
         return self.target.final_states(tapped[0])
@@ -68,16 +69,16 @@ class MtpHead:
 
 def load_mtp_head(config: ModelConfig, target: Transformer) -> MtpHead:
     """The first of the checkpoint's MTP layers, which serves at every depth."""
+    draft = target.spec.draft_layer
+    assert draft is not None, "the compatibility table refuses a model without one"
     keys = read_model_config(config)
     device = target.embedding.device
-    prefix = f"{target.spec.layer_name(len(target.spec.layers))}."
-    # The layer is saved with copies of the target's embedding and output matrix.
-    others = NameRule(rf"^(?!{re.escape(prefix)})|\.(embed_tokens|shared_head\.head)\.", None)
-    rules = others, *find_family(keys).weight_map
+    prefix = draft.prefixes[0]
+    rules = *draft.layout.weight_map, NameRule(rf"^(?!{re.escape(prefix)})", None)
     weights = Weights(config, keys, rules, target.dtype, device, target.spec.context_length)
     if not weights.sources and config.load_format != "dummy":
         raise StartupError(f"NEXTN needs the draft layer, and the checkpoint was saved without it ({prefix}*).")
     with allocating(target.dtype, device):
-        head = MtpHead(target, weights)
+        head = MtpHead(draft, target, weights)
         weights.load()
     return head

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
+from msgspec import structs
+
 from banyan.layers.block import BlockSpec, LayerSpec
 from banyan.layers.mixers.attention import AttentionSpec
 from banyan.layers.mixers.gated_delta_net import GatedDeltaNetSpec
@@ -11,6 +13,7 @@ from banyan.layers.mixers.mla import LatentSpec, MlaSpec
 from banyan.layers.mixers.mlp import MlpSpec
 from banyan.layers.mixers.moe import MoeSpec
 from banyan.layers.rope import NoRope, YarnRope
+from banyan.models.draft_layer import DraftLayerSpec, DraftLayout
 from banyan.models.embedding import EmbeddingSpec
 from banyan.models.families.family import Family, Keys
 from banyan.models.families.settings import (
@@ -50,6 +53,7 @@ class DecoderFamily(Family):
     spellings: dict[str, str] = field(default_factory=dict)  # the family's names for keys, and ours
     section: str | None = None  # of config.json, if the decoder's keys are not at its top
     slides: Callable[[OptionalKeys, int], bool] = lambda keys, layer: True  # where layer_types is absent
+    draft_layout: DraftLayout | None = None  # if its checkpoints have an MTP layer
     # What its reference model does without a key for it:
     sinks: bool = False
     gated_attention: bool = False
@@ -77,7 +81,7 @@ class DecoderFamily(Family):
             embedding=embedding,
             head=LmHeadSpec(tied=common.tie_word_embeddings, logit_cap=keys.optional.final_logit_softcapping),
             layer_norms=self.layer_norms,
-            draft_layers=keys.optional.num_nextn_predict_layers,
+            draft_layer=self.draft_layer(keys),
         )
 
     def flatten(self, config: Keys) -> Keys:
@@ -115,6 +119,16 @@ class DecoderFamily(Family):
             replace(first, output_norm="post_attention_layernorm"),
             BlockSpec("mlp", feed_forward, "pre_feedforward_layernorm", output_norm="post_feedforward_layernorm"),
         )
+
+    def draft_layer(self, keys: DecoderKeys) -> DraftLayerSpec | None:
+        """It is built as a further layer of the model would be, but always with full attention."""
+        count = keys.optional.num_nextn_predict_layers
+        if not self.draft_layout or not count:
+            return None
+        index = keys.common.num_hidden_layers
+        common = structs.replace(keys.common, layer_types=["full_attention"] * (index + 1))
+        blocks = self.layer(replace(keys, common=common), index)
+        return DraftLayerSpec(blocks, self.draft_layout, range(index, index + count))
 
     def layer_type(self, keys: DecoderKeys, index: int) -> LayerType:
         listed = keys.common.layer_types

@@ -59,6 +59,7 @@ DEEPSEEK_V3 = DecoderFamily(
         "num_mtp_layers": "num_nextn_predict_layers",
     },
     weight_map=GLM4_MOE.weight_map,
+    draft_layout=GLM4_MOE.draft_layout,
 )
 
 GLM4_MOE_LITE = replace(

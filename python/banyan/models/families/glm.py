@@ -1,8 +1,22 @@
 """GLM-4.5 to 4.7: MoE with a shared expert, and an MTP layer. GLM-4.7-Flash has MLA, and is in deepseek.py."""
 
+from banyan.models.draft_layer import DraftLayout
 from banyan.models.families.decoder import DecoderFamily
 from banyan.models.families.settings import NO_BIASES
 from banyan.weights.names import LLAMA_WEIGHTS, NameRule
+
+_WEIGHTS = *LLAMA_WEIGHTS, NameRule(r"\.shared_experts\.", ".shared_expert.")
+
+_DRAFT_LAYOUT = DraftLayout(
+    prefix="model.layers.{index}.",
+    blocks="",
+    embedding_norm="enorm",
+    state_norm="hnorm",
+    join="eh_proj",
+    final_norm="shared_head.norm",
+    # The layer is saved with copies of the model's embedding and output matrix.
+    weight_map=(*_WEIGHTS, NameRule(r"\.(embed_tokens|shared_head\.head)\.", None)),
+)
 
 GLM4_MOE = DecoderFamily(
     defaults={
@@ -33,5 +47,6 @@ GLM4_MOE = DecoderFamily(
         "attention_bias": "qkv_bias",
         "num_mtp_layers": "num_nextn_predict_layers",
     },
-    weight_map=(*LLAMA_WEIGHTS, NameRule(r"\.shared_experts\.", ".shared_expert.")),
+    weight_map=_WEIGHTS,
+    draft_layout=_DRAFT_LAYOUT,
 )

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from banyan.models.draft_layer import DraftLayout
 from banyan.models.families.decoder import DecoderFamily
 from banyan.models.families.settings import LOCAL_EXPERTS, NO_BIASES
 from banyan.weights.names import LLAMA_WEIGHTS, NameRule, add_one
@@ -54,6 +55,21 @@ QWEN3_MOE = DecoderFamily(
     slides=lambda keys, layer: keys.use_sliding_window,
 )
 
+_DRAFT_LAYOUT = DraftLayout(
+    prefix="mtp.",
+    blocks="layers.0",
+    embedding_norm="pre_fc_norm_embedding",
+    state_norm="pre_fc_norm_hidden",
+    join="fc",
+    final_norm="norm",
+    weight_map=(
+        *LLAMA_WEIGHTS,
+        NameRule(r"^model\.mtp\.", "mtp."),
+        NameRule(r"^mtp\.layers\.[1-9]", None),
+        NameRule(r"norm(_embedding|_hidden)?\.weight$", relayout=add_one),
+    ),
+)
+
 QWEN3_5 = DecoderFamily(
     defaults={
         "max_position_embeddings": 32768,
@@ -66,8 +82,10 @@ QWEN3_5 = DecoderFamily(
         "linear_value_head_dim": 128,
         "linear_conv_kernel_dim": 4,
         "full_attention_interval": 4,
+        "num_nextn_predict_layers": 1,
     },
     fixed=QWEN3.fixed | {"sliding_window": None},
+    spellings={"mtp_num_hidden_layers": "num_nextn_predict_layers"},
     section="text_config",
     slides=lambda keys, layer: False,
     weight_map=(
@@ -76,6 +94,7 @@ QWEN3_5 = DecoderFamily(
         NameRule(r"^model\.language_model\.", "model."),
         NameRule(r"(?<!linear_attn\.)norm\.weight$", relayout=add_one),
     ),
+    draft_layout=_DRAFT_LAYOUT,
     gated_attention=True,
 )
 
