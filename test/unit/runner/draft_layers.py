@@ -63,7 +63,7 @@ def save(folder, model, layer):
     save_file(load_file(path) | {published_name(model, name): x.detach().clone() for name, x in own.items()}, path)
 
 
-def write_model(folder, kind, copying=False):
+def write_model(folder, kind, copying=False, **changes):
     """Returns the model and the layer.
 
     With `copying`, blocks add little to the stream and the draft layer passes the embedding on. So both the model and
@@ -72,7 +72,7 @@ def write_model(folder, kind, copying=False):
     family, settings = VARIANTS[kind]
     if copying:  # a tied head would choose the last token again and again
         settings = settings | {"tie_word_embeddings": False}
-    model = load_reference(write_checkpoint(folder, family, original_format=False, **settings))
+    model = load_reference(write_checkpoint(folder, family, original_format=False, **settings | changes))
     layer = build_layer(model)
     unit = 0 if is_qwen(model) else 1  # Qwen's norms add one to their weights
     for parameter in layer.parameters():

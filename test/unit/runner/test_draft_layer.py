@@ -7,9 +7,11 @@ import torch
 import torch.nn.functional as F
 
 import banyan_kernel
+from banyan.models.load import load_model
 from banyan.protocol.messages import GenerateRequest, Sampling, Submit
 from banyan.runner.model_runner import ModelRunner
 from banyan.settings.config import SpeculationConfig, StartupError
+from banyan.speculative.mtp import load_mtp_head
 from banyan_kernel.slots import Setting, ancestors
 from checkpoints import write_checkpoint
 from models.variants import VARIANTS
@@ -72,13 +74,31 @@ def test_draft_layer_gives_the_logits_of_transformers_layer(tmp_path, monkeypatc
 
 
 def test_draft_layer_of_a_multimodal_checkpoint_in_fp8_blocks(tmp_path, monkeypatch):
-    """As published, the layer's projections and experts are in FP8, and its `fc` is not."""
+    """Blocks this small are expanded as they load, so the reference is exact."""
     source = tmp_path / "source"
     write_model(source, "qwen3.5-moe")
     unstack_experts(source / "model.safetensors")
     quantized, expanded = quantize_checkpoint(source, tmp_path, fp8_block(16, 16))
     as_multimodal(quantized)
     assert_drafts_like(*read_model(expanded), quantized, monkeypatch, width=1)
+
+
+def test_draft_layer_is_held_in_fp8_blocks_beside_a_plain_fc(tmp_path):
+    source = tmp_path / "source"
+    wide = dict.fromkeys(["hidden_size", "moe_intermediate_size", "shared_expert_intermediate_size"], 256)
+    write_model(source, "qwen3.5-moe", copying=True, head_dim=64, linear_value_head_dim=32, **wide)
+    unstack_experts(source / "model.safetensors")
+    quantized, _ = quantize_checkpoint(source, tmp_path, fp8_block())
+    config = configure(quantized, disable_cuda_graph=True)
+    held = load_mtp_head(config.model, load_model(config.model, torch.device("cpu"))).parameters.quantized
+    names = {name for matmul in held for matrix in matmul.matrices for name in matrix}
+    assert {"mtp.layers.0.self_attn.q_proj.weight", "mtp.layers.0.mlp.experts.5.down_proj.weight"} <= names
+    assert "mtp.fc.weight" not in names
+
+    requests = [GenerateRequest(0, list(range(20)), Sampling(13, temperature=0))]
+    found = generate(drafting(config), requests)
+    assert list(map(tokens_of, found)) == list(map(tokens_of, generate(config, requests)))
+    assert accept_length(found) > 2.5
 
 
 @pytest.mark.parametrize("kind", KINDS[:2])
@@ -149,7 +169,6 @@ def test_trained_draft_layer_of_a_recurrent_model_is_accepted(tmp_path):
     config = configure(tmp_path, chunk=16, page_size=4, cuda_graph_max_bs=8)
     found = generate(drafting(config), requests)
     assert list(map(tokens_of, found)) == list(map(tokens_of, generate(config, requests))) == [x[6:] for x in texts]
-    print("accept length:", accept_length(found))
     assert accept_length(found) > 2.5
 
 

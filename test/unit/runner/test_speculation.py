@@ -13,6 +13,7 @@ from banyan.runner.model_runner import ModelRunner
 from banyan.settings.config import SpeculationConfig, StartupError
 from banyan_kernel.slots import Setting, ancestors
 from checkpoints import EOS_ID, VOCAB_SIZE, load_reference, write_checkpoint
+from models.variants import HYBRID
 from runner.driving import configure, conversations, generate, tokens_of
 from runner.heads import LAYOUTS, draft_logits, write_head
 
@@ -137,8 +138,7 @@ def test_samples_follow_the_targets_distribution(folder, with_drafts):
     assert seen.sum() == count and torch.special.gammaincc(torch.tensor(13.0), statistic / 2) > 1e-3
 
 
-@pytest.mark.parametrize("name", LAYOUTS)
-def test_served_head_gives_the_logits_of_its_layout(folder, tmp_path, monkeypatch, name):
+def assert_head_gives_the_logits_of_its_layout(folder, tmp_path, monkeypatch, name, width):
     layout, calls, branch = LAYOUTS[name], [], banyan_kernel.branch
     tensors, target = write_head(tmp_path, layout, HIDDEN, VOCAB_SIZE), load_reference(folder)
     vocabulary = torch.arange(len(tensors.get("d2t", range(VOCAB_SIZE)))) + tensors.get("d2t", 0)
@@ -150,7 +150,7 @@ def test_served_head_gives_the_logits_of_its_layout(folder, tmp_path, monkeypatc
         branch(logits, columns, slots, beam, level)
 
     config = configure(folder, chunk=16, page_size=4, disable_cuda_graph=True)
-    runner = ModelRunner(speculating(config, layout.algorithm, tmp_path, 3, 2, 7))
+    runner = ModelRunner(speculating(config, layout.algorithm, tmp_path, 3, width, 7))
     monkeypatch.setattr(banyan_kernel, "branch", record)
     request = GenerateRequest(0, list(range(50, 91)), Sampling(16, seed=1, logit_bias=dict.fromkeys(few, 9.0)))
     [rows] = generate(config, [request], runner)
@@ -158,10 +158,22 @@ def test_served_head_gives_the_logits_of_its_layout(folder, tmp_path, monkeypatc
     assert len(calls) >= 6 and max(len(row.token_ids) for row in rows) > 1
     for level, logits, columns, [slot], settings, tokens, skips in calls:
         assert columns.tolist() == vocabulary.tolist()
-        for node, found in zip([2 * level - 1, 2 * level] if level else [0], logits.cpu()):
+        nodes = range(width * (level - 1) + 1, width * level + 1) if level else [0]
+        for node, found in zip(nodes, logits.cpu()):
             drafts = tokens[slot, [*ancestors(node, int(skips[slot, node])), node][1:]].tolist() if node else []
             expected = draft_logits(layout, tensors, target, text[: settings[slot, Setting.LENGTH] + 1], drafts)
             torch.testing.assert_close(found, expected, atol=2e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_served_head_gives_the_logits_of_its_layout(folder, tmp_path, monkeypatch, name):
+    assert_head_gives_the_logits_of_its_layout(folder, tmp_path, monkeypatch, name, width=2)
+
+
+def test_eagle3_head_drafts_chains_from_recurrent_layers(tmp_path, monkeypatch):
+    layers = {"num_hidden_layers": 7, "layer_types": HYBRID["layer_types"] * 2 + ["full_attention"]}
+    folder = write_checkpoint(tmp_path / "model", "qwen3_5_text", **HYBRID | layers, hidden_size=HIDDEN)
+    assert_head_gives_the_logits_of_its_layout(folder, tmp_path, monkeypatch, "eagle3", width=1)
 
 
 @pytest.mark.parametrize(
