@@ -16,6 +16,7 @@ from banyan.runner.loaded import LoadedModel
 from banyan.settings.command_line import config_from_settings
 from checkpoints import write_checkpoint
 from models.variants import VARIANTS
+from runner.draft_layers import write_model
 from serving import Server
 
 GIB = 1 << 30
@@ -124,6 +125,11 @@ def assert_outline_weighs_as_the_model(folder, **settings):
 @pytest.mark.parametrize("settings", [{}, {"quantization": "fp8"}, {"enable_lora": True}])
 def test_weights_are_those_that_a_real_load_holds(tmp_path, settings):
     assert_outline_weighs_as_the_model(write_checkpoint(tmp_path), **settings)
+
+
+def test_built_in_draft_layer_is_weighed(tmp_path):
+    write_model(tmp_path, "qwen3.5-moe")
+    assert_outline_weighs_as_the_model(tmp_path, speculative_algorithm="NEXTN")
 
 
 @pytest.mark.slow
