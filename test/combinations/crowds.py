@@ -1,6 +1,5 @@
 """What a seed says about the requests. They pass the real validator, and their images the real reader."""
 
-import asyncio
 import random
 from dataclasses import replace
 
@@ -18,7 +17,7 @@ from banyan.settings import compatibility
 from banyan.text.tokenizer import Tokenizer
 from checkpoints import EOS_ID
 from combinations.steady import FEW
-from vision_checkpoints import IMAGE_ID, data_url, noise
+from vision_checkpoints import IMAGE_ID, data_url, noise, with_media
 
 JOBS, RETURNS = 7, (0, 4)
 LETTERS = LLMatcher.grammar_from_regex("([I-L]{2,5}(, and then |;))+")  # it forces text, so requests jump ahead
@@ -52,7 +51,7 @@ def crowd(draw, config, capacity):
         extras = {}
         if count := ids.count(IMAGE_ID):
             media = [Media("image", (image,), "image") for image in rng.choices(IMAGES, [4, 1, 1], k=count)]
-            ids, extras["items"] = asyncio.run(reader.attach(ids, media, "", 4096, reader.allowance()))
+            ids, extras["items"] = with_media(reader, ids, media)
         elif causal and rng.random() < 0.07:
             extras["embeds"] = np.random.default_rng(len(ids)).standard_normal((len(ids), 64), np.float32).tobytes()
         if causal and not (count and capacity.crosses_to_images) and rng.random() < 0.1:

@@ -1,5 +1,6 @@
 """Tiny random checkpoints that see, written by transformers, and what its own processors make of a prompt."""
 
+import asyncio
 import base64
 import copy
 import io
@@ -109,6 +110,13 @@ def encoded(image):
 
 def data_url(image):
     return f"data:image/png;base64,{encoded(image)}"
+
+
+def with_media(reader, token_ids, media, salt=""):
+    """The prompt's ids and its multimodal items, as the real reader gives them."""
+    allowance = reader.allowance()
+    gathered = asyncio.run(reader.gather(token_ids, media, salt, allowance))
+    return asyncio.run(reader.expand(gathered, 4096, allowance))
 
 
 class Reference:

@@ -2,12 +2,12 @@
 
 import contextlib
 import io
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-from banyan.media.parts import MAX_FRAMES
+from banyan.media.parts import MAX_FRAMES, TooManyPixels
 from banyan.settings.config import MediaConfig
 
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP")
@@ -22,32 +22,62 @@ class BadMedia(Exception):
     """Its message ends a sentence that begins with the field's name."""
 
 
+def image_pixels(file: bytes, config: MediaConfig) -> int:
+    """How many `read_image` decodes, by the file's header."""
+    with _reading():
+        image = _open(file, config)
+    return image.width * image.height
+
+
+def video_pixels(files: Sequence[bytes], config: MediaConfig) -> int:
+    """How many `read_video` decodes, by the files' headers."""
+    if len(files) == 1:
+        with _reading():
+            frames = getattr(_open(files[0], config), "n_frames", 1)
+        pixels = frames * image_pixels(files[0], config)
+    else:
+        sizes = [image_pixels(file, config) for file in _picked_stills(files, config)]
+        frames = len(sizes)
+        pixels = sum(max(size, sizes[0]) for size in sizes)  # each is scaled to the first one's size
+    _check_total(frames, pixels, config)
+    return pixels
+
+
 def read_image(file: bytes, config: MediaConfig) -> Image.Image:
     """Of an animation, its first frame."""
     with _reading():
         return _rgb(_open(file, config))
 
 
-def read_video(files: Sequence[bytes], fps: float | None, config: MediaConfig) -> tuple[Iterator[Image.Image], float]:
-    """The frames that are picked, each decoded when it is asked for, and the seconds between them."""
+def read_video(
+    files: Sequence[bytes], fps: float | None, config: MediaConfig, count_growth: Callable[[int], None] = lambda _: None
+) -> tuple[Iterator[Image.Image], float]:
+    """The frames that are picked, each decoded when it is asked for, and the seconds between them.
+
+    A GIF's frame may grow its canvas. `count_growth` is told of those pixels, which `video_pixels` cannot know.
+    """
     with _reading():
         first = _open(files[0], config)
-        durations = _durations(first, config) if len(files) == 1 else []
+        durations = _durations(first, config, count_growth) if len(files) == 1 else []
     if len(durations) > 1:
         ends = np.cumsum(durations)
         count = min(max(round(ends[-1] * FRAMES_PER_SECOND), FEWEST_FRAMES), len(ends), config.max_video_frames)
         picked = np.searchsorted(ends, (np.arange(count) + 1e-6) * ends[-1] / count)
         return _animation(_open(files[0], config), picked.tolist()), float(ends[-1]) / count
+    stills = _picked_stills(files, config)
+    return _stills(stills, config), len(files) / len(stills) / (fps or FRAMES_PER_SECOND)
+
+
+def _picked_stills(files: Sequence[bytes], config: MediaConfig) -> list[bytes]:
     count = min(len(files), config.max_video_frames)
-    stills = _stills([files[index * len(files) // count] for index in range(count)], config)
-    return stills, len(files) / count / (fps or FRAMES_PER_SECOND)
+    return [files[index * len(files) // count] for index in range(count)]
 
 
 @contextlib.contextmanager
 def _reading() -> Iterator[None]:
     try:
         yield
-    except BadMedia:
+    except (BadMedia, TooManyPixels):
         raise
     except UnidentifiedImageError:
         raise BadMedia("is not a PNG, JPEG, WebP, GIF or BMP file. Send a video as its frames.") from None
@@ -83,14 +113,16 @@ def _rgb(image: Image.Image) -> Image.Image:
     return image.convert("RGB")
 
 
-def _durations(image: Image.Image, config: MediaConfig) -> list[float]:
+def _durations(image: Image.Image, config: MediaConfig, count_growth: Callable[[int], None]) -> list[float]:
     """In seconds. A frame builds on those before it, so all are decoded."""
     count, durations, pixels = getattr(image, "n_frames", 1), [], 0
+    declared = image.width * image.height
     for index in range(count):
         image.seek(index)
         _check_size(image, config)  # a GIF's frame may grow its canvas
         pixels += image.width * image.height
         _check_total(count, pixels + (count - index - 1) * image.width * image.height, config)
+        count_growth(image.width * image.height - declared)
         image.load()
         durations.append((image.info.get("duration") or DEFAULT_FRAME_MS) / 1000)
     return durations
@@ -114,10 +146,8 @@ def _animation(image: Image.Image, picked: list[int]) -> Iterator[Image.Image]:
 
 
 def _stills(files: list[bytes], config: MediaConfig) -> Iterator[Image.Image]:
-    size, pixels = None, 0
+    size = None
     for file in files:
         frame = read_image(file, config)
         size = size or frame.size
-        pixels += max(frame.width * frame.height, size[0] * size[1])
-        _check_total(len(files), pixels, config)
         yield frame.resize(size)

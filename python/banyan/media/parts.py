@@ -9,6 +9,10 @@ Kind = Literal["image", "video"]
 MAX_FRAMES = 10_000  # in one video, before any are picked
 
 
+class TooManyPixels(Exception):
+    """A request's images are too much together. Its message is a whole sentence."""
+
+
 @dataclass(frozen=True)
 class Media:
     kind: Kind

@@ -3,18 +3,19 @@
 import asyncio
 import hashlib
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from cachetools import LRUCache
 from msgspec.structs import replace
 
-from banyan.media.decoding import BadMedia, read_image, read_video
+from banyan.media.decoding import BadMedia, image_pixels, read_image, read_video, video_pixels
 from banyan.media.families import VisionFamily
 from banyan.media.layouts import Parts
-from banyan.media.parts import Media, Placeholders
+from banyan.media.parts import Media, Placeholders, TooManyPixels
 from banyan.media.settings import load_layout
 from banyan.media.sources import is_link, unpack
 from banyan.protocol.messages import MultimodalItem, Placement, RequestError
@@ -28,7 +29,9 @@ T = TypeVar("T")
 
 THREADS = min(8, os.cpu_count() or 1)
 CACHE_BYTES = 256 << 20
-MAX_PIXEL_BYTES = 1 << 30  # after scaling, over all the prompts of one request
+# Over all the prompts of one request:
+MAX_DECODED_PIXELS = 1 << 32
+MAX_PIXEL_BYTES = 1 << 30  # after scaling
 
 
 class Expanded(NamedTuple):
@@ -43,11 +46,41 @@ class Expanded(NamedTuple):
 
 
 @dataclass
+class Content:
+    """The files of an image or a video, and then what they become. All its repeats in a request share it."""
+
+    media: Media
+    key: bytes  # in the cache
+    files: list[bytes]
+    expanded: Expanded | None
+
+
+class Gathered(NamedTuple):
+    """A prompt whose files are at hand and within the limits. None has been decoded yet."""
+
+    token_ids: list[int]
+    contents: dict[int, Content]  # by the index of the placeholder, in order
+    salt: str
+
+
+@dataclass
 class Allowance:
-    """What is left to one request, over all its prompts."""
+    """What one request has used so far, over all its prompts."""
 
     fetcher: "Fetcher | None" = None
-    pixel_bytes: int = MAX_PIXEL_BYTES
+    contents: dict[Hashable, Content] = field(default_factory=dict)  # by the salt, and by what the client sent
+    decoded_pixels: int = 0
+    scaled_bytes: int = 0
+
+    def count_decoded(self, pixels: int) -> None:
+        self.decoded_pixels += pixels
+        if self.decoded_pixels > MAX_DECODED_PIXELS:
+            raise TooManyPixels(f"The request's images have more than {MAX_DECODED_PIXELS:,} pixels to decode.")
+
+    def count_scaled(self, size: int) -> None:
+        self.scaled_bytes += size
+        if self.scaled_bytes > MAX_PIXEL_BYTES:
+            raise TooManyPixels(f"Once scaled, the request's images take more than {MAX_PIXEL_BYTES:,} bytes.")
 
     async def fetch(self, link: str) -> bytes:
         if self.fetcher is None:
@@ -91,10 +124,10 @@ class MediaReader:
         remaining = {token_id: iter(given) for token_id, given in kinds.items()}
         return [next(remaining[token_id]) for token_id in token_ids if token_id in kinds]
 
-    async def attach(
-        self, token_ids: list[int], media: Sequence[Media | None], salt: str, limit: int, allowance: Allowance
-    ) -> Expanded:
-        """Replaces each placeholder, but those whose entry is None. Past `limit`, it raises TooManyTokens."""
+    async def gather(
+        self, token_ids: list[int], media: Sequence[Media | None], salt: str, allowance: Allowance
+    ) -> Gathered:
+        """Fetches the files, and counts their pixels from their headers. A placeholder whose entry is None stays."""
         placeholders = set(self._ids.values())
         places = [index for index, token_id in enumerate(token_ids) if token_id in placeholders]
         given = [(place, each) for place, each in zip(places, media) if each is not None]
@@ -103,43 +136,62 @@ class MediaReader:
         for kind, most in (self._config.limit_mm_data_per_request or {}).items():
             if beyond := [each for _, each in given if each.kind == kind][most:]:
                 raise RequestError(f"A prompt may have at most {most:,} of the type {kind}.", beyond[0].where)
+        return Gathered(token_ids, {place: await self._content(each, salt, allowance) for place, each in given}, salt)
+
+    async def expand(self, prompt: Gathered, limit: int, allowance: Allowance) -> Expanded:
+        """Replaces the placeholders. Past `limit`, it raises TooManyTokens."""
         ids: list[int] = []
         items: list[MultimodalItem] = []
         done = shift = 0
-        for place, each in given:
+        for place, content in prompt.contents.items():
             if len(ids) > limit:
                 raise TooManyTokens(limit)
-            ids += token_ids[done:place]
-            expanded, done = await self._read(each, salt, allowance), place + 1
+            ids += prompt.token_ids[done:place]
+            done = place + 1
+            expanded = await self._read(content, prompt.salt, allowance)
             items += [_moved(item, len(ids), shift) for item in expanded.items]
             ids += expanded.token_ids
             shift = items[-1].place.shift if items[-1].place else 0
-        return Expanded(ids + token_ids[done:], tuple(items))
+        return Expanded(ids + prompt.token_ids[done:], tuple(items))
 
-    async def _read(self, media: Media, salt: str, allowance: Allowance) -> Expanded:
-        try:
+    async def _content(self, media: Media, salt: str, allowance: Allowance) -> Content:
+        """A repeat or a cached image is not decoded, so its pixels do not count."""
+        sent = salt, media.kind, media.fps, media.sources
+        if sent in allowance.contents:
+            return allowance.contents[sent]
+        with _blaming(media):
             fetched = {source: await allowance.fetch(source) for source in media.sources if is_link(source)}
             files, key = await self._in_thread(_files, media, fetched, salt)
-            expanded = self._cache.get(key) or await self._in_thread(self._cut, media, files, salt)
-        except BadMedia as error:
-            raise RequestError(f"`{media.where}` {error}", media.where, code="invalid_image") from None
-        if expanded.size <= CACHE_BYTES:
-            self._cache[key] = expanded
-        allowance.pixel_bytes -= expanded.size
-        if allowance.pixel_bytes < 0:
-            message = f"Once scaled, a request's images may take {MAX_PIXEL_BYTES:,} bytes. Send fewer at a time."
-            raise RequestError(message, media.where)
-        return expanded
+            content = Content(media, key, files, self._cache.get(key))
+            if content.expanded is None:
+                allowance.count_decoded(await self._in_thread(self._pixels, content))
+        allowance.contents[sent] = content
+        return content
+
+    async def _read(self, content: Content, salt: str, allowance: Allowance) -> Expanded:
+        if content.expanded is None:
+            with _blaming(content.media):
+                content.expanded = await self._in_thread(self._cut, content, salt, allowance)
+            if content.expanded.size <= CACHE_BYTES:
+                self._cache[content.key] = content.expanded
+        allowance.count_scaled(content.expanded.size)
+        return content.expanded
 
     async def _in_thread(self, function: Callable[..., T], *arguments: Any) -> T:
         return await asyncio.wrap_future(self._threads.submit(function, *arguments))
 
-    def _cut(self, media: Media, files: list[bytes], salt: str) -> Expanded:
-        if media.kind == "video":
-            return self._write(self._layout.video(*read_video(files, media.fps, self._config)), salt)
-        if len(files) > 1:
+    def _pixels(self, content: Content) -> int:
+        if content.media.kind == "video":
+            return video_pixels(content.files, self._config)
+        if len(content.files) > 1:
             raise BadMedia("holds several files, and an image is one.")
-        return self._write(self._layout.image(read_image(files[0], self._config)), salt)
+        return image_pixels(content.files[0], self._config)
+
+    def _cut(self, content: Content, salt: str, allowance: Allowance) -> Expanded:
+        if content.media.kind == "video":
+            frames, interval = read_video(content.files, content.media.fps, self._config, allowance.count_decoded)
+            return self._write(self._layout.video(frames, interval), salt)
+        return self._write(self._layout.image(read_image(content.files[0], self._config)), salt)
 
     def _write(self, parts: Parts, salt: str) -> Expanded:
         ids: list[int] = []
@@ -156,6 +208,14 @@ class MediaReader:
             whole.update(pixels)
         digest = whole.digest()
         return Expanded(ids, tuple(replace(each, digest=b"%b%d" % (digest, i)) for i, each in enumerate(items)))
+
+
+@contextmanager
+def _blaming(media: Media) -> Iterator[None]:
+    try:
+        yield
+    except BadMedia as error:
+        raise RequestError(f"`{media.where}` {error}", media.where, code="invalid_image") from None
 
 
 def _files(media: Media, fetched: dict[str, bytes], salt: str) -> tuple[list[bytes], bytes]:

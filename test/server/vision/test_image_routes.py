@@ -1,5 +1,9 @@
 """Images and videos through every API of a real server, whose model is a tiny Qwen2.5-VL."""
 
+import struct
+import sys
+import zlib
+
 import pytest
 import transformers
 from PIL import Image
@@ -7,6 +11,7 @@ from PIL import Image
 from banyan.engine import Engine
 from banyan.protocol.messages import RequestError
 from checkpoints import BOS_ID
+from limits.costs import MB, measure
 from serving import Server
 from vision.hosts import Host
 from vision_checkpoints import IMAGE_ID, VIDEO_ID, Reference, data_url, encoded, noise, saved, write_vision_checkpoint
@@ -17,6 +22,15 @@ FRAMES = [noise(40, 24, seed) for seed in range(4)]
 IMAGE, VIDEO = "<|vision_start|><image><|vision_end|>", "<|vision_start|><video><|vision_end|>"
 GREEDY = {"temperature": 0, "ignore_eos": True, "logit_bias": {IMAGE_ID: -100, VIDEO_ID: -100}}
 NATIVE = GREEDY | {"max_new_tokens": 6}
+
+
+def header(width, height):
+    """The start of a PNG file."""
+    fields = b"IHDR" + struct.pack(">II5B", width, height, 8, 2, 0, 0, 0)
+    return b"\x89PNG\r\n\x1a\n\0\0\0\x0d" + fields + struct.pack(">II", zlib.crc32(fields), 1000) + b"IDAT"
+
+
+LARGEST_HEADER = header(8192, 8192)
 
 
 @pytest.fixture(scope="module")
@@ -191,6 +205,75 @@ def test_bad_images_get_a_400_that_names_them(server, tmp_path):
     status, reply = server.request("/generate", {"text": "<image><image>", "image_data": encoded(WIDE)})
     assert status == 400 and "2 of the placeholder <image>, for 1" in reply["error"]["message"]
     assert chat(server, image(WIDE))["usage"]["completion_tokens"] == 6
+
+
+def undecodable(count):
+    """Different images of the largest size, which end after their headers. To decode one is to fail."""
+    return [data_url(LARGEST_HEADER + b"%d" % number) for number in range(count)]
+
+
+def batch(images):
+    """A prompt for each."""
+    return {"input_ids": [[IMAGE_ID]] * len(images), "image_data": images, "sampling_params": {"max_new_tokens": 1}}
+
+
+def conversation(*content):
+    return {"messages": [{"role": "user", "content": list(content)}], "max_tokens": 1}
+
+
+def just_past():
+    past = [*undecodable(64), data_url(noise(1, 1))]
+    videos = {"input_ids": [[VIDEO_ID]] * 4 + [[IMAGE_ID]], "image_data": [None] * 4 + past[-1:]}
+    videos["video_data"] = [[past[first : first + 16]] for first in range(0, 64, 16)] + [None]
+    shared = {"input_ids": [[IMAGE_ID]] * 4096, "image_data": "A" * (524_288 + 1)}
+    return {
+        "pixels": (CHAT, conversation(*map(image, past)), "4,294,967,296 pixels"),
+        "pixels of a batch": ("/generate", batch(past), "4,294,967,296 pixels"),
+        "pixels of videos": ("/generate", videos, "4,294,967,296 pixels"),
+        "pixels of one video": (CHAT, conversation({"type": "video", "video": past[-17:]}), "1,073,741,824"),
+        "pixels of one image": (CHAT, conversation(image(header(8192, 8193))), "is 67,108,864"),
+        "sides": (CHAT, conversation(image(noise(1, 201))), "at most 200 times"),
+        "frames": (CHAT, conversation({"type": "video", "video": ["A"] * 10_001}), "1 to 10,000 frames"),
+        "images": ("/generate", batch([["A"] * 32_768, ["A"] * 32_769]), "at most 65,536 images"),
+        "characters": ("/generate", shared, "at most 2,147,483,648 characters"),
+    }
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.parametrize("name", just_past())
+def test_images_just_past_a_limit_are_refused_before_any_is_decoded(server, name):
+    path, body, words = just_past()[name]
+    cost = measure(server, path, body)
+    print(f"{name}: {cost}")
+    assert cost.status == 400 and words in cost.start.decode(), cost.start
+    assert cost.seconds < 1 and cost.memory < 100 * MB and cost.longest_gap < 0.25
+
+
+def test_repeated_and_cached_images_add_no_pixels(server):
+    def refusal(*images):
+        return server.request(CHAT, conversation(*map(image, images)))[1]["error"]["code"]
+
+    full, small = undecodable(64), noise(9, 9, 21)
+    assert refusal(*full, *full) == "invalid_image"  # so decoding has begun
+    assert refusal(*full, small) == "context_length_exceeded"
+    chat(server, image(small))
+    assert refusal(*full, small) == "invalid_image"
+
+
+def test_history_with_too_many_pixels_is_an_overflow_that_clients_recover_from(server):
+    old = undecodable(65)
+    blocks = [{"type": "image", "source": {"type": "url", "url": url}} for url in old]
+    status, reply = server.request("/v1/messages", conversation(*blocks))
+    assert status == 400 and reply["error"]["message"].startswith("prompt is too long")
+
+    history = [
+        {"role": "user", "content": [{"type": "input_image", "image_url": url} for url in old]},
+        {"role": "assistant", "content": "Seen."},
+        {"role": "user", "content": "Go on."},
+    ]
+    body = {"input": history, "max_output_tokens": 1}
+    assert server.request("/v1/responses", body)[1]["error"]["code"] == "context_length_exceeded"
+    assert server.post("/v1/responses", **body, truncation="auto")["usage"]["output_tokens"] == 1
 
 
 def test_engine_takes_pil_images_and_bytes_and_fetches_nothing_unasked(model, expected, host):

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from banyan.media.decoding import BadMedia, read_image, read_video
+from banyan.media.decoding import BadMedia, read_image, read_video, video_pixels
 from banyan.media.fetching import Fetcher
 from banyan.media.sources import unpack
 from banyan.settings.config import MediaConfig, StartupError
@@ -94,6 +94,21 @@ def test_limits_are_checked_before_any_pixel_is_decoded():
     frames = [noise(4, 4, seed) for seed in range(17)]
     with pytest.raises(BadMedia, match="has 17 frames and at least 272 pixels"):
         read_video([saved(frames[0], save_all=True, append_images=frames[1:])], None, MediaConfig(max_image_pixels=16))
+
+
+@pytest.mark.parametrize("kind", ["GIF", "WEBP", "PNG"])
+def test_every_frame_of_an_animation_counts_for_its_pixels(kind):
+    first, *rest = (noise(12, 10, seed) for seed in range(7))
+    assert video_pixels([saved(first, kind, save_all=True, append_images=rest)], CONFIG) == 7 * 12 * 10
+
+
+def test_gif_that_outgrows_its_header_has_the_difference_counted():
+    file = bytearray(saved(noise(4, 4), "GIF", save_all=True, append_images=[noise(4, 4, 1)]))
+    second_frame = file.rindex(b",\0\0\0\0\x04\0\x04\0")
+    file[second_frame + 1] = 96  # its left edge
+    growth = []
+    read_video([bytes(file)], None, CONFIG, growth.append)
+    assert (video_pixels([bytes(file)], CONFIG), sum(growth)) == (2 * 4 * 4, 96 * 4)
 
 
 @pytest.mark.parametrize("kind", ["GIF", "WEBP", "PNG"])

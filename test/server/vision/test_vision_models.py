@@ -1,6 +1,5 @@
 """Models that see, under the real reader, scheduler and runner. On a GPU, the same tests run its graphs."""
 
-import asyncio
 import functools
 import json
 from dataclasses import replace
@@ -32,6 +31,7 @@ from vision_checkpoints import (
     Reference,
     data_url,
     noise,
+    with_media,
     write_vision_checkpoint,
 )
 
@@ -78,7 +78,7 @@ class Rig:
         ids, pictures = self.tokenizer.encode(text), ()
         if media:
             ordered = self.reader.in_prompt_order(ids, media, "text")
-            ids, pictures = asyncio.run(self.reader.attach(ids, ordered, salt, 4096, self.reader.allowance()))
+            ids, pictures = with_media(self.reader, ids, ordered, salt)
         bias = {str(IMAGE_ID): -100, str(VIDEO_ID): -100} | dict(bias)  # transformers would look for their pixels
         options = {"max_tokens": 6, "extras": RequestExtras(items=pictures) if pictures else None} | options
         job = Job(ids, Options(SamplingOptions(seed=0, logit_bias=bias), cache_salt=salt, **options))
