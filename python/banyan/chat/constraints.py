@@ -9,46 +9,53 @@ from banyan.chat import schemas
 from banyan.chat.conversation import OutputFormat, Tool
 from banyan.chat.markup import Markup
 from banyan.chat.tool_grammar import ReplyRules, reply_grammar
-from banyan.grammar.checker import Checker
+from banyan.grammar.checker import Checker, SlowGrammar
 from banyan.grammar.compiler import GrammarError, check_depth, compile_format
 from banyan.grammar.keywords import variants
 from banyan.protocol.messages import RequestError
 
 _SECONDS_FOR_TOOLS = 10
+_QUICK_SECONDS_FOR_TOOLS = 1
 _NO_PARAMETERS = {"type": "object", "additionalProperties": False}
 _MAY_ADD_KEYS = ("additionalProperties", "patternProperties", "minProperties", "anyOf", "oneOf", "allOf", "$ref")
 
 
 class Constraints:
-    """Any thread may call it. Its methods block while a grammar is tried, so the server calls them as recipes."""
+    """Any thread may call it. Its methods block while a grammar is tried, so the server calls them as recipes.
+
+    With `quick`, they raise SlowGrammar instead of taking long.
+    """
 
     def __init__(self, checker: Checker, whitespace: str | None) -> None:
         self._checker = checker
         self._whitespace = whitespace
 
-    def answer(self, output_format: OutputFormat) -> str:
+    def answer(self, output_format: OutputFormat, quick: bool) -> str:
         kind, spec, param = output_format.kind, output_format.spec, output_format.param
         whitespace = self._whitespace if output_format.whitespace is None else output_format.whitespace
         try:
             for grammar in compile_format(kind, spec, whitespace, output_format.strict):
                 try:
-                    return self._checked(grammar)
+                    return self._checked(grammar, quick)
                 except GrammarError as error:
                     fault = error
             raise fault
         except GrammarError as error:
             raise RequestError(f"`{param}` cannot be enforced: {error}", param) from error
 
-    def reply(self, rules: ReplyRules, tools: Sequence[Tool], markup: Markup) -> str:
+    def reply(self, rules: ReplyRules, tools: Sequence[Tool], markup: Markup, quick: bool) -> str:
         """`tools` are those that may be called."""
 
         def attempt(rules: ReplyRules, parameters: dict[str, dict[str, Any]]) -> str:
             grammar = reply_grammar(replace(rules, tools=parameters), markup)
-            return grammar if grammar == rules.answer else self._checked(grammar)
+            return grammar if grammar == rules.answer else self._checked(grammar, quick)
 
         def enforceable(tool: Tool) -> dict[str, Any]:
             for schema in _schemas(tool):
-                if time.monotonic() > deadline:
+                elapsed = time.monotonic() - began
+                if quick and elapsed > _QUICK_SECONDS_FOR_TOOLS:
+                    raise SlowGrammar
+                if elapsed > _SECONDS_FOR_TOOLS:
                     raise GrammarError(f"they take over {_SECONDS_FOR_TOOLS} s to compile. Send fewer or simpler ones.")
                 try:
                     attempt(ReplyRules(rules.calls, required=True), {tool.name: schema})
@@ -57,7 +64,7 @@ class Constraints:
                     fault = error
             raise RequestError(f"The parameters of the tool {tool.name!r} cannot be enforced: {fault}", "tools")
 
-        deadline = time.monotonic() + _SECONDS_FOR_TOOLS
+        began = time.monotonic()
         try:
             try:
                 return attempt(rules, {tool.name: next(_schemas(tool)) for tool in tools})
@@ -66,8 +73,8 @@ class Constraints:
         except GrammarError as error:
             raise RequestError(f"The tools cannot be enforced: {error}", "tools") from error
 
-    def _checked(self, grammar: str) -> str:
-        self._checker.check(grammar)
+    def _checked(self, grammar: str, quick: bool) -> str:
+        self._checker.check(grammar, quick)
         return grammar
 
 

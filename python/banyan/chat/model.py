@@ -201,12 +201,12 @@ class ChatModel:
         )
         output_format = conversation.output_format
 
-        def build() -> str:
-            answer = self._constraints.answer(output_format) if output_format else None
-            return self._constraints.reply(replace(rules, answer=answer), tools, syntax.markup)
+        def attempt(quick: bool) -> str:
+            answer = self._constraints.answer(output_format, quick) if output_format else None
+            return self._constraints.reply(replace(rules, answer=answer), tools, syntax.markup, quick)
 
         # Formats and their markup are fixed for the model's life.
-        recipe = Recipe.of((rules, tools, output_format), build, output_format.param if output_format else "tools")
+        recipe = Recipe.of((rules, tools, output_format), attempt, output_format.param if output_format else "tools")
         return Constraint(None, closer, budget), recipe
 
 

@@ -2,9 +2,9 @@
 
 import json
 import re
+import signal
 import subprocess
 import sys
-import threading
 import weakref
 from contextlib import suppress
 from pathlib import Path
@@ -17,9 +17,14 @@ from banyan.protocol.messages import RequestError
 from banyan.text.tokenizer import Tokenizer
 
 MAX_GRAMMAR_CHARACTERS = 2 << 20
-_PROCESSES = 4
+SECONDS = 5
+QUICK_SECONDS = 0.25
 # Places in a fault are in our text, not in the user's.
 _PLACES = re.compile(r"^(?:at )?\d+\(\d+\): |^ *\d+ \| .*|^ *\^+$|<non-verbose/>", re.MULTILINE)
+
+
+class SlowGrammar(Exception):
+    """A quick attempt has run out of time. The grammar may yet be sound."""
 
 
 class _Trial:
@@ -31,8 +36,8 @@ class _Trial:
     def is_alive(self) -> bool:
         return self._process.poll() is None
 
-    def ask(self, question: Any) -> str | None:
-        """None if the process died of it."""
+    def ask(self, question: Any) -> str | int | None:
+        """A number is the signal that ended the attempt. With None, the whole process has died."""
         assert self._process.stdin and self._process.stdout
         with suppress(BrokenPipeError):
             self._process.stdin.write(json.dumps(question).encode() + b"\n")
@@ -48,24 +53,25 @@ def _end(process: subprocess.Popen[bytes]) -> None:
 
 
 class Checker:
-    """Any thread may call it. Processes start when first needed, so a server that sees no grammar has none."""
+    """Any thread may call it. A process starts when none is idle, so a server that sees no grammar has none."""
 
     def __init__(self, tokenizer: Tokenizer, vocab_size: int) -> None:
         self._tokenizer, self._vocab_size = tokenizer, vocab_size
         self._idle: LifoQueue[_Trial] = LifoQueue()
-        self._places = threading.Semaphore(_PROCESSES)
 
-    def check(self, grammar: str) -> None:
+    def check(self, grammar: str, quick: bool) -> None:
         if len(grammar) > MAX_GRAMMAR_CHARACTERS:
             raise GrammarError(
                 f"its grammar has {len(grammar):,} characters, and the limit is {MAX_GRAMMAR_CHARACTERS:,}."
             )
-        with self._places:
-            process = self._take()
-            fault = process.ask(grammar)
-            if fault is None:
-                raise GrammarError(f"it is nested too deeply, or takes over {trial.SECONDS} s to compile. Simplify it.")
+        process = self._take()
+        fault = process.ask([grammar, QUICK_SECONDS if quick else SECONDS])
+        if fault is not None:
             self._idle.put(process)
+        if quick and fault == signal.SIGPROF:
+            raise SlowGrammar
+        if not isinstance(fault, str):
+            raise GrammarError(f"it is nested too deeply, or takes over {SECONDS} s to compile. Simplify it.")
         if fault.startswith("NoExtension"):
             raise GrammarError("it allows no output.")
         if cause := " ".join(_PLACES.sub("", fault).split()) or fault:

@@ -4,6 +4,7 @@ import threading
 import pytest
 
 from banyan.grammar.builder import THREADS, GrammarBuilder, Recipe
+from banyan.grammar.checker import SlowGrammar
 from banyan.protocol.messages import RequestError
 
 
@@ -13,8 +14,10 @@ class Kitchen:
     def __init__(self):
         self.built, self.release = [], threading.Event()
 
-    def recipe(self, name, slow=False, error=None):
-        def build():
+    def recipe(self, name, slow=False, error=None, gives_up=False):
+        def build(quick):
+            if quick and gives_up:
+                raise SlowGrammar
             self.built.append(name)
             assert not slow or self.release.wait(30)
             if error:
@@ -51,6 +54,21 @@ def test_cached_grammar_waits_for_no_thread_and_a_build_that_nobody_wants_is_dro
         await asyncio.gather(*busy, builder.build(kitchen.recipe("later")))
         assert "left" not in kitchen.built
         assert await builder.build(kitchen.recipe("left")) == "left"
+
+    asyncio.run(run(Kitchen(), GrammarBuilder()))
+
+
+def test_grammars_that_outlast_their_quick_attempt_delay_only_one_another():
+    async def run(kitchen, builder):
+        names = [str(number) for number in range(4 * THREADS)]
+        slow = [asyncio.create_task(builder.build(kitchen.recipe(name, slow=True, gives_up=True))) for name in names]
+        await asyncio.sleep(0)
+        assert await builder.build(kitchen.recipe("quick")) == "quick"
+        assert not any(task.done() for task in slow)
+        kitchen.release.set()
+        assert await asyncio.gather(*slow) == names
+        assert await builder.build(kitchen.recipe("0", gives_up=True)) == "0"
+        assert sorted(kitchen.built) == sorted([*names, "quick"])
 
     asyncio.run(run(Kitchen(), GrammarBuilder()))
 
