@@ -24,6 +24,10 @@ class Replica:
         self.load, self.totals = Load(), EngineTotals()
         self.submitted = self.finished = 0  # requests. Unlike the load, these are never late.
 
+    def send(self, requests: list[GenerateRequest]) -> None:
+        for part in Submit.pack(requests):
+            self.scheduler.send(part)
+
 
 class Replicas:
     def __init__(self, folders: Sequence[Path], capacity: Capacity, config: Config) -> None:
@@ -51,7 +55,7 @@ class Replicas:
         """The choices of a prompt stay together, since they share its KV and its pixels."""
         if len(self._all) == 1:
             self._all[0].submitted += len(requests)
-            self._all[0].scheduler.send(Submit.pack(requests))
+            self._all[0].send(requests)
             return
         shares: dict[Replica, list[GenerateRequest]] = {}
         for _, (*choices,) in groupby(requests, lambda request: (id(request.token_ids), request.replica)):
@@ -59,7 +63,7 @@ class Replicas:
             replica.submitted += len(choices)
             shares.setdefault(replica, []).extend(choices)
         for replica, share in shares.items():
-            replica.scheduler.send(Submit.pack(share))
+            replica.send(share)
 
     def abort(self, ids: list[int]) -> None:
         """A replica passes over those that it does not have."""

@@ -28,6 +28,7 @@ STOP_CHARACTERS = Total(1 << 23, "characters")
 STOP_REGEX_SIZE = Total(1 << 18, "compiled instructions")
 LOGIT_BIASES = Total(1 << 20, "entries")
 BAD_WORDS = Total(1 << 18, "words")
+BAD_WORD_TOKENS = Total(1 << 22, "tokens")
 
 FEWEST_FITTED_TOKENS = 4096  # an output that has no limit of its own is never cut shorter than this for its logprobs
 
@@ -89,7 +90,8 @@ def _of_sampling(options: Options, request: GenerateRequest) -> Iterator[tuple[T
     if constraint := request.constraint:
         size = len(constraint.grammar or "") + len(constraint.allowed_tokens)
         yield GRAMMAR_BYTES, "response_format" if constraint.grammar else "allowed_token_ids", size
-    yield BAD_WORDS, "bad_words", len(options.sampling.bad_words)
+        yield BAD_WORDS, "bad_words", len(options.sampling.bad_words)
+        yield BAD_WORD_TOKENS, "bad_words", constraint.bad_word_tokens
     yield STOP_CHARACTERS, "stop", sum(map(len, request.decoding.stop))
     yield LOGIT_BIASES, "logit_bias", len(request.sampling.logit_bias)
     if patterns := request.decoding.stop_regex:

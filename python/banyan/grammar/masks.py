@@ -13,7 +13,7 @@ from llguidance import LLExecutor, LLMatcher, LLTokenizer
 from llguidance.numpy import fill_next_token_bitmask, fill_next_token_bitmask_par
 from numpy.typing import NDArray
 
-from banyan.grammar.filters import new_matcher
+from banyan.grammar.filters import Matchers
 from banyan.grammar.matcher import GrammarMatcher, failure
 from banyan.grammar.trial import LIMITS
 from banyan.protocol.messages import Constraint, Finish
@@ -40,6 +40,7 @@ class Grammars:
         self._compiler = compiler or ThreadPoolExecutor(COMPILER_THREADS, "grammar")
         self._compiled: LRUCache[str, Future[LLMatcher]] = LRUCache(CACHED_GRAMMARS)
         self._prepared: SimpleQueue[tuple[int, Constraint, frozenset[int], Future[LLMatcher] | None]] = SimpleQueue()
+        self._matchers = Matchers()
         self._mask_tokens = vocab_size  # more, once a tokenizer that is larger than the model has loaded
         self._buffer = np.empty(0, np.int32)
 
@@ -65,13 +66,13 @@ class Grammars:
         while not self._prepared.empty():
             request_id, constraint, stop_ids, compiled = self._prepared.get()
             if compiled is None:
-                yield request_id, new_matcher(constraint, stop_ids, None, None)
+                yield request_id, self._matchers.new(constraint, stop_ids, None, None)
             elif error := compiled.exception():
                 yield request_id, failure(str(error))
             else:
                 vocabulary = self._vocabulary.result()
                 self._mask_tokens = vocabulary.vocab_size
-                yield request_id, new_matcher(constraint, stop_ids, compiled.result(), vocabulary)
+                yield request_id, self._matchers.new(constraint, stop_ids, compiled.result(), vocabulary)
 
     def masks(self, matchers: list[GrammarMatcher]) -> tuple[NDArray[np.int32], list[Finish | list[int]]]:
         """A mask for each matcher, and its outcome: the request's end, or the tokens that must come next.

@@ -5,6 +5,8 @@ never blocks: what is in them is bounded by the requests that were admitted.
 """
 
 import logging
+import math
+import time
 from pathlib import Path
 from typing import Any, Literal
 
@@ -22,6 +24,8 @@ ACCEPTS: dict[Role, Any] = {
     "scheduler": Submit | Abort | Stop | ControlMessage,
     "detokenizer": TokenBatch,
 }
+
+READ_SECONDS = 0.02  # for which a child reads its inbox at a time, so that a flood of prompts stops no stream
 
 # Plain integers: arithmetic on pyzmq's enums costs more than a receive does.
 _EVENTS, _READABLE = int(zmq.EVENTS), int(zmq.POLLIN)
@@ -52,14 +56,17 @@ class Inbox:
         """Sleeps until there is a message, or for `timeout` seconds."""
         self._socket.poll(None if timeout is None else max(1, round(timeout * 1000)))
 
-    def drain(self) -> list[Any]:
-        """Every message that has arrived, oldest first."""
+    def drain(self, seconds: float = math.inf) -> list[Any]:
+        """The messages that have arrived, oldest first. Once reading has taken `seconds`, the rest stay."""
         messages = []
+        deadline = time.monotonic() + seconds
         while self._socket.get(_EVENTS) & _READABLE:  # type: ignore[operator]
             try:
-                messages.append(self._decode(self._socket.recv()))
+                messages.append(self._decode(self._socket.recv(copy=False).buffer))
             except (ValueError, RecursionError) as error:
                 logger.error("Dropped a message that is not ours: %s", error)
+            if time.monotonic() > deadline:
+                break
         return messages
 
     def close(self) -> None:
@@ -75,7 +82,7 @@ class Outbox:
         self._socket.connect(f"ipc://{folder}/{role}")
 
     def send(self, message: msgspec.Struct) -> None:
-        self._socket.send(self._encode(message))
+        self._socket.send(self._encode(message), copy=False)
 
     def close(self) -> None:
         self._socket.close()

@@ -41,7 +41,7 @@ import msgspec
 import psutil
 from setproctitle import setproctitle
 
-from banyan.process.ipc import Inbox, Outbox, Role
+from banyan.process.ipc import READ_SECONDS, Inbox, Outbox, Role
 from banyan.process.stacks import dump_stacks, offer_stacks
 from banyan.protocol.capacity import Capacity
 from banyan.settings.compatibility import check, check_ranks
@@ -117,7 +117,7 @@ class Child:
         self._lifeline.sendall(msgspec.json.encode(_Report(capacity)) + b"\n")
 
     def receive(self, timeout: float | None) -> list[Any]:
-        """All the messages that have arrived, after waiting up to `timeout` seconds for one (None: for ever).
+        """The next messages that have arrived, after waiting up to `timeout` seconds for one (None: for ever).
 
         Call it once a step, busy or not: the time between calls is what /health and the watchdog judge.
         """
@@ -125,7 +125,7 @@ class Child:
             self._clock[0] = 0.0
             self._inbox.wait(timeout)
         self._clock[0] = time.monotonic()
-        return self._inbox.drain()
+        return self._inbox.drain(READ_SECONDS)
 
 
 def _guard_parent(orders: _Orders, lifeline: socket.socket) -> None:

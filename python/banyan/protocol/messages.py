@@ -21,6 +21,7 @@ from msgspec.structs import replace
 from banyan.settings.config import LogprobsMode
 
 GENERATION_PROMPT_TOKENS = 16  # at most so many end a chat's prompt, and may be written otherwise in its next turn
+SUBMIT_TOKENS = 1 << 17  # a Submit that has this many takes no further prompt
 
 
 class RequestError(Exception):
@@ -85,6 +86,10 @@ class Constraint(Struct, frozen=True, omit_defaults=True):
     # These two hold in the reasoning too:
     allowed_tokens: bytes = b""  # a bit for each token, the lowest first. Empty if there is no filter.
     bad_words: tuple[tuple[int, ...], ...] = ()  # runs of two tokens or more that the output may not have
+
+    @property
+    def bad_word_tokens(self) -> int:
+        return sum(map(len, self.bad_words))
 
 
 class Placement(Struct, frozen=True, array_like=True):
@@ -237,18 +242,27 @@ class Submit(Struct, frozen=True, tag=True):
 
     requests: list[GenerateRequest]
     siblings: dict[int, list[Sibling]] = {}  # by the id of the one of `requests` that they follow
+    continues: bool = False  # its requests have the same client as those of the Submit before
 
     @classmethod
-    def pack(cls, requests: list[GenerateRequest]) -> Self:
+    def pack(cls, requests: list[GenerateRequest]) -> Iterator[Self]:
+        """One client's requests, in parts that are small enough for the scheduler to take between two steps."""
         submit = cls(requests[:1])
+        tokens = sum(map(_tokens_sent, requests[:1]))
         for previous, request in pairwise(requests):
             own_ids = None if request.token_ids is previous.token_ids else request.token_ids
             sibling = Sibling(request.id, request.sampling.seed, request.handoff, own_ids)
-            if sibling.after(previous) == request:
+            if own_ids is not None and tokens >= SUBMIT_TOKENS:
+                yield submit
+                submit = cls([request], continues=True)
+                tokens = _tokens_sent(request)
+            elif sibling.after(previous) == request:
                 submit.siblings.setdefault(submit.requests[-1].id, []).append(sibling)
+                tokens += len(own_ids or ())
             else:
                 submit.requests.append(request)
-        return submit
+                tokens += _tokens_sent(request)
+        yield submit
 
     def unpack(self) -> Iterator[GenerateRequest]:
         for request in self.requests:
@@ -256,6 +270,10 @@ class Submit(Struct, frozen=True, tag=True):
             for sibling in self.siblings.get(request.id, ()):
                 request = sibling.after(request)
                 yield request
+
+
+def _tokens_sent(request: GenerateRequest) -> int:
+    return len(request.token_ids) + (request.constraint.bad_word_tokens if request.constraint else 0)
 
 
 class Abort(Struct, frozen=True, tag=True):

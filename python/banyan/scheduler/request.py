@@ -34,7 +34,7 @@ class Turn(NamedTuple):
 
 @dataclass(slots=True)
 class Client:
-    """Shared by the requests that arrive in one message."""
+    """Shared by the prompts and choices of one client request."""
 
     last_due: int = 0
 

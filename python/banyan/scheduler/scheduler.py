@@ -50,6 +50,7 @@ class Scheduler:
         self._num_foreground = 0  # requests that are not background
         self._num_with_extras = 0
         self._arrivals = count()
+        self._last_client = Client()
         self._prompts = Prompts()
         self._steps = self.admissions.steps
         self._outbox: list[Tokens] = []
@@ -71,11 +72,12 @@ class Scheduler:
         """How much of a prompt the cache would supply now."""
         return self.admissions.memory.cached_tokens(self._new_request(source, arrival=0))
 
-    def add(self, sources: Iterable[GenerateRequest]) -> None:
-        """Takes the prompts and choices of one client request."""
-        client = Client()
+    def add(self, sources: Iterable[GenerateRequest], continues: bool = False) -> None:
+        """Takes the prompts and choices of one client request, or with `continues` more of the last one's."""
+        client = self._last_client if continues else Client()
         for source in sources:
             self._add(source, client)
+            self._last_client = client
 
     def _add(self, source: GenerateRequest, client: Client) -> None:
         adapter_name = source.adapter

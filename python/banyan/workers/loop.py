@@ -83,7 +83,7 @@ class Loop:
 
     def apply(self, message: Message) -> None:
         if isinstance(message, Submit):
-            self._scheduler.add(message.unpack())
+            self._scheduler.add(message.unpack(), message.continues)
         elif isinstance(message, ControlMessage) and isinstance(message.request, AsyncControlRequest):
             self._control.add(message.id, message.request)
         elif isinstance(message, ControlMessage):

@@ -25,14 +25,19 @@ def blocked(**settings):
     return simulation.submit(request(0, text(0, 8), max_tokens=500), request(1, text(1, 8))).turn(2)
 
 
+def packed(requests):
+    [submit] = Submit.pack(requests)
+    return msgspec.msgpack.encode(submit)
+
+
 def over_the_wire(requests):
-    return msgspec.msgpack.decode(msgspec.msgpack.encode(Submit.pack(requests)), type=Submit)
+    return msgspec.msgpack.decode(packed(requests), type=Submit)
 
 
 def test_choices_travel_with_one_copy_of_their_prompt_and_arrive_as_they_were():
     prompt = [7] * LENGTH
     requests = [*(request(id, prompt) for id in range(64)), request(64, prompt, max_tokens=3), request(65, [1])]
-    assert len(msgspec.msgpack.encode(Submit.pack(requests))) < 2.1 * LENGTH  # one more, for other settings
+    assert len(packed(requests)) < 2.1 * LENGTH  # one more, for other settings
     assert list(over_the_wire(requests).unpack()) == requests
 
 
@@ -40,8 +45,28 @@ def test_prompts_of_one_body_travel_with_one_copy_of_their_grammar():
     constraint = Constraint("a" * LENGTH)
     prompts = [[number] for number in range(32)]
     requests = [request(id, prompts[id // 2], constraint=constraint) for id in range(64)]
-    assert len(msgspec.msgpack.encode(Submit.pack(requests))) < 1.1 * LENGTH
+    assert len(packed(requests)) < 1.1 * LENGTH
     assert list(over_the_wire(requests).unpack()) == requests
+
+
+def test_many_long_prompts_travel_in_parts_and_queue_as_one_client():
+    prompts = [[number] * LENGTH for number in range(16)]
+    requests = [request(10 + id, prompts[id // 2]) for id in range(32)]
+    parts = list(Submit.pack(requests))
+    assert [len(list(part.unpack())) for part in parts] == [14, 14, 4]
+    assert [each for part in parts for each in part.unpack()] == requests
+
+    simulation = blocked()
+    for part in parts:
+        simulation.loop.apply(part)
+        simulation.loop.apply(Submit([]))  # as when a grammar has compiled
+    simulation.loop.apply(Submit([request(99, [99] * (LENGTH + 1000))]))
+    queue = simulation.scheduler.admissions.queue
+    order = []
+    while first := queue.first():
+        order.append(first.source.id)
+        queue.pop()
+    assert order == [1, 10, 99, *range(11, 42)]
 
 
 def test_choices_share_one_copy_of_their_prompt_in_the_scheduler(held):
