@@ -5,11 +5,15 @@ import json
 import random
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from http.client import HTTPConnection
+from urllib.parse import urlsplit
 
 import pytest
 
 from banyan.frontend.json_limits import MARKS, USUAL_SIZE
 from limits.costs import MB, measure
+from serving import wait_until
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
@@ -20,6 +24,7 @@ BASE64 = base64.b64encode(random.Random(0).randbytes(3 * MB)).decode()
 STOPS = [f"{number:x>1024}" for number in range(32)]
 BIASES = dict.fromkeys(range(320), 1)
 WORDS = [f"w{number}" for number in range(1024)]
+LONG_WORDS = [f"{number:~>128}" for number in range(1024)]
 
 
 def prompts(count, length=1):
@@ -32,6 +37,11 @@ def many(count, **fields):
 
 def native(count, params, **fields):
     return {"input_ids": prompts(count), "sampling_params": {"max_new_tokens": 1} | params} | fields
+
+
+def nested(depth):
+    """A body whose JSON is so deep."""
+    return b'{"prompt": [1], "max_tokens": 1, "unknown": ' + b"[" * (depth - 1) + b"]" * (depth - 1) + b"}"
 
 
 def processed(count):
@@ -59,6 +69,18 @@ JUST_PAST = {
     "stop patterns": (COMPLETIONS, many(262, stop_regex="a{1000}"), "262,144"),
     "biases": (COMPLETIONS, many(3277, logit_bias=BIASES), "1,048,576"),
     "bad words": (COMPLETIONS, many(257, bad_words=WORDS), "262,144"),
+    "tokens of bad words": (COMPLETIONS, many(17, bad_words=LONG_WORDS), "4,194,304"),
+    "embeddings": (GENERATE, {"input_embeds": [[0] * 64] * 2049, "sampling_params": {"n": 128}}, "16,777,216"),
+    "n": (COMPLETIONS, many(1, n=129), "from 1 to 128"),
+    "choices": (COMPLETIONS, many(241, n=17), "at most 4,096 choices, and has 4,097"),
+    "a long stop": (COMPLETIONS, many(1, stop="x" * 1025), "at most 1,024 characters"),
+    "stop ids": (COMPLETIONS, many(1, stop_token_ids=list(range(257))), "at most 256 ids"),
+    "request_id": (CHAT, HELLO | {"request_id": "x" * 1025}, "1,024"),
+    "model": (CHAT, HELLO | {"model": "x" * 1025}, "1,024"),
+    "depth": (COMPLETIONS, nested(1025), "depth"),
+    "brackets": (COMPLETIONS, {"prompt": "[" * 200_000}, "more than 200,000 opening"),
+    "colons": (COMPLETIONS, {"prompt": ":" * 400_000}, "more than 400,000 colons"),
+    "commas": (COMPLETIONS, {"prompt": "," * 2_200_001}, "more than 2,200,000 commas"),
     "parameters": (COMPLETIONS, processed(513), "33,554,432"),
     "an id in each chunk": (CHAT, HELLO | {"rid": "x" * 1025}, "1,024"),
     "a salt for each prompt": (GENERATE, native(4096, {}, cache_salt="x" * MB, extra_key="x"), "256"),
@@ -80,6 +102,31 @@ def test_request_just_past_a_limit_is_refused_quickly_and_cheaply(server, name):
     print(f"{name}: {cost}")
     assert cost.seconds < 1 and cost.memory < 100 * MB and cost.longest_gap < LONGEST_GAP
     assert cost.status == 400 and words in cost.start.decode()
+
+
+def test_json_as_deep_as_the_limit_is_read(server):
+    assert server.request(COMPLETIONS, nested(1024))[0] == 200
+
+
+def test_body_one_byte_past_its_limit_is_refused(server):
+    content = json.dumps(many(1)).encode()
+    assert server.request(COMPLETIONS, content.ljust(32 << 20))[0] == 200
+    # The refusal comes before the body is read, so the connection must be one that stays open, as the SDKs' do.
+    with closing(HTTPConnection(urlsplit(server.url).netloc, timeout=60)) as connection:
+        connection.request("POST", COMPLETIONS, content.ljust((32 << 20) + 1), {"Content-Type": "application/json"})
+        response = connection.getresponse()
+        assert response.status == 413 and b"--max-body-bytes" in response.read()
+
+
+@pytest.mark.slow
+def test_session_past_the_limit_is_refused_until_one_is_closed(server):
+    names = [str(number) for number in range(4096)]
+    for name in names:
+        server.post("/open_session", session_id=name)
+    assert server.request("/open_session", {"session_id": "more"})[0] == 429
+    for name in names:
+        server.post("/close_session", session_id=name)
+    server.post("/open_session", session_id="more")
 
 
 def test_output_without_a_limit_is_fitted_to_the_limit_on_logprobs(server):
@@ -132,6 +179,7 @@ JUST_UNDER = {
     "stop patterns": lambda share: (COMPLETIONS, many(int(261 * share), stop_regex="a{1000}", max_tokens=20)),
     "biases": lambda share: (COMPLETIONS, many(int(3276 * share), logit_bias=BIASES)),
     "bad words": lambda share: (COMPLETIONS, many(int(256 * share), bad_words=WORDS)),
+    "tokens of bad words": lambda share: (COMPLETIONS, many(int(15 * share), bad_words=LONG_WORDS)),
     "parameters": lambda share: (COMPLETIONS, processed(int(512 * share))),
 }
 FLAT_MEMORY = 100 * MB  # for a request whose reply is small
@@ -204,3 +252,21 @@ def test_clients_that_wait_for_one_slow_schema_delay_no_other(server):
             for trial in trials:
                 trial.resume()
     assert all("slow".startswith(each.result()["choices"][0]["message"]["content"]) for each in waiting)
+
+
+@pytest.mark.slow
+def test_many_different_slow_schemas_delay_no_new_grammar(server):
+    """Each would take more than its 5 s. A new grammar is built before the first of them is refused."""
+
+    def trial_seconds():
+        trials = [child for child in server.process.children() if child.cmdline()[-1].endswith("trial.py")]
+        return sum(sum(trial.cpu_times()[2:4]) for trial in trials)  # of the forks that have ended
+
+    before = trial_seconds()
+    with ThreadPoolExecutor(4) as pool:
+        slow = [pool.submit(server.request, CHAT, HELLO | {"regex": "a?" * (49_000 + i)}) for i in range(4)]
+        wait_until(lambda: trial_seconds() > before + 0.2)
+        server.post(CHAT, **HELLO, regex="new")
+        assert not any(each.done() for each in slow)
+    for status, reply in (each.result() for each in slow):
+        assert status == 400 and "over 5 s to compile" in reply["error"]["message"]
