@@ -8,6 +8,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from banyan_kernel import reference
+from banyan_kernel.weights import Foreign
 
 # Each either copies a value to the host, or gives a result whose shape depends on the values.
 READS = {"item", "tolist", "numpy", "cpu", "equal", "__bool__", "__int__", "__float__", "__index__", "__array__"}
@@ -60,6 +61,8 @@ def _unwatched(kernel):
     """Only for speed: the reference kernels are exempt anyway."""
 
     def run(*args, **kwargs):
+        if any(isinstance(arg, Foreign) for arg in args):  # torchao's tensors need their __torch_function__
+            return kernel(*args, **kwargs)
         with torch._C.DisableTorchFunction():
             return kernel(*args, **kwargs)
 

@@ -1,6 +1,6 @@
 """Runs real clients against one server, and writes what happened to a JSON file for each.
 
-    unshare -rn python -m agents.session TEMPLATE FOLDER NODE_MODULES CLIENT...
+    unshare -rn python -m coding_agents.session TEMPLATE FOLDER NODE_MODULES CLIENT...
 
 FOLDER holds the model. The clients contact their makers by default, so this runs only where there is no network.
 """

@@ -44,7 +44,7 @@ def reports_on(modules, request):
         clients = [params["client"] for params in selected if params["template"] == template]
         with tempfile.TemporaryDirectory() as folder:
             write_model(Path(folder, "model"), template, CONTEXT)
-            command = [*isolated, sys.executable, "-m", "agents.session", template, folder, modules, *clients]
+            command = [*isolated, sys.executable, "-m", "coding_agents.session", template, folder, modules, *clients]
             subprocess.run(command, env=ENVIRONMENT, check=True)
             return {client: json.loads(Path(folder, f"{client}.json").read_text()) for client in clients}
 

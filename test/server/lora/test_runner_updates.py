@@ -53,9 +53,9 @@ def test_released_memory_is_freed_and_everything_runs_again(model, retrained, or
     driver.run(ReleaseMemory(BOTH))
     assert not any(tensor.untyped_storage().nbytes() for tensor in held)
     assert not ON_GPU or reserved - torch.cuda.memory_reserved() >= held[0].nbytes
-    litter = torch.full_like(held[0], torch.nan)  # takes the old addresses
+    litter = torch.full_like(held[0], 0xFF)  # takes the old addresses, and reads as NaN
     assert driver.submit(adapter="a").run() == []
-    assert driver.run(ResumeMemory(BOTH)) == expected and litter.isnan().all()
+    assert driver.run(ResumeMemory(BOTH)) == expected and litter.eq(0xFF).all()
     assert bool(driver.runner.forward_pass.graphs._graphs) == ON_GPU
     driver.run(FromDisk(str(retrained)))
     assert driver.submit().run() == continuation(load_reference(retrained), PROMPT)

@@ -125,8 +125,8 @@ def test_new_policy_keeps_the_queue_and_a_refused_change_changes_nothing(server,
     for settings, complaint in refused:
         status, text = server.admin("/set_internal_state", server_args=settings)
         assert status == 400 and complaint in text
-    assert server.request("/server_info")[1]["schedule_policy"] == "fcfs"
-    for policy in "lpm", "fcfs":
+    assert server.request("/server_info")[1]["schedule_policy"] == "fair"
+    for policy in "lpm", "fcfs", "fair":
         assert server.admin("/set_internal_state", server_args={"schedule_policy": policy})[0] == 200
     server.admin("/continue_generation")
     assert [call.result(30)["output_ids"] for call in calls] == [continuation(reference, [i, 2]) for i in range(3)]

@@ -22,12 +22,15 @@ LOG_LINE = re.compile(r'\{"id": "r(\d+)".*?"status": (\d+)')
 BEHAVIOURS = {"whole": 30, "stream": 30, "invalid": 15, "leave": 15, "half-sent": 4, "stall": 6}
 FAULTS = [
     {"temperature": -1},
-    {"max_tokens": POOL},
     {"n": 10**6},
     {"stop": ["x"] * 99},
     {"regex": "(ab"},
     {"seed": "x"},
 ]
+OVERFLOWS = {
+    COMPLETIONS: {"max_tokens": POOL},
+    "/v1/chat/completions": {"messages": [{"role": "user", "content": "a b " * POOL}]},  # its max_tokens is lowered
+}
 EXTRAS = [{}, {}, {}, {"n": 3}, {"stop": ["e", " a"]}, {"regex": "[a-z]{3,9}"}, {"presence_penalty": 1, "top_k": 5}]
 FLAGS = f"""--device cpu --max-total-tokens {POOL} --page-size 4 --max-running-requests 32 --chunked-prefill-size 256
 --enable-priority-scheduling --max-queued-requests 44 --log-requests"""
@@ -57,7 +60,7 @@ def draw(number):
             {"prompt": prompt, "n": 8, "max_tokens": 150, "ignore_eos": True, "stream": False},
         )
     if behaviour == "invalid":
-        body |= rng.choice(FAULTS)
+        body |= rng.choice([*FAULTS, OVERFLOWS[path]])
     elif behaviour == "leave":
         body |= {"max_tokens": 500, "ignore_eos": True}
     elif behaviour == "stall":

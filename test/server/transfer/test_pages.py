@@ -70,12 +70,15 @@ def test_evicted_prefixes_return_beside_running_requests_and_change_no_output(tm
 
 
 def assert_prefixes_return(config, runner):
+    in_order = replace(config.scheduler, schedule_policy="fcfs")  # or a twin would go before its prefix is evicted
+    config = replace(config, scheduler=in_order)
     draw = random.Random(0)
-    prompts = [draw.choices(range(VOCAB_SIZE), k=100) for _ in range(5)]
-    requests = [GenerateRequest(i, prompts[i % 5] + [i], Sampling(2 + 4 * (i % 3), seed=i)) for i in range(10)]
+    prompts = [draw.choices(range(VOCAB_SIZE), k=100) for _ in range(8)]
+    # The last three push the first five out of the pool, before eviction has learned that prompts return.
+    requests = [GenerateRequest(i, prompts[i % 8] + [i], Sampling(2 + 4 * (i % 3), seed=i)) for i in range(13)]
     plain = replace(config, transfer=TransferConfig(), parallel=ParallelConfig())
     expected = generate(plain, requests, turns=[[Submit(requests)]])
     assert not any(own[0].opening.cached_tokens for own in expected), "nothing was evicted"
     found = generate(config, requests, runner, turns=[[Submit(requests)]])
     assert list(map(tokens_of, found)) == list(map(tokens_of, expected))
-    assert [own[0].opening.cached_tokens for own in found] == [0] * 5 + [96] * 5
+    assert [own[0].opening.cached_tokens for own in found] == [0] * 8 + [96] * 5

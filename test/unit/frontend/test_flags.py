@@ -178,7 +178,7 @@ def test_help_is_grouped_and_leaves_out_the_peers_flags(capsys):
     with pytest.raises(SystemExit):
         main(["serve", "--help"])
     text = capsys.readouterr().out
-    assert text.index("Batching and the prefix cache:") < text.index("--schedule-policy fcfs|lpm")
+    assert text.index("Batching and the prefix cache:") < text.index("--schedule-policy fair|fcfs|lpm")
     assert "--trust-remote-code" not in text
 
 
