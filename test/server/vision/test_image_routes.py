@@ -249,6 +249,23 @@ def test_images_just_past_a_limit_are_refused_before_any_is_decoded(server, name
     assert cost.seconds < 1 and cost.memory < 100 * MB and cost.longest_gap < 0.25
 
 
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_scaled_pixels_just_past_their_limit_are_refused(tmp_path):
+    side = 512
+    model = write_vision_checkpoint(tmp_path, "qwen2.5-vl")
+    config = transformers.AutoConfig.from_pretrained(model)
+    config.text_config.max_position_embeddings = 8192
+    config.save_pretrained(model)
+    scaling = "--mm-process-config", f'{{"max_pixels": {side * side}}}'
+    with Server(model, "--device", "cpu", "--max-total-tokens", 8192, *scaling) as server:
+        count = (1 << 30) // (3 * side * side) + 1
+        body = batch([None] * count) | {"image_data": data_url(Image.new("RGB", (side, side)))}
+        cost = measure(server, "/generate", body)
+    assert cost.status == 400 and "more than 1,073,741,824 bytes" in cost.start.decode(), cost.start
+    assert cost.seconds < 1 and cost.memory < 100 * MB and cost.longest_gap < 0.25, cost
+
+
 def test_repeated_and_cached_images_add_no_pixels(server):
     def refusal(*images):
         return server.request(CHAT, conversation(*map(image, images)))[1]["error"]["code"]
