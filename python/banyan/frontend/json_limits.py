@@ -2,6 +2,7 @@
 
 # Each mark begins a value. Those in strings count too, since telling them apart would take a parser.
 MARKS = {"opening braces and brackets": (b"{[", 200_000), "colons": (b":", 400_000), "commas": (b",", 2_200_000)}
+MAX_STRINGS = 800_000  # keys included. A string costs more to parse than a number.
 USUAL_SIZE = 32 << 20  # the limits grow with a longer text, which only a raised --max-body-bytes lets in
 
 _OTHERS = bytes(byte for byte in range(256) if all(byte not in marks for marks, _ in MARKS.values()))
@@ -9,9 +10,22 @@ _OTHERS = bytes(byte for byte in range(256) if all(byte not in marks for marks, 
 
 def excess(text: str | bytes) -> str | None:
     """What the text has too much of, to follow "It has"."""
-    found = (text.encode(errors="replace") if isinstance(text, str) else text).translate(None, _OTHERS)
+    encoded = text.encode(errors="replace") if isinstance(text, str) else text
+    found = encoded.translate(None, _OTHERS)
     for name, (marks, usual) in MARKS.items():
-        limit = max(usual, usual * len(text) // USUAL_SIZE)
+        limit = _scaled(usual, len(text))
         if len(found) > limit and sum(map(found.count, marks)) > limit:
             return f"more than {limit:,} {name}"
+    limit = _scaled(MAX_STRINGS, len(text))
+    if encoded.count(b'"') > 2 * limit and _count_strings(encoded) > limit:
+        return f"more than {limit:,} strings"
     return None
+
+
+def _scaled(usual: int, size: int) -> int:
+    return max(usual, usual * size // USUAL_SIZE)
+
+
+def _count_strings(text: bytes) -> int:
+    unambiguous = text.replace(rb"\\", b"__")  # now every backslash starts an escape
+    return (unambiguous.count(b'"') - unambiguous.count(rb"\"")) // 2

@@ -133,6 +133,7 @@ def test_limits_on_values_grow_only_beyond_the_usual_size_of_a_body():
     assert excess(b"," * 2_200_000) is None
     assert excess((b"," * 2_200_001).ljust(32 << 20)) == "more than 2,200,000 commas"
     assert excess((b"," * 4_400_000).ljust(64 << 20)) is None
+    assert excess(b'"' + rb"\"" * 2_000_000 + b'"') is None  # quotes in a text are no strings
     assert excess(b"," * (64 << 20)) == "more than 4,400,000 commas"
 
 

@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 
 import pytest
 
-from banyan.frontend.json_limits import MARKS, USUAL_SIZE
+from banyan.frontend.json_limits import MARKS, MAX_STRINGS, USUAL_SIZE
 from limits.costs import MB, measure
 from serving import wait_until
 
@@ -80,6 +80,7 @@ JUST_PAST = {
     "depth": (COMPLETIONS, nested(1025), "depth"),
     "brackets": (COMPLETIONS, {"prompt": "[" * 200_000}, "more than 200,000 opening"),
     "colons": (COMPLETIONS, {"prompt": ":" * 400_000}, "more than 400,000 colons"),
+    "strings": (COMPLETIONS, {"prompt": ["\\"] * 800_000}, "more than 800,000 strings"),
     "commas": (COMPLETIONS, {"prompt": "," * 2_200_001}, "more than 2,200,000 commas"),
     "parameters": (COMPLETIONS, processed(513), "33,554,432"),
     "an id in each chunk": (CHAT, HELLO | {"rid": "x" * 1025}, "1,024"),
@@ -201,20 +202,22 @@ def test_just_under_a_limit_costs_grow_no_faster_than_the_reply(server, name):
 def large_bodies():
     """Each has as many values of one kind as the limits on JSON allow."""
     containers, keys, values = (limit - 100 for _, limit in MARKS.values())
+    strings = MAX_STRINGS - 100
     schema = {"enum": [1] * values}
     return {
         "base64": (CHAT, HELLO | {"unknown": "QUJD" * (USUAL_SIZE // 4 - 100)}),
         "text": (COMPLETIONS, {"prompt": "the tide " * (USUAL_SIZE // 9 - 100)}),
         "emoji": (COMPLETIONS, {"prompt": "🧭" * (USUAL_SIZE // 12 - 100)}),
         "token ids": (COMPLETIONS, {"prompt": [299] * values}),
-        "strings": (COMPLETIONS, {"prompt": ["ab"] * values}),
+        "strings": (COMPLETIONS, {"prompt": ["ab"] * strings}),
+        "strings and numbers": (COMPLETIONS, {"prompt": ["ab"] * strings + [299] * (values - strings)}),
         "parts": (CHAT, HELLO | {"messages": [{"role": "user", "content": [{"text": "a"}] * containers}]}),
         "blocks": ("/v1/messages", HELLO | {"system": [{"type": "text", "text": "a"}] * (containers - 100)}),
         "items": ("/v1/responses", {"input": [{"role": "user", "content": "a"}] * 49_000}),
         "keys": (CHAT, HELLO | {"logit_bias": dict.fromkeys(range(keys), 1)}),
         "a schema": (CHAT, HELLO | {"json_schema": schema}),
         "a tool": (CHAT, HELLO | {"tools": [{"type": "function", "function": {"name": "f", "parameters": schema}}]}),
-        "images": (GENERATE, {"text": "a", "image_data": ["a"] * values}),
+        "images": (GENERATE, {"text": "a", "image_data": ["a"] * strings}),
     }
 
 
@@ -229,7 +232,7 @@ def test_message_of_many_parts_pauses_nobody(server):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("index", range(12))
+@pytest.mark.parametrize("index", range(13))
 def test_large_body_pauses_nobody(server, index):
     name, request = list(large_bodies().items())[index]
     assert_body_pauses_nobody(server, name, *request)
