@@ -94,21 +94,31 @@ class Returns:
         if self.now - self._estimated_at <= count // 16:
             return
         self._estimated_at = self.now
+        hazard = self._hazard(count)
+
+        # Row i follows pages that are in range i now, through the ranges from there on.
+        is_ahead = np.triu(np.ones((len(AGES), len(AGES))))
+        staying_away = np.where(is_ahead, 1 - hazard, 1)
+        away_at_start = is_ahead * staying_away.cumprod(axis=1) / staying_away
+        range_widths = np.diff(AGES, append=2 * AGES[-1])
+
+        # Column j has the expected totals if those pages are kept to the end of range j.
+        hits = (away_at_start * hazard).cumsum(axis=1)
+        time_kept = (away_at_start * range_widths).cumsum(axis=1)
+        hit_density = hits / np.maximum(time_kept, 1)
+        self._worth = hit_density.max(axis=1).tolist()
+        self._chance = hits[:, -1].tolist()
+
+    def _hazard(self, count: int) -> np.ndarray:
+        """For each range of ages, the share of the requests that reached it and were continued within it."""
         returned_after = self._returned_after[:count]
         has_returned = returned_after != NOT_YET
         ages = np.where(has_returned, returned_after, self.now - self._ended_at[:count])
         ranges = AGES.searchsorted(ages, side="right") - 1
-        reached = np.bincount(ranges, minlength=len(AGES))[::-1].cumsum()[::-1]
-        hazard = np.bincount(ranges[has_returned], minlength=len(AGES)) / (reached + 1)
-
-        # Row i follows pages that are in range i now, through the ranges from there on.
-        is_ahead = np.triu(np.ones((len(AGES), len(AGES))))
-        staying = np.where(is_ahead, 1 - hazard, 1)
-        still_away = is_ahead * staying.cumprod(axis=1) / staying
-        hits = (still_away * hazard).cumsum(axis=1)
-        time_kept = (still_away * np.diff(AGES, append=2 * AGES[-1])).cumsum(axis=1)
-        self._worth = (hits / np.maximum(time_kept, 1)).max(axis=1).tolist()
-        self._chance = hits[:, -1].tolist()
+        num_in_range = np.bincount(ranges, minlength=len(AGES))
+        num_reached = num_in_range[::-1].cumsum()[::-1]
+        num_returned = np.bincount(ranges[has_returned], minlength=len(AGES))
+        return num_returned / (num_reached + 1)  # one more keeps the hazard under 1, and avoids dividing by 0
 
 
 def _block_hash(namespace: str, key_of: KeyOf, end: int) -> int:

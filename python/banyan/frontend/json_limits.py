@@ -1,5 +1,7 @@
 """How much one JSON text may hold. Parsing holds the GIL, and its time goes with the values far more than the bytes."""
 
+from banyan.frontend.surrogates import mask_escaped_backslashes
+
 # Each mark begins a value. Those in strings count too, since telling them apart would take a parser.
 MARKS = {"opening braces and brackets": (b"{[", 200_000), "colons": (b":", 400_000), "commas": (b",", 2_200_000)}
 MAX_STRINGS = 800_000  # keys included. A string costs more to parse than a number.
@@ -27,5 +29,5 @@ def _scaled(usual: int, size: int) -> int:
 
 
 def _count_strings(text: bytes) -> int:
-    unambiguous = text.replace(rb"\\", b"__")  # now every backslash starts an escape
+    unambiguous = mask_escaped_backslashes(text)
     return (unambiguous.count(b'"') - unambiguous.count(rb"\"")) // 2

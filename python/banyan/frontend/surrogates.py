@@ -14,11 +14,16 @@ _SEARCHED_BYTES = 1 << 20  # at a time, since a search holds the GIL
 _PAIR_BYTES = len(rb"\ud83d\ude00")
 
 
+def mask_escaped_backslashes(json_text: bytes) -> bytes:
+    """A text of the same length, in which every backslash starts an escape."""
+    return json_text.replace(rb"\\", b"__")
+
+
 def replace_lone_surrogates(json_text: bytes) -> bytes:
     """The JSON with U+FFFD for each escape of a lone surrogate."""
     if not _ANY_SURROGATE.search(json_text):
         return json_text
-    unambiguous = json_text.replace(rb"\\", b"__")  # now every backslash starts an escape, and none has moved
+    unambiguous = mask_escaped_backslashes(json_text)
     repaired = bytearray(json_text)
     for start in range(0, len(json_text), _SEARCHED_BYTES):
         stop = start + _SEARCHED_BYTES

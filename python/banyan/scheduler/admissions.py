@@ -102,22 +102,29 @@ class Admissions:
         """
         queue = self.queue
         tree = self.memory.cache.tree
-        is_new = request.cached_tokens is None
-        could_evict = cdiv(request.length, self.memory.page_size) > tree.free_pages
-        if not (is_new and could_evict and isinstance(queue, FairQueue) and queue.may_be_passed(request)):
+        has_run_before = request.cached_tokens is not None
+        fits_uncached = cdiv(request.length, self.memory.page_size) <= tree.free_pages
+        if has_run_before or fits_uncached:
             return "admit"
+        if not isinstance(queue, FairQueue) or not queue.may_be_passed(request):
+            return "admit"
+
         resume_len = max(self.memory.cached_tokens(request), self.transfers.available_len(request))
         new_pages = cdiv(request.length - resume_len, self.memory.page_size)
-        if 2 * resume_len >= request.length or new_pages <= tree.free_pages:
+        is_mostly_cached = 2 * resume_len >= request.length
+        if is_mostly_cached or new_pages <= tree.free_pages:
             return "admit"
+
         evicts_warm = not tree.fits_over_cold(new_pages)
         if (evicts_warm or queue.has_cached_waiting()) and queue.postpone(request):
             return "postponed"
         if not evicts_warm or not self.batch.allocations:
             return "admit"
+
         if request.first_held_step is None:
             request.first_held_step = self.totals.steps
-        return "wait" if self.totals.steps - request.first_held_step < MOST_HELD_STEPS else "admit"
+        held_steps = self.totals.steps - request.first_held_step
+        return "wait" if held_steps < MOST_HELD_STEPS else "admit"
 
     def allocate(self, request: Request) -> Allocation | None:
         return self.memory.allocate(request, self.transfers.available_len(request))
