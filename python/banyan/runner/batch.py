@@ -23,9 +23,12 @@ class Shape(NamedTuple):
     tokens: int
     work: tuple[WorkSize, ...] = ()  # of each work list
     adapted: bool = False  # whether it runs adapters
+    long_rows: bool = False  # whether recurrent layers launch their kernels for prompts
 
     def holds(self, other: "Shape") -> bool:
         if self.tokens < other.tokens or self.adapted != other.adapted:
+            return False
+        if other.long_rows and not self.long_rows:
             return False
         return all(ours >= theirs for sizes in zip(self.work, other.work) for ours, theirs in zip(*sizes))
 

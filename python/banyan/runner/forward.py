@@ -18,6 +18,12 @@ from banyan.runner.slots import SlotTable
 from banyan.runner.step import Launch, Step
 from banyan_kernel import Residual
 from banyan_kernel.attention.worklist import WorkSize
+from banyan_kernel.state_rows import SHORT_ROW
+
+# A recurrent layer has several kernels for prompts, which cost a decoding step time even when they find no work. So
+# graphs of up to DECODE_TOKENS leave them out. A small step with a prompt is padded to a multiple of PROMPT_PADDING.
+DECODE_TOKENS = 256
+PROMPT_PADDING = 64
 
 
 @dataclass
@@ -41,7 +47,7 @@ class ForwardPass:
         """What to capture, cheapest first. Adapters have graphs of their own, so other steps pay nothing for them."""
         shapes = []
         for tokens in token_counts:
-            for shape in self.buffer.usual_shapes(tokens, min(tokens, self.limits.rows)):
+            for shape in self._usual_shapes(tokens):
                 shapes.append(shape)
                 if self.has_adapters:
                     shapes.append(shape._replace(adapted=True))
@@ -81,19 +87,32 @@ class ForwardPass:
         self.graphs.run(captured)
         return captured.tokens, None
 
+    def _usual_shapes(self, tokens: int) -> list[Shape]:
+        shapes = self.buffer.usual_shapes(tokens, min(tokens, self.limits.rows))
+        if not self.groups.states or tokens <= SHORT_ROW:
+            return shapes
+        with_prompts = [shape._replace(long_rows=True) for shape in shapes]
+        if tokens > DECODE_TOKENS:
+            return with_prompts
+        is_largest = tokens in (self.limits.captured_tokens, self.limits.tokens)
+        if is_largest or tokens % PROMPT_PADDING == 0:
+            return [*shapes, with_prompts[-1]]
+        return shapes
+
     def _needed_shape(self, step: Step) -> Shape:
-        shape = self.buffer.shape_of(step.rows, step.schedules)._replace(adapted=step.adapted)
+        shape = self.buffer.shape_of(step.rows, step.schedules)
+        shape = shape._replace(adapted=step.adapted, long_rows=step.long_rows)
         if not self.limits.captures_prefill and shape.tokens > step.rows.logits:
             step.eager = True
         if self.parallel.peers.size == 1:
             return shape
         # Ranks that have other rows launch the same shape, in a graph or not.
         sizes = [number for size in shape.work for number in size]
-        eager, tokens, *sizes = self.parallel.hosts.most([step.eager, shape.tokens, *sizes])
+        eager, long_rows, tokens, *sizes = self.parallel.hosts.most([step.eager, shape.long_rows, shape.tokens, *sizes])
         step.eager = bool(eager)
         fields = len(WorkSize._fields)
         work = [WorkSize(*sizes[first : first + fields]) for first in range(0, len(sizes), fields)]
-        return Shape(tokens, tuple(work))
+        return Shape(tokens, tuple(work), long_rows=bool(long_rows))
 
     def _prepare_padding(self, token_counts: list[int]) -> None:
         for group in self.groups.attention:

@@ -33,6 +33,7 @@ class Step:
     eager: bool = False  # it has inputs or outputs that no graph holds
     keeps_stream: bool = False  # the final states of all its tokens are wanted
     adapted: bool = False  # some row has a LoRA adapter
+    long_rows: bool = False  # some row is so long that recurrent layers run it in chunks
     commits: bool = False  # some cache group has work to do after sampling
     graph_tokens: int | None = None  # set once it is known that a graph of this size runs it
 

@@ -70,6 +70,24 @@ def test_half_precision_is_nearly_transformers_and_decodes_in_graphs(folders, na
     assert all(captured for needed, captured in fits if needed.tokens <= 12)
 
 
+def test_recurrent_layers_launch_their_kernels_for_prompts_only_in_steps_that_have_one(folders, monkeypatch):
+    fits, fit = [], Graphs.fit
+    monkeypatch.setattr(Graphs, "fit", lambda *both: fits.append((both[1], fit(*both))) or fits[-1][1])
+    config = configure(folders["states"], cuda_graph_max_bs=100)
+    config = replace(config, scheduler=replace(config.scheduler, max_running_requests=24))
+    draw = random.Random(0)
+    lengths = [3] * 20 + [16, 17, 70]
+    requests = [
+        GenerateRequest(i, draw.choices(range(VOCAB_SIZE), k=length), Sampling(26 - i, temperature=0))
+        for i, length in enumerate(lengths)
+    ]
+    outputs = generate(config, requests)
+    assert worst_regret(oracle(folders["states"]), requests, outputs) < 1e-4
+    steps = [(needed, captured) for needed, captured in fits if needed.work]
+    assert [captured.tokens for needed, captured in steps if captured.long_rows] == [64, 100]
+    assert any(needed.tokens > 16 and not captured.long_rows for needed, captured in steps)
+
+
 def test_rows_within_their_window_read_a_shared_prefix_once(folders, monkeypatch):
     spans, find = [], Planner._spans
     monkeypatch.setattr(Planner, "_spans", lambda *given: spans.append(find(*given)) or spans[-1])

@@ -49,9 +49,8 @@ class CacheGroups:
         for group in layout.cross:
             self.all.append(CrossAttentionGroup(self._layers(group), self.variant(group), slots, buffer, limits))
         rerun = model.commit if limits.draft_nodes > 1 else None
-        for group in layout.states:
-            if group.held:
-                self.all.append(StateGroup(group, pool, slots, buffer, limits, rerun))
+        self.states = [StateGroup(group, pool, slots, buffer, limits, rerun) for group in layout.states if group.held]
+        self.all += self.states
 
     def variant(self, group: GroupLayout) -> AttentionVariant:
         layout = self.pool.layout

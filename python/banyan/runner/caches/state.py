@@ -18,7 +18,7 @@ from banyan.runner.step import Launch, Step
 from banyan_kernel import plan_state_rows
 from banyan_kernel.attention.worklist import Ints
 from banyan_kernel.slots import Setting
-from banyan_kernel.state_rows import ROUTE_COLUMNS, SEGMENTS, Route, StateRows
+from banyan_kernel.state_rows import ROUTE_COLUMNS, SEGMENTS, SHORT_ROW, Route, StateRows
 from banyan_kernel.states import NO_STATE, PagedState
 
 assert SEGMENTS == MAX_CHECKPOINTS_PER_STEP + 1
@@ -73,6 +73,7 @@ class StateGroup:
                 self._route(state_row, int(rows.slots[row]), routes[row], deferred[row])
 
         step.sections[self._routes] = routes.ravel()
+        step.long_rows = bool(rows.counts.max() > SHORT_ROW)
         if deferred.any():
             step.sections[self._deferred] = deferred.ravel()
             step.commits = True
@@ -81,7 +82,8 @@ class StateGroup:
         inputs = launch.inputs
         num_tokens = launch.shape.tokens
         routes = inputs.sections[self._routes].view(-1, ROUTE_COLUMNS)[:num_tokens]
-        rows = plan_state_rows(routes, num_tokens)
+        max_row_tokens = num_tokens if launch.shape.long_rows else SHORT_ROW
+        rows = plan_state_rows(routes, num_tokens, max_row_tokens)
         kept_tokens = inputs.logit_tokens[:num_tokens] if self.commits else None
         return self._caches(rows, kept_tokens, num_tokens)
 
