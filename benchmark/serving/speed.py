@@ -1,5 +1,11 @@
 #!/usr/bin/env python3
-"""Runs the yardstick on Banyan, prints the figures beside the peers' as a table, and draws the README's chart."""
+"""Runs the yardstick on Banyan, and prints its figures beside the peers' as a table for docs/performance.md.
+
+python benchmark/serving/speed.py qwen-27b qwen-35b gpt-oss --only single,agents,coding --no-check
+python benchmark/serving/speed.py llama-8b qwen-0.6b --runs 3
+
+Flags that this script does not know go to the yardstick.
+"""
 
 import argparse
 import json
@@ -10,17 +16,19 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-BENCHMARK = Path(__file__).parents[1]
-SERVER = f"{sys.executable} -m server --model-path {{model}} --port {{port}} --context-length 32768"
-WORKLOADS = ["agents", "single", "chat", "offline", "long"]
-COLOURS = {"Banyan": "#1a7f4b", "vLLM": "#8a94a6", "SGLang": "#c3c9d4"}
+YARDSTICK = Path(__file__).parents[1] / "yardstick"
+SERVER = f"{sys.executable} -m server --model-path {{model}} --port {{port}}"
+LONGEST_CONTEXT = 65536
+SHORTER_CONTEXTS = {"qwen-0.6b": 32768, "qwen-moe": 32768, "tiny": 32768}
 
-Figures = dict[str, dict[str, dict[str, float]]]  # by engine, workload and name
+Figures = dict[str, float]  # of one workload, by name
 
 
-def measure(shape: str) -> dict[str, Any]:
+def measure(shape: str, yardstick_flags: list[str]) -> dict[str, Any]:
+    server = f"{SERVER} --context-length {SHORTER_CONTEXTS.get(shape, LONGEST_CONTEXT)}"
     with tempfile.NamedTemporaryFile("r") as file:
-        subprocess.run([sys.executable, BENCHMARK / "yardstick/run.py", shape, SERVER, "--json", file.name], check=True)
+        command = [sys.executable, YARDSTICK / "run.py", shape, server, "--json", file.name, *yardstick_flags]
+        subprocess.run(command, check=True)
         return json.load(file)
 
 
@@ -32,61 +40,49 @@ def medians(runs: list[Any]) -> Any:
     return {key: medians([run[key] for run in runs if key in run]) for key in keys}
 
 
-def speeds(figures: Figures, workload: str) -> dict[str, float]:
-    return {engine: next(iter(figures[engine][workload].values())) for engine in COLOURS}
+def speed(figures: Figures) -> float:
+    return figures.get("output_tok_s") or figures["prompt_tok_s"]
 
 
-def table(results: dict[str, Figures]) -> str:
-    lines = ["| Model | Workload | Banyan | vLLM | SGLang | Against the better | Regret |", "|---" * 7 + "|"]
-    for shape, figures in results.items():
-        for workload in WORKLOADS:
-            ours, *theirs = speeds(figures, workload).values()
-            regret = figures["Banyan"][workload].get("regret")
-            cells = [shape, workload, *(f"{speed:,.0f}" for speed in (ours, *theirs)), f"{ours / max(theirs):.2f}x"]
-            lines.append(f"| {' | '.join(cells)} | {'' if regret is None else f'{regret:.3f}'} |")
-    return "\n".join(lines)
+def cells(ours: Figures, peers: dict[str, Figures]) -> dict[str, str]:
+    """One workload's row, by heading."""
+    row = {"Banyan": f"{speed(ours):,.0f}"}
+    if "share_of_limit" in ours:
+        row["Of the limit"] = f"{ours['share_of_limit']:.0%}"
+    for peer, theirs in peers.items():
+        row[peer] = f"{speed(theirs):,.0f}"
+    if peers:
+        row["Ratio"] = f"{speed(ours) / max(map(speed, peers.values())):.2f}x"
+    if "gap_p50_ms" in ours:
+        row["First token, ms: median; p99"] = f"{ours['ttft_p50_ms']:,.0f}; {ours['ttft_p99_ms']:,.0f}"
+        row["Gap, ms: median; p99"] = f"{ours['gap_p50_ms']:.1f}; {ours['gap_p99_ms']:.1f}"
+    if "regret" in ours:
+        row["Regret"] = f"{ours['regret']:.3f}"
+    return row
 
 
-def draw(results: dict[str, Figures], path: Path) -> None:
-    from matplotlib import pyplot
-
-    figure, panels = pyplot.subplots(1, len(results), figsize=(5.2 * len(results), 3.6), squeeze=False)
-    for panel, (shape, figures) in zip(panels[0], results.items()):
-        for row, workload in enumerate(WORKLOADS):
-            found = speeds(figures, workload)
-            best = max(found["vLLM"], found["SGLang"])
-            for offset, (engine, speed) in zip((-0.27, 0, 0.27), found.items()):
-                bars = panel.barh(
-                    row + offset, speed / best, 0.25, color=COLOURS[engine], label=None if row else engine
-                )
-                label = f"{speed:,.0f}" + (f"  ({speed / best:.2f}x)" if engine == "Banyan" else "")
-                panel.bar_label(bars, [label], padding=3, fontsize=8, weight="bold" if engine == "Banyan" else "normal")
-        panel.set(title=f"{shape}: tokens per second", yticks=range(len(WORKLOADS)), yticklabels=WORKLOADS, xticks=[])
-        panel.invert_yaxis()
-        panel.margins(x=0.3)
-        panel.tick_params(left=False)
-        panel.spines[["top", "right", "bottom"]].set_visible(False)
-    panel.legend(loc="lower right", frameon=False)
-    figure.tight_layout()
-    figure.savefig(path, dpi=130)
+def table(results: dict[str, dict[str, Figures]]) -> str:
+    all_peers = json.loads((YARDSTICK / "peers.json").read_text())
+    rows = []
+    for case, workloads in results.items():
+        for workload, ours in workloads.items():
+            if workload == "start":
+                continue
+            peers = {peer: theirs[workload] for peer, theirs in all_peers.get(case, {}).items() if workload in theirs}
+            rows.append({"Model": case, "Workload": workload} | cells(ours, peers))
+    headings = list(dict.fromkeys(heading for row in rows for heading in row))
+    lines = [headings, ["---"] * len(headings)]
+    lines += [[row.get(heading, "-") for heading in headings] for row in rows]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--shapes", default="llama-8b,qwen-0.6b", help="comma-separated")
-    parser.add_argument("--runs", type=int, default=3, help="of each shape; the figures are their medians")
-    parser.add_argument("--figures", type=Path, nargs="+", help="skip the runs, and read the yardstick's --json files")
-    parser.add_argument("--chart", type=Path, default=BENCHMARK.parent / "docs/speed.png")
-    args = parser.parse_args()
-    runs = (
-        [json.loads(path.read_text()) for path in args.figures]
-        if args.figures
-        else [measure(shape) for shape in args.shapes.split(",") * args.runs]
-    )
-    peers = json.loads((BENCHMARK / "yardstick/peers.json").read_text())
-    results = {shape: {"Banyan": ours} | peers[shape] for shape, ours in medians(runs).items()}
-    print(table(results))
-    draw(results, args.chart)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("shapes", nargs="+")
+    parser.add_argument("--runs", type=int, default=1, help="of each shape; the figures are their medians")
+    args, yardstick_flags = parser.parse_known_args()
+    runs = [measure(shape, yardstick_flags) for shape in args.shapes * args.runs]
+    print(table(medians(runs)))
 
 
 if __name__ == "__main__":
