@@ -22,19 +22,20 @@ class Mixture:
     experts: Experts
     logit_deltas: Tensor | None
     lora_terms: Sequence[Terms | None]
+    to_latent: Callable[[Tensor], Tensor] | None
 
 
 class Mixed(NamedTuple):
     normed: Tensor
     routes: Routes  # among the experts that this rank holds
-    parts: Tensor  # [picks of a token, tokens, hidden]: each pick's weighted output
+    parts: Tensor  # [picks of a token, tokens, the experts' outputs]: each pick's weighted output
 
 
 class ExpertsBackend(NamedTuple):
     name: str
     supports: Callable[[InputRows, Router, Experts], bool]
     run: Callable[[Mixture], Mixed]
-    takes_lora: bool = False
+    is_portable: bool = False  # only such a one takes adapters and latent experts
 
 
 def _route(mixture: Mixture) -> tuple[Tensor, Routes]:
@@ -64,20 +65,21 @@ def _run_tiled(mixture: Mixture) -> Mixed:
 
 def _run_portable(mixture: Mixture) -> Mixed:
     normed, routes = _route(mixture)
-    return Mixed(normed, routes, kernels_for(normed).run_experts(normed, routes, mixture.experts, mixture.lora_terms))
+    x = mixture.to_latent(normed) if mixture.to_latent else normed
+    return Mixed(normed, routes, kernels_for(x).run_experts(x, routes, mixture.experts, mixture.lora_terms))
 
 
 # The first that supports a mixture runs it.
 BACKENDS = [
     ExpertsBackend("route_few and tiled_matmul", _supports_few, _run_few),
     ExpertsBackend("tiled_matmul", tiled_experts.supports, _run_tiled),
-    ExpertsBackend("Triton", lambda rows, router, experts: rows.device.type == "cuda", _run_portable, takes_lora=True),
-    ExpertsBackend("torch", lambda rows, router, experts: True, _run_portable, takes_lora=True),
+    ExpertsBackend("Triton", lambda rows, router, experts: rows.device.type == "cuda", _run_portable, is_portable=True),
+    ExpertsBackend("torch", lambda rows, router, experts: True, _run_portable, is_portable=True),
 ]
 
 
-def choose_backend(rows: InputRows, router: Router, experts: Experts, has_lora: bool = False) -> ExpertsBackend:
-    able = (backend for backend in BACKENDS if backend.takes_lora or not has_lora)
+def choose_backend(rows: InputRows, router: Router, experts: Experts, portable: bool = False) -> ExpertsBackend:
+    able = (backend for backend in BACKENDS if backend.is_portable or not portable)
     return next(backend for backend in able if backend.supports(rows, router, experts))
 
 
@@ -92,15 +94,17 @@ def mix_experts(
     experts: Experts,
     logit_deltas: Tensor | None = None,
     lora_terms: Sequence[Terms | None] = (None, None),
+    to_latent: Callable[[Tensor], Tensor] | None = None,
 ) -> Mixed:
     """Routes each token, and runs its experts. The stream's `pending` is added into its `total` on the way.
 
     The router's logits gain `logit_deltas` [tokens, experts], and each of the two matmuls its entry of `lora_terms`.
+    Latent experts read `to_latent` of the normed stream, which the router reads as it is.
     """
     assert x.bias is None, "routing folds in an RMS norm only"
     has_lora = logit_deltas is not None or any(lora_terms)
-    backend = choose_backend(InputRows.of(x), router, experts, has_lora)
-    mixed = backend.run(Mixture(x, router, experts, logit_deltas, lora_terms))
+    backend = choose_backend(InputRows.of(x), router, experts, portable=has_lora or to_latent is not None)
+    mixed = backend.run(Mixture(x, router, experts, logit_deltas, lora_terms, to_latent))
     x.stream.pending = None
     if experts.among is not None:
         mixed.parts.masked_fill_(mixed.routes.chosen.T[..., None] == experts.held, 0)

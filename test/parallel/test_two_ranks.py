@@ -43,6 +43,7 @@ WITH_MORE_TO_CUT = [
     "llama, groups of 4, tied",
     "mixtral, window",
     "nemotron-h, dense, biases",
+    "nemotron-h",
     "minimax m2, one KV head",
     "deepseek v2, plain queries",
     "deepseek v3, halves turn, biases",
@@ -78,6 +79,7 @@ SEQUENCES = {"tp_size": 2, "enable_sp_layernorm": True}
 SHARED_KV = "gemma 4, shared KV, per-layer embeddings"
 WAYS = {
     "mamba, experts without a gate": ("nemotron-h", EXPERTS),
+    "latent experts": ("nemotron-h, latent experts", EXPERTS),
     "mamba, in stages": ("nemotron-h", {"pp_size": 2}),
     "experts beside an MLP": ("gemma 4, experts", EXPERTS),
     "experts beside an MLP, in two batches": ("gemma 4, experts", OVERLAPPED),

@@ -25,7 +25,7 @@ UNSUPPORTED = (
     "use_dora", "lora_bias", "modules_to_save", "trainable_token_indices", "layer_replication",
     "alora_invocation_tokens", "use_qalora", "arrow_config", "use_bdlora",
 )  # fmt: skip
-STACKS = "gate_up_proj", "down_proj"  # the experts' parameters, in the order that PEFT wraps them
+STACKS = "gate_up_proj", "up_proj", "down_proj"  # the experts' parameters, in the order that PEFT wraps them
 CHANGES_THE_BASE = re.compile("pissa|olora|corda|loftq|lora_ga", re.IGNORECASE)
 _WEIGHT = re.compile(r"(?:base_model\.model\.)?(.+?)(?:\.base_layer)?\.weight")
 _FACTOR = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_(?:embedding_)?([AB])(?:\.default)?(?:\.weight)?")

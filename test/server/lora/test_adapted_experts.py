@@ -21,6 +21,8 @@ from weights.writers import quantize_checkpoint
 
 GATE_UP, DOWN = "mlp.experts.gate_up_proj", "mlp.experts.down_proj"
 STACKS = {"target_modules": [], "target_parameters": [GATE_UP, DOWN]}
+UNGATED_STACKS = ["experts.up_proj", "experts.down_proj"]
+LATENT = ["fc1_latent_proj", "fc2_latent_proj"]
 PIECES = "gate_proj", "up_proj", "down_proj"
 
 
@@ -99,6 +101,7 @@ def test_half_precision_in_graphs(tmp_path):
         ("gemma 4, experts", {"target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}),
         ("gemma 4, shared KV, per-layer embeddings", {"exclude_modules": ["per_layer_model_projection"]}),
         ("nemotron-h, dense, biases", {"target_modules": ["in_proj", "q_proj", "up_proj"]}),
+        ("nemotron-h, latent experts", {"target_modules": LATENT, "target_parameters": UNGATED_STACKS}),
         ("deepseek v3", {"target_modules": [*PIECES, "gate"]}),
         ("qwen2-moe-shared-like-routed", STACKS),
         ("qwen2-moe-shared-like-routed", {"target_modules": ["shared_expert_gate"]}),

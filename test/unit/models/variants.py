@@ -38,6 +38,7 @@ MINISTRAL3 = rope("yarn", factor=32.0, original_max_position_embeddings=16, llam
 MINIMAX = {"num_local_experts": 6, "num_experts_per_tok": 3} | rope("default", partial_rotary_factor=0.5)
 MAMBA = {"mamba_num_heads": 8, "mamba_head_dim": 16, "n_groups": 2, "ssm_state_size": 16, "chunk_size": 16}
 NEMOTRON_MOE = MAMBA | GLM | {"moe_shared_expert_intermediate_size": 48, "routed_scaling_factor": 1.5}
+NEMOTRON_LATENT = NEMOTRON_MOE | {"hybrid_override_pattern": "ME*E", "moe_latent_size": 32}
 VARIANTS = {
     "llama": ("llama", rope("default")),
     "llama, groups of 1, biases": ("llama", {"num_key_value_heads": 4, "attention_bias": True, "mlp_bias": True}),
@@ -98,6 +99,7 @@ VARIANTS = {
     "minimax m2": ("minimax_m2", MINIMAX),
     "nemotron-h, dense, biases": ("nemotron_h", MAMBA | {"hybrid_override_pattern": "M-*M", "use_bias": True}),
     "nemotron-h": ("nemotron_h", NEMOTRON_MOE | {"hybrid_override_pattern": "M*EME"}),
+    "nemotron-h, latent experts": ("nemotron_h", NEMOTRON_LATENT),
     "gpt-oss": ("gpt_oss", GPT_OSS),
     "gemma 2, no caps": ("gemma2", GEMMA | {"attn_logit_softcapping": None, "final_logit_softcapping": None}),
     "gemma 2, tight caps": ("gemma2", GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 5.0}),

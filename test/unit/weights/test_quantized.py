@@ -16,7 +16,7 @@ from banyan.weights.quant.eight_bit import require_fp8, to_fnuz
 from banyan_kernel.weights import Foreign, Fp8, Int4
 from checkpoints import write_checkpoint
 from models.test_models import assert_matches_transformers, edit_weights, load, logits_of
-from models.variants import DEEPSEEK, EXPERTS, GEMMA4_MOE
+from models.variants import DEEPSEEK, EXPERTS, GEMMA4_MOE, NEMOTRON_LATENT
 from weights.writers import (
     awq,
     bitsandbytes,
@@ -32,6 +32,8 @@ from weights.writers import (
 WIDE = {"hidden_size": 192, "intermediate_size": 256, "num_hidden_layers": 1, "head_dim": 32}
 SPARSE = WIDE | EXPERTS | {"moe_intermediate_size": 128}
 ONE_FULL_LAYER = {"layer_types": ["full_attention"]}
+LATENT_EXPERTS = {"hybrid_override_pattern": "*E", "hidden_size": 192, "head_dim": 32, "moe_latent_size": 128}
+LATENT_EXPERTS |= {"moe_intermediate_size": 128, "moe_shared_expert_intermediate_size": 128}
 MODELS = {
     "llama": ("llama", WIDE | {"attention_bias": True}),
     "fused": ("phi3", WIDE | {"pad_token_id": None}),
@@ -39,13 +41,14 @@ MODELS = {
     "stacked": ("qwen3_moe", SPARSE | {"original_format": False}),
     "gemma4": ("gemma4_text", GEMMA4_MOE | WIDE | ONE_FULL_LAYER | {"moe_intermediate_size": 128}),
     "latent": ("deepseek_v3", DEEPSEEK | {"hidden_size": 192, "kv_lora_rank": 160, "v_head_dim": 16}),
+    "latent-experts": ("nemotron_h", NEMOTRON_LATENT | LATENT_EXPERTS),
 }
 FLOAT8, INT4 = {"type": "float", "num_bits": 8}, {"type": "int", "num_bits": 4}
 TOKENS, STATIC = FLOAT8 | {"strategy": "token", "dynamic": True}, FLOAT8 | {"strategy": "tensor"}
 GROUPS = INT4 | {"strategy": "group", "group_size": 64}
 FORMATS = {  # a writer, what holds its weights, and the models to try
     "fp8": (fp8_tensor(static=False), Fp8, "llama"),
-    "fp8, static": (fp8_tensor(static=True), Fp8, "llama fused experts"),
+    "fp8, static": (fp8_tensor(static=True), Fp8, "llama fused experts latent-experts"),
     "fp8, blocks": (fp8_block(), Fp8, "llama fused experts stacked latent gemma4"),
     "fp8, small blocks": (fp8_block(32, 32), torch.Tensor, "llama"),
     "compressed fp8, static": (compressed(STATIC, STATIC), Fp8, "llama"),
@@ -58,7 +61,7 @@ FORMATS = {  # a writer, what holds its weights, and the models to try
     "compressed int4, zeros": (compressed(GROUPS | {"symmetric": False}), Int4, "fused"),
     "compressed int4, rows": (compressed(INT4 | {"strategy": "channel"}), Int4, "llama"),
     "compressed int4, act-order": (compressed_act_order(64), Int4, "llama"),
-    "gptq": (gptq(128), Int4, "llama fused experts latent"),
+    "gptq": (gptq(128), Int4, "llama fused experts latent latent-experts"),
     "gptq, act-order": (gptq(64, act_order=True), Int4, "llama experts"),
     "gptq v2, rows": (gptq(-1, version="gptq_v2"), Int4, "llama"),
     "gptq, small groups": (gptq(16), torch.Tensor, "llama"),
@@ -112,6 +115,8 @@ def test_logits_are_those_of_the_expanded_weights(name, kind, folders):
     assert type(model.layers[0][0].mixer.output.weight) is held
     if kind in ("experts", "stacked"):
         assert type(model.layers[0][1].mixer.experts.down.weight) is (torch.Tensor if held is Foreign else held)
+    if kind == "latent-experts":
+        assert type(model.layers[1][0].mixer.experts.down.weight) is held
     as_served = logits_of(model)
     assert_matches_transformers(keep_inputs_exact(model), expanded, 2e-4)
     rounding = (as_served - logits_of(model)).abs().median()

@@ -34,6 +34,7 @@ class MoeSpec(MixerSpec):
     mxfp4: bool = False
     router_norm: bool = False  # the router's input has a norm weight of its own
     expert_scales: bool = False  # each expert's output has a learned factor
+    latent_size: int | None = None  # the routed experts work on a projection of this width, and not on the stream
 
     def build(self, site: MixerSite) -> Mixer:
         moe = Moe(self, site.hidden_size, site.name, site.parameters)
@@ -70,14 +71,20 @@ class Moe:
         self.gate = parameters.linear({f"{name}.gate": spec.experts}, hidden_size, spec.router_bias)
         self.router = _build_router(spec, self.gate, f"{name}.gate", parameters)
 
+        # Each rank holds both projections whole. The way back is linear, so it may take a rank's partial sum.
+        self._to_latent = self._from_latent = None
+        if spec.latent_size:
+            self._to_latent = parameters.linear({f"{name}.fc1_latent_proj": spec.latent_size}, hidden_size)
+            self._from_latent = parameters.linear({f"{name}.fc2_latent_proj": hidden_size}, spec.latent_size)
+
         own, width = sharding.experts(parameters.parallel, spec.experts, spec.expert.width)
         build = partial(_build_stack, spec, f"{name}.experts", parameters, own)
-        hidden = Shard.of(hidden_size)
+        inputs = Shard.of(spec.latent_size or hidden_size)
         if spec.expert.gated:
-            gate_up, gate_up_matmul = build("gate_up_proj", {"gate_proj": width, "up_proj": width}, hidden)
+            gate_up, gate_up_matmul = build("gate_up_proj", {"gate_proj": width, "up_proj": width}, inputs)
         else:
-            gate_up, gate_up_matmul = build("up_proj", {"up_proj": width}, hidden)
-        down, down_matmul = build("down_proj", {"down_proj": hidden_size}, width)
+            gate_up, gate_up_matmul = build("up_proj", {"up_proj": width}, inputs)
+        down, down_matmul = build("down_proj", {"down_proj": inputs.size}, width)
         among = None if own.size == spec.experts else (own.start, spec.experts)
         self.experts = Experts(gate_up, down, spec.activation, among)
         self._matmuls = [gate_up_matmul, down_matmul]
@@ -100,7 +107,9 @@ class Moe:
     def _take_in_shared_expert(self) -> tuple[Router, Experts] | None:
         """The mixture in which the shared expert is every token's last pick, and so takes no launches of its own."""
         shared, experts = self.shared, self.experts
-        if shared is None or experts.among or shared.spec.bias or shared.spec.activation != experts.activation:
+        if shared is None or experts.among or self._to_latent:
+            return None
+        if shared.spec.bias or shared.spec.activation != experts.activation:
             return None
         gate_up = experts.gate_up.with_shared(shared.gate_up.weight)
         down = experts.down.with_shared(shared.down.weight)
@@ -135,7 +144,11 @@ class Moe:
             normed = norm(x if router.norm_weight is None else replace(x, weight=router.norm_weight))
             logit_deltas = normed.new_zeros(len(normed), len(router.weight))
             self.gate.lora_delta(normed, logit_deltas)
-        return mix_experts(x, router, experts, logit_deltas, [matmul.lora_delta for matmul in self._matmuls])
+        lora_terms = [matmul.lora_delta for matmul in self._matmuls]
+        mixed = mix_experts(x, router, experts, logit_deltas, lora_terms, self._to_latent)
+        if self._from_latent is None:
+            return mixed
+        return mixed._replace(parts=self._from_latent(mixed.parts.sum(0))[None])
 
 
 def _build_router(spec: MoeSpec, gate: Linear, module: str, parameters: Parameters) -> Router:

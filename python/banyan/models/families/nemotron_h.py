@@ -37,7 +37,7 @@ class _NemotronKeys(msgspec.Struct, frozen=True):
     mamba_hidden_act: Literal["silu"] = "silu"
     mlp_hidden_act: Literal["relu2"] = "relu2"
     time_step_limit: list[Any] | None = None
-    moe_latent_size: int | None = None
+    moe_latent_size: Count | None = None
 
     def __post_init__(self) -> None:
         if unknown := set(self.layers_block_type or self.hybrid_override_pattern) - BLOCK_TYPES.keys():
@@ -48,8 +48,6 @@ class _NemotronKeys(msgspec.Struct, frozen=True):
             raise ValueError(f"mamba_num_heads must be a multiple of n_groups ({self.n_groups})")
         if self.time_step_limit not in UNLIMITED_TIME_STEPS:
             raise ValueError("time_step_limit is set, and only unlimited time steps are supported")
-        if self.moe_latent_size:
-            raise ValueError("moe_latent_size is set, and latent experts are not supported")
 
     @property
     def block_types(self) -> list[str]:
@@ -81,7 +79,7 @@ class NemotronHFamily(DecoderFamily):
             case "mamba":
                 mixer = _mamba(keys.own)
             case "moe":
-                mixer = self.moe(keys)
+                mixer = replace(self.moe(keys), latent_size=keys.own.moe_latent_size)
             case _:
                 mixer = self.mlp(keys)
         return (BlockSpec("mixer", mixer, "norm"),)
