@@ -22,7 +22,8 @@ from banyan.frontend.tokenizer_manager import TokenizerManager
 from banyan.frontend.validator import MAX_COUNTED_TOKENS, MAX_SALT_CHARACTERS, Validator, check_size
 from banyan.grammar.builder import GrammarBuilder
 from banyan.hub.checkpoint import locate, read_json, read_model_config
-from banyan.media.families import find_vision
+from banyan.media.choice import load_vision
+from banyan.media.families import VisionFamily, find_vision
 from banyan.media.parts import Media
 from banyan.process.launch import Processes
 from banyan.process.threads import in_daemon_thread
@@ -76,12 +77,17 @@ class Service:
             model = read_model_config(config.model)
             tokenizer = Tokenizer.load(config.model)
             vocab_size = (model.get("text_config") or model).get("vocab_size") or tokenizer.backend.get_vocab_size()
-            media = _load_media(config, model, tokenizer)
-            chat_model = ChatModel(config.chat, tokenizer, vocab_size, media.placeholders if media else None)
+            vision = load_vision(config, lambda family: _open_media(family, config, tokenizer))
+            chat_model = ChatModel(config.chat, tokenizer, vocab_size)
             encoder = PromptEncoder(tokenizer)
             generation = read_json(locate(config.model.model_path, config.model) / "generation_config.json")
             capacity = processes.wait_ready()
             logger.info("The model runs on %s.", "the CPU" if capacity.device == "cpu" else capacity.device)
+            media = vision.loaded
+            if reason := capacity.why_text_only or vision.why_text_only:
+                logger.warning("The model reads no images. %s", reason)
+                media = None
+            chat_model.placeholders = media.placeholders if media else None
             if chat_model.findings and capacity.pooling is None:
                 chat_model.findings.log()
             validator = validator_for(capacity)(config.chat, capacity, tokenizer.eos_token_ids, generation)
@@ -225,12 +231,11 @@ class Service:
 
     def _lacks_bos(self, prompt: ChatPrompt) -> bool:
         """A text model's template writes its own. LLaVA's leaves it to the tokenizer."""
-        return self.media is not None and not prompt.text.startswith(self.tokenizer.settings.get("bos_token") or "")
+        bos_token = self.tokenizer.settings.get("bos_token") or ""
+        return find_vision(self.model_config) is not None and not prompt.text.startswith(bos_token)
 
 
-def _load_media(config: Config, model: dict[str, Any], tokenizer: Tokenizer) -> "MediaReader | None":
-    if (family := find_vision(model)) is None or config.model.skip_tokenizer_init:
-        return None
+def _open_media(family: VisionFamily, config: Config, tokenizer: Tokenizer) -> "MediaReader":
     from banyan.media.reader import MediaReader  # PIL and transformers
 
     return MediaReader(family, config, tokenizer)

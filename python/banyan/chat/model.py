@@ -57,7 +57,7 @@ class ChatModel:
         self, config: ChatConfig, tokenizer: Tokenizer, vocab_size: int, placeholders: Placeholders | None = None
     ) -> None:
         self._tokenizer = tokenizer
-        self._placeholders = placeholders
+        self.placeholders = placeholders  # None for a model that reads only text
         self._default_variables = config.default_chat_template_kwargs or {}
         if reserved := sorted(OWN_VARIABLES & self._default_variables.keys()):
             raise StartupError(f"--default-chat-template-kwargs cannot set `{reserved[0]}`.")
@@ -165,10 +165,10 @@ class ChatModel:
     def _attach_media(self, conversation: Conversation) -> tuple[Conversation, Attachments | None]:
         if not media_of(conversation.messages):
             return conversation, None
-        if self._placeholders is None:
+        if self.placeholders is None:
             messages = without_media(conversation.messages, conversation.continue_final_message)
             return replace(conversation, messages=messages), None
-        return conversation, Attachments(self._placeholders)
+        return conversation, Attachments(self.placeholders)
 
     def _constraint(
         self, conversation: Conversation, tools: list[Tool], syntax: Syntax

@@ -46,6 +46,8 @@ def report(config: Config, options: CheckOptions) -> Iterator[Line]:
         weight_bytes = [count_weight_bytes(config.model, keys, device)]
         yield "Path", "fallback, on transformers' code. A trial at the start may still refuse it, and sizes its KV."
     yield "Tool calls", _call_format(config)
+    if ranks and ranks[0].loaded.why_text_only:
+        yield "Images", f"none. {ranks[0].loaded.why_text_only}"
     yield "Weights", _describe_weights(config, weight_bytes, ranks)
     if device.type == "cpu":
         yield "Device", "the CPU, whose memory is not judged"

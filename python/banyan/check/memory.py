@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from banyan.distributed.groups import Group, ParallelContext
-from banyan.hub.checkpoint import locate
+from banyan.media.choice import has_processor
 from banyan.process.memory import GIB, MemoryStatus
 from banyan.protocol.sizes import cdiv
 from banyan.runner.caches.layout import CacheLayout
@@ -33,8 +33,7 @@ class RankMemory:
     def of(cls, config: Config, stage: int, device: torch.device) -> "RankMemory | None":
         """None for a model on transformers' code."""
         parallel = _first_rank_of(stage, config.parallel)
-        folder = locate(config.model.model_path, config.model)
-        loaded = outline(config, parallel, device, with_tower=any(folder.glob("*processor_config.json")))
+        loaded = outline(config, parallel, device, with_tower=has_processor(config))
         if loaded is None:
             return None
         limits = loaded.limits

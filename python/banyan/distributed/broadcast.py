@@ -122,6 +122,8 @@ def _least(ours: Any, theirs: Any) -> Any:
         return type(ours)(*map(_least, msgspec.structs.astuple(ours), msgspec.structs.astuple(theirs)))
     if isinstance(ours, tuple):
         return tuple(map(_least, ours, theirs))
+    if isinstance(ours, str):  # such as the reason why one rank has no vision tower
+        return ours or theirs
     return min(ours, theirs) if type(ours) is int else ours
 
 

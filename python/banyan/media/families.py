@@ -19,6 +19,7 @@ class VisionFamily:
     tower: str  # matches the start of a name, with the tower's own start as its first group
     decoder: str | None = None  # the text model's architecture, if its type is none of transformers' causal models
     crosses: bool = False  # the text attends across to an item's vectors, which then replace no tokens
+    optional: bool = False  # where its tower or its processor cannot be used, the text model is served alone
 
 
 IDEFICS3 = VisionFamily(Tiles, "text_model", r"^model\.text_model\.", r"^model\.(vision_model\.|connector\.)")

@@ -9,6 +9,7 @@ import transformers
 from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
 from banyan.hub.checkpoint import locate, read_model_config
+from banyan.media.choice import BadMediaFlag
 from banyan.media.families import VisionFamily
 from banyan.media.layouts import Layout
 from banyan.settings.config import Config, StartupError
@@ -41,7 +42,7 @@ def load_layout(family: VisionFamily, config: Config) -> Layout:
     try:
         processor = load_processor(locate(config.model.model_path, config.model), settings.model_type, **overrides)
         if unknown := sorted(overrides.keys() - processor.valid_kwargs.__annotations__.keys()):
-            raise StartupError(f"--mm-process-config has {unknown[0]!r}, which this model's image processor lacks.")
+            raise BadMediaFlag(f"--mm-process-config has {unknown[0]!r}, which this model's image processor lacks.")
         return family.layout(settings, processor)
-    except (OSError, ValueError, TypeError, AttributeError) as error:
+    except (OSError, ValueError, TypeError, AttributeError, KeyError, ImportError) as error:
         raise StartupError(f"The model's image processor cannot be used: {error}") from error

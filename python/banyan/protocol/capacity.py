@@ -92,6 +92,7 @@ class Capacity(Struct, frozen=True):
     weight_bound: bool = False  # whether reading the weights takes most of a decode step
     pooling: Pooling | None = None
     encoder_decoder: EncoderDecoder | None = None
+    why_text_only: str = ""  # if the checkpoint is of a family that sees, and its tower is left out
     crosses_to_images: bool = False  # an image is one token, and the vectors of its grid become encoder KV
     groups: tuple[GroupCapacity, ...] = ()  # those beside full attention, which is group 0
     extra_pages: int = 0  # in the pool beyond `num_pages`, so that the longest request finds its windows and states

@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 
 from banyan.distributed.groups import ParallelContext
+from banyan.media.choice import load_vision
+from banyan.media.families import VisionFamily
 from banyan.models.compiled import compile_model
 from banyan.models.interface import Model
 from banyan.models.load import open_model
@@ -33,7 +35,9 @@ class LoadedModel:
     draft_head: DraftHead | None
     draft_trees: list[TreeShape]  # empty without speculation
     vision: VisionEncoder | None
-    weight_bound: bool  # as in Capacity
+    # As in Capacity:
+    why_text_only: str
+    weight_bound: bool
 
     @classmethod
     def load(
@@ -60,10 +64,12 @@ class LoadedModel:
         draft_head = None
         if compatibility.DRAFT_HEAD.is_flagged(config):
             draft_head = load_head(config, model)
-        vision = VisionEncoder.open(config, model, limits.tokens, storage) if with_tower else None
-        if vision:
-            compatibility.check(config, compatibility.IMAGES)
-        return cls(model, limits, draft_head, trees, vision, weight_bound)
+
+        def open_tower(family: VisionFamily) -> VisionEncoder | None:
+            return VisionEncoder.open(family, config, model, limits.tokens, storage) if with_tower else None
+
+        vision = load_vision(config, open_tower)
+        return cls(model, limits, draft_head, trees, vision.loaded, vision.why_text_only, weight_bound)
 
     def weights(self) -> list[Tensor]:
         """Those whose memory can be released."""

@@ -169,6 +169,7 @@ class ModelRunner:
             weight_bound=loaded.weight_bound,
             pooling=loaded.model.pooling.about if loaded.model.pooling else None,
             encoder_decoder=encoder.about if encoder else None,
+            why_text_only=loaded.why_text_only,
             crosses_to_images=encoder is not None and encoder.about is None,
             groups=size.groups,
             extra_pages=size.extra_pages,

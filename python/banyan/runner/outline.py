@@ -10,7 +10,6 @@ import torch
 
 from banyan.distributed.groups import ParallelContext
 from banyan.hub.checkpoint import locate, read_json, read_model_config
-from banyan.media.families import find_vision
 from banyan.models.load import runs_natively
 from banyan.process.memory import GIB
 from banyan.runner.loaded import LoadedModel
@@ -37,8 +36,6 @@ def outline(config: Config, parallel: ParallelContext, device: torch.device, wit
         check_config(config.model, keys)
         compatibility.check(config, compatibility.FALLBACK, compatibility.NO_DRAFT_LAYER)
         return None
-    if find_vision(keys):
-        compatibility.check(config, compatibility.IMAGES)
     runner = replace(config.runner, enable_torch_compile=False)
     weightless = replace(config, model=_without_files(config.model, device), runner=runner)
     return LoadedModel.load(weightless, parallel, device, storage=META, with_tower=with_tower)

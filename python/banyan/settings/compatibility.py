@@ -81,7 +81,7 @@ LIMITS: list[Conflict] = [
     (REPLICAS, NODES, "Start a server for each replica, behind a router."),
     (PIPELINE, SPECULATION, "The earlier stages would not know which drafts were accepted. Use --tp-size."),
     (PIPELINE, DP_ATTENTION, "Raise --tp-size instead."),
-    (DP_ATTENTION, IMAGES, "Use --tp-size alone."),
+    (DP_ATTENTION, IMAGES, "For images, use --tp-size alone. For text, --language-model-only leaves them out."),
     (DP_ATTENTION, LORA, "Use --tp-size alone."),
     (SEQUENCE_PARALLEL, DRAFT_HEAD, "The head reads layers of which a rank has only some tokens. NGRAM can draft."),
     (TRANSFORMERS, POOLING, "It serves only models that generate."),
@@ -150,6 +150,8 @@ written by `python -m banyan.settings.compatibility > docs/compatibility.md`.
 Three kinds of refusal depend on more than a pair. The numbers of ranks must divide the model's heads, experts and
 layers. A checkpoint that is quantized takes no flag for another method. And a call that replaces the weights gets an
 error under `--attn-dp-size` or on transformers' code, while the server goes on.
+
+One pair need not stop start-up: with `--attn-dp-size`, the newer models that see [serve text](images.md#text-only).
 
 ## Flags that contradict each other
 

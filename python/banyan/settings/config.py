@@ -408,6 +408,7 @@ class MediaConfig:
     mm_process_config: dict[str, Any] | None = flag(
         None, 'Laid over preprocessor_config.json, such as `{"max_pixels": 1000000}`.', "--mm-processor-kwargs"
     )
+    language_model_only: bool = flag(False, "Serve the text model alone, and leave the vision tower out.")
 
     def __post_init__(self) -> None:
         for kind, most in (self.limit_mm_data_per_request or {}).items():

@@ -172,7 +172,7 @@ PEER_FLAGS = (
         "log-level-http show-time-cost",
         "--log-level, --log-requests and --decode-log-interval decide what is logged.",
     ),
-    _ignored("enable-multimodal", "A model that reads images is always served with them."),
+    _ignored("enable-multimodal", "Images are served unless --language-model-only is given."),
     _ignored("allowed-local-media-path", "Local files are never read for a client. Send data URLs."),
     _ignored("max-logprobs", "A request may ask for up to 128."),
     _refused("cpu-offload-gb", "The weights must fit the device.", "0"),

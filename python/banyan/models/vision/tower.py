@@ -14,7 +14,7 @@ from banyan.media.families import VisionFamily
 from banyan.media.settings import load_layout
 from banyan.models.options import allocating
 from banyan.models.vision import packed
-from banyan.settings.config import Config
+from banyan.settings.config import Config, StartupError
 from banyan.weights.model_weights import Weights
 from banyan.weights.names import NameRule
 
@@ -34,8 +34,11 @@ class Tower:
         text.num_hidden_layers = 0
         text.vocab_size = 1
         text.pad_token_id = None
-        with allocating(dtype, device), device, no_init_weights():
-            self._module = transformers.AutoModel.from_config(settings, dtype=dtype, attn_implementation="sdpa")
+        try:
+            with allocating(dtype, device), device, no_init_weights():
+                self._module = transformers.AutoModel.from_config(settings, dtype=dtype, attn_implementation="sdpa")
+        except (ValueError, TypeError, KeyError, ImportError) as error:
+            raise StartupError(f"transformers cannot build the vision tower: {error!r}") from error
         delattr(self._module, family.text_module)
         self._module.eval().requires_grad_(False)
         if layout.packs:
@@ -46,6 +49,8 @@ class Tower:
         for name, tensor in self._module.state_dict().items():
             weights.targets[name] = tensor
             weights.shards[name] = [[Shard.of(size)] for size in tensor.shape]
+        if not weights.sources and config.model.load_format != "dummy":
+            raise StartupError("The checkpoint was saved without its vision tower.")
         weights.load()
 
         normalizes = processor.do_normalize

@@ -53,8 +53,12 @@ class Updates:
         return self._model.checkpoint
 
     def _check(self, tensors: Mapping[str, Stored | Tensor], complete: bool = False) -> Checked:
-        parts = [self._weights, self._vision.tower.weights] if self._vision else [self._weights]
-        return Checked([part.check_update(tensors, complete) for part in parts], self._vision)
+        fits = [self._weights.check_update(tensors, complete)]
+        if self._vision:
+            tower = self._vision.tower
+            is_left_out = tower.family.optional and not any(re.match(tower.family.tower, name) for name in tensors)
+            fits.append(tower.weights.check_update(tensors, complete and not is_left_out))
+        return Checked(fits, self._vision)
 
     def from_disk(self, request: FromDisk) -> Checked:
         load_format = cast(Any, request.load_format)

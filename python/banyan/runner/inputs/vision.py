@@ -9,8 +9,7 @@ import torch
 from cachetools import LRUCache
 from torch import Tensor
 
-from banyan.hub.checkpoint import read_model_config
-from banyan.media.families import find_vision
+from banyan.media.families import VisionFamily
 from banyan.models.interface import Model
 from banyan.protocol.messages import Finish, MultimodalItem
 from banyan.runner.host_copies import upload
@@ -38,10 +37,13 @@ class VisionEncoder:
         self._vector_bytes = (cached_tokens + length + step_tokens) * model.spec.hidden_size * model.dtype.itemsize
 
     @classmethod
-    def open(cls, config: Config, model: Model, step_tokens: int, device: torch.device) -> "VisionEncoder | None":
-        family = find_vision(read_model_config(config.model))
-        if family is None or compatibility.FALLBACK in model.traits:
-            return None
+    def open(
+        cls, family: VisionFamily, config: Config, model: Model, step_tokens: int, device: torch.device
+    ) -> "VisionEncoder":
+        if compatibility.FALLBACK in model.traits:
+            raise StartupError("A model that runs on transformers' code takes no vision tower.")
+        if family.optional and model.pooling:
+            raise StartupError("A model that pools takes no images.")
         from banyan.models.vision.tower import Tower  # importing transformers takes seconds
 
         return cls(Tower(family, config, model.dtype, device), model, step_tokens, device)
