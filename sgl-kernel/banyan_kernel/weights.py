@@ -91,7 +91,7 @@ class Fp8:
             return False
         return (self.span, self.block_rows, self.rounds_inputs) == (other.span, other.block_rows, other.rounds_inputs)
 
-    def __getitem__(self, expert: int) -> Self:
+    def __getitem__(self, expert: int | slice) -> Self:
         return replace(self, codes=self.codes[expert], scales=self.scales[expert])
 
     def dense(self, dtype: torch.dtype) -> Tensor:
@@ -128,7 +128,7 @@ class Int4:
     def group(self) -> int:
         return self.shape[-1] // self.groups.shape[-2]
 
-    def __getitem__(self, expert: int) -> Self:
+    def __getitem__(self, expert: int | slice) -> Self:
         return type(self)(self.words[expert], self.groups[expert], None if self.order is None else self.order[expert])
 
     def ordered(self, x: Tensor) -> Tensor:

@@ -48,7 +48,7 @@ class Quantized:
     weight: Weight
     matrices: list[dict[str, int]]  # one for each expert: its pieces' names, and their first rows
 
-    def matrix(self, index: int) -> Weight:
+    def matrix(self, index: int | slice) -> Weight:
         return self.weight if isinstance(self.weight, Foreign) or len(self.weight.shape) == 2 else self.weight[index]
 
 
@@ -65,7 +65,7 @@ class FusedTensor(NamedTuple):
     """A checkpoint tensor that holds several pieces."""
 
     shape: tuple[int, ...]
-    pieces: dict[str, tuple[tuple[int, ...], int]]  # each one's expert, if there are any, and its first row
+    pieces: dict[str, tuple[int | None, int]]  # each one's expert, if there are any, and its first row
 
 
 class Parameters:
@@ -81,6 +81,7 @@ class Parameters:
         self.shards: dict[str, list[list[Shard]]] = {}  # by checkpoint name, for each dimension
         self.targets: dict[str, Tensor] = {}  # the unquantized of those; unset until the loader fills them
         self.quantized: list[Quantized] = []  # the others
+        self.dense_stacks: list[tuple[Tensor, list[dict[str, int]]]] = []  # unquantized experts, with their matrices
         self.wholes: dict[str, FusedTensor] = {}
         self.linears: list[Linear] = []
         self.stacks: list[ExpertMatmul] = []
@@ -106,7 +107,7 @@ class Parameters:
 
         def record(suffix: str, *trailing: Shard) -> list[dict[str, int]]:
             named = {f"{module}.{suffix}": shard for module, shard in layout.pieces.items()}
-            return self._record({(): named}, whole and f"{whole}.{suffix}", (), *trailing)
+            return self._record({None: named}, whole and f"{whole}.{suffix}", (), *trailing)
 
         outputs = sum(shard.size for shard in layout.pieces.values())
         matrices = record("weight", layout.inputs)
@@ -123,11 +124,12 @@ class Parameters:
         inputs = Shard.of(inputs)
         whole = f"{module}.{whole}"
         self.elsewhere(*(f"{module}.{i}" for i in range(experts.whole) if not experts.start <= i < experts.stop))
-        named: dict[tuple[int, ...], dict[str, Shard]] = {
-            (i,): {f"{module}.{i}.{piece}.weight": Shard.of(outputs) for piece, outputs in pieces.items()}
+        shards = {piece: Shard.of(outputs) for piece, outputs in pieces.items()}
+        named: dict[int | None, dict[str, Shard]] = {
+            i: {f"{module}.{i}.{piece}.weight": shard for piece, shard in shards.items()}
             for i in range(experts.start, experts.stop)
         }
-        leading = experts.size, sum(Shard.of(outputs).size for outputs in pieces.values())
+        leading = experts.size, sum(shard.size for shard in shards.values())
         weight = self._allocate_matmul(self._record(named, whole, (experts.whole,), inputs), leading, inputs, whole)
         assert not isinstance(weight, Foreign)
         return weight
@@ -149,8 +151,9 @@ class Parameters:
         self._elsewhere.update(names)
 
     def is_elsewhere(self, name: str) -> bool:
-        steps = name.split(".")
-        return any(".".join(steps[: i + 1]) in self._elsewhere for i in range(len(steps)))
+        while name and name not in self._elsewhere:
+            name, _, _ = name.rpartition(".")
+        return bool(name)
 
     def tensors(self) -> Iterator[Tensor]:
         """All the memory of the weights."""
@@ -170,7 +173,7 @@ class Parameters:
 
     def _record(
         self,
-        matrices: dict[tuple[int, ...], dict[str, Shard]],
+        matrices: dict[int | None, dict[str, Shard]],
         whole: str | None,
         count: tuple[int, ...],
         *trailing: Shard,
@@ -206,6 +209,8 @@ class Parameters:
 
     def _dense(self, matrices: list[dict[str, int]], shape: tuple[int, ...]) -> Tensor:
         tensor = torch.empty(shape, dtype=self.dtype, device=self.device)
+        if tensor.ndim == 3:
+            self.dense_stacks.append((tensor, matrices))
         for matrix, firsts in zip(tensor if tensor.ndim == 3 else [tensor], matrices):
             self.targets.update(zip(firsts, matrix.tensor_split(list(firsts.values())[1:])))
         return tensor

@@ -53,10 +53,28 @@ class Stored:
 
     @property
     def loaded_shape(self) -> tuple[int, ...]:
+        if not self.relayouts:
+            return self.shape
+        # Only vectors are computed with, and arithmetic on the meta device takes seconds to import torch's compiler.
+        device = "cpu" if len(self.shape) <= 1 else "meta"
         try:
-            return tuple(self.laid_out(torch.empty(self.shape, device="meta")).shape) if self.relayouts else self.shape
+            return tuple(self.laid_out(torch.empty(self.shape, device=device)).shape)
         except (RuntimeError, IndexError):  # it is misshapen, and the loader says so
             return self.shape
+
+    @property
+    def form(self) -> tuple[object, ...]:
+        """Tensors of one form are read in the same way."""
+        return isinstance(self.origin, Path), self.type_name, self.shape, self.relayouts
+
+    def entry(self, index: int | None) -> "Stored":
+        """One expert of a stack, as it is stored. None stands for a tensor that is no stack."""
+        if index is None:
+            return self
+        if isinstance(self.origin, Tensor):
+            return Stored.of(self.origin.reshape(self.shape)[index])
+        size = self.size // self.shape[0]
+        return Stored(self.origin, self.offset + index * size, size, self.type_name, self.shape[1:])
 
     def laid_out(self, x: Tensor) -> Tensor:
         for relayout in self.relayouts:
@@ -127,7 +145,8 @@ def _read_shards(config: ModelConfig, folder: Path, name: str) -> dict[str, Stor
                 f"{min(twice)} is in {path} and in another {name} file. Keep one checkpoint in a folder."
             )
         # Where two shards hold a tensor, the index says which is meant.
-        tensors |= {key: each for key, each in found.items() if key not in index or fetched / index[key] == path}
+        is_here = {file: fetched / file == path for file in listed}
+        tensors |= {key: each for key, each in found.items() if key not in index or is_here[index[key]]}
     return tensors
 
 

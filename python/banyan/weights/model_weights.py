@@ -15,13 +15,14 @@ from banyan.layers.parameters import Parameters, WeightFormat
 from banyan.settings.config import ModelConfig, StartupError
 from banyan.weights.copy import THREADS
 from banyan.weights.files import Stored, find_tensors
-from banyan.weights.fit import Fit, abridge, fill_at_random, fit
+from banyan.weights.fit import abridge, fill_at_random, fit
 from banyan.weights.names import INVERSES, WeightMap, translate
 from banyan.weights.quant.choice import choose_quantization
 from banyan.weights.quant.eight_bit import Fp8Format
 from banyan.weights.quant.encoded import Encoded, Source, common_format
 from banyan.weights.quant.exclusions import exclusion_test
 from banyan.weights.quant.kv_scales import gather_kv_scales
+from banyan.weights.write import Fit
 
 logger = logging.getLogger(__name__)
 

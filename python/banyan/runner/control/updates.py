@@ -19,8 +19,8 @@ from banyan.protocol.messages import RequestError
 from banyan.runner.inputs.vision import VisionEncoder
 from banyan.settings.config import ModelConfig
 from banyan.weights.files import Stored, find_tensors
-from banyan.weights.fit import Fit
 from banyan.weights.model_weights import Weights
+from banyan.weights.write import Fit
 
 MAX_VALUES_READ = 1 << 22
 

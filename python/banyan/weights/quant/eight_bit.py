@@ -91,18 +91,19 @@ class Fp8Format:
             for part in parts:
                 self._write(weight, row, part if part.codes.dtype == weight.codes.dtype else to_fnuz(part), afresh)
                 afresh &= part.input_scale is None
-                row += len(part.codes)
+                row += part.shape[-2]
 
     def dense(self, weight: Fp8, dtype: torch.dtype) -> Tensor:
         return weight.dense(dtype)
 
     def _write(self, weight: Fp8, row: int, part: Fp8, afresh: bool) -> None:
-        weight.codes[row : row + len(part.codes)] = part.codes
-        scales = part.scales[:: weight.block_rows // part.block_rows]
+        weight.codes[..., row : row + part.shape[-2], :] = part.codes
+        scales = part.scales[..., :: weight.block_rows // part.block_rows, :]
         first_block = row // weight.block_rows
-        weight.scales[first_block : first_block + len(scales)] = scales
+        weight.scales[..., first_block : first_block + scales.shape[-2], :] = scales
         if weight.input_scale is not None and part.input_scale is not None:
-            weight.input_scale.copy_(part.input_scale if afresh else weight.input_scale.max(part.input_scale))
+            largest = part.input_scale.max()
+            weight.input_scale.copy_(largest if afresh else weight.input_scale.max(largest))
 
     def _round(self, rows: Tensor) -> Fp8:
         if not self.blockwise:
@@ -115,6 +116,10 @@ class Fp8Format:
         return Fp8(codes[:outputs, :inputs], rounded.scales[..., 0], block_rows=self.block_rows)
 
 
+def _squeezed(shape: tuple[int, ...]) -> list[int]:
+    return [size for size in shape if size != 1]
+
+
 @dataclass(frozen=True)
 class StoredFp8(Encoded):
     codes: Stored
@@ -122,6 +127,7 @@ class StoredFp8(Encoded):
     block: tuple[int, int]
     input_scale: Stored | None
     rounds_inputs: bool
+    reads_stacks: ClassVar[bool] = True
 
     @classmethod
     def take(cls, parts: Parts, shapes: Iterable[tuple[int, int]], rounds_inputs: bool = True) -> "StoredFp8":
@@ -133,7 +139,7 @@ class StoredFp8(Encoded):
         (*experts, outputs, inputs) = codes.loaded_shape
         for block in *shapes, (outputs, inputs), (1, inputs):
             grid = *experts, cdiv(outputs, block[0]), cdiv(inputs, block[1])
-            if [size for size in scales.shape if size != 1] == [size for size in grid if size != 1]:
+            if scales.shape == grid or _squeezed(scales.shape) == _squeezed(grid):
                 break
         else:
             raise StartupError(
@@ -147,7 +153,9 @@ class StoredFp8(Encoded):
                 raise StartupError(f"{parts.stem}{suffix} is {list(input_scale.shape)}, and must be one number.")
             input_scale = replace(input_scale, shape=(*experts, 1))
         parts.discard(".weight_zero_point", ".input_zero_point")  # floats have none, and some writers save zeros
-        return cls(codes, replace(scales, shape=grid), block, input_scale, rounds_inputs)
+        if scales.shape != grid:
+            scales = replace(scales, shape=grid)
+        return cls(codes, scales, block, input_scale, rounds_inputs)
 
     @property
     def loaded_shape(self) -> tuple[int, ...]:
@@ -165,7 +173,7 @@ class StoredFp8(Encoded):
         span = self._span(columns)
         down = torch.arange(rows.start, rows.stop, device=codes.device) // self.block[0]
         across = torch.arange(columns.start, columns.stop, span or 1, device=codes.device) // self.block[1]
-        scales = fetch(self.scales).float()[:, across][down]
+        scales = fetch(self.scales).float()[..., across][..., down, :]
         if not span:
             return codes.float() * scales
         return Fp8(codes, scales, fetch(self.input_scale).float() if self.input_scale else None)

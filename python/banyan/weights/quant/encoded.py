@@ -23,6 +23,10 @@ class FetchRegion(Protocol):
 class Encoded(ABC):
     """The stored tensors that together make one quantized weight."""
 
+    # Whether `read`, and its format's `store`, also work when all that is fetched has a leading dimension of experts.
+    # The tensors that `read` fetches must then be fields.
+    reads_stacks: ClassVar[bool] = False
+
     @property
     @abstractmethod
     def loaded_shape(self) -> tuple[int, ...]: ...

@@ -69,9 +69,9 @@ class Int4Format:
         parts = [Codes.nearest(x, self.group, dtype) if isinstance(x, Tensor) else x for x in pieces.values()]
         order = parts[0].groups.argsort(stable=True) if self.ordered else None
         columns = slice(None) if order is None else order
-        codes = torch.cat([part.codes for part in parts])[:, columns]
-        scales = torch.cat([part.scales[:, part.groups[columns][:: self.group]].to(dtype) for part in parts])
-        zeros = torch.cat([part.zeros[:, part.groups[columns][:: self.group]] for part in parts])
+        codes = torch.cat([part.codes for part in parts], -2)[..., columns]
+        scales = torch.cat([part.scales[..., part.groups[columns][:: self.group]].to(dtype) for part in parts], -2)
+        zeros = torch.cat([part.zeros[..., part.groups[columns][:: self.group]] for part in parts], -2)
         packed = _tensors(Int4.pack(codes, scales, zeros, None if order is None else order.int()))
         for name, tensor in _tensors(weight).items():
             tensor.copy_(packed[name])
@@ -99,6 +99,7 @@ class StoredInt4(Encoded):
     inputs: int
     group: int
     groups: Tensor | None  # [inputs] int64, with act-order
+    reads_stacks: ClassVar[bool] = True
 
     @abstractmethod
     def unpack(self, fetch: FetchRegion, rows: slice, columns: slice) -> tuple[Tensor, Tensor, Tensor]:
@@ -137,4 +138,4 @@ def nibbles(words: Callable[[slice], Tensor], span: slice, order: list[int] | No
     octets = packed.flatten().view(torch.uint8)
     entries = torch.stack([octets & 15, octets >> 4], 1).view(*packed.shape, 8)
     skipped = span.start % 8
-    return (entries[..., order] if order else entries).flatten(1)[:, skipped : skipped + span.stop - span.start]
+    return (entries[..., order] if order else entries).flatten(-2)[..., skipped : skipped + span.stop - span.start]

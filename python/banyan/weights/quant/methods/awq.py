@@ -22,7 +22,7 @@ class Awq(StoredInt4):
         every = slice(0, self.scales.shape[0])
         codes = nibbles(lambda words: fetch(self.qweight, columns, words), rows, NIBBLES)
         zeros = nibbles(lambda words: fetch(self.qzeros, every, words), rows, NIBBLES)
-        return codes.T, fetch(self.scales, every, rows).T, zeros.T
+        return codes.mT, fetch(self.scales, every, rows).mT, zeros.mT
 
 
 class AwqScheme(Scheme):

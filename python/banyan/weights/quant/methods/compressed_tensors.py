@@ -33,7 +33,7 @@ class CompressedInt4(StoredInt4):
         scales = fetch(self.scales, rows)
         if (zeros := self.zeros) is None:
             return codes, scales, codes.new_full(scales.shape, MIDDLE)
-        return codes, scales, nibbles(lambda words: fetch(zeros, words).T, rows).T
+        return codes, scales, nibbles(lambda words: fetch(zeros, words).mT, rows).mT
 
 
 class Numbers(msgspec.Struct):

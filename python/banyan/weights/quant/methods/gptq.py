@@ -20,9 +20,9 @@ class Gptq(StoredInt4):
 
     def unpack(self, fetch: FetchRegion, rows: slice, columns: slice) -> tuple[Tensor, Tensor, Tensor]:
         every = slice(0, self.scales.shape[0])
-        codes = nibbles(lambda words: fetch(self.qweight, words, rows).T, columns)
+        codes = nibbles(lambda words: fetch(self.qweight, words, rows).mT, columns)
         zeros = nibbles(lambda words: fetch(self.qzeros, every, words), rows)
-        return codes, fetch(self.scales, every, rows).T, zeros.T + self.zero_offset
+        return codes, fetch(self.scales, every, rows).mT, zeros.mT + self.zero_offset
 
 
 class GptqScheme(Scheme):
