@@ -23,6 +23,7 @@ class Setting(IntEnum):
     FREQUENCY_PENALTY = 10
     PRESENCE_PENALTY = 11
     REPETITION_PENALTY = 12
+    ROPE_SHIFT = 13  # an integer: what images have added to the positions of the text after them, under M-RoPE
 
 
 # An entry of `Slots.history` counts a token's uses in the output, under two flags.
@@ -70,7 +71,7 @@ class Tokens(NamedTuple):
     """An entry for each token of a forward pass."""
 
     ids: Tensor
-    positions: Tensor  # in its text
+    positions: Tensor  # in its text, plus ROPE_SHIFT. A draft head's tokens, which have a lead, take no shift.
     places: Tensor  # among its slot's keys: past its position, for a node that skips others
     addresses: Tensor  # of its KV: page * page_size + offset
     skips: Tensor

@@ -5,6 +5,7 @@ import base64
 import copy
 import io
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import torch
@@ -44,6 +45,27 @@ WIDE_TEXT = {"hidden_size": 128, "head_dim": 64, "num_attention_heads": 2, "num_
 WIDE_TEXT |= {"rope_parameters": MROPE["rope_parameters"] | {"mrope_section": [8, 12, 12]}}
 WIDE_QWEN = QWEN | {"text_config": TEXT | WIDE_TEXT, "vision_config": QWEN_VIT | WINDOWED | {"out_hidden_size": 128}}
 
+VIT3 = QWEN_VIT | {"hidden_size": 16, "intermediate_size": 24, "out_hidden_size": 64, "num_position_embeddings": 16}
+INTERLEAVED = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [4, 2, 2], "mrope_interleaved": True}
+EXPERTS = {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 32}
+QWEN3_VL_TEXT = TEXT | {"num_hidden_layers": 3, "rope_parameters": INTERLEAVED}
+QWEN3_5_TEXT = TEXT | {
+    "head_dim": 32,
+    "rope_parameters": INTERLEAVED | {"partial_rotary_factor": 0.5, "mrope_section": [3, 3, 2]},
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 24,
+}
+
+
+def qwen3(model_type, text, **vision):
+    settings = {"text_config": text, "vision_config": VIT3 | vision, "video_token_id": VIDEO_ID}
+    return model_type, settings, Qwen2VLImageProcessorPil, PATCHES
+
+
 # transformers' type and its settings, and the image processor and its settings.
 FAMILIES = {
     "idefics3": ("idefics3", TILED, Idefics3ImageProcessorPil, TILES),
@@ -73,7 +95,12 @@ FAMILIES = {
     ),
     "qwen2.5-vl": ("qwen2_5_vl", QWEN | {"vision_config": QWEN_VIT | WINDOWED}, Qwen2VLImageProcessorPil, PATCHES),
     "qwen2.5-vl, wide": ("qwen2_5_vl", WIDE_QWEN, Qwen2VLImageProcessorPil, PATCHES),
+    "qwen3-vl": qwen3("qwen3_vl", QWEN3_VL_TEXT, deepstack_visual_indexes=[0, 1]),
+    "qwen3-vl-moe": qwen3("qwen3_vl_moe", QWEN3_VL_TEXT | EXPERTS, deepstack_visual_indexes=[0]),
+    "qwen3.5": qwen3("qwen3_5", QWEN3_5_TEXT),
+    "qwen3.5-moe": qwen3("qwen3_5_moe", QWEN3_5_TEXT | EXPERTS | {"shared_expert_intermediate_size": 48}),
 }
+RECURRENT = ["qwen3.5", "qwen3.5-moe"]  # which resume only where they have saved a state
 
 
 def write_vision_checkpoint(folder, family, original_format=True, seed=0):
@@ -166,5 +193,21 @@ class Reference:
             inputs["video_grid_thw"] = torch.tensor([[len(pairs), rows, columns]])
             if self.model.config.model_type == "qwen2_5_vl":
                 inputs["second_per_grid_ts"] = torch.tensor([2 / fps])
-            first = first.replace("<video>", "<video>" * (len(pairs) * rows * columns // 4))
+            if self.model.config.model_type.startswith("qwen3"):
+                first = self._with_times(first, inputs["video_grid_thw"], len(frames), fps)
+            else:
+                first = first.replace("<video>", "<video>" * (len(pairs) * rows * columns // 4))
         return inputs | {"input_ids": self.tokenizer(first, return_tensors="pt")["input_ids"]}
+
+    def _with_times(self, text, grids, count, fps):
+        """By the methods of transformers' processor, on an instance that needs no torchvision."""
+        processor = object.__new__(transformers.Qwen3VLProcessor)
+        vars(processor).update(
+            video_processor=SimpleNamespace(merge_size=2, temporal_patch_size=2),
+            video_token="<video>",
+            vision_start_token="<|vision_start|>",
+            vision_end_token="<|vision_end|>",
+        )
+        metadata = SimpleNamespace(fps=fps, frames_indices=list(range(count)))
+        frames = processor.replace_video_token({"video_grid_thw": grids, "video_metadata": [metadata]}, 0)
+        return text.replace("<|vision_start|><video><|vision_end|>", "<video>").replace("<video>", frames)

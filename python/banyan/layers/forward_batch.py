@@ -67,6 +67,8 @@ class ForwardBatch:
     wanted: Tensor | None = None  # the tokens whose final states are returned, if not all
     taps: dict[int, Tensor] = field(default_factory=dict)  # filled with the stream that enters these layers
     embeddings: Sequence[tuple[int, Tensor]] = ()  # vectors that replace the tokens from these indices on
+    # Qwen3-VL's [n, layers, hidden]: added to the tokens from these indices on, after each of the first layers
+    deepstack: Sequence[tuple[int, Tensor]] = ()
     segments: Tensor | None = None  # [tokens] int32: 1 in the second text of a pair
     cos_sin: Tensor | None = None  # takes the place of the model's rope table, and `positions` are then its rows
     entering: Tensor | None = None  # [tokens, hidden]: the stream, in a pipeline stage after the first

@@ -1,12 +1,13 @@
 """The families that read images, by their names in config.json. The front and the device both go by this table."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from banyan.hub.checkpoint import find_architecture
 from banyan.media.canvas import Canvas
 from banyan.media.layouts import Layout, Patches, Tiles, Whole
+from banyan.media.qwen3 import DeepstackPatches, Qwen3Patches
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,10 @@ QWEN2_VL = VisionFamily(
     Patches, "language_model", r"^model\.language_model\.", r"^(?:model\.)?(visual\.)", "Qwen2ForCausalLM"
 )
 
+QWEN3_5 = replace(QWEN2_VL, layout=Qwen3Patches, decoder=None, optional=True)
+QWEN3_VL = replace(QWEN3_5, layout=DeepstackPatches, decoder="Qwen3ForCausalLM")
+QWEN3_VL_MOE = replace(QWEN3_VL, decoder="Qwen3VLMoeTextModel")
+
 MLLAMA = VisionFamily(
     Canvas,
     "language_model",
@@ -50,6 +55,10 @@ VISION_FAMILIES: dict[str, VisionFamily] = {
     "LlavaForConditionalGeneration": LLAVA,
     "Qwen2VLForConditionalGeneration": QWEN2_VL,
     "Qwen2_5_VLForConditionalGeneration": QWEN2_VL,
+    "Qwen3VLForConditionalGeneration": QWEN3_VL,
+    "Qwen3VLMoeForConditionalGeneration": QWEN3_VL_MOE,
+    "Qwen3_5ForConditionalGeneration": QWEN3_5,
+    "Qwen3_5MoeForConditionalGeneration": QWEN3_5,
     "MllamaForConditionalGeneration": MLLAMA,
 }
 

@@ -24,7 +24,7 @@ class Cut(NamedTuple):
     token_id: int
     length: int
     grid: tuple[int, int] = (1, 1)
-    place: Placement | None = None  # for an image that begins its prompt
+    place: Placement | None = None  # as if its run of adjacent items began the prompt
 
 
 Parts = list[str | Cut]
@@ -37,6 +37,12 @@ class Layout(ABC):
     inline = "{}"  # what surrounds a placeholder, where the chat template does not write it
     packs = False  # its tower lays all patches end to end, and attends within spans of them
     rope_sections: Sequence[int] = ()  # if positions have three axes, how many of a head's pairs turn with each
+    default_max_pixels: int | None = None  # lowers the checkpoint's limit, unless the operator sets one
+    interleaves_rope = False  # the axes take turns among a head's pairs
+    deepstack_layers = 0  # a token's vector is followed by one to add after each of so many layers of the text model
+    wraps_frames = (
+        False  # `video` writes the tokens of `inline` around each frame, so those around the video are dropped
+    )
 
     def __init__(self, settings: Any, processor: Any) -> None:
         self.settings, self.processor = settings, processor
@@ -130,11 +136,12 @@ class Patches(Layout):
 
     inline = "<|vision_start|>{}<|vision_end|>"
     packs = True
+    default_sections = (16, 24, 24)
 
     def __init__(self, settings: Any, processor: Any) -> None:
         super().__init__(settings, processor)
         self.video_id = settings.video_token_id
-        self.rope_sections = settings.text_config.rope_parameters.get("mrope_section", (16, 24, 24))
+        self.rope_sections = settings.text_config.rope_parameters.get("mrope_section", self.default_sections)
         self._side: int = processor.patch_size * processor.merge_size  # of a token, in pixels
         self._frames: int = processor.temporal_patch_size
         self._least, self._most = processor.size["shortest_edge"], processor.size["longest_edge"]
@@ -147,13 +154,10 @@ class Patches(Layout):
         return (self._frames, rows * self._side, columns * self._side), rows * columns
 
     def image(self, image: Any) -> Parts:
-        return self._cuts([self._scale(image, self._most)[None]], self.image_id, 0)
+        return self._cuts([self._scale(image, self._least, self._most)[None]], self.image_id, 0)
 
     def video(self, frames: Iterable[Any], interval: float) -> Parts:
-        most = max(self._least, min(self._most, VIDEO_FRAME_TOKENS * self._side**2))
-        scaled = [self._scale(frame, most) for frame in frames]
-        scaled += scaled[-1:] * (-len(scaled) % self._frames)
-        groups = [np.stack(scaled[first : first + self._frames]) for first in range(0, len(scaled), self._frames)]
+        groups = self._group(self._scale_frames(frames, self._least))
         vision = self.settings.vision_config
         timed = self.settings.model_type != "qwen2_vl"  # which counts pairs of frames, however far apart they are
         return self._cuts(groups, self.video_id, vision.tokens_per_second * self._frames * interval if timed else 1)
@@ -168,10 +172,19 @@ class Patches(Layout):
         grids = pixels.new_empty(0).long().new_tensor([[1, height // patch, width // patch]] * count)
         return {"pixel_values": rows, "image_grid_thw": grids}
 
-    def _scale(self, image: Any, most: int) -> Pixels:
+    def _scale_frames(self, frames: Iterable[Any], least: int) -> list[Pixels]:
+        most = max(least, min(self._most, VIDEO_FRAME_TOKENS * self._side**2))
+        return [self._scale(frame, least, most) for frame in frames]
+
+    def _group(self, frames: list[Pixels]) -> list[Pixels]:
+        """In pairs. An odd frame at the end is repeated."""
+        padded = frames + frames[-1:] * (-len(frames) % self._frames)
+        return [np.stack(padded[first : first + self._frames]) for first in range(0, len(padded), self._frames)]
+
+    def _scale(self, image: Any, least: int, most: int) -> Pixels:
         from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
 
-        height, width = smart_resize(image.height, image.width, self._side, self._least, most)
+        height, width = smart_resize(image.height, image.width, self._side, least, most)
         return np.asarray(image.resize((width, height), self.processor.resample)).transpose(2, 0, 1)
 
     def _cuts(self, groups: list[Pixels], token_id: int, step: float) -> Parts:

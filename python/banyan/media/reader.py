@@ -99,6 +99,7 @@ class MediaReader:
             raise StartupError(f"The tokenizer lacks the placeholder of config.json, whose id is {layout.image_id}.")
         self.placeholders = Placeholders(image, video, layout.inline)
         self._ids = {"image": layout.image_id, "video": layout.video_id}
+        self._wrapped_video = tokenizer.encode(layout.inline.format(video), add_special_tokens=False)
         self._threads = ThreadPoolExecutor(THREADS, "media")
         # A conversation sends its images again at each turn.
         self._cache: LRUCache[bytes, Expanded] = LRUCache(CACHE_BYTES, getsizeof=lambda expanded: expanded.size)
@@ -146,13 +147,18 @@ class MediaReader:
         for place, content in prompt.contents.items():
             if len(ids) > limit:
                 raise TooManyTokens(limit)
-            ids += prompt.token_ids[done:place]
-            done = place + 1
+            wrapped = self._is_wrapped_video(prompt.token_ids, place)
+            ids += prompt.token_ids[done : place - wrapped]
+            done = place + 1 + wrapped
             expanded = await self._read(content, prompt.salt, allowance)
             items += [_moved(item, len(ids), shift) for item in expanded.items]
             ids += expanded.token_ids
             shift = items[-1].place.shift if items[-1].place else 0
         return Expanded(ids + prompt.token_ids[done:], tuple(items))
+
+    def _is_wrapped_video(self, token_ids: list[int], place: int) -> bool:
+        """Whether the token on each side of the placeholder is to go with it."""
+        return self._layout.wraps_frames and place > 0 and token_ids[place - 1 : place + 2] == self._wrapped_video
 
     async def _content(self, media: Media, salt: str, allowance: Allowance) -> Content:
         """A repeat or a cached image is not decoded, so its pixels do not count."""
@@ -207,6 +213,7 @@ class MediaReader:
             whole.update(repr((shape, part.grid, part.place)).encode())
             whole.update(pixels)
         digest = whole.digest()
+        items = _placed(items)
         return Expanded(ids, tuple(replace(each, digest=b"%b%d" % (digest, i)) for i, each in enumerate(items)))
 
 
@@ -225,6 +232,19 @@ def _files(media: Media, fetched: dict[str, bytes], salt: str) -> tuple[list[byt
     for file in files:
         key.update(file)
     return files, key.digest()
+
+
+def _placed(items: list[MultimodalItem]) -> list[MultimodalItem]:
+    """With places that count the text and the runs of items that come before each run."""
+    placed: list[MultimodalItem] = []
+    run_start = shift = 0
+    for item in items:
+        previous = placed[-1] if placed else None
+        if previous is None or previous.stop < item.start:
+            run_start = item.start
+            shift = previous.place.shift if previous and previous.place else 0
+        placed.append(_moved(replace(item, start=item.start - run_start), run_start, shift))
+    return placed
 
 
 def _moved(item: MultimodalItem, start: int, shift: int) -> MultimodalItem:

@@ -43,6 +43,9 @@ def load_layout(family: VisionFamily, config: Config) -> Layout:
         processor = load_processor(locate(config.model.model_path, config.model), settings.model_type, **overrides)
         if unknown := sorted(overrides.keys() - processor.valid_kwargs.__annotations__.keys()):
             raise BadMediaFlag(f"--mm-process-config has {unknown[0]!r}, which this model's image processor lacks.")
+        most = family.layout.default_max_pixels
+        if most and not overrides.keys() & {"size", "max_pixels"}:
+            processor.size["longest_edge"] = min(processor.size["longest_edge"], most)
         return family.layout(settings, processor)
     except (OSError, ValueError, TypeError, AttributeError, KeyError, ImportError) as error:
         raise StartupError(f"The model's image processor cannot be used: {error}") from error

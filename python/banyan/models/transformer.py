@@ -57,6 +57,7 @@ class Transformer:
         self.capturable = parallel.capturable or parameters.device.type == "cpu"
         self.traits = spec.traits
         self.num_layers = len(held)
+        self._first_layer = held.start
         self.caches = [cache for mixer in spec.mixers if (cache := mixer.held(parallel).cache)]
         self.held_caches = range(spec.caches_before(held.start), spec.caches_before(held.stop))
         self.reads_segments = spec.embedding.segments > 0
@@ -144,6 +145,8 @@ class Transformer:
         """The residual stream before the final norm."""
         stream, batch = self._enter(batch)
         for index, layer in enumerate(self.layers):
+            if batch.deepstack:
+                self._add_deepstack(stream, batch, after_layer=self._first_layer + index - 1)
             if index in batch.taps:
                 take_rows(stream, out=batch.taps[index])
             is_last = index == self.num_layers - 1
@@ -170,6 +173,15 @@ class Transformer:
         if self._relative_bias:
             batch = replace(batch, attention_bias=self._relative_bias())
         return Residual(self._dealer.deal(entering) if self._dealer else entering), batch
+
+    def _add_deepstack(self, stream: Residual, batch: ForwardBatch, after_layer: int) -> None:
+        _, levels, hidden_size = batch.deepstack[0][1].shape
+        if not 0 <= after_layer < levels:
+            return
+        added = stream.total.new_zeros(len(batch.input_ids), hidden_size)
+        for first, vectors in batch.deepstack:
+            added[first : first + len(vectors)] = vectors[:, after_layer]
+        stream.total = stream.total + (self._dealer.deal(added) if self._dealer else added)
 
     def commit(self, caches: Mapping[int, StateCache]) -> None:
         for layer in self.layers:

@@ -127,6 +127,12 @@ class SlotTable:
         """For a runner that does not sample, since it is sampling that moves the device's lengths on."""
         self._settings.write_each(slots, lengths, Setting.LENGTH)
 
+    def rope_shifts(self, slots: list[int]) -> NDArray[np.int32]:
+        return self._settings.host[slots, Setting.ROPE_SHIFT]
+
+    def set_rope_shift(self, slot: int, shift: int) -> None:
+        self._settings.write(slot, [shift], Setting.ROPE_SHIFT)
+
     def truncation(self, slots: list[int]) -> NDArray[np.float64]:
         """Each slot's top_k, top_p and min_p."""
         settings = self._host[slots, : len(Setting)]
@@ -166,6 +172,7 @@ class SlotTable:
         settings = np.empty(len(Setting), np.int32)
         integers = settings.view(np.uint32)
         integers[Setting.LENGTH] = integers[Setting.PREVIOUS_LENGTH] = admission.num_cached
+        integers[Setting.ROPE_SHIFT] = 0
         integers[Setting.SEED_LOW] = sampling.seed & 0xFFFFFFFF
         integers[Setting.SEED_HIGH] = sampling.seed >> 32
         integers[Setting.TOP_K] = sampling.top_k if sampling.top_k < self.device.bias.shape[1] else 0

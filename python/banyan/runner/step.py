@@ -4,6 +4,8 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 
+import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor
 
 import banyan_kernel
@@ -29,6 +31,8 @@ class Step:
     before_launch: list[Callable[["Step"], None]] = field(default_factory=list)
     first_keys: Ints | None = None  # by row: where its text begins, if encoder KV comes first
     embeddings: list[tuple[int, Tensor]] = field(default_factory=list)  # as in ForwardBatch
+    deepstack: list[tuple[int, Tensor]] = field(default_factory=list)  # as in ForwardBatch
+    rope_offsets: NDArray[np.int32] | None = None  # [tokens, 3]: what M-RoPE adds to each position, on each axis
     failures: dict[int, Finish] = field(default_factory=dict)  # by row
     eager: bool = False  # it has inputs or outputs that no graph holds
     keeps_stream: bool = False  # the final states of all its tokens are wanted

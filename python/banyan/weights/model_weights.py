@@ -22,6 +22,7 @@ from banyan.weights.quant.eight_bit import Fp8Format
 from banyan.weights.quant.encoded import Encoded, Source, common_format
 from banyan.weights.quant.exclusions import exclusion_test
 from banyan.weights.quant.kv_scales import gather_kv_scales
+from banyan.weights.stacks import upright_stacks
 from banyan.weights.write import Fit
 
 logger = logging.getLogger(__name__)
@@ -41,6 +42,7 @@ class Weights(Parameters):
         self._load_format = config.load_format
         self._scheme, self._requested = choose_quantization(config, keys, device)
         self._is_excluded = exclusion_test(keys)
+        self._hidden_size = (keys.get("text_config") or keys).get("hidden_size")
         self._tied: dict[str, str] = {}
         self._expanded: list[str] = []
         self.sources = {} if config.load_format == "dummy" else self._interpret(find_tensors(config))
@@ -126,7 +128,7 @@ class Weights(Parameters):
 
     def _interpret(self, tensors: dict[str, Stored]) -> dict[str, Source]:
         """Under our names, with each quantized module's tensors as one source."""
-        tensors = gather_kv_scales(translate(tensors, self.rules))
+        tensors = gather_kv_scales(upright_stacks(translate(tensors, self.rules), self._hidden_size))
         return self._scheme.gather(tensors) if self._scheme else dict(tensors)
 
     def _read(self, name: str) -> Tensor:

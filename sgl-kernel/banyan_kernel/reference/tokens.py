@@ -14,7 +14,10 @@ def prepare_tokens(
     skips = slots.trees.skips[token_slots, nodes].where(nodes > 0, 0)
     skipped = (skips[:, None] >> torch.arange(64, device=skips.device) & 1).sum(1, dtype=torch.int32)
     addresses = slots.pages[token_slots, places // slots.page_size] * slots.page_size + places % slots.page_size
-    return Tokens(ids, (places - skipped).clamp_(min=0), places, addresses, skips)
+    positions = (places - skipped).clamp_(min=0)
+    if not lead:
+        positions += slots.settings[token_slots, Setting.ROPE_SHIFT]
+    return Tokens(ids, positions, places, addresses, skips)
 
 
 def accept(slots: Slots, rows: AcceptRows, chosen: Tensor, mask_rows: Tensor) -> None:

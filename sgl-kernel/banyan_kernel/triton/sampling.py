@@ -19,7 +19,7 @@ BLOCK, SWEEP = tl.constexpr(2048), tl.constexpr(16384)  # tokens in a surveyed b
 PEAK, MASS, SCORE, LOGIT, TOKEN, FINDINGS = map(tl.constexpr, range(6))  # what the survey finds in a block
 _PROMPT, _STOP, _USES, _LIMIT, _NONE = map(tl.constexpr, [IN_PROMPT, IS_STOP, USES, LIMIT, -float("inf")])
 LENGTH, SEED_LOW, SEED_HIGH, TOP_K, ADJUSTED, STOPS_FROM, _, TEMPERATURE, TOP_P, MIN_P, FREQUENCY, PRESENCE, REPEAT = (
-    tl.constexpr(setting.value) for setting in Setting
+    tl.constexpr(setting.value) for setting in Setting if setting != Setting.ROPE_SHIFT
 )
 Row = tuple[tl.tensor, ...]  # quoted where it is used, since Triton would take it for a function
 

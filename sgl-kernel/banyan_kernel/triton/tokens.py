@@ -11,6 +11,7 @@ from banyan_kernel.triton.launch import chained, follow
 LENGTH, PREVIOUS_LENGTH, ADJUSTED = (
     tl.constexpr(setting.value) for setting in (Setting.LENGTH, Setting.PREVIOUS_LENGTH, Setting.ADJUSTED)
 )
+ROPE_SHIFT = tl.constexpr(Setting.ROPE_SHIFT.value)
 _BARRED = tl.constexpr(BARRED)
 
 
@@ -51,7 +52,10 @@ def _prepare(
         tl.load(tree_tokens + slot * NODES + node),
     )
     tl.store(ids + token, tl.where(node > 0, drafted, tl.load(tokens + row + place + LEAD)))
-    tl.store(positions + token, tl.maximum(place - count_bits(skipped), 0))
+    position = tl.maximum(place - count_bits(skipped), 0)
+    if LEAD == 0:
+        position += tl.load(settings + row + ROPE_SHIFT)
+    tl.store(positions + token, position)
     tl.store(places + token, place)
     tl.store(addresses + token, tl.load(pages + row + place // PAGE) * PAGE + place % PAGE)
     tl.store(skips + token, skipped)

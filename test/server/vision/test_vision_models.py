@@ -26,6 +26,7 @@ from runner.driving import ON_GPU, configure, generate, tokens_of
 from vision_checkpoints import (
     FAMILIES,
     IMAGE_ID,
+    RECURRENT,
     VIDEO_ID,
     VISION_VOCAB_SIZE,
     Reference,
@@ -104,7 +105,7 @@ def cached(rows):
 
 
 @pytest.mark.parametrize("dtype", ["float32", HALF])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [family for family in FAMILIES if family not in RECURRENT])
 def test_logits_are_transformers_chunked_cached_and_beside_other_requests(family, dtype, checkpoint):
     rig, reference = Rig(checkpoint(family), dtype), Reference(checkpoint(family))
     text = "Look at <image> and then at <image>, which"

@@ -48,6 +48,14 @@ def test_drafts_take_the_next_places_and_the_positions_of_their_depths(kernels, 
     assert (tokens.ids.tolist(), tokens.addresses.tolist()) == ([102, 105], [21, 8])
 
 
+def test_rope_shift_moves_the_positions_of_the_target_alone(kernels, forked, ints):
+    forked.settings[0, Setting.ROPE_SHIFT] = -3
+    rows = ints([0] * 5), ints(range(5)), ints(range(5))
+    tokens = kernels.prepare_tokens(forked, *rows, Setting.LENGTH, 0)
+    assert (tokens.positions.tolist(), tokens.places.tolist()) == ([2, 3, 3, 4, 4], [5, 6, 7, 8, 9])
+    assert kernels.prepare_tokens(forked, *rows, Setting.LENGTH, 1).positions.tolist() == [5, 6, 6, 7, 7]
+
+
 @pytest.mark.parametrize(
     ("drafts", "barred", "path", "run"),
     [(4, 1, [0, 2, 3], [8, 9, 50]), (2, 1, [0, 2], [8, 9]), (4, 3, [0, 2], [8, 9]), (4, 2, [0], [8]), (0, 1, [0], [8])],

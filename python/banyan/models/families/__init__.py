@@ -58,6 +58,9 @@ FAMILIES: dict[str, Family] = {
     "GPT2LMHeadModel": gpt2.GPT2,
 }
 
+# These come only inside a checkpoint that sees.
+_TEXT_PARTS: dict[str, Family] = {"MllamaForCausalLM": mllama.MLLAMA, "Qwen3VLMoeTextModel": qwen.QWEN3_VL_MOE}
+
 ENCODER_DECODERS: dict[str, Family] = {
     "T5ForConditionalGeneration": seq2seq.T5,
     "T5WithLMHeadModel": seq2seq.T5,
@@ -78,6 +81,6 @@ def find_family(config: Keys) -> Family:
     if vision := find_vision(config):
         from banyan.models.vision.text import text_family  # importing transformers takes seconds
 
-        return text_family(vision, config, FAMILIES | {"MllamaForCausalLM": mllama.MLLAMA})
-    supported = ", ".join([*FAMILIES, *VISION_FAMILIES, *ENCODER_DECODERS])
+        return text_family(vision, config, FAMILIES | _TEXT_PARTS)
+    supported = ", ".join(dict.fromkeys([*FAMILIES, *VISION_FAMILIES, *ENCODER_DECODERS]))
     raise StartupError(f"config.json has the architectures {config.get('architectures')}. Supported: {supported}.")

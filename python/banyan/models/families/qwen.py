@@ -55,6 +55,8 @@ QWEN3_MOE = DecoderFamily(
     slides=lambda keys, layer: keys.use_sliding_window,
 )
 
+QWEN3_VL_MOE = replace(QWEN3_MOE, fixed=QWEN3_MOE.fixed | {"norm_topk_prob": True})
+
 _DRAFT_LAYOUT = DraftLayout(
     prefix="mtp.",
     blocks="layers.0",

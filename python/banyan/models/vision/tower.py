@@ -4,7 +4,7 @@ import copy
 
 import torch
 import transformers
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers.initialization import no_init_weights
 
@@ -21,6 +21,8 @@ from banyan.weights.names import NameRule
 _SAVED_BUFFERS = NameRule(r"\.(position_ids|inv_freq)$", None)
 # Not cuDNN's, which builds a plan for each new shape.
 _BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+# With its inputs and its rope in float32, a layer holds about so many times the outputs of its matmuls.
+ACTIVATIONS_PER_OUTPUT = 2.0
 
 
 class Tower:
@@ -58,10 +60,21 @@ class Tower:
         self._mean, self._std = (torch.tensor(each, device=device).reshape(-1, 1, 1) for each in numbers)
         self._scale = processor.rescale_factor if processor.do_rescale else 1.0
 
+    @property
+    def layers(self) -> list[nn.Module]:
+        stacks = (module for module in self._module.modules() if isinstance(module, nn.ModuleList))
+        return [layer for stack in stacks for layer in stack]
+
+    def estimate_activation_bytes(self, pixels: int) -> int:
+        """The most that `encode` holds at once for a batch of so many pixels, each pair of frames counting once."""
+        patches = pixels // self.layout.settings.vision_config.patch_size**2
+        outputs = sum(module.out_features for module in self.layers[0].modules() if isinstance(module, nn.Linear))
+        return int(ACTIVATIONS_PER_OUTPUT * patches * outputs * self._dtype.itemsize)
+
     @torch.no_grad()
     @sdpa_kernel(_BACKENDS)
     def encode(self, pixels: Tensor) -> Tensor:
-        """[pictures, length, hidden_size], from bytes [pictures, frames, 3, height, width]. It waits for the device."""
+        """[pictures, length, width], from bytes [pictures, frames, 3, rows, columns]. It waits for the device."""
         normalized = pixels.float().mul_(self._scale).sub_(self._mean).div_(self._std).to(self._dtype)
         found = self.layout.features(self._module, normalized)
         vectors = found if isinstance(found, Tensor) else torch.cat(list(found))

@@ -1,15 +1,18 @@
 """Vectors that take the place of tokens: a client's own, or those of an image. Such steps run eagerly."""
 
+from dataclasses import replace
 from itertools import accumulate
 
 import numpy as np
 import torch
+from torch import Tensor
 
+from banyan.layers.forward_batch import ForwardBatch
 from banyan.protocol.messages import Finish
 from banyan.runner.host_copies import upload
 from banyan.runner.inputs.interface import StepInput
 from banyan.runner.inputs.vision import VisionEncoder
-from banyan.runner.step import Step
+from banyan.runner.step import Launch, Step
 
 
 class PromptEmbeddings(StepInput):
@@ -26,8 +29,9 @@ class PromptEmbeddings(StepInput):
 
 
 class ImageEmbeddings(StepInput):
-    def __init__(self, vision: VisionEncoder) -> None:
+    def __init__(self, vision: VisionEncoder, hidden_size: int) -> None:
         self._vision = vision
+        self._hidden_size = hidden_size
 
     def prepare(self, step: Step) -> None:
         plan = step.plan
@@ -45,5 +49,14 @@ class ImageEmbeddings(StepInput):
                 row_start = plan.starts[row]
                 first = max(row_start, item.start)
                 reached = vectors[first - item.start : row_start + plan.counts[row] - item.start]
-                # The copy lets the rest of the image's vectors be evicted.
-                step.embeddings.append((first_tokens[row] + first - row_start, reached.clone()))
+                self._place(step, first_tokens[row] + first - row_start, reached)
+
+    def bind(self, batch: ForwardBatch, launch: Launch) -> ForwardBatch:
+        return replace(batch, deepstack=launch.step.deepstack) if launch.step and launch.step.deepstack else batch
+
+    def _place(self, step: Step, first_token: int, vectors: Tensor) -> None:
+        # The copy lets the rest of the image's vectors be evicted.
+        levels = vectors.clone().unflatten(1, (-1, self._hidden_size))
+        step.embeddings.append((first_token, levels[:, 0]))
+        if levels.shape[1] > 1:
+            step.deepstack.append((first_token, levels[:, 1:]))

@@ -1,4 +1,9 @@
-"""M-RoPE: rotary positions with three axes. The rope kernels get a table with a row for each of the step's tokens."""
+"""M-RoPE: rotary positions with three axes, which are time, row and column.
+
+Text has one position on all three: its index, plus the shift that the images before it have left in its slot. So a step
+of text reads the model's own rope table, and nothing is launched for it here. A step with image tokens runs eagerly,
+and its rope kernels get a table with a row for each token.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -13,57 +18,72 @@ from banyan.layers.rope import RopeSpec
 from banyan.protocol.plan import StepPlan
 from banyan.runner.host_copies import upload
 from banyan.runner.inputs.interface import StepInput
-from banyan.runner.limits import Limits
 from banyan.runner.slots import SlotTable
 from banyan.runner.step import Launch, Step
 from banyan.settings.config import StartupError
 
+AXES = 3
+
+
+def pair_axes(sections: Sequence[int], pairs: int, interleaved: bool) -> list[int]:
+    """The axis that each of a head's pairs turns with. `sections` has the count of pairs for each axis.
+
+    Interleaved axes take turns, and time has the turns that the other two leave.
+    """
+    if len(sections) != AXES or not (interleaved or sum(sections) == pairs):
+        raise StartupError(f"mrope_section is {sections}, and must be 3 counts that sum to {pairs}.")
+    if not interleaved:
+        return [axis for axis, count in enumerate(sections) for _ in range(count)]
+    turns = (divmod(pair, AXES) for pair in range(pairs))
+    return [axis if turn < sections[axis] else 0 for turn, axis in turns]
+
 
 class Mrope(StepInput):
-    """A token's position is its index plus a shift. Text has its slot's shift on all axes, which a graph can read.
-
-    A step with images runs eagerly, and the host writes out each token's shifts. `sections` is how many of a head's
-    pairs turn with time, with the row and with the column.
-    """
-
-    def __init__(
-        self, rope: RopeSpec, context_length: int, sections: Sequence[int], slots: SlotTable, limits: Limits
-    ) -> None:
-        if len(sections) != 3 or 2 * sum(sections) != rope.head_dim:
-            raise StartupError(f"mrope_section is {sections}, and must be 3 counts that sum to {rope.head_dim // 2}.")
-        device = slots.cells.device
-        self._frequencies = rope.frequencies(context_length).to(device)
+    def __init__(self, rope: RopeSpec, context_length: int, axes: Sequence[int], slots: SlotTable) -> None:
+        self._device = slots.cells.device
+        self._context_length = context_length
+        self._frequencies = rope.frequencies(context_length).to(self._device)
         self._magnitude = rope.magnitude()
-        self._axes = torch.arange(3).repeat_interleave(torch.tensor(sections)).to(device)  # of each pair
-        self._table_rows = torch.arange(limits.tokens, dtype=torch.int32, device=device)
-        self._slot_shifts = slots.add_column(1)
-        self._token_shifts = torch.zeros(limits.tokens, 3, dtype=torch.int32, device=device)
+        self._axes = torch.tensor(axes, device=self._device)
+        self._slots = slots
+        self._has_positive_shift = False  # in any slot so far
 
     def prepare(self, step: Step) -> None:
         plan = step.plan
-        for admission in plan.admitted:
-            self._slot_shifts.write(admission.slot, [0])
         for slot, shift in plan.rope_shifts:
-            self._slot_shifts.write(slot, [shift])
+            self._set_shift(slot, shift)
         if plan.multimodal:
-            shifts = self._lay_out(plan)
-            self._token_shifts[: len(shifts)] = upload(shifts, self._token_shifts.device)
+            step.rope_offsets = self._lay_out(plan)
+        elif self._has_positive_shift and self._passes_table(step):
+            step.rope_offsets = np.zeros((step.rows.tokens, AXES), np.int32)
+        step.eager |= step.rope_offsets is not None
 
     def bind(self, batch: ForwardBatch, launch: Launch) -> ForwardBatch:
+        if launch.step is None or launch.step.rope_offsets is None:
+            return batch
         num_tokens = launch.shape.tokens
-        if launch.step is not None and launch.step.plan.multimodal:
-            shifts = self._token_shifts[:num_tokens].index_select(1, self._axes)
-        else:
-            shifts = self._slot_shifts.device.index_select(0, launch.inputs.token_slots)
-        angles = (batch.positions[:, None] + shifts) * self._frequencies
+        offsets = launch.step.rope_offsets
+        padded = np.pad(offsets, ((0, num_tokens - len(offsets)), (0, 0)))
+        positions = batch.positions[:, None] + upload(padded, self._device).index_select(1, self._axes)
+        angles = positions * self._frequencies
         cos_sin = torch.cat([angles.cos(), angles.sin()], dim=1)
         if self._magnitude != 1:
             cos_sin *= self._magnitude
-        return replace(batch, cos_sin=cos_sin, positions=self._table_rows[:num_tokens])
+        table_rows = torch.arange(num_tokens, dtype=torch.int32, device=self._device)
+        return replace(batch, cos_sin=cos_sin, positions=table_rows)
+
+    def _set_shift(self, slot: int, shift: int) -> None:
+        self._slots.set_rope_shift(slot, shift)
+        self._has_positive_shift |= shift > 0
+
+    def _passes_table(self, step: Step) -> bool:
+        """A slow video of Qwen2.5-VL takes more positions than tokens, so its text may pass the model's table."""
+        last_positions = step.rows.ends - 1 + self._slots.rope_shifts(step.plan.slots)
+        return bool(last_positions.max() >= self._context_length)
 
     def _lay_out(self, plan: StepPlan) -> NDArray[np.int32]:
-        """Each token's shifts. The slots are left with those that follow their rows' last images."""
-        shifts = self._slot_shifts.host[plan.slots].repeat(plan.counts, axis=0).repeat(3, axis=1)
+        """The step's `rope_offsets`. Each slot is left with the shift that follows its row's last image."""
+        shifts = self._slot_shifts(plan).repeat(AXES, axis=1)
         first_tokens = [0, *accumulate(plan.counts)]
         for row, item in plan.multimodal:
             placement = item.place
@@ -76,5 +96,9 @@ class Mrope(StepInput):
             positions = np.stack([times, placement.corner + down, placement.corner + across], axis=1)
             row_shifts[indices - start] = positions - indices[:, None]
             row_shifts[item.stop - start :] = placement.shift
-            self._slot_shifts.write(plan.slots[row], [placement.shift])
-        return shifts
+            self._set_shift(plan.slots[row], placement.shift)
+        return shifts - self._slot_shifts(plan)
+
+    def _slot_shifts(self, plan: StepPlan) -> NDArray[np.int32]:
+        """[tokens, 1]"""
+        return self._slots.rope_shifts(plan.slots).repeat(plan.counts)[:, None]

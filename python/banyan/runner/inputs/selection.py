@@ -6,7 +6,7 @@ from banyan.runner.inputs.embeddings import ImageEmbeddings, PromptEmbeddings
 from banyan.runner.inputs.encoder_kv import ImageEncoder, PromptEncoder
 from banyan.runner.inputs.interface import StepInput
 from banyan.runner.inputs.lora import LoraInput
-from banyan.runner.inputs.mrope import Mrope
+from banyan.runner.inputs.mrope import Mrope, pair_axes
 from banyan.runner.inputs.relay import RelayInput
 from banyan.runner.inputs.segments import Segments
 from banyan.runner.loaded import LoadedModel
@@ -33,11 +33,13 @@ def step_inputs(
     elif encoder and vision:
         inputs.append(ImageEncoder(model, vision, groups))
     elif vision:
-        inputs.append(ImageEmbeddings(vision))
+        inputs.append(ImageEmbeddings(vision, model.spec.hidden_size))
     inputs.append(PromptEmbeddings(model.spec.hidden_size, pool.device))
     if vision and vision.tower.layout.rope_sections:
         assert model.rope is not None
-        inputs.append(Mrope(model.rope, model.spec.context_length, vision.tower.layout.rope_sections, slots, limits))
+        layout = vision.tower.layout
+        axes = pair_axes(layout.rope_sections, model.rope.head_dim // 2, layout.interleaves_rope)
+        inputs.append(Mrope(model.rope, model.spec.context_length, axes, slots))
     if model.reads_segments:
         inputs.append(Segments(buffer, limits.tokens))
     if not parallel.embeds:

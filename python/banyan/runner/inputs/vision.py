@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-BATCH_PIXELS = {"cuda": 5 << 20, "cpu": 1 << 20}  # in one call of the tower, unless a single image has more
+BATCH_PIXELS = {"cuda": 5 << 20, "meta": 5 << 20, "cpu": 1 << 20}  # in one call, unless a single image has more
 CACHED_TOKENS = 16384
 
 
@@ -34,7 +34,8 @@ class VisionEncoder:
         self._largest, length = tower.layout.largest
         cached_tokens = max(CACHED_TOKENS, 2 * length)
         self._cache: LRUCache[bytes, Tensor] = LRUCache(cached_tokens, getsizeof=len)
-        self._vector_bytes = (cached_tokens + length + step_tokens) * model.spec.hidden_size * model.dtype.itemsize
+        width = (1 + tower.layout.deepstack_layers) * model.spec.hidden_size
+        self._vector_bytes = (cached_tokens + length + step_tokens) * width * model.dtype.itemsize
 
     @classmethod
     def open(
@@ -50,14 +51,15 @@ class VisionEncoder:
 
     def working_bytes(self) -> int:
         """The most that it needs beside its weights. On a GPU, the largest batch is run to find out."""
-        if self._device.type != "cuda":
-            return self._vector_bytes
         frames, height, width = self._largest
+        batch_size = self._batch_size(self._largest)
+        if self._device.type != "cuda":
+            return self.tower.estimate_activation_bytes(batch_size * height * width) + self._vector_bytes
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats(self._device)
         before = torch.cuda.memory_reserved(self._device)
         try:
-            shape = self._batch_size(self._largest), frames, 3, height, width
+            shape = batch_size, frames, 3, height, width
             self.tower.encode(torch.zeros(shape, dtype=torch.uint8, device=self._device))
         except torch.OutOfMemoryError as error:
             raise StartupError(
