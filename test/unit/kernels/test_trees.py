@@ -25,7 +25,7 @@ def ints(device):
 def make_slots(device, count, trees, length=96):
     matrix = torch.zeros(count, 48 + length, dtype=torch.int32, device=device)
     history = matrix.new_zeros(count, VOCAB)
-    slots = Slots(matrix[:, :13], matrix[:, 16:48], matrix[:, 48:], history, history.float(), trees, PAGE)
+    slots = Slots(matrix[:, : len(Setting)], matrix[:, 16:48], matrix[:, 48:], history, history.float(), trees, PAGE)
     slots.pages[:] = torch.randperm(count * 32, generator=torch.Generator().manual_seed(0)).view(count, 32)
     return slots
 
