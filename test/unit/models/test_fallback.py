@@ -1,6 +1,8 @@
 """Models without a family, on transformers' code under the real scheduler and runner."""
 
 import contextlib
+import copy
+import json
 from dataclasses import replace
 
 import pytest
@@ -8,13 +10,14 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from banyan.models.fallback import loader
+from banyan.models.fallback import loader, trial
 from banyan.models.load import open_model
 from banyan.models.transformer import Transformer
 from banyan.runner.model_runner import ModelRunner
 from banyan.settings.config import ModelConfig, SpeculationConfig, StartupError
-from checkpoints import write_checkpoint
+from checkpoints import TINY, randomize, write_checkpoint, write_tokenizer
 from models.comparison import logprob_errors
+from models.test_models import edit_weights
 from models.variants import SHARING, VARIANTS
 from runner import driving
 from runner.driving import configure
@@ -107,6 +110,67 @@ def test_tokens_that_meet_outside_attention_are_caught_by_type_and_by_trial(tmp_
     monkeypatch.setattr(loader, "LAYER_TYPES", {"conv", "full_attention"})
     with pytest.raises(StartupError, match="on a trial prompt"):
         open_on_cpu(tmp_path)
+
+
+def test_experts_that_bfloat16_swaps_do_not_fail_the_trial(tmp_path, monkeypatch):
+    experts = {"num_experts": 32, "num_experts_per_tok": 2, "norm_topk_prob": True, "intermediate_size": 16}
+    write_checkpoint(tmp_path, "olmoe", num_hidden_layers=6, **experts)
+    tensors = load_file(tmp_path / "model.safetensors")
+    routers = {name: weight for name, weight in tensors.items() if name.endswith("mlp.gate.weight")}
+    edit_weights(tmp_path, {name: weight[0] + weight / 300 for name, weight in routers.items()})  # scores nearly tie
+    assert open_on_cpu(tmp_path, dtype="bfloat16").dtype == torch.bfloat16
+    monkeypatch.setattr(trial, "TOP_K", ())  # the routers now pick anew
+    with pytest.raises(StartupError, match="on a trial prompt"):
+        open_on_cpu(tmp_path, dtype="bfloat16")
+
+
+def test_unsound_model_with_experts_fails_the_trial_in_bfloat16(tmp_path, monkeypatch):
+    experts = {"num_dense_layers": 0, "num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+    write_checkpoint(tmp_path, "lfm2_moe", layer_types=CONVOLVING["layer_types"], **experts)
+    monkeypatch.setattr(loader, "LAYER_TYPES", {"conv", "full_attention"})
+    with pytest.raises(StartupError, match="on a trial prompt"):
+        open_on_cpu(tmp_path, dtype="bfloat16")
+
+
+TOWER = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 1, "num_attention_heads": 2}
+MROPE = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 3, 3]}
+MULTIMODAL = {  # each class's text model and tower
+    "aya_vision": (OTHERS["cohere2"] | {"model_type": "cohere2"}, TOWER | {"model_type": "siglip_vision_model"}),
+    "llava_next": ({"model_type": "granite"}, TOWER | {"model_type": "clip_vision_model"}),
+    "glm4v": ({"rope_parameters": MROPE}, {"hidden_size": 16, "num_heads": 2, "depth": 1, "out_hidden_size": 64}),
+}
+
+
+def write_multimodal(folder, family):
+    text, tower = copy.deepcopy(MULTIMODAL[family])
+    config = transformers.AutoConfig.for_model(family, text_config=TINY | text, vision_config=tower)
+    model = transformers.AutoModelForImageTextToText.from_config(config, attn_implementation="eager").eval()
+    randomize(model)
+    model.save_pretrained(folder)
+    write_tokenizer(folder)
+    return model
+
+
+@pytest.mark.parametrize("family", MULTIMODAL)
+def test_multimodal_class_is_served_as_its_text_model(family, tmp_path):
+    reference = write_multimodal(tmp_path, family)
+    assert logprob_errors(tmp_path, "float32", reference).max() < 1e-4
+
+
+def test_tower_takes_no_memory_and_may_be_missing(tmp_path):
+    reference = write_multimodal(tmp_path, "llava_next")
+    text_bytes = sum(
+        weight.nbytes
+        for name, weight in reference.named_parameters()
+        if "vision_tower" not in name and "projector" not in name
+    )
+    tensors = load_file(tmp_path / "model.safetensors")
+    kept = {name: tensor for name, tensor in tensors.items() if "vision_tower" not in name}
+    save_file(kept, tmp_path / "model.safetensors", metadata={"format": "pt"})
+    for load_format in "auto", "dummy":
+        assert sum(weight.nbytes for weight in open_on_cpu(tmp_path, load_format=load_format).weights) == text_bytes
+    keys = json.loads((tmp_path / "config.json").read_text())
+    assert loader.count_weight_bytes(ModelConfig(str(tmp_path)), keys, torch.device("cpu")) == text_bytes
 
 
 def test_eagle_is_refused(granite):
