@@ -95,14 +95,14 @@ def measure(model: str, streams: int, tokens: int) -> None:
 
 
 async def measure_encoding(model: str) -> None:
-    from banyan.frontend.prompt_encoder import PromptEncoder
+    from banyan.frontend.prompt_encoder import PromptTokenizer
     from banyan.settings.config import ModelConfig
 
     tokenizer = Tokenizer.load(ModelConfig(model))
     words = [word for word in sorted(tokenizer.backend.get_vocab()) if word.isascii() and word.isalpha()]
     shared = " ".join(random.choices(words, k=4096))
     prompts = [" ".join([shared, *random.choices(words, k=100)]) for _ in range(96)]
-    encoder, began = PromptEncoder(tokenizer), time.monotonic()
+    encoder, began = PromptTokenizer(tokenizer), time.monotonic()
     ours = await asyncio.gather(*(encoder.encode(prompt, True, "", 1 << 20) for prompt in prompts))
     middle = time.monotonic()
     assert ours == [tokenizer.encode(prompt) for prompt in prompts]

@@ -17,7 +17,7 @@ from banyan.check.options import CheckOptions
 from banyan.settings.command_line import Parser
 from banyan.settings.config import AccessConfig, Config, HttpConfig, StartupError, user_path
 from banyan.settings.flags import build_config, build_section
-from banyan.training.options import Options
+from banyan.training.options import TrainOptions
 
 logger = logging.getLogger(__name__)
 
@@ -38,23 +38,25 @@ def main(arguments: Sequence[str] | None = None) -> None:
     for name, command in named.items():
         commands.add_parser(name, help=command.__doc__).set_defaults(command=command)
     try:
-        sys.exit(parser.parse_args(words[:1]).command(words[1:]))
+        run_command = parser.parse_args(words[:1]).command
+        sys.exit(run_command(words[1:]))
     except StartupError as error:
         sys.exit(f"error: {error}")
     except KeyboardInterrupt:
         sys.exit(130)
 
 
-def _serve_command(words: list[str]) -> int:
+def _serve_command(flags: list[str]) -> int:
     """Serve a model over HTTP."""
-    return serve(build_config(Parser(usage="banyan serve --model-path MODEL [flags]").read(words)))
+    parser = Parser(usage="banyan serve --model-path MODEL [flags]")
+    return serve(build_config(parser.read(flags)))
 
 
-def _check_command(words: list[str]) -> int:
+def _check_command(flags: list[str]) -> int:
     """Say whether `serve` would start with these flags, and what it would hold, without fetching a weight."""
     parser = Parser(usage="banyan check MODEL [--card-memory GIB] [serve's flags]")
     parser.add_section(CheckOptions)
-    values = parser.read(words)
+    values = parser.read(flags)
     config = build_config(values)
     options = build_section(CheckOptions, values)
     _check_certificate(config.access)
@@ -66,29 +68,29 @@ def _check_command(words: list[str]) -> int:
     return 0
 
 
-def _run_batch_command(words: list[str]) -> int:
+def _run_batch_command(flags: list[str]) -> int:
     """Answer a JSONL file of requests, and resume if an earlier run was cut short."""
     parser = Parser(usage="banyan run-batch --model-path MODEL -i FILE -o FILE [flags]")
     parser.add_argument("-i", "--input-file", required=True, metavar="FILE", help="Requests, in OpenAI's batch format.")
     parser.add_argument("-o", "--output-file", required=True, metavar="FILE", help="Answers are appended to it.")
-    values = parser.read(words)
+    values = parser.read(flags)
     from banyan.offline.run_batch import run_batch
 
     run_batch(build_config(values), user_path(values["input_file"]), user_path(values["output_file"]))
     return 0
 
 
-def _train_draft_command(words: list[str]) -> int:
+def _train_draft_command(flags: list[str]) -> int:
     """Train an EAGLE-3 head for a model, and resume if an earlier run was cut short."""
     parser = Parser(usage="banyan train-draft --model-path MODEL -o FOLDER [-i FILE] [flags]")
     parser.add_argument("-i", "--input-file", metavar="FILE", help="JSONL of prompts. Default: the model invents them.")
     parser.add_argument("-o", "--output-dir", required=True, metavar="FOLDER", help="Where the head is written.")
-    parser.add_section(Options)
-    values = parser.read(words)
+    parser.add_section(TrainOptions)
+    values = parser.read(flags)
     from banyan.training.command import train_draft
 
     prompts = None if values["input_file"] is None else user_path(values["input_file"])
-    train_draft(build_config(values), build_section(Options, values), prompts, user_path(values["output_dir"]))
+    train_draft(build_config(values), build_section(TrainOptions, values), prompts, user_path(values["output_dir"]))
     return 0
 
 

@@ -18,8 +18,11 @@ from banyan.protocol.messages import RequestError
 from banyan.settings.command_line import config_from_settings
 
 Json = dict[str, Any]
-CHAT, ENCODE, GENERATE, SCORE = "/v1/chat/completions", "/encode", "/generate", "/v1/score"
-ENCODED_TOGETHER = 256  # prompts in one body
+CHAT = "/v1/chat/completions"
+ENCODE = "/encode"
+GENERATE = "/generate"
+SCORE = "/v1/score"
+PROMPTS_PER_ENCODE = 256  # a longer list is split into bodies of this many
 
 
 class Engine:
@@ -30,9 +33,8 @@ class Engine:
     """
 
     def __init__(self, model_path: Any = None, **settings: Any) -> None:
-        self._embedded = EmbeddedService(
-            config_from_settings({"model_path": model_path} | settings, log_level="warning")
-        )
+        config = config_from_settings({"model_path": model_path} | settings, log_level="warning")
+        self._embedded = EmbeddedService(config)
         self._service = self._embedded.service
         weakref.finalize(self, self._embedded.stop)
 
@@ -132,13 +134,17 @@ class Engine:
 
     def _wait(self, work: Coroutine[Any, Any, Any]) -> Any:
         result = self._embedded.call(work)
-        return self._held_by(self._embedded.iterate(result)) if isinstance(result, AsyncGenerator) else result
+        if isinstance(result, AsyncGenerator):
+            return self._keep_alive_for(self._embedded.iterate(result))
+        return result
 
     async def _await(self, work: Coroutine[Any, Any, Any]) -> Any:
         result = await self._embedded.async_call(work)
-        return self._held_by(self._embedded.async_iterate(result)) if isinstance(result, AsyncGenerator) else result
+        if isinstance(result, AsyncGenerator):
+            return self._keep_alive_for(self._embedded.async_iterate(result))
+        return result
 
-    def _held_by(self, stream: object) -> Any:
+    def _keep_alive_for(self, stream: object) -> Any:
         """An Engine is not collected while one of its streams lives."""
         weakref.finalize(stream, lambda engine: None, self)
         return stream
@@ -151,15 +157,21 @@ class Engine:
         for name in FIELDS.keys() & fields.keys():
             fields[name] = await asyncio.to_thread(as_base64, fields[name])
         body = _with_prompt(prompt, {"sampling_params": sampling_params} | fields)
-        if body.get("stream") or (bodies := split_batch(body)) is None:
+        bodies = None if body.get("stream") else split_batch(body)
+        if bodies is None:
             return await self._request(GENERATE, body)
         replies = await offline.call_each(self._service, GENERATE, bodies, progress)
-        return [entry for reply in replies for entry in (reply if isinstance(reply, list) else [reply])]
+        entries = []
+        for reply in replies:
+            entries += reply if isinstance(reply, list) else [reply]  # a prompt with several choices gives a list
+        return entries
 
     async def _encode(self, prompt: Any, **fields: Any) -> Any:
-        body, size = _with_prompt(prompt, fields), ENCODED_TOGETHER
+        body = _with_prompt(prompt, fields)
         name = "input_ids" if "input_ids" in body else "text"
-        if not (isinstance(prompts := body.get(name), list) and is_batch(prompts) and len(prompts) > size):
+        prompts = body.get(name)
+        size = PROMPTS_PER_ENCODE
+        if not (isinstance(prompts, list) and is_batch(prompts) and len(prompts) > size):
             return await self._request(ENCODE, body)
         bodies = [body | {name: prompts[first : first + size]} for first in range(0, len(prompts), size)]
         replies = await offline.call_each(self._service, ENCODE, bodies, progress=False, prompts=size)
@@ -179,14 +191,15 @@ class Engine:
 def _with_prompt(prompt: Any, fields: Json) -> Json:
     """A native body, with the prompt in the field for its type."""
     body = _as_json({"prompt": prompt} | fields)
-    if (prompt := body.pop("prompt")) is not None:
+    prompt = body.pop("prompt")
+    if prompt is not None:
         first = prompt[0] if isinstance(prompt, list) and prompt else prompt
         body["input_ids" if isinstance(first, int | list) else "text"] = prompt
     return body
 
 
 def _as_safetensors(tensors: Json) -> list[bytes]:
-    """A file for each, since tied ones cannot share a file."""
+    """A safetensors file for each tensor, since tied tensors cannot share a file."""
     from safetensors.torch import save  # whoever has tensors has imported torch
 
     return [save({name: tensor.detach().cpu().contiguous()}) for name, tensor in tensors.items()]

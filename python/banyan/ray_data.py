@@ -70,14 +70,16 @@ class Generate:
     def __init__(self, model_path: Any, fields: Fields, settings: Json) -> None:
         self._start = lambda: Engine(model_path, **settings)
         self._fields = fields
-        self._engine, self._restarting = self._start(), threading.Lock()
+        self._engine = self._start()
+        self._restarting = threading.Lock()
 
     def __call__(self, batch: pyarrow.Table) -> pyarrow.Table:
-        bodies, engine = [self._body(row) for row in batch.to_pylist()], self._engine
+        bodies = [self._body(row) for row in batch.to_pylist()]
+        engine = self._engine
         try:
             answers = asyncio.run(_answer_all(engine, bodies))
         except RequestError:  # Ray restarts an actor that dies, and knows nothing of an Engine that does
-            with self._restarting:
+            with self._restarting:  # several batches run at once, and only the first to fail restarts it
                 if self._engine is engine:
                     engine.shutdown()
                     self._engine = self._start()

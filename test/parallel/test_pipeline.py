@@ -15,7 +15,7 @@ class Pipeline(simulation.Simulation):
 
     def __init__(self, **settings):
         super().__init__(**settings | {"drafts": 0})
-        runner = Broadcast(self.capacity, self.runner, [], [], blocks=True)
+        runner = Broadcast(self.capacity, self.runner, [], [], defers_steps=True)
         self.loop = Loop(self.scheduler, runner, self.capacity.stages, self._receive)
         self.depths, plans, forward = [], [], runner.forward
 

@@ -47,18 +47,21 @@ class Keys:
             advice = "Start the server with --admin-api-key, or on a private network with --open-admin-routes."
             raise RequestError(f"This route is closed. {advice}", status=403)
         if access != "user" and self._admin:
-            if not _offers(headers, self._admin):
-                status = 403 if _offers(headers, self._api) else 401
+            if not _has_key(headers, self._admin):
+                status = 403 if _has_key(headers, self._api) else 401
                 raise RequestError("This route needs the admin key.", status=status, code="invalid_api_key")
-        elif self._api and not (_offers(headers, self._api) or _offers(headers, self._admin)):
+        elif self._api and not (_has_key(headers, self._api) or _has_key(headers, self._admin)):
             message = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`, or as `x-api-key`."
             raise RequestError(message, status=401, code="invalid_api_key")
 
 
-def _offers(headers: Headers, digest: bytes | None) -> bool:
+def _has_key(headers: Headers, digest: bytes | None) -> bool:
+    if digest is None:
+        return False
     scheme, _, token = headers.get("authorization", "").partition(" ")
-    offered = token.strip() if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")
-    return digest is not None and any(hmac.compare_digest(_digest(key), digest) for key in offered)
+    bearer = token.strip() if scheme.lower() == "bearer" else ""
+    offered = bearer, headers.get("x-api-key", "")
+    return any(hmac.compare_digest(_digest(key), digest) for key in offered)
 
 
 def _digest(key: str) -> bytes:

@@ -1,4 +1,4 @@
-"""How an API words a Reply: whole, or as a stream of chunks."""
+"""The base of every API's response. A subclass formats a Reply: whole, or as a stream of chunks."""
 
 import asyncio
 from abc import ABC, abstractmethod
@@ -14,9 +14,9 @@ from banyan.chat.reply import Reply, Update
 from banyan.frontend.lanes import BACKGROUND
 from banyan.protocol.messages import RequestError
 
-SHORT_LIST = 512  # values
-CHOICE_WIDTH = 128  # what a choice counts as in a list of them, beside its own long lists
-GROUP_CHUNKS = 32  # a stream gives way to others after so many
+SHORT_LIST = 512  # a list with up to this many values is built at once
+CHOICE_WIDTH = 128  # about how many values a choice has, apart from its own long lists
+GROUP_CHUNKS = 32  # a stream yields the event loop after this many
 
 
 def error_body(error: RequestError) -> Json:
@@ -27,16 +27,17 @@ def error_body(error: RequestError) -> Json:
 
 
 class Answer(ABC):
-    """A subclass supplies the wording. A caller takes `result()` or `chunks()`, once, and either starts the work."""
+    """A subclass supplies the format. A caller takes `result()` or `chunks()`, once, and either starts the work."""
 
     TERMINATOR = b"data: [DONE]\n\n"
 
     def __init__(self, reply: Reply, stream: bool) -> None:
-        self.reply, self.stream = reply, stream
+        self.reply = reply
+        self.stream = stream
         self.long_lists: LongLists | None = None  # set by a caller that wants JSON text, and fills them in
 
-    def listed(self, items: Iterable[Any], length: int, width: int = 1) -> Any:
-        """A list for the reply, of `length` items of `width` values. A long one may be worded only as it is sent."""
+    def lazy_list(self, items: Iterable[Any], length: int, width: int = 1) -> Any:
+        """A list of `length` items of `width` values each. A long one may be built only as it is sent."""
         if self.long_lists is None or length * width <= SHORT_LIST:
             return list(items)
         return self.long_lists.defer(items, width)
@@ -65,17 +66,17 @@ class Answer(ABC):
         """A chunk as a server-sent event."""
         return b"data: %b\n\n" % orjson.dumps(chunk)
 
-    def hold(self) -> AbstractContextManager[object]:
-        """Takes what the reply needs for itself from its start until it has settled, or refuses it."""
+    def reserve(self) -> AbstractContextManager[object]:
+        """Is held from the reply's start until `on_finish` has run, and may refuse it. Sessions use it."""
         return nullcontext()
 
-    async def settle(self) -> None:  # noqa: B027
+    async def on_finish(self) -> None:  # noqa: B027
         """Runs after the last choice's end, and before the client hears of it: the place to store a reply."""
 
     async def result(self) -> Any:
-        with self.hold():
+        with self.reserve():
             await self.reply.complete()
-            await self.settle()
+            await self.on_finish()
         has_long_lists = any(
             choice.logprobs or choice.prompt_logprobs or choice.states for choice in self.reply.choices
         )
@@ -88,7 +89,7 @@ class Answer(ABC):
 
         The first group, which may be empty, comes as soon as the request has been taken.
         """
-        with self.hold():
+        with self.reserve():
             with self.reply:
                 yield self.opening()
                 async for updates in self.reply:
@@ -101,6 +102,6 @@ class Answer(ABC):
                             await asyncio.sleep(0)
                     if chunks:
                         yield chunks
-            await self.settle()
+            await self.on_finish()
         if chunks := self.closing():
             yield chunks

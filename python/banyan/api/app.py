@@ -17,7 +17,7 @@ from banyan.api.access import Keys, is_public, needs
 from banyan.api.answer import error_body
 from banyan.api.anthropic import routes as anthropic
 from banyan.api.endpoint import Endpoint
-from banyan.api.exchange import Exchange, Exchanges
+from banyan.api.exchange import Exchange, ExchangeMiddleware
 from banyan.api.native import (
     adapters,
     control,
@@ -71,6 +71,7 @@ ROUTERS: list[APIRouter] = [
     batches.router,
 ]
 
+_ERROR_FORMATS = {path: endpoint.error_body for endpoint in ENDPOINTS for path in endpoint.paths}
 _SCHEMAS = "#/components/schemas/{model}"
 
 
@@ -79,8 +80,11 @@ class App(FastAPI):
 
     def __init__(self, config: Config, tracer: Tracer | None = None) -> None:
         super().__init__(title="Banyan", docs_url=None, redoc_url=None)  # those pages load scripts from elsewhere
-        self.state.service, self.state.keys = None, Keys(config.access)
-        self.state.stopping, self.state.probe, self.state.responses = False, None, Counter()
+        self.state.service = None
+        self.state.keys = Keys(config.access)
+        self.state.stopping = False
+        self.state.probe = None  # the task of /health_generate
+        self.state.responses = Counter()  # by route and status
         self._config = config.without_keys()
         self._tracer = tracer
         self._prefix = (config.http.root_path or "").rstrip("/")
@@ -115,8 +119,14 @@ class App(FastAPI):
         app: ASGIApp = guarded
         if origins := self._config.access.allowed_origins:
             listed = [origin.strip("[]\"' /") for origin in origins.split(",")]  # vLLM's JSON list reads the same
-            app = CORSMiddleware(app, listed, ["*"], ["*"], expose_headers=["x-request-id", "retry-after"])
-        return Exchanges(app, self.state.responses, self._record)
+            app = CORSMiddleware(
+                app,
+                allow_origins=listed,
+                allow_methods=["*"],
+                allow_headers=["*"],
+                expose_headers=["x-request-id", "retry-after"],
+            )
+        return ExchangeMiddleware(app, self.state.responses, self._record)
 
     async def _record(self, exchange: Exchange) -> None:
         if self._tracer:
@@ -153,7 +163,7 @@ async def _refuse(request: Request, error: Exception) -> Response:
         fault = error.errors()[0]
         error = RequestError(f"`{fault['loc'][-1]}`: {fault['msg']}.", str(fault["loc"][-1]))
     assert isinstance(error, RequestError)
-    word = next((endpoint.error_body for endpoint in ENDPOINTS if request.scope["path"] in endpoint.paths), error_body)
-    response = json_response(word(error), error.status)
+    format_error = _ERROR_FORMATS.get(request.scope["path"], error_body)
+    response = json_response(format_error(error), error.status)
     response.headers.update(headers or {})
     return response

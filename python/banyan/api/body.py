@@ -22,7 +22,7 @@ Items = Annotated[list[T], Field(fail_fast=True)]  # a million wrong items make 
 Label = Annotated[str, Field(max_length=MAX_LABEL_CHARACTERS)]  # a name that each chunk of a reply may repeat
 
 
-class Shape(BaseModel):
+class JsonObject(BaseModel):
     """An object within a body. Unknown fields are tolerated, since clients and routers add their own."""
 
     # A length limit makes pydantic read each string, and so refuse one that is not Unicode.
@@ -31,10 +31,17 @@ class Shape(BaseModel):
     )
 
     def model_post_init(self, context: Any, /) -> None:
-        """Pydantic holds the GIL but for its calls of Python, so this lets the event loop run beside a large body."""
+        """Pydantic yields the GIL only when it calls Python. This call lets the event loop run beside a large body."""
+
+    def require(self, name: str, where: str) -> Any:
+        """A field that only some types of this object must have. `where` is the object's path in the body."""
+        value = getattr(self, name)
+        if value is None:
+            raise missing_field(f"{where}.{name}")
+        return value
 
 
-class Body(Shape):
+class Body(JsonObject):
     # Fields that would change the answer if they were ignored, each with what to do instead. A body that
     # declares one of them supports it.
     REFUSED: ClassVar[Mapping[str, str]] = {}
@@ -43,16 +50,21 @@ class Body(Shape):
     def parse(cls, data: Any, where: str = "") -> Self:
         """A null field is an absent one. `where` is this object's own path, if it lies within a body."""
         if not isinstance(data, dict):
-            raise RequestError(f"{f'`{where}`' if where else 'The body'} must be a JSON object.", where or None)
+            subject = f"`{where}`" if where else "The body"
+            raise RequestError(f"{subject} must be a JSON object.", where or None)
         check_size(len(data), MAX_FIELDS, "fields", where or "body")
         for name, value in data.items():
             if value and name in cls.REFUSED and name not in cls.model_fields:
-                param = _spell([where, name])
+                param = _format_path([where, name])
                 raise RequestError(f"`{param}` is not supported. {cls.REFUSED[name]}".strip(), param)
         try:
             return cls.model_validate({key: value for key, value in data.items() if value is not None})
         except ValidationError as error:
             raise _explain(error.errors(include_url=False, include_input=False), data, where) from None
+
+
+def missing_field(param: str) -> RequestError:
+    return RequestError(f"`{param}` is required.", param)
 
 
 def decode_json(content: bytes | str, param: str | None = None) -> Any:
@@ -70,11 +82,12 @@ def decode_json(content: bytes | str, param: str | None = None) -> Any:
 def _explain(errors: list[ErrorDetails], data: Json, where: str) -> RequestError:
     """A union fails once for each member. The member that got furthest is the one that the client meant."""
     paths = [_path(error, data) for error in errors]
-    path = max((path for path in paths if path[:1] == paths[0][:1]), key=len)
+    in_first_field = [path for path in paths if path[:1] == paths[0][:1]]
+    path = max(in_first_field, key=len)
     faults = [error for error, other in zip(errors, paths) if other == path]
-    param = _spell([where, *path])
+    param = _format_path([where, *path])
     if faults[0]["type"] == "missing":
-        return RequestError(f"`{param}` is required.", param)
+        return missing_field(param)
     if faults[0]["type"] == "extra_forbidden":
         return RequestError(f"`{param}` is not a known field.", param)
     expected = dict.fromkeys(_expectation(fault) for fault in faults)
@@ -99,8 +112,11 @@ def _path(error: ErrorDetails, data: Any) -> list[str | int]:
         if (isinstance(data, dict) and part in data) or (isinstance(data, list) and isinstance(part, int)):
             path.append(part)
             data = data[part]  # type: ignore[index]
-    return path + [error["loc"][-1]] if error["type"] == "missing" and path[-1:] != [error["loc"][-1]] else path
+    if error["type"] == "missing" and path[-1:] != [error["loc"][-1]]:  # an absent field is not found in the data
+        path.append(error["loc"][-1])
+    return path
 
 
-def _spell(path: list[str | int]) -> str:
+def _format_path(path: list[str | int]) -> str:
+    """Such as `messages[0].content`."""
     return "".join(f"[{part}]" if isinstance(part, int) else f".{part[:80]}" for part in path).lstrip(".")

@@ -34,6 +34,7 @@ class Endpoint(Generic[B]):
     needs_body: bool = True  # if not, the fields may be in the query too
 
     def fields(self, content: bytes, query: QueryParams) -> Any:
+        """The body's JSON, with the query's fields added where the route takes them."""
         data = decode_json(content) if content or self.needs_body else {}
         if self.needs_body or not isinstance(data, dict):
             return data
@@ -46,7 +47,8 @@ class Endpoint(Generic[B]):
         """Validates the body, or raises RequestError. An Answer has not yet started to generate."""
         service = service.in_background() if background else service
         try:
-            return await self.handler(service, await service.lane.decode(self.body.parse, data))
+            body = await service.lane.run_or_inline(self.body.parse, data)
+            return await self.handler(service, body)
         except RecursionError:
             raise RequestError("The body is nested too deeply.") from None
 

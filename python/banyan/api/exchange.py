@@ -30,7 +30,7 @@ class Exchange:
     reply: Reply | None = None  # if the route generates
 
 
-class Exchanges:
+class ExchangeMiddleware:
     """The outermost layer, so that refusals and failures pass through it too."""
 
     def __init__(
@@ -63,8 +63,9 @@ class Exchanges:
         try:
             await self._app(scope, receive, stamp)
         finally:
-            # The route's pattern, never the path: a client must not be able to make series.
-            self._responses[scope["route"].path if "route" in scope else "other", exchange.status] += 1
+            # The label is the route's pattern and never the path, so a client cannot add series to the metrics.
+            route = scope["route"].path if "route" in scope else "other"
+            self._responses[route, exchange.status] += 1
             await self._on_end(exchange)
 
 

@@ -8,7 +8,7 @@ from typing import Any, Literal
 from pydantic import ConfigDict, Field
 
 from banyan.api import peer_fields
-from banyan.api.body import Body, Items, Json, Shape, decode_json
+from banyan.api.body import Body, Items, Json, JsonObject, decode_json, missing_field
 from banyan.chat.conversation import OutputFormat
 from banyan.frontend.job import Bootstrap, Options, SamplingOptions
 from banyan.frontend.validator import MAX_PARAMS_CHARACTERS, MAX_SALT_CHARACTERS, check_size
@@ -68,8 +68,8 @@ def join_salts(salt: str, extra_key: str) -> str:
     return f"{salt}\0{extra_key}" if extra_key else salt
 
 
-def _as_list(given: str | list[str]) -> list[str]:
-    return [given] if isinstance(given, str) else given
+def _as_list(given: Any) -> list[Any]:
+    return given if isinstance(given, list) else [given]
 
 
 class RoutingFields(Body):
@@ -86,23 +86,26 @@ class RoutingFields(Body):
         replica = self.data_parallel_rank if self.routed_dp_rank is None else self.routed_dp_rank
         if self.bootstrap_room is None:
             return {"replica": replica}
-        given: list[Any] = [self.bootstrap_room, self.bootstrap_host, self.bootstrap_port]
-        bootstrap = Bootstrap(*(value if isinstance(value, list) else [value] for value in given))
+        bootstrap = Bootstrap(
+            rooms=_as_list(self.bootstrap_room),
+            hosts=_as_list(self.bootstrap_host),
+            ports=_as_list(self.bootstrap_port),
+        )
         return {"replica": replica, "bootstrap": bootstrap}
 
 
-class NamedSchema(Shape):
+class NamedSchema(JsonObject):
     strict: bool | None = None
     spec: Json | bool | None = Field(None, alias="schema")
 
 
-class ResponseFormat(Shape):
+class ResponseFormat(JsonObject):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
     spec: Json | None = Field(None, alias="schema")  # where llama.cpp's clients put it
 
 
-class StructuredOutputs(Shape):
+class StructuredOutputs(JsonObject):
     model_config = ConfigDict(extra="allow")  # so that an unknown constraint can be refused
 
     spec: Json | str | None = Field(None, alias="json")
@@ -130,26 +133,31 @@ class FormatFields(Body):
 
     def output_format(self, prefix: str = "") -> OutputFormat | None:
         """`prefix` is where these fields lie in the body."""
-        asked = {prefix + param: given for param, given in self._spellings().items() if given[1] is not None}
-        if not asked:
+        fields = self._constraint_fields()
+        sent = [name for name, (_, spec) in fields.items() if spec is not None]
+        if not sent:
             return None
-        (param, (kind, spec)), *others = asked.items()
-        if others:
-            raise RequestError(f"`{param}` and `{others[0][0]}` both constrain the output. Send one.", others[0][0])
+        param = prefix + sent[0]
+        if len(sent) > 1:
+            other = prefix + sent[1]
+            raise RequestError(f"`{param}` and `{other}` both constrain the output. Send one.", other)
+        kind, spec = fields[sent[0]]
         if kind == "json_schema" and isinstance(spec, str):
             spec = decode_json(spec, param)
         whitespace = self.guided_whitespace_pattern
         if outputs := self.structured_outputs:
             whitespace = "" if outputs.disable_any_whitespace else outputs.whitespace_pattern
-        return OutputFormat(kind, None if kind == "json_object" else spec, whitespace, param, self._is_strict())
+        if kind == "json_object":
+            spec = None
+        return OutputFormat(kind, spec, whitespace, param, strict=self._is_strict())
 
     def _is_strict(self) -> bool:
         named = self.response_format and self.response_format.json_schema
         return not named or named.strict is not False
 
-    def _spellings(self) -> Mapping[str, tuple[Any, Any]]:
+    def _constraint_fields(self) -> Mapping[str, tuple[Any, Any]]:
         """Each field's kind of constraint, and its value."""
-        spellings = {
+        fields = {
             "response_format": _read_response_format(self.response_format),
             "json_schema": ("json_schema", self.json_schema),
             "regex": ("regex", self.regex),
@@ -159,13 +167,14 @@ class FormatFields(Body):
             "guided_choice": ("choice", self.guided_choice),
             "guided_grammar": ("ebnf", self.guided_grammar),
         }
-        if (outputs := self.structured_outputs) is None:
-            return spellings
+        outputs = self.structured_outputs
+        if outputs is None:
+            return fields
         for name, value in (outputs.model_extra or {}).items():
             if value:
                 param = f"structured_outputs.{name[:80]}"
                 raise RequestError(f"`{param}` is not supported.", param)
-        return spellings | {
+        return fields | {
             "structured_outputs.json": ("json_schema", outputs.spec),
             "structured_outputs.json_object": ("json_object", outputs.json_object or None),
             "structured_outputs.regex": ("regex", outputs.regex),
@@ -182,5 +191,5 @@ def _read_response_format(given: ResponseFormat | None) -> tuple[str, Any]:
         return "json_schema", spec
     if given.type == "json_schema":
         param = "response_format.json_schema.schema"
-        raise RequestError(f"`{param}` is required.", param)
+        raise missing_field(param)
     return "json_object", True

@@ -12,7 +12,7 @@ from banyan.frontend.job import POOLED, Job, Options, SamplingOptions
 from banyan.protocol.messages import RequestError
 
 PROBE_SECONDS = 20.0
-LOOK_SECONDS = 0.1
+POLL_SECONDS = 0.1
 _PROBE = Job([0], Options(SamplingOptions(seed=0), max_tokens=1))  # seeded, so it draws nothing from --random-seed
 
 router = APIRouter()
@@ -45,25 +45,30 @@ async def ready(request: Request) -> Response:
 @router.get("/health_generate")
 async def health_generate(request: Request) -> Response:
     """Like /health, and an engine with an empty batch has to generate a token, or pool one."""
-    service, state = _healthy_service(request), request.app.state
+    service = _healthy_service(request)
+    state = request.app.state
     if state.probe is None or state.probe.done():
-        if _is_taken(service):
+        if _is_busy(service):
             return Response()
         state.probe = asyncio.create_task(_generate(service))  # one for all callers, since they need no key
     probe = state.probe
-    while not (await asyncio.wait([probe], timeout=LOOK_SECONDS))[0]:
+    while True:
+        await asyncio.wait([probe], timeout=POLL_SECONDS)
+        if probe.done():
+            break
         _healthy_service(request)
-        if _is_taken(service):
+        if _is_busy(service):
             return Response()
     if fault := probe.result():
         raise RequestError(fault, status=503)
     return Response()
 
 
-def _is_taken(service: Service) -> bool:
+def _is_busy(service: Service) -> bool:
     """Whether a probe would have to wait, for other requests or for the end of a pause."""
     manager = service.manager
-    return service.is_paused or bool(manager.load.running and manager.metrics.live + manager.metrics.background)
+    counted_requests = manager.metrics.live + manager.metrics.background  # the probe itself is not among them
+    return service.is_paused or (manager.load.running > 0 and counted_requests > 0)
 
 
 async def _generate(service: Service) -> str | None:
@@ -74,7 +79,7 @@ async def _generate(service: Service) -> str | None:
             ranks = range(len(service.manager.replicas))
             jobs = [replace(job, options=replace(job.options, replica=rank)) for rank in ranks]
             reply = Reply(service.manager, await service.manager.prepare(jobs, background=True))
-            reply.origin.counted = False
+            reply.stats.counted = False
             await reply.complete()
     except RequestError as error:
         return error.message

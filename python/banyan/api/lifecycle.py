@@ -22,7 +22,7 @@ from banyan.settings.config import Config
 
 logger = logging.getLogger(__name__)
 
-LAST_WORDS_SECONDS = 2.0  # for clients to read the errors of their failed requests
+GRACE_SECONDS = 2.0  # for clients to read the errors of their failed requests
 
 
 class _Server(uvicorn.Server):
@@ -82,12 +82,14 @@ class Lifecycle:
             return await self._serve(service, serving, signalled)
         finally:
             self._server.should_exit = True
-            await asyncio.wait([serving], timeout=LAST_WORDS_SECONDS)
+            await asyncio.wait([serving], timeout=GRACE_SECONDS)
 
     def _url(self) -> str:
         host, port = self._listener.getsockname()[:2]
         scheme = "https" if self._config.access.ssl_certfile else "http"
-        return f"{scheme}://{f'[{host}]' if ':' in host else host}:{port}"
+        if ":" in host:  # IPv6
+            host = f"[{host}]"
+        return f"{scheme}://{host}:{port}"
 
     def _beat(self) -> None:
         self._processes.beat()
@@ -104,8 +106,8 @@ class Lifecycle:
             logger.info("Stopping. Open requests have %g s to finish, and a second signal ends them now.", patience)
             self._server.config.timeout_lame_duck = http.shutdown_delay  # it serves on, and closes each connection
             self._server.should_exit = True
-            again = asyncio.create_task(self._signals.get())
-            await asyncio.wait([serving, fault, again], timeout=patience, return_when=asyncio.FIRST_COMPLETED)
+            signalled_again = asyncio.create_task(self._signals.get())
+            await asyncio.wait([serving, fault, signalled_again], timeout=patience, return_when=asyncio.FIRST_COMPLETED)
         if fault.done():
             logger.error("%s", fault.result())
             return 1

@@ -1,4 +1,4 @@
-"""Long lists in a reply, such as logprobs and vectors, which are worded a slice at a time while they are sent.
+"""Long lists in a reply, such as logprobs and vectors, which are serialized a slice at a time while they are sent.
 
 As Python objects, they would take ten times the memory of their JSON, and writing them at once would stop the event
 loop. So a reply is first written with a mark in the place of each.
@@ -14,13 +14,13 @@ import orjson
 
 SLICE_VALUES = 2048
 PIECE_BYTES = 1 << 18
-TURN_SECONDS = 0.002  # for which a reply may keep the event loop
+TURN_SECONDS = 0.002  # the longest that one reply keeps the event loop
 
-_MARK = b"\0"  # JSON has none of its own
+_MARK = b"\0"  # serialized JSON never holds this byte
 
 
 class LongLists:
-    """Those of one reply."""
+    """The long lists of one reply."""
 
     def __init__(self) -> None:
         self.pending: dict[bytes, tuple[Iterable[Any], int]] = {}  # by number: the items, and how many make a slice
@@ -50,12 +50,16 @@ class LongLists:
         """For a caller that needs the reply whole. Each field that has long lists becomes JSON text."""
         filled = dict(body)
         for name, value in body.items():
-            if self.pending and _MARK in (text := orjson.dumps(value)):
-                filled[name] = orjson.Fragment(b"".join([piece async for piece in self.fill(text)]))
+            if not self.pending:
+                break
+            text = orjson.dumps(value)
+            if _MARK in text:
+                pieces = [piece async for piece in self.fill(text)]
+                filled[name] = orjson.Fragment(b"".join(pieces))
         return filled
 
     def _parts(self, text: bytes) -> Iterator[bytes]:
-        first, *rest = text.split(_MARK)
+        first, *rest = text.split(_MARK)  # text, a list's number, text, and so on
         yield first
         for number, following in zip(rest[::2], rest[1::2]):
             yield from self._list_parts(*self.pending.pop(number))

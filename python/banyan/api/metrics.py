@@ -24,7 +24,8 @@ router = APIRouter()
 
 class _Collector(Collector):
     def __init__(self, service: Service, responses: Counter[tuple[str, int]]) -> None:
-        self._manager, self._responses = service.manager, responses
+        self._manager = service.manager
+        self._responses = responses
         self._labels = {"model_name": service.model_name, "engine_type": "unified"}
 
     def collect(self) -> Iterator[Metric]:
@@ -37,10 +38,13 @@ class _Collector(Collector):
         )
 
     def _engine(self) -> Iterator[Metric]:
-        capacity, load, metrics = self._manager.capacity, self._manager.load, self._manager.metrics
+        capacity = self._manager.capacity
+        load = self._manager.load
+        metrics = self._manager.metrics
         replicas = list(self._manager.replicas)
         num_pages = capacity.num_pages * capacity.schedulers * len(replicas)
-        pool, totals = num_pages * capacity.page_size, metrics.engine
+        pool = num_pages * capacity.page_size
+        totals = metrics.engine
         accept_length, accept_rate = metrics.acceptance()
         for name, about, value in (
             ("num_running_reqs", "Requests in the batch.", load.running),

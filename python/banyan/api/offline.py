@@ -38,17 +38,18 @@ async def stream(service: Service, path: str, body: Json) -> AsyncGenerator[list
 async def call_each(
     service: Service, path: str, bodies: Sequence[Json], progress: bool | None, prompts: int = 1
 ) -> list[Any]:
-    """The replies, in order. All bodies are validated before any runs. By default, a bar shows to a person.
+    """The replies, in order. All bodies are validated before any runs.
 
-    Each body but the last holds that many `prompts`.
+    `prompts` is how many each body holds, for errors. With `progress` None, a terminal or a notebook shows a bar.
     """
-    endpoint, answers = _endpoint(path), []
+    endpoint = _endpoint(path)
+    answers = []
     for index, body in enumerate(bodies):
         try:
             answer = await endpoint.open(service, body)
         except RequestError as error:
-            place = f"Prompt {index}" if prompts == 1 else f"Counting from prompt {index * prompts}"
-            raise RequestError(f"{place}: {error.message}", error.param, error.status, error.code) from None
+            subject = f"Prompt {index}" if prompts == 1 else f"Counting from prompt {index * prompts}"
+            raise RequestError(f"{subject}: {error.message}", error.param, error.status, error.code) from None
         assert isinstance(answer, Answer)
         answers.append(answer)
     tokens = 0

@@ -13,7 +13,7 @@ from banyan.api.body import Body, Json, Label
 from banyan.api.service import Service
 from banyan.chat.reply import Reply, Update
 from banyan.frontend.job import POOLED, Job
-from banyan.frontend.pooling_prompts import PoolingPrompts, Prompt
+from banyan.frontend.pooling_prompts import PooledPrompt, PoolingPrompts
 from banyan.frontend.validator import MAX_COUNTED_TOKENS, MAX_PROMPT_TOKENS, check_range, check_size
 from banyan.protocol.capacity import Pooling, Task
 from banyan.protocol.messages import RequestError, RequestExtras
@@ -36,7 +36,8 @@ class PoolingBody(Body):
 class VectorAnswer(Answer):
     def __init__(self, reply: Reply, pooling: Pooling, dimensions: int | None = None) -> None:
         super().__init__(reply, stream=False)
-        self._pooling, self._dimensions = pooling, dimensions
+        self._pooling = pooling
+        self._dimensions = dimensions
 
     def encode(self, update: Update) -> list[Json]:
         raise AssertionError("Vectors are never streamed.")
@@ -87,14 +88,14 @@ async def pool(
     """A reply with a choice for each prompt. They are all texts, each perhaps paired with a query, or all token ids."""
     pooling = pooling_for(service, "embed", "classify")
     asked = _asked_length(service, body)
-    encoded: Iterable[Prompt] = ((ids[:asked], None) for ids in prompts)
+    encoded: Iterable[PooledPrompt] = (PooledPrompt(ids[:asked]) for ids in prompts)
     if isinstance(prompts[0], str):
         service.need_tokenizer(param)
         check_size(max(map(len, prompts)), MAX_COUNTED_TOKENS, "characters in a text", param)
         check_size(len(query or ""), MAX_COUNTED_TOKENS, "characters", "query")
-        longest = min(filter(None, [asked, _longest(service, pooling)]), default=None)
-        maker = PoolingPrompts(service.tokenizer, pooling, longest, service.manager.capacity.max_request_tokens)
-        encoded = maker.singles(prompts, add_special_tokens) if query is None else maker.pairs(query, prompts)
+        truncate_to = min(filter(None, [asked, _default_length(service, pooling)]), default=None)
+        encoder = PoolingPrompts(service.tokenizer, pooling, truncate_to, service.manager.capacity.max_request_tokens)
+        encoded = encoder.singles(prompts, add_special_tokens) if query is None else encoder.pairs(query, prompts)
     try:
         jobs = await service.lane.run(_jobs, service, body, encoded, param, pooling.padding_id)
     except TooManyTokens as error:
@@ -114,7 +115,8 @@ def _asked_length(service: Service, body: PoolingBody) -> int | None:
     return body.truncate_prompt_tokens
 
 
-def _longest(service: Service, pooling: Pooling) -> int | None:
+def _default_length(service: Service, pooling: Pooling) -> int | None:
+    """Where the checkpoint or the server has texts cut, if either does."""
     limit = service.manager.capacity.max_request_tokens
     if service.config.chat.allow_auto_truncate:
         return min(limit, pooling.max_text_tokens or limit)
@@ -122,11 +124,13 @@ def _longest(service: Service, pooling: Pooling) -> int | None:
 
 
 def _jobs(
-    service: Service, body: PoolingBody, prompts: Iterable[Prompt], param: str, padding_id: int | None
+    service: Service, body: PoolingBody, prompts: Iterable[PooledPrompt], param: str, padding_id: int | None
 ) -> list[Job]:
     options = replace(POOLED, priority=body.priority, cache_salt=body.cache_salt, names={"prompt": param})
-    jobs, total, manager = [], 0, service.manager
-    for index, (ids, second) in enumerate(prompts):
+    jobs = []
+    total = 0
+    manager = service.manager
+    for index, (ids, second_segment) in enumerate(prompts):
         while len(ids) > 1 and ids[-1] == padding_id:
             ids.pop()
         if not ids:
@@ -135,6 +139,6 @@ def _jobs(
             raise manager.validator.too_long(f"Item {index} of `{param}` has {len(ids):,} tokens", param)
         total += len(ids)
         check_size(total, MAX_PROMPT_TOKENS, "tokens over all its items", param)
-        extras = RequestExtras(pooled=True, second_segment=second)
-        jobs.append(Job(ids, options if second is None else replace(options, extras=extras)))
+        extras = RequestExtras(pooled=True, second_segment=second_segment)
+        jobs.append(Job(ids, options if second_segment is None else replace(options, extras=extras)))
     return jobs

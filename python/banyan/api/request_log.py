@@ -14,7 +14,10 @@ from banyan.chat.reply import Choice
 
 logger = logging.getLogger(__name__)
 
-SAMPLING, ENDS, WHOLE = 1, 2, 3  # the levels
+# What each --log-requests-level adds.
+SAMPLING = 1  # the sampling settings
+ENDS = 2  # the start and the end of each text
+WHOLE = 3  # the whole texts
 END_CHARACTERS = 1024
 MAX_PATH_CHARACTERS = 256
 MAX_CHOICES = 16  # that are described

@@ -1,33 +1,28 @@
 """A loaded model, as every API sees it. It knows nothing of HTTP."""
 
 import asyncio
-import logging
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Self
 
+from banyan.api.loading import load_front
 from banyan.chat.conversation import Conversation, OutputFormat, Text, ToolResult
 from banyan.chat.media import media_of
 from banyan.chat.model import ChatModel, ChatPrompt
 from banyan.chat.reply import Reply
 from banyan.frontend.adapter_names import AdapterNames
-from banyan.frontend.encoder_validators import validator_for
 from banyan.frontend.job import Job, Options
 from banyan.frontend.lanes import BACKGROUND, OBJECT_WEIGHT, Lane, lane_for
 from banyan.frontend.media_prompts import attach_media
-from banyan.frontend.prompt_encoder import PromptEncoder
 from banyan.frontend.sessions import Sessions
 from banyan.frontend.tokenizer_manager import TokenizerManager
-from banyan.frontend.validator import MAX_COUNTED_TOKENS, MAX_SALT_CHARACTERS, Validator, check_size
+from banyan.frontend.validator import MAX_COUNTED_TOKENS, MAX_SALT_CHARACTERS, check_size
 from banyan.grammar.builder import GrammarBuilder
-from banyan.hub.checkpoint import locate, read_json, read_model_config
-from banyan.media.choice import load_vision
-from banyan.media.families import VisionFamily, find_vision
+from banyan.media.families import find_vision
 from banyan.media.parts import Media
 from banyan.process.launch import Processes
 from banyan.process.threads import in_daemon_thread
-from banyan.protocol.capacity import Capacity
 from banyan.protocol.messages import Constraint, RequestError
 from banyan.settings.config import Config
 from banyan.storage.folder import DataFolder
@@ -37,9 +32,8 @@ from banyan.text.vocabulary import Vocabulary
 if TYPE_CHECKING:
     from banyan.media.reader import MediaReader
 
-logger = logging.getLogger(__name__)
 
-ENDING_TOKENS = 64
+ENDING_TOKENS = 64  # of a prompt that the client has rendered, which are read to tell where the reply begins
 
 
 @dataclass
@@ -62,7 +56,7 @@ class Service:
     model_config: dict[str, Any]  # config.json
     adapters: AdapterNames
     weights: ServedWeights
-    media: "MediaReader | None" = None  # if the model sees
+    media: "MediaReader | None" = None  # if the model reads images
     sessions: Sessions = field(default_factory=Sessions)
     grammars: GrammarBuilder = field(default_factory=GrammarBuilder)
     lane: Lane = lane_for(0)  # for the work that grows with the body of the request being served
@@ -72,34 +66,20 @@ class Service:
     @classmethod
     async def start(cls, config: Config, processes: Processes) -> Self:
         """Loads the front's share while the children load theirs, and returns once all are warm."""
-
-        def load() -> tuple[dict[str, Any], Tokenizer, ChatModel, PromptEncoder, Validator, Capacity, Any]:
-            model = read_model_config(config.model)
-            tokenizer = Tokenizer.load(config.model)
-            vocab_size = (model.get("text_config") or model).get("vocab_size") or tokenizer.backend.get_vocab_size()
-            vision = load_vision(config, lambda family: _open_media(family, config, tokenizer))
-            chat_model = ChatModel(config.chat, tokenizer, vocab_size)
-            encoder = PromptEncoder(tokenizer)
-            generation = read_json(locate(config.model.model_path, config.model) / "generation_config.json")
-            capacity = processes.wait_ready()
-            logger.info("The model runs on %s.", "the CPU" if capacity.device == "cpu" else capacity.device)
-            media = vision.loaded
-            if reason := capacity.why_text_only or vision.why_text_only:
-                logger.warning("The model reads no images. %s", reason)
-                media = None
-            chat_model.placeholders = media.placeholders if media else None
-            if chat_model.findings and capacity.pooling is None:
-                chat_model.findings.log()
-            validator = validator_for(capacity)(config.chat, capacity, tokenizer.eos_token_ids, generation)
-            return model, tokenizer, chat_model, encoder, validator, capacity, media
-
-        loading = asyncio.wrap_future(in_daemon_thread(load, "loader"))
-        model, tokenizer, chat_model, encoder, validator, capacity, media = await loading
-        manager = TokenizerManager(processes, capacity, encoder, validator, config)
-        vocabulary = Vocabulary(tokenizer.backend)
-        served = AdapterNames(config), ServedWeights(config.model.model_path, config.http.weight_version)
-        data = DataFolder(config.storage)
-        return cls(config, manager, chat_model, tokenizer, vocabulary, data, model, *served, media)
+        loading = in_daemon_thread(lambda: load_front(config, processes), "loader")
+        loaded = await asyncio.wrap_future(loading)
+        return cls(
+            config=config,
+            manager=TokenizerManager(processes, loaded.capacity, loaded.encoder, loaded.validator, config),
+            chat_model=loaded.chat_model,
+            tokenizer=loaded.tokenizer,
+            vocabulary=Vocabulary(loaded.tokenizer.backend),
+            data=DataFolder(config.storage),
+            model_config=loaded.model_config,
+            adapters=AdapterNames(config),
+            weights=ServedWeights(config.model.model_path, config.http.weight_version),
+            media=loaded.media,
+        )
 
     @property
     def model_name(self) -> str:
@@ -129,22 +109,24 @@ class Service:
         self.need_tokenizer(options.names.get("prompt", "messages"))
         if token_ids is None:
             prompt = await self._prepare(conversation)
+            names = {"prompt": "messages"}
         else:
             prompt = await self._prepare_rendered(conversation, token_ids)
-        constraint = prompt.constrained_by(await self.grammars.build(prompt.grammar) if prompt.grammar else None)
-        names = {"prompt": "messages" if token_ids is None else "input_ids"}
+            names = {"prompt": "input_ids"}
+        grammar = await self.grammars.build(prompt.grammar) if prompt.grammar else None
         job = Job(
             prompt.text if token_ids is None else token_ids,
             replace(options, is_chat=True, names=names | dict(options.names)),
             add_special_tokens=self._lacks_bos(prompt),
-            constraint=constraint,
+            constraint=prompt.constrained_by(grammar),
             marker_ids=prompt.marker_ids,
         )
         if token_ids is None and self.manager.capacity.groups:
             job = replace(job, preamble_tokens=await self._count_preamble(conversation, prompt.text, job))
         if prompt.media:
             [job] = await self.attach_media([job], [prompt.media], ordered=True)
-        return Reply(self.manager, await self.manager.prepare([job], self.background), prompt.new_parser)
+        requests = await self.manager.prepare([job], self.background)
+        return Reply(self.manager, requests, prompt.new_parser)
 
     async def _count_preamble(self, conversation: Conversation, rendered: str, job: Job) -> int:
         """The tokens before the first user message, less the last, which may merge with that message's text."""
@@ -162,9 +144,14 @@ class Service:
         """A reply to raw prompts, whose choices have text alone."""
         for job in jobs:
             options = job.options
-            texts = {"stop": options.stop, "stop_regex": options.stop_regex, "bad_words": options.sampling.bad_words}
-            for name, given in (texts | {"prompt": isinstance(job.prompt, str)}).items():
-                if given:
+            text_fields = {
+                "stop": options.stop,
+                "stop_regex": options.stop_regex,
+                "bad_words": options.sampling.bad_words,
+                "prompt": isinstance(job.prompt, str),
+            }
+            for name, has_text in text_fields.items():
+                if has_text:
                     self.need_tokenizer(options.name(name))
         return Reply(self.manager, await self.manager.prepare(jobs, self.background))
 
@@ -172,7 +159,8 @@ class Service:
         self, jobs: Sequence[Job], media: Sequence[Sequence[Media | None]], ordered: bool = False
     ) -> list[Job]:
         """The jobs, each with its images in its prompt. `ordered` lists have an entry for each placeholder."""
-        if (first := next((each for own in media for each in own if each), None)) is None:
+        first = next((each for own in media for each in own if each), None)
+        if first is None:
             return list(jobs)
         self.need_tokenizer(first.where)
         if self.media is None:
@@ -180,22 +168,24 @@ class Service:
         return await attach_media(self.media, self.manager, jobs, media, ordered)
 
     async def constrain(self, output_format: OutputFormat | None) -> Constraint | None:
-        """For a Job."""
+        """Compiles a raw prompt's structured output into its Job's constraint."""
         if output_format is None:
             return None
         self.manager.validator.check_task("generate")
         self.need_tokenizer(output_format.param)
-        recipe = await self.lane.decode(self.chat_model.constrain, output_format)
+        recipe = await self.lane.run_or_inline(self.chat_model.constrain, output_format)
         return Constraint(await self.grammars.build(recipe))
 
     async def tokenize(self, source: str | Conversation, add_special_tokens: bool = True, salt: str = "") -> list[int]:
         """The ids that the model would see, whether or not they fit."""
-        text, param = source, "prompt" if isinstance(source, str) else "messages"
+        text = source
+        param = "prompt" if isinstance(source, str) else "messages"
         self.need_tokenizer(param)
         check_size(len(salt), MAX_SALT_CHARACTERS, "characters", "cache_salt")
         if not isinstance(text, str):
             prompt = await self._prepare(text)
-            text, add_special_tokens = prompt.text, self._lacks_bos(prompt)
+            text = prompt.text
+            add_special_tokens = self._lacks_bos(prompt)
             if prompt.media:
                 job = Job(text, Options(cache_salt=salt, names={"prompt": param}), add_special_tokens)
                 [job] = await self.attach_media([job], [prompt.media], ordered=True)
@@ -208,8 +198,9 @@ class Service:
             raise RequestError(message, param, code="context_length_exceeded") from None
 
     async def detokenize(self, token_ids: list[int], skip_special_tokens: bool = True) -> str:
-        backend = self.tokenizer.backend  # a batch is decoded without the GIL
-        return (await lane_for(len(token_ids)).run(backend.decode_batch, [token_ids], skip_special_tokens))[0]
+        decode_batch = self.tokenizer.backend.decode_batch  # unlike `decode`, it releases the GIL
+        [text] = await lane_for(len(token_ids)).run(decode_batch, [token_ids], skip_special_tokens)
+        return text
 
     async def _prepare(self, conversation: Conversation) -> ChatPrompt:
         blocks = [block for message in conversation.messages for block in message.blocks]
@@ -233,9 +224,3 @@ class Service:
         """A text model's template writes its own. LLaVA's leaves it to the tokenizer."""
         bos_token = self.tokenizer.settings.get("bos_token") or ""
         return find_vision(self.model_config) is not None and not prompt.text.startswith(bos_token)
-
-
-def _open_media(family: VisionFamily, config: Config, tokenizer: Tokenizer) -> "MediaReader":
-    from banyan.media.reader import MediaReader  # PIL and transformers
-
-    return MediaReader(family, config, tokenizer)

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from urllib.parse import unquote_to_bytes
 
-from banyan.api.body import Shape
+from banyan.api.body import JsonObject
 from banyan.api.service import Service
 from banyan.protocol.messages import RequestError
 from banyan.storage.database import storage_errors
@@ -17,14 +17,17 @@ _CHARSET = re.compile(r";\s*charset=\"?([\w-]+)", re.IGNORECASE)
 _URL_SAFE = bytes.maketrans(b"-_", b"+/")
 
 
-class AttachedFile(Shape):
+class AttachedFile(JsonObject):
     filename: str | None = None
     file_data: str | None = None  # base64, or a data URL
     file_id: str | None = None
     file_url: str | None = None
 
     def show(self, where: str, is_new: bool) -> str:
-        """A file that cannot be read is refused only while it is new. Later a refusal would end the conversation."""
+        """The file as the prompt shows it. `is_new` says that the user has just sent it.
+
+        An unreadable file is refused only while it is new. Refusing one in the history would end the conversation.
+        """
         name = f" name={json.dumps(self.filename, ensure_ascii=False)}" if self.filename else ""
         try:
             text = self.read(where)
@@ -82,7 +85,7 @@ def _from_base64(encoded: bytes, where: str) -> bytes:
 async def load_uploads(service: Service, files: Iterable[AttachedFile]) -> None:
     """Fills in the data and the name of each file that is given by its id. One that is gone is left as it is."""
     store = service.data.files
-    room = limit = service.config.http.max_body_bytes
+    bytes_left = limit = service.config.http.max_body_bytes
     for file in files:
         if file.file_id is None or file.file_data is not None:
             continue
@@ -92,8 +95,8 @@ async def load_uploads(service: Service, files: Iterable[AttachedFile]) -> None:
             if error.status == 404:
                 continue
             raise
-        room -= upload.bytes
-        if room < 0:
+        bytes_left -= upload.bytes
+        if bytes_left < 0:
             message = f"The attached files have over {limit:,} bytes. Attach fewer, or raise --max-body-bytes."
             raise RequestError(message, status=413)
         with storage_errors():

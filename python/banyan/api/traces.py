@@ -14,12 +14,12 @@ from banyan import __version__
 from banyan.api.exchange import CLIENT_LEFT, Exchange
 from banyan.api.service import Service
 from banyan.chat.reply import Reply
-from banyan.frontend.metrics import Origin
+from banyan.frontend.metrics import CallStats
 from banyan.process.extras import import_extra
 from banyan.process.threads import in_daemon_thread
 from banyan.settings.config import StartupError, TraceConfig
 
-LAST_EXPORT_SECONDS = 2.0  # that a server which is stopping waits for the receiver
+LAST_EXPORT_SECONDS = 2.0  # how long a stopping server waits for the collector
 
 # The routes that have a span even when they refuse a request, with the names that the GenAI conventions give them.
 _OPERATIONS = {
@@ -105,7 +105,7 @@ def write_span(tracer: Tracer, exchange: Exchange, service: Service | None) -> N
             }
         )
         if reply:
-            span.set_attributes(_reply_attributes(reply, model) | _latencies(reply.origin, ended))
+            span.set_attributes(_reply_attributes(reply, model) | _latencies(reply.stats, ended))
         if error := _error_type(exchange):
             span.set_attribute("error.type", error)
             span.set_status(StatusCode.ERROR)  # without the message, which may quote the prompt
@@ -132,21 +132,21 @@ def _reply_attributes(reply: Reply, model: str) -> Attributes:
     }
 
 
-def _latencies(origin: Origin, ended: float) -> Attributes:
+def _latencies(stats: CallStats, ended: float) -> Attributes:
     """In seconds, under vLLM's names. A request that ended in the queue has none."""
-    if origin.start is None:
+    if stats.start is None:
         return {}
-    submitted, admitted, first_token = origin.start
+    submitted, admitted, first_token = stats.start
     return {
         "gen_ai.latency.time_in_queue": max(0.0, admitted - submitted),
-        "gen_ai.latency.time_to_first_token": first_token - origin.began,
+        "gen_ai.latency.time_to_first_token": first_token - stats.began,
         "gen_ai.latency.time_in_model_prefill": first_token - admitted,
         "gen_ai.latency.time_in_model_decode": ended - first_token,
     }
 
 
 def _error_type(exchange: Exchange) -> str | None:
-    if exchange.reply and exchange.reply.origin.failed:  # a stream has the status 200 even so
+    if exchange.reply and exchange.reply.stats.failed:  # a stream has the status 200 even so
         return "engine_error"
     if exchange.status >= 400 and exchange.status != CLIENT_LEFT:
         return str(exchange.status)

@@ -9,7 +9,7 @@ from typing import Any
 import orjson
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
 from banyan.api.answer import Answer
 from banyan.api.endpoint import Endpoint, PlainText, Result
@@ -17,7 +17,7 @@ from banyan.api.exchange import Exchange
 from banyan.api.long_lists import LongLists
 from banyan.api.service import Service
 from banyan.frontend.lanes import lane_for, weigh
-from banyan.frontend.metrics import Origin
+from banyan.frontend.metrics import CallStats
 from banyan.protocol.messages import RequestError
 
 logger = logging.getLogger(__name__)
@@ -49,7 +49,8 @@ async def read_pieces(request: Request, limit: int, refusal: RequestError) -> As
     size = 0
     try:
         async for piece in request.stream():
-            if (size := size + len(piece)) > limit:
+            size += len(piece)
+            if size > limit:
                 raise refusal
             yield piece
     except ClientDisconnect:
@@ -73,8 +74,10 @@ class EndpointResponse(Response):
 
     def __init__(self, endpoint: Endpoint[Any], request: Request) -> None:
         super().__init__()
-        self._endpoint, self._request = endpoint, request
-        self._streaming = self._wrote = False
+        self._endpoint = endpoint
+        self._request = request
+        self._between_events = False  # whether a stream has begun, and a keep-alive comment may be sent now
+        self._wrote = False  # since the last look at the keep-alive clock
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
@@ -85,18 +88,25 @@ class EndpointResponse(Response):
             return
         work = asyncio.create_task(self._work(service, content, scope, receive, send))
         del content  # the work lets go of it once it is parsed
-        departure = asyncio.create_task(_departure(receive))
+        disconnect = asyncio.create_task(_wait_for_disconnect(receive))
         try:
-            tasks = (work, departure)
-            while not (await asyncio.wait(tasks, timeout=KEEP_ALIVE_SECONDS, return_when=asyncio.FIRST_COMPLETED))[0]:
-                wrote, self._wrote = self._wrote, False
-                if self._streaming and not wrote:
-                    await send({"type": "http.response.body", "body": b": keep-alive\n\n", "more_body": True})
+            await self._keep_alive_until_first([work, disconnect], send)
         finally:
-            departure.cancel()
+            disconnect.cancel()
             work.cancel()
         if work.done() and not work.cancelled():
             work.result()
+
+    async def _keep_alive_until_first(self, tasks: list[asyncio.Task[None]], send: Send) -> None:
+        """Waits for one of the tasks. A silent stream gets comments meanwhile, so that no proxy closes it."""
+        while True:
+            done, _ = await asyncio.wait(tasks, timeout=KEEP_ALIVE_SECONDS, return_when=asyncio.FIRST_COMPLETED)
+            if done:
+                return
+            was_silent = not self._wrote
+            self._wrote = False
+            if self._between_events and was_silent:
+                await send(_body_part(b": keep-alive\n\n"))
 
     def _refusal(self, error: RequestError) -> Response:
         return json_response(self._endpoint.error_body(error), error.status)
@@ -104,20 +114,24 @@ class EndpointResponse(Response):
     async def _work(self, service: Service, content: bytes, scope: Scope, receive: Receive, send: Send) -> None:
         try:
             service = service.in_lane(lane_for(weigh(content)))
-            data = await service.lane.decode(self._endpoint.fields, content, self._request.query_params)
+            data = await service.lane.run_or_inline(self._endpoint.fields, content, self._request.query_params)
             del content
             answer = await self._endpoint.open(service, data)
             del data
             if isinstance(answer, Answer):
-                service.manager.check_room()  # again: others came during validation, and no status has been sent yet
+                # The queue is checked again, since others may have filled it during validation.
+                service.manager.check_queue()
                 exchange: Exchange = scope["exchange"]
-                exchange.reply, answer.reply.origin = answer.reply, Origin(exchange.began, answer.stream)
+                exchange.reply = answer.reply
+                answer.reply.stats = CallStats(began=exchange.began, streamed=answer.stream)
                 answer.long_lists = long_lists = LongLists()
                 if answer.stream:
                     await self._stream(answer, long_lists, send)
                     return
                 text = orjson.dumps(await answer.result())
-                response = _Pieces(long_lists.fill(text)) if long_lists.pending else Response(text, media_type=JSON)
+                response = (
+                    _ChunkedJson(long_lists.fill(text)) if long_lists.pending else Response(text, media_type=JSON)
+                )
             else:
                 response = _respond(answer)
         except Exception as error:
@@ -126,30 +140,31 @@ class EndpointResponse(Response):
 
     async def _stream(self, answer: Answer, long_lists: LongLists, send: Send) -> None:
         """Raises only what refuses the request before the response has begun."""
-        frame, last = answer.frame, b""
+        frame = answer.frame
+        failure = b""
         async with aclosing(answer.chunks()) as groups:
             opening = b"".join(map(frame, await anext(groups)))
             await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-            self._streaming = True
+            self._between_events = True
             try:
                 if opening:
-                    await send({"type": "http.response.body", "body": opening, "more_body": True})
+                    await send(_body_part(opening))
                 async for chunks in groups:
                     self._wrote = True
                     body = frame(chunks[0]) if len(chunks) == 1 else b"".join(map(frame, chunks))
                     if long_lists.pending:
-                        self._streaming = False  # a comment may not come in the middle of an event
+                        self._between_events = False  # a comment may not come in the middle of an event
                         await _send_pieces(long_lists.fill(body), send)
-                        self._streaming = True
+                        self._between_events = True
                     else:
-                        await send({"type": "http.response.body", "body": body, "more_body": True})
+                        await send(_body_part(body))
             except Exception as error:
-                last = b"".join(map(frame, answer.failure(as_request_error(error))))
-            self._streaming = False
-        await send({"type": "http.response.body", "body": last + answer.TERMINATOR})
+                failure = b"".join(map(frame, answer.failure(as_request_error(error))))
+            self._between_events = False
+        await send({"type": "http.response.body", "body": failure + answer.TERMINATOR})
 
 
-class _Pieces(Response):
+class _ChunkedJson(Response):
     """JSON that is written as the client reads it."""
 
     def __init__(self, pieces: AsyncGenerator[bytes, None]) -> None:
@@ -162,10 +177,14 @@ class _Pieces(Response):
         await send({"type": "http.response.body"})
 
 
+def _body_part(content: bytes) -> Message:
+    return {"type": "http.response.body", "body": content, "more_body": True}
+
+
 async def _send_pieces(pieces: AsyncGenerator[bytes, None], send: Send) -> None:
     async with aclosing(pieces):
         async for piece in pieces:
-            await send({"type": "http.response.body", "body": piece, "more_body": True})
+            await send(_body_part(piece))
 
 
 def _respond(result: Result) -> Response:
@@ -174,6 +193,6 @@ def _respond(result: Result) -> Response:
     return Response(result, media_type="text/plain") if isinstance(result, PlainText) else json_response(result)
 
 
-async def _departure(receive: Receive) -> None:
+async def _wait_for_disconnect(receive: Receive) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass

@@ -10,7 +10,7 @@ from msgspec import Struct
 from banyan.chat.conversation import Reasoning, Text, ToolCall
 from banyan.chat.events import End, Event, collect
 from banyan.chat.parser import ReplyParser
-from banyan.frontend.metrics import Origin
+from banyan.frontend.metrics import CallStats
 from banyan.frontend.tokenizer_manager import TokenizerManager
 from banyan.protocol.messages import Finish, GenerateRequest, Output, RequestError, TokenLogprob, VersionSpan
 
@@ -31,7 +31,9 @@ class Choice:
     """All that one choice has produced so far. Without a parser it has text and no events."""
 
     def __init__(self, index: int, prompt_index: int, request: GenerateRequest, parser: ReplyParser | None) -> None:
-        self.index, self.prompt_index, self.request = index, prompt_index, request
+        self.index = index
+        self.prompt_index = prompt_index
+        self.request = request
         self.events: list[Event] = []
         self.token_ids: list[int] = []
         self.logprobs: list[TokenLogprob] = []
@@ -58,28 +60,29 @@ class Choice:
 
     def advance(self, outputs: list[Output]) -> "Update":
         """Takes what has arrived. It is all one Update, so a reader that falls behind has less to send."""
-        events = len(self.events)
-        pieces = len(self._pieces)
-        tokens = len(self.token_ids)
-        logprobs = len(self.logprobs)
+        old_events = len(self.events)
+        old_pieces = len(self._pieces)
+        old_tokens = len(self.token_ids)
+        old_logprobs = len(self.logprobs)
         for output in outputs:
             self._take(output)
-        news = outputs[0]
+        merged = outputs[0]
         if len(outputs) > 1:
-            news = Output(
-                news.id,
-                "".join(self._pieces[pieces:]),
-                self.token_ids[tokens:],
-                logprobs=self.logprobs[logprobs:] or None,
-                prompt_logprobs=news.prompt_logprobs,
+            merged = Output(
+                merged.id,
+                "".join(self._pieces[old_pieces:]),
+                self.token_ids[old_tokens:],
+                logprobs=self.logprobs[old_logprobs:] or None,
+                prompt_logprobs=merged.prompt_logprobs,
                 finish=self.finish,
             )
-        return Update(self, self.events[events:], news)
+        return Update(self, self.events[old_events:], merged)
 
     def _take(self, output: Output) -> None:
         self._pieces.append(output.text)
         self.token_ids += output.token_ids
-        self.cached_tokens, self.finish = output.cached_tokens, output.finish
+        self.cached_tokens = output.cached_tokens
+        self.finish = output.finish
         if output.logprobs:
             self.logprobs += output.logprobs
         if output.prompt_logprobs:
@@ -87,9 +90,11 @@ class Choice:
         if output.states:
             self.states += output.states
         if output.finish is not None:
-            self.verifications, self.verified_tokens = output.verifications, output.verified_tokens
+            self.verifications = output.verifications
+            self.verified_tokens = output.verified_tokens
             self.versions = output.versions or []
-        if (parser := self._parser) is None:
+        parser = self._parser
+        if parser is None:
             return
         if output.ends is None:
             events = self._feed(parser, output.text, output.markers, len(output.token_ids))
@@ -108,16 +113,17 @@ class Choice:
 
     def _feed_each_token(self, parser: ReplyParser, text: str, markers: list[int], ends: list[int]) -> list[Event]:
         """So that the count of reasoning tokens does not depend on how many tokens arrive together."""
-        events, start = [], 0
+        events = []
+        start = 0
         for end in ends:
-            inside = markers and markers[bisect_left(markers, start) : bisect_left(markers, end)]
+            inside = markers[bisect_left(markers, start) : bisect_left(markers, end)] if markers else []
             events += self._feed(parser, text[start:end], [offset - start for offset in inside] or None, 1)
             start = end
         return events
 
 
 class Update(Struct, gc=False):
-    """One choice's news. It is the choice's last if `output.finish` is set."""
+    """What one choice has added since its last Update. It is the choice's last if `output.finish` is set."""
 
     choice: Choice
     events: list[Event]
@@ -145,16 +151,18 @@ class Reply:
             Choice(index, prompt_index, request, new_parser() if new_parser else None)
             for index, (prompt_index, request) in enumerate(numbered)
         ]
-        self.origin = Origin()
+        self.stats = CallStats()
         self.labels: Sequence[str | None] = [None] * len(prompts)  # by prompt: the id that its client knows it by
         self._manager = manager
         self._unfinished = {choice.request.id: choice for choice in self.choices}
-        self._firsts = [self._unfinished[requests[0].id] for requests in prompts]
+        self._first_choices = [self._unfinished[requests[0].id] for requests in prompts]
         self._usage: Usage | None = None  # of this round, since each chunk of each choice may ask for it
 
     def __enter__(self) -> Self:
-        labels = {c.request.id: self.labels[c.prompt_index] for c in self.choices if not c.request.background}
-        self._mailbox = self._manager.submit([choice.request for choice in self.choices], self.origin, labels)
+        requests = [choice.request for choice in self.choices]
+        live = [choice for choice in self.choices if not choice.request.background]
+        labels = {choice.request.id: self.labels[choice.prompt_index] for choice in live}
+        self._outputs = self._manager.submit(requests, self.stats, labels)
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -167,13 +175,14 @@ class Reply:
         if not self._unfinished:
             raise StopAsyncIteration
         by_request: dict[int, list[Output]] = {}
-        for output in await self._mailbox.take():
+        for output in await self._outputs.take():
             by_request.setdefault(output.id, []).append(output)
         self._usage = None
         updates = []
         for request_id, outputs in by_request.items():
             choice = self._unfinished[request_id]
-            if (finish := outputs[-1].finish) is not None:
+            finish = outputs[-1].finish
+            if finish is not None:
                 del self._unfinished[request_id]
                 if finish.reason == "error":
                     raise RequestError(finish.message or "The engine failed this request.", status=finish.status)
@@ -188,9 +197,9 @@ class Reply:
 
     def usage(self) -> Usage:
         self._usage = self._usage or Usage(
-            sum(len(choice.request.token_ids) for choice in self._firsts),
-            sum(choice.cached_tokens for choice in self._firsts),
-            sum(len(choice.token_ids) for choice in self.choices),
-            sum(choice.reasoning_tokens for choice in self.choices),
+            prompt_tokens=sum(len(choice.request.token_ids) for choice in self._first_choices),
+            cached_tokens=sum(choice.cached_tokens for choice in self._first_choices),
+            completion_tokens=sum(len(choice.token_ids) for choice in self.choices),
+            reasoning_tokens=sum(choice.reasoning_tokens for choice in self.choices),
         )
         return self._usage

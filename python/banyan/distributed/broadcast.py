@@ -8,7 +8,7 @@ import inspect
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, get_type_hints
+from typing import Any, NamedTuple, get_type_hints
 
 import msgspec
 import numpy as np
@@ -24,10 +24,10 @@ from banyan.protocol.transfer import Cancel, Transfer, TransferEvent
 class _Call(msgspec.Struct, array_like=True):
     method: str
     arguments: msgspec.Raw
-    answered: bool
+    answered: bool  # whether rank 0 waits for a result
 
 
-class _Answer(msgspec.Struct, array_like=True):
+class _Result(msgspec.Struct, array_like=True):
     value: msgspec.Raw
     refusal: tuple[str, str | None, int] | None = None
 
@@ -44,39 +44,50 @@ def _unpack_array(_: type, packed: Any) -> Any:
 _encode = msgspec.msgpack.Encoder(enc_hook=_pack_array).encode
 
 
+class _Decoders(NamedTuple):
+    arguments: Callable[[msgspec.Raw], Any]
+    result: Callable[[msgspec.Raw], Any]
+
+
 @functools.cache
-def _readers(method: str) -> list[Callable[[msgspec.Raw], Any]]:
-    """For a method's arguments, and for what it returns."""
+def _decoders(method: str) -> _Decoders:
+    """Made from the annotations of the method in plan.Runner."""
     hints = get_type_hints(getattr(Runner, method))
-    returned = hints.pop("return")
-    kinds = tuple.__class_getitem__(tuple(hints.values())), returned
-    return [msgspec.msgpack.Decoder(kind, dec_hook=_unpack_array).decode for kind in kinds]
+    result_type = hints.pop("return")
+    arguments_type = tuple.__class_getitem__(tuple(hints.values()))
+    return _Decoders(
+        msgspec.msgpack.Decoder(arguments_type, dec_hook=_unpack_array).decode,
+        msgspec.msgpack.Decoder(result_type, dec_hook=_unpack_array).decode,
+    )
 
 
-class Link:
-    """Between rank 0 and one other. A send never blocks."""
+class RankLink:
+    """The socket between rank 0 and one other rank. A send never blocks."""
 
     def __init__(self, address: str, listens: bool = False) -> None:
         self._socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.PAIR)
         for option, value in (zmq.SNDHWM, 0), (zmq.RCVHWM, 0), (zmq.LINGER, 0), (zmq.IPV6, "[" in address):
             self._socket.setsockopt(option, value)
-        (self._socket.bind if listens else self._socket.connect)(address)
+        if listens:
+            self._socket.bind(address)
+        else:
+            self._socket.connect(address)
         self.address: str = self._socket.getsockopt_string(zmq.LAST_ENDPOINT)
         self.send: Callable[[bytes], object] = self._socket.send
         self.receive: Callable[[], bytes] = self._socket.recv
         self._is_polled = False  # whether the answer to a poll is still to come
         self._events: list[TransferEvent] = []
 
-    def hear(self, method: str) -> Any:
+    def receive_result(self, method: str) -> Any:
         self.finish_poll()
-        return self._read_answer(method)
+        return self._read_result(method)
 
     def poll_transfers(self, wait: bool) -> list[TransferEvent]:
         """Never blocks without `wait`: it takes the answer to the last poll if that has come, and then asks again."""
         if wait or self._socket.poll(0):
             self.finish_poll()
         if not self._is_polled:
-            _tell([self], "poll_transfers", wait, answered=True)
+            _send_call([self], "poll_transfers", wait, answered=True)
             self._is_polled = True
         if wait:
             self.finish_poll()
@@ -87,37 +98,40 @@ class Link:
     def finish_poll(self) -> None:
         """Waits for the answer to a poll, if one is due. Answers come in the order of their calls."""
         if self._is_polled:
-            self._events += self._read_answer("poll_transfers")
+            self._events += self._read_result("poll_transfers")
             self._is_polled = False
 
-    def _read_answer(self, method: str) -> Any:
-        answer = msgspec.msgpack.decode(self.receive(), type=_Answer)
+    def _read_result(self, method: str) -> Any:
+        answer = msgspec.msgpack.decode(self.receive(), type=_Result)
         if answer.refusal:
             message, param, status = answer.refusal
             raise RequestError(message, param=param, status=status)
-        return _readers(method)[1](answer.value)
+        return _decoders(method).result(answer.value)
 
 
-def follow(runner: Runner, link: Link) -> None:
-    """Does as rank 0 says, until that sends an empty frame."""
+def follow(runner: Runner, link: RankLink) -> None:
+    """A follower rank's loop: it makes the calls that rank 0 sends, until an empty frame comes."""
     link.send(_encode(runner.capacity))
     while frame := link.receive():
         call = msgspec.msgpack.decode(frame, type=_Call)
         value = refusal = None
         try:
-            value = getattr(runner, call.method)(*_readers(call.method)[0](call.arguments))
+            arguments = _decoders(call.method).arguments(call.arguments)
+            value = getattr(runner, call.method)(*arguments)
         except RequestError as error:
             refusal = error.message, error.param, error.status
         if call.answered:
-            link.send(_encode(_Answer(msgspec.Raw(_encode(value)), refusal)))
+            link.send(_encode(_Result(msgspec.Raw(_encode(value)), refusal)))
 
 
-def common_capacity(own: Capacity, links: list[Link]) -> Capacity:
+def common_capacity(own: Capacity, links: list[RankLink]) -> Capacity:
     """Waits until all ranks are warm. A page has one number on all of them, so the smallest pool sets the size."""
-    return functools.reduce(_least, (msgspec.msgpack.decode(link.receive(), type=Capacity) for link in links), own)
+    others = [msgspec.msgpack.decode(link.receive(), type=Capacity) for link in links]
+    return functools.reduce(_least, others, own)
 
 
 def _least(ours: Any, theirs: Any) -> Any:
+    """Merges two capacities field by field: the smaller of two integers, and the first text that is not empty."""
     if isinstance(ours, msgspec.Struct):
         return type(ours)(*map(_least, msgspec.structs.astuple(ours), msgspec.structs.astuple(theirs)))
     if isinstance(ours, tuple):
@@ -127,7 +141,7 @@ def _least(ours: Any, theirs: Any) -> Any:
     return min(ours, theirs) if type(ours) is int else ours
 
 
-def _tell(links: list[Link], method: str, *arguments: Any, answered: bool = False) -> None:
+def _send_call(links: list[RankLink], method: str, *arguments: Any, answered: bool = False) -> None:
     if links:
         frame = _encode(_Call(method, msgspec.Raw(_encode(arguments)), answered))
         for link in links:
@@ -137,51 +151,59 @@ def _tell(links: list[Link], method: str, *arguments: Any, answered: bool = Fals
 class Broadcast:
     """Implements plan.Runner with all the ranks that serve one scheduler.
 
-    `head` draws the tokens, `beside` are the rest of its stage, and `before` are the earlier stages. If `blocks`, the
-    head's steps keep the host busy, so they are put off until their results are due and the earlier stages have work.
+    `head` is the rank that samples, and `same_stage` are the other ranks of the last pipeline stage. `defers_steps` is
+    for a head whose steps block the host: they wait until their results are due, so that the earlier stages get their
+    next plans first.
     """
 
     def __init__(
-        self, capacity: Capacity, head: Runner | Link, beside: list[Link], before: list[Link], blocks: bool = False
+        self,
+        capacity: Capacity,
+        head: Runner | RankLink,
+        same_stage: list[RankLink],
+        earlier_stages: list[RankLink],
+        defers_steps: bool = False,
     ) -> None:
         self.capacity = capacity
         self._head = head
-        self._beside = beside
-        self._before = before
-        self._blocks = blocks
-        self._put_off: deque[tuple[str, tuple[Any, ...]]] = deque()
-        self._links = ([head] if isinstance(head, Link) else []) + beside + before
-        self._votes = TransferVotes(ranks=1 + len(beside) + len(before))
+        self._same_stage = same_stage
+        self._earlier_stages = earlier_stages
+        self._defers_steps = defers_steps
+        self._deferred: deque[tuple[str, tuple[Any, ...]]] = deque()  # the head's calls: a method and its arguments
+        self._links = same_stage + earlier_stages
+        if isinstance(head, RankLink):
+            self._links.insert(0, head)
+        self._votes = TransferVotes(ranks=1 + len(same_stage) + len(earlier_stages))
 
     def forward(self, plan: StepPlan) -> None:
-        _tell(self._before + self._beside, "forward", plan)
+        _send_call(self._earlier_stages + self._same_stage, "forward", plan)
         self._launch("forward", plan)
 
     def sample(self, masks: TokenMasks | None, processings: Sequence[Processing] = ()) -> None:
-        _tell(self._before + self._beside, "sample", None, processings)
-        if masks and self._blocks:  # the scheduler reuses their memory before a step that is put off runs
+        _send_call(self._earlier_stages + self._same_stage, "sample", None, processings)
+        if masks and self._defers_steps:  # the scheduler reuses their memory before a deferred step runs
             masks = replace(masks, bits=masks.bits.copy())
         self._launch("sample", masks, processings)
 
     def collect(self) -> StepResult:
-        self._catch_up("sample")
-        if isinstance(self._head, Link):
-            _tell([self._head], "collect", answered=True)
-            result: StepResult = self._head.hear("collect")
+        self._run_deferred("sample")
+        if isinstance(self._head, RankLink):
+            _send_call([self._head], "collect", answered=True)
+            result: StepResult = self._head.receive_result("collect")
         else:
             result = self._head.collect()
-        _tell(self._before + self._beside, "collect")
+        _send_call(self._earlier_stages + self._same_stage, "collect")
         return result
 
     def start_transfer(self, transfer: Transfer) -> None:
-        _tell(self._links, "start_transfer", transfer)
-        if not isinstance(self._head, Link):
+        _send_call(self._links, "start_transfer", transfer)
+        if not isinstance(self._head, RankLink):
             self._head.start_transfer(transfer)
 
     def poll_transfers(self, wait: bool = False) -> list[TransferEvent]:
         """Each rank moves its own share of a page, so an event counts once all of them have reported it."""
         agreed = []
-        for rank in self._head, *self._beside, *self._before:
+        for rank in self._head, *self._same_stage, *self._earlier_stages:
             for event in rank.poll_transfers(wait):
                 if self._votes.is_first_failure(event):  # the other ranks would wait for their peers in vain
                     self.start_transfer(Cancel(event.id))
@@ -189,8 +211,10 @@ class Broadcast:
         return agreed
 
     def __getattr__(self, method: str) -> Callable[..., Any]:
-        """Any other method waits for all ranks. It raises the first refusal, or returns the head's value, of which
-        a truth has to hold on all."""
+        """Any other method waits for all ranks, and raises the first refusal.
+
+        It returns the head's value. A boolean is True only if it is on every rank.
+        """
         signature = inspect.signature(getattr(Runner, method))
 
         def call(*positional: Any, **named: Any) -> Any:
@@ -199,10 +223,10 @@ class Broadcast:
             head = self._head
             links = self._links
             arguments = bound.args[1:]
-            self._catch_up(None)
-            _tell(links, method, *arguments, answered=True)
-            waits = [functools.partial(link.hear, method) for link in links]
-            if not isinstance(head, Link):
+            self._run_deferred(None)
+            _send_call(links, method, *arguments, answered=True)
+            waits = [functools.partial(link.receive_result, method) for link in links]
+            if not isinstance(head, RankLink):
                 waits.insert(0, functools.partial(getattr(head, method), *arguments))
             values = []
             refusals = []
@@ -218,16 +242,17 @@ class Broadcast:
         return call
 
     def _launch(self, method: str, *arguments: Any) -> None:
-        if isinstance(self._head, Link):
-            _tell([self._head], method, *arguments)
-        elif self._blocks:
-            self._put_off.append((method, arguments))
+        if isinstance(self._head, RankLink):
+            _send_call([self._head], method, *arguments)
+        elif self._defers_steps:
+            self._deferred.append((method, arguments))
         else:
             getattr(self._head, method)(*arguments)
 
-    def _catch_up(self, last: str | None) -> None:
-        while self._put_off:
-            method, arguments = self._put_off.popleft()
+    def _run_deferred(self, last: str | None) -> None:
+        """Makes the head's deferred calls: up to the first of the method `last`, or with None all."""
+        while self._deferred:
+            method, arguments = self._deferred.popleft()
             getattr(self._head, method)(*arguments)
             if method == last:
                 return

@@ -26,7 +26,8 @@ class WeightGroup:
     ) -> None:  # fmt: skip
         if backend == "nccl" and not (dist.is_nccl_available() and torch.cuda.is_available()):
             raise RuntimeError("The nccl backend needs a GPU. Use gloo.")
-        self._on_gpu, timeout = backend == "nccl", timedelta(seconds=seconds)
+        self._on_gpu = backend == "nccl"
+        timeout = timedelta(seconds=seconds)
         store: Store = TCPStore(address, port, size, rank == 0, timeout)
         for prefix in name, f"{name}/", "cuda/" if self._on_gpu else "cpu/":
             store = PrefixStore(prefix, store)

@@ -19,7 +19,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import FileStore, TCPStore  # type: ignore[attr-defined]
 
-from banyan.distributed.broadcast import Link
+from banyan.distributed.broadcast import RankLink
 from banyan.distributed.groups import Group, ParallelContext
 from banyan.distributed.interfaces import gloo_on, interface_with
 from banyan.settings.config import Config, ParallelConfig, StartupError
@@ -38,7 +38,8 @@ class World:
     """Making one waits for all the others. `links` lead from rank 0 to each other rank, or from that rank to rank 0."""
 
     def __init__(self, config: Config, rank: int, folder: Path) -> None:
-        self.rank, self._sizes = rank, config.parallel
+        self.rank = rank
+        self._sizes = config.parallel
         self._deadline = time.monotonic() + config.parallel.dist_timeout
         try:
             store, host = self._open_store(folder)
@@ -121,12 +122,14 @@ class World:
 
     def _call_roll(self, store: Any, config: Config) -> None:
         """Ranks whose settings differ would wait for ever in different collectives."""
-        sizes, sections = self._sizes, (section for name, section in asdict(config).items() if name not in OWN_SECTIONS)
+        sizes = self._sizes
+        sections = (section for name, section in asdict(config).items() if name not in OWN_SECTIONS)
         own = {name: value for section in sections for name, value in section.items() if name not in OWN_SETTINGS}
         store.set(f"settings/{self.rank}", encoded := msgspec.json.encode(own))
         if store.add(f"claims/{self.rank}", 1) > 1:
             raise StartupError(f"Another machine has --node-rank {sizes.node_rank} too.")
-        own, absent = msgspec.json.decode(encoded), set(range(sizes.ranks))
+        own = msgspec.json.decode(encoded)
+        absent = set(range(sizes.ranks))
         while absent:
             for rank in [rank for rank in absent if store.check([f"settings/{rank}"])]:
                 absent.remove(rank)
@@ -142,13 +145,15 @@ class World:
                 )
             time.sleep(0.05 if absent else 0)
 
-    def _link(self, store: Any, host: str, folder: Path) -> list[Link]:
+    def _link(self, store: Any, host: str, folder: Path) -> list[RankLink]:
         if self.rank > 0:
-            return [Link(store.get(f"link/{self.rank}").decode())]
+            return [RankLink(store.get(f"link/{self.rank}").decode())]
         links = []
         for rank in range(1, self._sizes.ranks):
             far = f"tcp://[{host}]:*" if ":" in host else f"tcp://{host}:*"
-            links.append(Link(f"ipc://{folder}/rank{rank}" if rank in self._sizes.node_ranks else far, listens=True))
+            links.append(
+                RankLink(f"ipc://{folder}/rank{rank}" if rank in self._sizes.node_ranks else far, listens=True)
+            )
             store.set(f"link/{rank}", links[-1].address)
         return links
 
@@ -158,7 +163,8 @@ def _connect(parallel: ParallelContext, device: torch.device) -> None:
     for group in parallel.tensor, parallel.attention, parallel.peers:
         rows = torch.zeros(group.size, 1 << 20, device=device)
         group.gather(group.scatter_sum(group.share(group.sum(rows)))())()
-    token, stages = torch.zeros(1, device=device), parallel.stages
+    token = torch.zeros(1, device=device)
+    stages = parallel.stages
     if not parallel.embeds:
         stages.receive(token, stages.rank - 1)
     if not parallel.samples:

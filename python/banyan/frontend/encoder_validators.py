@@ -1,6 +1,5 @@
 """The validators for models with cross attention, whose slots hold more than a prompt and its output."""
 
-import dataclasses
 from collections.abc import Sequence
 
 from banyan.frontend.job import Job, Options
@@ -45,22 +44,27 @@ class Seq2SeqValidator(Validator):
     def check_jobs(self, jobs: Sequence[Job]) -> None:
         super().check_jobs(jobs)
         for job in jobs:
-            extras, logprobs = job.options.extras, job.options.logprobs
+            extras = job.options.extras
+            logprobs = job.options.logprobs
             asked = {
                 "session_params": job.history,
                 "input_embeds": extras and extras.embeds,
                 "return_hidden_states": extras and extras.hidden_states,
                 job.options.name("logprob_start"): logprobs and logprobs.prompt_start is not None,
             }
-            if param := next(filter(asked.get, asked), None):
-                raise RequestError(f"`{param}` needs a causal model, and this one's prompt goes to an encoder.", param)
+            for param, is_asked in asked.items():
+                if is_asked:
+                    message = f"`{param}` needs a causal model, and this one's prompt goes to an encoder."
+                    raise RequestError(message, param)
 
     def too_long(self, request_size: str, param: str, is_chat: bool = False) -> RequestError:
-        model, pool = self._model, self._capacity.max_request_tokens
+        model = self._model
+        pool = self._capacity.max_request_tokens
+        advice = ""
         if pool < self._capacity.context_length:
             advice = f" The KV pool holds {pool:,} in all, of which a prompt takes a multiple of {ENCODER_KV_UNIT}."
-        else:
-            advice = "" if self._config.allow_auto_truncate else " --allow-auto-truncate would cut it."
+        elif not self._config.allow_auto_truncate:
+            advice = " --allow-auto-truncate would cut it."
         limits = f"up to {model.max_tokens:,} of prompt and {model.max_tokens - len(model.start_ids):,} of output"
         message = f"{request_size}, and the model takes {limits}. Shorten it.{advice}"
         return RequestError(message, param, code="context_length_exceeded")
@@ -70,15 +74,18 @@ class Seq2SeqValidator(Validator):
         assert self._capacity.encoder_decoder is not None
         return self._capacity.encoder_decoder
 
-    def _room(self, prompt_length: int) -> int:
-        model, after = self._model, self._capacity.max_request_tokens - encoder_kv_length(prompt_length)
-        return -1 if prompt_length > model.max_tokens else min(model.max_tokens, after) - len(model.start_ids)
+    def _max_output(self, prompt_length: int) -> int:
+        model = self._model
+        if prompt_length > model.max_tokens:
+            return -1
+        decoder_positions = self._capacity.max_request_tokens - encoder_kv_length(prompt_length)
+        return min(model.max_tokens, decoder_positions) - len(model.start_ids)
 
-    def _truncate(self, options: Options, token_ids: list[int]) -> tuple[Options, list[int]]:
+    def _truncate_prompt(self, options: Options, token_ids: list[int]) -> list[int]:
         """Keeps the prompt's last token, with which the encoder expects it to close."""
-        positions = self._capacity.max_request_tokens - len(self._model.start_ids) - 1
-        if len(token_ids) > (limit := min(self._model.max_tokens, positions - positions % ENCODER_KV_UNIT)) > 0:
-            token_ids = token_ids[: limit - 1] + token_ids[-1:]
-        room = max(self._room(len(token_ids)), 0)
-        max_tokens = None if options.max_tokens is None else min(options.max_tokens, room)
-        return dataclasses.replace(options, max_tokens=max_tokens, min_tokens=min(options.min_tokens, room)), token_ids
+        encoder_positions = self._capacity.max_request_tokens - len(self._model.start_ids) - 1
+        encoder_positions -= encoder_positions % ENCODER_KV_UNIT
+        limit = min(self._model.max_tokens, encoder_positions)
+        if 0 < limit < len(token_ids):
+            return token_ids[: limit - 1] + token_ids[-1:]
+        return token_ids

@@ -46,7 +46,7 @@ BOUNDS = {
 
 @dataclass(frozen=True, slots=True)
 class Truncation:
-    """A request's own wish to have its prompt cut."""
+    """vLLM's `truncate_prompt_tokens` and `truncation_side`."""
 
     tokens: int  # -1 is as many as leave room for the output
     side: Literal["left", "right"]  # the end that is dropped
@@ -63,6 +63,8 @@ class Bootstrap:
 
 @dataclass(frozen=True, slots=True)
 class Options:
+    """All that a request asks for beside its prompt, in one spelling for every API."""
+
     sampling: SamplingOptions = field(default_factory=SamplingOptions)
     n: int = 1
     max_tokens: int | None = None  # refused if it does not fit
@@ -79,12 +81,12 @@ class Options:
     logprobs: Logprobs | None = None
     priority: int = 0
     cache_salt: str = ""
-    adapter: str = ""  # the name of one that is loaded
+    adapter: str = ""  # the name of a loaded LoRA adapter
     extras: RequestExtras | None = None  # with `embeds`, the prompt is as many zeros as there are vectors
     bootstrap: Bootstrap | None = None
-    replica: int | None = None
+    replica: int | None = None  # the data-parallel rank, if a router has chosen it
     is_chat: bool = False  # then `max_tokens` is lowered to fit, since agents ask for a large constant
-    truncates: bool = True  # under --allow-auto-truncate
+    truncates: bool = True  # whether --allow-auto-truncate may cut the prompt
     truncation: Truncation | None = None
     # What the API calls a field, for errors, where it differs. Keys are the fields here and in SamplingOptions,
     # and "prompt", "top_logprobs", "token_ids_logprob" and "logprob_start".
@@ -94,7 +96,8 @@ class Options:
         return self.names.get(field_name, field_name)
 
 
-# It is seeded, so that it draws nothing from --random-seed, and takes no penalty from the checkpoint's defaults.
+# The options of an embedding or classification request. Its seed and penalty are set so that it draws nothing from
+# --random-seed, and takes no penalty from the checkpoint's defaults.
 POOLED = Options(
     SamplingOptions(seed=0, repetition_penalty=1), max_tokens=0, extras=RequestExtras(pooled=True), truncates=False
 )
@@ -108,6 +111,6 @@ class Job:
     options: Options
     add_special_tokens: bool = True
     constraint: Constraint | None = None
-    marker_ids: tuple[int, ...] = ()
-    history: Callable[[], list[int]] | None = None  # the tokens that go before the prompt
+    marker_ids: tuple[int, ...] = ()  # special tokens that the reply's parser reads, such as <tool_call>
+    history: Callable[[], list[int]] | None = None  # gives a session's tokens, which go before the prompt
     preamble_tokens: int = 0  # of a chat: about how many lead up to its first user message

@@ -7,13 +7,13 @@ MARKS = {"opening braces and brackets": (b"{[", 200_000), "colons": (b":", 400_0
 MAX_STRINGS = 800_000  # keys included. A string costs more to parse than a number.
 USUAL_SIZE = 32 << 20  # the limits grow with a longer text, which only a raised --max-body-bytes lets in
 
-_OTHERS = bytes(byte for byte in range(256) if all(byte not in marks for marks, _ in MARKS.values()))
+_NOT_MARKS = bytes(byte for byte in range(256) if all(byte not in marks for marks, _ in MARKS.values()))
 
 
 def excess(text: str | bytes) -> str | None:
-    """What the text has too much of, to follow "It has"."""
+    """What the text has too much of, as a phrase such as "more than 400,000 colons". None if it is within limits."""
     encoded = text.encode(errors="replace") if isinstance(text, str) else text
-    found = encoded.translate(None, _OTHERS)
+    found = encoded.translate(None, _NOT_MARKS)
     for name, (marks, usual) in MARKS.items():
         limit = _scaled(usual, len(text))
         if len(found) > limit and sum(map(found.count, marks)) > limit:

@@ -1,6 +1,6 @@
 """Threads for the work that grows with a request's body, such as parsing it or rendering its template.
 
-Each size of body has a lane with threads of its own. So work queues only behind work of about its own size, and a
+A lane is a thread pool for one size of body. So work queues only behind work of about its own size, and a
 request that is queued waits on the event loop and holds no thread.
 """
 
@@ -15,9 +15,9 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 THREADS = 2  # in a lane. Their work holds the GIL, so more would only take turns away from the event loop.
-SMALLEST = 1 << 14  # the greatest weight in the first lane
+FIRST_LANE_WEIGHT = 1 << 14  # the greatest weight in the first lane
 GROWTH = 8  # from each lane's greatest weight to the next's
-INLINE_WEIGHT = 1 << 20
+INLINE_WEIGHT = 1 << 20  # the heaviest body that is parsed on the event loop
 OBJECT_WEIGHT = 256  # validating one JSON object takes as long as reading this many bytes of text
 
 
@@ -27,14 +27,14 @@ class Lane:
         self._greatest_weight = greatest_weight
 
     def at_least(self, weight: int) -> "Lane":
-        """For work that a body has brought in by reference, such as a stored file."""
+        """This lane, or a heavier one if `weight` needs it. A short body may name a long stored file."""
         return self if weight <= self._greatest_weight else lane_for(weight)
 
     async def run(self, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
         return await asyncio.wrap_future(self._threads.submit(function, *args, **kwargs))
 
-    async def decode(self, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
-        """Like `run`, for work that is linear in the body. For a light body, that is cheaper than a thread's turn."""
+    async def run_or_inline(self, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+        """For work that is linear in the body. With a light body it runs on the event loop, which is cheaper."""
         if self._greatest_weight <= INLINE_WEIGHT:
             return function(*args, **kwargs)
         return await self.run(function, *args, **kwargs)
@@ -42,7 +42,7 @@ class Lane:
 
 def lane_for(weight: int) -> Lane:
     """`weight` is in bytes of plain text."""
-    greatest = SMALLEST
+    greatest = FIRST_LANE_WEIGHT
     while greatest < weight:
         greatest *= GROWTH
     return _lane(greatest)

@@ -29,7 +29,9 @@ _LENGTHS = _bounds(0, 6, (1, 2, 5))
 
 class Histogram:
     def __init__(self, bounds: list[float]) -> None:
-        self.bounds, self.counts, self.sum = bounds, [0] * (len(bounds) + 1), 0.0
+        self.bounds = bounds
+        self.counts = [0] * (len(bounds) + 1)
+        self.sum = 0.0
 
     def add(self, total: float, count: int = 1) -> None:
         """Adds `count` equal values, which sum to `total`."""
@@ -46,56 +48,64 @@ class RequestStart(NamedTuple):
 
 
 @dataclass(slots=True)
-class Origin:
-    """How a caller's requests came to be, and what the Meter has seen of them."""
+class CallStats:
+    """What the metrics keep for one API call, which may have many requests."""
 
     began: float = field(default_factory=time.monotonic)
     streamed: bool = False
-    counted: bool = True  # a health probe is not
+    counted: bool = True  # False for a health probe
     start: RequestStart | None = None  # of the request that was heard from first
     failed: bool = False
 
 
 class Series:
-    """What is kept apart for streamed requests and for the others."""
+    """The metrics that carry the label `is_streaming`."""
 
     def __init__(self) -> None:
         self.requests = self.prompt_tokens = self.output_tokens = 0
-        self.first_token, self.whole = Histogram(_REQUEST_SECONDS), Histogram(_REQUEST_SECONDS)
+        self.first_token = Histogram(_REQUEST_SECONDS)
+        self.whole = Histogram(_REQUEST_SECONDS)
         self.per_token = Histogram(_TOKEN_SECONDS)
 
 
 @dataclass(slots=True)
-class _Progress:
+class _OpenRequest:
     series: Series
-    origin: Origin
+    stats: CallStats
     submitted: float
     prompt_tokens: int
     live: bool  # background requests wait by design, so they stay out of the latencies
     tokens: int = 0
-    first: float = 0.0
-    last: float = 0.0
+    first: float = 0.0  # when its first token came
+    last: float = 0.0  # when its latest token came
 
 
 class Metrics:
     def __init__(self) -> None:
         self.series = {False: Series(), True: Series()}  # by whether they are streamed
-        self.queued, self.between_tokens = Histogram(_REQUEST_SECONDS), Histogram(_TOKEN_SECONDS)
-        self.prompt_lengths, self.output_lengths = Histogram(_LENGTHS), Histogram(_LENGTHS)
+        self.queued = Histogram(_REQUEST_SECONDS)
+        self.between_tokens = Histogram(_TOKEN_SECONDS)
+        self.prompt_lengths = Histogram(_LENGTHS)
+        self.output_lengths = Histogram(_LENGTHS)
         self.cached_tokens = self.aborted = self.failed = self.refused = 0
         self.verifications = self.verified_tokens = 0  # of the requests that have ended
         self.live = self.background = 0  # in the engine now, running or waiting
         self.engine = EngineTotals()  # as the scheduler last reported them
         self._verified = deque([self.engine], RECENT_REPORTS + 1)  # the reports that brought verifications
-        self._open: dict[int, _Progress] = {}
+        self._open: dict[int, _OpenRequest] = {}
         self._prompts: deque[tuple[int, int]] = deque(maxlen=RECENT_PROMPTS)  # cached tokens, all tokens
-        self._marks: deque[tuple[float, int]] = deque(maxlen=RECENT_SECONDS + 1)  # a time, the output before it
+        self._marks: deque[tuple[float, int]] = deque(maxlen=RECENT_SECONDS + 1)  # a time, and all output by then
 
-    def open(self, requests: Sequence[GenerateRequest], origin: Origin) -> None:
-        now, series = time.monotonic(), self.series[origin.streamed]
-        for request in requests if origin.counted else ():
+    def open(self, requests: Sequence[GenerateRequest], stats: CallStats) -> None:
+        now = time.monotonic()
+        series = self.series[stats.streamed]
+        if not stats.counted:
+            return
+        for request in requests:
             live = not request.background
-            self._open[request.id] = _Progress(series, origin, now, len(request.token_ids), live)
+            self._open[request.id] = _OpenRequest(
+                series, stats, submitted=now, prompt_tokens=len(request.token_ids), live=live
+            )
             self.live += live
             self.background += request.background
 
@@ -104,7 +114,8 @@ class Metrics:
         if not self._marks or now >= self._marks[-1][0] + 1:
             self._marks.append((now, self._output_tokens()))
         for output in outputs:
-            if (progress := self._open.get(output.id)) is None:
+            progress = self._open.get(output.id)
+            if progress is None:
                 continue
             count = gaps = len(output.token_ids)
             if output.start is not None:
@@ -126,46 +137,54 @@ class Metrics:
         self.engine = totals
 
     def acceptance(self) -> tuple[float, float]:
-        """Of late, the tokens that a verification has given, and the share of drafts accepted. 0 before the first."""
-        old, new = self._verified[0], self._verified[-1]
-        rows, tokens = new.verifications - old.verifications, new.verified_tokens - old.verified_tokens
-        return tokens / max(1, rows), (tokens - rows) / max(1, new.drafted_tokens - old.drafted_tokens)
+        """Speculation's recent acceptance length and acceptance rate. Both are 0 before the first verification."""
+        old = self._verified[0]
+        new = self._verified[-1]
+        verifications = new.verifications - old.verifications
+        tokens = new.verified_tokens - old.verified_tokens
+        accepted = tokens - verifications  # each verification also gives one token that was not drafted
+        drafted = new.drafted_tokens - old.drafted_tokens
+        return tokens / max(1, verifications), accepted / max(1, drafted)
 
     def throughput(self) -> float:
-        """Output tokens a second, of late."""
+        """Output tokens a second, over the last RECENT_SECONDS."""
         now = time.monotonic()
-        since, before = next((mark for mark in self._marks if mark[0] > now - RECENT_SECONDS), (now, None))
-        return 0.0 if before is None else (self._output_tokens() - before) / max(now - since, 1.0)
+        for marked_at, tokens_then in self._marks:
+            if marked_at > now - RECENT_SECONDS:
+                return (self._output_tokens() - tokens_then) / max(now - marked_at, 1.0)
+        return 0.0
 
     def hit_rate(self) -> float:
-        return sum(cached for cached, _ in self._prompts) / max(1, sum(length for _, length in self._prompts))
+        cached_tokens = sum(cached for cached, _ in self._prompts)
+        prompt_tokens = sum(length for _, length in self._prompts)
+        return cached_tokens / max(1, prompt_tokens)
 
     def _output_tokens(self) -> int:
         return sum(series.output_tokens for series in self.series.values())
 
-    def _start(self, progress: _Progress, output: Output, admitted: float, first: float) -> None:
+    def _start(self, progress: _OpenRequest, output: Output, admitted: float, first: float) -> None:
         progress.first = progress.last = first
-        if progress.origin.start is None:
-            progress.origin.start = RequestStart(progress.submitted, admitted, first)
+        if progress.stats.start is None:
+            progress.stats.start = RequestStart(progress.submitted, admitted, first)
         progress.series.prompt_tokens += progress.prompt_tokens
         self.cached_tokens += output.cached_tokens
         self._prompts.append((output.cached_tokens, progress.prompt_tokens))
         if progress.live:
             self.queued.add(max(0.0, admitted - progress.submitted))
             if output.token_ids:
-                progress.series.first_token.add(first - progress.origin.began)
+                progress.series.first_token.add(first - progress.stats.began)
 
-    def _end(self, progress: _Progress, reason: str, now: float) -> None:
+    def _end(self, progress: _OpenRequest, reason: str, now: float) -> None:
         self.live -= progress.live
         self.background -= not progress.live
         progress.series.requests += 1
         self.aborted += reason == "abort"
         if reason == "error":
             self.failed += 1
-            progress.origin.failed = True
+            progress.stats.failed = True
         self.prompt_lengths.add(progress.prompt_tokens)
         self.output_lengths.add(progress.tokens)
         if progress.live:
-            progress.series.whole.add(now - progress.origin.began)
+            progress.series.whole.add(now - progress.stats.began)
             if progress.tokens > 1:
                 progress.series.per_token.add((progress.last - progress.first) / (progress.tokens - 1))

@@ -29,7 +29,7 @@ class _Entry(NamedTuple):
     size: int  # an upper bound on the bytes that the entry and its key hold
 
 
-class PromptEncoder:
+class PromptTokenizer:
     """Used from one event loop, which alone touches the cache."""
 
     def __init__(
@@ -40,7 +40,7 @@ class PromptEncoder:
         self._piece_characters = piece_characters
         self._cuts = find_cuts(self._backend)
         self._cache: LRUCache[Key, _Entry] = LRUCache(cache_bytes, getsizeof=lambda entry: entry.size)
-        self._encoding: dict[Key, asyncio.Task[dict[Key, Ids]]] = {}
+        self._in_flight: dict[Key, asyncio.Task[dict[Key, Ids]]] = {}
         self.before, self.after = special_tokens_around(self._backend)
         vocabulary = self._backend.get_vocab()
         self._longest_token = max(map(len, vocabulary), default=0)
@@ -97,9 +97,10 @@ class PromptEncoder:
         return pieces
 
     async def _long_piece(self, text: str, start: int) -> str:
-        """The piece that begins at `start`, or as much of it as shows that it is too long."""
+        """The piece that begins at `start`. One that is too long is cut just past MAX_PIECE_CHARACTERS."""
         for searched in range(start + self._piece_characters, start + MAX_PIECE_CHARACTERS + 1, LONG_TEXT):
-            if (cut := self._find_cut(text, searched)) is not None:
+            cut = self._find_cut(text, searched)
+            if cut is not None:
                 return text[start:cut]
             await asyncio.sleep(0)
         return text[start : start + MAX_PIECE_CHARACTERS + 1]
@@ -117,20 +118,24 @@ class PromptEncoder:
             )
 
     async def _look_up(self, keys: list[Key]) -> dict[Key, Ids]:
-        found, missing, tasks = {}, [], set()
+        """Each piece's ids: from the cache, from another prompt that is encoding it now, or else by encoding it."""
+        found = {}
+        missing = []
+        tasks = set()
         for key in dict.fromkeys(keys):
             if entry := self._cache.get(key):
                 found[key] = entry.ids
-            elif key in self._encoding:
-                tasks.add(self._encoding[key])
+            elif key in self._in_flight:
+                tasks.add(self._in_flight[key])
             else:
                 missing.append(key)
         characters = sum(len(piece) for _, piece in missing)
         if characters <= _INLINE_CHARACTERS:
-            found |= {key: tuple(self._backend.encode(key[1], add_special_tokens=False).ids) for key in missing}
+            for salt, piece in missing:
+                found[salt, piece] = tuple(self._backend.encode(piece, add_special_tokens=False).ids)
         else:
             task = asyncio.create_task(self._encode_missing(missing, characters))
-            self._encoding |= dict.fromkeys(missing, task)
+            self._in_flight |= dict.fromkeys(missing, task)
             tasks.add(task)
         for task in tasks:
             found |= await asyncio.shield(task)  # other prompts may be waiting for it too
@@ -139,8 +144,7 @@ class PromptEncoder:
     async def _encode_missing(self, keys: list[Key], characters: int) -> dict[Key, Ids]:
         def encode() -> dict[Key, Ids]:
             encodings = self._backend.encode_batch_fast([piece for _, piece in keys], add_special_tokens=False)
-            own_ids = (encoding.ids for encoding in encodings)
-            return {key: tuple(map(self._shared_ids.get, ids, ids)) for key, ids in zip(keys, own_ids)}
+            return {key: self._intern(encoding.ids) for key, encoding in zip(keys, encodings)}
 
         try:
             if characters > _ROUND_CHARACTERS + LONG_TEXT:
@@ -149,9 +153,12 @@ class PromptEncoder:
                 encoded = await asyncio.to_thread(encode)  # it is brief and releases the GIL, so it may use any core
         finally:
             for key in keys:
-                del self._encoding[key]
+                del self._in_flight[key]
         for (salt, piece), ids in encoded.items():
             entry = _Entry(ids, 400 + 4 * (len(salt) + len(piece)) + 8 * len(ids))
             if entry.size <= self._cache.maxsize:
                 self._cache[salt, piece] = entry
         return encoded
+
+    def _intern(self, ids: list[int]) -> Ids:
+        return tuple(map(self._shared_ids.get, ids, ids))  # an id that is not in the vocabulary stays as it is

@@ -11,7 +11,8 @@ from banyan.protocol.messages import GenerateRequest
 SMALLEST_BLOCK = 16  # tokens
 # A replica may have this many times the requests of the idlest, and this many more. So a prefix that everyone shares
 # spreads, while a conversation stays where it is.
-BUSIER_RATIO, BUSIER_REQUESTS = 1.25, 8
+BUSIER_RATIO = 1.25
+BUSIER_REQUESTS = 8
 REQUEST_TOKENS = 16  # what an open request weighs against cached tokens, so that a template's header attracts nobody
 
 
@@ -22,20 +23,18 @@ class Router:
         self._block = max(page_size, SMALLEST_BLOCK)
         self._cached_blocks = cache_tokens // self._block
         self._caches = [LRUCache[int, None](self._cached_blocks) for _ in range(replicas)]
-        self._clock, self._chosen_at = count(1), [0] * replicas
+        self._clock = count(1)
+        self._chosen_at = [0] * replicas
 
     def choose(self, request: GenerateRequest, open_requests: Sequence[int]) -> int:
-        """`open_requests` has a count for each replica."""
-        blocks, most = self._blocks(request), BUSIER_RATIO * min(open_requests) + BUSIER_REQUESTS
-
-        def cost(replica: int) -> tuple[int, int]:
-            cached = self._block * len(list(takewhile(self._caches[replica].__contains__, blocks)))
-            return REQUEST_TOKENS * open_requests[replica] - cached, self._chosen_at[replica]
-
-        if (chosen := request.replica) is None:
-            chosen = min((replica for replica, count in enumerate(open_requests) if count <= most), key=cost)
+        """The index of the request's replica. `open_requests` has a count for each replica."""
+        blocks = self._blocks(request)
+        chosen = request.replica
+        if chosen is None:
+            chosen = self._cheapest(blocks, open_requests)
         self._chosen_at[chosen] = next(self._clock)
-        for block in reversed(blocks[: self._cached_blocks]):  # a prefix outlasts its continuations, as in the tree
+        # The first block is touched last, so a prefix outlasts its continuations, as in the radix tree.
+        for block in reversed(blocks[: self._cached_blocks]):
             self._caches[chosen][block] = None
         return chosen
 
@@ -43,11 +42,27 @@ class Router:
         for cache in self._caches:
             cache.clear()
 
+    def _cheapest(self, blocks: list[int], open_requests: Sequence[int]) -> int:
+        def cost(replica: int) -> tuple[int, int]:
+            """A tie goes to the replica that was chosen least recently."""
+            cached_prefix = list(takewhile(self._caches[replica].__contains__, blocks))
+            cached_tokens = self._block * len(cached_prefix)
+            return REQUEST_TOKENS * open_requests[replica] - cached_tokens, self._chosen_at[replica]
+
+        busiest_allowed = BUSIER_RATIO * min(open_requests) + BUSIER_REQUESTS
+        candidates = [replica for replica, requests in enumerate(open_requests) if requests <= busiest_allowed]
+        return min(candidates, key=cost)
+
     def _blocks(self, request: GenerateRequest) -> list[int]:
         """A hash of each prefix that ends with a block."""
         tokens = array("q", request.token_ids)
         for span in request.spans:
             tokens[span.start] = hash(span.digest)
-        text, size = tokens.tobytes(), self._block * tokens.itemsize
-        prefix = hash((request.cache_salt, request.adapter))
-        return [prefix := hash((prefix, text[end - size : end])) for end in range(size, len(text) + 1, size)]
+        packed = tokens.tobytes()
+        block_bytes = self._block * tokens.itemsize
+        prefix_hash = hash((request.cache_salt, request.adapter))
+        hashes = []
+        for end in range(block_bytes, len(packed) + 1, block_bytes):
+            prefix_hash = hash((prefix_hash, packed[end - block_bytes : end]))
+            hashes.append(prefix_hash)
+        return hashes

@@ -15,8 +15,8 @@ _LENGTH = "max_new_tokens"
 
 
 def sampling_defaults(config: ChatConfig, generation_config: Mapping[str, Any]) -> tuple[dict[str, float], int | None]:
-    """A value for each field that has bounds, and the operator's for the output's length."""
-    defaults = _of_checkpoint(generation_config if config.sampling_defaults == "model" else {})
+    """A default for each field that has bounds, and the operator's default for `max_tokens`, if there is one."""
+    defaults = _checkpoint_defaults(generation_config if config.sampling_defaults == "model" else {})
     preferred = config.preferred_sampling_params or {}
     settable = BOUNDS | {_LENGTH: Bounds(1, 2**31)}
     for name, value in preferred.items():
@@ -33,7 +33,7 @@ def sampling_defaults(config: ChatConfig, generation_config: Mapping[str, Any]) 
     return defaults, preferred.get(_LENGTH)
 
 
-def _of_checkpoint(generation_config: Mapping[str, Any]) -> dict[str, float]:
+def _checkpoint_defaults(generation_config: Mapping[str, Any]) -> dict[str, float]:
     defaults = dict(_NEUTRAL)
     for name, bounds in BOUNDS.items():
         value = generation_config.get(name)

@@ -14,7 +14,7 @@ MAX_WORD_CHARACTERS = 128
 
 
 class TokenFilters:
-    """For one request, whose prompts usually share their sampling options, and then share one filter."""
+    """Builds the filters of one API call. Its prompts usually share their sampling options, and so one filter."""
 
     def __init__(self, validator: Validator, tokenizer: Tokenizer, vocab_size: int) -> None:
         self._validator = validator
@@ -35,7 +35,8 @@ class TokenFilters:
 
     def _build(self, options: Options) -> Constraint:
         allowed = np.ones(self._vocab_size, bool)
-        if (token_ids := options.sampling.allowed_token_ids) is not None:
+        token_ids = options.sampling.allowed_token_ids
+        if token_ids is not None:
             param = options.name("allowed_token_ids")
             if not token_ids:
                 raise RequestError(f"`{param}` is empty. List at least one token, or leave it out.", param)
@@ -43,14 +44,14 @@ class TokenFilters:
             allowed[:] = False
             allowed[token_ids] = True
         param = options.name("bad_words")
-        words = self._spell(options.sampling.bad_words, param)
+        words = self._tokenize_words(options.sampling.bad_words, param)
         allowed[[word[0] for word in words if len(word) == 1]] = False
         if not allowed.any():
             raise RequestError(f"`{param}` bars every token that is allowed.", param)
         mask = np.packbits(allowed, bitorder="little").tobytes()
         return Constraint(allowed_tokens=mask, bad_words=tuple(word for word in words if len(word) > 1))
 
-    def _spell(self, words: list[str], param: str) -> list[tuple[int, ...]]:
+    def _tokenize_words(self, words: list[str], param: str) -> list[tuple[int, ...]]:
         """The tokens of each word: as it is at the start of a text, and after a space."""
         check_size(len(words), MAX_BAD_WORDS, "words", param)
         texts = []

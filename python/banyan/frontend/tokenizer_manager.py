@@ -4,36 +4,27 @@ import asyncio
 import dataclasses
 import logging
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from itertools import count
 
-from msgspec.structs import asdict, replace
+from msgspec.structs import replace
 
+from banyan.frontend.control import ControlClient
 from banyan.frontend.handoffs import Handoffs
 from banyan.frontend.job import Job
-from banyan.frontend.mailbox import Mailbox
-from banyan.frontend.metrics import Metrics, Origin
-from banyan.frontend.prompt_encoder import PromptEncoder
-from banyan.frontend.replicas import Replica, Replicas, agree
+from banyan.frontend.metrics import CallStats, Metrics
+from banyan.frontend.output_queue import OutputQueue
+from banyan.frontend.prompt_encoder import PromptTokenizer
+from banyan.frontend.replicas import Replica, Replicas
 from banyan.frontend.token_filters import TokenFilters
-from banyan.frontend.totals import PROMPT_TOKENS, Totals
+from banyan.frontend.totals import PROMPT_TOKENS, RequestTotals
 from banyan.frontend.validator import MAX_COUNTED_TOKENS, Validator, check_range
 from banyan.process.launch import Processes
 from banyan.protocol.capacity import Capacity
 from banyan.protocol.control import (
-    ControlMessage,
-    ControlReply,
     ControlRequest,
-    Flush,
-    LoadAdapter,
-    Pause,
     ReleaseMemory,
-    Resume,
-    Tune,
-    UnloadAdapter,
     Update,
 )
-from banyan.protocol.messages import EngineTotals, GenerateRequest, Load, RequestError
+from banyan.protocol.messages import EngineTotals, GenerateRequest, Load, OutputBatch, RequestError
 from banyan.settings.config import Config
 from banyan.text.tokenizer import TooManyTokens
 
@@ -43,38 +34,32 @@ WATCH_SECONDS = 0.5
 DRAIN_SECONDS = 0.02
 
 
-@dataclass
-class _Pending:
-    """A control request that some replica has yet to answer."""
-
-    request: ControlRequest
-    answered: asyncio.Future[ControlReply | None]  # with None, the manager has closed
-    replies: list[ControlReply] = field(default_factory=list)
-
-
 class TokenizerManager:
-    """Lives on one event loop, and is made on it."""
+    """Lives on one event loop, and is made on it.
+
+    A request goes through `prepare` (tokenize and validate), `submit` (send, and get a queue of outputs) and `release`.
+    """
 
     def __init__(
         self,
         processes: Processes,
         capacity: Capacity,
-        encoder: PromptEncoder,
+        encoder: PromptTokenizer,
         validator: Validator,
         config: Config,
     ) -> None:
-        self.capacity, self.encoder, self.validator = capacity, encoder, validator
-        self.replicas = Replicas(processes.folders, capacity, config)  # `capacity` is that of each
+        self.capacity = capacity  # of one replica
+        self.encoder = encoder
+        self.validator = validator
+        self.replicas = Replicas(processes.folders, capacity, config)
+        self.control = ControlClient(self.replicas, self._fail_diverged)
         self.metrics = Metrics()
-        self._processes, self._max_queued = processes, config.http.max_queued_requests
+        self._processes = processes
+        self._max_queued = config.http.max_queued_requests
         self._handoffs = None if config.transfer.disaggregation_mode == "null" else Handoffs(config.transfer)
-        self._open: dict[int, Mailbox] = {}
-        self._closed: str | None = None
+        self._open: dict[int, OutputQueue] = {}  # by request id
+        self._closed: str | None = None  # the reason, once it is closed
         self._divergence: str | None = None  # how replicas came to hold different weights
-        self.paused = False  # as the scheduler last confirmed, as are the settings that have changed since the start
-        self.tuned: dict[str, object] = {}
-        self._pending: dict[int, _Pending] = {}
-        self._control_ids = count()
         self._drains = 0  # callers that wait for the live requests to finish
         self._loop = asyncio.get_running_loop()
         for replica in self.replicas:
@@ -87,6 +72,10 @@ class TokenizerManager:
         return self.replicas.load
 
     @property
+    def paused(self) -> bool:
+        return self.control.paused
+
+    @property
     def max_running_requests(self) -> int:
         return self.capacity.max_running_requests * self.capacity.schedulers * len(self.replicas)
 
@@ -95,60 +84,73 @@ class TokenizerManager:
         self._check_open()
         self.validator.check_jobs(jobs)
         if not background:
-            self.check_room()
-        totals = Totals(jobs, self.capacity.hidden_size)
+            self.check_queue()
+        totals = RequestTotals(jobs, self.capacity.hidden_size)
         filters = TokenFilters(self.validator, self.encoder.tokenizer, self.capacity.vocab_size)
         prepared = []
         for job in jobs:
             requests = await self._requests(job, totals, filters)
-            prepared.append([replace(request, background=True) for request in requests] if background else requests)
+            if background:
+                requests = [replace(request, background=True) for request in requests]
+            prepared.append(requests)
             if len(jobs) > 1:
-                await asyncio.sleep(0)  # short and remembered prompts are encoded without giving way
-        if self._handoffs and (bootstrap := jobs[0].options.bootstrap):
+                await asyncio.sleep(0)  # encoding a short or cached prompt does not yield the event loop
+        bootstrap = jobs[0].options.bootstrap
+        if self._handoffs and bootstrap:
             return self._handoffs.attach(prepared, bootstrap)
         return prepared
 
-    def check_room(self) -> None:
+    def check_queue(self) -> None:
         """Refuses a caller while the queue is full. One that passes is taken whole, however many choices it has."""
         if self._drains:
             raise RequestError("The server is about to pause. Try again shortly.", status=503)
         if self._max_queued is None:
             return
-        # When requests wait, the batch is as large as KV allows. With background ones about, its size says nothing.
-        is_full = self.load.waiting and not self.metrics.background
-        places = self.load.running if is_full else self.max_running_requests
-        if self.metrics.live - max(places, 1) >= self._max_queued:
+        # While requests wait, the running batch is as large as the KV pool allows. That says nothing if some of it is
+        # background requests, which would yield to live ones.
+        is_batch_full = self.load.waiting and not self.metrics.background
+        can_run = self.load.running if is_batch_full else self.max_running_requests
+        queued = self.metrics.live - max(can_run, 1)
+        if queued >= self._max_queued:
             self.metrics.refused += 1
             message = f"The queue is full: --max-queued-requests is {self._max_queued:,}. Try again shortly."
             raise RequestError(message, status=503, code="queue_full")
 
-    def submit(self, requests: list[GenerateRequest], origin: Origin, labels: Mapping[int, str | None]) -> Mailbox:
-        """Starts the requests. The caller owes a `release`, however it leaves."""
+    def submit(
+        self, requests: list[GenerateRequest], stats: CallStats, labels: Mapping[int, str | None]
+    ) -> OutputQueue:
+        """Starts the requests. The caller must call `release`, however it leaves."""
         self._check_open()
-        mailbox = Mailbox(labels)
-        self.metrics.open(requests, origin)
+        output_queue = OutputQueue(labels)
+        self.metrics.open(requests, stats)
         self.replicas.submit(requests)
-        self._open.update((request.id, mailbox) for request in requests)
-        return mailbox
+        self._open.update((request.id, output_queue) for request in requests)
+        return output_queue
 
     def release(self, requests: Sequence[GenerateRequest]) -> None:
         """Forgets the requests, and aborts those that have not finished."""
-        if unfinished := [request.id for request in requests if self._open.pop(request.id, None)]:
+        unfinished = [request.id for request in requests if self._open.pop(request.id, None)]
+        if unfinished:
             logger.debug("Aborting %d requests whose caller left.", len(unfinished))
             self.replicas.abort(unfinished)
 
     def abort(self, label: str | None) -> None:
         """Ends the live requests that have the label, or with None all of them. Their callers are told."""
         self._check_open()
-        live = ((i, mailbox.labels[i]) for i, mailbox in self._open.items() if i in mailbox.labels)
-        self.replicas.abort([i for i, own in live if label is None or own == label])
+        aborted = []
+        for request_id, output_queue in self._open.items():
+            if request_id not in output_queue.labels:  # a background request
+                continue
+            if label is None or output_queue.labels[request_id] == label:
+                aborted.append(request_id)
+        self.replicas.abort(aborted)
 
     async def command(self, request: ControlRequest) -> str:
-        """Waits until every scheduler has obeyed, and returns what they have to say. A refusal is raised."""
+        """Waits until every scheduler has carried out the request, and returns their text. A refusal is raised."""
         self._check_open()
         if self._handoffs and isinstance(request, Update | ReleaseMemory):
             raise RequestError("Under --disaggregation-mode the weights cannot change, since peers must share them.")
-        reply = await asyncio.shield(self._send(request))
+        reply = await asyncio.shield(self.control.send(request))
         self._check_open()
         assert reply is not None
         if reply.refused:
@@ -184,16 +186,16 @@ class TokenizerManager:
             self._loop.remove_reader(replica.inbox.fileno())
             replica.inbox.close()
             replica.scheduler.close()
-        while self._open:
-            self._open.popitem()[1].fail(RequestError(reason, status=503))
-        while self._pending:
-            self._pending.popitem()[1].answered.set_result(None)
+        for output_queue in self._open.values():
+            output_queue.fail(RequestError(reason, status=503))
+        self._open.clear()
+        self.control.close()
 
     def _check_open(self) -> None:
         if self._closed is not None:
             raise RequestError(self._closed, status=503)
 
-    async def _requests(self, job: Job, totals: Totals, filters: TokenFilters) -> list[GenerateRequest]:
+    async def _requests(self, job: Job, totals: RequestTotals, filters: TokenFilters) -> list[GenerateRequest]:
         options = job.options
         token_ids = await self._encode(job)
         if job.history:
@@ -201,9 +203,11 @@ class TokenizerManager:
         totals.count(PROMPT_TOKENS, options.name("prompt"), len(token_ids) * options.n)
         if options.truncation:
             token_ids = self._truncate(job, token_ids)
-        if (constraint := await filters.constraint(job)) is not job.constraint:
+        constraint = await filters.constraint(job)
+        if constraint is not job.constraint:
             job = dataclasses.replace(job, constraint=constraint)
-        requests = self.validator.requests(totals.fit(job, len(token_ids)), token_ids)
+        job = totals.fit(job, len(token_ids))
+        requests = self.validator.requests(job, token_ids)
         totals.add(options, requests[0])
         if options.replica is None:
             return requests
@@ -230,58 +234,35 @@ class TokenizerManager:
         kept = self.validator.kept_tokens(job.options)
         if len(token_ids) <= kept:
             return token_ids
-        before, after = len(self.encoder.before), len(self.encoder.after)
-        if not (isinstance(job.prompt, str) and job.add_special_tokens and kept > before + after):
-            before = after = 0
-        head = before if job.options.truncation.side == "left" else kept - after
-        return token_ids[:head] + token_ids[len(token_ids) - (kept - head) :]
+        leading = len(self.encoder.before)
+        trailing = len(self.encoder.after)
+        has_special_tokens = isinstance(job.prompt, str) and job.add_special_tokens
+        if not has_special_tokens or kept <= leading + trailing:
+            leading = trailing = 0
+        head = leading if job.options.truncation.side == "left" else kept - trailing
+        tail = kept - head
+        return token_ids[:head] + token_ids[len(token_ids) - tail :]
 
-    def _send(self, request: ControlRequest) -> asyncio.Future[ControlReply | None]:
-        message = ControlMessage(next(self._control_ids), request)
-        self.replicas.command(message)
-        self._pending[message.id] = _Pending(request, self._loop.create_future())
-        return self._pending[message.id].answered
-
-    def _note(self, reply: ControlReply) -> None:
-        """Keeps track of what was obeyed, even if whoever asked for it has left."""
-        pending = self._pending[reply.id]
-        pending.replies.append(reply)
-        if len(pending.replies) < len(self.replicas):
-            return
-        del self._pending[reply.id]
-        request, reply = pending.request, agree(pending.replies)
-        pending.answered.set_result(reply)
-        if reply.refused and not all(each.refused for each in pending.replies):
-            self._reconcile(request, reply.text)
-        if isinstance(request, Pause | Resume):
-            self.paused = isinstance(request, Pause)
-        elif isinstance(request, Flush | Update | ReleaseMemory) and not reply.refused:
-            self.replicas.router.forget()
-        elif isinstance(request, Tune) and not reply.refused:
-            self.tuned |= {name: value for name, value in asdict(request).items() if value is not None}
-
-    def _reconcile(self, request: ControlRequest, refusal: str) -> None:
-        """After a request that only some replicas obeyed. No two may serve different weights under one name."""
-        if isinstance(request, LoadAdapter) and not request.replaces:
-            self._send(UnloadAdapter(request.name))
-        elif isinstance(request, LoadAdapter | Update):
-            self._divergence = f"Some replicas took the new weights, and another refused them: {refusal}"
-            self._loop.call_soon(self.close, self._divergence)
+    def _fail_diverged(self, reason: str) -> None:
+        self._divergence = reason
+        self._loop.call_soon(self.close, reason)
 
     def _receive(self, replica: Replica) -> None:
-        for batch in replica.inbox.drain():
-            if isinstance(batch, EngineTotals):
-                replica.totals = batch
+        for message in replica.inbox.drain():
+            if isinstance(message, OutputBatch):
+                self._deliver(replica, message)
+            elif isinstance(message, EngineTotals):
+                replica.totals = message
                 self.metrics.note(self.replicas.totals)
-                continue
-            if isinstance(batch, ControlReply):
-                self._note(batch)
-                continue
-            replica.load = batch.load
-            self.metrics.observe(batch.rows)
-            for output in batch.rows:
-                if mailbox := self._open.get(output.id):
-                    mailbox.put(output)
-                if output.finish is not None:
-                    replica.finished += 1
-                    self._open.pop(output.id, None)
+            else:
+                self.control.receive(message)
+
+    def _deliver(self, replica: Replica, batch: OutputBatch) -> None:
+        replica.load = batch.load
+        self.metrics.observe(batch.rows)
+        for output in batch.rows:
+            if output_queue := self._open.get(output.id):
+                output_queue.put(output)
+            if output.finish is not None:
+                replica.finished += 1
+                self._open.pop(output.id, None)

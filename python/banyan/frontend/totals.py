@@ -11,7 +11,7 @@ from banyan.protocol.messages import GenerateRequest, Logprobs, RequestError
 from banyan.text.stop_regex import compile_stops
 
 
-class Total(NamedTuple):
+class TotalLimit(NamedTuple):
     """A limit on a sum over all the choices of all the prompts of one request."""
 
     limit: int
@@ -19,31 +19,32 @@ class Total(NamedTuple):
     advice: str = "Send fewer prompts or choices at a time."
 
 
-PROMPT_TOKENS = Total(MAX_PROMPT_TOKENS, "tokens")
-LOGPROB_VALUES = Total(1 << 24, "logprobs", "Ask for fewer choices, tokens or alternatives at a time.")
-VECTOR_VALUES = Total(1 << 24, "values of embeddings and hidden states")
-GRAMMAR_BYTES = Total(1 << 27, "bytes of grammars and token masks")
-PARAMS_CHARACTERS = Total(1 << 25, "characters")
-STOP_CHARACTERS = Total(1 << 23, "characters")
-STOP_REGEX_SIZE = Total(1 << 18, "compiled instructions")
-LOGIT_BIASES = Total(1 << 20, "entries")
-BAD_WORDS = Total(1 << 18, "words")
-BAD_WORD_TOKENS = Total(1 << 22, "tokens")
+PROMPT_TOKENS = TotalLimit(MAX_PROMPT_TOKENS, "tokens")
+LOGPROB_VALUES = TotalLimit(1 << 24, "logprobs", "Ask for fewer choices, tokens or alternatives at a time.")
+VECTOR_VALUES = TotalLimit(1 << 24, "values of embeddings and hidden states")
+GRAMMAR_BYTES = TotalLimit(1 << 27, "bytes of grammars and token masks")
+PARAMS_CHARACTERS = TotalLimit(1 << 25, "characters")
+STOP_CHARACTERS = TotalLimit(1 << 23, "characters")
+STOP_REGEX_SIZE = TotalLimit(1 << 18, "compiled instructions")
+LOGIT_BIASES = TotalLimit(1 << 20, "entries")
+BAD_WORDS = TotalLimit(1 << 18, "words")
+BAD_WORD_TOKENS = TotalLimit(1 << 22, "tokens")
 
 FEWEST_FITTED_TOKENS = 4096  # an output that has no limit of its own is never cut shorter than this for its logprobs
 
 
-class Totals:
+class RequestTotals:
     """Adds up one request's prompts as they are validated, so that it is refused before the rest cost anything."""
 
     def __init__(self, jobs: Sequence[Job], hidden_size: int) -> None:
-        # Prompts that share their sampling options are all counted for those with the first, by the options' identity.
+        # Prompts usually share one SamplingOptions. Its cost is measured once, with the first of them, and multiplied
+        # by the choices that share it. The key is the object's identity.
         self._uncounted: Counter[int] = Counter()
         for job in jobs:
             self._uncounted[id(job.options.sampling)] += job.options.n
         self._choices = self._uncounted.total()
         self._hidden_size = hidden_size
-        self._sums: Counter[Total] = Counter()
+        self._sums: Counter[TotalLimit] = Counter()
 
     def fit(self, job: Job, prompt_length: int) -> Job:
         """Gives a job that sets no limit on its output the longest that the limit on logprobs allows."""
@@ -51,31 +52,37 @@ class Totals:
         if options.logprobs is None or options.max_tokens is not None or options.default_max_tokens is not None:
             return job
         positions = LOGPROB_VALUES.limit // (self._choices * options.logprobs.width)
-        max_tokens = positions - _scored(options.logprobs, prompt_length)
+        max_tokens = positions - _scored_prompt_tokens(options.logprobs, prompt_length)
         if max_tokens < FEWEST_FITTED_TOKENS:
             return job
         return replace(job, options=replace(options, default_max_tokens=max_tokens))
 
     def add(self, options: Options, request: GenerateRequest) -> None:
         """Counts the choices of one prompt, of which `request` is one."""
-        for total, field, amount in self._of_prompt(request):
+        for total, field, amount in self._prompt_costs(request):
             self.count(total, options.name(field), amount * options.n)
         sharing_choices = self._uncounted.pop(id(options.sampling), 0)
         if sharing_choices:
-            for total, field, amount in _of_sampling(options, request):
+            for total, field, amount in _sampling_costs(options, request):
                 self.count(total, options.name(field), amount * sharing_choices)
 
-    def count(self, total: Total, param: str, amount: int) -> None:
+    def count(self, total: TotalLimit, param: str, amount: int) -> None:
         self._sums[total] += amount
-        if (reached := self._sums[total]) > total.limit:
+        reached = self._sums[total]
+        if reached > total.limit:
             message = f"`{param}` may have at most {total.limit:,} {total.unit} over all its choices"
             raise RequestError(f"{message}, and has {reached:,} or more. {total.advice}", param)
 
-    def _of_prompt(self, request: GenerateRequest) -> Iterator[tuple[Total, str, int]]:
+    def _prompt_costs(self, request: GenerateRequest) -> Iterator[tuple[TotalLimit, str, int]]:
         """What one choice adds to each total if it runs to its end, and the field that asks for it."""
-        prompt_length, max_tokens = len(request.token_ids), request.sampling.max_tokens
+        prompt_length = len(request.token_ids)
+        max_tokens = request.sampling.max_tokens
         if logprobs := request.logprobs:
-            yield LOGPROB_VALUES, "top_logprobs", (_scored(logprobs, prompt_length) + max_tokens) * logprobs.width
+            yield (
+                LOGPROB_VALUES,
+                "top_logprobs",
+                (_scored_prompt_tokens(logprobs, prompt_length) + max_tokens) * logprobs.width,
+            )
         if extras := request.extras:
             vectors = prompt_length if extras.embeds else 0
             if extras.hidden_states:
@@ -85,8 +92,8 @@ class Totals:
             yield PARAMS_CHARACTERS, "custom_params", len(extras.params)
 
 
-def _of_sampling(options: Options, request: GenerateRequest) -> Iterator[tuple[Total, str, int]]:
-    """The same, for the fields that come with the sampling options."""
+def _sampling_costs(options: Options, request: GenerateRequest) -> Iterator[tuple[TotalLimit, str, int]]:
+    """What one choice adds to each total through its sampling options, and the field that asks for it."""
     if constraint := request.constraint:
         size = len(constraint.grammar or "") + len(constraint.allowed_tokens)
         yield GRAMMAR_BYTES, "response_format" if constraint.grammar else "allowed_token_ids", size
@@ -98,6 +105,6 @@ def _of_sampling(options: Options, request: GenerateRequest) -> Iterator[tuple[T
         yield STOP_REGEX_SIZE, "stop_regex", compile_stops(patterns).size
 
 
-def _scored(logprobs: Logprobs, prompt_length: int) -> int:
+def _scored_prompt_tokens(logprobs: Logprobs, prompt_length: int) -> int:
     """How many of the prompt's tokens have logprobs."""
     return 0 if logprobs.prompt_start is None else max(0, prompt_length - logprobs.prompt_start)

@@ -29,16 +29,19 @@ MAX_N = 128
 MAX_CHOICES = 4096  # in one request: prompts times n
 MAX_PROMPT_TOKENS = 1 << 23  # over all the choices of one request
 MAX_COUNTED_TOKENS = 1 << 21  # in a text that is only tokenized, or that will be cut
-MAX_STOPS, MAX_STOP_CHARACTERS, MAX_STOP_IDS = 32, 1024, 256
+MAX_STOPS = 32
+MAX_STOP_CHARACTERS = 1024
+MAX_STOP_IDS = 256
 MAX_LOGIT_BIASES = 1024
 MAX_LOGPROBS = 128  # alternatives at one position
 MAX_SALT_CHARACTERS = 256
 MAX_PARAMS_CHARACTERS = 1 << 16
 GREEDY_BELOW = 1e-5  # a temperature or top_p
-UNSTREAMED_INTERVAL = 64  # a long reply is still parsed a little at a time
-MAX_INTERVAL = 1024  # and so is a stream that asks for longer chunks
+# Tokens in one output of the detokenizer. Both bound how much of a reply the event loop parses at a time.
+UNSTREAMED_INTERVAL = 64
+MAX_INTERVAL = 1024
 
-_ROUTES: dict[Task, str] = {
+_WRONG_ROUTE_ERRORS: dict[Task, str] = {
     "generate": "This model generates text, and gives no vectors. For embeddings, start it with --is-embedding.",
     "embed": "This model only gives embeddings. Use /v1/embeddings or /encode.",
     "classify": "This model only gives class scores. Use /classify or /v1/rerank.",
@@ -59,23 +62,24 @@ class Validator:
     def __init__(
         self, config: ChatConfig, capacity: Capacity, eos_ids: Sequence[int], generation_config: Mapping[str, Any]
     ) -> None:
-        self._config, self._capacity = config, capacity
+        self._config = config
+        self._capacity = capacity
         self._eos_ids = tuple(token_id for token_id in eos_ids if token_id < capacity.vocab_size)
         self._defaults, self._default_max_tokens = sampling_defaults(config, generation_config)
         self._seeds = random.Random(config.random_seed)
         self._ids = count(1)
 
     def check_task(self, *tasks: Task) -> None:
-        """Refuses a route for these tasks, unless the model does one of them."""
+        """Refuses the request unless the model does one of `tasks`."""
         own = self._capacity.pooling.task if self._capacity.pooling else "generate"
         if own not in tasks:
-            raise RequestError(_ROUTES[own], code="unsupported_route")
+            raise RequestError(_WRONG_ROUTE_ERRORS[own], code="unsupported_route")
 
     def check_chat(self) -> None:
         self.check_task("generate")
 
     def check_jobs(self, jobs: Sequence[Job]) -> None:
-        """What can be refused before any prompt is tokenized."""
+        """Makes the checks that need no tokenizing."""
         if not jobs:
             raise RequestError("There is no prompt.", "prompt")
         for job in jobs:
@@ -86,8 +90,10 @@ class Validator:
         check_size(sum(job.options.n for job in jobs), MAX_CHOICES, "choices", jobs[0].options.name("prompt"))
 
     def check_token_ids(self, token_ids: Collection[int], param: str) -> None:
+        if not token_ids:
+            return
         size = self._capacity.vocab_size
-        for token_id in (min(token_ids), max(token_ids)) if token_ids else ():
+        for token_id in min(token_ids), max(token_ids):
             if not 0 <= token_id < size:
                 raise RequestError(f"`{param}` holds the token id {token_id}. Ids run from 0 to {size - 1:,}.", param)
 
@@ -95,29 +101,32 @@ class Validator:
         """A request for each choice."""
         options = job.options
         if self.truncates(options):
-            options, token_ids = self._truncate(options, token_ids)
+            token_ids = self._truncate_prompt(options, token_ids)
+            options = self._fit_output(options, len(token_ids))
         max_tokens = self._max_tokens(options, len(token_ids))
         if not isinstance(job.prompt, str) or max(token_ids) >= self._capacity.vocab_size:
             self.check_token_ids(token_ids, options.name("prompt"))
         check_range(options.priority, -(2**63), 2**63 - 1, options.name("priority"))
-        sampling, decoding = self._sampling(options, max_tokens), self._decoding(job)
+        sampling = self._sampling(options, max_tokens)
+        decoding = self._detokenizer_settings(job)
         logprobs = self._logprobs(options, len(token_ids))
         seed = self._seeds.getrandbits(63) if options.sampling.seed is None else options.sampling.seed
         check_range(seed, -(2**63), 2**64 - 1, options.name("seed"))
-        extras, salt = None, options.cache_salt
+        extras = None
+        salt = options.cache_salt
         if options.extras is not None:
             extras, salt = self._extras(options.extras, len(token_ids), salt)
         spans = tuple(Span(item.start, item.stop, item.digest) for item in extras.items) if extras else ()
         branch_points = self._branch_points(job, len(token_ids))
         return [
             GenerateRequest(
-                next(self._ids),
-                token_ids,
-                replace(sampling, seed=_choice_seed(seed, choice)),
-                decoding,
-                logprobs,
-                job.constraint,
-                options.priority,
+                id=next(self._ids),
+                token_ids=token_ids,
+                sampling=replace(sampling, seed=_choice_seed(seed, choice)),
+                decoding=decoding,
+                logprobs=logprobs,
+                constraint=job.constraint,
+                priority=options.priority,
                 cache_salt=salt,
                 extras=extras,
                 spans=spans,
@@ -140,7 +149,8 @@ class Validator:
     def kept_tokens(self, options: Options) -> int:
         """How long `options.truncation` lets a prompt be."""
         assert options.truncation is not None
-        tokens, param = options.truncation.tokens, "truncate_prompt_tokens"
+        tokens = options.truncation.tokens
+        param = "truncate_prompt_tokens"
         if tokens == -1:
             output = (options.default_max_tokens or 1) if options.max_tokens is None else options.max_tokens
             check_range(output, 0, self._capacity.max_request_tokens - 1, options.name("max_tokens"))
@@ -167,32 +177,40 @@ class Validator:
         message = f"{request_size}, and this model's maximum context length is {limit} tokens. {advice}"
         return RequestError(message, param, code="context_length_exceeded")
 
-    def _truncate(self, options: Options, token_ids: list[int]) -> tuple[Options, list[int]]:
-        limit, asked = self._capacity.max_request_tokens, options.max_tokens
-        token_ids = token_ids[: limit if asked == 0 else limit - 1]
-        room = limit - len(token_ids)
-        max_tokens = None if asked is None else min(asked, room)
-        return dataclasses.replace(options, max_tokens=max_tokens, min_tokens=min(options.min_tokens, room)), token_ids
+    def _truncate_prompt(self, options: Options, token_ids: list[int]) -> list[int]:
+        """Under --allow-auto-truncate, the prompt's end is cut until at least one token of output fits."""
+        reserved = 0 if options.max_tokens == 0 else 1
+        return token_ids[: self._capacity.max_request_tokens - reserved]
 
-    def _room(self, prompt_length: int) -> int:
+    def _fit_output(self, options: Options, prompt_length: int) -> Options:
+        """Under --allow-auto-truncate, the output's limits are lowered to what fits."""
+        room = max(self._max_output(prompt_length), 0)
+        max_tokens = None if options.max_tokens is None else min(options.max_tokens, room)
+        return dataclasses.replace(options, max_tokens=max_tokens, min_tokens=min(options.min_tokens, room))
+
+    def _max_output(self, prompt_length: int) -> int:
+        """How many tokens fit after the prompt. It is negative if the prompt itself does not fit."""
         return self._capacity.max_request_tokens - prompt_length
 
     def _max_tokens(self, options: Options, prompt_length: int) -> int:
-        param, asked = options.name("max_tokens"), options.max_tokens
-        room = self._room(prompt_length)
+        param = options.name("max_tokens")
+        asked = options.max_tokens
+        room = self._max_output(prompt_length)
         if prompt_length == 0:
             raise RequestError("The prompt is empty. It needs at least one token.", options.name("prompt"))
         if room < (0 if asked == 0 else 1):
-            size = f"The prompt has {prompt_length:,} tokens" + (" and needs room for output" if room == 0 else "")
+            size = f"The prompt has {prompt_length:,} tokens"
+            if room == 0:
+                size += " and needs room for output"
             raise self.too_long(size, options.name("prompt"), options.is_chat)
         if asked is None:
-            return min(room, max(self._default_max_tokens or options.default_max_tokens or room, options.min_tokens))
+            default = self._default_max_tokens or options.default_max_tokens or room
+            return min(room, max(default, options.min_tokens))
         if options.is_chat:
             asked = min(asked, room)
         if asked > room:
-            size = (
-                f"The request needs {prompt_length + asked:,} tokens ({prompt_length:,} of prompt, {asked:,} of output)"
-            )
+            needed = prompt_length + asked
+            size = f"The request needs {needed:,} tokens ({prompt_length:,} of prompt, {asked:,} of output)"
             raise self.too_long(size, param)
         check_range(asked, 0, room, param)
         return asked
@@ -200,7 +218,8 @@ class Validator:
     def _sampling(self, options: Options, max_tokens: int) -> Sampling:
         values: dict[str, Any] = dict(self._defaults)
         for name, bounds in BOUNDS.items():
-            if (value := getattr(options.sampling, name)) is not None:
+            value = getattr(options.sampling, name)
+            if value is not None:
                 check_range(value, bounds.lowest, bounds.highest, options.name(name))
                 values[name] = value
         if not 0 < values["top_k"] < self._capacity.vocab_size:
@@ -208,11 +227,22 @@ class Validator:
         if min(values["temperature"], values["top_p"]) < GREEDY_BELOW:
             values |= {"temperature": 0.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0}
         check_range(options.min_tokens, 0, max_tokens, options.name("min_tokens"))
-        check_size(len(options.stop_token_ids), MAX_STOP_IDS, "ids", options.name("stop_token_ids"))
-        self.check_token_ids(options.stop_token_ids, options.name("stop_token_ids"))
-        stop_ids = {*options.stop_token_ids, *(() if options.ignore_eos else self._eos_ids)}
-        bias = self._logit_bias(options.sampling.logit_bias, options.name("logit_bias"))
-        return Sampling(max_tokens, options.min_tokens, logit_bias=bias, stop_token_ids=(*sorted(stop_ids),), **values)
+        return Sampling(
+            max_tokens=max_tokens,
+            min_tokens=options.min_tokens,
+            stop_token_ids=self._stop_token_ids(options),
+            logit_bias=self._logit_bias(options.sampling.logit_bias, options.name("logit_bias")),
+            **values,
+        )
+
+    def _stop_token_ids(self, options: Options) -> tuple[int, ...]:
+        param = options.name("stop_token_ids")
+        check_size(len(options.stop_token_ids), MAX_STOP_IDS, "ids", param)
+        self.check_token_ids(options.stop_token_ids, param)
+        stop_ids = set(options.stop_token_ids)
+        if not options.ignore_eos:
+            stop_ids.update(self._eos_ids)
+        return tuple(sorted(stop_ids))
 
     def _logit_bias(self, biases: Mapping[str, float], param: str) -> dict[int, float]:
         check_size(len(biases), MAX_LOGIT_BIASES, "entries", param)
@@ -224,7 +254,7 @@ class Validator:
         self.check_token_ids(by_id, param)
         return by_id
 
-    def _decoding(self, job: Job) -> DetokenizerSettings:
+    def _detokenizer_settings(self, job: Job) -> DetokenizerSettings:
         options = job.options
         check_size(len(options.stop), MAX_STOPS, "strings", options.name("stop"))
         for stop in options.stop:
@@ -232,12 +262,12 @@ class Validator:
         interval = self._config.stream_interval if options.stream_interval is None else options.stream_interval
         check_range(interval, 1, 2**31, options.name("stream_interval"))
         return DetokenizerSettings(
-            tuple(filter(None, options.stop)),
-            options.keep_stop,
-            options.skip_special_tokens,
-            job.marker_ids,
-            min(interval, MAX_INTERVAL) if options.stream else UNSTREAMED_INTERVAL,
-            options.min_tokens,
+            stop=tuple(filter(None, options.stop)),
+            keep_stop=options.keep_stop,
+            skip_special_tokens=options.skip_special_tokens,
+            marker_ids=job.marker_ids,
+            interval=min(interval, MAX_INTERVAL) if options.stream else UNSTREAMED_INTERVAL,
+            stop_after=options.min_tokens,
             streamed=options.stream,
             stop_regex=self._stop_regex(options),
         )
@@ -264,13 +294,15 @@ class Validator:
             raise RequestError(message, "custom_logit_processor")
         if not extras.embeds:
             return extras, salt
-        # The token ids say nothing about this KV, so the salt does. It is too long to be one that a client sent.
+        # The token ids are placeholders, so the embeddings' digest goes into the salt. Padding makes that salt longer
+        # than any that a client may send, so the two cannot collide.
         embeds = extras.embeds[: 4 * self._capacity.hidden_size * prompt_length]
         digest = hashlib.sha256(embeds).hexdigest()
         return replace(extras, embeds=embeds), digest.rjust(MAX_SALT_CHARACTERS + 1) + salt
 
     def _logprobs(self, options: Options, prompt_length: int) -> Logprobs | None:
-        if (asked := options.logprobs) is None:
+        asked = options.logprobs
+        if asked is None:
             return None
         check_range(asked.top, 0, min(MAX_LOGPROBS, self._capacity.vocab_size), options.name("top_logprobs"))
         check_size(len(asked.token_ids), MAX_LOGPROBS, "ids", options.name("token_ids_logprob"))

@@ -18,7 +18,7 @@ from banyan.settings.config import Config
 T = TypeVar("T")
 
 SHUT_DOWN = "The engine has been shut down."
-LAST_WORDS_SECONDS = 2.0  # for open calls to hear that they have failed
+GRACE_SECONDS = 2.0  # for open calls to hear that they have failed
 
 
 class EmbeddedService:
@@ -28,7 +28,8 @@ class EmbeddedService:
         self._processes = Processes(config)
         self._loop = uvloop.new_event_loop()
         self._stopping = asyncio.Event()
-        self._closed, self._closing = False, threading.RLock()
+        self._closed = False
+        self._closing = threading.RLock()
         started: Future[Service] = Future()
         self._thread = threading.Thread(target=self._run, args=(config, started), name="banyan", daemon=True)
         self._thread.start()
@@ -66,7 +67,7 @@ class EmbeddedService:
             self._discard(groups)
 
     def stop(self) -> None:
-        """Has open calls fail, and the children end. It does not wait, so the garbage collector may call it."""
+        """Fails the open calls, and ends the children. It does not wait, so the garbage collector may call it."""
         with self._closing:
             if not self._closed:
                 self._closed = True
@@ -94,17 +95,17 @@ class EmbeddedService:
     def _run(self, config: Config, started: Future[Service]) -> None:
         try:
             with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
-                runner.run(self._live(config, started))
+                runner.run(self._serve_until_stopped(config, started))
         finally:
             self._processes.stop()
             atexit.unregister(self.close)
 
-    async def _live(self, config: Config, started: Future[Service]) -> None:
+    async def _serve_until_stopped(self, config: Config, started: Future[Service]) -> None:
         serving = asyncio.create_task(self._serve(config, started))
         await self._stopping.wait()
         serving.cancel()
         if others := asyncio.all_tasks() - {asyncio.current_task()}:
-            await asyncio.wait(others, timeout=LAST_WORDS_SECONDS)
+            await asyncio.wait(others, timeout=GRACE_SECONDS)
 
     async def _serve(self, config: Config, started: Future[Service]) -> None:
         try:
@@ -121,7 +122,7 @@ class EmbeddedService:
 
 
 async def _next(groups: AsyncGenerator[list[T], None]) -> list[T]:
-    """Empty only at the end."""
+    """The next group that has members, or an empty one at the end."""
     async for group in groups:
         if group:
             return group

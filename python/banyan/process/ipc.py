@@ -25,10 +25,11 @@ ACCEPTS: dict[Role, Any] = {
     "detokenizer": TokenBatch,
 }
 
-READ_SECONDS = 0.02  # for which a child reads its inbox at a time, so that a flood of prompts stops no stream
+READ_SECONDS = 0.02  # the longest that a child reads between two steps, so that a flood of prompts stalls no stream
 
 # Plain integers: arithmetic on pyzmq's enums costs more than a receive does.
-_EVENTS, _READABLE = int(zmq.EVENTS), int(zmq.POLLIN)
+_EVENTS = int(zmq.EVENTS)
+_READABLE = int(zmq.POLLIN)
 
 
 def _open(kind: int) -> zmq.Socket[bytes]:

@@ -59,7 +59,9 @@ FEWEST_MISSED_BEATS = 5
 _LONGEST_SOCKET_FOLDER = 60  # a socket's whole path may have about 100 bytes
 
 
-class _Orders(msgspec.Struct):
+class _ChildSpec(msgspec.Struct):
+    """What the parent tells a new child, over their lifeline: a socket that closes when either of them ends."""
+
     role: Role | None  # None for a rank after the first, which has no inbox
     module: str
     folder: str
@@ -74,9 +76,11 @@ class _Orders(msgspec.Struct):
 
 
 class _Report(msgspec.Struct):
+    """A child's answer, once it is warm or has failed."""
+
     capacity: Capacity | None = None
     error: str | None = None
-    died: bool = False  # without a word, perhaps only because another rank did
+    died: bool = False  # it exited without a report, perhaps only because another rank failed
 
 
 def enter_role(role: str, config: Config) -> None:
@@ -85,7 +89,8 @@ def enter_role(role: str, config: Config) -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter(f"%(asctime)s %(levelname)s {role}: %(message)s", "%Y-%m-%d %H:%M:%S"))
     logger = logging.getLogger("banyan")
-    logger.handlers, logger.propagate = [handler], False
+    logger.handlers = [handler]
+    logger.propagate = False
     logger.setLevel(config.http.log_level.upper())
 
 
@@ -99,14 +104,16 @@ def _map_clock(folder: Path, name: str) -> "memoryview[float]":
 class Child:
     """A child process's view of the server."""
 
-    def __init__(self, orders: _Orders, lifeline: socket.socket) -> None:
-        self.config = orders.config
-        self.folder, self._lifeline = Path(orders.folder), lifeline
-        self.rank, ranks = orders.rank, orders.config.parallel.node_ranks
-        self.number = orders.replica * len(ranks) + orders.rank - ranks.start  # among this machine's ranks
-        if orders.role:
-            self._inbox = Inbox(self.folder, orders.role)
-        self._clock = _map_clock(self.folder, orders.name)
+    def __init__(self, spec: _ChildSpec, lifeline: socket.socket) -> None:
+        self.config = spec.config
+        self.folder = Path(spec.folder)
+        self._lifeline = lifeline
+        self.rank = spec.rank
+        ranks = spec.config.parallel.node_ranks
+        self.local_rank = spec.replica * len(ranks) + spec.rank - ranks.start  # among all ranks of this machine
+        if spec.role:
+            self._inbox = Inbox(self.folder, spec.role)
+        self._clock = _map_clock(self.folder, spec.name)
 
     def outbox(self, role: Role) -> Outbox:
         return Outbox(self.folder, role)
@@ -128,13 +135,21 @@ class Child:
         return self._inbox.drain(READ_SECONDS)
 
 
-def _guard_parent(orders: _Orders, lifeline: socket.socket) -> None:
-    """Returns when the parent is gone, and kills one whose beat has stopped. One that never beats is left alone."""
-    clock, parent = _map_clock(Path(orders.folder), "front"), os.getppid()
-    allowed = max(orders.config.scheduler.watchdog_timeout / BEAT_SECONDS, FEWEST_MISSED_BEATS)
-    seen, missed = 0.0, 0  # beats are counted, not timed, since this process may have been suspended as well
+def _watch_parent(spec: _ChildSpec, lifeline: socket.socket) -> None:
+    """Returns when the parent is gone, and kills a parent whose heartbeat has stopped.
+
+    A parent that has never beaten, such as a program that embeds the Engine, is left alone.
+    """
+    clock = _map_clock(Path(spec.folder), "front")
+    parent = os.getppid()
+    allowed = max(spec.config.scheduler.watchdog_timeout / BEAT_SECONDS, FEWEST_MISSED_BEATS)
+    last_beat = 0.0
+    missed = 0  # beats are counted, not timed, since this process may have been suspended as well
     while not select.select([lifeline], [], [], BEAT_SECONDS)[0]:
-        seen, missed = clock[0], missed + 1 if clock[0] == seen != 0 else 0
+        beat = clock[0]
+        has_stalled = beat != 0 and beat == last_beat
+        missed = missed + 1 if has_stalled else 0
+        last_beat = beat
         if missed > allowed:
             message = "The HTTP process made no progress for %g s. Its stacks follow."
             logging.getLogger(__name__).error(message, allowed * BEAT_SECONDS)
@@ -151,34 +166,34 @@ def _run_child() -> None:
     offer_stacks()
     lifeline = socket.socket(fileno=int(sys.argv[1]))
     lifeline.set_inheritable(False)
-    orders = msgspec.json.decode(lifeline.makefile("rb").readline(), type=_Orders)
-    enter_role(orders.name, orders.config)
+    spec = msgspec.json.decode(lifeline.makefile("rb").readline(), type=_ChildSpec)
+    enter_role(spec.name, spec.config)
 
     def exit_with_parent() -> None:
         with contextlib.suppress(OSError):
-            if orders.role == "detokenizer":  # one guard is enough, and the scheduler's loop should not be disturbed
-                _guard_parent(orders, lifeline)
+            if spec.role == "detokenizer":  # one watcher is enough, and the scheduler's loop should not be disturbed
+                _watch_parent(spec, lifeline)
             lifeline.recv(1)
-        shutil.rmtree(orders.folder, ignore_errors=True)
+        shutil.rmtree(spec.folder, ignore_errors=True)
         os._exit(0)
 
     threading.Thread(target=exit_with_parent, name="lifeline", daemon=True).start()
     try:
-        child = Child(orders, lifeline)
-        importlib.import_module(orders.module).main(child)
+        child = Child(spec, lifeline)
+        importlib.import_module(spec.module).main(child)
     except StartupError as error:
         lifeline.sendall(msgspec.json.encode(_Report(error=str(error))) + b"\n")
     except BaseException:
-        logging.getLogger(__name__).exception("The %s failed.", orders.name)
+        logging.getLogger(__name__).exception("The %s failed.", spec.name)
     os._exit(1)  # a normal exit would wait for threads and for the device
 
 
 class _Handle:
     """The parent's view of one child."""
 
-    def __init__(self, orders: _Orders) -> None:
-        self.role = orders.name
-        self._clock = _map_clock(Path(orders.folder), orders.name)
+    def __init__(self, spec: _ChildSpec) -> None:
+        self.role = spec.name
+        self._clock = _map_clock(Path(spec.folder), spec.name)
         self._suspended_at: float | None = None
         self.lifeline, theirs = socket.socketpair()
         with theirs:
@@ -190,7 +205,7 @@ class _Handle:
                 env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
             )
         self.process = psutil.Process(self.popen.pid)
-        self.lifeline.sendall(msgspec.json.encode(orders) + b"\n")
+        self.lifeline.sendall(msgspec.json.encode(spec) + b"\n")
 
     def read_report(self) -> _Report:
         with contextlib.suppress(OSError), self.lifeline.makefile("rb") as lines:
@@ -214,9 +229,17 @@ class _Handle:
         return False
 
     def seconds_stalled(self) -> float:
+        """How long the child has been in its current step, or else suspended. It is 0 while the child waits."""
         now = time.monotonic()
-        self._suspended_at = (self._suspended_at or now) if self.is_suspended() else None
-        return now - (self._clock[0] or self._suspended_at or now)
+        if not self.is_suspended():
+            self._suspended_at = None
+        elif self._suspended_at is None:
+            self._suspended_at = now
+        stalled_since = self._clock[0] or self._suspended_at or now
+        return now - stalled_since
+
+    def is_unhealthy(self, stall_limit: float) -> bool:
+        return self.death() is not None or self.is_suspended() or self.seconds_stalled() > stall_limit
 
 
 class Processes:
@@ -226,42 +249,50 @@ class Processes:
         check_ranks(config)
         check(config)
         base = tempfile.gettempdir()
-        self.folder = Path(
-            tempfile.mkdtemp(prefix="banyan-", dir=base if len(base) < _LONGEST_SOCKET_FOLDER else "/tmp")
-        )
-        self._watchdog_timeout, config = config.scheduler.watchdog_timeout, config.without_keys()
+        if len(base) >= _LONGEST_SOCKET_FOLDER:
+            base = "/tmp"
+        self.folder = Path(tempfile.mkdtemp(prefix="banyan-", dir=base))
+        self._watchdog_timeout = config.scheduler.watchdog_timeout
         self._clock = _map_clock(self.folder, "front")
-        self.folders = [self.folder, *(self.folder / str(replica) for replica in range(1, config.parallel.dp_size))]
-        ranks = config.parallel.node_ranks
-        parts: list[tuple[Role | None, str, int]] = [(None, RANK, rank) for rank in ranks if rank]
-        parts[:0] = [(role, module, 0) for role, module in children.items() if 0 in ranks]
+        # Each replica has a folder with a whole set of sockets.
+        self.folders = [self.folder]
+        self.folders += [self.folder / str(replica) for replica in range(1, config.parallel.dp_size)]
+        config = config.without_keys()
         self._children = []
-        for replica, folder in enumerate(self.folders):  # each has a whole set of sockets
+        for replica, folder in enumerate(self.folders):
             folder.mkdir(exist_ok=True)
-            for role, module, rank in parts:
-                self._children.append(_Handle(_Orders(role, module, str(folder), config, replica, rank)))
+            for rank in config.parallel.node_ranks:
+                modules = children.items() if rank == 0 else [(None, RANK)]
+                for role, module in modules:
+                    spec = _ChildSpec(role, module, str(folder), config, replica=replica, rank=rank)
+                    self._children.append(_Handle(spec))
 
     def wait_ready(self) -> Capacity:
         """Blocks until every child is warm, and returns the capacity of the smallest replica."""
-        if not (capacities := self.wait_warm()):
+        capacities = self.wait_warm()
+        if not capacities:
             raise StartupError("A --node-rank other than 0 takes no requests. Start it with `banyan serve`.")
         return min(capacities, key=lambda capacity: capacity.num_pages)
 
     def wait_warm(self) -> list[Capacity]:
-        """A download may take any time, so only a child that does nothing is late."""
+        """Blocks until every child is warm. A download may take any time, so only children that use no CPU are late."""
         loading = {child.lifeline: child for child in self._children}
         capacities: list[Capacity] = []
-        cpu_times: list[object] = []
+        last_cpu_times: list[object] = []
         while loading:
             readable, _, _ = select.select(list(loading), [], [], STUCK_LOADING_SECONDS)
-            for report in sorted((loading.pop(each).read_report() for each in readable), key=lambda it: it.died):
+            reports = [loading.pop(lifeline).read_report() for lifeline in readable]
+            for report in sorted(reports, key=lambda report: report.died):  # an error that names its cause goes first
                 if report.error:
                     raise StartupError(report.error)
-                capacities += filter(None, [report.capacity])
+                if report.capacity:
+                    capacities.append(report.capacity)
             if not readable:
-                before, cpu_times = cpu_times, [child.process.cpu_times() for child in loading.values()]
-                if before == cpu_times:
-                    raise StartupError(self._dump_stacks(next(iter(loading.values())), STUCK_LOADING_SECONDS))
+                waiting = list(loading.values())
+                cpu_times: list[object] = [child.process.cpu_times() for child in waiting]
+                if cpu_times == last_cpu_times:
+                    raise StartupError(self._dump_stacks(waiting[0], STUCK_LOADING_SECONDS))
+                last_cpu_times = cpu_times
         return capacities
 
     def beat(self) -> None:
@@ -272,18 +303,17 @@ class Processes:
 
     def is_healthy(self) -> bool:
         limit = min(UNHEALTHY_SECONDS, self._watchdog_timeout)
-        return not any(c.death() or c.is_suspended() or c.seconds_stalled() > limit for c in self._children)
+        return not any(child.is_unhealthy(limit) for child in self._children)
 
     def find_fault(self) -> str | None:
         """Why the server cannot go on, if a child is dead or stuck. Call it a few times a second."""
-        for child in sorted(self._children, key=lambda child: child.popen.poll() == 1):  # ranks exit so after another
+        # A rank exits with status 1 when another is lost, so any other death is more likely the cause.
+        for child in sorted(self._children, key=lambda child: child.popen.poll() == 1):
             if death := child.death():
                 return death
             if child.seconds_stalled() > self._watchdog_timeout:
-                return (
-                    self._dump_stacks(child, self._watchdog_timeout)
-                    + " If steps take so long, raise --watchdog-timeout."
-                )
+                stalled = self._dump_stacks(child, self._watchdog_timeout)
+                return f"{stalled} If steps take so long, raise --watchdog-timeout."
         return None
 
     def _dump_stacks(self, child: _Handle, seconds: float) -> str:

@@ -19,7 +19,7 @@ def offer_stacks() -> None:
 
 
 def dump_stacks(pid: int) -> None:
-    """Of a process that offers them, and is about to be ended. One that is suspended is resumed."""
+    """For a process that has called `offer_stacks`, and is about to be ended. A suspended one is resumed."""
     tgkill = getattr(ctypes.CDLL(None), "tgkill", None)  # from glibc 2.30; `kill` reaches whichever thread wakes first
     with contextlib.suppress(ProcessLookupError):
         for number in _ALL_THREADS:

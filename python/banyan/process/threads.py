@@ -1,4 +1,4 @@
-"""Work that may hang, such as a download."""
+"""Threads for work that may hang, such as a download."""
 
 import threading
 from collections.abc import Callable

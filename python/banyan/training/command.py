@@ -13,13 +13,13 @@ from banyan.settings.config import Config, StartupError, user_path
 from banyan.text.tokenizer import Tokenizer
 from banyan.training.folder import Folder
 from banyan.training.generation import SHORTEST_ANSWER, Generation
-from banyan.training.options import Options
+from banyan.training.options import TrainOptions
 from banyan.training.progress import say
 from banyan.training.prompt_file import read_prompts
 from banyan.training.samples import Sample, split
 
 
-def train_draft(config: Config, options: Options, input_path: Path | None, output_path: Path) -> None:
+def train_draft(config: Config, options: TrainOptions, input_path: Path | None, output_path: Path) -> None:
     if config.model.skip_tokenizer_init:
         raise StartupError("Prompts need a tokenizer. Leave out --skip-tokenizer-init.")
     if options.answer_tokens < SHORTEST_ANSWER:
@@ -61,7 +61,9 @@ def _check_family(model_keys: dict[str, Any]) -> None:
         raise StartupError("This model has recurrent layers, and is served without speculation. A head has no use.")
 
 
-def _train(config: Config, options: Options, training: list[Sample], held_out: list[Sample], folder: Folder) -> None:
+def _train(
+    config: Config, options: TrainOptions, training: list[Sample], held_out: list[Sample], folder: Folder
+) -> None:
     import torch  # takes seconds, which a fault in the input need not wait for
 
     from banyan.models.load import load_model

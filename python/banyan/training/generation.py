@@ -12,7 +12,7 @@ from banyan.protocol.messages import RequestError
 from banyan.settings.config import Config, StartupError
 from banyan.text.tokenizer import Tokenizer
 from banyan.training import prompts
-from banyan.training.options import Options
+from banyan.training.options import TrainOptions
 from banyan.training.progress import Timer, say
 from banyan.training.prompt_file import Prompt
 from banyan.training.samples import Sample, loops
@@ -25,7 +25,7 @@ HOPELESS = 1000  # prompts without one usable answer
 class Generation:
     """Goes on from `samples`, and hands each new one to `keep`."""
 
-    def __init__(self, options: Options, samples: list[Sample], keep: Callable[[Sample], None]) -> None:
+    def __init__(self, options: TrainOptions, samples: list[Sample], keep: Callable[[Sample], None]) -> None:
         self._options, self._keep = options, keep
         self._seen = {(sample.prompt, sample.answer) for sample in samples}
         self._tokens = sum(len(sample.answer) for sample in samples)

@@ -7,7 +7,7 @@ from banyan.settings.ranges import POSITIVE
 
 
 @dataclass(frozen=True)
-class Options:
+class TrainOptions:
     """Training."""
 
     generate_seconds: float = flag(300.0, "No answer is begun after this much generation.", valid=POSITIVE)

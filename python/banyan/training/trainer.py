@@ -21,7 +21,7 @@ from banyan.settings.config import StartupError
 from banyan.training import objective
 from banyan.training.batches import Batch, make_batches
 from banyan.training.folder import Folder, replacing
-from banyan.training.options import Options
+from banyan.training.options import TrainOptions
 from banyan.training.progress import Timer, say
 from banyan.training.samples import Sample
 from banyan.training.student import Student
@@ -48,7 +48,7 @@ class _Unrounded(TorchFunctionMode):
 
 class Trainer:
     def __init__(
-        self, target: Transformer, training: list[Sample], held_out: list[Sample], options: Options, folder: Folder
+        self, target: Transformer, training: list[Sample], held_out: list[Sample], options: TrainOptions, folder: Folder
     ) -> None:
         self._target, self._options, self._folder, device = target, options, folder, target.embedding.device
         self._batches = make_batches(training, options.batch_tokens, device)

@@ -22,13 +22,13 @@ from banyan.protocol.messages import RequestError
 from banyan.protocol.plan import Runner
 from banyan.scheduler.scheduler import Scheduler
 
-LOOK_SECONDS = 0.005
+POLL_SECONDS = 0.005
 
-Work = Generator[None, None, str]
+Work = Generator[None, None, str]  # it yields while it has to wait, and returns the reply's text
 
 
 class AsyncControl:
-    """One at a time, in order. Each is a generator that yields while it has to wait."""
+    """Carries out the requests one at a time, in order, a little on each turn of the loop."""
 
     def __init__(
         self,
@@ -44,13 +44,16 @@ class AsyncControl:
         self._queue: deque[tuple[int, Work]] = deque()
         self._loads = count()
         self._idle = False
-        self.released = ""  # the parts of the device's memory that are. No step can run without them.
+        self.released = ""  # names the released parts of the device's memory. No step runs while there are any.
 
     def add(self, message_id: int, request: AsyncControlRequest) -> None:
         self._queue.append((message_id, self._work(request)))
 
     def advance(self, idle: bool) -> bool:
-        """`idle` says that no step is in flight, and no request that has begun can go on. True means look again."""
+        """Returns True if there was work, and so the loop must turn again.
+
+        `idle` says that no step is in flight, and no request that has begun can go on.
+        """
         for key in self._scheduler.admissions.adapters.take_unused():
             self._runner.perform(ForgetAdapter(key))
         if not self._queue:
@@ -62,10 +65,10 @@ class AsyncControl:
         except StopIteration as end:
             reply = ControlReply(message_id, end.value)
         except RequestError as refusal:
-            reply = ControlReply(message_id, refusal.message, True, refusal.param)
+            reply = ControlReply(message_id, refusal.message, refused=True, param=refusal.param)
         else:
             if idle:
-                time.sleep(LOOK_SECONDS)
+                time.sleep(POLL_SECONDS)
             return True
         self._queue.popleft()
         self._reply(reply)
@@ -95,12 +98,12 @@ class AsyncControl:
         while not runner.is_prepared():
             yield
         try:
-            if isinstance(request, FromGroup):  # what it receives may take the memory that steps need
+            if isinstance(request, FromGroup):  # the tensors that it receives may take the memory that steps need
                 yield from self._drain()
             runner.check(request)
             if isinstance(request, Update | ReleaseMemory):
                 yield from self._drain()
-                scheduler.retract_all()  # those that are paused
+                scheduler.retract_all()  # paused requests still hold KV, which is about to be stale or gone
                 scheduler.flush()
             text = runner.perform(request)
             if isinstance(request, Update) and request.version:

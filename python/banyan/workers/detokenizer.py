@@ -29,7 +29,9 @@ class Detokenizer:
                     if not row.opening.decoding.streamed:
                         self._unstreamed[row.id] = self._streams[row.id]
                 stream = self._streams.get(row.id)
-                if stream is None or not stream.push(row):  # the scheduler runs on until it hears of a stop
+                if stream is None:  # it met a stop string, and the scheduler ran on until it heard of that
+                    continue
+                if not stream.push(row):  # no output is due yet
                     continue
                 due[row.id] = stream
                 if stream.finish is not None:
@@ -55,7 +57,8 @@ class Detokenizer:
 def main(child: Child) -> None:
     vocabulary = Vocabulary(Tokenizer.load(child.config.model).backend)
     detokenizer = Detokenizer(vocabulary, child.config.http.weight_version)
-    front, scheduler = child.outbox("front"), child.outbox("scheduler")
+    front = child.outbox("front")
+    scheduler = child.outbox("scheduler")
     load = Load()
     next_flush = 0.0
     child.ready()

@@ -1,6 +1,7 @@
-"""Data-parallel attention: a scheduler for each set of ranks that attend together, all taking their steps at once.
+"""Data-parallel attention: a scheduler for each DP rank, all taking their steps at once.
 
-A set holds the KV of its own requests alone. The feed-forward blocks span all sets, so one that has no work pads.
+A DP rank is a set of ranks that attend together, and holds the KV of its own requests alone. The feed-forward blocks
+span all DP ranks, so one that has no work runs an empty step.
 """
 
 from collections.abc import Callable, Sequence
@@ -14,15 +15,15 @@ from banyan.protocol.plan import NO_ROWS, Runner
 from banyan.scheduler.scheduler import Scheduler
 from banyan.workers.loop import Loop, Message
 
-# Each set would do one at a moment of its own, while the others run on its share of the weights.
+# Each DP rank would carry out such a request at a moment of its own, while the others run on its share of the weights.
 NO_ASYNC_CONTROL = (
     "With --attn-dp-size, the weights and the memory can be neither changed nor read while the server runs."
 )
-REQUEST_TOKENS = 256  # in choosing a set, each of its requests weighs as much as so many uncached tokens
+REQUEST_TOKENS = 256  # in choosing a DP rank, each of its requests weighs as much as so many uncached tokens
 
 
 @dataclass
-class _Set:
+class _DPRank:
     scheduler: Scheduler
     runner: Runner
     loop: Loop
@@ -44,48 +45,51 @@ class Lockstep:
         self._reply = reply
         self._batches: list[TokenBatch] = []
         self._replies: list[ControlReply] = []
-        self._sets = [
-            _Set(scheduler, runner, Loop(scheduler, runner, depth, self._batches.append, self._replies.append))
+        self._dp_ranks = [
+            _DPRank(scheduler, runner, Loop(scheduler, runner, depth, self._batches.append, self._replies.append))
             for scheduler, runner in zip(schedulers, runners)
         ]
 
     @property
     def awaits_transfers(self) -> bool:
-        return any(each.loop.awaits_transfers for each in self._sets)
+        return any(dp_rank.loop.awaits_transfers for dp_rank in self._dp_ranks)
 
     def turn(self, messages: list[Message]) -> bool:
         for message in messages:
             self._apply(message)
-        plans = [each.loop.plan() for each in self._sets]
+        plans = [dp_rank.loop.plan() for dp_rank in self._dp_ranks]
         if any(plans):  # this process's own rank comes last, since it waits for the others to start
-            for each, plan in reversed(list(zip(self._sets, plans))):
-                each.runner.forward(plan or NO_ROWS)
-        busy = [each.loop.finish(plan) for each, plan in zip(self._sets, plans)]
-        self._pass_on()
+            for dp_rank, plan in reversed(list(zip(self._dp_ranks, plans))):
+                dp_rank.runner.forward(plan or NO_ROWS)
+        busy = [dp_rank.loop.finish(plan) for dp_rank, plan in zip(self._dp_ranks, plans)]
+        self._send_merged()
         return any(busy)
 
     def _apply(self, message: Message) -> None:
         if isinstance(message, Submit):
             for request in message.unpack():
-                min(self._sets, key=lambda each: _cost(each.scheduler, request)).loop.apply(Submit([request]))
+                cheapest = min(self._dp_ranks, key=lambda dp_rank: _cost(dp_rank.scheduler, request))
+                cheapest.loop.apply(Submit([request]))
             return
         if isinstance(message, ControlMessage) and isinstance(message.request, AsyncControlRequest):
-            self._reply(ControlReply(message.id, NO_ASYNC_CONTROL, True))
+            self._reply(ControlReply(message.id, NO_ASYNC_CONTROL, refused=True))
             return
-        for each in self._sets:
-            each.loop.apply(message)
-        self._pass_on()
+        for dp_rank in self._dp_ranks:
+            dp_rank.loop.apply(message)
+        self._send_merged()
 
-    def _pass_on(self) -> None:
+    def _send_merged(self) -> None:
+        """Sends the DP ranks' tokens as one batch, and one reply to each control request that all have answered."""
         if self._batches:
-            self.load = Load(*map(sum, zip(*(astuple(each.loop.load) for each in self._sets))))
+            loads = [astuple(dp_rank.loop.load) for dp_rank in self._dp_ranks]
+            self.load = Load(*map(sum, zip(*loads)))
             rows = [row for batch in self._batches for row in batch.rows]
             self._send(TokenBatch(rows, self.load, self._batches[-1].next_version))
             self._batches.clear()
         for message_id in dict.fromkeys(reply.id for reply in self._replies):
-            own = [reply for reply in self._replies if reply.id == message_id]
-            if len(own) == len(self._sets):
-                self._reply(max(own, key=lambda reply: reply.refused))
+            replies = [reply for reply in self._replies if reply.id == message_id]
+            if len(replies) == len(self._dp_ranks):
+                self._reply(max(replies, key=lambda reply: reply.refused))  # a refusal, if there is one
                 self._replies[:] = [reply for reply in self._replies if reply.id != message_id]
 
 

@@ -65,14 +65,15 @@ class Loop:
         return self._paused or bool(self._control.released)
 
     def finish(self, launched: StepPlan | None) -> bool:
-        """The rest of a turn."""
+        """The rest of a turn, once the forward pass of `launched` has begun. Returns what `turn` does."""
         scheduler = self._scheduler
         if launched is None:
             if self._commit(keep=0):
                 return True
             stalled = self._halted or not scheduler.midway
             return self._control.advance(idle=stalled and not scheduler.admissions.transfers.allocations)
-        # Masks depend on the last step's tokens. Both are dealt with while the device runs this forward.
+        # Grammar masks depend on the last step's tokens, so that step commits first. The device runs this step's
+        # forward pass meanwhile.
         self._commit(keep=self._depth or 1)
         self._runner.sample(scheduler.masks(), scheduler.processings())
         scheduler.emit_dictated()
@@ -90,15 +91,15 @@ class Loop:
             while self._commit(keep=0):
                 pass
             try:
-                self._reply(ControlReply(message.id, self._obey(message.request)))
+                self._reply(ControlReply(message.id, self._run_control(message.request)))
             except RequestError as refusal:
-                self._reply(ControlReply(message.id, refusal.message, True, refusal.param))
+                self._reply(ControlReply(message.id, refusal.message, refused=True, param=refusal.param))
         else:
             end = self._scheduler.abort if isinstance(message, Abort) else self._scheduler.stop
             for request_id in message.ids:
                 end(request_id)
 
-    def _obey(self, request: ControlRequest) -> str:
+    def _run_control(self, request: ControlRequest) -> str:
         match request:
             case Flush():
                 self._scheduler.flush()
@@ -119,7 +120,7 @@ class Loop:
         return ""
 
     def _name_weights(self, version: str) -> None:
-        """No step is in flight. The name follows the tokens to the detokenizer, so it parts them exactly."""
+        """No step is in flight. The version follows the tokens to the detokenizer, so each token gets its own."""
         self._send(TokenBatch([], self.load, version))
 
     def _commit(self, keep: int) -> bool:

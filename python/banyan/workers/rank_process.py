@@ -3,7 +3,7 @@
 import torch
 from msgspec import structs
 
-from banyan.distributed.broadcast import Broadcast, Link, common_capacity, follow
+from banyan.distributed.broadcast import Broadcast, RankLink, common_capacity, follow
 from banyan.distributed.groups import ALONE, ParallelContext
 from banyan.distributed.world import World
 from banyan.process.cards import check_card_count
@@ -28,19 +28,25 @@ def lead(child: Child) -> list[Runner]:
     return broadcasts(*_load(child))
 
 
-def broadcasts(runner: Runner, parallel: ParallelContext, links: list[Link]) -> list[Runner]:
-    """One for each set of ranks that attend together."""
-    sizes, capacity = parallel.sizes, common_capacity(runner.capacity, links)
-    capacity = structs.replace(capacity, schedulers=sizes.attn_dp_size)
-    each, before = parallel.attention.size, links[sizes.tp_size - 1 :]
-    heads: list[Runner | Link] = [runner, *links[each - 1 : sizes.tp_size - 1 : each]]
-    blocks = parallel.stages.on_host
-    return [
-        Broadcast(capacity, head, links[i * each : (i + 1) * each - 1], before, blocks) for i, head in enumerate(heads)
-    ]
+def broadcasts(runner: Runner, parallel: ParallelContext, links: list[RankLink]) -> list[Runner]:
+    """A runner for each DP rank, which is a set of ranks that attend together. `links` lead to ranks 1 and up."""
+    sizes = parallel.sizes
+    capacity = structs.replace(common_capacity(runner.capacity, links), schedulers=sizes.attn_dp_size)
+    earlier_stages = links[sizes.tp_size - 1 :]
+    runners: list[Runner] = []
+    for first_rank in range(0, sizes.tp_size, parallel.attention.size):
+        broadcast = Broadcast(
+            capacity,
+            head=runner if first_rank == 0 else links[first_rank - 1],
+            same_stage=links[first_rank : first_rank + parallel.attention.size - 1],
+            earlier_stages=earlier_stages,
+            defers_steps=parallel.stages.on_host,
+        )
+        runners.append(broadcast)
+    return runners
 
 
-def _load(child: Child) -> tuple[ModelRunner, ParallelContext, list[Link]]:
+def _load(child: Child) -> tuple[ModelRunner, ParallelContext, list[RankLink]]:
     device = _take_device(child)
     world = World(child.config, child.rank, child.folder)
     world.watch()
@@ -50,11 +56,12 @@ def _load(child: Child) -> tuple[ModelRunner, ParallelContext, list[Link]]:
 
 
 def _take_device(child: Child) -> torch.device:
-    config, sizes = child.config, child.config.parallel
+    config = child.config
+    sizes = child.config.parallel
     ranks = sizes.dp_size * len(sizes.node_ranks)
     if config.runner.device == "cpu" or not torch.cuda.is_available():
         torch.set_num_threads(max(1, torch.get_num_threads() // ranks))
         return choose_device(config.runner)
     check_card_count(config, torch.cuda.device_count())
-    torch.cuda.set_device(sizes.base_gpu_id + child.number * sizes.gpu_id_step)
+    torch.cuda.set_device(sizes.base_gpu_id + child.local_rank * sizes.gpu_id_step)
     return choose_device(config.runner)

@@ -18,13 +18,13 @@ from banyan.scheduler.statistics import StatisticsLog, Totals, TotalsReport
 from banyan.workers.dp_attention import Lockstep
 from banyan.workers.loop import Loop, Message
 
-QUIET_SECONDS = 2.0
+QUIET_SECONDS = 2.0  # without a message, after which garbage is collected
 TRANSFER_POLL_SECONDS = 0.002  # while a transfer is in progress and no step runs
-NEVER = 1 << 30
+NEVER = 1 << 30  # as a threshold of the garbage collector
 
 
 def main(child: Child) -> None:
-    from banyan.workers.rank_process import lead  # torch: the loop itself runs without it
+    from banyan.workers.rank_process import lead  # it imports torch, and `serve` must run without that
 
     serve(child, *lead(child))
 

@@ -7,7 +7,7 @@ import re
 import pytest
 
 from banyan.api.openai.responses.custom_input import InputReader
-from banyan.api.openai.responses.tools import ToolSpec
+from banyan.api.openai.responses.tools import ResponsesTool
 from chat.support import allows, calls_of, parse, prepare
 
 PATCH = r"""
@@ -72,7 +72,7 @@ WRITERS = {
 def test_grammar_allows_its_own_texts_and_no_others(call_format, grammar):
     (syntax, definition), good, bad = GRAMMARS[grammar]
     spec = {"type": "custom", "name": "run", "format": {"type": "grammar", "syntax": syntax, "definition": definition}}
-    prompt = prepare(call_format, tools=[ToolSpec.model_validate(spec).offer(None, "tools[0]").enforced])
+    prompt = prepare(call_format, tools=[ResponsesTool.model_validate(spec).offer(None, "tools[0]").enforced])
     write = WRITERS[call_format]
     for text in good:
         assert allows(prompt.constraint, write(text)), text

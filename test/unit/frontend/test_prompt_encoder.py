@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from banyan.frontend import prompt_encoder
-from banyan.frontend.prompt_encoder import PromptEncoder
+from banyan.frontend.prompt_encoder import PromptTokenizer
 from banyan.protocol.messages import RequestError
 from banyan.settings.config import ModelConfig
 from banyan.text.safe_cuts import find_cuts
@@ -34,7 +34,7 @@ class Counting:
 
 
 def encoder_of(backend, **options):
-    return PromptEncoder(Tokenizer(backend, {}, Path(), ()), **options)
+    return PromptTokenizer(Tokenizer(backend, {}, Path(), ()), **options)
 
 
 def encode_together(encoder, texts, special=True, salt="", limit=NO_LIMIT):

@@ -1,4 +1,4 @@
-"""Words a Reply, or a refusal, as Anthropic does."""
+"""Formats a Reply, or an error, as Anthropic's API does."""
 
 import re
 import secrets
@@ -24,6 +24,7 @@ _DELTAS = {
     "reasoning": ("thinking_delta", "thinking"),
     "tool_call": ("input_json_delta", "partial_json"),
 }
+_STOP_REASONS = {"stop": "end_turn", "tool_calls": "tool_use", "length": "max_tokens"}
 _ERROR_TYPES = {
     401: "authentication_error",
     403: "permission_error",
@@ -90,7 +91,9 @@ class MessageAnswer(NamedEventsAnswer):
                 kind, field = _DELTAS[event.kind]
                 chunks.append(_delta(event.index, {"type": kind, field: event.text}))
             elif isinstance(event, Start):
-                chunks.append({"type": "content_block_start", "index": event.index, "content_block": _empty(event)})
+                chunks.append(
+                    {"type": "content_block_start", "index": event.index, "content_block": _empty_block(event)}
+                )
             else:
                 if event.kind == "reasoning":
                     chunks.append(_delta(event.index, {"type": "signature_delta", "signature": SIGNATURE}))
@@ -104,16 +107,15 @@ class MessageAnswer(NamedEventsAnswer):
         return [error_body(error)]
 
     def _stop(self) -> Json:
-        reason, matched = self._choice.finish_reason(), self._choice.finish and self._choice.finish.matched
+        reason = self._choice.finish_reason()
+        matched = self._choice.finish and self._choice.finish.matched
         if reason == "abort":
             raise RequestError("The request was aborted.", status=500)  # Anthropic has no stop reason for it
         if reason == "stop" and isinstance(matched, str):
             return {"stop_reason": "stop_sequence", "stop_sequence": matched}
-        length = "model_context_window_exceeded" if self._was_cut_to_fit else "max_tokens"
-        return {
-            "stop_reason": {"stop": "end_turn", "tool_calls": "tool_use", "length": length}[reason],
-            "stop_sequence": None,
-        }
+        if reason == "length" and self._was_cut_to_fit:
+            return {"stop_reason": "model_context_window_exceeded", "stop_sequence": None}
+        return {"stop_reason": _STOP_REASONS[reason], "stop_sequence": None}
 
     def _usage(self) -> Json:
         usage = self.reply.usage()
@@ -135,10 +137,12 @@ def _block(block: Text | Reasoning | ToolCall) -> Json:
     return {"type": "text", "text": block.text}
 
 
-def _empty(start: Start) -> Json:
+def _empty_block(start: Start) -> Json:
     if start.kind == "tool_call":
         return _block(ToolCall(start.id, start.name, "{}"))
-    return _block(Text("")) if start.kind == "text" else _block(Reasoning("")) | {"signature": ""}
+    if start.kind == "reasoning":
+        return _block(Reasoning("")) | {"signature": ""}
+    return _block(Text(""))
 
 
 def _delta(index: int, delta: Json) -> Json:

@@ -4,8 +4,8 @@ import json
 import re
 from typing import Any, Literal
 
-from banyan.api.anthropic.tools import Toolset, ToolSpec
-from banyan.api.body import Items, Json, Shape
+from banyan.api.anthropic.tools import MessagesTool, MessagesToolset
+from banyan.api.body import Items, Json, JsonObject, missing_field
 from banyan.api.text_files import AttachedFile
 from banyan.chat.conversation import Block, Reasoning, Text, ToolCall, ToolResult
 from banyan.media.parts import Media
@@ -17,8 +17,8 @@ Role = Literal["user", "assistant", "system"]
 _BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
 _TEXT_TYPES = ("text", "document", "search_result")
 _TOOL_CHANGES = ("tool_addition", "tool_removal")
-# Only the model that wrote the first can read it, and the others are the work of tools that Anthropic ran.
-_PASSED_OVER = (
+# Redacted thinking is encrypted for the model that wrote it. The other types come from tools that Anthropic ran.
+_IGNORED_TYPES = (
     "redacted_thinking",
     "server_tool_use",
     "web_search_tool_result",
@@ -28,16 +28,16 @@ _PASSED_OVER = (
 _BLOCK_TYPES = {
     "system": ("text", *_TOOL_CHANGES),
     "user": (*_TEXT_TYPES, "image", "tool_result", *_TOOL_CHANGES),
-    "assistant": ("text", "tool_use", "thinking", *_PASSED_OVER),
+    "assistant": ("text", "tool_use", "thinking", *_IGNORED_TYPES),
 }
 
 
-class PlainBlock(Shape):
+class PlainBlock(JsonObject):
     type: str
     text: str | None = None
 
 
-class Source(Shape):
+class Source(JsonObject):
     type: str
     data: str | None = None
     url: str | None = None
@@ -53,27 +53,23 @@ class InnerBlock(PlainBlock):
     content: str | Items[PlainBlock] | Json | None = None
     tool_name: str | None = None
 
-    def need(self, name: str, where: str) -> Any:
-        value = getattr(self, name)
-        if value is None:
-            raise RequestError(f"`{where}.{name}` is required.", f"{where}.{name}")
-        return value
-
     def image(self, where: str) -> Media:
-        source = self.source if isinstance(self.source, Source) else None
-        given = source and {"base64": source.data, "url": source.url}.get(source.type)
-        if not isinstance(given, str):
-            message = f"`{where}.source` must be of the type `base64`, with its `data`, or `url`, with its `url`."
-            raise RequestError(message, f"{where}.source")
-        return Media("image", (given,), where)
+        match self.source:
+            case Source(type="base64", data=str(source)) | Source(type="url", url=str(source)):
+                return Media("image", (source,), where)
+        message = f"`{where}.source` must be of the type `base64`, with its `data`, or `url`, with its `url`."
+        raise RequestError(message, f"{where}.source")
 
     def read(self, where: str, is_new: bool) -> str:
-        """What cannot be read is refused only while it is new. Later a refusal would end the conversation."""
+        """The block as text. `is_new` says that the user has just sent it.
+
+        An unreadable document is refused only while it is new. Refusing one in the history would end the conversation.
+        """
         if self.type == "text":
-            return self.need("text", where)
+            return self.require("text", where)
         if self.type == "search_result":
             source = self.source if isinstance(self.source, str) else None
-            return _lines(self.title, source and f"Source: {source}", _plain(self.need("content", where)))
+            return _lines(self.title, source and f"Source: {source}", _plain(self.require("content", where)))
         if self.type != "document":
             return f"[{self.type[:40]} cannot be shown]"
         try:
@@ -104,10 +100,10 @@ def _plain(content: str | list[Any] | Json) -> str:
     return content if isinstance(content, str) else json.dumps(content, ensure_ascii=False)
 
 
-class ToolChange(Shape):
+class ToolChange(JsonObject):
     type: Literal["tool_reference", "tool_definition"]
     name: str | None = None
-    definition: ToolSpec | None = None
+    definition: MessagesTool | None = None
 
 
 class ContentBlock(InnerBlock):
@@ -123,14 +119,14 @@ class ContentBlock(InnerBlock):
     thinking: str | None = None
     tool: ToolChange | None = None
 
-    def decode(self, toolset: Toolset, where: str, is_new: bool) -> Block:
+    def decode(self, toolset: MessagesToolset, where: str, is_new: bool) -> Block:
         match self.type:
             case "thinking":
-                return Reasoning(self.need("thinking", where))
+                return Reasoning(self.require("thinking", where))
             case "tool_use":
                 # Spaced as models write JSON, so that the text is the one that was generated and cached.
                 arguments = json.dumps(self.input or {}, ensure_ascii=False)
-                return ToolCall(self.need("id", where), self.need("name", where), arguments)
+                return ToolCall(self.require("id", where), self.require("name", where), arguments)
             case "tool_result":
                 return self._result(toolset, where)
             case "tool_addition" | "tool_removal":
@@ -139,54 +135,54 @@ class ContentBlock(InnerBlock):
                 return self.image(where)
         return Text(self.read(where, is_new))
 
-    def _result(self, toolset: Toolset, where: str) -> ToolResult:
+    def _result(self, toolset: MessagesToolset, where: str) -> ToolResult:
         if isinstance(self.content, dict):
             raise RequestError(f"`{where}.content` must be a string or a list of blocks.", f"{where}.content")
         texts = [self.content] if isinstance(self.content, str) else []
         images = []
         references = []
         for index, block in enumerate(self.content if isinstance(self.content, list) else []):
-            place = f"{where}.content[{index}]"
+            path = f"{where}.content[{index}]"
             if block.type == "image":
-                images.append(block.image(place))
+                images.append(block.image(path))
             elif block.type == "tool_reference":
-                references.append(block.need("tool_name", place))
+                references.append(block.require("tool_name", path))
             else:
-                texts.append(block.read(place, is_new=False))
+                texts.append(block.read(path, is_new=False))
         if references:
             texts.append(toolset.load(references))
         text = "\n".join(texts)
         if self.is_error or self.status == "failed":
             text = f"Error: {text}"  # templates have no other place for the flag
-        return ToolResult(self.need("tool_use_id", where), text, tuple(images))
+        return ToolResult(self.require("tool_use_id", where), text, tuple(images))
 
-    def _change_tools(self, toolset: Toolset, where: str) -> str:
-        change: ToolChange = self.need("tool", where)
+    def _change_tools(self, toolset: MessagesToolset, where: str) -> str:
+        change: ToolChange = self.require("tool", where)
         name = change.name
         if change.definition is not None:
             tool = change.definition.decode(f"{where}.tool.definition")
             toolset.define(tool)
             name = tool.name
         if name is None:
-            raise RequestError(f"`{where}.tool.name` is required.", f"{where}.tool.name")
+            raise missing_field(f"{where}.tool.name")
         return toolset.load([name]) if self.type == "tool_addition" else toolset.remove(name)
 
 
 def decode_blocks(
-    role: Role, content: str | list[ContentBlock], toolset: Toolset, where: str, is_last_user_turn: bool
+    role: Role, content: str | list[ContentBlock], toolset: MessagesToolset, where: str, is_last_user_turn: bool
 ) -> list[Block]:
     given = [ContentBlock(type="text", text=content)] if isinstance(content, str) else content
     # A client puts some of what a tool returned, such as a PDF, beside the result and not in it.
     is_new = is_last_user_turn and not any(block.type == "tool_result" for block in given)
     blocks: list[Block] = []
     for index, block in enumerate(given):
-        place = f"{where}[{index}]"
+        path = f"{where}[{index}]"
         if block.type not in _BLOCK_TYPES[role]:
             known = ", ".join(_BLOCK_TYPES[role])
-            message = f"`{place}.type` is {block.type[:40]!r}, and here must be one of {known}."
-            raise RequestError(message, f"{place}.type")
-        if block.type not in _PASSED_OVER:
-            blocks.append(block.decode(toolset, place, is_new))
+            message = f"`{path}.type` is {block.type[:40]!r}, and here must be one of {known}."
+            raise RequestError(message, f"{path}.type")
+        if block.type not in _IGNORED_TYPES:
+            blocks.append(block.decode(toolset, path, is_new))
     if role == "system":
         blocks = [Text(_BILLING_LINE.sub("", block.text)) for block in blocks if isinstance(block, Text)]
     blocks = [block for block in blocks if block != Text("")]

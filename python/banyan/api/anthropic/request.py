@@ -6,8 +6,8 @@ from typing import Any, Literal
 from pydantic import Field
 
 from banyan.api.anthropic.blocks import ContentBlock, Role, decode_blocks
-from banyan.api.anthropic.tools import Toolset, ToolSpec
-from banyan.api.body import Items, Json, Shape
+from banyan.api.anthropic.tools import MessagesTool, MessagesToolset
+from banyan.api.body import Items, Json, JsonObject, missing_field
 from banyan.api.openai.common import GenerationBody
 from banyan.chat.conversation import Block, Conversation, Message, Text, ToolResult
 from banyan.frontend.validator import check_range
@@ -15,28 +15,28 @@ from banyan.media.parts import Media
 from banyan.protocol.messages import RequestError
 
 
-class ToolUse(Shape):
+class MessagesToolChoice(JsonObject):
     type: Literal["auto", "any", "tool", "none"] = "auto"
     name: str | None = None
     disable_parallel_tool_use: bool | None = None
 
 
-class Thinking(Shape):
+class Thinking(JsonObject):
     type: Literal["disabled", "enabled", "adaptive", "between_tools"] = "disabled"
     budget_tokens: int | None = None
 
 
-class SchemaFormat(Shape):
+class SchemaFormat(JsonObject):
     type: Literal["json_schema"]
     spec: Json = Field(alias="schema")
 
 
-class OutputConfig(Shape):
+class OutputConfig(JsonObject):
     effort: str | None = None
     format: SchemaFormat | None = None
 
 
-class Turn(Shape):
+class InputMessage(JsonObject):
     role: Role
     content: str | Items[ContentBlock]
     output_config: OutputConfig | None = None  # a system turn may change the effort
@@ -45,12 +45,12 @@ class Turn(Shape):
 class MessagesBody(GenerationBody):
     REFUSED = {**GenerationBody.REFUSED, "mcp_servers": "Offer their tools in `tools`.", "container": ""}
 
-    messages: Items[Turn]
+    messages: Items[InputMessage]
     system: str | Items[ContentBlock] = ""
     n: Literal[1] = 1
     stop: str | Items[str] = Field([], alias="stop_sequences")
-    tools: Items[ToolSpec] = []
-    tool_choice: ToolUse = Field(default_factory=ToolUse)
+    tools: Items[MessagesTool] = []
+    tool_choice: MessagesToolChoice = Field(default_factory=MessagesToolChoice)
     thinking: Thinking = Field(default_factory=Thinking)
     output_config: OutputConfig = Field(default_factory=OutputConfig)
     beta_format: SchemaFormat | None = Field(None, alias="output_format")
@@ -59,9 +59,9 @@ class MessagesBody(GenerationBody):
     def conversation(self) -> Conversation:
         choice = self.tool_choice
         if choice.type == "tool" and choice.name is None:
-            raise RequestError("`tool_choice.name` is required.", "tool_choice.name")
-        demanded = choice.name if choice.type == "tool" else None
-        toolset = Toolset(self.tools, demanded)
+            raise missing_field("tool_choice.name")
+        forced_tool = choice.name if choice.type == "tool" else None
+        toolset = MessagesToolset(self.tools, forced_tool)
         messages = self._messages(toolset)
         thinks = self.thinking.type != "disabled"
         check_range(self.thinking.budget_tokens or 0, 0, 2**31, "thinking.budget_tokens")
@@ -71,8 +71,8 @@ class MessagesBody(GenerationBody):
             tools=toolset.callable(),
             listed_tools=toolset.listed(),
             tool_choice="required" if choice.type == "any" or choice.type == "tool" else choice.type,
-            allowed_tools=None if demanded is None else [demanded],
-            parallel_tool_calls=not choice.disable_parallel_tool_use and demanded is None,
+            allowed_tools=None if forced_tool is None else [forced_tool],
+            parallel_tool_calls=not choice.disable_parallel_tool_use and forced_tool is None,
             output_format=self.output_format(),
             continue_final_message=is_prefilled,
             add_generation_prompt=not is_prefilled,
@@ -83,10 +83,13 @@ class MessagesBody(GenerationBody):
         )
 
     def _effort(self) -> str | None:
-        changes = [turn.output_config.effort for turn in self.messages if turn.output_config]
-        return next(filter(None, reversed(changes)), self.output_config.effort)
+        """The last turn that sets an effort outranks the request's own."""
+        for turn in reversed(self.messages):
+            if turn.output_config and turn.output_config.effort:
+                return turn.output_config.effort
+        return self.output_config.effort
 
-    def _messages(self, toolset: Toolset) -> list[Message]:
+    def _messages(self, toolset: MessagesToolset) -> list[Message]:
         messages: list[Message] = []
         for block in decode_blocks("system", self.system, toolset, "system", is_last_user_turn=False):
             _append(messages, "system", block)
@@ -96,24 +99,23 @@ class MessagesBody(GenerationBody):
             blocks = decode_blocks(turn.role, turn.content, toolset, where, index == last_user_turn)
             has_results = any(isinstance(block, ToolResult) for block in blocks)
             for block in blocks:
-                _append(messages, "system" if has_results and _is_client_note(block) else turn.role, block)
+                role = "system" if has_results and _is_client_note(block) else turn.role
+                _append(messages, role, block)
         if not self.messages or not messages:
             raise RequestError("`messages` must hold at least one message with content.", "messages")
         return messages
 
-    def _spellings(self) -> Mapping[str, tuple[Any, Any]]:
+    def _constraint_fields(self) -> Mapping[str, tuple[Any, Any]]:
         formats = {"output_config.format": self.output_config.format, "output_format": self.beta_format}
-        return {
-            **{name: ("json_schema", given and given.spec) for name, given in formats.items()},
-            **super()._spellings(),
-        }
+        own = {name: ("json_schema", given.spec) for name, given in formats.items() if given}
+        return {**own, **super()._constraint_fields()}
 
 
 def _is_client_note(block: Block) -> bool:
     """Claude Code puts notes of its own beside results.
 
-    As a user's turn they would end the loop. Templates hide the reasoning of a loop that has ended, and that would
-    change every cached token since its start.
+    As a user's turn, a note would end the agent's loop of tool calls. Templates drop the reasoning of a loop that has
+    ended, which would change the prompt from the loop's start on, and so miss the prefix cache.
     """
     if not isinstance(block, Text):
         return False

@@ -4,22 +4,23 @@ from typing import Any
 
 from banyan.api.anthropic.answer import MessageAnswer, error_body
 from banyan.api.anthropic.request import MessagesBody
-from banyan.api.body import Json
+from banyan.api.body import Json, missing_field
 from banyan.api.endpoint import Endpoint
 from banyan.api.service import Service
 from banyan.frontend.validator import check_range
-from banyan.protocol.messages import RequestError
 
 
 async def create_message(service: Service, body: MessagesBody) -> MessageAnswer:
     """Answers a conversation in Anthropic's format."""
     if body.max_tokens is None:
-        raise RequestError("`max_tokens` is required.", "max_tokens")
+        raise missing_field("max_tokens")
     check_range(body.max_tokens, 0, 2**31, "max_tokens")
     # The field is required, so clients send a large constant. As at Anthropic, it is cut to the room that is left.
     limit = {"max_tokens": None, "default_max_tokens": body.max_tokens} if body.max_tokens else {}
     options = body.options(service, **limit, names={"stop": "stop_sequences"})
-    return MessageAnswer(service, body, await service.chat(await service.lane.run(body.conversation), options))
+    conversation = await service.lane.run(body.conversation)
+    reply = await service.chat(conversation, options)
+    return MessageAnswer(service, body, reply)
 
 
 async def count_tokens(service: Service, body: MessagesBody) -> Json:

@@ -1,6 +1,6 @@
 """The tools of a Messages request, and which of them are loaded."""
 
-from banyan.api.body import Json, Shape
+from banyan.api.body import Json, JsonObject, missing_field
 from banyan.api.late_tools import describe_loaded
 from banyan.chat.conversation import Tool
 from banyan.protocol.messages import RequestError
@@ -50,7 +50,7 @@ _BUILT_IN = {
 }
 
 
-class ToolSpec(Shape):
+class MessagesTool(JsonObject):
     type: str | None = None
     name: str | None = None
     description: str | None = None
@@ -62,7 +62,8 @@ class ToolSpec(Shape):
         return (self.type or "").startswith(_HOSTED_SEARCH)
 
     def decode(self, where: str) -> Tool:
-        description, parameters = self.description, self.input_schema
+        description = self.description
+        parameters = self.input_schema
         if self.type in _BUILT_IN:
             description, parameters = _BUILT_IN[self.type]
         elif self.type not in (None, "custom"):
@@ -70,19 +71,27 @@ class ToolSpec(Shape):
             raise RequestError(f"`{where}.type` is {(self.type or '')[:40]!r}. {supported}", f"{where}.type")
         if self.name is None or parameters is None:
             param = f"{where}.name" if self.name is None else f"{where}.input_schema"
-            raise RequestError(f"`{param}` is required.", param)
+            raise missing_field(param)
         return Tool(self.name, description, parameters, bool(self.strict))
 
 
-class Toolset:
+class MessagesToolset:
     """Follows which tools may be called, as the messages are read in order."""
 
-    def __init__(self, specs: list[ToolSpec], demanded: str | None) -> None:
-        own = [(spec, spec.decode(f"tools[{i}]")) for i, spec in enumerate(specs) if not spec.is_hosted_search()]
-        # Deferred tools can wait only if the client has a tool that finds them.
-        can_search = len(own) == len(specs) and not all(spec.defer_loading for spec in specs)
-        self._listed = [tool for spec, tool in own if not (can_search and spec.defer_loading) or tool.name == demanded]
-        self._known = {tool.name: tool for _, tool in own}
+    def __init__(self, specs: list[MessagesTool], forced_tool: str | None) -> None:
+        # A deferred tool stays out of the prompt only if the client may have a tool of its own that finds it.
+        uses_hosted_search = any(spec.is_hosted_search() for spec in specs)
+        can_search = not uses_hosted_search and not all(spec.defer_loading for spec in specs)
+        self._listed: list[Tool] = []
+        self._known: dict[str, Tool] = {}
+        for index, spec in enumerate(specs):
+            if spec.is_hosted_search():
+                continue
+            tool = spec.decode(f"tools[{index}]")
+            self._known[tool.name] = tool
+            is_deferred = can_search and spec.defer_loading
+            if not is_deferred or tool.name == forced_tool:
+                self._listed.append(tool)
         self._loaded: dict[str, Tool] = {}
         self._removed: set[str] = set()
 
@@ -90,7 +99,7 @@ class Toolset:
         self._known[tool.name] = tool
 
     def load(self, names: list[str]) -> str:
-        """What the model is told. A name may outlive its tool, as when an MCP server has gone."""
+        """Makes the tools callable, and returns what the model is told. A name may outlive its MCP server."""
         found = [self._known[name] for name in dict.fromkeys(names) if name in self._known]
         self._loaded |= {tool.name: tool for tool in found}
         self._removed -= set(names)
@@ -103,8 +112,10 @@ class Toolset:
         return f"The tool {name} is no longer available."
 
     def listed(self) -> list[Tool]:
+        """The tools that the template lists at the top of the prompt."""
         return self._listed or self.callable()
 
     def callable(self) -> list[Tool]:
+        """The tools that the reply may call."""
         tools = [tool for tool in self._listed if tool.name not in self._loaded] + list(self._loaded.values())
         return [tool for tool in tools if tool.name not in self._removed]

@@ -44,7 +44,7 @@ async def _control(service: Service, request: LoadAdapter | UnloadAdapter) -> Js
     service.adapters.check_enabled("lora_name")
     paths = service.adapters.paths
 
-    async def obey() -> Json:
+    async def apply() -> Json:
         await service.manager.command(request)
         if isinstance(request, LoadAdapter):
             paths[request.name] = request.path
@@ -52,7 +52,7 @@ async def _control(service: Service, request: LoadAdapter | UnloadAdapter) -> Js
             del paths[request.name]
         return {"success": True, "error_message": "", "loaded_adapters": dict(paths)}
 
-    return await asyncio.shield(obey())  # the list stays true if the caller leaves
+    return await asyncio.shield(apply())  # the list stays true if the caller leaves
 
 
 def _failure(error: RequestError) -> Json:

@@ -1,4 +1,4 @@
-"""The wording of /generate's replies."""
+"""Formats /generate's replies."""
 
 import asyncio
 import time
@@ -22,24 +22,30 @@ Triple = tuple[float | None, int, str | None]
 
 
 class _Column:
-    """A list in `meta_info` with an entry for each record. A stream that repeats its entries words each once."""
+    """A list in `meta_info` with an entry for each logprob record.
 
-    def __init__(self, word: Callable[[TokenLogprob], Any], width: int, unscored: list[Any]) -> None:
-        self._word = word
+    A cumulative stream repeats all entries in every chunk, so it keeps them, and formats each only once.
+    """
+
+    def __init__(self, format_entry: Callable[[TokenLogprob], Any], width: int, unscored: list[Any]) -> None:
+        self._format = format_entry
         self._width = width
         self._earlier = unscored  # the entries that go before the new ones
-        self._worded = 0  # records
+        self._records_read = 0
 
-    def entries(self, answer: Answer, records: list[TokenLogprob], repeats: bool) -> Any:
-        earlier, new = self._earlier.copy(), records[self._worded :]
-        self._worded = len(records)
-        if not repeats:
+    def entries(self, answer: Answer, records: list[TokenLogprob], cumulative: bool) -> Any:
+        earlier = self._earlier.copy()
+        new = records[self._records_read :]
+        self._records_read = len(records)
+        if cumulative:
+            formatted = map(self._format_and_keep, new)
+        else:
+            formatted = map(self._format, new)
             self._earlier = []
-        worded = map(self._word_and_keep if repeats else self._word, new)
-        return answer.listed(chain(earlier, worded), len(earlier) + len(new), self._width)
+        return answer.lazy_list(chain(earlier, formatted), len(earlier) + len(new), self._width)
 
-    def _word_and_keep(self, record: TokenLogprob) -> Any:
-        self._earlier.append(self._word(record))
+    def _format_and_keep(self, record: TokenLogprob) -> Any:
+        self._earlier.append(self._format(record))
         return self._earlier[-1]
 
 
@@ -49,16 +55,21 @@ def _columns(side: str, asked: Logprobs, vocabulary: Vocabulary | None, first_id
     def triple(token_id: int, logprob: float | None) -> Triple:
         return logprob, token_id, None if vocabulary is None else vocabulary.text(token_id)
 
+    def token(record: TokenLogprob) -> Triple:
+        return triple(record.token_id, record.logprob)
+
+    def top_tokens(record: TokenLogprob) -> list[Triple]:
+        return list(starmap(triple, record.top))
+
+    def named_tokens(record: TokenLogprob) -> list[Triple]:
+        return list(starmap(triple, record.chosen))
+
     unscored = [] if first_id is None else [triple(first_id, None)]
-    columns = {f"{side}_token_logprobs": _Column(lambda record: triple(record.token_id, record.logprob), 1, unscored)}
+    columns = {f"{side}_token_logprobs": _Column(token, 1, unscored)}
     if asked.top:
-        columns[f"{side}_top_logprobs"] = _Column(
-            lambda record: list(starmap(triple, record.top)), asked.top, [None for _ in unscored]
-        )
+        columns[f"{side}_top_logprobs"] = _Column(top_tokens, asked.top, [None] * len(unscored))
     if asked.token_ids:
-        columns[f"{side}_token_ids_logprobs"] = _Column(
-            lambda record: list(starmap(triple, record.chosen)), len(asked.token_ids), [None for _ in unscored]
-        )
+        columns[f"{side}_token_ids_logprobs"] = _Column(named_tokens, len(asked.token_ids), [None] * len(unscored))
     return columns
 
 
@@ -78,7 +89,9 @@ class GenerateAnswer(Answer):
         began: float,
     ) -> None:
         super().__init__(reply, stream)
-        self._sessions, self._branches, self._began = service.sessions, branches, began
+        self._sessions = service.sessions
+        self._branches = branches
+        self._began = began
         self._capacity = service.manager.capacity
         self._is_list = is_batch or len(reply.choices) > 1
         self._incremental = service.config.chat.incremental_streaming_output
@@ -89,20 +102,20 @@ class GenerateAnswer(Answer):
 
     def whole(self) -> Any:
         entries = (self._entry(choice, None) for choice in self.reply.choices)
-        return self.listed(entries, len(self.reply.choices), CHOICE_WIDTH) if self._is_list else next(entries)
+        return self.lazy_list(entries, len(self.reply.choices), CHOICE_WIDTH) if self._is_list else next(entries)
 
     def encode(self, update: Update) -> list[Json]:
         entry = self._entry(update.choice, update.output if self._incremental else None)
         return [entry | {"index": update.choice.index} if self._is_list else entry]
 
     @contextmanager
-    def hold(self) -> Iterator[None]:
+    def reserve(self) -> Iterator[None]:
         with ExitStack() as held:
             for branch in filter(None, self._branches):
                 held.enter_context(self._sessions.hold(branch))
             yield
 
-    async def settle(self) -> None:
+    async def on_finish(self) -> None:
         for choice in self.reply.choices:
             if branch := self._branches[choice.prompt_index]:
                 self._sessions.record(branch, choice.request.token_ids, choice.token_ids)
@@ -127,7 +140,7 @@ class GenerateAnswer(Answer):
         if not self._has_text:
             del entry["text"]
         if self._returns_prompt_ids and choice.finish is not None:
-            entry["prompt_token_ids"] = self.listed(choice.request.token_ids, len(choice.request.token_ids))
+            entry["prompt_token_ids"] = self.lazy_list(choice.request.token_ids, len(choice.request.token_ids))
         return entry
 
     def _logprobs(self, choice: Choice, asked: Logprobs) -> Json:
@@ -135,12 +148,11 @@ class GenerateAnswer(Answer):
             first_id = None if asked.prompt_start is None else choice.request.token_ids[asked.prompt_start - 1]
             inputs = _columns("input", asked, self._vocabulary, first_id)
             self._columns[choice.index] = inputs, _columns("output", asked, self._vocabulary, None)
-        repeats = self.stream and not self._incremental
-        return {
-            name: column.entries(self, records, repeats)
-            for columns, records in zip(self._columns[choice.index], (choice.prompt_logprobs, choice.logprobs))
-            for name, column in columns.items()
-        }
+        cumulative = self.stream and not self._incremental
+        inputs, outputs = self._columns[choice.index]
+        fields = {name: column.entries(self, choice.prompt_logprobs, cumulative) for name, column in inputs.items()}
+        fields |= {name: column.entries(self, choice.logprobs, cumulative) for name, column in outputs.items()}
+        return fields
 
     def _ending(self, choice: Choice) -> Json:
         assert choice.finish is not None
@@ -158,13 +170,16 @@ class GenerateAnswer(Answer):
         if choice.verifications:
             meta["spec_accept_length"] = choice.verified_tokens / choice.verifications
         if choice.request.extras and choice.request.extras.hidden_states:
-            meta["hidden_states"] = self._states(choice)
+            meta["hidden_states"] = self._hidden_states(choice)
         return meta
 
-    def _states(self, choice: Choice) -> Any:
+    def _hidden_states(self, choice: Choice) -> Any:
         """An entry for each output token: the prompt's matrix for the first, and a vector for each of the others."""
-        length, states = len(choice.request.token_ids), np.frombuffer(choice.states, np.float32)
-        rows = states.reshape(-1, self._capacity.hidden_size)[: length + max(0, len(choice.token_ids) - 1)]
-        size = self._capacity.hidden_size
-        prompt = self.listed((row.tolist() for row in rows[:length]), length, size)
-        return self.listed(chain([prompt], (row.tolist() for row in rows[length:])), 1 + len(rows[length:]), size)
+        hidden_size = self._capacity.hidden_size
+        prompt_length = len(choice.request.token_ids)
+        rows = np.frombuffer(choice.states, np.float32).reshape(-1, hidden_size)
+        prompt_rows = rows[:prompt_length]
+        output_rows = rows[prompt_length:][: max(0, len(choice.token_ids) - 1)]
+        prompt = self.lazy_list((row.tolist() for row in prompt_rows), prompt_length, hidden_size)
+        entries = chain([prompt], (row.tolist() for row in output_rows))
+        return self.lazy_list(entries, 1 + len(output_rows), hidden_size)

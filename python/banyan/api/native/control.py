@@ -133,13 +133,13 @@ async def stop_profile(service: Service, body: Empty) -> PlainText:
     return PlainText(f"Stop profiling.\n{await service.manager.command(StopProfile())}\n")
 
 
-_EITHER = "GET", "POST"
+_GET_OR_POST = "GET", "POST"
 ENDPOINTS: list[Endpoint[Any]] = [
     Endpoint(("/abort_request",), AbortBody, abort_request, access="operator"),
-    Endpoint(("/flush_cache",), FlushBody, flush_cache, _EITHER, access="operator", needs_body=False),
+    Endpoint(("/flush_cache",), FlushBody, flush_cache, _GET_OR_POST, access="operator", needs_body=False),
     Endpoint(("/pause_generation",), PauseBody, pause_generation, access="admin", needs_body=False),
     Endpoint(("/continue_generation",), Empty, continue_generation, access="admin", needs_body=False),
     Endpoint(("/set_internal_state",), TuneBody, set_internal_state, ("POST", "PUT"), access="admin"),
-    Endpoint(("/start_profile",), ProfileBody, start_profile, _EITHER, access="admin", needs_body=False),
-    Endpoint(("/stop_profile",), Empty, stop_profile, _EITHER, access="admin", needs_body=False),
+    Endpoint(("/start_profile",), ProfileBody, start_profile, _GET_OR_POST, access="admin", needs_body=False),
+    Endpoint(("/stop_profile",), Empty, stop_profile, _GET_OR_POST, access="admin", needs_body=False),
 ]

@@ -31,7 +31,7 @@ class EncodeAnswer(VectorAnswer):
     def whole(self) -> Any:
         vectors = self.vectors()
         entries = ({"embedding": row.tolist(), "meta_info": self.meta_info(i)} for i, row in enumerate(vectors))
-        return self.listed(entries, *vectors.shape) if self._is_list else next(entries)
+        return self.lazy_list(entries, *vectors.shape) if self._is_list else next(entries)
 
 
 async def encode(service: Service, body: EncodeBody) -> EncodeAnswer:
@@ -45,7 +45,7 @@ async def encode(service: Service, body: EncodeBody) -> EncodeAnswer:
     [(param, source)] = given.items()
     if body.messages:
         service.need_tokenizer(param)
-        await load_uploads(service, await service.lane.decode(body.files))
+        await load_uploads(service, await service.lane.run_or_inline(body.files))
         source = await service.lane.run(lambda: service.chat_model.prepare(body.conversation()).text)
     special = body.add_special_tokens and not body.messages  # a template writes its own
     reply = await pool(service, body, list_prompts(source, param), param, add_special_tokens=special)

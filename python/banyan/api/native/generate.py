@@ -94,25 +94,29 @@ class GenerateBody(RoutingFields):
         return join_salts(self.value("cache_salt", index, count), self.value("extra_key", index, count))
 
     def media(self, index: int, count: int, is_list: bool) -> list[Media]:
-        """For a single prompt, a list is all its own."""
+        """The images and videos of one of `count` prompts. Outside a batch, a list holds those of the one prompt."""
         found = []
         for name in FIELDS:
-            if given := getattr(self, name):
-                if self.input_embeds is not None or self.session_params:
-                    raise RequestError(f"`{name}` cannot go with `input_embeds` or `session_params`.", name)
-                own = is_list and isinstance(given, list)
-                found += read_media(
-                    name, *((_pick(name, given, index, count), f"{name}[{index}]") if own else (given, name))
-                )
+            given = getattr(self, name)
+            if not given:
+                continue
+            if self.input_embeds is not None or self.session_params:
+                raise RequestError(f"`{name}` cannot go with `input_embeds` or `session_params`.", name)
+            if is_list and isinstance(given, list):
+                found += read_media(name, _pick(name, given, index, count), f"{name}[{index}]")
+            else:
+                found += read_media(name, given, name)
         return found
 
     def logprobs(self, index: int, count: int, mode: LogprobsMode) -> Logprobs | None:
         if not self.value("return_logprob", index, count):
             return None
         start = self.value("logprob_start_len", index, count)
-        top, token_ids = self.value("top_logprobs_num", index, count), self.value("token_ids_logprob", index, count)
+        top = self.value("top_logprobs_num", index, count)
+        token_ids = self.value("token_ids_logprob", index, count)
         check_size(len(token_ids), MAX_LOGPROBS, "ids", "token_ids_logprob")  # before each prompt has a copy
-        return Logprobs(top, tuple(token_ids), None if start == -1 else start + 1, mode)
+        prompt_start = None if start == -1 else start + 1  # the token at `start` is listed, and has no logprob
+        return Logprobs(top, token_ids=tuple(token_ids), prompt_start=prompt_start, mode=mode)
 
 
 def split_batch(data: Json) -> list[Json] | None:
@@ -121,8 +125,12 @@ def split_batch(data: Json) -> list[Json] | None:
     prompts = data.get(param)
     if not isinstance(prompts, list) or (prompts and not is_batch(prompts)):
         return None
-    listed = [name for name, given in data.items() if _is_per_prompt(name, given)]
-    return [data | {name: _pick(name, data[name], i, len(prompts)) for name in listed} for i in range(len(prompts))]
+    per_prompt = [name for name, given in data.items() if _is_per_prompt(name, given)]
+    bodies = []
+    for index in range(len(prompts)):
+        own_values = {name: _pick(name, data[name], index, len(prompts)) for name in per_prompt}
+        bodies.append(data | own_values)
+    return bodies
 
 
 def _is_per_prompt(name: str, given: Any) -> bool:
@@ -139,27 +147,34 @@ async def generate(service: Service, body: GenerateBody) -> GenerateAnswer:
     """Continues one raw prompt or several, each with its own settings."""
     began = time.monotonic()
     prompts, is_list = await _read_prompts(service, body)
-    count, jobs, ids, branches, parsed = len(prompts), [], [], [], None
+    count = len(prompts)
+    jobs = []
+    rids = []
+    branches = []
+    last_raw_params = None
     for index, (prompt, embeds) in enumerate(prompts):
-        if (raw := body.value("sampling_params", index, count)) is not parsed:
-            parsed = raw
-            params = await service.lane.decode(SamplingParams.parse, raw, "sampling_params")
-            constraint = await service.constrain(await service.lane.decode(params.output_format, "sampling_params."))
-        ids.append(body.value("rid", index, count) or secrets.token_hex(16))
-        branches.append(branch := _branch(service, body.value("session_params", index, count), ids[-1], params.n))
-        options = _options(service, body, params, embeds, index, count)
-        if embeds and (branch or (options.logprobs and options.logprobs.prompt_start is not None)):
-            param = "session_params" if branch else "logprob_start_len"
-            raise RequestError(f"`{param}` needs a prompt of tokens, and `input_embeds` has none.", param)
+        raw_params = body.value("sampling_params", index, count)
+        if raw_params is not last_raw_params:  # prompts usually share one object, which is parsed once
+            last_raw_params = raw_params
+            params = await service.lane.run_or_inline(SamplingParams.parse, raw_params, "sampling_params")
+            output_format = await service.lane.run_or_inline(params.output_format, "sampling_params.")
+            constraint = await service.constrain(output_format)
+        rid = body.value("rid", index, count) or secrets.token_hex(16)
+        branch = _branch(service, body.value("session_params", index, count), rid, params.n)
+        options = _options(service, body, params, embeds, index=index, count=count)
+        if embeds:
+            _check_embeds(options, branch)
         history = branch.history if branch and branch.start else None
         jobs.append(Job(prompt, options, add_special_tokens=not history, constraint=constraint, history=history))
+        rids.append(rid)
+        branches.append(branch)
         if count > 1:
             await asyncio.sleep(0)
     if body.image_data or body.video_data:
         media = await service.lane.run(lambda: [body.media(index, count, is_list) for index in range(count)])
         jobs = await service.attach_media(jobs, media)
     reply = await service.complete(jobs)
-    reply.labels = ids
+    reply.labels = rids
     return GenerateAnswer(
         service,
         reply,
@@ -175,10 +190,13 @@ async def generate(service: Service, body: GenerateBody) -> GenerateAnswer:
 async def _read_prompts(service: Service, body: GenerateBody) -> tuple[list[tuple[str | list[int], bytes]], bool]:
     """Each prompt with its vectors, if it has any, and whether they came as a list."""
     param, given = body.prompts()
-    if (vectors := body.input_embeds) is not None:
-        size = service.manager.capacity.hidden_size
-        packed = await service.lane.run(read_embeds, vectors, size)
-        return [([0] * (len(embeds) // (4 * size)), embeds) for embeds in packed], has_matrices(vectors)
+    vectors = body.input_embeds
+    if vectors is not None:
+        hidden_size = service.manager.capacity.hidden_size
+        packed = await service.lane.run(read_embeds, vectors, hidden_size)
+        vector_bytes = 4 * hidden_size  # float32
+        # Each vector stands in the prompt as the token 0.
+        return [([0] * (len(embeds) // vector_bytes), embeds) for embeds in packed], has_matrices(vectors)
     prompts = [given] if body.session_params and given == [] else list_prompts(given, param)
     return [(prompt, b"") for prompt in prompts], is_batch(given)
 
@@ -187,9 +205,10 @@ def _options(
     service: Service, body: GenerateBody, params: SamplingParams, embeds: bytes, index: int, count: int
 ) -> Options:
     value = partial(body.value, index=index, count=count)
+    sends_limit = "max_new_tokens" in value("sampling_params")  # a null one asks for all that fits
     return params.build_options(
         max_tokens=params.max_new_tokens,
-        default_max_tokens=None if "max_new_tokens" in value("sampling_params") else DEFAULT_MAX_TOKENS,  # null: all
+        default_max_tokens=None if sends_limit else DEFAULT_MAX_TOKENS,
         min_tokens=params.min_new_tokens,
         stream=body.stream,
         logprobs=body.logprobs(index, count, service.config.chat.logprobs_mode),
@@ -201,6 +220,13 @@ def _options(
         names=_NAMES | {"prompt": body.prompts()[0]},
         **body.routing(),
     )
+
+
+def _check_embeds(options: Options, branch: Branch | None) -> None:
+    scores_prompt = options.logprobs is not None and options.logprobs.prompt_start is not None
+    if branch or scores_prompt:
+        param = "session_params" if branch else "logprob_start_len"
+        raise RequestError(f"`{param}` needs a prompt of tokens, and `input_embeds` has none.", param)
 
 
 def _branch(service: Service, given: Json | None, rid: str, n: int) -> Branch | None:

@@ -31,7 +31,8 @@ def model_info(service: Service) -> Json:
 def server_info(service: Service) -> Json:
     """Every flag, with the values that were worked out at start-up in place of those left open."""
     groups = asdict(service.config.without_keys()).values()
-    capacity, metrics = service.manager.capacity, service.manager.metrics
+    capacity = service.manager.capacity
+    metrics = service.manager.metrics
     state = {"last_gen_throughput": metrics.throughput()}
     if metrics.verifications:
         state["avg_spec_accept_length"] = metrics.verified_tokens / metrics.verifications
@@ -44,7 +45,7 @@ def server_info(service: Service) -> Json:
         "max_running_requests": capacity.max_running_requests,
         "max_total_num_tokens": capacity.pool_tokens,
         "max_req_input_len": capacity.max_request_tokens - 1,
-        **service.manager.tuned,
+        **service.manager.control.tuned,
         "paused": service.manager.paused,
         "released": service.weights.released,
         "weight_version": service.weights.version,
@@ -60,7 +61,7 @@ def _loads(service: Service) -> list[Json]:
 
 
 def _load(service: Service, rank: int, load: Load) -> Json:
-    """A replica's. The rates are the whole server's."""
+    """One replica's load. The rates are the whole server's."""
     capacity = service.manager.capacity
     pool = capacity.pool_tokens
     return {
@@ -89,7 +90,7 @@ async def get_model_info(request: Request) -> Response:
 async def get_server_info(request: Request) -> Response:
     """The settings, the capacity and the load."""
     info = server_info(service_of(request))
-    if "config_format" in request.query_params:  # vLLM's trainers ask so, and read these settings under its names
+    if "config_format" in request.query_params:  # vLLM's trainers send it, and read these settings under its names
         model = {
             "logprobs_mode": info["logprobs_mode"],
             "max_model_len": service_of(request).manager.capacity.max_request_tokens,

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from banyan.api.body import Items, Json, Shape
+from banyan.api.body import Items, Json, JsonObject
 from banyan.api.endpoint import Endpoint
 from banyan.api.pooling import PoolingBody, VectorAnswer, pool, pooling_for
 from banyan.api.prompts import list_prompts
@@ -16,7 +16,7 @@ from banyan.protocol.capacity import Pooling
 from banyan.protocol.messages import RequestError
 
 
-class Document(Shape):
+class Document(JsonObject):
     text: str
 
 

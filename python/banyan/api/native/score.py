@@ -33,15 +33,16 @@ class ScoreBody(Body):
 class ScoreAnswer(Answer):
     def __init__(self, service: Service, body: ScoreBody, reply: Reply) -> None:
         super().__init__(reply, stream=False)
-        self._model, self._among_labels = service.name_for(reply), body.apply_softmax
+        self._model = service.name_for(reply)
+        self._applies_softmax = body.apply_softmax
         self._temperature = body.temperature
-        self._labels = len(body.label_token_ids)
+        self._label_count = len(body.label_token_ids)
 
     def whole(self) -> Json:
         choices = self.reply.choices
         if not all(choice.logprobs for choice in choices):
             raise RequestError("The request was aborted.", status=503)
-        scores = self.listed(map(self._scores, choices), len(choices), self._labels)
+        scores = self.lazy_list(map(self._scores, choices), len(choices), self._label_count)
         tokens = self.reply.usage().prompt_tokens
         usage = {"prompt_tokens": tokens, "completion_tokens": 0, "total_tokens": tokens}
         return {"object": "scoring", "model": self._model, "scores": scores, "usage": usage}
@@ -51,7 +52,7 @@ class ScoreAnswer(Answer):
 
     def _scores(self, choice: Choice) -> list[float]:
         logprobs = [logprob for _, logprob in choice.logprobs[0].chosen]
-        if not self._among_labels:
+        if not self._applies_softmax:
             return [math.exp(logprob) for logprob in logprobs]
         best = max(logprobs)
         weights = [math.exp((logprob - best) / self._temperature) for logprob in logprobs]
@@ -61,7 +62,8 @@ class ScoreAnswer(Answer):
 
 async def score(service: Service, body: ScoreBody) -> ScoreAnswer:
     """For the query joined to each item, the probability that each label is the next token."""
-    items, query = list_prompts(body.items, "items"), body.query
+    items = list_prompts(body.items, "items")
+    query = body.query
     if type(items[0]) is not type(query):
         raise RequestError("`query` and `items` must both be text, or both be token ids.", "items")
     if not body.label_token_ids:

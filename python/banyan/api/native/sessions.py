@@ -19,7 +19,14 @@ class SessionParams(Body):
     drop_previous_output: bool = False
 
     def branch(self, service: Service, rid: str) -> Branch:
-        return service.sessions.branch(self.id, rid, self.rid, self.offset, self.drop_previous_output, self.replace)
+        return service.sessions.branch(
+            self.id,
+            rid,
+            parent_rid=self.rid,
+            offset=self.offset,
+            drops_output=self.drop_previous_output,
+            replaces=self.replace,
+        )
 
 
 class OpenBody(Body):

@@ -47,20 +47,24 @@ async def tokenize(service: Service, body: TokenizeBody) -> Json:
     """The token ids of a text, of several, or of a conversation's prompt."""
     if (body.prompt is None) == (not body.messages):
         raise RequestError("Send either `prompt` or `messages`.", "prompt")
-    await load_uploads(service, await service.lane.decode(body.files))
-    lists, total = [], 0
-    sources = (
-        [await service.lane.decode(body.conversation)] if body.prompt is None else list_prompts(body.prompt, "prompt")
-    )
+    await load_uploads(service, await service.lane.run_or_inline(body.files))
+    if body.prompt is None:
+        param = "messages"
+        sources = [await service.lane.run_or_inline(body.conversation)]
+    else:
+        param = "prompt"
+        sources = list_prompts(body.prompt, param)
+    lists = []
+    total = 0
     for source in sources:
         lists.append(await service.tokenize(source, body.add_special_tokens, body.cache_salt))
         total += len(lists[-1])
-        check_size(total, MAX_COUNTED_TOKENS, "tokens", "messages" if body.prompt is None else "prompt")
-        await asyncio.sleep(0)  # short and remembered texts are encoded without giving way
+        check_size(total, MAX_COUNTED_TOKENS, "tokens", param)
+        await asyncio.sleep(0)  # encoding a short or cached text does not yield the event loop
     fields: dict[str, list[Any]] = {"tokens": lists, "count": [len(token_ids) for token_ids in lists]}
     if body.return_token_strs:
-        spell = service.tokenizer.backend.id_to_token
-        fields["token_strs"] = await lane_for(total).run(lambda: [[spell(i) for i in ids] for ids in lists])
+        id_to_token = service.tokenizer.backend.id_to_token
+        fields["token_strs"] = await lane_for(total).run(lambda: [[id_to_token(i) for i in ids] for ids in lists])
     reply = fields if isinstance(body.prompt, list) else {name: values[0] for name, values in fields.items()}
     return {**reply, "max_model_len": service.manager.capacity.max_request_tokens}
 
@@ -79,7 +83,7 @@ async def detokenize(service: Service, body: DetokenizeBody) -> Json:
 
 async def parse_function_call(service: Service, body: FunctionCallBody) -> Json:
     """Splits a model's text into prose and whole tool calls."""
-    tools = await service.lane.decode(lambda: [tool.decode() for tool in body.tools])
+    tools = await service.lane.run_or_inline(lambda: [tool.decode() for tool in body.tools])
     blocks = await service.lane.run(_parse, service, body.text, body.tool_call_parser, None, tools)
     calls = [block for block in blocks if isinstance(block, ToolCall)]
     return {

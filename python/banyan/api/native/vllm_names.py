@@ -18,7 +18,7 @@ class ResetBody(Body):
     reset_running_requests: bool = False
 
 
-class HoldBody(Body):
+class VllmPauseBody(Body):
     mode: Mode = "abort"
     clear_cache: bool = True
 
@@ -50,7 +50,7 @@ async def reset_prefix_cache(service: Service, body: ResetBody) -> Json:
     return {"success": True}
 
 
-async def pause(service: Service, body: HoldBody) -> Json:
+async def pause(service: Service, body: VllmPauseBody) -> Json:
     """Returns once the device is idle. Open requests are aborted, finish first, or are kept. New ones wait."""
     await _pause(service, body.mode, retract=body.clear_cache)
     if body.clear_cache:
@@ -109,7 +109,7 @@ async def _pause(service: Service, mode: Mode, retract: bool) -> None:
 
 ENDPOINTS: list[Endpoint[Any]] = [
     Endpoint(("/reset_prefix_cache",), ResetBody, reset_prefix_cache, access="operator", needs_body=False),
-    Endpoint(("/pause",), HoldBody, pause, access="admin", needs_body=False),
+    Endpoint(("/pause",), VllmPauseBody, pause, access="admin", needs_body=False),
     Endpoint(("/resume",), Empty, resume, access="admin", needs_body=False),
     Endpoint(("/sleep",), SleepBody, sleep, access="admin", needs_body=False),
     Endpoint(("/wake_up",), WakeBody, wake_up, access="admin", needs_body=False),

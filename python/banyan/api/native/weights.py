@@ -114,8 +114,16 @@ async def init_weights_update_group(service: Service, body: JoinBody) -> Json:
     check_range(body.world_size, 2, MAX_COUNT, "world_size")
     check_range(body.rank_offset, 1, body.world_size - 1, "rank_offset")
     check_range(body.timeout, 1, 3600, "timeout")
-    place = body.master_address, body.master_port, body.rank_offset, body.world_size
-    await service.manager.command(JoinGroup(body.group_name, *place, body.backend, body.timeout))
+    request = JoinGroup(
+        body.group_name,
+        address=body.master_address,
+        port=body.master_port,
+        rank=body.rank_offset,
+        size=body.world_size,
+        backend=body.backend,
+        seconds=body.timeout,
+    )
+    await service.manager.command(request)
     return _success("The group has been joined.")
 
 
@@ -127,9 +135,13 @@ async def destroy_weights_update_group(service: Service, body: GroupBody) -> Jso
 
 async def update_weights_from_distributed(service: Service, body: BroadcastBody) -> Json:
     """Replaces the weights that rank 0 of the group broadcasts, in this order."""
-    names, dtypes, shapes = body.names, body.dtypes, body.shapes
+    names = body.names
+    dtypes = body.dtypes
+    shapes = body.shapes
     if body.name is not None:
-        names, dtypes, shapes = [body.name], [body.dtype], [body.shape]
+        names = [body.name]
+        dtypes = [body.dtype]
+        shapes = [body.shape]
     if not 0 < len(names) == len(dtypes) == len(shapes):
         raise RequestError("`names`, `dtypes` and `shapes` must have one entry for each tensor.", "names")
     tensors = [(name, dtype.removeprefix("torch."), tuple(shape)) for name, dtype, shape in zip(names, dtypes, shapes)]
@@ -146,14 +158,16 @@ async def update(service: Service, request: Update, body: UpdateBody) -> Json:
     check_size(len(body.weight_version or ""), MAX_VERSION_CHARACTERS, "characters", "weight_version")
     if body.abort_all_requests:
         service.manager.abort(None)
-    paused, weights = service.manager.load.running if service.manager.paused else 0, service.weights
+    paused = service.manager.load.running if service.manager.paused else 0
+    weights = service.weights
 
-    async def obey() -> None:
+    async def apply() -> None:
         await service.manager.command(replace(request, version=body.weight_version))
         weights.version = body.weight_version or weights.version
-        weights.path = request.path if isinstance(request, FromDisk) else weights.path
+        if isinstance(request, FromDisk):
+            weights.path = request.path
 
-    await asyncio.shield(obey())  # the version stays true if the caller leaves
+    await asyncio.shield(apply())  # the version stays true if the caller leaves
     return _success("The weights have been replaced.") | {"num_paused_requests": paused}
 
 
@@ -163,11 +177,11 @@ async def update_weight_version(service: Service, body: VersionBody) -> Json:
     if body.abort_all_requests:
         service.manager.abort(None)
 
-    async def obey() -> None:
+    async def apply() -> None:
         await service.manager.command(NameWeights(body.new_version))
         service.weights.version = body.new_version
 
-    await asyncio.shield(obey())
+    await asyncio.shield(apply())
     return _success("The version has been set.") | {"new_version": body.new_version}
 
 
@@ -190,10 +204,10 @@ async def resume_memory_occupation(service: Service, body: MemoryBody) -> Json:
 
 
 async def move_memory(service: Service, request: ReleaseMemory | ResumeMemory) -> None:
-    async def obey() -> None:
+    async def apply() -> None:
         service.weights.released = (await service.manager.command(request)).split()
 
-    await asyncio.shield(obey())
+    await asyncio.shield(apply())
 
 
 def _success(message: str) -> Json:
@@ -206,7 +220,7 @@ def _failure(error: RequestError) -> Json:
 
 def _admin(body: type[Body], handler: Any, methods: tuple[str, ...] = ("POST",)) -> Endpoint[Any]:
     paths = (f"/{handler.__name__}",)
-    return Endpoint(paths, body, handler, methods, _failure, "admin", needs_body="GET" not in methods)
+    return Endpoint(paths, body, handler, methods, error_body=_failure, access="admin", needs_body="GET" not in methods)
 
 
 ENDPOINTS = [

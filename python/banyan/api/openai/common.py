@@ -9,9 +9,9 @@ import msgspec
 
 from banyan.api import peer_fields
 from banyan.api.answer import CHOICE_WIDTH, Answer
-from banyan.api.body import Items, Json, Label, Shape
+from banyan.api.body import Items, Json, JsonObject, Label
 from banyan.api.fields import FormatFields, RoutingFields, SamplingFields, join_salts
-from banyan.api.openai.logprobs import LogprobWording
+from banyan.api.openai.logprobs import LogprobFormatter
 from banyan.api.service import Service
 from banyan.chat.reply import Choice, Reply
 from banyan.frontend.job import Options, Truncation
@@ -19,7 +19,7 @@ from banyan.frontend.validator import MAX_LOGPROBS, check_range
 from banyan.protocol.messages import Logprobs, RequestError
 
 
-class StreamOptions(Shape):
+class StreamOptions(JsonObject):
     include_usage: bool | None = None
     continuous_usage_stats: bool | None = None
 
@@ -93,7 +93,9 @@ class ChoicesBody(GenerationBody):
         if self.prompt_logprobs is None:
             return names
         names["logprob_start"] = "prompt_logprobs"
-        return names if getattr(self, top_field) else names | {"top_logprobs": "prompt_logprobs"}
+        if not getattr(self, top_field):
+            names["top_logprobs"] = "prompt_logprobs"
+        return names
 
     def truncation(self) -> Truncation | None:
         if self.truncate_prompt_tokens is None:
@@ -115,15 +117,15 @@ class ChoicesAnswer(Answer):
         self._returns_prompt_ids = body.return_token_ids or body.return_prompt_token_ids
         self._returns_versions = body.return_weight_versions
         self._prompt_top = body.prompt_logprobs
-        self._wording = LogprobWording(
+        self._logprob_formatter = LogprobFormatter(
             service.vocabulary,
             top=top,
             named=len(body.logprob_token_ids),
             by_id=body.return_tokens_as_token_ids,
         )
         options = body.stream_options or StreamOptions()
-        self._usage_always = bool(options.continuous_usage_stats)
-        self._usage_last = bool(options.include_usage)
+        self._usage_in_every_chunk = bool(options.continuous_usage_stats)
+        self._usage_in_last_chunk = bool(options.include_usage)
         self._envelope: Json = {
             "id": body.rid or body.request_id or self.ID_PREFIX + secrets.token_hex(16),
             "object": self.CHUNK_OBJECT,
@@ -131,7 +133,7 @@ class ChoicesAnswer(Answer):
             "model": service.name_for(reply),
         }
         reply.labels = [self._envelope["id"]] * len(reply.labels)
-        if self._usage_last:
+        if self._usage_in_last_chunk:
             self._envelope["usage"] = None
 
     @abstractmethod
@@ -139,11 +141,11 @@ class ChoicesAnswer(Answer):
         """The fields of a finished choice that hold what it said."""
 
     def whole(self) -> Json:
-        choices = self.listed(map(self._entry, self.reply.choices), len(self.reply.choices), CHOICE_WIDTH)
+        choices = self.lazy_list(map(self._entry, self.reply.choices), len(self.reply.choices), CHOICE_WIDTH)
         return self._envelope | {"object": self.OBJECT, "choices": choices, "usage": self._usage()}
 
     def closing(self) -> list[Json]:
-        return [self._envelope | {"choices": [], "usage": self._usage()}] if self._usage_last else []
+        return [self._envelope | {"choices": [], "usage": self._usage()}] if self._usage_in_last_chunk else []
 
     def _entry(self, choice: Choice) -> Json:
         entry = {"index": choice.index, **self.content(choice), **self._ending(choice)}
@@ -162,12 +164,12 @@ class ChoicesAnswer(Answer):
         return ending
 
     def _prompt_ids(self, choice: Choice) -> Any:
-        return self.listed(choice.request.token_ids, len(choice.request.token_ids))
+        return self.lazy_list(choice.request.token_ids, len(choice.request.token_ids))
 
     def _chunk(self, entry: Json) -> Json:
         chunk = self._envelope.copy()
         chunk["choices"] = [entry]
-        if self._usage_always:
+        if self._usage_in_every_chunk:
             chunk["usage"] = self._usage()
         return chunk
 

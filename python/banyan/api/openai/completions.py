@@ -28,24 +28,29 @@ class CompletionBody(ChoicesBody):
 
 
 class CompletionAnswer(ChoicesAnswer):
-    ID_PREFIX, OBJECT, CHUNK_OBJECT = "cmpl-", "text_completion", "text_completion"
+    ID_PREFIX = "cmpl-"
+    OBJECT = "text_completion"
+    CHUNK_OBJECT = "text_completion"
 
     def __init__(self, service: Service, body: CompletionBody, reply: Reply, echoes: list[str] | None) -> None:
         super().__init__(service, body, reply, body.logprobs or 0)
         self._echoes = echoes
-        self._tables = None if body.logprobs is None else [LogprobColumns(self._wording, c) for c in reply.choices]
+        self._logprob_columns: list[LogprobColumns] = []  # for each choice, if logprobs are asked for
+        if body.logprobs is not None:
+            self._logprob_columns = [LogprobColumns(self._logprob_formatter, choice) for choice in reply.choices]
         self._opened: set[int] = set()
 
     def content(self, choice: Choice) -> Json:
         content = self._content(choice, choice.text(), choice.logprobs, is_first=True)
         if self._prompt_top is not None:
-            content["prompt_logprobs"] = self._wording.prompt(self, choice, self._prompt_top)
+            content["prompt_logprobs"] = self._logprob_formatter.prompt(self, choice, self._prompt_top)
         return content
 
     def encode(self, update: Update) -> list[Json]:
-        choice, output = update.choice, update.output
-        if is_first := choice.index not in self._opened:
-            self._opened.add(choice.index)
+        choice = update.choice
+        output = update.output
+        is_first = choice.index not in self._opened
+        self._opened.add(choice.index)
         entry = self._content(choice, output.text, output.logprobs or [], is_first)
         if self._returns_ids:
             entry["token_ids"] = output.token_ids
@@ -59,7 +64,9 @@ class CompletionAnswer(ChoicesAnswer):
 
     def _content(self, choice: Choice, text: str, records: list[TokenLogprob], is_first: bool) -> Json:
         echo = self._echoes[choice.prompt_index] if self._echoes and is_first else None
-        logprobs = self._tables[choice.index].columns(self, records, echo) if self._tables else None
+        logprobs = None
+        if self._logprob_columns:
+            logprobs = self._logprob_columns[choice.index].columns(self, records, echo)
         return {
             "index": choice.index,
             "text": echo + text if echo else text,
@@ -80,14 +87,16 @@ async def completions(service: Service, body: CompletionBody) -> CompletionAnswe
         names=body.logprob_names("logprobs"),
     )
     prompts = list_prompts(body.prompt, "prompt")
-    constraint = await service.constrain(await service.lane.decode(body.output_format))
-    reply = await service.complete([Job(prompt, options, body.add_special_tokens, constraint) for prompt in prompts])
+    output_format = await service.lane.run_or_inline(body.output_format)
+    constraint = await service.constrain(output_format)
+    jobs = [Job(prompt, options, body.add_special_tokens, constraint) for prompt in prompts]
+    reply = await service.complete(jobs)
     echoes = await _echoes(service, body, prompts, reply) if body.echo else None
     return CompletionAnswer(service, body, reply, echoes)
 
 
 async def _echoes(service: Service, body: CompletionBody, prompts: list[str | list[int]], reply: Reply) -> list[str]:
-    """The text of each prompt. Of one that the request had cut, it is what the model saw."""
+    """The text of each prompt. Under `truncate_prompt_tokens`, it is the part that the model saw."""
     echoes = []
     for prompt, first_choice in zip(prompts, reply.choices[:: body.n]):
         source = prompt if body.truncate_prompt_tokens is None else first_choice.request.token_ids

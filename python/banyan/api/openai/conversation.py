@@ -5,7 +5,7 @@ from typing import Literal
 
 from pydantic import Field
 
-from banyan.api.body import Body, Items, Json, Shape
+from banyan.api.body import Body, Items, Json, JsonObject, missing_field
 from banyan.api.openai.media import MediaPart
 from banyan.api.text_files import AttachedFile
 from banyan.chat.conversation import (
@@ -43,18 +43,18 @@ class ContentPart(MediaPart):
     file: AttachedFile | None = None
 
 
-class PastFunction(Shape):
+class PastFunction(JsonObject):
     name: str
     arguments: str | Json | None = None
 
 
-class PastCall(Shape):
+class PastCall(JsonObject):
     id: str | None = None
     type: Literal["function"] | None = None
     function: PastFunction
 
 
-class ChatMessage(Shape):
+class ChatMessage(JsonObject):
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: str | Items[ContentPart] | None = None
     name: str | None = None
@@ -66,14 +66,14 @@ class ChatMessage(Shape):
     tool_call_id: str | None = None
 
 
-class Function(Shape):
+class Function(JsonObject):
     name: str
     description: str | None = None
     parameters: Json | None = None
     strict: bool | None = None
 
 
-class FunctionTool(Shape):
+class FunctionTool(JsonObject):
     type: Literal["function"] = "function"
     function: Function
 
@@ -82,25 +82,25 @@ class FunctionTool(Shape):
         return Tool(function.name, function.description, function.parameters, bool(function.strict))
 
 
-class AllowedTools(Shape):
+class AllowedTools(JsonObject):
     mode: Literal["auto", "required"]
     tools: Items[FunctionTool]
 
 
-class ToolChoice(Shape):
+class ChatToolChoice(JsonObject):
     type: Literal["function", "allowed_tools"] = "function"
     function: Function | None = None
     allowed_tools: AllowedTools | None = None
 
 
-class ReasoningOptions(Shape):
+class ReasoningOptions(JsonObject):
     """As OpenRouter's clients send it."""
 
     effort: str | None = None
     enabled: bool | None = None
 
 
-class ThinkingOptions(Shape):
+class ThinkingOptions(JsonObject):
     """As the clients of DeepSeek, Z.ai and Moonshot send it."""
 
     type: Literal["enabled", "adaptive", "disabled"] | None = None
@@ -116,7 +116,7 @@ class ConversationFields(Body):
 
     messages: Items[ChatMessage] = Field([], max_length=MAX_MESSAGES)
     tools: Items[FunctionTool] = []
-    tool_choice: Literal["none", "auto", "required"] | ToolChoice = "auto"
+    tool_choice: Literal["none", "auto", "required"] | ChatToolChoice = "auto"
     parallel_tool_calls: bool = True
     continue_final_message: bool = False
     add_generation_prompt: bool = True
@@ -135,13 +135,13 @@ class ConversationFields(Body):
         mode, allowed, is_named = self._tool_choice()
         return Conversation(
             self._messages(),
-            [tool.decode() for tool in self.tools],
-            mode,
-            allowed,
-            self.parallel_tool_calls and not is_named,
-            output_format,
-            self.continue_final_message,
-            self.add_generation_prompt and not self.continue_final_message,
+            tools=[tool.decode() for tool in self.tools],
+            tool_choice=mode,
+            allowed_tools=allowed,
+            parallel_tool_calls=self.parallel_tool_calls and not is_named,
+            output_format=output_format,
+            continue_final_message=self.continue_final_message,
+            add_generation_prompt=self.add_generation_prompt and not self.continue_final_message,
             template_kwargs=self.chat_template_kwargs,
             thinking=self._thinking(),
             reasoning_effort=self.reasoning_effort or self.reasoning.effort,
@@ -167,6 +167,7 @@ class ConversationFields(Body):
         return messages
 
     def _tool_choice(self) -> tuple[Literal["none", "auto", "required"], list[str] | None, bool]:
+        """The mode, the tools that may be called if not all may, and whether one function is forced by name."""
         choice = self.tool_choice
         if isinstance(choice, str):
             return choice, None, False
@@ -174,7 +175,7 @@ class ConversationFields(Body):
             return "required", [choice.function.name], True
         if choice.type == "allowed_tools" and choice.allowed_tools:
             return choice.allowed_tools.mode, [tool.function.name for tool in choice.allowed_tools.tools], False
-        raise RequestError(f"`tool_choice.{choice.type}` is required.", f"tool_choice.{choice.type}")
+        raise missing_field(f"tool_choice.{choice.type}")
 
     def _thinking(self) -> bool | None:
         if self.thinking.type is not None:
@@ -182,9 +183,11 @@ class ConversationFields(Body):
         return self.reasoning.enabled if self.enable_thinking is None else self.enable_thinking
 
     def _reasoning_budget(self) -> int | None:
-        param, budget = "thinking_token_budget", self.thinking_token_budget
+        param = "thinking_token_budget"
+        budget = self.thinking_token_budget
         if budget is None:
-            param, budget = "custom_params.thinking_budget", self.custom_params.get("thinking_budget")
+            param = "custom_params.thinking_budget"
+            budget = self.custom_params.get("thinking_budget")
         if budget is None or budget == -1:
             return None
         if type(budget) is not int:
@@ -196,8 +199,8 @@ class ConversationFields(Body):
 def _holds_results_media(message: ChatMessage) -> bool:
     """OpenAI takes no image in a result, so opencode sends it in a user's message of its own making.
 
-    As a user's turn it would end the loop. Templates hide the reasoning of a loop that has ended, and that would
-    change every cached token since its start.
+    As a user's turn, that would end the agent's loop of tool calls. Templates drop the reasoning of a loop that has
+    ended, which would change the prompt from the loop's start on, and so miss the prefix cache.
     """
     parts = message.content if isinstance(message.content, list) else []
     return message.role == "user" and bool(parts) and parts[0].text == "Attached media from tool result:"
@@ -214,12 +217,13 @@ def _with_attachment(message: Message, blocks: list[Block]) -> Message:
 def _message(message: ChatMessage, where: str, is_new: bool) -> Message:
     blocks = _content(message, f"{where}.content", is_new)
     calls = [(call.id or "", call.function) for call in message.tool_calls or ()]
-    calls += [("", message.function_call)] if message.function_call else []
+    if message.function_call:
+        calls.append(("", message.function_call))
     if message.role != "assistant":
         if calls:
             raise RequestError("Only an assistant's message may have `tool_calls`.", f"{where}.tool_calls")
         if message.content is None and message.role not in ("tool", "function"):
-            raise RequestError(f"`{where}.content` is required.", f"{where}.content")
+            raise missing_field(f"{where}.content")
     if message.role == "tool" or message.role == "function":
         text = "\n".join(block.text for block in blocks if isinstance(block, Text))
         media = tuple(block for block in blocks if isinstance(block, Media))
@@ -243,24 +247,22 @@ def _arguments(function: PastFunction) -> str:
 
 
 def _content(message: ChatMessage, where: str, is_new: bool) -> list[Block]:
-    if not isinstance(message.content, list):
-        return [] if message.content is None else [Text(message.content)]
-    blocks: list[Block] = []
-    for index, part in enumerate(message.content):
-        if media := part.media(f"{where}[{index}]"):
-            blocks.append(media)
-            continue
-        if part.type == "file":
-            blocks.append(Text((part.file or AttachedFile()).show(f"{where}[{index}].file", is_new)))
-            continue
-        name = _PART_FIELDS.get(part.type)
-        if name is None or (name == "thinking" and message.role != "assistant"):
-            param = f"{where}[{index}].type"
-            raise RequestError(
-                f"`{param}` is {part.type[:40]!r}, and only text, files, images and videos are supported.",
-                param,
-            )
-        if (text := getattr(part, name)) is None:
-            raise RequestError(f"`{where}[{index}].{name}` is required.", f"{where}[{index}].{name}")
-        blocks.append(Reasoning(text) if name == "thinking" else Text(text))
-    return blocks
+    if message.content is None:
+        return []
+    if isinstance(message.content, str):
+        return [Text(message.content)]
+    return [_block(part, message.role, f"{where}[{index}]", is_new) for index, part in enumerate(message.content)]
+
+
+def _block(part: ContentPart, role: str, where: str, is_new: bool) -> Block:
+    if media := part.media(where):
+        return media
+    if part.type == "file":
+        file = part.file or AttachedFile()
+        return Text(file.show(f"{where}.file", is_new))
+    name = _PART_FIELDS.get(part.type)
+    if name is None or (name == "thinking" and role != "assistant"):
+        message = f"`{where}.type` is {part.type[:40]!r}, and only text, files, images and videos are supported."
+        raise RequestError(message, f"{where}.type")
+    text = part.require(name, where)
+    return Reasoning(text) if name == "thinking" else Text(text)

@@ -27,13 +27,15 @@ class EmbeddingBody(PoolingBody):
 class EmbeddingAnswer(VectorAnswer):
     def __init__(self, service: Service, body: EmbeddingBody, reply: Reply, pooling: Pooling) -> None:
         super().__init__(reply, pooling, body.dimensions)
-        self._model, self._packs = service.model_name, body.encoding_format == "base64"
+        self._model = service.model_name
+        self._as_base64 = body.encoding_format == "base64"
 
     def whole(self) -> Json:
-        vectors, tokens = self.vectors().astype("<f4", copy=False), self.reply.usage().prompt_tokens
-        worded = (base64.b64encode(row.tobytes()).decode() if self._packs else row.tolist() for row in vectors)
-        entries = ({"object": "embedding", "index": index, "embedding": each} for index, each in enumerate(worded))
-        data = self.listed(entries, *vectors.shape)
+        vectors = self.vectors().astype("<f4", copy=False)
+        tokens = self.reply.usage().prompt_tokens
+        embeddings = (base64.b64encode(row.tobytes()).decode() if self._as_base64 else row.tolist() for row in vectors)
+        entries = ({"object": "embedding", "index": index, "embedding": row} for index, row in enumerate(embeddings))
+        data = self.lazy_list(entries, *vectors.shape)
         usage = {"prompt_tokens": tokens, "total_tokens": tokens}
         return {"object": "list", "data": data, "model": self._model, "usage": usage}
 

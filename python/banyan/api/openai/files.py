@@ -70,10 +70,12 @@ async def _read_form(request: Request, limit: int, refusal: RequestError) -> For
 
 def _read_fields(form: FormData) -> tuple[str, int | None]:
     """The file's purpose, and how long it is kept."""
-    expiry: dict[str, object] = {
-        key: form[name] for key in ("anchor", "seconds") if (name := f"expires_after[{key}]") in form
-    }
-    if isinstance(seconds := expiry.get("seconds"), str) and seconds.isdecimal() and len(seconds) < 19:
+    expiry: dict[str, object] = {}
+    for key in "anchor", "seconds":
+        if f"expires_after[{key}]" in form:
+            expiry[key] = form[f"expires_after[{key}]"]
+    seconds = expiry.get("seconds")
+    if isinstance(seconds, str) and seconds.isdecimal() and len(seconds) < 19:
         expiry["seconds"] = int(seconds)
     fields = UploadFields.parse({"purpose": form.get("purpose"), "expires_after": expiry or None})
     if fields.expires_after:

@@ -1,4 +1,4 @@
-"""How chat and completions word logprobs."""
+"""How chat and completions format logprobs."""
 
 from collections.abc import Iterator
 from itertools import chain
@@ -12,7 +12,7 @@ from banyan.text.vocabulary import Vocabulary
 _CONTINUATION_BYTES = bytes(range(0x80, 0xC0))
 
 
-class LogprobWording:
+class LogprobFormatter:
     """For one reply. Each position has `top` alternatives, or else the `named` tokens that the request lists."""
 
     def __init__(self, vocabulary: Vocabulary, top: int, named: int, by_id: bool) -> None:
@@ -22,12 +22,12 @@ class LogprobWording:
         self._by_id = by_id
 
     def chat(self, answer: Answer, records: list[TokenLogprob]) -> Json:
-        return {"content": answer.listed(map(self._chat_entry, records), len(records), self.width), "refusal": None}
+        return {"content": answer.lazy_list(map(self._chat_entry, records), len(records), self.width), "refusal": None}
 
     def prompt(self, answer: Answer, choice: Choice, top: int) -> object:
         """vLLM's `prompt_logprobs`. Nothing predicts the first token."""
         entries = (self._prompt_entry(record, top) for record in choice.prompt_logprobs)
-        return answer.listed(chain([None], entries), 1 + len(choice.prompt_logprobs), 1 + top)
+        return answer.lazy_list(chain([None], entries), 1 + len(choice.prompt_logprobs), 1 + top)
 
     def name(self, token_id: int) -> str:
         """For completions. Parts of characters are spelled as OpenAI spells them, which keeps their names distinct."""
@@ -71,38 +71,41 @@ class LogprobWording:
 
 
 class LogprobColumns:
-    """Words the logprobs of one choice of a completion, and keeps count of the characters before each token."""
+    """Formats the logprobs of one choice of a completion, and counts the characters before each token."""
 
-    def __init__(self, wording: LogprobWording, choice: Choice) -> None:
-        self._wording = wording
-        self._vocabulary = wording.vocabulary
+    def __init__(self, formatter: LogprobFormatter, choice: Choice) -> None:
+        self._formatter = formatter
+        self._vocabulary = formatter.vocabulary
         self._choice = choice
         self._hidden = self._vocabulary.special_ids if choice.request.decoding.skip_special_tokens else frozenset()
         self._offset = 0
 
     def columns(self, answer: Answer, records: list[TokenLogprob], echo: str | None) -> Json:
         """With `echo`, the prompt's tokens come first. Nothing predicts the first of them."""
-        wording = self._wording
+        formatter = self._formatter
         output_ids = [record.token_id for record in records]
         if echo is None:
-            unscored, token_ids, offsets = [], output_ids, self._offsets(output_ids)
+            unscored = []
+            token_ids = output_ids
+            offsets = self._offsets(output_ids)
         else:
             prompt_ids = self._choice.request.token_ids[: 1 + len(self._choice.prompt_logprobs)]
-            unscored, token_ids = [None], prompt_ids + output_ids
+            unscored = [None]
+            token_ids = prompt_ids + output_ids
             offsets = chain(self._prompt_offsets(prompt_ids, echo), self._offsets(output_ids))
             records = self._choice.prompt_logprobs + records
         length = len(token_ids)
         return {
-            "tokens": answer.listed(map(wording.name, token_ids), length),
-            "token_logprobs": answer.listed(chain(unscored, (record.logprob for record in records)), length),
-            "top_logprobs": answer.listed(chain(unscored, map(wording.by_name, records)), length, wording.width),
-            "text_offset": answer.listed(offsets, length),
+            "tokens": answer.lazy_list(map(formatter.name, token_ids), length),
+            "token_logprobs": answer.lazy_list(chain(unscored, (record.logprob for record in records)), length),
+            "top_logprobs": answer.lazy_list(chain(unscored, map(formatter.by_name, records)), length, formatter.width),
+            "text_offset": answer.lazy_list(offsets, length),
         }
 
     def _offsets(self, token_ids: list[int]) -> Iterator[int]:
         for token_id in token_ids:
             yield self._offset
-            if token_id not in self._hidden:
+            if token_id not in self._hidden:  # in UTF-8, each character has one byte that is not a continuation
                 self._offset += len(self._vocabulary[token_id].translate(None, _CONTINUATION_BYTES))
 
     def _prompt_offsets(self, token_ids: list[int], text: str) -> Iterator[int]:

@@ -2,10 +2,9 @@
 
 from pydantic import Field
 
-from banyan.api.body import Items, Shape
-from banyan.api.native.media import Link
+from banyan.api.body import Items, JsonObject
+from banyan.api.native.media import MediaUrl
 from banyan.media.parts import Kind, Media
-from banyan.protocol.messages import RequestError
 
 # A part's type -> what it is, and the field that holds it.
 _PARTS: dict[str, tuple[Kind, str]] = {
@@ -18,11 +17,11 @@ _PARTS: dict[str, tuple[Kind, str]] = {
 }
 
 
-class MediaPart(Shape):
+class MediaPart(JsonObject):
     type: str = "text"
-    image_url: str | Link | None = None
+    image_url: str | MediaUrl | None = None
     image: str | None = None
-    video_url: str | Link | None = None
+    video_url: str | MediaUrl | None = None
     video: str | Items[str] | None = None  # a file, or its frames
     fps: float | None = Field(default=None, ge=0.001, le=1000)
 
@@ -34,7 +33,8 @@ class MediaPart(Shape):
         if not self.is_media():
             return None
         kind, name = _PARTS[self.type]
-        if (given := getattr(self, name)) is None:
-            raise RequestError(f"`{where}.{name}` is required.", f"{where}.{name}")
-        sources = given if isinstance(given, list) else [given.url if isinstance(given, Link) else given]
+        given = self.require(name, where)
+        if isinstance(given, MediaUrl):
+            given = given.url
+        sources = given if isinstance(given, list) else [given]
         return Media(kind, tuple(sources), where, self.fps)

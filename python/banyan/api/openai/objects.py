@@ -2,13 +2,13 @@
 
 from typing import Literal
 
-from banyan.api.body import Json, Shape
+from banyan.api.body import Json, JsonObject
 from banyan.frontend.validator import check_range, check_size
 
 MONTH_SECONDS = 30 * 24 * 3600  # the longest expiry that may be asked for, and the default of a batch's files
 
 
-class Expiry(Shape):
+class Expiry(JsonObject):
     anchor: Literal["created_at"] = "created_at"
     seconds: int
 
@@ -27,5 +27,10 @@ def check_metadata(metadata: dict[str, str] | None) -> None:
 def page(objects: list[Json], limit: int) -> Json:
     """`objects` runs past `limit` if there are more."""
     data = objects[:limit]
-    first, last = (data[0]["id"], data[-1]["id"]) if data else (None, None)
-    return {"object": "list", "data": data, "first_id": first, "last_id": last, "has_more": len(objects) > limit}
+    return {
+        "object": "list",
+        "data": data,
+        "first_id": data[0]["id"] if data else None,
+        "last_id": data[-1]["id"] if data else None,
+        "has_more": len(objects) > limit,
+    }

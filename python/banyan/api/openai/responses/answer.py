@@ -1,4 +1,4 @@
-"""Words a Reply as a response: an output item for each block."""
+"""Formats a Reply as a response, with an output item for each block."""
 
 import time
 from collections.abc import Awaitable, Callable
@@ -9,7 +9,7 @@ from banyan.api.body import Json
 from banyan.api.named_events import NamedEventsAnswer
 from banyan.api.openai.responses.output import ItemWriter, MessageWriter, ReasoningWriter, call_writer
 from banyan.api.openai.responses.request import ResponsesBody
-from banyan.api.openai.responses.tools import Toolset
+from banyan.api.openai.responses.tools import ResponsesToolset
 from banyan.api.service import Service
 from banyan.chat.events import Delta, End, Start
 from banyan.chat.reply import Reply, Update
@@ -17,7 +17,7 @@ from banyan.protocol.messages import RequestError
 
 
 @dataclass(frozen=True)
-class Keeping:
+class Persistence:
     """What becomes of a response once it has ended."""
 
     response_id: str
@@ -28,15 +28,17 @@ class Keeping:
 class ResponseAnswer(NamedEventsAnswer):
     """The whole response is what the stream's events add up to, and is built by the same code."""
 
-    def __init__(self, service: Service, body: ResponsesBody, reply: Reply, toolset: Toolset, keeping: Keeping) -> None:
+    def __init__(
+        self, service: Service, body: ResponsesBody, reply: Reply, toolset: ResponsesToolset, persistence: Persistence
+    ) -> None:
         super().__init__(reply, body.stream)
-        reply.labels = [keeping.response_id]
+        reply.labels = [persistence.response_id]
         self._choice = reply.choices[0]
         self._body = body
         self._toolset = toolset
-        self._save = keeping.save
+        self._save = persistence.save
         self._response: Json = {
-            "id": keeping.response_id,
+            "id": persistence.response_id,
             "object": "response",
             "created_at": int(time.time()),
             "completed_at": None,
@@ -45,7 +47,7 @@ class ResponseAnswer(NamedEventsAnswer):
             "error": None,
             "incomplete_details": None,
             "output": [],
-            "store": keeping.is_stored,
+            "store": persistence.is_stored,
             "temperature": self._choice.request.sampling.temperature,
             "top_p": self._choice.request.sampling.top_p,
             **body.echo(),
@@ -59,10 +61,10 @@ class ResponseAnswer(NamedEventsAnswer):
         return self._numbered([{"type": stage, "response": self._response} for stage in stages])
 
     def encode(self, update: Update) -> list[Json]:
-        return self._numbered(self._catch_up())
+        return self._numbered(self._write_new_events())
 
-    async def settle(self) -> None:
-        self._catch_up()
+    async def on_finish(self) -> None:
+        self._write_new_events()
         reason = self._choice.finish_reason()
         if reason == "length":
             ending: Json = {"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}
@@ -101,7 +103,7 @@ class ResponseAnswer(NamedEventsAnswer):
     def _output(self) -> list[Json]:
         return [writer.item for writer in self._writers if writer.item["status"] != "in_progress"]
 
-    def _catch_up(self) -> list[Json]:
+    def _write_new_events(self) -> list[Json]:
         events = self._choice.events
         chunks = []
         while self._events_read < len(events):
@@ -131,7 +133,8 @@ class ResponseAnswer(NamedEventsAnswer):
             return end.complete
         is_last = self._events_read == len(self._choice.events)
         finish = self._choice.finish
-        return not (is_last and finish and finish.reason != "stop")
+        was_cut_off = is_last and finish is not None and finish.reason != "stop"
+        return not was_cut_off
 
     def _usage(self) -> Json:
         usage = self.reply.usage()

@@ -5,7 +5,7 @@ import json
 from banyan.api.body import Json
 from banyan.api.late_tools import describe_loaded
 from banyan.api.openai.responses.parts import blocks_of, unpack_reasoning
-from banyan.api.openai.responses.tools import INPUT, SEARCH, Toolset, full_name, offers_in
+from banyan.api.openai.responses.tools import INPUT, SEARCH, ResponsesToolset, full_name, offers_in
 from banyan.chat.conversation import Block, Message, Reasoning, Text, ToolCall, ToolResult
 from banyan.media.parts import Media
 
@@ -13,8 +13,8 @@ _CALLS = ("function_call", "custom_tool_call", "tool_search_call")
 _RESULTS = ("function_call_output", "custom_tool_call_output", "tool_search_output")
 
 
-def to_messages(items: list[tuple[Json, str]], toolset: Toolset) -> list[Message]:
-    """Each item comes with its place in the body. The items of one turn of the model's become one message."""
+def to_messages(items: list[tuple[Json, str]], toolset: ResponsesToolset) -> list[Message]:
+    """Each item comes with its path in the body. The items of one turn of the model's become one message."""
     answered = {item["call_id"] for item, _ in items if item["type"] in _RESULTS}
     messages: list[Message] = []
     previous_type = None
@@ -53,7 +53,9 @@ def _message(item: Json, where: str, is_new: bool) -> Message:
 
 def _call(item: Json) -> ToolCall:
     name = SEARCH if item["type"] == "tool_search_call" else full_name(item.get("namespace"), item["name"])
-    arguments = {INPUT: item["input"]} if item["type"] == "custom_tool_call" else item["arguments"] or ""
+    arguments = item.get("arguments") or ""
+    if item["type"] == "custom_tool_call":
+        arguments = {INPUT: item["input"]}
     if not isinstance(arguments, str):
         arguments = json.dumps(arguments, ensure_ascii=False)
     return ToolCall(item["call_id"] or "", name, arguments)

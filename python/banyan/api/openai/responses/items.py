@@ -5,9 +5,9 @@ from typing import Any, Literal
 
 import orjson
 
-from banyan.api.body import Items, Json, Shape
+from banyan.api.body import Items, Json, JsonObject
 from banyan.api.openai.responses.parts import Part, stored_output, stored_parts
-from banyan.api.openai.responses.tools import ToolSpec, check_grammars, echo_tools, is_hosted, offers
+from banyan.api.openai.responses.tools import ResponsesTool, check_grammars, echo_tools, is_hosted, offers
 from banyan.api.service import Service
 from banyan.api.text_files import load_uploads
 from banyan.protocol.messages import RequestError
@@ -29,11 +29,11 @@ ID_PREFIXES = {
 }
 
 
-class EffortUpdate(Shape):
+class EffortUpdate(JsonObject):
     effort: str | None = None
 
 
-class Item(Shape):
+class Item(JsonObject):
     """The fields of every type of item. Which of them are required depends on the type."""
 
     type: str | None = None
@@ -53,16 +53,10 @@ class Item(Shape):
     input: str | None = None
     output: str | Items[Part] | None = None
     execution: Literal["server", "client"] | None = None
-    tools: Items[ToolSpec] | None = None
+    tools: Items[ResponsesTool] | None = None
 
     def kind(self) -> str:
         return self.type or ("item_reference" if self.id and self.role is None else "message")
-
-    def need(self, name: str, where: str) -> Any:
-        value = getattr(self, name)
-        if value is None:
-            raise RequestError(f"`{where}.{name}` is required.", f"{where}.{name}")
-        return value
 
     def files(self) -> Iterator[Part]:
         for parts in (self.content, self.output):
@@ -77,7 +71,7 @@ class Item(Shape):
     def _own_fields(self, where: str) -> Json:
         match self.kind():
             case "message":
-                text_type = "output_text" if self.need("role", where) == "assistant" else "input_text"
+                text_type = "output_text" if self.require("role", where) == "assistant" else "input_text"
                 return {"role": self.role, "content": self._content(text_type, where)}
             case "agent_message":
                 return self._required(where, "author", "recipient") | {"content": self._content("input_text", where)}
@@ -87,13 +81,13 @@ class Item(Shape):
                     "content": stored_parts(self.content or [], "reasoning_text", f"{where}.content"),
                 }
             case "function_call":
-                if not isinstance(self.need("arguments", where), str):
+                if not isinstance(self.require("arguments", where), str):
                     raise RequestError(f"`{where}.arguments` must be a valid string.", f"{where}.arguments")
                 return self._required(where, "call_id", "name", "arguments") | self._optional("namespace")
             case "custom_tool_call":
                 return self._required(where, "call_id", "name", "input") | self._optional("namespace")
             case "function_call_output" | "custom_tool_call_output":
-                output = stored_output(self.need("output", where), f"{where}.output")
+                output = stored_output(self.require("output", where), f"{where}.output")
                 return self._required(where, "call_id") | {"output": output}
             case "tool_search_call":
                 check_writable(self.arguments, f"{where}.arguments")
@@ -108,19 +102,19 @@ class Item(Shape):
         raise RequestError(f"`{where}.type` is {self.kind()[:40]!r}, and must be one of {known}.", f"{where}.type")
 
     def _required(self, where: str, *names: str) -> Json:
-        return {name: self.need(name, where) for name in names}
+        return {name: self.require(name, where) for name in names}
 
     def _optional(self, name: str) -> Json:
         return self.model_dump(include={name}, exclude_none=True)
 
     def _content(self, text_type: str, where: str) -> list[Json]:
-        return stored_parts(self.need("content", where), text_type, f"{where}.content")
+        return stored_parts(self.require("content", where), text_type, f"{where}.content")
 
     def _search(self) -> Json:
         return {"call_id": self.call_id, "execution": self.execution or "client"}
 
     def _tools(self, where: str) -> list[Json]:
-        list(offers(self.need("tools", where), f"{where}.tools"))  # a faulty tool is refused before it is stored
+        list(offers(self.require("tools", where), f"{where}.tools"))  # a faulty tool is refused before it is stored
         tools = echo_tools(self.tools or [])
         check_writable(tools, f"{where}.tools")
         return tools
@@ -135,32 +129,32 @@ def check_writable(value: Any, param: str) -> None:
 
 
 async def read_items(service: Service, given: list[Item], param: str) -> list[tuple[Json, str]]:
-    """Each item in its stored form, with its place in the body. What hosted tools did elsewhere is passed over."""
+    """Each item in its stored form, with its path in the body. Items of hosted tools are left out."""
     check_grammars((spec for item in given for spec in item.tools or ()), param)
     referenced = await _follow_references(service, given, param)
     await load_uploads(service, (file for item in given for file in item.files()))
 
     def read() -> list[tuple[Json, str]]:
-        placed = []
+        items = []
         for index, item in enumerate(given):
             if not is_hosted(item.kind()):
                 where = f"{param}[{index}]"
-                placed.append((referenced.get(index) or item.stored(where), where))
-        return placed
+                items.append((referenced.get(index) or item.stored(where), where))
+        return items
 
     return await service.lane.run(read)
 
 
 async def _follow_references(service: Service, given: list[Item], param: str) -> dict[int, Json]:
-    """The output items that the input names by id, by their places in it."""
+    """The output items that the input names by id, by their indexes in it."""
     outputs: dict[str, dict[str, Json]] = {}
     referenced = {}
     for index, item in enumerate(given):
         if item.kind() != "item_reference":
             continue
         where = f"{param}[{index}].id"
-        wanted = item.need("id", f"{param}[{index}]")
-        owner = "resp_" + wanted.partition("_")[2].partition("_")[0]
+        wanted = item.require("id", f"{param}[{index}]")
+        owner = _response_of(wanted)
         if owner not in outputs:
             response = await service.data.responses.get(owner, where)
             outputs[owner] = {output["id"]: output for output in response["output"]}
@@ -170,9 +164,14 @@ async def _follow_references(service: Service, given: list[Item], param: str) ->
     return referenced
 
 
-def item_id(kind: str, response_id: str, place: int | str) -> str:
+def item_id(kind: str, response_id: str, suffix: int | str) -> str:
     """An item's id holds its response's, which is how a reference to it is followed."""
-    return f"{ID_PREFIXES[kind]}_{response_id.removeprefix('resp_')}_{place}"
+    return f"{ID_PREFIXES[kind]}_{response_id.removeprefix('resp_')}_{suffix}"
+
+
+def _response_of(item_id: str) -> str:
+    _, _, after_prefix = item_id.partition("_")
+    return "resp_" + after_prefix.partition("_")[0]
 
 
 def give_ids(items: list[Json], response_id: str) -> None:

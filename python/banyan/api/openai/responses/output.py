@@ -9,7 +9,7 @@ from banyan.api.body import Json
 from banyan.api.openai.responses.custom_input import InputReader
 from banyan.api.openai.responses.items import check_writable, item_id
 from banyan.api.openai.responses.parts import pack_reasoning, text_part
-from banyan.api.openai.responses.tools import SEARCH, Offer
+from banyan.api.openai.responses.tools import SEARCH, OfferedTool
 from banyan.chat.events import Start
 from banyan.protocol.messages import RequestError
 
@@ -162,7 +162,7 @@ class SearchCallWriter(ItemWriter):
         return {"arguments": arguments}, []
 
 
-def call_writer(response_id: str, start: Start, offer: Offer | None) -> ItemWriter:
+def call_writer(response_id: str, start: Start, offer: OfferedTool | None) -> ItemWriter:
     """`offer` is None for a call to a tool that does not exist, which the client is left to answer."""
     if offer and offer.spec.type == SEARCH:
         return SearchCallWriter(response_id, start, call_id=start.id, execution="client", arguments={})

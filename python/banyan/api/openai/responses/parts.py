@@ -39,11 +39,7 @@ class Part(MediaPart, AttachedFile):
             return _media_part(media)
         if self.type not in _TEXT_FIELDS:
             raise RequestError(f"`{where}.type` is {self.type[:40]!r}, which is not supported here.", f"{where}.type")
-        name = _TEXT_FIELDS[self.type]
-        text = getattr(self, name)
-        if text is None:
-            raise RequestError(f"`{where}.{name}` is required.", f"{where}.{name}")
-        return text_part(text_type, text)
+        return text_part(text_type, self.require(_TEXT_FIELDS[self.type], where))
 
 
 def text_part(text_type: str, text: str) -> Json:

@@ -5,15 +5,15 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from banyan.api.body import Items, Json, Shape
+from banyan.api.body import Items, Json, JsonObject, missing_field
 from banyan.api.openai.common import GenerationBody
 from banyan.api.openai.objects import check_metadata
 from banyan.api.openai.responses.history import to_messages
 from banyan.api.openai.responses.items import Item, check_writable
 from banyan.api.openai.responses.tools import (
     SEARCH,
-    Toolset,
-    ToolSpec,
+    ResponsesTool,
+    ResponsesToolset,
     check_grammars,
     echo_tools,
     full_name,
@@ -26,7 +26,7 @@ from banyan.protocol.messages import RequestError
 _NO_LOGPROBS = "Use `logprobs` on /v1/chat/completions."
 
 
-class NamedTool(Shape):
+class NamedTool(JsonObject):
     type: str
     name: str | None = None
     namespace: str | None = None
@@ -38,29 +38,29 @@ class NamedTool(Shape):
             message = f"`tool_choice` demands {self.type[:40]!r}, and this server runs no tools. Name a function."
             raise RequestError(message, "tool_choice")
         if self.name is None:
-            raise RequestError("`tool_choice.name` is required.", "tool_choice.name")
+            raise missing_field("tool_choice.name")
         return full_name(self.namespace, self.name)
 
 
-class ToolChoice(NamedTool):
+class ResponsesToolChoice(NamedTool):
     """One tool, or with the type `allowed_tools` several."""
 
     mode: Literal["auto", "required"] | None = None
     tools: Items[NamedTool] | None = None
 
 
-class TextFormat(Shape):
+class TextFormat(JsonObject):
     type: Literal["text", "json_object", "json_schema"]
     name: str | None = None
     spec: Json | None = Field(None, alias="schema")
     strict: bool | None = None
 
 
-class TextSettings(Shape):
+class TextSettings(JsonObject):
     format: TextFormat | None = None
 
 
-class ReasoningSettings(Shape):
+class ReasoningSettings(JsonObject):
     effort: str | None = None
     summary: str | None = None
     generate_summary: str | None = None  # its older name
@@ -70,7 +70,7 @@ class ReasoningSettings(Shape):
         return summary if summary in ("auto", "concise", "detailed") else None
 
 
-class ConversationId(Shape):
+class ConversationId(JsonObject):
     id: str
 
 
@@ -92,8 +92,8 @@ class ResponsesBody(GenerationBody):
     truncation: Literal["auto", "disabled"] = "disabled"
     max_output_tokens: int | None = None
     n: Literal[1] = 1
-    tools: Items[ToolSpec] = []
-    tool_choice: Literal["none", "auto", "required"] | ToolChoice = "auto"
+    tools: Items[ResponsesTool] = []
+    tool_choice: Literal["none", "auto", "required"] | ResponsesToolChoice = "auto"
     parallel_tool_calls: bool = True
     text: TextSettings | None = None
     reasoning: ReasoningSettings = Field(default_factory=ReasoningSettings)
@@ -119,9 +119,9 @@ class ResponsesBody(GenerationBody):
     def conversation_id(self) -> str | None:
         return self.conversation.id if isinstance(self.conversation, ConversationId) else self.conversation
 
-    def decode(self, items: list[tuple[Json, str]]) -> tuple[Conversation, Toolset]:
-        """`items` is the whole input in its stored form, each with its place in the body."""
-        toolset = Toolset(self.tools, items)
+    def decode(self, items: list[tuple[Json, str]]) -> tuple[Conversation, ResponsesToolset]:
+        """`items` is the whole input in its stored form, each with its path in the body."""
+        toolset = ResponsesToolset(self.tools, items)
         messages = [Message("system", [Text(self.instructions)])] if self.instructions else []
         messages += to_messages(items, toolset)
         if not messages:
@@ -129,7 +129,7 @@ class ResponsesBody(GenerationBody):
         mode, allowed = self._choice()
         for name in allowed or ():
             toolset.demand(name)
-        is_named = isinstance(self.tool_choice, ToolChoice) and self.tool_choice.type != "allowed_tools"
+        is_named = isinstance(self.tool_choice, ResponsesToolChoice) and self.tool_choice.type != "allowed_tools"
         conversation = Conversation(
             messages,
             tools=toolset.callable(),
@@ -168,8 +168,11 @@ class ResponsesBody(GenerationBody):
         }
 
     def _effort(self, items: list[tuple[Json, str]]) -> str | None:
-        updates = [item["reasoning"]["effort"] for item, _ in items if item["type"] == "configuration_update"]
-        return next(filter(None, reversed(updates)), self.reasoning.effort)
+        """The last item that sets an effort outranks the request's own."""
+        for item, _ in reversed(items):
+            if item["type"] == "configuration_update" and item["reasoning"]["effort"]:
+                return item["reasoning"]["effort"]
+        return self.reasoning.effort
 
     def _choice(self) -> tuple[Literal["none", "auto", "required"], list[str] | None]:
         """The mode, and the names of the tools that may be called if not all may."""
@@ -188,9 +191,9 @@ class ResponsesBody(GenerationBody):
     def _is_strict(self) -> bool:
         return self._text_format().strict is not False
 
-    def _spellings(self) -> Mapping[str, tuple[Any, Any]]:
+    def _constraint_fields(self) -> Mapping[str, tuple[Any, Any]]:
         given = self._text_format()
         if given.type == "json_schema" and given.spec is None:
-            raise RequestError("`text.format.schema` is required.", "text.format.schema")
+            raise missing_field("text.format.schema")
         spec = {"text": None, "json_object": True, "json_schema": given.spec}[given.type]
-        return {"text.format": (given.type, spec), **super()._spellings()}
+        return {"text.format": (given.type, spec), **super()._constraint_fields()}

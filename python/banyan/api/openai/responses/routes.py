@@ -10,10 +10,10 @@ from fastapi import APIRouter, Query, Request, Response
 from banyan.api.body import Json
 from banyan.api.endpoint import Endpoint
 from banyan.api.openai.objects import page
-from banyan.api.openai.responses.answer import Keeping, ResponseAnswer
+from banyan.api.openai.responses.answer import Persistence, ResponseAnswer
 from banyan.api.openai.responses.items import MAX_ITEMS, give_ids, items_after, read_items
 from banyan.api.openai.responses.request import ResponsesBody
-from banyan.api.openai.responses.tools import Toolset
+from banyan.api.openai.responses.tools import ResponsesToolset
 from banyan.api.openai.responses.truncation import truncate
 from banyan.api.service import Service
 from banyan.api.transport import json_response, service_of
@@ -31,7 +31,7 @@ class _Input:
     earlier: list[Json]  # the items of the stored response or conversation that it goes on from
     own: list[Json]
     conversation: Conversation
-    toolset: Toolset
+    toolset: ResponsesToolset
 
 
 async def create_response(service: Service, body: ResponsesBody) -> ResponseAnswer:
@@ -53,7 +53,7 @@ async def create_response(service: Service, body: ResponsesBody) -> ResponseAnsw
         if conversation_id is not None and response["status"] != "cancelled":
             await service.data.conversations.append(conversation_id, given.own + response["output"])
 
-    return ResponseAnswer(service, body, reply, given.toolset, Keeping(response_id, is_stored, save))
+    return ResponseAnswer(service, body, reply, given.toolset, Persistence(response_id, is_stored, save))
 
 
 async def count_input_tokens(service: Service, body: ResponsesBody) -> Json:
@@ -66,6 +66,7 @@ async def count_input_tokens(service: Service, body: ResponsesBody) -> Json:
 
 @contextmanager
 def _naming_input() -> Iterator[None]:
+    """The chat code blames `messages`, which this API calls `input`."""
     try:
         yield
     except RequestError as error:

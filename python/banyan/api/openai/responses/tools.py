@@ -6,7 +6,7 @@ from typing import Literal
 
 from cachetools.func import lru_cache
 
-from banyan.api.body import Items, Json, Shape
+from banyan.api.body import Items, Json, JsonObject, missing_field
 from banyan.chat.conversation import Tool
 from banyan.frontend.validator import check_size
 from banyan.grammar.compiler import MAX_SOURCE_CHARACTERS, GrammarError
@@ -36,7 +36,7 @@ def is_hosted(tool_type: str) -> bool:
     return tool_type.startswith(_HOSTED)
 
 
-class InputFormat(Shape):
+class InputFormat(JsonObject):
     type: Literal["text", "grammar"]
     syntax: Literal["lark", "regex"] | None = None
     definition: str | None = None
@@ -44,7 +44,7 @@ class InputFormat(Shape):
     def regex(self, where: str) -> str:
         if self.syntax is None or self.definition is None:
             param = f"{where}.syntax" if self.syntax is None else f"{where}.definition"
-            raise RequestError(f"`{param}` is required.", param)
+            raise missing_field(param)
         try:
             if len(self.definition) > MAX_SOURCE_CHARACTERS:
                 raise GrammarError(f"it has over {MAX_SOURCE_CHARACTERS:,} characters.")
@@ -54,7 +54,7 @@ class InputFormat(Shape):
 
 
 @dataclass(frozen=True)
-class Offer:
+class OfferedTool:
     """A tool that the client runs."""
 
     spec: "SingleTool"
@@ -63,7 +63,7 @@ class Offer:
     enforced: Tool  # as the grammar and the parser know it
 
 
-class SingleTool(Shape):
+class SingleTool(JsonObject):
     type: str = "function"
     name: str | None = None
     description: str | None = None
@@ -76,10 +76,10 @@ class SingleTool(Shape):
     def is_hosted(self) -> bool:
         return is_hosted(self.type) or (self.type == SEARCH and self.execution != "client")
 
-    def offer(self, namespace: str | None, where: str) -> Offer:
+    def offer(self, namespace: str | None, where: str) -> OfferedTool:
         if self.type == SEARCH:
             search = Tool(SEARCH, self.description or "Finds more tools.", self.parameters or _QUERY)
-            return Offer(self, None, search, search)
+            return OfferedTool(self, None, search, search)
         if self.type not in ("function", "custom"):
             message = f"`{where}.type` is {self.type[:40]!r}. Offer it as a `function` or a `custom` tool."
             raise RequestError(message, f"{where}.type")
@@ -87,20 +87,20 @@ class SingleTool(Shape):
             raise RequestError(f"`{where}.name` is required. Here it stands beside `type`.", f"{where}.name")
         tool = Tool(full_name(namespace, self.name), self.description, self.parameters, bool(self.strict))
         if self.type == "function":
-            return Offer(self, namespace, tool, tool)
+            return OfferedTool(self, namespace, tool, tool)
         shown, enforced = self._custom(tool, f"{where}.format")
-        return Offer(self, namespace, shown, enforced)
+        return OfferedTool(self, namespace, shown, enforced)
 
     def _custom(self, tool: Tool, where: str) -> tuple[Tool, Tool]:
         """A custom tool is a function of one string. The model reads its grammar, and is held to it as a pattern."""
-        tool = replace(tool, parameters=_taking({"description": "The tool's whole input, as plain text."}))
+        tool = replace(tool, parameters=_input_schema({"description": "The tool's whole input, as plain text."}))
         if self.format is None or self.format.type == "text":
             return tool, tool
         pattern = f"^(?:{self.format.regex(where)})$"
         notation = "Lark grammar" if self.format.syntax == "lark" else "regular expression"
         rule = f"`{INPUT}` must match this {notation}:\n{self.format.definition}"
         shown = replace(tool, description=f"{tool.description}\n\n{rule}" if tool.description else rule)
-        return shown, replace(tool, parameters=_taking({"pattern": pattern}), strict=True)
+        return shown, replace(tool, parameters=_input_schema({"pattern": pattern}), strict=True)
 
     def echo(self) -> Json:
         if self.type == "function":
@@ -110,11 +110,11 @@ class SingleTool(Shape):
         return fields | {"parameters": self.parameters} if self.parameters else fields
 
 
-def _taking(keywords: Json) -> Json:
+def _input_schema(keywords: Json) -> Json:
     return {"type": "object", "properties": {INPUT: {"type": "string", **keywords}}, "required": [INPUT]}
 
 
-class ToolSpec(SingleTool):
+class ResponsesTool(SingleTool):
     """A tool, or a namespace of them."""
 
     tools: Items[SingleTool] = []
@@ -126,7 +126,7 @@ class ToolSpec(SingleTool):
         return {"type": "namespace", "name": self.name or "", "description": self.description or "", "tools": tools}
 
 
-def check_grammars(specs: Iterable[ToolSpec], param: str) -> None:
+def check_grammars(specs: Iterable[ResponsesTool], param: str) -> None:
     """A short grammar can take a tenth of a second to read."""
     formats = [tool.format for spec in specs for tool in (spec, *spec.tools) if tool.format]
     check_size(len({each.definition for each in formats}), MAX_GRAMMARS, "different grammars", param)
@@ -136,7 +136,7 @@ def echo_tools(specs: Iterable[SingleTool]) -> list[Json]:
     return [spec.echo() for spec in specs if not spec.is_hosted()]
 
 
-def offers(specs: Iterable[ToolSpec], where: str) -> Iterator[Offer]:
+def offers(specs: Iterable[ResponsesTool], where: str) -> Iterator[OfferedTool]:
     """Hosted tools are left out, since this server runs none."""
     for index, spec in enumerate(specs):
         if spec.type == "namespace":
@@ -146,37 +146,38 @@ def offers(specs: Iterable[ToolSpec], where: str) -> Iterator[Offer]:
             yield spec.offer(None, f"{where}[{index}]")
 
 
-def offers_in(item: Json, where: str) -> list[Offer]:
+def offers_in(item: Json, where: str) -> list[OfferedTool]:
     """The tools of a stored `additional_tools` or `tool_search_output` item."""
-    return list(offers(map(ToolSpec.model_validate, item["tools"]), f"{where}.tools"))
+    return list(offers(map(ResponsesTool.model_validate, item["tools"]), f"{where}.tools"))
 
 
-class Toolset:
+class ResponsesToolset:
     """The request's tools, and those that its items add."""
 
-    def __init__(self, specs: list[ToolSpec], items: Iterable[tuple[Json, str]]) -> None:
-        first = list(offers(specs, "tools"))
-        late: list[Offer] = []
+    def __init__(self, specs: list[ResponsesTool], items: Iterable[tuple[Json, str]]) -> None:
+        initial = list(offers(specs, "tools"))  # those that the top of the prompt may list
+        late: list[OfferedTool] = []  # those that are described where an item loads them
         self.opening_items: set[str] = set()  # the ids of the items whose tools the top of the prompt lists
         has_answered = False
         for item, where in items:
             has_answered |= item.get("role") == "assistant" or "call_id" in item or item["type"] == "reasoning"
             if "tools" not in item:
                 continue
-            # A template explains how to call tools only if it has some to list.
-            if item["type"] == "additional_tools" and not (has_answered and first):
+            # Tools that come before the model's first turn are listed at the top. So are later ones if there are no
+            # others, since a template explains how to call tools only if it has some to list.
+            if item["type"] == "additional_tools" and not (has_answered and initial):
                 added = offers_in(item, where)
                 names = {offer.shown.name for offer in added}
-                first = [offer for offer in first if offer.shown.name not in names] + added
+                initial = [offer for offer in initial if offer.shown.name not in names] + added
                 self.opening_items.add(item["id"])
             else:
                 late += offers_in(item, where)
-        can_search = any(offer.spec.type == SEARCH for offer in first)
-        self._listed = [offer for offer in first if not (can_search and offer.spec.defer_loading)]
+        can_search = any(offer.spec.type == SEARCH for offer in initial)
+        self._listed = [offer for offer in initial if not (can_search and offer.spec.defer_loading)]
         self._late = {offer.shown.name: offer for offer in late}
-        self._by_name = {offer.shown.name: offer for offer in first} | self._late
+        self._by_name = {offer.shown.name: offer for offer in initial} | self._late
 
-    def find(self, name: str) -> Offer | None:
+    def find(self, name: str) -> OfferedTool | None:
         return self._by_name.get(name)
 
     def demand(self, name: str) -> None:
@@ -186,8 +187,10 @@ class Toolset:
             self._listed.append(offer)
 
     def listed(self) -> list[Tool]:
+        """The tools that the template lists at the top of the prompt."""
         return [offer.shown for offer in self._listed or self._late.values()]
 
     def callable(self) -> list[Tool]:
+        """The tools that the reply may call."""
         current = [offer for offer in self._listed if offer.shown.name not in self._late]
         return [offer.enforced for offer in (*current, *self._late.values())]

@@ -32,14 +32,15 @@ async def truncate(service: Service, conversation: Conversation, max_tokens: int
     if await fits(conversation):
         return conversation
     cuts = _cuts(conversation.messages, context * _CHARACTERS_PER_TOKEN // _CUTS_PER_CONTEXT)
-    low, high = 0, len(cuts) - 1
+    low = 0
+    high = len(cuts) - 1
     while low < high:
         middle = (low + high) // 2
-        if await fits(_from(conversation, cuts[middle])):
+        if await fits(_cut_at(conversation, cuts[middle])):
             high = middle
         else:
             low = middle + 1
-    return _from(conversation, cuts[low])
+    return _cut_at(conversation, cuts[low])
 
 
 def _cuts(messages: list[Message], spacing: int) -> list[int]:
@@ -49,22 +50,25 @@ def _cuts(messages: list[Message], spacing: int) -> list[int]:
     characters = 0
     for index, message in enumerate(messages):
         goes_on_from_result = message.role == "assistant" and index > 0 and messages[index - 1].role == "tool"
-        if message.role == "user" or (goes_on_from_result and any(isinstance(b, ToolCall) for b in message.blocks)):
+        has_calls = any(isinstance(block, ToolCall) for block in message.blocks)
+        if message.role == "user" or (goes_on_from_result and has_calls):
             latest = index
             if characters >= spacing:
                 cuts.append(index)
                 characters = 0
         if not _is_instruction(message):
             characters += sum(map(_size, message.blocks))
-    return cuts if cuts[-1:] == [latest] else [*cuts, latest]
+    if latest not in cuts:  # the last resort keeps only the newest turn
+        cuts.append(latest)
+    return cuts
 
 
-def _from(conversation: Conversation, cut: int) -> Conversation:
+def _cut_at(conversation: Conversation, cut: int) -> Conversation:
     """Instructions always stay. So does the user's message that a loop of calls answers, if the cut is inside one."""
     messages = conversation.messages
     question = max((index for index in range(cut + 1) if messages[index].role == "user"), default=None)
-    kept = [m for index, m in enumerate(messages) if index >= cut or index == question or _is_instruction(m)]
-    return replace(conversation, messages=kept)
+    kept = [message for index, message in enumerate(messages[:cut]) if index == question or _is_instruction(message)]
+    return replace(conversation, messages=[*kept, *messages[cut:]])
 
 
 def _is_instruction(message: Message) -> bool:

@@ -5,14 +5,14 @@ from collections.abc import Mapping
 
 from banyan.protocol.messages import Output, RequestError
 
-ROUND_TOKENS = 1 << 14  # the most that a caller is given at once, since it parses them before it gives way
+MAX_TAKEN_TOKENS = 1 << 14  # at once, since the caller parses them all before it yields the event loop
 
 
-class Mailbox:
+class OutputQueue:
     """The outputs of one caller's requests. Putting never waits, so a slow reader delays nobody else."""
 
     def __init__(self, labels: Mapping[int, str | None]) -> None:
-        self.labels = labels  # of the requests that may be aborted by name: what their client calls them
+        self.labels = labels  # by request id: the client's own id, by which /abort_request finds the request
         self._outputs: list[Output] = []
         self._is_behind = False
         self._error: RequestError | None = None
@@ -35,15 +35,16 @@ class Mailbox:
             self._waiter = self._loop.create_future()
             await self._waiter
         if len(self._outputs) > 1:
-            return await self._take_round()
-        outputs, self._outputs = self._outputs, []
+            return await self._take_backlog()
+        outputs = self._outputs
+        self._outputs = []
         return outputs
 
-    async def _take_round(self) -> list[Output]:
+    async def _take_backlog(self) -> list[Output]:
         if self._is_behind:
             await asyncio.sleep(0)
         count = tokens = 0
-        while count < len(self._outputs) and tokens < ROUND_TOKENS:
+        while count < len(self._outputs) and tokens < MAX_TAKEN_TOKENS:
             tokens += 1 + len(self._outputs[count].token_ids)
             count += 1
         outputs = self._outputs[:count]
