@@ -2,6 +2,7 @@
 
 import copy
 import json
+import re
 
 import torch
 from safetensors.torch import load_file, save_file
@@ -23,8 +24,31 @@ def is_qwen(model):
     return model.config.model_type.startswith("qwen")
 
 
+def is_nemotron(model):
+    return model.config.model_type == "nemotron_h"
+
+
+def build_nemotron_layer(model):
+    """transformers has no draft layer for this family, so its own blocks are put together as the config lists them."""
+    config, first = copy.deepcopy(model.config), model.model.layers[0]
+    config.layers_block_type, config.rms_norm_eps = config.mtp_layers_block_type, config.layer_norm_epsilon
+
+    class Blocks(torch.nn.ModuleList):
+        def __init__(self, config, _):
+            super().__init__(type(first)(config, index) for index in range(len(config.layers_block_type)))
+
+        def forward(self, x, attention_mask, **_):
+            for block in self:
+                x = block(x, attention_mask=attention_mask)
+            return x
+
+    return MtpLayer(config, Blocks, type(first.norm), 0).eval()
+
+
 def build_layer(model):
     """It has full attention and any experts, whatever the model's last layer has."""
+    if is_nemotron(model):
+        return build_nemotron_layer(model)
     config = copy.deepcopy(model.config)
     last, index = model.model.layers[-1], len(model.model.layers)
     config.num_hidden_layers += 1
@@ -36,11 +60,11 @@ def build_layer(model):
 
 def run_layer(model, layer, tokens, states):
     """Each of `states` is joined with the token after it."""
-    embedded = model.model.embed_tokens(tokens)
+    embedded = model.get_input_embeddings()(tokens)
     length = tokens.shape[1]
     positions = torch.arange(1, length + 1)[None]
-    rotary = model.model.rotary_emb
-    rope = rotary(embedded, positions.expand(3, 1, -1) if hasattr(rotary, "mrope_section") else positions)
+    rotary = None if is_nemotron(model) else model.model.rotary_emb
+    rope = rotary and rotary(embedded, positions.expand(3, 1, -1) if hasattr(rotary, "mrope_section") else positions)
     causal = torch.full((1, 1, length, length), -torch.inf).triu(1)
     return layer(embedded, states, rope, causal, positions, None)
 
@@ -49,14 +73,21 @@ def published_name(model, name):
     if is_qwen(model):
         module, rest = name.split(".", 1)
         return f"mtp.{QWEN_NAMES[module]}.{rest}"
+    if is_nemotron(model):
+        name = name.replace("post_norm", f"{len(model.config.mtp_layers_block_type) - 1}.final_layernorm")
+        return f"mtp.layers.{re.sub('^(?=enorm|hnorm|eh_proj)', '0.', name).removeprefix('mtp_block.')}"
     name = name.removeprefix("mtp_block.").replace("post_norm", "shared_head.norm")
     return f"model.layers.{len(model.model.layers)}.{name}"
 
 
 def save(folder, model, layer):
-    model.save_pretrained(folder, save_original_format=False)
+    model.save_pretrained(folder, save_original_format=is_nemotron(model))
     own = layer.state_dict()
-    if not is_qwen(model):
+    if is_nemotron(model):
+        for name in [name for name in own if ".experts." in name]:
+            stem, part = name.rsplit(".", 1)
+            own |= {f"{stem}.{expert}.{part}.weight": x for expert, x in enumerate(own.pop(name))}
+    elif not is_qwen(model):
         own["embed_tokens.weight"] = model.model.embed_tokens.weight
         own["shared_head.head.weight"] = model.lm_head.weight
     path = folder / "model.safetensors"
@@ -70,6 +101,8 @@ def write_model(folder, kind, copying=False, **changes):
     the layer go mostly by the last token, and agree.
     """
     family, settings = VARIANTS[kind]
+    if family == "nemotron_h":
+        settings = settings | {"num_nextn_predict_layers": 1}
     if copying:  # a tied head would choose the last token again and again
         settings = settings | {"tie_word_embeddings": False}
     model = load_reference(write_checkpoint(folder, family, original_format=False, **settings | changes))
@@ -84,7 +117,7 @@ def write_model(folder, kind, copying=False, **changes):
                 parameter.data *= 0.003
         layer.enorm.weight.data.fill_(unit)
         layer.eh_proj.weight.data = torch.eye(*layer.eh_proj.weight.shape)
-        layer.post_norm.weight.data = model.model.norm.weight.data.clone()
+        layer.post_norm.weight.data = (model.model.norm_f if is_nemotron(model) else model.model.norm).weight.data.clone()
     save(folder, model, layer)
     return model, layer
 

@@ -1,5 +1,6 @@
 """NEXTN: a checkpoint's own draft layer computes what transformers' does, and changes no output."""
 
+import json
 from dataclasses import replace
 
 import pytest
@@ -19,7 +20,7 @@ from runner.draft_layers import as_multimodal, read_model, run_layer, save, writ
 from runner.driving import configure, generate, tokens_of
 from weights.writers import fp8_block, quantize_checkpoint, unstack_experts
 
-RECURRENT = ["qwen3.5, tied, two taps", "qwen3.5-moe", "qwen3-next, a dense layer"]
+RECURRENT = ["qwen3.5, tied, two taps", "qwen3.5-moe", "qwen3-next, a dense layer", "nemotron-h, latent experts"]
 KINDS = ["deepseek v3", "glm-4.5, groups, qk norm", "glm-4.7-flash", *RECURRENT]
 FEW = {0: 9.0, 1: 9.0, 2: 9.0}
 
@@ -71,6 +72,17 @@ def assert_drafts_like(model, layer, folder, monkeypatch, width):
 def test_draft_layer_gives_the_logits_of_transformers_layer(tmp_path, monkeypatch, kind):
     model, layer = write_model(tmp_path, kind)
     assert_drafts_like(model, layer, tmp_path, monkeypatch, width=1 if kind in RECURRENT else 2)
+
+
+def test_nemotron_draft_layer_has_the_blocks_of_its_pattern(tmp_path, monkeypatch):
+    model, layer = write_model(tmp_path, "nemotron-h", mtp_hybrid_override_pattern="*-E")
+    keys = json.loads((tmp_path / "config.json").read_text())
+    del keys["mtp_layers_block_type"]
+    (tmp_path / "config.json").write_text(json.dumps(keys | {"mtp_hybrid_override_pattern": "*-E"}))
+    assert_drafts_like(model, layer, tmp_path, monkeypatch, width=1)
+
+    (tmp_path / "config.json").write_text(json.dumps(keys | {"mtp_hybrid_override_pattern": "M*"}))
+    assert load_model(configure(tmp_path).model, torch.device("cpu")).spec.draft_layer is None
 
 
 def test_draft_layer_of_a_multimodal_checkpoint_in_fp8_blocks(tmp_path, monkeypatch):

@@ -10,10 +10,11 @@ from banyan.layers.block import BlockSpec, LayerSpec
 from banyan.layers.mixers.interface import MixerSpec
 from banyan.layers.mixers.mamba2 import Mamba2Spec
 from banyan.layers.mixers.mlp import MlpSpec
+from banyan.models.draft_layer import DraftLayerSpec, DraftLayout
 from banyan.models.embedding import EMBEDDING
 from banyan.models.families.decoder import DecoderFamily, DecoderKeys
 from banyan.models.families.family import Keys
-from banyan.models.families.settings import NO_BIASES, Count, convert
+from banyan.models.families.settings import NO_BIASES, Count, Natural, convert
 from banyan.settings.config import StartupError
 from banyan.weights.names import NameRule
 
@@ -22,6 +23,10 @@ BLOCK_TYPES = {"M": "mamba", "*": "attention", "-": "mlp", "E": "moe"}
 BLOCK_TYPES |= {name: name for name in BLOCK_TYPES.values()}
 BLOCK_TYPES |= {"linear_attention": "mamba", "full_attention": "attention"}
 UNLIMITED_TIME_STEPS = None, [0, math.inf], [0, {"__float__": "Infinity"}]
+MIXER_WEIGHTS = (
+    NameRule(r"\.mixer\.([qkvo]_proj)\.", r".self_attn.\1."),
+    NameRule(r"\.shared_experts\.", ".shared_expert."),
+)
 
 
 class _NemotronKeys(msgspec.Struct, frozen=True):
@@ -38,6 +43,9 @@ class _NemotronKeys(msgspec.Struct, frozen=True):
     mlp_hidden_act: Literal["relu2"] = "relu2"
     time_step_limit: list[Any] | None = None
     moe_latent_size: Count | None = None
+    num_nextn_predict_layers: Natural | None = None
+    mtp_layers_block_type: list[str] | None = None
+    mtp_hybrid_override_pattern: str | None = None
 
     def __post_init__(self) -> None:
         if unknown := set(self.layers_block_type or self.hybrid_override_pattern) - BLOCK_TYPES.keys():
@@ -52,6 +60,11 @@ class _NemotronKeys(msgspec.Struct, frozen=True):
     @property
     def block_types(self) -> list[str]:
         return [BLOCK_TYPES[name] for name in self.layers_block_type or self.hybrid_override_pattern]
+
+    @property
+    def draft_block_types(self) -> list[str]:
+        names = self.mtp_layers_block_type or self.mtp_hybrid_override_pattern or "*E"
+        return [BLOCK_TYPES.get(name, name) for name in names]
 
 
 @dataclass(frozen=True)
@@ -72,20 +85,50 @@ class NemotronHFamily(DecoderFamily):
 
     def layer(self, keys: DecoderKeys, index: int) -> LayerSpec:
         assert isinstance(keys, NemotronKeys)
+        return (self._block(keys, keys.own.block_types[index], index),)
+
+    def draft_layer(self, keys: DecoderKeys) -> DraftLayerSpec | None:
+        """The checkpoint numbers its blocks as layers. One that keeps more than an attention's KV is not run."""
+        assert isinstance(keys, NemotronKeys)
+        first, *later = block_types = keys.own.draft_block_types
+        feed_forwards = {"mlp", "moe"} if keys.moe else {"mlp"}
+        if not keys.own.num_nextn_predict_layers or first != "attention" or not feed_forwards.issuperset(later):
+            return None
+        blocks = []
+        for number, block_type in enumerate(block_types):
+            block = self._block(keys, block_type, number)
+            blocks.append(replace(block, name=f"{number}.{block.name}", input_norm=f"{number}.{block.input_norm}"))
+        return DraftLayerSpec(tuple(blocks), _draft_layout(len(blocks)), indices=range(1))
+
+    def mlp(self, keys: DecoderKeys) -> MlpSpec:
+        return replace(super().mlp(keys), activation="relu2", gated=False)
+
+    def _block(self, keys: NemotronKeys, block_type: str, index: int) -> BlockSpec:
         mixer: MixerSpec
-        match keys.own.block_types[index]:
+        match block_type:
             case "attention":
-                return (BlockSpec("self_attn", self.attention(keys, index), "norm"),)
+                return BlockSpec("self_attn", self.attention(keys, index), "norm")
             case "mamba":
                 mixer = _mamba(keys.own)
             case "moe":
                 mixer = replace(self.moe(keys), latent_size=keys.own.moe_latent_size)
             case _:
                 mixer = self.mlp(keys)
-        return (BlockSpec("mixer", mixer, "norm"),)
+        return BlockSpec("mixer", mixer, "norm")
 
-    def mlp(self, keys: DecoderKeys) -> MlpSpec:
-        return replace(super().mlp(keys), activation="relu2", gated=False)
+
+def _draft_layout(num_blocks: int) -> DraftLayout:
+    own_numbers = "|".join(map(str, range(num_blocks)))
+    further_draft_layers = NameRule(rf"^mtp\.layers\.(?!({own_numbers})\.)", None)
+    return DraftLayout(
+        prefix="mtp.",
+        blocks="layers",
+        embedding_norm="layers.0.enorm",
+        state_norm="layers.0.hnorm",
+        join="layers.0.eh_proj",
+        final_norm=f"layers.{num_blocks - 1}.final_layernorm",
+        weight_map=(further_draft_layers, *MIXER_WEIGHTS),
+    )
 
 
 def _mamba(own: _NemotronKeys) -> Mamba2Spec:
@@ -133,7 +176,6 @@ NEMOTRON_H = NemotronHFamily(
         NameRule(r"^backbone\.", "model."),
         NameRule(r"^model\.embeddings?\.", f"{EMBEDDING}."),
         NameRule(r"^model\.norm_f\.", "model.norm."),
-        NameRule(r"\.mixer\.([qkvo]_proj)\.", r".self_attn.\1."),
-        NameRule(r"\.shared_experts\.", ".shared_expert."),
+        *MIXER_WEIGHTS,
     ),
 )
