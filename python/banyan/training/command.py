@@ -8,7 +8,6 @@ from typing import Any
 
 from banyan.chat.template import load_templates
 from banyan.hub.checkpoint import read_model_config
-from banyan.protocol.cache_spec import Snapshot
 from banyan.settings.config import Config, StartupError, user_path
 from banyan.text.tokenizer import Tokenizer
 from banyan.training.folder import Folder
@@ -57,8 +56,6 @@ def _check_family(model_keys: dict[str, Any]) -> None:
     spec = find_family(model_keys).spec(model_keys)
     if spec.has_cross_attention:
         raise StartupError("This model has cross attention, and takes no draft head. NGRAM can draft for it.")
-    if any(mixer.cache and isinstance(mixer.cache.retention, Snapshot) for mixer in spec.mixers):
-        raise StartupError("This model has recurrent layers, and is served without speculation. A head has no use.")
 
 
 def _train(

@@ -1,4 +1,4 @@
-"""The head while it learns: speculative/head.py's forward pass, with gradients, for every origin of a draft at once."""
+"""The head while it learns: EagleHead's forward pass, with gradients, for every origin of a draft at once."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from banyan.layers.rope import RopeSpec, rope_table
 from banyan.models.transformer import Transformer
+from banyan.protocol.cache_spec import Snapshot
 from banyan.speculative.head_files import default_taps
 from banyan.training.attention import attend
 
@@ -22,7 +23,7 @@ class Student:
     def __init__(self, target: Transformer, vocabulary: Tensor, longest: int) -> None:
         self._target, self.vocabulary, layers = target, vocabulary, len(target.layers)
         self._attention = attention = target.spec.attentions[-1]
-        self._inner = max(target.spec.intermediate_size, 2 * target.spec.hidden_size)  # an expert is too narrow
+        self._inner = _mlp_width(target)
         self.taps = tuple(sorted({min(max(tap, 1), layers) for tap in default_taps(layers)}))
         # Gradients would underflow in float16.
         self.dtype = torch.float32 if target.dtype == torch.float32 else torch.bfloat16
@@ -124,6 +125,13 @@ class Student:
             **{f"{LAYER}.{name}": x for name, x in layer.items()},
             "norm": self._target.norm.weight.to(torch.float32, copy=True),
         }
+
+
+def _mlp_width(target: Transformer) -> int:
+    hidden = target.spec.hidden_size
+    if any(isinstance(cache.retention, Snapshot) for cache in target.caches):
+        return 4 * hidden  # such a model's widest block may be a recurrent one, or many experts of a narrow latent
+    return max(target.spec.intermediate_size, 2 * hidden)  # an expert is too narrow
 
 
 def _join(depths: list[Tensor]) -> Tensor:

@@ -9,6 +9,7 @@ from banyan.training.samples import Sample, loops, split
 from banyan.training.student import Student
 from banyan.training.teacher import teach
 from checkpoints import VOCAB_SIZE, load_reference, write_checkpoint
+from models.variants import VARIANTS
 from runner import heads
 
 
@@ -21,6 +22,19 @@ def test_the_teacher_has_the_states_of_transformers(tmp_path, family, settings):
     lesson = teach(load_model(ModelConfig(str(folder)), torch.device("cpu")), tokens.int(), (1, 2))
     expected = load_reference(folder)(tokens, output_hidden_states=True).hidden_states[1:]
     torch.testing.assert_close([*lesson.tapped, lesson.final], list(expected), rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize("variant", ["qwen3.5-moe", "qwen3-next, a dense layer", "nemotron-h"])
+def test_the_teacher_starts_each_row_of_a_recurrent_model_afresh(tmp_path, variant):
+    family, settings = VARIANTS[variant]
+    folder = write_checkpoint(tmp_path, family, **settings)
+    tokens = torch.randint(VOCAB_SIZE, (2, 64), generator=torch.Generator().manual_seed(0))
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    target = load_model(ModelConfig(str(folder), dtype="float32"), torch.device(device))
+    lesson = teach(target, tokens.to(device, torch.int32), (1, 2))
+    expected = load_reference(folder).model(tokens, output_hidden_states=True, use_cache=False)
+    wanted = [*expected.hidden_states[1:3], expected.last_hidden_state]
+    torch.testing.assert_close([*lesson.tapped, lesson.final], wanted, rtol=1e-3, atol=1e-3, check_device=False)
 
 
 def test_the_student_drafts_as_the_published_layout_says_at_every_depth(tmp_path):

@@ -22,6 +22,10 @@ from banyan.training.generation import Generation
 from banyan.training.samples import Sample
 from banyan.training.student import Student
 from checkpoints import write_checkpoint
+from models.test_text_parts import TEXT_PARTS, write_text_part
+from models.variants import VARIANTS
+from runner.draft_layers import as_multimodal, write_model
+from vision_checkpoints import write_vision_checkpoint
 
 CPU = torch.device("cpu")
 SMALL = ("--device", "cpu", "--max-total-tokens", 16384, "--batch-tokens", 512, "--draft-vocab-size", 256)
@@ -51,15 +55,18 @@ def with_samples_of(head, folder):
     return folder
 
 
-@pytest.fixture(scope="module")
-def model(tmp_path_factory):
+def made_learnable(folder):
     """Its layers are damped and its choices sharpened, so that a head can learn it in seconds."""
-    folder = write_checkpoint(tmp_path_factory.mktemp("model"), num_hidden_layers=7)
     tensors = load_file(folder / "model.safetensors")
     for name, tensor in tensors.items():
-        tensor *= 0.012 if "o_proj" in name or "down_proj" in name else 2 if "lm_head" in name else 1
+        tensor *= 0.012 if re.search("o_proj|out_proj|down_proj", name) else 2 if "lm_head" in name else 1
     save_file(tensors, folder / "model.safetensors")
     return folder
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return made_learnable(write_checkpoint(tmp_path_factory.mktemp("model"), num_hidden_layers=7))
 
 
 @pytest.fixture(scope="module")
@@ -196,6 +203,55 @@ def test_a_shallow_model_invents_its_prompts_and_gets_a_head_that_loads(tmp_path
     flags = {"speculative_algorithm": "EAGLE3", "speculative_draft_model_path": head}
     with Engine(model, device="cpu", max_total_tokens=512, disable_adaptive_speculation=True, **flags) as engine:
         assert engine.generate("Hello", {"max_new_tokens": 8, "ignore_eos": True})["meta_info"]["spec_verify_ct"] > 0
+
+
+def write_other_kind(folder, kind):
+    if kind == "qwen3.5 with a tower":
+        write_model(folder, "qwen3.5-moe")
+        as_multimodal(folder)
+    elif kind == "muse glimmer":  # its output norms would undo the damping, and a tight cap the sharpening
+        model = write_text_part(folder, kind)
+        for name, weight in model.named_parameters():
+            if re.search("language_model.*post_(attention|feedforward)_layernorm", name):
+                weight.data.fill_(0.012 - 1)
+        model.config.text_config.update({"final_logit_softcapping": 20.0, "output_multiplier": 1.0})
+        model.save_pretrained(folder)
+    elif kind in TEXT_PARTS:
+        write_text_part(folder, kind)
+    elif kind in VARIANTS:
+        write_checkpoint(folder, VARIANTS[kind][0], **VARIANTS[kind][1])
+    else:
+        write_vision_checkpoint(folder, kind)
+    return made_learnable(folder)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "kind",
+    [
+        "qwen3.5 with a tower",
+        "qwen3-next, a dense layer",
+        "nemotron-h, latent experts",
+        "mistral 3 on mistral",
+        "kimi k2.5",
+        "muse glimmer",
+        "qwen2.5-vl",
+    ],
+)
+def test_head_of_a_recurrent_or_multimodal_model_drafts_and_leaves_the_answer_unchanged(tmp_path, kind):
+    model, head = write_other_kind(tmp_path / "model", kind), tmp_path / "head"
+    (model / "prompts.jsonl").write_text("\n".join(json.dumps({"text": f"{number}"}) for number in range(100)))
+    budget = ("--generate-tokens", 800, "--answer-tokens", 40, "--max-running-requests", 16)
+    status, log = train(model, head, *given(model), *budget, "--train-steps", 40, "--learning-rate", 0.01)
+    assert status == 0, log
+
+    def answer(**flags):
+        with Engine(model, device="cpu", max_total_tokens=4096, disable_adaptive_speculation=True, **flags) as engine:
+            return engine.generate(["101", "7 7", "x"], {"temperature": 0, "max_new_tokens": 24, "ignore_eos": True})
+
+    drafted = answer(speculative_algorithm="EAGLE3", speculative_draft_model_path=head)
+    assert [reply["output_ids"] for reply in drafted] == [reply["output_ids"] for reply in answer()]
+    assert max(reply["meta_info"]["spec_accept_length"] for reply in drafted) > 1.1
 
 
 @pytest.mark.parametrize(
