@@ -34,7 +34,7 @@ KINDS = {
     "window": Kind("gemma 3, two ropes"),
     "only windows": Kind("mistral, window"),
     "hybrid": Kind("qwen3.5-moe", experts=True, draft_layer=True),
-    "mamba": Kind("nemotron-h", experts=True),
+    "mamba": Kind("nemotron-h", experts=True, draft_layer=True),
     "latent": Kind("deepseek v3", experts=True, draft_layer=True),
     "experts": Kind("glm-4.5, groups, qk norm", experts=True, draft_layer=True),
     "sinks": Kind("gpt-oss", experts=True),
@@ -45,6 +45,14 @@ KINDS = {
     "shared kv": Kind("gemma 4, shared KV, per-layer embeddings", stages="1,4"),
     "experts beside an mlp": Kind("gemma 4, experts", experts=True),
     "fallback": Kind("gemma 4, shared KV, per-layer embeddings", (table.FALLBACK,)),
+}
+# Families whose blocks differ little from those above. No seed draws them, and a slow test gives each its features.
+FURTHER_KINDS = {
+    "minimax m2": Kind("minimax m2", experts=True),
+    "mistral 3": Kind("mistral 3 on ministral 3, tied"),
+    "muse glimmer": Kind("muse glimmer"),
+    "kimi k2.5": Kind("kimi k2.5", experts=True),
+    "latent experts": Kind("nemotron-h, latent experts", experts=True, draft_layer=True),
 }
 DRAFTS = {
     "": (),
@@ -106,7 +114,7 @@ class Draw(NamedTuple):
 
     @property
     def model(self):
-        return KINDS[self.kind]
+        return (KINDS | FURTHER_KINDS)[self.kind]
 
     @property
     def is_meaningful(self):

@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from checkpoints import write_checkpoint
+from models.test_text_parts import TEXT_PARTS, write_text_part
 from models.variants import VARIANTS
 from paired_checkpoints import write_paired
 from runner.draft_layers import write_model
@@ -50,6 +51,8 @@ def _write(folder, kind):
     elif kind.variant in VARIANTS:
         family, settings = VARIANTS[kind.variant]
         write_checkpoint(folder, family, **settings)
+    elif kind.variant in TEXT_PARTS:
+        write_text_part(folder, kind.variant)
     else:
         {
             "qwen2.5-vl": lambda: write_vision_checkpoint(folder, kind.variant),

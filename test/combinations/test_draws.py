@@ -13,7 +13,7 @@ import torch
 
 from banyan.settings.config import StartupError
 from combinations import steady
-from combinations.draws import AXES, KINDS, LEAST, Draw, covering
+from combinations.draws import AXES, FURTHER_KINDS, KINDS, LEAST, Draw, covering
 from combinations.folders import Folders
 from combinations.trials import Bench
 from parallel.ranks import started
@@ -52,6 +52,16 @@ def test_crowd_gets_what_each_request_gets_alone_or_is_refused(bench, draw):
         assert_refused(bench, draw)
     else:
         bench.run(draw)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("weights", ["4-bit", "fp8"])
+@pytest.mark.parametrize("kind", FURTHER_KINDS)
+def test_further_family_takes_a_head_adapters_quantized_weights_two_ranks_and_the_host_tier(bench, kind, weights):
+    split = "ep" if FURTHER_KINDS[kind].experts and weights == "fp8" else "tp"
+    features = {"drafts": "eagle3 tree", "adapters": True, "split": split, "prefixes": "host tier"}
+    draw = LEAST._replace(seed=1, kind=kind, weights=weights, chunk=13, page=4, overlap=True, **features)
+    assert {"accepted drafts", "adapter", "host hit"} <= bench.run(draw)
 
 
 def test_quick_draws_reach_what_they_are_for(bench):
