@@ -117,7 +117,9 @@ def write_model(folder, kind, copying=False, **changes):
                 parameter.data *= 0.003
         layer.enorm.weight.data.fill_(unit)
         layer.eh_proj.weight.data = torch.eye(*layer.eh_proj.weight.shape)
-        layer.post_norm.weight.data = (model.model.norm_f if is_nemotron(model) else model.model.norm).weight.data.clone()
+        layer.post_norm.weight.data = (
+            model.model.norm_f if is_nemotron(model) else model.model.norm
+        ).weight.data.clone()
     save(folder, model, layer)
     return model, layer
 
