@@ -109,12 +109,13 @@ def test_json_as_deep_as_the_limit_is_read(server):
     assert server.request(COMPLETIONS, nested(1024))[0] == 200
 
 
-def test_body_one_byte_past_its_limit_is_refused(server):
+@pytest.mark.parametrize("persistence", ["keep-alive", "close"])
+def test_body_one_byte_past_its_limit_is_refused(server, persistence):
     content = json.dumps(many(1)).encode()
     assert server.request(COMPLETIONS, content.ljust(32 << 20))[0] == 200
-    # The refusal comes before the body is read, so the connection must be one that stays open, as the SDKs' do.
+    headers = {"Content-Type": "application/json", "Connection": persistence}
     with closing(HTTPConnection(urlsplit(server.url).netloc, timeout=60)) as connection:
-        connection.request("POST", COMPLETIONS, content.ljust((32 << 20) + 1), {"Content-Type": "application/json"})
+        connection.request("POST", COMPLETIONS, content.ljust((32 << 20) + 1), headers)
         response = connection.getresponse()
         assert response.status == 413 and b"--max-body-bytes" in response.read()
 

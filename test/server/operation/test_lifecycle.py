@@ -68,6 +68,22 @@ def test_client_that_never_reads_is_dropped_and_its_request_aborted(server):
         wait_until(lambda: scrape(server)("sglang:num_aborted_requests_total") == before + 1)
 
 
+def test_refused_body_is_drained_only_for_a_while(server):
+    head = b"POST /v1/completions HTTP/1.1\r\nHost: test\r\nConnection: close\r\nContent-Length: %d\r\n\r\n" % (1 << 50)
+
+    def is_cut_off():
+        try:
+            client.sendall(bytes(1000))
+        except ConnectionError:
+            return True
+
+    with socket.create_connection(("127.0.0.1", urlsplit(server.url).port), 20) as client:
+        client.sendall(head + bytes(8 << 20))
+        with client.makefile("rb") as response:
+            assert response.read().startswith(b"HTTP/1.1 413")
+        wait_until(is_cut_off)
+
+
 def test_client_that_falls_silent_at_any_point_is_dropped_but_a_silent_reply_is_not(server):
     head = b"POST /v1/completions HTTP/1.1\r\nHost: test\r\nContent-Length: 9\r\n\r\n"
     with server.open(COMPLETIONS, {"prompt": f"«so{WAIT}»", "stream": True}), ExitStack() as stack:
