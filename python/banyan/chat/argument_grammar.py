@@ -8,7 +8,16 @@ from banyan.chat.element_grammar import ElementGrammar
 from banyan.chat.formats import Pairs
 from banyan.chat.markup import Markup
 from banyan.chat.text_grammar import closed_text, spelled, text_limits
-from banyan.chat.value_grammar import COMMA, WALKED_KEYWORDS, NotWalked, ValueGrammar, any_of
+from banyan.chat.value_grammar import (
+    COMMA,
+    WALKED_KEYWORDS,
+    Notation,
+    NotWalked,
+    ValueGrammar,
+    any_of,
+    is_bare_key,
+    unwritable_key,
+)
 from banyan.grammar import lark
 from banyan.grammar.compiler import GrammarError
 from banyan.grammar.keywords import Schema
@@ -28,15 +37,19 @@ def arguments_grammar(grammar: lark.Grammar, markup: Markup, pairs: Pairs | None
     return _PairsGrammar(grammar, markup, pairs, parameters).arguments()
 
 
+def _notation(pairs: Pairs) -> Notation:
+    if pairs.values == "quoted":
+        return pairs
+    return "python" if pairs.values == "python" or pairs.python_containers else "json"
+
+
 class _PairsGrammar:
     def __init__(self, grammar: lark.Grammar, markup: Markup, pairs: Pairs, parameters: Schema) -> None:
         self._grammar = grammar
         self._markup = markup
         self._pairs = pairs
         self._parameters = parameters
-        is_python = pairs.values == "python" or pairs.python_containers
-        notation = pairs if pairs.values == "quoted" else None
-        self._values = ValueGrammar(grammar, markup, parameters, notation or ("python" if is_python else "json"))
+        self._values = ValueGrammar(grammar, markup, parameters, _notation(pairs))
 
     def arguments(self) -> Nonterminal:
         options = self._values.options(self._parameters)
@@ -60,7 +73,7 @@ class _PairsGrammar:
 
     def _keyword_argument(self, key: str | list[str], schema: Any) -> Nonterminal:
         if isinstance(key, str) and not PYTHON_KEY.fullmatch(key):
-            raise GrammarError(f"this model's format cannot write the key {key!r}.")
+            raise unwritable_key(key)
         head = [self._values.bare_key(key, PYTHON_KEY.pattern), self._pairs.key_end]
         if self._pairs.escapes or "string" not in schemas.types(schema, self._parameters):
             return self._grammar.sequence([*head, self._values.value(schema)])
@@ -71,18 +84,19 @@ class _PairsGrammar:
         return self._grammar.sequence([*head, any_of([self._grammar.sequence(parts) for parts in ways])])
 
     def _unescaped_strings(self, schema: Schema) -> list[list[Part]]:
-        """A quote within one is never followed by what could follow its closing quote."""
+        """A quote within such a string is never followed by what could follow its closing quote."""
         ways: list[list[Part]] = []
         for quote in "'\"":
             is_counted = "minLength" in schema or "maxLength" in schema
             limit = lark.pattern(f"[^{quote}]*") if is_counted else lark.unlike(f"(?s:.*){quote}[,)](?s:.*)")
-            ways.append([quote, lark.intersection([*(text_limits(schema) or [lark.ANY_TEXT]), limit]), quote])
+            limits = text_limits(schema) or [lark.ANY_TEXT]
+            ways.append([quote, lark.intersection([*limits, limit]), quote])
         return ways
 
     def _tagged(self, key: str | list[str], schema: Any) -> Nonterminal:
         pairs = self._pairs
-        if isinstance(key, str) and (key != key.strip() or not key or not set(key).isdisjoint('<>"\n')):
-            raise GrammarError(f"this model's format cannot write the key {key!r}.")
+        if isinstance(key, str) and not is_bare_key(key, barred='<>"\n'):
+            raise unwritable_key(key)
         head = [*self._spelled(pairs.key_start), self._values.bare_key(key, _TAGGED_KEY)]
         texts, others = self._tagged_values(schema)
         rules = []

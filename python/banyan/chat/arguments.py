@@ -48,13 +48,15 @@ def is_object(text: str) -> bool:
 def json_value(scanner: Scanner, bounds: tuple[str, ...], sink: Sink) -> Reading[None]:
     """One JSON value. `bounds` are markup that cannot be inside it, other than in a string."""
     if (yield from scanner.skip_space()) not in '{["':
-        if not (size := (yield from scanner.span(_SCALAR))):
+        size = yield from scanner.span(_SCALAR)
+        if not size:
             raise Malformed
         sink(scanner.take(size))
         return
-    depth, stops = 0, ('"', "{", "}", "[", "]", *bounds)
+    depth = 0
+    stops = ('"', "{", "}", "[", "]", *bounds)
     while True:
-        found = yield from scanner.before(stops, sink)
+        found = yield from scanner.read_until(stops, sink)
         if found in bounds:
             raise Malformed
         sink(scanner.take(1))
@@ -67,33 +69,38 @@ def json_value(scanner: Scanner, bounds: tuple[str, ...], sink: Sink) -> Reading
 
 
 def _json_string(scanner: Scanner, bounds: tuple[str, ...], sink: Sink) -> Reading[None]:
-    stops: tuple[str, ...] = ('"', '\\"', "\\\\", "\n")
+    """Reads from after the opening quote to after the closing one."""
+    quote_and_escapes = ('"', '\\"', "\\\\")
+    stops: tuple[str, ...] = (*quote_and_escapes, "\n")
     while True:
-        found = yield from scanner.before(stops, sink)
+        found = yield from scanner.read_until(stops, sink)
         if found in bounds:
             raise Malformed
         sink(scanner.take(len(found)))
         if found == '"':
             return
         if found == "\n":  # JSON forbids it, so the closing quote may be missing: markup counts again
-            stops = (*stops[:3], *bounds)
+            stops = (*quote_and_escapes, *bounds)
 
 
 def literal_pairs(scanner: Scanner, pairs: Pairs, end: str, bounds: tuple[str, ...], sink: Sink) -> Reading[None]:
     """Bare keys and Python's or `quoted` values, up to the bracket `end`, which is left unconsumed."""
     python = pairs.values == "python"
-    brackets = {"{": "}", "[": "]"} | ({"(": ")"} if python else {})
+    brackets = {"{": "}", "[": "]"}
+    if python:
+        brackets["("] = ")"
     quotes = _PYTHON_QUOTES if python else (pairs.quote,)
     key_end = pairs.key_end.strip()
     stops = (",", ":", key_end, *brackets, *brackets.values(), *quotes, *bounds)
-    closers = [end]
+    closers = [end]  # of the brackets that are open
     comma = ""  # held back, since Python allows one before a closing bracket
     sink("{")
     while True:
         word, found = yield from _word(scanner, stops, python)
         if word:
-            is_key = found == key_end and (not python or (len(closers) == 1 and PYTHON_KEY.fullmatch(word)))
-            sink(comma + (quote(word) if is_key else PYTHON_WORDS.get(word, word)))
+            may_be_key = not python or (len(closers) == 1 and PYTHON_KEY.fullmatch(word))
+            as_json = quote(word) if found == key_end and may_be_key else PYTHON_WORDS.get(word, word)
+            sink(comma + as_json)
             comma = ""
         if found == closers[-1]:
             closers.pop()
@@ -137,7 +144,7 @@ def python_to_json(source: str) -> str | None:
 def _word(scanner: Scanner, stops: tuple[str, ...], python: bool) -> Reading[tuple[str, str]]:
     """The bare word before the next of `stops`, and that stop. A bare key may hold colons, as og:title does."""
     pieces: list[str] = []
-    found = yield from scanner.before(stops, pieces.append)
+    found = yield from scanner.read_until(stops, pieces.append)
     while found == ":" and pieces and not python:
         end = yield from scanner.span(_REST_OF_KEY, 1)
         if scanner.peek(end, end + 1) != ":":
@@ -151,7 +158,8 @@ def _literal_string(scanner: Scanner, mark: str, python: bool, sink: Sink) -> Re
         sink(quote(text)[1:-1])
 
     scanner.drop(mark)
-    while (yield from scanner.before((mark, "\\") if python else (mark,), write)) != mark:
+    stops = (mark, "\\") if python else (mark,)
+    while (yield from scanner.read_until(stops, write)) != mark:
         character = yield from _python_escape(scanner)
         if "\ud800" <= character <= "\udfff":  # half of a pair, which JSON writes as an escape too
             sink(json.dumps(character)[1:-1])
@@ -162,16 +170,16 @@ def _literal_string(scanner: Scanner, mark: str, python: bool, sink: Sink) -> Re
 
 
 def _unescaped_string(scanner: Scanner, sink: Sink) -> Reading[None]:
-    """Its quotes may be text too. Only one that is followed by the next argument, or by the call's end, closes it."""
+    """A string that may hold bare quotes. Only one that the next argument or the call's end follows closes it."""
     mark = scanner.take(1)
     while True:
-        yield from scanner.before((mark,), lambda text: sink(quote(text)[1:-1]))
+        yield from scanner.read_until((mark,), lambda text: sink(quote(text)[1:-1]))
         scanner.take(1)
-        if (yield from scanner.exactly(",")):
+        if (yield from scanner.is_exactly_at(",")):
             end = yield from scanner.span(_NEXT_KEY, 1)
             closes = scanner.peek(end, end + 1) in ("=", ")")
         else:
-            closes = (yield from scanner.exactly(")")) and (yield from _ends_call(scanner))
+            closes = (yield from scanner.is_exactly_at(")")) and (yield from _ends_call(scanner))
         if closes:
             sink('"')
             return
@@ -181,27 +189,35 @@ def _unescaped_string(scanner: Scanner, sink: Sink) -> Reading[None]:
 def _ends_call(scanner: Scanner) -> Reading[bool]:
     """Whether the bracket that comes next is followed by the end of its list, or by another call."""
     try:
-        if (yield from scanner.exactly("]", 1)):
+        if (yield from scanner.is_exactly_at("]", 1)):
             return True
         end = yield from scanner.span(_NEXT_KEY, 2)
     except CutOff:
         return True
     follower = scanner.peek(1, 2)
-    return scanner.peek(end, end + 1) == "(" if follower in ",\n" else follower == "<" or follower >= "\ud800"
+    if follower in ",\n":
+        return scanner.peek(end, end + 1) == "("
+    return follower == "<" or follower >= "\ud800"  # a tag, or a marker
 
 
 def _python_escape(scanner: Scanner) -> Reading[str]:
-    body = scanner.peek(0, (yield from scanner.span(_ESCAPE_BODY)) + 1)
+    """Consumes an escape in a Python string, and returns the character that it stands for."""
+    end = yield from scanner.span(_ESCAPE_BODY)
+    body = scanner.peek(0, end + 1)
     if body[1] in _PYTHON_ESCAPES:
         return _PYTHON_ESCAPES[scanner.take(2)[1]]
     if body[1] not in "01234567xuUN":
         return scanner.take(1)
+    escape = _CODE_POINT.match(body)
+    if not escape:
+        raise Malformed
+    scanner.take(escape.end())
+    octal, hex_2, hex_4, hex_8, name = escape.groups()
     try:
-        if not (escape := _CODE_POINT.match(body)):
-            raise Malformed
-        scanner.take(escape.end())
-        if escape[5]:
-            return unicodedata.lookup(escape[5])
-        return chr(int(escape[1], 8) if escape[1] else int(escape[2] or escape[3] or escape[4], 16))
+        if name:
+            return unicodedata.lookup(name)
+        if octal:
+            return chr(int(octal, 8))
+        return chr(int(hex_2 or hex_4 or hex_8, 16))
     except (KeyError, ValueError, OverflowError) as error:
         raise Malformed from error

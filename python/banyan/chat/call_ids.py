@@ -11,7 +11,9 @@ def new_id(calls: CallFormat, name: str, number: int) -> str:
     """`number` counts the conversation's calls from 0."""
     if calls.ids == "numbered":
         return f"functions.{name}:{number}"
-    return secrets.token_hex(5)[:9] if calls.ids == "mistral" else f"call_{secrets.token_hex(12)}"
+    if calls.ids == "mistral":  # its templates refuse any id but nine letters or digits
+        return secrets.token_hex(5)[:9]
+    return f"call_{secrets.token_hex(12)}"
 
 
 def id_in_prompt(calls: CallFormat, call_id: str, name: str, number: int) -> str:

@@ -17,7 +17,7 @@ from banyan.chat.tagged import TaggedReader
 _NUMBER = re.compile(r":\d+$")
 _NAME_PREFIX = re.compile(r"(?<![\w<|])\w+[.:]$")  # such as "functions.", which runs on into the name
 _BARE_KEY = re.compile(r"[\w.$@:-]{0,256}")
-_SHORTEST_SLIP_LEAD = 4
+_MIN_BARE_LEAD = 4  # characters. A shorter start of a call is too common in prose to be searched for.
 
 
 @dataclass(frozen=True)
@@ -27,15 +27,16 @@ class CallRules:
     format: CallFormat
     tools: Mapping[str, Any] = field(default_factory=dict)  # each tool's parameters, by its name
     earlier_calls: int = 0  # in the conversation
-    exact: bool = False  # a grammar shapes the output, so it has no slips
+    constrained: bool = False  # a grammar shapes the output, so the parser need not forgive mistakes
 
 
 class CallReader:
     def __init__(self, rules: CallRules, scanner: Scanner, emitter: Emitter) -> None:
-        self._format = calls = rules.format
+        calls = rules.format
+        self._format = calls
         self._tools = rules.tools
-        self._exact = rules.exact
-        self._number = rules.earlier_calls
+        self._constrained = rules.constrained
+        self._number = rules.earlier_calls  # of the next call
         self._scanner = scanner
         self._emitter = emitter
         self._arguments: list[str] = []
@@ -53,21 +54,27 @@ class CallReader:
         self.bare_lead = self._bare_lead(lead(call_start))  # where to look for a call that lacks its opener
         tags = TAG.findall(call_start)[:1]
         closers = (self._closer, *calls.frame.ends)
+        # Markup that cannot stand within arguments, outside a string.
         self._bounds = tuple(filter(None, (self.opener, *tags, *closers, *TAG.findall(calls.call_end))))
+        # Where reading goes on after a malformed call.
         self._resumes = tuple(filter(None, (self.opener, *tags, self._closer, "{" if calls.envelope else "")))
 
     def _bare_lead(self, call_lead: str) -> str:
         calls = self._format
-        if calls.bare:
-            return "[" if calls.bracketed else "{" if calls.envelope else call_lead
-        may_slip = self._tools and not self._exact and len(call_lead) >= _SHORTEST_SLIP_LEAD
-        return call_lead if may_slip else ""
+        if not calls.bare:
+            may_forget_opener = self._tools and not self._constrained and len(call_lead) >= _MIN_BARE_LEAD
+            return call_lead if may_forget_opener else ""
+        if calls.bracketed:
+            return "["
+        return "{" if calls.envelope else call_lead
 
     def bare_call_is_next(self) -> Reading[bool]:
         """With no opener to tell a call from an answer, it takes a tool's name and the start of its arguments."""
         at = 0
-        if self._format.bare and self._format.bracketed and not (at := (yield from self._scanner.is_next("["))):
-            return False
+        if self._format.bare and self._format.bracketed:
+            at = yield from self._scanner.is_next("[")
+            if not at:
+                return False
         return (yield from self._call_is_at(at))
 
     def header_is_next(self) -> Reading[bool]:
@@ -96,7 +103,7 @@ class CallReader:
                 if not more:
                     return
             else:
-                more = yield from self._another(bracketed)
+                more = yield from self._another_call_follows(bracketed)
             scanner.record = []
         scanner.record = None
         self._emitter.end()
@@ -111,29 +118,42 @@ class CallReader:
             yield from arguments.json_value(self._scanner, self._bounds, self._write)
         except Malformed:
             self._emitter.end(complete=False)
-            yield from self._scanner.before(self._bounds, ignore)
+            yield from self._scanner.read_until(self._bounds, ignore)
         else:
             self._emitter.end(arguments.is_object("".join(self._arguments)))
 
     def _call_is_at(self, at: int) -> Reading[bool]:
+        """Whether a call to a known tool starts at the offset. Nothing is consumed."""
         scanner = self._scanner
         try:
-            if self._format.envelope:
-                name_key = f'"{self._envelope.name}" : "'
-                typed = f'{{ "type" : "function" , {name_key}'
-                at = (yield from scanner.ahead("{ " + name_key, at)) or (yield from scanner.ahead(typed, at))
-                if not at:
-                    return False
-            elif self._call_start and not (at := (yield from scanner.ahead(self._call_start, at))):
+            name_start = yield from self._skip_call_start(at)
+            if name_start is None:
                 return False
-            at = yield from scanner.span(SPACE, at)
-            end = yield from scanner.span(NAME, at)
+            name_start = yield from scanner.span(SPACE, name_start)
+            name_end = yield from scanner.span(NAME, name_start)
         except CutOff:
             return False
-        name = scanner.peek(at, end) if self._format.envelope else self._name_in(scanner.peek(at, end))
+        name = scanner.peek(name_start, name_end)
+        if not self._format.envelope:
+            name = self._name_in(name)
         if not name or (self._tools and name not in self._tools):
             return False
-        return (yield from self._arguments_are_at(end))
+        return (yield from self._arguments_are_at(name_end))
+
+    def _skip_call_start(self, at: int) -> Reading[int | None]:
+        """The offset after what precedes a call's name, or None if that does not stand at `at`."""
+        if self._format.envelope:
+            name_key = f'"{self._envelope.name}" : "'
+            starts = [f"{{ {name_key}", f'{{ "type" : "function" , {name_key}']
+        elif self._call_start:
+            starts = [self._call_start]
+        else:
+            return at
+        for start in starts:
+            end = yield from self._scanner.lookahead(start, at)
+            if end:
+                return end
+        return None
 
     def _arguments_are_at(self, at: int) -> Reading[bool]:
         """Whether the end of a name stands at the offset, and then the start of arguments."""
@@ -141,23 +161,24 @@ class CallReader:
         calls = self._format
         if calls.envelope:
             for key in self._argument_keys:
-                if (yield from scanner.ahead(f'" , "{key}"', at)):
+                if (yield from scanner.lookahead(f'" , "{key}"', at)):
                     return True
             return False
-        if not (at := (yield from scanner.ahead(calls.name_end, at))):
+        at = yield from scanner.lookahead(calls.name_end, at)
+        if not at:
             return False
         if calls.pairs is None:
             return (yield from scanner.next_character(at)) == "{"
-        if (yield from scanner.ahead(calls.arguments_end, at)):
+        if (yield from scanner.lookahead(calls.arguments_end, at)):
             return True
         if calls.pairs.key_start:
-            return (yield from scanner.ahead(calls.pairs.key_start, at)) > 0
+            return (yield from scanner.lookahead(calls.pairs.key_start, at)) > 0
         start = yield from scanner.span(SPACE, at)
         end = yield from scanner.span(_BARE_KEY, start)
         key_end = calls.pairs.key_end.strip()
-        return end > start and (
-            key_end in scanner.peek(start, end) or (yield from scanner.next_character(end)) == key_end
-        )
+        if end == start:
+            return False
+        return key_end in scanner.peek(start, end) or (yield from scanner.next_character(end)) == key_end
 
     def _name_in(self, word: str) -> str:
         """The tool's name, or "". Its prefix may be cut short only if the rest leaves no doubt."""
@@ -172,27 +193,34 @@ class CallReader:
     def _call(self) -> Reading[None]:
         starts_with_brace = (yield from self._scanner.skip_space()) == "{"
         is_envelope = starts_with_brace and not self._call_start.startswith("{")
-        yield from self._read_envelope() if is_envelope else self._read_named()
+        if is_envelope:
+            yield from self._read_envelope()
+        else:
+            yield from self._read_named()
         self._emitter.end(arguments.is_object("".join(self._arguments)))
         if not is_envelope:
             yield from self._scanner.accept(self._format.call_end)
 
-    def _another(self, bracketed: bool) -> Reading[bool]:
+    def _another_call_follows(self, bracketed: bool) -> Reading[bool]:
         """Whether the group goes on with a call. If so, the separator is consumed."""
         scanner = self._scanner
         calls = self._format
-        at = (yield from scanner.ahead(",")) or (yield from scanner.ahead(";"))
+        at = (yield from scanner.lookahead(",")) or (yield from scanner.lookahead(";"))
         if not at and calls.grouped:
-            at = yield from scanner.ahead(calls.separator or "")
+            at = yield from scanner.lookahead(calls.separator or "")
         following = yield from scanner.next_character(at)
-        if call_lead := lead(self._call_start) or self._name_prefix:
-            more = (yield from scanner.ahead(call_lead, at)) > 0 and not (yield from scanner.ahead(self._closer))
+        call_lead = lead(self._call_start) or self._name_prefix
+        is_delimited = bool(at or calls.closer)  # otherwise what follows may be the answer's own text
+        if call_lead:
+            more = (yield from scanner.lookahead(call_lead, at)) > 0 and not (
+                yield from scanner.lookahead(self._closer)
+            )
         elif bracketed:
             more = following != "]" if at else following == "{"
         elif following == "{":
-            more = bool(at or calls.closer)
+            more = is_delimited
         else:
-            more = calls.grouped and not calls.envelope and following.isidentifier() and bool(at or calls.closer)
+            more = calls.grouped and not calls.envelope and following.isidentifier() and is_delimited
         if more or bracketed:
             scanner.take(at)
         return more
@@ -201,7 +229,7 @@ class CallReader:
         """Skips the rest of a faulty call, which is text if it never got a name. Returns whether the group goes on."""
         scanner = self._scanner
         sink: Sink = ignore
-        if scanner.record is None:
+        if scanner.record is None:  # `_start` has ended the recording, so the client has heard of this call
             self._emitter.end(complete=False)
         else:
             sink = self._emitter.prose
@@ -210,7 +238,10 @@ class CallReader:
             sink(scanner.markup.plain(recorded) or scanner.take(1))
             if not self._closer:
                 return False
-        while (found := (yield from scanner.before(self._resumes, sink))) == "{":
+        while True:
+            found = yield from scanner.read_until(self._resumes, sink)
+            if found != "{":
+                break
             if (yield from self._call_is_at(0)):
                 return True
             sink(scanner.take(1))
@@ -236,15 +267,16 @@ class CallReader:
         name = yield from self._read_name()
         if calls.annotated:
             last = calls.name_end.split()[-1]
-            yield from scanner.before((last, "\n", *self._bounds), ignore)
+            yield from scanner.read_until((last, "\n", *self._bounds), ignore)
             yield from scanner.expect(last)
         else:
             yield from scanner.expect(calls.name_end)
         pairs = calls.pairs
         # Where only a pair or the end marks the name off, their absence shows that this is no name.
-        followers = (pairs.key_start, calls.arguments_end) if pairs and not calls.name_end.strip() else ()
-        if followers and not ((yield from scanner.ahead(followers[0])) or (yield from scanner.ahead(followers[1]))):
-            raise Malformed
+        if pairs and not calls.name_end.strip():
+            has_pair = yield from scanner.lookahead(pairs.key_start)
+            if not has_pair and not (yield from scanner.lookahead(calls.arguments_end)):
+                raise Malformed
         self._start(name)
         yield from self._read_arguments(self._tools.get(name))
 
@@ -255,10 +287,10 @@ class CallReader:
         if pairs is None:
             yield from arguments.json_value(scanner, self._bounds, self._write)
         elif pairs.values == "tagged":
-            yield from TaggedReader(scanner, calls, pairs, self._exact).read(parameters, self._write)
+            yield from TaggedReader(scanner, calls, pairs, self._constrained).read(parameters, self._write)
         elif pairs.values == "elements":
-            yield from ElementReader(scanner, pairs, parameters, self._write, self._exact).read()
-            if not (yield from scanner.ahead(calls.arguments_end)):
+            yield from ElementReader(scanner, pairs, parameters, self._write, self._constrained).read()
+            if not (yield from scanner.lookahead(calls.arguments_end)):
                 raise Malformed
         else:
             bracket = calls.arguments_end.strip()[0]
@@ -268,12 +300,14 @@ class CallReader:
         scanner = self._scanner
         yield from scanner.expect(self._call_start)
         yield from scanner.skip_space()
-        word = scanner.peek(0, (yield from scanner.span(NAME)))
+        end = yield from scanner.span(NAME)
+        word = scanner.peek(0, end)
         name_end = self._format.name_end[:1]
         if name_end and name_end in word:  # such as a colon, which a name may hold too
             word = word.rpartition(name_end)[0]
         scanner.take(len(word))
-        if not (name := self._name_in(word)):
+        name = self._name_in(word)
+        if not name:
             raise Malformed
         return name
 
@@ -287,7 +321,8 @@ class CallReader:
             key = yield from self._string()
             yield from scanner.expect(":")
             if key == self._envelope.name and not named:
-                self._start((yield from self._string()))
+                name = yield from self._string()
+                self._start(name)
                 self._write("".join(early))
                 named = True
             elif key in self._argument_keys and not has_arguments:

@@ -21,7 +21,7 @@ _MAY_ADD_KEYS = ("additionalProperties", "patternProperties", "minProperties", "
 
 
 class Constraints:
-    """Any thread may call it. Its methods block while a grammar is tried, so the server calls them as recipes.
+    """Any thread may call it. Its methods block while a grammar compiles, so the server wraps each call in a Recipe.
 
     With `quick`, they raise SlowGrammar instead of taking long.
     """
@@ -31,7 +31,9 @@ class Constraints:
         self._whitespace = whitespace
 
     def answer(self, output_format: OutputFormat, quick: bool) -> str:
-        kind, spec, param = output_format.kind, output_format.spec, output_format.param
+        kind = output_format.kind
+        spec = output_format.spec
+        param = output_format.param
         whitespace = self._whitespace if output_format.whitespace is None else output_format.whitespace
         try:
             for grammar in compile_format(kind, spec, whitespace, output_format.strict):
@@ -62,11 +64,11 @@ class Constraints:
                     return schema
                 except GrammarError as error:
                     fault = error
-            raise RequestError(f"The parameters of the tool {tool.name!r} cannot be enforced: {fault}", "tools")
+            raise _unenforceable(tool, fault)
 
         began = time.monotonic()
         try:
-            try:
+            try:  # usually the best schemas all compile. If not, each tool gets the best that does.
                 return attempt(rules, {tool.name: next(_schemas(tool)) for tool in tools})
             except GrammarError:
                 return attempt(rules, {tool.name: enforceable(tool) for tool in tools})
@@ -78,29 +80,31 @@ class Constraints:
         return grammar
 
 
+def _unenforceable(tool: Tool, cause: GrammarError) -> RequestError:
+    return RequestError(f"The parameters of the tool {tool.name!r} cannot be enforced: {cause}", "tools")
+
+
 def _schemas(tool: Tool) -> Iterator[dict[str, Any]]:
-    """What to hold a tool's arguments to, best first. Only a strict tool's schema is a promise."""
+    """The schemas that may constrain a tool's arguments, strictest first. A strict tool has only its own."""
     schema = _NO_PARAMETERS if tool.parameters is None else tool.parameters
     try:
         check_depth(schema)
     except GrammarError as error:
         if tool.strict:
-            raise RequestError(
-                f"The parameters of the tool {tool.name!r} cannot be enforced: {error}", "tools"
-            ) from None
+            raise _unenforceable(tool, error) from None
         yield {}
         return
     properties = schema.get("properties")
     required = schema.get("required", [])
-    if not (isinstance(properties, dict) and isinstance(required, list)):
-        yield from variants(schema, tool.strict)
-    else:
-        named = [key for key in required if isinstance(key, str) and key in properties]
-        if named == required and schema.keys().isdisjoint(_MAY_ADD_KEYS):  # a tool has no use for keys it does not name
-            schema = schema | {"additionalProperties": False}
+    if isinstance(properties, dict) and isinstance(required, list):
+        declared_required = [key for key in required if isinstance(key, str) and key in properties]
+        if declared_required == required and schema.keys().isdisjoint(_MAY_ADD_KEYS):
+            schema = schema | {"additionalProperties": False}  # a tool has no use for keys that it does not name
         yield from variants(schema, tool.strict)
         if not tool.strict:
-            typed = {key: {"type": sorted(schemas.types(value, schema))} for key, value in properties.items()}
-            yield {"properties": typed, "required": named, "additionalProperties": False}
+            only_types = {key: {"type": sorted(schemas.types(value, schema))} for key, value in properties.items()}
+            yield {"properties": only_types, "required": declared_required, "additionalProperties": False}
+    else:
+        yield from variants(schema, tool.strict)
     if not tool.strict:
         yield {}

@@ -1,14 +1,14 @@
 """The grammar of arguments that are XML elements, as chat/elements.py reads them."""
 
+import re
 from typing import Any
 
 from banyan.chat import schemas
 from banyan.chat.formats import KEY_HOLE, Pairs
 from banyan.chat.markup import Markup
 from banyan.chat.text_grammar import closed_text, spelled
-from banyan.chat.value_grammar import ValueGrammar, any_of
+from banyan.chat.value_grammar import ValueGrammar, any_of, unwritable_key
 from banyan.grammar import lark
-from banyan.grammar.compiler import GrammarError
 from banyan.grammar.keywords import Schema
 from banyan.grammar.lark import Nonterminal, Part
 
@@ -29,7 +29,8 @@ class ElementGrammar:
 
     def _container(self, schema: Schema, kind: str) -> Nonterminal:
         if (id(schema), kind) not in self._containers:
-            rule = self._containers[id(schema), kind] = self._grammar.declare()
+            rule = self._grammar.declare()  # before its body, which may refer to it
+            self._containers[id(schema), kind] = rule
             if kind == "object":
                 body = self._values.members(schema, self._element, "")
             else:
@@ -40,8 +41,8 @@ class ElementGrammar:
 
     def _element(self, key: str | list[str], schema: Any) -> Nonterminal:
         pairs = self._pairs
-        if isinstance(key, str) and not key.translate(dict.fromkeys(map(ord, "_.:-"), "a")).isalnum():
-            raise GrammarError(f"this model's format cannot write the key {key!r}.")
+        if isinstance(key, str) and not re.fullmatch(_KEY, key):
+            raise unwritable_key(key)
         name = self._values.bare_key(key, _KEY)
         start = [*spelled(pairs.key_start, self._markup), name, *spelled(pairs.key_end, self._markup)]
         end = pairs.value_end
@@ -63,4 +64,5 @@ class ElementGrammar:
                     ways.append([self._container(option, kind), *spelled(end, self._markup)])
                 else:
                     ways += [[*parts, *spelled(end, self._markup)] for parts in self._values.of_type(option, kind)]
-        return self._grammar.sequence([*start, any_of([self._grammar.sequence([*parts, *rest]) for parts in ways])])
+        value_and_end = any_of([self._grammar.sequence([*parts, *rest]) for parts in ways])
+        return self._grammar.sequence([*start, value_and_end])

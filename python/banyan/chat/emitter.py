@@ -1,4 +1,4 @@
-"""Gives a parser's findings the shape of events, and drops the whitespace that only sets markup apart."""
+"""Turns what the parser reads into Start, Delta and End events, and drops the whitespace around markup."""
 
 from banyan.chat.events import Delta, End, Event, Kind, Start
 
@@ -16,7 +16,8 @@ class Emitter:
 
     def take(self) -> list[Event]:
         self._flush()
-        events, self._events = self._events, []
+        events = self._events
+        self._events = []
         return events
 
     def start_call(self, call_id: str, name: str) -> None:
@@ -28,6 +29,7 @@ class Emitter:
             self._pieces.append(text)
 
     def verbatim(self, text: str, kind: Kind = "text") -> None:
+        """Text that is sent as it is, after any whitespace that was held."""
         if self.kind != kind:
             self._start(kind)
             if kind == "text":

@@ -30,17 +30,23 @@ class Findings:
     @classmethod
     def of(cls, dialect: Dialect, calls: CallFormat, reasoning: ReasoningFormat | None, flag: str) -> "Findings":
         """`flag` is the value of --tool-call-parser."""
-        is_own = calls is dialect.calls
-        source = "template" if is_own else "fallback" if flag == "auto" else "flag"
-        names = {"template": dialect.call_names, "fallback": ("smollm2",), "flag": (flag,)}[source]
+        if calls is dialect.calls:
+            source = "template"
+            parser = next(iter(dialect.call_names), None)
+        elif flag == "auto":
+            source = "fallback"
+            parser = "smollm2"
+        else:
+            source = "flag"
+            parser = flag
         return cls(
-            source,
-            dialect.call_check if is_own else "not run",
-            names[0] if names else None,
-            write_calls(calls, [EXAMPLE_CALL]),
-            (reasoning.opener, reasoning.closer) if reasoning else None,
-            list(dialect.efforts.switches),
-            list(dialect.efforts.levels),
+            tool_call_source=source,
+            tool_call_check=dialect.call_check if source == "template" else "not run",
+            tool_call_parser=parser,
+            tool_call_example=write_calls(calls, [EXAMPLE_CALL]),
+            reasoning_tags=(reasoning.opener, reasoning.closer) if reasoning else None,
+            thinking_switches=list(dialect.efforts.switches),
+            reasoning_efforts=list(dialect.efforts.levels),
         )
 
     def as_json(self) -> dict[str, Any]:

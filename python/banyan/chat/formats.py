@@ -84,7 +84,7 @@ class CallFormat:
     grouped: bool = False  # whether parallel calls share a group
     brackets: tuple[str, str] = ("", "")  # around a group's calls, if they are a list
     bare: bool = False  # whether the opener and closer are usually left out
-    set_off: bool = False  # whether whitespace comes before the first call even where no text does
+    leading_space: bool = False  # whether whitespace comes before the first call even where no text does
     annotated: bool = False  # whether text between the name and the last word of name_end is ignored
     other_heads: tuple[str, ...] = ()  # other ways to write all that precedes the arguments
     ids: Literal["openai", "mistral", "numbered"] = "openai"  # a numbered call has ":" and its number after the name
@@ -93,7 +93,8 @@ class CallFormat:
     @property
     def literals(self) -> tuple[str, ...]:
         own = (self.header, self.opener, self.closer, self.call_start, self.name_end, self.call_end, *self.other_heads)
-        if (pairs := self.pairs) is None:
+        pairs = self.pairs
+        if pairs is None:
             return own
         keys = (pairs.key_start, pairs.key_end, pairs.json_key_end)
         return (*own, *keys, pairs.value_end, pairs.separator, pairs.quote, *pairs.guard)

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from banyan.chat.formats import Frame
 from banyan.chat.scanner import NAME, Reading, Scanner
 
-_LONGEST_HEADER = 320
-_RECIPIENT = re.compile(r"\bto\s*=\s*(functions\.)?([\w.:/-]+)", re.IGNORECASE)
+_MAX_HEADER = 320
+_RECIPIENT = re.compile(r"\bto\s*=\s*(?P<namespace>functions\.)?(?P<name>[\w.:/-]+)", re.IGNORECASE)
 _CHANNEL = re.compile("analysis|commentary|final", re.IGNORECASE)
 
 
@@ -22,28 +22,30 @@ class HarmonyHeader:
 def read_header(scanner: Scanner, frame: Frame) -> Reading[HarmonyHeader | None]:
     """Consumes the header, if one comes next."""
     for start in (*frame.header_tags, "to="):
-        if after_start := (yield from scanner.is_next(start)):
+        after_start = yield from scanner.is_next(start)
+        if after_start:
             break
     else:
         return None
     header_end = frame.header_tags[-1]
-    at, found = yield from scanner.find((header_end, *frame.ends, "{"), _LONGEST_HEADER)
-    recipient = _RECIPIENT.search(scanner.peek(0, at if found else _LONGEST_HEADER))
+    at, found = yield from scanner.find((header_end, *frame.ends, "{"), _MAX_HEADER)
+    recipient = _RECIPIENT.search(scanner.peek(0, at if found else _MAX_HEADER))
     if found == header_end:
         text = scanner.take(at) + scanner.drop(found)
-    elif recipient and recipient[1]:  # a call that goes straight on to its arguments
+    elif recipient and recipient["namespace"]:  # a call that goes straight on to its arguments
         yield from scanner.next_character(recipient.end())  # a name at the very end may be cut off
         text = scanner.take(at if found else recipient.end())
     elif start == "to=":
         return None
     else:  # the body follows the channel's name
-        text = scanner.take((yield from scanner.span(NAME, after_start)))
+        name_end = yield from scanner.span(NAME, after_start)
+        text = scanner.take(name_end)
         recipient = None
         yield from scanner.skip_space()
     channels = _CHANNEL.findall(_RECIPIENT.sub(" ", text))
     return HarmonyHeader(
         text,
         is_reasoning=bool(channels) and channels[-1].lower() == "analysis",
-        recipient=recipient[2] if recipient else "",
-        is_function=bool(recipient and recipient[1]),
+        recipient=recipient["name"] if recipient else "",
+        is_function=bool(recipient and recipient["namespace"]),
     )

@@ -13,7 +13,7 @@ import msgspec
 from banyan.chat.call_ids import id_in_prompt
 from banyan.chat.conversation import Block, Message, Reasoning, Text, ToolCall, ToolResult
 from banyan.chat.formats import CallFormat
-from banyan.chat.learning.shapes import CallShape, Shapes
+from banyan.chat.learning.support import CallSupport, TemplateSupport
 from banyan.chat.learning.trials import with_reasoning
 from banyan.chat.marks import PromptMarks
 from banyan.chat.template import Json, as_parts
@@ -23,7 +23,7 @@ from banyan.frontend.surrogates import replace_lone_surrogates
 from banyan.media.parts import Media
 from banyan.protocol.messages import RequestError
 
-_INSTRUCTORS = ("system", "developer")
+_INSTRUCTION_ROLES = ("system", "developer")
 _NO_TEXT = "(no text)"
 _NO_RESULT = "(no result)"
 _OPENING = "Begin."
@@ -49,7 +49,7 @@ class _Turn:
     name: str | None = None
     reasoning: str = ""
     calls: list[_PastCall] = field(default_factory=list)
-    moved: bool = False  # from another role, so it joins a neighbour of its new one
+    moved: bool = False  # it had another role, and so merges with a neighbour that has its new one
 
 
 def without_media(messages: list[Message], continues: bool) -> list[Message]:
@@ -63,10 +63,10 @@ def without_media(messages: list[Message], continues: bool) -> list[Message]:
                 if isinstance(block, Media):
                     raise block.refusal()
             break
-    return [replace(message, blocks=[_blind(block) for block in message.blocks]) for message in messages]
+    return [replace(message, blocks=[_without_media(block) for block in message.blocks]) for message in messages]
 
 
-def _blind(block: Block) -> Block:
+def _without_media(block: Block) -> Block:
     def notice(media: Media) -> str:
         return f"\n[This {media.kind} is left out, because the model reads only text.]\n"
 
@@ -80,8 +80,8 @@ def _blind(block: Block) -> Block:
 class History:
     """Arranges conversations for one template. `calls` is the format in which its model writes them."""
 
-    def __init__(self, shapes: Shapes, calls: CallFormat) -> None:
-        self._shapes = shapes
+    def __init__(self, support: TemplateSupport, calls: CallFormat) -> None:
+        self._support = support
         self._format = calls
 
     def arrange(self, messages: list[Message], tool_listing: str, awaits_reply: bool, marks: PromptMarks) -> list[Json]:
@@ -89,20 +89,20 @@ class History:
         turns = self._pair_results(messages)
         _fill_missing_results(turns, awaits_reply)
         if tool_listing:
-            position = 1 if turns[0].role in _INSTRUCTORS else 0
+            position = 1 if turns[0].role in _INSTRUCTION_ROLES else 0
             turns.insert(position, _Turn("system", tool_listing, moved=True))
-        if self._shapes.calls is None:
+        if self._support.calls is None:
             turns = self._write_calls_as_text(turns)
-        elif not self._shapes.calls.parallel:
+        elif not self._support.calls.parallel:
             turns = _one_call_a_turn(turns)
         turns = self._fill_blanks(turns)
         turns = self._place_instructions(turns)
         turns = self._join_neighbours(turns)
         turns = self._add_missing_turns(turns)
         arranged = [message for turn in turns for message in self._messages(turn, marks)]
-        if self._shapes.needs_reasoning:
+        if self._support.needs_reasoning:
             arranged = [with_reasoning(message) for message in arranged]
-        return [as_parts(message) for message in arranged] if self._shapes.content_parts else arranged
+        return [as_parts(message) for message in arranged] if self._support.content_parts else arranged
 
     def _pair_results(self, messages: list[Message]) -> list[_Turn]:
         """Gives each result to its call, since most templates match them by position. One with no call is text."""
@@ -117,7 +117,7 @@ class History:
                 else:
                     turns.append(_Turn("user", write_result(message.name, result.text), moved=True))
 
-            turn = _spoken_part(message)
+            turn = _text_and_reasoning(message)
             made: dict[str, deque[_PastCall]] = defaultdict(deque)
             for block in message.blocks:
                 if isinstance(block, ToolCall):
@@ -154,7 +154,7 @@ class History:
 
     def _fill_blanks(self, turns: list[_Turn]) -> list[_Turn]:
         """A blank turn that the template refuses is left out, unless that would lose the user's turn or reasoning."""
-        allowed = self._shapes.blank_roles
+        allowed = self._support.blank_roles
         kept = []
         for turn in turns:
             for call in turn.calls:
@@ -168,30 +168,32 @@ class History:
 
     def _place_instructions(self, turns: list[_Turn]) -> list[_Turn]:
         """Instructions that the template has no place for join the result or the user's message beside them."""
-        shapes = self._shapes
+        support = self._support
         placed: list[_Turn] = []
         leading = True
         for turn in turns:
-            leading = leading and turn.role in _INSTRUCTORS
-            if turn.role not in _INSTRUCTORS:
+            leading = leading and turn.role in _INSTRUCTION_ROLES
+            if turn.role not in _INSTRUCTION_ROLES:
                 placed.append(turn)
                 continue
-            role = turn.role if shapes.developer else "system"
-            stays = role in shapes.later_roles
+            role = turn.role if support.developer else "system"
+            stays = role in support.later_roles
+            has_own_message = support.system if leading else stays
+            may_follow_result = stays and support.calls is not None and support.calls.system_after_result
             if leading and placed and (turn.moved or not stays):
                 placed.append(replace(turn, role=placed[-1].role, moved=True))
-            elif placed and placed[-1].calls and shapes.calls and not (stays and shapes.calls.system_after_result):
-                # A user's turn here would end the loop, and templates hide the reasoning of loops that have ended.
+            elif placed and placed[-1].calls and support.calls and not may_follow_result:
+                # A user's turn here would end the loop of tool calls, and templates drop an ended loop's reasoning.
                 last = placed[-1].calls[-1]
                 last.result = f"{last.result}\n\nSystem message:\n{turn.text}"
-            elif shapes.system if leading else stays:
+            elif has_own_message:
                 placed.append(replace(turn, role=role))
             else:
                 placed.append(replace(turn, role="user", moved=True))
         return placed
 
     def _join_neighbours(self, turns: list[_Turn]) -> list[_Turn]:
-        may_repeat = self._shapes.repeated_roles | self._shapes.later_roles
+        may_repeat = self._support.repeated_roles | self._support.later_roles
         runs: list[list[_Turn]] = []
         for turn in turns:
             last = runs[-1][-1] if runs else None
@@ -204,13 +206,17 @@ class History:
         return [run[0] if len(run) == 1 else _joined(run) for run in runs]
 
     def _add_missing_turns(self, turns: list[_Turn]) -> list[_Turn]:
-        shapes = self._shapes
-        start = next((index for index, turn in enumerate(turns) if turn.role not in _INSTRUCTORS), len(turns))
+        support = self._support
+        start = next((index for index, turn in enumerate(turns) if turn.role not in _INSTRUCTION_ROLES), len(turns))
         lacks_user = not any(turn.role == "user" for turn in turns)
         starts_with_reply = start < len(turns) and turns[start].role == "assistant"
-        if not turns or (lacks_user and not shapes.without_user) or (starts_with_reply and not shapes.assistant_first):
+        if (
+            not turns
+            or (lacks_user and not support.without_user)
+            or (starts_with_reply and not support.assistant_first)
+        ):
             turns = [*turns[:start], _Turn("user", _OPENING), *turns[start:]]
-        if shapes.calls is None or shapes.calls.user_after_result:
+        if support.calls is None or support.calls.user_after_result:
             return turns
         completed: list[_Turn] = []
         for turn in turns:
@@ -223,35 +229,35 @@ class History:
         message: Json = {"role": turn.role, "content": turn.text}
         if turn.name:
             message["name"] = turn.name
-        if turn.reasoning and self._shapes.reasoning_key:
-            message[self._shapes.reasoning_key] = turn.reasoning
-        if not turn.calls or self._shapes.calls is None:
+        if turn.reasoning and self._support.reasoning_key:
+            message[self._support.reasoning_key] = turn.reasoning
+        if not turn.calls or self._support.calls is None:
             return [message]
         results = [
             {"role": "tool", "content": call.result, "name": call.name, "tool_call_id": call.id}
             for call in turn.calls
             if call.result is not None
         ]
-        return [*self._calling_messages(turn, message, self._shapes.calls, marks), *results]
+        return [*self._calling_messages(turn, message, self._support.calls, marks), *results]
 
-    def _calling_messages(self, turn: _Turn, message: Json, shape: CallShape, marks: PromptMarks) -> list[Json]:
-        calls = [shape.style.call(call.id, call.name, _shown_arguments(call, shape)) for call in turn.calls]
-        calling = message | {"content": shape.style.no_content, "tool_calls": calls}
-        reasoning_key = self._shapes.reasoning_key
+    def _calling_messages(self, turn: _Turn, message: Json, support: CallSupport, marks: PromptMarks) -> list[Json]:
+        calls = [support.style.call(call.id, call.name, _shown_arguments(call, support)) for call in turn.calls]
+        calling = message | {"content": support.style.no_content, "tool_calls": calls}
+        reasoning_key = self._support.reasoning_key
         if not turn.text:
             return [calling]
-        if shape.text == "apart":
+        if support.text == "apart":
             return [{"role": "assistant", "content": turn.text}, calling]
-        if shape.text == "inserted":
+        if support.text == "inserted":
             first = calls[0]["function"]
             first["name"] = marks.text_before(self._format.first_markup, turn.text) + first["name"]
             return [calling]
-        if turn.reasoning and reasoning_key and not shape.text_with_reasoning:
+        if turn.reasoning and reasoning_key and not support.text_with_reasoning:
             return [calling | {reasoning_key: f"{turn.reasoning}\n\n{turn.text}"}]
         return [calling | {"content": turn.text}]
 
 
-def _spoken_part(message: Message) -> _Turn:
+def _text_and_reasoning(message: Message) -> _Turn:
     text = "".join(block.text for block in message.blocks if isinstance(block, Text))
     reasoning = "".join(block.text for block in message.blocks if isinstance(block, Reasoning))
     if message.role == "tool":
@@ -261,7 +267,8 @@ def _spoken_part(message: Message) -> _Turn:
 
 def _next_unanswered(waiting: deque[_PastCall]) -> _PastCall | None:
     while waiting:
-        if (call := waiting.popleft()).result is None:
+        call = waiting.popleft()
+        if call.result is None:
             return call
     return None
 
@@ -275,10 +282,10 @@ def _decode_arguments(call: ToolCall, source: str) -> Json | None:
         return None
 
 
-def _shown_arguments(call: _PastCall, shape: CallShape) -> Json | str:
+def _shown_arguments(call: _PastCall, support: CallSupport) -> Json | str:
     if call.arguments is None:
-        return call.source if shape.raw_arguments else call.as_object()
-    return call.source if shape.style.text_arguments else call.arguments
+        return call.source if support.raw_arguments else call.as_object()
+    return call.source if support.style.text_arguments else call.arguments
 
 
 def _fill_missing_results(turns: list[_Turn], awaits_reply: bool) -> None:

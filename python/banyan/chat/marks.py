@@ -8,8 +8,8 @@ from banyan.chat.template import Json
 # Within a word, it keeps the template from recognizing that word. Unicode reserves it for a program's own use.
 DISGUISE = "\ufdd0"
 _TAG_START = re.compile(r"[<\[](?=[^\s<>\[\]]+[>\]])")
-_PLACE = secrets.token_hex(16)
-_PLACE_MARK = re.compile(rf"{_PLACE}(\d+){_PLACE}")
+_DELIMITER = secrets.token_hex(16)
+_INSERTION_MARK = re.compile(rf"{_DELIMITER}(\d+){_DELIMITER}")
 
 
 def disguise_tags(message: Json) -> Json:
@@ -32,16 +32,23 @@ class PromptMarks:
     def text_before(self, anchor: str, text: str) -> str:
         """A mark that puts `text` into the prompt, before the last `anchor` that precedes the mark."""
         self._insertions.append((anchor, text))
-        return f"{_PLACE}{len(self._insertions) - 1}{_PLACE}"
+        return f"{_DELIMITER}{len(self._insertions) - 1}{_DELIMITER}"
 
     def resolve(self, prompt: str) -> str:
+        """The rendered prompt with the insertions made, and without any mark."""
+        if self._insertions:
+            prompt = self._insert(prompt)
+        return prompt.replace(DISGUISE, "")
+
+    def _insert(self, prompt: str) -> str:
         pending = dict(enumerate(self._insertions))
         pieces = []
         done = 0
-        for mark in _PLACE_MARK.finditer(prompt) if pending else ():
+        for mark in _INSERTION_MARK.finditer(prompt):
             anchor, text = pending.pop(int(mark[1]), ("", ""))  # a template may write a marked name twice
             start = prompt.rfind(anchor, done, mark.start())
-            start = mark.start() if start < 0 else start
+            if start < 0:
+                start = mark.start()
             pieces += [prompt[done:start], text, prompt[start : mark.start()]]
             done = mark.end()
-        return ("".join(pieces) + prompt[done:]).replace(DISGUISE, "")
+        return "".join(pieces) + prompt[done:]

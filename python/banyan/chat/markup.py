@@ -39,7 +39,8 @@ class Markup:
 
     def __init__(self, literals: Iterable[str], tokens: Mapping[str, int]) -> None:
         written = "\n".join(literals)
-        markers = sorted((token for token in tokens if token in written and _MARKER.fullmatch(token)), key=len)[::-1]
+        found = [token for token in tokens if token in written and _MARKER.fullmatch(token)]
+        markers = sorted(found, key=len)[::-1]  # the longest first, since one may hold another
         self.marker_ids = {marker: tokens[marker] for marker in markers}
         self._markers = re.compile("(" + ("|".join(map(re.escape, markers)) or "(?!)") + ")")
         self._codes = {marker: chr(_FIRST_SURROGATE + i) for i, marker in enumerate(markers)}
@@ -52,6 +53,7 @@ class Markup:
         return [piece for piece in self._markers.split(literal) if piece]
 
     def spell(self, literal: str) -> str:
+        """The literal with each marker as its one character."""
         return self._markers.sub(lambda marker: self._codes[marker[0]], literal)
 
     def mark(self, text: str, markers: list[int]) -> str:
@@ -65,16 +67,21 @@ class Markup:
         return "".join(pieces) + text[done:]
 
     def plain(self, spelled: str) -> str:
+        """The inverse of `spell`."""
         return spelled.translate(self._tags) if self._tags and not spelled.isascii() else spelled
 
     def stops(self, literals: tuple[str, ...]) -> Stops:
-        if (stops := self._stops.get(literals)) is None:
-            stops = self._stops[literals] = Stops({self.spell(literal): literal for literal in literals if literal})
+        stops = self._stops.get(literals)
+        if stops is None:
+            stops = Stops({self.spell(literal): literal for literal in literals if literal})
+            self._stops[literals] = stops
         return stops
 
     def words(self, literal: str) -> list[str]:
-        if (spelled := self._words.get(literal)) is None:
-            spelled = self._words[literal] = words(self.spell(literal))
+        spelled = self._words.get(literal)
+        if spelled is None:
+            spelled = words(self.spell(literal))
+            self._words[literal] = spelled
         return spelled
 
 

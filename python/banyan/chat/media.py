@@ -7,11 +7,11 @@ from dataclasses import replace
 from typing import Any
 
 from banyan.chat.conversation import Block, Message, Text, ToolResult
-from banyan.chat.template import Json, TooSlow
+from banyan.chat.template import Json, TemplateTimeout
 from banyan.media.parts import Media, Placeholders
 from banyan.protocol.messages import RequestError
 
-_BREAK = "\ue001"  # goes inside a typed placeholder while the template runs
+_ESCAPE = "\ue001"  # goes inside a typed placeholder while the template runs
 
 
 def media_of(messages: list[Message]) -> list[Media]:
@@ -33,7 +33,7 @@ class Attachments:
         self._placeholders = placeholders
         self._marked: list[Media] = []
         self._mark = secrets.token_hex(16)
-        self._broken = {token: token[0] + _BREAK + token[1:] for token in (placeholders.image, placeholders.video)}
+        self._escaped = {token: token[0] + _ESCAPE + token[1:] for token in (placeholders.image, placeholders.video)}
 
     def mark(self, messages: list[Message]) -> list[Message]:
         return [replace(message, blocks=[self._as_text(block) for block in message.blocks]) for message in messages]
@@ -41,12 +41,13 @@ class Attachments:
     def render(self, render: Callable[[list[Json], Json], str], messages: list[Json], variables: Json) -> str:
         """A template gets typed parts. One that drops or refuses them gets the placeholders as text."""
         try:
-            messages, variables = self._break(messages), self._break(variables)
+            messages = self._escape_placeholders(messages)
+            variables = self._escape_placeholders(variables)
         except RecursionError:
             raise RequestError("The tools or the template's arguments are nested too deeply.", "tools") from None
         try:
             return self._render(render, messages, variables, inline=False)
-        except TooSlow:
+        except TemplateTimeout:
             raise
         except RequestError:
             return self._render(render, messages, variables, inline=True)
@@ -60,39 +61,40 @@ class Attachments:
         self._marked.append(media)
         return f"{self._mark}{len(self._marked) - 1}{self._mark}"
 
-    def _break(self, value: Any) -> Any:
+    def _escape_placeholders(self, value: Any) -> Any:
         if isinstance(value, str):
-            for token, broken in self._broken.items():
-                value = value.replace(token, broken)
+            for token, escaped in self._escaped.items():
+                value = value.replace(token, escaped)
             return value
         if isinstance(value, dict):
-            return {self._break(key): self._break(inner) for key, inner in value.items()}
-        return [self._break(inner) for inner in value] if isinstance(value, list) else value
+            return {self._escape_placeholders(key): self._escape_placeholders(inner) for key, inner in value.items()}
+        return [self._escape_placeholders(inner) for inner in value] if isinstance(value, list) else value
 
     def _render(
         self, render: Callable[[list[Json], Json], str], messages: list[Json], variables: Json, inline: bool
     ) -> str:
         order: list[Media] = []
         text = render([self._unmark(message, order, inline) for message in messages], variables)
-        found = re.findall("|".join(map(re.escape, [*self._broken, *self._broken.values()])), text)
-        written = [token for token in found if token in self._broken]
+        found = re.findall("|".join(map(re.escape, [*self._escaped, *self._escaped.values()])), text)
+        written = [token for token in found if token in self._escaped]
         if len(order) != len(self._marked) or written != [self._placeholders.of(media) for media in order]:
             raise RequestError("The model's chat template does not show all of this conversation's images.", "messages")
         remaining = iter(order)
-        self.media = [next(remaining) if token in self._broken else None for token in found]
-        for token, broken in self._broken.items():
-            text = text.replace(broken, token)
+        self.media = [next(remaining) if token in self._escaped else None for token in found]
+        for token, escaped in self._escaped.items():
+            text = text.replace(escaped, token)
         return text
 
     def _unmark(self, message: Json, order: list[Media], inline: bool) -> Json:
         content = message["content"]
-        text = content[0]["text"] if isinstance(content, list) else content or ""
+        text = content[0]["text"] if isinstance(content, list) else (content or "")
         if self._mark not in text:
             return message
         parts: list[Json] = []
         for index, piece in enumerate(text.split(self._mark)):
-            if index % 2:
-                order.append(media := self._marked[int(piece)])
+            if index % 2:  # between two marks stands an item's number
+                media = self._marked[int(piece)]
+                order.append(media)
                 token = self._placeholders.of(media)
                 kind = "image" if token == self._placeholders.image else "video"
                 parts.append({"text": self._placeholders.inline.format(token)} if inline else {"type": kind})

@@ -1,4 +1,4 @@
-"""A conversation in; out come its prompt, its constraint and a parser for the reply."""
+"""Makes a conversation's prompt, the grammar that constrains its reply, and a parser for that reply."""
 
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -17,7 +17,7 @@ from banyan.chat.learning.dialect import learn_dialect
 from banyan.chat.media import Attachments, media_of
 from banyan.chat.named_formats import CALL_FORMATS, REASONING_FORMATS, SMOLLM2, F, NamedFormat, named
 from banyan.chat.parser import ParserState, ReplyParser, Syntax
-from banyan.chat.prompt import OWN_VARIABLES, Prompter
+from banyan.chat.prompt import OWN_VARIABLES, PromptRenderer
 from banyan.chat.template import load_templates
 from banyan.chat.tool_grammar import ReplyRules
 from banyan.grammar.builder import Recipe
@@ -35,7 +35,7 @@ _TOOL_NAME = re.compile(r"[\w.:/-]{1,128}")
 @dataclass(frozen=True)
 class ChatPrompt:
     text: str  # holds its own special tokens, so it is encoded without adding any
-    reasoning_limits: Constraint | None  # the constraint, but for its grammar
+    reasoning_limits: Constraint | None  # the reasoning's closer and budget. It lacks only the grammar.
     grammar: Recipe | None
     marker_ids: tuple[int, ...]  # for DetokenizerSettings.marker_ids
     new_parser: Callable[[], ReplyParser]  # one for each choice
@@ -78,11 +78,11 @@ class ChatModel:
         if self._dialect:
             self.findings = Findings.of(self._dialect, self._calls, self._reasoning, config.tool_call_parser)
 
-        self._prompters = {}
+        self._renderers = {}
         for name, dialect in self._dialects.items():
             # A template whose calls cannot be read must not show the model its own format.
-            shapes = dialect.shapes if calls else replace(dialect.shapes, tools=None, calls=None)
-            self._prompters[name] = Prompter(dialect.trials, shapes, self._calls)
+            support = dialect.support if calls else replace(dialect.support, tools=None, calls=None)
+            self._renderers[name] = PromptRenderer(dialect.trials, support, self._calls)
         self._frame = self._dialect.frame if self._dialect else Frame()
         self._with_tools = Syntax.of(self._calls, self._reasoning, self._frame, tokens)
         self._without_tools = Syntax.of(None, self._reasoning, self._frame, tokens)
@@ -90,13 +90,13 @@ class ChatModel:
 
     def prepare(self, conversation: Conversation, rendered: str | None = None) -> ChatPrompt:
         """`rendered` is the end of a prompt that the client has made itself. The template then renders nothing."""
-        if not self._prompters:
+        if not self._renderers:
             raise RequestError(
                 "This model has no chat template. Use /v1/completions, or start the server with --chat-template.",
                 "messages",
             )
         callable_tools = _callable_tools(conversation)
-        name = "tool_use" if conversation.tools and "tool_use" in self._prompters else "default"
+        name = "tool_use" if conversation.tools and "tool_use" in self._renderers else "default"
         conversation, attachments = self._attach_media(conversation)
         efforts = self._dialects[name].efforts
         asked = efforts.variables(conversation.thinking, conversation.reasoning_effort, conversation.template_kwargs)
@@ -104,10 +104,10 @@ class ChatModel:
         listed = conversation.tools if conversation.listed_tools is None else conversation.listed_tools
         text = rendered
         if text is None:
-            text = self._prompters[name].render(replace(conversation, tools=listed), variables, attachments)
+            text = self._renderers[name].render(replace(conversation, tools=listed), variables, attachments)
 
         syntax = self._with_tools if conversation.tools else self._without_tools
-        start = _start(text, conversation, syntax)
+        start = _initial_state(text, conversation, syntax)
         thinks = efforts.thinks(variables)
         if syntax.reasoning and start == "turn" and thinks and conversation.reasoning_budget is not None:
             # The budget is counted from the first token, so the model must not be left to open its reasoning.
@@ -124,12 +124,18 @@ class ChatModel:
         rules = CallRules(
             self._calls,
             tools={tool.name: tool.parameters for tool in callable_tools},
-            earlier_calls=sum(isinstance(b, ToolCall) for message in conversation.messages for b in message.blocks),
-            exact=grammar is not None,
+            earlier_calls=_count_calls(conversation),
+            constrained=grammar is not None,
         )
         new_parser = partial(ReplyParser, replace(syntax, calls=rules if callable_tools else None))
-        marker_ids = tuple(syntax.markup.marker_ids.values())
-        return ChatPrompt(text, limits, grammar, marker_ids, new_parser, attachments.media if attachments else ())
+        return ChatPrompt(
+            text,
+            reasoning_limits=limits,
+            grammar=grammar,
+            marker_ids=tuple(syntax.markup.marker_ids.values()),
+            new_parser=new_parser,
+            media=attachments.media if attachments else (),
+        )
 
     def constrain(self, output_format: OutputFormat) -> Recipe:
         """The grammar for a raw prompt."""
@@ -175,21 +181,22 @@ class ChatModel:
     ) -> tuple[Constraint | None, Recipe | None]:
         reasoning = syntax.reasoning if syntax.start == "reasoning" else None
         budget = conversation.reasoning_budget if reasoning else None
-        binds = conversation.output_format is not None or _restricts_calls(conversation)
-        if not binds and budget is None:
+        has_grammar = conversation.output_format is not None or _restricts_calls(conversation)
+        if not has_grammar and budget is None:
             return None, None
         closer: tuple[int, ...] = ()
         if reasoning and reasoning.closer in syntax.markup.marker_ids:
             closer = (syntax.markup.marker_ids[reasoning.closer],)
         elif reasoning and budget is not None:
-            if binds:  # text can be tokenized in many ways, and the scheduler would miss all but one
+            if has_grammar:  # text can be tokenized in many ways, and the scheduler would miss all but one
                 raise RequestError(
                     f"This model has no single token for {reasoning.closer}, "
                     "so a reasoning budget cannot be combined with an output format or a tool constraint."
                 )
             closer = tuple(self._tokenizer.encode(reasoning.closer, add_special_tokens=False))
-        if not binds:
-            return Constraint(None, closer, budget), None
+        limits = Constraint(reasoning_end=closer, reasoning_budget=budget)
+        if not has_grammar:
+            return limits, None
         rules = ReplyRules(
             self._calls if conversation.tools else None,
             offered=tuple(tool.name for tool in conversation.tools),
@@ -205,9 +212,9 @@ class ChatModel:
             answer = self._constraints.answer(output_format, quick) if output_format else None
             return self._constraints.reply(replace(rules, answer=answer), tools, syntax.markup, quick)
 
-        # Formats and their markup are fixed for the model's life.
-        recipe = Recipe.of((rules, tools, output_format), attempt, output_format.param if output_format else "tools")
-        return Constraint(None, closer, budget), recipe
+        cache_key = rules, tools, output_format  # the markup is left out, since it is fixed for the model's life
+        param = output_format.param if output_format else "tools"
+        return limits, Recipe.of(cache_key, attempt, param)
 
 
 def _named(rows: tuple[NamedFormat[F], ...], name: str | None, param: str) -> F | None:
@@ -243,6 +250,10 @@ def _allowed(tools: Mapping[str, Tool], names: list[str] | None) -> list[Tool]:
     return [tools[name] for name in dict.fromkeys(names)]
 
 
+def _count_calls(conversation: Conversation) -> int:
+    return sum(isinstance(block, ToolCall) for message in conversation.messages for block in message.blocks)
+
+
 def _restricts_calls(conversation: Conversation) -> bool:
     return bool(conversation.tools) and (
         conversation.tool_choice != "auto"
@@ -252,20 +263,20 @@ def _restricts_calls(conversation: Conversation) -> bool:
     )
 
 
-def _start(prompt: str, conversation: Conversation, syntax: Syntax) -> ParserState:
+def _initial_state(prompt: str, conversation: Conversation, syntax: Syntax) -> ParserState:
     """Where in a reply the prompt leaves the model."""
     reasoning = syntax.reasoning
-    begun = ""
+    prefill = ""
     if conversation.continue_final_message:
-        begun = "".join(block.text for block in conversation.messages[-1].blocks if isinstance(block, Text))
+        prefill = "".join(block.text for block in conversation.messages[-1].blocks if isinstance(block, Text))
     if reasoning is None:
-        return "text" if begun else "turn"
+        return "text" if prefill else "turn"
     opener = reasoning.opener.strip()
     tail = prompt[-256:].rstrip()
-    if tail.endswith(opener) or begun.rfind(opener) > begun.rfind(reasoning.closer):
+    if tail.endswith(opener) or prefill.rfind(opener) > prefill.rfind(reasoning.closer):
         return "reasoning"
     if tail.endswith(reasoning.closer):
         return "answer"
-    if begun or (syntax.frame.answer and tail.endswith(syntax.frame.answer)):
+    if prefill or (syntax.frame.answer and tail.endswith(syntax.frame.answer)):
         return "text"
     return "reasoning" if reasoning.implied else "turn"

@@ -1,7 +1,7 @@
 """The formats that --tool-call-parser and --reasoning-parser can name, under SGLang's and vLLM's names.
 
 A model needs no row here: its formats are learned from its template. A row serves text that comes without a template,
-a template that never writes a call, and habits of a model that its template does not show.
+a template that never writes a call, and quirks of a model that its template does not show.
 """
 
 from dataclasses import dataclass, replace
@@ -17,46 +17,75 @@ class NamedFormat(Generic[F]):
     names: tuple[str, ...]
     format: F
     signs: tuple[str, ...] = ()  # a template that shows no example, and mentions one of these, uses the format
-    has_habits: bool = False  # it knows more than a template shows, so it wins over the format that is learned
+    overrides_template: bool = False  # it knows more than a template shows, so it wins over the format that is learned
 
 
 def _envelopes(opener: str, closer: str, arguments: str = "arguments") -> CallFormat:
     """One JSON object for each call, each in a group of its own."""
-    envelope = Envelope(arguments=arguments)
-    return CallFormat(opener, closer, '{"name": "', f'", "{arguments}": ', "}", envelope=envelope, separator="\n")
+    return CallFormat(
+        opener,
+        closer,
+        call_start='{"name": "',
+        name_end=f'", "{arguments}": ',
+        call_end="}",
+        envelope=Envelope(arguments=arguments),
+        separator="\n",
+    )
 
 
 def _listed(calls: CallFormat) -> CallFormat:
+    """The same calls, as the items of one list in square brackets."""
     return replace(calls, separator=", ", grouped=True, brackets=("[", "]"))
 
 
 def _invocations(group: str, prefix: str = "", says_type: bool = False) -> CallFormat:
     """`<invoke name="...">` around each call, and `<parameter name="...">` around each value."""
-    pairs = Pairs("tagged", '">', f'<{prefix}parameter name="', f"</{prefix}parameter>\n")
+    pairs = Pairs("tagged", key_start=f'<{prefix}parameter name="', key_end='">', value_end=f"</{prefix}parameter>\n")
     if says_type:
         pairs = replace(pairs, key_end='" string="true">', json_key_end='" string="false">')
-    call = (f'<{prefix}invoke name="', '">\n', f"</{prefix}invoke>")
-    return CallFormat(f"<{group}>\n", f"\n</{group}>", *call, pairs=pairs, separator="\n", grouped=True)
+    return CallFormat(
+        opener=f"<{group}>\n",
+        closer=f"\n</{group}>",
+        call_start=f'<{prefix}invoke name="',
+        name_end='">\n',
+        call_end=f"</{prefix}invoke>",
+        pairs=pairs,
+        separator="\n",
+        grouped=True,
+    )
 
 
 def _function_tags(group: str) -> CallFormat:
-    pairs = Pairs("tagged", ">\n", "<parameter=", "\n</parameter>\n")
-    return CallFormat(f"<{group}>\n", f"\n</{group}>", "<function=", ">\n", "</function>", pairs, separator="\n")
+    """`<function=...>` around each call, and `<parameter=...>` around each value."""
+    return CallFormat(
+        opener=f"<{group}>\n",
+        closer=f"\n</{group}>",
+        call_start="<function=",
+        name_end=">\n",
+        call_end="</function>",
+        pairs=Pairs("tagged", key_start="<parameter=", key_end=">\n", value_end="\n</parameter>\n"),
+        separator="\n",
+    )
 
 
 def _python(opener: str, closer: str) -> CallFormat:
-    return _listed(CallFormat(opener, closer, "", "(", ")", Pairs("python", "=", separator=", ")))
-
-
-def _sections(opener: str, closer: str, call_start: str, name_end: str, call_end: str) -> CallFormat:
-    return CallFormat(opener, closer, call_start, name_end, call_end, grouped=True)
+    """[name(key=value, ...), ...]"""
+    pairs = Pairs("python", key_end="=", separator=", ")
+    return _listed(CallFormat(opener, closer, name_end="(", call_end=")", pairs=pairs))
 
 
 def _minimax_m3() -> CallFormat:
     tag = "]<]minimax[>[<"  # a token of its own precedes every tag
-    pairs = Pairs("elements", ">", tag, f"{tag}/{KEY_HOLE}>", item="item")
-    call = (f'{tag}invoke name="', '">', f"{tag}/invoke>")
-    return CallFormat(f"{tag}tool_call>\n", f"\n{tag}/tool_call>", *call, pairs=pairs, separator="\n", grouped=True)
+    return CallFormat(
+        opener=f"{tag}tool_call>\n",
+        closer=f"\n{tag}/tool_call>",
+        call_start=f'{tag}invoke name="',
+        name_end='">',
+        call_end=f"{tag}/invoke>",
+        pairs=Pairs("elements", key_start=tag, key_end=">", value_end=f"{tag}/{KEY_HOLE}>", item="item"),
+        separator="\n",
+        grouped=True,
+    )
 
 
 _HARMONY_FRAME = Frame(
@@ -75,7 +104,7 @@ _HARMONY = CallFormat(
     ),
     frame=_HARMONY_FRAME,
 )
-_MUSE_FRAME = Frame("<|start|>assistant", " to=user<|message|>", ("<|eom|>", "<|eot|>"))
+_MUSE_FRAME = Frame(start="<|start|>assistant", answer=" to=user<|message|>", ends=("<|eom|>", "<|eot|>"))
 _MUSE = replace(
     _invocations("atem:function_calls", "atem:"),
     header=f" to={NAME_HOLE}<|message|>",
@@ -83,22 +112,28 @@ _MUSE = replace(
     grouped=False,
     frame=_MUSE_FRAME,
 )
-_INKLING_FRAME = Frame("<|message_model|>", "<|content_text|>", ("<|end_message|>",))
+_INKLING_FRAME = Frame(start="<|message_model|>", answer="<|content_text|>", ends=("<|end_message|>",))
 _INKLING = replace(
     _envelopes("<|content_invoke_tool_json|>", "<|end_message|>", "args"),
     header=NAME_HOLE,
     separator="<|message_model|>",
     frame=_INKLING_FRAME,
 )
-_KIMI = _sections(
-    "<|tool_calls_section_begin|>",
-    "<|tool_calls_section_end|>",
-    "<|tool_call_begin|>functions.",
-    "<|tool_call_argument_begin|>",
-    "<|tool_call_end|>",
+_KIMI = CallFormat(
+    opener="<|tool_calls_section_begin|>",
+    closer="<|tool_calls_section_end|>",
+    call_start="<|tool_call_begin|>functions.",
+    name_end="<|tool_call_argument_begin|>",
+    call_end="<|tool_call_end|>",
+    grouped=True,
 )
-_DEEPSEEK_V31 = _sections(
-    "<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>", "<｜tool▁call▁begin｜>", "<｜tool▁sep｜>", "<｜tool▁call▁end｜>"
+_DEEPSEEK_V31 = CallFormat(
+    opener="<｜tool▁calls▁begin｜>",
+    closer="<｜tool▁calls▁end｜>",
+    call_start="<｜tool▁call▁begin｜>",
+    name_end="<｜tool▁sep｜>",
+    call_end="<｜tool▁call▁end｜>",
+    grouped=True,
 )
 _DEEPSEEK_V3 = replace(
     _DEEPSEEK_V31,
@@ -108,32 +143,40 @@ _DEEPSEEK_V3 = replace(
     separator="\n",
 )
 _GEMMA = CallFormat(
-    "<|tool_call>", "<tool_call|>", "call:", "{", "}", Pairs("quoted", ":", separator=",", quote='<|"|>')
+    opener="<|tool_call>",
+    closer="<tool_call|>",
+    call_start="call:",
+    name_end="{",
+    call_end="}",
+    pairs=Pairs("quoted", key_end=":", separator=",", quote='<|"|>'),
 )
 _GLM47 = CallFormat(
-    "<tool_call>", "</tool_call>", pairs=Pairs("tagged", "</arg_key><arg_value>", "<arg_key>", "</arg_value>")
+    opener="<tool_call>",
+    closer="</tool_call>",
+    pairs=Pairs("tagged", key_start="<arg_key>", key_end="</arg_key><arg_value>", value_end="</arg_value>"),
 )
 _GLM45 = replace(
     _GLM47,
     name_end="\n",
-    pairs=Pairs("tagged", "</arg_key>\n<arg_value>", "<arg_key>", "</arg_value>\n"),
+    pairs=Pairs("tagged", key_start="<arg_key>", key_end="</arg_key>\n<arg_value>", value_end="</arg_value>\n"),
     separator="\n",
 )
 _COHERE = CallFormat(
-    "<|START_ACTION|>",
-    "<|END_ACTION|>",
-    f'{{"tool_call_id": "{NUMBER_HOLE}", "tool_name": "',
-    '", "parameters": ',
-    "}",
-    envelope=Envelope("tool_name", "parameters", ("tool_call_id",)),
+    opener="<|START_ACTION|>",
+    closer="<|END_ACTION|>",
+    call_start=f'{{"tool_call_id": "{NUMBER_HOLE}", "tool_name": "',
+    name_end='", "parameters": ',
+    call_end="}",
+    envelope=Envelope(name="tool_name", arguments="parameters", others=("tool_call_id",)),
 )
+_APERTUS = CallFormat("<|tools_prefix|>", "<|tools_suffix|>", call_start='{"', name_end='": ', call_end="}")
 _COHERE_FRAME = Frame(ends=("<|START_RESPONSE|>", "<|END_RESPONSE|>", "<|START_TEXT|>", "<|END_TEXT|>"))
 _LLAMA = replace(_envelopes("<|python_tag|>", "", "parameters"), separator="; ", grouped=True, bare=True)
 SMOLLM2 = _listed(_envelopes("<tool_call>", "</tool_call>"))
 
 # Where several rows have the same name or sign, the first wins.
 CALL_FORMATS = (
-    NamedFormat(("gpt-oss", "openai"), _HARMONY, has_habits=True),
+    NamedFormat(("gpt-oss", "openai"), _HARMONY, overrides_template=True),
     NamedFormat(("kimi_k2",), replace(_KIMI, ids="numbered"), ("<|tool_calls_section_begin|>",)),
     NamedFormat(("deepseekv3", "deepseek_v3"), _DEEPSEEK_V3, ("<｜tool▁calls▁begin｜>",)),
     NamedFormat(("deepseekv31", "deepseek_v31"), _DEEPSEEK_V31),
@@ -153,13 +196,13 @@ CALL_FORMATS = (
         ("mistral",),
         CallFormat("[TOOL_CALLS]", name_end="[ARGS]", annotated=True, ids="mistral"),
         ("[ARGS]",),
-        has_habits=True,
+        overrides_template=True,
     ),
     NamedFormat(
         ("mistral",),
         replace(_listed(_envelopes("[TOOL_CALLS]", "")), ids="mistral"),
         ("[TOOL_CALLS]",),
-        has_habits=True,
+        overrides_template=True,
     ),
     NamedFormat(("smollm2",), SMOLLM2, ("<tool_call>[",)),
     NamedFormat(("qwen25", "qwen", "hermes"), _envelopes("<tool_call>\n", "\n</tool_call>"), ("<tool_call>",)),
@@ -171,17 +214,15 @@ CALL_FORMATS = (
     ),
     NamedFormat(("granite",), _listed(_envelopes("<|tool_call|>", "")), ("<|tool_call|>",)),
     NamedFormat(("phi4_mini_json",), _listed(_envelopes("functools", ""))),
-    NamedFormat(
-        ("apertus", "apertus2509"), _listed(CallFormat("<|tools_prefix|>", "<|tools_suffix|>", '{"', '": ', "}"))
-    ),
+    NamedFormat(("apertus", "apertus2509"), _listed(_APERTUS)),
     NamedFormat(("cohere_command3", "cohere_command4"), replace(_listed(_COHERE), frame=_COHERE_FRAME)),
     NamedFormat(
         ("pythonic", "llama4_pythonic"),
         replace(_python("<|python_start|>", "<|python_end|>"), bare=True),
         ("<|python_start|>", "[func_name1("),
-        has_habits=True,
+        overrides_template=True,
     ),
-    NamedFormat(("llama3", "llama3_json", "llama4_json"), _LLAMA, ("<|python_tag|>",), has_habits=True),
+    NamedFormat(("llama3", "llama3_json", "llama4_json"), _LLAMA, ("<|python_tag|>",), overrides_template=True),
 )
 
 _THINK = ReasoningFormat("<think>", "</think>")
@@ -190,13 +231,13 @@ REASONING_FORMATS = (
         ("gpt-oss", "openai_gptoss"),
         ReasoningFormat("<|channel|>analysis<|message|>", "<|end|>", frame=_HARMONY_FRAME),
         ("<|channel|>analysis",),
-        has_habits=True,
+        overrides_template=True,
     ),
     NamedFormat(
         ("gemma4",),
         ReasoningFormat("<|channel>thought\n", "<channel|>", loses_opener=True),
         ("<|channel>",),
-        has_habits=True,
+        overrides_template=True,
     ),
     NamedFormat(
         ("muse", "muse_glimmer", "musespark"), ReasoningFormat(" to=self<|message|>", "<|eom|>", frame=_MUSE_FRAME)
@@ -220,6 +261,7 @@ REASONING_FORMATS = (
 
 
 def mentioned(rows: tuple[NamedFormat[F], ...], template: str) -> NamedFormat[F] | None:
+    """The first row that has one of its signs in the template's source."""
     return next((row for row in rows if any(sign in template for sign in row.signs)), None)
 
 

@@ -1,4 +1,7 @@
-"""Turns a model's output into events, a piece at a time."""
+"""The parser of tool calls and reasoning. It turns a model's output into events, a piece at a time.
+
+It is a recursive-descent parser written as generators, each of which yields when it needs more text (scanner.py).
+"""
 
 import re
 from collections.abc import Mapping
@@ -8,12 +11,12 @@ from functools import partial
 from typing import Literal
 
 from banyan.chat.calls import CallReader, CallRules
-from banyan.chat.drafts import DraftedCalls
 from banyan.chat.emitter import Emitter
 from banyan.chat.events import Event
 from banyan.chat.formats import CallFormat, Frame, ReasoningFormat, lead
 from banyan.chat.harmony import read_header
 from banyan.chat.markup import NO_MARKUP, Markup, words
+from banyan.chat.reasoning_calls import CallsInReasoning
 from banyan.chat.scanner import CutOff, Reading, Scanner, Sink
 
 # Where the prompt leaves the model: at the start of its turn, in its reasoning, just after it, or within its answer.
@@ -43,9 +46,15 @@ class Syntax:
         cls, calls: CallFormat | None, reasoning: ReasoningFormat | None, frame: Frame, tokens: Mapping[str, int]
     ) -> "Syntax":
         """`frame` serves where neither format has its own. `tokens` are the tokenizer's added tokens, by their text."""
-        frame = next((form.frame for form in (calls, reasoning) if form and form.frame.literals), frame)
-        literals = [*frame.literals, *(calls.literals if calls else ())]
-        literals += [reasoning.opener, reasoning.closer] if reasoning else []
+        if calls and calls.frame.literals:
+            frame = calls.frame
+        elif reasoning and reasoning.frame.literals:
+            frame = reasoning.frame
+        literals = list(frame.literals)
+        if calls:
+            literals += calls.literals
+        if reasoning:
+            literals += [reasoning.opener, reasoning.closer]
         return cls(Markup(literals, tokens), CallRules(calls) if calls else None, reasoning, frame)
 
 
@@ -53,7 +62,8 @@ class ReplyParser:
     """The parser of one choice. Every split of an output gives the same blocks."""
 
     def __init__(self, syntax: Syntax | None = None) -> None:
-        self._syntax = syntax = syntax or Syntax()
+        syntax = syntax or Syntax()
+        self._syntax = syntax
         self.in_reasoning = syntax.start == "reasoning"  # whether the text fed so far ends inside reasoning
         self._scanner = Scanner(syntax.markup)
         self._emitter = Emitter()
@@ -89,16 +99,18 @@ class ReplyParser:
         start = self._syntax.start
         reasoning = self._syntax.reasoning
         if reasoning and start == "reasoning":
-            yield from self._reasoning(reasoning, (yield from self._take(reasoning.opener)))
+            opener = yield from self._take_if_next(reasoning.opener)  # the model may repeat the prompt's
+            yield from self._reasoning(reasoning, opener)
         if start != "text":
             reopens = start == "answer" and reasoning is not None and reasoning.loses_opener
             yield from self._message(may_reason=start == "turn" or reopens)
         while True:
             yield from self._text()
 
-    def _take(self, literal: str) -> Reading[str]:
+    def _take_if_next(self, literal: str) -> Reading[str]:
         """The literal as the model wrote it, if it comes next."""
-        return self._scanner.take((yield from self._scanner.is_next(literal)))
+        end = yield from self._scanner.is_next(literal)
+        return self._scanner.take(end)
 
     def _message(self, may_reason: bool) -> Reading[None]:
         """Reads what only the start of a message can be: a header, reasoning, or a structured answer."""
@@ -109,10 +121,10 @@ class ReplyParser:
             if may_reason and syntax.reasoning:
                 yield from self._reasoning_if_next(syntax.reasoning)
             is_answer = not (yield from self._call_message())
-            if is_answer and (yield from self._take(syntax.frame.answer)) and syntax.frame.answer[-1].isspace():
+            if is_answer and (yield from self._take_if_next(syntax.frame.answer)) and syntax.frame.answer[-1].isspace():
                 yield from self._scanner.skip_space()
         if syntax.structured and is_answer and not (yield from self._markup_is_next()):
-            yield from self._scanner.before((), self._emitter.verbatim)
+            yield from self._scanner.read_until((), self._emitter.verbatim)
 
     def _harmony_message(self) -> Reading[bool]:
         """Returns whether the message's body is still to be read, as text."""
@@ -150,13 +162,14 @@ class ReplyParser:
         return False
 
     def _reasoning_if_next(self, reasoning: ReasoningFormat) -> Reading[None]:
-        if opener := (yield from self._take(reasoning.opener)):
+        opener = yield from self._take_if_next(reasoning.opener)
+        if opener:
             yield from self._reasoning(reasoning, opener)
         elif reasoning.loses_opener and not self._syntax.structured:
             wait = _WAIT_FOR_CLOSER[self._syntax.thinks]
             _, found = yield from self._scanner.find((reasoning.closer, self._opener), wait)
             if found == reasoning.closer:
-                rest_of_opener = yield from self._take(" ".join(words(reasoning.opener)[1:]))
+                rest_of_opener = yield from self._take_if_next(" ".join(words(reasoning.opener)[1:]))
                 yield from self._reasoning(reasoning, rest_of_opener)
 
     def _reasoning(self, reasoning: ReasoningFormat, opener: str) -> Reading[None]:
@@ -166,35 +179,38 @@ class ReplyParser:
         self.in_reasoning = True
         if not self._syntax.separate_reasoning:
             emitter.prose(opener)
-            emitter.prose((yield from self._thoughts(reasoning, emitter.prose)))
+            closer = yield from self._reasoning_text(reasoning, emitter.prose)
+            emitter.prose(closer)
             self.in_reasoning = False
             return
         emitter.end()
         yield from scanner.skip_space()
-        yield from self._thoughts(reasoning, partial(emitter.prose, kind="reasoning"))
+        yield from self._reasoning_text(reasoning, partial(emitter.prose, kind="reasoning"))
         self.in_reasoning = False
         emitter.end()
-        scanner.take((yield from scanner.span(_NEWLINES)))
+        newlines = yield from scanner.span(_NEWLINES)
+        scanner.take(newlines)
 
-    def _thoughts(self, reasoning: ReasoningFormat, sink: Sink) -> Reading[str]:
+    def _reasoning_text(self, reasoning: ReasoningFormat, sink: Sink) -> Reading[str]:
         """Passes the reasoning to `sink`, and returns its closer. Calls count only if nothing follows them but that."""
         scanner = self._scanner
         rules = self._syntax.calls
         closer = lead(reasoning.closer)
         # A grammar binds only after the closer, so under one a call cannot end the reasoning.
-        if rules is None or rules.exact or not self._opener or self._message_starts:
-            is_exact = self._syntax.structured or (rules is not None and rules.exact)
-            found = yield from scanner.before((closer, *(() if is_exact else self._message_starts)), sink)
+        if rules is None or rules.constrained or not self._opener or self._message_starts:
+            is_constrained = self._syntax.structured or (rules is not None and rules.constrained)
+            stops = (closer,) if is_constrained else (closer, *self._message_starts)
+            found = yield from scanner.read_until(stops, sink)
             return scanner.drop(found) if found == closer else ""
 
-        drafts = DraftedCalls(rules, scanner.markup, sink)
+        held_calls = CallsInReasoning(rules, scanner.markup, sink)
         written_closer = ""
         with suppress(CutOff):
-            while (yield from scanner.before((closer, self._opener), drafts.add, spelled=True)) != closer:
+            while (yield from scanner.read_until((closer, self._opener), held_calls.add, spelled=True)) != closer:
                 scanner.drop(self._opener)
-                drafts.begin(scanner.markup.spell(self._opener))
+                held_calls.begin(scanner.markup.spell(self._opener))
             written_closer = scanner.drop(closer)
-        calls = drafts.take_calls()
+        calls = held_calls.take_calls()
         if calls and (yield from self._is_at_end()):
             scanner.put_back(calls)
         elif calls:
@@ -213,19 +229,14 @@ class ReplyParser:
         """Text, and the markup or calls that end it."""
         scanner = self._scanner
         emitter = self._emitter
-        calls = self._calls
-        found = yield from scanner.before(
-            (*self._markup, self._bare_lead), emitter.prose if calls else emitter.verbatim
-        )
+        sink = emitter.prose if self._calls else emitter.verbatim
+        found = yield from scanner.read_until((*self._markup, self._bare_lead), sink)
         if found in self._message_starts:
             emitter.end()
-            if found not in self._syntax.frame.header_tags and not (
-                yield from scanner.accept(self._syntax.frame.start)
-            ):
-                scanner.drop(found)
+            yield from self._skip_message_start(found)
             yield from self._message(may_reason=True)
-        elif calls and (found == self._opener or (found == self._bare_lead and (yield from calls.bare_call_is_next()))):
-            yield from calls.group(has_opener=found == self._opener)
+        elif self._calls and (yield from self._begins_calls(self._calls, found)):
+            yield from self._calls.group(has_opener=found == self._opener)
             if emitter.kind is None:
                 yield from scanner.skip_space()
         elif found in self._ends:
@@ -233,3 +244,15 @@ class ReplyParser:
             emitter.end()
         else:
             emitter.prose(scanner.drop(found))
+
+    def _skip_message_start(self, found: str) -> Reading[None]:
+        frame = self._syntax.frame
+        if found in frame.header_tags:  # it is read with the rest of its header
+            return
+        if not (yield from self._scanner.accept(frame.start)):
+            self._scanner.drop(found)
+
+    def _begins_calls(self, calls: CallReader, found: str) -> Reading[bool]:
+        if found == self._opener:
+            return True
+        return found == self._bare_lead and (yield from calls.bare_call_is_next())

@@ -12,12 +12,12 @@ from banyan.chat.formats import HOLE
 from banyan.chat.markup import Markup
 
 T = TypeVar("T")
-Reading = Generator[None, None, T]
-Sink = Callable[[str], object]
+Reading = Generator[None, None, T]  # it yields to wait for more text, and returns its result
+Sink = Callable[[str], object]  # takes text as it is read
 
-_LONGEST_RUN = 256
-SPACE = re.compile(rf"[ \t\r\n]{{0,{_LONGEST_RUN}}}")
-NAME = re.compile(rf"[\w.:/-]{{0,{_LONGEST_RUN}}}")
+_MAX_RUN = 256
+SPACE = re.compile(rf"[ \t\r\n]{{0,{_MAX_RUN}}}")
+NAME = re.compile(rf"[\w.:/-]{{0,{_MAX_RUN}}}")
 
 
 class CutOff(Exception):
@@ -29,6 +29,8 @@ class Malformed(Exception):
 
 
 class Scanner:
+    """An offset counts from the first character that has not been consumed."""
+
     def __init__(self, markup: Markup) -> None:
         self.ended = False
         self.at_limit = False  # the output ended because it ran out of tokens, or was stopped from outside
@@ -59,15 +61,17 @@ class Scanner:
             self.record.append(spelled)
         return spelled
 
-    def before(self, literals: tuple[str, ...], sink: Sink, spelled: bool = False) -> Reading[str]:
+    def read_until(self, literals: tuple[str, ...], sink: Sink, spelled: bool = False) -> Reading[str]:
         """Passes text to `sink` up to the first of `literals`, and returns that one, unconsumed."""
         stops = self.markup.stops(literals)
         take = self.take_spelled if spelled else self.take
         while True:
-            found = (stops.in_finished if self.ended else stops.in_unfinished)(self._text, self._position)
-            if count := (found.start() if found else len(self._text)) - self._position:
-                sink(take(count))
-            if found and not found.lastgroup:
+            search = stops.in_finished if self.ended else stops.in_unfinished
+            found = search(self._text, self._position)
+            end = found.start() if found else len(self._text)
+            if end > self._position:
+                sink(take(end - self._position))
+            if found and found.lastgroup != "partial":
                 return stops.literals[found[0]]
             if self.ended:
                 raise CutOff
@@ -88,7 +92,9 @@ class Scanner:
 
     def drop(self, literal: str) -> str:
         """Consumes a literal that is known to come next."""
-        return self.take(len(literal if len(literal) == 1 else self.markup.spell(literal)))
+        if len(literal) == 1:  # no marker is so short
+            return self.take(1)
+        return self.take(len(self.markup.spell(literal)))
 
     def span(self, pattern: re.Pattern[str], at: int = 0) -> Reading[int]:
         """The offset after a run of `pattern` at offset `at`. Nothing is consumed, and a character follows the run."""
@@ -112,35 +118,36 @@ class Scanner:
             self.take(count)
         return self.peek(0, 1)
 
-    def exactly(self, spelled: str, at: int = 0) -> Reading[bool]:
+    def is_exactly_at(self, spelled: str, at: int = 0) -> Reading[bool]:
+        """Whether the text stands at offset `at`, with no freedom of spacing. Nothing is consumed."""
         while (seen := self.peek(at, at + len(spelled))) != spelled:
             if not spelled.startswith(seen):
                 return False
             yield from self._more()
         return True
 
-    def ahead(self, literal: str, at: int = 0) -> Reading[int]:
+    def lookahead(self, literal: str, at: int = 0) -> Reading[int]:
         """The offset after `literal`, however it is spaced, if it comes at offset `at`; otherwise 0."""
         for word in self.markup.words(literal):
             at = yield from self.span(SPACE, at)
             if HOLE.match(word):
                 at = yield from self.span(NAME, at)
-            elif (yield from self.exactly(word, at)):
+            elif (yield from self.is_exactly_at(word, at)):
                 at += len(word)
             else:
                 return 0
         return at
 
     def is_next(self, literal: str, at: int = 0) -> Reading[int]:
-        """As `ahead`, for markup whose start is text if the output ends there."""
+        """As `lookahead`, but it gives 0 and not CutOff if the output ends within the literal."""
         try:
-            return (yield from self.ahead(literal, at))
+            return (yield from self.lookahead(literal, at))
         except CutOff:
             return 0
 
     def accept(self, literal: str) -> Reading[bool]:
         """Consumes `literal` if it comes next."""
-        end = yield from self.ahead(literal)
+        end = yield from self.lookahead(literal)
         self.take(end)
         return end > 0
 

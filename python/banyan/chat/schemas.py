@@ -8,7 +8,7 @@ from urllib.parse import unquote
 
 TYPES = frozenset({"string", "integer", "number", "boolean", "null", "array", "object"})
 _TYPE_OF = {str: "string", int: "integer", float: "number", bool: "boolean", list: "array", dict: "object"}
-_MOST_VISITS = 1000
+_MAX_VISITS = 1000
 _LIMITS: dict[str, Callable[[Any, Any], bool]] = {
     "minimum": operator.ge,
     "maximum": operator.le,
@@ -38,7 +38,7 @@ def alternatives(schema: Any, root: Any) -> list[dict[str, Any]]:
     found: list[dict[str, Any]] = []
     seen: set[int] = set()
     pending = [schema]
-    while pending and len(seen) < _MOST_VISITS:
+    while pending and len(seen) < _MAX_VISITS:
         node = pending.pop()
         if not isinstance(node, dict) or id(node) in seen:
             continue

@@ -12,29 +12,29 @@ import msgspec
 from cachetools import LRUCache, cached
 
 from banyan.chat import schemas
-from banyan.chat.learning.shapes import ToolShape
+from banyan.chat.learning.support import ToolSupport
 from banyan.chat.learning.trials import USER, Trials
 from banyan.chat.marks import DISGUISE
 from banyan.chat.template import Json
 from banyan.grammar.keywords import rewritten
 
 _CACHED_BYTES = 8 << 20
-_MOST_INLINED = 2000  # schemas in one tool, since references can multiply them without end
+_MAX_INLINED = 2000  # schemas in one tool, since references can multiply them without end
 
 
 class ShownTools:
     """Any thread may call it."""
 
-    def __init__(self, trials: Trials, shape: ToolShape) -> None:
+    def __init__(self, trials: Trials, support: ToolSupport) -> None:
         self._trials = trials
-        self._shape = shape
+        self._support = support
         cache: LRUCache[Any, bytes] = LRUCache(_CACHED_BYTES, getsizeof=len)
         self._fit_once = cached(cache, lock=threading.Lock())(self._fit)
 
     def shown(self, function: Json) -> Json:
-        if "parameters" in function and (self._shape.hidden_names or not self._shape.whole_schemas):
+        if "parameters" in function and (self._support.hidden_names or not self._support.whole_schemas):
             function = msgspec.json.decode(self._fit_once(msgspec.json.encode(function)))
-        return self._shape.wrap(function)
+        return self._support.wrap(function)
 
     def _fit(self, encoded: bytes) -> bytes:
         function = msgspec.json.decode(encoded)
@@ -44,7 +44,7 @@ class ShownTools:
             if not self._shows_every_name(function):
                 schema = json.dumps(parameters, ensure_ascii=False)
                 function["description"] = f"{function.get('description', '')} Its parameters in full: {schema}".strip()
-        function["parameters"] = _disguised(function["parameters"], self._shape.hidden_names.__contains__)
+        function["parameters"] = _disguised(function["parameters"], self._support.hidden_names.__contains__)
         return msgspec.json.encode(function)
 
     def _shows_every_name(self, function: Json) -> bool:
@@ -55,7 +55,7 @@ class ShownTools:
             return True
 
         marked = function | {"parameters": _disguised(function["parameters"], note)}
-        listing = self._trials.render([USER], tools=[self._shape.wrap(marked)])
+        listing = self._trials.render([USER], tools=[self._support.wrap(marked)])
         return bool(listing) and all(name + DISGUISE in listing for name in names)
 
 
@@ -66,10 +66,12 @@ def _disguised(parameters: Any, is_chosen: Callable[[str], bool]) -> Any:
         return name + DISGUISE if isinstance(name, str) and is_chosen(name) else name
 
     def change(schema: Json) -> Json:
-        if not isinstance(properties := schema.get("properties"), dict):
+        properties = schema.get("properties")
+        required = schema.get("required")
+        if not isinstance(properties, dict):
             return schema
         schema["properties"] = {rename(name): value for name, value in properties.items()}
-        if isinstance(required := schema.get("required"), list):
+        if isinstance(required, list):
             schema["required"] = [rename(name) if str(name) in properties else name for name in required]
         return schema
 
@@ -81,7 +83,7 @@ class _Inliner:
 
     def __init__(self, root: Json) -> None:
         self._root = root
-        self._left = _MOST_INLINED
+        self._left = _MAX_INLINED
 
     def inline(self, schema: Any, entered: tuple[str, ...] = ("#",)) -> Any:
         """`entered` holds the references that lead here. One that recurs is shown only by its type."""
@@ -98,7 +100,8 @@ class _Inliner:
                 plain[key] = self.inline(value, entered)
 
         reference = schema.get("$ref")
-        if isinstance(target := schemas.resolve(reference, self._root), dict):
+        target = schemas.resolve(reference, self._root)
+        if isinstance(target, dict):
             if reference in entered or self._left <= 0:
                 target = {"type": target.get("type", "object")}
             plain = _merged(self.inline(target, (*entered, str(reference))), plain)

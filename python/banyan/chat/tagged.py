@@ -14,18 +14,18 @@ from banyan.chat.tagged_values import Members
 
 
 class TaggedReader:
-    """For one call. An `exact` output follows a grammar, so it has no slips, and no end tag within a value."""
+    """Reads the arguments of one call. `constrained` output has no mistakes, and no end tag within a value."""
 
-    def __init__(self, scanner: Scanner, calls: CallFormat, pairs: Pairs, exact: bool) -> None:
+    def __init__(self, scanner: Scanner, calls: CallFormat, pairs: Pairs, constrained: bool) -> None:
         self._scanner = scanner
         self._format = calls
         self._pairs = pairs
-        self._exact = exact
+        self._constrained = constrained
         self._end = calls.arguments_end
         self._call_leads = tuple(filter(None, (lead(calls.opener), lead(calls.call_start))))
         self._end_tags: tuple[str, ...] = (pairs.value_end.rstrip(),)
         self._stops: tuple[str, ...] = self._end_tags
-        if not exact:
+        if not constrained:
             self._end_tags += (pairs.value_end.strip(),)
             self._stops = (*self._end_tags, *self._call_leads[-1:])
             if pairs.value_end.startswith("\n"):
@@ -45,14 +45,14 @@ class TaggedReader:
             members.release()
             raise
         members.close()
-        if not (yield from self._scanner.ahead(self._end)):
+        if not (yield from self._scanner.lookahead(self._end)):
             raise Malformed
         sink("}")
 
     def _key(self, members: Members) -> Reading[None]:
         scanner = self._scanner
         pieces: list[str] = []
-        yield from scanner.before((scanner.first_word(self._pairs.key_end), "\n", lead(self._end)), pieces.append)
+        yield from scanner.read_until((scanner.first_word(self._pairs.key_end), "\n", lead(self._end)), pieces.append)
         end, is_json = yield from self._key_end(0)
         if not end:
             raise Malformed
@@ -63,9 +63,10 @@ class TaggedReader:
         """The offset at which the value starts, or 0, and whether the format says that the value is JSON."""
         pairs = self._pairs
         for literal in filter(None, (pairs.key_end, pairs.json_key_end)):
-            if end := (yield from self._scanner.ahead(literal, at)):
+            end = yield from self._scanner.lookahead(literal, at)
+            if end:
                 space = literal[len(literal.rstrip()) :]
-                if (yield from self._scanner.exactly(space, end)):
+                if (yield from self._scanner.is_exactly_at(space, end)):
                     end += len(space)
                 return end, literal == pairs.json_key_end
         return 0, False
@@ -73,57 +74,58 @@ class TaggedReader:
     def _value(self, members: Members) -> Reading[bool]:
         """Returns whether another argument follows."""
         scanner = self._scanner
-        if self._exact and not (members.may_be_text or self._pairs.python_containers):
+        if self._constrained and not (members.may_be_text or self._pairs.python_containers):
             yield from arguments.json_value(scanner, (), members.add)
         if self._pairs.guard[0] and members.may_be_text:
             yield from self._guarded_text(members)
-        quotes_a_call = False
+        quotes_a_call = False  # the value holds the start of a call, so the tags that follow may be that call's
         while True:
-            found = yield from scanner.before(self._stops, members.add)
+            found = yield from scanner.read_until(self._stops, members.add)
             if found in self._call_leads:
                 quotes_a_call = True
                 members.add(scanner.drop(found))
                 continue
             has_end_tag = found in self._end_tags
             seen = scanner.drop(found if has_end_tag else "\n")
-            key_at = yield from scanner.ahead(self._pairs.separator + self._pairs.key_start)
+            key_at = yield from scanner.lookahead(self._pairs.separator + self._pairs.key_start)
             if key_at and (not members.may_be_text or (has_end_tag and not quotes_a_call)):
                 return True
             if key_at:
-                yield from self._doubt(members, seen, key_at, has_end_tag)
-            elif not (yield from scanner.ahead(self._end)):
+                yield from self._offer_next_key(members, seen, key_at, has_end_tag)
+            elif not (yield from scanner.lookahead(self._end)):
                 members.add(seen)
-            elif self._exact or (yield from self._ends_call(members, seen, has_end_tag, quotes_a_call)):
+            elif self._constrained or (yield from self._ends_call(members, seen, has_end_tag, quotes_a_call)):
                 return False
 
     def _guarded_text(self, members: Members) -> Reading[None]:
         """Reads text between the two halves of the guard, if the first comes next."""
         scanner = self._scanner
         opener, closer = self._pairs.guard
-        if not (yield from scanner.exactly(scanner.markup.spell(opener))):
+        if not (yield from scanner.is_exactly_at(scanner.markup.spell(opener))):
             return
         scanner.drop(opener)
         while True:
-            yield from scanner.before((closer,), members.add)
+            yield from scanner.read_until((closer,), members.add)
             seen = scanner.drop(closer)
-            if (yield from scanner.ahead(self._pairs.value_end)):
+            if (yield from scanner.lookahead(self._pairs.value_end)):
                 return
             members.add(seen)
 
-    def _doubt(self, members: Members, seen: str, key_at: int, has_end_tag: bool) -> Reading[None]:
+    def _offer_next_key(self, members: Members, seen: str, key_at: int, has_end_tag: bool) -> Reading[None]:
+        """For a key's tag that may begin the next argument, or may be text of this one. Members decides later."""
         scanner = self._scanner
         key_end = yield from scanner.span(NAME, key_at)
         end, is_json = yield from self._key_end(key_end)
         if end:
             key = scanner.peek(key_at, key_end)
-            members.doubt(key, is_json, seen + scanner.take(end), has_end_tag)
+            members.maybe_begin(key, is_json, seen + scanner.take(end), has_end_tag)
         else:
             members.add(seen)
 
     def _ends_call(self, members: Members, seen: str, has_end_tag: bool, quotes_a_call: bool) -> Reading[bool]:
         """Whether the call's end, which comes next, is markup. If not, the value takes the text that showed that."""
         scanner = self._scanner
-        end = yield from scanner.ahead(self._end)
+        end = yield from scanner.lookahead(self._end)
         is_confirmed = yield from self._group_goes_on(end)
         if has_end_tag and is_confirmed and not quotes_a_call:
             return True
@@ -149,17 +151,22 @@ class TaggedReader:
         calls = self._format
         if not calls.call_end or not calls.closer:
             return True
-        return bool((yield from self._scanner.is_next(calls.closer, at))) or bool(
-            (yield from self._scanner.is_next(calls.call_start, at))
-        )
+        for literal in calls.closer, calls.call_start:
+            if (yield from self._scanner.is_next(literal, at)):
+                return True
+        return False
 
     def _reaches_end_tag(self) -> Reading[bool]:
         """Consumes text up to a value's end tag, or else up to the next call or the end of the output."""
         scanner = self._scanner
         with suppress(CutOff):
-            while (found := (yield from scanner.before(self._end_tags + self._call_leads, ignore))) in self._end_tags:
-                at = yield from scanner.ahead(found)
-                if (yield from scanner.ahead(self._pairs.key_start, at)) or (yield from scanner.ahead(self._end, at)):
-                    return True
+            while True:
+                found = yield from scanner.read_until(self._end_tags + self._call_leads, ignore)
+                if found not in self._end_tags:
+                    break
+                at = yield from scanner.lookahead(found)
+                for follower in self._pairs.key_start, self._end:
+                    if (yield from scanner.lookahead(follower, at)):
+                        return True
                 scanner.drop(found)
         return False

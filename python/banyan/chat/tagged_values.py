@@ -111,7 +111,7 @@ class Members:
     """
 
     def __init__(self, pairs: Pairs, parameters: Any, sink: Sink) -> None:
-        self.may_be_text = True  # the value that was begun last
+        self.may_be_text = True  # whether the value that was begun last may be a string
         self._pairs = pairs
         self._parameters = parameters
         self._sink = sink
@@ -133,7 +133,7 @@ class Members:
         elif self._value and text:
             self._value.add(text)
 
-    def doubt(self, key: str, is_json: bool, markup: str, after_end_tag: bool) -> None:
+    def maybe_begin(self, key: str, is_json: bool, markup: str, after_end_tag: bool) -> None:
         """Takes markup that begins the argument `key`, unless it is text."""
         declared = self._names("properties")
         if key in self._given or (declared and key not in declared):
@@ -151,7 +151,8 @@ class Members:
 
     def release(self) -> None:
         """Writes what is held. The last value stays open."""
-        held_values, self._held = self._held, []
+        held_values = self._held
+        self._held = []
         for held in held_values:
             if held.markup is None or (held.is_likely and held.key not in self._given):
                 self._given.add(held.key)

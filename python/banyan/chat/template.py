@@ -26,7 +26,7 @@ BUILT_IN = Path(__file__).with_name("templates")
 RENDER_SECONDS = 30
 
 
-class TooSlow(RequestError):
+class TemplateTimeout(RequestError):
     """Unlike a template's refusal, it is no reason to try the conversation in another shape."""
 
 
@@ -51,7 +51,7 @@ class Template:
             return self._compiled.render(defaults | variables | own)
         except TimeoutError:
             message = f"The model's chat template takes over {RENDER_SECONDS} s for {len(messages):,} messages."
-            raise TooSlow(f"{message} Shorten the conversation.", "messages") from None
+            raise TemplateTimeout(f"{message} Shorten the conversation.", "messages") from None
         except Exception as error:  # a template is a program, and the request's values can make it raise anything
             raise RequestError(f"The model's chat template refused this conversation: {error}", "messages") from error
 

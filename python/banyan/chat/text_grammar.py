@@ -25,24 +25,27 @@ def spelled(literal: str, markup: Markup, name: str = "") -> list[Part]:
         if piece in markup.marker_ids:
             parts.append(lark.token(markup.marker_ids[piece]))
         else:
-            parts += [name if text == NAME_HOLE else _HOLES.get(text, text) for text in HOLE.split(piece) if text]
+            for text in filter(None, HOLE.split(piece)):
+                parts.append(name if text == NAME_HOLE else _HOLES.get(text, text))
     return parts
 
 
-def listed(schema: Schema) -> list[Any] | None:
+def listed_values(schema: Schema) -> list[Any] | None:
     """The only values that a plain schema allows, if it lists them."""
     if "const" not in schema and "enum" not in schema:
         return None
     choices = schema.get("enum", [schema.get("const")])
     kinds = schemas.own_types({"type": schema.get("type")})
-    kinds |= {"integer"} if "number" in kinds else set()
+    if "number" in kinds:
+        kinds |= {"integer"}
     return [value for value in choices if schemas.type_of(value) in kinds and schema.get("const", value) == value]
 
 
 def text_limits(schema: Schema) -> list[Terminal]:
     """What a string has to match, all of it, to fit a plain schema."""
     limits = []
-    if (choices := listed(schema)) is not None:
+    choices = listed_values(schema)
+    if choices is not None:
         limits.append(lark.one_of(value for value in choices if isinstance(value, str)))
     if "minLength" in schema or "maxLength" in schema:
         limits.append(lark.pattern(f"(?s:.){lark.counts(schema.get('minLength', 0), schema.get('maxLength'))}"))
@@ -70,7 +73,8 @@ def closed_text(
     if "pattern" in schema:
         limits.append(without_tag)
     closed = lark.joined([lark.intersection(limits), tag])
-    if least := int(schema.get("minLength", 0)):
+    least = int(schema.get("minLength", 0))
+    if least:
         closed = lark.intersection([closed, lark.unlike(f"(?s:.){{0,{least - 1}}}{lark.escape(tag)}(?s:.*)")])
     return [grammar.shortest(closed), end.removeprefix(tag)]
 

@@ -40,29 +40,33 @@ class _ReplyGrammar:
         self._grammar = lark.Grammar()
 
     def build(self) -> str:
-        rules, grammar = self._rules, self._grammar
+        rules = self._rules
+        grammar = self._grammar
         openings = self._openings()
         if rules.answer is not None and not rules.tools and openings == [[]] and not rules.frame.answer:
             return rules.answer
         options = []
         for opening in openings:
-            answer = opening + self._spelled("" if rules.start == "text" else rules.frame.answer)
             if not rules.required:
-                options.append(
-                    grammar.sequence([*answer, self._prose() if rules.answer is None else Nonterminal("@answer")])
-                )
+                answer_start = self._spelled("" if rules.start == "text" else rules.frame.answer)
+                answer = self._prose() if rules.answer is None else Nonterminal("@answer")
+                options.append(grammar.sequence([*opening, *answer_start, answer]))
             if rules.calls and rules.tools:
                 has_prose = not rules.required and rules.answer is None and not rules.frame.answer
                 options.append(self._calls(rules.calls, rules.tools, [*opening, self._prose() if has_prose else ""]))
         source = grammar.source(lark.either(options))
-        return source if rules.answer is None or rules.required else combine(source, answer=rules.answer)
+        if rules.answer is None or rules.required:
+            return source
+        return combine(source, answer=rules.answer)
 
     def _spelled(self, literal: str) -> list[Part]:
         return spelled(literal, self._markup)
 
     def _openings(self) -> list[list[Part]]:
         """Each way in which the output can come to its answer."""
-        reasoning, frame, start = self._rules.reasoning, self._rules.frame, self._rules.start
+        reasoning = self._rules.reasoning
+        frame = self._rules.frame
+        start = self._rules.start
         first = self._spelled(frame.first_start) if start == "turn" else []
         if reasoning is None or start in ("answer", "text"):
             return [first]
@@ -75,19 +79,16 @@ class _ReplyGrammar:
 
     def _prose(self) -> Part:
         """Text in which the parser finds no markup."""
-        rules, calls = self._rules, self._rules.calls
+        rules = self._rules
+        calls = self._rules.calls
         literals = [*words(rules.frame.start)[:1], *rules.frame.ends, *rules.frame.header_tags[:1]]
-        literals += [lead(calls.opener)] if calls else []
-        literals += [rules.reasoning.opener.strip()] if rules.reasoning and rules.start == "turn" else []
+        if calls:
+            literals.append(lead(calls.opener))
+        if rules.reasoning and rules.start == "turn":
+            literals.append(rules.reasoning.opener.strip())
         barred = [lark.escape(literal) for literal in literals if literal]
         if calls and calls.bare and not rules.frame.start:
-            name = "(?:" + "|".join(map(lark.escape, rules.offered)) + ")"
-            if calls.envelope:
-                arguments_key = f'"(?:{calls.envelope.arguments}|arguments|parameters)"'
-                barred.append(_SPACE.join([f'"{calls.envelope.name}"', ":", '"', name, '"', ",", arguments_key]))
-            else:
-                before = map(lark.escape, words(calls.brackets[0] + lead(calls.call_start)))
-                barred.append(_SPACE.join([*before, name, *map(lark.escape, words(lead(calls.name_end)))]))
+            barred.append(_bare_call_start(calls, rules.offered))
         return lark.text_without(barred)
 
     def _calls(self, calls: CallFormat, tools: Mapping[str, dict[str, Any]], before: list[Part]) -> Nonterminal:
@@ -114,7 +115,7 @@ class _ReplyGrammar:
                 return [call(before, opening)]
             return [*before, *self._spelled(opening), call([], "")]
 
-        first = opened_call([*before, lark.pattern("[ \\n]{0,2}") if calls.set_off else ""])
+        first = opened_call([*before, lark.pattern("[ \\n]{0,2}") if calls.leading_space else ""])
         separator = self._spelled(calls.separator or "")
         # Some templates write their line end after each call, and not between two.
         last = lark.optional(grammar.sequence(separator)) if (calls.separator or "").isspace() else ""
@@ -134,3 +135,14 @@ class _ReplyGrammar:
         except (TypeError, ValueError, AttributeError, KeyError, OverflowError, RecursionError) as error:
             raise GrammarError(f"it is not a valid JSON schema ({error}).") from error
         return self._grammar.sequence([arguments, *spelled(calls.call_end, self._markup, name)])
+
+
+def _bare_call_start(calls: CallFormat, names: tuple[str, ...]) -> str:
+    """A regex for what the parser takes as the start of a call that has no opener."""
+    name = "(?:" + "|".join(map(lark.escape, names)) + ")"
+    if calls.envelope:
+        arguments_key = f'"(?:{calls.envelope.arguments}|arguments|parameters)"'
+        return _SPACE.join([f'"{calls.envelope.name}"', ":", '"', name, '"', ",", arguments_key])
+    before = map(lark.escape, words(calls.brackets[0] + lead(calls.call_start)))
+    after = map(lark.escape, words(lead(calls.name_end)))
+    return _SPACE.join([*before, name, *after])

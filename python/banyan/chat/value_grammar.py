@@ -11,7 +11,7 @@ from typing import Any, Literal
 from banyan.chat import schemas
 from banyan.chat.formats import Pairs
 from banyan.chat.markup import Markup
-from banyan.chat.text_grammar import closed_text, listed, spelled, text_limits
+from banyan.chat.text_grammar import closed_text, listed_values, spelled, text_limits
 from banyan.chat.tool_text import write_value
 from banyan.grammar import lark
 from banyan.grammar.compiler import GrammarError, for_arguments
@@ -23,13 +23,17 @@ _COLON = lark.pattern(": ?")
 _INTEGER = "-?(?:0|[1-9][0-9]*)"
 _NUMBERS = {"integer": _INTEGER, "number": _INTEGER + r"(?:\.[0-9]+)?(?:[eE][+-]?[0-9]+)?"}
 _JSON_KEY = r'"(?:[^"\\\x00-\x1f]|\\["\\bfnrt])*"'
+_SINGLE_QUOTED_KEY = r"'[^'\\\n\r]*'"
 _PYTHON_CHARACTER = r"""(?:[^'\\\n\r]|\\[\\'"nrt]|\\x[0-9a-f]{2})"""
 _BARE_KEY = r"[^\s<,:{}\[\]](?:[^<,:{}\[\]]*[^\s<,:{}\[\]])?"
-_MOST_VISITS = 50_000
-_MOST_REFERENCES = 16  # in a row
+_MAX_VISITS = 50_000
+_MAX_REFERENCES = 16  # in a row
 WALKED_KEYWORDS = NUMBER_KEYWORDS | STRING_KEYWORDS | {"type", "enum", "const", "items", "minItems", "maxItems"}
 WALKED_KEYWORDS |= {"properties", "required", "additionalProperties"}
 _OTHER_KEYWORDS = UNENFORCED_KEYWORDS | {"oneOf", "allOf", "prefixItems", "patternProperties"}
+
+
+Notation = Literal["json", "python"] | Pairs  # Pairs stands for the `quoted` notation, and has its quote
 
 
 class NotWalked(GrammarError):
@@ -39,26 +43,25 @@ class NotWalked(GrammarError):
 class ValueGrammar:
     """For the values of one tool. `root` is the schema of its parameters."""
 
-    def __init__(
-        self, grammar: lark.Grammar, markup: Markup, root: Schema, notation: Literal["json", "python"] | Pairs
-    ) -> None:
+    def __init__(self, grammar: lark.Grammar, markup: Markup, root: Schema, notation: Notation) -> None:
         self._grammar = grammar
         self._markup = markup
         self._root = root
         self._quoted = notation if isinstance(notation, Pairs) else None
         self._python = notation == "python"
-        self._rules: dict[int, tuple[Any, Nonterminal]] = {}  # by the schema's identity, which holding it keeps unique
+        # By the schema's id(). The schema is held beside its rule, so that no other object can get that id.
+        self._rules: dict[int, tuple[Any, Nonterminal]] = {}
         self._anything: Schema = {}
         self._visits = 0
 
     def options(self, schema: Any, depth: int = 0) -> list[Schema]:
         """The plain schemas of which a value must fit one."""
         self._visits += 1
-        if self._visits > _MOST_VISITS:
+        if self._visits > _MAX_VISITS:
             raise GrammarError("the schema has too many alternatives.")
         if isinstance(schema, bool):
             return [self._anything] if schema else []
-        if not isinstance(schema, dict) or depth > _MOST_REFERENCES:
+        if not isinstance(schema, dict) or depth > _MAX_REFERENCES:
             raise NotWalked("a schema is not an object, or a $ref leads nowhere.")
         if keywords := sorted(_OTHER_KEYWORDS & schema.keys()):
             raise NotWalked(f"in this model's format, {keywords[0]} cannot be enforced here.")
@@ -66,7 +69,9 @@ class ValueGrammar:
         if not combined:
             _check_shape(schema)
             return [schema]
-        beside = WALKED_KEYWORDS & schema.keys() - ({"type"} if schema is self._root else set())
+        beside = WALKED_KEYWORDS & schema.keys()
+        if schema is self._root:
+            beside -= {"type"}
         if len(combined) > 1 or beside:
             raise NotWalked(f"in this model's format, {combined[0]} cannot have other constraints beside it.")
         parts = [schemas.resolve(schema["$ref"], self._root)] if "$ref" in schema else schema["anyOf"]
@@ -86,7 +91,8 @@ class ValueGrammar:
         if kind in _NUMBERS and NUMBER_KEYWORDS & schema.keys():
             kept = {key: schema[key] for key in schema if key in NUMBER_KEYWORDS | {"enum", "const"}}
             return [[self._json(kept | {"type": kind})]]
-        if (choices := listed(schema)) is not None:
+        choices = listed_values(schema)
+        if choices is not None:
             return [parts for value in choices if schemas.type_of(value) == kind for parts in self._literals(value)]
         if kind in _NUMBERS:
             return [[lark.pattern(_NUMBERS[kind])]]
@@ -95,7 +101,9 @@ class ValueGrammar:
             return [["{", self.members(schema, self.member, separator), "}"]]
         if kind == "array":
             return [["[", self._items(schema), "]"]]
-        return [parts for value in ([None] if kind == "null" else [True, False]) for parts in self._literals(value)]
+        if kind == "null":
+            return self._literals(None)
+        return self._literals(True) + self._literals(False)
 
     def members(
         self, schema: Schema, member: Callable[[str | list[str], Any], Nonterminal], separator: Part
@@ -140,11 +148,16 @@ class ValueGrammar:
         return self._grammar.json(for_arguments(schema))
 
     def _literals(self, value: Any) -> list[list[Part]]:
+        """Each way to write one value."""
         if self._quoted:
-            texts = [write_value(value, self._quoted), *(["None"] if value is None else [])]
+            texts = [write_value(value, self._quoted)]
+            if value is None:
+                texts.append("None")
             return [spelled(text, self._markup) for text in texts]
-        texts = [json.dumps(value, ensure_ascii=False, separators=each) for each in ((", ", ": "), (",", ":"))]
-        return [[text] for text in dict.fromkeys(texts + ([repr(value)] if self._python else []))]
+        texts = [json.dumps(value, ensure_ascii=False), json.dumps(value, ensure_ascii=False, separators=(",", ":"))]
+        if self._python:
+            texts.append(repr(value))
+        return [[text] for text in dict.fromkeys(texts)]
 
     def _strings(self, schema: Schema) -> list[list[Part]]:
         if self._quoted:
@@ -158,16 +171,16 @@ class ValueGrammar:
 
     def member(self, key: str | list[str], schema: Any) -> Nonterminal:
         if self._quoted:
-            if isinstance(key, str) and (key != key.strip() or not key or not set(key).isdisjoint("<,{}[]")):
-                raise GrammarError(f"this model's format cannot write the key {key!r}.")
+            if isinstance(key, str) and not is_bare_key(key, barred="<,{}[]"):
+                raise unwritable_key(key)
             return self._grammar.sequence([self.bare_key(key, _BARE_KEY), ":", self.value(schema)])
         keys = [key] if isinstance(key, str) else key
         written = [json.dumps(each, ensure_ascii=False) for each in keys]
-        written += map(repr, keys) if self._python else []
-        if isinstance(key, str):
-            head = lark.one_of(written)
-        else:
-            head = lark.without(lark.pattern(_JSON_KEY + ("|'[^'\\\\\\n\\r]*'" if self._python else "")), written)
+        any_key = _JSON_KEY
+        if self._python:
+            written += map(repr, keys)
+            any_key += "|" + _SINGLE_QUOTED_KEY
+        head = lark.one_of(written) if isinstance(key, str) else lark.without(lark.pattern(any_key), written)
         return self._grammar.sequence([head, _COLON, self.value(schema)])
 
     def _items(self, schema: Schema) -> Nonterminal:
@@ -186,6 +199,15 @@ class ValueGrammar:
         return items if least else lark.optional(items)
 
 
+def is_bare_key(key: str, barred: str) -> bool:
+    """Whether the key can be written without quotes, in a format that ends a key at any character of `barred`."""
+    return bool(key) and key == key.strip() and set(key).isdisjoint(barred)
+
+
+def unwritable_key(key: str) -> GrammarError:
+    return GrammarError(f"this model's format cannot write the key {key!r}.")
+
+
 def any_of(rules: list[Nonterminal]) -> Nonterminal:
     if not rules:
         raise GrammarError("a property allows no value.")
@@ -195,12 +217,13 @@ def any_of(rules: list[Nonterminal]) -> Nonterminal:
 def _check_shape(schema: Schema) -> None:
     """llguidance names the fault in a schema that is not valid."""
     kinds = schema.get("type", [])
+    required = schema.get("required", [])
     is_valid = (
         all(kind in schemas.TYPES for kind in (kinds if isinstance(kinds, list) else [kinds]))
         and isinstance(schema.get("enum", []), list)
         and isinstance(schema.get("properties", {}), dict)
         and isinstance(schema.get("items", {}), dict | bool)
-        and isinstance(required := schema.get("required", []), list)
+        and isinstance(required, list)
         and all(isinstance(key, str) for key in required)
     )
     if not is_valid:
@@ -217,6 +240,7 @@ def _single_quoted(schema: Schema) -> Terminal:
 def _rebase(schema: Schema) -> Schema:
     """Changes a reference so that it holds once the whole schema lies at #/$defs/root."""
     moved = {key: value for key, value in schema.items() if key != "$id"}
-    if isinstance(reference := schema.get("$ref"), str) and (reference == "#" or reference.startswith("#/")):
+    reference = schema.get("$ref")
+    if isinstance(reference, str) and (reference == "#" or reference.startswith("#/")):
         moved["$ref"] = "#/$defs/root" + reference[1:]
     return moved

@@ -7,11 +7,11 @@ from pathlib import Path
 import pytest
 
 from banyan.chat.conversation import Conversation, Message, Text, Tool
-from banyan.chat.learning.shapes import learn_shapes
+from banyan.chat.learning.support import learn_support
 from banyan.chat.learning.trials import Trials
 from banyan.chat.media import Attachments
 from banyan.chat.named_formats import SMOLLM2
-from banyan.chat.prompt import Prompter
+from banyan.chat.prompt import PromptRenderer
 from banyan.chat.template import Template
 from banyan.media.parts import Media, Placeholders
 from banyan.protocol.messages import RequestError
@@ -24,7 +24,7 @@ FIRST, SECOND = Media("image", ("a",), "first"), Media("video", ("b",), "second"
 def render(source, *blocks, **fields):
     attachments = Attachments(Placeholders("<image>", "<image>", "[{}]"))
     trials = Trials(Template(source, {}))
-    prompter = Prompter(trials, learn_shapes(trials, {}), SMOLLM2)
+    prompter = PromptRenderer(trials, learn_support(trials, {}), SMOLLM2)
     text = prompter.render(Conversation([Message("user", list(blocks))], **fields), {}, attachments)
     return text, attachments.media
 

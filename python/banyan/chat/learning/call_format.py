@@ -8,7 +8,7 @@ import json
 import re
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from banyan.chat.formats import (
     ID_HOLE,
@@ -31,8 +31,11 @@ CallWriter = Callable[[list[TrialCall]], str]
 
 OTHER_TOOL = "other_tool"
 TRIAL_ID = re.compile(r"trialid\d\d")
-FIRST_KEY, SECOND_KEY = "trial_key_a", "trial_key_b"  # in the order in which a template may sort them
-_FIRST, _SECOND = "trial_value_a", "trial_value_b"
+# In alphabetical order, since a template may sort them.
+FIRST_KEY = "trial_key_a"
+SECOND_KEY = "trial_key_b"
+_FIRST = "trial_value_a"
+_SECOND = "trial_value_b"
 _STRINGS = {FIRST_KEY: _FIRST, SECOND_KEY: _SECOND}
 _NUMBER = 7331
 _SPECIAL = "<\n&"
@@ -42,19 +45,25 @@ _JSON_KEY = re.compile(r'"(\w+)"\s*:')
 
 def derive_format(write: CallWriter, frame: Frame, parallel: bool) -> CallFormat:
     """LookupError if the text fits no CallFormat. The result is a guess until it has read trial calls back."""
-    calls = [(TOOL, _STRINGS), (OTHER_TOOL, _STRINGS)][: 2 if parallel else 1]
-    text = _COUNTER.sub(NUMBER_HOLE, TRIAL_ID.sub(ID_HOLE, _with_names_first(write(calls))))
-    set_off = text[:1].isspace() and not frame.start
+    calls = [(TOOL, _STRINGS)]
+    if parallel:
+        calls.append((OTHER_TOOL, _STRINGS))
+    text = _with_names_first(write(calls))
+    text = TRIAL_ID.sub(ID_HOLE, text)
+    text = _COUNTER.sub(NUMBER_HOLE, text)
+    leading_space = text[:1].isspace() and not frame.start
     header, text = _split_header(text if frame.start else text.lstrip(), frame)
     landmarks = [landmark for name, _ in calls for landmark in (name, FIRST_KEY, _FIRST, SECOND_KEY, _SECOND)]
     stretches = [_with_holes(stretch) for stretch in segments(text, *landmarks)]
     head, before_key, key_end, between_pairs = stretches[:4]
     tail = stretches[-1]
 
-    pairs, name_end, last_value_end = _notation(write, before_key, key_end, between_pairs, tail)
+    pairs, name_end, last_value_end = _notation(write, _ArgumentMarkup(before_key, key_end, between_pairs, tail))
     tail = tail.removeprefix(last_value_end)
     between_calls = stretches[5].removeprefix(last_value_end) if parallel else None
-    calls_format = CallFormat("", name_end=name_end, pairs=pairs, header=header, set_off=set_off, frame=frame)
+    calls_format = CallFormat(
+        "", name_end=name_end, pairs=pairs, header=header, leading_space=leading_space, frame=frame
+    )
     calls_format = _with_groups(calls_format, head, between_calls, tail)
     if name_end.startswith(":" + NUMBER_HOLE):
         calls_format = replace(calls_format, name_end=name_end[2:], ids="numbered")
@@ -97,46 +106,87 @@ def _split_header(text: str, frame: Frame) -> tuple[str, str]:
     return before + NAME_HOLE + after, text
 
 
-def _notation(
-    write: CallWriter, before_key: str, key_end: str, between: str, tail: str
-) -> tuple[Pairs | None, str, str]:
-    """How arguments are written, the literal that ends the name, and the markup that closes the last value."""
-    opening = re.search(r'\{\s*"\Z', before_key)
-    closing = re.match(r'"\s*\}', tail)
-    if opening and closing and re.fullmatch(r'"\s*:\s*"', key_end):
-        return None, before_key[: opening.start()], closing[0]
+class _Notation(NamedTuple):
+    pairs: Pairs | None  # None for JSON
+    name_end: str
+    last_value_end: str  # the markup that closes the last value
+
+
+class _ArgumentMarkup(NamedTuple):
+    """What a template wrote around the two string arguments of a trial call."""
+
+    before_key: str  # from the name to the first key
+    key_end: str  # from the first key to its value
+    between: str  # from the first value to the second key
+    tail: str  # after the last value
+
+
+ValueWriter = Callable[[Any], str]  # what a template writes from the first key to the second, for a first value
+
+
+def _notation(write: CallWriter, markup: _ArgumentMarkup) -> _Notation:
+    """How arguments are written: as JSON, as literals with bare keys, or between tags."""
 
     def written(value: Any) -> str:
-        return segments(write([(TOOL, {FIRST_KEY: value, SECOND_KEY: _SECOND})]), FIRST_KEY, SECOND_KEY)[1]
+        text = write([(TOOL, {FIRST_KEY: value, SECOND_KEY: _SECOND})])
+        return segments(text, FIRST_KEY, SECOND_KEY)[1]
 
+    if as_json := _json_notation(markup):
+        return as_json
     number_key_end = segments(written(_NUMBER), str(_NUMBER))[0]
-    quote = units(key_end)[-1] if key_end else ""
+    return _literal_notation(written, markup) or _tagged_notation(written, markup, number_key_end)
+
+
+def _json_notation(markup: _ArgumentMarkup) -> _Notation | None:
+    opening = re.search(r'\{\s*"\Z', markup.before_key)
+    closing = re.match(r'"\s*\}', markup.tail)
+    if opening and closing and re.fullmatch(r'"\s*:\s*"', markup.key_end):
+        return _Notation(None, markup.before_key[: opening.start()], closing[0])
+    return None
+
+
+def _last_unit(text: str) -> str:
+    return units(text)[-1] if text else ""
+
+
+def _literal_notation(written: ValueWriter, markup: _ArgumentMarkup) -> _Notation | None:
+    """Python's keyword arguments, or Gemma's, whose quote is a tag."""
+    before_key, key_end, between, tail = markup
+    quote = _last_unit(key_end)
     is_quoted = (quote in ("'", '"') or is_tag(quote)) and between.startswith(quote) and tail.startswith(quote)
     separator = between.removeprefix(quote)
-    if is_quoted and separator.strip() == "," and tail.removeprefix(quote).lstrip()[:1] in (")", "}"):
-        key_end = key_end.removesuffix(quote)
-        if is_tag(quote):
-            return Pairs("quoted", key_end, separator=separator, quote=quote), before_key, quote
-        escapes = "\\\\" in written("\\")
-        return Pairs("python", key_end, separator=separator, quote=quote, escapes=escapes), before_key, quote
+    ends_with_bracket = tail.removeprefix(quote).lstrip()[:1] in (")", "}")
+    if not (is_quoted and separator.strip() == "," and ends_with_bracket):
+        return None
+    key_end = key_end.removesuffix(quote)
+    if is_tag(quote):
+        pairs = Pairs("quoted", key_end, separator=separator, quote=quote)
+    else:
+        pairs = Pairs("python", key_end, separator=separator, quote=quote, escapes="\\\\" in written("\\"))
+    return _Notation(pairs, before_key, quote)
 
+
+def _tagged_notation(written: ValueWriter, markup: _ArgumentMarkup, number_key_end: str) -> _Notation:
+    """Raw values between tags. `number_key_end` is what follows a key whose value is a number."""
+    before_key, key_end, between, tail = markup
     json_key_end = ""
     if key_end == number_key_end + '"':  # strings are JSON too
+        between = between.removeprefix(_last_unit(key_end))
         key_end = json_key_end = number_key_end
-        between = separator
-    elif key_end != number_key_end:
+    elif key_end != number_key_end:  # the tag names the value's type
         list_key_end = segments(written([]), "[]")[0]
         json_key_end = _with_type_hole(number_key_end, list_key_end)
+    closing_quote = '"' if json_key_end == key_end else ""
     key_start = shared_end(before_key, between).lstrip()
     after_value = between.removesuffix(key_start)
-    value_end = shared_start(after_value, tail.removeprefix('"') if json_key_end == key_end else tail)
+    value_end = shared_start(after_value, tail.removeprefix(closing_quote))
     if not (key_start and key_end.strip() and value_end.strip()):
         raise LookupError("A value has no tags around it.")
     pairs = Pairs(
         "tagged",
-        key_end,
-        key_start,
-        value_end,
+        key_start=key_start,
+        key_end=key_end,
+        value_end=value_end,
         separator=after_value.removeprefix(value_end),
         json_key_end=json_key_end,
         python_containers="['" in written([_FIRST]),
@@ -148,7 +198,7 @@ def _notation(
     if KEY_HOLE in value_end:
         item = re.match(rf"{re.escape(key_end)}\s*{re.escape(key_start)}(\w+)", written([_FIRST]))
         pairs = replace(pairs, values="elements", item=item[1] if item else "")
-    return pairs, before_key.removesuffix(key_start), ('"' if json_key_end == key_end else "") + value_end
+    return _Notation(pairs, before_key.removesuffix(key_start), closing_quote + value_end)
 
 
 def _with_type_hole(for_number: str, for_list: str) -> str:
@@ -179,7 +229,9 @@ def _with_groups(calls: CallFormat, head: str, between: str | None, tail: str) -
         after = call_start if grouped else opener + call_start
         separator = between.removeprefix(before).removesuffix(after)
     brackets = ("", "")
-    if (opening := re.search(r"\[\s*\Z", opener)) and (closing := re.match(r"\s*\]", closer)):
+    opening = re.search(r"\[\s*\Z", opener)
+    closing = re.match(r"\s*\]", closer)
+    if opening and closing:
         brackets = (opening[0], closing[0])
         opener = opener.removesuffix(opening[0])
         closer = closer.removeprefix(closing[0])
@@ -219,9 +271,12 @@ def _split_closer(tail: str) -> tuple[str, str]:
 
 
 def _with_envelope(calls: CallFormat) -> CallFormat:
+    """Notes the keys of the envelope, if each call is one JSON object that holds its name and arguments."""
     whole = calls.call_start + calls.name_end + calls.call_end
-    before, after = _JSON_KEY.findall(calls.call_start), _JSON_KEY.findall(calls.name_end)
-    if calls.pairs or not (calls.call_start.startswith("{") and whole.count("{") == 1 and before and after):
+    before = _JSON_KEY.findall(calls.call_start)
+    after = _JSON_KEY.findall(calls.name_end)
+    is_one_object = calls.call_start.startswith("{") and whole.count("{") == 1
+    if calls.pairs or not (is_one_object and before and after):
         return calls
     others = (*before[:-1], *after[:-1], *_JSON_KEY.findall(calls.call_end))
     return replace(calls, envelope=Envelope(before[-1], after[-1], others))

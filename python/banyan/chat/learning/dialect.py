@@ -14,7 +14,7 @@ from banyan.chat.formats import CallFormat, Frame, ReasoningFormat
 from banyan.chat.learning.call_format import FIRST_KEY, OTHER_TOOL, SECOND_KEY, CallWriter, TrialCall, derive_format
 from banyan.chat.learning.effort import Efforts, learn_efforts
 from banyan.chat.learning.replies import Replies
-from banyan.chat.learning.shapes import Shapes, learn_shapes
+from banyan.chat.learning.support import TemplateSupport, learn_support
 from banyan.chat.learning.trials import TOOL, CallStyle, Trials, function, say
 from banyan.chat.named_formats import CALL_FORMATS, mentioned
 from banyan.chat.parser import ReplyParser, Syntax
@@ -30,11 +30,17 @@ _EVERY_TYPE: list[TrialCall] = [
     *_STRINGS[::-1],
 ]
 
+_USUAL_STYLES = (
+    CallStyle(text_arguments=False, no_content=""),
+    CallStyle(text_arguments=False, no_content=None),
+    CallStyle(text_arguments=True, no_content=None),
+)
+
 
 @dataclass(frozen=True)
 class Dialect:
     trials: Trials
-    shapes: Shapes
+    support: TemplateSupport
     efforts: Efforts
     frame: Frame
     reasoning: ReasoningFormat | None
@@ -47,23 +53,23 @@ def learn_dialect(template: Template, eos_tokens: Collection[str] = ()) -> Diale
     trials = Trials(template)
     efforts = learn_efforts(trials)
     thinking = efforts.variables(True, None, {})
-    shapes = learn_shapes(trials, thinking)
-    replies = Replies(trials, shapes, thinking, eos_tokens)
-    found = _CallTrials(replies, shapes).find()
-    dialect = Dialect(trials, shapes, efforts, replies.frame, replies.reasoning)
+    support = learn_support(trials, thinking)
+    replies = Replies(trials, support, thinking, eos_tokens)
+    found = _CallTrials(replies, support).find()
+    dialect = Dialect(trials, support, efforts, replies.frame, replies.reasoning)
     if found is not None:
         calls, check, names = found
         return replace(dialect, calls=calls, call_check=check, call_names=names)
     # A template that writes calls which nothing reads back has an unknown format, whatever tags it mentions.
-    if shapes.calls is None and (row := mentioned(CALL_FORMATS, template.source)):
+    if support.calls is None and (row := mentioned(CALL_FORMATS, template.source)):
         return replace(dialect, calls=row.format, call_names=row.names)
     return dialect
 
 
 class _CallTrials:
-    def __init__(self, replies: Replies, shapes: Shapes) -> None:
+    def __init__(self, replies: Replies, support: TemplateSupport) -> None:
         self._replies = replies
-        self._shapes = shapes
+        self._support = support
         self._written: dict[str, str] = {}
 
     def find(self) -> tuple[CallFormat, Check, tuple[str, ...]] | None:
@@ -77,15 +83,15 @@ class _CallTrials:
 
     def _candidates(self) -> Iterator[tuple[CallFormat, CallWriter]]:
         """A template that shows no results may still write calls, and one that writes only an id has the name in it."""
-        shape = self._shapes.calls
-        styles = [shape.style] if shape else [CallStyle(False, ""), CallStyle(False, None), CallStyle(True, None)]
+        support = self._support.calls
+        styles = (support.style,) if support else _USUAL_STYLES
         for style in styles:
             for numbered in False, True:
                 write = partial(self._write, style, numbered)
                 for parallel in True, False:
                     with suppress(LookupError):
                         yield derive_format(write, self._replies.frame, parallel), write
-                yield from ((row.format, write) for row in CALL_FORMATS if row.has_habits)
+                yield from ((row.format, write) for row in CALL_FORMATS if row.overrides_template)
 
     def _write(self, style: CallStyle, numbered: bool, calls: list[TrialCall]) -> str:
         key = repr((style, numbered, calls))
@@ -94,22 +100,25 @@ class _CallTrials:
             for number, (name, arguments) in enumerate(calls):
                 call_id = f"functions.{name}:{number}" if numbered else f"trialid{number:02}"
                 made.append(style.call(call_id, name, arguments))
-            shape = self._shapes.tools
-            tools = [shape.wrap(function(name)) for name in (TOOL, OTHER_TOOL)] if shape else None
+            support = self._support.tools
+            tools = [support.wrap(function(name)) for name in (TOOL, OTHER_TOOL)] if support else None
             self._written[key] = self._replies.written(say("assistant", style.no_content, tool_calls=made), tools=tools)
         return self._written[key]
 
     def _reads_back(self, calls_format: CallFormat, write: CallWriter, calls: list[TrialCall]) -> bool:
-        parallel = calls_format.separator is not None and (self._shapes.calls is None or self._shapes.calls.parallel)
-        replies = [[call] for call in calls] + ([calls[:2]] if parallel else [])
+        parallel = calls_format.separator is not None and (self._support.calls is None or self._support.calls.parallel)
+        replies = [[call] for call in calls]
+        if parallel:
+            replies.append(calls[:2])
         return all(_read(calls_format, write(reply), reply) == reply for reply in replies)
 
     def _named(
         self, found: CallFormat, write: CallWriter, check: Check, calls: list[TrialCall]
     ) -> tuple[CallFormat, Check, tuple[str, ...]]:
+        """Adds the format's names for --tool-call-parser, if a named format reads the same calls."""
         for row in CALL_FORMATS:
             if _is_alike(row.format, found) and self._reads_back(row.format, write, calls):
-                return (row.format if row.has_habits else found), check, row.names
+                return (row.format if row.overrides_template else found), check, row.names
         return found, check, ()
 
 

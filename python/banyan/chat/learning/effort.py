@@ -26,7 +26,7 @@ class Efforts:
     thinks_by_default: bool
 
     def variables(self, thinking: bool | None, effort: str | None, given: Json) -> Json:
-        """A request's wishes as template variables. `given` holds the variables that it sets itself, which win."""
+        """The template variables for what a request asks. `given` holds those that it sets itself, which win."""
         if thinking is not None or effort is not None:
             thinking = self._switched(given, effort != "none" and thinking is not False)
         variables: Json = {}
@@ -42,7 +42,9 @@ class Efforts:
     def with_defaults(self, variables: Json, defaults: Json) -> Json:
         """A request that sets one switch, or the effort, overrules the server's default for every other as well."""
         overruled: set[str] = set()
-        for names in {*_USUAL_SWITCHES, *self.switches}, {name for level in self.levels.values() for name in level}:
+        switch_names = {*_USUAL_SWITCHES, *self.switches}
+        level_names = {name for level in self.levels.values() for name in level}
+        for names in switch_names, level_names:
             if not names.isdisjoint(variables):
                 overruled |= names
         kept = {name: value for name, value in defaults.items() if name not in overruled}
@@ -80,7 +82,11 @@ class Efforts:
 def learn_efforts(trials: Trials) -> Efforts:
     names = [name for name in trials.template.variables if _ABOUT_THINKING.search(name)]
     flags = {level: name for name in names for level in LEVELS if name == f"{level}_effort"}
-    switches = {name: values for name in names if name not in flags.values() and (values := _switch(trials, name))}
+    switches = {}
+    for name in names:
+        values = None if name in flags.values() else _switch(trials, name)
+        if values:
+            switches[name] = values
     on = {name: values[0] for name, values in switches.items()}
     off = {name: values[1] for name, values in switches.items()}
 

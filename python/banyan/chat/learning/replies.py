@@ -10,7 +10,7 @@ from typing import Any
 
 from banyan.chat.formats import Frame, ReasoningFormat
 from banyan.chat.learning.differences import is_tag, segments, shared_end, shared_start, units
-from banyan.chat.learning.shapes import Shapes
+from banyan.chat.learning.support import TemplateSupport
 from banyan.chat.learning.trials import ANSWER, ASSISTANT, QUESTION, THOUGHT, TOOL, USER, Trials
 from banyan.chat.named_formats import REASONING_FORMATS, mentioned
 from banyan.chat.template import Json
@@ -21,15 +21,15 @@ _WORDS_IN_MARKUP = 8  # more are a sentence
 class Replies:
     """`thinking` holds the variables that turn thinking on. `eos_tokens` are the tokens that end a turn, as text."""
 
-    def __init__(self, trials: Trials, shapes: Shapes, thinking: Json, eos_tokens: Collection[str]) -> None:
+    def __init__(self, trials: Trials, support: TemplateSupport, thinking: Json, eos_tokens: Collection[str]) -> None:
         self._trials = trials
-        self._shapes = shapes
+        self._support = support
         self._thinking = thinking
         self._eos_tokens = eos_tokens
         self._prompt = self._after_question(None)
-        idle = trials.render([USER], add_generation_prompt=False).rpartition(QUESTION)[2]
-        self._unasked = _unasked_ending(idle, self._prompt)
-        self._has_generation_prompt = idle != self._prompt or bool(self._unasked)
+        without_generation_prompt = trials.render([USER], add_generation_prompt=False).rpartition(QUESTION)[2]
+        self._unasked = _unasked_ending(without_generation_prompt, self._prompt)
+        self._has_generation_prompt = without_generation_prompt != self._prompt or bool(self._unasked)
         self._before_answer, _, after_answer = self._after_question(ASSISTANT).partition(ANSWER)
         answer_end, self._turn_end = self._split_off_turn_end(after_answer)
         self.frame = Frame(ends=(answer_end.strip(),) if answer_end.strip() else ())
@@ -46,7 +46,8 @@ class Replies:
         text = text[max(len(shared_start(text, start)) for start in starts) :]
         if not self.frame.start:
             text = self._without_reasoning(text)
-        if (before_eos := self._before_eos(text)) != text:
+        before_eos = self._before_eos(text)
+        if before_eos != text:
             return before_eos
         turn_end = self._turn_end.strip()
         if text.rstrip().endswith(turn_end):
@@ -83,20 +84,21 @@ class Replies:
 
     def _shown_reasoning(self) -> ReasoningFormat | None:
         """The markup that the template writes around reasoning, before an answer or else before a call."""
-        key = self._shapes.reasoning_key
+        key = self._support.reasoning_key
         if key is None:
             return None
         thinking = self._thinking
         prompt = self._after_question(None, **thinking)
         try:
-            before, between, _ = segments(self._after_question(ASSISTANT | {key: THOUGHT}, **thinking), THOUGHT, ANSWER)
+            with_thought = self._after_question(ASSISTANT | {key: THOUGHT}, **thinking)
+            before, between, _ = segments(with_thought, THOUGHT, ANSWER)
             plain = self._after_question(ASSISTANT, **thinking).partition(ANSWER)[0]
             prompt += self._learn_first_start(before, between, plain)
             closer = self._learn_frame(between, plain, prompt)
         except LookupError:
-            if self._shapes.calls is None:
+            if self._support.calls is None:
                 return None
-            calling = self._shapes.calls.style.exchange(1, **{key: THOUGHT})[0]
+            calling = self._support.calls.style.exchange(1, **{key: THOUGHT})[0]
             before, found, after = self._after_question(calling, **thinking).partition(THOUGHT)
             closer = next(filter(is_tag, units(after)), "") if found else ""
 
@@ -110,7 +112,9 @@ class Replies:
             opener = "".join(pieces[tags[-count] :])
         if not closer.strip() or not any(map(is_tag, units(opener + closer))):
             return None
-        return _with_habits(ReasoningFormat(opener.rstrip() if self.frame.start else opener.strip(), closer.strip()))
+        return _with_known_quirks(
+            ReasoningFormat(opener.rstrip() if self.frame.start else opener.strip(), closer.strip())
+        )
 
     def _learn_first_start(self, before_reasoning: str, between: str, before_plain_answer: str) -> str:
         """The tag that starts every message, if the generation prompt leaves even the first one to the model."""
@@ -141,10 +145,12 @@ class Replies:
         if row := mentioned(REASONING_FORMATS, self._trials.template.source):
             return row.format
         prompt = self._after_question(None, **self._thinking)
-        last = units(prompt.removeprefix(shared_start(prompt, self._before_answer)).strip())[-1:]
-        if not last or not is_tag(last[0]) or not last[0][1].isalpha() or not self._before_answer:
+        only_in_prompt = prompt.removeprefix(shared_start(prompt, self._before_answer)).strip()
+        if not only_in_prompt or not self._before_answer:
             return None
-        opener = last[0]
+        opener = units(only_in_prompt)[-1]
+        if not (is_tag(opener) and opener[1].isalpha()):
+            return None
         return ReasoningFormat(opener, f"{opener[0]}/{opener[1:]}")
 
     def _learn_answer_without_reasoning(self) -> None:
@@ -154,10 +160,11 @@ class Replies:
         answer = self._without_reasoning(self._before_answer.removeprefix(shared))
         if not answer.strip():
             return
-        if self._shapes.calls:
+        if self._support.calls:
             with suppress(LookupError):
-                spoken = self._shapes.calls.style.exchange(1, content=ANSWER)[0]
-                end, start = _split_message_break(segments(self._after_question(spoken), ANSWER, TOOL)[1], self._prompt)
+                spoken = self._support.calls.style.exchange(1, content=ANSWER)[0]
+                _, between, _ = segments(self._after_question(spoken), ANSWER, TOOL)
+                end, start = _split_message_break(between, self._prompt)
                 if start:
                     self.frame = Frame(start, answer, tuple(filter(None, (*self.frame.ends, end))))
                     return
@@ -165,14 +172,16 @@ class Replies:
             self.frame = replace(self.frame, answer=answer.lstrip())
 
 
-def _unasked_ending(idle: str, prompt: str) -> str:
+def _unasked_ending(without_generation_prompt: str, prompt: str) -> str:
     """What a template writes after any last message: a generation prompt that nobody asked for, or instructions.
 
     Both arguments are what follows a user's text: without a generation prompt, and with one.
     """
-    pieces = units(idle)
+    pieces = units(without_generation_prompt)
     tags = [index for index, unit in enumerate(pieces) if is_tag(unit)]
-    if len(tags) > 1 and (idle == prompt or len(idle.split()) > _WORDS_IN_MARKUP):
+    if len(tags) > 1 and (
+        without_generation_prompt == prompt or len(without_generation_prompt.split()) > _WORDS_IN_MARKUP
+    ):
         return "".join(pieces[tags[0] + 1 :])
     return ""
 
@@ -186,11 +195,10 @@ def _split_message_break(between: str, prompt: str) -> tuple[str, str]:
     return (between.removesuffix(start), start) if start.strip() else (between, "")
 
 
-def _with_habits(learned: ReasoningFormat) -> ReasoningFormat:
+def _with_known_quirks(learned: ReasoningFormat) -> ReasoningFormat:
+    """A named format with the same tags may know more than the template shows."""
     for row in REASONING_FORMATS:
-        if row.has_habits and (row.format.opener.strip(), row.format.closer) == (
-            learned.opener.strip(),
-            learned.closer,
-        ):
+        has_same_tags = row.format.opener.strip() == learned.opener.strip() and row.format.closer == learned.closer
+        if row.overrides_template and has_same_tags:
             return row.format
     return learned

@@ -6,7 +6,7 @@ import re
 from banyan.api.openai.responses.tools import INPUT
 
 _OPENING = re.compile(rf'\s*\{{\s*"{INPUT}"\s*:\s*"')
-_LONGEST_OPENING = 256
+_MAX_OPENING = 256
 # A character or an escape that is whole. An unknown escape stands for itself.
 _UNIT = re.compile(
     r"""
@@ -36,7 +36,7 @@ class InputReader:
         self._held.append(piece)
         if self._is_open:
             return self._decode("".join(self._held))
-        if self._held_size > _LONGEST_OPENING:
+        if self._held_size > _MAX_OPENING:
             return ""
         self._held_size += len(piece)
         text = "".join(self._held)

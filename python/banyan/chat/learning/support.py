@@ -1,4 +1,4 @@
-"""Learns what a chat template can show, and in which shape. chat/history.py repairs a conversation to fit."""
+"""Learns which conversations a chat template can render. chat/history.py repairs any other to fit."""
 
 import re
 from collections import Counter
@@ -22,7 +22,7 @@ from banyan.chat.learning.trials import (
 from banyan.chat.template import Json
 
 # In the message with the calls, in a message of its own, or put into the prompt after the template has run.
-TextPlace = Literal["together", "apart", "inserted"]
+TextPlacement = Literal["together", "apart", "inserted"]
 
 _WORD = re.compile(r"\w+|\W")
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking", "thought", "tool_plan")
@@ -34,7 +34,7 @@ _RESULT = "trial_result0"
 
 
 @dataclass(frozen=True)
-class ToolShape:
+class ToolSupport:
     flat: bool  # each tool is the function itself, not {"type": "function", "function": ...}
     complete: bool = False  # every tool needs a description and parameters
     only_listed: bool = False  # the messages look the same whatever the tools are
@@ -49,18 +49,18 @@ class ToolShape:
 
 
 @dataclass(frozen=True)
-class CallShape:
+class CallSupport:
     style: CallStyle
     raw_arguments: bool  # arguments that are given as text are shown as they are, even if they are not JSON
     parallel: bool  # one message can hold several calls
-    text: TextPlace  # how the text that comes with calls gets before them
+    text: TextPlacement  # how the text that comes with calls gets before them
     text_with_reasoning: bool  # that message can hold both
     user_after_result: bool
     system_after_result: bool  # it stays in its place, and the reasoning of the calls is still shown
 
 
 @dataclass(frozen=True)
-class Shapes:
+class TemplateSupport:
     """The defaults ask the least of a template: a user and an assistant take turns with plain text."""
 
     content_parts: bool = False  # content is a list of typed parts, not a string
@@ -73,32 +73,33 @@ class Shapes:
     assistant_first: bool = False  # the assistant may speak before the user
     without_user: bool = False  # the user may never speak
     reasoning_key: str | None = None
-    tools: ToolShape | None = None  # None if it does not list tools
-    calls: CallShape | None = None  # None if it does not show past calls and their results
+    tools: ToolSupport | None = None  # None if it does not list tools
+    calls: CallSupport | None = None  # None if it does not show past calls and their results
 
-    def plainest(self) -> "Shapes":
-        return Shapes(self.content_parts, self.needs_reasoning, system=self.system)
+    def plainest(self) -> "TemplateSupport":
+        """The last resort, for a conversation that the template refuses although its trials passed."""
+        return TemplateSupport(self.content_parts, self.needs_reasoning, system=self.system)
 
 
-def learn_shapes(trials: Trials, thinking: Json) -> Shapes:
+def learn_support(trials: Trials, thinking: Json) -> TemplateSupport:
     """`thinking` holds the variables that turn thinking on."""
-    return _ShapeTrials(trials, thinking).shapes()
+    return _SupportTrials(trials, thinking).support()
 
 
-class _ShapeTrials:
+class _SupportTrials:
     def __init__(self, trials: Trials, thinking: Json) -> None:
         self._trials = trials
         self._thinking = thinking
-        self._tool_shape = self._find_tool_shape()
-        self._listed = [self._tool_shape.wrap(function())] if self._tool_shape else None
+        self._tool_support = self._find_tool_support()
+        self._listed = [self._tool_support.wrap(function())] if self._tool_support else None
         self._style = self._find_call_style()
         self._reasoning_key = self._find_reasoning_key()
 
-    def shapes(self) -> Shapes:
+    def support(self) -> TemplateSupport:
         shows = self._trials.shows
         developer = "developer" in self._trials.template.source and shows([say("developer", _RULE), USER], _RULE)
         instructors = ("system", "developer") if developer else ("system",)
-        return Shapes(
+        return TemplateSupport(
             content_parts=self._trials.content_parts,
             needs_reasoning=self._trials.needs_reasoning,
             developer=developer,
@@ -109,7 +110,7 @@ class _ShapeTrials:
             assistant_first=self._may_open([], [USER]),
             without_user=shows([say("system", _RULE)], _RULE) and self._may_open([say("system", _RULE)], []),
             reasoning_key=self._reasoning_key,
-            tools=self._tools(self._tool_shape) if self._tool_shape else None,
+            tools=self._tools(self._tool_support) if self._tool_support else None,
             calls=self._calls(self._style) if self._style else None,
         )
 
@@ -117,12 +118,14 @@ class _ShapeTrials:
         """With the trial tool on offer."""
         return self._trials.shows(messages, *texts, tools=self._listed, **variables)
 
-    def _find_tool_shape(self) -> ToolShape | None:
+    def _find_tool_support(self) -> ToolSupport | None:
         for flat in False, True:
-            shape = ToolShape(flat)
-            listing = self._trials.render([USER], tools=[shape.wrap(function())])
+            support = ToolSupport(flat)
+            listing = self._trials.render([USER], tools=[support.wrap(function())])
             if TOOL in listing and KEY in listing:
-                return replace(shape, complete=not self._trials.shows([USER], TOOL, tools=[shape.wrap({"name": TOOL})]))
+                return replace(
+                    support, complete=not self._trials.shows([USER], TOOL, tools=[support.wrap({"name": TOOL})])
+                )
         return None
 
     def _find_call_style(self) -> CallStyle | None:
@@ -178,56 +181,56 @@ class _ShapeTrials:
             return False
         return self._shows([*before, ASSISTANT, *after], ANSWER)
 
-    def _tools(self, shape: ToolShape) -> ToolShape:
+    def _tools(self, support: ToolSupport) -> ToolSupport:
         hidden_names: frozenset[str] = frozenset()
-        if self._lists_parameter(shape, KEY):
-            hidden_names = frozenset(name for name in _SCHEMA_WORDS if not self._lists_parameter(shape, name))
+        if self._lists_parameter(support, KEY):
+            hidden_names = frozenset(name for name in _SCHEMA_WORDS if not self._lists_parameter(support, name))
         return replace(
-            shape,
-            only_listed=self._only_lists(shape),
-            whole_schemas=self._lists_whole_schemas(shape),
+            support,
+            only_listed=self._only_lists(support),
+            whole_schemas=self._lists_whole_schemas(support),
             hidden_names=hidden_names,
         )
 
-    def _lists_whole_schemas(self, shape: ToolShape) -> bool:
+    def _lists_whole_schemas(self, support: ToolSupport) -> bool:
         def holding(name: str) -> Json:
             return {"type": "object", "properties": {name: {"type": "string"}}}
 
         tool = function(TOOL, {KEY: {"anyOf": [{"$ref": "#/$defs/Trial"}, holding("trial_option")]}})
         tool["parameters"]["$defs"] = {"Trial": holding("trial_defined")}
-        listing = self._trials.render([USER], tools=[shape.wrap(tool)])
+        listing = self._trials.render([USER], tools=[support.wrap(tool)])
         return "trial_defined" in listing and "trial_option" in listing
 
-    def _lists_parameter(self, shape: ToolShape, name: str) -> bool:
+    def _lists_parameter(self, support: ToolSupport, name: str) -> bool:
         tool = function(TOOL, {name: {"type": "string", "description": "trial_meaning"}})
-        return self._trials.shows([USER], "trial_meaning", tools=[shape.wrap(tool)])
+        return self._trials.shows([USER], "trial_meaning", tools=[support.wrap(tool)])
 
-    def _only_lists(self, shape: ToolShape) -> bool:
+    def _only_lists(self, support: ToolSupport) -> bool:
         """Whether a call changes the prompt by the same words with its tool listed as with another."""
         exchange = self._style.exchange() if self._style else []
         changes = []
         for name in TOOL, "other_tool":
-            tools = [shape.wrap(function(name))]
+            tools = [support.wrap(function(name))]
             before = Counter(_WORD.findall(self._trials.render([USER], tools=tools)))
             after = Counter(_WORD.findall(self._trials.render([USER, *exchange], tools=tools)))
             changes.append((after - before, before - after))
         return changes[0] == changes[1]
 
-    def _calls(self, style: CallStyle) -> CallShape:
+    def _calls(self, style: CallStyle) -> CallSupport:
         thought = {self._reasoning_key: THOUGHT} if self._reasoning_key else {}
         loop = [USER, *style.exchange(1, **thought)]
         kept = [THOUGHT] if self._shows(loop, THOUGHT, **self._thinking) else []
-        return CallShape(
+        return CallSupport(
             style,
             raw_arguments=self._shows_raw_arguments(style),
             parallel=self._shows([USER, *style.exchange(2)], _VALUE, "trial_value1", _RESULT, "trial_result1"),
-            text=self._place_of_text(style),
+            text=self._text_placement(style),
             text_with_reasoning=self._shows([USER, *style.exchange(1, content=ANSWER, **thought)], ANSWER),
             user_after_result=self._shows([*loop, say("user", _AGAIN)], _RESULT, _AGAIN),
             system_after_result=self._shows([*loop, say("system", _RULE)], *kept, _RESULT, _RULE, **self._thinking),
         )
 
-    def _place_of_text(self, style: CallStyle) -> TextPlace:
+    def _text_placement(self, style: CallStyle) -> TextPlacement:
         spoken = style.exchange(1, content=ANSWER)
         earlier_rounds: tuple[list[Json], ...] = ([], style.exchange())  # a template may take care only over the first
         if all(self._shows([USER, *earlier, *spoken], ANSWER, _VALUE) for earlier in earlier_rounds):

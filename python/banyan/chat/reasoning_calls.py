@@ -1,4 +1,7 @@
-"""Tells calls that end a model's reasoning from calls that it only drafts there, or tags that it only names."""
+"""Finds the tool calls with which a model ends its reasoning, when it does not close the reasoning first.
+
+A call that more reasoning follows is only a plan, and must not be run. So each is held back until that is known.
+"""
 
 from contextlib import suppress
 
@@ -9,7 +12,7 @@ from banyan.chat.markup import Markup
 from banyan.chat.scanner import CutOff, Reading, Scanner, Sink
 
 
-class _Draft:
+class _Candidate:
     """Reads on from one opener, only to see whether whole calls follow, and nothing else."""
 
     def __init__(self, rules: CallRules, markup: Markup) -> None:
@@ -22,14 +25,14 @@ class _Draft:
     def add(self, spelled: str) -> None:
         self._scanner.add(spelled)
         next(self._reading, None)
-        self._judge()
+        self._read_events()
 
     def finish(self) -> None:
         self._scanner.ended = True
         with suppress(CutOff):
             next(self._reading, None)
         self._emitter.finish()
-        self._judge()
+        self._read_events()
         self.is_text |= not self._has_call
 
     def _read(self, reader: CallReader) -> Reading[None]:
@@ -37,7 +40,7 @@ class _Draft:
         yield from self._scanner.skip_space()
         self.is_text = True
 
-    def _judge(self) -> None:
+    def _read_events(self) -> None:
         for event in self._emitter.take():
             if isinstance(event, Start):
                 self.is_text |= event.kind != "tool_call"
@@ -46,45 +49,45 @@ class _Draft:
                 self._has_call = True
 
 
-class DraftedCalls:
-    """Passes reasoning on to `sink`, but for the run of calls at its end so far."""
+class CallsInReasoning:
+    """Passes reasoning on to `sink`, and holds back the run of calls at its end so far."""
 
     def __init__(self, rules: CallRules, markup: Markup, sink: Sink) -> None:
         self._rules = rules
         self._markup = markup
         self._sink = sink
         self._held: list[str] = []
-        self._draft: _Draft | None = None
+        self._candidate: _Candidate | None = None
 
     def begin(self, spelled_opener: str) -> None:
-        self._settle()
-        self._draft = _Draft(self._rules, self._markup)
+        self._finish_candidate()
+        self._candidate = _Candidate(self._rules, self._markup)
         self.add(spelled_opener)
 
     def add(self, spelled: str) -> None:
-        if self._draft is None:
+        if self._candidate is None:
             self._sink(self._markup.plain(spelled))
             return
         self._held.append(spelled)
-        self._draft.add(spelled)
-        if self._draft.is_text:
-            self._release()
+        self._candidate.add(spelled)
+        if self._candidate.is_text:
+            self._release_as_reasoning()
 
     def take_calls(self) -> str:
         """The calls with which the reasoning ends, as they are spelled, or ""."""
-        self._settle()
+        self._finish_candidate()
         calls = "".join(self._held)
         self._held = []
         return calls
 
-    def _settle(self) -> None:
-        if self._draft is not None:
-            self._draft.finish()
-            if self._draft.is_text:
-                self._release()
-            self._draft = None
+    def _finish_candidate(self) -> None:
+        if self._candidate is not None:
+            self._candidate.finish()
+            if self._candidate.is_text:
+                self._release_as_reasoning()
+            self._candidate = None
 
-    def _release(self) -> None:
+    def _release_as_reasoning(self) -> None:
         self._sink(self._markup.plain("".join(self._held)))
         self._held = []
-        self._draft = None
+        self._candidate = None
