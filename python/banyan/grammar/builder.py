@@ -24,7 +24,7 @@ CACHED_GRAMMARS = 256
 
 @dataclass(frozen=True)
 class Recipe:
-    """A grammar that has yet to be built. It is refused with a RequestError."""
+    """A grammar that has yet to be built, and its cache key. Building a bad one raises RequestError."""
 
     key: bytes
     attempt: Callable[[bool], str]  # told to be quick, it may raise SlowGrammar

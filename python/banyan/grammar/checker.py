@@ -19,15 +19,15 @@ from banyan.text.tokenizer import Tokenizer
 MAX_GRAMMAR_CHARACTERS = 2 << 20
 SECONDS = 5
 QUICK_SECONDS = 0.25
-# Places in a fault are in our text, not in the user's.
-_PLACES = re.compile(r"^(?:at )?\d+\(\d+\): |^ *\d+ \| .*|^ *\^+$|<non-verbose/>", re.MULTILINE)
+# llguidance's errors point into the generated grammar, which the user never saw.
+_SOURCE_POSITIONS = re.compile(r"^(?:at )?\d+\(\d+\): |^ *\d+ \| .*|^ *\^+$|<non-verbose/>", re.MULTILINE)
 
 
 class SlowGrammar(Exception):
     """A quick attempt has run out of time. The grammar may yet be sound."""
 
 
-class _Trial:
+class _CheckerProcess:
     def __init__(self) -> None:
         command = [sys.executable, "-P", str(Path(trial.__file__))]
         self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, process_group=0)
@@ -37,7 +37,10 @@ class _Trial:
         return self._process.poll() is None
 
     def ask(self, question: Any) -> str | int | None:
-        """A number is the signal that ended the attempt. With None, the whole process has died."""
+        """Sends a line of JSON, and returns the answer.
+
+        That is an error's text, "" for success, the signal that ended the attempt, or None if the process has died.
+        """
         assert self._process.stdin and self._process.stdout
         with suppress(BrokenPipeError):
             self._process.stdin.write(json.dumps(question).encode() + b"\n")
@@ -56,8 +59,9 @@ class Checker:
     """Any thread may call it. A process starts when none is idle, so a server that sees no grammar has none."""
 
     def __init__(self, tokenizer: Tokenizer, vocab_size: int) -> None:
-        self._tokenizer, self._vocab_size = tokenizer, vocab_size
-        self._idle: LifoQueue[_Trial] = LifoQueue()
+        self._tokenizer = tokenizer
+        self._vocab_size = vocab_size
+        self._idle: LifoQueue[_CheckerProcess] = LifoQueue()
 
     def check(self, grammar: str, quick: bool) -> None:
         if len(grammar) > MAX_GRAMMAR_CHARACTERS:
@@ -74,15 +78,17 @@ class Checker:
             raise GrammarError(f"it is nested too deeply, or takes over {SECONDS} s to compile. Simplify it.")
         if fault.startswith("NoExtension"):
             raise GrammarError("it allows no output.")
-        if cause := " ".join(_PLACES.sub("", fault).split()) or fault:
+        if fault:
+            cause = " ".join(_SOURCE_POSITIONS.sub("", fault).split()) or fault
             raise GrammarError(cause if len(cause) < 500 else f"{cause[:250]} ... {cause[-250:]}")
 
-    def _take(self) -> _Trial:
+    def _take(self) -> _CheckerProcess:
         with suppress(Empty):
-            while not (process := self._idle.get_nowait()).is_alive():
-                pass
-            return process
-        process = _Trial()
+            while True:
+                process = self._idle.get_nowait()
+                if process.is_alive():
+                    return process
+        process = _CheckerProcess()
         if process.ask(vocabulary_arguments(self._tokenizer, self._vocab_size)) is None:
             raise RequestError("Output cannot be constrained: llguidance could not load this model's tokenizer.")
         return process

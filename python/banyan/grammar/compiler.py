@@ -38,9 +38,12 @@ def load_vocabulary(tokenizer: Tokenizer, vocab_size: int) -> LLTokenizer:
 def check_depth(value: Any) -> None:
     level = [value]
     for _ in range(MAX_SCHEMA_DEPTH + 1):
-        if not (nested := [node for node in level if isinstance(node, dict | list)]):
+        nested = [node for node in level if isinstance(node, dict | list)]
+        if not nested:
             return
-        level = [child for node in nested for child in (node.values() if isinstance(node, dict) else node)]
+        level = []
+        for node in nested:
+            level += node.values() if isinstance(node, dict) else node
     raise GrammarError(f"the schema is nested more than {MAX_SCHEMA_DEPTH} levels deep.")
 
 
@@ -62,8 +65,10 @@ def for_llguidance(schema: Any, whitespace: str | None) -> dict[str, Any]:
     if not isinstance(schema, dict):
         raise GrammarError("a JSON schema must be an object.")
     options: dict[str, Any] = _ONE_LINE
-    if whitespace is not None:
-        options = {"whitespace_pattern": _only_whitespace(whitespace)} if whitespace else {"whitespace_flexible": False}
+    if whitespace == "":
+        options = {"whitespace_flexible": False}
+    elif whitespace is not None:
+        options = {"whitespace_pattern": _only_whitespace(whitespace)}
     return rewritten(schema, _with_real_dates) | {"x-guidance": options}
 
 
@@ -95,7 +100,8 @@ def compile_format(kind: str, spec: Any, whitespace: str | None, strict: bool) -
 def _compile_text_format(kind: str, spec: Any) -> str:
     grammar = lark.Grammar()
     if kind == "choice":
-        if not (isinstance(spec, list) and 0 < len(spec) <= MAX_CHOICES and all(isinstance(c, str) for c in spec)):
+        has_valid_length = isinstance(spec, list) and 0 < len(spec) <= MAX_CHOICES
+        if not (has_valid_length and all(isinstance(choice, str) for choice in spec)):
             raise GrammarError(f"the choices must be a list of 1 to {MAX_CHOICES:,} strings.")
         return grammar.source(grammar.sequence([lark.one_of(spec)]))
     if not isinstance(spec, str) or len(spec) > MAX_SOURCE_CHARACTERS:

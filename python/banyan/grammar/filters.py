@@ -56,10 +56,12 @@ class FilteredMatcher(GrammarMatcher):
 
     def complete_mask(self, mask: Mask) -> Finish | list[int]:
         """No tokens are forced, since each has to pass the filter in its turn."""
-        if not super().restricts:
+        if super().restricts:
+            outcome = super().complete_mask(mask)
+            if isinstance(outcome, Finish):
+                return outcome
+        else:
             mask[:] = 0xFFFFFFFF
-        elif isinstance(outcome := super().complete_mask(mask), Finish):
-            return outcome
         mask_bytes = mask.view(np.uint8)
         mask_bytes[: len(self._allowed)] &= self._allowed
         mask_bytes[len(self._allowed) :] = 0

@@ -18,6 +18,7 @@ UNENFORCED_KEYWORDS = frozenset(
 )
 _ANNOTATIONS = frozenset({"title", "description", "default", "examples", "deprecated", "$comment"})
 _SCHEMAS_BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
+# These forbid nothing if their value is true or empty.
 _OPEN_TO_ALL = (
     *("propertyNames", "unevaluatedProperties", "unevaluatedItems", "patternProperties", "then", "else"),
     *("dependencies", "dependentRequired", "dependentSchemas"),
@@ -45,10 +46,12 @@ def rewritten(schema: Any, change: Callable[[Schema], Schema]) -> Any:
 
 
 def variants(schema: Any, strict: bool) -> Iterator[Any]:
-    """What to hold output to, best first. All that the first allows is valid. A strict schema has no other."""
-    yield (schema := rewritten(schema, _simplified))
+    """The schema, and then ever looser ones, for when llguidance cannot compile it. `strict` gives only the first."""
+    schema = rewritten(schema, _simplified)
+    yield schema
     if not strict:
-        yield (schema := rewritten(schema, _without_unenforced))
+        schema = rewritten(schema, _without_unenforced)
+        yield schema
         yield rewritten(schema, _structure_only)
 
 
@@ -72,8 +75,11 @@ def _forbids_nothing(keyword: str, value: Any) -> bool:
     if keyword == "propertyNames" and isinstance(value, dict) and value.get("type") == "string":
         value = {key: inner for key, inner in value.items() if key != "type"}
     if keyword in _OPEN_TO_ALL:
-        has_names = keyword.startswith(("dependen", "pattern"))
-        return value is True or (isinstance(value, dict) and value.keys() <= (set() if has_names else _ANNOTATIONS))
+        if not isinstance(value, dict):
+            return value is True
+        if keyword.startswith(("dependen", "pattern")):  # its keys are names or patterns, and not keywords
+            return not value
+        return value.keys() <= _ANNOTATIONS
     if keyword == "format":  # to JSON Schema, a format that a validator does not know is a comment
         return isinstance(value, str) and value not in STRING_FORMATS
     if type(value) not in (int, float):

@@ -100,10 +100,12 @@ class Grammar:
 
     def sequence(self, parts: Iterable[Part]) -> Nonterminal:
         items: list[str] = []
-        run: list[str] = []
-        for part in (*parts, Nonterminal("")):
+        run: list[str] = []  # of neighbouring text and patterns, which become one terminal
+        for part in (*parts, Nonterminal("")):  # the empty one ends the last run
             if isinstance(part, Nonterminal):
-                items += [self._name("T", " ".join(run)), part.source] if run else [part.source]
+                if run:
+                    items.append(self._name("T", " ".join(run)))
+                items.append(part.source)
                 run = []
             elif part:
                 run.append(literal(part) if isinstance(part, str) else part.source)
@@ -114,8 +116,10 @@ class Grammar:
 
     def shortest(self, terminal: Terminal) -> Nonterminal:
         """Ends as soon as it matches."""
-        if (name := self._names.get("lazy" + terminal.source)) is None:
-            name = self._names["lazy" + terminal.source] = f"lazy{len(self._names)}"
+        name = self._names.get("lazy" + terminal.source)
+        if name is None:
+            name = f"lazy{len(self._names)}"
+            self._names["lazy" + terminal.source] = name
             self._lines.append(f"{name}[lazy]: {self._name('T', terminal.source)}")
         return Nonterminal(name)
 
@@ -166,7 +170,10 @@ class Grammar:
         return "\n".join([f"start: {start.source}", *self._lines])
 
     def _name(self, kind: str, body: str) -> str:
-        if (name := self._names.get(kind + body)) is None:
-            name = self._names[kind + body] = f"{kind}{len(self._names)}"
+        """Defines the body once, and returns its name. `kind` is "T" for a terminal, or "r" for a rule."""
+        name = self._names.get(kind + body)
+        if name is None:
+            name = f"{kind}{len(self._names)}"
+            self._names[kind + body] = name
             self._lines.append(f"{name}: {body}")
         return name

@@ -3,6 +3,7 @@
 import json
 import re
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from banyan.grammar.compiler import GrammarError
 from banyan.grammar.lark import escape
@@ -65,6 +66,14 @@ class Alternatives:
 Node = str | Name | Alternatives  # a string is a regex
 
 
+class _Lexeme(NamedTuple):
+    kind: str  # the name of its group in _TOKEN
+    text: str
+
+
+_END_OF_LINE = _Lexeme("newline", "\n")
+
+
 class LarkReader:
     def __init__(self, source: str) -> None:
         self.rules: dict[str, Alternatives] = {}
@@ -77,17 +86,17 @@ class LarkReader:
         if missing := sorted(self._named - self.rules.keys()):
             raise GrammarError(f"it does not define {missing[0][:80]!r}.")
 
-    def _peek(self) -> tuple[str, str]:
-        return self._tokens[-1] if self._tokens else ("newline", "\n")
+    def _peek(self) -> _Lexeme:
+        return self._tokens[-1] if self._tokens else _END_OF_LINE
 
     def _accept(self, *texts: str) -> str:
-        return self._tokens.pop()[1] if self._tokens and self._peek()[1] in texts else ""
+        return self._tokens.pop().text if self._tokens and self._peek().text in texts else ""
 
     def _expect(self, kind: str, text: str | None = None) -> str:
         found_kind, found = self._peek()
         if found_kind != kind or text not in (None, found):
             raise GrammarError(f"it has {found[:80]!r} where {repr(text) if text else 'a ' + kind} belongs.")
-        return self._tokens.pop()[1]
+        return self._tokens.pop().text
 
     def _statement(self) -> None:
         if self._accept("%import"):
@@ -97,7 +106,7 @@ class LarkReader:
         else:
             self._accept("?", "!")  # these shape a parse tree, as a priority does, and not the language
             name = self._expect("name")
-            if re.fullmatch(r"\.-?\d+", self._peek()[1]):
+            if re.fullmatch(r"\.-?\d+", self._peek().text):
                 self._tokens.pop()
             self._expect("mark", ":")
             self._define(name, self._options())
@@ -109,7 +118,9 @@ class LarkReader:
 
     def _import(self) -> None:
         self._expect("name", "common")
-        is_list = self._accept("(") or not self._expect("mark", ".")
+        is_list = self._accept("(")
+        if not is_list:
+            self._expect("mark", ".")
         while True:
             name = self._expect("name")
             if name not in _COMMON:
@@ -129,13 +140,19 @@ class LarkReader:
 
     def _sequence(self) -> list[Node]:
         nodes = []
-        while self._peek()[1] not in ("\n", "|", ")", "]", "->"):
+        while self._peek().text not in ("\n", "|", ")", "]", "->"):
             node = self._atom()
-            count = _quantifier(self._tokens.pop()[1]) if self._peek()[0] == "count" else self._accept("?", "*", "+")
+            count = self._count()
             nodes.append(Alternatives([[node]], count) if count else node)
         if self._accept("->"):
             self._expect("name")
         return nodes
+
+    def _count(self) -> str:
+        """The quantifier that comes next, in a regex's syntax, or ""."""
+        if self._peek().kind == "count":
+            return _quantifier(self._tokens.pop().text)
+        return self._accept("?", "*", "+")
 
     def _atom(self) -> Node:
         if opener := self._accept("(", "["):
@@ -144,10 +161,10 @@ class LarkReader:
             return group if opener == "(" else Alternatives(group.options, "?")
         kind, text = self._peek()
         if kind == "regex":
-            pattern, _, flags = self._tokens.pop()[1][1:].rpartition("/")
+            pattern, _, flags = self._tokens.pop().text[1:].rpartition("/")
             return f"(?{flags}:{pattern})" if flags else pattern
         if kind == "string":
-            literal = _literal(self._tokens.pop()[1])
+            literal = _literal(self._tokens.pop().text)
             if self._accept(".."):
                 return f"[{literal}-{_literal(self._expect('string'))}]"
             return f"(?i:{literal})" if text.endswith("i") else literal
@@ -156,20 +173,20 @@ class LarkReader:
         return Name(name)
 
 
-def _tokenize(source: str) -> list[tuple[str, str]]:
-    """Each token's kind and text. A line that starts with | goes on from the one before."""
-    tokens: list[tuple[str, str]] = []
+def _tokenize(source: str) -> list[_Lexeme]:
+    """A line that starts with | goes on from the one before."""
+    tokens: list[_Lexeme] = []
     position = 0
     while position < len(source):
         match = _TOKEN.match(source, position)
         if match is None:
             raise GrammarError(f"it is not valid Lark at {source[position : position + 30]!r}.")
         position = match.end()
-        while match[0] == "|" and tokens and tokens[-1][0] == "newline":
+        while match[0] == "|" and tokens and tokens[-1].kind == "newline":
             tokens.pop()
         if match.lastgroup != "space":
-            tokens.append((match.lastgroup or "", match[0]))
-    return [*tokens, ("newline", "\n")]
+            tokens.append(_Lexeme(match.lastgroup or "", match[0]))
+    return [*tokens, _END_OF_LINE]
 
 
 def _literal(token: str) -> str:

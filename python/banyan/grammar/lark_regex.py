@@ -45,11 +45,16 @@ def lark_to_regex(source: str) -> str:
 def _with_loops(name: str, body: Alternatives) -> Alternatives:
     """`a: base | prefix a | a suffix | a infix a` is `operand (infix operand)*`, of `prefix* base suffix*`."""
     itself = Name(name)
-    bases, prefixes, suffixes, infixes = [], [], [], []
+    bases = []
+    prefixes = []
+    suffixes = []
+    infixes = []
     for option in body.options:
-        starts, ends = option[:1] == [itself], option[-1:] == [itself]
+        starts = option[:1] == [itself]
+        ends = option[-1:] == [itself]
         if starts and ends:
-            infixes += [option[1:-1]] if len(option) > 1 else []
+            if len(option) > 1:  # `a: a` adds nothing
+                infixes.append(option[1:-1])
         elif starts:
             suffixes.append(option[1:])
         elif ends:
@@ -116,7 +121,8 @@ class _Writer:
                 size = _checked(size + len(option))
         self._nesting -= levels
         if not options:
-            return "" if group.count in ("?", "*") or group.count.startswith(("{0,", "{0}")) else None
+            may_be_absent = group.count in ("?", "*") or group.count.startswith(("{0,", "{0}"))
+            return "" if may_be_absent else None
         return f"(?:{'|'.join(options)}){group.count}" if levels else options[0]
 
     def _sequence(self, nodes: list[Node], gap: str) -> str | None:

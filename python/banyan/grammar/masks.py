@@ -25,7 +25,7 @@ PARALLEL_ROWS = 4  # for fewer, waking the threads costs more than it saves
 
 
 class Grammars:
-    """Only the loop's thread calls this. `wake` is called, from any thread, when `take_prepared` has news."""
+    """Only the loop's thread calls this. `wake` is called, from any thread, when a grammar is ready."""
 
     def __init__(
         self,
@@ -45,7 +45,7 @@ class Grammars:
         self._buffer = np.empty(0, np.int32)
 
     def read_vocabulary(self) -> None:
-        """Now, and not for the first grammar. If it cannot be read, only the requests with a grammar fail."""
+        """Reads it now, so that the first grammar need not wait. If that fails, only requests with a grammar do."""
         wait([self._vocabulary])
 
     def prepare(self, request_id: int, constraint: Constraint, stop_ids: frozenset[int]) -> None:
@@ -105,7 +105,7 @@ class Grammars:
 
     @cached_property
     def _vocabulary(self) -> Future[LLTokenizer]:
-        """Building it holds Python's lock, and so stops the loop, for a second or two."""
+        """Building it holds the GIL, and so stops the loop, for a second or two."""
         return self._compiler.submit(self._load_vocabulary)
 
     @cached_property

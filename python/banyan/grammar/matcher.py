@@ -39,7 +39,7 @@ class GrammarMatcher:
 
     @property
     def grammar(self) -> LLMatcher | None:
-        """The grammar, once it binds."""
+        """The grammar, once the reasoning is over and it applies."""
         return None if self._closer else self._grammar
 
     @property
@@ -114,8 +114,10 @@ class GrammarMatcher:
     def _rest_of_closer(self) -> list[int]:
         """The model may have begun to close its reasoning just as the budget ran out."""
         recent = list(self._recent)
-        begun = next(n for n in range(len(recent), -1, -1) if recent[len(recent) - n :] == self._closer[:n])
-        return self._closer[begun:]
+        for written in range(len(recent), 0, -1):
+            if recent[-written:] == self._closer[:written]:
+                return self._closer[written:]
+        return self._closer.copy()
 
     def _force(self, mask: Mask, forced: list[int]) -> list[int]:
         mask[:] = 0
@@ -127,7 +129,7 @@ class GrammarMatcher:
         """A stop token that is also text stays if it completes the grammar, or if there is no other way on."""
         early = []
         for token in self._stop_ids:
-            if int(mask[token >> 5]) >> (token & 31) & 1:
+            if is_allowed(mask, token):
                 after = grammar.deep_copy()
                 if not (after.consume_token(token) and after.is_accepting()):
                     early.append(token)
@@ -139,6 +141,10 @@ class GrammarMatcher:
 
 def failure(reason: str) -> Finish:
     return Finish("error", message=f"The output constraint cannot be enforced: {reason.strip()}", status=400)
+
+
+def is_allowed(mask: NDArray[np.uint32] | NDArray[np.int32], token: int) -> bool:
+    return bool(int(mask[token >> 5]) >> (token & 31) & 1)
 
 
 def _allow(mask: Mask, token: int) -> None:
