@@ -33,8 +33,8 @@ class InputFile:
         for line in self._read():
             if isinstance(line, LineError):
                 errors.append(line)
-            elif (first := first_use.setdefault(line.custom_id, line.number)) != line.number:
-                message = f"repeats the custom_id {line.custom_id!r} of line {first}."
+            elif first_use.setdefault(line.custom_id, line.number) != line.number:
+                message = f"repeats the custom_id {line.custom_id!r} of line {first_use[line.custom_id]}."
                 errors.append(LineError(line.number, "duplicate_custom_id", message, "custom_id"))
             elif self.max_lines is not None and len(first_use) > self.max_lines:
                 message = f"is past the limit of {self.max_lines:,} requests in a batch. Split the file."
@@ -65,11 +65,14 @@ class InputFile:
         for name in ("custom_id", "url", "body"):
             if fields.get(name) is None:
                 return LineError(number, "missing_required_parameter", f"has no {name}.", name)
-        custom_id, url, body = fields["custom_id"], fields["url"], fields["body"]
+        custom_id = fields["custom_id"]
+        url = fields["url"]
+        body = fields["body"]
         if type(custom_id) not in (str, int) or not 0 < len(str(custom_id)) <= MAX_ID_CHARACTERS:
             message = f"needs a custom_id of 1 to {MAX_ID_CHARACTERS} characters."
             return LineError(number, "invalid_custom_id", message, "custom_id")
-        if (method := str(fields.get("method") or "POST")).upper() != "POST":
+        method = str(fields.get("method") or "POST")
+        if method.upper() != "POST":
             return LineError(number, "invalid_method", f"has the method {method[:80]!r}, not POST.", "method")
         if not isinstance(url, str) or url not in self.urls:
             message = f"has the url {str(url)[:80]!r}, and this batch takes {' or '.join(self.urls)}."

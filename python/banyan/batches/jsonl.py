@@ -25,7 +25,9 @@ class LineError(Exception):
 
     def __init__(self, line: int | None, code: str, message: str, param: str | None = None) -> None:
         super().__init__(message if line is None else f"Line {line} {message}")
-        self.line, self.code, self.param = line, code, param
+        self.line = line
+        self.code = code
+        self.param = param
 
     def describe(self) -> dict[str, Any]:
         return {"code": self.code, "message": str(self), "param": self.param, "line": self.line}
@@ -65,7 +67,8 @@ def _parse(number: int, line: str, encoding: str) -> tuple[int, dict[str, Any]] 
         if re.fullmatch(r"[\[{]", content):
             return LineError(number, "invalid_json_line", "opens JSON that spans lines. Put each request on one line.")
         column = error.pos + 1 + len(line) - len(line.lstrip(PADDING))
-        place = f"column {column}, {rest!r}" if (rest := content[error.pos : error.pos + 20]) else "its end"
+        rest = content[error.pos : error.pos + 20]
+        place = f"column {column}, {rest!r}" if rest else "its end"
         return LineError(number, "invalid_json_line", f"is not valid JSON at {place}: {error.msg}.")
     if not isinstance(value, dict):
         return LineError(number, "invalid_json_line", "is not a JSON object. Put each request on a line of its own.")

@@ -9,7 +9,7 @@ from typing import Any
 import orjson
 
 from banyan.settings.config import StartupError
-from banyan.storage.batches import Answer
+from banyan.storage.batch_record import LineResult
 
 _LINE_START = b'{"id":"batch_req_'
 
@@ -34,7 +34,7 @@ class OutputFile:
             self._file.close()
             raise
 
-    async def record(self, answer: Answer) -> None:
+    async def record(self, answer: LineResult) -> None:
         text = answer.text
         try:
             while text:
@@ -59,7 +59,8 @@ class OutputFile:
 
     def _recover(self, ids: Collection[str | int]) -> None:
         self._file.seek(0)
-        line, whole = b"\n", 0
+        line = b"\n"
+        whole_bytes = 0  # in the lines that have been read without a fault
         for number, line in enumerate(self._file, 1):
             try:
                 if line.strip():
@@ -70,14 +71,15 @@ class OutputFile:
                     raise StartupError(
                         f"Line {number} of {self.path} is not an answer to this input. Choose another --output-file."
                     ) from None
-                self._file.truncate(whole)  # the kill came in the middle of this line
+                self._file.truncate(whole_bytes)  # the kill came in the middle of this line
                 return
-            whole += len(line)
+            whole_bytes += len(line)
         if not line.endswith(b"\n"):
             os.write(self._file.fileno(), b"\n")
 
     def _note(self, answer: Any, ids: Collection[str | int]) -> None:
-        custom_id, status = answer["custom_id"], answer["response"]["status_code"]
+        custom_id = answer["custom_id"]
+        status = answer["response"]["status_code"]
         if custom_id not in ids:
             raise KeyError(custom_id)
         self.answered.add(custom_id)

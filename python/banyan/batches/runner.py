@@ -1,4 +1,4 @@
-"""Sends a file's requests to their endpoints, many at a time, and words the answers as OpenAI's batch output."""
+"""Sends a file's requests to their endpoints, many at a time, and formats the answers as OpenAI's batch output."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterator, Mapping
@@ -7,11 +7,13 @@ from typing import Any
 import orjson
 
 from banyan.batches.input_file import Line
-from banyan.storage.batches import Answer
+from banyan.storage.batch_record import LineResult
 from banyan.storage.database import new_id
 
 Json = dict[str, Any]
-Endpoint = Callable[[Json], Awaitable[tuple[int, Json]]]  # a request's body in; the status and body of its reply out
+LineEndpoint = Callable[
+    [Json], Awaitable[tuple[int, Json]]
+]  # a request's body in; the status and body of its reply out
 
 UNAVAILABLE = 503  # says nothing about the line, so it is never the line's answer
 RETRY_SECONDS = 1.0
@@ -20,14 +22,14 @@ RETRY_SECONDS = 1.0
 class LineRunner:
     """Runs that overlap share `concurrency` evenly."""
 
-    def __init__(self, endpoints: Mapping[str, Endpoint], concurrency: int) -> None:
+    def __init__(self, endpoints: Mapping[str, LineEndpoint], concurrency: int) -> None:
         self.endpoints = endpoints
-        self._places = asyncio.Semaphore(concurrency)
+        self._concurrency = asyncio.Semaphore(concurrency)
 
     async def run(
         self,
         lines: Iterator[Line],
-        record: Callable[[Answer], Awaitable[None]],
+        record: Callable[[LineResult], Awaitable[None]],
         report: Callable[[str], Awaitable[None]],
     ) -> None:
         """Records one answer for each line, in the order that they finish. A failure or cancellation stops them all.
@@ -47,24 +49,26 @@ class LineRunner:
         try:
             async with asyncio.TaskGroup() as tasks:
                 while line := await asyncio.to_thread(next, lines, None):
-                    await self._places.acquire()
-                    tasks.create_task(answer(line)).add_done_callback(lambda _: self._places.release())
+                    await self._concurrency.acquire()
+                    tasks.create_task(answer(line)).add_done_callback(lambda _: self._concurrency.release())
         except ExceptionGroup as failures:
             raise failures.exceptions[0] from None
 
 
-def unanswered(line: Line, code: str, message: str) -> Answer:
-    return Answer(line.number, False, _output_line(line, None, {"code": code, "message": message}))
+def unanswered(line: Line, code: str, message: str) -> LineResult:
+    return LineResult(line.number, succeeded=False, text=_output_line(line, None, {"code": code, "message": message}))
 
 
-def _answered(line: Line, status: int, body: Json) -> Answer:
+def _answered(line: Line, status: int, body: Json) -> LineResult:
     text = _output_line(line, {"status_code": status, "request_id": new_id("req_"), "body": body}, None)
     usage = body.get("usage") or {}
-    inputs, outputs = ("input", "output") if "input_tokens" in usage else ("prompt", "completion")
-    return Answer(
-        line.number,
-        status == 200,
-        text,
+    is_responses_api = "input_tokens" in usage
+    inputs = "input" if is_responses_api else "prompt"
+    outputs = "output" if is_responses_api else "completion"
+    return LineResult(
+        line=line.number,
+        succeeded=status == 200,
+        text=text,
         input_tokens=usage.get(f"{inputs}_tokens", 0),
         cached_tokens=(usage.get(f"{inputs}_tokens_details") or {}).get("cached_tokens", 0),
         output_tokens=usage.get(f"{outputs}_tokens", 0),

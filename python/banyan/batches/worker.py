@@ -12,17 +12,18 @@ from banyan.batches.input_file import InputFile
 from banyan.batches.jsonl import LineError
 from banyan.batches.runner import LineRunner, unanswered
 from banyan.settings.config import Config
-from banyan.storage.batches import Answer, FinalStatus, Lease, LeaseLost
+from banyan.storage.batch_record import FinalStatus, LineResult
 from banyan.storage.database import StorageError
 from banyan.storage.folder import DataFolder
+from banyan.storage.leases import Lease, LeaseLost
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 MAX_LINES = 50_000
-UNANSWERED_LINES = 200  # that one transaction records
-MAX_BATCHES = 4  # that one replica runs at a time; the rest wait, or go to other replicas
-TICKS_PER_LEASE = 5  # at each tick a replica renews its leases and looks for a vacant batch
+UNANSWERED_LINES = 200  # in one transaction, when a batch is stopped
+MAX_BATCHES = 4  # running in one replica. The rest wait, or go to other replicas.
+TICKS_PER_LEASE = 5  # at each tick a replica renews its leases and looks for a batch without one
 
 
 class BatchWorker:
@@ -33,37 +34,37 @@ class BatchWorker:
         self._max_characters = config.http.max_body_bytes
         self._lease_seconds = config.storage.batch_lease_seconds
         self._tick = self._lease_seconds / TICKS_PER_LEASE
-        self._held: set[asyncio.Task[None]] = set()
-        self._news = folder.batches.news
+        self._running: set[asyncio.Task[None]] = set()
+        self._changed = folder.batches.changed
 
     async def run(self) -> None:
         """Runs until it is cancelled, and then hands its batches back."""
         async with asyncio.TaskGroup() as tasks:
             while True:
-                self._news.clear()
+                self._changed.clear()
                 if lease := await self._claim():
-                    task = tasks.create_task(self._hold(lease))
-                    self._held.add(task)
-                    task.add_done_callback(self._held.discard)
-                    task.add_done_callback(lambda _: self._news.set())
+                    task = tasks.create_task(self._run_batch(lease))
+                    self._running.add(task)
+                    task.add_done_callback(self._running.discard)
+                    task.add_done_callback(lambda _: self._changed.set())
                     continue
                 with contextlib.suppress(TimeoutError):
                     async with asyncio.timeout(self._tick):
-                        await self._news.wait()
+                        await self._changed.wait()
 
     async def _claim(self) -> Lease | None:
         with contextlib.suppress(StorageError):  # the sweep logs it, and the routes report it
             if self._folder.database.exists():
-                model = self._model if len(self._held) < MAX_BATCHES else None
+                model = self._model if len(self._running) < MAX_BATCHES else None
                 return await self._folder.batches.claim(model, self._lease_seconds)
         return None
 
-    async def _hold(self, lease: Lease) -> None:
+    async def _run_batch(self, lease: Lease) -> None:
         logger.info("Taking on %s.", lease.batch.id)
         try:
             source = InputFile(lease.input, [lease.batch.endpoint], self._max_characters, MAX_LINES)
             errors = await self._renewing(lease, self._answer(lease, source), stoppable=True)
-            ending = self._despite_storage(lease, lambda: self._end(lease, source, errors or []))
+            ending = self._retry_write(lease, lambda: self._end(lease, source, errors or []))
             await self._renewing(lease, ending, stoppable=False)
             logger.info("%s is %s.", lease.batch.id, lease.batch.status)
         except asyncio.CancelledError:
@@ -84,14 +85,15 @@ class BatchWorker:
             while not task.done():
                 if stoppable and (lease.batch.status == "cancelling" or time.time() >= lease.batch.expires_at):
                     return None
-                if not (await asyncio.wait([task], timeout=self._tick))[0]:
-                    await lease.renew()  # which also brings news of a cancellation
+                await asyncio.wait([task], timeout=self._tick)
+                if not task.done():
+                    await lease.renew()  # this reads the batch again, and so learns of a cancellation
             return task.result()
         finally:
             task.cancel()
             await asyncio.gather(task, return_exceptions=True)
 
-    async def _despite_storage(self, lease: Lease, write: Callable[[], Awaitable[None]]) -> None:
+    async def _retry_write(self, lease: Lease, write: Callable[[], Awaitable[None]]) -> None:
         """Repeats a write until the disk takes it, and meanwhile says why the batch waits."""
         while True:
             try:
@@ -103,8 +105,8 @@ class BatchWorker:
     async def _answer(self, lease: Lease, source: InputFile) -> list[LineError]:
         """Answers the lines that are left, unless the file has faults. Those are returned."""
 
-        async def record(answer: Answer) -> None:
-            await self._despite_storage(lease, lambda: lease.record([answer]))
+        async def record(answer: LineResult) -> None:
+            await self._retry_write(lease, lambda: lease.record([answer]))
 
         if lease.batch.ending:
             return []
@@ -114,7 +116,8 @@ class BatchWorker:
                 return errors
             await lease.start(count)
         try:
-            await self._runner.run(source.lines(await lease.answered_lines()), record, lease.report)
+            lines = source.lines(skip=await lease.answered_lines())
+            await self._runner.run(lines, record, lease.report)
         except LineError as error:
             return [error]
         return []

@@ -14,7 +14,7 @@ from banyan.batches.jsonl import LineError
 from banyan.batches.output_file import OutputFile
 from banyan.offline.embedded import EmbeddedService
 from banyan.settings.config import Config, StartupError
-from banyan.storage.batches import Answer
+from banyan.storage.batch_record import LineResult
 
 SHOWN_FAULTS = 10
 
@@ -48,7 +48,7 @@ def _check(source: InputFile) -> set[str | int]:
 
 
 async def _answer(service: Service, source: InputFile, output: OutputFile, total: int) -> None:
-    async def record(answer: Answer) -> None:
+    async def record(answer: LineResult) -> None:
         await output.record(answer)
         bar.set_postfix_str("", refresh=False)
         bar.update()

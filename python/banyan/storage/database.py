@@ -72,7 +72,7 @@ class Database:
         return await self._submit("read", query)
 
     async def write(self, change: Callable[[Connection], T]) -> T:
-        """For a change to what is there. It may use the reserve, and sees empty tables until something is added."""
+        """For a change to what is there. It may use the reserve (space.py), and never creates the database."""
         return await self._submit("write", change)
 
     async def add(self, change: Callable[[Connection], T]) -> T:
@@ -111,7 +111,7 @@ class Database:
                     return work(empty)
             result = self._recovering(mode, lambda connection: self._transact(connection, mode, work))
         if mode != "read":
-            with contextlib.suppress(OSError, sqlite3.Error, StorageError):  # the change is made, and the next tidies
+            with contextlib.suppress(OSError, sqlite3.Error, StorageError):  # the change itself has been made
                 self._recovering("write", self.space.reclaim)
                 self.space.refill_reserve()
         return result

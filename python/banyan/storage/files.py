@@ -32,7 +32,7 @@ class File(msgspec.Struct, frozen=True, omit_defaults=True, tag_field="object", 
     expires_at: int | None = None
 
 
-class Draft:
+class PendingFile:
     """Content on its way to being a file. It becomes one in the transaction that gives it a row."""
 
     def __init__(self, path: Path) -> None:
@@ -64,29 +64,30 @@ class FileStore:
         return self._folder / file_id
 
     @contextlib.asynccontextmanager
-    async def _draft(self) -> AsyncIterator[Draft]:
-        """A draft that has no row by the end of the block is removed."""
+    async def _pending_file(self) -> AsyncIterator[PendingFile]:
+        """Content that has no row by the end of the block is removed."""
         await self._database.create()
         file_id = new_id("file-")
         with storage_errors():
             self._folder.mkdir(0o700, exist_ok=True)
             try:
-                with contextlib.closing(Draft(self.path(file_id))) as draft:
-                    yield draft
+                with contextlib.closing(PendingFile(self.path(file_id))) as pending:
+                    yield pending
             finally:
                 await self.discard_unused(file_id)
 
     async def add(self, source: BinaryIO, filename: str, purpose: str, seconds: int | None) -> File:
-        async with self._draft() as draft:
-            await draft.append(source)
-            file = new_file(draft.id, draft.size, filename, purpose, seconds)
+        async with self._pending_file() as pending:
+            await pending.append(source)
+            file = new_file(pending.id, pending.size, filename, purpose, seconds)
             return await self._database.add(lambda connection: insert_file(connection, file))
 
     async def get(self, file_id: str, param: str = "file_id") -> File:
         return await self._database.read(lambda connection: find_file(connection, file_id, param))
 
     async def page(self, purpose: str | None, after: str | None, limit: int, ascending: bool) -> list[File]:
-        beyond, order = (">", "ASC") if ascending else ("<", "DESC")
+        beyond = ">" if ascending else "<"
+        order = "ASC" if ascending else "DESC"
         query = (
             f"SELECT record FROM files WHERE {LIVE} AND (:purpose IS NULL OR purpose = :purpose) "
             f"AND (:after IS NULL OR id {beyond} :after) ORDER BY id {order} LIMIT :limit"
@@ -134,7 +135,8 @@ class FileStore:
             return found
 
         with storage_errors():
-            for file_id in await asyncio.to_thread(orphans, await self._database.write(expire)):
+            known = await self._database.write(expire)
+            for file_id in await asyncio.to_thread(orphans, known):
                 await self.discard_unused(file_id)
 
 

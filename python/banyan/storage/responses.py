@@ -17,7 +17,8 @@ SWEEP_ROWS = 500  # in one transaction, so that other writers get their turns
 
 class ResponseStore:
     def __init__(self, database: Database, seconds: float) -> None:
-        self._database, self._seconds = database, seconds
+        self._database = database
+        self._seconds = seconds
 
     async def add(self, response: Json, items: list[Json]) -> None:
         def insert(connection: Connection) -> None:
@@ -41,9 +42,11 @@ class ResponseStore:
 
     async def sweep(self) -> None:
         query = "DELETE FROM responses WHERE id IN (SELECT id FROM responses WHERE expires_at <= ? LIMIT ?)"
-        while await self._database.write(
-            lambda connection: connection.execute(query, (time.time(), SWEEP_ROWS)).rowcount
-        ):
+
+        def delete_some(connection: Connection) -> int:
+            return connection.execute(query, (time.time(), SWEEP_ROWS)).rowcount
+
+        while await self._database.write(delete_some):
             pass
 
 

@@ -1,4 +1,4 @@
-"""Room on the data folder's disk. Deleting a row is itself a write, so a full disk needs some room set aside."""
+"""Free space on the data folder's disk. Deleting a row is itself a write, so a reserve is set aside for a full disk."""
 
 import contextlib
 import errno

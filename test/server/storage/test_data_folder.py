@@ -15,8 +15,9 @@ from banyan.batches.worker import BatchWorker
 from banyan.protocol.messages import RequestError
 from banyan.settings.config import Config, StorageConfig
 from banyan.storage import results
-from banyan.storage.batches import Answer, LeaseLost
+from banyan.storage.batch_record import LineResult
 from banyan.storage.folder import DataFolder
+from banyan.storage.leases import LeaseLost
 
 URL = "/v1/completions"
 DAY = 86400
@@ -162,17 +163,17 @@ def test_replica_that_wakes_after_a_takeover_can_change_nothing(replica, path, s
         assert await two.batches.claim("another model", 10) is None
         old = await one.batches.claim("m", 10)
         await old.start(2)
-        await old.record([Answer(1, True, b"old 1\n")])
+        await old.record([LineResult(1, True, b"old 1\n")])
         assert await two.batches.claim("m", 10) is None
 
         skip_ahead(11)
         new = await two.batches.claim("m", 10)
         assert await new.answered_lines() == {1}
-        for attempt in (old.record([Answer(2, True, b"old 2\n")]), old.end("completed"), old.renew()):
+        for attempt in (old.record([LineResult(2, True, b"old 2\n")]), old.end("completed"), old.renew()):
             with pytest.raises(LeaseLost):
                 await attempt
         await old.release()
-        await new.record([Answer(2, True, b"new 2\n"), Answer(1, True, b"new 1\n")])
+        await new.record([LineResult(2, True, b"new 2\n"), LineResult(1, True, b"new 1\n")])
         await new.end("completed")
 
         batch = await one.batches.get(batch.id)
@@ -258,7 +259,7 @@ def test_batch_whose_replica_dies_while_expiring_it_still_ends_as_expired(replic
         lease = await folder.batches.claim("m", 10)
         await lease.start(3)
         skip_ahead(DAY)
-        await lease.record([Answer(line, False, b"{}") for line in (1, 2, 3)])
+        await lease.record([LineResult(line, False, b"{}") for line in (1, 2, 3)])
         async with working(folder, echo):
             batch = await until(folder, batch, lambda batch: batch.status in ("expired", "completed"))
         assert batch.status == "expired"
@@ -281,7 +282,7 @@ def test_answers_that_were_half_moved_are_neither_lost_nor_doubled(replica, monk
         batch = await add_batch(one, lines=6)
         lease = await one.batches.claim("m", 10)
         await lease.start(6)
-        await lease.record([Answer(line, line != 2, b"%d\n" % line) for line in range(1, 7)])
+        await lease.record([LineResult(line, line != 2, b"%d\n" % line) for line in range(1, 7)])
         with pytest.raises(RequestError, match="Input/output error"):
             await lease.end("completed")
         if cancel:

@@ -20,7 +20,7 @@ from banyan.api.transport import as_request_error, json_response, service_of
 from banyan.batches.runner import LineRunner
 from banyan.batches.worker import BatchWorker
 from banyan.protocol.messages import RequestError
-from banyan.storage.batches import Batch
+from banyan.storage.batch_record import StoredBatch
 
 LINE_ENDPOINTS: dict[str, Endpoint[Any]] = {
     endpoint.paths[0]: endpoint
@@ -59,7 +59,7 @@ async def tending_data_folder(service: Service) -> AsyncIterator[None]:
             task.cancel()
 
 
-def _describe(batch: Batch) -> Json:
+def _describe(batch: StoredBatch) -> Json:
     totals = batch.totals
     errors = batch.errors
     if batch.obstacle:
