@@ -29,23 +29,23 @@ class Group:
     on_host: bool = False  # gloo, which gets copies of a GPU's tensors
 
     def sum(self, x: Tensor) -> Tensor:
-        """In place."""
+        """All-reduce, in place."""
         return self._run(lambda y: dist.all_reduce(y, group=self.handle), x)
 
     def share(self, x: Tensor) -> Tensor:
-        """Overwrites x with the first member's."""
+        """Broadcast: overwrites x with the first member's."""
         return self._run(lambda y: dist.broadcast(y, self.members[0], self.handle), x)
 
     def most(self, values: list[int]) -> list[int]:
-        """The largest of each. The host waits, so this is for a group on gloo."""
+        """All-reduce with max. The host waits, so this is for a group on gloo."""
         return self._run(lambda y: dist.all_reduce(y, dist.ReduceOp.MAX, self.handle), torch.tensor(values)).tolist()
 
     def gather(self, x: Tensor, aside: bool = False) -> Finish:
-        """Every member's rows, end to end. `aside` lets other work run until the result is asked for."""
+        """All-gather of every member's rows. `aside` lets other work run until the result is asked for."""
         return self._start(_gather, len(x) * self.size, x, aside)
 
     def scatter_sum(self, x: Tensor, aside: bool = False) -> Finish:
-        """This member's stretch of the rows of the sum."""
+        """Reduce-scatter: this member's share of the rows of the sum."""
         return self._start(_scatter_sum, len(x) // self.size, x, aside)
 
     def send(self, x: Tensor, to: int) -> Any:
@@ -58,8 +58,9 @@ class Group:
     def _run(self, collective: Callable[[Tensor], object], x: Tensor) -> Tensor:
         if self.size == 1:
             return x
-        collective(reached := x.cpu() if self.on_host else x)
-        return x if reached is x else x.copy_(reached)
+        operand = x.cpu() if self.on_host else x
+        collective(operand)
+        return x if operand is x else x.copy_(operand)
 
     def _start(self, collective: Callable[..., Any], rows: int, x: Tensor, aside: bool) -> Finish:
         if self.size == 1:
@@ -81,11 +82,11 @@ class ParallelContext:
     """The groups of one rank. Each is numbered in the order of its members' shares."""
 
     sizes: ParallelConfig = ParallelConfig()
-    tensor: Group = Group()  # the ranks of its stage, which split the feed-forward weights
-    attention: Group = Group()  # those of them that have its requests, and split the heads and the vocabulary
-    peers: Group = Group()  # those of them that have its heads, and other requests
-    hosts: Group = Group()  # `tensor` on gloo, if there are peers
-    stages: Group = Group()  # the ranks that have its share of other layers
+    tensor: Group = Group()  # TP: the ranks of its pipeline stage, which split the feed-forward weights
+    attention: Group = Group()  # attention TP: the TP ranks with its requests, which split heads and vocabulary
+    peers: Group = Group()  # attention DP: the TP ranks with its heads, and other requests
+    hosts: Group = Group()  # the TP group again, on gloo, if there is attention DP
+    stages: Group = Group()  # PP: the ranks that have its shard of the other layers
 
     @property
     def rank(self) -> int:

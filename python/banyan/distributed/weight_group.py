@@ -11,7 +11,7 @@ from torch.distributed import PrefixStore, Store, TCPStore  # type: ignore[attr-
 
 from banyan.distributed.interfaces import address_towards, gloo_on, interface_with
 
-ROOM_LEFT = 1 << 30  # bytes of a GPU that received tensors leave free; the rest wait on the host
+MIN_FREE_BYTES = 1 << 30  # of a GPU. Below that, received tensors wait on the host.
 
 
 class WeightGroup:
@@ -21,14 +21,20 @@ class WeightGroup:
     """
 
     def __init__(
-        self, address: str, port: int, rank: int, size: int, name: str = "weight_update_group", backend: str = "nccl",
+        self,
+        address: str,
+        port: int,
+        rank: int,
+        size: int,
+        name: str = "weight_update_group",
+        backend: str = "nccl",
         seconds: float = 120,
-    ) -> None:  # fmt: skip
+    ) -> None:
         if backend == "nccl" and not (dist.is_nccl_available() and torch.cuda.is_available()):
             raise RuntimeError("The nccl backend needs a GPU. Use gloo.")
         self._on_gpu = backend == "nccl"
         timeout = timedelta(seconds=seconds)
-        store: Store = TCPStore(address, port, size, rank == 0, timeout)
+        store: Store = TCPStore(address, port, world_size=size, is_master=rank == 0, timeout=timeout)
         for prefix in name, f"{name}/", "cuda/" if self._on_gpu else "cpu/":
             store = PrefixStore(prefix, store)
         kind: Any = dist.ProcessGroupNCCL if self._on_gpu else dist.ProcessGroupGloo
@@ -40,8 +46,12 @@ class WeightGroup:
         self._group.broadcast([tensor], dist.BroadcastOptions()).wait()
 
     def receive(self, dtype: torch.dtype, shape: tuple[int, ...], device: torch.device) -> Tensor:
-        self.broadcast(tensor := torch.empty(shape, dtype=dtype, device=device if self._on_gpu else "cpu"))
-        return tensor.cpu() if self._on_gpu and torch.cuda.mem_get_info(device)[0] < ROOM_LEFT else tensor
+        tensor = torch.empty(shape, dtype=dtype, device=device if self._on_gpu else "cpu")
+        self.broadcast(tensor)
+        if not self._on_gpu:
+            return tensor
+        free_bytes, _ = torch.cuda.mem_get_info(device)
+        return tensor.cpu() if free_bytes < MIN_FREE_BYTES else tensor
 
     def close(self) -> None:
         self._group.shutdown()

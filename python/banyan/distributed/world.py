@@ -27,7 +27,7 @@ from banyan.settings.config import Config, ParallelConfig, StartupError
 logger = logging.getLogger(__name__)
 
 BEAT_SECONDS = 1.0
-PATIENCE = timedelta(hours=2)  # of a collective, which may wait for a rank that still loads. Beats catch the faults.
+COLLECTIVE_TIMEOUT = timedelta(hours=2)  # a rank may still be loading. It is the heartbeat that finds faults.
 # What may differ between machines: where things are, and what only the front reads.
 OWN_SECTIONS = {"chat", "http", "trace", "access", "storage"}
 OWN_SETTINGS = {"model_path", "tokenizer_path", "download_dir", "speculative_draft_model_path", "lora_paths"}
@@ -43,7 +43,7 @@ class World:
         self._deadline = time.monotonic() + config.parallel.dist_timeout
         try:
             store, host = self._open_store(folder)
-            self._call_roll(store, config)
+            self._wait_for_all_ranks(store, config)
             self._interface = _interface(host)
             if self._sizes.nnodes > 1:  # on one machine, cli.py decides
                 os.environ.setdefault("NCCL_SOCKET_IFNAME", self._interface)
@@ -73,6 +73,7 @@ class World:
     def parallel_context(self, sizes: ParallelConfig, device: torch.device) -> ParallelContext:
         """All ranks call it together."""
         nccl = device.type == "cuda" and sizes.gpu_id_step > 0
+        # [stage, attention DP rank, attention TP rank]. It is flipped so that rank 0 is in the last stage.
         grid = torch.arange(sizes.ranks).view(sizes.pp_size, sizes.attn_dp_size, -1).flip(0)
         tensor = self._group(grid.flatten(1), nccl)
         parallel = ParallelContext(
@@ -84,17 +85,19 @@ class World:
             stages=self._group(grid.flatten(1).T, nccl),
         )
         if nccl:
-            _connect(parallel, device)
+            _warm_up_nccl(parallel, device)
         return parallel
 
     def _group(self, table: torch.Tensor, nccl: bool) -> Group:
         """Makes a group of each row, and returns this rank's."""
         own = Group()
-        for members in table.tolist() if table.shape[1] > 1 else ():
+        if table.shape[1] == 1:
+            return own
+        for members in table.tolist():
             with gloo_on(self._interface):
-                handle = dist.new_group(members, PATIENCE, "nccl" if nccl else "gloo")
+                handle = dist.new_group(members, COLLECTIVE_TIMEOUT, "nccl" if nccl else "gloo")
             if self.rank in members:
-                own = Group(members.index(self.rank), len(members), tuple(members), handle, not nccl)
+                own = Group(members.index(self.rank), len(members), tuple(members), handle=handle, on_host=not nccl)
         return own
 
     def _open_store(self, folder: Path) -> tuple[Any, str]:
@@ -103,66 +106,91 @@ class World:
         if sizes.nnodes == 1:
             return FileStore(str(folder / "ranks"), sizes.ranks), "127.0.0.1"
         host, port = sizes.meeting_point
-        patience = timedelta(seconds=sizes.dist_timeout)
+        timeout = timedelta(seconds=sizes.dist_timeout)
         while True:  # node 0 may start later, and in a cluster its name may resolve later
             try:
                 if self.rank > 0:
                     with socket.create_connection((host, port), 5) as probe:
                         own = probe.getsockname()[0]
-                    return TCPStore(host, port, timeout=patience), own
+                    return TCPStore(host, port, timeout=timeout), own
                 family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
                 listener = socket.create_server(address, family=family)  # torch's own would bind every interface
-                store = TCPStore(host, port, None, True, patience, False, master_listen_fd=listener.detach())
+                store = TCPStore(
+                    host,
+                    port,
+                    is_master=True,
+                    timeout=timeout,
+                    wait_for_workers=False,
+                    master_listen_fd=listener.detach(),
+                )
                 return store, str(address[0])
             except OSError as error:
-                if time.monotonic() > self._deadline or not (self.rank or isinstance(error, socket.gaierror)):
+                may_pass = self.rank > 0 or isinstance(error, socket.gaierror)
+                if not may_pass or time.monotonic() > self._deadline:
                     fault = f"Node 0 did not answer in {sizes.dist_timeout:g} s" if self.rank else "Cannot listen"
                     raise StartupError(f"{fault} at --dist-init-addr {sizes.dist_init_addr}: {error}.") from error
                 time.sleep(0.2)
 
-    def _call_roll(self, store: Any, config: Config) -> None:
-        """Ranks whose settings differ would wait for ever in different collectives."""
+    def _wait_for_all_ranks(self, store: Any, config: Config) -> None:
+        """Also compares their settings, since ranks that differ would wait for ever in different collectives."""
         sizes = self._sizes
-        sections = (section for name, section in asdict(config).items() if name not in OWN_SECTIONS)
-        own = {name: value for section in sections for name, value in section.items() if name not in OWN_SETTINGS}
-        store.set(f"settings/{self.rank}", encoded := msgspec.json.encode(own))
+        encoded = msgspec.json.encode(_shared_settings(config))
+        store.set(f"settings/{self.rank}", encoded)
         if store.add(f"claims/{self.rank}", 1) > 1:
             raise StartupError(f"Another machine has --node-rank {sizes.node_rank} too.")
-        own = msgspec.json.decode(encoded)
+        own = msgspec.json.decode(encoded)  # so that tuples have become lists, as in the others'
         absent = set(range(sizes.ranks))
-        while absent:
-            for rank in [rank for rank in absent if store.check([f"settings/{rank}"])]:
+        while True:
+            arrived = [rank for rank in absent if store.check([f"settings/{rank}"])]
+            for rank in arrived:
                 absent.remove(rank)
-                theirs = msgspec.json.decode(store.get(f"settings/{rank}"))
-                if odd := [f"--{name.replace('_', '-')}" for name, value in own.items() if theirs.get(name) != value]:
-                    time.sleep(BEAT_SECONDS)  # for the others to see it too, before the store goes
-                    raise StartupError(f"Every node needs the same {', '.join(odd)}, and rank {rank}'s differs.")
-            if absent and time.monotonic() > self._deadline:
+                _check_same_settings(own, msgspec.json.decode(store.get(f"settings/{rank}")), rank)
+            if not absent:
+                return
+            if time.monotonic() > self._deadline:
                 nodes = {rank // len(sizes.node_ranks) for rank in absent}
                 raise StartupError(
                     f"Rank {_listed(absent)} of node {_listed(nodes)} did not join in {sizes.dist_timeout:g} s. "
                     "Start every node with the same --dist-init-addr, or raise --dist-timeout."
                 )
-            time.sleep(0.05 if absent else 0)
+            time.sleep(0.05)
 
     def _link(self, store: Any, host: str, folder: Path) -> list[RankLink]:
         if self.rank > 0:
             return [RankLink(store.get(f"link/{self.rank}").decode())]
+        tcp_address = f"tcp://[{host}]:*" if ":" in host else f"tcp://{host}:*"
         links = []
         for rank in range(1, self._sizes.ranks):
-            far = f"tcp://[{host}]:*" if ":" in host else f"tcp://{host}:*"
-            links.append(
-                RankLink(f"ipc://{folder}/rank{rank}" if rank in self._sizes.node_ranks else far, listens=True)
-            )
+            address = f"ipc://{folder}/rank{rank}" if rank in self._sizes.node_ranks else tcp_address
+            links.append(RankLink(address, listens=True))
             store.set(f"link/{rank}", links[-1].address)
         return links
 
 
-def _connect(parallel: ParallelContext, device: torch.device) -> None:
+def _shared_settings(config: Config) -> dict[str, Any]:
+    """Those that must be the same on every machine."""
+    shared: dict[str, Any] = {}
+    for section_name, section in asdict(config).items():
+        if section_name not in OWN_SECTIONS:
+            shared |= {name: value for name, value in section.items() if name not in OWN_SETTINGS}
+    return shared
+
+
+def _check_same_settings(own: dict[str, Any], theirs: dict[str, Any], their_rank: int) -> None:
+    flags = [f"--{name.replace('_', '-')}" for name, value in own.items() if theirs.get(name) != value]
+    if flags:
+        time.sleep(BEAT_SECONDS)  # for the others to see it too, before the store goes
+        raise StartupError(f"Every node needs the same {', '.join(flags)}, and rank {their_rank}'s differs.")
+
+
+def _warm_up_nccl(parallel: ParallelContext, device: torch.device) -> None:
     """NCCL allocates on first use, which has to come before the KV pool takes the memory, and before any capture."""
     for group in parallel.tensor, parallel.attention, parallel.peers:
         rows = torch.zeros(group.size, 1 << 20, device=device)
-        group.gather(group.scatter_sum(group.share(group.sum(rows)))())()
+        group.sum(rows)
+        group.share(rows)
+        own_rows = group.scatter_sum(rows)()
+        group.gather(own_rows)()
     token = torch.zeros(1, device=device)
     stages = parallel.stages
     if not parallel.embeds:

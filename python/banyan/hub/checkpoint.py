@@ -26,26 +26,35 @@ def locate(source: str, config: ModelConfig, patterns: Sequence[str] = SMALL_FIL
     if folder.suffix == ".gguf" and not os.path.isdir(folder):
         return _locate_gguf(source, config)
     if os.path.isdir(folder):  # Path.is_dir raises for a name that is too long, or a folder that is closed to us
-        wanted = (config.load_format == "gguf" and source == config.model_path) or not any(folder.glob("*.json"))
-        files = [path for path in folder.glob("*.gguf") if not path.name.startswith("mmproj")] if wanted else []
-        return _locate_gguf(_only_model(files), config) if files else folder
+        return _locate_in_folder(folder, config, is_model=source == config.model_path)
     return _fetch(source, config, patterns)
+
+
+def _locate_in_folder(folder: Path, config: ModelConfig, is_model: bool) -> Path:
+    """A folder's GGUF model is taken if --load-format asks for it, or if the folder holds no JSON."""
+    asks_for_gguf = is_model and config.load_format == "gguf"
+    if not asks_for_gguf and any(folder.glob("*.json")):
+        return folder
+    files = [path for path in folder.glob("*.gguf") if not path.name.startswith("mmproj")]  # that is a vision tower
+    return _locate_gguf(_only_model(files), config) if files else folder
 
 
 def _locate_gguf(source: str, config: ModelConfig) -> Path:
     """`source` is a file, or owner/repository/file on the hub."""
     path = user_path(source)
     if not path.parent.is_dir() and not path.is_absolute() and len(path.parts) > 2:
-        repo, inner = "/".join(path.parts[:2]), Path(*path.parts[2:])
+        repo = "/".join(path.parts[:2])
+        inner = Path(*path.parts[2:])
         shards = [glob.escape(str(inner.with_name(name))) for name in shard_names(inner.name)]
         path = _fetch(repo, replace(config, model_path=repo), shards) / inner
     return unpack(path, config)
 
 
 def _only_model(files: list[Path]) -> str:
-    if len(firsts := sorted({shard_names(path.name)[0] for path in files})) > 1:
+    first_shards = sorted({shard_names(path.name)[0] for path in files})
+    if len(first_shards) > 1:
         raise StartupError(
-            f"{files[0].parent} has several GGUF models. Point --model-path at one: {', '.join(firsts)}."
+            f"{files[0].parent} has several GGUF models. Point --model-path at one: {', '.join(first_shards)}."
         )
     return str(files[0])
 
@@ -100,7 +109,9 @@ def read_json(path: Path) -> dict[str, Any]:
 def find_architecture(keys: Mapping[str, Any], table: Mapping[str, T]) -> T | None:
     """The table's first entry that config.json names."""
     names = keys.get("architectures")
-    return next((entry for name, entry in table.items() if isinstance(names, list) and name in names), None)
+    if not isinstance(names, list):
+        return None
+    return next((entry for name, entry in table.items() if name in names), None)
 
 
 def read_model_config(config: ModelConfig) -> dict[str, Any]:

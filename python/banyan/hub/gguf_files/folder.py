@@ -22,8 +22,12 @@ _SHARD = re.compile(r"(.+)-\d{5}-of-(\d{5})\.gguf")
 
 
 def shard_names(name: str) -> list[str]:
+    """The names of all the files of the model that has a file of this name."""
     match = _SHARD.fullmatch(name)
-    return [f"{match[1]}-{i + 1:05d}-of-{match[2]}.gguf" for i in range(int(match[2]))] if match else [name]
+    if not match:
+        return [name]
+    stem, count = match.groups()
+    return [f"{stem}-{number:05d}-of-{count}.gguf" for number in range(1, int(count) + 1)]
 
 
 def unpack(path: Path, config: ModelConfig) -> Path:
@@ -46,7 +50,8 @@ def _describe(shards: list[Path]) -> dict[str, Any]:
     """The files of the folder."""
     from banyan.hub.gguf_files.vocabulary import describe_tokenizer  # few processes need tokenizers
 
-    gguf, readers = import_extra("gguf", "gguf"), []
+    gguf = import_extra("gguf", "gguf")
+    readers = []
     for shard in shards:
         try:
             readers.append(gguf.GGUFReader(shard))
@@ -57,18 +62,19 @@ def _describe(shards: list[Path]) -> dict[str, Any]:
     tensors = {tensor.name: (shard, tensor) for shard, reader in zip(shards, readers) for tensor in reader.tensors}
     try:
         metadata = {key: field.contents() for key, field in readers[0].fields.items()}
-        keys, places = describe_model(metadata, tensors)
+        keys, tensor_index = describe_model(metadata, tensors)
         files, special_ids = describe_tokenizer(metadata)
     except (KeyError, IndexError, ValueError) as error:
         raise StartupError(f"The metadata of {shards[0]} is incomplete or damaged: {error!r}.") from error
-    return files | {"config.json": keys | special_ids, GGUF_TENSORS: places}
+    return files | {"config.json": keys | special_ids, GGUF_TENSORS: tensor_index}
 
 
 def _write(files: dict[str, Any], folder: Path) -> None:
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folder.parent) as draft:
-            (whole := Path(draft) / "files").mkdir()
+        with tempfile.TemporaryDirectory(dir=folder.parent) as staging:
+            whole = Path(staging) / "files"
+            whole.mkdir()
             for name, content in files.items():
                 (whole / name).write_text(json.dumps(content))
             with suppress(OSError):  # another process got there first

@@ -39,22 +39,32 @@ MODULES = {
 }
 ROPE_FACTORS = "rope_freqs.weight"  # Llama 3's scaling, as a divisor for each frequency
 
+_TENSOR_NAME = re.compile(r"(?:blk\.(?P<layer>\d+)\.)?(?P<module>\w+)\.(?P<kind>weight|bias)")
+_QUERY_OR_KEY = re.compile(r"(?:blk\.\d+\.)?attn_[qk]\.(?:weight|bias)")
 
-def describe_model(
-    metadata: dict[str, Any], tensors: dict[str, tuple[Path, Any]]
-) -> tuple[dict[str, Any], dict[str, dict[str, Any]]]:
-    """config.json, and each tensor's place by its name there."""
-    if (architecture := metadata["general.architecture"]) not in ARCHITECTURES:
+Tensors = dict[str, tuple[Path, Any]]  # by its GGUF name: a tensor's file, and the gguf library's record of it
+
+
+def describe_model(metadata: dict[str, Any], tensors: Tensors) -> tuple[dict[str, Any], dict[str, dict[str, Any]]]:
+    """config.json, and where each tensor lies in the files, by its Hugging Face name."""
+    architecture = metadata["general.architecture"]
+    if architecture not in ARCHITECTURES:
         raise StartupError(f"The GGUF file's architecture is {architecture}. Supported: {', '.join(ARCHITECTURES)}.")
+    config = _config(architecture, metadata, tensors)
+    return config, _tensor_index(architecture, tensors, config["head_dim"])
+
+
+def _config(architecture: str, metadata: dict[str, Any], tensors: Tensors) -> dict[str, Any]:
     own = {key.removeprefix(f"{architecture}."): value for key, value in metadata.items()}
-    keys = {ours: own[its] for its, ours in KEYS.items() if own.get(its)}
+    keys = {config_key: own[gguf_key] for gguf_key, config_key in KEYS.items() if own.get(gguf_key)}
     family = "Mixtral" if architecture == "llama" and "num_experts" in keys else ARCHITECTURES[architecture]
     head_dim = keys.setdefault("head_dim", keys["hidden_size"] // keys["num_attention_heads"])
     keys.setdefault("num_key_value_heads", keys["num_attention_heads"])
-    keys |= {
+    _, embedding = tensors["token_embd.weight"]
+    return keys | {
         "architectures": [f"{family}ForCausalLM"],
         "quantization_config": {"quant_method": "gguf"},
-        "vocab_size": int(tensors["token_embd.weight"][1].shape[1]),
+        "vocab_size": int(embedding.shape[1]),
         "tie_word_embeddings": "output.weight" not in tensors,
         "attention_bias": "blk.0.attn_output.bias" in tensors,
         "mlp_bias": "blk.0.ffn_up.bias" in tensors,
@@ -62,27 +72,46 @@ def describe_model(
         "rope_scaling": _rope_scaling(own, tensors),
         "norm_topk_prob": True,
     }
-    places: dict[str, dict[str, Any]] = {}
-    for name, (path, tensor) in tensors.items():
-        match = re.fullmatch(r"(?:blk\.(\d+)\.)?(\w+)\.(weight|bias)", name)
-        if match and match[2] in MODULES:
-            name = (f"model.layers.{match[1]}." if match[1] else "") + f"{MODULES[match[2]]}.{match[3]}"
+
+
+def _tensor_index(architecture: str, tensors: Tensors, head_dim: int) -> dict[str, dict[str, Any]]:
+    index = {}
+    for gguf_name, (path, tensor) in tensors.items():
+        if gguf_name == ROPE_FACTORS:
+            continue
+        name = _checkpoint_name(gguf_name)
         shape = [int(size) for size in tensor.shape[::-1]]
-        count = shape.pop(0) if "*" in name else 1
-        size = int(tensor.n_bytes) // count
-        # llama.cpp puts the two elements of a head that turn together in adjacent rows, for Llama alone.
-        paired = head_dim if architecture == "llama" and match and match[2] in ("attn_q", "attn_k") else None
-        about = {"path": str(path), "size": size, "type": tensor.tensor_type.name, "shape": shape, "paired": paired}
-        for i in range(count if name != ROPE_FACTORS else 0):
-            places[name.replace("*", str(i))] = about | {"offset": int(tensor.data_offset) + i * size}
-    return keys, places
+        experts = shape.pop(0) if "*" in name else 1  # GGUF stacks them in one tensor
+        size = int(tensor.n_bytes) // experts
+        # For Llama alone, llama.cpp puts the two elements of a head that RoPE rotates together in adjacent rows.
+        is_paired = architecture == "llama" and bool(_QUERY_OR_KEY.fullmatch(gguf_name))
+        for expert in range(experts):
+            index[name.replace("*", str(expert))] = {
+                "path": str(path),
+                "size": size,
+                "type": tensor.tensor_type.name,
+                "shape": shape,
+                "paired": head_dim if is_paired else None,
+                "offset": int(tensor.data_offset) + expert * size,
+            }
+    return index
 
 
-def _rope_scaling(own: dict[str, Any], tensors: dict[str, tuple[Path, Any]]) -> dict[str, Any] | None:
+def _checkpoint_name(gguf_name: str) -> str:
+    """With * for an expert's number. A name that is not known stays as it is."""
+    match = _TENSOR_NAME.fullmatch(gguf_name)
+    if not match or match["module"] not in MODULES:
+        return gguf_name
+    layer = f"model.layers.{match['layer']}." if match["layer"] else ""
+    return f"{layer}{MODULES[match['module']]}.{match['kind']}"
+
+
+def _rope_scaling(own: dict[str, Any], tensors: Tensors) -> dict[str, Any] | None:
     if ROPE_FACTORS in tensors:
         factors = tensors[ROPE_FACTORS][1].data.tolist()
         return {"rope_type": "longrope", "short_factor": factors, "long_factor": factors, "attention_factor": 1.0}
-    if (kind := own.get("rope.scaling.type", "none")) == "none":
+    kind = own.get("rope.scaling.type", "none")
+    if kind == "none":
         return None
     original = own.get("rope.scaling.original_context_length")
     return {"rope_type": kind, "factor": own["rope.scaling.factor"], "original_max_position_embeddings": original}

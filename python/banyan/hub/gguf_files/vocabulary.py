@@ -5,18 +5,31 @@ from typing import Any
 
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
-NORMAL, UNKNOWN, CONTROL, USER_DEFINED = 1, 2, 3, 4
+# GGUF's types of token.
+NORMAL = 1
+UNKNOWN = 2
+CONTROL = 3
+USER_DEFINED = 4
 ENDINGS = {"<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>"}  # a file names only one or two
 
 _WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|"
 _REST = r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
-_LLAMA3, _QWEN2 = ("llama-bpe", "llama3", "llama-v3"), ("qwen2", "deepseek-r1-qwen")
+_LLAMA3 = ("llama-bpe", "llama3", "llama-v3")
+_QWEN2 = ("qwen2", "deepseek-r1-qwen")
 SPLITS = {  # a file only names how its text is split
     "gpt-2": [_GPT2],
     "smollm": [r"\p{N}", _GPT2],
     **{name: [_WORDS + r"\p{N}{1,3}" + _REST] for name in _LLAMA3},
     **{name: [_WORDS + r"\p{N}" + _REST] for name in _QWEN2},
+}
+
+# tokenizer_config.json's name for a special token -> the GGUF key that has its id.
+_SPECIAL_TOKENS = {
+    "bos_token": "bos_token_id",
+    "eos_token": "eos_token_id",
+    "unk_token": "unknown_token_id",
+    "pad_token": "padding_token_id",
 }
 
 
@@ -38,18 +51,23 @@ def describe_tokenizer(metadata: dict[str, Any]) -> tuple[dict[str, Any], dict[s
     added = [(token, kind) for token, kind in zip(tokens, types) if kind in (UNKNOWN, CONTROL, USER_DEFINED)]
     tokenizer.add_tokens([AddedToken(token, special=kind != USER_DEFINED, normalized=False) for token, kind in added])
 
-    roles = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
-    settings = {ours: tokens[own[f"{its}_token_id"]] for ours, its in roles.items() if f"{its}_token_id" in own}
+    settings: dict[str, Any] = {name: tokens[own[key]] for name, key in _SPECIAL_TOKENS.items() if key in own}
     if own.get("add_bos_token", own["model"] == "llama" or own.get("pre") in _LLAMA3):
         first = {"id": "first", "ids": [own["bos_token_id"]], "tokens": [settings["bos_token"]]}
         tokenizer.post_processor = processors.TemplateProcessing("first $A", "first $A first $B", [first])
-    templates = [
-        {"name": key.partition("chat_template.")[2] or "default", "template": source}
-        for key, source in metadata.items()
-        if key.partition("chat_template")[::2] == ("tokenizer.", "") or key.startswith("tokenizer.chat_template.")
-    ]
-    config = settings | ({"chat_template": templates} if templates else {})
-    return {"tokenizer.json": json.loads(tokenizer.to_str()), "tokenizer_config.json": config}, special_ids
+    if templates := _chat_templates(metadata):
+        settings["chat_template"] = templates
+    return {"tokenizer.json": json.loads(tokenizer.to_str()), "tokenizer_config.json": settings}, special_ids
+
+
+def _chat_templates(metadata: dict[str, Any]) -> list[dict[str, str]]:
+    """The default has the key `tokenizer.chat_template`, and any other has its name after that."""
+    templates = []
+    for key, source in metadata.items():
+        if key == "tokenizer.chat_template" or key.startswith("tokenizer.chat_template."):
+            name = key.partition("chat_template.")[2] or "default"
+            templates.append({"name": name, "template": source})
+    return templates
 
 
 def _byte_level(vocabulary: dict[str, int], merges: list[str], split: str) -> Tokenizer:
