@@ -116,6 +116,18 @@ def prune(grown: Trees, beam: Beam, nodes: int, trees: Trees) -> None:
     kernels_for(beam.slots).prune(grown, beam, nodes, trees)
 
 
-def continue_matches(slots: Slots, row_slots: Tensor) -> None:
-    """Drafts a chain: what followed the longest, and then the latest, earlier match of the end of the slot's text."""
-    kernels_for(row_slots).continue_matches(slots, row_slots)
+def continue_matches(slots: Slots, row_slots: Tensor, texts: Tensor) -> None:
+    """Drafts a chain: what followed the longest, and then the latest, earlier match of the end of the slot's text.
+
+    A row of `texts` ends with the slot's row of tokens. Whatever it has before them is searched too.
+    """
+    kernels_for(row_slots).continue_matches(slots, row_slots, texts)
+
+
+def copy_long_matches(slots: Slots, row_slots: Tensor, grown: int, copied: Tensor) -> None:
+    """Where the last LONG_MATCH tokens of a slot's text occur earlier, what followed there replaces its tree.
+
+    `copied` gets a 1 for each such row, and a 0 for the others. Those keep their first `grown` nodes, and their other
+    nodes become a chain below the last of these, so that any first few nodes are still a tree.
+    """
+    kernels_for(row_slots).copy_long_matches(slots, row_slots, grown, copied)

@@ -55,7 +55,8 @@ FURTHER_KINDS = {
     "latent experts": Kind("nemotron-h, latent experts", experts=True, draft_layer=True),
 }
 DRAFTS = {
-    "": (),
+    "": ("NONE",),
+    "default": (None,),
     "ngram": ("NGRAM",),
     "eagle chain": ("EAGLE", "eagle", 3, 1),
     "eagle3 tree": ("EAGLE3", "eagle3", 3, 3, 9),
@@ -121,7 +122,9 @@ class Draw(NamedTuple):
         dealt, reloads = "ep_size" in SPLITS[self.split], self.event == "reload"
         transposed = (self.kind, self.weights) == ("learned positions", "4-bit")  # our writers take only Linear
         outdated = self.prefixes == "from a peer" and self.event == "update"  # the peer would need the weights too
-        return (self.model.experts or not dealt) and (self.adapters or not reloads) and not transposed and not outdated
+        same_as_no_drafts = self.drafts == "default" and not self.model.draft_layer
+        is_possible = (self.model.experts or not dealt) and (self.adapters or not reloads)
+        return is_possible and not (transposed or outdated or same_as_no_drafts)
 
     @property
     def conflicts(self):
@@ -156,6 +159,8 @@ class Draw(NamedTuple):
         adapters = [f"{name}={folder}/{name}" for name in "abc"] if self.adapters else None
         pool = 128 + self.model.encoder_kv if self.tight or self.prefixes == "host tier" else 2048
         fixed = self.seed % 3 > 0
+        output_matrix = ("exact", "int4")[self.seed // 2 % 2]
+        drafting = {"disable_adaptive_speculation": fixed, "speculative_output_matrix": output_matrix}
         role = "decode" if self.prefixes == "from a peer" else "null"
         impl = "transformers" if table.FALLBACK in self.model.traits else "auto"
         stages = self.model.stages if self.split == "pp" else None
@@ -167,7 +172,7 @@ class Draw(NamedTuple):
             ),
             RunnerConfig("cpu", max_total_tokens=pool, kv_cache_dtype=self.cache or "auto", page_size=self.page),
             CacheConfig(swa_full_tokens_ratio=0.01, max_mamba_cache_size=10 if self.tight else 40),
-            SpeculationConfig(algorithm, head and f"{folder}/{head}", *tree, disable_adaptive_speculation=fixed),
+            SpeculationConfig(algorithm, head and f"{folder}/{head}", *tree, **drafting),
             TransferConfig(self.prefixes == "host tier", hicache_ratio=5, disaggregation_mode=role),
             LoraConfig(lora_paths=adapters, max_device_loras=2),
             ParallelConfig(**SPLITS[self.split], pp_layer_partition=stages),

@@ -50,6 +50,7 @@ def report(config: Config, options: CheckOptions) -> Iterator[Line]:
         yield "Images", f"none. {ranks[0].loaded.why_text_only}"
     yield "Weights", _describe_weights(config, weight_bytes, ranks)
     if device.type == "cpu":
+        yield from _drafts(ranks)
         yield "Device", "the CPU, whose memory is not judged"
         return
 
@@ -60,6 +61,9 @@ def report(config: Config, options: CheckOptions) -> Iterator[Line]:
         )
     cards, card_bytes = _cards(config, options)
     yield "Cards", cards
+    if card_bytes is not None:
+        ranks = [rank.on_card(config, card_bytes) for rank in ranks]
+    yield from _drafts(ranks)
     if card_bytes is None:
         if ranks:
             yield "KV", _describe_cost(ranks, options)
@@ -94,6 +98,11 @@ def _describe_weights(config: Config, weight_bytes: list[int], ranks: list[RankM
     if ranks and not ranks[0].loaded.vision and find_vision(read_model_config(config.model)):
         text += ", without the vision tower"
     return text
+
+
+def _drafts(ranks: list[RankMemory]) -> Iterator[Line]:
+    if ranks:
+        yield "Drafts", ranks[0].loaded.speculation.describe()
 
 
 def _cards(config: Config, options: CheckOptions) -> tuple[str, int | None]:

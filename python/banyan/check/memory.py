@@ -1,6 +1,7 @@
 """What each rank would hold, by the runner's own arithmetic."""
 
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import torch
 
@@ -10,11 +11,13 @@ from banyan.process.memory import GIB, MemoryStatus
 from banyan.protocol.sizes import cdiv
 from banyan.runner.caches.layout import CacheLayout
 from banyan.runner.caches.sizing import GPU_SLACK, PoolSize, pool_budget, size_pool
+from banyan.runner.draft_room import lack_of_room
 from banyan.runner.inputs.lora import LoraInput
 from banyan.runner.loaded import LoadedModel
 from banyan.runner.outline import META, check_weights_fit, outline
 from banyan.runner.slots import SlotTable
 from banyan.settings.config import Config, ParallelConfig, StartupError
+from banyan.speculative.choice import RANDOM_WEIGHTS, Speculation
 
 CONTEXT_BYTES = GIB  # of a card, which the driver and CUDA's context take before the first tensor
 
@@ -36,6 +39,12 @@ class RankMemory:
         loaded = outline(config, parallel, device, with_tower=has_processor(config))
         if loaded is None:
             return None
+        if loaded.speculation.is_default and (hindrance := _fault_of_draft_files(config, loaded, device)):
+            loaded = loaded.without_drafts(hindrance)
+        return cls._holding(loaded, config, parallel)
+
+    @classmethod
+    def _holding(cls, loaded: LoadedModel, config: Config, parallel: ParallelContext) -> "RankMemory":
         limits = loaded.limits
         layout = loaded.cache_layout(config, META)
         slots = SlotTable(limits, loaded.model.spec.vocab_size, layout.num_page_tables, layout.state_columns, META)
@@ -53,12 +62,22 @@ class RankMemory:
         """All that a card holds beside the weights and the pool."""
         return CONTEXT_BYTES + self.tables + self.working + GPU_SLACK
 
-    def pool(self, config: Config, card_bytes: int) -> PoolSize:
-        check_weights_fit(config, self.weights, card_bytes - CONTEXT_BYTES)
+    def on_card(self, config: Config, card_bytes: int) -> "RankMemory":
+        """Without a draft layer that no flag asked for, if the card has no room for it."""
+        if not self.loaded.speculation.is_default:
+            return self
+        parallel = _first_rank_of(0, config.parallel)  # a pipeline never drafts
+        lack = lack_of_room(self.loaded, config, parallel, META, self._pool_budget(config, card_bytes))
+        return self._holding(self.loaded.without_drafts(lack), config, parallel) if lack else self
+
+    def _pool_budget(self, config: Config, card_bytes: int) -> int:
         held = self.weights + self.tables
         memory = MemoryStatus(free=card_bytes - CONTEXT_BYTES - held, total=card_bytes, held=held)
-        budget = pool_budget(config, memory, self.working, on_gpu=True)
-        size = size_pool(self.layout, config, self.loaded.limits, budget)
+        return pool_budget(config, memory, self.working, on_gpu=True)
+
+    def pool(self, config: Config, card_bytes: int) -> PoolSize:
+        check_weights_fit(config, self.weights, card_bytes - CONTEXT_BYTES)
+        size = size_pool(self.layout, config, self.loaded.limits, self._pool_budget(config, card_bytes))
         if size is None:
             raise StartupError(
                 f"A card of {card_bytes / GIB:.1f} GiB leaves no memory for a KV pool: the weights take "
@@ -76,6 +95,15 @@ class RankMemory:
             window_pages = cdiv(group.window_size, layout.page_size) + 1
             pages += min(token_pages, window_pages) * group.pages_per_entry
         return pages + sum(group.pages_per_entry for group in layout.states)
+
+
+def _fault_of_draft_files(config: Config, loaded: LoadedModel, device: torch.device) -> str:
+    """An outline takes the draft layer on config.json's word. Weights that are on disk already may tell better."""
+    if config.model.load_format == "dummy":
+        return RANDOM_WEIGHTS
+    if not any(Path(config.model.model_path).glob("*.safetensors")):
+        return ""
+    return Speculation.choose(config, loaded.model, Group(), device).hindrance
 
 
 def _first_rank_of(stage: int, sizes: ParallelConfig) -> ParallelContext:

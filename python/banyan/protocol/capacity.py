@@ -8,19 +8,31 @@ from msgspec import Struct
 
 from banyan.protocol.messages import MultimodalItem
 from banyan.protocol.sizes import round_up
+from banyan.protocol.step_cost import StepCosts
 
 SPARE_PAGES = 2  # on the device beside the pool's: page 0 takes the writes of padding, and the last one stays blank
 VERIFIED_TOKENS = 256  # the most drafts in a step: beyond it, each costs as much as a token of its own
 
 
+def most_logit_rows(slots: int) -> int:
+    """In a step under speculation. Only steps of few requests have drafts, so many slots need no rows beyond theirs."""
+    return min(slots + VERIFIED_TOKENS, max(slots, 2 * VERIFIED_TOKENS))
+
+
 class Draft(Struct, frozen=True):
-    """A tree that the runner offers to draft. Costs are in plain decode steps."""
+    """A tree that the runner offers to draft. With a depth of 0, it only copies from long matches."""
 
     nodes: int  # with the root
     depth: int
+    width: int
     reach: int  # positions past a slot's length that drafting writes
-    cost: float
-    token_cost: float  # of verifying one node
+
+
+class DrafterTraits(Struct, frozen=True):
+    algorithm: str | None = None
+    costs: StepCosts = StepCosts()
+    copied_nodes: int = 0  # of the chain that a long match gives beside a head, with its root
+    recent_tokens: int = 0  # of other requests' outputs, that a slot has room for
 
 
 Task = Literal["generate", "embed", "classify"]
@@ -102,6 +114,7 @@ class Capacity(Struct, frozen=True):
     lora_slots: int = 0  # the most adapters in a step
     adapters: tuple[str, ...] = ()  # those loaded at start, whose names are their keys
     stages: int = 1  # of the pipeline, each of which can be busy with a step of its own
+    drafter: DrafterTraits = DrafterTraits()
     schedulers: int = 1  # under data-parallel attention. Each has `num_pages` and `max_running_requests`.
 
     @property

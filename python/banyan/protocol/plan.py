@@ -72,6 +72,7 @@ class Admission:
     encoder_kv: EncoderKV | None = None
     adapter: str = ""  # a key
     lora_slot: int = 0  # where the adapter lies on the device. No other running request has another adapter there.
+    recent_outputs: Sequence[int] = ()  # tokens of other requests, which it may draft from
 
 
 @dataclass(frozen=True, slots=True)
@@ -223,6 +224,7 @@ class StepResult:
     logprobs: dict[int, list[TokenLogprob]] = field(default_factory=dict)  # by row, for slots that ask
     prompt_logprobs: dict[int, list[TokenLogprob]] = field(default_factory=dict)  # by row, for each Scoring
     trees: dict[int, Tree] = field(default_factory=dict)  # by row, for Drafting.reported
+    copied: Sequence[int] = ()  # by row, if the step drafted beside a head: 1 where a long match gave the drafts
     states: dict[int, NDArray[np.float32]] = field(default_factory=dict)  # by row, for StepPlan.captures and pools
     failures: dict[int, Finish] = field(default_factory=dict)  # by row, where a processor or a tower raised
     seconds: float | None = None  # that a GPU took, for a step of at least TIMED_TOKENS

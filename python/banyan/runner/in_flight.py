@@ -25,6 +25,7 @@ class InFlightStep:
     chosen: Tensor | None = None
     paths: Tensor | None = None  # if the step verifies drafts
     trees: list[Tensor] = field(default_factory=list)  # the tokens and the skips, if the plan asks
+    copied: Tensor | None = None  # as in StepResult
     states: Tensor | None = None  # of the rows that the plan captures, end to end, or a pooled vector for each row
     failures: dict[int, Finish] = field(default_factory=dict)
     stopwatch: Stopwatch | None = None
@@ -44,7 +45,8 @@ class InFlightStep:
         runs = self._accepted_logit_rows()
         token_ids = [[chosen[logit_row] for logit_row in run] for run in runs]
         seconds = self.stopwatch.seconds() if self.stopwatch else None
-        result = StepResult(self.plan.step, token_ids, failures=self.failures, seconds=seconds)
+        copied = () if self.copied is None else self.copied.tolist()
+        result = StepResult(self.plan.step, token_ids, copied=copied, failures=self.failures, seconds=seconds)
         if self.scores is not None:
             logprobs = dict(zip(self.scored, self.scores.read()))
             for row, run in enumerate(runs):

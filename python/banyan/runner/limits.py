@@ -6,9 +6,10 @@ from typing import NamedTuple
 import torch
 
 from banyan.models.interface import Model
-from banyan.protocol.capacity import VERIFIED_TOKENS
+from banyan.protocol.capacity import most_logit_rows
 from banyan.settings.config import Config
-from banyan.speculative.drafter import TreeShape
+from banyan.speculative.choice import Speculation
+from banyan.speculative.ngram import RECENT_TOKENS
 
 SCORED_AT_ONCE = 256  # prompt tokens, each of which takes a row of logits
 
@@ -36,14 +37,16 @@ class Limits:
     captures_prefill: bool
     draft_nodes: int = 1  # of a slot's tree, with the root
     branches: bool = False  # whether drafts may be trees other than chains
+    recent_tokens: int = 0  # of other requests' outputs, that a slot holds for NGRAM
 
     @classmethod
-    def of(cls, config: Config, model: Model, device: torch.device, trees: list[TreeShape], whole: bool) -> "Limits":
+    def of(cls, config: Config, model: Model, device: torch.device, speculation: Speculation, whole: bool) -> "Limits":
         """`whole` says that no prompt may be split."""
         runner = config.runner
         defaults = DEFAULTS[device.type]
         rows = config.scheduler.max_running_requests or defaults.rows
-        logits = rows + VERIFIED_TOKENS if trees else rows
+        trees = speculation.trees
+        logits = most_logit_rows(rows) if trees else rows
         length = min(model.spec.context_length, runner.max_total_tokens or model.spec.context_length)
         chunk = config.scheduler.chunked_prefill_size
         splits_prompts = chunk > 0 and not whole
@@ -63,8 +66,9 @@ class Limits:
             tokens=tokens,
             captured_tokens=captured_tokens,
             captures_prefill=captures_prefill,
-            draft_nodes=trees[0].nodes if trees else 1,
+            draft_nodes=speculation.most_nodes,
             branches=bool(trees) and trees[0].width > 1,
+            recent_tokens=RECENT_TOKENS if speculation.algorithm == "NGRAM" else 0,
         )
 
     @property

@@ -1,6 +1,6 @@
 """Everything of a runner's that has weights. It is loaded first, and the pool takes the memory that is left."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -12,7 +12,6 @@ from banyan.models.compiled import compile_model
 from banyan.models.interface import Model
 from banyan.models.load import open_model
 from banyan.models.pooling.choice import pools
-from banyan.protocol.cache_spec import Snapshot
 from banyan.runner.caches.layout import CacheLayout
 from banyan.runner.caches.paged_kv import attention_workspace_bytes
 from banyan.runner.caches.sizing import activation_bytes, cache_dtypes
@@ -21,9 +20,7 @@ from banyan.runner.inputs.vision import VisionEncoder
 from banyan.runner.limits import Limits
 from banyan.settings import compatibility
 from banyan.settings.config import Config
-from banyan.speculative.draft_head import DraftHead
-from banyan.speculative.drafter import TreeShape, tree_shapes
-from banyan.speculative.head_files import load_head
+from banyan.speculative.choice import Speculation
 
 HEAVY_WEIGHTS = 4 << 30  # bytes. With fewer, launches and KV take most of a decode step.
 
@@ -32,8 +29,7 @@ HEAVY_WEIGHTS = 4 << 30  # bytes. With fewer, launches and KV take most of a dec
 class LoadedModel:
     model: Model
     limits: Limits
-    draft_head: DraftHead | None
-    draft_trees: list[TreeShape]  # empty without speculation
+    speculation: Speculation
     vision: VisionEncoder | None
     # As in Capacity:
     why_text_only: str
@@ -58,34 +54,35 @@ class LoadedModel:
         if config.runner.enable_torch_compile:
             compile_model(model)
 
-        is_recurrent = any(isinstance(cache.retention, Snapshot) for cache in model.caches)
-        trees = tree_shapes(config.speculation, chains_only=is_recurrent)
-        limits = Limits.of(config, model, device, trees, whole=model.pooling is not None and model.pooling.about.whole)
-        draft_head = None
-        if compatibility.DRAFT_HEAD.is_flagged(config):
-            draft_head = load_head(config, model)
+        speculation = Speculation.choose(config, model, parallel.tensor, device)
+        whole = model.pooling is not None and model.pooling.about.whole
+        limits = Limits.of(config, model, device, speculation, whole)
 
         def open_tower(family: VisionFamily) -> VisionEncoder | None:
             return VisionEncoder.open(family, config, model, limits.tokens, storage) if with_tower else None
 
         vision = load_vision(config, open_tower)
-        return cls(model, limits, draft_head, trees, vision.loaded, vision.why_text_only, weight_bound)
+        return cls(model, limits, speculation, vision.loaded, vision.why_text_only, weight_bound)
+
+    def without_drafts(self, hindrance: str = "") -> "LoadedModel":
+        """The limits stay, since tables may have been made for them. They suit plain steps too."""
+        return replace(self, speculation=Speculation(hindrance=hindrance))
 
     def weights(self) -> list[Tensor]:
         """Those whose memory can be released."""
         tower_weights = self.vision.tower.weights.tensors() if self.vision else ()
-        return [*self.model.weights, *tower_weights]
+        return [*self.model.weights, *tower_weights, *self.speculation.weights()]
 
     @property
     def weight_bytes(self) -> int:
-        head_weights = self.draft_head.parameters.tensors() if self.draft_head else ()
-        return sum(tensor.nbytes for tensor in (*self.weights(), *head_weights))
+        return sum(tensor.nbytes for tensor in self.weights())
 
     def cache_layout(self, config: Config, device: torch.device) -> CacheLayout:
+        head = self.speculation.head
         return CacheLayout(
             caches=self.model.caches,
             held=self.model.held_caches,
-            draft_cache=self.draft_head.cache if self.draft_head else None,
+            draft_cache=head.cache if head else None,
             dtypes=cache_dtypes(config, self.model.dtype, device),
             page_size=self.limits.page_size,
             longest_window=0 if config.cache.disable_hybrid_swa_memory else self.model.spec.context_length,
@@ -95,7 +92,8 @@ class LoadedModel:
         """What a step without adapters needs beside the pool."""
         model = self.model
         limits = self.limits
-        taps = len(self.draft_head.taps) if self.draft_head else 0
+        head = self.speculation.head
+        taps = len(head.taps) if head else 0
         total = activation_bytes(model, limits.tokens + limits.captured_tokens, limits.most_logits, taps)
         total += attention_workspace_bytes(layout, model.embedding.device)
         # Under data-parallel attention, the feed-forward blocks also take the other ranks' tokens.
@@ -103,6 +101,6 @@ class LoadedModel:
         total += gathered_tokens * (model.spec.top_k + 4) * model.spec.hidden_size * model.dtype.itemsize
         if self.vision:
             total += self.vision.working_bytes()
-        if self.draft_trees:
+        if self.speculation.trees:
             total += sum(kept_input_bytes(group, limits, model.dtype) for group in layout.states)
         return total

@@ -1,5 +1,7 @@
 """Runs the scheduler's plans on the device."""
 
+import gc
+import logging
 from collections import deque
 from collections.abc import Sequence
 from functools import partial
@@ -17,23 +19,29 @@ from banyan.protocol.transfer import Transfer, TransferEvent
 from banyan.runner.batch import StepBuffer
 from banyan.runner.caches.groups import CacheGroups
 from banyan.runner.caches.pool import DevicePool
+from banyan.runner.caches.sizing import device_memory, pool_budget
 from banyan.runner.control.profiler import Profile
 from banyan.runner.control.release import Release
 from banyan.runner.control.requests import RunnerControl
 from banyan.runner.control.updates import Updates
 from banyan.runner.device import choose_device
+from banyan.runner.draft_room import lack_of_room
 from banyan.runner.forward import ForwardPass
 from banyan.runner.host_copies import Stopwatch, fence
 from banyan.runner.in_flight import InFlightStep
 from banyan.runner.inputs.lora import LoraInput
 from banyan.runner.inputs.selection import step_inputs
 from banyan.runner.loaded import LoadedModel
+from banyan.runner.outputs.draft_costs import drafter_traits
 from banyan.runner.outputs.processors import Processors
 from banyan.runner.outputs.selection import step_output
 from banyan.runner.slots import SlotTable
 from banyan.runner.step import Step
 from banyan.runner.warm_up import drop_graphs, warm_up
 from banyan.settings.config import Config, StartupError
+from banyan.speculative.choice import common_hindrance
+
+logger = logging.getLogger(__name__)
 
 
 class ModelRunner:
@@ -126,16 +134,15 @@ class ModelRunner:
     def _build(self) -> None:
         """Makes the tables, then the pool in the memory that is left, then the passes over them."""
         config = self._config
-        loaded = self.loaded
-        model = loaded.model
-        limits = loaded.limits
-        layout = loaded.cache_layout(config, self.device)
+        model = self.loaded.model
+        limits = self.loaded.limits
+        layout = self.loaded.cache_layout(config, self.device)
         slots = SlotTable(limits, model.spec.vocab_size, layout.num_page_tables, layout.state_columns, self.device)
         self.adapters = LoraInput(config, model, slots, limits.most_logits) if config.lora.enabled else None
-        working_bytes = loaded.working_bytes(layout, self._parallel)
-        if self.adapters:
-            working_bytes += self.adapters.working_bytes(limits.tokens)
-        self.pool = pool = DevicePool.in_free_memory(layout, config, limits, working_bytes, self.device)
+        self._settle_drafts()
+        loaded = self.loaded
+        layout = loaded.cache_layout(config, self.device)
+        self.pool = pool = DevicePool.in_free_memory(layout, config, limits, self._working_bytes(), self.device)
 
         buffer = StepBuffer(limits.rows, limits.logits, limits.tokens, slots.padding_slot, self.device)
         groups = CacheGroups(config, model, pool, slots, buffer, limits)
@@ -151,6 +158,25 @@ class ModelRunner:
             has_adapters=self.adapters is not None,
         )
 
+    def _working_bytes(self) -> int:
+        loaded = self.loaded
+        adapter_bytes = self.adapters.working_bytes(loaded.limits.tokens) if self.adapters else 0
+        return loaded.working_bytes(loaded.cache_layout(self._config, self.device), self._parallel) + adapter_bytes
+
+    def _settle_drafts(self) -> None:
+        """Lets go of a draft layer that no flag asked for, if it leaves the pool too little. Says what drafts."""
+        if self.loaded.speculation.is_default:
+            on_gpu = self.device.type == "cuda"
+            budget = pool_budget(self._config, device_memory(self.device), self._working_bytes(), on_gpu)
+            lack = lack_of_room(self.loaded, self._config, self._parallel, self.device, budget)
+            if hindrance := common_hindrance(lack, self._parallel.tensor, self.device):
+                self.loaded = self.loaded.without_drafts(hindrance)
+        speculation = self.loaded.speculation
+        if speculation.hindrance:
+            gc.collect()  # so that the pool gets the layer's memory
+        if speculation.hindrance or speculation.is_default:
+            logger.info("Drafts: %s", speculation.describe())
+
     def _capacity(self) -> Capacity:
         loaded = self.loaded
         spec = loaded.model.spec
@@ -164,6 +190,7 @@ class ModelRunner:
             num_pages=size.num_pages,
             max_running_requests=size.max_running_requests,
             drafts=self.forward_pass.output.offers,
+            drafter=drafter_traits(loaded, self.pool.layout.dtypes, self.device),
             hidden_size=spec.hidden_size,
             processors=self._processors.names,
             weight_bound=loaded.weight_bound,
@@ -192,5 +219,5 @@ class ModelRunner:
             drop_graphs=partial(drop_graphs, self.forward_pass),
             warm_up=partial(warm_up, self.forward_pass),
         )
-        updates = Updates(self._config.model, self.loaded.model, self.loaded.vision)
+        updates = Updates(self._config.model, self.loaded.model, self.loaded.vision, self.loaded.speculation)
         return RunnerControl(self.adapters, updates, release, self.device)

@@ -23,7 +23,8 @@ def check_before_loading(config: Config, parallel: ParallelContext, device: torc
     loaded = outline(config, parallel, device, with_tower=False)  # the front reads the tower's settings meanwhile
     if loaded and device.type == "cuda":
         free_bytes, _ = torch.cuda.mem_get_info(device)
-        check_weights_fit(config, loaded.weight_bytes, free_bytes)
+        required = loaded.without_drafts() if loaded.speculation.is_default else loaded
+        check_weights_fit(config, required.weight_bytes, free_bytes)
 
 
 def outline(config: Config, parallel: ParallelContext, device: torch.device, with_tower: bool) -> LoadedModel | None:

@@ -71,7 +71,8 @@ class SlotTable:
         self._keeps_prefix = limits.draft_nodes > 1  # only a drafter reads the tokens whose KV is there
         length = max(limits.length, MAX_NODES)  # padding is drafted for, too
         self._table_width = length // limits.page_size + 1
-        widths = [len(Setting), length + 1, *[self._table_width] * page_tables, *other_columns, *[1] * SPARE_COLUMNS]
+        text_width = limits.recent_tokens + length + 1
+        widths = [len(Setting), text_width, *[self._table_width] * page_tables, *other_columns, *[1] * SPARE_COLUMNS]
         num_slots = limits.rows + 1
         self._host = np.zeros((num_slots, sum(round_up(width, ALIGNMENT) for width in widths)), np.int32)
         self._matrix = torch.zeros(self._host.shape, dtype=torch.int32, device=device)
@@ -80,7 +81,10 @@ class SlotTable:
         self._used_cells = 0
 
         self._settings = self.add_column(len(Setting))
+        first_text_cell = self._used_cells
+        self._recent_outputs = self.add_column(limits.recent_tokens)
         self._tokens = self.add_column(length + 1)
+        self.texts = self._matrix[:, first_text_cell : first_text_cell + text_width]  # both of those, end to end
         first_pages = self.add_column(self._table_width)
         tree_shape = num_slots, limits.draft_nodes
         self.device = Slots(
@@ -155,12 +159,24 @@ class SlotTable:
         self._settings.write(slot, settings)
         first = 0 if self._keeps_prefix else admission.num_cached
         self._tokens.write(slot, admission.token_ids[first:], first)
+        if self._recent_outputs.host.size:
+            self._replace_recent_outputs(slot, admission.recent_outputs)
         if settings[Setting.ADJUSTED]:
             self._reset_adjustments(admission)
         if admission.logprobs is None:
             self.logprobs.pop(slot, None)
         else:
             self.logprobs[slot] = admission.logprobs
+
+    def _replace_recent_outputs(self, slot: int, token_ids: Sequence[int]) -> None:
+        """Nothing may stay of those that the slot's last request saw, since it may have had another salt."""
+        held = self._recent_outputs.host[slot]
+        cells = np.zeros_like(held)
+        cells[len(cells) - len(token_ids) :] = token_ids
+        changed = np.flatnonzero(cells != held)
+        if len(changed):
+            first = int(changed[0])
+            self._recent_outputs.write(slot, cells[first:], first)
 
     def _settings_of(self, admission: Admission) -> NDArray[np.int32]:
         sampling = admission.sampling

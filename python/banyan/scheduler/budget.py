@@ -192,7 +192,7 @@ class Budget:
                 continue
             allocation = None
             if self._memory.free_slots:
-                if self._tokens_left <= 0:
+                if self._tokens_left <= 0 or self._speculation.crowds_out_newcomers(len(self._running)):
                     return
                 if self._admissions.defers(request):
                     queue.pop()

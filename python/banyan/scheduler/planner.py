@@ -7,6 +7,7 @@ from banyan.protocol.messages import RequestExtras
 from banyan.protocol.plan import Admission, Embedding, Encoding, Forced, MultimodalRow, Pool, Scoring, StepPlan
 from banyan.scheduler.batch import Batch
 from banyan.scheduler.memory import Memory
+from banyan.scheduler.recent_outputs import RecentOutputs
 from banyan.scheduler.request import Allocation
 from banyan.scheduler.speculation import DraftPolicy
 from banyan.scheduler.step import ScheduledStep
@@ -27,11 +28,14 @@ class _Chunks:
 
 
 class Planner:
-    def __init__(self, capacity: Capacity, batch: Batch, memory: Memory, speculation: DraftPolicy) -> None:
+    def __init__(
+        self, capacity: Capacity, batch: Batch, memory: Memory, speculation: DraftPolicy, recent_outputs: RecentOutputs
+    ) -> None:
         self._is_pipeline = capacity.stages > 1
         self._batch = batch
         self._memory = memory
         self._speculation = speculation
+        self._recent_outputs = recent_outputs
 
     def plan(self, number: int) -> ScheduledStep | None:
         """Makes a row of each allocation that has a `count`, and records that the device will run it."""
@@ -50,6 +54,8 @@ class Planner:
             request = allocation.request
             end = starts[row] + counts[row]
             if not allocation.decoding:
+                if not allocation.last_step:
+                    chunks.admitted.append(_admission(allocation, self._recent_outputs.seen_by(request)))
                 _describe_chunk(chunks, row, allocation)
                 allocation.decoding = samples[row] = request.length == end < request.max_length
                 starts[row] = max(starts[row], request.text_start)  # an Encoding computes what comes before
@@ -72,7 +78,7 @@ class Planner:
             forced=chunks.forced,
             relayed=relayed,
             drafts=[allocation.drafts for allocation in rows] if verifying else (),
-            drafting=self._speculation.draft_next(rows, samples),
+            drafting=self._speculation.draft_next(rows, samples, shared),
             state_rows=[state_row for group in groups for state_row in group.state_rows],
             embeddings=chunks.embeddings,
             multimodal=chunks.multimodal,
@@ -99,8 +105,6 @@ def _describe_chunk(chunks: _Chunks, row: int, allocation: Allocation) -> None:
     request = allocation.request
     start = max(allocation.planned_len, request.text_start)
     end = allocation.planned_len + allocation.count
-    if not allocation.last_step:
-        chunks.admitted.append(_admission(allocation, start))
     if allocation.planned_len < request.text_start:
         chunks.encodings.append(_encoding(row, allocation))
     if allocation.forced is not None:
@@ -114,20 +118,21 @@ def _describe_chunk(chunks: _Chunks, row: int, allocation: Allocation) -> None:
         _describe_extras(chunks, row, allocation, request.source.extras, range(start, end))
 
 
-def _admission(allocation: Allocation, num_cached: int) -> Admission:
+def _admission(allocation: Allocation, recent_outputs: list[int]) -> Admission:
     request = allocation.request
     source = request.source
     return Admission(
         slot=allocation.slot,
         token_ids=request.tokens(0, request.length),
         num_prompt=request.num_prompt,
-        num_cached=num_cached,
+        num_cached=max(allocation.planned_len, request.text_start),
         sampling=source.sampling,
         logprobs=source.logprobs,
         embedded=bool(source.extras and source.extras.embeds),
         encoder_kv=request.encoder_kv,
         adapter=source.adapter,
         lora_slot=request.lora_slot or 0,
+        recent_outputs=recent_outputs,
     )
 
 

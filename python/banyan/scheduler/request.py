@@ -215,6 +215,7 @@ class Allocation:
     last_step: int = 0  # the newest that has a row for it
     offer: int | None = None  # what that step drafted for it, among Capacity.drafts
     tree: Tree | None = None  # those drafts, once they are known, if it has a grammar
+    copying: bool = False  # a long match gave the newest drafts that the host knows of
     spoiled: bool = False  # a step failed for it, so no KV from that step on may be cached
 
     @property

@@ -16,6 +16,7 @@ from banyan.scheduler.encoder_kv import lay_out
 from banyan.scheduler.planner import Planner
 from banyan.scheduler.policy import tier_of
 from banyan.scheduler.prompt import Prompts
+from banyan.scheduler.recent_outputs import RecentOutputs
 from banyan.scheduler.request import Allocation, Client, Request
 from banyan.scheduler.speculation import DraftPolicy
 from banyan.scheduler.statistics import Totals
@@ -43,9 +44,12 @@ class Scheduler:
         self._config = config
         self._capacity = capacity
         self._grammars = grammars
-        self._speculation = DraftPolicy(capacity.drafts, capacity.max_request_tokens, adaptive)
+        self._speculation = DraftPolicy(capacity, adaptive)
+        self._recent_outputs = RecentOutputs(0 if config.disable_radix_cache else capacity.drafter.recent_tokens)
         self._budget = Budget(config, capacity, self.admissions, self._speculation)
-        self._planner = Planner(capacity, self.admissions.batch, self.admissions.memory, self._speculation)
+        self._planner = Planner(
+            capacity, self.admissions.batch, self.admissions.memory, self._speculation, self._recent_outputs
+        )
         self._requests: dict[int, Request] = {}
         self._num_foreground = 0  # requests that are not background
         self._num_with_extras = 0
@@ -111,6 +115,7 @@ class Scheduler:
         """Empties the prefix cache. No step may be in flight, here or in `retract_all`."""
         self.poll_transfers(wait=True)
         self.admissions.flush()
+        self._recent_outputs.clear()
 
     def retract_all(self) -> None:
         self.poll_transfers(wait=True)
@@ -184,6 +189,8 @@ class Scheduler:
         _keep_side_results(step, result)
         for row, allocation in enumerate(step.rows):
             self._commit_row(step, row, allocation, result)
+        for allocation, copied in zip(step.rows, result.copied):  # after the rows, which verified the drafts before
+            allocation.copying = bool(copied)
         self.admissions.release_after(step)
 
     def take_output(self) -> TokenBatch:
@@ -271,7 +278,7 @@ class Scheduler:
     def _record_verification(self, allocation: Allocation, verification: Verification, run_length: int) -> None:
         rejected = verification.drafts + 1 - run_length
         allocation.planned_len -= rejected
-        self._speculation.record(verification.offer, run_length)
+        self._speculation.record(verification, run_length, was_copied=allocation.copying)
         self.totals.verifications += 1
         self.totals.verified_tokens += run_length
         self.totals.drafted_tokens += verification.drafts
@@ -297,6 +304,7 @@ class Scheduler:
         del self._requests[request.source.id]
         self._num_foreground -= not request.source.background
         self._num_with_extras -= request.source.extras is not None
+        self._recent_outputs.add(request)
         self.admissions.end(request)
 
 

@@ -1,35 +1,51 @@
-"""Chooses how much to draft, so that speculation never costs more than it brings."""
+"""Chooses how much to draft, so that speculation never costs more than it brings.
 
-from banyan.protocol.capacity import VERIFIED_TOKENS, Draft
+Beside a head, the device copies: where a row's text ends in a long match, what followed the match replaces the head's
+drafts. The host learns of that a step late, and from then on verifies a longer chain for the row. Any first few nodes
+of a slot's drafts are a tree, so a wrong guess costs only time.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from banyan.protocol.capacity import VERIFIED_TOKENS, Capacity, most_logit_rows
 from banyan.protocol.control import Tune
 from banyan.protocol.messages import RequestError
 from banyan.protocol.plan import Drafting
+from banyan.protocol.step_cost import Decodes
+from banyan.scheduler.acceptance import CopyAcceptance, OfferAcceptance
 from banyan.scheduler.request import Allocation
 from banyan.scheduler.step import Verification
 
 GUIDED_DRAFTS = 64  # in a step: the host builds a mask for each
-HOPED_FOR = 0.7  # the share of drafts that are accepted, until there is evidence
-HOPE = 3.0  # the weight of that guess, in verifications
-MEMORY = 0.995  # of evidence from one step to the next. As it fades, an offer that did badly is tried again.
+SEARCH_INTERVAL = 8  # steps. While no draft pays, long matches are looked for so often.
+
+
+class Choice(NamedTuple):
+    offer: int  # among Capacity.drafts
+    copied_drafts: int  # that a row with a long match verifies
 
 
 class DraftPolicy:
-    """`offers` are the runner's, largest first. Unless `adaptive`, the largest that fits a step is always taken."""
+    """Unless `adaptive`, the largest offer that fits a step is always taken."""
 
-    def __init__(self, offers: tuple[Draft, ...], max_length: int, adaptive: bool) -> None:
-        self.offers = offers
-        self.reach = max((offer.reach for offer in offers), default=0)
-        self._max_length = max_length  # no slot's KV may pass it
+    def __init__(self, capacity: Capacity, adaptive: bool) -> None:
+        self.offers = capacity.drafts
+        self.reach = max((offer.reach for offer in self.offers), default=0)
+        self._drafter = capacity.drafter
+        self._max_length = capacity.max_request_tokens  # no slot's KV may pass it
+        self._logit_rows = most_logit_rows(capacity.max_running_requests)
         self._adaptive = adaptive
         self._most_nodes = VERIFIED_TOKENS
-        # For each offer: the run length that is hoped for, and the verifications so far with the tokens that they gave.
-        self._hoped = [sum(HOPED_FOR**depth for depth in range(offer.depth + 1)) for offer in offers]
-        self._trials = [0.0] * len(offers)
-        self._tokens = [0.0] * len(offers)
+        self._acceptance = [OfferAcceptance(offer.depth) for offer in self.offers]
+        self._copy_acceptance = CopyAcceptance()
+        self._steps_unsearched = 0
+        self._copied_drafts = 0  # as last chosen
+        self._allotted = 0  # drafts in the step being planned
 
     def tune(self, settings: Tune) -> None:
         nodes = settings.speculative_num_draft_tokens
-        sizes = [1, *sorted(offer.nodes for offer in self.offers)]
+        sizes = sorted({1, self._drafter.copied_nodes or 1, *(offer.nodes for offer in self.offers)})
         if nodes is not None and nodes not in sizes:
             message = f"`speculative_num_draft_tokens` must be one of {sizes}, the sizes that were set up at the start."
             raise RequestError(message, "server_args.speculative_num_draft_tokens")
@@ -42,21 +58,26 @@ class DraftPolicy:
         """Sets how many drafts each verifies. Drafts leave a token for each request, and half the rest for prompts."""
         if not self.offers:
             return
-        spare = min(VERIFIED_TOKENS, (step_tokens - len(allocations)) // 2)
+        most = min(VERIFIED_TOKENS, (step_tokens - len(allocations)) // 2, self._logit_rows - len(allocations))
         spare_guided = GUIDED_DRAFTS
+        self._allotted = 0
         for allocation in allocations:
             request = allocation.request
             allocation.drafts = 0
             if not allocation.decoding or allocation.offer is None:
                 continue
-            drafted = self.offers[allocation.offer].nodes - 1
+            drafted = self._copied_drafts if allocation.copying else self.offers[allocation.offer].nodes - 1
             until_end = request.max_length - 2 - allocation.planned_len
-            drafts = max(0, min(drafted, until_end, spare))
+            drafts = max(0, min(drafted, until_end, most - self._allotted))
             if request.matcher:
                 drafts = min(drafts, spare_guided)
                 spare_guided -= drafts
-            spare -= drafts
+            self._allotted += drafts
             allocation.drafts = drafts
+
+    def crowds_out_newcomers(self, running: int) -> bool:
+        """Whether the drafts of the step being planned have taken the rows of logits that another request needs."""
+        return self._allotted > 0 and running + self._allotted >= self._logit_rows
 
     def verifying(self, rows: list[Allocation]) -> dict[int, Verification]:
         """The rows of the step being planned that hold drafts."""
@@ -64,39 +85,87 @@ class DraftPolicy:
             return {}
         return {row: Verification(each.offer or 0, each.drafts) for row, each in enumerate(rows) if each.drafts}
 
-    def draft_next(self, rows: list[Allocation], samples: list[bool]) -> Drafting | None:
-        """What the step being planned drafts for the step after it."""
+    def draft_next(self, rows: list[Allocation], samples: list[bool], shared: list[int]) -> Drafting | None:
+        """What the step being planned drafts for the step after it. `samples` and `shared` are as in its plan."""
         if not self.offers:
             return None
-        offer = self.choose(len(rows))
+        keys = sum([allocation.planned_len for allocation in rows])
+        decodes = Decodes(len(rows), keys, distinct_keys=keys - sum(shared))
+        choice = self.choose(decodes, copying=sum([allocation.copying for allocation in rows]))
+        if choice is None:
+            for allocation in rows:
+                allocation.offer = None
+            return None
+
+        self._copied_drafts = choice.copied_drafts
         for allocation, is_sampled in zip(rows, samples):
             fits = allocation.planned_len + self.reach <= min(allocation.reserved_len, self._max_length)
             is_drafted = is_sampled and fits and not allocation.request.stepwise
-            allocation.offer = offer if is_drafted else None
+            allocation.offer = choice.offer if is_drafted else None
         drafted = [allocation.offer is not None for allocation in rows]
-        if offer is None or not any(drafted):
+        if not any(drafted):
             return None
         reported = [row for row, allocation in enumerate(rows) if drafted[row] and allocation.request.matcher]
-        return Drafting(offer, drafted, reported)
+        return Drafting(choice.offer, drafted, reported)
 
-    def record(self, offer: int, run_length: int) -> None:
-        self._trials[offer] += 1
-        self._tokens[offer] += run_length
+    def record(self, verification: Verification, run_length: int, was_copied: bool) -> None:
+        if was_copied:
+            self._copy_acceptance.record(verification.drafts, run_length)
+        else:
+            self._acceptance[verification.offer].record(run_length)
 
-    def choose(self, rows: int) -> int | None:
-        """The offer with the most tokens for its time, if it beats plain decoding. Call it once a step."""
-        best = None
-        best_speed = 1.0
+    def choose(self, decodes: Decodes, copying: int = 0) -> Choice | None:
+        """What gives the most tokens for its time, if it beats plain decoding. Call it once a step.
+
+        `copying` of the rows had a long match when they were last drafted for.
+        """
+        self._copy_acceptance.fade()
+        for acceptance in self._acceptance:
+            acceptance.fade()
+        choices = list(self._fitting_choices(decodes.rows, copying))
+        if not choices:
+            return None
+        if not self._adaptive:
+            return choices[0]
+
+        costs = self._drafter.costs
+        plain_speed = decodes.rows / (costs.model(decodes) + costs.drafting(decodes, drafts=0, depth=0, width=0))
+        speed, best = max((self._speed(choice, decodes, copying), choice) for choice in choices)
+        if speed > plain_speed:
+            return best
+        return self._search_now_and_then(choices[-1])
+
+    def _fitting_choices(self, rows: int, copying: int) -> Iterator[Choice]:
+        """Largest first."""
+        longest_copy = min(self._drafter.copied_nodes, self._most_nodes)
         for index, offer in enumerate(self.offers):
-            self._trials[index] *= MEMORY
-            self._tokens[index] *= MEMORY
-            if rows * offer.nodes > VERIFIED_TOKENS or offer.nodes > self._most_nodes:
+            least_nodes = max(offer.nodes, 2)
+            if rows * least_nodes > VERIFIED_TOKENS or least_nodes > self._most_nodes:
                 continue
-            if not self._adaptive:
-                return index
-            run_length = (self._tokens[index] + HOPE * self._hoped[index]) / (self._trials[index] + HOPE)
-            speed = run_length / (1 + offer.cost + rows * (offer.nodes - 1) * offer.token_cost)
-            if speed > best_speed:
-                best = index
-                best_speed = speed
-        return best
+            nodes = longest_copy if copying else 0
+            while nodes > least_nodes:
+                if (rows - copying) * offer.nodes + copying * nodes <= VERIFIED_TOKENS:
+                    yield Choice(index, copied_drafts=nodes - 1)
+                nodes //= 2
+            yield Choice(index, copied_drafts=least_nodes - 1)
+
+    def _speed(self, choice: Choice, decodes: Decodes, copying: int) -> float:
+        """Tokens a second, if every step were like this one."""
+        offer = self.offers[choice.offer]
+        others = decodes.rows - copying
+        tokens = others * self._acceptance[choice.offer].run_length()
+        if copying:
+            tokens += copying * self._copy_acceptance.run_length(choice.copied_drafts)
+
+        costs = self._drafter.costs
+        drafts = others * (offer.nodes - 1) + copying * choice.copied_drafts
+        seconds = costs.model(decodes, drafts) + costs.drafting(decodes, drafts, offer.depth, offer.width)
+        return tokens / (seconds + costs.searching(decodes))
+
+    def _search_now_and_then(self, smallest: Choice) -> Choice | None:
+        """An offer of no depth runs no head, and only looks for long matches."""
+        self._steps_unsearched += 1
+        if self.offers[smallest.offer].depth or self._steps_unsearched < SEARCH_INTERVAL:
+            return None
+        self._steps_unsearched = 0
+        return smallest

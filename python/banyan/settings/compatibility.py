@@ -15,8 +15,8 @@ class Feature(NamedTuple):
         return bool(self.flagged and self.flagged(config))
 
 
-SPECULATION = Feature("--speculative-algorithm", lambda c: c.speculation.speculative_algorithm)
-DRAFT_HEAD = Feature("a draft head", lambda c: c.speculation.speculative_algorithm not in (None, "NGRAM"))
+SPECULATION = Feature("--speculative-algorithm", lambda c: c.speculation.speculative_algorithm not in (None, "NONE"))
+DRAFT_HEAD = Feature("a draft head", lambda c: c.speculation.speculative_algorithm not in (None, "NONE", "NGRAM"))
 NGRAM = Feature("NGRAM", lambda c: c.speculation.speculative_algorithm == "NGRAM")
 NEXTN = Feature("NEXTN", lambda c: c.speculation.speculative_algorithm == "NEXTN")
 BRANCHES = Feature("--speculative-eagle-topk above 1", lambda c: (c.speculation.speculative_eagle_topk or 1) > 1)

@@ -166,8 +166,8 @@ class CacheConfig:
 class SpeculationConfig:
     """Speculative decoding."""
 
-    speculative_algorithm: Literal["EAGLE", "EAGLE3", "NEXTN", "NGRAM"] | None = flag(
-        None, "What drafts. NEXTN is the model's own draft layer, and NGRAM needs no head either."
+    speculative_algorithm: Literal["EAGLE", "EAGLE3", "NEXTN", "NGRAM", "NONE"] | None = flag(
+        None, "What drafts. NGRAM needs no head. Default: NEXTN, the checkpoint's own draft layer, if it has one."
     )
     speculative_draft_model_path: str | None = flag(
         None, "An EAGLE head's folder or hub id.", "--speculative-draft-model", "--spec-model"
@@ -180,11 +180,15 @@ class SpeculationConfig:
     )
     speculative_num_draft_tokens: int | None = flag(
         None,
-        "The most nodes that are verified, the root among them. Default: 8, or all of a chain.",
+        "The most nodes that are verified, the root among them. Default: 8, all of a chain, or 16 of a copy.",
         valid=between(2, 64),
     )
     disable_adaptive_speculation: bool = flag(
         False, "Draft the largest tree that fits a step, even if it does not pay."
+    )
+    disable_speculative_copying: bool = flag(False, "Keep a head's drafts even where the text has a long match.")
+    speculative_output_matrix: Literal["auto", "int4", "exact"] = flag(
+        "auto", "Whether a head reads the model's output matrix, or a 4-bit copy. auto makes the copy on a GPU."
     )
 
 

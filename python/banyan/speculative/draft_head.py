@@ -6,6 +6,7 @@ from torch import Tensor
 
 from banyan.layers.forward_batch import ForwardBatch
 from banyan.layers.parameters import Parameters
+from banyan.layers.sharding import ShardedLinear
 from banyan.models.transformer import Transformer
 from banyan.protocol.cache_spec import CacheSpec
 from banyan_kernel import Residual
@@ -20,7 +21,7 @@ class DraftHead(Protocol):
     hidden_size: int
     taps: tuple[int, ...]  # the target's layers whose input it reads. One past the last is the target's output.
     vocabulary: Tensor  # int32: the token id of each column of logits
-    cost: float  # the weights that it reads, as a fraction of those that a step of the target reads
+    output: ShardedLinear  # makes those logits. If it is the target's, a cheaper copy may take its place.
 
     def states(self, tapped: list[Tensor]) -> Tensor:
         """The states of tokens that the target has computed."""

@@ -8,8 +8,11 @@ from torch import Tensor
 from banyan.settings.config import SpeculationConfig, StartupError
 from banyan_kernel.attention.worklist import WorkList
 from banyan_kernel.slots import MAX_NODES, Slots
+from banyan_kernel.state_rows import SHORT_ROW
 
 logger = logging.getLogger(__name__)
+
+COPIED_NODES = SHORT_ROW  # a longer row would take a recurrent layer's slower kernels, which are for prompts
 
 
 class TreeShape(NamedTuple):
@@ -23,9 +26,6 @@ class TreeShape(NamedTuple):
 class Drafter(Protocol):
     taps: dict[int, Tensor]  # where the model leaves the stream that enters these layers, by token
 
-    def cost(self, shape: TreeShape) -> float:
-        """The time that drafting takes, in plain decode steps."""
-
     def catch_up(self, slots: Slots, token_slots: Tensor, offsets: Tensor, sources: Tensor) -> None:
         """Takes in the tokens of the step that has just been accepted. It is called whether or not `draft` follows."""
 
@@ -35,8 +35,6 @@ class Drafter(Protocol):
 
 def tree_shapes(config: SpeculationConfig, chains_only: bool = False) -> list[TreeShape]:
     """The tree that the flags ask for, and the chains that it shrinks to. A recurrent state can follow only chains."""
-    if config.speculative_algorithm is None:
-        return []
     depth = config.speculative_num_steps
     nodes = config.speculative_num_draft_tokens
     if config.speculative_algorithm == "NGRAM":
@@ -60,3 +58,10 @@ def tree_shapes(config: SpeculationConfig, chains_only: bool = False) -> list[Tr
     full = TreeShape(min(depth, nodes - 1), width, nodes)
     chains = [TreeShape(short, 1, short + 1) for short in (3, 1) if short <= depth and short + 1 < nodes]
     return [full, *chains]
+
+
+def copied_nodes(config: SpeculationConfig, largest: TreeShape) -> int:
+    """Of the chain that a long match gives in place of a head's tree, or 0 if the head's always stands."""
+    if config.disable_speculative_copying:
+        return 0
+    return config.speculative_num_draft_tokens or max(COPIED_NODES, largest.nodes)

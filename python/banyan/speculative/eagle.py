@@ -46,11 +46,6 @@ class EagleDrafter:
         self._levels = {
             shape: [_level(level, shape.width, rows, device) for level in range(shape.depth)] for shape in shapes
         }
-        # A level reads the head's weights, and launches about as many kernels as two layers.
-        self._level_cost = head.cost + 1 / len(target.layers)
-
-    def cost(self, shape: TreeShape) -> float:
-        return shape.depth * self._level_cost
 
     def catch_up(self, slots: Slots, token_slots: Tensor, offsets: Tensor, sources: Tensor) -> None:
         # Positions past the accepted ones get entries too. They are overwritten before anything attends to them.

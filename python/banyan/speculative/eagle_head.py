@@ -1,6 +1,5 @@
 """An EAGLE or EAGLE-3 head: one Llama layer, with a checkpoint of its own."""
 
-import math
 from dataclasses import dataclass, replace
 
 import torch
@@ -59,12 +58,12 @@ class EagleHead:
         self._embedding = target.embedding
         if spec.own_embedding:
             self._embedding = parameters.weight("embed_tokens", target.spec.vocab_size, hidden)
-        self._output = target.head
+        self.output = target.head
         if spec.is_eagle3:
             self._embedding_norm = allocate_norm(f"{LAYER}.input_layernorm", hidden)
             self._state_norm = allocate_norm(f"{LAYER}.hidden_norm", hidden)
             self._final_norm = allocate_norm("norm", hidden)
-            self._output = parameters.linear({"lm_head": spec.vocab_size}, hidden)
+            self.output = parameters.linear({"lm_head": spec.vocab_size}, hidden)
         else:
             self._fc = parameters.linear({"fc": hidden}, 2 * hidden, spec.fc_bias)
         if spec.fuses_taps:
@@ -77,10 +76,6 @@ class EagleHead:
 
         num_logits = spec.vocab_size if spec.is_eagle3 else target.spec.vocab_size
         self.vocabulary = torch.arange(num_logits, dtype=torch.int32, device=parameters.device)
-        matmuls = self._attention.qkv, self._attention.output, self._output
-        weights_read = sum(math.prod(matmul.weight.shape) for matmul in matmuls)
-        weights_read += 3 * hidden * spec.mlp.mixer.activation_width
-        self.cost = weights_read / sum(weight.numel() for weight in target.weights)
 
     def states(self, tapped: list[Tensor]) -> Tensor:
         if not self._spec.fuses_taps:
@@ -99,7 +94,7 @@ class EagleHead:
         self._attention(x, batch, stream)
         self._mlp(stream, batch)
         final = norm(self._final_norm(stream)) if self._spec.is_eagle3 else take_rows(stream)
-        return self._output(final), Residual(final) if self._spec.norm_output else stream
+        return self.output(final), Residual(final) if self._spec.norm_output else stream
 
     def _enter(self, states: Tensor, batch: ForwardBatch) -> tuple[Tensor, Residual]:
         """Attention's input, and the residual stream."""

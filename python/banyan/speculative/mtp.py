@@ -38,7 +38,7 @@ class MtpHead:
         self.hidden_size = hidden
         self.taps: tuple[int, ...] = (num_layers,)
         self.vocabulary = torch.arange(spec.vocab_size, dtype=torch.int32, device=parameters.device)
-        self.cost = 2 / num_layers  # one layer, and about as much again for the logits
+        self.output = target.head
         self._embedding_norm = Norm.allocate(parameters, prefix + layout.embedding_norm, hidden, spec.norm_eps)
         self._state_norm = Norm.allocate(parameters, prefix + layout.state_norm, hidden, spec.norm_eps)
         self._final_norm = Norm.allocate(parameters, prefix + layout.final_norm, hidden, spec.norm_eps)
@@ -59,7 +59,7 @@ class MtpHead:
         for block in self._layer:
             block(stream, batch)
         final = norm(self._final_norm(stream))
-        return self.target.head(final), Residual(final)
+        return self.output(final), Residual(final)
 
     def _enter(self, states: Tensor, batch: ForwardBatch) -> Residual:
         embedded = take_rows(Residual(self.target.embedding), batch.input_ids)

@@ -2,7 +2,7 @@
 
 from banyan_kernel.reference.adapters import expand, expert_terms, shrink
 from banyan_kernel.reference.attention import attention
-from banyan_kernel.reference.drafting import branch, continue_matches, prune
+from banyan_kernel.reference.drafting import branch, continue_matches, copy_long_matches, prune
 from banyan_kernel.reference.experts import route, run_experts
 from banyan_kernel.reference.gated_delta_net import gated_delta_rule
 from banyan_kernel.reference.mamba2 import selective_scan
@@ -21,6 +21,7 @@ __all__ = [
     "attention",
     "branch",
     "continue_matches",
+    "copy_long_matches",
     "expand",
     "expand_latents",
     "expert_terms",

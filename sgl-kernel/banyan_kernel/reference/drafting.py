@@ -6,7 +6,8 @@ from torch import Tensor
 from banyan_kernel.reference.sampling import LIMIT, gumbel, read_settings
 from banyan_kernel.slots import Beam, Setting, Slots, Trees, ancestors, skips_of
 
-LONGEST_MATCH = 8
+LONGEST_MATCH = 8  # tokens: NGRAM tells no longer matches apart
+LONG_MATCH = 12  # tokens: a match that is trusted over a head
 
 
 def branch(logits: Tensor, vocabulary: Tensor, slots: Slots, beam: Beam, level: int) -> None:
@@ -38,13 +39,46 @@ def prune(grown: Trees, beam: Beam, nodes: int, trees: Trees) -> None:
             trees.tokens[slot, rank], trees.skips[slot, rank] = grown.tokens[slot, node], skips_of(rank, above)
 
 
-def continue_matches(slots: Slots, row_slots: Tensor) -> None:
+def continue_matches(slots: Slots, row_slots: Tensor, texts: Tensor) -> None:
+    earlier = texts.shape[1] - slots.tokens.shape[1]
     for slot in row_slots.tolist():
-        last, drafts = int(slots.settings[slot, Setting.LENGTH]), slots.trees.tokens[slot, 1:]
+        last = int(slots.settings[slot, Setting.LENGTH])
         if last == 0:
             continue
-        text, ends = slots.tokens[slot, : last + 1], torch.arange(last, device=row_slots.device)
-        back = torch.arange(min(LONGEST_MATCH, last), device=ends.device)[:, None]
-        lengths = ((ends >= back) & (text[ends - back] == text[last - back])).cumprod(0).sum(0)
-        end = int((lengths * last + ends).argmax())
-        drafts[:] = text[end + 1 + torch.arange(len(drafts), device=ends.device) % (last - end)]
+        text = texts[slot, : earlier + last + 1]
+        _, end = _best_match(text, LONGEST_MATCH)
+        drafts = slots.trees.tokens[slot, 1:]
+        drafts[:] = _continuation(text, end, len(drafts))
+
+
+def copy_long_matches(slots: Slots, row_slots: Tensor, grown: int, copied: Tensor) -> None:
+    copied.zero_()
+    for row, slot in enumerate(row_slots.tolist()):
+        last = int(slots.settings[slot, Setting.LENGTH])
+        if last == 0:
+            continue
+        text = slots.tokens[slot, : last + 1]
+        length, end = _best_match(text, LONG_MATCH)
+        copied[row] = length == LONG_MATCH
+        kept = 1 if length == LONG_MATCH else grown
+        tokens = slots.trees.tokens[slot]
+        skips = slots.trees.skips[slot]
+        tokens[kept:] = _continuation(text, end, len(tokens) - 1)[kept - 1 :]
+        for node in range(kept, len(skips)):
+            skips[node] = skips[node - 1] << 1 if node > 1 else 0
+
+
+def _best_match(text: Tensor, longest: int) -> tuple[int, int]:
+    """The length of the longest earlier match of the text's end, and where the latest of that length ends."""
+    last = len(text) - 1
+    ends = torch.arange(last, device=text.device)
+    back = torch.arange(min(longest, last), device=text.device)[:, None]
+    lengths = ((ends >= back) & (text[ends - back] == text[last - back])).cumprod(0).sum(0)
+    end = int((lengths * last + ends).argmax())
+    return int(lengths[end]), end
+
+
+def _continuation(text: Tensor, end: int, count: int) -> Tensor:
+    """What follows position `end`. At the text's end it starts over, as a text that repeats itself would."""
+    following = text[end + 1 :]
+    return following[torch.arange(count, device=text.device) % len(following)]

@@ -2,7 +2,7 @@
 
 from banyan_kernel.triton.adapters import expand, shrink
 from banyan_kernel.triton.attention import attention
-from banyan_kernel.triton.drafting import branch, continue_matches, prune
+from banyan_kernel.triton.drafting import branch, continue_matches, copy_long_matches, prune
 from banyan_kernel.triton.expert_adapters import expert_terms
 from banyan_kernel.triton.experts import run_experts
 from banyan_kernel.triton.gated_delta_net import gated_delta_rule
@@ -25,6 +25,7 @@ __all__ = [
     "attention",
     "branch",
     "continue_matches",
+    "copy_long_matches",
     "expand",
     "expand_latents",
     "expert_terms",

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from banyan_kernel.reference.drafting import LONGEST_MATCH
+from banyan_kernel.reference.drafting import LONG_MATCH, LONGEST_MATCH
 from banyan_kernel.reference.sampling import LIMIT
 from banyan_kernel.slots import Beam, Slots, Trees
 from banyan_kernel.triton.launch import chained, follow
@@ -13,6 +13,7 @@ from banyan_kernel.triton.sampling import LENGTH, TEMPERATURE, gumbel, real_sett
 
 BLOCK = tl.constexpr(1024)  # of the vocabulary, or of a text
 _LIMIT, _NONE, _LONGEST_MATCH = map(tl.constexpr, [LIMIT, -float("inf"), LONGEST_MATCH])
+_LONG_MATCH = tl.constexpr(LONG_MATCH)
 
 
 def branch(logits: Tensor, vocabulary: Tensor, slots: Slots, beam: Beam, level: int) -> None:
@@ -119,32 +120,85 @@ def _prune(
     tl.store(tree_skips + slot * KEPT + rank, tl.sum(bits, 1), kept)
 
 
-def continue_matches(slots: Slots, row_slots: Tensor) -> None:
+def continue_matches(slots: Slots, row_slots: Tensor, texts: Tensor) -> None:
     nodes = slots.trees.tokens.shape[1]
+    earlier = texts.shape[1] - slots.tokens.shape[1]
     _continue_matches[(len(row_slots),)](
-        slots.settings, slots.tokens, slots.tokens.stride(0), slots.trees.tokens, row_slots, nodes,
+        slots.settings, texts, texts.stride(0), slots.trees.tokens, row_slots, earlier, nodes,
         triton.next_power_of_2(nodes), num_warps=8, **chained(row_slots),
     )  # fmt: skip
 
 
 @triton.jit
 def _continue_matches(
-    settings: tl.tensor, tokens: tl.tensor, stride: int, tree_tokens: tl.tensor, slots: tl.tensor,
-    NODES: tl.constexpr, PADDED: tl.constexpr, CHAINED: tl.constexpr,
+    settings: tl.tensor, texts: tl.tensor, stride: int, tree_tokens: tl.tensor, slots: tl.tensor,
+    EARLIER: tl.constexpr, NODES: tl.constexpr, PADDED: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
     follow(CHAINED)
     slot = tl.load(slots + tl.program_id(0)).to(tl.int64)
-    last, text = tl.load(settings + slot * stride + LENGTH), tokens + slot * stride
-    if last > 0:
-        best = tl.zeros([BLOCK], tl.int64)  # a match's length, above where it ends
-        for first in range(0, last, BLOCK):
-            end, length = first + tl.arange(0, BLOCK), tl.zeros([BLOCK], tl.int64)
-            matches = end < last
-            for back in tl.static_range(_LONGEST_MATCH):
-                earlier = tl.load(text + end - back, (end >= back) & (end < last), -1)
-                matches &= earlier == tl.load(text + last - back, last >= back, -2)
-                length += matches.to(tl.int64)
-            best = tl.maximum(best, tl.where(end < last, (length << 32) + end, 0))
-        found, node = tl.max(best).to(tl.int32), tl.arange(0, PADDED)
-        drafts = tl.load(text + found + 1 + tl.maximum(node - 1, 0) % (last - found))
+    length = tl.load(settings + slot * stride + LENGTH)
+    if length > 0:
+        text = texts + slot * stride
+        last = EARLIER + length
+        _, end = _best_match(text, last, _LONGEST_MATCH)
+        node = tl.arange(0, PADDED)
+        drafts = _continuation(text, last, end, node)
         tl.store(tree_tokens + slot * NODES + node, drafts, (node > 0) & (node < NODES))
+
+
+def copy_long_matches(slots: Slots, row_slots: Tensor, grown: int, copied: Tensor) -> None:
+    nodes = slots.trees.tokens.shape[1]
+    _copy_long_matches[(len(row_slots),)](
+        slots.settings, slots.tokens, slots.tokens.stride(0), *slots.trees, row_slots, copied, grown, nodes,
+        triton.next_power_of_2(nodes), num_warps=8, **chained(row_slots),
+    )  # fmt: skip
+
+
+@triton.jit(do_not_specialize=["grown"])
+def _copy_long_matches(
+    settings: tl.tensor, tokens: tl.tensor, stride: int, tree_tokens: tl.tensor, tree_skips: tl.tensor,
+    slots: tl.tensor, copied: tl.tensor, grown: int, NODES: tl.constexpr, PADDED: tl.constexpr, CHAINED: tl.constexpr,
+) -> None:  # fmt: skip
+    follow(CHAINED)
+    row = tl.program_id(0)
+    slot = tl.load(slots + row).to(tl.int64)
+    last = tl.load(settings + slot * stride + LENGTH)
+    if last > 0:
+        text = tokens + slot * stride
+        length, end = _best_match(text, last, _LONG_MATCH)
+        is_long = length == _LONG_MATCH
+        tl.store(copied + row, is_long.to(tl.int32))
+
+        kept = tl.where(is_long, 1, grown)
+        node = tl.arange(0, PADDED)
+        is_written = (node >= kept) & (node < NODES)
+        # A node below the last kept one skips the same nodes as that does, which lie further back from it.
+        inherited = tl.load(tree_skips + slot * NODES + kept - 1, kept > 1, 0)
+        distance = tl.maximum(node - kept + 1, 0).to(tl.int64)
+        tl.store(tree_tokens + slot * NODES + node, _continuation(text, last, end, node), is_written)
+        tl.store(tree_skips + slot * NODES + node, inherited << distance, is_written)
+    else:
+        tl.store(copied + row, 0)
+
+
+@triton.jit
+def _best_match(text: tl.tensor, last: tl.tensor, LONGEST: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The length of the longest earlier match of what ends at `last`, and where the latest of that length ends."""
+    best = tl.zeros([BLOCK], tl.int64)  # a match's length, above where it ends
+    for first in range(0, last, BLOCK):
+        end = first + tl.arange(0, BLOCK)
+        length = tl.zeros([BLOCK], tl.int64)
+        matches = end < last
+        for back in tl.static_range(LONGEST):
+            earlier = tl.load(text + end - back, (end >= back) & (end < last), -1)
+            matches &= earlier == tl.load(text + last - back, last >= back, -2)
+            length += matches.to(tl.int64)
+        best = tl.maximum(best, tl.where(end < last, (length << 32) + end, 0))
+    found = tl.max(best)
+    return (found >> 32).to(tl.int32), found.to(tl.int32)
+
+
+@triton.jit
+def _continuation(text: tl.tensor, last: tl.tensor, end: tl.tensor, node: tl.tensor) -> tl.tensor:
+    """The token for each node from 1 on. At the text's end it starts over."""
+    return tl.load(text + end + 1 + tl.maximum(node - 1, 0) % (last - end))

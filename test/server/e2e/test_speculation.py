@@ -124,7 +124,10 @@ def drafter(request, tmp_path_factory):
         write_head(folder / "head", LAYOUTS[request.param], HIDDEN, VOCAB)
     tree = ("--speculative-num-steps", 3, "--speculative-eagle-topk", 2, "--speculative-num-draft-tokens", 5)
     algorithm = "EAGLE" if request.param == "eagle" else "EAGLE3"
-    return [*flags, algorithm, "--speculative-draft-model-path", folder / "head", *tree], request.param == "trained"
+    head = "--speculative-draft-model-path", folder / "head"
+    if request.param == "trained":  # its own drafts have to be accepted
+        head += ("--disable-speculative-copying",)
+    return [*flags, algorithm, *head, *tree], request.param == "trained"
 
 
 @pytest.fixture(scope="module")

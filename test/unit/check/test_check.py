@@ -129,7 +129,55 @@ def test_weights_are_those_that_a_real_load_holds(tmp_path, settings):
 
 def test_built_in_draft_layer_is_weighed(tmp_path):
     write_model(tmp_path, "qwen3.5-moe")
-    assert_outline_weighs_as_the_model(tmp_path, speculative_algorithm="NEXTN")
+    assert_outline_weighs_as_the_model(tmp_path, speculative_output_matrix="int4")
+
+
+QWEN_27B = {  # the text model of Qwen3.5-27B, without quantization
+    "architectures": ["Qwen3_5ForCausalLM"],
+    "vocab_size": 248320,
+    "hidden_size": 5120,
+    "intermediate_size": 17408,
+    "num_hidden_layers": 64,
+    "num_attention_heads": 24,
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "linear_num_value_heads": 48,
+    "max_position_embeddings": 262144,
+}
+
+
+def test_draft_layer_is_the_default_and_costs_little_beside_its_weights_and_its_kv(check):
+    plain = check("--card-memory 100 --speculative-algorithm NONE", **QWEN_27B)
+    drafting = check("--card-memory 100", **QWEN_27B)
+    assert plain["Drafts"] == "none" and drafting["Drafts"].startswith("NEXTN")
+    layer_parameters = 5120 * (2 * 5120 + (2 * 24 + 2 * 4 + 24) * 256 + 3 * 17408)
+    rounded_output_bytes = 248320 * 5120 * (1 / 2 + 4 / 128)
+    added = (2 * layer_parameters + rounded_output_bytes) / GIB
+    assert numbers(drafting["Weights"])[0] - numbers(plain["Weights"])[0] == pytest.approx(added, abs=0.1)
+    plain_gib, plain_tokens, *_ = numbers(plain["KV"])
+    unavoidable = 16 / 17 * (1 - added / plain_gib)
+    assert numbers(drafting["KV"])[1] > 0.97 * unavoidable * plain_tokens
+
+
+@pytest.mark.parametrize(
+    ("flags", "reason"),
+    [
+        ("--pp-size 2", "cannot use --pp-size with"),
+        ("--disaggregation-mode decode", "must agree"),
+        ("--load-format dummy", "would be random"),
+        ("--card-memory 74", "would not hold 262,144 tokens"),
+        ("--card-memory 64 --context-length 4096", "It would take"),
+    ],
+)
+def test_draft_layer_that_gives_way_is_named_with_the_reason(check, flags, reason):
+    report = check(flags, **QWEN_27B)
+    assert report["exit"] == 0 and report["Drafts"].startswith("none") and reason in report["Drafts"]
+
+
+def test_weights_on_disk_tell_whether_the_draft_layer_is_there(tmp_path):
+    family, settings = VARIANTS["qwen3.5-moe"]
+    config = config_from_settings({"model_path": write_checkpoint(tmp_path, family, **settings)})
+    assert "saved without it" in RankMemory.of(config, 0, torch.device("cpu")).loaded.speculation.describe()
 
 
 @pytest.mark.slow

@@ -17,6 +17,7 @@ from banyan_kernel.fusion import Rope
 from banyan_kernel.gated_delta_net import DeltaNetInputs, DeltaNetState, DeltaNetWeights, pending_width
 from banyan_kernel.mamba2 import Mamba2Weights
 from banyan_kernel.mla import LatentNorms, Rotation
+from banyan_kernel.slots import Slots, Trees
 from banyan_kernel.state_rows import ROUTE_COLUMNS, StateRows
 from banyan_kernel.states import PagedState
 from banyan_kernel.weights import Fp8, Int4
@@ -136,6 +137,14 @@ def mamba2():
     kernels.selective_scan(new(64, 10304), weights, *recurrent_operands(6144, (64, 128, 64)))
 
 
+def matches():
+    matrix = ints(4, 8192)
+    trees = Trees(ints(4, 16), new(4, 16, dtype=torch.int64))
+    slots = Slots(matrix[:, :13], matrix[:, 16:32], matrix[:, 4128:], ints(4, 8), new(4, 8), trees, 64)
+    kernels.continue_matches(slots, ints(2), matrix[:, 32:])
+    kernels.copy_long_matches(slots, ints(2), 4, ints(2))
+
+
 KINDS = ["int4", "fp8"] if CAPABILITY >= 89 else ["int4"]
 HEADS = [(32, 8, 128, 128), (16, 8, 256, 256), (16, 1, 576, 512)]  # Llama's, Gemma's and DeepSeek's
 CASES = [
@@ -152,6 +161,7 @@ CASES = [
     *((experts, tokens, kind) for tokens in (1, 256, 2048) for kind in ["plain", *KINDS]),
     (gated_delta_net,),
     (mamba2,),
+    (matches,),
 ]
 for case, *arguments in CASES:
     if case.__name__ in sys.argv[2:] or not sys.argv[2:]:

@@ -1,6 +1,7 @@
 """The kernels that read, accept and draft trees: each on a case worked out by hand, and against its twin at random."""
 
 import copy
+from dataclasses import replace
 
 import pytest
 import torch
@@ -146,5 +147,37 @@ def test_drafting_matches_its_twin(triton_kernels, device, depth, width, kept, t
 def test_ngram_drafts_continue_the_best_match(kernels, device, ints, text, drafts):
     slots = make_slots(device, 2, random_trees(2, 5, 2, device), 1600)
     slots.tokens[1, : len(text)], slots.settings[1, Setting.LENGTH] = ints(text), len(text) - 1
-    kernels.continue_matches(slots, ints([0, 1]))
+    kernels.continue_matches(slots, ints([0, 1]), slots.tokens)
     assert slots.trees.tokens[1, 1:].tolist() == drafts
+
+
+def test_ngram_drafts_may_come_from_before_the_slots_tokens(kernels, device, ints):
+    whole = make_slots(device, 2, random_trees(2, 5, 2, device))
+    texts = whole.tokens
+    slots = replace(whole, tokens=texts[:, 16:])
+    texts[1, 9:21] = ints([1, 2, 6, 7, 8, 9, 5, 2, 4, 3, 1, 2])
+    slots.settings[1, Setting.LENGTH] = 4
+    kernels.continue_matches(slots, ints([0, 1]), texts)
+    assert slots.trees.tokens[1, 1:].tolist() == [6, 7, 8, 9]
+
+
+@pytest.mark.parametrize(
+    ("matched", "grown", "tokens", "parents"),
+    [
+        (12, 4, [30, 31, 32, 33, 34], [0, 1, 2, 3, 4]),
+        (11, 4, [7, 8, 9, 33, 34], [0, 0, 2, 3, 4]),
+        (11, 3, [7, 8, 32, 33, 34], [0, 0, 2, 3, 4]),
+        (11, 1, [30, 31, 32, 33, 34], [0, 1, 2, 3, 4]),
+    ],
+)
+def test_long_match_replaces_a_tree_and_a_shorter_one_leaves_it(kernels, device, ints, matched, grown, tokens, parents):
+    trees = Trees(ints([[0, 7, 8, 9, 9, 9]] * 2), torch.tensor([skips_for([0, 0, 2, 1, 0])] * 2, device=device))
+    slots = make_slots(device, 2, trees, 1600)
+    text = [*range(1500), *range(30 - matched, 30)]
+    slots.tokens[1, : len(text)] = ints(text)
+    slots.settings[1, Setting.LENGTH] = len(text) - 1
+    copied = ints([7, 7])
+    kernels.copy_long_matches(slots, ints([0, 1]), grown, copied)
+    assert copied.tolist() == [0, matched == 12]
+    assert trees.tokens[1, 1:].tolist() == tokens
+    assert trees.skips[1].tolist() == skips_for(parents)

@@ -94,11 +94,11 @@ def save(folder, model, layer):
     save_file(load_file(path) | {published_name(model, name): x.detach().clone() for name, x in own.items()}, path)
 
 
-def write_model(folder, kind, copying=False, **changes):
+def write_model(folder, kind, copying=False, useless_layer=False, **changes):
     """Returns the model and the layer.
 
     With `copying`, blocks add little to the stream and the draft layer passes the embedding on. So both the model and
-    the layer go mostly by the last token, and agree.
+    the layer go mostly by the last token, and agree, unless the layer is left random and `useless_layer`.
     """
     family, settings = VARIANTS[kind]
     if family == "nemotron_h":
@@ -115,6 +115,7 @@ def write_model(folder, kind, copying=False, **changes):
         for name, parameter in [*model.named_parameters(), *layer.named_parameters()]:
             if any(output in name for output in ("o_proj", "out_proj", "down_proj")):
                 parameter.data *= 0.003
+    if copying and not useless_layer:
         layer.enorm.weight.data.fill_(unit)
         layer.eh_proj.weight.data = torch.eye(*layer.eh_proj.weight.shape)
         layer.post_norm.weight.data = (

@@ -13,7 +13,7 @@ from banyan.protocol.messages import GenerateRequest, Sampling, Submit
 from banyan.runner.model_runner import ModelRunner
 from banyan.scheduler.scheduler import Scheduler
 from banyan.scheduler.statistics import Totals
-from banyan.settings.config import Config, ModelConfig, RunnerConfig, SchedulerConfig
+from banyan.settings.config import Config, ModelConfig, RunnerConfig, SchedulerConfig, SpeculationConfig
 from banyan.text.tokenizer import Tokenizer
 from banyan.workers.dp_attention import Lockstep
 from banyan.workers.loop import Loop
@@ -33,7 +33,8 @@ class AtOnce(Executor):
 def configure(folder, dtype="float32", chunk=200, **runner):
     runner = {"max_total_tokens": 8192, "cuda_graph_max_bs": 64} | runner
     scheduler = SchedulerConfig(chunked_prefill_size=chunk, max_running_requests=12)
-    return Config(ModelConfig(str(folder), dtype=dtype), scheduler, RunnerConfig(**runner))
+    model = ModelConfig(str(folder), dtype=dtype)
+    return Config(model, scheduler, RunnerConfig(**runner), speculation=SpeculationConfig("NONE"))
 
 
 def generate(config, requests, runner=None, turns=None):

@@ -36,7 +36,8 @@ def draft_logits(model, layer, text, drafts):
 
 
 def drafting(config, *tree):
-    return replace(config, speculation=SpeculationConfig("NEXTN", None, *tree))
+    """With the layer alone, so that what is accepted is its doing."""
+    return replace(config, speculation=SpeculationConfig("NEXTN", None, *tree, disable_speculative_copying=True))
 
 
 def accept_length(outputs):

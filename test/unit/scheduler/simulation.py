@@ -7,9 +7,10 @@ from concurrent.futures import Executor, Future
 from msgspec import structs
 
 from banyan.grammar.masks import Grammars
-from banyan.protocol.capacity import Capacity, Draft
+from banyan.protocol.capacity import Capacity, Draft, DrafterTraits
 from banyan.protocol.control import ControlMessage
 from banyan.protocol.messages import Abort, Finish, GenerateRequest, Load, Sampling, Stop, Submit
+from banyan.protocol.step_cost import PassCost, StepCosts
 from banyan.scheduler.scheduler import Scheduler
 from banyan.settings.config import SchedulerConfig
 from banyan.workers.loop import Loop
@@ -54,10 +55,14 @@ class Simulation:
         groups=(), extra_pages=None, has_full_layers=True, **settings,
     ):  # fmt: skip
         """Unless `extra_pages` says otherwise, the pool is so large that every group can reach its ceiling."""
-        offers = (Draft(drafts + 1, drafts, drafts - 1, 0.2, 0.01), Draft(2, 1, 0, 0.1, 0.01)) if drafts else ()
+        offers = (Draft(drafts + 1, drafts, 1, drafts - 1), Draft(2, 1, 1, 0)) if drafts else ()
+        costs = StepCosts(forward=PassCost(weights=1, token=0.01), level=PassCost(weights=0.03))
+        drafter = DrafterTraits("EAGLE", costs)
         if extra_pages is None:
             extra_pages = sum(group.max_entries * group.pages_per_entry for group in groups)
-        capacity = Capacity("fake", VOCAB_SIZE, context, page_size, pages, slots, offers, weight_bound=True)
+        capacity = Capacity(
+            "fake", VOCAB_SIZE, context, page_size, pages, slots, offers, weight_bound=True, drafter=drafter
+        )
         pool = {"groups": groups, "extra_pages": extra_pages, "has_full_layers": has_full_layers}
         self.capacity = self.amend(structs.replace(capacity, **self.adapters, **pool))
         self.config = SchedulerConfig(**settings)

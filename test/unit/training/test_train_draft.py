@@ -91,6 +91,7 @@ def test_the_server_accepts_the_very_drafts_that_the_trainer_counts(model, train
     prompts = [sample["prompt"] for sample in samples(head)[:16]]
     chain = {"speculative_num_steps": 3, "speculative_eagle_topk": 1, "disable_adaptive_speculation": True}
     flags = {"speculative_algorithm": "EAGLE3", "speculative_draft_model_path": head, **chain}
+    flags["disable_speculative_copying"] = True
     flags |= {"disable_overlap_schedule": True}  # with it, the last drafts of an answer are cut short
     with Engine(model, device="cpu", max_total_tokens=8192, disable_radix_cache=True, **flags) as engine:
         replies = engine.generate(prompts, {"temperature": 0, "max_new_tokens": 48, "ignore_eos": True})

@@ -43,6 +43,7 @@ def server_info(service: Service) -> Json:
         "context_length": capacity.context_length,
         "page_size": capacity.page_size,
         "max_running_requests": capacity.max_running_requests,
+        "speculative_algorithm": capacity.drafter.algorithm,
         "max_total_num_tokens": capacity.pool_tokens,
         "max_req_input_len": capacity.max_request_tokens - 1,
         **service.manager.control.tuned,

@@ -53,7 +53,7 @@ def cache_dtypes(config: Config, model_dtype: torch.dtype, device: torch.device)
 
 
 def activation_bytes(model: Model, tokens: int, logit_rows: int, taps: int) -> int:
-    """An upper bound on the activations of a step, with the layers that a drafter taps and its copies of them."""
+    """An upper bound on the activations of a step, with the layers that a head taps."""
     spec = model.spec
     attention_width = 0
     for cache in model.caches:
@@ -61,7 +61,9 @@ def activation_bytes(model: Model, tokens: int, logit_rows: int, taps: int) -> i
             kv_heads, head_dim = cache.tensors[0].shape
             width = ((MAX_NESTING + 4) * cache.attention.heads + 2 * kv_heads) * head_dim
             attention_width = max(attention_width, width)
-    streams = 4 + 4 * taps + spec.top_k
+    # A head keeps its taps and its states. The rest of its memory is what the forward pass has given back by then.
+    head_streams = taps + 1 if taps else 0
+    streams = 4 + head_streams + spec.top_k
     token_bytes = model.dtype.itemsize * (streams * spec.hidden_size + 3 * spec.intermediate_size + attention_width)
     return tokens * token_bytes + logit_rows * spec.vocab_size * 16  # logits, and their float32 copies for logprobs
 
@@ -84,11 +86,21 @@ def pool_budget(config: Config, memory: MemoryStatus, working_bytes: int, on_gpu
     return memory.free if config.runner.max_total_tokens else int(memory.free * CPU_SHARE)
 
 
+def most_full_pages(layout: CacheLayout, config: Config, limits: Limits, budget: int) -> int:
+    """The most pages of full attention that one request can fill."""
+    needs = _GroupNeeds(layout, config, limits)
+    return bisect_right(range(1, MAX_PAGES + 1), _fitting_pages(layout, budget), key=needs.least_pool_pages)
+
+
+def _fitting_pages(layout: CacheLayout, budget: int) -> int:
+    return min(budget // layout.page_bytes - SPARE_PAGES, MAX_PAGES)
+
+
 def size_pool(layout: CacheLayout, config: Config, limits: Limits, budget: int) -> PoolSize | None:
     """None if the budget does not hold one request of one page."""
     needs = _GroupNeeds(layout, config, limits)
-    fitting_pages = min(budget // layout.page_bytes - SPARE_PAGES, MAX_PAGES)
-    num_pages = bisect_right(range(1, MAX_PAGES + 1), fitting_pages, key=needs.least_pool_pages)
+    fitting_pages = _fitting_pages(layout, budget)
+    num_pages = most_full_pages(layout, config, limits, budget)
     if num_pages < 1:
         return None
 

@@ -1,5 +1,6 @@
 """Where new weights come from. All of an update is at hand and has been checked before any of it is written."""
 
+import logging
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -17,33 +18,45 @@ from banyan.models.interface import Model
 from banyan.protocol.control import FromDisk, FromGroup, FromTensors, JoinGroup, ReadWeight
 from banyan.protocol.messages import RequestError
 from banyan.runner.inputs.vision import VisionEncoder
-from banyan.settings.config import ModelConfig
+from banyan.settings.config import ModelConfig, StartupError
+from banyan.speculative.choice import Speculation
+from banyan.speculative.output_matrix import RoundedOutput
 from banyan.weights.files import Stored, find_tensors
 from banyan.weights.model_weights import Weights
 from banyan.weights.write import Fit
+
+logger = logging.getLogger(__name__)
 
 MAX_VALUES_READ = 1 << 22
 
 
 @dataclass(frozen=True)
 class Checked:
-    """The decoder's part of an update, and any vision tower's."""
+    """The decoder's part of an update, and that of any vision tower or built-in draft layer."""
 
     fits: list[Fit]
     vision: VisionEncoder | None
+    rounded_output: RoundedOutput | None
 
     def write(self) -> None:
         for fit in self.fits:
             fit.write()
         if self.vision:
             self.vision.forget()
+        if self.rounded_output:
+            self.rounded_output.follow(self.fits[0].found)
 
 
 class Updates:
     """Whatever cannot be done raises RequestError."""
 
-    def __init__(self, config: ModelConfig, model: Model, vision: VisionEncoder | None = None) -> None:
-        self._config, self._model, self._vision = config, model, vision
+    def __init__(
+        self, config: ModelConfig, model: Model, vision: VisionEncoder | None, speculation: Speculation
+    ) -> None:
+        self._config = config
+        self._model = model
+        self._vision = vision
+        self._speculation = speculation
         self._groups: dict[str, WeightGroup] = {}
 
     @property
@@ -58,7 +71,20 @@ class Updates:
             tower = self._vision.tower
             is_left_out = tower.family.optional and not any(re.match(tower.family.tower, name) for name in tensors)
             fits.append(tower.weights.check_update(tensors, complete and not is_left_out))
-        return Checked(fits, self._vision)
+        fits += self._check_draft_layer(tensors)
+        return Checked(fits, self._vision, self._speculation.rounded_output)
+
+    def _check_draft_layer(self, tensors: Mapping[str, Stored | Tensor]) -> list[Fit]:
+        """Trainers often leave the layer out. An old one changes no answer, so it never fails an update."""
+        head = self._speculation.head
+        if head is None or self._speculation.algorithm != "NEXTN":
+            return []
+        assert isinstance(head.parameters, Weights)
+        try:
+            return [head.parameters.check_update(tensors)]
+        except StartupError as error:
+            logger.warning("The draft layer keeps its weights. %s", error)
+            return []
 
     def from_disk(self, request: FromDisk) -> Checked:
         load_format = cast(Any, request.load_format)

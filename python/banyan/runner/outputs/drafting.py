@@ -6,6 +6,7 @@ from functools import partial
 
 import numpy as np
 
+import banyan_kernel
 from banyan.distributed.groups import Group
 from banyan.protocol.capacity import VERIFIED_TOKENS, Draft
 from banyan.protocol.plan import Drafting, StepPlan
@@ -20,15 +21,14 @@ from banyan.runner.in_flight import InFlightStep
 from banyan.runner.limits import Limits
 from banyan.runner.outputs.sampler import Sampler
 from banyan.runner.slots import SlotTable
-from banyan.speculative.draft_head import DraftHead
+from banyan.speculative.choice import Speculation
 from banyan.speculative.drafter import Drafter, TreeShape
 from banyan.speculative.eagle import DraftKV, EagleDrafter
 from banyan.speculative.ngram import NgramDrafter
 from banyan_kernel.attention.backends import choose_backend
 from banyan_kernel.attention.worklist import Planner
 
-# What verifying a token adds to a step, in plain steps.
-TOKEN_COSTS = {"cuda": 1 / 512, "cpu": 1 / 16}
+ONLY_COPIES = TreeShape(depth=0, width=1, nodes=1)  # for steps in which a head does not pay
 
 
 @dataclass(frozen=True)
@@ -39,20 +39,21 @@ class DraftSource:
     shapes: list[TreeShape]
     kv: PagedKV | None = None
     planner: Planner | None = None
+    copies: bool = False  # whether a long match takes the place of the drafter's tree
 
     @classmethod
-    def of(
-        cls, head: DraftHead | None, shapes: list[TreeShape], pool: DevicePool, slots: SlotTable, limits: Limits
-    ) -> "DraftSource":
+    def of(cls, speculation: Speculation, pool: DevicePool, slots: SlotTable, limits: Limits) -> "DraftSource":
+        head = speculation.head
+        shapes = speculation.trees
         if head is None:
-            return cls(NgramDrafter(), shapes)
+            return cls(NgramDrafter(slots.texts), shapes)
         assert pool.layout.draft is not None
         kv = PagedKV(pool.layout.draft, pool, slots)
         variant = attention_variant([head.cache], pool.layout, pool.device)
         backend = choose_backend(variant)
         [(_, keys, values)] = kv.layers.values()
         drafter = EagleDrafter(head, DraftKV(keys, values, backend), shapes, limits.rows, limits.tokens)
-        return cls(drafter, shapes, kv, backend.planner(variant))
+        return cls(drafter, shapes, kv, backend.planner(variant), copies=speculation.copied_nodes > 0)
 
 
 class DraftPass:
@@ -68,7 +69,7 @@ class DraftPass:
         device = sampler.tips.device
         self.taps = source.drafter.taps
         self._drafter = source.drafter
-        self._shapes = source.shapes
+        self._shapes = [*source.shapes, ONLY_COPIES] if source.copies else source.shapes
         self._kv = source.kv
         self._planner = source.planner
         self._committing = [group for group in groups if group.commits]
@@ -83,13 +84,11 @@ class DraftPass:
         self._buffer = StepBuffer(self._max_rows, self._max_rows, max_tokens, slots.padding_slot, device)
         if self._planner:
             self._buffer.add_work_list(self._planner, max_tokens, self._max_rows)
+        self._copied = sampler.tips.new_zeros(self._max_rows) if source.copies else None
         self._commit_graphs = Graphs(self._commit, device)
         self._catch_up_graphs = Graphs(self._catch_up, device)
         self._draft_graphs = [Graphs(partial(self._draft, tree), device) for tree in self._shapes]
-        self.offers = tuple(
-            Draft(tree.nodes, tree.depth, self._reach(tree), self._drafter.cost(tree), TOKEN_COSTS[device.type])
-            for tree in self._shapes
-        )
+        self.offers = tuple(Draft(tree.nodes, tree.depth, tree.width, self._reach(tree)) for tree in self._shapes)
 
     def prepare(self, plan: StepPlan) -> None:
         if self._kv:
@@ -127,6 +126,8 @@ class DraftPass:
         self._grow_trees(step, drafting)
         for table in self._slots.trees:
             self._ranks.share(table)  # each rank runs the whole drafter, and rounding may set them apart
+        if self._copied is not None:
+            step.copied = download(self._copied[: len(drafting.rows)])
         if drafting.reported:
             slots = upload(step.rows.slots[drafting.reported], self._sampler.tips.device)
             step.trees = [download(table.index_select(0, slots)) for table in self._slots.trees]
@@ -150,10 +151,10 @@ class DraftPass:
         graphs.run(shape)
 
     def _reach(self, tree: TreeShape) -> int:
-        return (tree.depth - 1) * tree.width if self._kv else 0
+        return max(tree.depth - 1, 0) * tree.width if self._kv else 0
 
     def _most_rows(self, tree: TreeShape) -> int:
-        return min(self._max_rows, VERIFIED_TOKENS // tree.nodes)
+        return min(self._max_rows, VERIFIED_TOKENS // max(tree.nodes, 2))
 
     def _commit(self, shape: Shape) -> None:
         """The shape's tokens are rows of logits."""
@@ -168,5 +169,9 @@ class DraftPass:
     def _draft(self, tree: TreeShape, shape: Shape) -> None:
         inputs = self._buffer.inputs(shape)
         rows = shape.tokens // tree.width
-        work = inputs.work_list(0, inputs.offsets, self._slots.pages) if self._planner else None
-        self._drafter.draft(tree, self._slots, inputs.slots[:rows], self._sampler.tips[:rows], work)
+        row_slots = inputs.slots[:rows]
+        if tree.depth:
+            work = inputs.work_list(0, inputs.offsets, self._slots.pages) if self._planner else None
+            self._drafter.draft(tree, self._slots, row_slots, self._sampler.tips[:rows], work)
+        if self._copied is not None:
+            banyan_kernel.copy_long_matches(self._slots, row_slots, tree.nodes, self._copied[:rows])

@@ -41,7 +41,7 @@ def step_output(
         truncate = flashinfer.truncate
     sampler = Sampler(model, slots.device, buffer.inputs(Shape(limits.tokens)), truncate, parallel.attention)
     drafts = None
-    if loaded.draft_trees:
-        source = DraftSource.of(loaded.draft_head, loaded.draft_trees, pool, slots, limits)
+    if loaded.speculation.trees:
+        source = DraftSource.of(loaded.speculation, pool, slots, limits)
         drafts = DraftPass(source, groups.all, slots, buffer, sampler, parallel.attention)
     return TokenOutput(model, slots, sampler, drafts, processors, adapters)
