@@ -12,7 +12,7 @@ import pytest
 from banyan.batches.output_file import OutputFile
 from banyan.cli import main
 from banyan.settings.config import StartupError
-from banyan.storage.batches import Answer
+from banyan.storage.batch_record import LineResult
 from scripted import WAIT
 from serving import ENVIRONMENT, wait_until
 from tokenizer_kinds import train, write_model
@@ -110,7 +110,7 @@ def test_file_that_is_not_this_inputs_output_is_left_alone(tmp_path, content):
 def test_output_resumes_however_it_was_last_saved(tmp_path, content):
     (path := tmp_path / "out.jsonl").write_bytes(content)
     output = OutputFile(path, {"a", "b"})
-    asyncio.run(output.record(Answer(2, True, ANSWER.replace(b'"a"', b'"b"') + b"\n")))
+    asyncio.run(output.record(LineResult(2, True, ANSWER.replace(b'"a"', b'"b"') + b"\n")))
     output.close()
     assert output.answered == {"a"}
     assert [json.loads(line)["custom_id"] for line in path.read_text("utf-8-sig").split()] == ["a", "b"]
