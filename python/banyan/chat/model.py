@@ -90,36 +90,22 @@ class ChatModel:
 
     def prepare(self, conversation: Conversation, rendered: str | None = None) -> ChatPrompt:
         """`rendered` is the end of a prompt that the client has made itself. The template then renders nothing."""
-        if not self._renderers:
-            raise RequestError(
-                "This model has no chat template. Use /v1/completions, or start the server with --chat-template.",
-                "messages",
-            )
+        name = self._template_name(conversation)
         callable_tools = _callable_tools(conversation)
-        name = "tool_use" if conversation.tools and "tool_use" in self._renderers else "default"
         conversation, attachments = self._attach_media(conversation)
         efforts = self._dialects[name].efforts
         asked = efforts.variables(conversation.thinking, conversation.reasoning_effort, conversation.template_kwargs)
         variables = efforts.with_defaults(asked, self._default_variables)
-        listed = conversation.tools if conversation.listed_tools is None else conversation.listed_tools
         text = rendered
         if text is None:
+            listed = conversation.tools if conversation.listed_tools is None else conversation.listed_tools
             text = self._renderers[name].render(replace(conversation, tools=listed), variables, attachments)
 
-        syntax = self._with_tools if conversation.tools else self._without_tools
-        start = _initial_state(text, conversation, syntax)
-        thinks = efforts.thinks(variables)
-        if syntax.reasoning and start == "turn" and thinks and conversation.reasoning_budget is not None:
+        syntax = self._reply_syntax(conversation, text, thinks=efforts.thinks(variables))
+        if syntax.reasoning and syntax.start == "turn" and syntax.thinks and conversation.reasoning_budget is not None:
             # The budget is counted from the first token, so the model must not be left to open its reasoning.
             text += syntax.frame.first_start + syntax.reasoning.opener
-            start = "reasoning"
-        syntax = replace(
-            syntax,
-            start=start,
-            thinks=thinks,
-            separate_reasoning=conversation.separate_reasoning,
-            structured=conversation.output_format is not None and conversation.tool_choice != "required",
-        )
+            syntax = replace(syntax, start="reasoning")
         limits, grammar = self._constraint(conversation, callable_tools, syntax)
         rules = CallRules(
             self._calls,
@@ -156,6 +142,24 @@ class ChatModel:
             start="reasoning" if reasoning and reasoning.implied else "turn",
         )
         return ReplyParser(syntax)
+
+    def _template_name(self, conversation: Conversation) -> str:
+        if not self._renderers:
+            raise RequestError(
+                "This model has no chat template. Use /v1/completions, or start the server with --chat-template.",
+                "messages",
+            )
+        return "tool_use" if conversation.tools and "tool_use" in self._renderers else "default"
+
+    def _reply_syntax(self, conversation: Conversation, prompt: str, thinks: bool) -> Syntax:
+        syntax = self._with_tools if conversation.tools else self._without_tools
+        return replace(
+            syntax,
+            start=_initial_state(prompt, conversation, syntax),
+            thinks=thinks,
+            separate_reasoning=conversation.separate_reasoning,
+            structured=conversation.output_format is not None and conversation.tool_choice != "required",
+        )
 
     def _call_format(self, name: str | None, param: str) -> CallFormat | None:
         """Where a name means the template's own format, the template knows its spacing best."""
