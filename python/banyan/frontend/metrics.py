@@ -56,6 +56,7 @@ class CallStats:
     counted: bool = True  # False for a health probe
     start: RequestStart | None = None  # of the request that was heard from first
     failed: bool = False
+    unstarted: int = 0  # its live requests that have had no Output yet
 
 
 class Series:
@@ -81,7 +82,8 @@ class _OpenRequest:
 
 
 class Metrics:
-    def __init__(self) -> None:
+    def __init__(self, queue_share: int = 1) -> None:
+        """One caller's requests take at most `queue_share` places in the queue."""
         self.series = {False: Series(), True: Series()}  # by whether they are streamed
         self.queued = Histogram(_REQUEST_SECONDS)
         self.between_tokens = Histogram(_TOKEN_SECONDS)
@@ -90,6 +92,8 @@ class Metrics:
         self.cached_tokens = self.aborted = self.failed = self.refused = 0
         self.verifications = self.verified_tokens = 0  # of the requests that have ended
         self.live = self.background = 0  # in the engine now, running or waiting
+        self.beyond_share = 0  # the waiting requests beyond their callers' shares of the queue
+        self._queue_share = queue_share
         self.engine = EngineTotals()  # as the scheduler last reported them
         self._verified = deque([self.engine], RECENT_REPORTS + 1)  # the reports that brought verifications
         self._open: dict[int, _OpenRequest] = {}
@@ -108,6 +112,8 @@ class Metrics:
             )
             self.live += live
             self.background += request.background
+            if live:
+                self._count_unstarted(stats, 1)
 
     def observe(self, outputs: Sequence[Output]) -> None:
         now = time.monotonic()
@@ -162,6 +168,11 @@ class Metrics:
     def _output_tokens(self) -> int:
         return sum(series.output_tokens for series in self.series.values())
 
+    def _count_unstarted(self, stats: CallStats, change: int) -> None:
+        self.beyond_share -= max(0, stats.unstarted - self._queue_share)
+        stats.unstarted += change
+        self.beyond_share += max(0, stats.unstarted - self._queue_share)
+
     def _start(self, progress: _OpenRequest, output: Output, admitted: float, first: float) -> None:
         progress.first = progress.last = first
         if progress.stats.start is None:
@@ -170,11 +181,14 @@ class Metrics:
         self.cached_tokens += output.cached_tokens
         self._prompts.append((output.cached_tokens, progress.prompt_tokens))
         if progress.live:
+            self._count_unstarted(progress.stats, -1)
             self.queued.add(max(0.0, admitted - progress.submitted))
             if output.token_ids:
                 progress.series.first_token.add(first - progress.stats.began)
 
     def _end(self, progress: _OpenRequest, reason: str, now: float) -> None:
+        if progress.live and not progress.first:
+            self._count_unstarted(progress.stats, -1)
         self.live -= progress.live
         self.background -= not progress.live
         progress.series.requests += 1

@@ -32,6 +32,7 @@ logger = logging.getLogger(__name__)
 
 WATCH_SECONDS = 0.5
 DRAIN_SECONDS = 0.02
+QUEUE_SHARE = 1 / 4  # of --max-queued-requests, which the prompts and choices of one caller may take
 
 
 class TokenizerManager:
@@ -53,9 +54,9 @@ class TokenizerManager:
         self.validator = validator
         self.replicas = Replicas(processes.folders, capacity, config)
         self.control = ControlClient(self.replicas, self._fail_diverged)
-        self.metrics = Metrics()
         self._processes = processes
         self._max_queued = config.http.max_queued_requests
+        self.metrics = Metrics(queue_share=max(1, int(QUEUE_SHARE * (self._max_queued or 0))))
         self._handoffs = None if config.transfer.disaggregation_mode == "null" else Handoffs(config.transfer)
         self._open: dict[int, OutputQueue] = {}  # by request id
         self._closed: str | None = None  # the reason, once it is closed
@@ -110,7 +111,7 @@ class TokenizerManager:
         # background requests, which would yield to live ones.
         is_batch_full = self.load.waiting and not self.metrics.background
         can_run = self.load.running if is_batch_full else self.max_running_requests
-        queued = self.metrics.live - max(can_run, 1)
+        queued = self.metrics.live - max(can_run, 1) - self.metrics.beyond_share
         if queued >= self._max_queued:
             self.metrics.refused += 1
             message = f"The queue is full: --max-queued-requests is {self._max_queued:,}. Try again shortly."

@@ -22,7 +22,7 @@ NO_ASYNC_CONTROL = (
 REQUEST_TOKENS = 256  # in choosing a DP rank, each of its requests weighs as much as so many uncached tokens
 
 
-@dataclass
+@dataclass(eq=False)
 class _DPRank:
     scheduler: Scheduler
     runner: Runner
@@ -45,6 +45,7 @@ class Lockstep:
         self._reply = reply
         self._batches: list[TokenBatch] = []
         self._replies: list[ControlReply] = []
+        self._serving_last_client: set[_DPRank] = set()
         self._dp_ranks = [
             _DPRank(scheduler, runner, Loop(scheduler, runner, depth, self._batches.append, self._replies.append))
             for scheduler, runner in zip(schedulers, runners)
@@ -67,9 +68,7 @@ class Lockstep:
 
     def _apply(self, message: Message) -> None:
         if isinstance(message, Submit):
-            for request in message.unpack():
-                cheapest = min(self._dp_ranks, key=lambda dp_rank: _cost(dp_rank.scheduler, request))
-                cheapest.loop.apply(Submit([request]))
+            self._distribute(message)
             return
         if isinstance(message, ControlMessage) and isinstance(message.request, AsyncControlRequest):
             self._reply(ControlReply(message.id, NO_ASYNC_CONTROL, refused=True))
@@ -77,6 +76,15 @@ class Lockstep:
         for dp_rank in self._dp_ranks:
             dp_rank.loop.apply(message)
         self._send_merged()
+
+    def _distribute(self, submit: Submit) -> None:
+        """To each DP rank's fair queue, its share of one client request's prompts is still one client."""
+        if submit.requests and not submit.continues:
+            self._serving_last_client.clear()
+        for request in submit.unpack():
+            cheapest = min(self._dp_ranks, key=lambda dp_rank: _cost(dp_rank.scheduler, request))
+            cheapest.loop.apply(Submit([request], continues=cheapest in self._serving_last_client))
+            self._serving_last_client.add(cheapest)
 
     def _send_merged(self) -> None:
         """Sends the DP ranks' tokens as one batch, and one reply to each control request that all have answered."""

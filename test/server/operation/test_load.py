@@ -99,6 +99,18 @@ def test_full_queue_refuses_at_once_stays_healthy_and_counts_those_who_leave(ser
     assert len(server.post(COMPLETIONS, prompt="Hi", max_tokens=1, n=20)["choices"]) == 20  # never refused for good
 
 
+def test_one_request_of_many_prompts_takes_only_its_share_of_the_queue(server):
+    with ExitStack() as streams:
+        many = streams.enter_context(server.open(COMPLETIONS, ENDLESS | {"prompt": ["Hi"] * 100}))
+        wait_for_metric(server, "sglang:num_queue_reqs", 100 - SLOTS)
+        started = set()
+        while len(started) < SLOTS:
+            if (line := many.readline()).startswith(b"data: "):
+                started.add(json.loads(line[6:])["choices"][0]["index"])
+        statuses = [streams.enter_context(server.open(COMPLETIONS, ENDLESS)).status for _ in range(QUEUE)]
+    assert statuses == [200] * (QUEUE - 1) + [503]
+
+
 def test_burst_cannot_slip_past_the_bound_while_it_is_validated(server):
     body = ENDLESS | {"messages": [{"role": "user", "content": "Hi " * 100}]}
     with ThreadPoolExecutor(20) as threads, ExitStack() as streams:
