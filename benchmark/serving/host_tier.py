@@ -35,7 +35,7 @@ def post(url: str, prompt: list[int], tokens: int, stream: bool = False) -> Any:
 
 def first_token(url: str, prompt: list[int], cached: int) -> tuple[float, int]:
     """The milliseconds that it took, and the token."""
-    time.sleep(0.3)  # a tool's run, in which the last request's pages reach the host
+    time.sleep(0.3)  # a tool's run
     began = time.perf_counter()
     reply = json.load(post(url, prompt, 1))
     elapsed = 1000 * (time.perf_counter() - began)

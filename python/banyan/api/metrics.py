@@ -63,6 +63,7 @@ class _Collector(Collector):
         ):
             yield self._family(f"sglang:{name}", about, (_RANKS, value))
         for name, about, value in (
+            ("resident_tokens_total", "Cached prompt tokens that were found on the device.", totals.resident_tokens),
             (
                 "restored_tokens_total",
                 "Cached prompt tokens that came back from the host tier.",

@@ -120,6 +120,7 @@ class Service:
             add_special_tokens=self._lacks_bos(prompt),
             constraint=prompt.constrained_by(grammar),
             marker_ids=prompt.marker_ids,
+            call_token_ids=prompt.call_token_ids,
         )
         if token_ids is None and self.manager.capacity.groups:
             job = replace(job, preamble_tokens=await self._count_preamble(conversation, prompt.text, job))

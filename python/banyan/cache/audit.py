@@ -18,12 +18,13 @@ def audit(
     private_pages: Iterable[int],
     prefixes: Iterable[tuple[Node, list[int]]],
     held_entries: Sequence[list[Entry]],
+    other_pages: Iterable[int] = (),
 ) -> None:
     """Takes what requests hold: full attention's pages outside the tree, each lock with its holder's pages, and each
-    group's entries, once for each holder."""
+    group's entries, once for each holder. `other_pages` are those of a further tenant of the pool."""
     tree_pages = [page for node in cache.tree.nodes() for page in node.pages]
     full_pages = [*private_pages, *tree_pages]
-    owned = list(cache.in_pool(full_pages))
+    owned = [*cache.in_pool(full_pages), *other_pages]
     for group, held in zip(cache.groups, held_entries, strict=True):
         owned += pages_of(_audit_entries(group, held, set(tree_pages)))
     _audit_pool(cache.pool, owned)
@@ -32,10 +33,11 @@ def audit(
     if not len(full_pages) == cache.tree.used <= cache.tree.limit:
         raise AuditError(f"Full attention holds {len(full_pages)} pages, and has counted {cache.tree.used}.")
     _audit_locks(cache.tree, prefixes)
+    _audit_awaited(cache.tree, cache.awaited.nodes())
 
 
 def _audit_pool(pool: PagePool, owned: list[int]) -> None:
-    pages = [*pool.free, *owned]
+    pages = [*pool.free, *pool.outgoing, *owned]
     everything = range(1, pool.num_pages + 1)
     if sorted(pages) != list(everything):
         owners = Counter(pages)
@@ -46,10 +48,10 @@ def _audit_pool(pool: PagePool, owned: list[int]) -> None:
 def _audit_entries(group: EntryCache, held: list[Entry], tree_pages: set[int]) -> list[Entry]:
     """Returns each of the group's entries once."""
     holders = Counter(held)
-    entries = list({*holders, *group.idle})
+    entries = list({*holders, *group.idle, *group.spared})
     if len(entries) != group.used or any(entry.holders != holders[entry] for entry in entries):
         raise AuditError("The counts of a group's holders differ from what the requests hold.")
-    if group.used > group.limit or any(entry.holders for entry in group.idle):
+    if group.used > group.limit or any(entry.holders for entry in (*group.idle, *group.spared)):
         raise AuditError("A group exceeds its ceiling, or would evict an entry that is held.")
     attached = {entry.tree_page: entry for entry in entries if entry.tree_page is not None}
     if attached != group.attached or attached.keys() - tree_pages:
@@ -61,21 +63,26 @@ def _audit_locks(tree: RadixCache, prefixes: Iterable[tuple[Node, list[int]]]) -
     locks = Counter([tree.root])
     for node, pages in prefixes:
         locks[node] += 1
-        if _path(node) != pages:
-            raise AuditError(f"A request reads pages {pages} and has locked pages {_path(node)}.")
+        *_, locked = node.text()
+        if locked != pages:
+            raise AuditError(f"A request reads pages {pages} and has locked pages {locked}.")
     nodes = tree.nodes()
     for node in nodes:
         expected = locks[node] + sum(child.locks > 0 for child in node.children.values())
         if node.locks != expected:
             raise AuditError(f"The node of pages {node.pages} has {node.locks} locks and {expected} holders.")
     unlocked = {node for node in nodes if node.locks == 0}
-    if unlocked != set(tree.unlocked) or tree.evictable_pages != sum(len(node.pages) for node in unlocked):
+    listed = {node for node in unlocked if not node.awaited}
+    if listed != set(tree.unlocked) or tree.evictable_pages != sum(len(node.pages) for node in unlocked):
         raise AuditError("The eviction list differs from the unlocked nodes.")
 
 
-def _path(node: Node) -> list[int]:
-    pages: list[int] = []
-    while node.parent is not None:
-        pages[:0] = node.pages
-        node = node.parent
-    return pages
+def _audit_awaited(tree: RadixCache, ends: list[Node]) -> None:
+    counts = Counter(ends)
+    nodes = tree.nodes()
+    if counts.keys() - nodes:
+        raise AuditError("An awaited prefix has left the tree.")
+    for node in nodes:
+        expected = counts[node] + sum(child.awaited > 0 for child in node.children.values())
+        if node.awaited != expected:
+            raise AuditError(f"The node of pages {node.pages} counts {node.awaited} awaited prefixes of {expected}.")

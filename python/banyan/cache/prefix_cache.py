@@ -1,12 +1,27 @@
 """One pool with the caches of all groups on it. The device has one, and the host tier another."""
 
 from collections.abc import Callable
+from functools import partial
+from typing import Protocol
 
-from banyan.cache.entry_cache import EntryCache
+from banyan.cache.awaited import AwaitedPrefixes
+from banyan.cache.entry_cache import Entry, EntryCache
 from banyan.cache.page_pool import PagePool
-from banyan.cache.radix_cache import RadixCache
+from banyan.cache.radix_cache import Node, RadixCache
 from banyan.cache.returns import Returns
 from banyan.protocol.capacity import Capacity
+
+Boundary = Callable[[int, int], int]
+"""Takes a length and a unit. Gives the last multiple of the unit, up to the length, at which a text may be cut."""
+
+
+class LowerLevel(Protocol):
+    """Hears of each thing just before it is evicted, and may have the pool hold its pages back for a copy."""
+
+    def keep_pages(self, leaf: Node, pages: list[int]) -> None:
+        """These end the leaf. The entries that hang on them go too."""
+
+    def keep_entry(self, group: EntryCache, entry: Entry) -> None: ...
 
 
 class PrefixCache:
@@ -19,21 +34,47 @@ class PrefixCache:
         self.groups = [EntryCache(self.pool, group, capacity.page_size) for group in capacity.groups]
         self.tree.on_evict += [group.detach for group in self.groups]
         self.tree.can_resume_after = self._has_entries
+        self.awaited = AwaitedPrefixes(self.tree, self.groups, returns)
+        self.pool.give_up_awaited = tree_pool.give_up_awaited = self.awaited.give_up_one
 
-    def resumable(self, namespace: str, key: bytes, boundary: Callable[[int, int], int]) -> list[int]:
-        """The tree's pages for the longest prefix of `key` after which every group can resume.
+    def evict_to(self, lower: LowerLevel) -> None:
+        self.pool.evicts_to_host = True
+        self.tree.before_evict = lower.keep_pages
+        for group in self.groups:
+            group.before_evict = lower.keep_entry
 
-        `boundary(length, unit)` is the last multiple of the unit, up to the length, at which the text may be cut.
-        """
+    def clear(self) -> None:
+        """Discards all that no request holds."""
+        while self.awaited.give_up_one():
+            pass
+        self.tree.clear()
+
+    def supersede(self, namespace: str, key: bytes, first_page: int) -> None:
+        """A conversation has gone on after `key`. The windows and checkpoints of its older turns are evicted first."""
         pages = self.tree.peek(namespace, key)
-        end = len(pages)
+        for group in self.groups:
+            for page in pages[first_page : group.first_needed(len(key) // self.tree.page_bytes)]:
+                if page in group.attached:
+                    group.rate(group.attached[page], promising=False)
+
+    def resumable(self, namespace: str, key: bytes, boundary: Boundary) -> list[int]:
+        """The tree's pages for the longest prefix of `key` after which every group can resume."""
+        pages = self.tree.peek(namespace, key)
+
+        def has_entry(group_index: int, index: int) -> bool:
+            return pages[index] in self.groups[group_index].attached
+
+        return pages[: self.last_resumable(len(pages), boundary, has_entry)]
+
+    def last_resumable(self, end: int, boundary: Boundary, has_entry: Callable[[int, int], bool]) -> int:
+        """The most pages of a text, up to `end`, after which every group can resume."""
         while True:
             before = end
             end = boundary(end * self.page_size, self.page_size) // self.page_size
-            for group in self.groups:
-                end = group.resumable(pages, end)
+            for group_index, group in enumerate(self.groups):
+                end = group.resumable(end, partial(has_entry, group_index))
             if end == before:
-                return pages[:end]
+                return end
 
     def in_pool(self, tree_pages: list[int]) -> list[int]:
         """The pool's pages that hold the KV of these pages of the tree."""

@@ -18,6 +18,17 @@ class Node:
     pages: list[int]
     children: "dict[tuple[str, bytes], Node]" = field(default_factory=dict)
     locks: int = 0  # requests whose prefix ends here, plus children that are locked
+    awaited: int = 0  # awaited prefixes that end here, plus children that are awaited
+
+    def text(self) -> tuple[str, bytes, list[int]]:
+        """The salt, the key and the pages from the root to its end."""
+        path = []
+        node = self
+        while node.parent is not None:
+            path.append(node)
+            node = node.parent
+        path.reverse()
+        return self.edge[0], b"".join(node.key for node in path), [page for node in path for page in node.pages]
 
 
 class RadixCache:
@@ -31,12 +42,13 @@ class RadixCache:
         self.limit = limit
         self.page_bytes = page_size * TOKEN_BYTES
         self.root = Node(None, ("", b""), bytearray(), [], locks=1)
-        # Each unlocked node, with the time of its last use. The oldest comes first, and is always a leaf, because a
-        # node is unlocked after all those below it.
+        # Each node that is neither locked nor awaited, with the time of its last use. The oldest comes first, and is
+        # always a leaf, because a node is let go after all those below it.
         self.unlocked: OrderedDict[Node, Use] = OrderedDict()
-        self.evictable_pages = 0
+        self.evictable_pages = 0  # those of awaited nodes too
         self.used = 0  # pages in the tree, and those that requests have allocated
         self.on_evict: list[Callable[[list[int]], None]] = []  # each is told the pages that leave the tree
+        self.before_evict: Callable[[Node, list[int]], None] = lambda leaf, pages: None  # not told of `clear`
         self.can_resume_after: Callable[[int], bool] = lambda page: True
         pool.tenants.append(self)
 
@@ -81,14 +93,16 @@ class RadixCache:
             keep = max(len(leaf.pages) - pages, 0)
             while keep and not self.can_resume_after(leaf.pages[keep - 1]):
                 keep -= 1
+            if keep < len(leaf.pages):
+                self.before_evict(leaf, leaf.pages[keep:])
             self._trim(leaf, keep)
             leaf = None if keep else leaf.parent
             pages = 0
 
     def clear(self) -> None:
-        """Evicts every page that is not locked."""
+        """Discards every page that is neither locked nor awaited."""
         while self.unlocked:
-            self.evict(self.evictable_pages)
+            self._trim(next(iter(self.unlocked)), keep=0)
 
     def peek(self, salt: str, key: bytes) -> list[int]:
         """The cached leading pages of `key`. Looking is no use of them, so their age stays."""
@@ -133,10 +147,30 @@ class RadixCache:
     def unlock(self, node: Node) -> None:
         node.locks -= 1
         while node.locks == 0 and node.parent is not None:
-            self.unlocked[node] = self.pool.now()
+            if not node.awaited:
+                self.unlocked[node] = self.pool.now()
             self.evictable_pages += len(node.pages)
             node = node.parent
             node.locks -= 1
+
+    def await_prefix(self, salt: str, key: bytes) -> tuple[Node, list[int]]:
+        """The cached leading pages of `key`. They count as evictable, but stay until `stop_awaiting`."""
+        end, pages = self.lock_prefix(salt, key)
+        node = end
+        node.awaited += 1
+        while node.awaited == 1 and node.parent is not None:
+            node = node.parent
+            node.awaited += 1
+        self.unlock(end)
+        return end, pages
+
+    def stop_awaiting(self, node: Node) -> None:
+        node.awaited -= 1
+        while node.awaited == 0 and node.parent is not None:
+            if not node.locks:
+                self.unlocked[node] = self.pool.now()
+            node = node.parent
+            node.awaited -= 1
 
     def _trim(self, leaf: Node, keep: int) -> None:
         evicted = leaf.pages[keep:]
@@ -179,7 +213,9 @@ class RadixCache:
 
     def _split(self, parent: Node, lower: Node, num_pages: int) -> Node:
         cut = num_pages * self.page_bytes
-        upper = Node(parent, lower.edge, lower.key[:cut], lower.pages[:num_pages], locks=min(lower.locks, 1))
+        upper = Node(parent, lower.edge, lower.key[:cut], lower.pages[:num_pages])
+        upper.locks = min(lower.locks, 1)
+        upper.awaited = min(lower.awaited, 1)
         del lower.key[:cut]
         del lower.pages[:num_pages]
         lower.parent = upper

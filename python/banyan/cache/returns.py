@@ -8,6 +8,7 @@ Time is counted in admitted requests, so it scales with the load and needs no cl
 """
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 from cachetools import FIFOCache
@@ -29,41 +30,58 @@ CLEARLY_LESS = 0.9
 WARM_CHANCE = 0.5
 YOUNG_RANGES = 14  # of ages. Finding a page of some age takes a walk past all younger ones.
 
+# A conversation is overdue once it has been away twice as long as nearly all that came back, and at least this long.
+LEAST_PATIENCE = 64
+USUAL_PERCENTILE = 95
+
 KeyOf = Callable[[int, int], bytes]
 """The tokens of a text from one position to another, in the prefix cache's form."""
+
+
+class Continued(NamedTuple):
+    """The ended request that a new one goes on from."""
+
+    number: int | None = None
+    computed_len: int = 0  # how much of the new prompt it is known to have computed
+    own_from: int = 0  # the position from which their conversation's text is nobody else's
 
 
 class Returns:
     def __init__(self) -> None:
         self.now = 0
         self._num_ended = 0
-        self._ended_at = np.zeros(HISTORY, np.int64)  # a ring, as is the next
+        self._ended_at = np.zeros(HISTORY, np.int64)  # a ring, as are the next two
+        self._own_from = np.zeros(HISTORY, np.int64)
         self._returned_after = np.full(HISTORY, NOT_YET, np.int64)
         self._awaited: FIFOCache[int, int] = FIFOCache(HISTORY)  # by a block's hash: the number of its request
         # For each range of ages:
         self._worth = [0.0] * len(AGES)
         self._chance = [0.0] * len(AGES)
+        self._patience = LEAST_PATIENCE
         self._estimated_at = 0
 
-    def admitted(self, namespace: str, key_of: KeyOf, prompt_len: int) -> int:
-        """Hears of a new request. Returns how much of its prompt an earlier request is known to have computed."""
+    def admitted(self, namespace: str, key_of: KeyOf, prompt_len: int) -> Continued:
+        """Hears of a new request."""
         self.now += 1
         last_end = round_down(prompt_len, BLOCK_TOKENS)
         for end in range(last_end, max(0, last_end - BLOCKS_SEARCHED * BLOCK_TOKENS), -BLOCK_TOKENS):
             number = self._awaited.pop(_block_hash(namespace, key_of, end), None)
             if number is not None and number >= self._num_ended - HISTORY:
                 self._returned_after[number % HISTORY] = self.now - self._ended_at[number % HISTORY]
-                return end
-        return 0
+                return Continued(number, end, int(self._own_from[number % HISTORY]))
+        return Continued()
 
-    def ended(self, namespace: str, key_of: KeyOf, prompt_len: int) -> None:
+    def ended(self, namespace: str, key_of: KeyOf, prompt_len: int, own_from: int) -> int | None:
+        """Returns the request's number, unless it is too short to be known again."""
         end = round_down(prompt_len - GENERATION_PROMPT_TOKENS, BLOCK_TOKENS)
         if end <= 0:
-            return
+            return None
         self._ended_at[self._num_ended % HISTORY] = self.now
         self._returned_after[self._num_ended % HISTORY] = NOT_YET
+        self._own_from[self._num_ended % HISTORY] = own_from
         self._awaited[_block_hash(namespace, key_of, end)] = self._num_ended
         self._num_ended += 1
+        return self._num_ended - 1
 
     def forget(self) -> None:
         """For an emptied cache, after which a miss says nothing of eviction."""
@@ -85,6 +103,10 @@ class Returns:
         self._estimate()
         return self._chance[self._range_of(last_use)] >= WARM_CHANCE
 
+    def is_overdue(self, ended_at: int) -> bool:
+        self._estimate()
+        return self.now - ended_at > self._patience
+
     def _range_of(self, last_use: int) -> int:
         return int(AGES.searchsorted(self.now - last_use, side="right")) - 1
 
@@ -95,6 +117,9 @@ class Returns:
             return
         self._estimated_at = self.now
         hazard = self._hazard(count)
+        waits = self._returned_after[self._returned_after != NOT_YET]
+        if len(waits):
+            self._patience = max(LEAST_PATIENCE, 2 * int(np.percentile(waits, USUAL_PERCENTILE)))
 
         # Row i follows pages that are in range i now, through the ranges from there on.
         is_ahead = np.triu(np.ones((len(AGES), len(AGES))))

@@ -40,6 +40,7 @@ class ChatPrompt:
     marker_ids: tuple[int, ...]  # for DetokenizerSettings.marker_ids
     new_parser: Callable[[], ReplyParser]  # one for each choice
     media: Sequence[Media | None] = ()  # for each placeholder in the text; None for one that a user typed
+    call_token_ids: tuple[int, ...] = ()  # the markers that only a tool call has
 
     @cached_property
     def constraint(self) -> Constraint | None:
@@ -114,13 +115,15 @@ class ChatModel:
             constrained=grammar is not None,
         )
         new_parser = partial(ReplyParser, replace(syntax, calls=rules if callable_tools else None))
+        marker_ids = tuple(syntax.markup.marker_ids.values())
         return ChatPrompt(
             text,
             reasoning_limits=limits,
             grammar=grammar,
-            marker_ids=tuple(syntax.markup.marker_ids.values()),
+            marker_ids=marker_ids,
             new_parser=new_parser,
             media=attachments.media if attachments else (),
+            call_token_ids=tuple(set(marker_ids) - set(self._without_tools.markup.marker_ids.values())),
         )
 
     def constrain(self, output_format: OutputFormat) -> Recipe:

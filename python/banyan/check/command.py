@@ -6,6 +6,7 @@ from dataclasses import replace
 import torch
 
 from banyan.chat.model import ChatModel
+from banyan.check.host_tier import describe_tier
 from banyan.check.memory import CONTEXT_BYTES, RankMemory
 from banyan.check.options import CheckOptions
 from banyan.frontend.sampling_defaults import sampling_defaults
@@ -69,6 +70,7 @@ def report(config: Config, options: CheckOptions) -> Iterator[Line]:
             yield "KV", _describe_cost(ranks, options)
     elif ranks:
         yield "KV", _describe_pool(config, ranks, card_bytes, options)
+        yield "Host tier", describe_tier(config, ranks, card_bytes)
     else:
         check_weights_fit(config, max(weight_bytes), card_bytes - CONTEXT_BYTES)
 

@@ -114,3 +114,4 @@ class Job:
     marker_ids: tuple[int, ...] = ()  # special tokens that the reply's parser reads, such as <tool_call>
     history: Callable[[], list[int]] | None = None  # gives a session's tokens, which go before the prompt
     preamble_tokens: int = 0  # of a chat: about how many lead up to its first user message
+    call_token_ids: tuple[int, ...] = ()  # of a chat with tools: the markers that only a call has

@@ -41,8 +41,7 @@ class Replicas:
     def __init__(self, folders: Sequence[Path], capacity: Capacity, config: Config) -> None:
         self._all = [Replica(folder) for folder in folders]
         self._ranks_per_replica = config.parallel.ranks
-        pools = max(config.transfer.hicache_ratio, 1) if config.transfer.enable_hierarchical_cache else 1
-        cached = 0 if config.scheduler.disable_radix_cache else int(pools * capacity.pool_tokens)
+        cached = 0 if config.scheduler.disable_radix_cache else capacity.pool_tokens + capacity.host_tier_tokens
         self.router = Router(len(folders), capacity.page_size, cached)
 
     def __len__(self) -> int:

@@ -132,6 +132,7 @@ class Validator:
                 spans=spans,
                 adapter=options.adapter,
                 branch_points=branch_points,
+                call_token_ids=job.call_token_ids,
             )
             for choice in range(options.n)
         ]

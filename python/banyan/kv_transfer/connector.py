@@ -3,10 +3,10 @@
 import hashlib
 import json
 import logging
-import threading
 from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import Future
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -14,39 +14,72 @@ from torch import Tensor
 from banyan import __version__
 from banyan.hub.checkpoint import read_model_config
 from banyan.kv_transfer.link import Link
-from banyan.kv_transfer.pages import HostPages, PageCopier
+from banyan.kv_transfer.pages import PageCopier
+from banyan.kv_transfer.tier_pages import TierPages
+from banyan.kv_transfer.tier_size import TierSize, size_tier, wants_tier
 from banyan.kv_transfer.wire import Identity
 from banyan.process.memory import GIB, host_memory
+from banyan.protocol.capacity import SPARE_PAGES
+from banyan.protocol.messages import Finish
 from banyan.protocol.transfer import Copy, Done, Transfer, TransferEvent
 from banyan.settings.config import Config, StartupError
 
 logger = logging.getLogger(__name__)
 
-HOST_SHARE = 0.75  # of the available memory: pinned memory cannot be swapped out
+PINNED_AHEAD_BYTES = 4 * GIB  # of the highest page in use. Nothing is pinned before the pool first evicts.
 SAMPLED_VALUES = 256  # of each weight
+
+
+class PoolView(Protocol):
+    """What a connector knows of the device's pool."""
+
+    @property
+    def banks(self) -> Sequence[Tensor]: ...
+
+    def describe(self) -> Identity: ...
+
+
+def connect(
+    config: Config, pool: PoolView, weights: Sequence[Tensor], link: Link | None, generates: bool
+) -> "Connector | None":
+    """None for a server whose pages go nowhere. One that has not asked for a host tier starts without, if it must."""
+    size = TierSize()
+    if wants_tier(config, on_gpu=pool.banks[0].is_cuda, generates=generates):
+        size = _size_tier(config, pool.banks)
+    if not size.pages and link is None:
+        return None
+    try:
+        return Connector(config, pool, weights, link, size)
+    except RuntimeError as error:
+        if link or config.transfer.enable_hierarchical_cache:
+            raise
+        logger.warning("The host tier is off, since its buffers cannot be allocated: %s", error)
+        return None
 
 
 class Connector:
     """Implements transfer.KVConnector. It has two stores behind it: the host tier, and with a `link`, a peer."""
 
     def __init__(
-        self, config: Config, banks: Sequence[Tensor], layout: Identity, weights: Sequence[Tensor], link: Link | None
+        self, config: Config, pool: PoolView, weights: Sequence[Tensor], link: Link | None, size: TierSize
     ) -> None:
-        self.copier = PageCopier(banks)
-        self.host_pages = _size_tier(config, self.copier)
+        self.copier = copier = PageCopier(pool.banks)
+        self.host_pages = size.pages
         self._link = link
         self._events: deque[TransferEvent | BaseException] = deque()  # any thread may add to it
-        self._host = HostPages(self.host_pages, self.copier.page_bytes, self.copier.device)
+        self._host = TierPages(size.pages, copier.page_bytes, copier.device, size.least_free_bytes)
+        self._pages_ahead = 0
+        if copier.device.type == "cuda":
+            self._pages_ahead = PINNED_AHEAD_BYTES // copier.page_bytes
+            if config.transfer.enable_hierarchical_cache:
+                self._host.grow(size.pages)
         if link:
-            link.open(self.copier, _identity(config, layout, weights), self._events.append)
-        if self.host_pages and self.copier.device.type == "cuda":
-            threading.Thread(target=self._pin, name="pinning", daemon=True).start()
+            link.open(copier, _identity(config, pool.describe(), weights), self._events.append)
 
     def start_transfer(self, transfer: Transfer) -> None:
         if isinstance(transfer, Copy):
             self._copy(transfer)
-        else:
-            assert self._link is not None
+        elif self._link:  # without one, it is the Cancel of a Copy that has failed on another rank
             self._link.start(transfer)
 
     def poll_transfers(self, wait: bool = False) -> list[TransferEvent]:
@@ -62,40 +95,33 @@ class Connector:
 
     def _copy(self, copy: Copy) -> None:
         def report(copying: Future[None]) -> None:
-            self._events.append(copying.exception() or Done(copy.id))
+            error = copying.exception()
+            if isinstance(error, MemoryError):
+                self._events.append(Done(copy.id, Finish("error", message=str(error))))
+            else:
+                self._events.append(error or Done(copy.id))
 
+        self._host.grow(max(copy.host_pages, default=0) + self._pages_ahead)
         host_pages = [page - 1 for page in copy.host_pages]
         self.copier.copy(copy.pages, self._host, host_pages, copy.to_host).add_done_callback(report)
 
-    def _pin(self) -> None:
-        try:
-            self._host.pin_all()
-        except RuntimeError as error:
-            error.add_note("The host tier's memory cannot be pinned. Lower --hicache-ratio or --hicache-size.")
-            self._events.append(error)
 
-
-def _size_tier(config: Config, copier: PageCopier) -> int:
-    """In pages. The ranks and replicas on a machine share its memory equally."""
-    settings = config.transfer
-    if not settings.enable_hierarchical_cache:
-        return 0
-    wanted = int(settings.hicache_ratio * copier.device_pages)
-    if settings.hicache_size:
-        wanted = int(settings.hicache_size * 1e9 / copier.page_bytes)
-    processes = config.parallel.dp_size * len(config.parallel.node_ranks)
-    fitting = int(HOST_SHARE * host_memory().free) // processes // copier.page_bytes
-    pages = min(wanted, fitting)
-    if pages < 1:
+def _size_tier(config: Config, banks: Sequence[Tensor]) -> TierSize:
+    pool_pages = banks[0].shape[1] - SPARE_PAGES
+    page_bytes = sum(bank[:, 0].nbytes for bank in banks)
+    size = size_tier(config, pool_pages, page_bytes, host_memory().free)
+    is_asked_for = config.transfer.enable_hierarchical_cache
+    if is_asked_for and not size.pages:
         raise StartupError("The host tier would not hold a page. Raise --hicache-ratio or --hicache-size.")
-    if pages < wanted:
-        wanted_size = wanted * copier.page_bytes / GIB
-        logger.warning("The host tier should have %.1f GiB, and the machine has less to spare.", wanted_size)
-    if pages <= copier.device_pages:
-        logger.warning("The host tier copies what the KV pool holds, so one that is no larger gains little.")
-    ratio = pages / copier.device_pages
-    logger.info("The host tier holds %.1f times the KV pool, in %.2f GiB.", ratio, pages * copier.page_bytes / GIB)
-    return pages
+    if is_asked_for and size.pages < size.wanted_pages:
+        wanted_gib = size.wanted_pages * page_bytes / GIB
+        logger.warning("The host tier should have %.1f GiB, and the machine has less to spare.", wanted_gib)
+    if size.pages:
+        gib = size.pages * page_bytes / GIB
+        logger.info("The host tier holds %.1f times the KV pool, in up to %.2f GiB.", size.pages / pool_pages, gib)
+    else:
+        logger.info("The host tier is off, since the machine has no memory to spare.")
+    return size
 
 
 def _identity(config: Config, layout: Identity, weights: Sequence[Tensor]) -> Identity:

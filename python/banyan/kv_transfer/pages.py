@@ -5,18 +5,11 @@ scatters a block of such rows at a time, so that only large copies cross the bus
 """
 
 import contextlib
-import logging
-import threading
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
 import torch
 from torch import Tensor
-
-from banyan.protocol.capacity import SPARE_PAGES
-from banyan.protocol.sizes import cdiv
-
-logger = logging.getLogger(__name__)
 
 BLOCK_BYTES = 32 << 20  # near the bus's full speed, and a step's own upload never waits long behind one
 SLAB_BYTES = 256 << 20
@@ -32,7 +25,6 @@ class HostPages:
         # torch rounds pinned allocations up to a power of two.
         self._slab_pages = max(SLAB_BYTES, 1 << (16 * page_bytes - 1).bit_length()) // page_bytes
         self._slabs: dict[int, Tensor] = {}
-        self._pinning = threading.Lock()
 
     def runs(self, pages: Sequence[int]) -> list[Tensor]:
         """The pages in order, as the fewest tensors of [pages, page_bytes]."""
@@ -45,19 +37,15 @@ class HostPages:
                 start = end
         return runs
 
-    def pin_all(self) -> None:
-        for index in range(cdiv(self._count, self._slab_pages)):
-            self._slab(index)
-        logger.info("The host tier's memory is pinned.")
-
     def _slab(self, index: int) -> Tensor:
         if index not in self._slabs:
-            shape = min(self._slab_pages, self._count - index * self._slab_pages), self._page_bytes
             on_gpu = self._device.type == "cuda"
-            with self._pinning, torch.cuda.device(self._device) if on_gpu else contextlib.nullcontext():
-                if index not in self._slabs:
-                    self._slabs[index] = torch.empty(shape, dtype=torch.uint8, pin_memory=on_gpu)
+            with torch.cuda.device(self._device) if on_gpu else contextlib.nullcontext():
+                self._slabs[index] = torch.empty(self._slab_shape(index), dtype=torch.uint8, pin_memory=on_gpu)
         return self._slabs[index]
+
+    def _slab_shape(self, index: int) -> tuple[int, int]:
+        return min(self._slab_pages, self._count - index * self._slab_pages), self._page_bytes
 
 
 class _Bank:
@@ -86,7 +74,6 @@ class PageCopier:
 
     def __init__(self, banks: Sequence[Tensor]) -> None:
         self.device = device = banks[0].device
-        self.device_pages = banks[0].shape[1] - SPARE_PAGES
         self._banks = [_Bank(bank) for bank in banks]
         self.page_bytes = sum(bank.page_bytes for bank in self._banks)
         self.block_pages = max(BLOCK_BYTES // self.page_bytes, 1)
@@ -119,6 +106,8 @@ class PageCopier:
         self, pages: Sequence[int], host: HostPages, host_pages: Sequence[int], to_host: bool, after: torch.Event | None
     ) -> None:
         move = self._save if to_host else self._load
+        if host_pages:
+            host.runs([max(host_pages)])  # if the memory cannot be had, nothing has been launched
         if self._stream and after:
             self._stream.wait_event(after)
         with torch.cuda.stream(self._stream) if self._stream else contextlib.nullcontext():

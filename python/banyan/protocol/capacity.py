@@ -127,6 +127,11 @@ class Capacity(Struct, frozen=True):
         return self.schedulers * self.num_pages * self.page_size
 
     @property
+    def host_tier_tokens(self) -> int:
+        """Counted as the pool's are."""
+        return self.pool_tokens * self.host_pages // self.pool_pages
+
+    @property
     def whole_prompts(self) -> bool:
         return self.pooling is not None and self.pooling.whole
 

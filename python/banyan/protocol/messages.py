@@ -167,6 +167,7 @@ class GenerateRequest(Struct, frozen=True, omit_defaults=True):
     spans: tuple[Span, ...] = ()  # in order, none empty and none overlapping
     adapter: str = ""  # a name, for which the scheduler puts the key of the load that has it on arrival
     branch_points: tuple[int, ...] = ()  # lengths of the prompt after which later prompts are likely to part from it
+    call_token_ids: tuple[int, ...] = ()  # an output that has one of these calls a tool, so its conversation will go on
 
 
 PAIR = struct.Struct("if")  # a token id and its logprob
@@ -215,6 +216,7 @@ class EngineTotals(Struct, frozen=True, tag=True):
     verifications: int = 0
     drafted_tokens: int = 0
     verified_tokens: int = 0  # the drafts accepted, and one more for each verification
+    resident_tokens: int = 0  # of prompts, that were found on the device
     restored_tokens: int = 0  # of prompts, from the host tier
     recomputed_tokens: int = 0  # of prompts, that had been evicted
 

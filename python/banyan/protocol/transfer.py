@@ -12,7 +12,10 @@ from banyan.protocol.messages import Finish, Handoff
 
 
 class Copy(Struct, frozen=True, tag=True):
-    """Copies pages to or from the host tier, whose pages are numbered from 1 too. Copies run in order."""
+    """Copies pages to or from the host tier, whose pages are numbered from 1 too. Copies run in order.
+
+    One fails only if the host cannot give the tier the memory for its highest page.
+    """
 
     id: int
     pages: list[int]

@@ -9,7 +9,7 @@ from functools import partial
 import torch
 
 from banyan.distributed.groups import ALONE, ParallelContext
-from banyan.kv_transfer.connector import Connector
+from banyan.kv_transfer.connector import connect
 from banyan.kv_transfer.link import Link
 from banyan.protocol.capacity import Capacity
 from banyan.protocol.control import AsyncControlRequest, StartProfile
@@ -65,9 +65,8 @@ class ModelRunner:
                 f"{self.device} ran out of memory while warming up. Lower --mem-fraction-static, --max-total-tokens, "
                 "--chunked-prefill-size or --max-running-requests."
             ) from error
-        self.connector = None
-        if config.transfer.moves_pages:
-            self.connector = Connector(config, self.pool.banks, self.pool.describe(), self.loaded.model.weights, link)
+        model = self.loaded.model
+        self.connector = connect(config, self.pool, model.weights, link, generates=model.pooling is None)
         self.capacity = self._capacity()
         self._control = self._new_control()
 

@@ -16,9 +16,11 @@ from banyan.scheduler.memory import Memory
 from banyan.scheduler.policy import new_queue
 from banyan.scheduler.prefills import Prefills
 from banyan.scheduler.request import Allocation, Request
+from banyan.scheduler.restores import Restore
 from banyan.scheduler.statistics import Totals
 from banyan.scheduler.step import ScheduledStep
 from banyan.scheduler.transfers import TransferOutcomes, Transfers
+from banyan.scheduler.upcoming import Upcoming
 from banyan.settings.config import SchedulerConfig
 
 MOST_HELD_STEPS = 256
@@ -46,11 +48,12 @@ class Admissions:
         reuses_prefixes = not (config.disable_radix_cache or capacity.whole_prompts)
         self.memory = Memory(capacity, num_slots, step_tokens, reuses_prefixes)
         self.totals = totals
-        self.queue = new_queue(config.schedule_policy, self.memory)
         self.batch = Batch(capacity.page_size)
         self.steps: deque[ScheduledStep] = deque()  # those in flight
         self.transfers = Transfers(self.memory, capacity, connector)
-        self.adapters = LoraSlots(capacity.lora_slots, capacity.adapters, self._requeue, self.retract)
+        self._upcoming = Upcoming(self.memory, self.transfers.tier)
+        self.queue = new_queue(config.schedule_policy, self.memory, self._upcoming.cached_tokens)
+        self.adapters = LoraSlots(capacity.lora_slots, capacity.adapters, self._push, self.retract)
         self.waiting_tokens = 0
         self._held: list[Request] | None = None  # while it is a list, requests that have never run wait there
         self._prefills = Prefills(self.memory)
@@ -62,11 +65,11 @@ class Admissions:
 
     def enqueue(self, request: Request) -> None:
         if not self.transfers.claim(request):
-            self.queue.push(request)
+            self._push(request)
 
     def reorder(self, policy: str) -> None:
         before = self.queue
-        self.queue = new_queue(policy, self.memory)
+        self.queue = new_queue(policy, self.memory, self._upcoming.cached_tokens)
         while request := before.first():
             before.pop()
             request.turn = None
@@ -78,7 +81,7 @@ class Admissions:
 
     def admit_newcomers(self) -> None:
         for request in self._held or ():
-            self.queue.push(request)
+            self._push(request)
         self._held = None
 
     def holds(self, request: Request) -> bool:
@@ -101,21 +104,19 @@ class Admissions:
         While those take their turns the device is busy anyway, and each that is spared is not computed again.
         """
         queue = self.queue
-        tree = self.memory.cache.tree
         has_run_before = request.cached_tokens is not None
-        fits_uncached = cdiv(request.length, self.memory.page_size) <= tree.free_pages
+        fits_uncached = cdiv(request.length, self.memory.page_size) <= self._spare_pages()
         if has_run_before or fits_uncached:
             return "admit"
         if not isinstance(queue, FairQueue) or not queue.may_be_passed(request):
             return "admit"
 
-        resume_len = max(self.memory.cached_tokens(request), self.transfers.available_len(request))
+        resume_len = max(self._upcoming.cached_tokens(request), self.transfers.offered_len(request))
         new_pages = cdiv(request.length - resume_len, self.memory.page_size)
-        is_mostly_cached = 2 * resume_len >= request.length
-        if is_mostly_cached or new_pages <= tree.free_pages:
+        if request.is_mostly_cached(resume_len) or new_pages <= self._spare_pages():
             return "admit"
 
-        evicts_warm = not tree.fits_over_cold(new_pages)
+        evicts_warm = not self._fits_over_cold(new_pages)
         if (evicts_warm or queue.has_cached_waiting()) and queue.postpone(request):
             return "postponed"
         if not evicts_warm or not self.batch.allocations:
@@ -126,15 +127,33 @@ class Admissions:
         held_steps = self.totals.steps - request.first_held_step
         return "wait" if held_steps < MOST_HELD_STEPS else "admit"
 
+    def defers_for_restore(self, request: Request) -> bool:
+        """Keeps a request while its prefix comes back from the host tier."""
+        restores = self.transfers.restores_for(request)
+        return restores is not None and restores.defers(request)
+
     def allocate(self, request: Request) -> Allocation | None:
-        return self.memory.allocate(request, self.transfers.available_len(request))
+        """None while pages are short, or some of its prefix is still on the host."""
+        restores = self.transfers.restores_for(request)
+        if restores and restores.is_needed(request):
+            return None
+        return self.memory.allocate(request, self.transfers.offered_len(request))
+
+    def look_ahead(self) -> None:
+        """Starts the copies that later steps will need done: in for waiting requests, and out to make room."""
+        if self.transfers.restores is None:
+            return
+        if self.batch.allocations:
+            self.transfers.restores.prefetch()
+            self.memory.evict_ahead()
+        self.transfers.send_evicted()
 
     def admit(self, allocation: Allocation) -> bool:
         """Returns whether the allocation has joined the batch. If not, it does when its KV has arrived."""
         request = allocation.request
         request.status = "loading"
         request.allocation = allocation
-        self.waiting_tokens -= request.length
+        self._stop_waiting(request)
         if request.cached_tokens is None:
             self._count_reuse(allocation)
         self._prefills.lead(allocation)
@@ -146,7 +165,9 @@ class Admissions:
     def apply(self, outcomes: TransferOutcomes) -> None:
         self.memory.version += 1
         for request in outcomes.available:
-            self.queue.push(request)
+            self._push(request)
+        for restore in reversed(outcomes.restored):  # each goes to the front of the queue
+            self._resume_waiting(restore)
         for allocation in outcomes.freed:
             self._free(allocation)
         for allocation, cached_tokens in outcomes.filled:
@@ -165,7 +186,7 @@ class Admissions:
             self.batch.remove(allocation)
             self.batch.add(allocation)
         for follower in self._prefills.advance(allocation):
-            self.queue.push(follower)
+            self._push(follower)
 
     def retract(self, allocation: Allocation) -> None:
         self.totals.retractions += 1
@@ -183,11 +204,11 @@ class Admissions:
         request.status = "finished"
         self.transfers.end(request)
         if request.cached_tokens is not None:
-            self.memory.returns.ended(request.namespace, request.key, request.num_prompt)
+            self._upcoming.request_ended(request)
         if request.source.adapter:
             self.adapters.close(request)
         if request.allocation is None:
-            self.waiting_tokens -= request.length
+            self._stop_waiting(request)
             request.let_go()
         elif was_running:
             self._vacate(request.allocation)
@@ -203,7 +224,7 @@ class Admissions:
         running = len(self.batch.allocations) + len(self.transfers.allocations)
         if running:
             raise RequestError(f"{running:,} running request(s) hold KV. Wait, or pause with the mode `retract`.")
-        self.memory.cache.tree.clear()
+        self.memory.cache.clear()
         self.memory.returns.forget()
         self.transfers.flush()
 
@@ -212,17 +233,29 @@ class Admissions:
         leaving = [allocation for step in self.steps for allocation in step.leaving]
         duplicates = [page for step in self.steps for page in step.duplicates]
         allocations = self.batch.allocations + leaving + self.transfers.allocations
-        self.memory.audit(allocations, duplicates, self.transfers.held_entries())
+        self.memory.audit(allocations, duplicates, self.transfers.held())
         if self.transfers.tier:
-            self.transfers.tier.audit()
+            self.transfers.tier.cache.audit()
 
     def _count_reuse(self, allocation: Allocation) -> None:
         request = allocation.request
-        once_computed = self.memory.returns.admitted(request.namespace, request.key, request.num_prompt)
+        once_computed = self._upcoming.request_admitted(allocation)
         reusable = min(once_computed, len(self.memory.reusable(request)) // TOKEN_BYTES)
         self.totals.recomputed_tokens += max(0, round_down(reusable, self.memory.page_size) - allocation.resume_len)
-        if request.source.handoff is None:  # so what a transfer brings comes from the host tier
-            self.totals.restored_tokens += allocation.resume_len - allocation.computed_len
+        resident_len = min(request.resident_len, allocation.computed_len)
+        self.totals.resident_tokens += resident_len
+        self.totals.restored_tokens += allocation.computed_len - resident_len
+
+    def _spare_pages(self) -> int:
+        """How many pages a newcomer could take without any text leaving both levels."""
+        tier = self.transfers.tier
+        return self.memory.cache.tree.free_pages + (tier.cache.spare_pages if tier else 0)
+
+    def _fits_over_cold(self, pages: int) -> bool:
+        tier = self.transfers.tier
+        if tier and tier.cache.pool.has_cold(tier.cache.pool.tenants, pages - len(tier.cache.pool.free)):
+            return True
+        return self.memory.cache.tree.fits_over_cold(pages)
 
     def _start(self, allocation: Allocation, cached_len: int) -> None:
         request = allocation.request
@@ -234,8 +267,26 @@ class Admissions:
             self.totals.cached_tokens += request.cached_tokens
         self.batch.add(allocation)
 
-    def _requeue(self, request: Request) -> None:
-        self.queue.push(request)  # looked up each time, since `reorder` replaces the queue
+    def _push(self, request: Request) -> None:
+        self.queue.push(request)
+        if request.status != "waiting":
+            return
+        self._upcoming.request_waits(request)
+        if restores := self.transfers.restores_for(request):
+            restores.note_waiting(request)
+
+    def _resume_waiting(self, restore: Restore) -> None:
+        for request in reversed(restore.passed):
+            self.queue.put_back(request)
+        for request in restore.request, *restore.passed:
+            if request.status == "waiting":
+                self._upcoming.request_waits(request)
+
+    def _stop_waiting(self, request: Request) -> None:
+        self.waiting_tokens -= request.length
+        self._upcoming.request_left(request)
+        if self.transfers.restores:
+            self.transfers.restores.forget(request)
 
     def _vacate(self, allocation: Allocation) -> None:
         self.batch.remove(allocation)
@@ -252,13 +303,14 @@ class Admissions:
         request = allocation.request
         request.allocation = None
         self.memory.release(allocation)
+        self._upcoming.allocation_released(allocation)
         self.adapters.leave(request)
         for follower in self._prefills.resign(allocation):
-            self.queue.push(follower)
+            self._push(follower)
         if request.status == "retracted":
             request.status = "waiting"
             self.waiting_tokens += request.length
-            self.queue.push(request)
+            self._push(request)
 
     def _in_flight(self, allocation: Allocation) -> bool:
         return bool(self.steps) and allocation.last_step >= self.steps[0].plan.step

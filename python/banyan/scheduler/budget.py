@@ -204,6 +204,9 @@ class Budget:
                     continue
                 if verdict == "wait":
                     return
+                if self._admissions.defers_for_restore(request):
+                    queue.pop()
+                    continue
                 allocation = self._admissions.allocate(request)
             if allocation is None:
                 self._refused = (request, self._memory.version)

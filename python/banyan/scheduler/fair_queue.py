@@ -7,6 +7,7 @@ prompts of one client request are due one after another, so they share the serve
 
 import heapq
 from collections import OrderedDict
+from collections.abc import Callable
 
 from banyan.scheduler.memory import Memory
 from banyan.scheduler.request import Request, Tier, Turn
@@ -18,8 +19,9 @@ FIRST_SWEEP = 1024  # entries. Each later sweep of ended requests comes when the
 
 
 class FairQueue:
-    def __init__(self, memory: Memory) -> None:
+    def __init__(self, memory: Memory, cached_tokens: Callable[[Request], int]) -> None:
         self._memory = memory
+        self._cached_tokens = cached_tokens  # on the device or in the host tier
         self._clock = 0
         self._num_popped = 0
         self._waiting: OrderedDict[int, Request] = OrderedDict()  # by arrival number, in the order of their pushes
@@ -82,13 +84,13 @@ class FairQueue:
         return True
 
     def _new_turn(self, request: Request) -> Turn:
-        uncached = request.length - self._memory.cached_tokens(request)
-        cost = REQUEST_COST + uncached
+        cached_len = self._cached_tokens(request)
+        cost = REQUEST_COST + request.length - cached_len
         due = max(self._clock, request.client.last_due) + cost
         request.client.last_due = due
         num_open = len(self._waiting) + self._memory.num_running
         overdue_at = self._num_popped + PASSED_ROUNDS * num_open + PASSED_EXTRA
-        return Turn(cost, due, overdue_at, is_cached=2 * uncached < request.length)
+        return Turn(cost, due, overdue_at, is_cached=request.is_mostly_cached(cached_len))
 
     def _is_overdue(self, request: Request) -> bool:
         return request.turn is not None and self._num_popped >= request.turn.overdue_at

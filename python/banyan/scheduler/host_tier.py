@@ -1,105 +1,132 @@
-"""The host tier's index: a second prefix cache, whose pool is in host memory."""
+"""The host tier takes what the pool evicts, so the two together hold about the sum of their sizes.
 
+An evicted page is free once it is copied. The pool evicts ahead of need, so that requests seldom wait for that.
+The index changes when a copy is ordered, not when it ends. Copies run in order, so it needs no locks.
+"""
+
+import logging
 from dataclasses import dataclass, field
 
 from msgspec import structs
 
-from banyan.cache.audit import audit
-from banyan.cache.entry_cache import Entry, pages_of
-from banyan.cache.prefix_cache import PrefixCache
+from banyan.cache.entry_cache import Entry, EntryCache
+from banyan.cache.host_cache import HostCache
+from banyan.cache.radix_cache import Node
 from banyan.protocol.capacity import Capacity
-from banyan.protocol.transfer import PageRun
 from banyan.scheduler.memory import Memory
-from banyan.scheduler.request import Allocation, Request
+from banyan.scheduler.request import Request
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(slots=True)
-class Backup:
-    """Pages to copy to the host."""
+class PagePairs:
+    """What one copy moves."""
 
-    pages: list[int]
-    host_pages: list[int]
-    entries: list[list[Entry]] = field(default_factory=list)  # by group: the device's, which must outlast the copy
+    pages: list[int] = field(default_factory=list)
+    host_pages: list[int] = field(default_factory=list)
 
 
 class HostTier:
-    """It changes when a copy is ordered, not when it ends. Copies run in order, so it needs no locks."""
+    """Implements prefix_cache.LowerLevel."""
 
     def __init__(self, memory: Memory, capacity: Capacity) -> None:
-        self.cache = PrefixCache(_on_host(capacity), memory.returns)
+        self.cache = HostCache(capacity, memory.returns)
+        self._capacity = capacity
         self._memory = memory
-        self._page_size = memory.page_size
+        self._device = memory.cache
+        self._unsent = PagePairs()
+        self._proven_pages = 0  # the highest of the host's pages that a copy has filled
+        # A text is evicted piece by piece. Meanwhile it is locked here, and has a name for each of the device's pages.
+        self._text_end = self.cache.tree.root
+        self._names: dict[int, int] = {}
+        self._can_resume = False  # whether it has a window or a checkpoint further on, without which KV is of no use
+        memory.cache.evict_to(self)
+
+    def hit(self, request: Request) -> tuple[list[int], list[int]]:
+        """The longest prefix that the two levels can resume together: the device's pages of it, and the host's names.
+
+        The names may end sooner than the pages do, or later.
+        """
+        key = self._memory.reusable(request)
+        pages = self._device.tree.peek(request.namespace, key)
+        names = self.cache.tree.peek(request.namespace, key)
+        end = max(len(pages), len(names))
+        if self._device.has_full_layers:
+            end = len(pages) + self.cache.count_kv(names[len(pages) :])
+
+        def has_entry(group_index: int, index: int) -> bool:
+            if index < len(pages) and pages[index] in self._device.groups[group_index].attached:
+                return True
+            return index < len(names) and names[index] in self.cache.groups[group_index].attached
+
+        end = self._device.last_resumable(end, request.boundary, has_entry)
+        return pages[:end], names[:end]
 
     def cached_tokens(self, request: Request) -> int:
-        return len(self._hit(request)) * self._page_size
+        """On either level."""
+        if self.cache.is_empty:
+            return self._memory.cached_tokens(request)
+        return max(map(len, self.hit(request))) * self._device.page_size
 
-    def find(self, allocation: Allocation, runs: list[PageRun]) -> list[int]:
-        """The host pages that fill a newcomer's runs, end to end. Finding them counts as a use."""
-        request = allocation.request
-        node, hit = self.cache.tree.lock_prefix(request.namespace, request.key(0, allocation.resume_len))
-        self.cache.tree.unlock(node)
-        by_group = [self.cache.in_pool(hit)]
+    def keep_pages(self, leaf: Node, pages: list[int]) -> None:
+        if pages[-1] not in self._names:
+            self._open_text(leaf)
+        for group in self._device.groups:
+            for page in pages:
+                if page in group.attached:
+                    self.keep_entry(group, group.attached[page])
+        by_name = {self._names.pop(page): page for page in pages}
         for group in self.cache.groups:
-            entries = group.resumed_from(hit)
-            group.hold(entries)
-            group.drop(entries)
-            by_group.append(pages_of(entries))
-        return [page for run in runs for page in by_group[run.group][run.first : run.first + len(run.pages)]]
+            self._can_resume |= not group.attached.keys().isdisjoint(by_name)
+        if self._device.has_full_layers and self._can_resume:
+            added = self.cache.store_kv(list(by_name))
+            self._send([by_name[name] for name in added], list(added.values()))
 
-    def add(self, allocation: Allocation) -> Backup:
-        """Makes room for what the allocation has published, and the tier lacks."""
-        tree = self.cache.tree
-        request = allocation.request
-        published = request.key(0, allocation.tree_pages * self._page_size)
-        node, known = tree.lock_prefix(request.namespace, published)
-        start = len(known)
-        end = min(allocation.tree_pages, start + tree.available)
-        added = tree.allocate(end - start)
-        key = request.key(start * self._page_size, end * self._page_size)
-        node, _ = tree.extend(node, request.namespace, key, added)
+    def keep_entry(self, group: EntryCache, entry: Entry) -> None:
+        if not entry.promising or entry.tree_page is None:
+            return
+        if entry.tree_page not in self._names:
+            self._open_text(entry.node())
+        group_index = self._device.groups.index(group)
+        host_pages = self.cache.store_entry(group_index, self._names[entry.tree_page], self._text_end)
+        if host_pages:
+            self._send(entry.pages, host_pages)
 
-        backup = Backup(list(self.cache.in_pool(allocation.pages[start:end])), list(self.cache.in_pool(added)))
-        copies = self._add_entries(allocation.pages[:end], known + added, backup)
-        tree.unlock(node)
-        for group, entries in zip(self.cache.groups, copies):
-            group.drop(entries)
-        return backup
+    def take_unsent(self) -> PagePairs:
+        """What has been evicted since the last call. The caller owes the copy, and then `sent` or `failed`."""
+        self._close_text()
+        unsent = self._unsent
+        self._unsent = PagePairs()
+        return unsent
 
-    def audit(self) -> None:
-        audit(self.cache, private_pages=[], prefixes=[], held_entries=[[] for _ in self.cache.groups])
+    def sent(self, copied: PagePairs) -> None:
+        self._proven_pages = max(self._proven_pages, *copied.host_pages)
+        self._device.pool.end_copy(copied.pages)
 
-    def _add_entries(self, device_path: list[int], host_path: list[int], backup: Backup) -> list[list[Entry]]:
-        """Copies the promising windows and checkpoints, the deepest first. Returns the copies, which are held."""
-        copies_by_group = []
-        for on_device, on_host in zip(self._memory.cache.groups, self.cache.groups):
-            originals = []
-            copies = []
-            for device_page, host_page in zip(reversed(device_path), reversed(host_path)):
-                entry = on_device.attached.get(device_page)
-                if entry is None or not (entry.promising or entry.holders):
-                    continue
-                if host_page in on_host.attached or not on_host.available:
-                    continue
-                [copy] = on_host.allocate(1)
-                copy.promising = True
-                on_host.attach(host_page, copy)
-                originals.append(entry)
-                copies.append(copy)
-            backup.pages += pages_of(originals)
-            backup.host_pages += pages_of(copies)
-            backup.entries.append(originals)
-            copies_by_group.append(copies)
-        return copies_by_group
+    def failed(self, lost: PagePairs) -> None:
+        """The host had no more memory. The tier starts anew, within what it has been able to fill."""
+        self._device.pool.end_copy(lost.pages)
+        if self._proven_pages < self.cache.pool.num_pages:
+            logger.warning("The host has no more memory for its tier, which shrinks to %d pages.", self._proven_pages)
+        self._close_text()
+        self.cache = HostCache(structs.replace(self._capacity, host_pages=self._proven_pages), self._memory.returns)
+        self._text_end = self.cache.tree.root
 
-    def _hit(self, request: Request) -> list[int]:
-        return self.cache.resumable(request.namespace, self._memory.reusable(request), request.boundary)
+    def _send(self, pages: list[int], host_pages: list[int]) -> None:
+        self._device.pool.begin_copy(pages)
+        self._unsent.pages += pages
+        self._unsent.host_pages += host_pages
 
+    def _open_text(self, node: Node) -> None:
+        self._close_text()
+        namespace, key, pages = node.text()
+        self._text_end, names = self.cache.name(namespace, key)
+        self._names = dict(zip(pages, names))
+        self._can_resume = not self.cache.groups or bool(self._text_end.children)
 
-def _on_host(capacity: Capacity) -> Capacity:
-    """The same groups, with no ceilings, in the tier's pages."""
-    pages = capacity.host_pages
-    groups = tuple(structs.replace(group, max_entries=pages) for group in capacity.groups)
-    if capacity.has_full_layers:
-        return structs.replace(capacity, num_pages=pages, extra_pages=0, groups=groups)
-    tree_pages = capacity.num_pages * pages // capacity.pool_pages
-    return structs.replace(capacity, num_pages=tree_pages, extra_pages=pages, groups=groups)
+    def _close_text(self) -> None:
+        if self._text_end is not self.cache.tree.root:
+            self.cache.tree.unlock(self._text_end)
+            self._text_end = self.cache.tree.root
+            self._names = {}

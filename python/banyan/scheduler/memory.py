@@ -1,10 +1,12 @@
 """Who holds which slots, and which pages of the pool that all cache groups share."""
 
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 from banyan.cache.audit import AuditError, audit
 from banyan.cache.entry_cache import Entry
 from banyan.cache.prefix_cache import PrefixCache
+from banyan.cache.radix_cache import Node
 from banyan.cache.returns import Returns
 from banyan.protocol.capacity import Capacity
 from banyan.protocol.plan import StepPlan, StepResult
@@ -14,6 +16,17 @@ from banyan.scheduler.groups.full import FullAllocator
 from banyan.scheduler.groups.state import StateAllocator
 from banyan.scheduler.groups.window import WindowAllocator
 from banyan.scheduler.request import Allocation, Request
+
+RESERVE_SHARE = 1 / 24  # of the pool, which is kept free while there is a host tier
+REFILLED_RESERVE = 1.5  # times that, so that copies are few and large
+
+
+class InTransfer(NamedTuple):
+    """For the audit: what transfers hold beside their allocations."""
+
+    private_pages: list[int]
+    prefixes: list[tuple[Node, list[int]]]
+    entries: list[list[Entry]]  # for each group beside full attention
 
 
 class Memory:
@@ -26,6 +39,7 @@ class Memory:
         self.free_slots = list(reversed(range(num_slots)))
         self.version = 0  # changes whenever a request that did not fit might now
         self._num_slots = num_slots
+        self._reserve_pages = int(RESERVE_SHARE * capacity.pool_pages)
         self._reuses_prefixes = reuses_prefixes
         # A prefill server hands windows and checkpoints over from the cache, so it fills that even if it never looks.
         self._publishes = reuses_prefixes or capacity.disaggregation_mode == "prefill"
@@ -100,6 +114,20 @@ class Memory:
     def grow(self, allocation: Allocation, length: int) -> bool:
         return self._reserve(allocation, length, leaving_room_for=0)
 
+    def free_up(self, pages: int) -> bool:
+        """Whether so many of the pool's available pages can be taken now. If not, copies to the host will free them.
+
+        They must leave what the running requests are about to take, unless there is nothing more to evict.
+        """
+        return self._free_up(pages + self._foreseen_pages())
+
+    def evict_ahead(self) -> None:
+        """Keeps some pages free, so that no request has to wait for a copy to the host."""
+        pool = self.cache.pool
+        foreseen = self._foreseen_pages()
+        if len(pool.free) + len(pool.outgoing) < foreseen + self._reserve_pages:
+            pool.evict_until_free(foreseen + int(REFILLED_RESERVE * self._reserve_pages))
+
     def expect(self, allocation: Allocation, length: int) -> None:
         """Hears that another request will resume after this much of the allocation's prompt."""
         length = allocation.request.boundary(length, self.page_size)
@@ -136,17 +164,16 @@ class Memory:
         self.free_slots.append(allocation.slot)
         self.version += 1
 
-    def audit(self, allocations: list[Allocation], duplicates: Iterable[int], in_transfer: list[list[Entry]]) -> None:
-        """`in_transfer` has the entries that transfers hold, for each group beside full attention."""
+    def audit(self, allocations: list[Allocation], duplicates: Iterable[int], in_transfer: InTransfer) -> None:
         slots = self.free_slots + [allocation.slot for allocation in allocations]
         if sorted(slots) != list(range(self._num_slots)):
             raise AuditError("A slot has several owners or none.")
-        private_pages = list(duplicates)
+        private_pages = [*duplicates, *in_transfer.private_pages]
         for allocation in allocations:
             private_pages += allocation.duplicates + allocation.pages[allocation.tree_pages :]
         prefixes = [(allocation.node, allocation.pages[: allocation.tree_pages]) for allocation in allocations]
-        entries = [group.held() + moving for group, moving in zip(self.groups[1:], in_transfer, strict=True)]
-        audit(self.cache, private_pages, prefixes, entries)
+        entries = [group.held() + moving for group, moving in zip(self.groups[1:], in_transfer.entries, strict=True)]
+        audit(self.cache, private_pages, prefixes + in_transfer.prefixes, entries)
 
     def _hit(self, request: Request) -> list[int]:
         return self.cache.resumable(request.namespace, self.reusable(request), request.boundary)
@@ -160,10 +187,23 @@ class Memory:
             pages += entries * group.pages_per_entry
         if pages > self.cache.pool.available:
             return False
+        is_newcomer = allocation.reserved_len == 0
+        if not (self.free_up(pages) if is_newcomer else self._free_up(pages)):
+            return False
         for group in self.groups:
             group.reserve(allocation, length)
         allocation.reserved_len = min([group.reserve_ahead(allocation, length) for group in self.groups])
         return True
+
+    def _free_up(self, pages: int) -> bool:
+        pool = self.cache.pool
+        if not pool.evicts_to_host or pages <= len(pool.free):
+            return True
+        pool.evict_until_free(pages + self._reserve_pages)
+        return pages <= len(pool.free) or not pool.outgoing
+
+    def _foreseen_pages(self) -> int:
+        return sum([group.foreseen() * group.pages_per_entry for group in self.groups])
 
     def _release_groups(self, allocation: Allocation) -> None:
         """Full attention goes first, so that no window or checkpoint is evicted before the page that it hangs on."""

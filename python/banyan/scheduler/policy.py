@@ -1,6 +1,7 @@
 """Which waiting request goes next."""
 
 import heapq
+from collections.abc import Callable
 
 from banyan.protocol.messages import GenerateRequest
 from banyan.scheduler.fair_queue import FIRST_SWEEP, FairQueue
@@ -59,8 +60,9 @@ class PrefixQueue(_Unmetered):
     cache, so the length of the queue costs nothing.
     """
 
-    def __init__(self, memory: Memory) -> None:
+    def __init__(self, memory: Memory, cached_tokens: Callable[[Request], int]) -> None:
         self._memory = memory
+        self._cached_tokens = cached_tokens
         self._later = ArrivalQueue()
         self._round: list[Request] = []  # the next to go is last
         self._sorted_at = 0  # a version of the memory
@@ -86,7 +88,8 @@ class PrefixQueue(_Unmetered):
         self._popped += 1
 
     def put_back(self, request: Request) -> None:
-        if self._round and self._round[-1].tier != request.tier:
+        following = self._round[-1] if self._round else self._later.first()
+        if following and following.tier != request.tier:
             self.push(request)
         else:
             self._round.append(request)
@@ -94,7 +97,7 @@ class PrefixQueue(_Unmetered):
     def _sort(self) -> None:
         self._sorted_at = self._memory.version
         self._popped = 0
-        self._round.sort(key=lambda request: (-self._memory.cached_tokens(request), request.rank), reverse=True)
+        self._round.sort(key=lambda request: (-self._cached_tokens(request), request.rank), reverse=True)
 
     def _start_round(self) -> bool:
         while len(self._round) < LPM_ROUND and (request := self._later.first()):
@@ -106,7 +109,9 @@ class PrefixQueue(_Unmetered):
         return bool(self._round)
 
 
-def new_queue(policy: str, memory: Memory) -> FairQueue | ArrivalQueue | PrefixQueue:
+def new_queue(
+    policy: str, memory: Memory, cached_tokens: Callable[[Request], int]
+) -> FairQueue | ArrivalQueue | PrefixQueue:
     if policy == "fair":
-        return FairQueue(memory)
-    return PrefixQueue(memory) if policy == "lpm" else ArrivalQueue()
+        return FairQueue(memory, cached_tokens)
+    return PrefixQueue(memory, cached_tokens) if policy == "lpm" else ArrivalQueue()

@@ -1,5 +1,6 @@
 """A request as the scheduler sees it."""
 
+import sys
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
@@ -18,7 +19,7 @@ LENGTH = Finish("length")
 _NO_PROMPT = Prompt([0])  # no request is without a token
 
 # A retracted request has left the batch, and holds its allocation until the step in flight commits.
-# A loading one has an allocation, and joins the batch when its KV has arrived.
+# A loading one has an allocation, and joins the batch when its KV has arrived from a peer.
 Status = Literal["waiting", "loading", "running", "retracted", "finished"]
 Tier = tuple[bool, int]  # background, then priority; the lower tier goes first
 
@@ -62,6 +63,10 @@ class Request:
         self.client = Client()
         self.turn: Turn | None = None
         self.first_held_step: int | None = None  # when it first waited, to spare other conversations' pages
+        self.was_passed = False  # by others in the queue, while its prefix came back from the host tier
+        self.resident_len = sys.maxsize  # its hit on the device before that
+        self.own_from = 0  # as in returns.Continued, once it is admitted
+        self.ended_as: int | None = None  # its number in Returns, once it has ended
         self.status: Status = "waiting"
         self.prompt = prompt
         self.output: list[int] = []
@@ -87,6 +92,13 @@ class Request:
     def precedence(self) -> tuple[Tier, int]:
         """The lowest has its prompt computed first. Without the fair queue, only the tier tells requests apart."""
         return self.tier, self.turn.due if self.turn else 0
+
+    @property
+    def called_tool(self) -> bool:
+        return any(token in self.output for token in self.source.call_token_ids)
+
+    def is_mostly_cached(self, cached_len: int) -> bool:
+        return 2 * cached_len >= self.length
 
     def tokens(self, start: int, end: int) -> list[int]:
         """Of the prompt followed by the output. The caller may not change them."""

@@ -145,6 +145,7 @@ class Scheduler:
         self.admissions.memory.trim()
         self._budget.share(self._requests.values(), has_foreground=self._num_foreground > 0)
         step = self._planner.plan(self.totals.steps + 1)
+        self.admissions.look_ahead()
         if step is None:
             return None
         self.totals.steps += 1

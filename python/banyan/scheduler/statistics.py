@@ -21,7 +21,8 @@ class Totals:
     steps: int = 0
     prompt_tokens: int = 0
     cached_tokens: int = 0
-    restored_tokens: int = 0  # those of the cached ones that came from the host tier
+    resident_tokens: int = 0  # those of the cached ones that were on the device
+    restored_tokens: int = 0  # those that came from the host tier
     recomputed_tokens: int = 0  # those of the others that a conversation's earlier turn had computed
     output_tokens: int = 0
     retractions: int = 0
@@ -54,6 +55,7 @@ class TotalsReport:
             verifications=totals.verifications,
             drafted_tokens=totals.drafted_tokens,
             verified_tokens=totals.verified_tokens,
+            resident_tokens=totals.resident_tokens,
             restored_tokens=totals.restored_tokens,
             recomputed_tokens=totals.recomputed_tokens,
         )

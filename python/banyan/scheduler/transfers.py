@@ -1,10 +1,9 @@
-"""The requests that wait for KV from elsewhere, and the allocations whose KV is on its way out.
+"""The transfers in flight: to and from a peer, and to and from the host tier.
 
-While a transfer may touch an allocation's pages, the allocation is held here and is in no step. Only the transfer's
-Done lets it go, even after an abort, so no page changes hands under a copy.
+While a peer's transfer may touch an allocation's pages, the allocation is held here and is in no step. Only the
+transfer's Done lets it go, even after an abort, so no page changes hands under a copy.
 """
 
-from collections import Counter
 from dataclasses import dataclass, field
 from itertools import count
 
@@ -12,9 +11,10 @@ from banyan.cache.entry_cache import Entry, pages_of
 from banyan.protocol.capacity import Capacity
 from banyan.protocol.messages import Finish, Handoff
 from banyan.protocol.transfer import Available, Cancel, Claim, Copy, Fetch, KVConnector, Offer
-from banyan.scheduler.host_tier import HostTier
-from banyan.scheduler.memory import Memory
+from banyan.scheduler.host_tier import HostTier, PagePairs
+from banyan.scheduler.memory import InTransfer, Memory
 from banyan.scheduler.request import Allocation, Request
+from banyan.scheduler.restores import Restore, Restores
 
 
 @dataclass(slots=True)
@@ -29,7 +29,6 @@ class _Incoming:
 class _Outgoing:
     allocation: Allocation
     entries: list[list[Entry]]  # by group beside full attention: those that the transfer holds
-    to_peer: bool
 
 
 @dataclass(slots=True)
@@ -40,11 +39,13 @@ class TransferOutcomes:
     failed: list[tuple[Request, Finish]] = field(default_factory=list)
     filled: list[tuple[Allocation, int]] = field(default_factory=list)  # with their cached tokens
     freed: list[Allocation] = field(default_factory=list)
+    restored: list[Restore] = field(default_factory=list)
 
 
 class Transfers:
     def __init__(self, memory: Memory, capacity: Capacity, connector: KVConnector | None) -> None:
         self.tier = HostTier(memory, capacity) if capacity.host_pages else None
+        self.restores = Restores(memory, self.tier, self._start_restore) if self.tier else None
         self._memory = memory
         self._connector = connector
         self._role = capacity.disaggregation_mode
@@ -53,7 +54,8 @@ class Transfers:
         self._incoming: dict[int, _Incoming] = {}
         self._claims: dict[Request, int] = {}  # the ids of the incoming transfers that come from a peer
         self._outgoing: dict[int, _Outgoing] = {}
-        self._holds: Counter[Allocation] = Counter()  # how many outgoing transfers each allocation has
+        self._evicted: dict[int, PagePairs] = {}  # on their way to the host tier
+        self._restoring: dict[int, Restore] = {}
         self._prefilled: set[Allocation] = set()  # to be offered once they leave the batch
 
     @property
@@ -63,18 +65,29 @@ class Transfers:
     @property
     def allocations(self) -> list[Allocation]:
         filling = [incoming.allocation for incoming in self._incoming.values() if incoming.allocation]
-        return [*self._holds, *filling]
+        return [outgoing.allocation for outgoing in self._outgoing.values()] + filling
 
     @property
     def is_returning(self) -> bool:
-        """Whether an allocation is held only by a copy to the host, which is soon over."""
-        offers = sum(outgoing.to_peer for outgoing in self._outgoing.values())
-        return len(self._holds) > offers
+        """Whether pages are held only by a copy to or from the host, which is soon over."""
+        return bool(self._memory.cache.pool.outgoing or self._restoring)
 
-    def held_entries(self) -> list[list[Entry]]:
+    def held(self) -> InTransfer:
         """For the audit."""
-        groups = range(len(self._memory.cache.groups))
-        return [[entry for each in self._outgoing.values() for entry in each.entries[group]] for group in groups]
+        held = InTransfer(private_pages=[], prefixes=[], entries=[[] for _ in self._memory.cache.groups])
+        for outgoing in self._outgoing.values():
+            for entries, offered in zip(held.entries, outgoing.entries):
+                entries += offered
+        for restore in self._restoring.values():
+            held.private_pages.extend(restore.added)
+            held.prefixes.append((restore.node, restore.known))
+            for entries, by_index in zip(held.entries, restore.entries):
+                entries += by_index.values()
+        return held
+
+    def restores_for(self, request: Request) -> Restores | None:
+        """None without a host tier, and for a request whose KV comes from a peer."""
+        return None if request in self._claims else self.restores
 
     def claim(self, request: Request) -> bool:
         """Keeps a new request until its prefill server is ready. Pages taken sooner could deadlock the two."""
@@ -86,10 +99,10 @@ class Transfers:
         self._start(Claim(transfer_id, request.source.handoff))
         return True
 
-    def available_len(self, request: Request) -> int:
-        """After how many tokens the request could resume, with what a peer or the host tier holds."""
+    def offered_len(self, request: Request) -> int:
+        """After how many tokens the request could resume, with what a peer holds."""
         if request not in self._claims:
-            return self.tier.cached_tokens(request) if self.tier else 0
+            return 0
         # The last token is computed here, so sampling, grammars and logprobs owe nothing to the other server.
         offered_len = self._incoming[self._claims[request]].offered_len
         length = min(offered_len, request.max_cached())
@@ -99,23 +112,15 @@ class Transfers:
         return offered_len if request.boundary(length, self._memory.page_size) == offered_len else 0
 
     def fill(self, allocation: Allocation) -> bool:
-        """Keeps a new allocation, if some of its KV has to be fetched."""
-        request = allocation.request
-        if request not in self._claims and not allocation.awaits_transfer:
+        """Keeps a new allocation, if its KV comes from a peer."""
+        transfer_id = self._claims.get(allocation.request)
+        if transfer_id is None:
             return False
+        incoming = self._incoming[transfer_id]
+        incoming.allocation = allocation
+        incoming.cached_tokens = min(incoming.cached_tokens, allocation.resume_len)
         runs = [group.incoming(allocation) for group in self._memory.groups]
-        if request in self._claims:
-            transfer_id = self._claims[request]
-            incoming = self._incoming[transfer_id]
-            incoming.allocation = allocation
-            incoming.cached_tokens = min(incoming.cached_tokens, allocation.resume_len)
-            self._start(Fetch(transfer_id, [run for run in runs if run.pages]))
-            return True
-        assert self.tier is not None
-        transfer_id = next(self._ids)
-        self._incoming[transfer_id] = _Incoming(request, allocation, cached_tokens=allocation.resume_len)
-        pages = [page for run in runs for page in run.pages]
-        self._start(Copy(transfer_id, pages, self.tier.find(allocation, runs), to_host=False))
+        self._start(Fetch(transfer_id, [run for run in runs if run.pages]))
         return True
 
     def end(self, request: Request) -> None:
@@ -130,18 +135,22 @@ class Transfers:
                 self._start(Offer(next(self._ids), request.source.handoff, pages=[]))
 
     def keep(self, allocation: Allocation) -> bool:
-        """Keeps an allocation that no step uses any more, if its KV has somewhere to go."""
+        """Keeps an allocation that no step uses any more, if a peer is to take its KV."""
         handoff = allocation.request.source.handoff
+        if allocation not in self._prefilled or handoff is None:
+            return False
+        self._prefilled.remove(allocation)
         self._memory.publish(allocation)
-        if allocation in self._prefilled and handoff:
-            self._prefilled.remove(allocation)
-            self._offer(allocation, handoff)
-        if self.tier:
-            backup = self.tier.add(allocation)
-            if backup.pages:
-                transfer_id = self._hold(_Outgoing(allocation, backup.entries, to_peer=False))
-                self._start(Copy(transfer_id, backup.pages, backup.host_pages, to_host=True))
-        return allocation in self._holds
+        self._offer(allocation, handoff)
+        return True
+
+    def send_evicted(self) -> None:
+        """Orders one copy for all that the pool has evicted since the last call."""
+        evicted = self.tier.take_unsent() if self.tier else None
+        if evicted and evicted.pages:
+            transfer_id = next(self._ids)
+            self._evicted[transfer_id] = evicted
+            self._start(Copy(transfer_id, evicted.pages, evicted.host_pages, to_host=True))
 
     def poll(self, wait: bool) -> TransferOutcomes | None:
         if not self._pending:
@@ -163,11 +172,15 @@ class Transfers:
                 self._arrive(self._incoming.pop(event.id), event.failure, outcomes)
             elif event.id in self._outgoing:
                 self._depart(self._outgoing.pop(event.id), outcomes)
+            elif event.id in self._evicted:
+                self._end_eviction(self._evicted.pop(event.id), event.failure)
+            elif event.id in self._restoring:
+                outcomes.restored.append(self._end_restore(self._restoring.pop(event.id), event.failure))
         return outcomes
 
     def flush(self) -> None:
         if self.tier:
-            self.tier.cache.tree.clear()
+            self.tier.cache.clear()
 
     def _start(self, transfer: Copy | Offer | Claim | Fetch | Cancel) -> None:
         assert self._connector is not None
@@ -185,25 +198,38 @@ class Transfers:
             pages = cache.resumable(request.namespace, key, request.boundary)
             length = len(pages) * cache.page_size
         entries = [group.resumed_from(pages) for group in cache.groups]
-        transfer_id = self._hold(_Outgoing(allocation, entries, to_peer=True))
+        for group, offered in zip(cache.groups, entries):
+            group.hold(offered)
+        transfer_id = next(self._ids)
+        self._outgoing[transfer_id] = _Outgoing(allocation, entries)
         pages_by_group = [cache.in_pool(pages), *map(pages_of, entries)]
         self._start(Offer(transfer_id, handoff, pages_by_group, length, request.cached_tokens or 0))
 
-    def _hold(self, outgoing: _Outgoing) -> int:
+    def _start_restore(self, restore: Restore) -> None:
+        self.send_evicted()  # it may read what those write
         transfer_id = next(self._ids)
-        self._outgoing[transfer_id] = outgoing
-        self._holds[outgoing.allocation] += 1
-        for group, entries in zip(self._memory.cache.groups, outgoing.entries):
-            group.hold(entries)
-        return transfer_id
+        self._restoring[transfer_id] = restore
+        self._start(Copy(transfer_id, restore.copy.pages, restore.copy.host_pages, to_host=False))
+
+    def _end_eviction(self, evicted: PagePairs, failure: Finish | None) -> None:
+        assert self.tier is not None
+        if failure is None:
+            self.tier.sent(evicted)
+            return
+        self.tier.failed(evicted)
+        for restore in self._restoring.values():
+            restore.is_spoiled = True
+
+    def _end_restore(self, restore: Restore, failure: Finish | None) -> Restore:
+        assert self.restores is not None
+        restore.is_spoiled |= failure is not None
+        self.restores.finish(restore)
+        return restore
 
     def _depart(self, outgoing: _Outgoing, outcomes: TransferOutcomes) -> None:
         for group, entries in zip(self._memory.cache.groups, outgoing.entries):
             group.drop(entries)
-        self._holds[outgoing.allocation] -= 1
-        if not self._holds[outgoing.allocation]:
-            del self._holds[outgoing.allocation]
-            outcomes.freed.append(outgoing.allocation)
+        outcomes.freed.append(outgoing.allocation)
 
     def _arrive(self, incoming: _Incoming, failure: Finish | None, outcomes: TransferOutcomes) -> None:
         request = incoming.request

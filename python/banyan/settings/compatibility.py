@@ -25,6 +25,7 @@ HEAD_FOLDER = Feature(
     lambda c: c.speculation.speculative_draft_model_path not in (None, c.model.model_path),
 )
 HOST_TIER = Feature("--enable-hierarchical-cache", lambda c: c.transfer.enable_hierarchical_cache)
+NO_HOST_TIER = Feature("--disable-hierarchical-cache", lambda c: c.transfer.disable_hierarchical_cache)
 DISAGGREGATION = Feature("--disaggregation-mode", lambda c: c.transfer.disaggregation_mode != "null")
 NO_PREFIX_CACHE = Feature("--disable-radix-cache", lambda c: c.scheduler.disable_radix_cache)
 LORA = Feature("adapters", lambda c: c.lora.enabled)
@@ -55,6 +56,7 @@ CONTRADICTIONS: list[Conflict] = [
     (SPECULATION, POOLING, "It generates nothing."),
     (DISAGGREGATION, POOLING, "It has nothing to decode."),
     (HOST_TIER, NO_PREFIX_CACHE, "The tier is part of the prefix cache."),
+    (HOST_TIER, NO_HOST_TIER, "Choose one."),
     (DP_ATTENTION, SEQUENCE_PARALLEL, "Each already gives the ranks different tokens. Choose one."),
     (NGRAM, BRANCHES, "It drafts chains. Leave the flag out."),
     (NEXTN, HEAD_FOLDER, "It drafts with the model's own layer. Leave the flag out."),

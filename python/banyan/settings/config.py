@@ -210,7 +210,9 @@ class TransferConfig:
     """KV in host memory, and between servers."""
 
     enable_hierarchical_cache: bool = flag(
-        False, "Keep prefixes in host memory too, so that they outlast the KV pool.", "--enable-hicache"
+        False,
+        "Insist on the host tier, which keeps what the KV pool evicts. On a GPU it is on anyway if memory is free.",
+        "--enable-hicache",
     )
     hicache_ratio: float = flag(2.0, "The host tier's size, in KV pools.", valid=positive_up_to(1_000_000))
     hicache_size: float | None = flag(
@@ -230,13 +232,10 @@ class TransferConfig:
     disaggregation_timeout: float = flag(
         300.0, "Seconds that a request may wait for its KV, queues included.", valid=positive_up_to(86400)
     )
+    disable_hierarchical_cache: bool = flag(False, "Keep no KV in host memory.", "--disable-hicache")
 
     def __post_init__(self) -> None:
         self.prefill_servers()
-
-    @property
-    def moves_pages(self) -> bool:
-        return self.enable_hierarchical_cache or self.disaggregation_mode != "null"
 
     def prefill_servers(self) -> list[PrefillServer]:
         servers = []

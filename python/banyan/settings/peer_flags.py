@@ -113,8 +113,10 @@ PEER_FLAGS = (
     _ignored("max-prefill-tokens no-enable-chunked-prefill", "--chunked-prefill-size is a step's one budget."),
     _ignored("schedule-conservativeness", "Admission needs no tuning: a request that runs out of pages resumes later."),
     _ignored("radix-eviction-policy", "The least recently used prefix is evicted first.", "lru"),
-    _ignored("hicache-write-policy", "Pages go to the host tier when their request ends.", "write_through"),
-    _ignored("kv-offloading-size swap-space", "--enable-hierarchical-cache keeps KV in host memory."),
+    _ignored(
+        "hicache-write-policy", "Pages go to the host tier as the pool evicts them.", "write_back", "write_through"
+    ),
+    _ignored("kv-offloading-size swap-space", "--hicache-size sizes the KV in host memory."),
     _ignored("disaggregation-transfer-backend", "KV always moves over NIXL.", "nixl"),
     _ignored("num-gpu-blocks-override", "--max-total-tokens sizes the KV pool."),
     _ignored(

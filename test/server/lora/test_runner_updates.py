@@ -22,7 +22,7 @@ PROMPT, BOTH = list(range(100, 170)), ("weights", "kv_cache")
 class Driver:
     def __init__(self, config, runner=None):
         self.runner, self.tokens, self.receipts = runner or ModelRunner(config), [], []
-        scheduler = Scheduler(config.scheduler, self.runner.capacity, Grammars(None, 0, None))
+        scheduler = Scheduler(config.scheduler, self.runner.capacity, Grammars(None, 0, None), connector=self.runner)
         self.loop = Loop(scheduler, self.runner, 1, self._receive, self.receipts.append)
 
     def _receive(self, batch):

@@ -14,7 +14,8 @@ import aiohttp
 import pytest
 
 from operation.support import COMPLETIONS, ENDLESS, scrape, wait_for_metric, wait_idle
-from serving import Server, is_gone, read_events, wait_until
+from runner.draft_layers import write_model
+from serving import ROOT, Server, is_gone, read_events, wait_until
 
 POOL, CLIENTS, ROUNDS = 1024, 64, 5
 GROWTH_LIMIT = 3 << 20  # of any process, after the first round
@@ -120,6 +121,29 @@ class Crowd:
         self.choices += len(ended)
 
 
+def assert_every_request_ended_once(server, crowd, count):
+    """Returns the metrics."""
+
+    def ends():
+        return [int(number) for number, status in LOG_LINE.findall(server.log()) if status != "503"]
+
+    wait_until(lambda: len(set(ends()) | crowd.left) == count)
+    assert len(ends()) == len(set(ends()))
+    assert {int(number) for number, _ in LOG_LINE.findall(server.log())} == set(range(count))
+    assert "Traceback" not in server.log() and crowd.outcomes.keys() >= BEHAVIOURS.keys()
+    metric = scrape(server)
+    ended, aborted = metric("sglang:num_requests_total"), metric("sglang:num_aborted_requests_total")
+    assert crowd.choices + aborted <= ended <= crowd.choices + crowd.abandoned and aborted > 0
+    assert metric("banyan:num_failed_requests_total") == 0
+    return metric
+
+
+def assert_no_page_is_lost(server):
+    wait_for_metric(server, "sglang:num_used_tokens", 0)
+    whole_pool = server.post(COMPLETIONS, prompt=[7] * (POOL - 1), max_tokens=1)  # one lost page would stop it
+    assert whole_pool["usage"]["total_tokens"] == POOL
+
+
 @pytest.mark.timeout(1200)
 @pytest.mark.parametrize("count", [500, pytest.param(20_000, marks=pytest.mark.slow)])
 def test_every_request_ends_once_pages_balance_and_memory_is_flat(tiny_model, count):
@@ -131,27 +155,32 @@ def test_every_request_ends_once_pages_balance_and_memory_is_flat(tiny_model, co
             wait_idle(server)
             sizes.append([process.memory_info().rss for process in processes])
 
-        def ends():
-            return [int(number) for number, status in LOG_LINE.findall(server.log()) if status != "503"]
+        metric = assert_every_request_ended_once(server, crowd, count)
+        assert_no_page_is_lost(server)
 
-        wait_until(lambda: len(set(ends()) | crowd.left) == count)
-        assert len(ends()) == len(set(ends()))
-        assert {int(number) for number, _ in LOG_LINE.findall(server.log())} == set(range(count))
-        assert "Traceback" not in server.log() and crowd.outcomes.keys() >= BEHAVIOURS.keys()
-        metric = scrape(server)
         ended, aborted = metric("sglang:num_requests_total"), metric("sglang:num_aborted_requests_total")
-        assert crowd.choices + aborted <= ended <= crowd.choices + crowd.abandoned and aborted > 0
-        assert metric("banyan:num_failed_requests_total") == 0
-
-        wait_for_metric(server, "sglang:num_used_tokens", 0)
-        whole_pool = server.post(COMPLETIONS, prompt=[7] * (POOL - 1), max_tokens=1)  # one lost page would stop it
-        assert whole_pool["usage"]["total_tokens"] == POOL
-
         retractions = metric("sglang:num_retracted_requests_total")
         print(dict(crowd.outcomes), f"{ended:.0f} choices ended, {aborted:.0f} aborted, {retractions:.0f} retractions")
         print("MiB of http, scheduler, detokenizer:", [[round(size / 2**20, 1) for size in row] for row in sizes])
         assert retractions > 0
         assert all(last - first < GROWTH_LIMIT for first, last in zip(sizes[0], sizes[-1]))
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1200)
+def test_with_the_tier_and_drafts_on_a_recurrent_model_every_request_ends_once_and_no_page_is_lost(tmp_path):
+    write_model(tmp_path, "qwen3.5, biases", copying=True, max_position_embeddings=2 * POOL)
+    flags = "--enable-hierarchical-cache", "--max-mamba-cache-size", 48, "--dtype", "float32"
+    drafts = "--speculative-algorithm", "NEXTN", "--disable-adaptive-speculation"
+    template = "--chat-template", ROOT / "test/data/templates/qwen3_5_think.jinja"
+    count = 400
+    with Server(tmp_path, *FLAGS.split(), *flags, *drafts, *template) as server:
+        crowd = Crowd(server.url)
+        asyncio.run(crowd.run(iter(range(count))))
+        wait_idle(server)
+        metric = assert_every_request_ended_once(server, crowd, count)
+        assert metric("banyan:restored_tokens_total") > 0 and metric("banyan:spec_verified_tokens_total") > 0
+        assert_no_page_is_lost(server)
 
 
 @pytest.mark.slow

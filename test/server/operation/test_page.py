@@ -302,10 +302,32 @@ def test_server_that_is_down_is_shown_as_such(browser, script_model):
         expect(chart_value(page, "Requests")).to_have_text("1")
         server.process.kill()
         expect(page.locator(".assistant .fault")).to_contain_text("closed before the reply ended")
-        expect(page.locator("figure b")).to_have_text(["–"] * 7)
+        expect(page.locator("figure b")).to_have_text(["–"] * 10)
         say(page, "my draft")
         expect(page.locator("#message-fault")).to_contain_text("The server cannot be reached")
         expect(page.get_by_label("Message")).to_have_value("my draft")
+
+
+@pytest.mark.slow
+@at_both_widths
+def test_chart_tells_where_earlier_tokens_came_from(browser, tiny_model, tmp_path, width):
+    flags = "--device", "cpu", "--max-total-tokens", 512, "--enable-hierarchical-cache", "--hicache-ratio", 1
+    with Server(tiny_model, *flags) as server, browser.new_page(viewport={"width": width, "height": 800}) as page:
+        page.goto(server.url)
+        chart = page.locator("figure", has_text="Earlier tokens")
+        values = chart.locator("b")
+        with panel(page, "Live"):
+            expect(chart.locator("figcaption span")).to_have_text(["0device", "0host", "0recomputed"])
+            # The pool holds two of these prompts, and with the tier five.
+            for line, seeds in enumerate([(0, 0), (1, 2, 3, 0), (4, 5, 6, 7, 8, 9, 10, 11, 1, 2, 3)]):
+                expect(values).to_have_text(["0"] * 3)
+                for seed in seeds:
+                    server.post(COMPLETIONS, prompt=[seed + 10] * 193, max_tokens=1)
+                expect(values.nth(line)).not_to_have_text("0")
+                expect(values.nth((line + 1) % 3)).to_have_text("0")
+            chart.scroll_into_view_if_needed()
+            assert chart.evaluate("figure => figure.scrollWidth <= figure.clientWidth")
+            page.screenshot(path=tmp_path / "page.png")
 
 
 def test_new_tool_is_sent_unless_the_user_turned_tools_off(page):

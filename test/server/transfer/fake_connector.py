@@ -20,6 +20,7 @@ class FakeConnector:
         self._simulation, self._host = simulation, {}
         self._random, self._loss = random.Random(seed), loss
         self._events, self._claims = [], {}
+        self.host_limit = None  # the pages that the host has memory for, if not all
 
     @property
     def _memory(self):
@@ -53,6 +54,9 @@ class FakeConnector:
 
     def _copy(self, copy):
         assert all(1 <= page <= self._simulation.capacity.host_pages for page in copy.host_pages)
+        if self.host_limit is not None and max(copy.host_pages, default=0) > self.host_limit:
+            self._events.append(Done(copy.id, Finish("error")))
+            return
         for page, host_page in zip(copy.pages, copy.host_pages, strict=True):
             if copy.to_host:
                 self._host[host_page] = self._memory[page].copy()

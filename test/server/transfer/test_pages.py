@@ -76,7 +76,7 @@ def assert_prefixes_return(config, runner):
     prompts = [draw.choices(range(VOCAB_SIZE), k=100) for _ in range(8)]
     # The last three push the first five out of the pool, before eviction has learned that prompts return.
     requests = [GenerateRequest(i, prompts[i % 8] + [i], Sampling(2 + 4 * (i % 3), seed=i)) for i in range(13)]
-    plain = replace(config, transfer=TransferConfig(), parallel=ParallelConfig())
+    plain = replace(config, transfer=TransferConfig(disable_hierarchical_cache=True), parallel=ParallelConfig())
     expected = generate(plain, requests, turns=[[Submit(requests)]])
     assert not any(own[0].opening.cached_tokens for own in expected), "nothing was evicted"
     found = generate(config, requests, runner, turns=[[Submit(requests)]])

@@ -4,10 +4,10 @@ from functools import partial
 
 import pytest
 
+from banyan.cache.page_pool import PagePool
 from banyan.protocol.control import Flush, Pause, Resume
 from banyan.protocol.messages import Span
 from banyan.protocol.transfer import Copy, Fetch
-from banyan.scheduler.transfers import Transfers
 from scheduler.simulation import request, text
 from scheduler.test_groups import STATE, WINDOW, with_groups
 from scheduler.test_simulation import simulate
@@ -109,10 +109,11 @@ def evicted():
 
 
 def test_evicted_prefix_comes_back_once_for_all_who_want_it_while_others_run():
-    simulation = evicted().submit(request(3, text(3, 4), max_tokens=12))
+    simulation = MovingSimulation(host_ratio=2, pages=720, context=2048).submit(request(1, text(1, 101))).run()
+    simulation.submit(request(2, text(2, 1500))).run().submit(request(3, text(3, 1500))).run()
     simulation.pace = 0
-    simulation.submit(request(4, text(1, 101)), request(5, text(1, 101))).turn(20)
-    assert simulation.ended == [1, 2, 3]
+    simulation.submit(request(4, text(1, 101)), request(5, text(1, 101)), request(6, text(6, 4))).turn(20)
+    assert simulation.ended == [1, 2, 3, 6]
     simulation.pace = 1
     simulation.run()
     assert simulation.cached_tokens[4] == simulation.cached_tokens[5] == 100
@@ -128,12 +129,7 @@ def test_flush_empties_the_tier_of_what_a_pause_has_just_sent_there():
 
 
 def test_planted_release_under_a_copy_is_caught(monkeypatch):
-    def keep_nothing(transfers, allocation):
-        transfers._memory.publish(allocation)
-        backup = transfers.tier.add(allocation)
-        transfers._start(Copy(-1, backup.pages, backup.host_pages, to_host=True))
-        return False
-
-    monkeypatch.setattr(Transfers, "keep", keep_nothing)
+    monkeypatch.setattr(PagePool, "begin_copy", lambda pool, pages: None)
+    monkeypatch.setattr(PagePool, "end_copy", lambda pool, pages: None)
     with pytest.raises(AssertionError, match="differs from its run alone"):
         mixes(range(30), host_ratio=4)

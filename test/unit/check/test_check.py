@@ -12,6 +12,7 @@ import vision_checkpoints
 from banyan.check.memory import RankMemory
 from banyan.cli import main
 from banyan.distributed.groups import ALONE
+from banyan.process.memory import MemoryStatus
 from banyan.runner.loaded import LoadedModel
 from banyan.settings.command_line import config_from_settings
 from checkpoints import write_checkpoint
@@ -50,6 +51,15 @@ def check(tmp_path, capsys, monkeypatch):
 
 def numbers(text):
     return [float(number.replace(",", "")) for number in re.findall(r"\d[\d,]*(?:\.\d+)?", text)]
+
+
+def test_the_host_tier_is_sized_from_this_machine_s_free_memory(check, monkeypatch):
+    def tier(free_gib, flags=""):
+        monkeypatch.setattr("banyan.check.host_tier.host_memory", lambda: MemoryStatus(free_gib * GIB, 0, 0))
+        return check(f"--card-memory 80 {flags}")["Host tier"]
+
+    assert numbers(tier(34))[0] == 20 and numbers(tier(1000))[1] == 2
+    assert tier(3).startswith("none") and tier(1000, "--disable-hierarchical-cache") == "off"
 
 
 def test_without_a_card_memory_is_reported_and_not_judged(check):

@@ -3,9 +3,14 @@
 import random
 
 import pytest
+from msgspec.structs import replace
 
+from banyan.cache.returns import LEAST_PATIENCE
 from banyan.protocol.capacity import GroupCapacity
+from banyan.protocol.messages import Submit
 from banyan.scheduler.fair_queue import PASSED_EXTRA, PASSED_ROUNDS
+from banyan.workers.dp_attention import Lockstep
+from scheduler.fake_model import ALPHABET, run_alone
 from scheduler.simulation import Simulation, request, text
 
 HISTORY, NEW_TOKENS, ANSWER, TURNS = 400, 6, 4, 7
@@ -15,11 +20,10 @@ GROUPS = {"full": (), "window": (GroupCapacity(1000, 40),), "state": (GroupCapac
 class Agents:
     """Each conversation sends its next turn when its last has ended. At most `at_once` are open, in rotation."""
 
-    def __init__(self, count, ratio, at_once, groups=(), turns=TURNS, **settings):
+    def __init__(self, count, ratio, at_once, groups=(), turns=TURNS, build=Simulation, call_token_ids=(), **settings):
         pages = int(count * (HISTORY + turns * (NEW_TOKENS + ANSWER)) / ratio) // 16
-        self.simulation = Simulation(
-            page_size=16, pages=pages, groups=groups, extra_pages=4 * len(groups) * count, **settings
-        )
+        settings = {"extra_pages": 4 * len(groups) * count} | settings
+        self.simulation = build(page_size=16, pages=pages, groups=groups, **settings)
         self.texts = [text(number, HISTORY) for number in range(count)]
         self.passed = []  # for each request, how many that came later ended before it
         idle, open_ids, next_id, turns_left = list(range(count)), {}, 0, [turns] * count
@@ -28,7 +32,7 @@ class Agents:
             while idle and len(open_ids) < at_once:
                 number = idle.pop(0)
                 self.texts[number] = self.texts[number] + text(1000 + next_id, NEW_TOKENS)
-                self.simulation.submit(request(next_id, self.texts[number], ANSWER))
+                self.simulation.submit(request(next_id, self.texts[number], ANSWER, call_token_ids=call_token_ids))
                 self.later_turns += [next_id] * (turns_left[number] < turns)
                 open_ids[next_id], next_id = number, next_id + 1
             self.simulation.turn()
@@ -111,6 +115,75 @@ def test_a_long_prompt_ends_among_short_requests_that_never_stop():
 def test_one_request_of_many_prompts_shuts_no_other_client_out():
     simulation = Simulation(slots=2).submit(*(request(id, text(id, 10), 2) for id in range(300))).turn(10)
     assert simulation.submit(request(1000, text(1000, 40), 2)).run().ended.index(1000) < 20
+
+
+def test_under_data_parallel_attention_the_prompts_of_one_request_are_one_client():
+    sets = [Simulation(slots=2), Simulation(slots=2)]
+    requests = [request(id, text(id, 10), 2) for id in range(100)] + [request(100, text(100, 40), 2)]
+    ended = []
+    for each in sets:
+        each.requests |= {source.id: source for source in requests}
+    loop = Lockstep(
+        [each.scheduler for each in sets],
+        [each.runner for each in sets],
+        depth=1,
+        send=lambda batch: ended.extend(row.id for row in batch.rows if row.finish),
+    )
+    loop.turn([Submit(requests[:50]), Submit([]), Submit(requests[50:100], continues=True), Submit(requests[100:])])
+    for _ in range(20):
+        loop.turn([])
+    assert ended.index(100) < 10
+
+
+@pytest.mark.parametrize("kind", GROUPS)
+@pytest.mark.parametrize("policy", ["fair", "fcfs"])
+def test_the_prefix_of_a_waiting_request_is_evicted_last(kind, policy):
+    simulation = Simulation(pages=100, extra_pages=30, slots=1, groups=GROUPS[kind], schedule_policy=policy)
+    for id in range(3):
+        simulation.submit(request(id, text(id, 101), 1)).run()
+    simulation.submit(request(3, text(3, 1), 300)).turn(2)
+    simulation.submit(request(4, text(0, 101), 1)).run()
+    simulation.submit(request(5, text(1, 101), 1)).run()
+    assert (simulation.cached_tokens[4], simulation.cached_tokens[5]) == (100, 0)
+
+
+def test_the_checkpoints_of_a_conversation_s_older_turns_give_way_to_other_conversations():
+    """Ten turns' checkpoints would take the whole pool."""
+    simulation = Simulation(pages=100, extra_pages=20, groups=(GroupCapacity(12, None, 10),))
+    simulation.submit(request(100, text(100, 61), 1)).run()
+    for turn in range(10):
+        simulation.submit(request(turn, text(0, 81 + 8 * turn), 1)).run()
+    assert [simulation.cached_tokens[turn] for turn in range(1, 10)] == list(range(80, 152, 8))
+    assert simulation.submit(request(101, text(100, 70), 1)).run().cached_tokens[101] == 60
+
+
+def calling(id, prompt, is_call=True):
+    """A request whose output has a tool call's marker, or lacks it."""
+    source = request(id, prompt, 4)
+    markers = run_alone(source, 1024).tokens[:1] if is_call else [0]
+    return replace(source, call_token_ids=tuple(markers))
+
+
+@pytest.mark.parametrize("kind", GROUPS)
+def test_a_conversation_that_ended_in_a_tool_call_outlives_newer_ones(kind):
+    simulation = Simulation(pages=100, extra_pages=30, groups=GROUPS[kind])
+    simulation.submit(calling(0, text(0, 101))).run().submit(calling(1, text(1, 101), is_call=False)).run()
+    for id in range(2, 8):
+        simulation.submit(request(id, text(id, 101), 1)).run()
+    simulation.submit(request(10, text(0, 120))).run().submit(request(11, text(1, 120))).run()
+    assert (simulation.cached_tokens[10], simulation.cached_tokens[11]) == (100, 0)
+
+
+def test_a_tool_call_that_is_never_answered_stops_being_awaited():
+    simulation = Simulation(pages=100).submit(calling(0, text(0, 101))).run()
+    for id in range(1, LEAST_PATIENCE + 12):
+        simulation.submit(request(id, text(id, 40), 1)).run()
+    assert simulation.submit(request(1000, text(0, 120))).run().cached_tokens[1000] == 0
+
+
+@pytest.mark.parametrize(("ratio", "least"), [(1.25, 0.6), (2, 0.35)])
+def test_the_hit_rate_falls_gradually_when_every_turn_is_a_tool_call(ratio, least):
+    assert Agents(12, ratio, at_once=3, call_token_ids=tuple(ALPHABET)).hit_rate >= least
 
 
 @pytest.mark.parametrize("length", range(64, 68))

@@ -140,7 +140,7 @@ def test_planted_early_slide_is_caught(monkeypatch):
 
 def test_planted_checkpoint_on_the_wrong_page_is_caught(monkeypatch):
     attach = EntryCache.attach
-    monkeypatch.setattr(EntryCache, "attach", lambda cache, tree_page, entry: attach(cache, tree_page - 1, entry))
+    monkeypatch.setattr(EntryCache, "attach", lambda cache, tree_page, *rest: attach(cache, tree_page - 1, *rest))
     simulation = Simulation(groups=STATE).submit(request(1, text(0, 30), 1)).run()
     with pytest.raises(AssertionError, match="another state"):
         simulation.submit(request(2, text(0, 30))).run()

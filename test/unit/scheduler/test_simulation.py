@@ -48,6 +48,7 @@ def random_request(rng, id, earlier, limit):
         priority=rng.randrange(3),
         background=rng.random() < 0.15,
         cache_salt=rng.choice(["", "", "", "other"]),
+        call_token_ids=tuple(b"ab"[: id % 3]),
     )
 
 

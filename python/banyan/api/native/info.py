@@ -45,6 +45,8 @@ def server_info(service: Service) -> Json:
         "max_running_requests": capacity.max_running_requests,
         "speculative_algorithm": capacity.drafter.algorithm,
         "max_total_num_tokens": capacity.pool_tokens,
+        "enable_hierarchical_cache": capacity.host_pages > 0,
+        "host_tier_tokens": capacity.host_tier_tokens,
         "max_req_input_len": capacity.max_request_tokens - 1,
         **service.manager.control.tuned,
         "paused": service.manager.paused,

@@ -10,6 +10,7 @@ const RATE_SCRAPES = 3; // that a rate looks back over
 
 // `read` gets the sums of the newest scrape, how much each has `grown` since the one before, and its `rate` a second.
 const meanMs = (name) => ({ grown }) => [(1000 * grown(`${name}_sum`)) / grown(`${name}_count`)];
+const REUSE = ["resident_tokens_total", "restored_tokens_total", "recomputed_tokens_total"];
 const CHARTS = [
   ["Throughput", ["tokens/s"], 10, ({ rate }) => [rate("generation_tokens_total")]],
   ["Time to first token", ["ms"], 10, meanMs("time_to_first_token_seconds")],
@@ -17,13 +18,14 @@ const CHARTS = [
   ["Requests", ["running", "waiting"], 5, ({ now }) => [now.num_running_reqs, now.num_queue_reqs]],
   ["KV in use", ["%"], 1, ({ now }) => [100 * now.token_usage]],
   ["Prefix cache hits", ["%"], 100, ({ now }) => [100 * now.cache_hit_rate]],
+  ["Earlier tokens, a second", ["device", "host", "recomputed"], 10, ({ rate }) => REUSE.map(rate)],
 ].map(([title, units, leastTop, read]) => ({ chart: new Chart(title, units, leastTop), read }));
 
 /** Each metric, summed over its labels. */
 function parse(text) {
   const sums = { time: performance.now() / 1000 };
   for (const line of text.split("\n")) {
-    const name = /^(?:sglang:)?([\w:]+)/.exec(line)?.[1];
+    const name = /^(?:sglang:|banyan:)?([\w:]+)/.exec(line)?.[1];
     if (name) sums[name] = (sums[name] ?? 0) + Number(line.slice(line.lastIndexOf(" ")));
   }
   return sums;

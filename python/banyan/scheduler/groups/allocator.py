@@ -67,6 +67,10 @@ class GroupAllocator(ABC):
         """Once every group has what it must, takes what it can use. Returns the length that steps may now reach."""
         return sys.maxsize
 
+    def foreseen(self) -> int:
+        """The entries that the next steps will take beside those of `reserve`, if they are to be had at once."""
+        return 0
+
     def expect(self, allocation: Allocation, length: int) -> None:  # noqa: B027
         """Hears that other requests are likely to resume after this much of the allocation's prompt."""
 

@@ -16,6 +16,7 @@ from banyan.scheduler.groups.allocator import GroupAllocator, GroupRows
 from banyan.scheduler.request import Allocation
 
 PLAIN_ROW = StateRow(StateEntry.LIVE)
+USUAL_PROMPT_CHECKPOINTS = 2  # in a step: after the system prompt, and before the generation prompt
 
 
 class _Checkpoint(NamedTuple):
@@ -45,6 +46,7 @@ class StateAllocator(GroupAllocator):
         self._page_size = page_size
         self._caching = caching
         self._states: dict[Allocation, _Recurrence] = {}
+        self._prefilling: set[Allocation] = set()  # those whose prompts are not all planned
 
     @property
     def room(self) -> int:
@@ -56,6 +58,7 @@ class StateAllocator(GroupAllocator):
             source = self._cache.attached[hit[-1]]
             self._cache.hold([source])
         self._states[allocation] = _Recurrence(allocation.resume_len, source)
+        self._prefilling.add(allocation)
 
     def missing(self, allocation: Allocation, length: int) -> int:
         if self._states[allocation].live is not None:
@@ -64,6 +67,10 @@ class StateAllocator(GroupAllocator):
 
     def headroom(self, running: int) -> int:
         return 0
+
+    def foreseen(self) -> int:
+        """The checkpoints of each unfinished prompt, and one of some output."""
+        return USUAL_PROMPT_CHECKPOINTS * len(self._prefilling) + 1
 
     def reserve(self, allocation: Allocation, length: int) -> None:
         state = self._states[allocation]
@@ -121,6 +128,7 @@ class StateAllocator(GroupAllocator):
 
     def release(self, allocation: Allocation) -> None:
         state = self._states.pop(allocation)
+        self._prefilling.discard(allocation)
         self._give_up_rolling(state)
         self._cache.drop(_held_by(state))
 
@@ -136,6 +144,8 @@ class StateAllocator(GroupAllocator):
         state = self._states[allocation]
         start = allocation.planned_len
         end = start + allocation.count
+        if end >= allocation.prefill_len:
+            self._prefilling.discard(allocation)
         is_decode = allocation.count == 1 + allocation.drafts
         deferred = is_decode and bool(allocation.drafts or state.drafts_in_flight)
         saves = self._caching and (deferred or self._passes_page(start, end))
@@ -198,7 +208,7 @@ class StateAllocator(GroupAllocator):
             self._cache.drop([rolling])
 
     def _attach(self, allocation: Allocation, length: int, entry: Entry) -> None:
-        self._cache.attach(allocation.pages[length // self._page_size - 1], entry)
+        self._cache.attach(allocation.pages[length // self._page_size - 1], entry, allocation.node)
 
     def _passes_page(self, start: int, end: int) -> bool:
         return start // self._page_size < end // self._page_size

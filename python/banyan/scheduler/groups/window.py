@@ -96,13 +96,13 @@ class WindowAllocator(GroupAllocator):
     def publish(self, allocation: Allocation, start: int) -> None:
         window = self._windows[allocation]
         for index in range(max(start, window.first), allocation.tree_pages):
-            self._cache.attach(allocation.pages[index], window.entries[index - window.first])
+            self._cache.attach(allocation.pages[index], window.entries[index - window.first], allocation.node)
 
     def trim(self) -> bool:
         """A request keeps the window behind its last full page, where the next turn of its conversation resumes."""
         trimmed = False
         for allocation, window in self._windows.items():
-            first = self._cache.first_needed(allocation.confirmed_len // self._page_size)
+            first = self._first_visible(allocation)
             if first > window.first:
                 self._slide(window, first)
                 trimmed = True
@@ -110,12 +110,16 @@ class WindowAllocator(GroupAllocator):
 
     def release(self, allocation: Allocation) -> None:
         window = self._windows.pop(allocation)
+        self._slide(window, max(window.first, self._first_visible(allocation)))
         for entry in window.entries:
             entry.promising = True
         self._cache.drop(window.entries)
 
     def held(self) -> list[Entry]:
         return [entry for window in self._windows.values() for entry in window.entries]
+
+    def _first_visible(self, allocation: Allocation) -> int:
+        return self._cache.first_needed(allocation.confirmed_len // self._page_size)
 
     def _slide(self, window: _Window, first: int) -> None:
         passed = window.entries[: first - window.first]
