@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from banyan_kernel.fusion import Activation
-from banyan_kernel.weights import Fp8, Int4, Weight
+from banyan_kernel.weights import Coded, Fp8, Nvfp4, Weight
 
 MX_BLOCK = 32  # weights that share a scale
 MX_SPAN = 128  # inputs that are interleaved among themselves for the CUDA kernel
@@ -53,10 +53,10 @@ class Stack:
     (a sign, two bits of exponent, one of mantissa), the low one first. A block is multiplied by 2 ** (scale - 127).
     """
 
-    weight: Tensor | Fp8 | Int4  # [experts, outputs, inputs]
+    weight: Tensor | Coded  # [experts, outputs, inputs]
     bias: Tensor | None = None  # [experts, outputs]
     scales: Tensor | None = None  # [experts, outputs, blocks] uint8
-    shared: Tensor | Fp8 | None = None  # [outputs, inputs]: the shared expert, in the same format and without a bias
+    shared: Tensor | Fp8 | Nvfp4 | None = None  # [outputs, inputs]: the shared expert, in that format, without a bias
 
     def with_shared(self, shared: Weight) -> "Stack | None":
         """With the shared expert as one more of the stack's, if it has their shape and format."""
@@ -65,6 +65,8 @@ class Stack:
         if isinstance(shared, Tensor) and isinstance(self.weight, Tensor):
             return replace(self, shared=shared)
         if isinstance(shared, Fp8) and isinstance(self.weight, Fp8) and shared.can_share_input_with(self.weight):
+            return replace(self, shared=shared)
+        if isinstance(shared, Nvfp4) and isinstance(self.weight, Nvfp4):
             return replace(self, shared=shared)
         return None
 

@@ -3,11 +3,11 @@
 from banyan_kernel.devices import kernels_for
 from banyan_kernel.fusion import InputRows, Matmul, PartialSums, rows_of
 from banyan_kernel.prologue import operand_for
-from banyan_kernel.weights import Fp8, Int4, Weight
+from banyan_kernel.weights import Coded, Weight
 
 
 def has_triton_kernel(rows: InputRows, weight: Weight) -> bool:
-    return rows.device.type == "cuda" and isinstance(weight, Fp8 | Int4)
+    return rows.device.type == "cuda" and isinstance(weight, Coded)
 
 
 def run(matmul: Matmul) -> PartialSums:

@@ -61,6 +61,7 @@ class Unpacking(msgspec.Struct, frozen=True):
     rows: int  # of those, in a block
     warpgroups: int  # of 64 weight rows each, for weights that have enough rows to fill the device
     narrow_warpgroups: int  # for the others
+    nvfp4_warpgroups: tuple[int, ...]  # NVFP4 takes the first of these that shares out its weight most evenly
     batch: int  # products that are issued together
     least_inputs: int = 512  # in a split
     ring_bytes: int = 224 << 10

@@ -5,19 +5,29 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+
+from banyan_kernel.nibbles import RUN, pack_words, unpack_words
 
 E4M3_MAX = 448.0
 LEAST_RANGE = 1e-12  # that a scale is made for, so that zeros have one too
 FP8_BLOCK = 128
 SCALES_TRIED = 8
-# Of 32 codes, word c holds code 8j + 2c + h at this shift. Those are the pairs that one thread gives to tensor cores.
-SHIFTS = [(j, h, 4 * j + 16 * h) for j in range(4) for h in range(2)]
+FP4_MAGNITUDES = 0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0
+NVFP4_BLOCK = 16  # inputs that share a scale
+NVFP4_SCALE_RUN = 16  # scales that a thread loads at once
 
 
 def narrowed(x: Tensor, dtype: torch.dtype) -> Tensor:
     """x in another type. What FP8 cannot hold becomes its largest value, where a plain cast may give NaN."""
     return (x.clamp(-E4M3_MAX, E4M3_MAX) if dtype == torch.float8_e4m3fn else x).to(dtype)
+
+
+def fp4_values(codes: Tensor) -> Tensor:
+    """In float32. A code is an e2m1: a sign, two bits of exponent and one of mantissa."""
+    magnitudes = torch.tensor(FP4_MAGNITUDES, dtype=torch.float32, device=codes.device)
+    return torch.cat([magnitudes, -magnitudes])[codes.int()]
 
 
 @dataclass(frozen=True)
@@ -116,9 +126,7 @@ class Int4:
 
         A group is a multiple of 32 inputs. A zero is at most 16, and the scales have the model's dtype.
         """
-        units = codes.unflatten(-1, (-1, 4, 4, 2))
-        words = torch.as_tensor(sum(units[..., j, :, h].int() << shift for j, h, shift in SHIFTS))
-        return cls(words.flatten(-2).contiguous(), torch.stack([scales, zeros.to(scales.dtype)], -1), order)
+        return cls(pack_words(codes), torch.stack([scales, zeros.to(scales.dtype)], -1), order)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -136,14 +144,51 @@ class Int4:
         return x if self.order is None else x.index_select(1, self.order)
 
     def dense(self, dtype: torch.dtype) -> Tensor:
-        codes = self.words.new_empty(*self.shape[:-1], self.shape[-1] // 32, 4, 4, 2, dtype=torch.uint8)
-        for j, h, shift in SHIFTS:
-            codes[..., j, :, h] = self.words.unflatten(-1, (-1, 4)) >> shift & 15
+        codes = unpack_words(self.words)
         scales, zeros = self.groups.float().split(1, -1)
         weight = (codes.view(*zeros.shape[:-1], self.group) - zeros).mul_(scales).flatten(-2).to(dtype)
         if self.order is None:
             return weight
         return torch.empty_like(weight).scatter_(-1, self.order.long().unsqueeze(-2).expand_as(weight), weight)
+
+
+@dataclass(frozen=True)
+class Nvfp4:
+    """A weight is a 4-bit float, times an FP8 scale for its NVFP4_BLOCK adjacent inputs, times its row's scale.
+
+    A checkpoint has one global scale for a tensor. Each row keeps a copy, so fused pieces need not agree on it.
+    The fields' layout is the kernels' own: `pack` and `dense` are the ways in and out.
+    """
+
+    words: Tensor  # [..., outputs, inputs / 8] int32, padded to whole runs
+    # [..., outputs, blocks] uint8, padded to whole runs. A byte is the eight bits after the sign of the scale's float16.
+    # Those hold every e4m3 as a normal number, which any card widens with a shift.
+    scales: Tensor
+    row_scales: Tensor  # [..., outputs] float32
+    inputs: int
+
+    @classmethod
+    def pack(cls, codes: Tensor, scales: Tensor, row_scales: Tensor) -> Self:
+        """From uint8 codes [..., outputs, inputs], and their blocks' scales in e4m3, none of which is negative."""
+        inputs = codes.shape[-1]
+        scale_bits = (scales.half().view(torch.int16) >> 7).byte()
+        # The CUDA kernel takes a scale of zero for a small one, so such a block gets codes of zero.
+        blocks = codes.unflatten(-1, (-1, NVFP4_BLOCK)).masked_fill(scale_bits[..., None] == 0, 0)
+        words = pack_words(F.pad(blocks.flatten(-2), (0, -inputs % RUN)))
+        return cls(words, F.pad(scale_bits, (0, -scales.shape[-1] % NVFP4_SCALE_RUN)), row_scales, inputs)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return *self.row_scales.shape, self.inputs
+
+    def __getitem__(self, index: int | slice) -> Self:
+        """An expert of a stack, or some rows of a matrix."""
+        return type(self)(self.words[index], self.scales[index], self.row_scales[index], self.inputs)
+
+    def dense(self, dtype: torch.dtype) -> Tensor:
+        blocks = fp4_values(unpack_words(self.words)[..., : self.inputs]).unflatten(-1, (-1, NVFP4_BLOCK))
+        scales = (self.scales[..., : blocks.shape[-2]].short() << 7).view(torch.float16)
+        return blocks.mul_(scales[..., None]).flatten(-2).mul_(self.row_scales[..., None]).to(dtype)
 
 
 @dataclass(frozen=True)
@@ -154,7 +199,8 @@ class Foreign:
     shape: tuple[int, ...]
 
 
-Weight = Tensor | Fp8 | Int4 | Foreign
+Coded = Fp8 | Int4 | Nvfp4  # the quantized weights that our own kernels multiply by
+Weight = Tensor | Coded | Foreign
 
 
 def name_format(weight: Weight) -> str:
@@ -163,6 +209,8 @@ def name_format(weight: Weight) -> str:
             return "row FP8" if weight.scales.shape[-1] == 1 else f"{weight.block_rows}x{FP8_BLOCK} block FP8"
         case Int4():
             return "4-bit"
+        case Nvfp4():
+            return "NVFP4"
         case Foreign():
             return "another library's"
     return str(weight.dtype).removeprefix("torch.")

@@ -1,12 +1,13 @@
 // x [tokens, inputs] @ weight [outputs, inputs].T + bias, as `splits` partial products, like split_linear. Here a weight
 // is a code of 4 or 8 BITS as in weights.py, and x keeps its 16. Each GROUP of codes in a row has 32 bits of `scales`:
-// a float for FP8, and a scale and a zero for 4-bit codes.
+// a float for FP8, a scale and a zero for 4-bit integers, and four blocks' scales for NVFP4, which also has `row_scales`.
 //
 // Reading the weights bounds it for a few tokens, and widening them comes close to. So the copy engine does all the
 // loading, and the product is transposed: codes are widened in registers, from where tensor cores take 64 weight rows
 // against ROWS tokens. A warp has 8 rows of the block's first half and 8 of its second, which with GATE are gate and up.
 
 #include "hopper.cuh"
+#include "nvfp4.cuh"
 
 enum { NONE, SILU, GELU_TANH };
 
@@ -16,7 +17,7 @@ constexpr int SPAN = (GROUP & -GROUP) < STEP ? GROUP & -GROUP : STEP;  // of inp
 constexpr int SPANS = STEP / SPAN;
 // Arithmetic on 16 bits takes time from the tensor cores. So where a batch of products has one scale, it is left out,
 // and the sums are kept in units of the latest scale.
-constexpr bool IN_UNITS = SPAN >= 16 * BATCH;
+constexpr bool IN_UNITS = !NVFP4 && SPAN >= 16 * BATCH;
 constexpr int HALF_BYTES = HALF * LINE_BYTES, X_BYTES = ROWS * LINE_BYTES;
 constexpr int STAGE_BYTES = 2 * HALF_BYTES + STEP / LINE * X_BYTES;
 
@@ -35,6 +36,16 @@ __device__ unsigned widen_nibbles(unsigned word, unsigned scale_and_zero) {
   asm("lop3.b32 %0, %0, 0x000f000f, %1, 0xea;" : "+r"(word) : "r"(RAISED));
   word = minus(word, plus(__byte_perm(scale_and_zero, 0, 0x3232), RAISED));
   return IN_UNITS ? word : times(word, __byte_perm(scale_and_zero, 0, 0x1010));
+}
+
+// The assembler folds these moves into the multiplication, which it does not do for a shift or a prmt.
+__device__ unsigned widen_nvfp4(unsigned word, unsigned scale_bits, int eighth) {
+  const int block = eighth / 2;
+  Element scales[2];
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(scales[0]), "=h"(scales[1]) : "r"(nvfp4_two_scales(scale_bits, block % 2)));
+  unsigned scale_pair;
+  asm("mov.b32 %0, {%1, %1};" : "=r"(scale_pair) : "h"(scales[block / 2]));
+  return times(nvfp4_code_pair(word, eighth), scale_pair);
 }
 
 // FP8 codes 2i and 2i + 1 of eight, unscaled. In the low bits of a bf16's exponent, one reads as its value / 2 ** 120.
@@ -66,7 +77,8 @@ __device__ void multiply(float (&sums)[ROWS / 2], unsigned (&a)[4], Wide b) { PR
 
 extern "C" __global__ void __launch_bounds__(128 * WARPGROUPS + 32, 1)
     unpacking_linear(const __grid_constant__ TensorMap x, const __grid_constant__ TensorMap weight, const unsigned* scales,
-                     const Element* bias, Element* out, int tokens, int inputs, int width, int splits) {
+                     const Element* bias, Element* out, int tokens, int inputs, int width, int splits,
+                     const float* row_scales) {
   extern __shared__ __align__(1024) char stages[];
   __shared__ Ring<STAGES> ring;
   if (threadIdx.x == 0) ring.init(4 * WARPGROUPS);
@@ -106,8 +118,25 @@ extern "C" __global__ void __launch_bounds__(128 * WARPGROUPS + 32, 1)
 
   const int column = first_row + warp * 8 + lane / 4, outputs = GATE ? 2 * width : width;
   const int rows[] = {min(column, outputs - 1), min(column + second_half, outputs - 1)};
-  const int groups = (inputs + GROUP - 1) / GROUP;
   unsigned coming[2][SPANS];  // scales are loaded a step ahead
+#if NVFP4
+  static_assert(BITS == 4 && SPANS == 4);
+  const uint4* const step_scales[] = {(const uint4*)scales + rows[0] * lines + first,
+                                      (const uint4*)scales + rows[1] * lines + first};
+  const auto load_scales = [&](int step) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half)
+      asm volatile("ld.global.L2::128B.v4.b32 {%0,%1,%2,%3}, [%4];"
+                   : "=r"(coming[half][0]), "=r"(coming[half][1]), "=r"(coming[half][2]), "=r"(coming[half][3])
+                   : "l"(step_scales[half] + min(step, steps - 1)) : "memory");
+  };
+  // A step is too short to hide a load from memory. So the four lanes of a row ask for all its scales, 64 bytes each.
+  for (int step = lane % 4 * 4; step < steps; step += 16) {
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(step_scales[0] + step));
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(step_scales[1] + step));
+  }
+#else
+  const int groups = (inputs + GROUP - 1) / GROUP;
   const auto load_scales = [&](int step) {
 #pragma unroll
     for (int i = 0; i < 2 * SPANS; ++i) {
@@ -116,11 +145,17 @@ extern "C" __global__ void __launch_bounds__(128 * WARPGROUPS + 32, 1)
                    : "=r"(coming[i % 2][i / 2]) : "l"(scales + rows[i % 2] * groups + group) : "memory");
     }
   };
+#endif
   load_scales(0);
   const float biases[] = {BIASED && split == 0 ? widen(bias[rows[0]]) : 0, BIASED && split == 0 ? widen(bias[rows[1]]) : 0};
+#if NVFP4
+  const float row_units[] = {row_scales[rows[0]] * NVFP4_UNIT, row_scales[rows[1]] * NVFP4_UNIT};
+#else
+  constexpr float row_units[] = {1, 1};
+#endif
   await_predecessor();
 
-  float sums[ROWS / 2] = {}, units[] = {1, 1};
+  float sums[ROWS / 2] = {}, units[] = {row_units[0], row_units[1]};
   for (int step = 0; step < steps; ++step) {
     unsigned current[2][SPANS];
 #pragma unroll
@@ -152,7 +187,8 @@ extern "C" __global__ void __launch_bounds__(128 * WARPGROUPS + 32, 1)
 #pragma unroll
           for (int i = 0; i < 16; ++i) {
             const int half = i % 2, eighth = i / 2, span = ((batch + k) * 16 + eighth * 8) / SPAN;
-            a[k + i / 4][i % 4] = widen_nibbles(words[eighth / 4 * 2 + half] >> eighth % 4 * 4, current[half][span]);
+            const unsigned word = words[eighth / 4 * 2 + half], scale_bits = current[half][span];
+            a[k + i / 4][i % 4] = NVFP4 ? widen_nvfp4(word, scale_bits, eighth) : widen_nibbles(word >> eighth % 4 * 4, scale_bits);
           }
         } else {
 #pragma unroll

@@ -6,7 +6,7 @@ from banyan_kernel.reference.drafting import branch, continue_matches, copy_long
 from banyan_kernel.reference.experts import route, run_experts
 from banyan_kernel.reference.gated_delta_net import gated_delta_rule
 from banyan_kernel.reference.mamba2 import selective_scan
-from banyan_kernel.reference.matmul import interleave, multiply, round_input, unpack_int4
+from banyan_kernel.reference.matmul import interleave, multiply, round_input, unpack_int4, unpack_nvfp4
 from banyan_kernel.reference.mla import absorb_queries, expand_latents, project_heads, store_latents
 from banyan_kernel.reference.pointwise import add_normed, gated_activation, rms_norm, rope_and_store, take_rows
 from banyan_kernel.reference.sampling import adjust_logits, sample
@@ -45,4 +45,5 @@ __all__ = [
     "store_latents",
     "take_rows",
     "unpack_int4",
+    "unpack_nvfp4",
 ]

@@ -7,11 +7,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from banyan_kernel.experts import Clamp, ExpertActivation, Experts, Router, Routes, Stack, Terms
+from banyan_kernel.nibbles import split_bytes
 from banyan_kernel.reference.matmul import multiply, round_input
 from banyan_kernel.reference.pointwise import gated_activation, rms_norm
-from banyan_kernel.weights import Fp8
-
-FP4_MAGNITUDES = 0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0
+from banyan_kernel.weights import Fp8, fp4_values
 
 
 def route(
@@ -68,8 +67,7 @@ def _product(x: Tensor, stack: Stack, expert: int) -> Tensor:
     assert weight is not None
     if stack.scales is not None:
         assert isinstance(weight, Tensor)
-        codes = torch.stack([weight & 15, weight >> 4], -1).flatten(2).int()
-        values = torch.tensor([*FP4_MAGNITUDES, *(-each for each in FP4_MAGNITUDES)], device=x.device)[codes]
+        values = fp4_values(split_bytes(weight))
         weight = values.ldexp(stack.scales[expert, ..., None].int() - 127).flatten(1).to(x.dtype)
     operand = round_input(x, weight.span, weight.input_scale) if isinstance(weight, Fp8) and weight.rounds_inputs else x
     return multiply(operand, weight, None if stack.bias is None else stack.bias[expert])[0]

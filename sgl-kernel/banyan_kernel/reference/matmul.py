@@ -9,7 +9,7 @@ from torch import Tensor
 from banyan_kernel.experts import MX_SPAN
 from banyan_kernel.fusion import Gated, Normed
 from banyan_kernel.reference.pointwise import gated_activation, rms_norm
-from banyan_kernel.weights import E4M3_MAX, LEAST_RANGE, Foreign, Int4, Rounded, Weight, narrowed
+from banyan_kernel.weights import E4M3_MAX, LEAST_RANGE, Foreign, Int4, Nvfp4, Rounded, Weight, narrowed
 
 
 def round_input(x: Tensor | Normed | Gated, span: int, scale: Tensor | None) -> Rounded:
@@ -38,6 +38,10 @@ def interleave(x: Tensor) -> Tensor:
 def unpack_int4(weight: Int4) -> Tensor:
     """The weights in the model's dtype, with their columns as they are stored."""
     return replace(weight, order=None).dense(weight.groups.dtype)
+
+
+def unpack_nvfp4(weight: Nvfp4, dtype: torch.dtype) -> Tensor:
+    return weight.dense(dtype)
 
 
 def multiply(x: Tensor | Rounded, weight: Weight, bias: Tensor | None, may_split: bool = False) -> Tensor:

@@ -7,7 +7,7 @@ from banyan_kernel.triton.expert_adapters import expert_terms
 from banyan_kernel.triton.experts import run_experts
 from banyan_kernel.triton.gated_delta_net import gated_delta_rule
 from banyan_kernel.triton.mamba2 import selective_scan
-from banyan_kernel.triton.matmul import multiply, unpack_int4
+from banyan_kernel.triton.matmul import multiply, unpack_int4, unpack_nvfp4
 from banyan_kernel.triton.mla import absorb_queries, expand_latents, project_heads, store_latents
 from banyan_kernel.triton.output_norm import add_normed
 from banyan_kernel.triton.pointwise import gated_activation, rms_norm, rope_and_store, take_rows
@@ -49,4 +49,5 @@ __all__ = [
     "store_latents",
     "take_rows",
     "unpack_int4",
+    "unpack_nvfp4",
 ]

@@ -16,7 +16,7 @@ from banyan_kernel.triton.launch import chained, release, wait
 from banyan_kernel.triton.pointwise import activate
 from banyan_kernel.triton.rounding import round_input
 from banyan_kernel.triton.routing import COUNT_STRIDE
-from banyan_kernel.triton.tiles import accumulate, describe
+from banyan_kernel.triton.tiles import WeightTensors, accumulate, describe
 from banyan_kernel.tuning import Product, mixing
 from banyan_kernel.weights import Fp8, Int4
 
@@ -46,7 +46,7 @@ def _launch(
         rounded = round_input(x, weight.span, weight.input_scale)
         x, x_scales = rounded.operand(), rounded.scales
     order = weight.order if isinstance(weight, Int4) else None
-    shared = (stack.shared.codes, stack.shared.scales) if isinstance(stack.shared, Fp8) else (stack.shared, None)
+    shared = WeightTensors.of(stack.shared)
     gating = ("clamped", *activation) if isinstance(activation, Clamp) else (activation, 0, 0)
 
     tokens, top_k = routes.chosen.shape
@@ -90,12 +90,12 @@ def _find_tile(
 @triton.jit(do_not_specialize=["tokens"])
 def _multiply(
     source: tl.tensor, source_scales: tl.tensor, order: tl.tensor, shared: tl.tensor, shared_scales: tl.tensor,
-    bias: tl.tensor, terms: tl.tensor, out: tl.tensor,
+    shared_row_scales: tl.tensor, bias: tl.tensor, terms: tl.tensor, out: tl.tensor,
     chosen: tl.tensor, weights: tl.tensor, counts: tl.tensor, picks: tl.tensor, tokens: int,
     ACTIVATION: tl.constexpr, LIMIT: tl.constexpr, SHARPNESS: tl.constexpr, TOP_K: tl.constexpr, EXPERTS: tl.constexpr,
     EVERY_EXPERT: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, ROWS: tl.constexpr, weight: tl.tensor,
-    scales: tl.tensor, KIND: tl.constexpr, GROUP: tl.constexpr, BLOCK_ROWS: tl.constexpr, COLUMNS: tl.constexpr,
-    STEP: tl.constexpr, FLIPPED: tl.constexpr, CHAINED: tl.constexpr,
+    scales: tl.tensor, row_scales: tl.tensor, KIND: tl.constexpr, GROUP: tl.constexpr, BLOCK_ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr, STEP: tl.constexpr, FLIPPED: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
     FIRST: tl.constexpr = ACTIVATION is not None
     GATED: tl.constexpr = FIRST and ACTIVATION != "relu2"
@@ -123,6 +123,8 @@ def _multiply(
             weight = shared
             if shared_scales is not None:
                 scales = shared_scales
+            if shared_row_scales is not None:
+                row_scales = shared_row_scales
         expert = tl.where(is_shared, 0, expert)
     scale_row = expert.to(tl.int64) * ((OUTPUTS + BLOCK_ROWS - 1) // BLOCK_ROWS) + weight_row // BLOCK_ROWS
     weight_row += expert.to(tl.int64) * OUTPUTS
@@ -130,7 +132,7 @@ def _multiply(
         order += expert * INPUTS
     sums = accumulate(
         source, source_scales, tokens if FIRST else tokens * TOP_K, pick // TOP_K if FIRST else pick, is_real, order,
-        weight, scales, weight_row, scale_row, 0, (INPUTS + STEP - 1) // STEP,
+        weight, scales, row_scales, weight_row, scale_row, 0, (INPUTS + STEP - 1) // STEP,
         KIND, GROUP, INPUTS, ROWS, COLUMNS, STEP, FLIPPED,
     )  # fmt: skip
     if bias is not None:

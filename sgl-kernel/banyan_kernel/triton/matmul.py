@@ -1,21 +1,24 @@
 """Matmuls with quantized weights, on any card."""
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from banyan_kernel import reference
 from banyan_kernel.triton.launch import chained, follow
-from banyan_kernel.triton.tiles import accumulate, describe, load_weights
+from banyan_kernel.triton.tiles import WeightTensors, accumulate, describe, load_row_units, load_weights
 from banyan_kernel.tuning import multiprocessors, tiling
-from banyan_kernel.weights import Fp8, Int4, Rounded, Weight
+from banyan_kernel.weights import NVFP4_BLOCK, Coded, Int4, Nvfp4, Rounded, Weight
 
 LEAST_INPUTS = 512  # in a split
 MAX_SPLITS = 8
+UNPACKED_ROWS = 16  # by one block
+UNPACKED_INPUTS = 256
 
 
 def multiply(x: Tensor | Rounded, weight: Weight, bias: Tensor | None, may_split: bool = False) -> Tensor:
-    if not isinstance(weight, Fp8 | Int4):
+    if not isinstance(weight, Coded):
         return reference.multiply(x, weight, bias)
     source = x.operand() if isinstance(x, Rounded) else x.contiguous()
     x_scales = x.scales.T.contiguous() if isinstance(x, Rounded) else None
@@ -41,8 +44,8 @@ def multiply(x: Tensor | Rounded, weight: Weight, bias: Tensor | None, may_split
 def _matmul(
     x: tl.tensor, x_scales: tl.tensor, bias: tl.tensor, out: tl.tensor, tokens: int,
     OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, ROWS: tl.constexpr, weight: tl.tensor, scales: tl.tensor,
-    KIND: tl.constexpr, GROUP: tl.constexpr, BLOCK_ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr,
-    FLIPPED: tl.constexpr, CHAINED: tl.constexpr,
+    row_scales: tl.tensor, KIND: tl.constexpr, GROUP: tl.constexpr, BLOCK_ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    STEP: tl.constexpr, FLIPPED: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
     follow(CHAINED)
     STEPS: tl.constexpr = (INPUTS + STEP - 1) // STEP
@@ -52,7 +55,7 @@ def _matmul(
     column = tl.program_id(0) // tiles * COLUMNS + tl.arange(0, COLUMNS)
     row = (column % OUTPUTS).to(tl.int64)
     sums = accumulate(
-        x, x_scales, tokens, token, token < tokens, None, weight, scales, row, row // BLOCK_ROWS,
+        x, x_scales, tokens, token, token < tokens, None, weight, scales, row_scales, row, row // BLOCK_ROWS,
         STEPS * split // splits, STEPS * (split + 1) // splits, KIND, GROUP, INPUTS, ROWS, COLUMNS, STEP, FLIPPED,
     )  # fmt: skip
     if bias is not None:
@@ -63,19 +66,30 @@ def _matmul(
 
 def unpack_int4(weight: Int4) -> Tensor:
     """The weights in the model's dtype, with their columns as they are stored."""
+    return _expand(weight, "int4", weight.group, weight.groups.dtype)
+
+
+def unpack_nvfp4(weight: Nvfp4, dtype: torch.dtype) -> Tensor:
+    return _expand(weight, "nvfp4", NVFP4_BLOCK, dtype)
+
+
+def _expand(weight: Int4 | Nvfp4, kind: str, group: int, dtype: torch.dtype) -> Tensor:
     outputs, inputs = weight.shape
-    out = weight.groups.new_empty(outputs, inputs)
-    grid = triton.cdiv(outputs, 16), triton.cdiv(inputs, 256)
-    _unpack[grid](weight.words, weight.groups, out, weight.group, outputs, inputs, 16, 256)
+    out = weight.words.new_empty(outputs, inputs, dtype=dtype)
+    grid = triton.cdiv(outputs, UNPACKED_ROWS), triton.cdiv(inputs, UNPACKED_INPUTS)
+    _unpack[grid](*WeightTensors.of(weight), out, kind, group, outputs, inputs, UNPACKED_ROWS, UNPACKED_INPUTS)
     return out
 
 
 @triton.jit
 def _unpack(
-    words: tl.tensor, groups: tl.tensor, out: tl.tensor,
+    words: tl.tensor, scales: tl.tensor, row_scales: tl.tensor, out: tl.tensor, KIND: tl.constexpr,
     GROUP: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr,
 ) -> None:  # fmt: skip
-    row, step = tl.minimum(tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS), OUTPUTS - 1), tl.program_id(1)
-    found = load_weights(words, groups, row.to(tl.int64), step, "int4", GROUP, INPUTS, COLUMNS, STEP)
+    row = tl.minimum(tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS), OUTPUTS - 1).to(tl.int64)
+    step = tl.program_id(1)
+    found = load_weights(words, scales, row, step, KIND, GROUP, INPUTS, COLUMNS, STEP)
+    if KIND == "nvfp4":
+        found = found.to(tl.float32) * load_row_units(row_scales, row)[:, None]
     element = step * STEP + tl.arange(0, STEP)[None, :]
-    tl.store(out + row.to(tl.int64)[:, None] * INPUTS + element, found, element < INPUTS)
+    tl.store(out + row[:, None] * INPUTS + element, found, element < INPUTS)
