@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from banyan_kernel.nibbles import RUN, pack_words, unpack_words
+from banyan_kernel.sizes import cdiv
 
 E4M3_MAX = 448.0
 LEAST_RANGE = 1e-12  # that a scale is made for, so that zeros have one too
@@ -168,6 +169,18 @@ class Nvfp4:
     inputs: int
 
     @classmethod
+    def empty(cls, shape: tuple[int, ...], device: torch.device) -> Self:
+        *rows, inputs = shape
+        words = cdiv(inputs, RUN) * RUN // 8
+        blocks = cdiv(inputs // NVFP4_BLOCK, NVFP4_SCALE_RUN) * NVFP4_SCALE_RUN
+        return cls(
+            words=torch.empty(*rows, words, dtype=torch.int32, device=device),
+            scales=torch.empty(*rows, blocks, dtype=torch.uint8, device=device),
+            row_scales=torch.empty(rows, dtype=torch.float32, device=device),
+            inputs=inputs,
+        )
+
+    @classmethod
     def pack(cls, codes: Tensor, scales: Tensor, row_scales: Tensor) -> Self:
         """From uint8 codes [..., outputs, inputs], and their blocks' scales in e4m3, none of which is negative."""
         inputs = codes.shape[-1]
@@ -181,8 +194,8 @@ class Nvfp4:
     def shape(self) -> tuple[int, ...]:
         return *self.row_scales.shape, self.inputs
 
-    def __getitem__(self, index: int | slice) -> Self:
-        """An expert of a stack, or some rows of a matrix."""
+    def __getitem__(self, index: int | slice | Tensor) -> Self:
+        """Some experts of a stack, or some rows of a matrix."""
         return type(self)(self.words[index], self.scales[index], self.row_scales[index], self.inputs)
 
     def dense(self, dtype: torch.dtype) -> Tensor:

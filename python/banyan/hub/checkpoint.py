@@ -14,6 +14,7 @@ from banyan.settings.config import ModelConfig, StartupError, user_path
 
 SMALL_FILES = ("*.json", "*.jinja", "*.model", "*.txt")
 _IN_SUBFOLDERS = ["*/*.json", "*/*.model", "*/*.txt"]  # not templates, which additional_chat_templates/ holds
+MODELOPT_FILE = "hf_quant_config.json"
 
 T = TypeVar("T")
 
@@ -115,7 +116,7 @@ def find_architecture(keys: Mapping[str, Any], table: Mapping[str, T]) -> T | No
 
 
 def read_model_config(config: ModelConfig) -> dict[str, Any]:
-    """config.json, with the operator's overrides."""
+    """config.json, with its quantization_config wherever that is kept, and with the operator's overrides."""
     path = locate(config.model_path, config) / "config.json"
     if not path.is_file():
         raise StartupError(
@@ -125,4 +126,18 @@ def read_model_config(config: ModelConfig) -> dict[str, Any]:
     text_keys = keys.get("text_config")
     if isinstance(text_keys, dict) and text_keys.get("quantization_config"):  # where Kimi K2.5 has it
         keys.setdefault("quantization_config", text_keys["quantization_config"])
+    modelopt = _modelopt_settings(keys.get("quantization_config") or {}, read_json(path.with_name(MODELOPT_FILE)))
+    if modelopt:
+        keys["quantization_config"] = modelopt
     return keys | (config.json_model_override_args or {})
+
+
+def _modelopt_settings(in_config: object, in_file: dict[str, Any]) -> dict[str, Any] | None:
+    """ModelOpt describes a checkpoint in config.json, in a file of its own, or in both. None if it does in neither."""
+    if not isinstance(in_config, dict) or not str(in_config.get("quant_method", "modelopt")).startswith("modelopt"):
+        return None
+    settings: dict[str, Any] = {}
+    for section in in_file.get("quantization"), in_config.get("quantization"), in_config:
+        if isinstance(section, dict):
+            settings |= section
+    return settings | {"quant_method": "modelopt"} if settings.get("quant_algo") else None

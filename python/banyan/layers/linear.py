@@ -37,7 +37,7 @@ class Linear:
 
     @property
     def matrix(self) -> Tensor:
-        """The weight of a head or a router, which is never quantized."""
+        """A weight that is known to be unquantized, as a router's always is."""
         assert isinstance(self.weight, Tensor)
         return self.weight
 

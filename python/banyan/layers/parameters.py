@@ -13,7 +13,7 @@ from banyan.layers.layout import Dimension, MatmulLayout, Shard
 from banyan.layers.linear import ExpertMatmul, Linear
 from banyan.layers.rope import RopeSpec, rope_table
 from banyan_kernel.experts import Experts, Router
-from banyan_kernel.weights import Foreign, Fp8, Int4, Weight
+from banyan_kernel.weights import Coded, Foreign, Weight
 
 Pieces = Mapping[str, int | Shard]
 """The modules that one matmul fuses, in order, each with its number of outputs."""
@@ -118,7 +118,7 @@ class Parameters:
 
     def stacked(
         self, module: str, whole: str, count: int | Shard, pieces: Pieces, inputs: int | Shard
-    ) -> Tensor | Fp8 | Int4:
+    ) -> Tensor | Coded:
         """[count, outputs, inputs], from numbered modules under `module`, or from its one tensor `whole`."""
         experts = Shard.of(count)
         inputs = Shard.of(inputs)

@@ -4,12 +4,11 @@ So whatever a loader would refuse without reading a weight is refused here, befo
 """
 
 from dataclasses import replace
-from typing import Any
 
 import torch
 
 from banyan.distributed.groups import ParallelContext
-from banyan.hub.checkpoint import locate, read_json, read_model_config
+from banyan.hub.checkpoint import locate, read_model_config
 from banyan.models.load import runs_natively
 from banyan.process.memory import GIB
 from banyan.runner.loaded import LoadedModel
@@ -30,7 +29,6 @@ def check_before_loading(config: Config, parallel: ParallelContext, device: torc
 def outline(config: Config, parallel: ParallelContext, device: torch.device, with_tower: bool) -> LoadedModel | None:
     """None for a model on transformers' code, whose layers are known only once it has run."""
     keys = read_model_config(config.model)
-    _refuse_modelopt(config.model, keys)
     if not runs_natively(config.model, keys):
         from banyan.models.fallback.loader import check_config  # importing transformers takes seconds
 
@@ -40,13 +38,6 @@ def outline(config: Config, parallel: ParallelContext, device: torch.device, wit
     runner = replace(config.runner, enable_torch_compile=False)
     weightless = replace(config, model=_without_files(config.model, device), runner=runner)
     return LoadedModel.load(weightless, parallel, device, storage=META, with_tower=with_tower)
-
-
-def _refuse_modelopt(config: ModelConfig, keys: dict[str, Any]) -> None:
-    """Older checkpoints of ModelOpt say that they are quantized only in a file of their own."""
-    settings = read_json(locate(config.model_path, config) / "hf_quant_config.json").get("quantization")
-    if isinstance(settings, dict) and settings.get("quant_algo") and not keys.get("quantization_config"):
-        raise StartupError(f"hf_quant_config.json has ModelOpt's {settings['quant_algo']}, which is not supported.")
 
 
 def _without_files(config: ModelConfig, device: torch.device) -> ModelConfig:

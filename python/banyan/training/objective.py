@@ -29,7 +29,7 @@ def loss(student: Student, target: Transformer, batch: Batch) -> Tensor:
 def hits(student: Student, target: Transformer, batch: Batch) -> Tensor:
     """[DEPTH, rows, width]: whether the first draft at each depth and origin is the target's first choice."""
     lesson = teach(target, batch.tokens, student.taps)
-    chosen = F.linear(lesson.final, target.head.matrix).argmax(2)
+    chosen = target.head(lesson.final.flatten(0, 1)).argmax(1).view(lesson.final.shape[:2])
     drafts = [student.vocabulary[logits.argmax(2)] for logits in student.unroll(batch.tokens, lesson.tapped)]
     return torch.stack([draft == chosen.roll(-1 - depth, 1) for depth, draft in enumerate(drafts)])
 

@@ -27,7 +27,8 @@ class Student:
         self.taps = tuple(sorted({min(max(tap, 1), layers) for tap in default_taps(layers)}))
         # Gradients would underflow in float16.
         self.dtype = torch.float32 if target.dtype == torch.float32 else torch.bfloat16
-        self.output = target.head.matrix[vocabulary].to(self.dtype)
+        head_rows = target.head.weight[vocabulary]
+        self.output = head_rows.to(self.dtype) if isinstance(head_rows, Tensor) else head_rows.dense(self.dtype)
         self.weights = {name: x.to(vocabulary.device).requires_grad_() for name, x in self._first_weights().items()}
         rope = RopeSpec(
             head_dim=attention.head_dim, max_position_embeddings=longest, rope_theta=attention.rope.rope_theta

@@ -18,16 +18,18 @@ from banyan.weights.files import Stored, find_tensors
 from banyan.weights.fit import abridge, fill_at_random, fit
 from banyan.weights.names import INVERSES, WeightMap, translate
 from banyan.weights.quant.choice import choose_quantization
-from banyan.weights.quant.eight_bit import Fp8Format
+from banyan.weights.quant.eight_bit import Fp8Format, has_fp8
 from banyan.weights.quant.encoded import Encoded, Source, common_format
-from banyan.weights.quant.exclusions import exclusion_test
 from banyan.weights.quant.kv_scales import gather_kv_scales
+from banyan.weights.quant.nvfp4 import Nvfp4Format
+from banyan.weights.quant.stand_ins import StandIns
 from banyan.weights.stacks import upright_stacks
 from banyan.weights.write import Fit
 
 logger = logging.getLogger(__name__)
 
-EXACT = re.compile(r"(^lm_head|\.gate|\.shared_expert_gate)\.weight$")  # the head and routers are never held quantized
+HEAD = "lm_head.weight"
+ROUTER = re.compile(r"\.(gate|shared_expert_gate)\.weight$")  # which is never held quantized
 
 
 class Weights(Parameters):
@@ -41,11 +43,12 @@ class Weights(Parameters):
         self.rules = rules
         self._load_format = config.load_format
         self._scheme, self._requested = choose_quantization(config, keys, device)
-        self._is_excluded = exclusion_test(keys)
         self._hidden_size = (keys.get("text_config") or keys).get("hidden_size")
+        is_random = config.load_format == "dummy"
+        self._stand_ins = StandIns(self._scheme, keys, rules) if is_random and self._scheme else None
         self._tied: dict[str, str] = {}
         self._expanded: list[str] = []
-        self.sources = {} if config.load_format == "dummy" else self._interpret(find_tensors(config))
+        self.sources = {} if is_random else self._interpret(find_tensors(config))
 
     def tie(self, head: str, embedding: str) -> bool:
         """Takes the head for the embedding from now on. False if the checkpoint really holds two matrices."""
@@ -102,25 +105,36 @@ class Weights(Parameters):
         self, matrices: list[dict[str, int]], whole: str | None, inputs: Shard, stack: bool
     ) -> WeightFormat | None:
         names = list(matrices[0])
-        if any(map(EXACT.search, names)):
+        if any(map(ROUTER.search, names)):
             return None
-        fused = self.sources.get(whole or "")
-        sources = [[found for name in firsts if (found := fused or self.sources.get(name))] for firsts in matrices]
-        # Random weights stand in for the checkpoint's, and so take its format.
-        stands_in = self._load_format == "dummy" and not self._is_excluded(names[0])
-        on_load = self._requested or (self._scheme if stands_in else None)
-        if any(isinstance(source, Encoded) for pieces in sources for source in pieces):
-            weight_format = common_format(sources, inputs)
-        elif on_load:
-            weight_format = on_load.weight_format(inputs.size)
-        else:
+        is_quantized, weight_format = self._given_format(matrices, whole, inputs)
+        if names == [HEAD]:  # it stays quantized only in NVFP4, whose published checkpoints count on that
+            return weight_format if isinstance(weight_format, Nvfp4Format) else None
+        if not is_quantized:
             return None
-        if weight_format is None or (stack and not weight_format.stacks):
+        lacks_fp8 = isinstance(weight_format, Fp8Format) and not has_fp8(self.device)
+        if weight_format is None or lacks_fp8 or (stack and not weight_format.stacks):
             self._expanded += [whole] if stack and whole else names
             return None
         if isinstance(weight_format, Fp8Format):
             return weight_format.for_rows([self.shards[name][0][0] for name in names])
         return weight_format
+
+    def _given_format(
+        self, matrices: list[dict[str, int]], whole: str | None, inputs: Shard
+    ) -> tuple[bool, WeightFormat | None]:
+        """Whether any piece of the matmul is quantized or is to be, and the format on which all its pieces agree."""
+        if self._requested:
+            return True, self._requested.weight_format(inputs.size)
+        if self._stand_ins:
+            listed = [self._stand_ins.find(name, whole) for name in matrices[0]]
+            formats = {format_for(inputs.size) if format_for else None for format_for in listed}
+            return any(listed), formats.pop() if len(formats) == 1 else None
+        fused = self.sources.get(whole or "")
+        sources = [[found for name in firsts if (found := fused or self.sources.get(name))] for firsts in matrices]
+        if any(isinstance(source, Encoded) for pieces in sources for source in pieces):
+            return True, common_format(sources, inputs)
+        return False, None
 
     @property
     def _workers(self) -> int:

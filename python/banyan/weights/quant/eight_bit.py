@@ -22,11 +22,16 @@ ROWS_ROUNDED = 2048  # at once, since rounding works in float32
 UNCALIBRATED = 8 / E4M3_MAX  # the input scale of random weights
 
 
+def has_fp8(device: torch.device) -> bool:
+    return device.type != "cuda" or torch.cuda.get_device_capability(device) >= (8, 9)
+
+
 def require_fp8(device: torch.device) -> None:
-    if device.type == "cuda" and (capability := torch.cuda.get_device_capability(device)) < (8, 9):
+    if not has_fp8(device):
+        major, minor = torch.cuda.get_device_capability(device)
         raise StartupError(
             f"FP8 needs compute capability 8.9, and {torch.cuda.get_device_name(device)} has "
-            f"{capability[0]}.{capability[1]}. Serve unquantized or 4-bit weights on this card."
+            f"{major}.{minor}. Serve unquantized or 4-bit weights on this card."
         )
 
 

@@ -1,9 +1,9 @@
 """The parts of a weight format: a scheme finds stored tensors, which are read as pieces, which a format stores."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
-from typing import ClassVar, Protocol
+from typing import ClassVar, NamedTuple, Protocol
 
 import msgspec
 import torch
@@ -13,6 +13,11 @@ from banyan.layers.layout import Shard
 from banyan.layers.parameters import Matrix, WeightFormat
 from banyan.settings.config import StartupError
 from banyan.weights.files import FLOATS, Stored
+
+EVERY_LINEAR = "Linear"  # in a config's list of modules
+
+FormatByInputs = Callable[[int], WeightFormat | None]
+"""What holds a matmul of so many inputs quantized, if anything does."""
 
 
 class FetchRegion(Protocol):
@@ -72,12 +77,14 @@ class Parts:
     def take(self, suffix: str, types: Collection[str] = FLOATS.keys(), *shape: int | None) -> Stored:
         """With a `shape`, the tensor must have it. None stands for any size."""
         name = self.stem + suffix
-        if (stored := self.tensors.pop(name, None)) is None:
+        stored = self.tensors.pop(name, None)
+        if stored is None:
             raise StartupError(f"{name} is missing, and the other tensors of its quantized weight need it.")
         if stored.type_name not in types:
             raise StartupError(f"{name} is {stored.type_name}, and its quantization needs {' or '.join(types)}.")
         found = stored.loaded_shape
-        if shape and (len(shape) != len(found) or any(size not in (None, its) for size, its in zip(shape, found))):
+        fits = len(shape) == len(found) and all(needed in (None, size) for needed, size in zip(shape, found))
+        if shape and not fits:
             needed = ", ".join("any" if size is None else str(size) for size in shape)
             raise StartupError(f"{name} is {list(found)}, and its quantization_config calls for [{needed}].")
         return stored
@@ -91,8 +98,15 @@ class Parts:
             self.tensors.pop(self.stem + suffix, None)
 
 
+class Target(NamedTuple):
+    """Modules as a config lists them, and how it quantizes them."""
+
+    modules: list[str]
+    weight_format: FormatByInputs
+
+
 class Scheme(msgspec.Struct, kw_only=True):
-    """A quantization_config. The tensors say which modules are quantized, so lists of ignored ones are not read."""
+    """A quantization_config. Where there are tensors, they say which modules are quantized, and not its lists."""
 
     markers: ClassVar[tuple[str, ...]] = ()  # the name of one tensor of each quantized weight ends with one of these
 
@@ -100,8 +114,12 @@ class Scheme(msgspec.Struct, kw_only=True):
         raise NotImplementedError
 
     def weight_format(self, inputs: int) -> WeightFormat | None:
-        """For weights that come unquantized: random ones, or those of a checkpoint that is quantized as it loads."""
+        """For weights that come unquantized, in a scheme that treats all modules alike."""
         raise NotImplementedError
+
+    def targets(self) -> list[Target]:
+        """For random weights. The first target that lists a module gives its format."""
+        return [Target([EVERY_LINEAR], self.weight_format)]
 
     def check(self, device: torch.device) -> None:
         """Refuses a device that cannot run it."""
@@ -110,8 +128,10 @@ class Scheme(msgspec.Struct, kw_only=True):
         rest = dict(tensors)
         found = dict[str, Source]()
         for name in tensors:
-            if name in rest and (marker := next(filter(name.endswith, self.markers), None)):
-                stem = name.removesuffix(marker)
-                stack = stem in rest  # experts that are one tensor have no `.weight`
-                found[stem if stack else f"{stem}.weight"] = self.encoded(Parts(rest, stem))
+            marker = next(filter(name.endswith, self.markers), None)
+            if marker is None or name not in rest:
+                continue
+            stem = name.removesuffix(marker)
+            is_stack = stem in rest  # experts that are one tensor have no `.weight`
+            found[stem if is_stack else f"{stem}.weight"] = self.encoded(Parts(rest, stem))
         return found | rest
