@@ -162,7 +162,7 @@ class Nvfp4:
     """
 
     words: Tensor  # [..., outputs, inputs / 8] int32, padded to whole runs
-    # [..., outputs, blocks] uint8, padded to whole runs. A byte is the eight bits after the sign of the scale's float16.
+    # [..., outputs, blocks] uint8, padded to whole runs. A byte is the eight bits after the sign of a float16.
     # Those hold every e4m3 as a normal number, which any card widens with a shift.
     scales: Tensor
     row_scales: Tensor  # [..., outputs] float32

@@ -88,6 +88,14 @@ def test_narrow_linear_matches_the_torch_path(kind, tokens, inputs, outputs, bia
         ("int4 by row", 12, 576, 640, False, torch.bfloat16),
         ("int4", 50, 1184, 17024, True, torch.bfloat16),
         ("int4", 200, 1280, 640, False, torch.float16),
+        ("nvfp4", 1, 5120, 34816, False, torch.bfloat16),  # five warpgroups
+        ("nvfp4", 2, 5120, 16384, False, torch.bfloat16),  # two
+        ("nvfp4", 1, 17408, 5120, False, torch.bfloat16),
+        ("nvfp4", 5, 464, 640, True, torch.float16),
+        ("nvfp4", 12, 1856, 2688, True, torch.bfloat16),
+        ("nvfp4", 30, 1184, 34816, False, torch.float16),
+        ("nvfp4", 50, 704, 22016, True, torch.bfloat16),  # three
+        ("nvfp4", 200, 1280, 640, False, torch.bfloat16),
         ("fp8 blocks", 130, 1344, 640, False, torch.bfloat16),
     ],
     ids=str,

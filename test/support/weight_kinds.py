@@ -2,11 +2,11 @@
 
 import torch
 
-from banyan_kernel.weights import Fp8, Int4
+from banyan_kernel.weights import Fp8, Int4, Nvfp4
 
 KINDS = [
     "fp8", "fp8 static", "fp8 blocks", "fp8 square blocks", "fp8 weights only",
-    "int4", "int4 by 32", "int4 by row", "int4 ordered",
+    "int4", "int4 by 32", "int4 by row", "int4 ordered", "nvfp4",
 ]  # fmt: skip
 
 
@@ -19,6 +19,10 @@ def draw_weight(kind, shape, device, dtype):
 
     if kind == "plain":
         return (torch.randn(shape) * inputs**-0.5).bfloat16().to(device, dtype)
+    if kind == "nvfp4":
+        codes = torch.randint(16, shape).to(device, torch.uint8)
+        block_scales = (torch.rand(*rows, inputs // 16) ** 4 * 448).to(device, torch.float8_e4m3fn)  # some are 0
+        return Nvfp4.pack(codes, block_scales, scales(1, 1 / 448)[..., 0].to(device, torch.float32))
     if "fp8" in kind:
         codes = (torch.randn(shape) * 4).to(device, torch.float8_e4m3fn)  # some are subnormal
         spans = -(-inputs // 128) if "blocks" in kind else 1

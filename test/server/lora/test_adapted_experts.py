@@ -120,7 +120,9 @@ def test_mixtral_adapter_under_its_older_names(tmp_path):
     check(with_adapters(model, ["a"]), oracles, 2)
 
 
-@pytest.mark.parametrize("name", ["fp8, blocks", "gptq, act-order"])
+@pytest.mark.parametrize(
+    "name", ["fp8, blocks", "gptq, act-order", pytest.param("modelopt nvfp4", marks=pytest.mark.slow)]
+)
 def test_adapter_adds_to_quantized_experts(tmp_path, name):
     family, settings = MODELS["experts"]
     (tmp_path / "quantized").mkdir()

@@ -88,6 +88,17 @@ def test_quantized_weights_are_counted_without_the_modules_left_out(check):
     assert numbers(check(quantization_config=fp8)["Weights"]) == [pytest.approx(expected, abs=0.06)]
 
 
+def test_modelopts_own_file_sizes_mixed_weights(check, tmp_path):
+    layers = {f"model.layers.{i}.mlp": {"quant_algo": "NVFP4"} for i in range(32)}
+    layers |= {"model.layers.*.self_attn.?_proj": {"quant_algo": "FP8"}, "lm_head": {"quant_algo": "W4A16_NVFP4"}}
+    settings = {"quant_algo": "MIXED_PRECISION", "quantized_layers": layers}
+    (tmp_path / "hf_quant_config.json").write_text(json.dumps({"quantization": settings}))
+    table = 128256 * 4096
+    attention = 32 * 4096 * (2 * 4096 + 2 * 1024)
+    expected = (2 * table + attention + (MLP_PARAMETERS + table) * 9 / 16) / GIB
+    assert numbers(check("--quantization modelopt_mixed")["Weights"]) == [pytest.approx(expected, abs=0.06)]
+
+
 def test_call_format_is_named_if_there_is_a_template(check, tmp_path):
     assert check()["Tool calls"].startswith("unknown")
     (tmp_path / "tokenizer_config.json").write_text(json.dumps({"chat_template": "{{ messages[-1].content }}"}))

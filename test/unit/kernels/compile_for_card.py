@@ -20,7 +20,7 @@ from banyan_kernel.mla import LatentNorms, Rotation
 from banyan_kernel.slots import Slots, Trees
 from banyan_kernel.state_rows import ROUTE_COLUMNS, StateRows
 from banyan_kernel.states import PagedState
-from banyan_kernel.weights import Fp8, Int4
+from banyan_kernel.weights import Fp8, Int4, Nvfp4
 
 CAPABILITY = int(sys.argv[1])
 TABLE = tuning._tables().get(f"sm{CAPABILITY}", tuning._tables()["gpu"])
@@ -57,6 +57,8 @@ def ints(*shape):
 
 
 def weight(kind, *shape):
+    if kind == "nvfp4":
+        return Nvfp4.empty(shape, "cpu")
     if kind == "int4":
         return Int4(ints(*shape[:-1], shape[-1] // 8), new(*shape[:-1], shape[-1] // 128, 2))
     return Fp8(new(*shape, dtype=FP8), new(*shape[:-1], shape[-1] // 128).float()) if kind == "fp8" else new(*shape)
@@ -86,6 +88,11 @@ def adapters(tokens, dtype):
 def product(tokens, kind):
     x = kernels.round_input(new(tokens, 4096), 128, None) if kind == "fp8" else new(tokens, 4096)
     kernels.multiply(x, weight(kind, 4096, 4096), None, True)
+
+
+def expansion():
+    kernels.unpack_int4(weight("int4", 4096, 4096))
+    kernels.unpack_nvfp4(weight("nvfp4", 2688, 464), torch.bfloat16)
 
 
 def interleave():
@@ -145,10 +152,11 @@ def matches():
     kernels.copy_long_matches(slots, ints(2), 4, ints(2))
 
 
-KINDS = ["int4", "fp8"] if CAPABILITY >= 89 else ["int4"]
+KINDS = ["int4", "nvfp4", "fp8"] if CAPABILITY >= 89 else ["int4", "nvfp4"]
 HEADS = [(32, 8, 128, 128), (16, 8, 256, 256), (16, 1, 576, 512)]  # Llama's, Gemma's and DeepSeek's
 CASES = [
     (interleave,),
+    (expansion,),
     *((pointwise, projections, False) for projections in ("qkv", "qk", "q")),
     (pointwise, "qkv", True),
     *((attention, *heads, torch.bfloat16) for heads in HEADS),

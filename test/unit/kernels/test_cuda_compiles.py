@@ -35,7 +35,9 @@ KERNELS = {
         ssm_lanes=32, ssm_width=32768, pending_lanes=32, pending_width=32768, hidden=0, blocks_per_sm=3,
     ),
     "split_linear": dict(fp16=0, fp8=1, rows=64, panels=1, stages=9, gate=1, biased=0, late=0),
-    "unpacking_linear": dict(fp16=0, bits=4, group=128, rows=16, warpgroups=4, batch=4, stages=5, gate=0, biased=1),
+    "unpacking_linear": dict(
+        fp16=0, nvfp4=0, bits=4, group=128, rows=16, warpgroups=4, batch=4, stages=5, gate=0, biased=1,
+    ),
     "tiled_matmul": dict(
         fp16=0, format=1, grouped=0, tokens=128, half=128, transposed=0, stages=4, producers=128,
     ),
@@ -63,6 +65,13 @@ def test_every_kernel_is_listed():
 @pytest.mark.parametrize("name", KERNELS)
 def test_kernel_compiles(name):
     assert_compiles_well(name, KERNELS[name])
+
+
+@pytest.mark.parametrize(("entry", "fp16"), [(0, 0), (2, 1)])
+def test_nvfp4_compiles_with_its_most_warpgroups(entry, fp16):
+    settings = tuning._tables()["sm90"].unpacking[entry]
+    macros = dict(fp16=fp16, nvfp4=1, group=64, rows=settings.rows, warpgroups=max(settings.nvfp4_warpgroups), gate=1)
+    assert_compiles_well("unpacking_linear", KERNELS["unpacking_linear"] | macros)
 
 
 @pytest.mark.parametrize("weight_format", tuning._tables()["sm90"].experts)

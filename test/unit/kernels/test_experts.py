@@ -115,7 +115,7 @@ def test_quantized_experts_match_their_twin(triton_kernels, device, dtype, asser
     stacks = [Stack(draw_weight(kind, shape, device, dtype)) for shape in [(8, 320, 64), (8, 64, 160)]]
     x, routes = triton_kernels.route(*stream)
     ours, twin = (each.run_experts(x, routes, Experts(*stacks, "silu")) for each in (triton_kernels, reference))
-    if "int4" in kind or "only" in kind:
+    if "fp8" not in kind or "only" in kind:
         assert_near(ours.flatten(0, 1), twin.flatten(0, 1))
         return
     # Between the two products, a value near the middle of two FP8 codes may go to either. They are up to 1/8 apart.
@@ -123,8 +123,18 @@ def test_quantized_experts_match_their_twin(triton_kernels, device, dtype, asser
     assert errors.max() < 1 / 8 and errors.median() < 4 * max(torch.finfo(dtype).eps, 2e-3)
 
 
+@pytest.mark.parametrize("tokens", [1, 11, pytest.param(300, marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("width", [176, pytest.param(1856, marks=pytest.mark.gpu)])
+def test_ungated_nvfp4_experts_match_their_twin(triton_kernels, device, dtype, assert_near, width, tokens):
+    stream, _ = draw("softmax", tokens, device, dtype)
+    stacks = [Stack(draw_weight("nvfp4", shape, device, dtype)) for shape in [(8, width, 64), (8, 64, width)]]
+    x, routes = triton_kernels.route(*stream)
+    ours, twin = (each.run_experts(x, routes, Experts(*stacks, "relu2")) for each in (triton_kernels, reference))
+    assert_near(ours.flatten(0, 1), twin.flatten(0, 1))
+
+
 @pytest.mark.parametrize("tokens", [1, 19, pytest.param(300, marks=pytest.mark.gpu)])
-@pytest.mark.parametrize(("kind", "gated"), [("plain", True), ("fp8 square blocks", False)])
+@pytest.mark.parametrize(("kind", "gated"), [("plain", True), ("nvfp4", True), ("fp8 square blocks", False)])
 def test_shared_expert_is_every_tokens_last_pick(triton_kernels, device, assert_near, kind, gated, tokens):
     (total, *norm, router), _ = draw("softmax", tokens, device, torch.float32)
     gate = torch.randn(1, 64, device=device) / 8 if gated else None

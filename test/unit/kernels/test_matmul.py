@@ -65,6 +65,13 @@ def test_matmul_matches_its_twin(triton_kernels, device, dtype, assert_near, kin
     assert_near(triton_kernels.multiply(x, weight, bias, True).sum(0), reference.multiply(x, weight, bias)[0])
 
 
+@pytest.mark.parametrize(("tokens", "inputs"), [(3, 464), (70, 176)])
+def test_nvfp4_takes_a_ranks_share_of_any_whole_blocks(triton_kernels, device, dtype, assert_near, tokens, inputs):
+    test_matmul_matches_its_twin(triton_kernels, device, dtype, assert_near, "nvfp4", tokens, inputs, 40)
+    weight = draw_weight("nvfp4", (40, inputs), device, dtype)
+    assert_near(triton_kernels.unpack_nvfp4(weight, dtype), reference.unpack_nvfp4(weight, dtype))
+
+
 @pytest.mark.parametrize("width", [128, 352, 1056])
 def test_interleaving_matches_its_twin(triton_kernels, device, dtype, width):
     x = torch.randn(3, width).to(device, dtype)

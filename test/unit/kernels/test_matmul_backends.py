@@ -10,6 +10,7 @@ from banyan_kernel.cuda import nvrtc
 from banyan_kernel.experts import Experts, Router, Routing, Stack
 from banyan_kernel.fusion import InputRows
 from banyan_kernel.matmul import name_backends
+from banyan_kernel.weights import Nvfp4
 from weight_kinds import draw_weight
 
 HOPPER, ADA = (9, 0), (8, 9)
@@ -45,6 +46,8 @@ def choices(steps_on):
         (HOPPER, "fp8 square blocks", "tiled_matmul"),
         (HOPPER, "fp8 blocks", "unpacking_linear up to 512 rows, then Triton"),
         (HOPPER, "int4", "unpacking_linear up to 512 rows, then cuBLAS"),
+        (HOPPER, "nvfp4", "unpacking_linear up to 512 rows, then cuBLAS"),
+        (ADA, "nvfp4", "Triton up to 192 rows, then cuBLAS"),
         (ADA, "plain", "cuBLAS"),
         (ADA, "fp8", "Triton up to 192 rows, then cuBLAS"),
         (ADA, "fp8 square blocks", "Triton"),
@@ -58,6 +61,11 @@ def test_backends_follow_the_format_and_the_rows(choices, capability, kind, expe
 def test_weight_that_a_kernel_cannot_take_goes_to_the_next(choices):
     assert choices(HOPPER, "plain", dtype=torch.float16) == "split_linear up to 192 rows, then cuBLAS"
     assert choices(HOPPER, "plain", shape=(250, 512)) == "cuBLAS"
+
+
+def test_nvfp4_head_is_too_large_to_expand_for_cublas(steps_on):
+    head = Nvfp4.empty((248320, 5120), torch.device("meta"))
+    assert name_backends(steps_on(HOPPER), head) == "unpacking_linear up to 512 rows, then Triton"
 
 
 def test_narrow_weight_has_a_kernel_of_its_own(choices):

@@ -18,7 +18,7 @@ from checkpoints import write_checkpoint
 from models.variants import VARIANTS
 from runner.draft_layers import as_multimodal, read_model, run_layer, save, write_model
 from runner.driving import configure, generate, tokens_of
-from weights.writers import fp8_block, quantize_checkpoint, unstack_experts
+from weights.writers import fp8_block, modelopt_nvfp4, quantize_checkpoint, unstack_experts
 
 RECURRENT = ["qwen3.5, tied, two taps", "qwen3.5-moe", "qwen3-next, a dense layer", "nemotron-h, latent experts"]
 KINDS = ["deepseek v3", "glm-4.5, groups, qk norm", "glm-4.7-flash", *RECURRENT]
@@ -96,12 +96,13 @@ def test_draft_layer_of_a_multimodal_checkpoint_in_fp8_blocks(tmp_path, monkeypa
     assert_drafts_like(*read_model(expanded), quantized, monkeypatch, width=1)
 
 
-def test_draft_layer_is_held_in_fp8_blocks_beside_a_plain_fc(tmp_path):
+@pytest.mark.parametrize("writer", [fp8_block(), pytest.param(modelopt_nvfp4(), marks=pytest.mark.slow)])
+def test_draft_layer_is_held_quantized_beside_a_plain_fc(tmp_path, writer):
     source = tmp_path / "source"
     wide = dict.fromkeys(["hidden_size", "moe_intermediate_size", "shared_expert_intermediate_size"], 256)
     write_model(source, "qwen3.5-moe", copying=True, head_dim=64, linear_value_head_dim=32, **wide)
     unstack_experts(source / "model.safetensors")
-    quantized, _ = quantize_checkpoint(source, tmp_path, fp8_block())
+    quantized, _ = quantize_checkpoint(source, tmp_path, writer)
     config = configure(quantized, disable_cuda_graph=True)
     held = load_mtp_head(config.model, load_model(config.model, torch.device("cpu"))).parameters.quantized
     names = {name for matmul in held for matrix in matmul.matrices for name in matrix}

@@ -52,6 +52,15 @@ def test_the_student_drafts_as_the_published_layout_says_at_every_depth(tmp_path
         torch.testing.assert_close(logits[1, 20], expected, rtol=1e-3, atol=1e-3)
 
 
+def test_head_in_nvfp4_teaches_as_its_expanded_weights_do(tmp_path):
+    settings = {"quantization_config": {"quant_method": "modelopt", "quant_algo": "NVFP4"}}
+    config = ModelConfig(str(write_checkpoint(tmp_path)), load_format="dummy", json_model_override_args=settings)
+    target = load_model(config, torch.device("cpu"))
+    assert not isinstance(target.head.weight, torch.Tensor)
+    student = Student(target, torch.arange(0, VOCAB_SIZE, 2), 64)
+    assert torch.equal(student.output, target.parameters.read("lm_head.weight")[::2])
+
+
 def test_a_loop_is_told_from_a_refrain():
     assert loops([*range(100, 140), *[*range(20)] * 4])
     assert not loops([*range(20), *range(100, 180), *range(20)])

@@ -13,7 +13,7 @@ from banyan.layers.layout import Shard
 from banyan.settings.config import ModelConfig, StartupError
 from banyan.weights.model_weights import Weights
 from banyan.weights.quant.eight_bit import require_fp8, to_fnuz
-from banyan_kernel.weights import Foreign, Fp8, Int4
+from banyan_kernel.weights import Foreign, Fp8, Int4, Nvfp4
 from checkpoints import write_checkpoint
 from models.test_models import assert_matches_transformers, edit_weights, load, logits_of
 from models.variants import DEEPSEEK, EXPERTS, GEMMA4_MOE, NEMOTRON_LATENT
@@ -22,9 +22,13 @@ from weights.writers import (
     bitsandbytes,
     compressed,
     compressed_act_order,
+    compressed_nvfp4,
     fp8_block,
     fp8_tensor,
     gptq,
+    modelopt,
+    modelopt_fp8_blocks,
+    modelopt_nvfp4,
     quantize_checkpoint,
     unstack_experts,
 )
@@ -61,6 +65,11 @@ FORMATS = {  # a writer, what holds its weights, and the models to try
     "compressed int4, zeros": (compressed(GROUPS | {"symmetric": False}), Int4, "fused"),
     "compressed int4, rows": (compressed(INT4 | {"strategy": "channel"}), Int4, "llama"),
     "compressed int4, act-order": (compressed_act_order(64), Int4, "llama"),
+    "compressed nvfp4": (compressed_nvfp4(), Nvfp4, "llama"),
+    "compressed nvfp4, weights only": (compressed_nvfp4("NVFP4A16"), Nvfp4, "fused"),
+    "modelopt nvfp4": (modelopt_nvfp4(), Nvfp4, "experts latent-experts"),
+    "modelopt fp8": (modelopt("FP8", fp8_tensor(static=True).write), Fp8, "llama"),
+    "modelopt fp8, blocks": (modelopt_fp8_blocks(), Fp8, "llama"),
     "gptq": (gptq(128), Int4, "llama fused experts latent latent-experts"),
     "gptq, act-order": (gptq(64, act_order=True), Int4, "llama experts"),
     "gptq v2, rows": (gptq(-1, version="gptq_v2"), Int4, "llama"),
@@ -163,7 +172,9 @@ def test_rows_share_their_scales_unless_a_cut_splits_a_block(gate_rows, up_rows,
         torch.testing.assert_close(weights.read(f"{module}.weight"), exact[f"{module}.weight"][rows.within()])
 
 
-@pytest.mark.parametrize("name", ["fp8, static", "fp8, blocks", "gptq, act-order", "awq", "bitsandbytes fp4"])
+@pytest.mark.parametrize(
+    "name", ["fp8, static", "fp8, blocks", "gptq, act-order", "awq", "modelopt nvfp4", "bitsandbytes fp4"]
+)
 def test_update_from_another_checkpoint_equals_loading_it(name, folders):
     model, new = load(folders(name)[0]), folders(name, seed=1)[0]
     addresses = [tensor.data_ptr() for tensor in model.parameters.tensors()]
@@ -172,7 +183,7 @@ def test_update_from_another_checkpoint_equals_loading_it(name, folders):
     assert addresses == [tensor.data_ptr() for tensor in model.parameters.tensors()]
 
 
-@pytest.mark.parametrize(("name", "error"), [("fp8, blocks", 0.03), ("gptq, act-order", 0.1)])
+@pytest.mark.parametrize(("name", "error"), [("fp8, blocks", 0.03), ("gptq, act-order", 0.1), ("modelopt nvfp4", 0.1)])
 def test_unquantized_update_is_rounded_to_the_models_format(name, error, folders):
     weights, sent = load(folders(name)[0]).parameters, load_file(folders(None, seed=1) / "model.safetensors")
     weights.check_update(sent).write()
@@ -290,7 +301,7 @@ def test_card_without_fp8_is_named(monkeypatch):
         (awq(64).config | {"version": "gemv"}, {}, "gemm layout"),
         (fp8_block().config | {"fmt": "e5m2"}, {}, "e5m2"),
         (compressed({"num_bits": 8}, {"num_bits": 8}).config, {}, "int8 weights with int8 activations"),
-        (compressed({"type": "float", "num_bits": 4}).config, {}, "float4 weights"),
+        (compressed({"type": "float", "num_bits": 4}).config, {}, "float4 weights load only as NVFP4"),
         (compressed(GROUPS).config | {"kv_cache_scheme": {"num_bits": 8}}, {}, "kv_cache_scheme is int8"),
         ("fp8", {}, "must be an object with a quant_method"),
         (awq(64).config, {"quantization": "fp8"}, r"already quantized \(awq\), so --quantization fp8"),
@@ -315,6 +326,10 @@ def test_unsupported_scheme_is_refused_with_its_cause(config, flags, message, fo
         ("awq", {f"{Q}.qzeros": None}, f"{Q}.qzeros is missing"),
         ("gptq", {f"{Q}.scales": torch.ones(3, 128)}, r"scales is \[3, 128\].* calls for \[2, 128\]"),
         ("gptq, act-order", {f"{Q}.g_idx": torch.full([192], 3)}, "from 0 to 2"),
+        ("modelopt nvfp4", {f"{Q}.weight_scale_2": torch.tensor(torch.nan)}, "scale_2 must be one positive number"),
+        ("modelopt nvfp4", {f"{Q}.weight_scale_2": torch.ones(2)}, "scale_2 must be one positive number"),
+        ("modelopt nvfp4", {f"{Q}.weight_scale": torch.ones(128, 12)}, "is F32, and its quantization needs F8_E4M3"),
+        ("compressed nvfp4", {f"{Q}.weight_global_scale": torch.zeros(1)}, "global_scale must be one positive"),
         ("bitsandbytes fp4", {f"{Q}.weight.absmax": torch.ones(3)}, "is damaged"),
     ],
 )

@@ -7,7 +7,7 @@ from models.comparison import logprob_errors
 from models.test_models import load
 from models.variants import EXPERTS
 from runner.driving import ON_GPU
-from weights.writers import awq, fp8_block, fp8_tensor, gptq, quantize_checkpoint
+from weights.writers import awq, fp8_block, fp8_tensor, gptq, modelopt_nvfp4, quantize_checkpoint
 
 WIDE = {"hidden_size": 256, "intermediate_size": 256, "head_dim": 64, "num_hidden_layers": 1}
 EXACT_INPUTS, ROUNDED_INPUTS = 0.4, 1.0  # bounds on a logprob's error. The first is that of unquantized bfloat16.
@@ -26,6 +26,7 @@ def assert_near(folder, reference, bound, dtype="bfloat16", **flags):
         pytest.param(fp8_block(), ROUNDED_INPUTS, id="blocks"),
         pytest.param(gptq(64, act_order=True), EXACT_INPUTS, id="gptq"),
         pytest.param(awq(128), EXACT_INPUTS, id="awq"),
+        pytest.param(modelopt_nvfp4(), EXACT_INPUTS, id="nvfp4"),
     ],
 )
 def test_quantized_checkpoint_is_served(writer, bound, family, tmp_path):

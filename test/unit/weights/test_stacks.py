@@ -15,7 +15,7 @@ from weights.test_quantized import folders  # noqa: F401
 
 EXPERTS = "model.layers.0.mlp.experts"
 COUNT, WIDTH, HIDDEN = 6, 128, 192
-FORMATS = [None, "fp8, blocks", "fp8, static", "compressed int4, zeros", "gptq", "awq"]
+FORMATS = [None, "fp8, blocks", "fp8, static", "compressed int4, zeros", "gptq", "awq", "modelopt nvfp4"]
 
 
 @pytest.fixture

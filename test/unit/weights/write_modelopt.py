@@ -1,8 +1,8 @@
-"""Has ModelOpt quantize tiny models for test/data/modelopt. It needs nvidia-modelopt, and no GPU.
+"""Has ModelOpt quantize tiny models for the tests. It needs nvidia-modelopt, and no GPU.
 
-    python -m weights.write_modelopt FOLDER NAME...
+    python -m weights.write_modelopt test/data/modelopt
 
-Beside each checkpoint go the logits of transformers, given the weights as ModelOpt itself decodes them.
+Beside each checkpoint go transformers' last logits for the tests' prompt, from the weights as ModelOpt decodes them.
 """
 
 import copy
@@ -12,7 +12,6 @@ from pathlib import Path
 
 import modelopt.torch.quantization as mtq
 import torch
-import transformers
 from modelopt.torch.export import export_hf_checkpoint
 from modelopt.torch.quantization.qtensor import NVFP4QTensor
 from safetensors.torch import load_file, save_file
@@ -24,6 +23,8 @@ from models.variants import GEMMA4_MOE, HYBRID_MOE, NEMOTRON_MOE
 FP8 = {"num_bits": (4, 3), "axis": None}
 NVFP4 = {"num_bits": (2, 1), "block_sizes": {-1: 16, "type": "dynamic", "scale_bits": (4, 3)}}
 KV_CACHE = {"*[kv]_bmm_quantizer": FP8}
+KEPT = "config.json", "hf_quant_config.json", "model.safetensors"
+LOGITS_KEPT = 8
 QWEN_ATTENTION = "self_attn.?_proj", "in_proj_qkv", "in_proj_z", "out_proj"
 
 
@@ -35,7 +36,7 @@ def both(numbers, *modules):
     return weights(numbers, *modules) | {f"*{module}*input_quantizer": numbers for module in modules}
 
 
-# A family, its settings, and the quantizers of NVIDIA's published checkpoints of it.
+# A family, its settings, and quantizers like those of NVIDIA's published checkpoints.
 RECIPES = {
     "qwen3.5-moe": (
         "qwen3_5_moe_text",
@@ -52,7 +53,6 @@ RECIPES = {
         NEMOTRON_MOE | {"hybrid_override_pattern": "M*E"},
         both(FP8, "in_proj", "out_proj") | both(NVFP4, "experts") | KV_CACHE,
     ),
-    "llama": ("llama", {"num_hidden_layers": 1}, both(FP8, "_proj") | KV_CACHE),
 }
 
 
@@ -68,6 +68,16 @@ def decoded(tensors):
     return plain
 
 
+def restacked(tensors):
+    """transformers reads Gemma's experts only as stacks."""
+    module = "model.layers.0.experts"
+    gate, up, down = (
+        torch.stack([tensors.pop(f"{module}.{i}.{piece}_proj.weight") for i in range(GEMMA4_MOE["num_experts"])])
+        for piece in ("gate", "up", "down")
+    )
+    return tensors | {f"{module}.gate_up_proj": torch.cat([gate, up], 1), f"{module}.down_proj": down}
+
+
 @torch.no_grad()
 def write(folder, family, settings, quantizers):
     rules = [{"quantizer_name": "*", "enable": False}]
@@ -78,14 +88,15 @@ def write(folder, family, settings, quantizers):
         mtq.quantize(model, {"quant_cfg": rules, "algorithm": "max"}, lambda model: model(PROMPT[None]))
         export_hf_checkpoint(model, export_dir=folder)
 
-        save_file(decoded(load_file(folder / "model.safetensors")), plain / "model.safetensors", {"format": "pt"})
-        reference, report = transformers.AutoModelForCausalLM.from_pretrained(
-            plain, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
-        )
-        assert not any(report.values()), report
-        save_file({"logits": reference(PROMPT[None]).logits[0]}, folder / "logits.safetensors")
+        tensors = decoded(load_file(folder / "model.safetensors"))
+        save_file(restacked(tensors) if family == "gemma4_text" else tensors, plain / "model.safetensors")
+        logits = load_reference(plain)(PROMPT[None]).logits[0, -LOGITS_KEPT:]
+    for path in folder.iterdir():
+        if path.name not in KEPT:
+            path.unlink()
+    save_file({"logits": logits.clone()}, folder / "logits.safetensors")
 
 
 if __name__ == "__main__":
-    for name in sys.argv[2:]:
-        write(Path(sys.argv[1], name), *RECIPES[name])
+    for name, recipe in RECIPES.items():
+        write(Path(sys.argv[1], name), *recipe)

@@ -101,6 +101,64 @@ def compressed(weights, activations=None):
     return Writer({"quant_method": "compressed-tensors", "config_groups": groups}, write)
 
 
+def compressed_nvfp4(scheme="NVFP4"):
+    """By compressed-tensors, with its own choice of scales. Its decompression would round them to bfloat16."""
+
+    def write(weight):
+        from compressed_tensors import ModelCompressor
+        from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config, fake_quantize
+        from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
+
+        model = torch.nn.Sequential(torch.nn.Linear(*weight.shape[::-1], bias=False)).requires_grad_(False)
+        apply_quantization_config(model, QuantizationConfig(config_groups={scheme: ["Linear"]}))
+        module, numbers = model[0], model[0].quantization_scheme.weights
+        global_scale = generate_gparam(weight.min(), weight.max())
+        blocks = weight.unflatten(1, (-1, 16))
+        scales, zeros = calculate_qparams(blocks.amin(2), blocks.amax(2), numbers, global_scale)
+        module.weight.copy_(weight)
+        module.weight_scale.copy_(scales)
+        module.weight_global_scale.copy_(global_scale)
+        ModelCompressor.from_pretrained_model(model).compress_model(model)
+        tensors = {name.removeprefix("0"): tensor.clone() for name, tensor in model.state_dict().items()}
+        return tensors, fake_quantize(weight, scales, zeros, numbers, global_scale=global_scale)
+
+    numbers = {"type": "float", "num_bits": 4, "group_size": 16, "strategy": "tensor_group"}
+    activations = numbers | {"dynamic": "local"} if scheme == "NVFP4" else None
+    return Writer(compressed(numbers, activations).config | {"ignore": ["lm_head"]}, write)
+
+
+def modelopt(algorithm, write):
+    return Writer({"quant_method": "modelopt", "quant_algo": algorithm, "ignore": ["lm_head"]}, write)
+
+
+def modelopt_nvfp4():
+    """Each tensor has its own global scale, where ModelOpt gives fused pieces the same."""
+
+    def write(weight):
+        values = torch.tensor([sign * size for sign in (1, -1) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6)])
+        global_scale = weight.abs().max() / (6 * 448)
+        scales = (weight.unflatten(1, (-1, 16)).abs().amax(2) / 6 / global_scale).to(torch.float8_e4m3fn)
+        spread = scales.float().repeat_interleave(16, 1)
+        codes = ((weight / spread / global_scale)[..., None] - values).abs().argmin(2)
+        tensors = {
+            ".weight": (codes[:, 0::2] + 16 * codes[:, 1::2]).byte(),
+            ".weight_scale": scales,
+            ".weight_scale_2": global_scale,
+            ".input_scale": torch.tensor(0.01),
+        }
+        return tensors, values[codes] * spread * global_scale
+
+    return modelopt("NVFP4", write)
+
+
+def modelopt_fp8_blocks():
+    def write(weight):
+        tensors, value = fp8_block().write(weight)
+        return {".weight": tensors[".weight"], ".weight_scale": tensors[".weight_scale_inv"][:, None, :, None]}, value
+
+    return modelopt("FP8_PB_WO", write)
+
+
 def on_grid(weight, groups):
     """Codes, scales and zeros for inputs in these groups, and their value."""
     generator, shape = torch.Generator().manual_seed(weight.numel()), (len(weight), int(groups.max()) + 1)

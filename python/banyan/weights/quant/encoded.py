@@ -101,7 +101,7 @@ class Parts:
 class Target(NamedTuple):
     """Modules as a config lists them, and how it quantizes them."""
 
-    modules: list[str]
+    modules: Collection[str]
     weight_format: FormatByInputs
 
 

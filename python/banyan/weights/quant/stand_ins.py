@@ -5,6 +5,7 @@ There are no tensors to tell how a module is quantized, so the lists in the quan
 
 import fnmatch
 import re
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -39,7 +40,7 @@ class StandIns:
 class _Modules:
     """A config's list of modules: names, globs, and regexes after `re:`. A module stands for all that lies under it."""
 
-    def __init__(self, entries: list[str], rules: WeightMap) -> None:
+    def __init__(self, entries: Collection[str], rules: WeightMap) -> None:
         self._has_all = EVERY_LINEAR in entries
         self._regexes = [_compile(entry) for entry in entries if entry.startswith("re:")]
         plain = [entry for entry in entries if not entry.startswith("re:")]

@@ -70,7 +70,7 @@ class Numbers(msgspec.Struct):
 class ConfigGroup(msgspec.Struct):
     weights: Numbers
     input_activations: Numbers | None = None
-    targets: list[str] = [EVERY_LINEAR]
+    targets: tuple[str, ...] = (EVERY_LINEAR,)
 
     def __post_init__(self) -> None:
         weights = self.weights.kind
