@@ -1,13 +1,15 @@
 #!/usr/bin/env python3
-"""Times a layer's block FP8 matmuls, or its mixture of experts, in a CUDA graph, against the card's limits.
+"""Times a layer's quantized matmuls, or its mixture of experts, in a CUDA graph, against the card's limits.
 
 python benchmark/kernels/matmul_speed.py qwen-27b --tokens 1,12,96,512,8192
 python benchmark/kernels/matmul_speed.py qwen-35b gpt-oss glm-flash gemma-26b
+python benchmark/kernels/matmul_speed.py qwen-27b qwen-35b --nvfp4
 
 Successive layers read different weights, so that L2 holds none of them. The norms around the matmuls are included.
 """
 
 import argparse
+import math
 import statistics
 import sys
 from collections.abc import Callable
@@ -19,11 +21,12 @@ from torch import Tensor
 
 from banyan_kernel import Gate, Normed, Residual, gated_linear, linear, mix_experts, norm
 from banyan_kernel.experts import MX_BLOCK, Clamp, Experts, Router, Routing, Stack
-from banyan_kernel.weights import FP8_BLOCK, Fp8
+from banyan_kernel.weights import FP8_BLOCK, NVFP4_BLOCK, Fp8, Nvfp4
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "yardstick"))
 from shapes import SHAPES  # noqa: E402
 
+WEIGHT_BYTES = {"fp8": 1, "mxfp4": 17 / 32, "nvfp4": 9 / 16, None: 2}
 DEVICE = torch.device("cuda", 0)
 LONG_STEP = 1024  # tokens, from which two layers are enough to time
 
@@ -56,6 +59,13 @@ def block_fp8(*shape: int) -> Fp8:
     return Fp8(codes, scales, block_rows=FP8_BLOCK)
 
 
+def nvfp4(*shape: int) -> Nvfp4:
+    *rows, inputs = shape
+    codes = torch.randint(16, shape, dtype=torch.uint8, device=DEVICE)
+    scales = torch.ones(*rows, inputs // NVFP4_BLOCK, device=DEVICE).to(torch.float8_e4m3fn)
+    return Nvfp4.pack(codes, scales, torch.full(rows, 0.3 * inputs**-0.5, device=DEVICE))
+
+
 def first_of(config: dict[str, Any], *keys: str) -> int:
     return int(next((config[key] for key in keys if key in config), 0))
 
@@ -67,17 +77,19 @@ class DenseLayer:
         self.hidden = hidden = config["hidden_size"]
         self.values = config["linear_num_value_heads"] * config["linear_value_head_dim"]
         keys = config["linear_num_key_heads"] * config["linear_key_head_dim"]
+        self.method = config["quantization_config"]["quant_method"]
+        draw = nvfp4 if self.method == "nvfp4" else block_fp8
         self.weights = [
-            block_fp8(2 * keys + 2 * self.values, hidden),
-            block_fp8(hidden, self.values),
-            block_fp8(2 * config["intermediate_size"], hidden),
-            block_fp8(hidden, config["intermediate_size"]),
+            draw(2 * keys + 2 * self.values, hidden),
+            draw(hidden, self.values),
+            draw(2 * config["intermediate_size"], hidden),
+            draw(hidden, config["intermediate_size"]),
         ]
 
     def work(self, tokens: int) -> tuple[float, float]:
         """The bytes of weights that a layer reads, and its floating-point operations."""
-        count = sum(weight.codes.numel() for weight in self.weights)
-        return count, 2 * tokens * count
+        count = sum(math.prod(weight.shape) for weight in self.weights)
+        return count * WEIGHT_BYTES[self.method], 2 * tokens * count
 
     def prepare(self, tokens: int, layers: int) -> Callable[[], None]:
         total, mixed, gain = normal(tokens, self.hidden), normal(tokens, self.values), normal(self.hidden)
@@ -114,7 +126,9 @@ class ExpertLayer:
             exponents = torch.randint(118, 120, blocks, dtype=torch.uint8, device=DEVICE)
             return Stack(codes, normal(self.count, outputs, scale=0.02), exponents)
 
-        def draw(*shape: int) -> Tensor | Fp8:
+        def draw(*shape: int) -> Tensor | Fp8 | Nvfp4:
+            if self.method == "nvfp4":
+                return nvfp4(*shape)
             return block_fp8(*shape) if self.method == "fp8" else normal(*shape, scale=inputs**-0.5)
 
         return Stack(draw(self.count, outputs, inputs), shared=draw(outputs, inputs) if self.shared else None)
@@ -123,8 +137,7 @@ class ExpertLayer:
         """As DenseLayer's, if routing is uniform."""
         expert = 3 * self.hidden * self.width
         chosen = self.count * (1 - (1 - self.top_k / self.count) ** tokens) + self.shared
-        weight_bytes = {"fp8": 1, "mxfp4": 17 / 32, None: 2}[self.method]
-        return chosen * expert * weight_bytes, 2 * tokens * (self.top_k + self.shared) * expert
+        return chosen * expert * WEIGHT_BYTES[self.method], 2 * tokens * (self.top_k + self.shared) * expert
 
     def router(self) -> Router:
         weight = normal(self.count, self.hidden, scale=self.hidden**-0.5)
@@ -156,9 +169,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("shapes", nargs="+", choices=["qwen-27b", "qwen-35b", "gpt-oss", "glm-flash", "gemma-26b"])
     parser.add_argument("--tokens", default="1,12,96,256,1024,8192")
+    parser.add_argument("--nvfp4", action="store_true", help="in place of each shape's own format")
     arguments = parser.parse_args()
     for name in arguments.shapes:
         config = SHAPES[name]
+        if arguments.nvfp4:
+            config = config | {"quantization_config": {"quant_method": "nvfp4"}}
         has_experts = any("experts" in key for key in config)
         layer = ExpertLayer(config) if has_experts else DenseLayer(config)
         for tokens in map(int, arguments.tokens.split(",")):

@@ -103,6 +103,7 @@ def _multiply(
     """Gate and up if there is an activation, and otherwise down."""
     weight_format = format_of(stack)
     assert weight_format is not None and isinstance(stack.weight, Tensor | Fp8)
+    assert isinstance(stack.shared, Tensor | Fp8 | None)
     source, x_scales = _tensors(x)
     target, out_scales = _tensors(out)
     weight, weight_scales = _tensors(stack.weight)

@@ -14,7 +14,8 @@ from banyan_kernel.weights import FP8_BLOCK, NVFP4_BLOCK, NVFP4_SCALE_RUN, Coded
 MX = tl.constexpr(MX_BLOCK)
 CODE_RUN = tl.constexpr(RUN)
 SCALE_RUN = tl.constexpr(NVFP4_SCALE_RUN)
-FP4_UNIT = tl.constexpr(2.0**14)  # see _small_fp4
+# In the low bits of a float16's exponent, a 4-bit float reads as its value over this, subnormals too.
+FP4_UNIT = tl.constexpr(2.0**14)
 MOST_UNPACKED = 8192  # weights that a block unpacks at a time, which happens in its registers
 
 
@@ -73,19 +74,16 @@ def describe(weight: Tensor | Coded, tile: Product, exponents: Tensor | None = N
 
 
 @triton.jit
-def _unpack_words(words: tl.tensor, COLUMNS: tl.constexpr, STEP: tl.constexpr) -> tl.tensor:
-    """The codes, in the inputs' order. Joins keep a word's codes in one thread, where a broadcast would not."""
-    codes = tl.join(words, words >> 8)
-    codes = tl.join(codes, codes >> 4)
-    codes = (tl.join(codes, codes >> 16) & 15).reshape(COLUMNS, STEP // CODE_RUN, 4, 4, 2)
-    return codes.permute(0, 1, 3, 2, 4)
+def _code_pairs(words: tl.tensor) -> tl.tensor:
+    """Four shifts of each word, with two adjacent codes in the low bits of its halves."""
+    pairs = tl.join(words, words >> 8)  # joins keep a word's codes in one thread, where a broadcast would not
+    return tl.join(pairs, pairs >> 4)
 
 
 @triton.jit
-def _small_fp4(codes: tl.tensor) -> tl.tensor:
-    """In the low bits of a float16's exponent, a 4-bit float reads as its value over FP4_UNIT, subnormals too."""
-    codes = codes.to(tl.uint16)
-    return (((codes & 8) << 12) | ((codes & 7) << 9)).to(tl.float16, bitcast=True)
+def _in_order(halves: tl.tensor, COLUMNS: tl.constexpr, STEP: tl.constexpr) -> tl.tensor:
+    """Puts the halves of `_code_pairs` in the inputs' order."""
+    return halves.reshape(COLUMNS, STEP // CODE_RUN, 4, 4, 2).permute(0, 1, 3, 2, 4)
 
 
 @triton.jit
@@ -109,7 +107,8 @@ def load_weights(
     if KIND == "mxfp4":
         block = tl.arange(0, STEP // MX)[None, :] + step * (STEP // MX)
         exponents = tl.load(scales + row[:, None] * (INPUTS // MX) + block, block < INPUTS // MX, 0).to(tl.int32)
-        small = _small_fp4(tl.join(found & 15, found >> 4).reshape(COLUMNS, STEP // MX, MX)).to(tl.float32)
+        codes = tl.join(found & 15, found >> 4).reshape(COLUMNS, STEP // MX, MX).to(tl.uint16)
+        small = (((codes & 8) << 12) | ((codes & 7) << 9)).to(tl.float16, bitcast=True).to(tl.float32)
         factors = (exponents << 23).to(tl.float32, bitcast=True) * FP4_UNIT
         found = (small * factors[:, :, None]).reshape(COLUMNS, STEP)
     if KIND == "nvfp4":
@@ -118,14 +117,18 @@ def load_weights(
         block = tl.arange(0, STEP // GROUP)[None, :] + step * (STEP // GROUP)
         scale_bits = tl.load(scales + row[:, None] * ROW_SCALES + block).to(tl.uint16)
         factors = (scale_bits << 7).to(tl.float16, bitcast=True)
-        small = _small_fp4(_unpack_words(found, COLUMNS, STEP).reshape(COLUMNS, STEP // GROUP, GROUP))
+        pairs = _code_pairs(found)
+        pairs = ((pairs & 0x00080008) << 12) | ((pairs & 0x00070007) << 9)
+        small = tl.join(pairs.to(tl.int16), (pairs >> 16).to(tl.int16)).to(tl.float16, bitcast=True)
+        small = _in_order(small, COLUMNS, STEP).reshape(COLUMNS, STEP // GROUP, GROUP)
         found = (small * factors[:, :, None]).reshape(COLUMNS, STEP)  # exact: six bits, and none below 2 ** -24
     if KIND == "int4":
         SPAN: tl.constexpr = min(STEP, GROUP & -GROUP)  # of inputs that surely share a group
         first = (step * STEP + tl.arange(0, STEP // SPAN) * SPAN)[None, :]
         group = scales + (row[:, None] * (INPUTS // GROUP) + first // GROUP) * 2
         scale, zero = tl.load(group, first < INPUTS, 0.0), tl.load(group + 1, first < INPUTS, 0.0)
-        codes = _unpack_words(found, COLUMNS, STEP).reshape(COLUMNS, STEP // SPAN, SPAN)
+        pairs = _code_pairs(found)
+        codes = _in_order(tl.join(pairs, pairs >> 16) & 15, COLUMNS, STEP).reshape(COLUMNS, STEP // SPAN, SPAN)
         # In the low bits of 2 ** 23, a code needs no conversion.
         raised = (codes | 0x4B000000).to(tl.float32, bitcast=True)
         found = (raised - (zero.to(tl.float32) + 8388608.0)[:, :, None]) * scale.to(tl.float32)[:, :, None]

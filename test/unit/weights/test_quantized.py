@@ -44,7 +44,10 @@ MODELS = {
     "experts": ("qwen3_moe", SPARSE),
     "stacked": ("qwen3_moe", SPARSE | {"original_format": False}),
     "gemma4": ("gemma4_text", GEMMA4_MOE | WIDE | ONE_FULL_LAYER | {"moe_intermediate_size": 128}),
-    "latent": ("deepseek_v3", DEEPSEEK | {"hidden_size": 192, "kv_lora_rank": 160, "v_head_dim": 16}),
+    "latent": (
+        "deepseek_v3",
+        DEEPSEEK | {"hidden_size": 192, "kv_lora_rank": 160, "q_lora_rank": 48, "v_head_dim": 16},
+    ),
     "latent-experts": ("nemotron_h", NEMOTRON_LATENT | LATENT_EXPERTS),
 }
 FLOAT8, INT4 = {"type": "float", "num_bits": 8}, {"type": "int", "num_bits": 4}
@@ -67,7 +70,7 @@ FORMATS = {  # a writer, what holds its weights, and the models to try
     "compressed int4, act-order": (compressed_act_order(64), Int4, "llama"),
     "compressed nvfp4": (compressed_nvfp4(), Nvfp4, "llama"),
     "compressed nvfp4, weights only": (compressed_nvfp4("NVFP4A16"), Nvfp4, "fused"),
-    "modelopt nvfp4": (modelopt_nvfp4(), Nvfp4, "experts latent-experts"),
+    "modelopt nvfp4": (modelopt_nvfp4(), Nvfp4, "experts latent latent-experts"),
     "modelopt fp8": (modelopt("FP8", fp8_tensor(static=True).write), Fp8, "llama"),
     "modelopt fp8, blocks": (modelopt_fp8_blocks(), Fp8, "llama"),
     "gptq": (gptq(128), Int4, "llama fused experts latent latent-experts"),
