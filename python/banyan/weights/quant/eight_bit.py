@@ -18,6 +18,7 @@ from banyan.weights.quant.encoded import Encoded, FetchRegion, Parts
 from banyan_kernel.weights import E4M3_MAX, FP8_BLOCK, Fp8
 
 MARKERS = ".weight_scale", ".weight_scale_inv", "_scale_inv"  # the "inverse" is a multiplier like the others
+INPUT_SCALES = ".input_scale", ".activation_scale", "_activation_scale"
 ROWS_ROUNDED = 2048  # at once, since rounding works in float32
 UNCALIBRATED = 8 / E4M3_MAX  # the input scale of random weights
 
@@ -64,8 +65,8 @@ class Fp8Format:
     def of(cls, block: tuple[int, int] | None, inputs: int, static: bool, rounds_inputs: bool = True) -> Self:
         """For a checkpoint whose scales are by blocks of this shape, if they are."""
         if block is None or inputs <= FP8_BLOCK:
-            return cls(False, static, rounds_inputs)
-        return cls(True, static, rounds_inputs, square=block[0] % FP8_BLOCK == 0)
+            return cls(blockwise=False, static=static, rounds_inputs=rounds_inputs)
+        return cls(blockwise=True, static=static, rounds_inputs=rounds_inputs, square=block[0] % FP8_BLOCK == 0)
 
     def for_rows(self, pieces: list[Shard]) -> Self:
         """For a matrix that fuses these rows of its pieces."""
@@ -94,8 +95,10 @@ class Fp8Format:
         for row, piece in pieces.items():
             parts = map(self._round, piece.split(ROWS_ROUNDED)) if isinstance(piece, Tensor) else [piece]
             for part in parts:
-                self._write(weight, row, part if part.codes.dtype == weight.codes.dtype else to_fnuz(part), afresh)
-                afresh &= part.input_scale is None
+                needs_fnuz = part.codes.dtype != weight.codes.dtype
+                self._write(weight, row, to_fnuz(part) if needs_fnuz else part, afresh)
+                if part.input_scale is not None:  # later parts can only raise it
+                    afresh = False
                 row += part.shape[-2]
 
     def dense(self, weight: Fp8, dtype: torch.dtype) -> Tensor:
@@ -125,6 +128,18 @@ def _squeezed(shape: tuple[int, ...]) -> list[int]:
     return [size for size in shape if size != 1]
 
 
+def _take_input_scale(parts: Parts, experts: list[int]) -> Stored | None:
+    """[*experts, 1], if activations are static."""
+    suffix = next((suffix for suffix in INPUT_SCALES if suffix in parts), None)
+    if suffix is None:
+        return None
+    scale = parts.take(suffix)
+    parts.discard(*INPUT_SCALES)
+    if math.prod(scale.shape) != math.prod(experts):
+        raise StartupError(f"{parts.stem}{suffix} is {list(scale.shape)}, and must be one number.")
+    return replace(scale, shape=(*experts, 1))
+
+
 @dataclass(frozen=True)
 class StoredFp8(Encoded):
     codes: Stored
@@ -138,10 +153,12 @@ class StoredFp8(Encoded):
     def take(cls, parts: Parts, shapes: Iterable[tuple[int, int]], rounds_inputs: bool = True) -> "StoredFp8":
         """`shapes` are the blocks that the config allows, beside the whole tensor and its rows."""
         marker = next(each for each in MARKERS if each in parts)
-        stack = "" in parts
-        codes = parts.take("" if stack else ".weight", ["F8_E4M3"], *[None] * (2 + stack))
+        if "" in parts:  # a stack of experts
+            codes = parts.take("", ["F8_E4M3"], None, None, None)
+        else:
+            codes = parts.take(".weight", ["F8_E4M3"], None, None)
         scales = parts.take(marker)
-        (*experts, outputs, inputs) = codes.loaded_shape
+        *experts, outputs, inputs = codes.loaded_shape
         for block in *shapes, (outputs, inputs), (1, inputs):
             grid = *experts, cdiv(outputs, block[0]), cdiv(inputs, block[1])
             if scales.shape == grid or _squeezed(scales.shape) == _squeezed(grid):
@@ -151,12 +168,7 @@ class StoredFp8(Encoded):
                 f"{parts.stem}{marker} is {list(scales.shape)}, which is not a scale for the tensor, for each row or "
                 f"for each block of the quantization_config, of weights that are {list(codes.loaded_shape)}."
             )
-        input_scale = None
-        for suffix in filter(parts.__contains__, (".input_scale", ".activation_scale", "_activation_scale")):
-            input_scale = parts.take(suffix)
-            if math.prod(input_scale.shape) != math.prod(experts):
-                raise StartupError(f"{parts.stem}{suffix} is {list(input_scale.shape)}, and must be one number.")
-            input_scale = replace(input_scale, shape=(*experts, 1))
+        input_scale = _take_input_scale(parts, experts)
         parts.discard(".weight_zero_point", ".input_zero_point")  # floats have none, and some writers save zeros
         if scales.shape != grid:
             scales = replace(scales, shape=grid)
@@ -176,9 +188,9 @@ class StoredFp8(Encoded):
     def read(self, fetch: FetchRegion, rows: slice, columns: slice) -> Tensor | Fp8:
         codes = fetch(self.codes, rows, columns)
         span = self._span(columns)
-        down = torch.arange(rows.start, rows.stop, device=codes.device) // self.block[0]
-        across = torch.arange(columns.start, columns.stop, span or 1, device=codes.device) // self.block[1]
-        scales = fetch(self.scales).float()[..., across][..., down, :]
+        row_blocks = torch.arange(rows.start, rows.stop, device=codes.device) // self.block[0]
+        column_blocks = torch.arange(columns.start, columns.stop, span or 1, device=codes.device) // self.block[1]
+        scales = fetch(self.scales).float()[..., column_blocks][..., row_blocks, :]
         if not span:
             return codes.float() * scales
         return Fp8(codes, scales, fetch(self.input_scale).float() if self.input_scale else None)

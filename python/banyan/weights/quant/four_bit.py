@@ -14,6 +14,7 @@ from banyan.layers.layout import Shard
 from banyan.protocol.sizes import cdiv
 from banyan.settings.config import StartupError
 from banyan.weights.quant.encoded import Encoded, FetchRegion, Parts
+from banyan_kernel.nibbles import split_bytes
 from banyan_kernel.weights import Int4
 
 # The sizes of a group in memory. A stored group may become several.
@@ -39,8 +40,10 @@ class Codes:
         high = grouped.amax(2).clamp_(min=0)
         scales = ((high - low) / 15).clamp_(min=1e-7).to(dtype)
         zeros = (-low / scales).round_().clamp_(1, 15)  # GPTQ cannot store a zero of 0
-        codes = (grouped / scales[..., None]).round_().add_(zeros[..., None]).clamp_(0, 15).byte().flatten(1)
-        return cls(codes, scales, zeros.byte(), torch.arange(weight.shape[1], device=weight.device) // group)
+        steps = (grouped / scales[..., None]).round_()
+        codes = steps.add_(zeros[..., None]).clamp_(0, 15).byte().flatten(1)
+        groups = torch.arange(weight.shape[1], device=weight.device) // group
+        return cls(codes, scales, zeros.byte(), groups)
 
     def dense(self, dtype: torch.dtype) -> Tensor:
         return ((self.codes.float() - self.zeros[:, self.groups]) * self.scales[:, self.groups]).to(dtype)
@@ -65,14 +68,21 @@ class Int4Format:
         return replace(blank, **fields)
 
     def store(self, weight: Int4, pieces: dict[int, Tensor | Codes], afresh: bool) -> None:
-        dtype = next(x.dtype for x in _tensors(weight).values() if x.is_floating_point())
+        dtype = weight.groups.dtype
         parts = [Codes.nearest(x, self.group, dtype) if isinstance(x, Tensor) else x for x in pieces.values()]
         order = parts[0].groups.argsort(stable=True) if self.ordered else None
         columns = slice(None) if order is None else order
-        codes = torch.cat([part.codes for part in parts], -2)[..., columns]
-        scales = torch.cat([part.scales[..., part.groups[columns][:: self.group]].to(dtype) for part in parts], -2)
-        zeros = torch.cat([part.zeros[..., part.groups[columns][:: self.group]] for part in parts], -2)
-        packed = _tensors(Int4.pack(codes, scales, zeros, None if order is None else order.int()))
+
+        codes = []
+        scales = []
+        zeros = []
+        for part in parts:
+            stored_groups = part.groups[columns][:: self.group]  # the one that each group in memory lies in
+            codes.append(part.codes[..., columns])
+            scales.append(part.scales[..., stored_groups].to(dtype))
+            zeros.append(part.zeros[..., stored_groups])
+        held_order = None if order is None else order.int()
+        packed = _tensors(Int4.pack(torch.cat(codes, -2), torch.cat(scales, -2), torch.cat(zeros, -2), held_order))
         for name, tensor in _tensors(weight).items():
             tensor.copy_(packed[name])
 
@@ -120,9 +130,11 @@ class StoredInt4(Encoded):
 
     def read(self, fetch: FetchRegion, rows: slice, columns: slice) -> Codes:
         codes, scales, zeros = self.unpack(fetch, rows, columns)
-        if self.groups is not None:
-            return Codes(codes, scales, zeros, self.groups[columns].to(codes.device))
-        return Codes(codes, scales, zeros, torch.arange(columns.start, columns.stop, device=codes.device) // self.group)
+        if self.groups is None:
+            groups = torch.arange(columns.start, columns.stop, device=codes.device) // self.group
+        else:
+            groups = self.groups[columns].to(codes.device)
+        return Codes(codes, scales, zeros, groups)
 
 
 def take_groups(parts: Parts, suffix: str, inputs: int, count: int) -> Tensor:
@@ -135,7 +147,8 @@ def take_groups(parts: Parts, suffix: str, inputs: int, count: int) -> Tensor:
 def nibbles(words: Callable[[slice], Tensor], span: slice, order: list[int] | None = None) -> Tensor:
     """Entries `span` of each row, where a 32-bit word holds eight: the lowest first, or in the nibbles `order`."""
     packed = words(slice(span.start // 8, cdiv(span.stop, 8)))
-    octets = packed.flatten().view(torch.uint8)
-    entries = torch.stack([octets & 15, octets >> 4], 1).view(*packed.shape, 8)
-    skipped = span.start % 8
-    return (entries[..., order] if order else entries).flatten(-2)[..., skipped : skipped + span.stop - span.start]
+    entries = split_bytes(packed.flatten().view(torch.uint8)).view(*packed.shape, 8)
+    if order:
+        entries = entries[..., order]
+    first = span.start % 8
+    return entries.flatten(-2)[..., first : first + span.stop - span.start]

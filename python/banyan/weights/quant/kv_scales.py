@@ -8,7 +8,10 @@ import torch
 from banyan.settings.config import StartupError
 from banyan.weights.files import FLOATS, Stored
 
-_SCALE = re.compile(r"(.+\.self_attn)\.(?:(?:attn\.|[kv]_proj\.)?(k|v|kv)_scale|([kv])_proj\.output_scale)")
+_SCALE = re.compile(
+    r"(?P<module>.+\.self_attn)\."
+    r"((attn\.|[kv]_proj\.)?(?P<of>k|v|kv)_scale|(?P<output_of>[kv])_proj\.output_scale)"
+)
 _UNUSED = re.compile(r".+\.self_attn\.(attn\.|q_proj\.)?(q_scale|prob_scale|output_scale|[qkv]_zero_point)")
 
 
@@ -17,11 +20,11 @@ def gather_kv_scales(tensors: dict[str, Stored]) -> dict[str, Stored]:
     rest: dict[str, Stored] = {}
     scales: dict[str, dict[str, float]] = {}
     for name, stored in tensors.items():
-        if match := _SCALE.fullmatch(name):
-            scale = float(stored.load().max()) if stored.type_name in FLOATS and stored.size else 0.0
-            if not 0 < scale < torch.inf:
-                raise StartupError(f"{name} must be a positive number.")
-            scales.setdefault(match[1], {}).update(dict.fromkeys(match[2] or match[3], scale))
+        match = _SCALE.fullmatch(name)
+        if match:
+            pair = scales.setdefault(match["module"], {})
+            for side in match["of"] or match["output_of"]:  # "kv" is for both
+                pair[side] = _largest(name, stored)
         elif not _UNUSED.fullmatch(name):
             rest[name] = stored
     for module, pair in scales.items():
@@ -29,3 +32,10 @@ def gather_kv_scales(tensors: dict[str, Stored]) -> dict[str, Stored]:
             raise StartupError(f"{module} needs both a k_scale and a v_scale, and has only a {next(iter(pair))}_scale.")
         rest[f"{module}.kv_scales"] = replace(Stored.of(torch.tensor([pair["k"], pair["v"]])), spare=True)
     return rest
+
+
+def _largest(name: str, scales: Stored) -> float:
+    largest = float(scales.load().max()) if scales.type_name in FLOATS and scales.size else 0.0
+    if not 0 < largest < torch.inf:
+        raise StartupError(f"{name} must be a positive number.")
+    return largest

@@ -106,7 +106,7 @@ class TorchaoFormat:
 
     def quantize(self, weight: Tensor) -> Tensor:
         ao = import_extra("torchao.quantization", "torchao")
-        (configure, options) = _parse(self.name)
+        configure, options = _parse(self.name)
         module = torch.nn.Linear(weight.shape[1], len(weight), bias=False, device="meta")
         module.weight = torch.nn.Parameter(weight, requires_grad=False)
         ao.quantize_(module, configure(ao, weight.is_cuda, **options))

@@ -44,10 +44,10 @@ class AwqScheme(Scheme):
         inputs = qweight.shape[0]
         outputs = 8 * qweight.shape[1]
         group = self.group_size or inputs
-        qzeros = parts.take(".qzeros", ["I32"], cdiv(inputs, group), outputs // 8)
-        return Awq(
-            outputs, inputs, group, None, qweight, qzeros, parts.take(".scales", FLOATS, qzeros.shape[0], outputs)
-        )
+        count = cdiv(inputs, group)
+        qzeros = parts.take(".qzeros", ["I32"], count, outputs // 8)
+        scales = parts.take(".scales", FLOATS, count, outputs)
+        return Awq(outputs, inputs, group, groups=None, qweight=qweight, qzeros=qzeros, scales=scales)
 
     def weight_format(self, inputs: int) -> Int4Format | None:
         return Int4Format.of(self.group_size, inputs)

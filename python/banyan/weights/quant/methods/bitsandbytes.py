@@ -86,7 +86,7 @@ class FourBit(Encoded):
 
     def read(self, fetch: FetchRegion, rows: slice, columns: slice) -> Tensor | BnbMatrix:
         functional = _library().functional
-        (outputs, inputs) = self.shape
+        outputs, inputs = self.shape
         codes = fetch(self.codes).view(torch.uint8)
         state = functional.QuantState.from_dict({key: fetch(x) for key, x in self.state.items()}, codes.device)
         if self.weight_format(Shard(columns.start, columns.stop, inputs)) is None:
@@ -94,10 +94,9 @@ class FourBit(Encoded):
         absmax = state.absmax
         if state.nested:
             absmax = functional.dequantize_blockwise(absmax, state.state2).float() + state.offset
-        octets, spans = (slice(columns.start // size, columns.stop // size) for size in (2, self.block))
-        return BnbMatrix(
-            codes.view(outputs, -1)[rows, octets], absmax.view(outputs, -1)[rows, spans], self.kind, self.block
-        )
+        own_codes = codes.view(outputs, -1)[rows, columns.start // 2 : columns.stop // 2]
+        own_absmax = absmax.view(outputs, -1)[rows, columns.start // self.block : columns.stop // self.block]
+        return BnbMatrix(own_codes, own_absmax, self.kind, self.block)
 
 
 @dataclass(frozen=True)
@@ -135,9 +134,10 @@ class BnbScheme(Scheme):
         codes = replace(parts.take(".weight", ["U8", *FLOATS]), relayouts=())  # it is stored as a Linear's
         try:
             about = json.loads(state[notes].load().numpy().tobytes())
-            (outputs, inputs) = about["shape"]
+            outputs, inputs = about["shape"]
             block = about["blocksize"]
-            if (codes.size, state["absmax"].shape) != (cdiv(outputs * inputs, 2), (cdiv(outputs * inputs, block),)):
+            count = outputs * inputs
+            if codes.size != cdiv(count, 2) or state["absmax"].shape != (cdiv(count, block),):
                 raise ValueError("its shape does not fit the tensors")
         except (ValueError, KeyError, TypeError, ZeroDivisionError) as error:
             raise StartupError(f"{parts.stem}.weight.{notes} is damaged: {error}.") from error
