@@ -79,6 +79,8 @@ class ConfigGroup(msgspec.Struct):
             raise ValueError(f"{weights} weights with {activations} activations do not load. FP8, NVFP4 and W4A16 do")
         if weights == FP4 and self.weights.group_size != NVFP4_BLOCK:
             raise ValueError(f"float4 weights load only as NVFP4, whose group_size is {NVFP4_BLOCK}")
+        if any(target[:1].isupper() for target in self.targets):  # a class, whose modules we cannot tell apart
+            self.targets = (EVERY_LINEAR,)
 
     def weight_format(self, inputs: int) -> WeightFormat | None:
         if self.weights.kind == FP4:
