@@ -25,7 +25,7 @@ class Kind(NamedTuple):
     traits: tuple = ()
     experts: bool = False
     draft_layer: bool = False
-    encoder_kv: int = 0  # the most positions that a request takes before its text
+    encoder_kv: int = 0  # the most positions that a request takes beside its text
     stages: str | None = None  # its --pp-layer-partition, if an even one would part layers that share KV
 
 
@@ -40,6 +40,8 @@ KINDS = {
     "sinks": Kind("gpt-oss", experts=True),
     "learned positions": Kind("gpt-2"),
     "images": Kind("qwen2.5-vl", (table.IMAGES,)),
+    "whole images": Kind("gemma 3, with its tower", (table.IMAGES,), encoder_kv=32),
+    "images in rows": Kind("mistral 3, with its tower", (table.IMAGES,)),
     "images across": Kind("mllama", (table.IMAGES, table.CROSS_ATTENTION), encoder_kv=256),
     "encoder-decoder": Kind("bart", (table.CROSS_ATTENTION, table.ENCODER_DECODER), encoder_kv=64),
     "shared kv": Kind("gemma 4, shared KV, per-layer embeddings", stages="1,4"),

@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from checkpoints import write_checkpoint
+from gemma_mistral_checkpoints import write_with_tower
 from models.test_text_parts import TEXT_PARTS, write_text_part
 from models.variants import VARIANTS
 from paired_checkpoints import write_paired
@@ -56,6 +57,8 @@ def _write(folder, kind):
     else:
         {
             "qwen2.5-vl": lambda: write_vision_checkpoint(folder, kind.variant),
+            "gemma 3, with its tower": lambda: write_with_tower(folder, "gemma 3"),
+            "mistral 3, with its tower": lambda: write_with_tower(folder, "mistral 3"),
             "mllama": lambda: write_mllama(folder),
             "bart": lambda: write_paired(folder, kind.variant),
         }[kind.variant]()

@@ -116,7 +116,8 @@ class Validator:
         salt = options.cache_salt
         if options.extras is not None:
             extras, salt = self._extras(options.extras, len(token_ids), salt)
-        spans = tuple(Span(item.start, item.stop, item.digest) for item in extras.items) if extras else ()
+        is_whole = self._capacity.whole_image_tokens > 0
+        spans = tuple(Span(item.start, item.stop, item.digest, is_whole) for item in extras.items) if extras else ()
         branch_points = self._branch_points(job, len(token_ids))
         return [
             GenerateRequest(

@@ -6,7 +6,9 @@ from typing import Any
 
 from banyan.hub.checkpoint import find_architecture
 from banyan.media.canvas import Canvas
+from banyan.media.gemma import Gemma3Squares, Gemma4Budget
 from banyan.media.layouts import Layout, Patches, Tiles, Whole
+from banyan.media.pixtral import PixtralRows
 from banyan.media.qwen3 import DeepstackPatches, Qwen3Patches
 
 
@@ -31,6 +33,10 @@ LLAVA = VisionFamily(
     r"^(language_model\.model|model\.language_model)\.",
     r"^(?:model\.)?(vision_tower\.|multi_modal_projector\.)(?:vision_model\.)?",
 )
+
+GEMMA3 = replace(LLAVA, layout=Gemma3Squares, optional=True)
+GEMMA4 = replace(GEMMA3, layout=Gemma4Budget, tower=r"^(?:model\.)?(vision_tower\.|embed_vision\.)")
+MISTRAL3 = replace(LLAVA, layout=PixtralRows, optional=True)
 
 QWEN2_VL = VisionFamily(
     Patches, "language_model", r"^model\.language_model\.", r"^(?:model\.)?(visual\.)", "Qwen2ForCausalLM"
@@ -60,6 +66,9 @@ VISION_FAMILIES: dict[str, VisionFamily] = {
     "Qwen3_5ForConditionalGeneration": QWEN3_5,
     "Qwen3_5MoeForConditionalGeneration": QWEN3_5,
     "MllamaForConditionalGeneration": MLLAMA,
+    "Gemma3ForConditionalGeneration": GEMMA3,
+    "Gemma4ForConditionalGeneration": GEMMA4,
+    "Mistral3ForConditionalGeneration": MISTRAL3,
 }
 
 

@@ -22,13 +22,19 @@ class Cut(NamedTuple):
 
     pixels: Pixels
     token_id: int
-    length: int
+    length: int  # of its vectors
     grid: tuple[int, int] = (1, 1)
     place: Placement | None = None  # as if its run of adjacent items began the prompt
+    row_break: str = ""  # text between two rows of its grid
 
 
-Parts = list[str | Cut]
-"""What replaces a placeholder."""
+Parts = list[str | int | Cut]
+"""What replaces a placeholder: text, token ids and items."""
+
+
+def arange_beside(tensor: Any, count: int) -> Any:
+    """`torch.arange` on the tensor's device. Layouts import no torch, since the HTTP process imports them."""
+    return tensor.new_ones(count, dtype=int).cumsum(0) - 1
 
 
 class Layout(ABC):

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from banyan.media.decoding import BadMedia, image_pixels, read_image, read_video, video_pixels
 from banyan.media.families import VisionFamily
-from banyan.media.layouts import Parts
+from banyan.media.layouts import Cut, Parts
 from banyan.media.parts import Media, Placeholders, TooManyPixels
 from banyan.media.settings import load_layout
 from banyan.media.sources import is_link, unpack
@@ -148,13 +148,30 @@ class MediaReader:
             if len(ids) > limit:
                 raise TooManyTokens(limit)
             wrapped = self._is_wrapped_video(prompt.token_ids, place)
-            ids += prompt.token_ids[done : place - wrapped]
+            self._append(ids, prompt.token_ids[done : place - wrapped])
             done = place + 1 + wrapped
             expanded = await self._read(content, prompt.salt, allowance)
-            items += [_moved(item, len(ids), shift) for item in expanded.items]
-            ids += expanded.token_ids
+            self._append(ids, expanded.token_ids)
+            start = len(ids) - len(expanded.token_ids)
+            items += [_moved(item, start, shift) for item in expanded.items]
             shift = items[-1].place.shift if items[-1].place else 0
-        return Expanded(ids + prompt.token_ids[done:], tuple(items))
+        self._append(ids, prompt.token_ids[done:])
+        return Expanded(ids, tuple(items))
+
+    def _append(self, ids: list[int], more: list[int]) -> None:
+        """A processor tokenizes the prompt with its images written out, so two tokens that meet may become one.
+
+        Gemma 3's images begin and end with newlines, and it has a token for each run of those.
+        """
+        if ids and more:
+            vocabulary = self._tokenizer.backend
+            last = vocabulary.id_to_token(ids[-1])
+            first = vocabulary.id_to_token(more[0])
+            joined = vocabulary.token_to_id(last + first) if last and first else None
+            if joined is not None:
+                ids[-1] = joined
+                more = more[1:]
+        ids += more
 
     def _is_wrapped_video(self, token_ids: list[int], place: int) -> bool:
         """Whether the token on each side of the placeholder is to go with it."""
@@ -205,16 +222,38 @@ class MediaReader:
         for part in parts:
             if isinstance(part, str):
                 ids += self._tokenizer.encode(part, add_special_tokens=False)
-                continue
-            frames, _, height, width = part.pixels.shape
-            pixels, shape = part.pixels.tobytes(), (frames, height, width)
-            items.append(MultimodalItem(len(ids), part.length, b"", shape, pixels, part.grid, part.place))
-            ids += [part.token_id] * part.length
-            whole.update(repr((shape, part.grid, part.place)).encode())
-            whole.update(pixels)
+            elif isinstance(part, int):
+                ids.append(part)
+            else:
+                item, item_ids = self._item(part, start=len(ids))
+                items.append(item)
+                ids += item_ids
+                whole.update(repr((item.shape, item.grid, item.place)).encode())
+                whole.update(item.pixels)
         digest = whole.digest()
         items = _placed(items)
         return Expanded(ids, tuple(replace(each, digest=b"%b%d" % (digest, i)) for i, each in enumerate(items)))
+
+    def _item(self, cut: Cut, start: int) -> tuple[MultimodalItem, list[int]]:
+        """The item without its digest, and its tokens."""
+        ids = [cut.token_id] * cut.length
+        row_break = self._tokenizer.encode(cut.row_break, add_special_tokens=False)
+        if row_break:
+            rows, columns = cut.grid
+            row = ids[:columns]
+            ids = row + (row_break + row) * (rows - 1)
+        frames, _, height, width = cut.pixels.shape
+        item = MultimodalItem(
+            start=start,
+            length=len(ids),
+            digest=b"",
+            shape=(frames, height, width),
+            pixels=cut.pixels.tobytes(),
+            grid=cut.grid,
+            place=cut.place,
+            row_gap=len(row_break),
+        )
+        return item, ids
 
 
 @contextmanager

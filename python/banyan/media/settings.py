@@ -48,4 +48,6 @@ def load_layout(family: VisionFamily, config: Config) -> Layout:
             processor.size["longest_edge"] = min(processor.size["longest_edge"], most)
         return family.layout(settings, processor)
     except (OSError, ValueError, TypeError, AttributeError, KeyError, ImportError) as error:
+        if overrides:
+            raise BadMediaFlag(f"The image processor cannot be used with this --mm-process-config: {error}") from error
         raise StartupError(f"The model's image processor cannot be used: {error}") from error

@@ -38,6 +38,7 @@ class RelativeBuckets:
 class PerLayerEmbeddingSpec:
     vocab_size: int
     width: int  # for one layer
+    pad_token_id: int  # its row stands in where a vector has replaced the token
 
 
 @dataclass(frozen=True)
@@ -104,14 +105,18 @@ class PerLayerEmbedding:
         parameters = site.parameters
         columns = Shard(held.start * spec.width, held.stop * spec.width, num_layers * spec.width)
         self._width = spec.width
+        self._pad_token_id = spec.pad_token_id
         self._table = parameters.weight(f"{site.name}.embed_tokens_per_layer", spec.vocab_size, columns)
         self._projection = parameters.linear({f"{site.name}.per_layer_model_projection": columns}, site.hidden_size)
         # The reference model divides the projection by the root of the hidden size, which only eps can tell.
         eps = site.norm_eps * site.hidden_size
         self._norm = Norm.allocate(parameters, f"{site.name}.per_layer_projection_norm", spec.width, eps)
 
-    def __call__(self, input_ids: Tensor, embedded: Tensor) -> Tensor:
+    def __call__(self, batch: ForwardBatch, embedded: Tensor) -> Tensor:
         """[tokens, held layers, width]."""
+        input_ids = batch.input_ids.clone() if batch.embeddings else batch.input_ids
+        for first, vectors in batch.embeddings:
+            input_ids[first : first + len(vectors)].fill_(self._pad_token_id)
         shape = len(input_ids), -1, self._width
         projected = self._norm.apply(self._projection(embedded).view(shape))
         looked_up = torch.embedding(self._table, input_ids).view(shape)

@@ -169,7 +169,7 @@ class Transformer:
         entering = self._embed(batch) if batch.entering is None else batch.entering
         if self._per_layer_embed:
             embedded = entering if batch.entering is None else self._embed(batch)
-            batch = replace(batch, layer_inputs=self._per_layer_embed(batch.input_ids, embedded))
+            batch = replace(batch, layer_inputs=self._per_layer_embed(batch, embedded))
         if self._relative_bias:
             batch = replace(batch, attention_bias=self._relative_bias())
         return Residual(self._dealer.deal(entering) if self._dealer else entering), batch

@@ -47,6 +47,7 @@ class AttentionTraits:
     sinks: bool = False
     bias: bool = False
     causal: bool = True
+    bidirectional_images: bool = False  # an image's tokens also see its later ones
     expanded_dims: tuple[int, int] | None = None  # for MLA: the widths of a head's own key and value
 
 

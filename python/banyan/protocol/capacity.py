@@ -106,6 +106,8 @@ class Capacity(Struct, frozen=True):
     encoder_decoder: EncoderDecoder | None = None
     why_text_only: str = ""  # if the checkpoint is of a family that sees, and its tower is left out
     crosses_to_images: bool = False  # an image is one token, and the vectors of its grid become encoder KV
+    # If an image's tokens see one another, the most that it has. A step may pass its budget by so many.
+    whole_image_tokens: int = 0
     groups: tuple[GroupCapacity, ...] = ()  # those beside full attention, which is group 0
     extra_pages: int = 0  # in the pool beyond `num_pages`, so that the longest request finds its windows and states
     has_full_layers: bool = True  # if not, full attention's pages only name the radix tree's nodes, and take no memory

@@ -110,10 +110,25 @@ class MultimodalItem(Struct, frozen=True, array_like=True):
     pixels: bytes  # [frames, 3, height, width] uint8
     grid: tuple[int, int] = (1, 1)  # rows and columns
     place: Placement | None = None
+    row_gap: int = 0  # tokens of text between two rows of its grid, which count towards its length
 
     @property
     def stop(self) -> int:
         return self.start + self.length
+
+    @property
+    def num_vectors(self) -> int:
+        return self.length - self.row_gap * (self.grid[0] - 1)
+
+    def runs(self, start: int, stop: int) -> Iterator[tuple[int, slice]]:
+        """Each run of its vectors that lies in the positions start:stop, after the position where the run begins."""
+        rows, columns = self.grid if self.row_gap else (1, self.length)
+        for row in range(rows):
+            row_start = self.start + row * (columns + self.row_gap)
+            reached = range(max(start, row_start), min(stop, row_start + columns))
+            if reached:
+                first_vector = row * columns + reached.start - row_start
+                yield reached.start, slice(first_vector, first_vector + len(reached))
 
 
 class RequestExtras(Struct, frozen=True, omit_defaults=True):

@@ -1,6 +1,6 @@
 """The sizes of a runner's tables and steps."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -38,6 +38,7 @@ class Limits:
     draft_nodes: int = 1  # of a slot's tree, with the root
     branches: bool = False  # whether drafts may be trees other than chains
     recent_tokens: int = 0  # of other requests' outputs, that a slot holds for NGRAM
+    whole_image_tokens: int = 0  # as in Capacity
 
     @classmethod
     def of(cls, config: Config, model: Model, device: torch.device, speculation: Speculation, whole: bool) -> "Limits":
@@ -70,6 +71,10 @@ class Limits:
             branches=bool(trees) and trees[0].width > 1,
             recent_tokens=RECENT_TOKENS if speculation.algorithm == "NGRAM" else 0,
         )
+
+    def with_whole_images(self, longest: int) -> "Limits":
+        """Leaves room in the fullest step for an image that cannot be split."""
+        return replace(self, tokens=self.tokens + longest, whole_image_tokens=longest)
 
     @property
     def most_logits(self) -> int:

@@ -16,6 +16,7 @@ from banyan.runner.caches.layout import CacheLayout
 from banyan.runner.caches.paged_kv import attention_workspace_bytes
 from banyan.runner.caches.sizing import activation_bytes, cache_dtypes
 from banyan.runner.caches.state import kept_input_bytes
+from banyan.runner.inputs.bidirectional import bidirectional_layers
 from banyan.runner.inputs.vision import VisionEncoder
 from banyan.runner.limits import Limits
 from banyan.settings import compatibility
@@ -62,6 +63,8 @@ class LoadedModel:
             return VisionEncoder.open(family, config, model, limits.tokens, storage) if with_tower else None
 
         vision = load_vision(config, open_tower)
+        if vision.loaded and bidirectional_layers(model):
+            limits = limits.with_whole_images(vision.loaded.tower.layout.largest[1])
         return cls(model, limits, speculation, vision.loaded, vision.why_text_only, weight_bound)
 
     def without_drafts(self, hindrance: str = "") -> "LoadedModel":

@@ -197,6 +197,7 @@ class ModelRunner:
             encoder_decoder=encoder.about if encoder else None,
             why_text_only=loaded.why_text_only,
             crosses_to_images=encoder is not None and encoder.about is None,
+            whole_image_tokens=loaded.limits.whole_image_tokens,
             groups=size.groups,
             extra_pages=size.extra_pages,
             has_full_layers=bool(self.pool.layout.full),

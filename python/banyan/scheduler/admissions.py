@@ -30,10 +30,15 @@ def splits_prompts(config: SchedulerConfig, capacity: Capacity) -> bool:
     return config.chunked_prefill_size > 0 and not capacity.whole_prompts
 
 
-def largest_step(config: SchedulerConfig, capacity: Capacity) -> int:
+def step_budget(config: SchedulerConfig, capacity: Capacity) -> int:
     if splits_prompts(config, capacity):
         return config.chunked_prefill_size
     return max(config.chunked_prefill_size, capacity.context_length + capacity.max_running_requests)
+
+
+def largest_step(config: SchedulerConfig, capacity: Capacity) -> int:
+    """What the runner's buffers hold."""
+    return step_budget(config, capacity) + capacity.whole_image_tokens
 
 
 class Admissions:
@@ -42,11 +47,10 @@ class Admissions:
     def __init__(
         self, config: SchedulerConfig, capacity: Capacity, totals: Totals, connector: KVConnector | None
     ) -> None:
-        step_tokens = largest_step(config, capacity)
         # With no more slots than a step has tokens, every running request gets a token in every step.
-        num_slots = min(capacity.max_running_requests, step_tokens)
+        num_slots = min(capacity.max_running_requests, step_budget(config, capacity))
         reuses_prefixes = not (config.disable_radix_cache or capacity.whole_prompts)
-        self.memory = Memory(capacity, num_slots, step_tokens, reuses_prefixes)
+        self.memory = Memory(capacity, num_slots, largest_step(config, capacity), reuses_prefixes)
         self.totals = totals
         self.batch = Batch(capacity.page_size)
         self.steps: deque[ScheduledStep] = deque()  # those in flight

@@ -6,7 +6,7 @@ from collections.abc import Collection
 from banyan.protocol.capacity import Capacity
 from banyan.protocol.messages import RequestError
 from banyan.protocol.sizes import round_down
-from banyan.scheduler.admissions import Admissions, largest_step, splits_prompts
+from banyan.scheduler.admissions import Admissions, largest_step, splits_prompts, step_budget
 from banyan.scheduler.pipeline import microbatch
 from banyan.scheduler.request import Allocation, Request, Tier
 from banyan.scheduler.speculation import DraftPolicy
@@ -25,9 +25,9 @@ class Budget:
     def __init__(
         self, config: SchedulerConfig, capacity: Capacity, admissions: Admissions, speculation: DraftPolicy
     ) -> None:
-        self.largest = largest_step(config, capacity)  # what the runner's buffers hold
+        self.largest = largest_step(config, capacity)
         self.step_time = StepTime()
-        self._step_tokens = self.largest
+        self._step_tokens = self._first_budget = step_budget(config, capacity)
         self._stall_seconds = config.prefill_stall_ms / 1000 if config.prefill_stall_ms > 0 else math.inf
         self._capacity = capacity
         self._admissions = admissions
@@ -43,7 +43,7 @@ class Budget:
 
     def check(self, tokens: int | None) -> None:
         """The runner's buffers hold the first budget, and every slot needs a token of it."""
-        most = self.largest if self._splits_prompts else -1
+        most = self._first_budget if self._splits_prompts else -1
         least = min(self._capacity.max_running_requests, most)
         if tokens is None or least <= tokens <= most:
             return

@@ -52,9 +52,9 @@ def checkpoint(tmp_path_factory):
 class Rig:
     """Counts the pictures that the tower encodes, and fails for those that `spoils` picks."""
 
-    def __init__(self, folder, dtype="float32", speculation=None, lora=None, **runner):
+    def __init__(self, folder, dtype="float32", speculation=None, lora=None, sections=(), **runner):
         options = {"chunk": 19, "page_size": 8, "max_total_tokens": 1024, "cuda_graph_max_bs": 16} | runner
-        features = {"speculation": SpeculationConfig(speculation), "lora": lora or LoraConfig()}
+        features = {"speculation": SpeculationConfig(speculation), "lora": lora or LoraConfig()} | dict(sections)
         self.config = config = replace(configure(folder, dtype, **options), **features)
         self.runner, self.tokenizer = ModelRunner(config), Tokenizer.load(config.model)
         self.reader = MediaReader(find_vision(read_model_config(config.model)), config, self.tokenizer)

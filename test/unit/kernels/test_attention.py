@@ -11,6 +11,7 @@ import torch
 
 from banyan_kernel import reference
 from banyan_kernel.attention.backends import PortableAttention, choose_backend
+from banyan_kernel.attention.bidirectional import BidirectionalSpan, claimed_positions, claimed_window, plan_spans
 from banyan_kernel.attention.variant import AttentionVariant
 from banyan_kernel.attention.worklist import Item, Lane, Planner, WorkList, WorkSize
 from draft_trees import skips_for
@@ -283,3 +284,48 @@ def test_bias_goes_by_the_distance_from_query_to_key(triton_kernels, device, dty
         expected.append(((query[:, None] @ k.mT * 0.3 + added[:, None]).softmax(-1) @ v)[:, 0])
     attention = {"reference": reference, "triton": triton_kernels}[kernels].attention
     assert_near(attention(q, *kv, 0.3, None, work, bias=bias), torch.stack(expected))
+
+
+SPANS = [BidirectionalSpan(1, range(3, 20)), BidirectionalSpan(0, range(150, 221))]
+SPAN_KEYS = 256  # in each slot
+
+
+def plain_bidirectional(q, keys, values, pages, window):
+    """A token sees all of its span, and before that as far as its own window reaches."""
+    results = []
+    for (slot, positions), queries in zip(SPANS, q.double().split([len(span.positions) for span in SPANS])):
+        k, v = (x.double()[pages[slot]].transpose(0, 1).flatten(1, 2) for x in (keys, values))
+        k, v = (x.repeat_interleave(q.shape[1] // len(x), 0)[:, : positions.stop] for x in (k, v))
+        age = torch.tensor(positions)[:, None] - torch.arange(positions.stop)
+        is_hidden = age.to(q.device) >= (window or SPAN_KEYS)
+        scores = (queries.transpose(0, 1) @ k.mT * 0.1).masked_fill(is_hidden, -torch.inf)
+        results.append((scores.softmax(-1) @ v).transpose(0, 1))
+    return torch.cat(results)
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [
+        Shape(2, 1, 64, 16, window=40),  # shorter than a span
+        Shape(2, 1, 64, 16),
+        pytest.param(Shape(16, 8, 256, 64, window=100), marks=pytest.mark.gpu),
+        pytest.param(Shape(16, 8, 256, 64, window=100, fp8=True), marks=pytest.mark.gpu),
+    ],
+    ids=lambda shape: str(tuple(shape)),
+)
+@pytest.mark.parametrize("kernels", KERNELS)
+def test_bidirectional_spans_equal_plain_attention(triton_kernels, device, dtype, assert_near, shape, kernels):
+    torch.manual_seed(0)
+    variant = shape.variant(device, dtype)
+    planner, attend = kernel_under_test(kernels, triton_kernels, variant)
+    schedule, positions = plan_spans(planner, SPANS), claimed_positions(SPANS)
+    pages = torch.randperm(2 * SPAN_KEYS // shape.page_size, device=device).view(2, -1)
+    cached = torch.randn(2, pages.numel(), shape.kv_heads, shape.page_size, shape.head_dim, device=device)
+    keys, values = cached.to(variant.kv_dtype)
+    q = torch.randn(len(positions), shape.heads, shape.head_dim, device=device).to(dtype)
+
+    columns = schedule.bounds, schedule.items, schedule.part_starts, positions
+    tensors = (torch.tensor(column, dtype=torch.int32, device=device) for column in columns)
+    work = WorkList(*tensors, pages.int(), schedule.size)
+    attended = attend(q, keys, values, 0.1, claimed_window(shape.window), work)
+    assert_near(attended, plain_bidirectional(q, keys, values, pages, shape.window))

@@ -40,6 +40,7 @@ class AttentionSpec(MixerSpec):
     sinks: bool = False
     gated: bool = False  # each head's query is followed by a gate for its output
     causal: bool = True
+    bidirectional_images: bool = False  # an image's tokens also see its later ones
     relative_bias: bool = False  # scores gain the batch's `attention_bias`
     input_size: int | None = None  # the width of its input, if that is not the hidden size
     kv_source: KVSource | None = None
@@ -67,6 +68,7 @@ class AttentionSpec(MixerSpec):
             sinks=self.sinks,
             bias=self.relative_bias,
             causal=self.causal,
+            bidirectional_images=self.bidirectional_images,
         )
         shares = self.kv_source.cache_index if self.kv_source else None
         return kv_cache_spec(self.kv_heads, self.head_dim, traits, self.window, shares)

@@ -57,6 +57,7 @@ class DecoderFamily(Family):
     # What its reference model does without a key for it:
     sinks: bool = False
     gated_attention: bool = False
+    bidirectional_images: bool = False
     gated_mlp: bool = True
     layer_norms: bool = False
     sandwich_norms: bool = False  # each mixer has a norm after it too
@@ -164,6 +165,7 @@ class DecoderFamily(Family):
             qk_norm=optional.use_qk_norm,
             cap=optional.attn_logit_softcapping,
             sinks=self.sinks,
+            bidirectional_images=self.bidirectional_images,
             gated=self.gated_attention,
         )
 

@@ -54,6 +54,7 @@ GEMMA3 = replace(
 GEMMA3_TEXT_PART = replace(
     GEMMA3,
     section="text_config",
+    bidirectional_images=True,
     weight_map=(
         *text_model_rules("vision_tower", "multi_modal_projector"),
         *GEMMA3.weight_map,

@@ -43,7 +43,8 @@ class _Gemma4Keys(msgspec.Struct, frozen=True):
     use_double_wide_mlp: bool = False
     hidden_size_per_layer_input: Natural | None = 256
     vocab_size_per_layer_input: Natural = 262_144
-    use_bidirectional_attention: Literal["vision"] | None = None  # text is causal either way
+    use_bidirectional_attention: Literal["vision"] | None = None  # within an image, in the layers that slide
+    pad_token_id: Natural | None = 0
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,9 @@ class Gemma4Family(DecoderFamily):
             return spec
         if own.vocab_size_per_layer_input < spec.vocab_size:
             raise StartupError(f"vocab_size_per_layer_input in config.json must be {spec.vocab_size:,} or more.")
-        per_layer = PerLayerEmbeddingSpec(own.vocab_size_per_layer_input, own.hidden_size_per_layer_input)
+        per_layer = PerLayerEmbeddingSpec(
+            own.vocab_size_per_layer_input, own.hidden_size_per_layer_input, own.pad_token_id or 0
+        )
         return replace(spec, embedding=replace(spec.embedding, per_layer=per_layer))
 
     def flatten(self, config: Keys) -> Keys:
@@ -92,6 +95,7 @@ class Gemma4Family(DecoderFamily):
             super().attention(replace(keys, common=common), index),
             v_norm=True,
             k_eq_v=is_full and keys.own.attention_k_eq_v,
+            bidirectional_images=not is_full and keys.own.use_bidirectional_attention == "vision",
             kv_source=self._kv_source(keys, index),
         )
 

@@ -11,7 +11,16 @@ NAME = "banyan_flash_spans"  # towers hand the spans' bounds only to a function 
 
 
 def attend(
-    module: Any, q: Tensor, k: Tensor, v: Tensor, *, cu_seq_lens_q: Tensor, max_length_q: Any, scaling: float, **_: Any
+    module: Any,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    attention_mask: None = None,
+    *,
+    cu_seq_lens_q: Tensor,
+    max_length_q: Any,
+    scaling: float,
+    **_: Any,
 ) -> tuple[Tensor, None]:
     """[1, tokens, heads, head_dim], from three of [1, heads, tokens, head_dim]."""
     starts = cu_seq_lens_q[:-1]

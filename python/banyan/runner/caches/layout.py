@@ -179,5 +179,7 @@ def _kind(cache: CacheSpec, longest_window: int) -> CacheSpec:
     retention = cache.retention
     if isinstance(retention, Window) and retention.size >= longest_window:
         retention = Full()
-    attention = cache.attention and replace(cache.attention, scale=1.0, soft_cap=False, sinks=False, bias=False)
+    attention = cache.attention and replace(
+        cache.attention, scale=1.0, soft_cap=False, sinks=False, bias=False, bidirectional_images=False
+    )
     return replace(cache, retention=retention, attention=attention, shares=None)

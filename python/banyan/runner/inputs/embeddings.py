@@ -47,9 +47,8 @@ class ImageEmbeddings(StepInput):
                     step.failures[row] = vectors
                     continue
                 row_start = plan.starts[row]
-                first = max(row_start, item.start)
-                reached = vectors[first - item.start : row_start + plan.counts[row] - item.start]
-                self._place(step, first_tokens[row] + first - row_start, reached)
+                for position, run in item.runs(row_start, row_start + plan.counts[row]):
+                    self._place(step, first_tokens[row] + position - row_start, vectors[run])
 
     def bind(self, batch: ForwardBatch, launch: Launch) -> ForwardBatch:
         return replace(batch, deepstack=launch.step.deepstack) if launch.step and launch.step.deepstack else batch

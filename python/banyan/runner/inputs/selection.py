@@ -2,6 +2,7 @@
 
 from banyan.distributed.groups import ParallelContext
 from banyan.runner.caches.groups import CacheGroups
+from banyan.runner.inputs.bidirectional import BidirectionalImages
 from banyan.runner.inputs.embeddings import ImageEmbeddings, PromptEmbeddings
 from banyan.runner.inputs.encoder_kv import ImageEncoder, PromptEncoder
 from banyan.runner.inputs.interface import StepInput
@@ -40,6 +41,8 @@ def step_inputs(
         layout = vision.tower.layout
         axes = pair_axes(layout.rope_sections, model.rope.head_dim // 2, layout.interleaves_rope)
         inputs.append(Mrope(model.rope, model.spec.context_length, axes, slots))
+    if limits.whole_image_tokens:
+        inputs.append(BidirectionalImages(model, groups))
     if model.reads_segments:
         inputs.append(Segments(buffer, limits.tokens))
     if not parallel.embeds:

@@ -105,8 +105,8 @@ class VisionEncoder:
                 [np.frombuffer(each.pixels, np.uint8).reshape(frames, 3, height, width) for each in batch]
             )
             vectors = self.tower.encode(upload(pixels, self._device))
-            if vectors.shape[1] != batch[0].length:
-                raise ValueError(f"the tower gave {vectors.shape[1]:,} vectors for {batch[0].length:,} tokens")
+            if vectors.shape[1] != batch[0].num_vectors:
+                raise ValueError(f"the tower gave {vectors.shape[1]:,} vectors for {batch[0].num_vectors:,} tokens")
             return vectors
         except Exception as error:
             logger.exception("The vision tower failed.")
