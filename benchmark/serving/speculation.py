@@ -1,28 +1,28 @@
 """Measures speculative decoding against plain decoding, through banyan.Engine.
 
     python benchmark/serving/speculation.py MODEL HEAD [--trees 3,1,4 5,4,16]
-    python benchmark/serving/speculation.py --round-cost llama-8b
+    python benchmark/serving/speculation.py --round-cost qwen-27b qwen-35b [--layers 8]
 
 Decoding is greedy. A prompt is left out for every variant if its plain answer loops, by `training.samples.loops`: over
 a quarter of its runs of 12 tokens repeat an earlier run. Speeds count prefill too. The accept length is tokens per
 decode step, whether or not the step held drafts. Each variant prints a line of JSON, and a table ends the run.
+Each request has a cache salt of its own, so that none drafts from an earlier answer to its prompt.
 """
 
 import argparse
 import asyncio
 import itertools
 import json
-import random
-import statistics
 import sys
-import tempfile
 import time
 import traceback
+import uuid
 from pathlib import Path
 from typing import Any
 
 from banyan import Engine
 from banyan.training.samples import loops
+from round_cost import LOADS, decode_steps, report_round_cost
 from speculation_prompts import EDITING, VARIED
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "yardstick"))
@@ -41,13 +41,6 @@ def eagle3(head: str | Path) -> Json:
     return {"speculative_algorithm": "EAGLE3", "speculative_draft_model_path": str(head)}
 
 
-def decode_steps(reply: Json) -> int:
-    """Verifications, and the steps that gave one token without drafts. The first token is the prefill's."""
-    meta = reply["meta_info"]
-    verifications = meta.get("spec_verify_ct", 0)
-    return meta["completion_tokens"] - 1 - round(verifications * (meta.get("spec_accept_length", 1) - 1))
-
-
 def run_users(engine: Engine, prompts: Prompts, users: int, tokens: int) -> list[tuple[Json, float]]:
     """Each prompt's reply and seconds, in the order of their ends. A user takes the next prompt as one ends."""
     left, results = iter(prompts), []
@@ -55,7 +48,8 @@ def run_users(engine: Engine, prompts: Prompts, users: int, tokens: int) -> list
     async def user() -> None:
         for prompt in left:
             began = time.perf_counter()
-            reply = await engine.async_generate(prompt, {"temperature": 0, "max_new_tokens": tokens})
+            sampling = {"temperature": 0, "max_new_tokens": tokens}
+            reply = await engine.async_generate(prompt, sampling, cache_salt=uuid.uuid4().hex)
             results.append((reply, time.perf_counter() - began))
 
     async def everyone() -> None:
@@ -107,7 +101,12 @@ def encode(engine: Engine, text: str) -> list[int]:
 
 def compare(arguments: argparse.Namespace) -> bool:
     """Whether every variant ran."""
-    variants = {"plain": {}, "EAGLE3": eagle3(arguments.head), "NGRAM": {"speculative_algorithm": "NGRAM"}}
+    variants = {
+        "plain": {"speculative_algorithm": "NONE"},
+        "EAGLE3": eagle3(arguments.head),
+        "EAGLE3 alone": eagle3(arguments.head) | {"disable_speculative_copying": True},
+        "NGRAM": {"speculative_algorithm": "NGRAM"},
+    }
     variants |= {f"EAGLE3 {tree}": eagle3(arguments.head) | tree_flags(tree) for tree in arguments.trees}
     comparison, results = Comparison(arguments), {}
     for name, flags in variants.items():
@@ -130,42 +129,6 @@ def device_name(engine: Engine) -> str:
     return engine.server_info()["device"]
 
 
-def step_milliseconds(engine: Engine, tokens: int) -> float:
-    """For one user, after 512 tokens. A short run is subtracted from a long one, which leaves out the prefill."""
-    rng, samples = random.Random(0), []
-
-    def timed(count: int) -> tuple[float, int]:
-        prompt, began = [rng.randrange(256, 4000) for _ in range(512)], time.perf_counter()
-        reply = engine.generate(prompt, {"temperature": 0, "max_new_tokens": count, "ignore_eos": True})
-        return time.perf_counter() - began, decode_steps(reply)
-
-    timed(8)
-    for _ in range(3):
-        (short, few), (long, many) = timed(8), timed(8 + tokens)
-        samples.append(1000 * (long - short) / (many - few))
-    return statistics.median(samples)
-
-
-def round_cost(arguments: argparse.Namespace) -> None:
-    """A chain of 3 and its verification against a plain step, with random weights."""
-    shape = SHAPES[arguments.round_cost] | {"torch_dtype": "bfloat16"}
-    head_shape = shape | {"num_hidden_layers": 1, "draft_vocab_size": min(32000, shape["vocab_size"])}
-    if shape["num_hidden_layers"] < 3:  # too few for the usual layers
-        head_shape["eagle_aux_hidden_state_layer_ids"] = [0, 1]
-    with tempfile.TemporaryDirectory() as scratch:
-        model, head = Path(scratch, "model"), Path(scratch, "head")
-        for folder, config in (model, shape), (head, head_shape):
-            folder.mkdir()
-            (folder / "config.json").write_text(json.dumps(config))
-        common = {"load_format": "dummy", "skip_tokenizer_init": True} | arguments.settings
-        chain = eagle3(head) | tree_flags("3,1,4") | {"disable_adaptive_speculation": True}
-        result: Json = {"shape": arguments.round_cost}
-        for name, flags in ("plain_step_ms", {}), ("round_ms", chain):
-            with Engine(model, **common | flags) as engine:
-                result |= {"device": device_name(engine), name: round(step_milliseconds(engine, arguments.tokens), 3)}
-    print(json.dumps(result | {"ratio": round(result["round_ms"] / result["plain_step_ms"], 3)}))
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model", nargs="?")
@@ -176,10 +139,17 @@ def main() -> None:
     parser.add_argument("--users", type=int, default=64)
     parser.add_argument("--rounds", type=int, default=6, help="requests from each of those users")
     parser.add_argument("--settings", type=json.loads, default={}, metavar="JSON", help="for every Engine")
-    parser.add_argument("--round-cost", choices=SHAPES, help="time one round on this shape instead")
+    rounds = parser.add_argument_group("the cost of a round, in place of the comparison")
+    rounds.add_argument("--round-cost", nargs="+", choices=SHAPES, metavar="SHAPE", help="of the yardstick's")
+    rounds.add_argument("--layers", type=int, help="a shallow twin, whose ratio is higher than the whole model's")
+    rounds.add_argument("--loads", nargs="+", choices=LOADS, default=LOADS[:2])
+    rounds.add_argument("--context-share", type=float, default=1.0, help="of the loads' prompts, for a quick trial")
+    rounds.add_argument("--accept-length", type=float, default=3.4, help="tokens a round, for the projection")
+    rounds.add_argument("--no-timing", action="store_true", help="print only the cost model's figures")
     arguments = parser.parse_args()
     if arguments.round_cost:
-        round_cost(arguments)
+        for name in arguments.round_cost:
+            report_round_cost(name, arguments)
     elif not arguments.head:
         parser.error("give MODEL and HEAD, or --round-cost")
     elif not compare(arguments):

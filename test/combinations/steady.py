@@ -12,7 +12,7 @@ import torch
 import banyan_kernel
 from banyan.models.fallback import attention
 from banyan_kernel.attention.worklist import Planner
-from banyan_kernel.reference import matmul, mla, pointwise
+from banyan_kernel.reference import drafting, matmul, mla, pointwise
 from banyan_kernel.weights import narrowed
 from parallel.ranks import follow_each
 
@@ -51,7 +51,8 @@ class Roundings:
 
 class Steady(contextlib.ExitStack):
     """While it is entered, roundings are remembered, and what tiny models seldom do is made common: random heads favour
-    FEW, as most requests do, and attention reads a shared span once however little that saves."""
+    FEW, as most requests do, a short match is copied from, and attention reads a shared span once however little that
+    saves."""
 
     def __init__(self):
         super().__init__()
@@ -70,6 +71,7 @@ class Steady(contextlib.ExitStack):
             return spans
 
         self.enter_context(mock.patch.object(banyan_kernel, "branch", favour))
+        self.enter_context(mock.patch.object(drafting, "LONG_MATCH", 3))
         self.enter_context(mock.patch.object(Planner, "_spans", share))
         for module in attention, mla, pointwise, matmul:
             self.enter_context(mock.patch.object(module, "narrowed", self.roundings.narrowed))

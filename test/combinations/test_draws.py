@@ -25,7 +25,7 @@ COVERING = covering(ALLOWED, len(KINDS) + 1)
 COMMIT = subprocess.run(["git", "rev-parse", "HEAD"], cwd=Path(__file__).parent, capture_output=True).stdout
 QUICK = COVERING + random.Random(COMMIT).sample(ALLOWED, 3)
 REACHED = {"retraction", "accepted drafts", "cache hit", "host hit", "shared span", "chunk", "jump", "abort midway"}
-REACHED |= {"adapter", "image", "prompt logprobs", "update", "reload", "handoff"}
+REACHED |= {"adapter", "image", "prompt logprobs", "update", "reload", "handoff", "long copy", "recent outputs"}
 
 
 @pytest.fixture(scope="module")

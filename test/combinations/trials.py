@@ -139,6 +139,8 @@ class Server:
                     "adapter": any(admission.adapter for admission in plan.admitted),
                     "image": plan.multimodal or any(encoding.items for encoding in plan.encodings),
                     "prompt logprobs": plan.scorings,
+                    "long copy": plan.drafts and max(plan.drafts) >= self.capacity.drafts[0].nodes,
+                    "recent outputs": any(admission.recent_outputs for admission in plan.admitted),
                 }
             )
             unfinished.difference_update(plan.slots)

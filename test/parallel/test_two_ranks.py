@@ -11,7 +11,8 @@ import torch
 from adapter_folders import write_adapter
 from banyan.protocol.control import FromDisk, ReleaseMemory, ResumeMemory, StartProfile
 from banyan.protocol.messages import GenerateRequest, Logprobs, RequestError, RequestExtras, Sampling
-from banyan.settings.config import ChatConfig, TransferConfig
+from banyan.runner import model_runner
+from banyan.settings.config import ChatConfig, SpeculationConfig, TransferConfig
 from checkpoints import VOCAB_SIZE, load_reference, write_checkpoint
 from lora.test_adapted_experts import KINDS, write_adapted_mxfp4, write_adapters, write_variant
 from lora.test_adapted_models import check, with_adapters
@@ -245,6 +246,17 @@ def crowded(folder):
 @pytest.fixture(scope="module")
 def alone(folder):
     return list(map(summary, generate(crowded(folder), crowd())))
+
+
+def test_ranks_draft_by_default_only_if_all_have_the_room(ranks, tmp_path, monkeypatch):
+    write_model(tmp_path, "qwen3.5-moe", copying=True)
+    plain = configure(tmp_path, cuda_graph_max_bs=4)
+    requests = [GenerateRequest(0, list(range(20)), Sampling(9, temperature=0))]
+    answer = tokens_of(*generate(plain, requests))
+    monkeypatch.setattr(model_runner, "pool_budget", lambda *_: 1 << 16)  # on this rank alone
+    config, runners = ranks(replace(plain, speculation=SpeculationConfig()), tp_size=2)
+    assert not runners[0].capacity.drafts
+    assert tokens_of(*generate(config, requests, runners)) == answer
 
 
 @pytest.mark.parametrize(

@@ -42,7 +42,7 @@ class PassCost(Struct, frozen=True):
     experts: float = 0.0  # reading all the routed experts
     expert_share: float = 0.0  # of them, that one token picks
     attention: tuple[AttentionCost, ...] = ()
-    state: float = 0.0  # reading or writing one row's recurrent states
+    state: float = 0.0  # moving one row's recurrent states
     state_token: float = 0.0  # taking them past one token
 
     def seconds(self, decodes: Decodes, tokens: int) -> float:
@@ -57,8 +57,8 @@ class PassCost(Struct, frozen=True):
 class StepCosts(Struct, frozen=True):
     """The parts of a step under speculation."""
 
-    forward: PassCost = PassCost()  # the model with its output matrix. It reads the states.
-    commit: PassCost = PassCost()  # after a verification, reads the states again to apply the accepted tokens
+    forward: PassCost = PassCost()  # the model with its output matrix
+    commit: PassCost = PassCost()  # what a verification adds: applying the accepted tokens to the states
     catch_up: PassCost = PassCost()  # keeps a head's KV current, whether or not the step drafts
     level: PassCost = PassCost()  # grows a head's trees by one level
     search: float = 0.0  # looks for matches, for each token of a row's text
@@ -66,8 +66,7 @@ class StepCosts(Struct, frozen=True):
     def model(self, decodes: Decodes, drafts: int = 0) -> float:
         """The model's own part, in a step that verifies so many drafts in all."""
         tokens = decodes.rows + drafts
-        writing_states = decodes.rows * self.forward.state
-        seconds = self.forward.seconds(decodes, tokens) + writing_states
+        seconds = self.forward.seconds(decodes, tokens)
         return seconds + self.commit.seconds(decodes, tokens) if drafts else seconds
 
     def drafting(self, decodes: Decodes, drafts: int, depth: int, width: int) -> float:

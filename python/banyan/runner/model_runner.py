@@ -173,7 +173,8 @@ class ModelRunner:
         speculation = self.loaded.speculation
         if speculation.hindrance:
             gc.collect()  # so that the pool gets the layer's memory
-        if speculation.hindrance or speculation.is_default:
+        is_leader = self._parallel.samples and self._parallel.tensor.rank == 0
+        if is_leader and (speculation.hindrance or speculation.is_default):
             logger.info("Drafts: %s", speculation.describe())
 
     def _capacity(self) -> Capacity:

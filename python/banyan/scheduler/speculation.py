@@ -13,7 +13,7 @@ from banyan.protocol.control import Tune
 from banyan.protocol.messages import RequestError
 from banyan.protocol.plan import Drafting
 from banyan.protocol.step_cost import Decodes
-from banyan.scheduler.acceptance import CopyAcceptance, OfferAcceptance
+from banyan.scheduler.acceptance import Acceptance
 from banyan.scheduler.request import Allocation
 from banyan.scheduler.step import Verification
 
@@ -37,8 +37,7 @@ class DraftPolicy:
         self._logit_rows = most_logit_rows(capacity.max_running_requests)
         self._adaptive = adaptive
         self._most_nodes = VERIFIED_TOKENS
-        self._acceptance = [OfferAcceptance(offer.depth) for offer in self.offers]
-        self._copy_acceptance = CopyAcceptance()
+        self._acceptance = Acceptance([offer.depth for offer in self.offers])
         self._steps_unsearched = 0
         self._copied_drafts = 0  # as last chosen
         self._allotted = 0  # drafts in the step being planned
@@ -110,18 +109,16 @@ class DraftPolicy:
 
     def record(self, verification: Verification, run_length: int, was_copied: bool) -> None:
         if was_copied:
-            self._copy_acceptance.record(verification.drafts, run_length)
+            self._acceptance.record_copy(verification.drafts, run_length)
         else:
-            self._acceptance[verification.offer].record(run_length)
+            self._acceptance.record_offer(verification.offer, run_length)
 
     def choose(self, decodes: Decodes, copying: int = 0) -> Choice | None:
         """What gives the most tokens for its time, if it beats plain decoding. Call it once a step.
 
         `copying` of the rows had a long match when they were last drafted for.
         """
-        self._copy_acceptance.fade()
-        for acceptance in self._acceptance:
-            acceptance.fade()
+        self._acceptance.fade()
         choices = list(self._fitting_choices(decodes.rows, copying))
         if not choices:
             return None
@@ -153,9 +150,9 @@ class DraftPolicy:
         """Tokens a second, if every step were like this one."""
         offer = self.offers[choice.offer]
         others = decodes.rows - copying
-        tokens = others * self._acceptance[choice.offer].run_length()
+        tokens = others * self._acceptance.offer_run_length(choice.offer)
         if copying:
-            tokens += copying * self._copy_acceptance.run_length(choice.copied_drafts)
+            tokens += copying * self._acceptance.copy_run_length(choice.copied_drafts)
 
         costs = self._drafter.costs
         drafts = others * (offer.nodes - 1) + copying * choice.copied_drafts

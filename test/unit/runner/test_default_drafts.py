@@ -16,6 +16,7 @@ from banyan.settings.config import SpeculationConfig, StartupError
 from runner.draft_layers import write_model
 from runner.driving import configure, generate, tokens_of
 from runner.test_draft_layer import RECURRENT, accept_length
+from serving import Server
 
 REQUESTS = [GenerateRequest(0, list(range(20)), Sampling(13, temperature=0))]
 
@@ -82,6 +83,21 @@ def test_layer_that_cannot_be_loaded_is_left_out_unless_it_is_asked_for(folder, 
     assert_runs_without(without_flag(damaged), answer, caplog, reason)
     with pytest.raises(StartupError):
         ModelRunner(without_flag(damaged, speculative_algorithm="NEXTN"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("flags", "algorithm", "line"),
+    [((), "NEXTN", "Drafts: NEXTN"), (("--pp-size", 2), None, "Drafts: none, since")],
+    ids=["alone", "pipeline"],
+)
+def test_server_says_what_drafts(folder, answer, flags, algorithm, line):
+    with Server(folder, "--device", "cpu", "--max-total-tokens", 1024, *flags) as server:
+        assert server.request("/server_info")[1]["speculative_algorithm"] == algorithm
+        assert server.log().count(line) == 1
+        sampling = {"temperature": 0, "max_new_tokens": len(answer), "ignore_eos": True}
+        _, reply = server.request("/generate", {"input_ids": REQUESTS[0].token_ids, "sampling_params": sampling})
+        assert reply["output_ids"] == answer
 
 
 def test_layer_gives_way_to_the_pool(folder, answer, caplog, monkeypatch):

@@ -57,8 +57,17 @@ def test_poor_drafts_pay_on_a_dense_model_and_not_where_each_reads_more_experts(
     assert usual_offer(EXPERTS, 60, POOR) is not None, "so many rows read most experts anyway"
 
 
+def test_short_chains_that_do_well_lead_to_longer_ones():
+    """At the acceptance that is first hoped for, a chain of 3 would not be worth its experts."""
+    policy = new_policy(structs.replace(DENSE, forward=PassCost(weights=0.6, experts=13, expert_share=1 / 32)))
+    run_lengths = [3.5, 3.5, 1.9]
+    chosen = offers_chosen(policy, 1, run_lengths)
+    assert chosen[0] == CHAIN_OF_1
+    assert chosen[-1] == CHAIN_OF_3
+
+
 def test_poor_drafts_stop_paying_once_reading_states_again_takes_long():
-    recurrent = structs.replace(DENSE, forward=PassCost(weights=1, state=0.05), commit=PassCost(state=0.05))
+    recurrent = structs.replace(DENSE, forward=PassCost(weights=1, state=0.1), commit=PassCost(state=0.05))
     run_lengths = [1.3, 1.3, 1.25]
     assert usual_offer(recurrent, 1, run_lengths) is not None
     assert usual_offer(recurrent, 60, run_lengths) is None

@@ -17,6 +17,7 @@ from banyan.runner.caches.layout import CacheDtypes
 from banyan.runner.loaded import LoadedModel
 from banyan.speculative.draft_head import DraftHead
 from banyan_kernel.experts import Stack
+from banyan_kernel.gated_delta_net import MAX_PENDING
 from banyan_kernel.weights import Foreign, Fp8, Weight
 
 
@@ -49,6 +50,7 @@ CATCH_UP_LAUNCHES = 10
 LEVEL_LAUNCHES = 15  # a level of drafts, beside its blocks
 
 STATE_OPERATIONS = 6  # for each element of a recurrent state and each token
+VERIFYING_MOVES = 3  # a step with drafts reads a state twice, and writes it once
 
 
 def drafter_traits(loaded: LoadedModel, dtypes: CacheDtypes, device: torch.device) -> DrafterTraits:
@@ -63,9 +65,12 @@ def step_costs(model: Model, head: DraftHead | None, dtypes: CacheDtypes, device
     rates = RATES[device.type]
     caches = [model.caches[index] for index in model.held_caches]
     forward = _with_caches(_model_matmuls(model, rates), caches, dtypes, rates)
-    recurrent_layers = sum(isinstance(cache.retention, Snapshot) for cache in caches)
+    states = [cache for cache in caches if isinstance(cache.retention, Snapshot)]
+    verifying_states = VERIFYING_MOVES * sum(_cache_bytes(cache, dtypes) for cache in states) / rates.bandwidth
     commit = PassCost(
-        launches=recurrent_layers * COMMIT_LAUNCHES * rates.launch, state=forward.state, state_token=forward.state_token
+        launches=len(states) * COMMIT_LAUNCHES * rates.launch,
+        state=verifying_states - forward.state,
+        state_token=forward.state_token,
     )
     if head is None:
         return StepCosts(forward, commit, search=rates.search)
@@ -135,14 +140,25 @@ def _stack_token_seconds(stack: Stack, rates: Rates) -> float:
     return weights_per_element * _token_seconds(stack.weight, rates)
 
 
+def _cache_bytes(cache: CacheSpec, dtypes: CacheDtypes) -> int:
+    """Of one token's KV, or of one state."""
+    return sum(math.prod(tensor.shape) * dtypes.of(tensor).itemsize for tensor in cache.tensors)
+
+
+def _plain_moves(state: CacheSpec) -> float:
+    """A plain step reads a state. It writes it too, unless the state can list the update as pending."""
+    defers_writes = any(tensor.name == "pending" for tensor in state.tensors)
+    return 1 + 1 / (MAX_PENDING + 1) if defers_writes else 2
+
+
 def _with_caches(cost: PassCost, caches: Iterable[CacheSpec], dtypes: CacheDtypes, rates: Rates) -> PassCost:
     by_window: dict[int | None, AttentionCost] = {}
-    state_bytes = 0
+    state_bytes = 0.0
     state_elements = 0
     for cache in caches:
-        num_bytes = sum(math.prod(tensor.shape) * dtypes.of(tensor).itemsize for tensor in cache.tensors)
+        num_bytes = _cache_bytes(cache, dtypes)
         if cache.attention is None:
-            state_bytes += num_bytes
+            state_bytes += _plain_moves(cache) * num_bytes
             state_elements += sum(math.prod(tensor.shape) for tensor in cache.tensors)
             continue
         window = cache.retention.size if isinstance(cache.retention, Window) else None
