@@ -37,7 +37,7 @@ def configure(folder, dtype="float32", chunk=200, **runner):
     return Config(model, scheduler, RunnerConfig(**runner), speculation=SpeculationConfig("NONE"))
 
 
-def generate(config, requests, runner=None, turns=None):
+def generate(config, requests, runner=None, turns=None, adaptive=False):
     """Each request's rows of output. `turns` holds each turn's messages, by default one request.
 
     `runner` may be a list, with one for each scheduler of several ranks.
@@ -46,7 +46,7 @@ def generate(config, requests, runner=None, turns=None):
     capacity, size = runners[0].capacity, runners[0].capacity.vocab_size
     grammars = partial(Grammars, lambda: load_vocabulary(Tokenizer.load(config.model), size), size, lambda: None)
     totals = Totals()
-    schedulers = [Scheduler(config.scheduler, capacity, grammars(AtOnce()), False, each, totals) for each in runners]
+    schedulers = [Scheduler(config.scheduler, capacity, grammars(AtOnce()), adaptive, each, totals) for each in runners]
     make = partial(Lockstep, schedulers, runners) if runners[1:] else partial(Loop, *schedulers, *runners)
     loop = make(capacity.stages, lambda batch: rows.extend(batch.rows))
     with no_sync() if config.parallel.ranks == 1 else contextlib.nullcontext():  # gloo passes through the host

@@ -17,7 +17,9 @@ def longest_run(rows):
     return max(len(row.token_ids) for row in rows)
 
 
-@pytest.mark.parametrize(("kind", "width"), [(RECURRENT[0], 1), ("glm-4.5, groups, qk norm", 3)])
+@pytest.mark.parametrize(
+    ("kind", "width"), [(RECURRENT[0], 1), pytest.param("glm-4.5, groups, qk norm", 3, marks=pytest.mark.slow)]
+)
 def test_long_match_is_copied_beside_a_head_that_guesses_nothing(tmp_path, kind, width):
     """The model goes mostly by its last token, so it quotes its own text when that is in the prompt."""
     write_model(tmp_path, kind, copying=True, useless_layer=True)
@@ -29,9 +31,22 @@ def test_long_match_is_copied_beside_a_head_that_guesses_nothing(tmp_path, kind,
     expected = list(map(tokens_of, generate(config, [quoting, straying], plain_runner)))
 
     speculation = SpeculationConfig("NEXTN", None, 3, width)
-    found = generate(replace(config, speculation=speculation), [quoting, straying])
+    runner = ModelRunner(replace(config, speculation=speculation))
+    found = generate(config, [quoting, straying], runner)
     assert list(map(tokens_of, found)) == expected
     assert longest_run(found[0]) == 16
+
+    depths = []
+    forward = runner.forward
+
+    def note_depth(plan):
+        depths.append(plan.drafting and runner.capacity.drafts[plan.drafting.offer].depth)
+        forward(plan)
+
+    runner.forward = note_depth
+    [rows] = generate(config, [quoting], runner, adaptive=True)
+    assert tokens_of(rows) == expected[0] and longest_run(rows) >= 8
+    assert 0 in depths, "the head ran at every step, though its drafts were never used"
 
     speculation = replace(speculation, disable_speculative_copying=True)
     [rows] = generate(replace(config, speculation=speculation), [quoting])
