@@ -72,6 +72,9 @@ FORMATS = {  # a writer, what holds its weights, and the models to try
     "compressed nvfp4, weights only": (compressed_nvfp4("NVFP4A16"), Nvfp4, "fused"),
     "modelopt nvfp4": (modelopt_nvfp4(), Nvfp4, "experts latent latent-experts"),
     "modelopt fp8": (modelopt("FP8", fp8_tensor(static=True).write), Fp8, "llama"),
+    "modelopt fp8, rows": (
+        modelopt("FP8_PER_CHANNEL_PER_TOKEN", compressed(FLOAT8 | {"strategy": "channel"}).write), Fp8, "llama",
+    ),
     "modelopt fp8, blocks": (modelopt_fp8_blocks(), Fp8, "llama"),
     "gptq": (gptq(128), Int4, "llama fused experts latent latent-experts"),
     "gptq, act-order": (gptq(64, act_order=True), Int4, "llama experts"),
