@@ -104,6 +104,7 @@ class Capacity(Struct, frozen=True):
     weight_bound: bool = False  # whether reading the weights takes most of a decode step
     pooling: Pooling | None = None
     encoder_decoder: EncoderDecoder | None = None
+    has_tower: bool = False
     why_text_only: str = ""  # if the checkpoint is of a family that sees, and its tower is left out
     crosses_to_images: bool = False  # an image is one token, and the vectors of its grid become encoder KV
     # If an image's tokens see one another, the most that it has. A step may pass its budget by so many.

@@ -14,6 +14,7 @@ from banyan.protocol.messages import Finish, Logprobs, MultimodalItem, Sampling,
 from banyan.protocol.transfer import KVConnector
 
 TIMED_TOKENS = 512  # in a smaller step, reading the weights hides what the tokens cost
+ROUND_TOKENS = 4096  # the images that are encoded ahead at one time have fewer, not counting the last
 
 
 class CrossAttentionRange(NamedTuple):
@@ -245,7 +246,13 @@ class Runner(KVConnector, Protocol):
         """Launches sampling for the last forward, and returns without waiting."""
 
     def collect(self) -> StepResult:
-        """Waits for the oldest sampled step. This is the only place where the host waits for the device."""
+        """Waits for the oldest sampled step. Of a step's calls, only this one waits for the device."""
+
+    def start_encoding(self, items: Sequence[MultimodalItem]) -> None:
+        """Names the images that coming steps will need, in place of any that were named before."""
+
+    def continue_encoding(self, seconds: float) -> bool:
+        """Runs the vision tower on those for about so long, and waits for it. Returns whether all are done."""
 
     def start_profile(self, request: StartProfile) -> None:
         """Raises RequestError if it cannot, as does `stop_profile`."""

@@ -13,7 +13,7 @@ from banyan.kv_transfer.connector import connect
 from banyan.kv_transfer.link import Link
 from banyan.protocol.capacity import Capacity
 from banyan.protocol.control import AsyncControlRequest, StartProfile
-from banyan.protocol.messages import RequestError
+from banyan.protocol.messages import MultimodalItem, RequestError
 from banyan.protocol.plan import TIMED_TOKENS, Processing, StepPlan, StepResult, TokenMasks
 from banyan.protocol.transfer import Transfer, TransferEvent
 from banyan.runner.batch import StepBuffer
@@ -97,6 +97,14 @@ class ModelRunner:
 
     def collect(self) -> StepResult:
         return self._in_flight.popleft().collect()
+
+    def start_encoding(self, items: Sequence[MultimodalItem]) -> None:
+        assert self.loaded.vision is not None
+        self.loaded.vision.start_ahead(items)
+
+    def continue_encoding(self, seconds: float) -> bool:
+        assert self.loaded.vision is not None
+        return self.loaded.vision.tower.slices.run(seconds)
 
     def start_transfer(self, transfer: Transfer) -> None:
         assert self.connector is not None
@@ -196,6 +204,7 @@ class ModelRunner:
             weight_bound=loaded.weight_bound,
             pooling=loaded.model.pooling.about if loaded.model.pooling else None,
             encoder_decoder=encoder.about if encoder else None,
+            has_tower=loaded.vision is not None,
             why_text_only=loaded.why_text_only,
             crosses_to_images=encoder is not None and encoder.about is None,
             whole_image_tokens=loaded.limits.whole_image_tokens,

@@ -7,6 +7,7 @@ from banyan.protocol.capacity import Capacity
 from banyan.protocol.messages import RequestError
 from banyan.protocol.sizes import round_down
 from banyan.scheduler.admissions import Admissions, largest_step, splits_prompts, step_budget
+from banyan.scheduler.images import ImageRounds
 from banyan.scheduler.pipeline import microbatch
 from banyan.scheduler.request import Allocation, Request, Tier
 from banyan.scheduler.speculation import DraftPolicy
@@ -36,6 +37,9 @@ class Budget:
         self._running = admissions.batch.allocations
         self._max_length = capacity.max_request_tokens  # drafting may reach past a request's own end, up to this
         self._splits_prompts = splits_prompts(config, capacity)
+        # While the tower runs, it has half of the time by which streams may be stalled.
+        slices_tower = capacity.has_tower and self._splits_prompts and config.prefill_stall_ms > 0
+        self.images = ImageRounds(self._stall_seconds / 2 if slices_tower else None)
         self._tokens_left = 0  # in the step being planned
         self._seconds_left = math.inf
         self._has_foreground = False
@@ -100,7 +104,9 @@ class Budget:
                 if allocation.reserved_len < request.length:
                     growing.append(allocation)
         self._tokens_left = self._step_tokens - decode_tokens
-        self._seconds_left = self._stall_seconds if decode_tokens and self._splits_prompts else math.inf
+        self._seconds_left = math.inf
+        if decode_tokens and self._splits_prompts:
+            self._seconds_left = self._stall_seconds - self.images.seconds_taken
         return prefilling, growing
 
     def _pace(self, prefilling: list[Allocation], requests: Collection[Request]) -> None:
@@ -145,6 +151,8 @@ class Budget:
             allowed = self._tokens_left + encoder_tokens
         ready = min(request.length, allocation.reserved_len) - allocation.planned_len
         allocation.count = min(ready, allowed)
+        if allocation.count and request.items:
+            allocation.count = self.images.ready_tokens(allocation)
         self._tokens_left -= allocation.count
         if allocation.count and allocation.planned_len >= request.text_start:
             self._keep_in_time(allocation)
@@ -193,6 +201,8 @@ class Budget:
             allocation = None
             if self._memory.free_slots:
                 if self._tokens_left <= 0 or self._speculation.crowds_out_newcomers(len(self._running)):
+                    return
+                if not self.images.has_room_for(request):
                     return
                 if self._admissions.defers(request):
                     queue.pop()

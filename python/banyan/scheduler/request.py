@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from banyan.cache.keys import TOKEN_BYTES, encode, namespace
 from banyan.cache.radix_cache import Node
 from banyan.grammar.matcher import GrammarMatcher
-from banyan.protocol.messages import Finish, GenerateRequest, Opening, Sampling, TokenLogprob, Tokens
+from banyan.protocol.messages import Finish, GenerateRequest, MultimodalItem, Opening, Sampling, TokenLogprob, Tokens
 from banyan.protocol.plan import EncoderKV, Forced, Tree
 from banyan.scheduler.prompt import Prompt
 
@@ -92,6 +92,10 @@ class Request:
     def precedence(self) -> tuple[Tier, int]:
         """The lowest has its prompt computed first. Without the fair queue, only the tier tells requests apart."""
         return self.tier, self.turn.due if self.turn else 0
+
+    @property
+    def items(self) -> tuple[MultimodalItem, ...]:
+        return self.source.extras.items if self.source.extras else ()
 
     @property
     def called_tool(self) -> bool:
@@ -213,6 +217,7 @@ class Allocation:
     computed_len: int  # whose KV is committed
     planned_len: int  # with KV once the steps in flight have run: an upper bound if they hold drafts
     reserved_len: int = 0  # that every cache group has room for
+    encoded_len: int = 0  # the tower has been run for the images before this
     # Pages:
     pages: list[int] = field(default_factory=list)
     tree_pages: int = 0  # so many leading pages are the tree's, and end at `node`

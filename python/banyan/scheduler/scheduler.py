@@ -47,6 +47,7 @@ class Scheduler:
         self._speculation = DraftPolicy(capacity, adaptive)
         self._recent_outputs = RecentOutputs(0 if config.disable_radix_cache else capacity.drafter.recent_tokens)
         self._budget = Budget(config, capacity, self.admissions, self._speculation)
+        self.images = self._budget.images
         self._planner = Planner(
             capacity, self.admissions.batch, self.admissions.memory, self._speculation, self._recent_outputs
         )

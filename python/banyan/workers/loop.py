@@ -58,7 +58,10 @@ class Loop:
 
     def plan(self) -> StepPlan | None:
         self._scheduler.poll_transfers()
-        return None if self._halted else self._scheduler.plan()
+        if self._halted:
+            return None
+        self._scheduler.images.advance(self._runner)
+        return self._scheduler.plan()
 
     @property
     def _halted(self) -> bool:
@@ -69,6 +72,9 @@ class Loop:
         scheduler = self._scheduler
         if launched is None:
             if self._commit(keep=0):
+                return True
+            if scheduler.images.in_progress and not self._halted:
+                self._control.advance(idle=False)
                 return True
             stalled = self._halted or not scheduler.midway
             return self._control.advance(idle=stalled and not scheduler.admissions.transfers.allocations)

@@ -14,6 +14,7 @@ from banyan.media.families import VisionFamily
 from banyan.media.settings import load_layout
 from banyan.models.options import allocating
 from banyan.models.vision import packed
+from banyan.models.vision.slices import Slices
 from banyan.settings.config import Config, StartupError
 from banyan.weights.model_weights import Weights
 from banyan.weights.names import NameRule
@@ -54,6 +55,8 @@ class Tower:
         if not weights.sources and config.model.load_format != "dummy":
             raise StartupError("The checkpoint was saved without its vision tower.")
         weights.load()
+
+        self.slices = Slices(self.layers, device)
 
         normalizes = processor.do_normalize
         numbers = (processor.image_mean, processor.image_std) if normalizes else (0.0, 1.0)

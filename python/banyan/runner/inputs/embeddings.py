@@ -39,7 +39,7 @@ class ImageEmbeddings(StepInput):
             return
         step.eager = True
         first_tokens = [0, *accumulate(plan.counts)]
-        for digest, vectors in self._vision.vectors(item for _, item in plan.multimodal):
+        for digest, vectors in self._vision.vectors([item for _, item in plan.multimodal]):
             for row, item in plan.multimodal:
                 if item.digest != digest:
                     continue

@@ -1,7 +1,12 @@
-"""Turns images into vectors with the model's vision tower. An image is encoded when a chunk first reaches it."""
+"""Turns images into vectors with the model's vision tower.
+
+The scheduler has images encoded ahead of their chunks, between steps. One that is missing is encoded within its step.
+"""
 
 import logging
-from collections.abc import Iterable, Iterator, Sequence
+import math
+from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -12,6 +17,7 @@ from torch import Tensor
 from banyan.media.families import VisionFamily
 from banyan.models.interface import Model
 from banyan.protocol.messages import Finish, MultimodalItem
+from banyan.protocol.plan import ROUND_TOKENS
 from banyan.runner.host_copies import upload
 from banyan.settings import compatibility
 from banyan.settings.config import Config, StartupError
@@ -32,8 +38,9 @@ class VisionEncoder:
         self.tower = tower
         self._device = device
         self._largest, length = tower.layout.largest
-        cached_tokens = max(CACHED_TOKENS, 2 * length)
+        cached_tokens = max(CACHED_TOKENS, ROUND_TOKENS + 2 * length)  # a round, and an image that is half prefilled
         self._cache: LRUCache[bytes, Tensor] = LRUCache(cached_tokens, getsizeof=len)
+        self._failures: dict[bytes, Finish] = {}  # of the last round, until a step reports them
         width = (1 + tower.layout.deepstack_layers) * model.spec.hidden_size
         self._vector_bytes = (cached_tokens + length + step_tokens) * width * model.dtype.itemsize
 
@@ -71,14 +78,32 @@ class VisionEncoder:
         return torch.cuda.max_memory_reserved(self._device) - before + self._vector_bytes
 
     def forget(self) -> None:
+        self.start_ahead([])
         self._cache.clear()
 
-    def vectors(self, items: Iterable[MultimodalItem]) -> Iterator[tuple[bytes, Tensor | Finish]]:
+    def start_ahead(self, items: Sequence[MultimodalItem]) -> None:
+        """The work is done as the tower's slices run."""
+        self._failures = {}
+        self.tower.slices.cancel()
+        if items:
+            self.tower.slices.start(partial(self._encode_ahead, items))
+
+    def vectors(self, items: Sequence[MultimodalItem]) -> Iterator[tuple[bytes, Tensor | Finish]]:
         """Each digest once, with its vectors or with the reason why it has none."""
+        if any(item.digest not in self._cache for item in items):
+            self.tower.slices.run(math.inf)  # there is memory for one run of the tower at a time
+        return self._find(items)
+
+    def _encode_ahead(self, items: Sequence[MultimodalItem]) -> None:
+        self._failures = {digest: found for digest, found in self._find(items) if isinstance(found, Finish)}
+
+    def _find(self, items: Sequence[MultimodalItem]) -> Iterator[tuple[bytes, Tensor | Finish]]:
         missing: dict[tuple[int, int, int], list[MultimodalItem]] = {}  # by shape
         for digest, item in {item.digest: item for item in items}.items():
             if digest in self._cache:
                 yield digest, self._cache[digest]
+            elif digest in self._failures:
+                yield digest, self._failures.pop(digest)
             else:
                 missing.setdefault(item.shape, []).append(item)
         for shape, alike in missing.items():
