@@ -40,7 +40,7 @@ def crowd(draw, config, capacity):
     validator = validator_for(capacity)(config.chat, capacity, [EOS_ID], {})
     causal, reader = compatibility.ENCODER_DECODER not in traits, None
     texts = [rng.choices([*FEW * 20, *range(256)], k=72) for _ in range(3)]
-    if compatibility.IMAGES in traits:
+    if capacity.has_tower:
         reader = MediaReader(find_vision(read_model_config(config.model)), config, Tokenizer.load(config.model))
         texts[0][rng.randrange(1, 20)] = texts[0][rng.randrange(20, 50)] = texts[1][rng.randrange(1, 9)] = IMAGE_ID
     jobs = []

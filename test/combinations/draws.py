@@ -42,6 +42,8 @@ KINDS = {
     "images": Kind("qwen2.5-vl", (table.IMAGES,)),
     "whole images": Kind("gemma 3, with its tower", (table.IMAGES,), encoder_kv=32),
     "images in rows": Kind("mistral 3, with its tower", (table.IMAGES,)),
+    "images, hybrid": Kind("qwen3.5-moe, with its tower", experts=True, draft_layer=True),
+    "deepstack": Kind("qwen3-vl"),
     "images across": Kind("mllama", (table.IMAGES, table.CROSS_ATTENTION), encoder_kv=256),
     "encoder-decoder": Kind("bart", (table.CROSS_ATTENTION, table.ENCODER_DECODER), encoder_kv=64),
     "shared kv": Kind("gemma 4, shared KV, per-layer embeddings", stages="1,4"),
@@ -171,6 +173,7 @@ class Draw(NamedTuple):
             SchedulerConfig(
                 self.chunk, 6, ("fair", "fcfs", "fair", "lpm")[self.seed % 4], enable_priority_scheduling=True,
                 disable_radix_cache=self.prefixes == "not cached", disable_overlap_schedule=not self.overlap,
+                prefill_stall_ms=1e-6 if self.seed % 2 else 1e9,  # a tower's slice is one layer, or all of them
             ),
             RunnerConfig("cpu", max_total_tokens=pool, kv_cache_dtype=self.cache or "auto", page_size=self.page),
             CacheConfig(swa_full_tokens_ratio=0.01, max_mamba_cache_size=10 if self.tight else 40),

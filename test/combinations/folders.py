@@ -12,7 +12,7 @@ from gemma_mistral_checkpoints import write_with_tower
 from models.test_text_parts import TEXT_PARTS, write_text_part
 from models.variants import VARIANTS
 from paired_checkpoints import write_paired
-from runner.draft_layers import write_model
+from runner.draft_layers import write_model, write_seeing_model
 from runner.heads import LAYOUTS, write_head
 from vision.test_mllama import write_mllama
 from vision_checkpoints import write_vision_checkpoint
@@ -46,7 +46,10 @@ class Folders:
 
 
 def _write(folder, kind):
-    if kind.draft_layer:
+    if kind.variant == "qwen3.5-moe, with its tower":
+        write_seeing_model(folder, "qwen3.5-moe")
+        unstack_experts(folder / "model.safetensors")
+    elif kind.draft_layer:
         write_model(folder, kind.variant)
         unstack_experts(folder / "model.safetensors")
     elif kind.variant in VARIANTS:
@@ -59,6 +62,7 @@ def _write(folder, kind):
             "qwen2.5-vl": lambda: write_vision_checkpoint(folder, kind.variant),
             "gemma 3, with its tower": lambda: write_with_tower(folder, "gemma 3"),
             "mistral 3, with its tower": lambda: write_with_tower(folder, "mistral 3"),
+            "qwen3-vl": lambda: write_vision_checkpoint(folder, kind.variant),
             "mllama": lambda: write_mllama(folder),
             "bart": lambda: write_paired(folder, kind.variant),
         }[kind.variant]()

@@ -1,7 +1,5 @@
 """Other requests go on while a vision tower runs. With a stall of next to no time, each slice is one layer."""
 
-from dataclasses import replace
-
 import pytest
 
 from banyan.protocol.messages import Abort, Submit
@@ -16,8 +14,7 @@ PROMPT = "a <image> b", [WIDE]
 
 def sliced_rig(folder, stall_ms=ONE_LAYER, **options):
     """Its `events` are the tower's layers and the rows of each step, in order."""
-    rig = Rig(folder, **options)
-    rig.config = replace(rig.config, scheduler=replace(rig.config.scheduler, prefill_stall_ms=stall_ms))
+    rig = Rig(folder, stall_ms=stall_ms, **options)
     rig.events = []
     rig.layers = rig.runner.loaded.vision.tower.layers
     for layer in rig.layers:

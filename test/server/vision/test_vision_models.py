@@ -52,10 +52,12 @@ def checkpoint(tmp_path_factory):
 class Rig:
     """Counts the pictures that the tower encodes, and fails for those that `spoils` picks."""
 
-    def __init__(self, folder, dtype="float32", speculation=None, lora=None, sections=(), **runner):
+    def __init__(self, folder, dtype="float32", speculation=None, lora=None, sections=(), stall_ms=1e9, **runner):
         options = {"chunk": 19, "page_size": 8, "max_total_tokens": 1024, "cuda_graph_max_bs": 16} | runner
         features = {"speculation": SpeculationConfig(speculation), "lora": lora or LoraConfig()} | dict(sections)
-        self.config = config = replace(configure(folder, dtype, **options), **features)
+        config = configure(folder, dtype, **options)
+        scheduler = replace(config.scheduler, prefill_stall_ms=stall_ms)  # by default, no tower's slice runs out
+        self.config = config = replace(config, **{"scheduler": scheduler} | features)
         self.runner, self.tokenizer = ModelRunner(config), Tokenizer.load(config.model)
         self.reader = MediaReader(find_vision(read_model_config(config.model)), config, self.tokenizer)
         self.validator = validator_for(self.runner.capacity)(config.chat, self.runner.capacity, (), {})

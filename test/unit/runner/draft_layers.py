@@ -3,6 +3,7 @@
 import copy
 import json
 import re
+from types import SimpleNamespace
 
 import torch
 from safetensors.torch import load_file, save_file
@@ -10,6 +11,7 @@ from transformers.modeling_layers import MtpLayer
 
 from checkpoints import load_reference, randomize, write_checkpoint
 from models.variants import VARIANTS
+from vision_checkpoints import Reference, write_vision_checkpoint
 
 QWEN_NAMES = {
     "mtp_block": "layers.0",
@@ -123,6 +125,20 @@ def write_model(folder, kind, copying=False, useless_layer=False, **changes):
         ).weight.data.clone()
     save(folder, model, layer)
     return model, layer
+
+
+def write_seeing_model(folder, family):
+    """A Qwen 3.5 with its vision tower and its draft layer."""
+    whole = Reference(write_vision_checkpoint(folder, family, original_format=False)).model
+    model = SimpleNamespace(config=whole.config.text_config, model=whole.model.language_model)
+    layer = build_layer(model)
+    for parameter in layer.parameters():
+        parameter.data.zero_()
+    randomize(layer, seed=1)
+    path = folder / "model.safetensors"
+    own = {published_name(model, name): x.clone() for name, x in layer.state_dict().items()}
+    save_file(load_file(path) | own, path)
+    return folder
 
 
 def read_model(folder):
