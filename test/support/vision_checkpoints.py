@@ -59,6 +59,16 @@ QWEN3_5_TEXT = TEXT | {
     "linear_key_head_dim": 16,
     "linear_value_head_dim": 24,
 }
+PUBLISHED_QWEN3_PROCESSOR = {
+    "image_processor_type": "Qwen2VLImageProcessorFast",
+    "processor_class": "Qwen3VLProcessor",
+    "size": {"longest_edge": 16777216, "shortest_edge": 65536},
+    "patch_size": 16,
+    "temporal_patch_size": 2,
+    "merge_size": 2,
+    "image_mean": [0.5, 0.5, 0.5],
+    "image_std": [0.5, 0.5, 0.5],
+}
 
 
 def qwen3(model_type, text, **vision):

@@ -36,8 +36,7 @@ def report(config: Config, options: CheckOptions) -> Iterator[Line]:
     Processors(config.chat.custom_logit_processors or ())
     keys = read_model_config(config.model)
     device = torch.device("cpu" if config.runner.device == "cpu" else "cuda")
-    stages = [RankMemory.of(config, stage, device) for stage in range(config.parallel.pp_size)]
-    ranks = [rank for rank in stages if rank]
+    ranks = _native_ranks(config, device)
     if ranks:
         yield "Path", f"native, as {', '.join(keys['architectures'])}"
         weight_bytes = [rank.weights for rank in ranks]
@@ -69,10 +68,20 @@ def report(config: Config, options: CheckOptions) -> Iterator[Line]:
         if ranks:
             yield "KV", _describe_cost(ranks, options)
     elif ranks:
+        if any(rank.gives_up_tower(config, card_bytes) for rank in ranks):
+            yield "Images", "none. The vision tower leaves no memory for a KV pool, so it is left out."
+            text_only = replace(config, media=replace(config.media, language_model_only=True))
+            ranks = _native_ranks(text_only, device)
         yield "KV", _describe_pool(config, ranks, card_bytes, options)
         yield "Host tier", describe_tier(config, ranks, card_bytes)
     else:
         check_weights_fit(config, max(weight_bytes), card_bytes - CONTEXT_BYTES)
+
+
+def _native_ranks(config: Config, device: torch.device) -> list[RankMemory]:
+    """One for each stage of the pipeline, and none for a model on transformers' code."""
+    stages = [RankMemory.of(config, stage, device) for stage in range(config.parallel.pp_size)]
+    return [rank for rank in stages if rank]
 
 
 def _call_format(config: Config) -> str:

@@ -86,6 +86,16 @@ class RankMemory:
             )
         return size
 
+    def gives_up_tower(self, config: Config, card_bytes: int) -> bool:
+        """Whether the runner would serve text alone, for lack of memory."""
+        if not self.loaded.has_optional_tower:
+            return False
+        try:
+            self.pool(config, card_bytes)
+        except StartupError:
+            return True
+        return False
+
     def conversation_pages(self, tokens: int) -> int:
         """The pool's pages that one conversation holds while it generates, with no prefix in common."""
         layout = self.layout

@@ -202,6 +202,8 @@ class Broadcast:
 
     def poll_transfers(self, wait: bool = False) -> list[TransferEvent]:
         """Each rank moves its own share of a page, so an event counts once all of them have reported it."""
+        if wait:  # an earlier stage cannot answer until the head has received its steps
+            self._run_deferred(None)
         agreed = []
         for rank in self._head, *self._same_stage, *self._earlier_stages:
             for event in rank.poll_transfers(wait):

@@ -71,6 +71,13 @@ class LoadedModel:
         """The limits stay, since tables may have been made for them. They suit plain steps too."""
         return replace(self, speculation=Speculation(hindrance=hindrance))
 
+    @property
+    def has_optional_tower(self) -> bool:
+        return self.vision is not None and self.vision.tower.family.optional
+
+    def without_tower(self, reason: str) -> "LoadedModel":
+        return replace(self, vision=None, why_text_only=reason)
+
     def weights(self) -> list[Tensor]:
         """Those whose memory can be released."""
         tower_weights = self.vision.tower.weights.tensors() if self.vision else ()
@@ -103,7 +110,7 @@ class LoadedModel:
         gathered_tokens = (parallel.peers.size - 1) * limits.tokens
         total += gathered_tokens * (model.spec.top_k + 4) * model.spec.hidden_size * model.dtype.itemsize
         if self.vision:
-            total += self.vision.working_bytes()
+            total += self.vision.working_bytes
         if self.speculation.trees:
             total += sum(kept_input_bytes(group, limits, model.dtype) for group in layout.states)
         return total

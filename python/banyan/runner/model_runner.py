@@ -3,8 +3,9 @@
 import gc
 import logging
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
+from typing import TypeVar
 
 import torch
 
@@ -42,6 +43,8 @@ from banyan.settings.config import Config, StartupError
 from banyan.speculative.choice import common_hindrance
 
 logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 
 class ModelRunner:
@@ -146,10 +149,10 @@ class ModelRunner:
         layout = self.loaded.cache_layout(config, self.device)
         slots = SlotTable(limits, model.spec.vocab_size, layout.num_page_tables, layout.state_columns, self.device)
         self.adapters = LoraInput(config, model, slots, limits.most_logits) if config.lora.enabled else None
+        self._or_without_tower(self._working_bytes)  # which runs the tower's trial
         self._settle_drafts()
+        self.pool = pool = self._or_without_tower(self._new_pool)
         loaded = self.loaded
-        layout = loaded.cache_layout(config, self.device)
-        self.pool = pool = DevicePool.in_free_memory(layout, config, limits, self._working_bytes(), self.device)
 
         buffer = StepBuffer(limits.rows, limits.logits, limits.tokens, slots.padding_slot, self.device)
         groups = CacheGroups(config, model, pool, slots, buffer, limits)
@@ -164,6 +167,21 @@ class ModelRunner:
             parallel=self._parallel,
             has_adapters=self.adapters is not None,
         )
+
+    def _or_without_tower(self, attempt: Callable[[], T]) -> T:
+        """If the attempt is refused, an optional vision tower is given up, and it is made again."""
+        try:
+            return attempt()
+        except StartupError as error:
+            if not self.loaded.has_optional_tower:
+                raise
+            self.loaded = self.loaded.without_tower(f"With the vision tower, the start failed: {error}")
+        gc.collect()  # so that the pool gets the tower's memory
+        return attempt()
+
+    def _new_pool(self) -> DevicePool:
+        layout = self.loaded.cache_layout(self._config, self.device)
+        return DevicePool.in_free_memory(layout, self._config, self.loaded.limits, self._working_bytes(), self.device)
 
     def _working_bytes(self) -> int:
         loaded = self.loaded

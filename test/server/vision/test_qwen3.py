@@ -13,20 +13,10 @@ from banyan.runner.model_runner import ModelRunner
 from banyan.settings.config import MediaConfig
 from runner.driving import configure, generate, tokens_of
 from vision.test_vision_models import TALL, TOLERANCE, WIDE, Reference, Rig, cached, checkpoint, error  # noqa: F401
-from vision_checkpoints import RECURRENT, noise, write_vision_checkpoint
+from vision_checkpoints import PUBLISHED_QWEN3_PROCESSOR, RECURRENT, noise, write_vision_checkpoint
 from weights.writers import fp8_block, quantize_checkpoint
 
 TEXT = "Look at <image> and then at <image>, which is the taller of the two."
-PUBLISHED_PROCESSOR = {
-    "image_processor_type": "Qwen2VLImageProcessorFast",
-    "processor_class": "Qwen3VLProcessor",
-    "size": {"longest_edge": 16777216, "shortest_edge": 65536},
-    "patch_size": 16,
-    "temporal_patch_size": 2,
-    "merge_size": 2,
-    "image_mean": [0.5, 0.5, 0.5],
-    "image_std": [0.5, 0.5, 0.5],
-}
 
 
 def assert_answers_as(reference, rig, *prompt, **options):
@@ -90,7 +80,7 @@ def test_fp8_checkpoint_keeps_its_tower_unquantized(family, tmp_path):
 def test_published_limit_on_pixels_is_halved_unless_the_operator_sets_one(overrides, tokens, tmp_path):
     keys = {"model_type": "qwen3_5", "text_config": {"max_position_embeddings": 262144}}
     (tmp_path / "config.json").write_text(json.dumps(keys))
-    (tmp_path / "preprocessor_config.json").write_text(json.dumps(PUBLISHED_PROCESSOR))
+    (tmp_path / "preprocessor_config.json").write_text(json.dumps(PUBLISHED_QWEN3_PROCESSOR))
     layout = load_layout(QWEN3_5, replace(configure(tmp_path), media=MediaConfig(mm_process_config=overrides)))
     assert layout.largest[1] == pytest.approx(tokens, rel=0.02)
     [screenshot] = layout.image(noise(16, 9).resize((3840, 2160)))

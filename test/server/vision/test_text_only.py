@@ -1,12 +1,14 @@
 """Checkpoints of the families that see, served without their towers."""
 
 import json
+import weakref
 from dataclasses import replace
 
 import pytest
 from safetensors.torch import load_file, save_file
 
 from banyan.protocol.control import FromDisk
+from banyan.runner.inputs.vision import VisionEncoder
 from banyan.runner.model_runner import ModelRunner
 from banyan.settings.config import MediaConfig, StartupError
 from runner.driving import configure
@@ -56,6 +58,19 @@ def test_newer_family_serves_text_where_it_cannot_read_images(damage, reason, tm
     damage(write_vision_checkpoint(tmp_path, "qwen3.5"))
     runner = ModelRunner(configure(tmp_path))
     assert runner.loaded.vision is None and reason in runner.capacity.why_text_only
+
+
+def test_tower_that_fails_its_trial_is_given_up_and_freed(tmp_path, monkeypatch):
+    towers = []
+
+    def fail(vision):
+        towers.append(weakref.ref(vision.tower))
+        raise StartupError("The vision tower has no memory.")
+
+    monkeypatch.setattr(VisionEncoder, "working_bytes", property(fail))
+    runner = ModelRunner(configure(write_vision_checkpoint(tmp_path, "qwen3.5")))
+    assert not runner.capacity.has_tower and "has no memory" in runner.capacity.why_text_only
+    assert [tower() for tower in towers] == [None]
 
 
 def test_mistake_in_a_flag_for_images_stops_the_start(tmp_path):

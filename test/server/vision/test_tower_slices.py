@@ -30,7 +30,7 @@ def steps_among_layers(events):
     return [event for event in events[first:last] if event != "layer"]
 
 
-@pytest.mark.parametrize("family", ["qwen3-vl", "idefics3"])
+@pytest.mark.parametrize("family", ["qwen3-vl", pytest.param("idefics3", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("stall_ms", [ONE_LAYER, -1])
 def test_neighbour_gets_a_token_between_any_two_layers(family, stall_ms, checkpoint):  # noqa: F811
     rig = sliced_rig(checkpoint(family), stall_ms, chunk=100)

@@ -206,7 +206,7 @@ def test_positions_survive_drafts_and_retraction(checkpoint):
 @pytest.mark.gpu
 def test_memory_kept_for_the_tower_covers_a_full_step_of_images(checkpoint):
     rig = Rig(checkpoint("qwen2.5-vl"), "bfloat16", chunk=1024, max_total_tokens=2048)
-    kept = rig.runner.loaded.vision.working_bytes()
+    kept = rig.runner.loaded.vision.working_bytes
     submit = rig.requests("<image> " * 30, [noise(61, 33, seed) for seed in range(30)], max_tokens=1)
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()

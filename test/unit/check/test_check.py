@@ -105,6 +105,24 @@ def test_call_format_is_named_if_there_is_a_template(check, tmp_path):
     assert check("--tool-call-parser hermes")["Tool calls"] == "hermes format, from --tool-call-parser"
 
 
+def test_tower_is_counted_unless_a_flag_or_the_card_leaves_it_out(check, tmp_path):
+    """Qwen3-VL-8B has 8,767,123,696 parameters, of which its tower has 576,388,336."""
+    (tmp_path / "preprocessor_config.json").write_text(json.dumps(vision_checkpoints.PUBLISHED_QWEN3_PROCESSOR))
+    text = {"vocab_size": 151936, "hidden_size": 4096, "intermediate_size": 12288, "num_hidden_layers": 36}
+    text |= {"num_attention_heads": 32, "num_key_value_heads": 8, "max_position_embeddings": 131072}
+    keys = text | {"architectures": ["Qwen3VLForConditionalGeneration"], "model_type": "qwen3_vl"}
+    keys |= {"text_config": text, "vision_config": {"out_hidden_size": 4096}}
+    seeing = check("--card-memory 80", **keys)
+    text_only = check("--card-memory 80 --language-model-only", **keys)
+    assert numbers(seeing["Weights"]) == [round(2 * 8_767_123_696 / GIB, 1)] and "Images" not in seeing
+    assert numbers(text_only["Weights"]) == [round(2 * (8_767_123_696 - 576_388_336) / GIB, 1)]
+    assert 1 < numbers(seeing["Set aside"])[0] - numbers(text_only["Set aside"])[0] < 4
+
+    tight = numbers(text_only["Weights"])[0] + numbers(text_only["Set aside"])[0] + 1
+    report = check(f"--card-memory {tight}", **keys)
+    assert report["exit"] == 0 and "leaves no memory" in report["Images"]
+
+
 def test_fallback_is_named_and_weighed(check):
     report = check("--model-impl transformers")
     assert report["Path"].startswith("fallback") and numbers(report["Weights"]) == [15.0]

@@ -42,12 +42,11 @@ class Slices:
         return self._work is None
 
     def _pause_if_late(self) -> None:
-        work = getcurrent()
-        if work is not self._work:
+        work = self._work
+        if work is None or work is not getcurrent():
             return
         self._wait_for_device()
         if time.monotonic() >= self._deadline:
-            assert work.parent is not None
             work.parent.switch()
 
     def _wait_for_device(self) -> None:

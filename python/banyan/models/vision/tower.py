@@ -22,8 +22,8 @@ from banyan.weights.names import NameRule
 _SAVED_BUFFERS = NameRule(r"\.(position_ids|inv_freq)$", None)
 # Not cuDNN's, which builds a plan for each new shape.
 _BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-# With its inputs and its rope in float32, a layer holds about so many times the outputs of its matmuls.
-ACTIVATIONS_PER_OUTPUT = 2.0
+# A tower's peak, over the outputs of one layer's matmuls. Measured on Qwen 3.5's, in bfloat16 on a CPU.
+ACTIVATIONS_PER_OUTPUT = 2.8
 
 
 class Tower:

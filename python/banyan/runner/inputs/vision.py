@@ -6,7 +6,7 @@ The scheduler has images encoded ahead of their chunks, between steps. One that 
 import logging
 import math
 from collections.abc import Iterator, Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -56,11 +56,14 @@ class VisionEncoder:
 
         return cls(Tower(family, config, model.dtype, device), model, step_tokens, device)
 
+    @cached_property
     def working_bytes(self) -> int:
-        """The most that it needs beside its weights. On a GPU, the largest batch is run to find out."""
+        """The most that it needs beside its weights. A GPU runs the largest batch, and an outline estimates it."""
         frames, height, width = self._largest
         batch_size = self._batch_size(self._largest)
-        if self._device.type != "cuda":
+        if self._device.type == "cpu":
+            return self._vector_bytes
+        if self._device.type == "meta":
             return self.tower.estimate_activation_bytes(batch_size * height * width) + self._vector_bytes
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats(self._device)
