@@ -69,9 +69,8 @@ def report(config: Config, options: CheckOptions) -> Iterator[Line]:
             yield "KV", _describe_cost(ranks, options)
     elif ranks:
         if any(rank.gives_up_tower(config, card_bytes) for rank in ranks):
-            yield "Images", "none. The vision tower leaves no memory for a KV pool, so it is left out."
-            text_only = replace(config, media=replace(config.media, language_model_only=True))
-            ranks = _native_ranks(text_only, device)
+            ranks = [rank.without_tower(config, stage) for stage, rank in enumerate(ranks)]
+            yield "Images", f"none. {ranks[0].loaded.why_text_only}"
         yield "KV", _describe_pool(config, ranks, card_bytes, options)
         yield "Host tier", describe_tier(config, ranks, card_bytes)
     else:

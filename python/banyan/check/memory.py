@@ -96,6 +96,10 @@ class RankMemory:
             return True
         return False
 
+    def without_tower(self, config: Config, stage: int) -> "RankMemory":
+        loaded = self.loaded.without_tower("The vision tower leaves no memory for a KV pool.")
+        return self._holding(loaded, config, _first_rank_of(stage, config.parallel))
+
     def conversation_pages(self, tokens: int) -> int:
         """The pool's pages that one conversation holds while it generates, with no prefix in common."""
         layout = self.layout
