@@ -1,9 +1,12 @@
 """Conversations over HTTP on a recurrent model, whose cache can resume only where it has a checkpoint."""
 
 import random
+from concurrent.futures import ThreadPoolExecutor
+from queue import SimpleQueue
 
 import pytest
 
+from banyan.scheduler.fair_queue import PASSED_EXTRA, PASSED_ROUNDS
 from checkpoints import write_checkpoint
 from models.variants import HYBRID
 from operation.support import scrape
@@ -58,18 +61,30 @@ def test_a_system_prompt_hits_on_the_second_request(server):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("at_once", [1, 4])
 @pytest.mark.parametrize(("ratio", "least"), [(1.25, 0.6), (2, 0.35)])
-def test_conversations_that_take_turns_and_outgrow_the_pool_still_hit(new_server, ratio, least):
+def test_conversations_that_outgrow_the_pool_still_hit_and_nobody_starves(new_server, ratio, least, at_once):
     count = int(ratio * POOL_TOKENS / 512)
-    texts = [random.Random(f"{ratio} {number}").choices(range(256), k=480) for number in range(count)]
-    prompt_tokens = cached_tokens = 0
-    for turn in range(8):
-        for text in texts:
-            text += [turn] * 4
-            found = new_server.post("/v1/completions", prompt=text, max_tokens=1)["usage"]
-            prompt_tokens += found["prompt_tokens"] * (turn > 0)
-            cached_tokens += found["prompt_tokens_details"]["cached_tokens"]
+    idle = SimpleQueue()
+    for number in range(count):
+        idle.put(random.Random(f"{ratio} {number}").choices(range(256), k=480))
+    ended = []  # the requests' numbers
+
+    def take_turn(number):
+        text = idle.get() + [number] * 4
+        found = new_server.post("/v1/completions", prompt=text, max_tokens=1)["usage"]
+        ended.append(number)
+        idle.put(text)
+        return found
+
+    with ThreadPoolExecutor(at_once) as clients:
+        later_turns = list(clients.map(take_turn, range(8 * count)))[count:]
+    prompt_tokens = sum(found["prompt_tokens"] for found in later_turns)
+    cached_tokens = sum(found["prompt_tokens_details"]["cached_tokens"] for found in later_turns)
+    most_passed = max(sum(other > number for other in ended[:place]) for place, number in enumerate(ended))
+    print(f"The hit rate is {cached_tokens / prompt_tokens:.2f}, and a request was passed by {most_passed} at most.")
     assert cached_tokens / prompt_tokens >= least
+    assert most_passed <= PASSED_ROUNDS * at_once + PASSED_EXTRA + at_once
     never_computed = 7 * count * 2 * PAGE  # at most: each later turn's new tokens, and the rest of its last page
     missed = prompt_tokens - cached_tokens - never_computed
     wait_until(lambda: scrape(new_server)("banyan:recomputed_tokens_total") > 0.8 * missed)
