@@ -62,6 +62,7 @@ class Frame:
     # A header of the harmony format runs from the first of these tags to the last, and says what its message is.
     header_tags: tuple[str, ...] = ()
     first_start: str = ""  # begins the first message, unless the prompt does
+    call_end: str = ""  # the one of `ends` that only a call has
 
     @property
     def literals(self) -> tuple[str, ...]:

@@ -115,15 +115,14 @@ class ChatModel:
             constrained=grammar is not None,
         )
         new_parser = partial(ReplyParser, replace(syntax, calls=rules if callable_tools else None))
-        marker_ids = tuple(syntax.markup.marker_ids.values())
         return ChatPrompt(
             text,
             reasoning_limits=limits,
             grammar=grammar,
-            marker_ids=marker_ids,
+            marker_ids=tuple(syntax.markup.marker_ids.values()),
             new_parser=new_parser,
             media=attachments.media if attachments else (),
-            call_token_ids=tuple(set(marker_ids) - set(self._without_tools.markup.marker_ids.values())),
+            call_token_ids=self._call_token_ids() if callable_tools else (),
         )
 
     def constrain(self, output_format: OutputFormat) -> Recipe:
@@ -174,6 +173,12 @@ class ChatModel:
         if name == "auto":
             return next(filter(None, (dialect.reasoning for dialect in self._dialects.values())), None)
         return _named(REASONING_FORMATS, name, param)
+
+    def _call_token_ids(self) -> tuple[int, ...]:
+        """The markers that only a tool call has."""
+        markers = self._with_tools.markup.marker_ids
+        others = self._without_tools.markup.marker_ids.keys() - {self._calls.frame.call_end}
+        return tuple(token_id for marker, token_id in markers.items() if marker not in others)
 
     def _attach_media(self, conversation: Conversation) -> tuple[Conversation, Attachments | None]:
         if not media_of(conversation.messages):

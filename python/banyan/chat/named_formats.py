@@ -93,6 +93,7 @@ _HARMONY_FRAME = Frame(
     answer="<|channel|>final<|message|>",
     ends=("<|end|>", "<|call|>", "<|return|>"),
     header_tags=("<|channel|>", "<|constrain|>", "<|message|>"),
+    call_end="<|call|>",
 )
 _HARMONY = CallFormat(
     "<|channel|>commentary to=functions.",

@@ -55,6 +55,6 @@ def _new_memory(size: int, device: torch.device) -> Tensor:
         array[:: mmap.PAGESIZE] = 0
         runtime = torch.cuda.cudart()
         with torch.cuda.device(device):
-            torch.cuda.check_error(int(runtime.cudaHostRegister(array.ctypes.data, size, 0)))
+            torch.cuda.check_error(runtime.cudaHostRegister(array.ctypes.data, size, 0))
         weakref.finalize(array, runtime.cudaHostUnregister, array.ctypes.data).atexit = False
     return torch.from_numpy(array)

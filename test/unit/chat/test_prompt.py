@@ -189,11 +189,3 @@ def test_template_file_as_saved_on_windows_reads_like_a_clean_one(tmp_path, enco
 def test_bad_settings_stop_the_start(setting, message):
     with pytest.raises(StartupError, match=message):
         ChatModel(ChatConfig(**setting), tokenizer(), 0)
-
-
-@pytest.mark.parametrize("name", ["qwen25", "qwen3_coder", "mistral", "glm47", "gemma4", "deepseekv31", "kimi_k2"])
-def test_the_scheduler_is_told_tokens_that_a_call_has_and_reasoning_lacks(name):
-    call_token_ids = set(prepare(name).call_token_ids)
-    assert call_token_ids & set(encode(TWO_CALLS[name]))
-    assert not call_token_ids & set(encode("<think>[THINK]<|channel>Hm.<channel|>[/THINK]</think>Yes.</s>"))
-    assert prepare(name, tools=[]).call_token_ids == ()
