@@ -122,3 +122,4 @@ class ReasoningFormat:
     implied: bool = False  # the output starts inside the reasoning, even if the prompt does not open it
     loses_opener: bool = False  # the model sometimes reasons without the opener, and then writes the closer
     frame: Frame = Frame()
+    stays_in_text: bool = False  # it is never separated, and begins with the opener even if the prompt held that

@@ -258,6 +258,7 @@ REASONING_FORMATS = (
     NamedFormat(("deepseek-v3", "deepseek_v3", "deepseek-v4", "deepseek_v4", "deepseek-v41", "deepseek_v41"), _THINK),
     NamedFormat(("deepseek-r1", "deepseek_r1", "qwen3-thinking", "step3", "step3p5"), replace(_THINK, implied=True)),
     NamedFormat(("minimax", "minimax_m2", "nemotron_3", "nemotron_v3", "olmo3"), replace(_THINK, implied=True)),
+    NamedFormat(("minimax-append-think", "minimax_m2_append_think"), replace(_THINK, implied=True, stays_in_text=True)),
 )
 
 

@@ -177,7 +177,9 @@ class ReplyParser:
         scanner = self._scanner
         emitter = self._emitter
         self.in_reasoning = True
-        if not self._syntax.separate_reasoning:
+        if reasoning.stays_in_text:
+            opener = opener or reasoning.opener
+        if reasoning.stays_in_text or not self._syntax.separate_reasoning:
             emitter.prose(opener)
             closer = yield from self._reasoning_text(reasoning, emitter.prose)
             emitter.prose(closer)

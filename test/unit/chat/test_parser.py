@@ -364,6 +364,8 @@ def test_continued_message_decides_whether_the_output_starts_in_reasoning(begun,
         ("deepseek_r1", "<think>hm</think>Yes", [("hm",), "Yes"]),
         ("kimi", "◁think▷hm◁/think▷Yes", [("hm",), "Yes"]),
         ("qwen3", "Yes", ["Yes"]),
+        ("minimax-append-think", "hm\n</think>\n\nYes", ["<think>hm\n</think>\n\nYes"]),
+        ("minimax_m2_append_think", "<think>hm</think>Yes", ["<think>hm</think>Yes"]),
     ],
 )
 def test_reasoning_parsers_by_name(name, output, expected):

@@ -16,7 +16,7 @@ class Fp8Scheme(Scheme):
 
     activation_scheme: Literal["static", "dynamic"] = "dynamic"
     weight_block_size: tuple[Size, Size] | None = None
-    fmt: Literal["e4m3"] = "e4m3"
+    fmt: Literal["e4m3", "float8_e4m3fn"] = "e4m3"
 
     def encoded(self, parts: Parts) -> StoredFp8:
         if self.activation_scheme == "dynamic":
