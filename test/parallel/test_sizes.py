@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from banyan.cli import main
 from banyan.distributed.groups import Group, ParallelContext
@@ -9,7 +10,10 @@ from banyan.layers import sharding
 from banyan.models.load import load_model
 from banyan.settings.config import ModelConfig, ParallelConfig, StartupError
 from checkpoints import write_checkpoint
+from models.test_families import write_mxfp4
 from models.variants import VARIANTS
+from weights.test_quantized import FORMATS, SPARSE
+from weights.writers import quantize_checkpoint
 
 
 def share_of(folder, rank=0, stage=0, **settings):
@@ -41,6 +45,48 @@ def test_a_rank_holds_only_its_share(folder):
     assert shapes(share_of(folder, 1, tp_size=2, ep_size=2, attn_dp_size=2)) == (2, 128, 2, 3, 32)
     last = share_of(folder, stage=1, pp_size=2)
     assert shapes(last) == (1, 128, 2, 6, 32) and len(last.embedding) == 0
+
+
+@pytest.mark.parametrize(
+    "width, block, sizes",
+    [
+        (2880, 32, [736, 736, 704, 704]),  # gpt-oss
+        (2880, 32, [384] * 2 + [352] * 6),
+        (1536, 128, [256] * 4 + [128] * 4),  # MiniMax M2
+        (768, 128, [128] * 4 + [64] * 4),  # Qwen3-30B-A3B, with fewer blocks than ranks
+        (704, 128, [256, 256, 128, 64]),  # Gemma 4, whose last block is not whole
+        (1536, 1, [192] * 8),
+    ],
+)
+def test_ranks_share_columns_where_blocks_meet(width, block, sizes):
+    shards = [sharding.share_in_blocks(width, rank, len(sizes), block) for rank in range(len(sizes))]
+    assert [shard.size for shard in shards] == sizes
+    assert [shard.start for shard in shards] == [0, *(shard.stop for shard in shards[:-1])]
+
+
+@pytest.mark.parametrize(
+    "name, width", [("fp8, blocks", 384), ("fp8, blocks", 640), ("awq", 192), ("compressed nvfp4", 96)]
+)
+def test_mlps_and_experts_stay_quantized_where_equal_shares_would_split_a_block(name, width, tmp_path):
+    sizes = {"num_hidden_layers": 2, "mlp_only_layers": [0], "intermediate_size": width, "moe_intermediate_size": width}
+    plain = write_checkpoint(tmp_path / "plain", "qwen3_moe", **SPARSE | sizes)
+    writer, held, _ = FORMATS[name]
+    quantized, expanded = quantize_checkpoint(plain, tmp_path, writer)
+    exact = load_file(expanded / "model.safetensors")
+    models = [share_of(quantized, rank, tp_size=4) for rank in range(4)]
+    for model in models:
+        assert {type(matmul.weight) for matmul in model.parameters.quantized} == {held}
+        assert not [name for name in model.parameters.targets if "_proj" in name]
+    for mlp in "model.layers.0.mlp", "model.layers.1.mlp.experts.5":
+        for weight, dimension in (f"{mlp}.up_proj.weight", 0), (f"{mlp}.down_proj.weight", 1):
+            joined = torch.cat([model.parameters.read(weight) for model in models], dimension)
+            torch.testing.assert_close(joined, exact[weight])
+
+
+def test_fewer_mxfp4_blocks_than_ranks_are_refused_with_the_sizes_that_fit(tmp_path):
+    write_mxfp4(tmp_path, intermediate_size=96)
+    with pytest.raises(StartupError, match="3 MXFP4 blocks of each expert .* 4 ranks. .* --tp-size may be 1, 2;"):
+        share_of(tmp_path, tp_size=4)
 
 
 @pytest.mark.parametrize("size", [5, 320, 50257, 128256])

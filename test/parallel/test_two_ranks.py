@@ -138,7 +138,7 @@ def test_quantized_weights_are_split_too(ranks, tmp_path, name, model, sizes):
 
 @pytest.mark.parametrize("sizes", [{"tp_size": 2}, EXPERTS], ids=["by columns", "by experts"])
 def test_mxfp4_experts_are_split_while_packed(ranks, tmp_path, sizes):
-    reference = write_mxfp4(tmp_path, intermediate_size=128)
+    reference = write_mxfp4(tmp_path, intermediate_size=160)  # five blocks, which two ranks share unevenly
     assert logprob_errors(tmp_path, "float32", reference, spread=partial(ranks, **sizes)).max() < 1e-4
 
 

@@ -24,7 +24,7 @@ CONTEXT_BYTES = GIB  # of a card, which the driver and CUDA's context take befor
 
 @dataclass(frozen=True)
 class RankMemory:
-    """In bytes. The ranks of one pipeline stage are alike."""
+    """In bytes. A pipeline stage's first rank stands for all of its ranks, since none holds more."""
 
     loaded: LoadedModel
     layout: CacheLayout

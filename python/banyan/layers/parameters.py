@@ -75,6 +75,7 @@ class Parameters:
         self, dtype: torch.dtype, device: torch.device, context_length: int, parallel: ParallelContext = ALONE
     ) -> None:
         self.parallel = parallel  # blocks choose their shards by it
+        self.input_block = 1  # ranks cut a matmul's inputs at multiples of this, which keeps it quantized
         self.dtype = dtype
         self.device = device
         self.context_length = context_length

@@ -45,17 +45,31 @@ def heads(parallel: ParallelContext, count: int, width: int = 1) -> Shard:
     return share(count, parallel.attention.rank, parallel.attention.size, width)
 
 
-def columns(parallel: ParallelContext, width: int) -> Shard:
+def share_in_blocks(width: int, rank: int, ranks: int, block: int) -> Shard:
+    """Of columns that are quantized in blocks, whose size is a power of two.
+
+    No share begins inside one block and ends in another, so each stays quantized. The first ranks take the blocks that
+    are left over. Where there are fewer blocks than ranks, they are cut into equal parts.
+    """
+    while cdiv(width, block) < ranks:
+        block //= 2
+    each, left_over = divmod(cdiv(width, block), ranks)
+    start = rank * each + min(rank, left_over)
+    stop = start + each + (rank < left_over)
+    return Shard(start * block, min(stop * block, width), width)
+
+
+def columns(parallel: ParallelContext, width: int, block: int) -> Shard:
     """Of a dense feed-forward block."""
-    return share(width, parallel.tensor.rank, parallel.tensor.size)
+    return share_in_blocks(width, parallel.tensor.rank, parallel.tensor.size, block)
 
 
-def experts(parallel: ParallelContext, count: int, width: int) -> tuple[Shard, Shard]:
+def experts(parallel: ParallelContext, count: int, width: int, block: int) -> tuple[Shard, Shard]:
     """A rank's experts, and its columns of each."""
     sets = parallel.sizes.expert_sets
     ranks_per_set = parallel.tensor.size // sets
     own_set, rank_in_set = divmod(parallel.tensor.rank, ranks_per_set)
-    return share(count, own_set, sets), share(width, rank_in_set, ranks_per_set)
+    return share(count, own_set, sets), share_in_blocks(width, rank_in_set, ranks_per_set, block)
 
 
 def vocabulary(parallel: ParallelContext, size: int) -> Shard:

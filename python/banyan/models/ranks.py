@@ -40,7 +40,7 @@ def _faults(mixers: Collection[MixerSpec], sizes: ParallelConfig) -> Iterator[st
         yield "The model has no experts to deal out."
     for mixer in mixers:
         for split in mixer.splits(sizes):
-            if split.size % split.ranks:
+            if not split.divides:
                 yield f"The model's {split.size:,} {split.what} do not divide among {split.ranks} ranks."
 
 

@@ -16,6 +16,7 @@ from banyan.settings.config import ModelConfig, StartupError
 from banyan.weights.copy import THREADS
 from banyan.weights.files import Stored, find_tensors
 from banyan.weights.fit import abridge, fill_at_random, fit
+from banyan.weights.input_block import input_block
 from banyan.weights.names import INVERSES, WeightMap, translate
 from banyan.weights.quant.choice import choose_quantization
 from banyan.weights.quant.eight_bit import Fp8Format, has_fp8
@@ -43,6 +44,7 @@ class Weights(Parameters):
         self.rules = rules
         self._load_format = config.load_format
         self._scheme, self._requested = choose_quantization(config, keys, device)
+        self.input_block = input_block(self._scheme)
         self._hidden_size = (keys.get("text_config") or keys).get("hidden_size")
         is_random = config.load_format == "dummy"
         self._stand_ins = StandIns(self._scheme, keys, rules) if is_random and self._scheme else None

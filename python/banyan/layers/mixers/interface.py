@@ -52,11 +52,16 @@ class MixerSite:
 
 
 class Split(NamedTuple):
-    """Things of a mixer's that ranks must divide evenly."""
+    """Things of a mixer's that ranks must divide."""
 
     size: int
     what: str
     ranks: int
+    evenly: bool = True  # otherwise each rank only needs one at least
+
+    @property
+    def divides(self) -> bool:
+        return self.size % self.ranks == 0 if self.evenly else self.size >= self.ranks
 
 
 class MixerSpec(ABC):

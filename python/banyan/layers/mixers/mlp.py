@@ -51,7 +51,7 @@ class MlpSpec(MixerSpec):
 
 class Mlp:
     def __init__(self, spec: MlpSpec, hidden_size: int, name: str, parameters: Parameters) -> None:
-        width = sharding.columns(parameters.parallel, spec.width)
+        width = sharding.columns(parameters.parallel, spec.width, parameters.input_block)
         pieces = {f"{name}.gate_proj": width} if spec.gated else {}
         pieces[f"{name}.up_proj"] = width
         self.gate_up = parameters.linear(pieces, hidden_size, spec.bias, f"{name}.gate_up_proj")

@@ -44,7 +44,7 @@ class MoeSpec(MixerSpec):
         yield Split(self.experts, "experts", sizes.expert_sets)
         ranks_per_expert = sizes.tp_size // sizes.expert_sets
         if self.mxfp4:
-            yield Split(self.expert.width // MX_BLOCK, "MXFP4 blocks of each expert", ranks_per_expert)
+            yield Split(self.expert.width // MX_BLOCK, "MXFP4 blocks of each expert", ranks_per_expert, evenly=False)
         else:
             yield Split(self.expert.width, "columns of each expert", ranks_per_expert)
         if self.shared:
@@ -77,7 +77,8 @@ class Moe:
             self._to_latent = parameters.linear({f"{name}.fc1_latent_proj": spec.latent_size}, hidden_size)
             self._from_latent = parameters.linear({f"{name}.fc2_latent_proj": hidden_size}, spec.latent_size)
 
-        own, width = sharding.experts(parameters.parallel, spec.experts, spec.expert.width)
+        block = MX_BLOCK if spec.mxfp4 else parameters.input_block
+        own, width = sharding.experts(parameters.parallel, spec.experts, spec.expert.width, block)
         build = partial(_build_stack, spec, f"{name}.experts", parameters, own)
         inputs = Shard.of(spec.latent_size or hidden_size)
         if spec.expert.gated:
