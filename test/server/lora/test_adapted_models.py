@@ -39,7 +39,8 @@ def check(config, oracles, count, tolerance=2e-4, runner=None):
         sampling = Sampling(draw.randint(3, 9), seed=i)
         requests.append(GenerateRequest(i, prompt, sampling, logprobs=asked, adapter=names[i % len(names)]))
     outputs = generate(config, requests, runner)
-    assert any(row.verified for rows in outputs for row in rows) == bool(config.speculation.speculative_algorithm)
+    speculates = config.speculation.speculative_algorithm not in (None, "NONE")
+    assert any(row.verified for rows in outputs for row in rows) == speculates
     for request, rows in zip(requests, outputs):
         entries = (rows[0].opening.prompt_logprobs or []) + [entry for row in rows for entry in row.logprobs or []]
         assert len(tokens_of(rows)) == request.sampling.max_tokens

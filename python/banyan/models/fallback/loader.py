@@ -115,9 +115,8 @@ def _load(architecture: _Architecture, config: ModelConfig, dtype: torch.dtype) 
     model_class, settings, _ = architecture
     options = {"dtype": dtype, "attn_implementation": "eager"}
     if config.load_format == "dummy":
-        auto_class = transformers.AutoModelForCausalLM
-        if model_class.__name__ not in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values():
-            auto_class = transformers.AutoModelForMultimodalLM
+        is_causal = model_class.__name__ in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()
+        auto_class: Any = transformers.AutoModelForCausalLM if is_causal else transformers.AutoModelForMultimodalLM
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)
             return auto_class.from_config(settings, **options)
