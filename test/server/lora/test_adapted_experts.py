@@ -136,7 +136,7 @@ def test_adapter_adds_to_quantized_experts(tmp_path, name):
 
 
 def write_adapted_mxfp4(folder):
-    unpacked = write_mxfp4(folder, intermediate_size=128)
+    unpacked = write_mxfp4(folder, intermediate_size=160)  # five blocks, which two ranks share unevenly
     return {"a": write_adapter(folder / "a", copy.deepcopy(unpacked), **STACKS), "": unpacked}
 
 
