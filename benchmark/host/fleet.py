@@ -17,7 +17,7 @@ from banyan.kv_transfer.tier_size import size_tier
 from banyan.protocol.capacity import Capacity, GroupCapacity
 from banyan.protocol.messages import GenerateRequest, Sampling, Submit, TokenBatch
 from banyan.protocol.plan import TIMED_TOKENS, StepPlan, StepResult, TokenMasks
-from banyan.protocol.transfer import Copy, Done
+from banyan.protocol.transfer import Done, HostCopy
 from banyan.scheduler.scheduler import Scheduler
 from banyan.settings.config import Config, ModelConfig, SchedulerConfig
 from banyan.workers.loop import Loop
@@ -68,7 +68,7 @@ class Card:
         runs = [[7] if samples else [] for samples in plan.samples]
         return StepResult(plan.step, runs, seconds=seconds if sum(plan.counts) >= TIMED_TOKENS else None)
 
-    def start_transfer(self, copy: Copy) -> None:
+    def start_transfer(self, copy: HostCopy) -> None:
         size = len(copy.pages) * PAGE_BYTES
         self.copied_bytes[copy.to_host] += size
         begin = max(self.now, self._copies[-1][1]) if self._copies else self.now

@@ -2,7 +2,7 @@
 
 from itertools import count
 
-from banyan.protocol.transfer import Available, Cancel, Claim, Copy, Done, Fetch, Offer
+from banyan.protocol.transfer import Available, Cancel, Done, Fetch, HostCopy, ReceiveKV, SendKV
 
 
 class Peer:
@@ -14,11 +14,11 @@ class Peer:
         self._offers, self._claims, self._events = {}, {}, []
 
     def start_transfer(self, transfer):
-        if isinstance(transfer, Offer):
+        if isinstance(transfer, SendKV):
             kept = [[next(self._host_pages) for _ in pages] for pages in transfer.pages]
             self._offers[transfer.handoff.room] = transfer, kept
-            self._runner.start_transfer(Copy(transfer.id, sum(transfer.pages, []), sum(kept, []), to_host=True))
-        elif isinstance(transfer, Claim):
+            self._runner.start_transfer(HostCopy(transfer.id, sum(transfer.pages, []), sum(kept, []), to_host=True))
+        elif isinstance(transfer, ReceiveKV):
             offer, self._claims[transfer.id] = self._offers[transfer.handoff.room]
             self._events.append(Available(transfer.id, offer.length, offer.cached_tokens))
         elif isinstance(transfer, Fetch) and transfer.id in self._claims:
@@ -27,7 +27,7 @@ class Peer:
                 self.fetched_groups.add(run.group)
                 pages += run.pages
                 host_pages += kept[run.group][run.first : run.first + len(run.pages)]
-            self._runner.start_transfer(Copy(transfer.id, pages, host_pages, to_host=False))
+            self._runner.start_transfer(HostCopy(transfer.id, pages, host_pages, to_host=False))
         elif isinstance(transfer, Cancel) and self._claims.pop(transfer.id, None) is not None:
             self._events.append(Done(transfer.id))
 

@@ -25,7 +25,7 @@ from banyan.protocol.control import (
     ResumeMemory,
 )
 from banyan.protocol.messages import Abort, Finish, Handoff, Load, Submit
-from banyan.protocol.transfer import Copy
+from banyan.protocol.transfer import HostCopy
 from banyan.runner.model_runner import ModelRunner
 from banyan.scheduler.scheduler import Scheduler
 from banyan.settings import compatibility
@@ -63,7 +63,7 @@ class _Connector:
         self._inner, self._note = inner, note
 
     def start_transfer(self, transfer):
-        self._note({"host hit": isinstance(transfer, Copy) and not transfer.to_host})
+        self._note({"host hit": isinstance(transfer, HostCopy) and not transfer.to_host})
         self._inner.start_transfer(transfer)
 
     def poll_transfers(self, wait=False):

@@ -21,7 +21,7 @@ from banyan.kv_transfer.wire import Identity
 from banyan.process.memory import GIB, host_memory
 from banyan.protocol.capacity import SPARE_PAGES
 from banyan.protocol.messages import Finish
-from banyan.protocol.transfer import Copy, Done, Transfer, TransferEvent
+from banyan.protocol.transfer import Done, HostCopy, Transfer, TransferEvent
 from banyan.settings.config import Config, StartupError
 
 logger = logging.getLogger(__name__)
@@ -77,9 +77,9 @@ class Connector:
             link.open(copier, _identity(config, pool.describe(), weights), self._events.append)
 
     def start_transfer(self, transfer: Transfer) -> None:
-        if isinstance(transfer, Copy):
+        if isinstance(transfer, HostCopy):
             self._copy(transfer)
-        elif self._link:  # without one, it is the Cancel of a Copy that has failed on another rank
+        elif self._link:  # without one, it is the Cancel of a HostCopy that has failed on another rank
             self._link.start(transfer)
 
     def poll_transfers(self, wait: bool = False) -> list[TransferEvent]:
@@ -93,7 +93,7 @@ class Connector:
             events.append(event)
         return events
 
-    def _copy(self, copy: Copy) -> None:
+    def _copy(self, copy: HostCopy) -> None:
         def report(copying: Future[None]) -> None:
             error = copying.exception()
             if isinstance(error, MemoryError):

@@ -16,7 +16,7 @@ from banyan.kv_transfer.receiver import Receiver
 from banyan.kv_transfer.sender import Sender
 from banyan.kv_transfer.wire import Identity, TransferError
 from banyan.protocol.messages import Finish
-from banyan.protocol.transfer import Available, Cancel, Claim, Done, Fetch, Offer
+from banyan.protocol.transfer import Available, Cancel, Done, Fetch, ReceiveKV, SendKV
 from banyan.settings.config import Config, StartupError
 
 logger = logging.getLogger(__name__)
@@ -50,7 +50,7 @@ class Link:
             self._server = self._loop.run_until_complete(serving)
         threading.Thread(target=self._loop.run_forever, name="peers", daemon=True).start()
 
-    def start(self, transfer: Offer | Claim | Fetch | Cancel) -> None:
+    def start(self, transfer: SendKV | ReceiveKV | Fetch | Cancel) -> None:
         self._loop.call_soon_threadsafe(self._start, transfer)
 
     def _listen(self) -> socket.socket:
@@ -62,22 +62,22 @@ class Link:
             advice = "Choose another --disaggregation-bootstrap-port."
             raise StartupError(f"Cannot listen on {host} port {port}: {error.strerror}. {advice}") from error
 
-    def _start(self, transfer: Offer | Claim | Fetch | Cancel) -> None:
+    def _start(self, transfer: SendKV | ReceiveKV | Fetch | Cancel) -> None:
         match transfer:
-            case Offer():
+            case SendKV():
                 self._run(transfer, self._sender.send(transfer))
-            case Claim():
+            case ReceiveKV():
                 self._run(transfer, self._receiver.receive(transfer, self._report))
             case Fetch():
                 self._receiver.fetch(transfer)
             case Cancel() if task := self._tasks.get(transfer.id):
                 task.cancel()
 
-    def _run(self, transfer: Offer | Claim, work: Coroutine[Any, Any, None]) -> None:
+    def _run(self, transfer: SendKV | ReceiveKV, work: Coroutine[Any, Any, None]) -> None:
         self._tasks[transfer.id] = task = self._loop.create_task(work)
         task.add_done_callback(partial(self._end, transfer))
 
-    def _end(self, transfer: Offer | Claim, task: asyncio.Task[None]) -> None:
+    def _end(self, transfer: SendKV | ReceiveKV, task: asyncio.Task[None]) -> None:
         del self._tasks[transfer.id]
         if task.cancelled():
             self._report(Done(transfer.id, Finish("abort")))

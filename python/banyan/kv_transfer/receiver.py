@@ -28,7 +28,7 @@ class Receiver:
         self._rank = rank
         self._fetches: dict[int, asyncio.Future[transfer.Fetch]] = {}
 
-    async def receive(self, claim: transfer.Claim, report: Callable[[transfer.Available], None]) -> None:
+    async def receive(self, claim: transfer.ReceiveKV, report: Callable[[transfer.Available], None]) -> None:
         handoff = claim.handoff
         port = handoff.port + self._rank
         async with asyncio.timeout(self._timeout):

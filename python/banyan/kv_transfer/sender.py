@@ -14,7 +14,7 @@ from banyan.kv_transfer.wire import (
     TransferError,
     Want,
 )
-from banyan.protocol.transfer import Offer
+from banyan.protocol.transfer import SendKV
 
 
 class Sender:
@@ -45,7 +45,7 @@ class Sender:
             offer.set()
         asyncio.get_running_loop().call_later(self._timeout, self._expire, claim)
 
-    async def send(self, offer: Offer) -> None:
+    async def send(self, offer: SendKV) -> None:
         claim, connection = await self._meet(offer.handoff.room)
         try:
             if not offer.pages:

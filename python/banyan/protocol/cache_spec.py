@@ -59,7 +59,7 @@ class CacheSpec:
     retention: Retention
     attention: AttentionTraits | None = None
     shares: int | None = None  # the index of the block's cache whose tensors it uses, in place of its own
-    input_widths: tuple[int, ...] = ()  # of a Snapshot: the inputs that it keeps for each draft, until it is verified
+    input_widths: tuple[int, ...] = ()  # a recurrent layer keeps inputs of these widths for each unverified draft
 
 
 def kv_cache_spec(

@@ -1,4 +1,4 @@
-"""What a loaded model can do and hold. The runner says so once, and the scheduler and the front rely on it."""
+"""What a loaded model can do and hold. The runner reports it once, to the scheduler and the front end."""
 
 from collections.abc import Sequence
 from itertools import zip_longest
@@ -15,7 +15,7 @@ VERIFIED_TOKENS = 256  # the most drafts in a step: beyond it, each costs as muc
 
 
 def most_logit_rows(slots: int) -> int:
-    """In a step under speculation. Only steps of few requests have drafts, so many slots need no rows beyond theirs."""
+    """The most rows of logits in a step under speculation. Only steps of few requests have drafts, which add rows."""
     return min(slots + VERIFIED_TOKENS, max(slots, 2 * VERIFIED_TOKENS))
 
 
@@ -31,8 +31,8 @@ class Draft(Struct, frozen=True):
 class DrafterTraits(Struct, frozen=True):
     algorithm: str | None = None
     costs: StepCosts = StepCosts()
-    copied_nodes: int = 0  # of the chain that a long match gives beside a head, with its root
-    recent_tokens: int = 0  # of other requests' outputs, that a slot has room for
+    copied_nodes: int = 0  # the length, with its root, of a chain that is copied from a long n-gram match
+    recent_tokens: int = 0  # how many tokens of other requests' outputs a slot can hold to draft from
 
 
 Task = Literal["generate", "embed", "classify"]
@@ -57,7 +57,7 @@ ENCODER_KV_UNIT = 64  # attention's ranges of keys start at multiples of this
 
 
 def encoder_kv_length(tokens: int) -> int:
-    """The positions that so many tokens take before a text that attends across to them."""
+    """How many positions the encoder KV of so many tokens takes in a slot, ahead of the decoder's text."""
     return round_up(tokens, ENCODER_KV_UNIT)
 
 
@@ -79,7 +79,7 @@ class EncoderDecoder(Struct, frozen=True):
 
 
 class GroupCapacity(Struct, frozen=True):
-    """A cache group of layers that have one window, or with no window, of recurrent layers.
+    """A cache group: the layers that have one sliding window, or, if `window` is None, the recurrent layers.
 
     Its unit is the entry: one page's worth of tokens in all its layers, or one state.
     """
@@ -105,8 +105,8 @@ class Capacity(Struct, frozen=True):
     pooling: Pooling | None = None
     encoder_decoder: EncoderDecoder | None = None
     has_tower: bool = False
-    why_text_only: str = ""  # if the checkpoint is of a family that sees, and its tower is left out
-    crosses_to_images: bool = False  # an image is one token, and the vectors of its grid become encoder KV
+    why_text_only: str = ""  # set if the checkpoint has a vision tower that is left out
+    crosses_to_images: bool = False  # cross attention: an image is one token, and its vectors become encoder KV
     # If an image's tokens see one another, the most that it has. A step may pass its budget by so many.
     whole_image_tokens: int = 0
     groups: tuple[GroupCapacity, ...] = ()  # those beside full attention, which is group 0
@@ -122,7 +122,7 @@ class Capacity(Struct, frozen=True):
 
     @property
     def pool_pages(self) -> int:
-        """All groups draw on these. They are numbered from 1, because page 0 takes the writes of padding."""
+        """The pages that all cache groups draw on. They count from 1, since padding writes to page 0."""
         return self.extra_pages + (self.num_pages if self.has_full_layers else 0)
 
     @property
@@ -131,7 +131,7 @@ class Capacity(Struct, frozen=True):
 
     @property
     def host_tier_tokens(self) -> int:
-        """Counted as the pool's are."""
+        """The host tier's size, at as many tokens to a page as `pool_tokens` counts."""
         return self.pool_tokens * self.host_pages // self.pool_pages
 
     @property

@@ -47,7 +47,7 @@ class StopProfile(Struct, frozen=True, tag=True):
 class LoadAdapter(Struct, frozen=True, tag=True):
     name: str
     path: str
-    pinned: bool = False  # it keeps its place on the device once it has one
+    pinned: bool = False  # it keeps its LoRA slot once it has one
     replaces: bool = False
     key: str = ""  # minted by the scheduler, and different for each load
 
@@ -83,10 +83,10 @@ class JoinGroup(Struct, frozen=True, tag=True):
     name: str
     address: str
     port: int
-    rank: int  # of the model's first
+    rank: int  # in the group, of the model's first rank
     size: int
     backend: str
-    seconds: float  # to wait for the others, then and at each broadcast
+    seconds: float  # how long to wait for the other members, on joining and at each broadcast
 
 
 class LeaveGroup(Struct, frozen=True, tag=True):
@@ -128,7 +128,7 @@ ControlRequest = Flush | Pause | Resume | Tune | NameWeights | StartProfile | St
 
 
 class ControlMessage(Struct, frozen=True, tag=True):
-    """Is obeyed between steps, with none in flight."""
+    """The scheduler carries it out between steps, with none in flight."""
 
     id: int
     request: ControlRequest

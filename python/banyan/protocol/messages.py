@@ -20,8 +20,9 @@ from msgspec.structs import replace
 
 from banyan.settings.config import LogprobsMode
 
-GENERATION_PROMPT_TOKENS = 16  # at most so many end a chat's prompt, and may be written otherwise in its next turn
-SUBMIT_TOKENS = 1 << 17  # a Submit that has this many takes no further prompt
+# The most tokens that a chat template adds to open the reply. The next turn's prompt may render them differently.
+GENERATION_PROMPT_TOKENS = 16
+SUBMIT_TOKENS = 1 << 17  # a Submit that holds this many tokens takes no further prompt
 
 
 class RequestError(Exception):
@@ -29,7 +30,10 @@ class RequestError(Exception):
 
     def __init__(self, message: str, param: str | None = None, status: int = 400, code: str | None = None) -> None:
         super().__init__(message)
-        self.message, self.param, self.status, self.code = message, param, status, code
+        self.message = message
+        self.param = param
+        self.status = status
+        self.code = code
 
 
 class Sampling(Struct, frozen=True, omit_defaults=True):
@@ -60,7 +64,7 @@ class Logprobs(Struct, frozen=True, omit_defaults=True):
 
     @property
     def width(self) -> int:
-        """The values at one position."""
+        """How many values are reported for one position."""
         return 1 + self.top + len(self.token_ids)
 
 
@@ -70,7 +74,7 @@ class DetokenizerSettings(Struct, frozen=True, omit_defaults=True):
     stop: tuple[str, ...] = ()
     keep_stop: bool = False
     skip_special_tokens: bool = True
-    marker_ids: tuple[int, ...] = ()  # tokens that a parser looks for: never skipped, and their places reported
+    marker_ids: tuple[int, ...] = ()  # tokens that a parser looks for: never skipped, and their offsets reported
     interval: int = 1  # an Output is sent once it has this many tokens
     stop_after: int = 0  # a stop string that ends within this many tokens does not count
     streamed: bool = True  # if not, Outputs also come by the clock, so that the metrics keep up
@@ -93,7 +97,7 @@ class Constraint(Struct, frozen=True, omit_defaults=True):
 
 
 class Placement(Struct, frozen=True, array_like=True):
-    """Where a multimodal item lies, for a model whose positions have three axes: time, row and column."""
+    """A multimodal item's positions under M-RoPE, which has three axes: time, row and column."""
 
     time: int
     corner: int  # the position of its first row, and of its first column
@@ -121,7 +125,7 @@ class MultimodalItem(Struct, frozen=True, array_like=True):
         return self.length - self.row_gap * (self.grid[0] - 1)
 
     def runs(self, start: int, stop: int) -> Iterator[tuple[int, slice]]:
-        """Each run of its vectors that lies in the positions start:stop, after the position where the run begins."""
+        """For each unbroken run of its vectors within positions start:stop, its first position and which vectors."""
         rows, columns = self.grid if self.row_gap else (1, self.length)
         for row in range(rows):
             row_start = self.start + row * (columns + self.row_gap)
@@ -132,12 +136,12 @@ class MultimodalItem(Struct, frozen=True, array_like=True):
 
 
 class RequestExtras(Struct, frozen=True, omit_defaults=True):
-    """Where a request reaches into the model. Steps that take or give vectors run eagerly, unless they pool.
+    """A request's inputs and outputs beside tokens. Steps that take or give vectors run eagerly, unless they pool.
 
     Vectors travel as float32, row after row.
     """
 
-    embeds: bytes = b""  # the prompt, whose token ids then only hold places
+    embeds: bytes = b""  # the prompt, whose token ids are then placeholders
     hidden_states: bool = False  # the last layer's, after its norm, for every position that is computed
     processor: str = ""  # one of Capacity.processors
     params: str = "{}"  # the processor's, as JSON
@@ -158,9 +162,9 @@ class Span(Struct, frozen=True, array_like=True):
 class Handoff(Struct, frozen=True):
     """Where a prompt's KV passes from a prefill server to a decode server."""
 
-    room: str  # the same on both, for this choice alone
+    room: str  # SGLang's bootstrap room: the same on both servers, and unique to this choice
     digest: bytes  # of all that the KV is computed from
-    host: str = ""  # the prefill server's, as the decode server is told them
+    host: str = ""  # with `port`, where the decode server finds the prefill server
     port: int = 0
 
 
@@ -178,9 +182,9 @@ class GenerateRequest(Struct, frozen=True, omit_defaults=True):
     cache_salt: str = ""
     extras: RequestExtras | None = None
     handoff: Handoff | None = None
-    replica: int | None = None  # the one that it must go to, if any
+    replica: int | None = None  # the data-parallel replica that it must go to, if any
     spans: tuple[Span, ...] = ()  # in order, none empty and none overlapping
-    adapter: str = ""  # a name, for which the scheduler puts the key of the load that has it on arrival
+    adapter: str = ""  # a LoRA adapter's name. On arrival, the scheduler replaces it with the key of that load.
     branch_points: tuple[int, ...] = ()  # lengths of the prompt after which later prompts are likely to part from it
     call_token_ids: tuple[int, ...] = ()  # an output that has one of these calls a tool, so its conversation will go on
 
@@ -189,9 +193,9 @@ PAIR = struct.Struct("if")  # a token id and its logprob
 
 
 class TokenLogprob(Struct, frozen=True, array_like=True, gc=False):
-    """The values are finite, and of the kind that Logprobs.mode names.
+    """One position's logprobs. The values are finite, and of the kind that Logprobs.mode names.
 
-    A request may have millions of alternatives, so they stay packed until they are worded.
+    A request may have millions of alternatives, so they stay packed until the reply is written.
     """
 
     token_id: int
@@ -231,13 +235,13 @@ class EngineTotals(Struct, frozen=True, tag=True):
     verifications: int = 0
     drafted_tokens: int = 0
     verified_tokens: int = 0  # the drafts accepted, and one more for each verification
-    resident_tokens: int = 0  # of prompts, that were found on the device
-    restored_tokens: int = 0  # of prompts, from the host tier
-    recomputed_tokens: int = 0  # of prompts, that had been evicted
+    resident_tokens: int = 0  # prompt tokens that were cached on the device
+    restored_tokens: int = 0  # prompt tokens that came back from the host tier
+    recomputed_tokens: int = 0  # prompt tokens that were computed again, having been evicted
 
 
 class Sibling(Struct, frozen=True, array_like=True):
-    """All by which a request differs from the one before it: another choice, or another prompt of the same body."""
+    """How a request differs from the one before it, when it is another choice or prompt of the same HTTP body."""
 
     id: int
     seed: int
@@ -314,6 +318,8 @@ class Opening(Struct, frozen=True, array_like=True):
 
 
 class Tokens(Struct, array_like=True, gc=False):
+    """What one step gave one request."""
+
     id: int
     token_ids: list[int]  # ends with the stop token, if one was met
     logprobs: list[TokenLogprob] | None = None

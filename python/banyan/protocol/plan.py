@@ -14,11 +14,11 @@ from banyan.protocol.messages import Finish, Logprobs, MultimodalItem, Sampling,
 from banyan.protocol.transfer import KVConnector
 
 TIMED_TOKENS = 512  # in a smaller step, reading the weights hides what the tokens cost
-ROUND_TOKENS = 4096  # the images that are encoded ahead at one time have fewer, not counting the last
+ROUND_TOKENS = 4096  # a round of images that are encoded ahead of their steps ends once it has this many tokens
 
 
 class CrossAttentionRange(NamedTuple):
-    """From position `first` on, a text attends across to the encoder KV at positions start:stop."""
+    """From position `first` on, a text's cross attention reads the encoder KV at positions start:stop."""
 
     first: int
     start: int
@@ -27,10 +27,10 @@ class CrossAttentionRange(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class EncoderKV:
-    """What a text attends across to. It takes the slot's first `length` positions, and the text follows."""
+    """What cross attention reads. It takes the slot's first `length` positions, and the text follows."""
 
     length: int
-    prompt: range  # the positions of the tokens that the client is counted for
+    prompt: range  # the positions of the tokens that usage reports as the prompt
     ranges: tuple[CrossAttentionRange, ...]  # each lasts until the next
 
 
@@ -66,12 +66,12 @@ class Admission:
     slot: int
     token_ids: list[int]  # the prompt, then any output so far
     num_prompt: int
-    num_cached: int  # KV is there for these, or an Encoding makes it. The slot's first row starts after them.
+    num_cached: int  # tokens whose KV is cached, or made by an Encoding. The slot's first row starts after them.
     sampling: Sampling
     logprobs: Logprobs | None
     embedded: bool = False  # the prompt is vectors, so its token ids mean nothing
     encoder_kv: EncoderKV | None = None
-    adapter: str = ""  # a key
+    adapter: str = ""  # as LoadAdapter.key
     lora_slot: int = 0  # where the adapter lies on the device. No other running request has another adapter there.
     recent_outputs: Sequence[int] = ()  # tokens of other requests, which it may draft from
 
@@ -116,7 +116,7 @@ class Scoring:
 
 @dataclass(frozen=True, slots=True)
 class Embedding:
-    """Vectors that take the place of the row's first tokens."""
+    """Input embeddings that replace the row's first tokens."""
 
     row: int
     vectors: bytes  # [tokens, hidden_size] float32
@@ -152,13 +152,13 @@ class Processing:
 class Drafting:
     """Asks for the next step's drafts, at the end of this one."""
 
-    offer: int  # among Capacity.drafts
-    rows: list[bool]  # whether to draft for each row. Those that are have pages for the offer's reach.
+    offer: int  # an index into Capacity.drafts
+    rows: list[bool]  # whether to draft for each row. A row that drafts has pages for that Draft's reach.
     reported: list[int]  # rows whose trees the host needs
 
 
 class Tree(NamedTuple):
-    """Nodes 1 and up. Node 0 is the row's last token, and any first few nodes are a tree too."""
+    """A draft tree's nodes from 1 on. Node 0 is the row's last token, and any first few nodes are a tree too."""
 
     token_ids: list[int]
     parents: list[int]
@@ -228,7 +228,7 @@ class StepResult:
     copied: Sequence[int] = ()  # by row, if the step drafted beside a head: 1 where a long match gave the drafts
     states: dict[int, NDArray[np.float32]] = field(default_factory=dict)  # by row, for StepPlan.captures and pools
     failures: dict[int, Finish] = field(default_factory=dict)  # by row, where a processor or a tower raised
-    seconds: float | None = None  # that a GPU took, for a step of at least TIMED_TOKENS
+    seconds: float | None = None  # the step's time on a GPU, if it has at least TIMED_TOKENS
 
 
 class Runner(KVConnector, Protocol):
@@ -252,13 +252,13 @@ class Runner(KVConnector, Protocol):
         """Names the images that coming steps will need, in place of any that were named before."""
 
     def continue_encoding(self, seconds: float) -> bool:
-        """Runs the vision tower on those for about so long, and waits for it. Returns whether all are done."""
+        """Runs the vision tower on the named images for about so long, and waits. Returns whether all are done."""
 
     def start_profile(self, request: StartProfile) -> None:
-        """Raises RequestError if it cannot, as does `stop_profile`."""
+        """Starts the profiler. Like `stop_profile`, it raises RequestError if it cannot."""
 
     def stop_profile(self) -> str:
-        """Says what was written."""
+        """Stops the profiler, and returns a message that says what was written."""
 
     def prepare(self, request: AsyncControlRequest) -> None:
         """Starts, on a thread, the part of a control request that is slow and changes nothing."""
@@ -266,7 +266,7 @@ class Runner(KVConnector, Protocol):
     def is_prepared(self) -> bool: ...
 
     def check(self, request: AsyncControlRequest) -> None:
-        """Waits for that, and raises RequestError if it cannot be done. All ranks check before any performs."""
+        """Waits for `prepare`, and raises RequestError if the request must fail. All ranks check before any acts."""
 
     def perform(self, request: AsyncControlRequest) -> str:
-        """Does it. For new weights and for the release of memory, no request is running."""
+        """Carries out a checked request. Nothing is running while weights change or memory is released."""

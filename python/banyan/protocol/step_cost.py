@@ -18,7 +18,7 @@ class Decodes(NamedTuple):
 
 
 class AttentionCost(Struct, frozen=True):
-    """Of all the layers that have one window, or none."""
+    """Attention in all the layers that have the same sliding window, or that have none."""
 
     window: int | None
     key: float  # reading one position's KV
@@ -37,13 +37,13 @@ class PassCost(Struct, frozen=True):
     """One pass through some layers."""
 
     launches: float = 0.0  # the kernels' latency, whatever their size
-    weights: float = 0.0  # reading those that every token needs
+    weights: float = 0.0  # reading the weights that every token needs
     token: float = 0.0  # one token's matmuls
     experts: float = 0.0  # reading all the routed experts
-    expert_share: float = 0.0  # of them, that one token picks
+    expert_share: float = 0.0  # the fraction of the routed experts that one token is routed to
     attention: tuple[AttentionCost, ...] = ()
     state: float = 0.0  # moving one row's recurrent states
-    state_token: float = 0.0  # taking them past one token
+    state_token: float = 0.0  # updating those states with one token
 
     def seconds(self, decodes: Decodes, tokens: int) -> float:
         """Tokens are taken to pick their experts independently, which is the worst case."""
@@ -77,7 +77,7 @@ class StepCosts(Struct, frozen=True):
         return catching_up + depth * self.level.seconds(decodes, decodes.rows * width)
 
     def searching(self, decodes: Decodes) -> float:
-        """The rows are searched side by side."""
+        """The search for n-gram matches. Rows are searched in parallel, so their mean length counts."""
         return self.search * decodes.keys / decodes.rows
 
 

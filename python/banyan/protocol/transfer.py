@@ -11,7 +11,7 @@ from msgspec import Struct
 from banyan.protocol.messages import Finish, Handoff
 
 
-class Copy(Struct, frozen=True, tag=True):
+class HostCopy(Struct, frozen=True, tag=True):
     """Copies pages to or from the host tier, whose pages are numbered from 1 too. Copies run in order.
 
     One fails only if the host cannot give the tier the memory for its highest page.
@@ -23,7 +23,7 @@ class Copy(Struct, frozen=True, tag=True):
     to_host: bool
 
 
-class Offer(Struct, frozen=True, tag=True):
+class SendKV(Struct, frozen=True, tag=True):
     """Lets a decode server take what it needs to resume after `length` tokens of a prompt."""
 
     id: int
@@ -33,7 +33,7 @@ class Offer(Struct, frozen=True, tag=True):
     cached_tokens: int = 0
 
 
-class Claim(Struct, frozen=True, tag=True):
+class ReceiveKV(Struct, frozen=True, tag=True):
     """Asks a prefill server for a prompt. Once that is Available, a Fetch of the same id says where it goes."""
 
     id: int
@@ -55,25 +55,25 @@ class Fetch(Struct, frozen=True, tag=True):
 
 
 class Cancel(Struct, frozen=True, tag=True):
-    """Hastens the Done of a Claim or an Offer."""
+    """Asks for an early Done of a ReceiveKV or a SendKV."""
 
     id: int
 
 
 class Available(Struct, frozen=True, tag=True):
     id: int
-    length: int  # as in the Offer
+    length: int  # as in the SendKV
     cached_tokens: int  # on the prefill server
 
 
 class Done(Struct, frozen=True, tag=True):
-    """Each Copy, Offer and Claim gets exactly one, after which no rank touches its pages."""
+    """Each HostCopy, SendKV and ReceiveKV gets exactly one, after which no rank touches its pages."""
 
     id: int
     failure: Finish | None = None
 
 
-Transfer = Copy | Offer | Claim | Fetch | Cancel
+Transfer = HostCopy | SendKV | ReceiveKV | Fetch | Cancel
 TransferEvent = Available | Done
 
 
@@ -84,4 +84,4 @@ class KVConnector(Protocol):
         """Returns without waiting."""
 
     def poll_transfers(self, wait: bool = False) -> list[TransferEvent]:
-        """All since the last call. It does not block, unless `wait` asks that every Copy be done first."""
+        """The events since the last call. It blocks only with `wait`, until every HostCopy is done."""

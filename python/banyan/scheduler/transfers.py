@@ -10,7 +10,7 @@ from itertools import count
 from banyan.cache.entry_cache import Entry, pages_of
 from banyan.protocol.capacity import Capacity
 from banyan.protocol.messages import Finish, Handoff
-from banyan.protocol.transfer import Available, Cancel, Claim, Copy, Fetch, KVConnector, Offer
+from banyan.protocol.transfer import Available, Cancel, Fetch, HostCopy, KVConnector, ReceiveKV, SendKV
 from banyan.scheduler.host_tier import HostTier, PagePairs
 from banyan.scheduler.memory import InTransfer, Memory
 from banyan.scheduler.request import Allocation, Request
@@ -96,7 +96,7 @@ class Transfers:
         transfer_id = next(self._ids)
         self._claims[request] = transfer_id
         self._incoming[transfer_id] = _Incoming(request)
-        self._start(Claim(transfer_id, request.source.handoff))
+        self._start(ReceiveKV(transfer_id, request.source.handoff))
         return True
 
     def offered_len(self, request: Request) -> int:
@@ -132,7 +132,7 @@ class Transfers:
             if allocation and allocation.computed_len >= request.num_prompt:
                 self._prefilled.add(allocation)
             else:
-                self._start(Offer(next(self._ids), request.source.handoff, pages=[]))
+                self._start(SendKV(next(self._ids), request.source.handoff, pages=[]))
 
     def keep(self, allocation: Allocation) -> bool:
         """Keeps an allocation that no step uses any more, if a peer is to take its KV."""
@@ -150,7 +150,7 @@ class Transfers:
         if evicted and evicted.pages:
             transfer_id = next(self._ids)
             self._evicted[transfer_id] = evicted
-            self._start(Copy(transfer_id, evicted.pages, evicted.host_pages, to_host=True))
+            self._start(HostCopy(transfer_id, evicted.pages, evicted.host_pages, to_host=True))
 
     def poll(self, wait: bool) -> TransferOutcomes | None:
         if not self._pending:
@@ -182,9 +182,9 @@ class Transfers:
         if self.tier:
             self.tier.cache.clear()
 
-    def _start(self, transfer: Copy | Offer | Claim | Fetch | Cancel) -> None:
+    def _start(self, transfer: HostCopy | SendKV | ReceiveKV | Fetch | Cancel) -> None:
         assert self._connector is not None
-        self._pending += isinstance(transfer, Copy | Offer | Claim)
+        self._pending += isinstance(transfer, HostCopy | SendKV | ReceiveKV)
         self._connector.start_transfer(transfer)
 
     def _offer(self, allocation: Allocation, handoff: Handoff) -> None:
@@ -203,13 +203,13 @@ class Transfers:
         transfer_id = next(self._ids)
         self._outgoing[transfer_id] = _Outgoing(allocation, entries)
         pages_by_group = [cache.in_pool(pages), *map(pages_of, entries)]
-        self._start(Offer(transfer_id, handoff, pages_by_group, length, request.cached_tokens or 0))
+        self._start(SendKV(transfer_id, handoff, pages_by_group, length, request.cached_tokens or 0))
 
     def _start_restore(self, restore: Restore) -> None:
         self.send_evicted()  # it may read what those write
         transfer_id = next(self._ids)
         self._restoring[transfer_id] = restore
-        self._start(Copy(transfer_id, restore.copy.pages, restore.copy.host_pages, to_host=False))
+        self._start(HostCopy(transfer_id, restore.copy.pages, restore.copy.host_pages, to_host=False))
 
     def _end_eviction(self, evicted: PagePairs, failure: Finish | None) -> None:
         assert self.tier is not None

@@ -37,6 +37,8 @@ _MANGLED_FLAG = re.compile(
 
 
 class _PeerAction(argparse.Action):
+    """Translates, ignores or refuses a flag of SGLang's or vLLM's, as the PeerFlag in `const` says."""
+
     def __call__(self, _: object, namespace: argparse.Namespace, values: Any, spelling: str | None = None) -> None:
         flag: PeerFlag = self.const
         value = " ".join(values)
@@ -49,7 +51,8 @@ class _PeerAction(argparse.Action):
         elif flag.outcome == "ignored":
             _warn(f"{spelling} is ignored. {flag.reason}")
         else:
-            raise StartupError(f"{f'{spelling} {value}'.strip()} is not supported. {flag.reason}")
+            given = f"{spelling} {value}".strip()
+            raise StartupError(f"{given} is not supported. {flag.reason}")
 
 
 class Parser(argparse.ArgumentParser):
@@ -89,15 +92,17 @@ class Parser(argparse.ArgumentParser):
         if unknown:
             raise StartupError(self._explain(unknown[0], words))
         for name, others in OTHER_CHOICES.items():
-            if (value := getattr(values, name)) in others:
-                setattr(values, name, default := self.get_default(name))
+            value = getattr(values, name)
+            if value in others:
+                default = self.get_default(name)
+                setattr(values, name, default)
                 _warn(f"--{name.replace('_', '-')} {value} is ignored. Banyan has no such choice, and uses {default}.")
         for idiom in IDIOMS:
             idiom(vars(values))
         return vars(values)
 
     def spell(self, settings: Mapping[str, Any]) -> Iterator[str]:
-        """The words for settings that are given by name."""
+        """The command-line words for settings that are given by name, as in a YAML file or by keyword."""
         for name, value in settings.items():
             flag = "--" + name.lstrip("-").replace("_", "-")
             if flag not in self.actions:
@@ -105,12 +110,17 @@ class Parser(argparse.ArgumentParser):
             if value is True:
                 yield flag
             elif value is False:
-                if (negation := "--no-" + flag[2:]) in self.actions:
+                negation = "--no-" + flag.removeprefix("--")
+                if negation in self.actions:
                     yield negation
             elif isinstance(value, list | tuple) and self.actions[flag].nargs:
-                yield from (flag, *map(str, value)) if value else ()
+                if value:
+                    yield flag
+                    yield from map(str, value)
+            elif isinstance(value, dict | list):
+                yield f"{flag}={json.dumps(value, default=str)}"
             elif value is not None:
-                yield f"{flag}={json.dumps(value, default=str) if isinstance(value, dict | list) else value}"
+                yield f"{flag}={value}"
 
     def _config_words(self, words: Sequence[str]) -> list[str]:
         finder = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
@@ -123,7 +133,7 @@ class Parser(argparse.ArgumentParser):
         return [word for path in paths for word in self.spell(read_config_file(Path(path)))]
 
     def _respell(self, word: str) -> str:
-        """A flag in full. argparse would call a start ambiguous that fits two spellings of one flag."""
+        """Writes a flag out in full. argparse's own abbreviation fails where a prefix fits two aliases of one flag."""
         if mangled := _MANGLED_FLAG.match(word):
             name = mangled["spaced"] or mangled["dashed"] or mangled["joined"]
             raise StartupError(f"--{name} is not written as a flag. It needs two plain hyphens, and a word of its own.")
@@ -141,13 +151,16 @@ class Parser(argparse.ArgumentParser):
         return flag + equals + value
 
     def _explain(self, word: str, words: Sequence[str]) -> str:
+        """The error for a word that the parser does not know. It never repeats a value, which could be a key."""
         if word.startswith("--"):
             flag = word.partition("=")[0]
-            near = difflib.get_close_matches(flag, self.actions, 1, 0.8)
-            return f"There is no flag {flag}. " + (f"Did you mean {near[0]}?" if near else "--help lists them.")
-        before = [earlier for earlier in words[: len(words) - words[::-1].index(word)] if earlier.startswith("--")]
-        place = f"after {before[-1].partition('=')[0]}" if before else "before the flags"
-        return f"There is a word too many {place}. --help says what each flag takes."
+            near = difflib.get_close_matches(flag, self.actions, n=1, cutoff=0.8)
+            advice = f"Did you mean {near[0]}?" if near else "--help lists them."
+            return f"There is no flag {flag}. {advice}"
+        last_use = max(index for index, other in enumerate(words) if other == word)
+        flags_before = [earlier.partition("=")[0] for earlier in words[:last_use] if earlier.startswith("--")]
+        where = f"after {flags_before[-1]}" if flags_before else "before the flags"
+        return f"There is a word too many {where}. --help says what each flag takes."
 
 
 def config_from_settings(settings: Mapping[str, Any], **defaults: Any) -> Config:

@@ -36,7 +36,7 @@ def user_path(text: str | Path) -> Path:
 
 
 def flag(default: T, help: str, *aliases: str, valid: Range | None = None, unset_by: tuple[str, ...] = ()) -> T:
-    """`unset_by` are words that stand for None."""
+    """A field that is also a flag. `unset_by` lists the values on a command line that stand for None."""
     return field(default=default, metadata={"help": help, "aliases": aliases, "valid": valid, "unset_by": unset_by})
 
 
@@ -54,7 +54,7 @@ class ModelConfig:
     )
     is_embedding: bool = flag(False, "Serve a causal model's embeddings instead of its text. Other kinds need no flag.")
     load_format: Literal["auto", "safetensors", "pt", "gguf", "bitsandbytes", "layered", "dummy"] = flag(
-        "auto", "The kind of weight files. layered quantizes one product at a time, and dummy fills them at random."
+        "auto", "The kind of weight files. layered quantizes one matrix at a time, and dummy fills them at random."
     )
     quantization: str | None = flag(
         None, "fp8 or bitsandbytes quantizes weights as they load. A quantized checkpoint needs no flag.", "-q"
@@ -132,7 +132,7 @@ class RunnerConfig:
     )
     attention_backend: Literal["triton", "flashinfer"] = flag("triton", "flashinfer needs the extra of that name.")
     sampling_backend: Literal["triton", "flashinfer"] = flag("triton", "flashinfer needs the extra of that name.")
-    enable_torch_compile: bool = flag(False, "Compile what runs as torch operations, such as torchao's products.")
+    enable_torch_compile: bool = flag(False, "Compile what runs as torch operations, such as torchao's matmuls.")
     disable_cuda_graph: bool = flag(False, "Run every step eagerly.", "--enforce-eager", "--disable-decode-cuda-graph")
     disable_prefill_cuda_graph: bool = flag(False, "Run steps that hold prompt tokens eagerly.")
     cuda_graph_max_bs: int | None = flag(
@@ -192,7 +192,15 @@ class SpeculationConfig:
     )
 
 
+# [IPv6 address or network], or a name or an IPv4 network, and then an optional port.
+_PREFILL_SERVER = re.compile(
+    r"(?:\[(?P<ipv6>[\da-fA-F:.]+(?:/\d+)?)\]|(?P<host>[\w.-]+|[\d.]+/\d+))(?::(?P<port>\d{1,5}))?", re.ASCII
+)
+
+
 class PrefillServer(NamedTuple):
+    """An entry of --disaggregation-prefill-servers."""
+
     host: str  # a name, an address or a network
     port: int
 
@@ -235,18 +243,17 @@ class TransferConfig:
     disable_hierarchical_cache: bool = flag(False, "Keep no KV in host memory.", "--disable-hicache")
 
     def __post_init__(self) -> None:
-        self.prefill_servers()
+        self.prefill_servers()  # a bad entry stops the start, and not the first request
 
     def prefill_servers(self) -> list[PrefillServer]:
         servers = []
         for entry in self.disaggregation_prefill_servers or ["127.0.0.1", "localhost"]:
-            found = re.fullmatch(
-                r"(?:\[([\da-fA-F:.]+(?:/\d+)?)\]|([\w.-]+|[\d.]+/\d+))(?::(\d{1,5}))?", entry, re.ASCII
-            )
-            if not found or int(found[3] or 0) > 65535:
+            found = _PREFILL_SERVER.fullmatch(entry)
+            if not found or int(found["port"] or 0) > 65535:
                 forms = "`prefill-0`, `10.0.0.0/24:8998` and `[fd00::/64]`"
                 raise StartupError(f"--disaggregation-prefill-servers has {entry!r}, and takes forms such as {forms}.")
-            servers.append(PrefillServer(found[1] or found[2], int(found[3] or self.disaggregation_bootstrap_port)))
+            port = int(found["port"] or self.disaggregation_bootstrap_port)
+            servers.append(PrefillServer(found["ipv6"] or found["host"], port))
         return servers
 
 
@@ -283,14 +290,15 @@ class LoraConfig:
 
 
 def _named_adapter(entry: str) -> tuple[str, str]:
-    """Both peers also take a JSON object, each with its own keys."""
+    """The name and path in PATH, NAME=PATH or a JSON object, whose keys are vLLM's or, with `lora_`, SGLang's."""
     name, path = entry.split("=", 1) if "=" in entry else (entry, entry)
     if entry.startswith("{"):
         try:
             keys = {key.removeprefix("lora_"): value for key, value in json.loads(entry).items()}
         except (ValueError, RecursionError) as error:
             raise StartupError(f"--lora-paths has {entry!r}, which is not valid JSON: {error}.") from error
-        name, path = keys.get("name", ""), keys.get("path", "")
+        name = keys.get("name", "")
+        path = keys.get("path", "")
     if not all(isinstance(part, str) and part and part.isprintable() for part in (name, path)):
         raise StartupError(f"--lora-paths has {entry!r}, and takes PATH or NAME=PATH.")
     return name, path
@@ -347,7 +355,7 @@ class ParallelConfig:
 
     @property
     def node_ranks(self) -> range:
-        """Those on this machine."""
+        """The ranks that run on this machine."""
         each = self.ranks // self.nnodes
         return range(self.node_rank * each, (self.node_rank + 1) * each)
 
@@ -417,8 +425,10 @@ class MediaConfig:
         for kind, most in (self.limit_mm_data_per_request or {}).items():
             if kind not in ("image", "video", "audio") or type(most) is not int or most < 0:
                 raise StartupError("--limit-mm-data-per-request must give `image` and `video` counts of 0 or more.")
-        if odd := [name for name in self.allowed_media_domains or () if not name or set(name) & set("/*, ")]:
-            raise StartupError(f"--allowed-media-domains has {odd[0]!r}. Give each host in full, as HOST or HOST:PORT.")
+        for name in self.allowed_media_domains or ():
+            if not name or set(name) & set("/*, "):
+                advice = "Give each host in full, as HOST or HOST:PORT."
+                raise StartupError(f"--allowed-media-domains has {name!r}. {advice}")
 
 
 @dataclass(frozen=True)
@@ -530,7 +540,8 @@ class Config:
 
     @property
     def model_names(self) -> list[str]:
-        return [name for name in dict.fromkeys(self.http.served_model_name or ()) if name] or [self.model.model_path]
+        distinct = dict.fromkeys(self.http.served_model_name or ())
+        return [name for name in distinct if name] or [self.model.model_path]
 
     def without_keys(self) -> Self:
         """The settings that may be shown, or sent to another process."""

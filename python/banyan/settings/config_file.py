@@ -23,7 +23,9 @@ def read_config_file(path: Path) -> dict[str, Any]:
                 f"{path} gives `{key}` no text. Put its value in quotes, since YAML has its own meaning for `#`, `no` "
                 "and the like, or remove the line."
             )
-        if isinstance(value, dict) and (nested := _GUARDS.intersection(_field_name(str(inner)) for inner in value)):
+        inner_keys = value if isinstance(value, dict) else ()
+        nested = _GUARDS.intersection(_field_name(str(inner)) for inner in inner_keys)
+        if nested:
             raise StartupError(f"{path} has `{min(nested).replace('_', '-')}` under `{key}`. Remove its indentation.")
     return dict(entries)
 
@@ -34,7 +36,7 @@ def _field_name(key: str) -> str:
 
 def _read_entries(path: Path) -> list[tuple[str, Any]]:
     """Scalars stay as they were written, so that the revision 0123456 or the name 1.10 is not read as a number."""
-    import yaml  # which --help need not wait for
+    import yaml  # imported late, so that --help starts quickly
 
     try:
         loader = yaml.SafeLoader(user_path(path).read_bytes())
@@ -47,8 +49,9 @@ def _read_entries(path: Path) -> list[tuple[str, Any]]:
         entries = []
         for key, node in root.value:
             as_written = isinstance(node, yaml.ScalarNode) and not node.tag.endswith((":bool", ":null"))
-            entries.append((str(key.value), node.value if as_written else loader.construct_object(node, deep=True)))
-        json.dumps(entries, default=str)  # which is how nested values become words
+            value = node.value if as_written else loader.construct_object(node, deep=True)
+            entries.append((str(key.value), value))
+        json.dumps(entries, default=str)  # nested values reach the parser as JSON, so they have to fit it
     except OSError as error:
         raise StartupError(f"Cannot read --config {path}: {error.strerror}.") from None
     except yaml.MarkedYAMLError as error:  # its own message would quote the line, which may hold a key

@@ -4,7 +4,7 @@ import argparse
 import json
 import math
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import Field, fields
 from types import NoneType, UnionType
 from typing import Any, Literal, TypeVar, cast, get_args, get_origin
@@ -14,6 +14,7 @@ from banyan.settings.peer_flags import OTHER_CHOICES, PEER_FLAGS, PeerFlag
 
 T = TypeVar("T")
 SECTIONS: dict[str, Any] = {section.name: section.type for section in fields(Config)}
+_UNITS = {"k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30}
 
 
 def _spellings(field: Field[Any]) -> list[str]:
@@ -28,7 +29,8 @@ def _value_type(field: Field[Any]) -> Any:
 
 def _json_object(text: str) -> dict[str, Any]:
     try:
-        json.dumps(value := json.loads(text), allow_nan=False)
+        value = json.loads(text)
+        json.dumps(value, allow_nan=False)  # `loads` takes NaN and Infinity, which are not JSON
     except (ValueError, RecursionError) as error:
         raise argparse.ArgumentTypeError(f"not valid JSON: {error}") from error
     if not isinstance(value, dict):
@@ -39,8 +41,7 @@ def _json_object(text: str) -> dict[str, Any]:
 def _count(text: str) -> int:
     """As in vLLM, 32k is 32,000 and 32K is 32,768."""
     if scaled := re.fullmatch(r"(\d{1,18}(?:\.\d+)?)([kmgKMG])", text):
-        unit = (1024 if scaled[2].isupper() else 1000) ** ("kmg".index(scaled[2].lower()) + 1)
-        return round(float(scaled[1]) * unit)
+        return round(float(scaled[1]) * _UNITS[scaled[2]])
     try:
         return int(text)
     except ValueError:
@@ -67,6 +68,7 @@ def _choices(field: Field[Any]) -> tuple[str, ...]:
 
 
 def _parsing(field: Field[Any]) -> dict[str, Any]:
+    """The arguments that tell argparse how to read this field's value."""
     kind = _value_type(field)
     if kind is bool:
         return {"action": "store_true"}
@@ -97,10 +99,11 @@ def add_section(parser: argparse.ArgumentParser, section: Any) -> Iterator[argpa
 
 
 def peer_flags() -> Iterator[tuple[list[str], PeerFlag]]:
-    """Each with its spellings, less any that is one of Banyan's own."""
+    """Each of the peers' flags with its spellings, less any spelling that is one of Banyan's own."""
     own = {spelling for group in SECTIONS.values() for field in fields(group) for spelling in _spellings(field)}
     for flag in PEER_FLAGS:
-        if spellings := [f"--{name}" for name in flag.spellings.split() if f"--{name}" not in own]:
+        spellings = [f"--{name}" for name in flag.spellings.split() if f"--{name}" not in own]
+        if spellings:
             yield spellings, flag
 
 
@@ -148,11 +151,16 @@ def reference() -> str:
     for group in SECTIONS.values():
         lines += ["", f"## {group.__doc__.rstrip('.')}", "", "| Flag | Default | Meaning |", "|---|---|---|"]
         for field in fields(group):
-            names = ", ".join(f"`{name}`" for name in _spellings(field))
             default = f"`{field.default}`" if _shows_default(field) else ""
-            choices = ", ".join(f"`{choice}`" for choice in _choices(field))
-            lines.append(f"| {names} | {default} | {field.metadata['help']}{choices and f' One of {choices}.'} |")
+            meaning = field.metadata["help"]
+            if choices := _choices(field):
+                meaning += f" One of {_code_list(choices)}."
+            lines.append(f"| {_code_list(_spellings(field))} | {default} | {meaning} |")
     return "\n".join(lines + _peer_reference())
+
+
+def _code_list(words: Iterable[str]) -> str:
+    return ", ".join(f"`{word}`" for word in words)
 
 
 def _peer_reference() -> list[str]:
@@ -162,8 +170,7 @@ def _peer_reference() -> list[str]:
         lines += ["", f"## Peers' flags that {title}", "", "| Flag | Passes silently with | Note |", "|---|---|---|"]
         for spellings, flag in peer_flags():
             if flag.outcome == outcome:
-                names, values = (", ".join(f"`{word}`" for word in words) for words in (spellings, flag.values))
-                lines.append(f"| {names} | {values} | {flag.reason} |")
+                lines.append(f"| {_code_list(spellings)} | {_code_list(flag.values)} | {flag.reason} |")
     lines += ["", "These values are ignored with a warning too, and give the flag's default:", ""]
     return lines + [f"- `--{name.replace('_', '-')}`: {', '.join(others)}" for name, others in OTHER_CHOICES.items()]
 

@@ -47,7 +47,8 @@ _SPELLS_SPACES = {"type": "Replace", "pattern": {"String": " "}, "content": _SPA
 _MERGED_BYTE = re.compile(r"<0x[0-9A-F]{2}>.|.<0x[0-9A-F]{2}>")
 
 _CONTRACTIONS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
-_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
+_LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _LEADER = r"[^\r\n\p{L}\p{N}]?"
 _UPPER_BUT_HAN, _LOWER_BUT_HAN = (letters[:-1] + r"&&[^\p{Han}]]" for letters in (_UPPER, _LOWER))
 _KIMI_WORDS = [
@@ -109,7 +110,8 @@ def _candidates(backend: tokenizers.Tokenizer) -> tuple[list[_Kind], list[str]]:
     if not forms <= _UNICODE_FORMS:
         return [], []
     for index, stage in enumerate(splitters):
-        name, later = stage["type"], splitters[index + 1 :]
+        name = stage["type"]
+        later = splitters[index + 1 :]
         pattern = _local_pattern(stage) if name == "Split" else ""
         if name == "Metaspace" and not stage["split"]:
             is_last = not later and stage["replacement"] == _SPACE
@@ -122,14 +124,16 @@ def _candidates(backend: tokenizers.Tokenizer) -> tuple[list[_Kind], list[str]]:
             ends_words = splits_like_gpt2 or any(branch in pattern for branch in _WORD_BRANCHES)
             adds_space = any(other.get("add_prefix_space") for other in splitters)
             keeps_letters = forms <= _COMPOSED_FORMS  # the other forms part a kana from its voicing mark
-            return _ALL_KINDS if ends_words and keeps_letters and not adds_space else [_BEFORE_SPACE], []
+            if ends_words and keeps_letters and not adds_space:
+                return _ALL_KINDS, []
+            return [_BEFORE_SPACE], []
         if name != "Digits" and not pattern:
             break
     return [], []
 
 
 def _stages(backend: tokenizers.Tokenizer) -> tuple[list[Stage], list[Stage]]:
-    """The normalizers and the pre-tokenizers. They are described by a tokenizer that has no vocabulary to write."""
+    """The normalizers and the pre-tokenizers. They are serialized from a copy without the large vocabulary."""
     empty = tokenizers.Tokenizer(tokenizers.models.BPE())
     empty.normalizer = backend.normalizer
     empty.pre_tokenizer = backend.pre_tokenizer
@@ -153,6 +157,7 @@ def _local_pattern(split: Stage) -> str:
 
 
 def _kinds_by_merges(backend: tokenizers.Tokenizer, kinds: list[_Kind]) -> tuple[list[_Kind], list[str]]:
+    """The kinds that BPE alone can keep apart, and the vocabulary to check for tokens that span a cut."""
     model = backend.model
     if not isinstance(model, tokenizers.models.BPE):
         return [], []
@@ -178,7 +183,7 @@ def _spellings(backend: tokenizers.Tokenizer, added_tokens: Iterable[tokenizers.
 
 
 def _lookbehind(kind: _Kind, tokens: str) -> str:
-    """Holds just past the right character of a cut that none of `tokens` spans."""
+    """A regex lookbehind that matches just past the right character of a cut that none of `tokens` spans."""
     rights = re.escape(kind.rights + unicodedata.normalize("NFKC", kind.rights))
     spanned = "".join(sorted(set(re.findall(f"(.)(?=[{rights}])", tokens))))
     check = f"(?<=[{kind.lefts}][{kind.rights}])"

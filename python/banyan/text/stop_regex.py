@@ -9,7 +9,7 @@ import re2
 
 WINDOW_BYTES = 1024  # how far before the newest token a match may begin
 MAX_INSTRUCTIONS = 1024  # of a request's patterns together
-# A linear search can still be slow. A choice may spend this much processor time at first, and so much on each token.
+# A linear search can still be slow, so each choice has a budget of CPU time: FIRST_SECONDS, and TOKEN_SECONDS a token.
 FIRST_SECONDS = 0.005
 TOKEN_SECONDS = 0.000_05
 
@@ -31,7 +31,7 @@ class Match(NamedTuple):
 
 
 class TooSlow(Exception):
-    pass
+    """A choice's searches have used up their budget of CPU time."""
 
 
 @lru_cache(maxsize=128)

@@ -11,17 +11,23 @@ SLOW_REGEX = Finish("error", message="`stop_regex` takes too long to search this
 
 
 class TextStream:
+    """An incremental detokenizer: `push` takes each step's tokens, and `take` gives what has built up as an Output."""
+
     def __init__(self, request_id: int, opening: Opening, vocabulary: Vocabulary, weight_version: str) -> None:
         self.finish: Finish | None = None
-        self._id, self._vocabulary = request_id, vocabulary
-        self._decoding = decoding = opening.decoding
-        self._marker_ids = frozenset(decoding.marker_ids)
-        self._skipped_ids = vocabulary.special_ids if decoding.skip_special_tokens else frozenset()
-        self._stop_initials = frozenset(stop[0] for stop in decoding.stop)
-        self._cached_tokens, self._prompt_logprobs = opening.cached_tokens, opening.prompt_logprobs
-        self._opens_text = self._skipped_ids.issuperset(opening.prompt_tail)
+        self._id = request_id
+        self._vocabulary = vocabulary
+        self._settings = opening.decoding
+        self._marker_ids = frozenset(self._settings.marker_ids)
+        self._skipped_ids = vocabulary.special_ids if self._settings.skip_special_tokens else frozenset()
+        self._stop_initials = frozenset(stop[0] for stop in self._settings.stop)
+        self._cached_tokens = opening.cached_tokens
+        self._prompt_logprobs = opening.prompt_logprobs
+        self._opens_text = self._skipped_ids.issuperset(opening.prompt_tail)  # no text precedes the next token
         self._start = (opening.admitted, time.monotonic()) if opening.admitted else None
-        self._count = self._verifications = self._verified_tokens = 0
+        self._count = 0  # tokens decoded so far
+        self._verifications = 0
+        self._verified_tokens = 0
         self._hidden_tokens = 0  # a stop token that has no text, and so is not in `_count`
         self._version = weight_version
         self._earlier_versions: list[VersionSpan] = []
@@ -39,9 +45,10 @@ class TextStream:
 
     def push(self, row: Tokens) -> bool:
         """Takes a step's tokens, up to any stop string. Returns whether an Output is due."""
-        finish, token_ids = row.finish, row.token_ids
-        hides_last = finish is not None and isinstance(finish.matched, int) and not self._decoding.keep_stop
-        shown = token_ids[:-1] if hides_last else token_ids
+        finish = row.finish
+        token_ids = row.token_ids
+        ends_with_stop_token = finish is not None and isinstance(finish.matched, int)
+        shown = token_ids[:-1] if ends_with_stop_token and not self._settings.keep_stop else token_ids
         for index, token_id in enumerate(shown):
             self._count += 1
             self._add(self._decode(token_id))
@@ -62,7 +69,7 @@ class TextStream:
             self._add(self._partial.decode(errors="replace"))
             self._release(len(self._held))
             self.finish = self.finish or finish
-        return self.finish is not None or self._decoding.interval <= len(self._token_ids)
+        return self.finish is not None or self._settings.interval <= len(self._token_ids)
 
     @property
     def holds_tokens(self) -> bool:
@@ -76,28 +83,36 @@ class TextStream:
         text = "".join(self._parts)
         output = Output(self._id, text, self._token_ids, self._cached_tokens, finish=self.finish)
         if self._verifications:
-            output.verifications, output.verified_tokens = self._verifications, self._verified_tokens
+            output.verifications = self._verifications
+            output.verified_tokens = self._verified_tokens
         if len(self._token_ids) > 1:
             output.ends = [*self._ends[: len(self._token_ids) - 1], len(text)]
-        self._parts, self._token_ids, self._ends, self._length = [], [], [], 0
+        self._parts = []
+        self._length = 0
+        self._token_ids = []
+        self._ends = []
         if self._markers:
             sent = len(text)
             output.markers = [start for start, end in self._markers if end <= sent]
             self._markers = [(start - sent, end - sent) for start, end in self._markers if end > sent]
         if self._logprobs:
-            output.logprobs, self._logprobs = self._logprobs, []
+            output.logprobs = self._logprobs
+            self._logprobs = []
         if self._states:
-            output.states, self._states = b"".join(self._states), []
+            output.states = b"".join(self._states)
+            self._states = []
         if self._prompt_logprobs is not None:
-            output.prompt_logprobs, self._prompt_logprobs = self._prompt_logprobs, None
+            output.prompt_logprobs = self._prompt_logprobs
+            self._prompt_logprobs = None
         if self._start is not None:
-            output.start, self._start = self._start, None
+            output.start = self._start
+            self._start = None
         if self.finish is not None:
             output.versions = self._version_spans() or [VersionSpan(self._version, 0, 0)]
         return output
 
     def _version_spans(self) -> list[VersionSpan]:
-        """Of the tokens so far. None is empty, and neighbours differ."""
+        """Which weights made each of the tokens so far. No span is empty, and adjacent spans differ in version."""
         spans = self._earlier_versions
         start = spans[-1].end if spans else 0
         end = self._count + self._hidden_tokens
@@ -109,15 +124,18 @@ class TextStream:
 
     def _decode(self, token_id: int) -> str:
         if token_id in self._marker_ids:
-            broken, marker = self._partial.decode(errors="replace"), self._vocabulary.text(token_id)
+            broken = self._partial.decode(errors="replace")
+            marker = self._vocabulary.text(token_id)
             start = self._length + len(self._held) + len(broken)
             self._markers.append((start, start + len(marker)))
-            self._partial, self._opens_text = b"", False
+            self._partial = b""
+            self._opens_text = False
             return broken + marker
         if token_id in self._skipped_ids:
             return ""
         if self._opens_text:
-            data, self._opens_text = self._vocabulary.opening(token_id), False
+            data = self._vocabulary.opening(token_id)
+            self._opens_text = False
         else:
             data = self._partial + self._vocabulary[token_id]
         text, used = utf_8_decode(data, "replace", False)
@@ -125,24 +143,24 @@ class TextStream:
         return text
 
     def _add(self, text: str) -> None:
+        """Appends a token's text. It finishes at a stop string, and holds back what could still become one."""
         if not self._stop_initials or (not self._held and self._stop_initials.isdisjoint(text)):
             self._parts.append(text)
             self._length += len(text)
             return
         seen = len(self._held)
-        self._held = window = self._held + text
-        stops = self._decoding.stop
-        found = [
-            (start + len(stop), start, stop)
-            for stop in stops
-            if (start := window.find(stop, max(0, seen - len(stop) + 1))) >= 0
-        ]
-        if found and self._count > self._decoding.stop_after:
+        self._held += text
+        found = []
+        for stop in self._settings.stop:
+            start = self._held.find(stop, max(0, seen - len(stop) + 1))  # a match has to end in the new text
+            if start >= 0:
+                found.append((start + len(stop), start, stop))
+        if found and self._count > self._settings.stop_after:
             end, start, stop = min(found)
-            self._release(end if self._decoding.keep_stop else start)
+            self._release(end if self._settings.keep_stop else start)
             self.finish = Finish("stop", stop)
             return
-        safe = self._length + self._unfinished_start(window)
+        safe = self._length + self._unfinished_start(self._held)
         if self._markers:  # a parser gets each marker whole
             safe = next((start for start, end in self._markers if start < safe < end), safe)
         self._release(safe - self._length)
@@ -155,11 +173,12 @@ class TextStream:
         for start, character in enumerate(text):
             if character in self._stop_initials:
                 ending = text[start:]
-                if any(stop.startswith(ending) and stop != ending for stop in self._decoding.stop):
+                if any(stop.startswith(ending) and stop != ending for stop in self._settings.stop):
                     return start
         return len(text)
 
     def _release(self, count: int) -> None:
+        """Moves the first `count` characters that are held back into the next Output."""
         self._parts.append(self._held[:count])
         self._length += count
         self._held = self._held[count:]
@@ -178,7 +197,7 @@ class RegexTextStream(TextStream):
         except TooSlow:
             self.finish = SLOW_REGEX
             return
-        if match is None or self._count <= self._decoding.stop_after:
+        if match is None or self._count <= self._settings.stop_after:
             super()._add(text)
             return
         super()._add(match.kept)

@@ -1,5 +1,6 @@
 """A checkpoint's tokenizer: the ids of its tokenizer.json, whatever class its settings name."""
 
+import itertools
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
@@ -13,7 +14,6 @@ from banyan.settings.config import ModelConfig, StartupError
 from banyan.text.ranked_files import TEKKEN_SETTINGS, read_tekken, read_tiktoken
 
 _NAMED_TOKENS = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
-
 
 LONG_TEXT = 1 << 17  # characters. The tokenizer takes about 200 bytes for each, so a longer text is counted first.
 _SLICE = 1 << 14  # characters that are counted at a time
@@ -38,7 +38,7 @@ class _Token(msgspec.Struct):
 
 
 _Listed = list[str | _Token | None] | dict[str, str | _Token | None] | None
-_SHAPES = {  # of the settings that are read here
+_SETTING_TYPES = {
     **dict.fromkeys(_NAMED_TOKENS, str | _Token | None),
     **dict.fromkeys(["additional_special_tokens", "extra_special_tokens"], _Listed),
     "added_tokens_decoder": dict[Annotated[str, msgspec.Meta(pattern=r"^\d{1,9}$")], str | _Token] | None,
@@ -57,10 +57,11 @@ class Tokenizer:
         model_folder = locate(config.model_path, config)
         folder = locate(config.tokenizer_path, config) if config.tokenizer_path else model_folder
         model = read_json(model_folder / "config.json") | (config.json_model_override_args or {})
-        settings = {} if config.skip_tokenizer_init else _read_settings(folder)
         if config.skip_tokenizer_init:
+            settings = {}
             backend = tokenizers.Tokenizer(tokenizers.models.BPE())  # it has no tokens, so every id's text is empty
         else:
+            settings = _read_settings(folder)
             backend, implied = _read_any(folder, settings)
             settings = implied | {name: value for name, value in settings.items() if value is not None}
         backend.no_truncation()
@@ -73,7 +74,8 @@ class Tokenizer:
         for source in model, model.get("text_config"), read_json(model_folder / "generation_config.json"):
             declared = source.get("eos_token_id") if isinstance(source, dict) else None
             eos += declared if isinstance(declared, list) else [declared]
-        return cls(backend, settings, folder, tuple(sorted({i for i in eos if isinstance(i, int) and i >= 0})))
+        eos_ids = {token_id for token_id in eos if isinstance(token_id, int) and token_id >= 0}
+        return cls(backend, settings, folder, tuple(sorted(eos_ids)))
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         """Releases the GIL while it works."""
@@ -94,12 +96,13 @@ def _content(token: str | dict[str, Any]) -> str:
 
 
 def _read_settings(folder: Path) -> dict[str, Any]:
-    settings, special = read_json(folder / "tokenizer_config.json"), read_json(folder / "special_tokens_map.json")
+    settings = read_json(folder / "tokenizer_config.json")
+    special = read_json(folder / "special_tokens_map.json")
     # The map is the older file, and rules only where the config predates `added_tokens_decoder`.
     settings = special | settings if "added_tokens_decoder" in settings else settings | special
-    for key, shape in _SHAPES.items():
+    for key, expected in _SETTING_TYPES.items():
         try:
-            msgspec.convert(settings.get(key) or None, shape)
+            msgspec.convert(settings.get(key) or None, expected)
         except msgspec.ValidationError as error:
             raise StartupError(f"`{key}` in the tokenizer's settings in {folder} cannot be used: {error}.") from error
     return settings
@@ -141,7 +144,10 @@ def _add_missing_tokens(backend: tokenizers.Tokenizer, settings: dict[str, Any])
     declared = settings.get("added_tokens_decoder") or {}
     size = backend.get_vocab_size()
     missing: list[AddedToken] = []
-    while (entry := declared.get(str(size + len(missing)))) and backend.token_to_id(_content(entry)) is None:
+    for token_id in itertools.count(size):
+        entry = declared.get(str(token_id))
+        if not entry or backend.token_to_id(_content(entry)) is not None:
+            break
         given = {} if isinstance(entry, str) else entry
         options = {key: given[key] for key in _Token.__struct_fields__ if key in given and key != "content"}
         missing.append(AddedToken(_content(entry), **options))
@@ -156,7 +162,8 @@ def _honour_add_bos_token(backend: tokenizers.Tokenizer, settings: dict[str, Any
     if not isinstance(wanted, bool) or bos is None:
         return
     before, after = special_tokens_around(backend)
-    if wanted == (before[:1] == [bos]):
+    adds_bos = before[:1] == [bos]
+    if wanted == adds_bos:
         return
     sides = {"before": [bos, *before] if wanted else before[1:], "after": after}
     pieces = [{"id": side, "ids": ids, "tokens": list(map(backend.id_to_token, ids))} for side, ids in sides.items()]
@@ -164,10 +171,10 @@ def _honour_add_bos_token(backend: tokenizers.Tokenizer, settings: dict[str, Any
 
 
 def special_tokens_around(backend: tokenizers.Tokenizer) -> tuple[list[int], list[int]]:
-    """The post-processor puts the same ids before and after every text, and marks them as its own."""
+    """The ids that the post-processor puts before and after every text. They belong to no sequence of an encoding."""
     probe = backend.encode("a")
-    own = [index for index, sequence in enumerate(probe.sequence_ids) if sequence is not None] or [len(probe)]
-    return probe.ids[: own[0]], probe.ids[own[-1] + 1 :]
+    in_text = [index for index, sequence in enumerate(probe.sequence_ids) if sequence is not None] or [len(probe)]
+    return probe.ids[: in_text[0]], probe.ids[in_text[-1] + 1 :]
 
 
 def _convert(folder: Path) -> tuple[tokenizers.Tokenizer, dict[str, Any]]:

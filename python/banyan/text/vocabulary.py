@@ -25,7 +25,8 @@ class Vocabulary(dict[int, bytes]):
         self.special_ids = frozenset(i for i, token in backend.get_added_tokens_decoder().items() if token.special)
 
     def __missing__(self, token_id: int) -> bytes:
-        self[token_id] = spelling = self._spell(token_id)
+        spelling = self._spell(token_id)
+        self[token_id] = spelling
         return spelling
 
     def _spell(self, token_id: int) -> bytes:
@@ -34,7 +35,7 @@ class Vocabulary(dict[int, bytes]):
             return b""
         if self._alphabet is not None:
             is_mapped = all(character in self._alphabet for character in token)
-            return bytes(map(self._alphabet.__getitem__, token)) if is_mapped else token.encode()
+            return bytes(self._alphabet[character] for character in token) if is_mapped else token.encode()
         if self._has_byte_tokens and (byte := _BYTE_TOKEN.fullmatch(token)):
             return bytes.fromhex(byte[1])
         # Decoders treat a text's first token specially, so the token is decoded behind another.

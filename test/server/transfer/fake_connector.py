@@ -5,7 +5,7 @@ import random
 from msgspec.structs import replace
 
 from banyan.protocol.messages import Finish, Handoff, Sampling
-from banyan.protocol.transfer import Available, Cancel, Claim, Copy, Done, Fetch, Offer
+from banyan.protocol.transfer import Available, Cancel, Done, Fetch, HostCopy, ReceiveKV, SendKV
 from scheduler.fake_model import cells_of, inputs
 from scheduler.simulation import Simulation
 
@@ -28,8 +28,8 @@ class FakeConnector:
 
     def start_transfer(self, transfer):
         self.started.append(transfer)
-        (self.copies if isinstance(transfer, Copy) else self.remote).append(transfer)
-        targets = transfer.pages if isinstance(transfer, Copy) and not transfer.to_host else []
+        (self.copies if isinstance(transfer, HostCopy) else self.remote).append(transfer)
+        targets = transfer.pages if isinstance(transfer, HostCopy) and not transfer.to_host else []
         if isinstance(transfer, Fetch) and transfer.id in self._claims:
             targets = [page for run in transfer.runs for page in run.pages]
         for page in targets:
@@ -77,7 +77,7 @@ class FakeConnector:
         return (length - 1) // capacity.page_size * capacity.page_size if capacity.groups else length
 
     def _talk(self, transfer):
-        if isinstance(transfer, Offer):
+        if isinstance(transfer, SendKV):
             room = int(transfer.handoff.room)
             for pages, expected in zip(transfer.pages, self._pages(room, transfer.length)):
                 assert [
@@ -87,7 +87,7 @@ class FakeConnector:
             self.offered[room] = transfer.length
             self._events.append(Done(transfer.id))
             return
-        if isinstance(transfer, Claim):
+        if isinstance(transfer, ReceiveKV):
             room = self._claims[transfer.id] = int(transfer.handoff.room)
             self._events.append(Available(transfer.id, self._offered_length(room), 0))
         if transfer.id not in self._claims:

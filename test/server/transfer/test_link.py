@@ -13,7 +13,7 @@ from banyan.kv_transfer import agent, pages
 from banyan.kv_transfer.link import Link
 from banyan.kv_transfer.pages import PageCopier
 from banyan.protocol.messages import Handoff
-from banyan.protocol.transfer import Available, Cancel, Claim, Done, Fetch, Offer, PageRun
+from banyan.protocol.transfer import Available, Cancel, Done, Fetch, PageRun, ReceiveKV, SendKV
 from banyan.settings.config import Config, StartupError, TransferConfig
 from operation.support import free_port
 from serving import wait_until
@@ -48,8 +48,8 @@ def small_blocks(monkeypatch):
 
 def meet(prefill, decode, id):
     handoff = Handoff(str(id), b"digest", "127.0.0.1", prefill.port)
-    prefill.link.start(Offer(id, handoff, [[9, 8, 7, 1, 2, 3], [6, 4, 5]], 96, 32))
-    decode.link.start(Claim(id, handoff))
+    prefill.link.start(SendKV(id, handoff, [[9, 8, 7, 1, 2, 3], [6, 4, 5]], 96, 32))
+    decode.link.start(ReceiveKV(id, handoff))
     return decode.hear()
 
 
@@ -101,8 +101,8 @@ def test_read_that_lands_after_its_transfer_has_ended_touches_no_page(monkeypatc
 def test_offer_without_a_claim_and_claim_without_an_offer_time_out():
     port = free_port()
     prefill, decode = End("prefill", port, timeout=0.5), End("decode", port, timeout=0.2)
-    prefill.link.start(Offer(0, Handoff("a", b""), [[1]]))
-    decode.link.start(Claim(0, Handoff("b", b"", "127.0.0.1", port)))
+    prefill.link.start(SendKV(0, Handoff("a", b""), [[1]]))
+    decode.link.start(ReceiveKV(0, Handoff("b", b"", "127.0.0.1", port)))
     assert prefill.hear().failure.status == decode.hear().failure.status == 504
     wait_until(lambda: not prefill.link._sender._claims)
 
@@ -122,7 +122,7 @@ def test_other_protocols_are_turned_away_at_both_ends():
         client.sendall(b"GET /health HTTP/1.1\r\n\r\n")
         assert b"not a Banyan server" in client.recv(1000)
     with socket.create_server(("127.0.0.1", 0)) as other:
-        decode.link.start(Claim(0, Handoff("a", b"", *other.getsockname())))
+        decode.link.start(ReceiveKV(0, Handoff("a", b"", *other.getsockname())))
         with other.accept()[0] as connection:
             connection.sendall(b"HTTP/1.1 400 secret\r\n\r\n")
             message = decode.hear().failure.message

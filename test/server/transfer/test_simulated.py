@@ -7,7 +7,7 @@ import pytest
 from banyan.cache.page_pool import PagePool
 from banyan.protocol.control import Flush, Pause, Resume
 from banyan.protocol.messages import Span
-from banyan.protocol.transfer import Copy, Fetch
+from banyan.protocol.transfer import Fetch, HostCopy
 from scheduler.simulation import request, text
 from scheduler.test_groups import STATE, WINDOW, with_groups
 from scheduler.test_simulation import simulate
@@ -19,7 +19,7 @@ def mixes(seeds, **settings):
 
 
 def loads(run):
-    return [copy for copy in run.connector.started if isinstance(copy, Copy) and not copy.to_host]
+    return [copy for copy in run.connector.started if isinstance(copy, HostCopy) and not copy.to_host]
 
 
 def fetched(run):
