@@ -78,6 +78,7 @@ class Server:
         if peer:
             self.capacity = replace(self.capacity, host_pages=0, disaggregation_mode=role)
         self.rows, self.receipts, self.reached = defaultdict(list), [], set()
+        self.served_by = {}  # by a request's id: the number of its set of ranks
         self._inbox = []
         size, self._schedulers = self.capacity.vocab_size, []
         adaptive = not config.speculation.disable_adaptive_speculation
@@ -85,6 +86,7 @@ class Server:
             grammars = Grammars(lambda: vocabulary(config.model.model_path, size), size, lambda: None, AtOnce())
             connector = _Connector(peer or runner, self.note)
             self._schedulers.append(Scheduler(config.scheduler, self.capacity, grammars, adaptive, connector))
+            self._note_arrivals(self._schedulers[-1], len(self._schedulers) - 1)
             runner.forward = self._noting_plans(runner.forward)
             runner.prepare = partial(_prepare_at_once, runner, runner.prepare)
         depth = 0 if config.scheduler.disable_overlap_schedule else self.capacity.stages
@@ -127,6 +129,16 @@ class Server:
                     "abort midway": row.finish == Finish("abort") and len(self.rows[row.id]) > 1,
                 }
             )
+
+    def _note_arrivals(self, scheduler, number):
+        add = scheduler.add
+
+        def noted(requests, *rest):
+            requests = list(requests)
+            self.served_by |= {request.id: number for request in requests}
+            add(requests, *rest)
+
+        scheduler.add = noted
 
     def _noting_plans(self, forward):
         unfinished = set()  # slots whose last row stopped short of sampling
@@ -208,7 +220,8 @@ class Bench:
         for weights, adapter, request in sorted(served, key=lambda each: each[0]):  # ranks hold one model at a time
             rows = server.rows[request.id]
             cut = request.id in aborts and rows[-1].finish == Finish("abort")
-            alone = run_alone(start_plain(weights), replace(request, adapter=adapter, handoff=None))
+            copies = run_alone(start_plain(weights), replace(request, adapter=adapter, handoff=None))
+            alone = copies[server.served_by[request.id] % len(copies)]
             compare(rows, alone, cut, f"{draw}, request {request.id}")
         return server.reached
 
@@ -234,11 +247,11 @@ class Bench:
 
 
 def run_alone(server, request):
-    """Under DP attention, a copy goes to each set of ranks, so that each has seen its roundings."""
+    """Under DP attention, a copy goes to each set of ranks, since each remembers only its own roundings."""
     server.rows.clear()
     server.send(Submit([replace(request, id=copy) for copy in range(server.copies)]))
     server.finish()
-    return server.rows[0]
+    return [server.rows[copy] for copy in range(server.copies)]
 
 
 def compare(rows, alone, cut, name):

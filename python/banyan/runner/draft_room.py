@@ -25,9 +25,10 @@ def lack_of_room(
     needed_tokens = config.runner.max_total_tokens or loaded.limits.length
     if most_full_pages(layout, config, loaded.limits, budget) < needed_tokens // page_size:
         flag = "--max-total-tokens" if config.runner.max_total_tokens else "--context-length"
+        text_only = " For text alone, --language-model-only frees the vision tower's memory." if loaded.vision else ""
         return (
             f"Beside it, the KV pool would not hold {needed_tokens:,} tokens. "
-            f"Lower {flag}, or pass --speculative-algorithm NEXTN."
+            f"Lower {flag}, or pass --speculative-algorithm NEXTN.{text_only}"
         )
     if taken > MOST_SHARE * (budget + taken):
         return (
