@@ -7,6 +7,8 @@ import pytest
 
 from banyan.runner.model_runner import ModelRunner
 from banyan.settings.config import CacheConfig, MediaConfig, StartupError
+from banyan_kernel.attention.backends import PortableAttention
+from banyan_kernel.attention.bidirectional import LEAD
 from gemma_mistral_checkpoints import MODELS, Reference, write_with_tower
 from runner.driving import configure
 from vision.test_vision_models import HALF, QUESTION, TALL, TOLERANCE, WIDE, Rig, cached, error
@@ -86,6 +88,17 @@ def test_image_longer_than_a_step_is_computed_whole_while_others_decode_in_graph
     assert all(other.rows.tokens <= 12 and other.graph_tokens for other in steps if other is not step)
 
 
+def test_warm_up_launches_the_second_pass_and_text_does_not(checkpoint, monkeypatch):
+    rig, windows, run = Rig(checkpoint("gemma 3")), [], PortableAttention.run
+    monkeypatch.setattr(PortableAttention, "run", lambda *a, **k: (windows.append(a[5]), run(*a, **k))[1])
+    forward = rig.runner.forward_pass
+    forward.warm_up(forward.shapes([4])[0])
+    assert windows == [7, 7 + LEAD, 7, 7 + LEAD, None, None]
+    windows.clear()
+    rig.run(rig.requests("Only words, and more than any graph holds.", max_tokens=1))
+    assert windows and windows == [7, 7, None] * (len(windows) // 3)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["gemma 3", "mistral 3"])
 def test_images_survive_drafts_and_retraction(name, checkpoint):
@@ -144,6 +157,18 @@ def test_text_weights_may_be_quantized_beside_a_plain_tower(name, checkpoint, tm
 def test_checkpoint_loads_as_transformers_5_names_it(name, checkpoint, tmp_path):
     rig = Rig(write_with_tower(tmp_path, name, original_format=False))
     assert_answers_as(Reference(checkpoint(name)), rig, ("a <image> b", [WIDE]))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["gemma 3", "gemma 4, experts", "gemma 4, small", "mistral 3"])
+def test_tower_in_bfloat16_is_near_transformers_in_float32(name, checkpoint):
+    rig, reference = Rig(checkpoint(name), "bfloat16"), Reference(checkpoint(name))
+    [request] = submit_for(rig, reference, ("<image>", [WIDE]))
+    [(_, ours)] = rig.runner.loaded.vision.vectors(request.extras.items)
+    inputs = reference.inputs("<image>", [WIDE])
+    pixels = {key: inputs[key] for key in inputs.keys() & {"pixel_values", "image_sizes", "image_position_ids"}}
+    [expected] = reference.model.model.get_image_features(**pixels, return_dict=True).pooler_output
+    assert (ours.float().cpu() - expected).norm() < 0.05 * expected.norm()
 
 
 @pytest.mark.slow

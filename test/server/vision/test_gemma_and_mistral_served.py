@@ -11,8 +11,8 @@ from vision_checkpoints import IMAGE_ID, VIDEO_ID, VISION_VOCAB_SIZE, data_url, 
 
 pytestmark = pytest.mark.slow
 
-PAGE = 4
-FLAGS = "--device", "cpu", "--max-total-tokens", 4096, "--page-size", PAGE, "--chunked-prefill-size", 48
+# With pages of one token, a repeated prompt hits up to its last token, even if an image ends just before that.
+FLAGS = "--device", "cpu", "--max-total-tokens", 4096, "--page-size", 1, "--chunked-prefill-size", 48
 FLAGS += "--max-running-requests", 4
 SPECIAL_IDS = list(range(BOS_ID, VISION_VOCAB_SIZE))  # they leave no text to compare
 GREEDY = {"temperature": 0, "logit_bias": dict.fromkeys(SPECIAL_IDS, -100)}
@@ -56,7 +56,7 @@ def test_image_in_a_tool_result_is_read_on_every_api_and_then_cached(name, templ
             ids = server.post("/tokenize", messages=chat_messages(text("Here.IMAGE")))["tokens"]
             prompt = reference.tokenizer.decode(ids).replace("IMAGE", "<image>")
         prompt_ids, output_ids = greedy_answer(reference, prompt, [WIDE])
-        all_but_the_end = (len(prompt_ids) - 1) // PAGE * PAGE
+        all_but_the_end = len(prompt_ids) - 1
 
         messages = chat_messages(text("Here."), image(WIDE))
         assert server.post("/tokenize", messages=messages)["tokens"] == prompt_ids
