@@ -1,7 +1,9 @@
 """Tiny random checkpoints of Gemma 3, Gemma 4 and Mistral 3 with their towers, and transformers' reading of them."""
 
 import copy
+import inspect
 import sys
+from importlib import import_module
 from pathlib import Path
 from types import SimpleNamespace
 from typing import NamedTuple
@@ -11,15 +13,13 @@ import torch
 import transformers
 from transformers.models.gemma3.image_processing_pil_gemma3 import Gemma3ImageProcessorPil
 from transformers.models.gemma4.image_processing_pil_gemma4 import Gemma4ImageProcessorPil
-from transformers.models.gemma4.processing_gemma4 import Gemma4Processor
-from transformers.models.pixtral import image_processing_pil_pixtral
+from transformers.models.pixtral.image_processing_pil_pixtral import PixtralImageProcessorPil
 
 from checkpoints import randomize, write_tokenizer
 from models.variants import GEMMA3, GEMMA3_ROPE, GEMMA4, GEMMA4_MOE, GEMMA4_SMALL, MINISTRAL3
 from vision_checkpoints import IMAGE_ID, TEXT, VIT
 
 TEMPLATES = Path(__file__).parents[1] / "data" / "templates"
-PIXTRAL = "transformers.models.pixtral"
 
 
 class Design(NamedTuple):
@@ -46,7 +46,7 @@ DESIGNS = {
         {f"{name}_token_id": f"{name}_token" for name in ("image", "video", "boi", "eoi")},
     ),
     "mistral3": Design(
-        image_processing_pil_pixtral.PixtralImageProcessorPil,
+        PixtralImageProcessorPil,
         "mistral_medium_3_5",
         {"image_token": "[IMG]", "break_token": "[IMG_BREAK]", "end_token": "[IMG_END]"},
         {"image_token_index": "image_token"},
@@ -129,22 +129,25 @@ def _randomize_tower(model):
             tensor.normal_(0.0, 0.5, generator=generator)
 
 
-class _Gemma4StillsProcessor(Gemma4Processor):
-    """Takes None for its audio part, and for its video part, which needs torchvision."""
-
-    def check_argument_for_proper_class(self, name, argument):
-        pass
-
-    def validate_inputs(self, **inputs):
-        pass
+def _processing_module(family):
+    """It imports helpers from the image processor that needs torchvision. The PIL one has them too."""
+    package = f"transformers.models.{family}"
+    pil = import_module(f"{package}.image_processing_pil_{family}")
+    with mock.patch.dict(sys.modules, {f"{package}.image_processing_{family}": pil}):
+        return import_module(f"{package}.processing_{family}")
 
 
-def _pixtral_processor(stills, tokenizer):
-    """Its module imports one function from the image processor that needs torchvision. The PIL one has it too."""
-    with mock.patch.dict(sys.modules, {f"{PIXTRAL}.image_processing_pixtral": image_processing_pil_pixtral}):
-        from transformers.models.pixtral.processing_pixtral import PixtralProcessor
+def _gemma4_processor(stills, tokenizer):
+    class Processor(_processing_module("gemma4").Gemma4Processor):
+        """Takes None for its audio part, and for its video part, which needs torchvision."""
 
-    return PixtralProcessor(stills, tokenizer, patch_size=4, spatial_merge_size=2)
+        def check_argument_for_proper_class(self, name, argument):
+            pass
+
+        def validate_inputs(self, **inputs):
+            pass
+
+    return Processor(None, stills, tokenizer, None)
 
 
 class Reference:
@@ -162,10 +165,11 @@ class Reference:
             self.processor = transformers.Gemma3Processor(self._stills, self.tokenizer, image_seq_length=16)
             self._options = CROPS if self._stills.do_pan_and_scan else {}
         elif self._type == "gemma4":
-            self.processor = _Gemma4StillsProcessor(None, self._stills, self.tokenizer, None)
+            self.processor = _gemma4_processor(self._stills, self.tokenizer)
             self._options = {"padding": False}
         else:
-            self.processor = _pixtral_processor(self._stills, self.tokenizer)
+            whole = _processing_module("pixtral").PixtralProcessor
+            self.processor = whole(self._stills, self.tokenizer, patch_size=4, spatial_merge_size=2)
 
     def spelled(self, text):
         """With the model's own placeholders."""
@@ -194,9 +198,9 @@ class Reference:
         stills = self._stills(images=frames, max_soft_tokens=70, return_tensors="pt")
         metadata = SimpleNamespace(fps=fps, timestamps=[index / fps for index in range(len(frames))])
         counts = {"num_soft_tokens_per_video": stills["num_soft_tokens_per_image"], "video_metadata": [metadata]}
-        video = {
-            "pixel_values_videos": stills["pixel_values"],
-            "video_position_ids": stills["image_position_ids"],
-            "num_frames_per_video": torch.tensor([len(frames)]),
-        }
+        video = {"pixel_values_videos": stills["pixel_values"], "video_position_ids": stills["image_position_ids"]}
+        if "num_frames_per_video" in inspect.signature(self.model.model.forward).parameters:
+            video["num_frames_per_video"] = torch.tensor([len(frames)])
+        else:  # transformers 5.17 has an axis for the videos
+            video = {name: tensor[None] for name, tensor in video.items()}
         return text.replace("<|video|>", self.processor.replace_video_token(counts, 0)), video
