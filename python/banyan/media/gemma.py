@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from banyan.media.layouts import Cut, Layout, Parts, arange_beside
+from banyan.media.layouts import Cut, Layout, Parts, Pixels, arange_beside
 
 # Gemma 3's checkpoints leave these null in the image processor's file.
 PAN_AND_SCAN = {
@@ -52,7 +52,7 @@ class Gemma3Squares(Layout):
     def tower_inputs(self, pixels: Any) -> dict[str, Any]:
         return {"pixel_values": pixels[:, 0]}
 
-    def _square(self, pixels: Any) -> Parts:
+    def _square(self, pixels: Pixels) -> Parts:
         settings = self.settings
         cut = Cut(pixels[None], settings.image_token_id, settings.mm_tokens_per_image)
         return [settings.boi_token_id, cut, settings.eoi_token_id]
@@ -91,7 +91,7 @@ class Gemma4Budget(Layout):
         rows, columns = (size // side for size in pixels.shape[-2:])
         split = pixels.view(len(pixels), 3, rows, side, columns, side)
         patches = split.permute(0, 2, 4, 3, 5, 1).reshape(len(pixels), rows * columns, -1)
-        positions = pixels.new_empty(rows, columns, 2, dtype=int)
+        positions = pixels.new_empty(rows, columns, 2, dtype=int)  # each patch's column and row
         positions[..., 0] = arange_beside(pixels, columns)
         positions[..., 1] = arange_beside(pixels, rows)[:, None]
         return {"pixel_values": patches, "image_position_ids": positions.flatten(0, 1).expand(len(pixels), -1, -1)}

@@ -28,7 +28,8 @@ class Budget:
     ) -> None:
         self.largest = largest_step(config, capacity)
         self.step_time = StepTime()
-        self._step_tokens = self._first_budget = step_budget(config, capacity)
+        self._first_budget = step_budget(config, capacity)
+        self._step_tokens = self._first_budget
         self._stall_seconds = config.prefill_stall_ms / 1000 if config.prefill_stall_ms > 0 else math.inf
         self._capacity = capacity
         self._admissions = admissions
