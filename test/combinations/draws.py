@@ -26,6 +26,7 @@ class Kind(NamedTuple):
     experts: bool = False
     draft_layer: bool = False
     encoder_kv: int = 0  # the most positions that a request takes beside its text
+    assistant: bool = False
     stages: str | None = None  # its --pp-layer-partition, if an even one would part layers that share KV
 
 
@@ -46,8 +47,8 @@ KINDS = {
     "deepstack": Kind("qwen3-vl"),
     "images across": Kind("mllama", (table.IMAGES, table.CROSS_ATTENTION), encoder_kv=256),
     "encoder-decoder": Kind("bart", (table.CROSS_ATTENTION, table.ENCODER_DECODER), encoder_kv=64),
-    "shared kv": Kind("gemma 4, shared KV, per-layer embeddings", stages="1,4"),
-    "experts beside an mlp": Kind("gemma 4, experts", experts=True),
+    "shared kv": Kind("gemma 4, shared KV, per-layer embeddings", assistant=True, stages="1,4"),
+    "experts beside an mlp": Kind("gemma 4, experts", experts=True, assistant=True),
     "fallback": Kind("gemma 4, shared KV, per-layer embeddings", (table.FALLBACK,)),
 }
 # Families whose blocks differ little from those above. No seed draws them, and a slow test gives each its features.
@@ -65,6 +66,7 @@ DRAFTS = {
     "eagle chain": ("EAGLE", "eagle", 3, 1),
     "eagle3 tree": ("EAGLE3", "eagle3", 3, 3, 9),
     "nextn tree": ("NEXTN", None, 2, 3, 6),
+    "assistant tree": ("FROZEN_KV_MTP", "assistant", 3, 2, 6),
 }
 SPLITS = {
     "": {},
@@ -127,8 +129,9 @@ class Draw(NamedTuple):
         transposed = (self.kind, self.weights) == ("learned positions", "4-bit")  # our writers take only Linear
         outdated = self.prefixes == "from a peer" and self.event == "update"  # the peer would need the weights too
         same_as_no_drafts = self.drafts == "default" and not self.model.draft_layer
+        unassisted = self.drafts == "assistant tree" and not self.model.assistant
         is_possible = (self.model.experts or not dealt) and (self.adapters or not reloads)
-        return is_possible and not (transposed or outdated or same_as_no_drafts)
+        return is_possible and not (transposed or outdated or same_as_no_drafts or unassisted)
 
     @property
     def conflicts(self):

@@ -12,6 +12,7 @@ from gemma_mistral_checkpoints import write_with_tower
 from models.test_text_parts import TEXT_PARTS, write_text_part
 from models.variants import VARIANTS
 from paired_checkpoints import write_paired
+from runner.assistants import CLUSTERED, write_assistant
 from runner.draft_layers import write_model, write_seeing_model
 from runner.heads import LAYOUTS, write_head
 from vision.test_mllama import write_mllama
@@ -66,6 +67,8 @@ def _write(folder, kind):
             "mllama": lambda: write_mllama(folder),
             "bart": lambda: write_paired(folder, kind.variant),
         }[kind.variant]()
+    if kind.assistant:
+        write_assistant(folder / "assistant", VARIANTS[kind.variant][1], **{} if kind.experts else CLUSTERED)
     keys = json.loads((folder / "config.json").read_text())
     for name, layout in HEADS.items():
         if layout.third:

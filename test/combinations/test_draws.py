@@ -64,6 +64,15 @@ def test_further_family_takes_a_head_adapters_quantized_weights_two_ranks_and_th
     assert {"accepted drafts", "adapter", "host hit"} <= bench.run(draw)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("split", ["tp", "dp attention"])
+@pytest.mark.parametrize("kind", [name for name, kind in KINDS.items() if kind.assistant])
+def test_assistant_drafts_on_two_ranks_behind_the_host_tier(bench, kind, split):
+    features = {"drafts": "assistant tree", "split": split, "prefixes": "host tier"}
+    draw = LEAST._replace(seed=1, kind=kind, chunk=13, page=4, overlap=True, **features)
+    assert {"accepted drafts", "cache hit"} <= bench.run(draw)
+
+
 def test_quick_draws_reach_what_they_are_for(bench):
     assert REACHED.difference(*map(bench.run, COVERING)) == set()
 

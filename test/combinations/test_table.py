@@ -21,7 +21,7 @@ def test_page_is_current():
     [
         ({}, ("NGRAM", None, 3, 2), "NGRAM with --speculative-eagle-topk"),
         ({}, ("NGRAM", None, 3, 1), None),
-        ({}, ("NEXTN", "head"), "NEXTN with --speculative-draft-model-path"),
+        ({}, ("NEXTN", "assistant"), None),
         ({}, ("NEXTN", "model"), None),
         ({"quantization": "fp8", "torchao_config": "int8wo"}, (), "--torchao-config with --quantization"),
         ({"load_format": "bitsandbytes", "torchao_config": "int8wo"}, (), "--torchao-config with --load-format"),

@@ -23,9 +23,11 @@ from models.test_text_parts import write_text_part
 from models.variants import HYBRID, VARIANTS
 from native_support import continuation
 from parallel.ranks import started
+from runner.assistants import CLUSTERED
 from runner.draft_layers import write_model
 from runner.driving import configure, generate, tokens_of
 from runner.heads import LAYOUTS, write_head
+from runner.test_assistant import LARGE, SMALL, assert_drafts_like, assisted, record_drafts, write_pair
 from runner.test_draft_layer import drafting
 from runner.test_groups import repeating_turns
 from runner.test_speculation import FAVOURED, mixed_requests, speculating, summary
@@ -275,6 +277,16 @@ def test_a_crowd_gets_what_one_rank_gives(ranks, folder, alone, tmp_path, sizes,
     found = generate(config, crowd(), runners)
     assert list(map(summary, found)) == alone
     assert any(row.verified for rows in found for row in rows) == bool(drafter)
+
+
+@pytest.mark.parametrize("variant, own", [(SMALL, CLUSTERED), slow(LARGE, {})])
+def test_assistant_is_split_with_the_kv_heads_that_it_reads(ranks, tmp_path, monkeypatch, variant, own):
+    model, assistant = write_pair(tmp_path, variant, **own)
+    config, runners = ranks(assisted(configure(tmp_path, page_size=4, disable_cuda_graph=True)), tp_size=2)
+    calls, request = record_drafts(monkeypatch), GenerateRequest(0, list(range(50, 80)), Sampling(4, seed=1))
+    [rows] = generate(config, [request], runners)
+    assert len(calls) >= 6
+    assert_drafts_like(model, assistant, calls, request.token_ids + tokens_of(rows), width=1)
 
 
 def test_an_order_reaches_every_rank_and_its_refusal_comes_back(ranks, folder, tmp_path):

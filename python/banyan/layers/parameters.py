@@ -88,7 +88,7 @@ class Parameters:
         self.stacks: list[ExpertMatmul] = []
         self.mixtures: list[tuple[Router, Experts]] = []
         self._elsewhere: set[str] = set()
-        self._rope_tables: dict[RopeSpec, Tensor] = {}
+        self.rope_tables: dict[RopeSpec, Tensor] = {}
 
     def tensor(self, name: str, *shape: Dimension, dtype: torch.dtype | None = None) -> Tensor:
         shards = [[Shard.of(size) for size in _wholes_of(dimension)] for dimension in shape]
@@ -143,9 +143,9 @@ class Parameters:
         return self.tensor(name, 2, dtype=torch.float32) if self.is_stored(name) else None
 
     def rope_table(self, spec: RopeSpec) -> Tensor:
-        if spec not in self._rope_tables:
-            self._rope_tables[spec] = rope_table(spec, self.context_length).to(self.device)
-        return self._rope_tables[spec]
+        if spec not in self.rope_tables:
+            self.rope_tables[spec] = rope_table(spec, self.context_length).to(self.device)
+        return self.rope_tables[spec]
 
     def elsewhere(self, *names: str) -> None:
         """Says that these tensors, or all that lie under these modules, belong to other ranks."""

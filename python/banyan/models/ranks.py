@@ -54,7 +54,8 @@ def stage_layers(spec: TransformerSpec, sizes: ParallelConfig) -> list[range]:
     if sum(counts) != num_layers:
         raise StartupError(f"--pp-layer-partition adds up to {sum(counts)}, and the model has {num_layers} layers.")
     stages = [range(start, stop) for start, stop in pairwise(accumulate(counts, initial=0))]
-    _check_shared_kv(spec, stages)
+    if len(stages) > 1:  # an assistant has one, and the KV that it shares is another model's
+        _check_shared_kv(spec, stages)
     return stages
 
 

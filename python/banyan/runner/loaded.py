@@ -22,6 +22,7 @@ from banyan.runner.limits import Limits
 from banyan.settings import compatibility
 from banyan.settings.config import Config
 from banyan.speculative.choice import Speculation
+from banyan.speculative.draft_head import own_cache
 
 HEAVY_WEIGHTS = 4 << 30  # bytes. With fewer, launches and KV take most of a decode step.
 
@@ -92,7 +93,7 @@ class LoadedModel:
         return CacheLayout(
             caches=self.model.caches,
             held=self.model.held_caches,
-            draft_cache=head.cache if head else None,
+            draft_cache=own_cache(head) if head else None,
             dtypes=cache_dtypes(config, self.model.dtype, device),
             page_size=self.limits.page_size,
             longest_window=0 if config.cache.disable_hybrid_swa_memory else self.model.spec.context_length,

@@ -18,12 +18,13 @@ class Feature(NamedTuple):
 SPECULATION = Feature("--speculative-algorithm", lambda c: c.speculation.speculative_algorithm not in (None, "NONE"))
 DRAFT_HEAD = Feature("a draft head", lambda c: c.speculation.speculative_algorithm not in (None, "NONE", "NGRAM"))
 NGRAM = Feature("NGRAM", lambda c: c.speculation.speculative_algorithm == "NGRAM")
-NEXTN = Feature("NEXTN", lambda c: c.speculation.speculative_algorithm == "NEXTN")
 BRANCHES = Feature("--speculative-eagle-topk above 1", lambda c: (c.speculation.speculative_eagle_topk or 1) > 1)
 HEAD_FOLDER = Feature(
     "--speculative-draft-model-path",
-    lambda c: c.speculation.speculative_draft_model_path not in (None, c.model.model_path),
+    lambda c: c.speculation.speculative_draft_model_path not in (None, "", c.model.model_path),
 )
+# With a folder, NEXTN stands for Gemma 4's assistant, and not for the model's own layer.
+NEXTN = Feature("NEXTN", lambda c: c.speculation.speculative_algorithm == "NEXTN" and not HEAD_FOLDER.is_flagged(c))
 HOST_TIER = Feature("--enable-hierarchical-cache", lambda c: c.transfer.enable_hierarchical_cache)
 NO_HOST_TIER = Feature("--disable-hierarchical-cache", lambda c: c.transfer.disable_hierarchical_cache)
 DISAGGREGATION = Feature("--disaggregation-mode", lambda c: c.transfer.disaggregation_mode != "null")
@@ -59,8 +60,7 @@ CONTRADICTIONS: list[Conflict] = [
     (HOST_TIER, NO_HOST_TIER, "Choose one."),
     (DP_ATTENTION, SEQUENCE_PARALLEL, "Each already gives the ranks different tokens. Choose one."),
     (NGRAM, BRANCHES, "It drafts chains. Leave the flag out."),
-    (NEXTN, HEAD_FOLDER, "It drafts with the model's own layer. Leave the flag out."),
-    (NEXTN, NO_DRAFT_LAYER, "Qwen 3.5, GLM-4.5 and DeepSeek-V3 have one. Use NGRAM, or EAGLE3 with a head."),
+    (NEXTN, NO_DRAFT_LAYER, "Qwen 3.5 has one, and Gemma 4 an assistant. Use NGRAM, or EAGLE3 with a head."),
     (TORCHAO, QUANTIZATION, "They are different ways to quantize. Choose one."),
     (TORCHAO, BITSANDBYTES, "They are different ways to quantize. Choose one."),
     (BITSANDBYTES, OTHER_QUANTIZATION, "They are different ways to quantize. Choose one."),

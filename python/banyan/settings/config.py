@@ -166,17 +166,20 @@ class CacheConfig:
 class SpeculationConfig:
     """Speculative decoding."""
 
-    speculative_algorithm: Literal["EAGLE", "EAGLE3", "NEXTN", "NGRAM", "NONE"] | None = flag(
+    speculative_algorithm: Literal["EAGLE", "EAGLE3", "NEXTN", "FROZEN_KV_MTP", "NGRAM", "NONE"] | None = flag(
         None, "What drafts. NGRAM needs no head. Default: NEXTN, the checkpoint's own draft layer, if it has one."
     )
     speculative_draft_model_path: str | None = flag(
-        None, "An EAGLE head's folder or hub id.", "--speculative-draft-model", "--spec-model"
+        None,
+        "The folder or hub id of an EAGLE head, or of Gemma 4's assistant, which needs no --speculative-algorithm.",
+        "--speculative-draft-model",
+        "--spec-model",
     )
     speculative_num_steps: int | None = flag(
-        None, "A draft's depth. Default: 4 (EAGLE), 3 (NEXTN), 7 (NGRAM).", valid=POSITIVE
+        None, "A draft's depth. Default: 4 (EAGLE), 3 (NEXTN, an assistant), 7 (NGRAM).", valid=POSITIVE
     )
     speculative_eagle_topk: int | None = flag(
-        None, "Nodes grown at each depth. Default: 4, or 1 (a chain) for NEXTN.", valid=POSITIVE
+        None, "Nodes grown at each depth. Default: 4, or 1 (a chain) for NEXTN and an assistant.", valid=POSITIVE
     )
     speculative_num_draft_tokens: int | None = flag(
         None,

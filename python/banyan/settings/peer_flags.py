@@ -48,7 +48,8 @@ def _speculation(text: str) -> Settings:
     given = json.loads(text)
     if not isinstance(given, dict):
         raise ValueError(text)
-    settings = dict(_method(str(given.get("method"))))
+    default_method = "mtp" if given.get("model") else None  # vLLM's recipes name none for Gemma 4's assistant
+    settings = dict(_method(str(given.get("method", default_method))))
     if "num_speculative_tokens" in given:
         settings |= _chain(str(given["num_speculative_tokens"]))
     if given.get("model"):

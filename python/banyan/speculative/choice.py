@@ -10,9 +10,10 @@ from banyan.models.interface import Model
 from banyan.protocol.cache_spec import Snapshot
 from banyan.settings import compatibility
 from banyan.settings.config import Config, SpeculationConfig, StartupError
+from banyan.speculative.assistant import AssistantHead
 from banyan.speculative.draft_head import DraftHead
 from banyan.speculative.drafter import TreeShape, copied_nodes, tree_shapes
-from banyan.speculative.head_files import load_head
+from banyan.speculative.head_files import load_head, names_assistant
 from banyan.speculative.output_matrix import RoundedOutput
 
 RANDOM_WEIGHTS = "With --load-format dummy, its weights would be random."
@@ -32,6 +33,9 @@ class Speculation:
     @classmethod
     def choose(cls, config: Config, model: Model, ranks: Group, device: torch.device) -> "Speculation":
         """All `ranks` call it together. What a flag asks for and cannot be had raises StartupError."""
+        if names_assistant(config):
+            config = replace(config, speculation=replace(config.speculation, speculative_algorithm="FROZEN_KV_MTP"))
+            compatibility.check(config, *model.traits)
         if compatibility.SPECULATION.is_flagged(config):
             return cls._load(config, model, device)
         if config.speculation.speculative_algorithm == "NONE" or compatibility.NO_DRAFT_LAYER in model.traits:
@@ -91,10 +95,11 @@ def common_hindrance(own: str, ranks: Group, device: torch.device) -> str:
 
 
 def _round_output(head: DraftHead, settings: SpeculationConfig, device: torch.device) -> RoundedOutput | None:
-    """Gives a head that reads the model's output matrix a cheaper copy of it."""
-    if head.output is not head.target.head:
+    """Gives a head that reads a whole output matrix, the model's or an assistant's own, a cheaper copy of it."""
+    owner = head.decoder if isinstance(head, AssistantHead) and not head.clusters else head.target
+    if head.output is not owner.head:
         return None
-    rounded = RoundedOutput.of(head.target, settings, device)
+    rounded = RoundedOutput.of(owner, settings, device)
     if rounded:
         head.output = rounded.matmul
     return rounded

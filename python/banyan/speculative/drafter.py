@@ -1,6 +1,7 @@
 """What the runner asks of a drafter. Whatever it drafts, the output is the same: only the speed depends on it."""
 
 import logging
+from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 from torch import Tensor
@@ -29,8 +30,8 @@ class Drafter(Protocol):
     def catch_up(self, slots: Slots, token_slots: Tensor, offsets: Tensor, sources: Tensor) -> None:
         """Takes in the tokens of the step that has just been accepted. It is called whether or not `draft` follows."""
 
-    def draft(self, shape: TreeShape, slots: Slots, row_slots: Tensor, tips: Tensor, work: WorkList | None) -> None:
-        """Writes the slots' trees. A drafter that has attention gets `work`, for `shape.width` tokens a row."""
+    def draft(self, shape: TreeShape, slots: Slots, row_slots: Tensor, tips: Tensor, work: Sequence[WorkList]) -> None:
+        """Writes the slots' trees. It gets a work list for each of its caches, with `shape.width` tokens a row."""
 
 
 def tree_shapes(config: SpeculationConfig, chains_only: bool = False) -> list[TreeShape]:
@@ -40,7 +41,7 @@ def tree_shapes(config: SpeculationConfig, chains_only: bool = False) -> list[Tr
     if config.speculative_algorithm == "NGRAM":
         depth = depth or (nodes or 8) - 1
         width = 1
-    elif config.speculative_algorithm == "NEXTN":  # the layer was trained to look one token ahead
+    elif config.speculative_algorithm in ("NEXTN", "FROZEN_KV_MTP"):  # these were trained on chains
         depth = depth or 3
         width = config.speculative_eagle_topk or 1
     else:

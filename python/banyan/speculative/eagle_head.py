@@ -47,7 +47,7 @@ class EagleHead:
         self._spec = spec
         self.target = target
         self.parameters = parameters
-        self.cache = spec.attention.cache
+        self.caches = [spec.attention.cache]
         self.hidden_size = hidden
         self.taps = spec.taps
 

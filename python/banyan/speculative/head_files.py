@@ -1,18 +1,23 @@
 """Reads a draft head in any of the published layouts, and refuses one that does not fit its target."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
 import msgspec
 
-from banyan.hub.checkpoint import locate, read_json
+from banyan.hub.checkpoint import locate, read_json, read_model_config
+from banyan.models.families.family import Keys
 from banyan.models.families.llama import LLAMA
 from banyan.models.families.settings import Count, convert
 from banyan.models.interface import Model
 from banyan.models.options import allocating
 from banyan.models.spec import TransformerSpec
 from banyan.models.transformer import Transformer
+from banyan.settings import compatibility
 from banyan.settings.config import Config, ModelConfig, StartupError
+from banyan.speculative.assistant_files import is_assistant, load_assistant
 from banyan.speculative.draft_head import DraftHead
 from banyan.speculative.eagle_head import LAYER, EagleHead, EagleSpec
 from banyan.speculative.mtp import load_mtp_head
@@ -42,29 +47,51 @@ def default_taps(layers: int) -> tuple[int, ...]:
     return 2, layers // 2, layers - 3
 
 
+def names_assistant(config: Config) -> bool:
+    """Gemma 4's assistant is known by its config.json, since the peers take it under several algorithms, or none."""
+    wants_no_head = config.speculation.speculative_algorithm in ("NONE", "NGRAM")
+    if wants_no_head or not compatibility.HEAD_FOLDER.is_flagged(config):
+        return False
+    with _opened(config) as (_, keys):
+        return is_assistant(keys)
+
+
 def load_head(config: Config, target: Model) -> DraftHead:
     assert isinstance(target, Transformer), "the compatibility table refuses a head on transformers' code"
-    source = config.speculation.speculative_draft_model_path
     algorithm = config.speculation.speculative_algorithm
-    if algorithm == "NEXTN":
+    if compatibility.NEXTN.is_flagged(config):
         return load_mtp_head(config.model, target)
-    if not source and target.spec.draft_layer:
-        raise StartupError("EAGLE needs --speculative-draft-model-path. For the model's own draft layer, use NEXTN.")
-    if not source:
-        raise StartupError("EAGLE needs --speculative-draft-model-path. `banyan train-draft` makes a head.")
+    if not config.speculation.speculative_draft_model_path:
+        advice = "`banyan train-draft` makes a head."
+        if algorithm == "FROZEN_KV_MTP":
+            advice = "Give it the model's assistant."
+        elif target.spec.draft_layer:
+            advice = "For the model's own draft layer, use NEXTN."
+        raise StartupError(f"{algorithm} needs --speculative-draft-model-path. {advice}")
+    with _opened(config) as (files, keys):
+        if algorithm in ("EAGLE", "EAGLE3"):
+            return _load_eagle(files, keys, target, is_eagle3=algorithm == "EAGLE3")
+        return load_assistant(files, keys, target, read_model_config(config.model))
+
+
+@contextmanager
+def _opened(config: Config) -> Iterator[tuple[ModelConfig, Keys]]:
+    """Where the head's files are, and its config.json. An error meanwhile is said to be the head's."""
+    source = config.speculation.speculative_draft_model_path
+    assert source is not None
     # The target's revision and quantization are not the head's.
     load_format: Any = "dummy" if config.model.load_format == "dummy" else "auto"
     files = ModelConfig(source, download_dir=config.model.download_dir, load_format=load_format)
     try:
-        return _load_eagle(files, target, is_eagle3=algorithm == "EAGLE3")
+        keys = read_json(locate(source, files) / "config.json")
+        if not keys:
+            raise StartupError("It has no config.json.")
+        yield files, keys
     except StartupError as error:
         raise StartupError(f"The draft head {source} cannot be used. {error}") from error
 
 
-def _load_eagle(files: ModelConfig, target: Transformer, is_eagle3: bool) -> EagleHead:
-    keys = read_json(locate(files.model_path, files) / "config.json")
-    if not keys:
-        raise StartupError("It has no config.json.")
+def _load_eagle(files: ModelConfig, keys: Keys, target: Transformer, is_eagle3: bool) -> EagleHead:
     device = target.embedding.device
     rules = EAGLE3_WEIGHTS if is_eagle3 else EAGLE_WEIGHTS
     weights = Weights(files, keys, rules, target.dtype, device, target.spec.context_length)
@@ -91,7 +118,7 @@ def _map_vocabulary(head: EagleHead, offsets: Stored | None) -> None:
         raise StartupError(f"Its d2t leads outside the model's {vocab_size:,} tokens.")
 
 
-def _spec(keys: dict[str, Any], weights: Weights, target: TransformerSpec, is_eagle3: bool) -> EagleSpec:
+def _spec(keys: Keys, weights: Weights, target: TransformerSpec, is_eagle3: bool) -> EagleSpec:
     own = convert(keys | (keys.get("eagle_config") or {}), EagleKeys, "draft head's settings")
     decoder = LLAMA.spec(keys.get("transformer_layer_config") or keys)
     is_speculators = own.speculators_model_type is not None

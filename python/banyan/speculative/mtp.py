@@ -34,7 +34,7 @@ class MtpHead:
 
         self.target = target
         self.parameters = parameters
-        self.cache = cache
+        self.caches = [cache]
         self.hidden_size = hidden
         self.taps: tuple[int, ...] = (num_layers,)
         self.vocabulary = torch.arange(spec.vocab_size, dtype=torch.int32, device=parameters.device)

@@ -1,5 +1,7 @@
 """Drafts by looking the end of a text up in the rest of it, and in the recent outputs that come before it."""
 
+from collections.abc import Sequence
+
 from torch import Tensor
 
 import banyan_kernel
@@ -18,5 +20,5 @@ class NgramDrafter:
     def catch_up(self, slots: Slots, token_slots: Tensor, offsets: Tensor, sources: Tensor) -> None:
         """The slots hold their texts already."""
 
-    def draft(self, shape: TreeShape, slots: Slots, row_slots: Tensor, tips: Tensor, work: WorkList | None) -> None:
+    def draft(self, shape: TreeShape, slots: Slots, row_slots: Tensor, tips: Tensor, work: Sequence[WorkList]) -> None:
         banyan_kernel.continue_matches(slots, row_slots, self._texts)

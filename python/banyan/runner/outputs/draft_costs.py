@@ -15,7 +15,7 @@ from banyan.protocol.capacity import DrafterTraits
 from banyan.protocol.step_cost import AttentionCost, PassCost, StepCosts
 from banyan.runner.caches.layout import CacheDtypes
 from banyan.runner.loaded import LoadedModel
-from banyan.speculative.draft_head import DraftHead
+from banyan.speculative.draft_head import DraftHead, own_cache
 from banyan_kernel.experts import Stack
 from banyan_kernel.gated_delta_net import MAX_PENDING
 from banyan_kernel.weights import Foreign, Fp8, Weight
@@ -75,11 +75,12 @@ def step_costs(model: Model, head: DraftHead | None, dtypes: CacheDtypes, device
     if head is None:
         return StepCosts(forward, commit, search=rates.search)
 
-    level = _matmuls(head.parameters, head.output.weight, BLOCK_LAUNCHES * 2 + LEVEL_LAUNCHES, rates)
-    level = _with_caches(level, [head.cache], dtypes, rates)
+    blocks = 2 * len(head.caches)
+    level = _matmuls(head.parameters, head.output.weight, BLOCK_LAUNCHES * blocks + LEVEL_LAUNCHES, rates)
+    level = _with_caches(level, head.caches, dtypes, rates)
     # Storing KV takes only the head's first matmuls. Counting all its dense ones errs on the safe side.
     dense = [linear.weight for linear in head.parameters.linears if linear is not head.output]
-    catch_up = _dense_matmuls(dense, CATCH_UP_LAUNCHES, rates)
+    catch_up = _dense_matmuls(dense, CATCH_UP_LAUNCHES, rates) if own_cache(head) else PassCost()
     return StepCosts(forward, commit, catch_up, level, rates.search)
 
 

@@ -12,9 +12,9 @@ from banyan.protocol.capacity import VERIFIED_TOKENS, Draft
 from banyan.protocol.plan import Drafting, StepPlan
 from banyan.protocol.sizes import cdiv
 from banyan.runner.batch import Rows, Shape, StepBuffer
+from banyan.runner.caches.draft import DraftAttention
 from banyan.runner.caches.group import Accepted, CacheGroup
-from banyan.runner.caches.paged_kv import PagedKV, attention_variant
-from banyan.runner.caches.pool import DevicePool
+from banyan.runner.caches.groups import CacheGroups
 from banyan.runner.graphs import Graphs, buckets
 from banyan.runner.host_copies import download, upload
 from banyan.runner.in_flight import InFlightStep
@@ -23,37 +23,30 @@ from banyan.runner.outputs.sampler import Sampler
 from banyan.runner.slots import SlotTable
 from banyan.speculative.choice import Speculation
 from banyan.speculative.drafter import Drafter, TreeShape
-from banyan.speculative.eagle import DraftKV, EagleDrafter
+from banyan.speculative.eagle import EagleDrafter
 from banyan.speculative.ngram import NgramDrafter
-from banyan_kernel.attention.backends import choose_backend
-from banyan_kernel.attention.worklist import Planner
 
 ONLY_COPIES = TreeShape(depth=0, width=1, nodes=1)  # for steps in which a head does not pay
 
 
 @dataclass(frozen=True)
 class DraftSource:
-    """A drafter. If it has attention, that has pages and a planner."""
+    """A drafter, and what a head attends over."""
 
     drafter: Drafter
     shapes: list[TreeShape]
-    kv: PagedKV | None = None
-    planner: Planner | None = None
+    attention: DraftAttention | None = None
     copies: bool = False  # whether a long match takes the place of the drafter's tree
 
     @classmethod
-    def of(cls, speculation: Speculation, pool: DevicePool, slots: SlotTable, limits: Limits) -> "DraftSource":
+    def of(cls, speculation: Speculation, groups: CacheGroups, limits: Limits) -> "DraftSource":
         head = speculation.head
         shapes = speculation.trees
         if head is None:
-            return cls(NgramDrafter(slots.texts), shapes)
-        assert pool.layout.draft is not None
-        kv = PagedKV(pool.layout.draft, pool, slots)
-        variant = attention_variant([head.cache], pool.layout, pool.device)
-        backend = choose_backend(variant)
-        [(_, keys, values)] = kv.layers.values()
-        drafter = EagleDrafter(head, DraftKV(keys, values, backend), shapes, limits.rows, limits.tokens)
-        return cls(drafter, shapes, kv, backend.planner(variant), copies=speculation.copied_nodes > 0)
+            return cls(NgramDrafter(groups.slots.texts), shapes)
+        attention = DraftAttention(head.caches, groups)
+        drafter = EagleDrafter(head, attention.kv, shapes, limits.rows, limits.tokens)
+        return cls(drafter, shapes, attention, copies=speculation.copied_nodes > 0)
 
 
 class DraftPass:
@@ -70,11 +63,10 @@ class DraftPass:
         self.taps = source.drafter.taps
         self._drafter = source.drafter
         self._shapes = [*source.shapes, ONLY_COPIES] if source.copies else source.shapes
-        self._kv = source.kv
-        self._planner = source.planner
+        self._attention = source.attention
         self._committing = [group for group in groups if group.commits]
         self._padding_slot = slots.padding_slot
-        self._slots = source.kv.tables[0].slots if source.kv else slots.device
+        self._slots = source.attention.slots if source.attention else slots.device
         self._step_buffer = step_buffer
         self._sampler = sampler
         self._ranks = ranks
@@ -82,8 +74,8 @@ class DraftPass:
         self._max_rows = len(sampler.tips)
         max_tokens = self._max_rows * self._shapes[0].width
         self._buffer = StepBuffer(self._max_rows, self._max_rows, max_tokens, slots.padding_slot, device)
-        if self._planner:
-            self._buffer.add_work_list(self._planner, max_tokens, self._max_rows)
+        for planner in source.attention.planners if source.attention else ():
+            self._buffer.add_work_list(planner, max_tokens, self._max_rows)
         self._copied = sampler.tips.new_zeros(self._max_rows) if source.copies else None
         self._commit_graphs = Graphs(self._commit, device)
         self._catch_up_graphs = Graphs(self._catch_up, device)
@@ -91,8 +83,8 @@ class DraftPass:
         self.offers = tuple(Draft(tree.nodes, tree.depth, tree.width, self._reach(tree)) for tree in self._shapes)
 
     def prepare(self, plan: StepPlan) -> None:
-        if self._kv:
-            self._kv.write_pages(plan)
+        if self._attention:
+            self._attention.write_pages(plan)
 
     def warm_up(self, tokens: int) -> None:
         """After a step of `tokens` tokens of padding."""
@@ -142,16 +134,18 @@ class DraftPass:
         ends = np.where(is_drafted, step.rows.ends, 1) + self._reach(tree)
         rows = Rows(slots, counts, ends, samples=is_drafted, drafts=np.zeros_like(counts))
         schedules = {}
-        if self._planner:
+        if self._attention:
             shared = (is_drafted * np.roll(is_drafted, 1) * step.plan.shared).tolist()
-            schedules[0] = self._planner.plan(slots, counts, ends, shared)
+            schedules = self._attention.plan(rows, shared)
         needed = self._buffer.shape_of(rows, schedules)
         shape = graphs.fit(needed) or needed
         self._buffer.fill(rows, shape, schedules)
         graphs.run(shape)
 
     def _reach(self, tree: TreeShape) -> int:
-        return max(tree.depth - 1, 0) * tree.width if self._kv else 0
+        if self._attention is None or self._attention.own is None:
+            return 0
+        return max(tree.depth - 1, 0) * tree.width
 
     def _most_rows(self, tree: TreeShape) -> int:
         return min(self._max_rows, VERIFIED_TOKENS // max(tree.nodes, 2))
@@ -171,7 +165,7 @@ class DraftPass:
         rows = shape.tokens // tree.width
         row_slots = inputs.slots[:rows]
         if tree.depth:
-            work = inputs.work_list(0, inputs.offsets, self._slots.pages) if self._planner else None
+            work = self._attention.work_lists(inputs) if self._attention else []
             self._drafter.draft(tree, self._slots, row_slots, self._sampler.tips[:rows], work)
         if self._copied is not None:
             banyan_kernel.copy_long_matches(self._slots, row_slots, tree.nodes, self._copied[:rows])

@@ -42,6 +42,6 @@ def step_output(
     sampler = Sampler(model, slots.device, buffer.inputs(Shape(limits.tokens)), truncate, parallel.attention)
     drafts = None
     if loaded.speculation.trees:
-        source = DraftSource.of(loaded.speculation, pool, slots, limits)
+        source = DraftSource.of(loaded.speculation, groups, limits)
         drafts = DraftPass(source, groups.all, slots, buffer, sampler, parallel.attention)
     return TokenOutput(model, slots, sampler, drafts, processors, adapters)
