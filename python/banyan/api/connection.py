@@ -1,6 +1,7 @@
 """Limits on a connection that hold before any route, and so before the key, is looked at."""
 
 import asyncio
+import weakref
 from collections.abc import Callable
 from functools import partial
 from typing import cast
@@ -32,6 +33,8 @@ class Connection(HttpToolsProtocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
+        if self.cycle is not None:  # its own transport refers to this connection, so neither would be freed at once
+            self.cycle.transport = self.transport
         self._unset_keepalive_if_required()
 
     def data_received(self, data: bytes) -> None:
@@ -54,7 +57,8 @@ class Connection(HttpToolsProtocol):
         self._head_bytes = None
         super().on_headers_complete()
         if self.cycle is not None:
-            transport = _ResponseTransport(self.transport, partial(self._close_after, self.cycle))
+            cycle = weakref.proxy(self.cycle)  # or it would refer to itself, and outlive its request
+            transport = _ResponseTransport(self.transport, partial(self._close_after, cycle))
             self.cycle.transport = cast(asyncio.Transport, transport)
 
     def on_message_complete(self) -> None:
