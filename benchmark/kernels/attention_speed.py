@@ -19,7 +19,7 @@ from torch import Tensor
 
 from banyan_kernel.attention.backends import BACKENDS, AttentionBackend, choose_backend
 from banyan_kernel.attention.variant import AttentionVariant
-from banyan_kernel.attention.worklist import Planner, WorkList
+from banyan_kernel.attention.worklist import WorkList, WorkPlanner
 from banyan_kernel.mla import Expansion, project_heads
 
 DEVICE = torch.device("cuda", 0)
@@ -135,7 +135,7 @@ class Case:
         self.q[..., :rank] = project_heads(expansion.queries, expansion.to_keys)
         return expansion
 
-    def work_list(self, planner: Planner) -> WorkList:
+    def work_list(self, planner: WorkPlanner) -> WorkList:
         rows = len(self.counts)
         schedule = planner.plan(np.arange(rows), self.counts, self.ends, [0] + [self.prefix] * (rows - 1))
         arrays = schedule.bounds, schedule.items, schedule.part_starts, self.positions, self.table

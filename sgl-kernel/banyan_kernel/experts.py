@@ -21,11 +21,11 @@ class Routing:
 
     top_k: int
     scoring: Literal["softmax", "sigmoid"] = "softmax"
-    normalize: bool = True  # the chosen scores, so that they sum to 1
-    scale: float = 1.0  # of the weights, after that
-    groups: int = 1  # of adjacent experts. Only the best groups are open to a token
+    normalize: bool = True  # whether the chosen scores are made to sum to 1
+    scale: float = 1.0  # multiplies the weights after that
+    groups: int = 1  # of adjacent experts. A token chooses only within the best `top_groups`.
     top_groups: int = 1
-    group_leaders: Literal[1, 2] = 2  # a group is worth the sum of so many of its best
+    group_leaders: Literal[1, 2] = 2  # a group's score is the sum of so many of its best experts' scores
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Router:
     routing: Routing
     weight: Tensor  # [experts, hidden]
     bias: Tensor | None = None  # [experts], added to the logits
-    preference: Tensor | None = None  # [experts] float32, added to the scores for the choice alone
+    correction_bias: Tensor | None = None  # [experts] float32, added to the scores for the choice alone
     picks_shared: bool = False  # every token's last pick is the shared expert, whose number follows the others'
     shared_gate: Tensor | None = None  # [1, hidden]: that pick's weight is the sigmoid of this logit, and not 1
     norm_weight: Tensor | None = None  # [hidden]: for the router's input, in place of the experts' norm weight
@@ -41,13 +41,13 @@ class Router:
 
     @property
     def picks(self) -> int:
-        """Of one token."""
+        """How many experts one token goes to."""
         return self.routing.top_k + self.picks_shared
 
 
 @dataclass(frozen=True)
 class Stack:
-    """One product's weights, for every expert.
+    """One matmul's weights, for every expert.
 
     With `scales` they are MXFP4: `weight` is [experts, outputs, blocks, MX_BLOCK / 2] bytes, each two 4-bit floats
     (a sign, two bits of exponent, one of mantissa), the low one first. A block is multiplied by 2 ** (scale - 127).
@@ -108,7 +108,7 @@ class Experts:
 
 
 Terms = Callable[[Tensor, Tensor], Tensor]
-"""What a product of the experts gains before its epilogue, [picks, outputs], given its input and `Routes.chosen`.
+"""The LoRA delta [picks, outputs] of one of the experts' matmuls, given its input and `Routes.chosen`.
 
 The input has a row for each token, or for each pick, and is not rounded to FP8.
 """
@@ -125,7 +125,7 @@ class Routes(NamedTuple):
 
     @classmethod
     def allocate(cls, x: Tensor, router: Router, with_lists: bool) -> "Routes":
-        """Unset, for the tokens of x."""
+        """Uninitialized routes for the tokens of x."""
         chosen = x.new_empty(len(x), router.picks, dtype=torch.int32)
         weights = x.new_empty(len(x), router.picks, dtype=torch.float32)
         if not with_lists:

@@ -14,9 +14,9 @@ Projections = Literal["qkv", "qk", "q"]
 
 @dataclass
 class Residual:
-    """The residual stream, `total` plus every part of `pending`. As an epilogue: add the product to it.
+    """The residual stream, `total` plus every part of `pending`. As an epilogue, it takes a matmul's result.
 
-    A product that cannot add in place waits in `pending`, and the next norm adds it on its way.
+    A result that cannot be added in place waits in `pending`, and the next norm adds it on its way.
     """
 
     total: Tensor  # [tokens, hidden]
@@ -55,9 +55,9 @@ class Normed:
 
 @dataclass(frozen=True)
 class Gated:
-    """A prologue: what a Gate makes of an earlier product."""
+    """A prologue: the activation that a Gate left undone, of an earlier matmul's result [gate | up]."""
 
-    product: Tensor
+    projected: Tensor
     activation: Activation
 
 
@@ -70,7 +70,7 @@ def rows_of(x: Input) -> Tensor:
         case Normed():
             return x.stream.total
         case Gated():
-            return x.product
+            return x.projected
         case Rounded():
             return x.codes
     return x
@@ -96,15 +96,15 @@ class InputRows:
 
 @dataclass(frozen=True)
 class Gate:
-    """An epilogue for a product laid out as [gate | up]: activation(gate) * up."""
+    """An epilogue for a result laid out as [gate | up]: activation(gate) * up."""
 
     activation: Activation = "silu"
-    may_round: bool = False  # to FP8 in blocks, since the next matmul would
+    may_round: bool = False  # the result may be block FP8, which the next matmul would round it to anyway
 
 
 @dataclass(frozen=True)
 class Rope:
-    """An epilogue for a product laid out as [q | k | v]: norm and rotate q and k, store k and v, return q.
+    """An epilogue for a result laid out as [q | k | v]: norm and rotate q and k, store k and v, return q.
 
     A head's first `rotary` elements turn, element i with element i + rotary / 2. If `gated`, each head of q is followed
     by a gate of its size, and the result is [2, tokens, heads, head_dim]: q, and then the gates' sigmoids.
@@ -142,7 +142,7 @@ class Matmul:
     weight: Weight
     bias: Tensor | None
     epilogue: Epilogue
-    has_lora_delta: bool = False  # which is added before the epilogue, so the backend must return PartialSums
+    has_lora_delta: bool = False  # a delta is added before the epilogue, so the backend must return PartialSums
     wants_parts: bool = False  # the caller adds partial sums up itself
 
     @property
@@ -161,12 +161,12 @@ class PartialSums(NamedTuple):
     """A matmul before its epilogue."""
 
     parts: Tensor  # [parts, tokens, outputs]; there is one unless the matmul `may_split`
-    leaves_room: bool = False  # the next kernel can run beside the matmul's own, as Amend's `beside` says
+    leaves_room: bool = False  # the next kernel can run beside the matmul's own, as LoraDelta's `beside` says
 
 
-class Amend(Protocol):
-    def __call__(self, x: Tensor, product: Tensor, beside: bool = False) -> None:
-        """Given a product's input [tokens, inputs], adds to the product [tokens, outputs], before the epilogue.
+class LoraDelta(Protocol):
+    def __call__(self, x: Tensor, out: Tensor, /, beside: bool = False) -> None:
+        """Given a matmul's input x [tokens, inputs], adds to its result `out` [tokens, outputs], before the epilogue.
 
-        `beside` says that the next kernel starts once x is ready, and finds room beside the product's own.
+        `beside` says that the next kernel starts once x is ready, and runs beside the matmul's own kernel.
         """

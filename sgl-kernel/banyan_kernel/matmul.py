@@ -15,12 +15,12 @@ from banyan_kernel.backend_names import name_by_rows
 from banyan_kernel.cuda import cublas, fused_linear, narrow_linear, split_linear, tiled_linear, unpacking_linear
 from banyan_kernel.devices import kernels_for
 from banyan_kernel.fusion import (
-    Amend,
     Epilogue,
     Gate,
     Gated,
     Input,
     InputRows,
+    LoraDelta,
     Matmul,
     PartialSums,
     Residual,
@@ -59,29 +59,29 @@ def name_backends(steps: Iterable[InputRows], weight: Weight) -> str:
 
 
 def linear(
-    x: Input, weight: Weight, bias: Tensor | None = None, epilogue: Epilogue = None, amend: Amend | None = None
+    x: Input, weight: Weight, bias: Tensor | None = None, epilogue: Epilogue = None, lora_delta: LoraDelta | None = None
 ) -> Tensor:
     """epilogue(x @ weight.T + bias), for weight [out, in]. A Residual epilogue is updated in place."""
-    return evaluate(_run(Matmul(x, weight, bias, epilogue), amend))
+    return evaluate(_run(Matmul(x, weight, bias, epilogue), lora_delta))
 
 
-def gated_linear(x: Input, weight: Weight, bias: Tensor | None, gate: Gate, amend: Amend | None) -> Input:
+def gated_linear(x: Input, weight: Weight, bias: Tensor | None, gate: Gate, lora_delta: LoraDelta | None) -> Input:
     """As `linear`, but an activation that the backend could not fold in is left as the next matmul's prologue."""
-    return _run(Matmul(x, weight, bias, gate), amend)
+    return _run(Matmul(x, weight, bias, gate), lora_delta)
 
 
-def partial_sums(x: Input, weight: Weight, bias: Tensor | None, lora_delta: Amend | None) -> Tensor:
+def partial_sums(x: Input, weight: Weight, bias: Tensor | None, lora_delta: LoraDelta | None) -> Tensor:
     """[parts, tokens, outputs], which add up to x @ weight.T + bias."""
     result = _multiply(Matmul(x, weight, bias, None, wants_parts=True), lora_delta)
     return result.parts if isinstance(result, PartialSums) else evaluate(result)[None]
 
 
-def _run(matmul: Matmul, lora_delta: Amend | None) -> Input:
+def _run(matmul: Matmul, lora_delta: LoraDelta | None) -> Input:
     result = _multiply(matmul, lora_delta)
     return _run_epilogue(result.parts, matmul.epilogue) if isinstance(result, PartialSums) else result
 
 
-def _multiply(matmul: Matmul, lora_delta: Amend | None) -> Input | PartialSums:
+def _multiply(matmul: Matmul, lora_delta: LoraDelta | None) -> Input | PartialSums:
     backend = choose_backend(InputRows.of(matmul.x), matmul.weight)
     if lora_delta is None:
         return backend.run(matmul)

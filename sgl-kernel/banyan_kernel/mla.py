@@ -45,13 +45,13 @@ class Expansion:
 
 
 def store_latents(
-    product: Tensor, norms: LatentNorms, rotation: Rotation, kv_addresses: Tensor, rows: Tensor
+    projected: Tensor, norms: LatentNorms, rotation: Rotation, kv_addresses: Tensor, rows: Tensor
 ) -> Tensor:
-    """Takes a contiguous product [tokens, query | latent | key], and stores the normed latent and the rotated key.
+    """Stores the normed latent and the rotated key of a contiguous `projected` [tokens, query | latent | key].
 
     rows is the cache, [pages, 1, page_size, rank + rotary]. Returns the query's part, normed if it has a norm.
     """
-    return kernels_for(product).store_latents(product, norms, rotation, kv_addresses, rows)
+    return kernels_for(projected).store_latents(projected, norms, rotation, kv_addresses, rows)
 
 
 def absorb_queries(q: Tensor, to_keys: Tensor, rotation: Rotation) -> Tensor:

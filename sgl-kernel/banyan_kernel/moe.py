@@ -35,7 +35,7 @@ class ExpertsBackend(NamedTuple):
     name: str
     supports: Callable[[InputRows, Router, Experts], bool]
     run: Callable[[Mixture], Mixed]
-    is_portable: bool = False  # only such a one takes adapters and latent experts
+    is_portable: bool = False  # only a portable backend takes LoRA adapters and latent experts
 
 
 def _route(mixture: Mixture) -> tuple[Tensor, Routes]:

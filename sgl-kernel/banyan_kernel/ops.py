@@ -4,36 +4,37 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from banyan_kernel.adapters import Bank, Choice
+from banyan_kernel.adapters import LoraBank, LoraChoice
 from banyan_kernel.devices import kernels_for
 from banyan_kernel.fusion import Accumulator, Deferred, Residual, Rope
-from banyan_kernel.slots import AcceptRows, Beam, SampleRows, Setting, Slots, Tokens, Trees
+from banyan_kernel.slots import AcceptRows, Beam, SampleRows, Setting, Slots, StepTokens, Trees
 
 Truncate = Callable[[Tensor, Tensor, Tensor], None]
 
 
-def expert_terms(x: Tensor, chosen: Tensor, bank: Bank, choices: Tensor) -> Tensor:
-    """The `Terms` that each token's adapter has for the experts that the token chose."""
+def expert_terms(x: Tensor, chosen: Tensor, bank: LoraBank, choices: Tensor) -> Tensor:
+    """The LoRA deltas, as `Terms` describes them, of each token's adapter for the experts that the token chose."""
     return kernels_for(x).expert_terms(x, chosen, bank, choices)
 
 
-def add_adapters(x: Tensor, product: Tensor, bank: Bank, choices: Tensor, beside: bool = False) -> None:
-    """Adds to each row of the product what its token's adapter makes of x. `choices` is [tokens, len(Choice)].
+def add_adapters(x: Tensor, out: Tensor, bank: LoraBank, choices: Tensor, beside: bool = False) -> None:
+    """Adds to each row of `out` the LoRA delta of its token's adapter. `choices` is [tokens, len(LoraChoice)].
 
-    For an embedding, x is the token ids. `beside` is as in Amend.
+    For an embedding, x is the token ids. `beside` is as in LoraDelta.
     """
     kernels = kernels_for(x)
     if x.is_floating_point():
         low = kernels.shrink(x, bank, choices, beside)
     else:
-        low = bank.down[choices[:, Choice.PLACE], :, :, :, x].float().contiguous()[None]
-    kernels.expand(low, bank, choices, product)
+        low = bank.down[choices[:, LoraChoice.LORA_SLOT], :, :, :, x].float().contiguous()[None]
+    kernels.expand(low, bank, choices, out)
 
 
 def take_rows(stream: Residual, rows: Tensor | None = None, out: Tensor | None = None) -> Tensor:
     """The stream's value at these tokens, or at all of them."""
     if out is None:
-        out = stream.total.new_empty(len(stream.total if rows is None else rows), stream.total.shape[1])
+        count = len(stream.total) if rows is None else len(rows)
+        out = stream.total.new_empty(count, stream.total.shape[1])
     kernels_for(out).take_rows(stream.total, stream.pending, rows, out)
     return out
 
@@ -53,17 +54,17 @@ def add_normed(output: Accumulator, x: Deferred, weight: Tensor, eps: float, sca
         kernels.add_normed(output.pending[0], x.pending, weight, eps, None)
 
 
-def rope_and_store(product: Tensor, rope: Rope) -> Tensor:
-    """Runs the epilogue on its own."""
-    return kernels_for(product).rope_and_store(product[None], rope)
+def rope_and_store(projected: Tensor, rope: Rope) -> Tensor:
+    """Runs the Rope epilogue as a kernel of its own."""
+    return kernels_for(projected).rope_and_store(projected[None], rope)
 
 
 def prepare_tokens(
     slots: Slots, token_slots: Tensor, offsets: Tensor, nodes: Tensor, base: Setting = Setting.LENGTH, lead: int = 0
-) -> Tokens:
-    """The tokens whose places lie `offsets` past their slots' `base`.
+) -> StepTokens:
+    """The tokens that lie `offsets` past their slots' `base`.
 
-    A token's id is that of its node in the slot's tree, or for node 0 that of the slot's text, `lead` places later.
+    A token's id is that of its node in the slot's tree, or for node 0 that of the slot's text, `lead` tokens later.
     """
     return kernels_for(offsets).prepare_tokens(slots, token_slots, offsets, nodes, base, lead)
 

@@ -21,7 +21,7 @@ def evaluate(x: Input) -> Tensor:
         case Normed():
             return norm(x)
         case Gated():
-            activated: Tensor = kernels_for(x.product).gated_activation(x.product, x.activation)
+            activated: Tensor = kernels_for(x.projected).gated_activation(x.projected, x.activation)
             return activated
         case Rounded():
             return x.dense()

@@ -31,7 +31,9 @@ IN_PROMPT = 1 << 30
 IS_STOP = 1 << 29
 USES = IS_STOP - 1
 
-UNMASKED, BARRED = -1, -2  # in place of a row of masks: any token may be drawn; the node may not even be accepted
+# Values of `SampleRows.mask_rows` that name no row of masks.
+UNMASKED = -1  # any token may be drawn
+BARRED = -2  # the node itself may not be accepted
 MAX_NODES = 64
 
 
@@ -46,7 +48,7 @@ class Trees(NamedTuple):
 
 
 def ancestors(node: int, skips: int) -> list[int]:
-    """From the root to the parent."""
+    """The nodes above `node`, from the root to its parent."""
     return [other for other in range(node) if not skips >> (node - other) & 1]
 
 
@@ -67,12 +69,12 @@ class Slots:
     page_size: int
 
 
-class Tokens(NamedTuple):
+class StepTokens(NamedTuple):
     """An entry for each token of a forward pass."""
 
     ids: Tensor
     positions: Tensor  # in its text, plus ROPE_SHIFT. A draft head's tokens, which have a lead, take no shift.
-    places: Tensor  # among its slot's keys: past its position, for a node that skips others
+    key_indices: Tensor  # among its slot's keys. That is past its position, for a node that skips others.
     addresses: Tensor  # of its KV: page * page_size + offset
     skips: Tensor
 
@@ -81,7 +83,7 @@ class SampleRows(NamedTuple):
     """An int32 for each row of logits."""
 
     slots: Tensor
-    offsets: Tensor  # from its slot's length to the place of the token that the logits follow
+    offsets: Tensor  # from its slot's length to the key index of the token that the logits follow
     nodes: Tensor  # which node of the slot's tree that token is, or 0
     mask_rows: Tensor  # a row of `masks`, UNMASKED or BARRED
     masks: Tensor  # [any, ceil(vocab / 32)]: a set bit allows its token
@@ -99,7 +101,7 @@ class AcceptRows(NamedTuple):
     logit_tokens: Tensor  # for each row of logits, the step's token that it follows
     paths: Tensor  # [rows, nodes]: the accepted nodes from the root down, and then -1
     tips: Tensor  # the step's token that is the last accepted node
-    sources: Tensor  # for each of the step's tokens, the one that now holds its place; written only for drafts
+    sources: Tensor  # for each of the step's tokens, the one whose KV moves to its index; written only for drafts
 
 
 class Beam(NamedTuple):

@@ -25,7 +25,7 @@ class Tile(msgspec.Struct, frozen=True):
     blocks_per_sm: int  # how many the work is cut for
     overhead: int  # what starting an item costs, in keys
     merging: int  # what launching the merge costs, in keys
-    many_waves: int = 2  # of items, from which an uneven last one is not worth cutting
+    many_waves: int = 2  # with this many waves of items, an uneven last wave is not worth cutting
 
 
 class Streaming(msgspec.Struct, frozen=True):
@@ -51,7 +51,7 @@ class Splitting(msgspec.Struct, frozen=True):
     panels: int  # in a block, for weights that have more of them than the device has multiprocessors
     least_inputs: int  # in a split
     ring_bytes: int
-    room_bytes: int = 72 << 10  # of those, what it gives up to a kernel that runs beside it
+    room_bytes: int = 72 << 10  # how much of the ring it gives up to a kernel that runs beside it
 
 
 class Unpacking(msgspec.Struct, frozen=True):
@@ -62,7 +62,7 @@ class Unpacking(msgspec.Struct, frozen=True):
     warpgroups: int  # of 64 weight rows each, for weights that have enough rows to fill the device
     narrow_warpgroups: int  # for the others
     nvfp4_warpgroups: tuple[int, ...]  # NVFP4 takes the first of these that shares out its weight most evenly
-    batch: int  # products that are issued together
+    batch: int  # tensor-core instructions that are issued together
     least_inputs: int = 512  # in a split
     ring_bytes: int = 224 << 10
 
@@ -76,7 +76,7 @@ class MatmulTile(msgspec.Struct, frozen=True):
 
 
 class DenseTiling(msgspec.Struct, frozen=True):
-    """A dense matmul on that kernel, for steps of up to `tokens`. The last entry takes all larger ones."""
+    """A dense matmul in tiled_matmul.cu, for steps of up to `tokens`. The last entry takes all larger ones."""
 
     tokens: int
     tile: MatmulTile
@@ -84,7 +84,7 @@ class DenseTiling(msgspec.Struct, frozen=True):
 
 
 class ExpertTiling(msgspec.Struct, frozen=True):
-    """Experts on that kernel, while an average one has up to `load` picks, or any number if that is None.
+    """Experts in tiled_matmul.cu, while an average one has up to `load` picks, or any number if that is None.
 
     Each load is at least twice the one before, so that every entry serves some rehearsed size.
     """
@@ -101,15 +101,15 @@ class Persistent(msgspec.Struct, frozen=True):
     overhead: int
     merging: int
     many_waves: int
-    light_key_costs: tuple[float, float]  # as in the planner's Lane
+    light_key_costs: tuple[float, float]  # as in the planner's KernelLane
     fp8_light_key_costs: tuple[float, float]
     ring_bytes: int
     sweep: int
     expansion_bytes: int  # for MLA's expanded keys and values, in a step with long chunks
 
 
-class Product(msgspec.Struct, frozen=True):
-    """A product in Triton. A block takes `columns` weight rows, `inputs` at a time."""
+class TritonTile(msgspec.Struct, frozen=True):
+    """A matmul in Triton. A block takes `columns` weight rows, `inputs` at a time."""
 
     columns: int
     inputs: int
@@ -119,13 +119,13 @@ class Product(msgspec.Struct, frozen=True):
 
 
 class Tiling(msgspec.Struct, frozen=True):
-    """A dense Triton product with quantized weights, for steps of up to `tokens`. The last entry takes all others."""
+    """A dense Triton matmul with quantized weights, for steps of up to `tokens`. The last entry takes all others."""
 
     tokens: int
     rows: int
-    product: Product
+    tile: TritonTile
     blocks_per_sm: int = 1  # how many its inputs are split for
-    yields: bool = False  # to cuBLAS, for weights that it can take, or that can be expanded for it
+    yields: bool = False  # whether cuBLAS runs instead, for weights that it takes or that can be expanded for it
 
 
 class Mixing(msgspec.Struct, frozen=True):
@@ -134,8 +134,8 @@ class Mixing(msgspec.Struct, frozen=True):
     sparsity: ClassVar[int] = 16  # `tokens` is for one expert chosen in this many. Denser routing fills tiles sooner
     tokens: int
     rows: int  # of one expert's tokens, in a block
-    up: Product
-    down: Product
+    up: TritonTile
+    down: TritonTile
     router_splits: int = 8
     router_inputs: int = 128
     grouped: bool = True  # otherwise each token reads its experts for itself, and starts sooner
@@ -174,10 +174,12 @@ def tuning(device: torch.device) -> Tuning:
         return tables["cpu"]
     major, minor = torch.cuda.get_device_capability(device)
     own = tables.get(f"sm{major}{minor}")
-    if own and (obstacle := nvrtc.obstacle()):
+    if own is None:
+        return tables["gpu"]
+    if obstacle := nvrtc.obstacle():
         logger.warning("This card's own kernels cannot be compiled (%s), so slower ones run.", obstacle)
         return tables["gpu"]
-    return own or tables["gpu"]
+    return own
 
 
 def mixing(x: torch.Tensor, top_k: int, experts: int) -> Mixing:

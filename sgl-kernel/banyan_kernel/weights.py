@@ -9,10 +9,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from banyan_kernel.nibbles import RUN, pack_words, unpack_words
-from banyan_kernel.sizes import cdiv
+from banyan_kernel.sizes import round_up
 
 E4M3_MAX = 448.0
-LEAST_RANGE = 1e-12  # that a scale is made for, so that zeros have one too
+LEAST_RANGE = 1e-12  # a scale is made for at least this range, so that a block of zeros has one too
 FP8_BLOCK = 128
 SCALES_TRIED = 8
 FP4_MAGNITUDES = 0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0
@@ -171,8 +171,8 @@ class Nvfp4:
     @classmethod
     def empty(cls, shape: tuple[int, ...], device: torch.device) -> Self:
         *rows, inputs = shape
-        words = cdiv(inputs, RUN) * RUN // 8
-        blocks = cdiv(inputs // NVFP4_BLOCK, NVFP4_SCALE_RUN) * NVFP4_SCALE_RUN
+        words = round_up(inputs, RUN) // 8
+        blocks = round_up(inputs // NVFP4_BLOCK, NVFP4_SCALE_RUN)
         return cls(
             words=torch.empty(*rows, words, dtype=torch.int32, device=device),
             scales=torch.empty(*rows, blocks, dtype=torch.uint8, device=device),

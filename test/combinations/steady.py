@@ -11,7 +11,7 @@ import torch
 
 import banyan_kernel
 from banyan.models.fallback import attention
-from banyan_kernel.attention.worklist import Planner
+from banyan_kernel.attention.worklist import WorkPlanner
 from banyan_kernel.reference import drafting, matmul, mla, pointwise
 from banyan_kernel.weights import narrowed
 from parallel.ranks import follow_each
@@ -59,7 +59,7 @@ class Steady(contextlib.ExitStack):
         self.roundings, self.spans = Roundings(), 0
 
     def __enter__(self):
-        branch, find_spans = banyan_kernel.branch, Planner._spans
+        branch, find_spans = banyan_kernel.branch, WorkPlanner._spans
 
         def favour(logits, *rest):
             logits[:, FEW[0] : FEW[-1] + 1] += 9
@@ -72,7 +72,7 @@ class Steady(contextlib.ExitStack):
 
         self.enter_context(mock.patch.object(banyan_kernel, "branch", favour))
         self.enter_context(mock.patch.object(drafting, "LONG_MATCH", 3))
-        self.enter_context(mock.patch.object(Planner, "_spans", share))
+        self.enter_context(mock.patch.object(WorkPlanner, "_spans", share))
         for module in attention, mla, pointwise, matmul:
             self.enter_context(mock.patch.object(module, "narrowed", self.roundings.narrowed))
         return self

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from banyan_kernel import Gate, Normed, Residual, Rope, add_adapters, linear
-from banyan_kernel.adapters import Bank
+from banyan_kernel.adapters import LoraBank
 from banyan_kernel.fusion import InputRows
 from banyan_kernel.matmul import choose_backend
 from weight_kinds import draw_weight
@@ -118,12 +118,12 @@ def test_adapters_join_each_product_of_a_chain_in_a_graph(tokens):
     places = torch.stack([torch.arange(tokens) % 4, torch.ones(tokens)], 1).int()
 
     def chain(x, gain, weight, down, up, edges, choices):
-        def amend(x, product, beside=False):
-            add_adapters(x, product, Bank(down, up, edges, (2048,)), choices, beside)
+        def lora_delta(x, product, beside=False):
+            add_adapters(x, product, LoraBank(down, up, edges, (2048,)), choices, beside)
 
         stream = Residual(x.clone())
         for _ in range(6):
-            linear(Normed(stream, gain, 1e-5), weight, None, stream, amend)
+            linear(Normed(stream, gain, 1e-5), weight, None, stream, lora_delta)
         return stream.value()
 
     indices = torch.tensor([0, 2048], dtype=torch.int32), places

@@ -115,7 +115,7 @@ def draw_mixture(name, tokens):
         routing,
         normal(count, hidden, scale=hidden**-0.5),
         bias=normal(count) if biased else None,
-        preference=normal(count, scale=0.2).float() if routing.scoring == "sigmoid" else None,
+        correction_bias=normal(count, scale=0.2).float() if routing.scoring == "sigmoid" else None,
         picks_shared=shared,
         shared_gate=normal(1, hidden, scale=hidden**-0.5) if kind == BLOCKS else None,
     )

@@ -7,7 +7,7 @@ from torch import Tensor
 from banyan.layers.layout import MatmulLayout, Shard
 from banyan_kernel import gated_linear, linear, partial_sums
 from banyan_kernel.experts import Terms
-from banyan_kernel.fusion import Amend, Deferred, Epilogue, Gate, Input
+from banyan_kernel.fusion import Deferred, Epilogue, Gate, Input, LoraDelta
 from banyan_kernel.weights import Fp8, Weight
 
 
@@ -16,7 +16,7 @@ class EmbeddingOrHead:
     """What adapters need of the embedding or the head: a matmul of the whole vocabulary, however it is computed."""
 
     layout: MatmulLayout
-    lora_delta: Amend | None = None  # the embedding's is given the token ids
+    lora_delta: LoraDelta | None = None  # the embedding's is given the token ids
 
 
 @dataclass(slots=True, eq=False)
@@ -33,7 +33,7 @@ class Linear:
     weight: Weight
     bias: Tensor | None = None
     layout: MatmulLayout | None = None  # None for a head that is the embedding
-    lora_delta: Amend | None = None
+    lora_delta: LoraDelta | None = None
 
     @property
     def matrix(self) -> Tensor:

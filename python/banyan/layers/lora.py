@@ -16,7 +16,7 @@ from banyan.layers.linear import EmbeddingOrHead, ExpertMatmul, Linear
 from banyan.protocol.sizes import cdiv
 from banyan.settings.config import StartupError
 from banyan_kernel import add_adapters, expert_terms
-from banyan_kernel.adapters import BAND, Bank
+from banyan_kernel.adapters import BAND, LoraBank
 
 # These matmuls have a row for each of a step's tokens.
 ADAPTABLE = re.compile(r"model\.layers\.\d+\.(self_attn|linear_attn|mixer|mlp|moe|per_layer_\w+)\b")
@@ -156,13 +156,13 @@ class AdapterBanks:
             band[: len(given)].copy_(given, non_blocking=True)
             band[len(given) :].zero_()
 
-    def _bank(self, adapted: _Adapted) -> Bank:
+    def _bank(self, adapted: _Adapted) -> LoraBank:
         down, up = adapted.views(self.memory)
         if not isinstance(adapted.matmul, ExpertMatmul):
             down = down.squeeze(2)
             up = up.squeeze(2)
         edges = self.memory.new_tensor([0, *accumulate(adapted.widths)], dtype=torch.int32)
-        return Bank(down, up, edges, adapted.widths)
+        return LoraBank(down, up, edges, adapted.widths)
 
     def _check(self, name: str, factors: Factors) -> None:
         module = factors.module
@@ -220,12 +220,12 @@ def _reserve(like: Tensor, lora_slots: int, bands: int, elements: int) -> Tensor
 
 
 def _add_lora_delta(
-    bank: Bank, choices: Mapping[int, Tensor], x: Tensor, product: Tensor, beside: bool = False
+    bank: LoraBank, choices: Mapping[int, Tensor], x: Tensor, product: Tensor, beside: bool = False
 ) -> None:
     add_adapters(x, product, bank, choices[len(x)], beside)
 
 
-def _expert_lora_delta(bank: Bank, choices: Mapping[int, Tensor], x: Tensor, chosen: Tensor) -> Tensor:
+def _expert_lora_delta(bank: LoraBank, choices: Mapping[int, Tensor], x: Tensor, chosen: Tensor) -> Tensor:
     return expert_terms(x, chosen, bank, choices[len(chosen)])
 
 

@@ -11,7 +11,16 @@ from torch import Tensor
 from banyan.protocol.plan import StepPlan
 from banyan.protocol.sizes import round_up
 from banyan.runner.host_copies import staging
-from banyan_kernel.attention.worklist import NO_WORK, Ints, Item, Planner, Schedule, WorkList, WorkSize, ordinals
+from banyan_kernel.attention.worklist import (
+    NO_WORK,
+    Ints,
+    Schedule,
+    WorkItem,
+    WorkList,
+    WorkPlanner,
+    WorkSize,
+    ordinals,
+)
 from banyan_kernel.slots import UNMASKED
 
 ALIGNMENT = 4  # cells. Triton compiles a kernel anew for a pointer that is no multiple of 16 bytes.
@@ -106,7 +115,7 @@ class StepBuffer:
         self._padding_slot = padding_slot
         self._device = device
         self._section_lengths: list[int] = []
-        self._planners: list[Planner] = []
+        self._planners: list[WorkPlanner] = []
         self._largest = Shape(tokens)
         self._allocate()
 
@@ -115,7 +124,7 @@ class StepBuffer:
         self._allocate()
         return len(self._section_lengths) - 1
 
-    def add_work_list(self, planner: Planner, tokens: int, rows: int) -> int:
+    def add_work_list(self, planner: WorkPlanner, tokens: int, rows: int) -> int:
         """`tokens` and `rows` are the most that the planner will be given."""
         self._planners.append(planner)
         self._largest = self._largest._replace(work=(*self._largest.work, planner.largest_size(tokens, rows)))
@@ -184,7 +193,7 @@ class StepBuffer:
         """Of the parts, in the order of Inputs."""
         lengths = [*self._section_lengths, *[self._rows] * 5, *[self._logits] * 5, *[shape.tokens] * 4]
         for size in shape.work:
-            lengths += [shape.tokens + 1, len(NO_WORK.bounds), size.items * len(Item)]
+            lengths += [shape.tokens + 1, len(NO_WORK.bounds), size.items * len(WorkItem)]
         return lengths
 
     def _length(self, shape: Shape) -> int:
@@ -201,7 +210,7 @@ class StepBuffer:
         work_lists = []
         for number, size in enumerate(shape.work):
             part_starts, bounds, items = parts[first_list + 3 * number :][:3]
-            work_lists.append(WorkListCells(part_starts, bounds, items.reshape(-1, len(Item)), size))
+            work_lists.append(WorkListCells(part_starts, bounds, items.reshape(-1, len(WorkItem)), size))
         return Inputs._make([parts[:first_column], *parts[first_column:first_list], work_lists])
 
 

@@ -15,7 +15,7 @@ from banyan.runner.batch import Inputs, Rows, Shape
 from banyan.runner.slots import PageTable
 from banyan_kernel import Residual
 from banyan_kernel.attention.worklist import Ints, Schedule
-from banyan_kernel.slots import Slots, Tokens
+from banyan_kernel.slots import Slots, StepTokens
 
 
 @dataclass(slots=True)
@@ -57,7 +57,7 @@ class Launch:
     shape: Shape
     inputs: Inputs
     slots: Slots
-    tokens: Tokens
+    tokens: StepTokens
     skips: Tensor | None  # if drafts may be trees
     wanted: Tensor | None  # as in ForwardBatch
     step: Step | None  # None in a graph

@@ -22,7 +22,7 @@ from banyan.speculative.drafter import TreeShape
 from banyan_kernel import Residual, take_rows
 from banyan_kernel.attention.backends import AttentionBackend
 from banyan_kernel.attention.worklist import WorkList
-from banyan_kernel.slots import MAX_NODES, Beam, Setting, Slots, Tokens, Trees
+from banyan_kernel.slots import MAX_NODES, Beam, Setting, Slots, StepTokens, Trees
 
 
 class DraftKV(NamedTuple):
@@ -86,12 +86,12 @@ class EagleDrafter:
         offsets = nodes - 1 if self._stores_kv else torch.full_like(nodes, -1)
         return nodes, offsets
 
-    def _level_batch(self, tokens: Tokens, work: Sequence[WorkList], branches: bool) -> ForwardBatch:
+    def _level_batch(self, tokens: StepTokens, work: Sequence[WorkList], branches: bool) -> ForwardBatch:
         """Only where drafts have entries must a node skip those of other branches."""
         skips = tokens.skips if branches and self._stores_kv else None
         caches = {}
         for index, (kv, work_list) in enumerate(zip(self._kv, work)):
-            attend = partial(kv.backend.run, work=replace(work_list, positions=tokens.places, skips=skips))
+            attend = partial(kv.backend.run, work=replace(work_list, positions=tokens.key_indices, skips=skips))
             caches[index] = KVCache(kv.keys, kv.values, tokens.addresses, attend)
-        positions = tokens.positions if self._stores_kv else tokens.places
+        positions = tokens.positions if self._stores_kv else tokens.key_indices
         return ForwardBatch(tokens.ids, positions, caches)

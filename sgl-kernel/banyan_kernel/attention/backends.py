@@ -8,7 +8,7 @@ from torch import Tensor
 
 from banyan_kernel.attention.expansion import ExpandingPlanner, attend_expanded
 from banyan_kernel.attention.variant import AttentionVariant
-from banyan_kernel.attention.worklist import Lane, Planner, WorkList, latent_bundles
+from banyan_kernel.attention.worklist import KernelLane, WorkList, WorkPlanner, latent_bundles
 from banyan_kernel.cuda import paged_attention
 from banyan_kernel.devices import kernels_for
 from banyan_kernel.mla import Expansion, project_heads
@@ -21,11 +21,11 @@ class AttentionBackend(Protocol):
 
     def supports(self, variant: AttentionVariant) -> bool: ...
 
-    def planner(self, variant: AttentionVariant) -> Planner:
+    def planner(self, variant: AttentionVariant) -> WorkPlanner:
         """Cuts a step into items that fit this backend's tiles."""
 
     def workspace_bytes(self, variant: AttentionVariant) -> int:
-        """What it allocates at its first long step, and keeps."""
+        """The memory that the backend allocates at its first long step, and keeps."""
 
     def run(
         self,
@@ -62,13 +62,14 @@ class HopperAttention:
     def supports(self, variant: AttentionVariant) -> bool:
         return paged_attention.supports(variant)
 
-    def planner(self, variant: AttentionVariant) -> Planner:
-        device, heads = variant.device, variant.heads
+    def planner(self, variant: AttentionVariant) -> WorkPlanner:
+        device = variant.device
+        heads = variant.heads
         settings = paged_attention.settings(device)
 
-        def lane_for(rows: int, kv_heads: int) -> Lane:
+        def lane_for(rows: int, kv_heads: int) -> KernelLane:
             merging = settings.merging * 128 // max(128, variant.head_dim)  # the table counts in keys of 128
-            lane = replace(Lane.of(settings, rows, device, heads, kv_heads), merging=merging)
+            lane = replace(KernelLane.of(settings, rows, device, heads, kv_heads), merging=merging)
             if rows <= paged_attention.WARPGROUP_ROWS:  # then every tile takes both warpgroups
                 return lane
             is_fp8 = variant.kv_dtype.itemsize == 1
@@ -76,11 +77,11 @@ class HopperAttention:
 
         rows = paged_attention.tiling_for(variant).rows
         if variant.latent_dim is None:
-            portable = Planner.for_device(device, heads, variant.kv_heads)
+            portable = WorkPlanner.for_device(device, heads, variant.kv_heads)
             return replace(portable, wide=lane_for(rows, variant.kv_heads), all_wide_from=settings.least_keys)
 
         wide = lane_for(rows, paged_attention.latent_bundles(heads, rows))
-        latent = Planner(wide, narrow=wide, min_saving=tuning(device).min_saving, all_wide_from=0)
+        latent = WorkPlanner(wide, narrow=wide, min_saving=tuning(device).min_saving, all_wide_from=0)
         expanded_dims = self._expanded_dims(variant)
         if expanded_dims is None:
             return latent
@@ -133,10 +134,10 @@ class PortableAttention:
     def supports(self, variant: AttentionVariant) -> bool:
         return True
 
-    def planner(self, variant: AttentionVariant) -> Planner:
+    def planner(self, variant: AttentionVariant) -> WorkPlanner:
         if variant.latent_dim is not None:
-            return Planner.for_device(variant.device, variant.heads, latent_bundles(variant.heads), latent=True)
-        return Planner.for_device(variant.device, variant.heads, variant.kv_heads)
+            return WorkPlanner.for_device(variant.device, variant.heads, latent_bundles(variant.heads), latent=True)
+        return WorkPlanner.for_device(variant.device, variant.heads, variant.kv_heads)
 
     def workspace_bytes(self, variant: AttentionVariant) -> int:
         return 0

@@ -12,14 +12,16 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from banyan_kernel.sizes import cdiv, round_up
+
 Ints = NDArray[np.int64]
 Floats = NDArray[np.float64]
 
-MOST_PIECES = 132  # of one range, about: the merge reads them all for each token
+MOST_PIECES = 132  # about the most that one range is cut into, since the merge reads them all for each token
 
 
 class Pieces(NamedTuple):
-    """In the order of their launch."""
+    """The pieces of the tiles' ranges, in the order of their launch."""
 
     tiles: Ints  # which tile's range a piece is from
     ordinals: Ints  # among the pieces of that range
@@ -59,6 +61,7 @@ class Balancer:
     def _cut(
         self, lengths: list[int], key_costs: list[float], alike: list[range], share: int
     ) -> list[tuple[int, int, int, int]]:
+        """Each piece as a row of Pieces: its tile, ordinal, offset and length."""
         pieces = []
         loads = [0] * self.blocks
         # Tiles that are cut alike cannot fill a block exactly, so they go first and the others even out the loads.
@@ -77,7 +80,7 @@ class Balancer:
             _, tile, ordinal, offset = heapq.heappop(waiting)
             length = lengths[tile] - offset
             key_cost = key_costs[tile]
-            room = self._aligned(max(1, int((share - loads[0] - self.overhead) / key_cost)))
+            room = round_up(max(1, int((share - loads[0] - self.overhead) / key_cost)), self.alignment)
             if length <= room or len(loads) == 1:
                 pieces.append((tile, ordinal, offset, length))
                 heapq.heapreplace(loads, loads[0] + self.overhead + int(length * key_cost))
@@ -91,11 +94,8 @@ class Balancer:
         """The largest size of piece with which these tiles end within a share, or else the one that ends soonest."""
 
         def time(count: int) -> int:
-            waves = (tiles * count + self.blocks - 1) // self.blocks
+            waves = cdiv(tiles * count, self.blocks)
             return max(share, waves * (length // count + self.overhead))
 
         count = min(range(1, 2 + most_extra // tiles), key=time)
-        return self._aligned((length + count - 1) // count)
-
-    def _aligned(self, keys: int) -> int:
-        return keys + -keys % self.alignment
+        return round_up(cdiv(length, count), self.alignment)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from banyan_kernel.attention.worklist import Ints, Planner, Schedule
+from banyan_kernel.attention.worklist import Ints, Schedule, WorkPlanner
 
 LEAD = 1 << 16  # more tokens than any span has
 WHOLE_RESULT = -1  # as an item's part
@@ -20,8 +20,8 @@ class BidirectionalSpan(NamedTuple):
     positions: range
 
 
-def plan_spans(planner: Planner, spans: Sequence[BidirectionalSpan]) -> Schedule:
-    """For the spans' tokens end to end. Every item is wide and has all its keys, so nothing is merged."""
+def plan_spans(planner: WorkPlanner, spans: Sequence[BidirectionalSpan]) -> Schedule:
+    """Plans the spans' tokens, laid end to end. Each item is wide and has all its keys, so nothing is merged."""
     items = []
     first_token = 0
     for slot, positions in spans:

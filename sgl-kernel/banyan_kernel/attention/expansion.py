@@ -17,9 +17,21 @@ import torch
 from torch import Tensor
 
 from banyan_kernel.attention.variant import AttentionVariant
-from banyan_kernel.attention.worklist import NO_WORK, Ints, Item, Lane, Planner, Schedule, WorkList, WorkSize, ordinals
+from banyan_kernel.attention.worklist import (
+    NO_WORK,
+    Ints,
+    KernelLane,
+    Schedule,
+    WorkItem,
+    WorkList,
+    WorkPlanner,
+    WorkSize,
+    cdiv_each,
+    narrow_to_tiles,
+)
 from banyan_kernel.devices import kernels_for
 from banyan_kernel.mla import Expansion
+from banyan_kernel.sizes import cdiv, round_up
 
 PAGE_SIZE = 128  # in the workspace
 LEAST_TOKENS = 384  # a row with fewer is never expanded, so graphs for smaller steps launch nothing for it
@@ -39,19 +51,25 @@ class Costs:
 
 
 @dataclass(frozen=True, kw_only=True)
-class ExpandingPlanner(Planner):
-    expanded: Lane
+class ExpandingPlanner(WorkPlanner):
+    expanded: KernelLane
     costs: Costs
     workspace_pages: int
 
     @classmethod
-    def around(cls, latent: Planner, expanded: Lane, variant: AttentionVariant, workspace_bytes: int) -> "Planner":
+    def around(
+        cls, latent: WorkPlanner, expanded: KernelLane, variant: AttentionVariant, workspace_bytes: int
+    ) -> "WorkPlanner":
         assert variant.latent_dim is not None and variant.expanded_dims is not None
         own_width = sum(variant.expanded_dims)
         rotary = variant.head_dim - variant.latent_dim
-        costs = Costs(variant.head_dim + variant.latent_dim, own_width, variant.latent_dim * (own_width - rotary))
+        costs = Costs(
+            latent=variant.head_dim + variant.latent_dim,
+            expanded=own_width,
+            expanding=variant.latent_dim * (own_width - rotary),
+        )
         pages = workspace_pages(workspace_bytes, variant.heads, *variant.expanded_dims)
-        inherited = {field.name: getattr(latent, field.name) for field in fields(Planner)}
+        inherited = {field.name: getattr(latent, field.name) for field in fields(WorkPlanner)}
         return cls(**inherited, expanded=expanded, costs=costs, workspace_pages=pages)
 
     def largest_size(self, tokens: int, rows: int) -> WorkSize:
@@ -71,13 +89,13 @@ class ExpandingPlanner(Planner):
             return super().plan(slots, counts, ends, shared)
         latent = self._plan_others(slots, counts, ends, shared, expands)
 
-        rows = np.full((expands.sum(), len(Item)), -1, np.int64)
-        pages = _pages(ends[expands])
-        rows[:, Item.FIRST_TOKEN] = (counts.cumsum() - counts)[expands]
-        rows[:, Item.TOKENS] = counts[expands]
-        rows[:, Item.SLOT] = slots[expands]
-        rows[:, Item.START] = pages.cumsum() - pages
-        rows[:, Item.END] = pages.cumsum()
+        rows = np.full((expands.sum(), len(WorkItem)), -1, np.int64)
+        pages = cdiv_each(ends[expands], PAGE_SIZE)
+        rows[:, WorkItem.FIRST_TOKEN] = (counts.cumsum() - counts)[expands]
+        rows[:, WorkItem.TOKENS] = counts[expands]
+        rows[:, WorkItem.SLOT] = slots[expands]
+        rows[:, WorkItem.START] = pages.cumsum() - pages
+        rows[:, WorkItem.END] = pages.cumsum()
         tiles = self._expanded_tiles(rows, ends[expands])
         items = np.concatenate([latent.items, tiles, rows])
         return latent._replace(items=items, expanded_tiles=len(tiles), expanded_rows=len(rows))
@@ -87,7 +105,7 @@ class ExpandingPlanner(Planner):
         expands = np.zeros(len(counts), bool)
         free_pages = self.workspace_pages
         for row in sorted(np.flatnonzero(counts >= LEAST_TOKENS), key=lambda row: -counts[row]):
-            pages = int(_pages(ends[row]))
+            pages = cdiv(int(ends[row]), PAGE_SIZE)
             if pages <= free_pages and self._gains(int(counts[row]), int(ends[row])):
                 expands[row] = True
                 free_pages -= pages
@@ -96,7 +114,7 @@ class ExpandingPlanner(Planner):
     def _gains(self, count: int, end: int) -> bool:
         keys_seen = end - count // 2  # by a token, on average
         wave = self.expanded.capacity * self.expanded.tokens
-        padded_count = count + -count % wave  # expanded tiles are not cut, so their last wave takes its whole time
+        padded_count = round_up(count, wave)  # expanded tiles are not cut, so their last wave takes its whole time
         expanded = end * self.costs.expanding + padded_count * keys_seen * self.costs.expanded
         return expanded < count * keys_seen * self.costs.latent
 
@@ -109,26 +127,19 @@ class ExpandingPlanner(Planner):
         adjacent_shared = np.array(shared) * np.roll(stays, 1)  # a span's tokens have to be adjacent
         schedule = super().plan(slots[stays], counts[stays], ends[stays], adjacent_shared[stays].tolist())
         tokens = np.flatnonzero(stays.repeat(counts))
-        schedule.items[:, Item.FIRST_TOKEN] = tokens[schedule.items[:, Item.FIRST_TOKEN]]
+        schedule.items[:, WorkItem.FIRST_TOKEN] = tokens[schedule.items[:, WorkItem.FIRST_TOKEN]]
         part_starts[tokens + 1] = np.diff(schedule.part_starts)
         return schedule._replace(part_starts=part_starts.cumsum())
 
     def _expanded_tiles(self, rows: Ints, ends: Ints) -> Ints:
         size = self.expanded.tokens
-        tiles_in_row = (rows[:, Item.TOKENS] + size - 1) // size
+        tiles_in_row = cdiv_each(rows[:, WorkItem.TOKENS], size)
         tiles = rows.repeat(tiles_in_row, 0)
-        before = ordinals(tiles_in_row) * size
-        after = np.maximum(tiles[:, Item.TOKENS] - before - size, 0)
-        tiles[:, Item.FIRST_TOKEN] += before
-        tiles[:, Item.TOKENS] -= before + after
-        tiles[:, Item.SLOT] = tiles[:, Item.START]
-        tiles[:, Item.START] = 0
-        tiles[:, Item.END] = ends.repeat(tiles_in_row) - after
-        return tiles[np.argsort(-tiles[:, Item.END], kind="stable")]
-
-
-def _pages(keys: Ints) -> Ints:
-    return (keys + PAGE_SIZE - 1) // PAGE_SIZE
+        after = narrow_to_tiles(tiles, tiles_in_row, size)
+        tiles[:, WorkItem.SLOT] = tiles[:, WorkItem.START]
+        tiles[:, WorkItem.START] = 0
+        tiles[:, WorkItem.END] = ends.repeat(tiles_in_row) - after
+        return tiles[np.argsort(-tiles[:, WorkItem.END], kind="stable")]
 
 
 def attend_expanded(

@@ -14,19 +14,18 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from banyan_kernel.attention.balance import Balancer, Pieces
+from banyan_kernel.attention.balance import Ints as Ints
+from banyan_kernel.sizes import cdiv
 from banyan_kernel.tuning import Persistent, Tile, multiprocessors, tuning
-
-Ints = NDArray[np.int64]
 
 ALIGNMENT = 64  # every range starts at a multiple of this
 MAX_NESTING = 4  # shared spans above one row: each costs it a partial result
 
 
-class Item(IntEnum):
+class WorkItem(IntEnum):
     """The columns of an item."""
 
     FIRST_TOKEN = 0
@@ -53,13 +52,15 @@ class WorkList:
     """A Schedule on the device."""
 
     bounds: Tensor  # as Schedule.bounds: wide items are items[bounds[0]:bounds[1]], and so on
-    items: Tensor  # [any, len(Item)]
+    items: Tensor  # [any, len(WorkItem)]
     part_starts: Tensor  # [tokens + 1]: token t's partial results are part_starts[t]:part_starts[t + 1]
-    positions: Tensor  # [tokens]: each token's place among its slot's keys
+    positions: Tensor  # [tokens]: each token's index among its slot's keys
     pages: Tensor  # [slots, pages]
     size: WorkSize  # an upper bound, so that one captured launch serves many steps
-    skips: Tensor | None = None  # [tokens] int64, for trees: bit d hides the key d places before the token's own
-    places: Tensor | None = None  # [tokens]: where a bias counts distances from, if `positions` are not the true ones
+    skips: Tensor | None = None  # [tokens] int64, for trees: bit d hides the key that lies d before the token's own
+    bias_positions: Tensor | None = (
+        None  # [tokens]: where a bias counts distances from, if `positions` are not the true ones
+    )
 
 
 class Schedule(NamedTuple):
@@ -82,10 +83,10 @@ class Schedule(NamedTuple):
         return [0, self.wide_items, first_row - self.expanded_tiles, first_row, len(self.items)]
 
 
-NO_WORK = Schedule(np.zeros((0, len(Item)), np.int64), 0, np.zeros(1, np.int64))
+NO_WORK = Schedule(np.zeros((0, len(WorkItem)), np.int64), 0, np.zeros(1, np.int64))
 
 
-class Span(NamedTuple):
+class SharedSpan(NamedTuple):
     """Keys start:end are the same for rows first_row:end_row."""
 
     first_row: int
@@ -95,20 +96,20 @@ class Span(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Lane:
-    """One of the two kernels, as the planner sees it."""
+class KernelLane:
+    """What the planner knows of a kernel: the wide one, for tiles of many tokens, or the narrow one, for decoding."""
 
     tokens: int  # in a tile
     capacity: int  # items that run at once
     overhead: int  # what starting an item costs, in keys
     merging: int = 0  # what launching the merge costs, in keys
-    many_waves: int = 2  # of items, from which an uneven last one is not worth cutting
-    # What a key costs a tile that is at most half full: if few blocks have such tiles, and if all have, when memory
-    # bounds them.
+    many_waves: int = 2  # with this many waves of items, an uneven last wave is not worth cutting
+    # A light tile is at most half full. These are what a key costs it, relative to a full tile: first if few blocks
+    # have light tiles, and then if all have, so that memory bounds them.
     light_key_costs: tuple[float, float] = (1, 1)
 
     @classmethod
-    def of(cls, tile: Tile | Persistent, rows: int, device: torch.device, heads: int, kv_heads: int) -> "Lane":
+    def of(cls, tile: Tile | Persistent, rows: int, device: torch.device, heads: int, kv_heads: int) -> "KernelLane":
         """For a kernel whose blocks take `rows` (token, head) pairs of one KV head."""
         tokens = rows // (heads // kv_heads)
         capacity = multiprocessors(device) * tile.blocks_per_sm // kv_heads
@@ -130,22 +131,22 @@ class Lane:
 
 
 @dataclass(frozen=True)
-class Planner:
-    wide: Lane
-    narrow: Lane
-    min_saving: int
+class WorkPlanner:
+    wide: KernelLane
+    narrow: KernelLane
+    min_saving: int  # in keys read: a shared span that saves less is not worth a merge
     all_wide_from: int | None = None  # if set, the narrow kernel only takes whole steps, of fewer keys than this
     token_cost: int = 16  # of one partial result, in keys read
     causal: bool = True  # if not, every token's position is at or past its row's last key
 
     @classmethod
-    def for_device(cls, device: torch.device, heads: int, kv_heads: int, latent: bool = False) -> "Planner":
+    def for_device(cls, device: torch.device, heads: int, kv_heads: int, latent: bool = False) -> "WorkPlanner":
         """Plans for the portable kernels."""
         tiles = tuning(device)
         wide = tiles.latent if latent else tiles.wide
         return cls(
-            wide=Lane.of(wide, wide.rows, device, heads, kv_heads),
-            narrow=Lane.of(tiles.narrow, tiles.narrow.rows, device, heads, kv_heads),
+            wide=KernelLane.of(wide, wide.rows, device, heads, kv_heads),
+            narrow=KernelLane.of(tiles.narrow, tiles.narrow.rows, device, heads, kv_heads),
             min_saving=tiles.min_saving,
         )
 
@@ -173,14 +174,15 @@ class Planner:
         return sizes
 
     def _size(self, wide_ranges: int, narrow_ranges: int) -> WorkSize:
-        wide, narrow = self.wide.most_items(wide_ranges), self.narrow.most_items(narrow_ranges)
+        wide = self.wide.most_items(wide_ranges)
+        narrow = self.narrow.most_items(narrow_ranges)
         return WorkSize(wide, narrow, wide * self.wide.tokens + narrow * self.narrow.tokens)
 
     def plan(self, slots: Ints, counts: Ints, ends: Ints, shared: list[int]) -> Schedule:
         """Row i has counts[i] queries, at most ends[i] keys, and shared[i] keys in common with row i - 1."""
         spans = self._spans(counts, shared)
         ranges = _ranges(slots, counts, ends, spans)
-        is_wide = ranges[:, Item.TOKENS] > self.narrow.tokens
+        is_wide = ranges[:, WorkItem.TOKENS] > self.narrow.tokens
         if self.all_wide_from is not None:
             is_wide[:] = counts.sum() > self.narrow.tokens or ends.sum() >= self.all_wide_from
         tiles, source = self._tiles(ranges, len(slots))
@@ -198,82 +200,98 @@ class Planner:
         for index, (span, its_tiles) in enumerate(zip(spans, span_tiles), len(slots)):
             first_part[index] = first_part[span.first_row]
             first_part[span.first_row : span.end_row] += pieces_in_tile[its_tiles[0]]
-        tiles[:, Item.PART] = first_part[source]
+        tiles[:, WorkItem.PART] = first_part[source]
         own_tiles = tiles[: span_starts[0]]
-        parts = own_tiles[:, Item.PART] + pieces_in_tile[: len(own_tiles)]
+        parts = own_tiles[:, WorkItem.PART] + pieces_in_tile[: len(own_tiles)]
         is_whole = parts == 1
-        own_tiles[:, Item.PART] -= is_whole
+        own_tiles[:, WorkItem.PART] -= is_whole
         part_starts = np.zeros(counts.sum() + 1, np.int64)
-        (parts - is_whole).repeat(own_tiles[:, Item.TOKENS]).cumsum(out=part_starts[1:])
+        (parts - is_whole).repeat(own_tiles[:, WorkItem.TOKENS]).cumsum(out=part_starts[1:])
 
         items = tiles[pieces.tiles]
-        items[:, Item.START] += pieces.offsets
-        items[:, Item.END] = items[:, Item.START] + pieces.lengths
-        items[:, Item.PART] += pieces.ordinals
+        items[:, WorkItem.START] += pieces.offsets
+        items[:, WorkItem.END] = items[:, WorkItem.START] + pieces.lengths
+        items[:, WorkItem.PART] += pieces.ordinals
         return Schedule(items, len(wide.tiles), part_starts)
 
-    def _spans(self, counts: Ints, shared: list[int]) -> list[Span]:
-        """The tree's nodes that are worth reading once, parents first. A node left out falls to its children."""
+    def _spans(self, counts: Ints, shared: list[int]) -> list[SharedSpan]:
+        """The shared prefixes that are worth reading once, parents first. A node left out falls to its children."""
         if max(shared) < ALIGNMENT:
             return []
-        nodes: list[tuple[int, int, int]] = []
+        nodes: list[tuple[int, int, int]] = []  # of the radix tree, children first: first row, end row, depth
         path = [(0, 0)]  # the depth and first row of each node above the current row
         for row, depth in enumerate([*shared[1:], 0], 1):
-            depth, first = depth - depth % ALIGNMENT, row - 1
+            depth -= depth % ALIGNMENT
+            first = row - 1
             while path[-1][0] > depth:
                 end, first = path.pop()
                 nodes.append((first, row, end))
             if path[-1][0] < depth:
                 path.append((depth, first))
 
-        spans: list[Span] = []
-        covered, nesting = np.zeros_like(counts), np.zeros_like(counts)
-        tiles = -(-counts // self.wide.tokens)
+        spans: list[SharedSpan] = []
+        covered = np.zeros_like(counts)
+        nesting = np.zeros_like(counts)
+        tiles = cdiv_each(counts, self.wide.tokens)
         for first, last, end in reversed(nodes):
-            start, tokens = int(covered[first]), int(counts[first:last].sum())
-            saving = (int(tiles[first:last].sum()) - -(-tokens // self.wide.tokens)) * (end - start)
+            start = int(covered[first])
+            tokens = int(counts[first:last].sum())
+            tiles_saved = int(tiles[first:last].sum()) - cdiv(tokens, self.wide.tokens)
+            saving = tiles_saved * (end - start)
             if saving >= self.min_saving + self.token_cost * tokens and nesting[first] < MAX_NESTING:
-                spans.append(Span(first, last, start, end))
+                spans.append(SharedSpan(first, last, start, end))
                 covered[first:last] = end
                 nesting[first:last] += 1
         return spans
 
     def _tiles(self, ranges: Ints, rows: int) -> tuple[Ints, Ints]:
         """Cuts ranges with many tokens into tiles. Also gives the range that each tile came from."""
-        size, source = self.wide.tokens, np.arange(len(ranges))
-        count = -(-ranges[:, Item.TOKENS] // size)
+        size = self.wide.tokens
+        source = np.arange(len(ranges))
+        count = cdiv_each(ranges[:, WorkItem.TOKENS], size)
         if count.max() == 1:
             return ranges, source
-        tiles, source, before = ranges.repeat(count, 0), source.repeat(count), ordinals(count) * size
-        after = np.maximum(tiles[:, Item.TOKENS] - before - size, 0)
-        tiles[:, Item.FIRST_TOKEN] += before
-        tiles[:, Item.TOKENS] -= before + after
+        tiles = ranges.repeat(count, 0)
+        source = source.repeat(count)
+        after = narrow_to_tiles(tiles, count, size)
         if self.causal:  # a row's earlier tokens cannot see its later keys
-            tiles[:, Item.END] -= after * (source < rows)
+            tiles[:, WorkItem.END] -= after * (source < rows)
         return tiles, source
 
 
+def narrow_to_tiles(copies: Ints, counts: Ints, size: int) -> Ints:
+    """`copies` has counts[i] copies of item i, and each is narrowed in place to the item's next `size` tokens.
+
+    Returns how many of its item's tokens follow each tile.
+    """
+    before = ordinals(counts) * size
+    after = np.maximum(copies[:, WorkItem.TOKENS] - before - size, 0)
+    copies[:, WorkItem.FIRST_TOKEN] += before
+    copies[:, WorkItem.TOKENS] -= before + after
+    return after
+
+
 def latent_bundles(heads: int) -> int:
-    """Latent rows are too wide for one block to take all heads, so bundles of them each stand in for a KV head."""
+    """MLA's latents are too wide for one block to take all heads, so bundles of heads each stand in for a KV head."""
     return heads // math.gcd(heads, 16)
 
 
-def _ranges(slots: Ints, counts: Ints, ends: Ints, spans: list[Span]) -> Ints:
+def _ranges(slots: Ints, counts: Ints, ends: Ints, spans: list[SharedSpan]) -> Ints:
     """As items: each row's own keys, and then the spans."""
     first_tokens = counts.cumsum() - counts
-    ranges = np.zeros((len(slots) + len(spans), len(Item)), np.int64)
+    ranges = np.zeros((len(slots) + len(spans), len(WorkItem)), np.int64)
     own = ranges[: len(slots)]
-    own[:, Item.FIRST_TOKEN] = first_tokens
-    own[:, Item.TOKENS] = counts
-    own[:, Item.SLOT] = slots
-    own[:, Item.END] = ends
+    own[:, WorkItem.FIRST_TOKEN] = first_tokens
+    own[:, WorkItem.TOKENS] = counts
+    own[:, WorkItem.SLOT] = slots
+    own[:, WorkItem.END] = ends
     for index, (first, last, start, end) in enumerate(spans, len(slots)):
         ranges[index] = first_tokens[first], counts[first:last].sum(), slots[first], start, end, 0
-        own[first:last, Item.START] = end
+        own[first:last, WorkItem.START] = end
     return ranges
 
 
-def _pieces(lane: Lane, tiles: Ints, chosen: Ints, span_tiles: list[range]) -> Pieces:
+def _pieces(lane: KernelLane, tiles: Ints, chosen: Ints, span_tiles: list[range]) -> Pieces:
     """The pieces of the tiles whose indices are `chosen`."""
     if not len(chosen):
         return Pieces(chosen, chosen, chosen, chosen)
@@ -283,9 +301,13 @@ def _pieces(lane: Lane, tiles: Ints, chosen: Ints, span_tiles: list[range]) -> P
         first, end = chosen.searchsorted([span.start, span.stop]).tolist()
         if end - first > 1:
             alike.append(range(first, end))
-    lengths = tiles[chosen, Item.END] - tiles[chosen, Item.START]
-    pieces = lane.pieces(lengths, tiles[chosen, Item.TOKENS], alike, merges_anyway=bool(span_tiles))
+    lengths = tiles[chosen, WorkItem.END] - tiles[chosen, WorkItem.START]
+    pieces = lane.pieces(lengths, tiles[chosen, WorkItem.TOKENS], alike, merges_anyway=bool(span_tiles))
     return pieces._replace(tiles=chosen[pieces.tiles])
+
+
+def cdiv_each(sizes: Ints, unit: int) -> Ints:
+    return (sizes + unit - 1) // unit
 
 
 def ordinals(counts: Ints) -> Ints:

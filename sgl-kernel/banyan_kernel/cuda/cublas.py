@@ -1,4 +1,4 @@
-"""The matmuls that go to cuBLAS: unquantized weights, and on long steps those that it can take or be given."""
+"""The matmuls that go to cuBLAS: unquantized weights, and on long steps FP8 by row and expanded 4-bit weights."""
 
 import math
 
@@ -12,7 +12,7 @@ from banyan_kernel.prologue import operand_for
 from banyan_kernel.tuning import tiling
 from banyan_kernel.weights import Fp8, Int4, Nvfp4, Rounded, Weight
 
-MAX_EXPANDED_BYTES = 1 << 30  # a head may be larger than the memory that the pool leaves free
+MAX_EXPANDED_BYTES = 1 << 30  # an expanded lm_head may be larger than the memory that the pool leaves free
 
 
 def supports(rows: InputRows, weight: Weight) -> bool:

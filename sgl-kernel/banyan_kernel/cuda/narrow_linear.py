@@ -12,7 +12,7 @@ from banyan_kernel.weights import Weight
 
 TILE = 8  # weight rows and tokens of a block
 WARPS = 16
-MAX_INPUTS = 6144  # that a block's registers hold
+MAX_INPUTS = 6144  # the most that a block's registers hold
 
 
 def supports(rows: InputRows, weight: Weight) -> bool:

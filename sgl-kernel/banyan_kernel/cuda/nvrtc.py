@@ -82,7 +82,10 @@ def compile_source(name: str, macros: dict[str, int], architecture: str) -> byte
 
 @functools.cache
 def kernel(name: str, threads: int, shared_bytes: int, leaves_room: bool = False, **macros: int) -> Callable[..., None]:
-    """A function of (blocks, *arguments) that launches `name` of `name`.cu as a programmatic dependent."""
+    """A function of (blocks, *arguments) that launches `name` of `name`.cu with programmatic dependent launch.
+
+    `leaves_room` keeps the multiprocessor's other shared memory free, so that the next kernel can start beside it.
+    """
     major, minor = torch.cuda.get_device_capability()
     module = _check(driver.cuModuleLoadData(compile_source(name, macros, f"sm_{major}{minor}a")))
     function = _check(driver.cuModuleGetFunction(module, name.encode()))
@@ -96,11 +99,14 @@ def kernel(name: str, threads: int, shared_bytes: int, leaves_room: bool = False
     dependent.value.programmaticStreamSerializationAllowed = 1
     config = driver.CUlaunchConfig()
     config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
-    config.blockDimX, config.sharedMemBytes = threads, shared_bytes
-    config.attrs, config.numAttrs = [dependent], 1
+    config.blockDimX = threads
+    config.sharedMemBytes = shared_bytes
+    config.attrs = [dependent]
+    config.numAttrs = 1
 
     def launch(blocks: int, *arguments: Any) -> None:
-        config.gridDimX, config.hStream = blocks, driver.CUstream(torch.cuda.current_stream().cuda_stream)
+        config.gridDimX = blocks
+        config.hStream = driver.CUstream(torch.cuda.current_stream().cuda_stream)
         values = [_marshal(argument) for argument in arguments]
         pointers = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
         _check(driver.cuLaunchKernelEx(config, function, ctypes.addressof(pointers), 0))

@@ -20,7 +20,7 @@ LEAST_BUFFERS = 3  # one block's values and the next one's keys are in use while
 LONG_STEP = 2048  # from this many tokens on, items go through the KV heads in sweeps
 
 
-class Tiling(NamedTuple):
+class HeadTiling(NamedTuple):
     """How heads of one size use a multiprocessor. attention_layout.cuh lays out the same parts."""
 
     rows: int  # (token, head) pairs in a job
@@ -30,10 +30,15 @@ class Tiling(NamedTuple):
     shared_bytes: int
 
 
-def tiling(head_dim: int, value_dim: int, fp8: bool, ring_bytes: int) -> Tiling:
+def tiling(head_dim: int, value_dim: int, fp8: bool, ring_bytes: int) -> HeadTiling:
     is_halved = value_dim > 256
     rows = WARPGROUP_ROWS if is_halved else 2 * WARPGROUP_ROWS
-    keys = 32 if is_halved else 64 if head_dim > 128 else 128
+    if is_halved:
+        keys = 32
+    elif head_dim > 128:
+        keys = 64
+    else:
+        keys = 128
     handover_bytes = 128 * (keys + 8) if is_halved else 0
     fixed_bytes = rows * head_dim * 2 + handover_bytes
     room = min(ring_bytes, SHARED_BYTES - fixed_bytes)
@@ -42,7 +47,9 @@ def tiling(head_dim: int, value_dim: int, fp8: bool, ring_bytes: int) -> Tiling:
     fp8_tile_bytes = keys * _copied_lines(head_dim, fp8=True) * LINE_BYTES
     buffers = LEAST_BUFFERS if fp8 else room // tile_bytes
     fp8_buffers = (room - buffers * tile_bytes) // fp8_tile_bytes if fp8 else 0
-    return Tiling(rows, keys, buffers, fp8_buffers, fixed_bytes + buffers * tile_bytes + fp8_buffers * fp8_tile_bytes)
+    return HeadTiling(
+        rows, keys, buffers, fp8_buffers, fixed_bytes + buffers * tile_bytes + fp8_buffers * fp8_tile_bytes
+    )
 
 
 def _copied_lines(head_dim: int, fp8: bool) -> int:
@@ -56,7 +63,7 @@ def settings(device: torch.device) -> Persistent:
     return persistent
 
 
-def tiling_for(variant: AttentionVariant) -> Tiling:
+def tiling_for(variant: AttentionVariant) -> HeadTiling:
     value_dim = variant.latent_dim or variant.head_dim
     return tiling(variant.head_dim, value_dim, variant.kv_dtype.itemsize == 1, settings(variant.device).ring_bytes)
 
@@ -90,7 +97,7 @@ def supports(variant: AttentionVariant) -> bool:
 
 
 def macros(
-    q: Tensor, keys: Tensor, values: Tensor, tiles: Tiling, *, window: int | None, capped: bool, trees: bool
+    q: Tensor, keys: Tensor, values: Tensor, tiles: HeadTiling, *, window: int | None, capped: bool, trees: bool
 ) -> dict[str, int]:
     _, heads, head_dim = q.shape
     _, kv_heads, page_size, value_dim = values.shape
@@ -134,7 +141,7 @@ def run(
 
     piece = min(keys.shape[2], tiles.keys, 64)
     caches = (keys, keys if defined["latent"] else values)
-    # The copy engine moves FP8 codes in pairs.
+    # TMA moves FP8 codes in pairs, as 16-bit elements.
     maps = [box_map(cache.flatten(0, 1).view(q.dtype), piece) for cache in caches]
     launch(
         min(multiprocessors(q.device), work.size.wide_items * defined["kv_heads"]),
@@ -160,5 +167,8 @@ def run(
 
 @functools.cache
 def _counter(device: torch.device) -> Tensor:
-    """Every launch leaves it at 0. Launches on one device must not overlap, and the first must not be captured."""
+    """The counter from which blocks take their work. Every launch leaves it at 0.
+
+    Launches on one device must not overlap, and the first must not be captured.
+    """
     return torch.zeros(1, dtype=torch.int32, device=device)

@@ -22,8 +22,8 @@ MAX_EXPERTS = 256
 MAX_SLICE_WEIGHTS = 1 << 16  # of the router, which a block holds in its registers
 
 
-class Problem(NamedTuple):
-    """The struct of that name in route_few.cu, which says what the fields mean."""
+class RoutingProblem(NamedTuple):
+    """The struct `Problem` of route_few.cu, which says what the fields mean."""
 
     total: Tensor
     pending: Tensor | None
@@ -76,7 +76,8 @@ def macros(router: Router, weight_format: Format) -> dict[str, int]:
 
 def run(x: Normed, router: Router, weight_format: Format) -> tuple[Tensor, Routes, Tensor | Rounded]:
     """The norm, its routes, and the norm as an operand of this format. The pending parts are added to the total."""
-    total, pending = x.stream.total, x.stream.pending
+    total = x.stream.total
+    pending = x.stream.pending
     tokens, hidden = total.shape
     routes = Routes.allocate(total, router, mixing(total, router.routing.top_k, len(router.weight)).grouped)
     normed = torch.empty_like(total)
@@ -85,14 +86,14 @@ def run(x: Normed, router: Router, weight_format: Format) -> tuple[Tensor, Route
         operand = new_rounded(tokens, hidden, total.dtype, total.device)
     elif weight_format == Format.MXFP4:
         operand = total.new_empty(tokens, cdiv(hidden, SPAN) * SPAN)
-    problem = Problem(
+    problem = RoutingProblem(
         total=total,
         pending=None if pending is None else pending.contiguous(),
         gain=x.weight,
         router_gain=x.weight if router.norm_weight is None else router.norm_weight,
         router=router.weight,
         bias=router.bias,
-        correction_bias=router.preference,
+        correction_bias=router.correction_bias,
         expert_scales=router.expert_scales,
         shared_gate=router.shared_gate,
         normed=normed,

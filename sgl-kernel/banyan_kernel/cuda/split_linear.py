@@ -20,7 +20,7 @@ def supports(rows: InputRows, weight: Weight) -> bool:
     if not isinstance(weight, Tensor) or not rows.is_16_bit or _settings(rows) is None:
         return False
     outputs, inputs = weight.shape
-    if outputs <= PANEL:  # which one block would take alone
+    if outputs <= PANEL:  # one block would have to take it all
         return False
     return outputs % 4 == 0 and inputs * weight.itemsize % 16 == 0 and weight.is_contiguous()
 
@@ -29,7 +29,7 @@ def run(matmul: Matmul) -> Tensor | PartialSums:
     weight = matmul.weight
     x = operand_for(matmul.x, weight)
     x_scales = weight_scales = None
-    if isinstance(x, Rounded):  # the copy engine moves codes in pairs
+    if isinstance(x, Rounded):  # TMA moves FP8 codes in pairs, as 16-bit elements
         assert isinstance(weight, Fp8)
         x_scales = x.scales
         weight_scales = weight.scales

@@ -24,7 +24,7 @@ MAX_EXPERTS = 512
 
 
 def format_of(stack: Stack) -> Format | None:
-    """None if the kernel cannot take the stack."""
+    """The stack's weight format, or None if the kernel cannot take it."""
     weight = stack.weight
     if takes_fp8(weight):
         return Format.BLOCK_FP8
@@ -72,7 +72,7 @@ def run(x: Tensor, routes: Routes, experts: Experts, operand: Tensor | Rounded |
 
 
 def _choose_tile(rows: InputRows, picks: int, experts: Experts, weight_format: Format) -> MatmulTile | None:
-    """None where Triton is faster."""
+    """The tile for this load on an average expert, or None where Triton is faster."""
     load = rows.count * picks / experts.routed if rows.count <= LARGEST_REHEARSED else float("inf")
     tilings = tuning(rows.device).experts.get(weight_format.name.lower(), ())
     return next((tiling.tile for tiling in tilings if tiling.load is None or load <= tiling.load), None)
@@ -82,13 +82,13 @@ def _as_operand(x: Tensor | Rounded, weight_format: Format) -> Tensor | Rounded:
     if isinstance(x, Rounded) or weight_format == Format.PLAIN:
         return x
     kernels = kernels_for(x)
-    operand: Tensor | Rounded
-    operand = kernels.interleave(x) if weight_format == Format.MXFP4 else kernels.round_input(x, FP8_BLOCK, None)
-    return operand
+    if weight_format == Format.MXFP4:
+        return kernels.interleave(x)
+    return kernels.round_input(x, FP8_BLOCK, None)
 
 
 def _tensors(value: Tensor | Rounded | Fp8) -> tuple[Tensor, Tensor | None]:
-    """Its elements or codes, and their scales."""
+    """The value's elements or codes, and their scales."""
     return (value, None) if isinstance(value, Tensor) else (value.codes, value.scales)
 
 
@@ -100,7 +100,7 @@ def _multiply(
     activation: Activation | Clamp | None,
     out: Tensor | Rounded,
 ) -> None:
-    """Gate and up if there is an activation, and otherwise down."""
+    """Runs the gate and up matmul if there is an activation, and otherwise the down matmul."""
     weight_format = format_of(stack)
     assert weight_format is not None and isinstance(stack.weight, Tensor | Fp8)
     assert isinstance(stack.shared, Tensor | Fp8 | None)

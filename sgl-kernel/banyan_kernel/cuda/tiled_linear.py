@@ -24,7 +24,7 @@ from banyan_kernel.weights import FP8_BLOCK, Fp8, Rounded, Weight
 
 LEAST_SPLIT_INPUTS = 1024
 TILE_OVERHEAD = 4  # what starting and writing a tile costs, in steps
-HANDOVER_OVERHEAD = 2  # and what sharing tiles between blocks does
+HANDOVER_OVERHEAD = 2  # what sharing tiles between blocks costs, in steps
 MAX_STREAMED_BYTES = 20 << 20  # of x. Blocks that share tiles read it at different places, so it has to stay in L2
 
 
@@ -33,7 +33,8 @@ def supports(rows: InputRows, weight: Weight) -> bool:
 
 
 def run(matmul: Matmul) -> Tensor | Rounded | PartialSums:
-    weight, epilogue = matmul.weight, matmul.epilogue
+    weight = matmul.weight
+    epilogue = matmul.epilogue
     x = operand_for(matmul.x, weight)
     assert isinstance(x, Rounded) and isinstance(weight, Fp8)
     tokens = len(x.codes)
@@ -108,7 +109,7 @@ def _multiply(
 
 @functools.cache
 def _handover_flags(device: torch.device) -> Tensor:
-    """Each launch leaves them zero. All launches share them, so two must not run at once on different streams."""
+    """Stream-K's flags, which each launch leaves zero. All launches share them, so no two may run at once."""
     return torch.zeros(multiprocessors(device), CONSUMERS // 32, dtype=torch.int32, device=device)
 
 
@@ -119,7 +120,7 @@ def _steps_in_whole_tiles(tile: MatmulTile, tokens: int, outputs: int, inputs: i
 
 
 def _steps_if_streamed(tile: MatmulTile, tokens: int, outputs: int, inputs: int, sms: int) -> float:
-    """The same, if blocks share tiles so that all take equally many steps. Infinite where they cannot."""
+    """How long a block takes under stream-K, where blocks share tiles evenly. Infinite where they cannot."""
     teams = sms // cdiv(tokens, tile.tokens)
     panels = cdiv(outputs, 2 * tile.half)
     if not tile.transposed or not 0 < teams <= panels or tokens * inputs > MAX_STREAMED_BYTES:

@@ -14,7 +14,7 @@ from banyan_kernel.tuning import MatmulTile, multiprocessors
 from banyan_kernel.weights import FP8_BLOCK, Fp8, Rounded
 
 LINE_BYTES = 128
-RING_BYTES = 200 << 10  # which leaves room for the small kernels that run beside this one
+RING_BYTES = 200 << 10  # this leaves shared memory for the small kernels that run beside this one
 CONSUMERS = 256  # threads
 ACTIVATIONS = {None: 0, "silu": 1, "gelu_tanh": 2, "clamped": 3}
 
@@ -74,7 +74,7 @@ def new_rounded(rows: int, width: int, dtype: torch.dtype, device: torch.device)
 
 
 def line_map(tensor: Tensor, lines: int) -> bytes:
-    """The TensorMap of a matrix or a stack of them, of any type. The copy engine moves it as 16-bit elements."""
+    """The TensorMap of a matrix or a stack of them, of any type. TMA moves it as 16-bit elements."""
     elements = tensor.view(torch.int16)
     return box_map(elements if elements.ndim == 3 else elements[None], lines)
 
@@ -95,7 +95,7 @@ def macros(tile: MatmulTile, weight_format: Format, dtype: torch.dtype, grouped:
 
 
 def blocks_for(tiles: int, device: torch.device) -> int:
-    """As few as give the same longest share of these tiles."""
+    """The fewest blocks that finish these tiles as soon as one block on each multiprocessor would."""
     longest_share = cdiv(tiles, multiprocessors(device))
     return cdiv(tiles, longest_share)
 

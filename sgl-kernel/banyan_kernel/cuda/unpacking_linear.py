@@ -14,7 +14,7 @@ from banyan_kernel.tuning import Unpacking, multiprocessors, tuning
 from banyan_kernel.weights import FP8_BLOCK, NVFP4_BLOCK, Fp8, Int4, Nvfp4, Weight
 
 LINE_BYTES = 2 * LINE
-BLOCK_START = 4  # what a block spends before its first product, in lines of one warpgroup
+BLOCK_START = 4  # what a block spends before its first matmul, in lines of one warpgroup
 
 
 class _Codes(NamedTuple):
@@ -86,7 +86,7 @@ def choose_grid(weight: Weight, tokens: int, may_split: bool, settings: Unpackin
         return _Grid(warpgroups, tiles, splits)
 
     def duration(grid: _Grid) -> int:
-        """Of the busiest multiprocessor, which runs one block at a time."""
+        """How long the busiest multiprocessor takes. It runs one block at a time."""
         waves = cdiv(grid.tiles * grid.splits, sms)
         lines = cdiv(inputs // 2, LINE_BYTES * grid.splits)
         return waves * (BLOCK_START + lines * grid.warpgroups)

@@ -11,24 +11,29 @@ LONG_MATCH = 12  # tokens: a match that is trusted over a head
 
 
 def branch(logits: Tensor, vocabulary: Tensor, slots: Slots, beam: Beam, level: int) -> None:
-    width, trees = len(logits) // len(beam.slots), slots.trees
+    width = len(logits) // len(beam.slots)
+    trees = slots.trees
     for row, slot in enumerate(beam.slots.tolist()):
         ints, floats = read_settings(slots, slot)
         parents = list(range(1 + (level - 1) * width, 1 + level * width)) if level else [0]
         x = logits[row * width :][: len(parents)].float()
         if floats[Setting.TEMPERATURE] > 0:
-            seed, position = (ints[Setting.SEED_LOW], ints[Setting.SEED_HIGH]), ints[Setting.LENGTH] + level + 1
+            seed = (ints[Setting.SEED_LOW], ints[Setting.SEED_HIGH])
+            position = ints[Setting.LENGTH] + level + 1
             x = x / floats[Setting.TEMPERATURE] + gumbel(*seed, position, vocabulary)
         scores = x.clamp(-LIMIT, LIMIT).nan_to_num(nan=-LIMIT).log_softmax(1)
-        best = (scores + beam.scores[row, parents, None] if level else scores).flatten().topk(width)
+        if level:
+            scores += beam.scores[row, parents, None]
+        best = scores.flatten().topk(width)
         for child, (score, index) in enumerate(zip(best.values.tolist(), best.indices.tolist())):
-            (parent, token), node = divmod(index, len(vocabulary)), 1 + level * width + child
-            above = ancestors(parents[parent], int(trees.skips[slot, parents[parent]]) if level else 0)
-            trees.tokens[slot, node], trees.skips[slot, node] = (
-                vocabulary[token],
-                skips_of(node, [*above, parents[parent]]),
-            )
-            beam.scores[row, node], beam.sources[row * width + child] = score, row * width + parent
+            parent, token = divmod(index, len(vocabulary))
+            node = 1 + level * width + child
+            parent_node = parents[parent]
+            parent_skips = int(trees.skips[slot, parent_node]) if level else 0
+            trees.tokens[slot, node] = vocabulary[token]
+            trees.skips[slot, node] = skips_of(node, [*ancestors(parent_node, parent_skips), parent_node])
+            beam.scores[row, node] = score
+            beam.sources[row * width + child] = row * width + parent
 
 
 def prune(grown: Trees, beam: Beam, nodes: int, trees: Trees) -> None:
@@ -36,7 +41,8 @@ def prune(grown: Trees, beam: Beam, nodes: int, trees: Trees) -> None:
         order = [0, *(beam.scores[row, 1:nodes].argsort(descending=True, stable=True) + 1).tolist()]
         for rank, node in enumerate(order[1 : trees.tokens.shape[1]], 1):
             above = [order.index(ancestor) for ancestor in ancestors(node, int(grown.skips[slot, node]))]
-            trees.tokens[slot, rank], trees.skips[slot, rank] = grown.tokens[slot, node], skips_of(rank, above)
+            trees.tokens[slot, rank] = grown.tokens[slot, node]
+            trees.skips[slot, rank] = skips_of(rank, above)
 
 
 def continue_matches(slots: Slots, row_slots: Tensor, texts: Tensor) -> None:

@@ -17,13 +17,15 @@ def route(
     total: Tensor, pending: Tensor | None, weight: Tensor, eps: float, router: Router, shifts: Tensor | None = None
 ) -> tuple[Tensor, Routes]:
     """Does what `rms_norm` does, and routes the result. The logits gain `shifts` [tokens, experts]."""
-    x, routing = rms_norm(total, pending, weight, eps), router.routing
+    x = rms_norm(total, pending, weight, eps)
+    routing = router.routing
     router_input = x if router.norm_weight is None else rms_norm(total, None, router.norm_weight, eps)
-    logits = F.linear(router_input.float(), router.weight.float(), None if router.bias is None else router.bias.float())
+    bias = None if router.bias is None else router.bias.float()
+    logits = F.linear(router_input.float(), router.weight.float(), bias)
     if shifts is not None:
         logits += shifts
     scores = logits.softmax(1) if routing.scoring == "softmax" else logits.sigmoid()
-    merits = scores if router.preference is None else scores + router.preference
+    merits = scores if router.correction_bias is None else scores + router.correction_bias
     if routing.top_groups < routing.groups:
         grouped = merits.unflatten(1, (routing.groups, -1))
         worth = grouped.topk(routing.group_leaders).values.sum(2)
@@ -44,39 +46,44 @@ def route(
     return x, Routes(chosen.int(), weights)
 
 
-def run_experts(x: Tensor, routes: Routes, experts: Experts, amends: Sequence[Terms | None] = (None, None)) -> Tensor:
-    """[top_k, tokens, hidden]: each pick's weighted output. `amends` has an entry for each of the two products."""
+def run_experts(
+    x: Tensor, routes: Routes, experts: Experts, lora_terms: Sequence[Terms | None] = (None, None)
+) -> Tensor:
+    """[top_k, tokens, hidden]: each pick's weighted output. `lora_terms` has an entry for each matmul."""
     chosen = routes.chosen.flatten()
     lists = experts.held + (experts.gate_up.shared is not None)
     held = chosen[chosen < lists].unique().tolist()
 
-    def products(source: Tensor, stack: Stack, amend: Terms | None) -> Tensor:
+    def matmul(source: Tensor, stack: Stack, terms: Terms | None) -> Tensor:
+        picks_per_row = len(chosen) // len(source)  # top_k for gate and up, and 1 for down
         out = x.new_zeros(len(chosen), stack.weight.shape[1])
         for expert in held:
             [picks] = torch.where(chosen == expert)
-            out[picks] = _product(source[picks // (len(chosen) // len(source))], stack, expert)
-        return out + amend(source, routes.chosen) if amend else out
+            out[picks] = _multiply_by_expert(source[picks // picks_per_row], stack, expert)
+        return out + terms(source, routes.chosen) if terms else out
 
-    opened = _activate(products(x, experts.gate_up, amends[0]), experts.activation)
-    outputs = products(opened, experts.down, amends[1]).unflatten(0, routes.chosen.shape)
+    activated = _activate(matmul(x, experts.gate_up, lora_terms[0]), experts.activation)
+    outputs = matmul(activated, experts.down, lora_terms[1]).unflatten(0, routes.chosen.shape)
     return (outputs * routes.weights[..., None]).to(x.dtype).transpose(0, 1).contiguous()
 
 
-def _product(x: Tensor, stack: Stack, expert: int) -> Tensor:
+def _multiply_by_expert(x: Tensor, stack: Stack, expert: int) -> Tensor:
     weight = stack.weight[expert] if expert < stack.weight.shape[0] else stack.shared
     assert weight is not None
     if stack.scales is not None:
         assert isinstance(weight, Tensor)
         values = fp4_values(split_bytes(weight))
         weight = values.ldexp(stack.scales[expert, ..., None].int() - 127).flatten(1).to(x.dtype)
-    operand = round_input(x, weight.span, weight.input_scale) if isinstance(weight, Fp8) and weight.rounds_inputs else x
-    return multiply(operand, weight, None if stack.bias is None else stack.bias[expert])[0]
+    bias = None if stack.bias is None else stack.bias[expert]
+    if isinstance(weight, Fp8) and weight.rounds_inputs:
+        return multiply(round_input(x, weight.span, weight.input_scale), weight, bias)[0]
+    return multiply(x, weight, bias)[0]
 
 
-def _activate(product: Tensor, activation: ExpertActivation) -> Tensor:
+def _activate(projected: Tensor, activation: ExpertActivation) -> Tensor:
     if activation == "relu2":
-        return product.float().relu().square().to(product.dtype)
+        return projected.float().relu().square().to(projected.dtype)
     if not isinstance(activation, Clamp):
-        return gated_activation(product, activation)
-    gate, up = product.float().clamp(max=activation.limit).chunk(2, -1)
-    return (gate * (activation.sharpness * gate).sigmoid() * (up.clamp(min=-activation.limit) + 1)).to(product.dtype)
+        return gated_activation(projected, activation)
+    gate, up = projected.float().clamp(max=activation.limit).chunk(2, -1)
+    return (gate * (activation.sharpness * gate).sigmoid() * (up.clamp(min=-activation.limit) + 1)).to(projected.dtype)

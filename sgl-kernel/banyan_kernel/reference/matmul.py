@@ -17,7 +17,7 @@ def round_input(x: Tensor | Normed | Gated, span: int, scale: Tensor | None) -> 
     if isinstance(x, Normed):
         x = rms_norm(x.stream.total, x.stream.pending, x.weight, x.eps, x.bias)
     elif isinstance(x, Gated):
-        x = gated_activation(x.product, x.activation)
+        x = gated_activation(x.projected, x.activation)
     spans = F.pad(x.float(), (0, -x.shape[1] % span)).unflatten(1, (-1, span))
     scales = spans.abs().amax(2).clamp(min=LEAST_RANGE) / E4M3_MAX
     if scale is not None:
@@ -29,7 +29,7 @@ def round_input(x: Tensor | Normed | Gated, span: int, scale: Tensor | None) -> 
 def interleave(x: Tensor) -> Tensor:
     """Pads x with zeros to whole spans, and orders each as tiled_matmul.cu takes MXFP4 codes from their bytes.
 
-    Input 32 * lane + 8 * word + 4 * half + pair of a span goes to place 32 * word + 8 * pair + 2 * lane + half.
+    Input 32 * lane + 8 * word + 4 * half + pair of a span goes to index 32 * word + 8 * pair + 2 * lane + half.
     """
     spans = F.pad(x, (0, -x.shape[1] % MX_SPAN)).unflatten(1, (-1, 4, 4, 2, 4))
     return spans.permute(0, 1, 3, 5, 2, 4).flatten(1)

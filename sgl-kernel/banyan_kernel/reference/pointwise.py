@@ -35,15 +35,15 @@ def take_rows(total: Tensor, pending: Tensor | None, rows: Tensor | None, out: T
     out[:] = total[taken] if pending is None else total[taken] + pending[:, taken].sum(0, dtype=torch.float32)
 
 
-def gated_activation(product: Tensor, activation: Activation) -> Tensor:
-    gate, up = product.float().chunk(2, -1)
-    return ((F.silu(gate) if activation == "silu" else F.gelu(gate, approximate="tanh")) * up).to(product.dtype)
+def gated_activation(projected: Tensor, activation: Activation) -> Tensor:
+    gate, up = projected.float().chunk(2, -1)
+    return ((F.silu(gate) if activation == "silu" else F.gelu(gate, approximate="tanh")) * up).to(projected.dtype)
 
 
 def rope_and_store(parts: Tensor, rope: Rope) -> Tensor:
-    product = parts.sum(0)
+    projected = parts.sum(0)
     _, kv_heads, page_size, head_dim = rope.keys.shape
-    heads = product.unflatten(1, (-1, head_dim))
+    heads = projected.unflatten(1, (-1, head_dim))
     if rope.gated:
         pairs, kv = heads.tensor_split([-2 * kv_heads], 1)
         ungated = torch.cat([pairs[:, 0::2], kv], 1).flatten(1)
@@ -53,7 +53,7 @@ def rope_and_store(parts: Tensor, rope: Rope) -> Tensor:
     if rope.kv_scales is not None:
         q = q * rope.kv_scales[0]
     if rope.projections == "q":
-        return q.to(product.dtype).contiguous()
+        return q.to(projected.dtype).contiguous()
 
     k = _norm_and_rotate(heads[:, num_q : num_q + kv_heads], rope.k_norm, rope)
     v = heads[:, -kv_heads:]
@@ -66,7 +66,7 @@ def rope_and_store(parts: Tensor, rope: Rope) -> Tensor:
     offset = rope.kv_addresses % page_size
     rope.keys[page, :, offset] = narrowed(k, rope.keys.dtype)
     rope.values[page, :, offset] = narrowed(v, rope.keys.dtype)
-    return q.to(product.dtype).contiguous()
+    return q.to(projected.dtype).contiguous()
 
 
 def _norm_and_rotate(heads: Tensor, weight: Tensor | None, rope: Rope) -> Tensor:

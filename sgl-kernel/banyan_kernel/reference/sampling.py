@@ -14,12 +14,14 @@ def adjust_logits(logits: Tensor, slots: Slots, rows: SampleRows) -> Tensor:
     for x, (slot, position, drafts), mask_row in zip(adjusted, _contexts(slots, rows), rows.mask_rows.tolist()):
         ints, floats = read_settings(slots, slot)
         if ints[Setting.ADJUSTED]:
-            history, repetition = slots.history[slot].clone(), floats[Setting.REPETITION_PENALTY]
+            history = slots.history[slot].clone()
+            repetition = floats[Setting.REPETITION_PENALTY]
             for token in drafts:
                 history[token] += 1
             uses = history & USES
             x += slots.bias[slot]
-            x[:] = torch.where(history & (USES | IN_PROMPT) == 0, x, torch.where(x > 0, x / repetition, x * repetition))
+            penalized = torch.where(x > 0, x / repetition, x * repetition)
+            x[:] = torch.where(history & (USES | IN_PROMPT) == 0, x, penalized)
             x -= uses * floats[Setting.FREQUENCY_PENALTY] + (uses > 0) * floats[Setting.PRESENCE_PENALTY]
             if position < ints[Setting.STOPS_FROM]:
                 x.masked_fill_(history & IS_STOP != 0, -LIMIT)  # finite, so a mask that allows only stops still holds
@@ -38,9 +40,11 @@ def sample(logits: Tensor, slots: Slots, rows: SampleRows, truncated: bool) -> N
     for row, (x, (slot, position, _)) in enumerate(zip(adjusted, _contexts(slots, rows))):
         ints, floats = read_settings(slots, slot)
         if floats[Setting.TEMPERATURE] > 0:
-            top_k, top_p = (0, 1.0) if truncated else (ints[Setting.TOP_K], floats[Setting.TOP_P])
+            top_k = 0 if truncated else ints[Setting.TOP_K]
+            top_p = 1.0 if truncated else floats[Setting.TOP_P]
+            floor = _floor(x, top_k, top_p, floats[Setting.MIN_P])
             noise = gumbel(ints[Setting.SEED_LOW], ints[Setting.SEED_HIGH], position, tokens)
-            x = (x + noise).masked_fill_(x < _floor(x, top_k, top_p, floats[Setting.MIN_P]), -torch.inf)
+            x = (x + noise).masked_fill_(x < floor, -torch.inf)
         rows.chosen[row] = x.argmax()
 
 
@@ -77,13 +81,16 @@ def _floor(x: Tensor, top_k: int, top_p: float, min_p: float) -> Tensor:
     floor = x.max() + torch.tensor(min_p).log()
     if top_k or top_p < 1:
         ranked = x.topk(min(top_k or len(x), len(x))).values
-        weights = (x - ranked[0]).exp()
-        above = (ranked - ranked[0]).exp().double().cumsum(0)[:-1]
-        kept = (above < top_p * weights[x >= ranked[-1]].double().sum()).sum() if top_p < 1 else -1
-        floor = torch.maximum(floor, ranked[kept])
+        lowest = ranked[-1]
+        if top_p < 1:
+            total = (x - ranked[0]).exp()[x >= lowest].double().sum()  # the mass that top-k leaves
+            cumulative = (ranked - ranked[0]).exp().double().cumsum(0)[:-1]
+            lowest = ranked[(cumulative < top_p * total).sum()]
+        floor = torch.maximum(floor, lowest)
     return floor
 
 
 def read_settings(slots: Slots, slot: int) -> tuple[list[int], list[float]]:
+    """A slot's row of settings twice: read as integers, and as floats."""
     row = slots.settings[slot]
     return row.tolist(), row.view(torch.float32).tolist()

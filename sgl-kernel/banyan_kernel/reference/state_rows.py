@@ -36,7 +36,8 @@ def sort_state_rows(routes: Tensor, rows: StateRows) -> None:
 
 def each_row(rows: StateRows) -> Iterator[Row]:
     for route in rows.short_routes.tolist() + rows.long_routes.tolist():
-        first, length = route[Route.FIRST_TOKEN], route[Route.LENGTH]
+        first = route[Route.FIRST_TOKEN]
+        length = route[Route.LENGTH]
         segments = zip(route[Route.ENDS : Route.TARGETS], route[Route.TARGETS :])
         saves = [(end, target) for end, target in segments if target]
         if length:

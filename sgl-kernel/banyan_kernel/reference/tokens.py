@@ -3,29 +3,33 @@
 import torch
 from torch import Tensor
 
-from banyan_kernel.slots import BARRED, AcceptRows, Setting, Slots, Tokens, ancestors
+from banyan_kernel.slots import BARRED, AcceptRows, Setting, Slots, StepTokens, ancestors
 
 
 def prepare_tokens(
     slots: Slots, token_slots: Tensor, offsets: Tensor, nodes: Tensor, base: Setting, lead: int
-) -> Tokens:
-    places = (slots.settings[token_slots, base] + offsets).clamp_(min=0)
-    ids = torch.where(nodes > 0, slots.trees.tokens[token_slots, nodes], slots.tokens[token_slots, places + lead])
+) -> StepTokens:
+    indices = (slots.settings[token_slots, base] + offsets).clamp_(min=0)
+    ids = torch.where(nodes > 0, slots.trees.tokens[token_slots, nodes], slots.tokens[token_slots, indices + lead])
     skips = slots.trees.skips[token_slots, nodes].where(nodes > 0, 0)
     skipped = (skips[:, None] >> torch.arange(64, device=skips.device) & 1).sum(1, dtype=torch.int32)
-    addresses = slots.pages[token_slots, places // slots.page_size] * slots.page_size + places % slots.page_size
-    positions = (places - skipped).clamp_(min=0)
+    addresses = slots.pages[token_slots, indices // slots.page_size] * slots.page_size + indices % slots.page_size
+    positions = (indices - skipped).clamp_(min=0)
     if not lead:
         positions += slots.settings[token_slots, Setting.ROPE_SHIFT]
-    return Tokens(ids, positions, places, addresses, skips)
+    return StepTokens(ids, positions, indices, addresses, skips)
 
 
 def accept(slots: Slots, rows: AcceptRows, chosen: Tensor, mask_rows: Tensor) -> None:
-    drawn, masks, logit_tokens = chosen.tolist(), mask_rows.tolist(), rows.logit_tokens.tolist()
+    drawn = chosen.tolist()
+    masks = mask_rows.tolist()
+    logit_tokens = rows.logit_tokens.tolist()
     columns = (column.tolist() for column in (rows.slots, rows.counts, rows.drafts, rows.appends, rows.first_logits))
     rows.paths.fill_(-1)
     for row, (slot, count, drafts, appends, first) in enumerate(zip(*columns)):
-        path, tokens, skips = [0], slots.trees.tokens[slot].tolist(), slots.trees.skips[slot].tolist()
+        path = [0]
+        tokens = slots.trees.tokens[slot].tolist()
+        skips = slots.trees.skips[slot].tolist()
         for node in range(1, drafts + 1):
             is_child = ancestors(node, skips[node])[-1] == path[-1]
             if is_child and tokens[node] == drawn[first + path[-1]] and masks[first + node] != BARRED:
@@ -47,10 +51,12 @@ def accept(slots: Slots, rows: AcceptRows, chosen: Tensor, mask_rows: Tensor) ->
 
 def gather_paths(kv: Tensor, slots: Slots, row_slots: Tensor, paths: Tensor) -> None:
     for slot, path in zip(row_slots.tolist(), paths.tolist()):
-        root, size = int(slots.settings[slot, Setting.PREVIOUS_LENGTH]), slots.page_size
+        root = int(slots.settings[slot, Setting.PREVIOUS_LENGTH])
         for depth, node in enumerate(path):
             if node > depth:
-                to, source = (
-                    kv[:, :, slots.pages[slot, at // size], :, at % size] for at in (root + depth, root + node)
-                )
-                to.copy_(source)
+                _kv_at(kv, slots, slot, root + depth).copy_(_kv_at(kv, slots, slot, root + node))
+
+
+def _kv_at(kv: Tensor, slots: Slots, slot: int, position: int) -> Tensor:
+    page, offset = divmod(position, slots.page_size)
+    return kv[:, :, slots.pages[slot, page], :, offset]

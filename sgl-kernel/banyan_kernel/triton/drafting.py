@@ -12,17 +12,24 @@ from banyan_kernel.triton.launch import chained, follow
 from banyan_kernel.triton.sampling import LENGTH, TEMPERATURE, gumbel, real_setting
 
 BLOCK = tl.constexpr(1024)  # of the vocabulary, or of a text
-_LIMIT, _NONE, _LONGEST_MATCH = map(tl.constexpr, [LIMIT, -float("inf"), LONGEST_MATCH])
+_LIMIT = tl.constexpr(LIMIT)
+_NONE = tl.constexpr(-float("inf"))
+_LONGEST_MATCH = tl.constexpr(LONGEST_MATCH)
 _LONG_MATCH = tl.constexpr(LONG_MATCH)
 
 
 def branch(logits: Tensor, vocabulary: Tensor, slots: Slots, beam: Beam, level: int) -> None:
     """Each block of the vocabulary offers its best few tokens, and then a block for each row chooses among them."""
-    (count, vocab), width = logits.shape, len(logits) // len(beam.slots)
+    count, vocab = logits.shape
+    width = len(logits) // len(beam.slots)
     blocks = triton.cdiv(vocab, BLOCK.value)
-    sizes = width, triton.next_power_of_2(width), triton.next_power_of_2(blocks)
-    values = logits.new_empty(count, sizes[2], sizes[1], dtype=torch.float32)
-    offers = values, torch.empty_like(values, dtype=torch.int32), values.new_empty(count, sizes[2])
+    padded_width = triton.next_power_of_2(width)
+    padded_blocks = triton.next_power_of_2(blocks)
+    sizes = width, padded_width, padded_blocks
+    values = logits.new_empty(count, padded_blocks, padded_width, dtype=torch.float32)
+    tokens = torch.empty_like(values, dtype=torch.int32)
+    log_sums = values.new_empty(count, padded_blocks)
+    offers = values, tokens, log_sums
     _offer[(count, blocks)](
         logits, vocabulary, slots.settings, slots.settings.stride(0), beam.slots, *offers, level, vocab, *sizes,
         **chained(logits),
@@ -37,8 +44,10 @@ def _offer(
     tokens: tl.tensor, log_sums: tl.tensor, level: int,
     VOCAB: tl.constexpr, WIDTH: tl.constexpr, PADDED: tl.constexpr, BLOCKS: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
+    """Writes the WIDTH best logits of one block of one row, their tokens, and the block's log-sum-exp."""
     follow(CHAINED)
-    row, index = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    row = tl.program_id(0)
+    index = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     settings += tl.load(slots + row // WIDTH).to(tl.int64) * stride
     token = tl.load(vocabulary + index, index < VOCAB, 0)
     x = tl.load(logits + row.to(tl.int64) * VOCAB + index, index < VOCAB, 0.0).to(tl.float32)
@@ -62,10 +71,14 @@ def _choose(
     slots: tl.tensor, scores: tl.tensor, sources: tl.tensor, level: int, OFFERS: tl.constexpr, NODES: tl.constexpr,
     WIDTH: tl.constexpr, PADDED: tl.constexpr, BLOCKS: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
+    """Makes a row's WIDTH likeliest offers, over all its parents, the nodes of the new level."""
     follow(CHAINED)
-    row, parent = tl.program_id(0), tl.arange(0, PADDED)[:, None]
-    tree, first_parent = tl.load(slots + row) * NODES, tl.maximum(1 + (level - 1) * WIDTH, 0)
-    is_parent, first = parent < tl.where(level > 0, WIDTH, 1), (row * WIDTH + parent) * BLOCKS
+    row = tl.program_id(0)
+    parent = tl.arange(0, PADDED)[:, None]
+    tree = tl.load(slots + row) * NODES
+    first_parent = tl.maximum(1 + (level - 1) * WIDTH, 0)
+    is_parent = parent < tl.where(level > 0, WIDTH, 1)
+    first = (row * WIDTH + parent) * BLOCKS
     block = tl.arange(0, BLOCKS)[None, :]
     sums = tl.load(log_sums + first + block, is_parent & (block < OFFERS), _NONE)
     peak = tl.maximum(tl.max(sums, 1, keep_dims=True), -_LIMIT)
@@ -76,12 +89,17 @@ def _choose(
     score += tl.load(scores + row * NODES + first_parent + parent, is_parent & (level > 0), 0.0)
     score = tl.reshape(score, [PADDED * BLOCKS * PADDED])
 
-    child, winners, bests = tl.arange(0, PADDED), tl.zeros([PADDED], tl.int32), tl.zeros([PADDED], tl.float32)
+    child = tl.arange(0, PADDED)
+    winners = tl.zeros([PADDED], tl.int32)
+    bests = tl.zeros([PADDED], tl.float32)
     for rank in tl.static_range(WIDTH):
         best, where = tl.max(score, 0, return_indices=True)
-        winners, bests = tl.where(child == rank, where, winners), tl.where(child == rank, best, bests)
+        winners = tl.where(child == rank, where, winners)
+        bests = tl.where(child == rank, best, bests)
         score = tl.where(tl.arange(0, PADDED * BLOCKS * PADDED) == where, _NONE, score)
-    real, node, above = child < WIDTH, 1 + level * WIDTH + child, winners // (BLOCKS * PADDED)
+    real = child < WIDTH
+    node = 1 + level * WIDTH + child
+    above = winners // (BLOCKS * PADDED)
     gap = (node - first_parent - above).to(tl.int64)
     inherited = tl.load(tree_skips + tree + first_parent + above, real & (level > 0), 0)
     tl.store(tree_tokens + tree + node, tl.load(tokens + row * WIDTH * BLOCKS * PADDED + winners, real, 0), real)
@@ -105,7 +123,8 @@ def _prune(
     GROWN: tl.constexpr, KEPT: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
     follow(CHAINED)
-    slot, node = tl.load(slots + tl.program_id(0)), tl.arange(0, BLOCK)
+    slot = tl.load(slots + tl.program_id(0))
+    node = tl.arange(0, BLOCK)
     drafted = (node > 0) & (node < nodes)
     score = tl.where(node == 0, -_NONE, tl.load(scores + tl.program_id(0) * GROWN + node, drafted, _NONE))
     # No child scores more than its parent, which is older. So every node ranks after its ancestors.
@@ -184,7 +203,7 @@ def _copy_long_matches(
 @triton.jit
 def _best_match(text: tl.tensor, last: tl.tensor, LONGEST: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """The length of the longest earlier match of what ends at `last`, and where the latest of that length ends."""
-    best = tl.zeros([BLOCK], tl.int64)  # a match's length, above where it ends
+    best = tl.zeros([BLOCK], tl.int64)  # a match's length in the high 32 bits, and its end in the low ones
     for first in range(0, last, BLOCK):
         end = first + tl.arange(0, BLOCK)
         length = tl.zeros([BLOCK], tl.int64)

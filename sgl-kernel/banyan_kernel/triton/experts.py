@@ -17,34 +17,37 @@ from banyan_kernel.triton.pointwise import activate
 from banyan_kernel.triton.rounding import round_input
 from banyan_kernel.triton.routing import COUNT_STRIDE
 from banyan_kernel.triton.tiles import WeightTensors, accumulate, describe
-from banyan_kernel.tuning import Product, mixing
+from banyan_kernel.tuning import TritonTile, mixing
 from banyan_kernel.weights import Fp8, Int4
 
 
-def run_experts(x: Tensor, routes: Routes, experts: Experts, amends: Sequence[Terms | None] = (None, None)) -> Tensor:
+def run_experts(
+    x: Tensor, routes: Routes, experts: Experts, lora_terms: Sequence[Terms | None] = (None, None)
+) -> Tensor:
     """For contiguous x [tokens, hidden]. The parts of a token that is in no expert's list are left unwritten."""
     tokens, top_k = routes.chosen.shape
     routed_top_k = top_k - (experts.gate_up.shared is not None)
     tiles = mixing(x, routed_top_k, experts.routed)
     outputs = experts.gate_up.weight.shape[1]
     activated = x.new_empty(tokens * top_k, outputs // 2 if experts.gated else outputs)
-    _launch(x, experts.gate_up, routes, experts.activation, amends[0], tiles.rows, tiles.up, activated)
+    _launch(x, experts.gate_up, routes, experts.activation, lora_terms[0], tiles.rows, tiles.up, activated)
     parts = x.new_empty(top_k, tokens, x.shape[1])
-    _launch(activated, experts.down, routes, None, amends[1], tiles.rows, tiles.down, parts)
+    _launch(activated, experts.down, routes, None, lora_terms[1], tiles.rows, tiles.down, parts)
     return parts
 
 
 def _launch(
     x: Tensor, stack: Stack, routes: Routes, activation: ExpertActivation | None, lora_terms: Terms | None,
-    rows: int, tile: Product, out: Tensor,
+    rows: int, tile: TritonTile, out: Tensor,
 ) -> None:  # fmt: skip
-    """Gate and up if there is an activation, and otherwise down."""
+    """Runs the gate and up matmul if there is an activation, and otherwise the down matmul."""
     weight = stack.weight
     terms = lora_terms(x, routes.chosen) if lora_terms else None
     x_scales = None
     if isinstance(weight, Fp8) and weight.rounds_inputs:
         rounded = round_input(x, weight.span, weight.input_scale)
-        x, x_scales = rounded.operand(), rounded.scales
+        x = rounded.operand()
+        x_scales = rounded.scales
     order = weight.order if isinstance(weight, Int4) else None
     shared = WeightTensors.of(stack.shared)
     gating = ("clamped", *activation) if isinstance(activation, Clamp) else (activation, 0, 0)
@@ -57,8 +60,15 @@ def _launch(
         most_tiles = min(most_tiles, (most_tiles + lists * (rows - 1)) // rows)
     described = describe(weight, tile, stack.scales)
     _multiply[(most_tiles * triton.cdiv(outputs, described["COLUMNS"]),)](
-        x, x_scales, order, *shared, stack.bias, terms, out, *routes, tokens, *gating, top_k, lists,
-        triton.next_power_of_2(lists), outputs, x.shape[1], rows, **described, **chained(x),
+        x, x_scales, order, *shared, stack.bias, terms, out, *routes, tokens, *gating,
+        TOP_K=top_k,
+        EXPERTS=lists,
+        EVERY_EXPERT=triton.next_power_of_2(lists),
+        OUTPUTS=outputs,
+        INPUTS=x.shape[1],
+        ROWS=rows,
+        **described,
+        **chained(x),
     )  # fmt: skip
 
 
@@ -68,20 +78,25 @@ def _find_tile(
     EXPERTS: tl.constexpr, EVERY_EXPERT: tl.constexpr, PANELS: tl.constexpr, ROWS: tl.constexpr,
 ) -> "tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]":  # fmt: skip
     """This block's expert, its panel of weight rows, its picks, and how many of those are real."""
-    block, row = tl.program_id(0), tl.arange(0, ROWS)
+    block = tl.program_id(0)
+    row = tl.arange(0, ROWS)
     if counts is None:
         expert = tl.load(chosen + block // PANELS, cache_modifier=".cg")
-        panel, pick, size = block % PANELS, block // PANELS + 0 * row, 1
+        panel = block % PANELS
+        pick = block // PANELS + 0 * row
+        size = 1
     else:
         every = tl.arange(0, EVERY_EXPERT)
         loads = tl.load(counts + every * COUNT_STRIDE, every < EXPERTS, 0, cache_modifier=".cg")
         blocks = tl.cdiv(loads, ROWS) * PANELS
         before = tl.cumsum(blocks) <= block
-        expert, within = tl.sum(before.to(tl.int32)), block - tl.sum(tl.where(before, blocks, 0))
+        expert = tl.sum(before.to(tl.int32))
+        within = block - tl.sum(tl.where(before, blocks, 0))
         load = tl.sum(tl.where(every == expert, loads, 0))
         # An expert's tiles for one panel are neighbours, so that the panel leaves memory once.
         tiles = tl.maximum(tl.cdiv(load, ROWS), 1)
-        panel, first = within // tiles, within % tiles * ROWS
+        panel = within // tiles
+        first = within % tiles * ROWS
         size = load - first
         pick = tl.load(picks + expert * tokens + first + row, row < size, 0, cache_modifier=".cg")
     return expert, panel, pick, size
@@ -109,8 +124,10 @@ def _multiply(
         if tl.program_id(0) == 0:
             wait(CHAINED)
         return
-    pick, is_real = pick.to(tl.int64), tl.arange(0, ROWS) < size
-    column, real = panel * COLUMNS + tl.arange(0, COLUMNS), is_real[:, None]
+    pick = pick.to(tl.int64)
+    is_real = tl.arange(0, ROWS) < size
+    column = panel * COLUMNS + tl.arange(0, COLUMNS)
+    real = is_real[:, None]
     weight_row = column % OUTPUTS if OUTPUTS % COLUMNS else column
     if GATED:  # gate and up take turns, which leaves each pair in one thread's registers
         weight_row = weight_row // 2 + weight_row % 2 * (OUTPUTS // 2)
@@ -142,11 +159,13 @@ def _multiply(
         gate, up = tl.split(sums.reshape(ROWS, COLUMNS // 2, 2))
         if terms is not None:
             own = (panel * (COLUMNS // 2) + tl.arange(0, COLUMNS // 2))[None, :]
-            at, inside = terms + pick[:, None] * OUTPUTS + own, real & (own < OUTPUTS // 2)
+            at = terms + pick[:, None] * OUTPUTS + own
+            inside = real & (own < OUTPUTS // 2)
             gate += tl.load(at, inside, 0.0).to(tl.float32)
             up += tl.load(at + OUTPUTS // 2, inside, 0.0).to(tl.float32)
         if ACTIVATION == "clamped":
-            gate, up = tl.minimum(gate, LIMIT), tl.minimum(tl.maximum(up, -LIMIT), LIMIT)
+            gate = tl.minimum(gate, LIMIT)
+            up = tl.minimum(tl.maximum(up, -LIMIT), LIMIT)
             opened = gate * tl.sigmoid(SHARPNESS * gate) * (up + 1)
         else:
             opened = activate(gate, up, ACTIVATION)

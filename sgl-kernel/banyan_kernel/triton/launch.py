@@ -20,17 +20,20 @@ def chained(tensor: Tensor) -> dict[str, Any]:
 
 @triton.jit
 def release(CHAINED: tl.constexpr) -> None:
+    """Lets the next kernel start."""
     if CHAINED:
         gdc_launch_dependents()
 
 
 @triton.jit
 def wait(CHAINED: tl.constexpr) -> None:
+    """Waits until the kernel before has finished, and its writes are visible."""
     if CHAINED:
         gdc_wait()
 
 
 @triton.jit
 def follow(CHAINED: tl.constexpr) -> None:
+    """Both at once, for a kernel that has nothing to read before it waits."""
     release(CHAINED)
     wait(CHAINED)

@@ -1,4 +1,4 @@
-"""Matmuls with quantized weights, on any card."""
+"""Matmuls with quantized weights, on any card. Reading the weights bounds small steps, and tensor cores large ones."""
 
 import torch
 import triton
@@ -18,6 +18,7 @@ UNPACKED_INPUTS = 256
 
 
 def multiply(x: Tensor | Rounded, weight: Weight, bias: Tensor | None, may_split: bool = False) -> Tensor:
+    """[splits, tokens, outputs], whose sum is x @ weight.T + bias. The inputs are split only if `may_split`."""
     if not isinstance(weight, Coded):
         return reference.multiply(x, weight, bias)
     source = x.operand() if isinstance(x, Rounded) else x.contiguous()
@@ -27,7 +28,7 @@ def multiply(x: Tensor | Rounded, weight: Weight, bias: Tensor | None, may_split
     tokens = len(source)
     outputs, inputs = weight.shape
     tiles = tiling(source.device, tokens, x.dtype)
-    described = describe(weight, tiles.product)
+    described = describe(weight, tiles.tile)
     grid = triton.cdiv(tokens, tiles.rows) * triton.cdiv(outputs, described["COLUMNS"])
     splits = 1
     if may_split:
@@ -50,7 +51,9 @@ def _matmul(
     follow(CHAINED)
     STEPS: tl.constexpr = (INPUTS + STEP - 1) // STEP
     # The tiles of one panel of weights are neighbours, so that the panel leaves memory once.
-    tiles, split, splits = tl.cdiv(tokens, ROWS), tl.program_id(1), tl.num_programs(1)
+    tiles = tl.cdiv(tokens, ROWS)
+    split = tl.program_id(1)
+    splits = tl.num_programs(1)
     token = (tl.program_id(0) % tiles * ROWS + tl.arange(0, ROWS)).to(tl.int64)
     column = tl.program_id(0) // tiles * COLUMNS + tl.arange(0, COLUMNS)
     row = (column % OUTPUTS).to(tl.int64)

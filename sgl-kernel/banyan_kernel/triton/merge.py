@@ -11,7 +11,7 @@ from torch import Tensor
 
 from banyan_kernel.triton.launch import chained, release, wait
 
-NOTHING = tl.constexpr(-1e30)  # the peak score of a row that has seen no key: finite, so that differences are
+NOTHING = tl.constexpr(-1e30)  # the peak of a row that has seen no key. It is finite, so no difference is NaN.
 FEW_TOKENS = 16
 COLUMNS_IN_BLOCK = 64
 PARTS_AT_ONCE = 32
@@ -41,8 +41,10 @@ def _merge_many_parts(
 ) -> None:  # fmt: skip
     """A block takes some columns of one head, and reads many parts at once."""
     release(CHAINED)
-    token, head = tl.program_id(0), tl.program_id(1)
-    start, end = tl.load(part_starts + token), tl.load(part_starts + token + 1)
+    token = tl.program_id(0)
+    head = tl.program_id(1)
+    start = tl.load(part_starts + token)
+    end = tl.load(part_starts + token + 1)
     if start == end:
         if token == 0:
             wait(CHAINED)
@@ -50,14 +52,16 @@ def _merge_many_parts(
     wait(CHAINED)
     element = tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     result = tl.zeros([1, COLUMNS], tl.float32)
-    peak, mass = tl.full([1, 1], NOTHING, tl.float32), tl.zeros([1, 1], tl.float32)
+    peak = tl.full([1, 1], NOTHING, tl.float32)
+    mass = tl.zeros([1, 1], tl.float32)
     for first in range(start, end, PARTS):
         part = first + tl.arange(0, PARTS)[:, None]
         row = part.to(tl.int64) * HEADS + head
         partial = tl.load(partials + row * HEAD_DIM + element, (part < end) & (element < HEAD_DIM), 0.0)
         log_sum = tl.load(log_sums + row, part < end, -float("inf"))
         higher = tl.maximum(peak, tl.max(log_sum, 0, keep_dims=True))
-        weight, fade = tl.exp2(log_sum - higher), tl.exp2(peak - higher)
+        weight = tl.exp2(log_sum - higher)
+        fade = tl.exp2(peak - higher)
         result = result * fade + tl.sum(partial.to(tl.float32) * weight, 0, keep_dims=True)
         mass = mass * fade + tl.sum(weight, 0, keep_dims=True)
         peak = higher
@@ -73,21 +77,28 @@ def _merge_few_parts(
     """A block takes a bundle of whole heads."""
     release(CHAINED)
     token = tl.program_id(0)
-    start, end = tl.load(part_starts + token), tl.load(part_starts + token + 1)
+    start = tl.load(part_starts + token)
+    end = tl.load(part_starts + token + 1)
     if start == end:
         if token == 0:
             wait(CHAINED)
         return
     wait(CHAINED)
-    head, element = tl.program_id(1) * BUNDLE + tl.arange(0, BUNDLE)[:, None], tl.arange(0, DIM)[None, :]
+    head = tl.program_id(1) * BUNDLE + tl.arange(0, BUNDLE)[:, None]
+    element = tl.arange(0, DIM)[None, :]
     result = tl.zeros([BUNDLE, DIM], tl.float32)
-    peak, mass = tl.full([BUNDLE, 1], NOTHING, tl.float32), tl.zeros([BUNDLE, 1], tl.float32)
+    peak = tl.full([BUNDLE, 1], NOTHING, tl.float32)
+    mass = tl.zeros([BUNDLE, 1], tl.float32)
     for first in range(start, end, PARTS):
         for offset in tl.static_range(PARTS):  # unrolled, so that the loads are in flight together
-            row, real = tl.cast(first + offset, tl.int64) * HEADS + head, first + offset < end
+            row = tl.cast(first + offset, tl.int64) * HEADS + head
+            real = first + offset < end
             log_sum = tl.load(log_sums + row, real, -float("inf"))
             partial = tl.load(partials + row * HEAD_DIM + element, real & (element < HEAD_DIM), 0.0).to(tl.float32)
             higher = tl.maximum(peak, log_sum)
-            weight, fade = tl.exp2(log_sum - higher), tl.exp2(peak - higher)
-            result, peak, mass = result * fade + partial * weight, higher, mass * fade + weight
+            weight = tl.exp2(log_sum - higher)
+            fade = tl.exp2(peak - higher)
+            result = result * fade + partial * weight
+            peak = higher
+            mass = mass * fade + weight
     tl.store(out + (token.to(tl.int64) * HEADS + head) * HEAD_DIM + element, result / mass, element < HEAD_DIM)

@@ -1,4 +1,4 @@
-"""The operations around multi-head latent attention.
+"""The operations around multi-head latent attention (MLA). banyan_kernel/mla.py gives their shapes.
 
 In decoding, launches bound them all, so each reads its weights before it waits for the kernel ahead. On long steps,
 memory bounds the store and the projections, and tensor cores bound the expansion.
@@ -10,24 +10,26 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from banyan_kernel.attention.worklist import Item, WorkList
+from banyan_kernel.attention.worklist import WorkItem, WorkList
 from banyan_kernel.mla import LatentNorms, Rotation
 from banyan_kernel.triton.launch import chained, follow, release, wait
 from banyan_kernel.tuning import multiprocessors
 
-COLUMNS = tl.constexpr(len(Item))
+COLUMNS = tl.constexpr(len(WorkItem))
 
 
 def store_latents(
-    product: Tensor, norms: LatentNorms, rotation: Rotation, kv_addresses: Tensor, rows: Tensor
+    projected: Tensor, norms: LatentNorms, rotation: Rotation, kv_addresses: Tensor, rows: Tensor
 ) -> Tensor:
     """A block takes a token."""
-    tokens, rank = len(product), len(norms.latent)
-    query_width = product.shape[1] - rows.shape[3]
+    tokens = len(projected)
+    rank = len(norms.latent)
+    query_width = projected.shape[1] - rows.shape[3]
     rotary = rows.shape[3] - rank
-    query = product[:, :query_width] if norms.query is None else product.new_empty(tokens, query_width)
+    query = projected[:, :query_width] if norms.query is None else projected.new_empty(tokens, query_width)
     _store_latents[(tokens,)](
-        product, query, rows, norms.latent, norms.query, norms.eps, rotation.cos_sin, rotation.positions, kv_addresses,
+        projected, query, rows, norms.latent, norms.query, norms.eps, rotation.cos_sin, rotation.positions,
+        kv_addresses,
         QUERY=query_width,
         RANK=rank,
         HALF=rotary // 2,
@@ -35,14 +37,14 @@ def store_latents(
         BLOCK_QUERY=triton.next_power_of_2(query_width),
         BLOCK_RANK=triton.next_power_of_2(rank),
         BLOCK_HALF=triton.next_power_of_2(rotary // 2),
-        **chained(product),
+        **chained(projected),
     )  # fmt: skip
     return query
 
 
 @triton.jit
 def _store_latents(
-    product: tl.tensor, query: tl.tensor, rows: tl.tensor, latent_norm: tl.tensor, query_norm: tl.tensor,
+    projected: tl.tensor, query: tl.tensor, rows: tl.tensor, latent_norm: tl.tensor, query_norm: tl.tensor,
     eps: tl.float32, cos_sin: tl.tensor, positions: tl.tensor, kv_addresses: tl.tensor,
     QUERY: tl.constexpr, RANK: tl.constexpr, HALF: tl.constexpr, INTERLEAVED: tl.constexpr,
     BLOCK_QUERY: tl.constexpr, BLOCK_RANK: tl.constexpr, BLOCK_HALF: tl.constexpr, CHAINED: tl.constexpr,
@@ -51,7 +53,7 @@ def _store_latents(
     token = tl.program_id(0).to(tl.int64)
     element = tl.arange(0, BLOCK_RANK)
     pair = tl.arange(0, BLOCK_HALF)
-    # Positions and addresses are older than the product that this kernel waits for.
+    # Positions and addresses are older than the matmul that this kernel waits for.
     angles = cos_sin + tl.load(positions + token).to(tl.int64) * 2 * HALF + pair
     cos = tl.load(angles, pair < HALF, 0.0)
     sin = tl.load(angles + HALF, pair < HALF, 0.0)
@@ -62,7 +64,7 @@ def _store_latents(
         query_gain = tl.load(query_norm + column, column < QUERY, 0.0)
     wait(CHAINED)
 
-    source = product + token * (QUERY + RANK + 2 * HALF)
+    source = projected + token * (QUERY + RANK + 2 * HALF)
     latent = tl.load(source + QUERY + element, element < RANK, 0.0)
     low, high = _rotated(source + QUERY + RANK, pair, pair < HALF, cos, sin, HALF, INTERLEAVED)
     if query_norm is not None:
@@ -93,8 +95,8 @@ def _rotated(
     return low * cos - high * sin, high * cos + low * sin
 
 
-class Blocks(NamedTuple):
-    """Of a projection, for steps of up to `most_tokens`."""
+class ProjectionTile(NamedTuple):
+    """What a block of a projection takes, in steps of up to `most_tokens`."""
 
     most_tokens: int
     tokens: int
@@ -104,8 +106,12 @@ class Blocks(NamedTuple):
     stages: int
 
 
-PROJECTING = [Blocks(16, 16, 64, 512, 4, 1), Blocks(256, 64, 64, 128, 4, 3), Blocks(1 << 30, 128, 128, 64, 8, 3)]
-EXPANDING = Blocks(0, 128, 128, 64, 4, 3)
+PROJECTING = [
+    ProjectionTile(most_tokens=16, tokens=16, outputs=64, inputs=512, warps=4, stages=1),
+    ProjectionTile(most_tokens=256, tokens=64, outputs=64, inputs=128, warps=4, stages=3),
+    ProjectionTile(most_tokens=1 << 30, tokens=128, outputs=128, inputs=64, warps=8, stages=3),
+]
+EXPANDING = ProjectionTile(most_tokens=0, tokens=128, outputs=128, inputs=64, warps=4, stages=3)
 EXPANDING_BLOCKS_PER_SM = 2
 
 
@@ -118,7 +124,7 @@ def project_heads(x: Tensor, weight: Tensor) -> Tensor:
 
 
 def _project(x: Tensor, weight: Tensor, rotation: Rotation | None) -> Tensor:
-    """The elements of a head of x that the weight has no rows for are rotated, and follow its product."""
+    """Multiplies each head's first elements by its weight. Any further elements are rotated, and follow the result."""
     tokens, heads, width = x.shape
     _, inputs, outputs = weight.shape
     rotary = width - inputs
@@ -168,16 +174,16 @@ def _project_heads(
         matrix = tl.load(weight, (step[:, None] < INPUTS) & (output < OUTPUTS), 0.0)
         wait(CHAINED)
         own = tl.load(x + step[None, :], is_real & (step[None, :] < INPUTS), 0.0)
-        product = tl.dot(own, matrix, input_precision="ieee")
+        sums = tl.dot(own, matrix, input_precision="ieee")
     else:
         wait(CHAINED)
-        product = tl.zeros([BLOCK_TOKENS, BLOCK_OUTPUTS], tl.float32)
+        sums = tl.zeros([BLOCK_TOKENS, BLOCK_OUTPUTS], tl.float32)
         for first in range(0, INPUTS, BLOCK_INPUTS):
             is_input = first + step < INPUTS
             matrix = tl.load(weight + first * INPUT_STRIDE, is_input[:, None] & (output < OUTPUTS), 0.0)
             own = tl.load(x + first + step[None, :], is_real & is_input[None, :], 0.0)
-            product = tl.dot(own, matrix, product, input_precision="ieee")
-    tl.store(out + output, product, is_real & (output < OUTPUTS))
+            sums = tl.dot(own, matrix, sums, input_precision="ieee")
+    tl.store(out + output, sums, is_real & (output < OUTPUTS))
 
     if HALF > 0:  # noqa: SIM102 - the first condition is settled at compile time
         if output_block == 0:
@@ -240,18 +246,18 @@ def _expand_latents(
             key = tl.minimum(task // OUTPUT_BLOCKS * BLOCK_KEYS + offset, length - 1)
             cached = rows + (tl.load(page_table + key // PAGE).to(tl.int64) * PAGE + key % PAGE) * (RANK + ROTARY)
             output = output_block * BLOCK_OUTPUTS + tl.arange(0, BLOCK_OUTPUTS)[None, :]
-            product = tl.zeros([BLOCK_KEYS, BLOCK_OUTPUTS], tl.float32)
+            sums = tl.zeros([BLOCK_KEYS, BLOCK_OUTPUTS], tl.float32)
             for first in range(0, RANK, BLOCK_INPUTS):
                 matrix = tl.load(weight + output * RANK + first + step[:, None], output < OUTPUTS, 0.0)
                 latents = tl.load(cached + first + step[None, :]).to(matrix.dtype)
-                product = tl.dot(latents, matrix, product, input_precision="ieee")
+                sums = tl.dot(latents, matrix, sums, input_precision="ieee")
 
             page = (first_page + task // OUTPUT_BLOCKS).to(tl.int64)
             key_page = keys + page * (HEADS * BLOCK_KEYS * KEY_DIM)
             value_page = values + page * (HEADS * BLOCK_KEYS * VALUE_DIM)
             line = output // (PLAIN + VALUE_DIM) * BLOCK_KEYS + offset
             column = output % (PLAIN + VALUE_DIM)
-            result = product.to(keys.dtype.element_ty)
+            result = sums.to(keys.dtype.element_ty)
             tl.store(key_page + (line * KEY_DIM + column), result, (output < OUTPUTS) & (column < PLAIN))
             tl.store(value_page + (line * VALUE_DIM + column - PLAIN), result, (output < OUTPUTS) & (column >= PLAIN))
 

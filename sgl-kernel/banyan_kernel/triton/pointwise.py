@@ -19,12 +19,17 @@ def sum_parts(first: tl.tensor, inside: tl.tensor, stride: int, PARTS: tl.conste
 
 
 def parts_of(parts: Tensor | None) -> tuple[Tensor | None, int, int]:
-    return (None, 0, 0) if parts is None else (parts, parts.stride(0) if len(parts) > 1 else 0, len(parts))
+    """Partial sums [parts, ...] as a kernel's three arguments: the tensor, the stride between parts and their count."""
+    if parts is None:
+        return None, 0, 0
+    stride = parts.stride(0) if len(parts) > 1 else 0
+    return parts, stride, len(parts)
 
 
 def rms_norm(total: Tensor, pending: Tensor | None, weight: Tensor, eps: float, bias: Tensor | None = None) -> Tensor:
-    """For contiguous [tokens, hidden], a block a token."""
-    out, (tokens, hidden) = torch.empty_like(total), total.shape
+    """For contiguous [tokens, hidden]. A block takes one token."""
+    out = torch.empty_like(total)
+    tokens, hidden = total.shape
     block = triton.next_power_of_2(hidden)
     warps = min(16, max(1, block // 256))
     _rms_norm[(tokens,)](
@@ -53,7 +58,8 @@ def add_and_norm(
 ) -> "tuple[tl.tensor, tl.tensor]":  # fmt: skip
     """The norm of this block's token, and the factor that made it."""
     column = tl.arange(0, BLOCK)
-    inside, at = column < HIDDEN, tl.program_id(0).to(tl.int64) * HIDDEN + column
+    inside = column < HIDDEN
+    at = tl.program_id(0).to(tl.int64) * HIDDEN + column
     dtype = total.dtype.element_ty
     x = tl.load(total + at, inside, 0.0).to(tl.float32)
     if PARTS:
@@ -70,7 +76,8 @@ def add_and_norm(
 
 
 def take_rows(total: Tensor, pending: Tensor | None, rows: Tensor | None, out: Tensor) -> None:
-    hidden, block = total.shape[1], 1024
+    hidden = total.shape[1]
+    block = 1024
     grid = len(out), triton.cdiv(hidden, block)
     _take_rows[grid](total, *parts_of(pending), rows, out, hidden, block, **chained(out))
 
@@ -81,32 +88,40 @@ def _take_rows(
     HIDDEN: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
     follow(CHAINED)
-    row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    inside, at = column < HIDDEN, (row if rows is None else tl.load(rows + row).to(tl.int64)) * HIDDEN + column
+    row = tl.program_id(0).to(tl.int64)
+    column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    inside = column < HIDDEN
+    token = row if rows is None else tl.load(rows + row).to(tl.int64)
+    at = token * HIDDEN + column
     x = tl.load(total + at, inside, 0.0).to(tl.float32)
     if PARTS:
         x += sum_parts(pending + at, inside, stride, PARTS)
     tl.store(out + row * HIDDEN + column, x, inside)
 
 
-def gated_activation(product: Tensor, activation: Activation) -> Tensor:
+def gated_activation(projected: Tensor, activation: Activation) -> Tensor:
     """For contiguous [tokens, 2 * width]."""
-    tokens, width, block = product.shape[0], product.shape[1] // 2, 1024
-    out = product.new_empty(tokens, width)
-    _gate[(tokens * triton.cdiv(width, block),)](product, out, width, activation, block, **chained(out))
+    tokens = projected.shape[0]
+    width = projected.shape[1] // 2
+    block = 1024
+    out = projected.new_empty(tokens, width)
+    _gate[(tokens * triton.cdiv(width, block),)](projected, out, width, activation, block, **chained(out))
     return out
 
 
 @triton.jit
 def _gate(
-    product: tl.tensor, out: tl.tensor,
+    projected: tl.tensor, out: tl.tensor,
     WIDTH: tl.constexpr, ACTIVATION: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
     follow(CHAINED)
     BLOCKS: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
-    token, column = (tl.program_id(0) // BLOCKS).to(tl.int64), tl.program_id(0) % BLOCKS * BLOCK + tl.arange(0, BLOCK)
-    source, inside = product + token * 2 * WIDTH + column, column < WIDTH
-    gate, up = tl.load(source, inside, 0.0).to(tl.float32), tl.load(source + WIDTH, inside, 0.0).to(tl.float32)
+    token = (tl.program_id(0) // BLOCKS).to(tl.int64)
+    column = tl.program_id(0) % BLOCKS * BLOCK + tl.arange(0, BLOCK)
+    source = projected + token * 2 * WIDTH + column
+    inside = column < WIDTH
+    gate = tl.load(source, inside, 0.0).to(tl.float32)
+    up = tl.load(source + WIDTH, inside, 0.0).to(tl.float32)
     tl.store(out + token * WIDTH + column, activate(gate, up, ACTIVATION), inside)
 
 
@@ -158,16 +173,22 @@ def _rope(
 ) -> None:  # fmt: skip
     release(CHAINED)
     HALF: tl.constexpr = HEAD_DIM // 2
-    token, bundle = (tl.program_id(0) // BUNDLES).to(tl.int64), tl.program_id(0) % BUNDLES
-    head, element = tl.arange(0, BLOCK_HEADS)[:, None], tl.arange(0, BLOCK_HALF)[None, :]
+    token = (tl.program_id(0) // BUNDLES).to(tl.int64)
+    bundle = tl.program_id(0) % BUNDLES
+    head = tl.arange(0, BLOCK_HEADS)[:, None]
+    element = tl.arange(0, BLOCK_HALF)[None, :]
     inside = (head < KV_HEADS) & (element < HALF)
     dtype = q.dtype.element_ty
-    lower, upper, turns = element, element + HALF, element < ROTARY // 2
+    lower = element
+    upper = element + HALF
+    turns = element < ROTARY // 2
     if ROTARY < HEAD_DIM:  # the other elements pair up too, and turn by no angle
-        lower, upper = tl.where(turns, element, element + ROTARY // 2), tl.where(turns, element + ROTARY // 2, upper)
-    # Positions and addresses are older than the product that this kernel waits for.
+        lower = tl.where(turns, element, element + ROTARY // 2)
+        upper = tl.where(turns, element + ROTARY // 2, upper)
+    # Positions and addresses are older than the matmul that this kernel waits for.
     angle = cos_sin + tl.load(positions + token).to(tl.int64) * ROTARY + element
-    cos, sin = tl.load(angle, turns, 1.0), tl.load(angle + ROTARY // 2, turns, 0.0)
+    cos = tl.load(angle, turns, 1.0)
+    sin = tl.load(angle + ROTARY // 2, turns, 0.0)
     address = tl.load(kv_addresses + token).to(tl.int64)
     if q_norm is not None:
         norm = q_norm
@@ -203,11 +224,13 @@ def _rope(
         low, high = low * cos - high * sin, high * cos + low * sin
     elif V_NORM:
         v_scale = tl.rsqrt(tl.sum(low * low + high * high, 1, keep_dims=True) / HEAD_DIM + eps)
-        low, high = low * v_scale, high * v_scale
+        low = low * v_scale
+        high = high * v_scale
     if kv_scales is not None:
         divisor = tl.load(kv_scales + bundle // (Q_BUNDLES + 1))
         factor = tl.where(bundle < Q_BUNDLES, divisor, 1 / divisor)
-        low, high = low * factor, high * factor
+        low = low * factor
+        high = high * factor
     if bundle < Q_BUNDLES:
         query = q + (token * HEADS + own_head) * HEAD_DIM
         tl.store(query + lower, low, inside)

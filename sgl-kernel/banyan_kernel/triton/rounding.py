@@ -14,17 +14,19 @@ from banyan_kernel.triton.launch import chained, follow, release, wait
 from banyan_kernel.triton.pointwise import activate, add_and_norm, parts_of
 from banyan_kernel.weights import E4M3_MAX, LEAST_RANGE, Rounded
 
-LARGEST, LEAST = tl.constexpr(E4M3_MAX), tl.constexpr(LEAST_RANGE)
+LARGEST = tl.constexpr(E4M3_MAX)
+LEAST = tl.constexpr(LEAST_RANGE)
 STRETCH = 1024  # inputs
 
 
 def round_input(x: Tensor | Normed | Gated, span: int, scale: Tensor | None) -> Rounded:
-    """For a span that is the whole width, or a power of two."""
+    """As `reference.round_input`, for a span that is the whole width or a power of two."""
     source = rows_of(x).contiguous()
     activation = x.activation if isinstance(x, Gated) else None
     tokens = len(source)
     width = source.shape[1] // 2 if activation else source.shape[1]
-    pending, *norm = (x.stream.pending, x.weight, x.bias, x.eps) if isinstance(x, Normed) else (None, None, None, 0.0)
+    pending = x.stream.pending if isinstance(x, Normed) else None
+    norm = (x.weight, x.bias, x.eps) if isinstance(x, Normed) else (None, None, 0.0)
     codes = source.new_empty(tokens, width, dtype=torch.float8_e4m3fn)
     scales = source.new_empty(triton.cdiv(width, span), tokens, dtype=torch.float32)
     block = triton.next_power_of_2(width)
@@ -71,7 +73,7 @@ def _round(
 
 
 def interleave(x: Tensor) -> Tensor:
-    """For contiguous x."""
+    """As `reference.interleave`, for contiguous x [tokens, inputs]."""
     tokens, width = x.shape
     padded = triton.cdiv(width, MX_SPAN) * MX_SPAN
     out = x.new_empty(tokens, padded)

@@ -36,21 +36,40 @@ def route(
     columns = min(tiles.rows, every_expert)
     steps = triton.cdiv(hidden, tiles.router_splits * tiles.router_inputs)
     splits = triton.cdiv(hidden, steps * tiles.router_inputs)
-    products = routes.weights.new_empty(tokens, splits, experts)
+    raw_logits = routes.weights.new_empty(tokens, splits, experts)
     x = torch.empty_like(total)
     router_gain = weight if router.norm_weight is None else router.norm_weight
     _score[triton.cdiv(tokens, rows), triton.cdiv(experts, columns), splits](
-        total, *parts_of(pending), router_gain, router.weight, products, routes.counts, tokens,
-        hidden, experts, router.picks_shared, splits, steps, rows, columns, tiles.router_inputs,
-        num_warps=8 if rows > 32 else 4, num_stages=1, **chained(x),
+        total, *parts_of(pending), router_gain, router.weight, raw_logits, routes.counts, tokens,
+        HIDDEN=hidden,
+        EXPERTS=experts,
+        SHARED=router.picks_shared,
+        SPLITS=splits,
+        STEPS=steps,
+        ROWS=rows,
+        COLUMNS=columns,
+        INPUTS=tiles.router_inputs,
+        num_warps=8 if rows > 32 else 4,
+        num_stages=1,
+        **chained(x),
     )  # fmt: skip
     _choose[(tokens,)](
-        total, *parts_of(pending), weight, x, eps, products, router.bias, shifts, router.preference,
+        total, *parts_of(pending), weight, x, eps, raw_logits, router.bias, shifts, router.correction_bias,
         router.expert_scales, router.shared_gate, *routes, routing.scale,
-        hidden, block, experts, every_expert, splits, top_k,
-        router.picks_shared, routing.scoring == "softmax", routing.normalize,
-        experts // routing.groups, routing.top_groups, routing.group_leaders,
-        num_warps=min(16, max(4, block // 512)), **chained(x),
+        HIDDEN=hidden,
+        BLOCK=block,
+        EXPERTS=experts,
+        EVERY_EXPERT=every_expert,
+        SPLITS=splits,
+        TOP_K=top_k,
+        SHARED=router.picks_shared,
+        SOFTMAX=routing.scoring == "softmax",
+        NORMALIZE=routing.normalize,
+        GROUP=experts // routing.groups,
+        TOP_GROUPS=routing.top_groups,
+        LEADERS=routing.group_leaders,
+        num_warps=min(16, max(4, block // 512)),
+        **chained(x),
     )  # fmt: skip
     return x, routes
 
@@ -67,13 +86,14 @@ def _weighted_router(
 @triton.jit(do_not_specialize=["tokens"])
 def _score(
     total: tl.tensor, pending: tl.tensor, stride: int, PARTS: tl.constexpr, norm: tl.tensor, router: tl.tensor,
-    products: tl.tensor, counts: tl.tensor, tokens: int,
+    raw_logits: tl.tensor, counts: tl.tensor, tokens: int,
     HIDDEN: tl.constexpr, EXPERTS: tl.constexpr, SHARED: tl.constexpr, SPLITS: tl.constexpr, STEPS: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, INPUTS: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
     release(CHAINED)
     token = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
-    expert, split = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS), tl.program_id(2)
+    expert = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    split = tl.program_id(2)
     column = split * STEPS * INPUTS + tl.arange(0, INPUTS)[None, :]
     end = tl.minimum((split + 1) * STEPS * INPUTS, HIDDEN)
     weights = _weighted_router(router, norm, expert, column, end, HIDDEN, EXPERTS)
@@ -85,22 +105,24 @@ def _score(
     sums = tl.zeros([ROWS, COLUMNS], tl.float32)
     for step in range(STEPS):
         own = column + step * INPUTS
-        at, inside = token * HIDDEN + own, (token < tokens) & (own < end)
+        at = token * HIDDEN + own
+        inside = (token < tokens) & (own < end)
         x = tl.load(total + at, inside, 0.0)
         if PARTS:
             x = (x.to(tl.float32) + sum_parts(pending + at, inside, stride, PARTS)).to(weights.dtype)
         sums = tl.dot(x, weights.T, sums, input_precision="ieee")
         if STEPS > 1:
             weights = _weighted_router(router, norm, expert, own + INPUTS, end, HIDDEN, EXPERTS)
-    target = products + (token * SPLITS + split) * EXPERTS + expert[None, :]
+    target = raw_logits + (token * SPLITS + split) * EXPERTS + expert[None, :]
     tl.store(target, sums, (token < tokens) & (expert < EXPERTS)[None, :])
 
 
 @triton.jit
 def _rank(merit: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
-    """How many entries come before each. Of equals, the lower index does."""
+    """Each entry's rank, the highest first. Of equal entries, the one of lower index ranks first."""
     RIVALS: tl.constexpr = min(SIZE, 32)  # at a time, which bounds the registers
-    index, rank = tl.arange(0, SIZE)[:, None], tl.zeros([SIZE], tl.int32)
+    index = tl.arange(0, SIZE)[:, None]
+    rank = tl.zeros([SIZE], tl.int32)
     for first in range(0, SIZE, RIVALS):
         others = first + tl.arange(0, RIVALS)
         rivals = tl.gather(merit, others, 0)[None, :]
@@ -115,10 +137,11 @@ def _rank_best(merit: tl.tensor, SIZE: tl.constexpr, COUNT: tl.constexpr) -> tl.
     if SIZE <= 64:
         rank = _rank(merit, SIZE)
     else:  # comparing all pairs would cost more than taking the best one, time after time
-        index, rank = tl.arange(0, SIZE), tl.full([SIZE], COUNT, tl.int32)
-        for place in tl.static_range(COUNT):
+        index = tl.arange(0, SIZE)
+        rank = tl.full([SIZE], COUNT, tl.int32)
+        for turn in tl.static_range(COUNT):
             is_best = index == tl.argmax(merit, 0)
-            rank = tl.where(is_best, tl.minimum(rank, place), rank)
+            rank = tl.where(is_best, tl.minimum(rank, turn), rank)
             merit = tl.where(is_best, -float("inf"), merit)
     return rank
 
@@ -142,7 +165,7 @@ def _close_groups(
 @triton.jit
 def _choose(
     total: tl.tensor, pending: tl.tensor, stride: int, PARTS: tl.constexpr, norm: tl.tensor, x: tl.tensor,
-    eps: tl.float32, products: tl.tensor, bias: tl.tensor, shifts: tl.tensor, preference: tl.tensor,
+    eps: tl.float32, raw_logits: tl.tensor, bias: tl.tensor, shifts: tl.tensor, correction_bias: tl.tensor,
     expert_scales: tl.tensor, shared_gate: tl.tensor, chosen: tl.tensor, weights: tl.tensor, counts: tl.tensor,
     picks: tl.tensor, scale: tl.float32,
     HIDDEN: tl.constexpr, BLOCK: tl.constexpr, EXPERTS: tl.constexpr, EVERY_EXPERT: tl.constexpr, SPLITS: tl.constexpr,
@@ -150,11 +173,13 @@ def _choose(
     TOP_GROUPS: tl.constexpr, LEADERS: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
     release(CHAINED)
-    token, column, expert = tl.program_id(0), tl.arange(0, BLOCK), tl.arange(0, EVERY_EXPERT)
+    token = tl.program_id(0)
+    column = tl.arange(0, BLOCK)
+    expert = tl.arange(0, EVERY_EXPERT)
     real = expert < EXPERTS
     gain = tl.load(norm + column, column < HIDDEN).to(tl.float32)
     wait(CHAINED)
-    logits = sum_parts(products + token.to(tl.int64) * SPLITS * EXPERTS + expert, real, EXPERTS, SPLITS)
+    logits = sum_parts(raw_logits + token.to(tl.int64) * SPLITS * EXPERTS + expert, real, EXPERTS, SPLITS)
     normed, factor = add_and_norm(total, pending, stride, PARTS, gain, None, eps, HIDDEN, BLOCK)
     tl.store(x + token.to(tl.int64) * HIDDEN + column, normed, column < HIDDEN)
     logits *= factor
@@ -167,13 +192,13 @@ def _choose(
 
     if SOFTMAX:
         scores = tl.exp(logits - tl.max(logits))
-        if preference is not None or TOP_GROUPS * GROUP < EXPERTS or not NORMALIZE:
+        if correction_bias is not None or TOP_GROUPS * GROUP < EXPERTS or not NORMALIZE:
             scores /= tl.sum(scores)
     else:
         scores = tl.sigmoid(logits)
     merit = logits  # in the scores' order, and ready sooner
-    if preference is not None:
-        merit = scores + tl.load(preference + expert, real, -float("inf"))
+    if correction_bias is not None:
+        merit = scores + tl.load(correction_bias + expert, real, -float("inf"))
     elif TOP_GROUPS * GROUP < EXPERTS:
         merit = tl.where(real, scores, -float("inf"))
     if TOP_GROUPS * GROUP < EXPERTS:
@@ -181,10 +206,11 @@ def _choose(
 
     PICKS: tl.constexpr = TOP_K + SHARED
     rank = _rank_best(merit, EVERY_EXPERT, TOP_K)
-    pick, taken = token * PICKS + rank, (rank < TOP_K) & real
+    pick = token * PICKS + rank
+    taken = (rank < TOP_K) & real
     if counts is not None:
-        place = tl.atomic_add(counts + expert * COUNT_STRIDE, 1, taken & finite, sem="relaxed")
-        tl.store(picks + expert * tl.num_programs(0) + place, pick, taken & finite)
+        entry = tl.atomic_add(counts + expert * COUNT_STRIDE, 1, taken & finite, sem="relaxed")
+        tl.store(picks + expert * tl.num_programs(0) + entry, pick, taken & finite)
     if NORMALIZE:
         scores /= tl.sum(tl.where(taken, scores, 0.0)) + 1e-20
     if expert_scales is not None:
@@ -202,5 +228,5 @@ def _choose(
         tl.store(weights + last_pick, share)
         if counts is not None:
             is_finite = factor > 0
-            last_place = tl.atomic_add(counts + EXPERTS * COUNT_STRIDE, 1, is_finite, sem="relaxed")
-            tl.store(picks + EXPERTS * tl.num_programs(0) + last_place, last_pick, is_finite)
+            last_entry = tl.atomic_add(counts + EXPERTS * COUNT_STRIDE, 1, is_finite, sem="relaxed")
+            tl.store(picks + EXPERTS * tl.num_programs(0) + last_entry, last_pick, is_finite)

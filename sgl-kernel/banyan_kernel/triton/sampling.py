@@ -15,24 +15,44 @@ from banyan_kernel.slots import IN_PROMPT, IS_STOP, USES, SampleRows, Setting, S
 from banyan_kernel.triton.launch import chained, follow
 from banyan_kernel.triton.tokens import count_bits
 
-BLOCK, SWEEP = tl.constexpr(2048), tl.constexpr(16384)  # tokens in a surveyed block, and in a step over a whole row
-PEAK, MASS, SCORE, LOGIT, TOKEN, FINDINGS = map(tl.constexpr, range(6))  # what the survey finds in a block
-_PROMPT, _STOP, _USES, _LIMIT, _NONE = map(tl.constexpr, [IN_PROMPT, IS_STOP, USES, LIMIT, -float("inf")])
-LENGTH, SEED_LOW, SEED_HIGH, TOP_K, ADJUSTED, STOPS_FROM, _, TEMPERATURE, TOP_P, MIN_P, FREQUENCY, PRESENCE, REPEAT = (
-    tl.constexpr(setting.value) for setting in Setting if setting != Setting.ROPE_SHIFT
-)
+BLOCK = tl.constexpr(2048)  # tokens that a block of `_survey` takes
+SWEEP = tl.constexpr(16384)  # tokens that `_sweep` reads at a time
+# What `_survey` finds in a block, and then how many findings that makes.
+PEAK, MASS, SCORE, LOGIT, TOKEN, FINDINGS = map(tl.constexpr, range(6))
+
+# A Triton kernel can read a global only if it is a constexpr.
+_PROMPT = tl.constexpr(IN_PROMPT)
+_STOP = tl.constexpr(IS_STOP)
+_USES = tl.constexpr(USES)
+_LIMIT = tl.constexpr(LIMIT)
+_NONE = tl.constexpr(-float("inf"))
+LENGTH = tl.constexpr(Setting.LENGTH.value)
+SEED_LOW = tl.constexpr(Setting.SEED_LOW.value)
+SEED_HIGH = tl.constexpr(Setting.SEED_HIGH.value)
+TOP_K = tl.constexpr(Setting.TOP_K.value)
+ADJUSTED = tl.constexpr(Setting.ADJUSTED.value)
+STOPS_FROM = tl.constexpr(Setting.STOPS_FROM.value)
+TEMPERATURE = tl.constexpr(Setting.TEMPERATURE.value)
+TOP_P = tl.constexpr(Setting.TOP_P.value)
+MIN_P = tl.constexpr(Setting.MIN_P.value)
+FREQUENCY = tl.constexpr(Setting.FREQUENCY_PENALTY.value)
+PRESENCE = tl.constexpr(Setting.PRESENCE_PENALTY.value)
+REPEAT = tl.constexpr(Setting.REPETITION_PENALTY.value)
+
 Row = tuple[tl.tensor, ...]  # quoted where it is used, since Triton would take it for a function
 
 
 def adjust_logits(logits: Tensor, slots: Slots, rows: SampleRows) -> Tensor:
-    (count, vocab), out = logits.shape, torch.empty_like(logits, dtype=torch.float32)
+    count, vocab = logits.shape
+    out = torch.empty_like(logits, dtype=torch.float32)
     _adjust[(count, triton.cdiv(vocab, BLOCK.value))](out, _sources(logits, slots, rows), vocab, **chained(out))
     return out
 
 
 def sample(logits: Tensor, slots: Slots, rows: SampleRows, truncated: bool) -> None:
     """For contiguous logits [rows, vocab]. Hashing the noise bounds `_survey`, and one block's reads bound `_draw`."""
-    (count, vocab), sources = logits.shape, _sources(logits, slots, rows)
+    count, vocab = logits.shape
+    sources = _sources(logits, slots, rows)
     blocks = triton.cdiv(vocab, BLOCK.value)
     padded = triton.next_power_of_2(blocks)
     findings = logits.new_empty(count, FINDINGS.value, padded, dtype=torch.float32)
@@ -51,12 +71,16 @@ def _open_row(sources: "Row", VOCAB: tl.constexpr) -> "Row":
     """This block's row of each table, the position that is being drawn, and the way there through the tree."""
     logits, settings, stride, history, bias, tree_tokens, tree_skips, tree_size, slots, offsets, nodes = sources[:11]
     row = tl.program_id(0).to(tl.int64)
-    slot, node, mask_row = tl.load(slots + row).to(tl.int64), tl.load(nodes + row), tl.load(sources[11] + row)
+    slot = tl.load(slots + row).to(tl.int64)
+    node = tl.load(nodes + row)
+    mask_row = tl.load(sources[11] + row)
     settings += slot * stride
     skips = tl.load(tree_skips + slot * tree_size + node, node > 0, 0)
     position = tl.load(settings + LENGTH) + tl.load(offsets + row) + 1 - count_bits(skips)
-    mask, drafts = sources[12] + mask_row * ((VOCAB + 31) // 32), tree_tokens + slot * tree_size
-    history, bias = history + slot * VOCAB, bias + slot * VOCAB
+    mask = sources[12] + mask_row * ((VOCAB + 31) // 32)
+    drafts = tree_tokens + slot * tree_size
+    history = history + slot * VOCAB
+    bias = bias + slot * VOCAB
     return logits + row * VOCAB, settings, history, bias, mask, mask_row >= 0, position, drafts, node, skips
 
 
@@ -67,12 +91,14 @@ def real_setting(settings: tl.tensor, COLUMN: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _logits(row: "Row", token: tl.tensor, VOCAB: tl.constexpr, TRUNCATED: tl.constexpr) -> tl.tensor:
+    """These tokens' adjusted logits, as in `adjust_logits`. A token that is masked or past the vocabulary has -inf."""
     logits, settings, histories, bias, mask, masked, position, drafts, node, skips = row
     allowed = token < VOCAB
     x = tl.load(logits + token, allowed, 0.0).to(tl.float32)
     if not TRUNCATED:
         if tl.load(settings + ADJUSTED) != 0:
-            history, repetition = tl.load(histories + token, allowed, 0), real_setting(settings, REPEAT)
+            history = tl.load(histories + token, allowed, 0)
+            repetition = real_setting(settings, REPEAT)
             for back in range(node):
                 if (skips >> back) & 1 == 0:
                     history += (token == tl.load(drafts + node - back)).to(tl.int32)
@@ -91,6 +117,7 @@ def _logits(row: "Row", token: tl.tensor, VOCAB: tl.constexpr, TRUNCATED: tl.con
 
 @triton.jit
 def _mix(x: tl.tensor) -> tl.tensor:
+    """MurmurHash3's 32-bit finalizer."""
     x = (x ^ (x >> 16)) * 0x85EBCA6B
     x = (x ^ (x >> 13)) * 0xC2B2AE35
     return x ^ (x >> 16)
@@ -102,15 +129,18 @@ def gumbel(settings: tl.tensor, position: tl.tensor, token: tl.tensor) -> tl.ten
     second_key = _mix(_mix(tl.load(settings + SEED_HIGH).to(tl.uint32) ^ first_key) + position.to(tl.uint32))
     bits = _mix(_mix(token.to(tl.uint32) ^ first_key) + second_key)
     u = tl.minimum(((bits & 0x7FFFFFFF).to(tl.float32) + 0.5) * 2.0**-31, 1 - 2.0**-24)
+    # For a small u, 1 - u would lose its bits, so -log(1 - u) comes from its series.
     return -tl.log(tl.where(u < 1 / 64, u * (1 + u * (1 / 2 + u * (1 / 3 + u / 4))), -tl.log(1 - u)))
 
 
 @triton.jit
 def _winner(row: "Row", token: tl.tensor, x: tl.tensor) -> "Row":
     """The score, logit and id of the best of these tokens under the row's noise."""
+    settings = row[1]
+    position = row[6]
     score = x
-    if real_setting(row[1], TEMPERATURE) > 0:
-        score += gumbel(row[1], row[6], token)
+    if real_setting(settings, TEMPERATURE) > 0:
+        score += gumbel(settings, position, token)
     best = tl.max(score)
     chosen = tl.min(tl.where(score == best, token, 1 << 30))
     return best, tl.max(tl.where(token == chosen, x, _NONE)), chosen
@@ -148,8 +178,10 @@ def _survey(
 def _sweep(row: "Row", pivot: tl.tensor, peak: tl.tensor, VOCAB: tl.constexpr) -> "Row":
     """The mass and count of the logits above the pivot, the least of them, and the greatest of the others."""
     LANES: tl.constexpr = SWEEP // 8
-    mass, count = tl.zeros([LANES], tl.float32), tl.zeros([LANES], tl.int32)
-    least, greatest = tl.full([LANES], -_NONE, tl.float32), tl.full([LANES], _NONE, tl.float32)
+    mass = tl.zeros([LANES], tl.float32)
+    count = tl.zeros([LANES], tl.int32)
+    least = tl.full([LANES], -_NONE, tl.float32)
+    greatest = tl.full([LANES], _NONE, tl.float32)
     for first in range(0, VOCAB, SWEEP):
         x = _logits(row, first + tl.arange(0, LANES)[:, None] * 8 + tl.arange(0, 8)[None, :], VOCAB, False)
         above = x > pivot
@@ -163,12 +195,14 @@ def _sweep(row: "Row", pivot: tl.tensor, peak: tl.tensor, VOCAB: tl.constexpr) -
 @triton.jit
 def _top_k(row: "Row", k: tl.tensor, peak: tl.tensor, total: tl.tensor, VOCAB: tl.constexpr) -> "Row":
     """The k-th largest logit, and the mass from it up. Bisects, with both ends snapped to logits that exist."""
-    low, high = peak - 32, peak  # noise spans less than 32, so nothing lower can win
+    low = peak - 32  # the noise spans less than 32, so nothing lower can win
+    high = peak
     while low < high:
         middle = low + (high - low) / 2
         mass, count, least, greatest = _sweep(row, tl.where(middle < high, middle, low), peak, VOCAB)
         if count >= k:
-            low, total = least, mass
+            low = least
+            total = mass
         high = tl.where(count == k, least, tl.where(count < k, greatest, high))
     return low, total
 
@@ -180,16 +214,19 @@ def _draw(
 ) -> None:  # fmt: skip
     follow(CHAINED)
     row = _open_row(sources, VOCAB)
-    own, block = row[1], tl.arange(0, BLOCKS)
+    own = row[1]
+    block = tl.arange(0, BLOCKS)
     findings += tl.program_id(0) * FINDINGS * BLOCKS + block
     real = block * BLOCK < VOCAB
-    scores, values = tl.load(findings + SCORE * BLOCKS, real, _NONE), tl.load(findings + LOGIT * BLOCKS, real, _NONE)
+    scores = tl.load(findings + SCORE * BLOCKS, real, _NONE)
+    values = tl.load(findings + LOGIT * BLOCKS, real, _NONE)
     winners = tl.load(findings + TOKEN * BLOCKS, real, 0.0).to(tl.int32)
     best = tl.argmax(scores, 0)
 
     if real_setting(own, TEMPERATURE) > 0:
         peaks = tl.load(findings + PEAK * BLOCKS, real, _NONE)
-        peak, top_p = tl.max(peaks), real_setting(own, TOP_P)
+        peak = tl.max(peaks)
+        top_p = real_setting(own, TOP_P)
         total = tl.sum(tl.load(findings + MASS * BLOCKS, real, 0.0) * tl.exp(peaks - peak))
         floor = peak + tl.log(real_setting(own, MIN_P))
         if not TRUNCATED:  # noqa: SIM102 (decided at compile time)
@@ -206,11 +243,13 @@ def _draw(
                     kept = _sweep(row, value, peak, VOCAB)[0] < top_p * total
             searching = not kept
             if searching:
-                out, token = tl.maximum(out, value), best * BLOCK + tl.arange(0, BLOCK)
+                out = tl.maximum(out, value)
+                token = best * BLOCK + tl.arange(0, BLOCK)
                 x = _logits(row, token, VOCAB, TRUNCATED)
                 score, logit, winner = _winner(row, token, tl.where((x > out) & (x >= floor), x, _NONE))
                 scores = tl.where(block == best, score, tl.where((peaks > out) & (peaks >= floor), scores, _NONE))
-                values, winners = tl.where(block == best, logit, values), tl.where(block == best, winner, winners)
+                values = tl.where(block == best, logit, values)
+                winners = tl.where(block == best, winner, winners)
                 best = tl.argmax(scores, 0)
                 value = tl.max(tl.where(block == best, values, _NONE))
                 searching = (value < peak) & (tl.max(scores) > _NONE)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from banyan_kernel.experts import MX_BLOCK
 from banyan_kernel.nibbles import RUN
-from banyan_kernel.tuning import Product
+from banyan_kernel.tuning import TritonTile
 from banyan_kernel.weights import FP8_BLOCK, NVFP4_BLOCK, NVFP4_SCALE_RUN, Coded, Fp8, Int4, Nvfp4
 
 MX = tl.constexpr(MX_BLOCK)
@@ -38,7 +38,7 @@ class WeightTensors(NamedTuple):
         return cls(weight, exponents)
 
 
-def describe(weight: Tensor | Coded, tile: Product, exponents: Tensor | None = None) -> dict[str, Any]:
+def describe(weight: Tensor | Coded, tile: TritonTile, exponents: Tensor | None = None) -> dict[str, Any]:
     """The arguments of a kernel that passes them on to `accumulate`. With `exponents`, the weight is MXFP4."""
     columns = tile.columns
     step = tile.inputs
@@ -48,7 +48,10 @@ def describe(weight: Tensor | Coded, tile: Product, exponents: Tensor | None = N
             kind = "fp8"
             group = weight.span
             block_rows = weight.block_rows
-            step = FP8_BLOCK if weight.scales.shape[-1] > 1 else step * (2 if weight.rounds_inputs else 1)
+            if weight.scales.shape[-1] > 1:  # each step has one scale
+                step = FP8_BLOCK
+            elif weight.rounds_inputs:  # both operands take half the bytes
+                step *= 2
         case Int4():
             kind = "int4"
             group = weight.group
@@ -60,7 +63,8 @@ def describe(weight: Tensor | Coded, tile: Product, exponents: Tensor | None = N
             group = MX_BLOCK
     if kind in ("int4", "nvfp4", "mxfp4"):
         columns = min(columns, 128)
-        step = min(step, max(64, MOST_UNPACKED // columns // (2 if kind == "mxfp4" else 1)))
+        most_unpacked = MOST_UNPACKED // 2 if kind == "mxfp4" else MOST_UNPACKED
+        step = min(step, max(64, most_unpacked // columns))
     return WeightTensors.of(weight, exponents)._asdict() | {
         "KIND": kind,
         "GROUP": group,
@@ -123,10 +127,11 @@ def load_weights(
         small = _in_order(small, COLUMNS, STEP).reshape(COLUMNS, STEP // GROUP, GROUP)
         found = (small * factors[:, :, None]).reshape(COLUMNS, STEP)  # exact: six bits, and none below 2 ** -24
     if KIND == "int4":
-        SPAN: tl.constexpr = min(STEP, GROUP & -GROUP)  # of inputs that surely share a group
+        SPAN: tl.constexpr = min(STEP, GROUP & -GROUP)  # so many adjacent inputs always share a group
         first = (step * STEP + tl.arange(0, STEP // SPAN) * SPAN)[None, :]
         group = scales + (row[:, None] * (INPUTS // GROUP) + first // GROUP) * 2
-        scale, zero = tl.load(group, first < INPUTS, 0.0), tl.load(group + 1, first < INPUTS, 0.0)
+        scale = tl.load(group, first < INPUTS, 0.0)
+        zero = tl.load(group + 1, first < INPUTS, 0.0)
         pairs = _code_pairs(found)
         codes = _in_order(tl.join(pairs, pairs >> 16) & 15, COLUMNS, STEP).reshape(COLUMNS, STEP // SPAN, SPAN)
         # In the low bits of 2 ** 23, a code needs no conversion.
@@ -164,8 +169,10 @@ def accumulate(
         a = tl.load(x + token[:, None] * INPUTS + element, inside, 0.0)
         b = load_weights(weight, scales, row, step, KIND, GROUP, INPUTS, COLUMNS, STEP).to(a.dtype)
         if BLOCKED:
-            product = tl.dot(b, a.T, input_precision="ieee") if FLIPPED else tl.dot(a, b.T, input_precision="ieee")
-            sums += _scaled(product, x_scales, step * x_rows + token, real, scales, scale_row * SPANS + step, FLIPPED)
+            block_sums = tl.dot(b, a.T, input_precision="ieee") if FLIPPED else tl.dot(a, b.T, input_precision="ieee")
+            sums += _scaled(
+                block_sums, x_scales, step * x_rows + token, real, scales, scale_row * SPANS + step, FLIPPED
+            )
         elif FLIPPED:
             sums = tl.dot(b, a.T, sums, input_precision="ieee")
         else:
@@ -179,10 +186,10 @@ def accumulate(
 
 @triton.jit
 def _scaled(
-    product: tl.tensor, x_scales: tl.tensor, x_at: tl.tensor, real: tl.tensor, scales: tl.tensor, at: tl.tensor,
+    block_sums: tl.tensor, x_scales: tl.tensor, x_at: tl.tensor, real: tl.tensor, scales: tl.tensor, at: tl.tensor,
     FLIPPED: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    product *= tl.expand_dims(tl.load(scales + at), 1 if FLIPPED else 0)
+    block_sums *= tl.expand_dims(tl.load(scales + at), 1 if FLIPPED else 0)
     if x_scales is not None:
-        product *= tl.expand_dims(tl.load(x_scales + x_at, real, 0.0), 0 if FLIPPED else 1)
-    return product
+        block_sums *= tl.expand_dims(tl.load(x_scales + x_at, real, 0.0), 0 if FLIPPED else 1)
+    return block_sums

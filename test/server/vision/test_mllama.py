@@ -7,7 +7,7 @@ import torch
 import transformers
 
 from banyan.protocol.messages import RequestError
-from banyan_kernel.attention.worklist import Lane, Planner
+from banyan_kernel.attention.worklist import KernelLane, WorkPlanner
 from checkpoints import TINY, VOCAB_SIZE, randomize, write_tokenizer
 from runner.driving import ON_GPU, tokens_of
 from serving import Server
@@ -116,8 +116,8 @@ def test_logits_in_half_precision_are_nearly_transformers(tmp_path):
 def test_random_prompts_are_right_in_small_tiles_and_a_small_pool(folder, monkeypatch, seed):
     draw, reference, prompts = random.Random(seed), Reference(folder), []
     if not ON_GPU:  # whose own tiles are small
-        planner = Planner(Lane(8, 16, 16), Lane(2, 12, 16), 1, [None, 300][seed % 2], 0)
-        monkeypatch.setattr(Planner, "for_device", lambda *_, **__: planner)
+        planner = WorkPlanner(KernelLane(8, 16, 16), KernelLane(2, 12, 16), 1, [None, 300][seed % 2], 0)
+        monkeypatch.setattr(WorkPlanner, "for_device", lambda *_, **__: planner)
     rig = Rig(folder, page_size=[1, 4, 64][seed], max_total_tokens=512, chunk=[13, 40, -1][seed])
     for count in draw.choices(range(4), k=5):
         text = "".join(draw.choice(["", "a", "some words " * 3]) + "<|image|>" for _ in range(count))

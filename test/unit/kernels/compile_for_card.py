@@ -10,7 +10,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from banyan_kernel import tuning
-from banyan_kernel.adapters import BAND, Bank
+from banyan_kernel.adapters import BAND, LoraBank
 from banyan_kernel.attention.worklist import WorkList, WorkSize
 from banyan_kernel.experts import Experts, Router, Routing, Stack
 from banyan_kernel.fusion import Rope
@@ -80,7 +80,7 @@ def mla(tokens, cached_as):
 
 def adapters(tokens, dtype):
     down, up = new(8, 1, 3, BAND, 4096, dtype=dtype), new(8, 1, BAND, 6144, dtype=dtype)
-    bank, choices = Bank(down, up, ints(4), (4096, 1024, 1024)), ints(tokens, 2)
+    bank, choices = LoraBank(down, up, ints(4), (4096, 1024, 1024)), ints(tokens, 2)
     low = kernels.shrink(new(tokens, 4096, dtype=dtype), bank, choices)
     kernels.expand(low, bank, choices, new(tokens, 6144, dtype=dtype))
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from banyan_kernel import reference
-from banyan_kernel.adapters import BAND, Bank
+from banyan_kernel.adapters import BAND, LoraBank
 
 
 @pytest.mark.parametrize(
@@ -25,7 +25,7 @@ def test_each_token_gains_its_own_adapter(
     sizes = [len(widths) * BAND * inputs, BAND * sum(widths)]
     down, up = (torch.randn(places, bands, sum(sizes), device=device) / 8).to(dtype).split(sizes, 2)
     edges = torch.tensor([0, *itertools.accumulate(widths)], dtype=torch.int32, device=device)
-    bank = Bank(down.unflatten(2, (len(widths), BAND, -1)), up.unflatten(2, (BAND, -1)), edges, widths)
+    bank = LoraBank(down.unflatten(2, (len(widths), BAND, -1)), up.unflatten(2, (BAND, -1)), edges, widths)
     place = torch.randint(places, (tokens,))
     place[64:128] = places - 1  # a tile of one prompt
     filled = (place % bands + 1) * (torch.arange(tokens) % 5 != 4)

@@ -13,7 +13,7 @@ from banyan_kernel import reference
 from banyan_kernel.attention.backends import PortableAttention, choose_backend
 from banyan_kernel.attention.bidirectional import BidirectionalSpan, claimed_positions, claimed_window, plan_spans
 from banyan_kernel.attention.variant import AttentionVariant
-from banyan_kernel.attention.worklist import Item, Lane, Planner, WorkList, WorkSize
+from banyan_kernel.attention.worklist import KernelLane, WorkItem, WorkList, WorkPlanner, WorkSize
 from draft_trees import skips_for
 
 ON_GPU = torch.cuda.is_available()
@@ -145,7 +145,9 @@ def check_random_steps(triton_kernels, device, dtype, assert_near, shape, kernel
         rows = random_rows(draw, page_size, scale=1 if interpreted else draw.choice([1, 4]))
         planner, attention = kernel_under_test(kernels, triton_kernels, variant)
         if not ON_GPU:
-            planner = Planner(Lane(draw.choice([5, 32]), 6, 16), replace(planner.narrow, capacity=20, overhead=16), 1)
+            planner = WorkPlanner(
+                KernelLane(draw.choice([5, 32]), 6, 16), replace(planner.narrow, capacity=20, overhead=16), 1
+            )
         planner = replace(planner, min_saving=1, token_cost=0)
         has_narrow_kernel = planner.all_wide_from != 0
         if has_narrow_kernel:
@@ -223,10 +225,10 @@ def test_fp8_cache_stays_accurate_at_128k_keys(triton_kernels, device, assert_ne
 
 
 def keys_read(schedule):
-    return int((schedule.items[:, Item.END] - schedule.items[:, Item.START]).sum())
+    return int((schedule.items[:, WorkItem.END] - schedule.items[:, WorkItem.START]).sum())
 
 
-H100 = Planner(Lane(32, 16, 256, many_waves=12), Lane(4, 48, 96), 2048)
+H100 = WorkPlanner(KernelLane(32, 16, 256, many_waves=12), KernelLane(4, 48, 96), 2048)
 
 
 def test_each_of_several_nested_prefixes_is_read_once():
@@ -259,7 +261,7 @@ def test_blocks_end_together_whatever_the_chunk(chunk, prefix):
     schedule = replace(H100, all_wide_from=0).plan(np.arange(12), counts, ends, [0] + [prefix] * 11)
     loads = np.zeros(H100.wide.capacity)
     for item in schedule.items:
-        loads[loads.argmin()] += item[Item.END] - item[Item.START] + H100.wide.overhead
+        loads[loads.argmin()] += item[WorkItem.END] - item[WorkItem.START] + H100.wide.overhead
     assert loads.max() < 1.02 * loads.mean()
 
 
@@ -270,12 +272,12 @@ def test_bias_goes_by_the_distance_from_query_to_key(triton_kernels, device, dty
     counts, ends, reach = np.array([70, 1]), np.array([140, 200]), 9
     table, bias = torch.arange(8, dtype=torch.int32).view(2, 4), torch.randn(4, 2 * reach + 1).to(device, dtype) * 2
     q, kv = torch.randn(71, 4, 32).to(device, dtype), torch.randn(2, 8, 2, 64, 32).to(device, dtype)
-    planner = replace(Planner.for_device(device, 4, 2), causal=causal)
+    planner = replace(WorkPlanner.for_device(device, 4, 2), causal=causal)
     schedule, places = planner.plan(np.arange(2), counts, ends, [0, 0]), np.r_[70:140, 199]
     positions = places if causal else (ends - 1).repeat(counts)
     arrays = [0, schedule.wide_items, len(schedule.items)], schedule.items, schedule.part_starts, positions, table
     *tensors, true = (torch.as_tensor(x).to(device, torch.int32) for x in (*arrays, places))
-    work = WorkList(*tensors, schedule.size, places=None if causal else true)
+    work = WorkList(*tensors, schedule.size, bias_positions=None if causal else true)
 
     expected = []
     for query, slot, place, last in zip(q.double(), np.arange(2).repeat(counts), places, positions):

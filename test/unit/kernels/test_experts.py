@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from banyan_kernel import Gate, linear, reference
-from banyan_kernel.adapters import BAND, Bank
+from banyan_kernel.adapters import BAND, LoraBank
 from banyan_kernel.experts import Clamp, Experts, Router, Routing, Stack
 from weight_kinds import KINDS, draw_weight
 
@@ -33,8 +33,8 @@ def draw(name, tokens, device, dtype):
         return (torch.randn(shape, device=device) * scale).to(dtype)
 
     biases = [normal(*shape) if biased else None for shape in [(count,), (count, 2 * width), (count, hidden)]]
-    preference = normal(count, scale=0.2).float() if routing.scoring == "sigmoid" else None
-    router = Router(routing, normal(count, hidden, scale=hidden**-0.5), biases[0], preference)
+    correction_bias = normal(count, scale=0.2).float() if routing.scoring == "sigmoid" else None
+    router = Router(routing, normal(count, hidden, scale=hidden**-0.5), biases[0], correction_bias)
     if "router norm" in name:
         router = replace(router, norm_weight=1 + normal(hidden, scale=0.3), expert_scales=1 + normal(count, scale=0.3))
 
@@ -161,7 +161,7 @@ def draw_bank(bands, experts, pieces, inputs, width, device, dtype):
     sizes = [experts * pieces * BAND * inputs, experts * BAND * pieces * width]
     down, up = (torch.randn(PLACES, bands, sum(sizes), device=device) / 8).to(dtype).split(sizes, 2)
     views = down.unflatten(2, (experts, pieces, BAND, -1)), up.unflatten(2, (experts, BAND, -1))
-    return Bank(*views, torch.arange(pieces + 1, dtype=torch.int32, device=device) * width, (width,) * pieces)
+    return LoraBank(*views, torch.arange(pieces + 1, dtype=torch.int32, device=device) * width, (width,) * pieces)
 
 
 def draw_choices(tokens, bands, device):
@@ -205,8 +205,8 @@ def test_adapted_mixture_matches_its_twin(triton_kernels, device, dtype, assert_
     banks = [draw_bank(2, count, *shape, device, dtype) for shape in [(2, hidden, width), (1, width, hidden)]]
     routes, choices, results = routes._replace(weights=routes.weights + 0.5), draw_choices(tokens, 2, device), []
     for kernels in triton_kernels, reference:
-        amends = [partial(kernels.expert_terms, bank=bank, choices=choices) for bank in banks]
-        results.append(kernels.run_experts(x, routes, experts, amends).flatten(0, 1))
+        lora_terms = [partial(kernels.expert_terms, bank=bank, choices=choices) for bank in banks]
+        results.append(kernels.run_experts(x, routes, experts, lora_terms).flatten(0, 1))
     assert_near(*results)
 
 

@@ -12,7 +12,7 @@ from banyan_kernel import reference
 from banyan_kernel.attention import expansion
 from banyan_kernel.attention.backends import choose_backend
 from banyan_kernel.attention.variant import AttentionVariant
-from banyan_kernel.attention.worklist import Lane, Planner, WorkList
+from banyan_kernel.attention.worklist import KernelLane, WorkList, WorkPlanner
 from banyan_kernel.mla import Expansion, LatentNorms, Rotation
 
 ON_GPU = torch.cuda.is_available()
@@ -118,8 +118,8 @@ def test_expanded_rows_and_latent_rows_share_a_step(
     variant = AttentionVariant(device, dtype, dtype, 3, 1, 144, page_size, latent_dim=128, expanded_dims=(48, 24))
     step = Step(variant, [1, 2, 400, 1, 1, 430], [300, 140, 540, 200, 129, 600], prefix=128)
     workspace_bytes = workspace_pages * 3 * expansion.PAGE_SIZE * 72 * 2
-    latent = Planner(Lane(8, 6, 16), Lane(8, 6, 16), min_saving=1, all_wide_from=0, token_cost=0)
-    planner = expansion.ExpandingPlanner.around(latent, Lane(64, 1, 16), variant, workspace_bytes)
+    latent = WorkPlanner(KernelLane(8, 6, 16), KernelLane(8, 6, 16), min_saving=1, all_wide_from=0, token_cost=0)
+    planner = expansion.ExpandingPlanner.around(latent, KernelLane(64, 1, 16), variant, workspace_bytes)
     schedule, work = step.work(planner, slack=20)
     assert schedule.expanded_rows == expanded_rows
 

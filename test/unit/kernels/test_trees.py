@@ -53,7 +53,7 @@ def test_rope_shift_moves_the_positions_of_the_target_alone(kernels, forked, int
     forked.settings[0, Setting.ROPE_SHIFT] = -3
     rows = ints([0] * 5), ints(range(5)), ints(range(5))
     tokens = kernels.prepare_tokens(forked, *rows, Setting.LENGTH, 0)
-    assert (tokens.positions.tolist(), tokens.places.tolist()) == ([2, 3, 3, 4, 4], [5, 6, 7, 8, 9])
+    assert (tokens.positions.tolist(), tokens.key_indices.tolist()) == ([2, 3, 3, 4, 4], [5, 6, 7, 8, 9])
     assert kernels.prepare_tokens(forked, *rows, Setting.LENGTH, 1).positions.tolist() == [5, 6, 6, 7, 7]
 
 

@@ -17,7 +17,7 @@ from banyan.runner.graphs import Graphs
 from banyan.runner.model_runner import ModelRunner
 from banyan.settings.config import SpeculationConfig, StartupError
 from banyan.text.tokenizer import Tokenizer
-from banyan_kernel.attention.worklist import Lane, Planner
+from banyan_kernel.attention.worklist import KernelLane, WorkPlanner
 from checkpoints import EOS_ID, VOCAB_SIZE
 from paired_checkpoints import VARIANTS, write_paired
 from runner.driving import ON_GPU, configure, generate, tokens_of
@@ -104,9 +104,13 @@ def test_pages_larger_than_a_prompt_and_unsplit_steps_change_nothing(tmp_path):
 def test_every_step_of_the_decoder_fits_a_captured_shape(tmp_path, monkeypatch, all_wide_from):
     """The planner splits and shares as a GPU's does. The first row alone has 150 keys across, and over 160 in all."""
     reference, start = write_paired(tmp_path, "bart")
-    planner, fit, fitted = Planner(Lane(32, 16, 16), Lane(4, 12, 16), 1, all_wide_from, 0), Graphs.fit, []
+    planner, fit, fitted = (
+        WorkPlanner(KernelLane(32, 16, 16), KernelLane(4, 12, 16), 1, all_wide_from, 0),
+        Graphs.fit,
+        [],
+    )
     if not ON_GPU:
-        monkeypatch.setattr(Planner, "for_device", lambda *_, **__: planner)
+        monkeypatch.setattr(WorkPlanner, "for_device", lambda *_, **__: planner)
     monkeypatch.setattr(Graphs, "fit", lambda *arguments: fitted.append(fit(*arguments)) or fitted[-1])
     requests = requests_for(PROMPTS)
     outputs = generate(configure(tmp_path, cuda_graph_max_bs=16), requests)

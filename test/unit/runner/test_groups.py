@@ -16,7 +16,7 @@ from banyan.runner.caches.state import StateGroup
 from banyan.runner.graphs import Graphs
 from banyan.runner.model_runner import ModelRunner
 from banyan.settings.config import CacheConfig, SpeculationConfig, StartupError
-from banyan_kernel.attention.worklist import Planner
+from banyan_kernel.attention.worklist import WorkPlanner
 from checkpoints import TINY, VOCAB_SIZE, load_reference, randomize, write_checkpoint
 from models.comparison import logprob_errors
 from models.variants import GEMMA3, GPT_OSS, HYBRID, HYBRID_MOE, SHARING
@@ -89,8 +89,8 @@ def test_recurrent_layers_launch_their_kernels_for_prompts_only_in_steps_that_ha
 
 
 def test_rows_within_their_window_read_a_shared_prefix_once(folders, monkeypatch):
-    spans, find = [], Planner._spans
-    monkeypatch.setattr(Planner, "_spans", lambda *given: spans.append(find(*given)) or spans[-1])
+    spans, find = [], WorkPlanner._spans
+    monkeypatch.setattr(WorkPlanner, "_spans", lambda *given: spans.append(find(*given)) or spans[-1])
     prefix = random.Random(0).choices(range(VOCAB_SIZE), k=576)
     requests = [GenerateRequest(i, prefix + [i] * (1 + 3 * i), Sampling(50, temperature=0)) for i in range(8)]
     outputs = generate(configure(folders["all windows"], page_size=16), requests)

@@ -156,7 +156,7 @@ def _build_router(spec: MoeSpec, gate: Linear, module: str, parameters: Paramete
     router = Router(spec.routing, gate.matrix, gate.bias)
     if spec.score_correction_bias:
         correction = parameters.tensor(f"{module}.e_score_correction_bias", spec.experts, dtype=torch.float32)
-        router = replace(router, preference=correction)
+        router = replace(router, correction_bias=correction)
     if spec.router_norm:
         router = replace(router, norm_weight=parameters.weight(f"{module}.norm", gate.matrix.shape[1]))
     if spec.expert_scales:

@@ -17,7 +17,7 @@ from banyan.runner.slots import PageTable
 from banyan.runner.step import Launch, Step
 from banyan_kernel.attention.backends import choose_backend
 from banyan_kernel.attention.variant import AttentionVariant
-from banyan_kernel.attention.worklist import ALIGNMENT, Ints, Item, Planner, Schedule
+from banyan_kernel.attention.worklist import ALIGNMENT, Ints, Schedule, WorkItem, WorkPlanner
 
 
 class AttentionKernel(Protocol):
@@ -88,24 +88,26 @@ class WorkListKernel:
         """An empty work list needs no planning."""
 
     def bind(self, launch: Launch, table: PageTable) -> Attend:
-        positions = launch.tokens.places
+        positions = launch.tokens.key_indices
         if self._last_positions is not None:
             positions = launch.inputs.sections[self._last_positions][: len(positions)]
         work = launch.inputs.work_list(self._work_list, positions, table.slots.pages, launch.skips)
         return partial(self.backend.run, work=work)
 
 
-def plan_ranges(planner: Planner, slots: Ints, counts: Ints, starts: Ints, ends: Ints, shared: list[int]) -> Schedule:
+def plan_ranges(
+    planner: WorkPlanner, slots: Ints, counts: Ints, starts: Ints, ends: Ints, shared: list[int]
+) -> Schedule:
     """Plans as the planner does, but row i reads only the keys from starts[i] on."""
     schedule = planner.plan(slots, counts, ends - starts, np.maximum(np.array(shared) - starts, 0).tolist())
     items = schedule.items
-    shift = starts.repeat(counts)[items[:, Item.FIRST_TOKEN]]
-    items[:, Item.START] += shift
-    items[:, Item.END] += shift
+    shift = starts.repeat(counts)[items[:, WorkItem.FIRST_TOKEN]]
+    items[:, WorkItem.START] += shift
+    items[:, WorkItem.END] += shift
     return schedule
 
 
-def plan_window(planner: Planner, rows: Rows, shared: list[int], window: int) -> Schedule:
+def plan_window(planner: WorkPlanner, rows: Rows, shared: list[int], window: int) -> Schedule:
     """Only a window's keys count as work."""
     starts = rows.ends - rows.counts
     # A shared span is read through one row's page table, so none of its rows may have freed a page.
@@ -114,8 +116,8 @@ def plan_window(planner: Planner, rows: Rows, shared: list[int], window: int) ->
     unseen = np.maximum(starts - window, 0) // ALIGNMENT * ALIGNMENT
     schedule = planner.plan(rows.slots, rows.counts, rows.ends - unseen, shared)
     items = schedule.items
-    shift = unseen.repeat(rows.counts)[items[:, Item.FIRST_TOKEN]]
+    shift = unseen.repeat(rows.counts)[items[:, WorkItem.FIRST_TOKEN]]
     # A row's first item still starts at key 0, for the kernel to clip: with drafts in flight, `starts` may be late.
-    items[:, Item.START] += shift * (items[:, Item.START] > 0)
-    items[:, Item.END] += shift
+    items[:, WorkItem.START] += shift * (items[:, WorkItem.START] > 0)
+    items[:, WorkItem.END] += shift
     return schedule

@@ -69,7 +69,7 @@ class CrossAttentionGroup:
         step.schedules[self._work_list] = plan_ranges(self._planner, slots, counts, starts, stops, shared.tolist())
 
     def bind(self, launch: Launch) -> dict[int, KVCache]:
-        positions = launch.tokens.places
+        positions = launch.tokens.key_indices
         sees = positions >= self._first_seeing.device.index_select(0, launch.inputs.token_slots)[:, 0]
         caches = {}
         for index, (table, keys, values) in self._layers.items():

@@ -11,7 +11,7 @@ from banyan.runner.caches.groups import CacheGroups
 from banyan.runner.caches.paged_kv import LayerPages, PagedKV, attention_variant
 from banyan.speculative.eagle import DraftKV
 from banyan_kernel.attention.backends import AttentionBackend, choose_backend
-from banyan_kernel.attention.worklist import Planner, Schedule, WorkList
+from banyan_kernel.attention.worklist import Schedule, WorkList, WorkPlanner
 
 
 class _Kernel(NamedTuple):
@@ -19,7 +19,7 @@ class _Kernel(NamedTuple):
 
     number: int  # of its work list
     backend: AttentionBackend
-    planner: Planner
+    planner: WorkPlanner
     window: int | None
 
 
@@ -45,7 +45,7 @@ class DraftAttention:
         return [DraftKV(pages.keys, pages.values, kernel.backend) for kernel, pages in self._blocks]
 
     @property
-    def planners(self) -> list[Planner]:
+    def planners(self) -> list[WorkPlanner]:
         """In the order of their work lists."""
         return [kernel.planner for kernel in self._kernels.values()]
 

@@ -92,7 +92,7 @@ class PromptEncoder(EncoderKVInput):
         self._buffer.fill(Rows.none(), shape, schedules)
         # Attention is told that each token is at its prompt's end, and so shows it the whole prompt.
         work = self._buffer.inputs(shape).work_list(self._work_list, last_positions, self._table.slots.pages)
-        attend = partial(self._backend.run, work=replace(work, places=positions))
+        attend = partial(self._backend.run, work=replace(work, bias_positions=positions))
         batch = self._batch(ids, positions, addresses, attend)
         self._encoder.store(self._encoder.encode(batch), batch)
 

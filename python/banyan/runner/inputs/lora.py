@@ -16,7 +16,7 @@ from banyan.runner.inputs.interface import StepInput
 from banyan.runner.slots import SlotTable
 from banyan.runner.step import Launch, Step
 from banyan.settings.config import Config, StartupError
-from banyan_kernel.adapters import BAND, Choice
+from banyan_kernel.adapters import BAND, LoraChoice
 from banyan_kernel.attention.worklist import Ints
 
 logger = logging.getLogger(__name__)
@@ -48,8 +48,8 @@ class LoraInput(StepInput):
             with _naming(name):
                 self.images[name] = self._image(adapter)
         self._resident = [""] * lora.max_device_loras
-        self._choices = slots.add_column(len(Choice))
-        self._logit_choices = self._choices.device.new_zeros(logits, len(Choice))
+        self._choices = slots.add_column(len(LoraChoice))
+        self._logit_choices = self._choices.device.new_zeros(logits, len(LoraChoice))
         self._adapts_logits = self.banks.keep_attached(model.readout, self._logit_choices)
         size = self.banks.memory.nbytes / (1 << 20)
         logger.info("There are slots for %d adapters of rank %d, in %.0f MiB.", lora.max_device_loras, rank, size)
@@ -70,7 +70,7 @@ class LoraInput(StepInput):
             if key and self._resident[admission.lora_slot] != key:
                 self._resident[admission.lora_slot] = key
                 self.banks.fill(admission.lora_slot, self.images[key])
-        step.adapted = bool(self._choices.host[step.rows.slots, Choice.BANDS].any())
+        step.adapted = bool(self._choices.host[step.rows.slots, LoraChoice.BANDS].any())
 
     def bind(self, batch: ForwardBatch, launch: Launch) -> ForwardBatch:
         if launch.shape.adapted:

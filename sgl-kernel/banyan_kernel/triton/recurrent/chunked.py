@@ -20,7 +20,7 @@ from banyan_kernel import state_rows
 from banyan_kernel.state_rows import StateRows
 from banyan_kernel.triton.launch import follow, release, wait
 from banyan_kernel.triton.recurrent.conv import save_conv_states
-from banyan_kernel.triton.recurrent.layer import Layer, Sizes, beta_and_g, gate_index
+from banyan_kernel.triton.recurrent.layer import Layer, LayerSizes, beta_and_g, gate_index
 from banyan_kernel.triton.recurrent.matrix import load_matrix, store_matrix
 from banyan_kernel.triton.recurrent.rows import (
     CHUNK,
@@ -44,7 +44,7 @@ LEVELS = tl.constexpr(state_rows.CHUNK.bit_length() - 1)
 
 
 class Prepared(NamedTuple):
-    """What one kernel leaves for the next. A token's line of a matrix has a column for each place in its chunk."""
+    """What one kernel leaves for the next. A token's line of a matrix has a column for each token of its chunk."""
 
     mixed: tl.tensor  # [tokens, channels], after the convolution
     solve: tl.tensor  # [tokens, heads, CHUNK]
@@ -54,7 +54,7 @@ class Prepared(NamedTuple):
 
 @triton.jit
 def prepare(
-    layer: Layer, conv_state: Paged, rows: StateRows, prepared: Prepared, sizes: Sizes, CHAINED: tl.constexpr
+    layer: Layer, conv_state: Paged, rows: StateRows, prepared: Prepared, sizes: LayerSizes, CHAINED: tl.constexpr
 ) -> None:
     items = tl.load(rows.counts + CHUNK_COUNT) * sizes.heads
     follow(CHAINED)
@@ -73,22 +73,22 @@ def prepare(
 
 @triton.jit
 def _prepare_chunk(
-    layer: Layer, first_token: tl.tensor, length: tl.tensor, head: tl.tensor, prepared: Prepared, sizes: Sizes
+    layer: Layer, first_token: tl.tensor, length: tl.tensor, head: tl.tensor, prepared: Prepared, sizes: LayerSizes
 ) -> None:
-    place = tl.arange(0, CHUNK)
-    real = place < length
-    i = place[:, None]
-    j = place[None, :]
+    in_chunk = tl.arange(0, CHUNK)
+    real = in_chunk < length
+    i = in_chunk[:, None]
+    j = in_chunk[None, :]
     q, k = _load_q_and_k(prepared, first_token, real, head, sizes)
 
-    gate = (first_token + place) * layer.gate_token_stride + gate_index(layer, head, sizes)
+    gate = (first_token + in_chunk) * layer.gate_token_stride + gate_index(layer, head, sizes)
     b = tl.load(layer.b + gate, real, 0.0)
     a = tl.load(layer.a + gate, real, 0.0)
     beta, g = beta_and_g(b, a, tl.load(layer.A_log + head), tl.load(layer.dt_bias + head), sizes)
     g = tl.where(real, g, 0.0)
     summed = tl.cumsum(g, 0)
     line = first_token * sizes.heads + head
-    decays = prepared.decays + line * 2 + place * (sizes.heads * 2)
+    decays = prepared.decays + line * 2 + in_chunk * (sizes.heads * 2)
     tl.store(decays, tl.exp(summed), real)
     tl.store(decays + 1, tl.exp(tl.minimum(tl.sum(g) - summed, 0.0)) * beta, real)
 
@@ -122,7 +122,7 @@ def _invert(system: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def scan(
-    layer: Layer, ssm_state: Paged, pending: Paged, rows: StateRows, prepared: Prepared, sizes: Sizes,
+    layer: Layer, ssm_state: Paged, pending: Paged, rows: StateRows, prepared: Prepared, sizes: LayerSizes,
     VALUES: tl.constexpr, STAGES: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
     """A block takes VALUES columns of one head's state along one row, and leaves the outputs before their norm."""
@@ -142,7 +142,7 @@ def scan(
 @triton.jit
 def _scan_row(
     layer: Layer, ssm_state: Paged, pending: Paged, route: tl.tensor, head: tl.tensor, value: tl.tensor,
-    prepared: Prepared, sizes: Sizes, STAGES: tl.constexpr, CHAINED: tl.constexpr,
+    prepared: Prepared, sizes: LayerSizes, STAGES: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
     first_token = tl.load(route + FIRST_TOKEN).to(tl.int64)
     state = load_matrix(ssm_state, pending, tl.load(route + SOURCE), head, value, sizes).T
@@ -163,23 +163,23 @@ def _scan_row(
 @triton.jit
 def _scan_chunk(
     layer: Layer, state: tl.tensor, first_token: tl.tensor, length: tl.tensor, head: tl.tensor, value: tl.tensor,
-    prepared: Prepared, sizes: Sizes,
+    prepared: Prepared, sizes: LayerSizes,
 ) -> tl.tensor:  # fmt: skip
     """Returns the state [values, keys] after a chunk.
 
-    All products are transposed. What depends on the state is then always the left operand, and stays in registers.
+    All matmuls are transposed. What depends on the state is then always the left operand, and stays in registers.
     """
-    place = tl.arange(0, CHUNK)
-    real = place < length
+    in_chunk = tl.arange(0, CHUNK)
+    real = in_chunk < length
     has_value = real[:, None] & (value < sizes.value_dim)[None, :]
     line = first_token * sizes.heads + head
     q, k = _load_q_and_k(prepared, first_token, real, head, sizes)
     v_start = prepared.mixed + first_token * sizes.channels + sizes.v_channel + head * sizes.value_dim
-    v = tl.load(v_start + (place[:, None] * sizes.channels + value[None, :]), has_value, 0.0)
-    cells = place[:, None] * (sizes.heads * CHUNK) + place[None, :]
+    v = tl.load(v_start + (in_chunk[:, None] * sizes.channels + value[None, :]), has_value, 0.0)
+    cells = in_chunk[:, None] * (sizes.heads * CHUNK) + in_chunk[None, :]
     scores = tl.load(prepared.scores + line * CHUNK + cells, real[:, None], 0.0)
     decays = prepared.decays + line * 2
-    pairs = decays + (place[:, None] * (sizes.heads * 2) + tl.arange(0, 2)[None, :])
+    pairs = decays + (in_chunk[:, None] * (sizes.heads * 2) + tl.arange(0, 2)[None, :])
     from_start, to_end = tl.split(tl.load(pairs, real[:, None], 0.0))
     whole_decay = tl.load(decays + (length - 1) * (sizes.heads * 2))
 
@@ -194,14 +194,14 @@ def _scan_chunk(
     out = _dot(written.to(k.dtype), scores.T, out)
     state = _dot((written * to_end[None, :]).to(k.dtype), k, state * whole_decay)
 
-    out_cells = place[:, None] * (sizes.heads * sizes.value_dim) + value[None, :]
+    out_cells = in_chunk[:, None] * (sizes.heads * sizes.value_dim) + value[None, :]
     tl.store(layer.out + line * sizes.value_dim + out_cells, out.to(k.dtype).T, has_value)
     return state
 
 
 @triton.jit
 def _load_q_and_k(
-    prepared: Prepared, first_token: tl.tensor, real: tl.tensor, head: tl.tensor, sizes: Sizes
+    prepared: Prepared, first_token: tl.tensor, real: tl.tensor, head: tl.tensor, sizes: LayerSizes
 ) -> "tuple[tl.tensor, tl.tensor]":
     key = tl.arange(0, sizes.key_tile)[None, :]
     start = prepared.mixed + first_token * sizes.channels + head // sizes.group * sizes.key_dim
@@ -212,5 +212,5 @@ def _load_q_and_k(
 
 @triton.jit
 def _dot(a: tl.tensor, b: tl.tensor, total: tl.tensor = None) -> tl.tensor:
-    """float32 operands keep their precision, as three tf32 products."""
+    """float32 operands keep their precision, as three tf32 matmuls."""
     return tl.dot(a, b, total, input_precision="tf32x3" if a.dtype == tl.float32 else "tf32")

@@ -10,8 +10,8 @@ from banyan_kernel.state_rows import StateRows
 from banyan_kernel.triton.launch import follow
 from banyan_kernel.triton.recurrent.layer import (
     Layer,
+    LayerSizes,
     Q,
-    Sizes,
     V,
     qkv_channels,
     qkv_pointers,
@@ -40,14 +40,14 @@ from banyan_kernel.triton.recurrent.states import Paged, locate
 
 @triton.jit
 def _locate_input(
-    conv_state: Paged, state: tl.tensor, index: tl.tensor, channels: tl.tensor, wanted: tl.tensor, sizes: Sizes
+    conv_state: Paged, state: tl.tensor, index: tl.tensor, channels: tl.tensor, wanted: tl.tensor, sizes: LayerSizes
 ) -> tl.tensor:
     return locate(conv_state, state, 0, channels + index * sizes.channels, wanted, sizes.kept * sizes.channels)
 
 
 @triton.jit
 def load_window(
-    conv_state: Paged, state: tl.tensor, channels: tl.tensor, wanted: tl.tensor, sizes: Sizes
+    conv_state: Paged, state: tl.tensor, channels: tl.tensor, wanted: tl.tensor, sizes: LayerSizes
 ) -> "tuple[tl.tensor, ...]":
     """The conv state as a tuple of inputs, the oldest first."""
     window = ()  # type: tuple[tl.tensor, ...]
@@ -60,14 +60,16 @@ def load_window(
 @triton.jit
 def store_window(
     conv_state: Paged, state: tl.tensor, window: "tuple[tl.tensor, ...]", channels: tl.tensor, wanted: tl.tensor,
-    sizes: Sizes,
+    sizes: LayerSizes,
 ) -> None:  # fmt: skip
     for index in tl.static_range(sizes.kept):
         tl.store(_locate_input(conv_state, state, index, channels, wanted, sizes), window[index], wanted)
 
 
 @triton.jit
-def load_conv_weights(layer: Layer, channels: tl.tensor, wanted: tl.tensor, sizes: Sizes) -> "tuple[tl.tensor, ...]":
+def load_conv_weights(
+    layer: Layer, channels: tl.tensor, wanted: tl.tensor, sizes: LayerSizes
+) -> "tuple[tl.tensor, ...]":
     """A tuple with a weight for each input, the oldest first, and then the bias."""
     tap = tl.arange(0, sizes.taps_tile)[None, None, :]
     pointers = layer.conv_weight + channels[:, :, None] * (sizes.kept + 1) + tap
@@ -83,7 +85,7 @@ def load_conv_weights(layer: Layer, channels: tl.tensor, wanted: tl.tensor, size
 
 @triton.jit
 def convolve_token(
-    window: "tuple[tl.tensor, ...]", x: tl.tensor, weights: "tuple[tl.tensor, ...]", sizes: Sizes
+    window: "tuple[tl.tensor, ...]", x: tl.tensor, weights: "tuple[tl.tensor, ...]", sizes: LayerSizes
 ) -> "tuple[tl.tensor, tuple[tl.tensor, ...]]":
     """The convolution's output for x, and the window moved past x."""
     total = x.to(tl.float32) * weights[sizes.kept] + weights[sizes.kept + 1]
@@ -97,7 +99,7 @@ def convolve_token(
 
 @triton.jit
 def convolve(
-    layer: Layer, conv_state: Paged, rows: StateRows, mixed: tl.tensor, sizes: Sizes,
+    layer: Layer, conv_state: Paged, rows: StateRows, mixed: tl.tensor, sizes: LayerSizes,
     TOKENS: tl.constexpr, HEADS: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
     """Fills mixed [tokens, channels] for the long rows. An item is TOKENS tokens of HEADS heads of q, k or v."""
@@ -119,7 +121,7 @@ def convolve(
 @triton.jit
 def _convolve_piece(
     layer: Layer, conv_state: Paged, rows: StateRows, chunk: tl.tensor, skipped: tl.tensor, kind: tl.tensor,
-    head: tl.tensor, mixed: tl.tensor, sizes: Sizes, TOKENS: tl.constexpr,
+    head: tl.tensor, mixed: tl.tensor, sizes: LayerSizes, TOKENS: tl.constexpr,
 ) -> None:  # fmt: skip
     first_token = tl.load(chunk + CHUNK_FIRST_TOKEN).to(tl.int64) + skipped
     first_offset = tl.load(chunk + CHUNK_OFFSET) + skipped
@@ -146,7 +148,7 @@ def _convolve_piece(
 
 @triton.jit
 def _heads_of_kind(
-    layer: Layer, kind: tl.tensor, head: tl.tensor, sizes: Sizes
+    layer: Layer, kind: tl.tensor, head: tl.tensor, sizes: LayerSizes
 ) -> "tuple[tl.tensor, tl.tensor, tl.tensor]":
     """For some heads of q, k or v: pointers to the first token's inputs, their channels, and which of those exist."""
     element = tl.arange(0, sizes.head_tile)[None, :]
@@ -163,7 +165,7 @@ def _heads_of_kind(
 @triton.jit
 def _window_before(
     x: tl.tensor, offset: tl.tensor, layer: Layer, conv_state: Paged, source: tl.tensor, channels: tl.tensor,
-    wanted: tl.tensor, sizes: Sizes,
+    wanted: tl.tensor, sizes: LayerSizes,
 ) -> "tuple[tl.tensor, ...]":  # fmt: skip
     """The inputs before x, which lies `offset` tokens into its row. Those before the row are in its source."""
     window = ()  # type: tuple[tl.tensor, ...]
@@ -177,7 +179,7 @@ def _window_before(
 
 
 @triton.jit
-def save_conv_states(layer: Layer, conv_state: Paged, route: tl.tensor, head: tl.tensor, sizes: Sizes) -> None:
+def save_conv_states(layer: Layer, conv_state: Paged, route: tl.tensor, head: tl.tensor, sizes: LayerSizes) -> None:
     """Writes a head's channels of a long row's targets. `convolve` reads the source, so a later kernel calls this."""
     channels, has_channel, shared = qkv_channels(head, sizes)
     wanted = has_channel & ((head % sizes.group == 0) | ~shared)

@@ -13,7 +13,7 @@ from banyan_kernel.triton.launch import release, wait
 from banyan_kernel.triton.recurrent.conv import convolve_token, load_conv_weights, load_window, store_window
 from banyan_kernel.triton.recurrent.layer import (
     Layer,
-    Sizes,
+    LayerSizes,
     beta_and_g,
     gate_index,
     qkv_channels,
@@ -48,7 +48,7 @@ def decode(
     ssm_state: Paged,
     pending: Paged,
     rows: StateRows,
-    sizes: Sizes,
+    sizes: LayerSizes,
     CHAINED: tl.constexpr,
 ) -> None:
     release(CHAINED)
@@ -63,7 +63,7 @@ def decode(
 @triton.jit
 def _run_row(
     layer: Layer, conv_state: Paged, ssm_state: Paged, pending: Paged, rows: StateRows, row: tl.tensor, head: tl.tensor,
-    sizes: Sizes, CHAINED: tl.constexpr,
+    sizes: LayerSizes, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
     route = rows.short_routes + row * ROUTE_COLUMNS
     length = tl.load(route + LENGTH)
@@ -116,7 +116,7 @@ def _run_row(
 
 
 @triton.jit
-def _split_qkv(mixed: tl.tensor, sizes: Sizes, DTYPE: tl.constexpr) -> "tuple[tl.tensor, tl.tensor, tl.tensor]":
+def _split_qkv(mixed: tl.tensor, sizes: LayerSizes, DTYPE: tl.constexpr) -> "tuple[tl.tensor, tl.tensor, tl.tensor]":
     """q, k and v from the convolution's tile, rounded as those of a long row are."""
     if sizes.delta_rule:
         mixed = unit_length(mixed, tl.arange(0, 4)[:, None], sizes)
@@ -128,7 +128,7 @@ def _split_qkv(mixed: tl.tensor, sizes: Sizes, DTYPE: tl.constexpr) -> "tuple[tl
 
 
 @triton.jit
-def _writes_shared_channels(head: tl.tensor, in_place: tl.tensor, arrivals: tl.tensor, sizes: Sizes) -> tl.tensor:
+def _writes_shared_channels(head: tl.tensor, in_place: tl.tensor, arrivals: tl.tensor, sizes: LayerSizes) -> tl.tensor:
     """Picks the one head of a group that writes the conv state of q and k, which all of them read.
 
     In place, that is the last to arrive here, since the others have then used what it overwrites.

@@ -14,10 +14,10 @@ from banyan_kernel.states import PagedState
 
 L2_NORM_EPS = tl.constexpr(gated_delta_net.L2_NORM_EPS)
 Q, K, V = map(tl.constexpr, range(3))  # the kinds of head
-SMALLEST_TILE = 16  # of a matrix product
+SMALLEST_TILE = 16  # that tl.dot takes
 
 
-class Sizes(NamedTuple):
+class LayerSizes(NamedTuple):
     delta_rule: tl.constexpr  # Gated DeltaNet, or else Mamba-2
     key_heads: tl.constexpr
     heads: tl.constexpr  # of values
@@ -35,7 +35,7 @@ class Sizes(NamedTuple):
     v_channel: tl.constexpr
 
 
-def sizes_of(conv_state: PagedState, ssm_state: PagedState, delta_rule: bool) -> Sizes:
+def sizes_of(conv_state: PagedState, ssm_state: PagedState, delta_rule: bool) -> LayerSizes:
     kept, channels = conv_state.shape
     heads, key_dim, value_dim = ssm_state.shape
     value_width = heads * value_dim
@@ -44,12 +44,16 @@ def sizes_of(conv_state: PagedState, ssm_state: PagedState, delta_rule: bool) ->
     if key_heads > MAX_KEY_HEADS:
         raise ValueError(f"A recurrent layer has {key_heads} key heads on a device, and the limit is {MAX_KEY_HEADS}.")
     if delta_rule:
-        q_channel, k_channel, v_channel = 0, key_width, 2 * key_width
+        q_channel = 0
+        k_channel = key_width
+        v_channel = 2 * key_width
     else:
-        v_channel, k_channel, q_channel = 0, value_width, value_width + key_width
+        v_channel = 0
+        k_channel = value_width
+        q_channel = value_width + key_width
     key_tile = max(SMALLEST_TILE, triton.next_power_of_2(key_dim))
     value_tile = max(SMALLEST_TILE, triton.next_power_of_2(value_dim))
-    return Sizes(
+    return LayerSizes(
         delta_rule=delta_rule,
         key_heads=key_heads,
         heads=heads,
@@ -68,8 +72,8 @@ def sizes_of(conv_state: PagedState, ssm_state: PagedState, delta_rule: bool) ->
     )
 
 
-def constants(sizes: Sizes) -> Sizes:
-    return Sizes._make(map(tl.constexpr, sizes))
+def constants(sizes: LayerSizes) -> LayerSizes:
+    return LayerSizes._make(map(tl.constexpr, sizes))
 
 
 class Layer(NamedTuple):
@@ -135,23 +139,23 @@ def new_layer(
 
 
 @triton.jit
-def v_start(layer: Layer, head: tl.tensor, sizes: Sizes) -> tl.tensor:
+def v_start(layer: Layer, head: tl.tensor, sizes: LayerSizes) -> tl.tensor:
     return layer.v + head // sizes.group * layer.v_head_stride + head % sizes.group * sizes.value_dim
 
 
 @triton.jit
-def z_start(layer: Layer, head: tl.tensor, sizes: Sizes) -> tl.tensor:
+def z_start(layer: Layer, head: tl.tensor, sizes: LayerSizes) -> tl.tensor:
     return layer.z + head // sizes.group * layer.z_head_stride + head % sizes.group * sizes.value_dim
 
 
 @triton.jit
-def gate_index(layer: Layer, head: tl.tensor, sizes: Sizes) -> tl.tensor:
+def gate_index(layer: Layer, head: tl.tensor, sizes: LayerSizes) -> tl.tensor:
     return head // sizes.group * layer.gate_head_stride + head % sizes.group * layer.gate_member_stride
 
 
 @triton.jit
 def beta_and_g(
-    b: tl.tensor, a: tl.tensor, A_log: tl.tensor, dt_bias: tl.tensor, sizes: Sizes
+    b: tl.tensor, a: tl.tensor, A_log: tl.tensor, dt_bias: tl.tensor, sizes: LayerSizes
 ) -> "tuple[tl.tensor, tl.tensor]":
     """How strongly a token writes, and the logarithm of what it leaves of the state."""
     dt = a.to(tl.float32) + dt_bias
@@ -166,7 +170,7 @@ def silu(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def unit_length(heads: tl.tensor, kind: tl.tensor, sizes: Sizes) -> tl.tensor:
+def unit_length(heads: tl.tensor, kind: tl.tensor, sizes: LayerSizes) -> tl.tensor:
     """Of heads [n, head_tile], scales those of k to length 1 and those of q to key_dim ** -0.5."""
     squares = tl.sum(heads * heads, 1, keep_dims=True) + L2_NORM_EPS
     scale = tl.rsqrt(tl.where(kind == Q, squares * sizes.key_dim, squares))
@@ -174,10 +178,10 @@ def unit_length(heads: tl.tensor, kind: tl.tensor, sizes: Sizes) -> tl.tensor:
 
 
 @triton.jit
-def qkv_channels(head: tl.tensor, sizes: Sizes) -> "tuple[tl.tensor, tl.tensor, tl.tensor]":
+def qkv_channels(head: tl.tensor, sizes: LayerSizes) -> "tuple[tl.tensor, tl.tensor, tl.tensor]":
     """A value head's channels, as a tile with a line each for q, k and v, and an unused one.
 
-    Also returns which places of the tile hold a channel, and which of those the head shares with its group.
+    Also returns which cells of the tile hold a channel, and which of those the head shares with its group.
     """
     line = tl.arange(0, 4)[:, None]
     element = tl.arange(0, sizes.head_tile)[None, :]
@@ -189,7 +193,7 @@ def qkv_channels(head: tl.tensor, sizes: Sizes) -> "tuple[tl.tensor, tl.tensor, 
 
 
 @triton.jit
-def qkv_pointers(layer: Layer, token: tl.tensor, head: tl.tensor, sizes: Sizes) -> tl.tensor:
+def qkv_pointers(layer: Layer, token: tl.tensor, head: tl.tensor, sizes: LayerSizes) -> tl.tensor:
     """One token's inputs to the channels of `qkv_channels`."""
     line = tl.arange(0, 4)[:, None]
     key_head = head // sizes.group * layer.qk_head_stride

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from banyan_kernel import gated_delta_net
-from banyan_kernel.triton.recurrent.layer import Sizes, shorten
+from banyan_kernel.triton.recurrent.layer import LayerSizes, shorten
 from banyan_kernel.triton.recurrent.states import Paged, locate
 
 MAX_PENDING = tl.constexpr(gated_delta_net.MAX_PENDING)
@@ -13,7 +13,7 @@ PENDING_HEADER = tl.constexpr(gated_delta_net.PENDING_HEADER)
 
 @triton.jit
 def load_matrix(
-    ssm_state: Paged, pending: Paged, state: tl.tensor, head: tl.tensor, value: tl.tensor, sizes: Sizes
+    ssm_state: Paged, pending: Paged, state: tl.tensor, head: tl.tensor, value: tl.tensor, sizes: LayerSizes
 ) -> tl.tensor:
     """The columns `value` in float32. State 0 is all zeros."""
     pointers, has_cell = _locate_cells(ssm_state, state, head, value, sizes)
@@ -28,20 +28,20 @@ def load_matrix(
 
 @triton.jit
 def store_matrix(
-    ssm_state: Paged, state: tl.tensor, head: tl.tensor, value: tl.tensor, matrix: tl.tensor, sizes: Sizes
+    ssm_state: Paged, state: tl.tensor, head: tl.tensor, value: tl.tensor, matrix: tl.tensor, sizes: LayerSizes
 ) -> None:
     pointers, has_cell = _locate_cells(ssm_state, state, head, value, sizes)
     tl.store(pointers, matrix, has_cell)
 
 
 @triton.jit
-def clear_pending(pending: Paged, state: tl.tensor, head: tl.tensor, sizes: Sizes) -> None:
+def clear_pending(pending: Paged, state: tl.tensor, head: tl.tensor, sizes: LayerSizes) -> None:
     tl.store(_locate_pending(pending, state, head, 0, True, sizes), 0.0)
 
 
 @triton.jit
 def _locate_cells(
-    ssm_state: Paged, state: tl.tensor, head: tl.tensor, value: tl.tensor, sizes: Sizes
+    ssm_state: Paged, state: tl.tensor, head: tl.tensor, value: tl.tensor, sizes: LayerSizes
 ) -> "tuple[tl.tensor, tl.tensor]":
     MATRIX: tl.constexpr = sizes.key_dim * sizes.value_dim
     key = tl.arange(0, sizes.key_tile)[:, None]
@@ -51,7 +51,7 @@ def _locate_cells(
 
 @triton.jit
 def _locate_pending(
-    pending: Paged, state: tl.tensor, head: tl.tensor, elements: tl.tensor, wanted: tl.tensor, sizes: Sizes
+    pending: Paged, state: tl.tensor, head: tl.tensor, elements: tl.tensor, wanted: tl.tensor, sizes: LayerSizes
 ) -> tl.tensor:
     WIDTH: tl.constexpr = PENDING_HEADER + MAX_PENDING * (sizes.key_dim + sizes.value_dim)
     return locate(pending, state, head * WIDTH, elements, wanted, WIDTH)
@@ -59,14 +59,14 @@ def _locate_pending(
 
 @triton.jit
 def _load_pending(
-    pending: Paged, state: tl.tensor, head: tl.tensor, elements: tl.tensor, wanted: tl.tensor, sizes: Sizes
+    pending: Paged, state: tl.tensor, head: tl.tensor, elements: tl.tensor, wanted: tl.tensor, sizes: LayerSizes
 ) -> tl.tensor:
     return tl.load(_locate_pending(pending, state, head, elements, wanted, sizes), wanted, 0.0)
 
 
 @triton.jit
 def _load_update(
-    pending: Paged, state: tl.tensor, head: tl.tensor, index: tl.tensor, value: tl.tensor, sizes: Sizes
+    pending: Paged, state: tl.tensor, head: tl.tensor, index: tl.tensor, value: tl.tensor, sizes: LayerSizes
 ) -> "tuple[tl.tensor, tl.tensor]":
     """k, and the columns `value` of what was written. Loaded as two vectors, they would impose their layout."""
     VALUES: tl.constexpr = value.shape[0]

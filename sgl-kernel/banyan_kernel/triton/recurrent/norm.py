@@ -5,7 +5,7 @@ import triton.language as tl
 
 from banyan_kernel.state_rows import StateRows
 from banyan_kernel.triton.launch import follow
-from banyan_kernel.triton.recurrent.layer import Layer, Sizes, silu, z_start
+from banyan_kernel.triton.recurrent.layer import Layer, LayerSizes, silu, z_start
 from banyan_kernel.triton.recurrent.matrix import clear_pending
 from banyan_kernel.triton.recurrent.rows import (
     CHUNK,
@@ -23,8 +23,8 @@ from banyan_kernel.triton.recurrent.states import Paged
 
 
 @triton.jit
-def gated_norm(layer: Layer, pending: Paged, rows: StateRows, sizes: Sizes, CHAINED: tl.constexpr) -> None:
-    place = tl.arange(0, CHUNK)[:, None]
+def gated_norm(layer: Layer, pending: Paged, rows: StateRows, sizes: LayerSizes, CHAINED: tl.constexpr) -> None:
+    in_chunk = tl.arange(0, CHUNK)[:, None]
     value = tl.arange(0, sizes.value_tile)[None, :]
     weight = tl.load(layer.norm_weight + value, value < sizes.value_dim, 0.0).to(tl.float32)
 
@@ -33,8 +33,8 @@ def gated_norm(layer: Layer, pending: Paged, rows: StateRows, sizes: Sizes, CHAI
     for item in range(tl.program_id(0), items, tl.num_programs(0)):
         index, head = div_mod(item, sizes.heads)
         chunk = rows.chunks + index * CHUNK_COLUMNS
-        token = tl.load(chunk + CHUNK_FIRST_TOKEN).to(tl.int64) + place
-        wanted = (place < tl.load(chunk + CHUNK_LENGTH)) & (value < sizes.value_dim)
+        token = tl.load(chunk + CHUNK_FIRST_TOKEN).to(tl.int64) + in_chunk
+        wanted = (in_chunk < tl.load(chunk + CHUNK_LENGTH)) & (value < sizes.value_dim)
         cells = layer.out + (token * sizes.heads + head) * sizes.value_dim + value
         out = tl.load(cells, wanted, 0.0).to(tl.float32)
         z = tl.load(z_start(layer, head, sizes) + token * layer.z_token_stride + value, wanted, 0.0)

@@ -10,19 +10,19 @@ from banyan_kernel.triton.launch import chained
 from banyan_kernel.triton.recurrent.chunked import Prepared, prepare, scan
 from banyan_kernel.triton.recurrent.conv import convolve
 from banyan_kernel.triton.recurrent.decode import decode
-from banyan_kernel.triton.recurrent.layer import Layer, Sizes, constants
+from banyan_kernel.triton.recurrent.layer import Layer, LayerSizes, constants
 from banyan_kernel.triton.recurrent.norm import gated_norm
 from banyan_kernel.triton.recurrent.states import paged
 from banyan_kernel.tuning import multiprocessors, tuning
 
 CONV_TOKENS = 16
 CONV_HEADS = 4
-SCAN_VALUES = 64  # columns of a state in a block, which are the rows of one warpgroup's product
+SCAN_VALUES = 64  # columns of a state in a block, which are the rows of one warpgroup's matmul
 
 
 def run_short_rows(
     layer: Layer,
-    sizes: Sizes,
+    sizes: LayerSizes,
     rows: StateRows,
     conv_state: PagedState,
     ssm_state: PagedState,
@@ -35,7 +35,7 @@ def run_short_rows(
 
 def run_long_rows(
     layer: Layer,
-    sizes: Sizes,
+    sizes: LayerSizes,
     rows: StateRows,
     conv_state: PagedState,
     ssm_state: PagedState,
