@@ -1,6 +1,5 @@
-"""Llama 3.2 Vision's layout: an image is one token, and the text attends across to the patches of its tiles."""
+"""Llama 3.2 Vision's layout: an image is one token, and cross attention reads the patches of its tiles."""
 
-from collections.abc import Iterable
 from typing import Any
 
 from banyan.media.layouts import Cut, Layout, Parts
@@ -12,7 +11,8 @@ class Canvas(Layout):
     def __init__(self, settings: Any, processor: Any) -> None:
         super().__init__(settings, processor)
         vision = settings.vision_config
-        self._side, self._most = vision.image_size, vision.max_num_tiles
+        self._side = vision.image_size
+        self._most = vision.max_num_tiles
         self._patches = (vision.image_size // vision.patch_size) ** 2 + 1
         self._arrangements = list(map(tuple, vision.supported_aspect_ratios))  # rows and columns of tiles, from id 1
         if (processor.size["height"], processor.max_image_tiles) != (self._side, self._most):
@@ -23,21 +23,21 @@ class Canvas(Layout):
         return (1, self._side, self._most * self._side), self._most * self._patches
 
     def image(self, image: Any) -> Parts:
-        (tiles, found), side = self._process(image), self._side
+        tiles, found = self._process(image)
+        side = self._side
         rows, columns = self._arrangements[found["aspect_ratio_ids"][0][0] - 1]
         canvas = tiles[: rows * columns].reshape(rows, columns, 3, side, side).transpose(2, 0, 3, 1, 4)
         return [Cut(canvas.reshape(1, 3, rows * side, -1), self.image_id, 1, (rows * columns, self._patches))]
-
-    def video(self, frames: Iterable[Any], interval: float) -> Parts:
-        return [part for frame in frames for part in self.image(frame)]
 
     def tower_inputs(self, pixels: Any) -> dict[str, Any]:
         """For one item. The tower takes the most tiles there can be, and a mask of the real ones."""
         side = self._side
         rows, columns = (size // side for size in pixels.shape[-2:])
         real = pixels.view(3, rows, side, columns, side).permute(1, 3, 0, 2, 4).flatten(0, 1)
-        tiles, mask = pixels.new_zeros(1, 1, self._most, 3, side, side), pixels.new_zeros(1, 1, self._most).long()
-        tiles[0, 0, : len(real)], mask[0, 0, : len(real)] = real, 1
+        tiles = pixels.new_zeros(1, 1, self._most, 3, side, side)
+        mask = pixels.new_zeros(1, 1, self._most).long()
+        tiles[0, 0, : len(real)] = real
+        mask[0, 0, : len(real)] = 1
         ids = mask.new_full((1, 1), self._arrangements.index((rows, columns)) + 1)
         return {"pixel_values": tiles, "aspect_ratio_ids": ids, "aspect_ratio_mask": mask}
 

@@ -20,7 +20,7 @@ class BadMediaFlag(StartupError):
 
 @dataclass(frozen=True)
 class VisionChoice(Generic[T]):
-    """A model without a tower has neither."""
+    """What was loaded to read images, or else why nothing was. A model without a vision tower has neither."""
 
     loaded: T | None = None
     why_text_only: str = ""  # whole sentences

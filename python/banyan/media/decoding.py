@@ -23,14 +23,14 @@ class BadMedia(Exception):
 
 
 def image_pixels(file: bytes, config: MediaConfig) -> int:
-    """How many `read_image` decodes, by the file's header."""
+    """How many pixels `read_image` decodes, by the file's header."""
     with _reading():
         image = _open(file, config)
     return image.width * image.height
 
 
 def video_pixels(files: Sequence[bytes], config: MediaConfig) -> int:
-    """How many `read_video` decodes, by the files' headers."""
+    """How many pixels `read_video` decodes, by the files' headers."""
     if len(files) == 1:
         with _reading():
             frames = getattr(_open(files[0], config), "n_frames", 1)
@@ -44,7 +44,7 @@ def video_pixels(files: Sequence[bytes], config: MediaConfig) -> int:
 
 
 def read_image(file: bytes, config: MediaConfig) -> Image.Image:
-    """Of an animation, its first frame."""
+    """The image, or the first frame of an animation."""
     with _reading():
         return _rgb(_open(file, config))
 
@@ -114,8 +114,10 @@ def _rgb(image: Image.Image) -> Image.Image:
 
 
 def _durations(image: Image.Image, config: MediaConfig, count_growth: Callable[[int], None]) -> list[float]:
-    """In seconds. A frame builds on those before it, so all are decoded."""
-    count, durations, pixels = getattr(image, "n_frames", 1), [], 0
+    """Each frame's duration in seconds. A frame builds on those before it, so all are decoded."""
+    count = getattr(image, "n_frames", 1)
+    durations = []
+    pixels = 0
     declared = image.width * image.height
     for index in range(count):
         image.seek(index)

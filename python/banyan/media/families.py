@@ -1,4 +1,4 @@
-"""The families that read images, by their names in config.json. The front and the device both go by this table."""
+"""The families that read images, by their names in config.json. The front end and the runner both use this table."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -21,7 +21,7 @@ class VisionFamily:
     text: str  # matches what stands for `model.` in the decoder's names
     tower: str  # matches the start of a name, with the tower's own start as its first group
     decoder: str | None = None  # the text model's architecture, if its type is none of transformers' causal models
-    crosses: bool = False  # the text attends across to an item's vectors, which then replace no tokens
+    crosses: bool = False  # cross attention reads an item's vectors, which then replace no tokens
     optional: bool = False  # where its tower or its processor cannot be used, the text model is served alone
 
 

@@ -17,7 +17,8 @@ class Fetcher:
 
     def __init__(self, config: MediaConfig) -> None:
         self._config = config
-        self._bytes, self._seconds = config.max_fetched_bytes, config.media_fetch_timeout
+        self._bytes = config.max_fetched_bytes
+        self._seconds = config.media_fetch_timeout
 
     async def fetch(self, link: str) -> bytes:
         clock = asyncio.get_running_loop().time
@@ -51,14 +52,15 @@ class Fetcher:
         host = (f"[{url.raw_host}]" if ":" in url.raw_host else url.raw_host).lower()
         allowed = {name.lower() for name in self._config.allowed_media_domains or ()}
         if not allowed & {host, f"{host}:{url.port}"}:
-            place = f"{host[:256]}:{url.port}"
-            raise BadMedia(f"{verb} {place}, which --allowed-media-domains does not list. Send a data URL.")
+            address = f"{host[:256]}:{url.port}"
+            raise BadMedia(f"{verb} {address}, which --allowed-media-domains does not list. Send a data URL.")
 
     async def _read(self, response: aiohttp.ClientResponse) -> bytes:
         if response.status != 200:
             raise BadMedia(f"could not be fetched: its server answered {response.status}.")
         limit = f"--max-fetched-bytes is {self._config.max_fetched_bytes:,}"
-        too_large, chunks = BadMedia(f"is too large: {limit}, for all of a request's URLs."), []
+        too_large = BadMedia(f"is too large: {limit}, for all of a request's URLs.")
+        chunks = []
         if (response.content_length or 0) > self._bytes:
             raise too_large
         async for chunk in response.content.iter_any():

@@ -1,6 +1,6 @@
 """The ways in which a model wants an image cut up, and written in a prompt.
 
-Pixels stay bytes until they are on the device. The front calls `image` and `video`, and the device `tower_inputs`.
+Pixels stay bytes until they are on the device. The front end calls `image` and `video`, and the runner `features`.
 """
 
 from abc import ABC, abstractmethod
@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from banyan.protocol.messages import Placement
+from banyan.protocol.sizes import cdiv
 
 Pixels = NDArray[np.uint8]  # [frames, 3, height, width]
 VIDEO_FRAME_TOKENS = 768  # the most that Qwen's models were trained on
@@ -18,13 +19,13 @@ LONGEST_PADDED_SIDE = 4096
 
 
 class Cut(NamedTuple):
-    """What becomes a MultimodalItem."""
+    """An image, a tile of one or some frames, as a layout gives it. The reader makes a MultimodalItem of it."""
 
     pixels: Pixels
     token_id: int
     length: int  # of its vectors
     grid: tuple[int, int] = (1, 1)
-    place: Placement | None = None  # as if its run of adjacent items began the prompt
+    placement: Placement | None = None  # as if its run of adjacent items began the prompt
     row_break: str = ""  # text between two rows of its grid
 
 
@@ -42,16 +43,15 @@ class Layout(ABC):
 
     inline = "{}"  # what surrounds a placeholder, where the chat template does not write it
     packs = False  # its tower lays all patches end to end, and attends within spans of them
-    rope_sections: Sequence[int] = ()  # if positions have three axes, how many of a head's pairs turn with each
+    rope_sections: Sequence[int] = ()  # under M-RoPE, how many of a head's pairs turn with each of the three axes
     default_max_pixels: int | None = None  # lowers the checkpoint's limit, unless the operator sets one
     interleaves_rope = False  # the axes take turns among a head's pairs
     deepstack_layers = 0  # a token's vector is followed by one to add after each of so many layers of the text model
-    wraps_frames = (
-        False  # `video` writes the tokens of `inline` around each frame, so those around the video are dropped
-    )
+    wraps_frames = False  # `video` writes `inline` around each frame, so its tokens around the video are dropped
 
     def __init__(self, settings: Any, processor: Any) -> None:
-        self.settings, self.processor = settings, processor
+        self.settings = settings
+        self.processor = processor
         self.image_id: int = settings.image_token_id
         self.video_id = self.image_id
 
@@ -64,9 +64,12 @@ class Layout(ABC):
     def image(self, image: Any) -> Parts:
         """For a PIL image in RGB."""
 
-    @abstractmethod
     def video(self, frames: Iterable[Any], interval: float) -> Parts:
-        """The frames are decoded as they are asked for, have one size, and are `interval` seconds apart."""
+        """The frames are decoded as they are asked for, have one size, and are `interval` seconds apart.
+
+        A model that knows no videos gets each frame as an image.
+        """
+        return [part for frame in frames for part in self.image(frame)]
 
     @abstractmethod
     def tower_inputs(self, pixels: Any) -> dict[str, Any]:
@@ -88,18 +91,19 @@ class Whole(Layout):
     @property
     def largest(self) -> tuple[tuple[int, int, int], int]:
         vision = self.settings.vision_config
-        class_tokens = vision.model_type == "clip_vision_model"
-        dropped = self.settings.vision_feature_select_strategy == "default"
-        length = (vision.image_size // vision.patch_size) ** 2 + class_tokens - dropped
+        length = (vision.image_size // vision.patch_size) ** 2
+        if vision.model_type == "clip_vision_model":  # it has a class token
+            length += 1
+        if self.settings.vision_feature_select_strategy == "default":  # the first vector is dropped
+            length -= 1
         return (1, vision.image_size, vision.image_size), length
 
     def image(self, image: Any) -> Parts:
         if self.processor.do_pad:  # padding comes before scaling, and would square a long side
             image.thumbnail((LONGEST_PADDED_SIDE, LONGEST_PADDED_SIDE))
-        return [Cut(self._process(image)[0], self.image_id, self.largest[1])]
-
-    def video(self, frames: Iterable[Any], interval: float) -> Parts:
-        return [part for frame in frames for part in self.image(frame)]
+        pixels, _ = self._process(image)
+        _, length = self.largest
+        return [Cut(pixels, self.image_id, length)]
 
     def tower_inputs(self, pixels: Any) -> dict[str, Any]:
         return {"pixel_values": pixels[:, 0]}
@@ -113,7 +117,8 @@ class Tiles(Layout):
     @property
     def largest(self) -> tuple[tuple[int, int, int], int]:
         side = self.processor.max_image_size["longest_edge"]
-        return (1, side, side), (side // self.settings.vision_config.patch_size // self.settings.scale_factor) ** 2
+        tokens_a_side = side // self.settings.vision_config.patch_size // self.settings.scale_factor
+        return (1, side, side), tokens_a_side**2
 
     def image(self, image: Any, **options: Any) -> Parts:
         pixels, found = self._process(image, do_pad=False, return_row_col_info=True, **options)
@@ -123,7 +128,8 @@ class Tiles(Layout):
             row, column = divmod(index, found["cols"][0][0])
             newline = "\n" if row and not column else ""
             parts += [f"{newline}{self.FENCE}<row_{row + 1}_col_{column + 1}>", tile]
-        return [*parts, ("\n\n" if tiles else "") + f"{self.FENCE}<global-img>", whole, self.FENCE]
+        gap = "\n\n" if tiles else ""
+        return [*parts, f"{gap}{self.FENCE}<global-img>", whole, self.FENCE]
 
     def video(self, frames: Iterable[Any], interval: float) -> Parts:
         parts: Parts = []
@@ -150,27 +156,32 @@ class Patches(Layout):
         self.rope_sections = settings.text_config.rope_parameters.get("mrope_section", self.default_sections)
         self._side: int = processor.patch_size * processor.merge_size  # of a token, in pixels
         self._frames: int = processor.temporal_patch_size
-        self._least, self._most = processor.size["shortest_edge"], processor.size["longest_edge"]
+        self._least = processor.size["shortest_edge"]
+        self._most = processor.size["longest_edge"]
 
     @property
     def largest(self) -> tuple[tuple[int, int, int], int]:
         tokens = min(self._most // self._side**2, self.settings.text_config.max_position_embeddings)
         rows = int(tokens**0.5)
-        columns = -(-tokens // rows)
+        columns = cdiv(tokens, rows)
         return (self._frames, rows * self._side, columns * self._side), rows * columns
 
     def image(self, image: Any) -> Parts:
-        return self._cuts([self._scale(image, self._least, self._most)[None]], self.image_id, 0)
+        pixels = self._scale(image, self._least, self._most)[None]
+        return self._cuts([pixels], self.image_id, step=0)
 
     def video(self, frames: Iterable[Any], interval: float) -> Parts:
         groups = self._group(self._scale_frames(frames, self._least))
-        vision = self.settings.vision_config
-        timed = self.settings.model_type != "qwen2_vl"  # which counts pairs of frames, however far apart they are
-        return self._cuts(groups, self.video_id, vision.tokens_per_second * self._frames * interval if timed else 1)
+        if self.settings.model_type == "qwen2_vl":  # its time counts pairs of frames, however far apart they are
+            return self._cuts(groups, self.video_id, step=1)
+        step = self.settings.vision_config.tokens_per_second * self._frames * interval
+        return self._cuts(groups, self.video_id, step)
 
     def tower_inputs(self, pixels: Any) -> dict[str, Any]:
-        count, (height, width) = len(pixels), pixels.shape[-2:]
-        patch, merged = self.processor.patch_size, self.processor.merge_size
+        count = len(pixels)
+        height, width = pixels.shape[-2:]
+        patch = self.processor.patch_size
+        merged = self.processor.merge_size
         sides = (height // self._side, merged, patch, width // self._side, merged, patch)
         split = pixels.expand(-1, self._frames, -1, -1, -1).reshape(count, self._frames, 3, *sides)
         # A row for each patch, with the patches of one token together.
@@ -183,7 +194,7 @@ class Patches(Layout):
         return [self._scale(frame, least, most) for frame in frames]
 
     def _group(self, frames: list[Pixels]) -> list[Pixels]:
-        """In pairs. An odd frame at the end is repeated."""
+        """Stacks the frames in pairs. An odd frame at the end is repeated."""
         padded = frames + frames[-1:] * (-len(frames) % self._frames)
         return [np.stack(padded[first : first + self._frames]) for first in range(0, len(padded), self._frames)]
 
@@ -194,6 +205,7 @@ class Patches(Layout):
         return np.asarray(image.resize((width, height), self.processor.resample)).transpose(2, 0, 1)
 
     def _cuts(self, groups: list[Pixels], token_id: int, step: float) -> Parts:
+        """An item for each group of frames. `step` is how far M-RoPE's time moves from one group to the next."""
         rows, columns = (size // self._side for size in groups[0].shape[-2:])
         parts: Parts = []
         for index, pixels in enumerate(groups):

@@ -17,7 +17,7 @@ class TooManyPixels(Exception):
 class Media:
     kind: Kind
     sources: tuple[str, ...]  # URLs or base64: one file, or a video's frames
-    where: str  # its place in the body
+    where: str  # its path in the request's body
     fps: float | None = None  # of frames that come one by one
 
     def __post_init__(self) -> None:
@@ -25,7 +25,7 @@ class Media:
             raise RequestError(f"`{self.where}` must have from 1 to {MAX_FRAMES:,} frames.", self.where)
 
     def refusal(self) -> RequestError:
-        """For a model that does not see."""
+        """The error for a model that reads only text."""
         param = self.where if self.where.startswith(("image_data", "video_data")) else f"{self.where}.type"
         return RequestError(f"`{param}` is {self.kind!r}, and this model reads only text.", param)
 

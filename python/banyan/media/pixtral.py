@@ -1,6 +1,5 @@
 """Pixtral's layout, which Mistral 3 has: an image keeps about its size, and a token of text ends each row."""
 
-from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -33,9 +32,6 @@ class PixtralRows(Layout):
         scaled = image.resize((columns * self._token_side, rows * self._token_side), self.processor.resample)
         pixels = np.asarray(scaled).transpose(2, 0, 1)[None]
         return [Cut(pixels, self.image_id, rows * columns, (rows, columns), row_break="[IMG_BREAK]"), "[IMG_END]"]
-
-    def video(self, frames: Iterable[Any], interval: float) -> Parts:
-        return [part for frame in frames for part in self.image(frame)]
 
     def tower_inputs(self, pixels: Any) -> dict[str, Any]:
         return {"pixel_values": pixels[:, 0], "image_sizes": [pixels.shape[-2:]] * len(pixels)}

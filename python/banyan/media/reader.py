@@ -92,8 +92,10 @@ class MediaReader:
     """Used from one event loop, which alone touches the cache."""
 
     def __init__(self, family: VisionFamily, config: Config, tokenizer: Tokenizer) -> None:
-        self._config, self._tokenizer = config.media, tokenizer
-        self._layout = layout = load_layout(family, config)
+        self._config = config.media
+        self._tokenizer = tokenizer
+        layout = load_layout(family, config)
+        self._layout = layout
         image, video = map(tokenizer.backend.id_to_token, (layout.image_id, layout.video_id))
         if image is None or video is None:
             raise StartupError(f"The tokenizer lacks the placeholder of config.json, whose id is {layout.image_id}.")
@@ -113,12 +115,13 @@ class MediaReader:
         return Allowance(self._fetcher(self._config) if self._fetcher else None)
 
     def in_prompt_order(self, token_ids: list[int], media: Sequence[Media], param: str) -> list[Media | None]:
-        """For a raw prompt, which must have a placeholder for each. Where they share one, images come first."""
+        """The media in the order of a raw prompt's placeholders. If both kinds use one token, images come first."""
         kinds = {
             token_id: [each for each in media if self._ids[each.kind] == token_id] for token_id in self._ids.values()
         }
         for token_id, given in kinds.items():
-            if (found := token_ids.count(token_id)) != len(given):
+            found = token_ids.count(token_id)
+            if found != len(given):
                 token = self._tokenizer.backend.id_to_token(token_id)
                 counts = f"The prompt has {found:,} of the placeholder {token}, for {len(given):,} images or videos."
                 raise RequestError(f"{counts} Write it once for each.", param)
@@ -130,31 +133,34 @@ class MediaReader:
     ) -> Gathered:
         """Fetches the files, and counts their pixels from their headers. A placeholder whose entry is None stays."""
         placeholders = set(self._ids.values())
-        places = [index for index, token_id in enumerate(token_ids) if token_id in placeholders]
-        given = [(place, each) for place, each in zip(places, media) if each is not None]
-        if len(places) != len(media):
+        indices = [index for index, token_id in enumerate(token_ids) if token_id in placeholders]
+        given = [(index, each) for index, each in zip(indices, media) if each is not None]
+        if len(indices) != len(media):
             raise RequestError("This tokenizer does not keep image placeholders whole, so it cannot take images.")
         for kind, most in (self._config.limit_mm_data_per_request or {}).items():
-            if beyond := [each for _, each in given if each.kind == kind][most:]:
-                raise RequestError(f"A prompt may have at most {most:,} of the type {kind}.", beyond[0].where)
-        return Gathered(token_ids, {place: await self._content(each, salt, allowance) for place, each in given}, salt)
+            of_kind = [each for _, each in given if each.kind == kind]
+            if len(of_kind) > most:
+                raise RequestError(f"A prompt may have at most {most:,} of the type {kind}.", of_kind[most].where)
+        contents = {index: await self._content(each, salt, allowance) for index, each in given}
+        return Gathered(token_ids, contents, salt)
 
     async def expand(self, prompt: Gathered, limit: int, allowance: Allowance) -> Expanded:
         """Replaces the placeholders. Past `limit`, it raises TooManyTokens."""
         ids: list[int] = []
         items: list[MultimodalItem] = []
-        done = shift = 0
-        for place, content in prompt.contents.items():
+        done = 0  # tokens of the prompt that are copied or replaced
+        shift = 0
+        for index, content in prompt.contents.items():
             if len(ids) > limit:
                 raise TooManyTokens(limit)
-            wrapped = self._is_wrapped_video(prompt.token_ids, place)
-            self._append(ids, prompt.token_ids[done : place - wrapped])
-            done = place + 1 + wrapped
+            margin = 1 if self._is_wrapped_video(prompt.token_ids, index) else 0
+            self._append(ids, prompt.token_ids[done : index - margin])
+            done = index + 1 + margin
             expanded = await self._read(content, prompt.salt, allowance)
             self._append(ids, expanded.token_ids)
             start = len(ids) - len(expanded.token_ids)
             items += [_moved(item, start, shift) for item in expanded.items]
-            shift = items[-1].place.shift if items[-1].place else 0
+            shift = items[-1].placement.shift if items[-1].placement else 0
         self._append(ids, prompt.token_ids[done:])
         return Expanded(ids, tuple(items))
 
@@ -173,9 +179,9 @@ class MediaReader:
                 more = more[1:]
         ids += more
 
-    def _is_wrapped_video(self, token_ids: list[int], place: int) -> bool:
+    def _is_wrapped_video(self, token_ids: list[int], index: int) -> bool:
         """Whether the token on each side of the placeholder is to go with it."""
-        return self._layout.wraps_frames and place > 0 and token_ids[place - 1 : place + 2] == self._wrapped_video
+        return self._layout.wraps_frames and index > 0 and token_ids[index - 1 : index + 2] == self._wrapped_video
 
     async def _content(self, media: Media, salt: str, allowance: Allowance) -> Content:
         """A repeat or a cached image is not decoded, so its pixels do not count."""
@@ -218,7 +224,8 @@ class MediaReader:
 
     def _write(self, parts: Parts, salt: str) -> Expanded:
         ids: list[int] = []
-        items, whole = [], hashlib.sha256(repr(salt).encode())
+        items = []
+        whole = hashlib.sha256(repr(salt).encode())
         for part in parts:
             if isinstance(part, str):
                 ids += self._tokenizer.encode(part, add_special_tokens=False)
@@ -228,11 +235,12 @@ class MediaReader:
                 item, item_ids = self._item(part, start=len(ids))
                 items.append(item)
                 ids += item_ids
-                whole.update(repr((item.shape, item.grid, item.place)).encode())
+                whole.update(repr((item.shape, item.grid, item.placement)).encode())
                 whole.update(item.pixels)
         digest = whole.digest()
         items = _placed(items)
-        return Expanded(ids, tuple(replace(each, digest=b"%b%d" % (digest, i)) for i, each in enumerate(items)))
+        items = [replace(item, digest=b"%b%d" % (digest, index)) for index, item in enumerate(items)]
+        return Expanded(ids, tuple(items))
 
     def _item(self, cut: Cut, start: int) -> tuple[MultimodalItem, list[int]]:
         """The item without its digest, and its tokens."""
@@ -250,7 +258,7 @@ class MediaReader:
             shape=(frames, height, width),
             pixels=cut.pixels.tobytes(),
             grid=cut.grid,
-            place=cut.place,
+            placement=cut.placement,
             row_gap=len(row_break),
         )
         return item, ids
@@ -266,7 +274,9 @@ def _blaming(media: Media) -> Iterator[None]:
 
 def _files(media: Media, fetched: dict[str, bytes], salt: str) -> tuple[list[bytes], bytes]:
     """The files, and the key of what they become. The salt keeps timing from revealing another tenant's images."""
-    files = [file for source in media.sources for file in ([fetched[source]] if source in fetched else unpack(source))]
+    files = []
+    for source in media.sources:
+        files += [fetched[source]] if source in fetched else unpack(source)
     key = hashlib.sha256(repr((salt, media.kind, media.fps, [len(file) for file in files])).encode())
     for file in files:
         key.update(file)
@@ -274,20 +284,24 @@ def _files(media: Media, fetched: dict[str, bytes], salt: str) -> tuple[list[byt
 
 
 def _placed(items: list[MultimodalItem]) -> list[MultimodalItem]:
-    """With places that count the text and the runs of items that come before each run."""
+    """A layout places each run of adjacent items as if it began the prompt. This moves each past what precedes it."""
     placed: list[MultimodalItem] = []
     run_start = shift = 0
     for item in items:
         previous = placed[-1] if placed else None
         if previous is None or previous.stop < item.start:
             run_start = item.start
-            shift = previous.place.shift if previous and previous.place else 0
+            shift = previous.placement.shift if previous and previous.placement else 0
         placed.append(_moved(replace(item, start=item.start - run_start), run_start, shift))
     return placed
 
 
 def _moved(item: MultimodalItem, start: int, shift: int) -> MultimodalItem:
-    """The item of an image that begins at the token `start`, whose position is `start + shift`."""
-    place, by = item.place, start + shift
-    moved = place and Placement(place.time + by, place.corner + by, place.shift + shift)
-    return replace(item, start=item.start + start, place=moved)
+    """The item, once its image begins at the token `start`, whose M-RoPE position is `start + shift`."""
+    moved = None
+    if item.placement is not None:
+        position = start + shift
+        moved = Placement(
+            item.placement.time + position, item.placement.corner + position, item.placement.shift + shift
+        )
+    return replace(item, start=item.start + start, placement=moved)

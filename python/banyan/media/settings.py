@@ -35,13 +35,15 @@ def load_processor(folder: Path, model_type: str, **overrides: Any) -> Any:
 
 
 def load_layout(family: VisionFamily, config: Config) -> Layout:
-    settings, overrides = read_settings(read_model_config(config.model)), config.media.mm_process_config or {}
+    settings = read_settings(read_model_config(config.model))
+    overrides = config.media.mm_process_config or {}
     overrides = overrides.get("image", overrides)
     if config.model.context_length:  # no item is longer
         settings.text_config.max_position_embeddings = config.model.context_length
     try:
         processor = load_processor(locate(config.model.model_path, config.model), settings.model_type, **overrides)
-        if unknown := sorted(overrides.keys() - processor.valid_kwargs.__annotations__.keys()):
+        unknown = sorted(overrides.keys() - processor.valid_kwargs.__annotations__.keys())
+        if unknown:
             raise BadMediaFlag(f"--mm-process-config has {unknown[0]!r}, which this model's image processor lacks.")
         most = family.layout.default_max_pixels
         if most and not overrides.keys() & {"size", "max_pixels"}:

@@ -21,8 +21,9 @@ def unpack(source: str) -> list[bytes]:
     if source.count(",") > MAX_FRAMES:
         raise BadMedia(f"has more than {MAX_FRAMES:,} frames.")
     try:
-        packed = source[opening.end() if opening else 0 :].encode("ascii").translate(_TO_STANDARD, b" \t\r\n=")
-        return [binascii.a2b_base64(file + b"=" * (-len(file) % 4), strict_mode=True) for file in packed.split(b",")]
+        encoded = source[opening.end() :] if opening else source
+        unpadded = encoded.encode("ascii").translate(_TO_STANDARD, delete=b" \t\r\n=")
+        return [binascii.a2b_base64(file + b"=" * (-len(file) % 4), strict_mode=True) for file in unpadded.split(b",")]
     except ValueError:
         if opening:
             raise BadMedia("is a data URL whose base64 is damaged.") from None

@@ -113,7 +113,7 @@ class MultimodalItem(Struct, frozen=True, array_like=True):
     shape: tuple[int, int, int]  # frames, height and width
     pixels: bytes  # [frames, 3, height, width] uint8
     grid: tuple[int, int] = (1, 1)  # rows and columns
-    place: Placement | None = None
+    placement: Placement | None = None
     row_gap: int = 0  # tokens of text between two rows of its grid, which count towards its length
 
     @property

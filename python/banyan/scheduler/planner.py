@@ -159,7 +159,7 @@ def _describe_extras(chunks: _Chunks, row: int, allocation: Allocation, extras: 
     for item in extras.items:
         if item.start < chunk.stop and chunk.start < item.stop:
             chunks.multimodal.append(MultimodalRow(row, item))
-        elif item.place and item.stop <= chunk.start:
-            shift = item.place.shift
+        elif item.placement and item.stop <= chunk.start:
+            shift = item.placement.shift
     if shift is not None:
         chunks.rope_shifts.append((allocation.slot, shift))

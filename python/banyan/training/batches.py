@@ -6,28 +6,33 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from banyan.protocol.sizes import round_up
 from banyan.training.samples import Sample
 
 WIDTH_STEP = 64  # each width costs a kernel compilation
 
 
 @dataclass(frozen=True)
-class Batch:
+class PaddedBatch:
     tokens: Tensor  # [rows, width] int32
     scored: Tensor  # [rows, width] bool: the answers' tokens that another one follows
     size: int  # tokens, without the padding
 
 
-def make_batches(samples: list[Sample], batch_tokens: int, device: torch.device) -> list[Batch]:
-    ordered, batches, first = sorted(samples, key=lambda sample: -sample.length), [], 0
+def make_batches(samples: list[Sample], batch_tokens: int, device: torch.device) -> list[PaddedBatch]:
+    ordered = sorted(samples, key=lambda sample: -sample.length)
+    batches = []
+    first = 0
     while first < len(ordered):
-        width = -(-ordered[first].length // WIDTH_STEP) * WIDTH_STEP
+        width = round_up(ordered[first].length, WIDTH_STEP)
         rows = max(1, batch_tokens // width)
-        members, first = ordered[first : first + rows], first + rows
-        tokens, scored = np.zeros((rows, width), np.int32), np.zeros((rows, width), bool)
+        members = ordered[first : first + rows]
+        first += rows
+        tokens = np.zeros((rows, width), np.int32)
+        scored = np.zeros((rows, width), bool)
         for row, sample in enumerate(members):
             tokens[row, : sample.length] = sample.prompt + sample.answer
             scored[row, len(sample.prompt) : sample.length - 1] = True
         size = sum(sample.length for sample in members)
-        batches.append(Batch(torch.from_numpy(tokens).to(device), torch.from_numpy(scored).to(device), size))
+        batches.append(PaddedBatch(torch.from_numpy(tokens).to(device), torch.from_numpy(scored).to(device), size))
     return batches

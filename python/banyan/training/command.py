@@ -23,7 +23,8 @@ def train_draft(config: Config, options: TrainOptions, input_path: Path | None, 
         raise StartupError("Prompts need a tokenizer. Leave out --skip-tokenizer-init.")
     if options.answer_tokens < SHORTEST_ANSWER:
         raise StartupError(f"--answer-tokens must be at least {SHORTEST_ANSWER}, and is {options.answer_tokens}.")
-    model_keys, tokenizer = read_model_config(config.model), Tokenizer.load(config.model)
+    model_keys = read_model_config(config.model)
+    tokenizer = Tokenizer.load(config.model)
     chat = bool(load_templates(config.chat.chat_template, tokenizer.folder, tokenizer.settings))
     prompts = read_prompts(input_path, config.http.max_body_bytes, chat) if input_path else None
     _check_family(model_keys)
@@ -61,14 +62,15 @@ def _check_family(model_keys: dict[str, Any]) -> None:
 def _train(
     config: Config, options: TrainOptions, training: list[Sample], held_out: list[Sample], folder: Folder
 ) -> None:
-    import torch  # takes seconds, which a fault in the input need not wait for
+    import torch  # imported late, so that a fault in the input is reported at once
 
     from banyan.models.load import load_model
     from banyan.runner.device import choose_device
     from banyan.training.trainer import Trainer
 
     try:
-        Trainer(load_model(config.model, choose_device(config.runner)), training, held_out, options, folder).run()
+        target = load_model(config.model, choose_device(config.runner))
+        Trainer(target, training, held_out, options, folder).run()
     except torch.OutOfMemoryError as error:
         raise StartupError("The device ran out of memory. Run again with a lower --batch-tokens.") from error
 

@@ -19,9 +19,12 @@ class Folder:
     """`run` says what the head is made from. A folder is never taken from another run, or from anything else."""
 
     def __init__(self, path: Path, run: dict[str, Any]) -> None:
-        self.path, work = path, path / "training"
-        self.checkpoint, self._samples = work / "checkpoint.pt", work / "samples.jsonl"
-        self._growing, record = work / "samples.unfinished.jsonl", work / "run.json"
+        self.path = path
+        work = path / "training"
+        self.checkpoint = work / "checkpoint.pt"
+        self._samples = work / "samples.jsonl"
+        self._growing = work / "samples.unfinished.jsonl"
+        record = work / "run.json"
         if not record.exists() and path.is_dir() and any(entry != work for entry in path.iterdir()):
             raise StartupError(f"{path} holds other files. Give --output-dir a new or empty folder.")
         work.mkdir(parents=True, exist_ok=True)
@@ -39,7 +42,8 @@ class Folder:
             raise StartupError(f"Another run is writing to {self.path}.") from None
         if self.samples():
             earlier = read_json(record)
-            if changed := [name for name in run if earlier.get(name) != run[name]]:
+            changed = [name for name in run if earlier.get(name) != run[name]]
+            if changed:
                 raise StartupError(f"{self.path} was begun with another {changed[0]}. Give --output-dir a new folder.")
         with replacing(record) as fresh:
             fresh.write_text(json.dumps(run))
@@ -52,9 +56,12 @@ class Folder:
         return self._samples.exists()
 
     def samples(self) -> list[Sample]:
-        path, samples = self._samples if self.has_all_samples else self._growing, []
-        for line in path.read_bytes().splitlines() if path.exists() else ():
-            with contextlib.suppress(msgspec.DecodeError):  # a run was cut off in the middle of it
+        path = self._samples if self.has_all_samples else self._growing
+        if not path.exists():
+            return []
+        samples = []
+        for line in path.read_bytes().splitlines():
+            with contextlib.suppress(msgspec.DecodeError):  # a run was cut off in the middle of this line
                 samples.append(msgspec.json.decode(line, type=Sample))
         return samples
 
@@ -65,7 +72,7 @@ class Folder:
             def add(sample: Sample) -> None:
                 file.write(msgspec.json.encode(sample) + b"\n")
 
-            if file.tell():
+            if file.tell():  # the last run may have left half a line
                 file.write(b"\n")
             yield add
 

@@ -6,6 +6,7 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import asdict
+from typing import Any
 
 from banyan.engine import Engine
 from banyan.protocol.messages import RequestError
@@ -14,40 +15,43 @@ from banyan.text.tokenizer import Tokenizer
 from banyan.training import prompts
 from banyan.training.options import TrainOptions
 from banyan.training.progress import Timer, say
-from banyan.training.prompt_file import Prompt
+from banyan.training.prompt_file import FilePrompt
 from banyan.training.samples import Sample, loops
 
 TEMPERATURE = 0.7
 SHORTEST_ANSWER = 4  # a shorter one teaches nothing about the deepest draft
-HOPELESS = 1000  # prompts without one usable answer
+HOPELESS = 1000  # generation gives up after this many prompts without one usable answer
 
 
 class Generation:
     """Goes on from `samples`, and hands each new one to `keep`."""
 
     def __init__(self, options: TrainOptions, samples: list[Sample], keep: Callable[[Sample], None]) -> None:
-        self._options, self._keep = options, keep
+        self._options = options
+        self._keep = keep
         self._seen = {(sample.prompt, sample.answer) for sample in samples}
         self._tokens = sum(len(sample.answer) for sample in samples)
         self._earlier_seconds = samples[-1].seconds if samples else 0.0
         self._dropped: Counter[str] = Counter()
-        self._began, self._reports = time.monotonic(), Timer()
+        self._began = time.monotonic()
+        self._reports = Timer()
 
-    def run(self, config: Config, tokenizer: Tokenizer, chat: bool, given: list[Prompt] | None) -> None:
+    def run(self, config: Config, tokenizer: Tokenizer, chat: bool, given: list[FilePrompt] | None) -> None:
         """The engine has left the device by the time that this returns."""
         with _start_engine(config) as engine:
-            info, done = engine.server_info(), len(self._seen)
+            info = engine.server_info()
+            done = len(self._seen)
             limit = min(self._options.sample_tokens, info["max_req_input_len"])
             rng = random.Random(done)
             if given is not None:
                 source = prompts.from_file(engine, given, done)
+            elif chat:
+                source = prompts.user_turns(engine, tokenizer, rng, limit)
             else:
-                source = (
-                    prompts.user_turns(engine, tokenizer, rng, limit) if chat else prompts.documents(tokenizer, rng)
-                )
+                source = prompts.documents(tokenizer, rng)
             self._began = time.monotonic()
-            # A few requests always wait, so that a seat is never empty.
-            asyncio.run(self._work_together(engine, source, limit, info["max_running_requests"] * 9 // 8))
+            workers = info["max_running_requests"] * 9 // 8  # a few requests always wait, so that no slot is idle
+            asyncio.run(self._work_together(engine, source, limit, workers))
         self._report()
 
     @property
@@ -66,12 +70,15 @@ class Generation:
             raise StartupError(f"Generation failed: {error.message} Run again to resume.") from None
 
     async def _work(self, engine: Engine, source: prompts.Source, limit: int) -> None:
-        while self._wants_more() and (prompt := await source()) is not None:
-            room = min(self._options.answer_tokens, limit - len(prompt))
+        while self._wants_more():
+            prompt = await source()
+            if prompt is None:
+                return
             if len(prompt) + SHORTEST_ANSWER > limit:
                 self._dropped["too long"] += 1
                 continue
-            reply = await engine.async_generate(prompt, {"temperature": TEMPERATURE, "max_new_tokens": room})
+            max_tokens = min(self._options.answer_tokens, limit - len(prompt))
+            reply = await engine.async_generate(prompt, {"temperature": TEMPERATURE, "max_new_tokens": max_tokens})
             self._judge(Sample(tuple(prompt), tuple(reply["output_ids"]), round(self._seconds, 2)))
             if self._reports.is_due():
                 self._report()
@@ -97,6 +104,9 @@ class Generation:
 
 
 def _start_engine(config: Config) -> Engine:
-    usual = asdict(Config())
-    groups = asdict(config).items()
-    return Engine(**{name: x for group, flags in groups for name, x in flags.items() if x != usual[group][name]})
+    """An engine with the flags that differ from their defaults."""
+    defaults = asdict(Config())
+    changed: dict[str, Any] = {}
+    for section, flags in asdict(config).items():
+        changed |= {name: value for name, value in flags.items() if value != defaults[section][name]}
+    return Engine(**changed)

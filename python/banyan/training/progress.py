@@ -10,7 +10,8 @@ def say(line: str) -> None:
 
 class Timer:
     def __init__(self, seconds: float = 10.0) -> None:
-        self._seconds, self._last = seconds, time.monotonic()
+        self._seconds = seconds
+        self._last = time.monotonic()
 
     def is_due(self) -> bool:
         """True once in each period."""

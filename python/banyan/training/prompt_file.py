@@ -14,28 +14,32 @@ SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
 
 
 @dataclass(frozen=True)
-class Prompt:
+class FilePrompt:
     line: int
-    fields: dict[str, Any]  # of /tokenize
+    fields: dict[str, Any]  # the body of a request to /tokenize
 
 
-def read_prompts(path: Path, max_characters: int, chat: bool) -> list[Prompt]:
+def read_prompts(path: Path, max_characters: int, chat: bool) -> list[FilePrompt]:
     """`chat` says whether the model has a chat template."""
-    prompts, faults = [], []
+    prompts = []
+    faults = []
     try:
         for entry in read_lines(path, max_characters):
             if isinstance(entry, LineError):
                 faults.append(str(entry))
                 continue
+            number, content = entry
             try:
-                prompts.append(Prompt(entry[0], _fields(entry[1], chat)))
+                prompts.append(FilePrompt(number, _fields(content, chat)))
             except RequestError as error:
-                faults.append(f"Line {entry[0]}: {error.message}")
+                faults.append(f"Line {number}: {error.message}")
     except OSError as error:
         raise StartupError(f"Cannot read {path}: {error.strerror}.") from None
     if faults:
-        more = [f"There are {len(faults) - SHOWN_FAULTS:,} more faults."] if len(faults) > SHOWN_FAULTS else []
-        raise StartupError("\n".join([f"{path} cannot be used.", *faults[:SHOWN_FAULTS], *more]))
+        lines = [f"{path} cannot be used.", *faults[:SHOWN_FAULTS]]
+        if len(faults) > SHOWN_FAULTS:
+            lines.append(f"There are {len(faults) - SHOWN_FAULTS:,} more faults.")
+        raise StartupError("\n".join(lines))
     if len(prompts) < 2:
         raise StartupError(f"Training needs at least 2 prompts, and {path} has {len(prompts)}.")
     return prompts
@@ -61,7 +65,7 @@ def _fields(line: dict[str, Any], chat: bool) -> dict[str, Any]:
     if not messages:
         raise RequestError("The conversation has nothing to answer.")
     fields = {"messages": messages} | {key: body[key] for key in ("tools", "chat_template_kwargs") if key in body}
-    ConversationFields.parse(fields).conversation()
+    ConversationFields.parse(fields).conversation()  # raises RequestError now, before the model is loaded
     return fields
 
 

@@ -7,7 +7,7 @@ from banyan.engine import Engine
 from banyan.protocol.messages import RequestError
 from banyan.settings.config import StartupError
 from banyan.text.tokenizer import Tokenizer
-from banyan.training.prompt_file import Prompt
+from banyan.training.prompt_file import FilePrompt
 from banyan.training.seeds import opener
 
 Source = Callable[[], Awaitable[list[int] | None]]
@@ -17,12 +17,14 @@ TURN_TOKENS = 96
 MARK = "XYZZY"  # stands for the user's words, to find what a template puts around them
 
 
-def from_file(engine: Engine, prompts: list[Prompt], done: int) -> Source:
+def from_file(engine: Engine, prompts: list[FilePrompt], done: int) -> Source:
     """Goes through the prompts a few times, in a fixed random order, of which `done` are left out."""
-    left = iter((random.Random(0).sample(prompts, len(prompts)) * ANSWERS_PER_PROMPT)[done:])
+    shuffled = random.Random(0).sample(prompts, len(prompts))
+    left = iter((shuffled * ANSWERS_PER_PROMPT)[done:])
 
     async def take() -> list[int] | None:
-        if (prompt := next(left, None)) is None:
+        prompt = next(left, None)
+        if prompt is None:
             return None
         try:
             return (await engine.async_request("/tokenize", **prompt.fields))["tokens"]
@@ -48,8 +50,10 @@ def user_turns(engine: Engine, tokenizer: Tokenizer, rng: random.Random, limit: 
     async def take() -> list[int]:
         turn = opener(rng, chat=True)
         begun = tokenizer.encode(before + turn, add_special_tokens=False)
-        if (room := min(TURN_TOKENS, (limit - len(begun)) // 2)) > 0:
-            turn += (await engine.async_generate(begun, params | {"max_new_tokens": room}))["text"]
+        max_tokens = min(TURN_TOKENS, (limit - len(begun)) // 2)
+        if max_tokens > 0:
+            reply = await engine.async_generate(begun, params | {"max_new_tokens": max_tokens})
+            turn += reply["text"]
         return tokenizer.encode(before + turn.rstrip() + after, add_special_tokens=False)
 
     return take

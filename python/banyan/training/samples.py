@@ -28,7 +28,7 @@ def loops(tokens: Sequence[int]) -> bool:
 
 
 def split(samples: list[Sample]) -> tuple[list[Sample], list[Sample]]:
-    """Those to train on and those to hold out. They share no prompt, and are the same on every run."""
+    """The samples to train on and those to hold out. They share no prompt, and are the same on every run."""
     prompts = sorted({sample.prompt for sample in samples})
     if len(prompts) < 2:
         raise StartupError(
@@ -36,4 +36,6 @@ def split(samples: list[Sample]) -> tuple[list[Sample], list[Sample]]:
             "Give more prompts, or raise --generate-seconds, --generate-tokens or --sample-tokens."
         )
     held = set(random.Random(0).sample(prompts, min(1 + len(prompts) // 20, MOST_HELD_OUT)))
-    return [s for s in samples if s.prompt not in held], [s for s in samples if s.prompt in held]
+    training = [sample for sample in samples if sample.prompt not in held]
+    held_out = [sample for sample in samples if sample.prompt in held]
+    return training, held_out

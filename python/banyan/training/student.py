@@ -21,9 +21,13 @@ class Student:
     """`weights` are the float32 masters, by published name. `vocabulary` has the token id of each logit, ascending."""
 
     def __init__(self, target: Transformer, vocabulary: Tensor, longest: int) -> None:
-        self._target, self.vocabulary, layers = target, vocabulary, len(target.layers)
-        self._attention = attention = target.spec.attentions[-1]
+        self._target = target
+        self.vocabulary = vocabulary
+        layers = len(target.layers)
+        attention = target.spec.attentions[-1]
+        self._attention = attention
         self._inner = _mlp_width(target)
+        # The target's layers whose outputs the head reads: EAGLE-3's auxiliary hidden states.
         self.taps = tuple(sorted({min(max(tap, 1), layers) for tap in default_taps(layers)}))
         # Gradients would underflow in float16.
         self.dtype = torch.float32 if target.dtype == torch.float32 else torch.bfloat16
@@ -34,11 +38,13 @@ class Student:
             head_dim=attention.head_dim, max_position_embeddings=longest, rope_theta=attention.rope.rope_theta
         )
         cos, sin = rope_table(rope, longest + DEPTH).to(self.output).chunk(2, 1)
-        self._cos, self._sin = torch.cat([cos, cos], 1), torch.cat([-sin, sin], 1)
+        self._cos = torch.cat([cos, cos], 1)
+        self._sin = torch.cat([-sin, sin], 1)
 
     def unroll(self, tokens: Tensor, tapped: list[Tensor]) -> Iterator[Tensor]:
         """[rows, width, logits] for each depth d. At origin t, they are for what follows token t + 1 + d."""
-        spec, width = self._attention, tokens.shape[1]
+        spec = self._attention
+        width = tokens.shape[1]
         weights = {name.removeprefix(f"{LAYER}."): x.to(self.dtype) for name, x in self.weights.items()}
 
         def normed(x: Tensor, name: str) -> Tensor:
@@ -55,14 +61,17 @@ class Student:
         embedded = normed(F.embedding(tokens, self._target.embedding), "input_layernorm")
         itself = torch.eye(width, dtype=torch.bool, device=tokens.device)
         earlier = torch.ones_like(itself).tril()
-        keys, values = [], []
+        keys = []
+        values = []
         for depth in range(DEPTH):
             x = torch.cat([embedded.roll(-1 - depth, 1), normed(states, "hidden_norm")], 2)
             keys.append(rotated(heads(x, "k"), depth))
             values.append(heads(x, "v"))
             # A draft sees the text up to its origin, whose keys are those of depth 0, and then only itself.
             visible = torch.cat([earlier, *[itself] * depth], 1) if depth else None
-            q, k, v = (y.transpose(1, 2) for y in (rotated(heads(x, "q"), depth), *map(_join, (keys, values))))
+            q = rotated(heads(x, "q"), depth).transpose(1, 2)
+            k = torch.cat(keys, 1).transpose(1, 2)
+            v = torch.cat(values, 1).transpose(1, 2)
             stream = states + F.linear(attend(q, k, v, spec.scale, visible).flatten(2), weights["self_attn.o_proj"])
             x = normed(stream, "post_attention_layernorm")
             gated = F.silu(F.linear(x, weights["mlp.gate_proj"])) * F.linear(x, weights["mlp.up_proj"])
@@ -70,7 +79,8 @@ class Student:
             yield F.linear(states, self.output)
 
     def published_config(self) -> dict[str, Any]:
-        spec, attention = self._target.spec, self._attention
+        spec = self._target.spec
+        attention = self._attention
         config = {
             "architectures": ["LlamaForCausalLMEagle3"],
             "model_type": "llama",
@@ -96,14 +106,17 @@ class Student:
         return config
 
     def published_tensors(self) -> dict[str, Tensor]:
-        weights, vocabulary = self.weights | {"lm_head": self.output}, self.vocabulary.cpu()
+        weights = self.weights | {"lm_head": self.output}
+        vocabulary = self.vocabulary.cpu()
         return {f"{name}.weight": x.detach().to(self.dtype).cpu() for name, x in weights.items()} | {
             "d2t": vocabulary - torch.arange(len(vocabulary)),
             "t2d": torch.isin(torch.arange(self._target.spec.vocab_size), vocabulary),
         }
 
     def _first_weights(self) -> dict[str, Tensor]:
-        hidden, inner, spec = self._target.spec.hidden_size, self._inner, self._attention
+        hidden = self._target.spec.hidden_size
+        inner = self._inner
+        spec = self._attention
         generator = torch.Generator().manual_seed(0)
 
         def drawn(outputs: int, inputs: int) -> Tensor:
@@ -133,7 +146,3 @@ def _mlp_width(target: Transformer) -> int:
     if any(isinstance(cache.retention, Snapshot) for cache in target.caches):
         return 4 * hidden  # such a model's widest block may be a recurrent one, or many experts of a narrow latent
     return max(target.spec.intermediate_size, 2 * hidden)  # an expert is too narrow
-
-
-def _join(depths: list[Tensor]) -> Tensor:
-    return torch.cat(depths, 1)

@@ -18,7 +18,7 @@ from banyan_kernel.states import PagedState
 
 @dataclass(frozen=True)
 class Lesson:
-    """Each tensor is [rows, width, hidden]."""
+    """The target's hidden states. Each tensor is [rows, width, hidden]."""
 
     tapped: list[Tensor]
     final: Tensor  # after the last norm
@@ -96,15 +96,13 @@ def _attend_to_rows(
 ) -> Tensor:
     rows, _, width, _ = keys.shape
     if cap or sinks is not None:  # torch's fused attention has neither
-        return torch.cat(
-            [_attend_by_hand(*row, scale, window, cap, sinks) for row in zip(q.split(width), keys, values)]
-        )
+        each_row = zip(q.split(width), keys, values)
+        return torch.cat([_attend_by_hand(*row, scale, window, cap, sinks) for row in each_row])
     visible = None
     if window is not None and window < width:
         visible = q.new_ones(width, width, dtype=torch.bool).tril().triu(1 - window)
-    return (
-        attend(q.unflatten(0, (rows, width)).transpose(1, 2), keys, values, scale, visible).flatten(0, 1).contiguous()
-    )
+    by_row = q.unflatten(0, (rows, width)).transpose(1, 2)
+    return attend(by_row, keys, values, scale, visible).flatten(0, 1).contiguous()
 
 
 def _attend_by_hand(

@@ -19,7 +19,7 @@ from torch.overrides import TorchFunctionMode
 from banyan.models.transformer import Transformer
 from banyan.settings.config import StartupError
 from banyan.training import objective
-from banyan.training.batches import Batch, make_batches
+from banyan.training.batches import PaddedBatch, make_batches
 from banyan.training.folder import Folder, replacing
 from banyan.training.options import TrainOptions
 from banyan.training.progress import Timer, say
@@ -28,7 +28,7 @@ from banyan.training.student import Student
 
 WARM_UP_STEPS = 40
 WARM_UP_SHARE = 0.1  # of the run, if that is sooner
-DECAY_SHARE = 0.7
+DECAY_SHARE = 0.7  # the learning rate falls to zero over this last share of the run
 MAX_GRADIENT_NORM = 0.5
 
 
@@ -40,7 +40,7 @@ class Spent:
 
 
 class _Unrounded(TorchFunctionMode):
-    """Keeps Muon's products in float32. Its bfloat16 is far slower on a CPU that has no instructions for it."""
+    """Keeps Muon's matmuls in float32. Its bfloat16 is far slower on a CPU that has no instructions for it."""
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return args[0].clone() if func is torch.Tensor.bfloat16 else func(*args, **kwargs or {})
@@ -50,7 +50,10 @@ class Trainer:
     def __init__(
         self, target: Transformer, training: list[Sample], held_out: list[Sample], options: TrainOptions, folder: Folder
     ) -> None:
-        self._target, self._options, self._folder, device = target, options, folder, target.embedding.device
+        self._target = target
+        self._options = options
+        self._folder = folder
+        device = target.embedding.device
         self._batches = make_batches(training, options.batch_tokens, device)
         self._held_out = make_batches(held_out, options.batch_tokens, device)
         vocabulary = _most_frequent(training, target.spec.vocab_size, options.draft_vocab_size)
@@ -67,10 +70,14 @@ class Trainer:
 
     def run(self) -> None:
         """The host waits for the device only to report and to save."""
-        spent, batches, losses = self._spent, self._shuffled_batches(), []
-        reports, saves = Timer(), Timer(self._options.save_seconds)
+        spent = self._spent
+        batches = self._shuffled_batches()
+        losses = []
+        reports = Timer()
+        saves = Timer(self._options.save_seconds)
         while self._share_done < 1:
-            began, batch = time.monotonic(), next(batches)
+            began = time.monotonic()
+            batch = next(batches)
             losses.append(self._step(batch))
             spent.steps += 1
             spent.tokens += batch.size
@@ -87,13 +94,14 @@ class Trainer:
     def _share_done(self) -> float:
         return max(self._spent.seconds / self._options.train_seconds, self._spent.steps / self._options.train_steps)
 
-    def _shuffled_batches(self) -> Iterator[Batch]:
+    def _shuffled_batches(self) -> Iterator[PaddedBatch]:
         epochs = (random.Random(epoch).sample(self._batches, len(self._batches)) for epoch in itertools.count())
         return itertools.islice(itertools.chain.from_iterable(epochs), self._spent.steps, None)
 
-    def _step(self, batch: Batch) -> torch.Tensor:
-        warmth = max((self._spent.steps + 1) / WARM_UP_STEPS, self._share_done / WARM_UP_SHARE)
-        rate = self._options.learning_rate * min(warmth, 1.0, (1 - self._share_done) / DECAY_SHARE)
+    def _step(self, batch: PaddedBatch) -> torch.Tensor:
+        warm_up = max((self._spent.steps + 1) / WARM_UP_STEPS, self._share_done / WARM_UP_SHARE)
+        decay = (1 - self._share_done) / DECAY_SHARE
+        rate = self._options.learning_rate * min(warm_up, 1.0, decay)
         loss = objective.loss(self.student, self._target, batch)
         loss.backward()
         torch.nn.utils.clip_grad_norm_(self.student.weights.values(), MAX_GRADIENT_NORM)
@@ -115,7 +123,8 @@ class Trainer:
         )
 
     def _save(self) -> None:
-        student, path = self.student, self._folder.path
+        student = self.student
+        path = self._folder.path
         with replacing(path / "model.safetensors") as fresh:
             fresh.write_bytes(save(student.published_tensors(), {"format": "pt"}))
         with replacing(path / "config.json") as fresh:

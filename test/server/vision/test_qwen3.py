@@ -127,5 +127,5 @@ def test_text_may_pass_the_rope_table_behind_a_slow_video(checkpoint):  # noqa: 
     rig = Rig(checkpoint("qwen2.5-vl"))
     prompt = "<video> is slow", [], [noise(40, 24, seed) for seed in range(4)], 1 / 253
     request, _ = assert_answers_as(Reference(checkpoint("qwen2.5-vl")), rig, *prompt, max_tokens=12)
-    last_position = len(request.token_ids) + request.extras.items[-1].place.shift
+    last_position = len(request.token_ids) + request.extras.items[-1].placement.shift
     assert last_position < 1024 < last_position + 10

@@ -86,7 +86,7 @@ class Mrope(StepInput):
         shifts = self._slot_shifts(plan).repeat(AXES, axis=1)
         first_tokens = [0, *accumulate(plan.counts)]
         for row, item in plan.multimodal:
-            placement = item.place
+            placement = item.placement
             assert placement is not None
             start = plan.starts[row]
             row_shifts = shifts[first_tokens[row] : first_tokens[row + 1]]
