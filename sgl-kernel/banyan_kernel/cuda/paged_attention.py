@@ -47,9 +47,8 @@ def tiling(head_dim: int, value_dim: int, fp8: bool, ring_bytes: int) -> HeadTil
     fp8_tile_bytes = keys * _copied_lines(head_dim, fp8=True) * LINE_BYTES
     buffers = LEAST_BUFFERS if fp8 else room // tile_bytes
     fp8_buffers = (room - buffers * tile_bytes) // fp8_tile_bytes if fp8 else 0
-    return HeadTiling(
-        rows, keys, buffers, fp8_buffers, fixed_bytes + buffers * tile_bytes + fp8_buffers * fp8_tile_bytes
-    )
+    shared_bytes = fixed_bytes + buffers * tile_bytes + fp8_buffers * fp8_tile_bytes
+    return HeadTiling(rows, keys, buffers, fp8_buffers, shared_bytes)
 
 
 def _copied_lines(head_dim: int, fp8: bool) -> int:
