@@ -1,5 +1,6 @@
 """Reads a draft head in any of the published layouts, and refuses one that does not fit its target."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -25,6 +26,8 @@ from banyan.weights.files import Stored
 from banyan.weights.model_weights import Weights
 from banyan.weights.names import NameRule
 
+logger = logging.getLogger(__name__)
+
 EAGLE3_WEIGHTS = NameRule(r"^model\.", ""), NameRule(r"^midlayer", LAYER), NameRule(r"\.rotary_emb\.|^t2d$", None)
 EAGLE_WEIGHTS = *EAGLE3_WEIGHTS, NameRule(r"^(embed_tokens|lm_head)\.weight$", None)  # copies of the target's
 
@@ -49,11 +52,17 @@ def default_taps(layers: int) -> tuple[int, ...]:
 
 def names_assistant(config: Config) -> bool:
     """Gemma 4's assistant is known by its config.json, since the peers take it under several algorithms, or none."""
-    wants_no_head = config.speculation.speculative_algorithm in ("NONE", "NGRAM")
-    if wants_no_head or not compatibility.HEAD_FOLDER.is_flagged(config):
+    algorithm = config.speculation.speculative_algorithm
+    if algorithm in ("NONE", "NGRAM") or not compatibility.HEAD_FOLDER.is_flagged(config):
         return False
-    with _opened(config) as (_, keys):
-        return is_assistant(keys)
+    try:
+        with _opened(config) as (_, keys):
+            return is_assistant(keys)
+    except StartupError as error:
+        if algorithm is not None:
+            raise
+        logger.warning("%s It is left out, since no --speculative-algorithm asks for it.", error)
+        return False
 
 
 def load_head(config: Config, target: Model) -> DraftHead:

@@ -253,6 +253,16 @@ def test_wrong_pairings_are_refused(pair, tmp_path):
         outlined("--model", pair, "--speculative-algorithm", "NEXTN", "--spec-model", tmp_path / "eagle")
 
 
+def test_unreadable_path_stops_the_start_only_if_an_algorithm_needs_it(pair, tmp_path, caplog):
+    model, _ = pair
+    stale = SpeculationConfig(speculative_draft_model_path=str(tmp_path))
+    config = replace(configure(model), speculation=stale)
+    assert ModelRunner(config).loaded.speculation.algorithm is None
+    assert "It has no config.json. It is left out" in caplog.text
+    with pytest.raises(StartupError, match="It has no config.json"):
+        ModelRunner(replace(config, speculation=replace(stale, speculative_algorithm="EAGLE3")))
+
+
 def test_damaged_token_order_is_refused(pair, tmp_path):
     folder = shutil.copytree(pair, tmp_path / "pair")
     tensors = load_file(pair / "assistant/model.safetensors")
