@@ -18,7 +18,7 @@ from fuzz.damage import ODD, damage_bytes, damage_json
 DEEP = "[" * 3000 + "]" * 3000
 WORDS = [
     *map(json.dumps, ODD), "", "nan", "inf", "-inf", "1e999", "9" * 400 + "k", "2", "8", "4k", "a=b", "=", "a:1",
-    "~nobody-here", "\udcff", DEEP, f'{{"a": {DEEP}}}', '{"a": NaN}', '{"method": []}',
+    "~nobody-here", "\udcff", DEEP, f'{{"a": {DEEP}}}', '{"a": NaN}', '{"a": "\\ud800"}', '{"method": []}',
     '{"method": "ngram", "model": 1}', '{"method": "ngram", "num_speculative_tokens": "a"}', '{"name": 1}',
 ]  # fmt: skip
 YAML = b"""model: m
@@ -58,6 +58,19 @@ def test_flags(rng, rounds, trials):
             words = ["m", f"{flag}={rng.choice(WORDS)}"] + rng.choice([[], [], [f"{rng.choice(flags)}=2"]])
             with trials.of(words, StartupError):
                 settle(parser, words)
+    trials.check()
+
+
+def test_dotted_flags(rng, rounds, trials):
+    parser = Parser()
+    flags = ["--hf-overrides", "--speculative-config", "-sc", "-cc", "--limit-mm-per-prompt", "--port", "--config"]
+    keys = [".method", ".model", ".num_speculative_tokens", ".image", ".a.b", ".a", ".a+", "..", ".a" * 3000, ""]
+    for _ in rounds(150):
+        words = ["m"]
+        for _ in range(rng.randrange(1, 4)):
+            words += [rng.choice(flags) + rng.choice(keys), rng.choice([*WORDS, "ngram", "1,2"])]
+        with trials.of([word[:60] for word in words], StartupError):
+            settle(parser, words[: rng.choice([None, None, None, -1])])
     trials.check()
 
 

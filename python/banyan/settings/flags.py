@@ -30,7 +30,7 @@ def _value_type(field: Field[Any]) -> Any:
 def _json_object(text: str) -> dict[str, Any]:
     try:
         value = json.loads(text)
-        json.dumps(value, allow_nan=False)  # `loads` takes NaN and Infinity, which are not JSON
+        json.dumps(value, allow_nan=False, ensure_ascii=False).encode()  # refuses NaN and lone surrogates
     except (ValueError, RecursionError) as error:
         raise argparse.ArgumentTypeError(f"not valid JSON: {error}") from error
     if not isinstance(value, dict):
@@ -38,7 +38,7 @@ def _json_object(text: str) -> dict[str, Any]:
     return value
 
 
-def _count(text: str) -> int:
+def read_count(text: str) -> int:
     """As in vLLM, 32k is 32,000 and 32K is 32,768."""
     if scaled := re.fullmatch(r"(\d{1,18}(?:\.\d+)?)([kmgKMG])", text):
         return round(float(scaled[1]) * _UNITS[scaled[2]])
@@ -78,7 +78,7 @@ def _parsing(field: Field[Any]) -> dict[str, Any]:
         return {"nargs": "+", "metavar": "TEXT"}
     if get_origin(kind) is dict:
         return {"type": _json_object, "metavar": "JSON"}
-    read = _count if kind is int else kind
+    read = read_count if kind is int else kind
     if unset_by := field.metadata["unset_by"]:
         read = _or_none(read, unset_by)
     return {"type": read, "metavar": {int: "N", float: "X"}.get(kind, "TEXT")}
