@@ -1,5 +1,6 @@
-"""A damaged checkpoint, adapter or GGUF file loads, or stops the start with a message."""
+"""A damaged checkpoint, tokenizer, adapter or GGUF file loads, or stops the start with a message."""
 
+import base64
 import json
 import shutil
 
@@ -103,6 +104,32 @@ def test_tokenizer_settings(folder, rng, rounds, trials):
             (folder / name).write_text(json.dumps(keys))
         with trials.of([changes(files[name], damaged[name]) for name in files], StartupError):
             ChatModel(ChatConfig(), Tokenizer.load(ModelConfig(str(folder))), 320)
+    trials.check()
+
+
+@pytest.mark.parametrize("file", ["tekken.json", "tiktoken.model"])
+def test_file_of_ranks(file, tmp_path, rng, rounds, trials):
+    tokens = [base64.b64encode(token).decode() for token in [*(bytes([byte]) for byte in range(256)), b"ab", b"abc"]]
+    vocab = [{"rank": rank, "token_bytes": token} for rank, token in enumerate(tokens)]
+    tekken = {
+        "config": {"pattern": r"\p{L}+|\s+|.", "default_vocab_size": 262, "default_num_special_tokens": 4},
+        "special_tokens": [{"rank": rank, "token_str": text} for rank, text in enumerate(["<unk>", "<s>", "</s>"])],
+        "vocab": vocab[256:],
+    }
+    lines = "".join(f"{token} {rank}\n" for rank, token in enumerate(tokens)).encode()
+    for _ in rounds(60):
+        if file == "tekken.json":
+            damaged = damage_json(rng, tekken)
+            if isinstance(damaged.get("vocab"), list):
+                damaged["vocab"] += vocab[:256]
+            (tmp_path / file).write_text(json.dumps(damaged))
+        else:
+            damaged = damage_json(rng, {"added_tokens_decoder": {"258": {"content": "<s>", "special": True}}})
+            (tmp_path / "tokenizer_config.json").write_text(json.dumps(damaged))
+            (tmp_path / file).write_bytes(rng.choice([lines, damage_bytes(rng, lines, pieces=[b" ", b"\n", b"-"])]))
+        with trials.of(damaged, StartupError):
+            tokenizer = Tokenizer.load(ModelConfig(str(tmp_path)))
+            assert tokenizer.backend.decode(tokenizer.encode("abc 雪", add_special_tokens=False)) == "abc 雪"
     trials.check()
 
 

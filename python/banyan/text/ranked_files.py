@@ -5,7 +5,7 @@ tiktoken joins whichever neighbours make the token of lowest rank. That is BPE w
 
 import base64
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, pre_tokenizers, processors
@@ -14,6 +14,7 @@ from banyan.hub.checkpoint import read_json
 from banyan.text.safe_cuts import KIMI_PATTERN
 from banyan.text.vocabulary import byte_level_alphabet
 
+MAX_SPECIAL_TOKENS = 1 << 16  # Mistral's files have 1,000
 KIMI_RESERVED = 256  # ids after the ranks. tokenizer_config.json names some of them.
 # Before tekken.json listed its special tokens, they were these.
 FIRST_TEKKEN_TOKENS = [
@@ -27,7 +28,7 @@ TEKKEN_SETTINGS = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"
 class _TekkenConfig(msgspec.Struct):
     pattern: str
     default_vocab_size: int  # with the special tokens. The file ranks more tokens than the model has.
-    default_num_special_tokens: int
+    default_num_special_tokens: Annotated[int, msgspec.Meta(le=MAX_SPECIAL_TOKENS)]
 
 
 class _TekkenToken(msgspec.Struct):
@@ -74,6 +75,8 @@ def read_tiktoken(path: Path, settings: dict[str, Any]) -> Tokenizer:
         entry = {"content": entry} if isinstance(entry, str) else entry
         reserved.append(AddedToken(entry["content"], special=entry.get("special", True), normalized=False))
     tokenizer.add_tokens(reserved)
+    if tokenizer.get_vocab_size() != len(ranks) + KIMI_RESERVED:  # every later token would have the wrong id
+        raise ValueError("`added_tokens_decoder` in its settings has a token that is empty or repeated")
     return tokenizer
 
 
@@ -90,6 +93,8 @@ def _from_ranks(ranks: dict[bytes, int], pattern: str, first_tokens: list[str]) 
         if token[:cut] in known and token[cut:] in known
     ]
     vocabulary = {token: token_id for token_id, token in enumerate([*first_tokens, *tokens])}
+    if len(vocabulary) < len(first_tokens) + len(tokens):
+        raise ValueError("two of its tokens have the same text")
     tokenizer = Tokenizer(models.BPE(vocabulary, merges, ignore_merges=True))
     as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Split(Regex(pattern), "isolated"), as_bytes])

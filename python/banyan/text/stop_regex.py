@@ -44,8 +44,18 @@ def compile_stops(patterns: tuple[str, ...]) -> StopPatterns:
             raise ValueError(f"has {pattern[:80]!r}, which matches an empty text.")
         if sum(compiled.programsize for compiled in each) > MAX_INSTRUCTIONS:
             raise ValueError(f"compiles to more than {MAX_INSTRUCTIONS:,} instructions. Use smaller counts or classes.")
-    together = _compile("|".join(f"(?:{pattern})" for pattern in patterns))
+    together = _compile("|".join(f"(?:{_with_quote_closed(pattern)})" for pattern in patterns))
     return StopPatterns(together, each, together.programsize)
+
+
+def _with_quote_closed(pattern: str) -> str:
+    r"""A \Q with no \E would also quote what is written after its pattern. RE2 takes an \E only after such a \Q."""
+    closed = pattern + r"\E"
+    try:
+        _compile(closed)
+    except ValueError:
+        return pattern
+    return closed
 
 
 def _compile(pattern: str) -> Any:

@@ -124,6 +124,7 @@ def test_marker_tokens_are_placed_and_lookalike_text_is_not():
     [
         (["so 1", "2.", "5 and"], {"stop_regex": (r"\d+\.\d",)}, "so 12.5", r"\d+\.\d"),
         (["a雪", "b雪c"], {"stop_regex": ("x", "雪.雪")}, "a雪b雪", "雪.雪"),
+        (["axb a.b c"], {"stop_regex": (r"\Qa.b", r"\Qc\E")}, "axb a.b", r"\Qa.b"),
         (["a1b2c3"], {"stop_regex": (r"\d",), "stop_after": 3}, "a1b2", r"\d"),
         (["ab1c"], {"stop_regex": (r"\d",), "stop": ("b1c",)}, "ab1", r"\d"),
         (["ab1c"], {"stop_regex": (r"\dc",), "stop": ("b1",)}, "a", "b1"),

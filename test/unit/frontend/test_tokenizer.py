@@ -128,6 +128,15 @@ def test_damaged_file_of_ranks_is_named(tmp_path, name, content):
         load(tmp_path)
 
 
+def test_repeated_added_token_is_refused_since_it_would_shift_the_later_ids(tmp_path):
+    lines = [f"{base64.b64encode(bytes([byte])).decode()} {byte}\n" for byte in range(256)]
+    (tmp_path / "tiktoken.model").write_text("".join(lines))
+    declared = {256: "<s>", 257: "<s>", 258: "</s>"}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps({"added_tokens_decoder": declared}))
+    with pytest.raises(StartupError, match="empty or repeated"):
+        load(tmp_path)
+
+
 def test_eos_is_the_union_of_the_tokenizer_and_both_configs(tmp_path):
     write_model(tmp_path, train("gpt2"))
     (tmp_path / "config.json").write_text(json.dumps({"eos_token_id": 7}))
