@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import codecs
 import json
 import re
 from collections.abc import Iterable
@@ -13,7 +14,9 @@ from banyan.api.service import Service
 from banyan.protocol.messages import RequestError
 from banyan.storage.database import storage_errors
 
-_CHARSET = re.compile(r";\s*charset=\"?([\w-]+)", re.IGNORECASE)
+_CHARSET = re.compile(r";\s*charset=\"?([\w-]{1,40})", re.IGNORECASE)
+# Python knows these codecs, but no file is saved in one, and the first two take time with the square of the text.
+_NOT_CHARSETS = ("punycode", "idna", "unicode-escape", "raw-unicode-escape")
 _URL_SAFE = bytes.maketrans(b"-_", b"+/")
 
 
@@ -47,11 +50,13 @@ class AttachedFile(JsonObject):
         if encoding == "utf-8" and charset:
             encoding = charset
         with suppress(UnicodeError, LookupError):
+            if codecs.lookup(encoding).name in _NOT_CHARSETS:
+                raise LookupError
             text = content.decode(encoding)
             text.encode()  # some codecs give lone surrogates
             if "\0" not in text:
                 return text.replace("\r\n", "\n").replace("\r", "\n")
-        message = f"`{where}` is not text in {encoding[:40]}, and only text files are supported. Save it as UTF-8."
+        message = f"`{where}` is not text in {encoding}, and only text files are supported. Save it as UTF-8."
         raise RequestError(message, where)
 
     def _content(self, where: str) -> tuple[bytes, str | None]:

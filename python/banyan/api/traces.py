@@ -127,6 +127,7 @@ def _reply_attributes(reply: Reply, model: str) -> Attributes:
         "gen_ai.usage.output_tokens": usage.completion_tokens,
         "gen_ai.usage.cache_read.input_tokens": usage.cached_tokens,
         # The older names, which the peers' dashboards read.
+        "gen_ai.request.n": len(reply.choices),
         "gen_ai.usage.prompt_tokens": usage.prompt_tokens,
         "gen_ai.usage.completion_tokens": usage.completion_tokens,
     }

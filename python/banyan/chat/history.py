@@ -37,6 +37,10 @@ class _PastCall:
     source: str
     arguments: Json | None  # None if the source is not a JSON object
     result: str | None = None
+    instructions: list[str] = field(default_factory=list)  # the system messages that are shown with the result
+
+    def shown_result(self) -> str:
+        return "\n\nSystem message:\n".join([self.result or "", *self.instructions])
 
     def as_object(self) -> Json:
         return {"invalid_json": self.source} if self.arguments is None else self.arguments
@@ -145,9 +149,10 @@ class History:
             calls = write_calls(self._format, [(call.name, call.as_object()) for call in turn.calls])
             written.append(replace(turn, text=f"{turn.text}\n{calls}" if turn.text else calls, calls=[]))
             outcomes = [(call.name, call.as_object(), call.result) for call in turn.calls]
+            repeats = outcomes == previous
             for call in turn.calls:
                 if call.result is not None:
-                    text = write_result(call.name, call.result, repeats=outcomes == previous)
+                    text = write_result(call.name, call.result, repeats=repeats)
                     written.append(_Turn("user", text, moved=True))
             previous = outcomes
         return written
@@ -184,8 +189,7 @@ class History:
                 placed.append(replace(turn, role=placed[-1].role, moved=True))
             elif placed and placed[-1].calls and support.calls and not may_follow_result:
                 # A user's turn here would end the loop of tool calls, and templates drop an ended loop's reasoning.
-                last = placed[-1].calls[-1]
-                last.result = f"{last.result}\n\nSystem message:\n{turn.text}"
+                placed[-1].calls[-1].instructions.append(turn.text)
             elif has_own_message:
                 placed.append(replace(turn, role=role))
             else:
@@ -234,7 +238,7 @@ class History:
         if not turn.calls or self._support.calls is None:
             return [message]
         results = [
-            {"role": "tool", "content": call.result, "name": call.name, "tool_call_id": call.id}
+            {"role": "tool", "content": call.shown_result(), "name": call.name, "tool_call_id": call.id}
             for call in turn.calls
             if call.result is not None
         ]

@@ -25,7 +25,7 @@ class TokenFilters:
     async def constraint(self, job: Job) -> Constraint | None:
         """The job's constraint, with its filter if it has one."""
         sampling = job.options.sampling
-        if sampling.allowed_token_ids is None and not sampling.bad_words:
+        if not sampling.allowed_token_ids and not sampling.bad_words:
             return job.constraint
         if id(sampling) not in self._built:
             weight = len(sampling.allowed_token_ids or ()) + len(sampling.bad_words)
@@ -36,10 +36,8 @@ class TokenFilters:
     def _build(self, options: Options) -> Constraint:
         allowed = np.ones(self._vocab_size, bool)
         token_ids = options.sampling.allowed_token_ids
-        if token_ids is not None:
+        if token_ids:
             param = options.name("allowed_token_ids")
-            if not token_ids:
-                raise RequestError(f"`{param}` is empty. List at least one token, or leave it out.", param)
             self._validator.check_token_ids(token_ids, param)
             allowed[:] = False
             allowed[token_ids] = True

@@ -15,7 +15,8 @@ from banyan.grammar.lark_reader import Alternatives, LarkReader, Name, Node
 MAX_REGEX_CHARACTERS = 100_000
 MAX_DEPTH = 24  # times that a rule may be open at once
 _MAX_NESTING = 200  # of groups, which llguidance limits
-_MAX_EXPANSIONS = 100_000  # over all depths, which bounds the time
+_MAX_STEPS = 200_000  # over all depths, which bounds the time
+_CHARACTERS_PER_STEP = 2000  # copying so many takes about as long as visiting one node
 
 
 def lark_to_regex(source: str) -> str:
@@ -79,7 +80,7 @@ class _Writer:
         self._rules = rules
         self._depth = 0
         self._open: Counter[str] = Counter()
-        self._expansions = 0
+        self._steps = 0
         self._nesting = 0
         self._ignored = Alternatives([[node] for node in ignored], "*")
 
@@ -99,7 +100,7 @@ class _Writer:
         if self._open[node.name] == self._depth:
             self.was_cut = True
             return None
-        is_terminal = node.name.lstrip("_")[:1].isupper()
+        is_terminal = node.name.removeprefix("_")[:1].isupper()
         self._open[node.name] += 1
         regex = self._group(self._rules[node.name], "" if is_terminal else gap)
         self._open[node.name] -= 1
@@ -109,8 +110,7 @@ class _Writer:
         # A group, its options, their sequences and its count each cost a level.
         levels = 4 if group.count or len(group.options) > 1 else 0
         self._nesting += levels
-        self._expansions += 1
-        if self._nesting > _MAX_NESTING or self._expansions > _MAX_EXPANSIONS:
+        if self._nesting > _MAX_NESTING:
             raise _TooLarge
         written = (self._sequence(option, gap) for option in group.options)
         options = []
@@ -126,14 +126,22 @@ class _Writer:
         return f"(?:{'|'.join(options)}){group.count}" if levels else options[0]
 
     def _sequence(self, nodes: list[Node], gap: str) -> str | None:
+        self._spend(1)
         regex = ""
         for node in nodes:
             piece = self._node(node, gap)
+            self._spend(1 + len(piece or "") // _CHARACTERS_PER_STEP)
             if piece is None:
                 return None
             regex += piece
             _checked(len(regex))
         return regex
+
+    def _spend(self, steps: int) -> None:
+        """Work counts even if it adds nothing to the regex, as with an empty string or an option that is then cut."""
+        self._steps += steps
+        if self._steps > _MAX_STEPS:
+            raise _TooLarge
 
 
 def _checked(size: int) -> int:

@@ -36,6 +36,11 @@ def test_responses_read_a_conversation_and_add_to_it(server):
     )
 
 
+def test_empty_fields_that_release_0_1_0_passed_over_are_still_absent(server):
+    reply = server.post("/v1/responses", input="«a»", conversation="", allowed_token_ids=[])
+    assert (reply["conversation"], reply["output"][0]["content"][0]["text"]) == (None, "a")
+
+
 def test_items_that_share_an_id_are_all_kept(server):
     client = server.openai()
     conversation = client.conversations.create(items=[user("a", id="same"), user("b", id="same")])

@@ -4,7 +4,7 @@ import base64
 
 import anthropic
 import pytest
-from anthropic.types import ModelInfo
+from anthropic.types import ModelInfo, ThreadUnsupportedRequestErrorDetails
 
 from apis.support import MIRROR
 from banyan.api.anthropic.request import MessagesBody
@@ -36,6 +36,34 @@ def test_referenced_tool_is_described_in_the_result_and_the_prefix_stays(server)
     assert after.startswith(before)
     assert '{"name": "sail", "description": "Sets sail.", "parameters": {"type": "object"}}' in after
     assert "The tool gone is not available." in after
+
+
+def test_tool_that_is_found_twice_is_described_once(server):
+    found = result({"type": "tool_reference", "tool_name": "sail"})
+    prompt = prompt_of(server, QUESTION, CALL, found, CALL, found, tools=[SAIL, FIND])
+    assert prompt.count("Sets sail.") == 1 and "sail is available, as described above" in prompt
+
+
+def test_blocks_of_tools_that_anthropic_ran_are_passed_over(server):
+    output = {"type": "code_execution_result", "stdout": "4", "stderr": "", "return_code": 0, "content": []}
+    blocks = [
+        {"type": "server_tool_use", "id": "s1", "name": "code_execution", "input": {"code": "2 + 2"}},
+        {"type": "code_execution_tool_result", "tool_use_id": "s1", "content": output},
+        {"type": "mcp_tool_use", "id": "m1", "name": "tide", "server_name": "port", "input": {}},
+        {"type": "mcp_tool_result", "tool_use_id": "m1", "content": [{"type": "text", "text": "High."}]},
+        {"type": "text", "text": "Done."},
+    ]
+    prompt = prompt_of(server, QUESTION, {"role": "assistant", "content": blocks}, QUESTION)
+    assert prompt == "user: Go.|assistant: Done.|user: Go.|assistant:"
+
+
+def test_thread_is_not_continued_without_its_history(server):
+    create = server.anthropic().beta.messages.create
+    body = {"model": "claude", "max_tokens": 5, "messages": [QUESTION]}
+    first = create(**body, thread={"type": "create"})
+    with pytest.raises(anthropic.BadRequestError, match="whole conversation") as refusal:
+        create(**body, thread={"type": "continue", "previous_message_id": first.id})
+    ThreadUnsupportedRequestErrorDetails.model_validate(refusal.value.body["error"]["details"])
 
 
 def test_deferred_tool_is_listed_if_nothing_could_find_it(server):

@@ -76,6 +76,19 @@ def test_number_of_grammars_is_limited(server):
     assert status == 400 and "different grammars" in reply["error"]["message"]
 
 
+def test_grammars_of_stored_turns_count_towards_the_limit(server):
+    tools = [grammar("regex", f"a{number}") | {"name": f"t{number}"} for number in range(65)]
+    conversation = server.post("/v1/conversations", items=[{"type": "additional_tools", "tools": tools[:64]}])
+    items = [{"type": "additional_tools", "tools": tools[64:]}, QUESTION]
+    status, reply = server.request("/v1/responses", {"conversation": conversation["id"], "input": items})
+    assert status == 400 and "different grammars" in reply["error"]["message"]
+
+
+def test_output_that_no_call_asked_for_reaches_the_model(server):
+    output = {"type": "function_call_output", "name": "tide", "output": "High water."}
+    assert "High water." in prompt_of(server.openai(), input=[QUESTION, output])
+
+
 def test_real_model_is_held_to_a_custom_tools_grammar(smol):
     tool = grammar("lark", 'start: "SET " KEY "=\\"" DIGIT~3 "\\"" LF\nKEY: "tide"\n%import common (DIGIT, LF)')
     choice = {"type": "custom", "name": "patch"}

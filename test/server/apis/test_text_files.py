@@ -57,6 +57,7 @@ def test_upload_is_read_by_its_id(server, ask):
         ({"file_data": encoded(PDF)}, "is a PDF"),
         ({"file_data": encoded("høyvann".encode("cp1252"))}, "Save it as UTF-8"),
         ({"file_data": encoded(b"PK\x03\x04\x14\0\0\0")}, "only text files"),
+        ({"file_data": "data:text/plain;charset=punycode,hyvann-bya"}, "not text in punycode"),
         ({"file_data": "plain text?"}, "must be base64"),
         ({"file_url": "https://example.invalid/a.txt"}, "No file is fetched"),
         ({"file_id": "file-gone"}, "no file 'file-gone'"),

@@ -41,7 +41,6 @@ BAD_SAMPLING = [
     ("stop_regex", "a*", "matches an empty text"),
     ("stop_regex", "a(?=b)", "RE2 cannot compile"),
     ("stop_regex", "a{1000}b{1000}", "more than 1,024 instructions"),
-    ("allowed_token_ids", [], "empty"),
     ("allowed_token_ids", [VOCAB_SIZE], "0 to 319"),
     ("bad_words", [" "], "blank"),
     ("bad_words", ["x"] * 1025, "at most 1,024"),

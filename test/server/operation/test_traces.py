@@ -105,6 +105,7 @@ def test_request_is_one_span_under_its_callers(server, receiver):
         "gen_ai.request.id": "mine",
         "gen_ai.request.temperature": 0.5,
         "gen_ai.request.choice.count": 2,
+        "gen_ai.request.n": 2,
         "gen_ai.usage.input_tokens": reply["usage"]["prompt_tokens"],
         "gen_ai.usage.output_tokens": reply["usage"]["completion_tokens"],
     }

@@ -129,6 +129,7 @@ USER = [{"role": "user", "content": "Hello"}]
         ("embedder", "/encode", {"text": "a", "input_ids": [5]}, "exactly one of"),
         ("ranker", "/classify", {"text": "a", "dimensions": 1}, "is for embeddings"),
         ("ranker", "/classify", {"messages": USER}, "no chat template"),
+        ("ranker", "/rerank", {"query": "a", "documents": ["b"], "rank_fields": ["title"]}, "`rank_fields`"),
         ("ranker", "/v1/rerank", {"query": "a", "documents": []}, "`documents` is empty"),
         ("ranker", "/v1/rerank", {"query": "a", "documents": ["b"], "top_n": 0}, "`top_n`"),
         ("ranker", "/v1/rerank", {"query": "a", "documents": ["b", "c " * 640]}, "Item 1 of `documents` has 644"),

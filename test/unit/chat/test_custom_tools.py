@@ -49,6 +49,7 @@ GRAMMARS = {
         ["*** Begin\n*** End", "*** Begin\n*** File: a\nx\n*** End"],
     ),
     "script": (("lark", SCRIPT), ['// @run: {"a": 1}\nif (a < b) { say("</p>\\n"); }'], [""]),
+    "escaped quote": (("lark", r"start: /(?:\s*)[^\s{\"`][\s\S]*/"), ['\n say("a")'], ['"a"', " {}"]),
     "sums": (("lark", SUMS), ["1" + " + 2.5" * 60, "-((((((1 - -2))))))"], ["(1", "1 +", "1 2"]),
     "nested": (("lark", NESTED), ['{"a": [1, NULL,\n {"b\\"": []}]}', "[[[[1]]]]"], ["[1234]", '{"a" 1}', "[[]"]),
     "regex": (("regex", r'^(ebb|flow)/\d{2} "\w+"\\$'), ['flow/07 "a"\\'], ['ebb/7 "a"\\', 'xebb/07 "a"\\']),

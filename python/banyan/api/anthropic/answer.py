@@ -5,7 +5,7 @@ import secrets
 
 import orjson
 
-from banyan.api.anthropic.request import MessagesBody
+from banyan.api.anthropic.request import NO_THREADS, MessagesBody
 from banyan.api.body import Json
 from banyan.api.named_events import NamedEventsAnswer
 from banyan.api.service import Service
@@ -38,10 +38,10 @@ _ERROR_TYPES = {
 
 def error_body(error: RequestError) -> Json:
     message = _too_long(error.message) if error.code == "context_length_exceeded" else error.message
-    return {
-        "type": "error",
-        "error": {"type": _ERROR_TYPES.get(error.status, "invalid_request_error"), "message": message},
-    }
+    fields: Json = {"type": _ERROR_TYPES.get(error.status, "invalid_request_error"), "message": message}
+    if error.code == NO_THREADS:
+        fields["details"] = {"error_code": NO_THREADS}
+    return {"type": "error", "error": fields}
 
 
 def _too_long(message: str) -> str:

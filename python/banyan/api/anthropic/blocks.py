@@ -17,13 +17,21 @@ Role = Literal["user", "assistant", "system"]
 _BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
 _TEXT_TYPES = ("text", "document", "search_result")
 _TOOL_CHANGES = ("tool_addition", "tool_removal")
-# Redacted thinking is encrypted for the model that wrote it. The other types come from tools that Anthropic ran.
+# Redacted thinking is encrypted for the model that wrote it. The other types record what Anthropic's servers did.
 _IGNORED_TYPES = (
     "redacted_thinking",
     "server_tool_use",
     "web_search_tool_result",
     "web_fetch_tool_result",
     "tool_search_tool_result",
+    "code_execution_tool_result",
+    "bash_code_execution_tool_result",
+    "text_editor_code_execution_tool_result",
+    "advisor_tool_result",
+    "mcp_tool_use",
+    "mcp_tool_result",
+    "mcp_tool_listing",
+    "fallback",
 )
 _BLOCK_TYPES = {
     "system": ("text", *_TOOL_CHANGES),

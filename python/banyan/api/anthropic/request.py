@@ -14,6 +14,8 @@ from banyan.frontend.validator import check_range
 from banyan.media.parts import Media
 from banyan.protocol.messages import RequestError
 
+NO_THREADS = "thread_unsupported_request"  # the error code on which Anthropic's clients resend the whole conversation
+
 
 class MessagesToolChoice(JsonObject):
     type: Literal["auto", "any", "tool", "none"] = "auto"
@@ -36,6 +38,10 @@ class OutputConfig(JsonObject):
     format: SchemaFormat | None = None
 
 
+class Thread(JsonObject):
+    type: str | None = None
+
+
 class InputMessage(JsonObject):
     role: Role
     content: str | Items[ContentBlock]
@@ -43,7 +49,12 @@ class InputMessage(JsonObject):
 
 
 class MessagesBody(GenerationBody):
-    REFUSED = {**GenerationBody.REFUSED, "mcp_servers": "Offer their tools in `tools`.", "container": ""}
+    REFUSED = {
+        **GenerationBody.REFUSED,
+        "mcp_servers": "Offer their tools in `tools`.",
+        "container": "",
+        "compaction": "Ask for a summary in a user's turn.",
+    }
 
     messages: Items[InputMessage]
     system: str | Items[ContentBlock] = ""
@@ -54,9 +65,13 @@ class MessagesBody(GenerationBody):
     thinking: Thinking = Field(default_factory=Thinking)
     output_config: OutputConfig = Field(default_factory=OutputConfig)
     beta_format: SchemaFormat | None = Field(None, alias="output_format")
+    thread: Thread = Field(default_factory=Thread)
     chat_template_kwargs: Json = {}
 
     def conversation(self) -> Conversation:
+        if self.thread.type == "continue":
+            message = "This server keeps no threads. Send the whole conversation, without `thread`."
+            raise RequestError(message, "thread", code=NO_THREADS)
         choice = self.tool_choice
         if choice.type == "tool" and choice.name is None:
             raise missing_field("tool_choice.name")

@@ -99,11 +99,17 @@ class MessagesToolset:
         self._known[tool.name] = tool
 
     def load(self, names: list[str]) -> str:
-        """Makes the tools callable, and returns what the model is told. A name may outlive its MCP server."""
+        """Makes the tools callable, and returns what the model is told. A name may outlive its MCP server.
+
+        A tool is described once, however often it is loaded, so that the prompt grows no faster than the request.
+        """
         found = [self._known[name] for name in dict.fromkeys(names) if name in self._known]
+        new = [tool for tool in found if self._loaded.get(tool.name) is not tool]
+        described = [tool for tool in found if self._loaded.get(tool.name) is tool]
         self._loaded |= {tool.name: tool for tool in found}
         self._removed -= set(names)
-        lines = [describe_loaded(found)] if found else []
+        lines = [describe_loaded(new)] if new else []
+        lines += [f"The tool {tool.name} is available, as described above." for tool in described]
         lines += [f"The tool {name} is not available." for name in names if name not in self._known]
         return "\n".join(lines)
 

@@ -36,6 +36,8 @@ class RelevanceBody(RerankBody):
     REFUSED = {
         **RerankBody.REFUSED,
         "max_tokens_per_doc": "Start the server with --allow-auto-truncate.",
+        "rank_fields": "Join those fields into each document's `text`.",
+        "relevant_spans": "",
     }
 
 

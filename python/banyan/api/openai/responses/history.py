@@ -15,7 +15,7 @@ _RESULTS = ("function_call_output", "custom_tool_call_output", "tool_search_outp
 
 def to_messages(items: list[tuple[Json, str]], toolset: ResponsesToolset) -> list[Message]:
     """Each item comes with its path in the body. The items of one turn of the model's become one message."""
-    answered = {item["call_id"] for item, _ in items if item["type"] in _RESULTS}
+    answered = {item.get("call_id") for item, _ in items if item["type"] in _RESULTS}
     messages: list[Message] = []
     previous_type = None
     for item, where in items:
@@ -62,13 +62,14 @@ def _call(item: Json) -> ToolCall:
 
 
 def _result(item: Json, where: str) -> ToolResult:
+    call_id = item.get("call_id") or ""
     if item["type"] == "tool_search_output":
-        return ToolResult(item["call_id"] or "", _loaded(item, where))
+        return ToolResult(call_id, _loaded(item, where))
     if isinstance(item["output"], str):
-        return ToolResult(item["call_id"], item["output"])
+        return ToolResult(call_id, item["output"])
     blocks = blocks_of(item["output"], f"{where}.output")
     text = "\n".join(block.text for block in blocks if isinstance(block, Text))
-    return ToolResult(item["call_id"], text, tuple(block for block in blocks if isinstance(block, Media)))
+    return ToolResult(call_id, text, tuple(block for block in blocks if isinstance(block, Media)))
 
 
 def _loaded(item: Json, where: str) -> str:

@@ -88,6 +88,8 @@ class Item(JsonObject):
                 return self._required(where, "call_id", "name", "input") | self._optional("namespace")
             case "function_call_output" | "custom_tool_call_output":
                 output = stored_output(self.require("output", where), f"{where}.output")
+                if self.kind() == "function_call_output":  # a client may give one that no call asked for
+                    return self._optional("call_id") | {"output": output}
                 return self._required(where, "call_id") | {"output": output}
             case "tool_search_call":
                 check_writable(self.arguments, f"{where}.arguments")

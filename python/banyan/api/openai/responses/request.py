@@ -105,7 +105,7 @@ class ResponsesBody(GenerationBody):
     def check(self) -> None:
         if "message.output_text.logprobs" in self.include:
             raise RequestError(f"`include` may not ask for logprobs. {_NO_LOGPROBS}", "include")
-        if self.conversation is not None and self.previous_response_id is not None:
+        if self.conversation_id() is not None and self.previous_response_id is not None:
             raise RequestError("Send `conversation` or `previous_response_id`, and not both.", "conversation")
         check_metadata(self.metadata)
         check_range(self.thinking_token_budget or 0, 0, 2**31, "thinking_token_budget")
@@ -117,7 +117,7 @@ class ResponsesBody(GenerationBody):
         return [Item(role="user", content=self.input)] if isinstance(self.input, str) else self.input
 
     def conversation_id(self) -> str | None:
-        return self.conversation.id if isinstance(self.conversation, ConversationId) else self.conversation
+        return self.conversation.id if isinstance(self.conversation, ConversationId) else self.conversation or None
 
     def decode(self, items: list[tuple[Json, str]]) -> tuple[Conversation, ResponsesToolset]:
         """`items` is the whole input in its stored form, each with its path in the body."""

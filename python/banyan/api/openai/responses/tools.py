@@ -6,7 +6,7 @@ from typing import Literal
 
 from cachetools.func import lru_cache
 
-from banyan.api.body import Items, Json, JsonObject, missing_field
+from banyan.api.body import Items, Json, JsonObject, Label, missing_field
 from banyan.chat.conversation import Tool
 from banyan.frontend.validator import check_size
 from banyan.grammar.compiler import MAX_SOURCE_CHARACTERS, GrammarError
@@ -21,7 +21,6 @@ MAX_GRAMMARS = 64
 _HOSTED = ("web_search", "file_search", "code_interpreter", "image_generation", "mcp", "programmatic_tool_calling")
 _DEFAULT_NAMESPACE = "functions"
 _QUERY = {"type": "object", "properties": {"query": {"type": "string"}}, "required": ["query"]}
-_lark_to_regex = lru_cache(maxsize=MAX_GRAMMARS)(lark_to_regex)  # an agent sends the same grammars with every request
 
 
 def full_name(namespace: str | None, name: str) -> str:
@@ -36,19 +35,25 @@ def is_hosted(tool_type: str) -> bool:
     return tool_type.startswith(_HOSTED)
 
 
+@lru_cache(maxsize=MAX_GRAMMARS)  # an agent sends the same grammars with every request
+def _anchored_regex(syntax: str, definition: str) -> str:
+    regex = lark_to_regex(definition) if syntax == "lark" else definition
+    return f"^(?:{regex})$"
+
+
 class InputFormat(JsonObject):
     type: Literal["text", "grammar"]
     syntax: Literal["lark", "regex"] | None = None
     definition: str | None = None
 
-    def regex(self, where: str) -> str:
+    def pattern(self, where: str) -> str:
         if self.syntax is None or self.definition is None:
             param = f"{where}.syntax" if self.syntax is None else f"{where}.definition"
             raise missing_field(param)
         try:
             if len(self.definition) > MAX_SOURCE_CHARACTERS:
                 raise GrammarError(f"it has over {MAX_SOURCE_CHARACTERS:,} characters.")
-            return _lark_to_regex(self.definition) if self.syntax == "lark" else self.definition
+            return _anchored_regex(self.syntax, self.definition)
         except GrammarError as error:
             raise RequestError(f"`{where}.definition` cannot be enforced: {error}", f"{where}.definition") from None
 
@@ -65,7 +70,7 @@ class OfferedTool:
 
 class SingleTool(JsonObject):
     type: str = "function"
-    name: str | None = None
+    name: Label | None = None  # a namespace's is repeated in the name of each of its tools
     description: str | None = None
     parameters: Json | None = None
     strict: bool | None = None
@@ -96,7 +101,7 @@ class SingleTool(JsonObject):
         tool = replace(tool, parameters=_input_schema({"description": "The tool's whole input, as plain text."}))
         if self.format is None or self.format.type == "text":
             return tool, tool
-        pattern = f"^(?:{self.format.regex(where)})$"
+        pattern = self.format.pattern(where)
         notation = "Lark grammar" if self.format.syntax == "lark" else "regular expression"
         rule = f"`{INPUT}` must match this {notation}:\n{self.format.definition}"
         shown = replace(tool, description=f"{tool.description}\n\n{rule}" if tool.description else rule)
@@ -148,16 +153,28 @@ def offers(specs: Iterable[ResponsesTool], where: str) -> Iterator[OfferedTool]:
 
 def offers_in(item: Json, where: str) -> list[OfferedTool]:
     """The tools of a stored `additional_tools` or `tool_search_output` item."""
-    return list(offers(map(ResponsesTool.model_validate, item["tools"]), f"{where}.tools"))
+    return list(offers(_specs_in(item), f"{where}.tools"))
+
+
+def _specs_in(item: Json) -> Iterator[ResponsesTool]:
+    return map(ResponsesTool.model_validate, item.get("tools", ()))
+
+
+def _newest(batches: list[list[OfferedTool]]) -> list[OfferedTool]:
+    """The tools of all batches, but for those that a later batch defines again."""
+    last_batch = {offer.shown.name: index for index, batch in enumerate(batches) for offer in batch}
+    return [offer for index, batch in enumerate(batches) for offer in batch if last_batch[offer.shown.name] == index]
 
 
 class ResponsesToolset:
     """The request's tools, and those that its items add."""
 
-    def __init__(self, specs: list[ResponsesTool], items: Iterable[tuple[Json, str]]) -> None:
-        initial = list(offers(specs, "tools"))  # those that the top of the prompt may list
+    def __init__(self, specs: list[ResponsesTool], items: list[tuple[Json, str]]) -> None:
+        check_grammars((spec for item, _ in items for spec in _specs_in(item)), "input")  # with those of stored turns
+        batches = [list(offers(specs, "tools"))]  # of those that the top of the prompt may list
         late: list[OfferedTool] = []  # those that are described where an item loads them
         self.opening_items: set[str] = set()  # the ids of the items whose tools the top of the prompt lists
+        has_tools = bool(batches[0])
         has_answered = False
         for item, where in items:
             has_answered |= item.get("role") == "assistant" or "call_id" in item or item["type"] == "reasoning"
@@ -165,15 +182,16 @@ class ResponsesToolset:
                 continue
             # Tools that come before the model's first turn are listed at the top. So are later ones if there are no
             # others, since a template explains how to call tools only if it has some to list.
-            if item["type"] == "additional_tools" and not (has_answered and initial):
-                added = offers_in(item, where)
-                names = {offer.shown.name for offer in added}
-                initial = [offer for offer in initial if offer.shown.name not in names] + added
+            if item["type"] == "additional_tools" and not (has_answered and has_tools):
+                batches.append(offers_in(item, where))
+                has_tools |= bool(batches[-1])
                 self.opening_items.add(item["id"])
             else:
                 late += offers_in(item, where)
+        initial = _newest(batches)
         can_search = any(offer.spec.type == SEARCH for offer in initial)
         self._listed = [offer for offer in initial if not (can_search and offer.spec.defer_loading)]
+        self._deferred = {offer.shown.name: offer for offer in initial if can_search and offer.spec.defer_loading}
         self._late = {offer.shown.name: offer for offer in late}
         self._by_name = {offer.shown.name: offer for offer in initial} | self._late
 
@@ -182,8 +200,8 @@ class ResponsesToolset:
 
     def demand(self, name: str) -> None:
         """A deferred tool that `tool_choice` names cannot wait to be found."""
-        offer = self.find(name)
-        if offer and name not in self._late and not any(offer is listed for listed in self._listed):
+        offer = self._deferred.pop(name, None)
+        if offer and name not in self._late:
             self._listed.append(offer)
 
     def listed(self) -> list[Tool]:
