@@ -254,9 +254,8 @@ def test_wrong_pairings_are_refused(pair, tmp_path):
 
 
 def test_unreadable_path_stops_the_start_only_if_an_algorithm_needs_it(pair, tmp_path, caplog):
-    model, _ = pair
     stale = SpeculationConfig(speculative_draft_model_path=str(tmp_path))
-    config = replace(configure(model), speculation=stale)
+    config = replace(configure(pair), speculation=stale)
     assert ModelRunner(config).loaded.speculation.algorithm is None
     assert "It has no config.json. It is left out" in caplog.text
     with pytest.raises(StartupError, match="It has no config.json"):
