@@ -116,16 +116,16 @@ def check_ranks(config: Config) -> None:
         if whole % part:
             divisors = ", ".join(str(size) for size in range(1, whole + 1) if whole % size == 0)
             raise StartupError(f"{name} is {part} and must divide {whole_name}, so it may be {divisors}.")
-    needs = {
-        f"--node-rank may be from 0 to {sizes.nnodes - 1}, since it counts --nnodes.": sizes.node_rank < sizes.nnodes,
-        "--nnodes needs --dist-init-addr, the HOST:PORT of node 0.": sizes.nnodes == 1 or sizes.dist_init_addr,
-        "--pp-layer-partition needs a count for each of --pp-size.": len(sizes.stage_layers) in (0, sizes.pp_size),
-        "--enable-two-batch-overlap needs --attn-dp-size.": sizes.attn_dp_size > 1
-        or not sizes.enable_two_batch_overlap,
-        "--enable-sp-layernorm needs --tp-size.": sizes.tp_size > 1 or not sizes.enable_sp_layernorm,
-    }
-    if unmet := [message for message, met in needs.items() if not met]:
-        raise StartupError(unmet[0])
+    if sizes.node_rank >= sizes.nnodes:
+        raise StartupError(f"--node-rank may be from 0 to {sizes.nnodes - 1}, since it counts --nnodes.")
+    if sizes.nnodes > 1 and not sizes.dist_init_addr:
+        raise StartupError("--nnodes needs --dist-init-addr, the HOST:PORT of node 0.")
+    if len(sizes.stage_layers) not in (0, sizes.pp_size):
+        raise StartupError("--pp-layer-partition needs a count for each of --pp-size.")
+    if sizes.enable_two_batch_overlap and sizes.attn_dp_size == 1:
+        raise StartupError("--enable-two-batch-overlap needs --attn-dp-size.")
+    if sizes.enable_sp_layernorm and sizes.tp_size == 1:
+        raise StartupError("--enable-sp-layernorm needs --tp-size.")
 
 
 def page() -> str:
