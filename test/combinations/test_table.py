@@ -9,10 +9,9 @@ from banyan.settings.config import Config, ModelConfig, SpeculationConfig, Start
 
 
 def test_page_is_current():
-    written = (Path(__file__).parents[2] / "docs" / "compatibility.md").read_text()
-    assert written == compatibility.page() + "\n", (
-        "run: python -m banyan.settings.compatibility > docs/compatibility.md"
-    )
+    written = (Path(__file__).parents[2] / "docs/status.md").read_text()
+    for table in compatibility.tables():
+        assert f"\n\n{table}\n\n" in written, "copy the tables from: python -m banyan.settings.compatibility"
     assert "| `--pp-size` | `--speculative-algorithm` | The earlier stages" in written
 
 

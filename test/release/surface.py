@@ -1,4 +1,4 @@
-"""What docs/stability.md promises, as names and their members. Run as a script, it adds them to the snapshot."""
+"""What docs/status.md promises, as names and their members. Run as a script, it adds them to the snapshot."""
 
 import inspect
 import json

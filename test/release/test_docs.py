@@ -11,7 +11,15 @@ from banyan.settings.command_line import Parser
 from banyan.settings.flags import build_config
 from serving import ROOT
 
-PAGES = sorted([ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("benchmark/**/README.md")])
+PAGES = sorted(
+    [
+        ROOT / "README.md",
+        *ROOT.glob("docs/*.md"),
+        *ROOT.glob("test/*.md"),
+        *ROOT.glob("benchmark/**/README.md"),
+        ROOT / "CHANGELOG.md",
+    ]
+)
 FENCED = re.compile(r"^```.*?^```$", re.DOTALL | re.MULTILINE)
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 
@@ -38,9 +46,8 @@ def test_links_lead_somewhere(page):
     assert not [(path, at) for path, at in links(page) if not path.exists() or (at and at not in anchors(path))]
 
 
-def test_the_index_lists_every_page():
-    index = ROOT / "docs/README.md"
-    assert {path for path, _ in links(index)} == set(ROOT.glob("docs/*.md")) - {index}
+def test_the_readme_lists_every_page():
+    assert {path for path, _ in links(ROOT / "README.md")} >= set(ROOT.glob("docs/*.md"))
 
 
 def test_source_files_that_are_named_exist():

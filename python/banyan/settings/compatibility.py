@@ -128,9 +128,9 @@ def check_ranks(config: Config) -> None:
         raise StartupError("--enable-sp-layernorm needs --tp-size.")
 
 
-def page() -> str:
-    """docs/compatibility.md."""
-    return _PAGE.format(limits=_table(LIMITS), contradictions=_table(CONTRADICTIONS))
+def tables() -> list[str]:
+    """The limits and the contradictions, as docs/status.md shows them."""
+    return [_table(LIMITS), _table(CONTRADICTIONS)]
 
 
 def _table(conflicts: list[Conflict]) -> str:
@@ -139,40 +139,5 @@ def _table(conflicts: list[Conflict]) -> str:
     return re.sub(r"--\w[\w-]*", r"`\g<0>`", "\n".join(header + rows))
 
 
-_PAGE = """\
-# Features together
-
-A pair in these tables stops start-up, with an error that names both. Any other pair is meant to work. The page is
-written by `python -m banyan.settings.compatibility > docs/compatibility.md`.
-
-## Limits
-
-{limits}
-
-Three kinds of refusal depend on more than a pair. The numbers of ranks must divide the model's heads, experts and
-layers. A checkpoint that is quantized takes no flag for another method. And a call that replaces the weights gets an
-error under `--attn-dp-size` or on transformers' code, while the server goes on.
-
-One pair need not stop start-up: with `--attn-dp-size`, the newer models that see [serve text](images.md#text-only).
-
-## Flags that contradict each other
-
-{contradictions}
-
-## How it is tested
-
-`test/combinations` draws a kind of model, a weight format, a drafter, a way to split it over ranks and so on, and sends
-a crowd of requests through the real scheduler and runner, on tiny random checkpoints. The requests mix grammars,
-adapters, images, logprobs and aborts. Each must get the tokens and logprobs that it gets alone, without drafts, chunks
-or a cache, and pages are audited after every turn of the loop.
-
-```sh
-pytest test/combinations           # the seeds that cover the most pairs
-pytest test/combinations --slow    # hundreds more
-```
-
-The quick draws change with each commit, and a failure names its seed. They run in float32 on a CPU, so they do not
-cover CUDA graphs or FlashInfer. Nor do they draw `--dp-size` or models that pool, which have tests of their own."""
-
 if __name__ == "__main__":
-    print(page())
+    print(*tables(), sep="\n\n")

@@ -1,4 +1,4 @@
-"""The table of docs/failure-kinds.md, and those of its invariants that span several features."""
+"""The table of test/failure-kinds.md, and those of its invariants that span several features."""
 
 import ast
 import re
@@ -12,7 +12,7 @@ UNPICKLES = re.compile(r"pickle\.(loads?|Unpickler)|.*\.recv_pyobj|dist\.\w+_obj
 
 
 def test_every_test_that_the_table_names_exists():
-    rows = [row for row in (ROOT / "docs/failure-kinds.md").read_text().splitlines() if row.startswith("| **")]
+    rows = [row for row in (ROOT / "test/failure-kinds.md").read_text().splitlines() if row.startswith("| **")]
     assert len(rows) >= 26
     for row in rows:
         assert (named := re.findall(r"`([\w/]+\.py)::(\w+)`", row)), row
