@@ -27,7 +27,7 @@ spec:
         seccompProfile: { type: RuntimeDefault }
       containers:
         - name: banyan
-          image: registry.example.com/banyan:0.1.0
+          image: registry.example.com/banyan:0.2.0
           args:
             - --model-path=Qwen/Qwen3-8B
             - --api-key=$(API_KEY)

@@ -35,7 +35,7 @@ spec:
         containers:
           - <<: &container
               name: banyan
-              image: registry.example.com/banyan:0.1.0
+              image: registry.example.com/banyan:0.2.0
               args:
                 - --model-path=deepseek-ai/DeepSeek-V3
                 - --tp-size=8

@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from banyan.protocol.messages import RequestError as RequestError
     from banyan.settings.config import StartupError as StartupError
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 _EXPORTS = {
     "Engine": "banyan.engine",
     "RequestError": "banyan.protocol.messages",

@@ -8,9 +8,13 @@ import pytest
 from serving import ROOT, Server, wait_until
 
 RELEASES = ROOT / "test/data/releases"
+STORED_OBJECTS = {
+    "0.1.0": {"file", "batch", "response", "list"},
+    "0.2.0": {"file", "batch", "response", "list", "conversation"},
+}
 
 
-@pytest.fixture(scope="module", params=["0.1.0"])
+@pytest.fixture(scope="module", params=STORED_OBJECTS)
 def release(request):
     return RELEASES / request.param
 
@@ -38,8 +42,8 @@ def within(now, then):
     return now
 
 
-def test_files_batches_and_responses_read_as_they_did(server, record):
-    assert {reply["object"] for reply in record["replies"].values()} == {"file", "batch", "response", "list"}
+def test_what_was_stored_reads_as_it_did(release, server, record):
+    assert {reply["object"] for reply in record["replies"].values()} == STORED_OBJECTS[release.name]
     for path, then in record["replies"].items():
         assert within(server.request(path)[1], then) == then, path
     contents = {path: server.open(path).read().decode() for path in record["contents"]}

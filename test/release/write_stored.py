@@ -62,11 +62,14 @@ def write_data(folder):
         client.files.create(file=("tides ø.txt", "høyvann\r\n".encode()), purpose="user_data")
         first = client.responses.create(input="Name a tree.", max_output_tokens=16, metadata={"turn": "1"})
         second = client.responses.create(input="Another.", max_output_tokens=16, previous_response_id=first.id)
+        conversation = client.conversations.create(metadata={"topic": "trær"})
+        client.responses.create(input="Name a river.", max_output_tokens=16, conversation=conversation.id)
         ended = start_batch(client, 4, -1, 2)
         wait_until(lambda: client.batches.retrieve(ended).status == "completed")
         files = [f"/v1/files/{file.id}" for file in client.files.list()]
         responses = [f"/v1/responses/{response.id}" for response in (first, second)]
-        paths = *files, f"/v1/batches/{ended}", *responses, f"{responses[1]}/input_items"
+        conversations = [f"/v1/conversations/{conversation.id}", f"/v1/conversations/{conversation.id}/items"]
+        paths = *files, f"/v1/batches/{ended}", *responses, f"{responses[1]}/input_items", *conversations
         replies = {path: server.request(path)[1] for path in paths}
         contents = {f"{path}/content": server.open(f"{path}/content").read().decode() for path in files}
         third = client.responses.create(input="More.", max_output_tokens=1, previous_response_id=second.id, store=False)
@@ -74,6 +77,7 @@ def write_data(folder):
         wait_until(lambda: client.batches.retrieve(unfinished).request_counts.completed == 1)
     with closing(sqlite3.connect(folder / "data/banyan.db")) as database:  # folds the log in, which is far larger
         database.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+    (folder / "data/banyan.reserve").unlink()  # filler, which a server makes again
     follows = {"previous_response_id": second.id, "input_tokens": third.usage.input_tokens}
     return {"replies": replies, "contents": contents, "follows": follows, "unfinished": unfinished}
 
