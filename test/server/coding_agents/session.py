@@ -1,6 +1,6 @@
 """Runs real clients against one server, and writes what happened to a JSON file for each.
 
-    unshare -rn python -m coding_agents.session TEMPLATE FOLDER NODE_MODULES CLIENT...
+    unshare -rnm python -m coding_agents.session TEMPLATE FOLDER NODE_MODULES CLIENT...
 
 FOLDER holds the model. The clients contact their makers by default, so this runs only where there is no network.
 """
@@ -21,6 +21,8 @@ from operation.support import program
 from serving import Server
 
 CONTEXT = 20480
+# Clients put their folder's path into prompts and results, so a random name would move the cached share between runs.
+MOUNT_POINT = Path("/var/tmp")
 
 
 def first_turn(client, work):
@@ -80,13 +82,14 @@ def converse(director, kind, modules, home):
 def main(template, folder, modules, *names):
     assert [name for _, name in socket.if_nameindex()] == ["lo"], "This needs a network namespace of its own."
     subprocess.run([program("ip"), "link", "set", "lo", "up"], check=True)
-    folder = Path(folder)
+    subprocess.run([program("mount"), "--bind", folder, MOUNT_POINT], check=True)
     flags = ["--device", "cpu", "--max-total-tokens", 4 * CONTEXT, "--chunked-prefill-size", 128]
-    with Server(folder / "model", *flags, "--custom-logit-processors", "recite=logit_processors:recite") as server:
+    flags += ["--custom-logit-processors", "recite=logit_processors:recite"]
+    with Server(MOUNT_POINT / "model", *flags) as server:
         director = Director(server, DIALECTS[template])
         for name in names:
-            report = converse(director, CLIENTS[name], Path(modules), folder / name)
-            (folder / f"{name}.json").write_text(json.dumps(report))
+            report = converse(director, CLIENTS[name], Path(modules), MOUNT_POINT / name)
+            (MOUNT_POINT / f"{name}.json").write_text(json.dumps(report))
 
 
 if __name__ == "__main__":

@@ -34,7 +34,7 @@ def modules(pytestconfig):
 @pytest.fixture(scope="module")
 def reports_on(modules, request):
     """Each client's report on a template. All the clients that were selected share one server."""
-    isolated = [program("unshare"), "--map-root-user", "--net"]
+    isolated = [program("unshare"), "--map-root-user", "--net", "--mount"]
     if subprocess.run([*isolated, program("ip"), "link", "set", "lo", "up"]).returncode:
         pytest.skip("needs network namespaces")
     selected = [item.callspec.params for item in request.session.items if item.module is request.module]
