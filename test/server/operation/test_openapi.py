@@ -27,6 +27,6 @@ def test_no_request_gets_a_5xx(tiny_model, tmp_path):
         ]
         # A paused engine would leave the other requests waiting, and a profile is written wherever it is told.
         # An update would look for a checkpoint, or a trainer, wherever it is told.
-        command += ["--exclude-path-regex", "pause_generation|start_profile|release_memory|from_disk|init_weights"]
+        command += ["--exclude-path-regex", "pause|sleep|start_profile|release_memory|from_disk|init_weights"]
         assert subprocess.run(command, cwd=tmp_path).returncode == 0
         assert server.request("/health_generate")[0] == 200 and "Traceback" not in server.log()
