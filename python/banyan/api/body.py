@@ -9,6 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from pydantic_core import ErrorDetails
 
 from banyan.frontend.json_limits import excess
+from banyan.frontend.lanes import Lane
 from banyan.frontend.surrogates import replace_lone_surrogates
 from banyan.frontend.validator import check_size
 from banyan.protocol.messages import RequestError
@@ -50,8 +51,7 @@ class Body(JsonObject):
     def parse(cls, data: Any, where: str = "") -> Self:
         """A null field is an absent one. `where` is this object's own path, if it lies within a body."""
         if not isinstance(data, dict):
-            subject = f"`{where}`" if where else "The body"
-            raise RequestError(f"{subject} must be a JSON object.", where or None)
+            raise RequestError(f"{_subject(where)} must be a JSON object.", where or None)
         check_size(len(data), MAX_FIELDS, "fields", where or "body")
         for name, value in data.items():
             if value and name in cls.REFUSED and name not in cls.model_fields:
@@ -67,16 +67,34 @@ def missing_field(param: str) -> RequestError:
     return RequestError(f"`{param}` is required.", param)
 
 
-def decode_json(content: bytes | str, param: str | None = None) -> Any:
-    subject = f"`{param}`" if param else "The body"
-    content = content.encode(errors="replace") if isinstance(content, str) else content.removeprefix(codecs.BOM_UTF8)
+async def decode_body(content: bytes, lane: Lane) -> Any:
+    """`decode_json` in two jobs, so that other clients are served between them."""
+    screened = await lane.run_or_inline(_screen, content, None)
+    return await lane.run_or_inline(_load, screened, None)
+
+
+def decode_json(content: str, param: str) -> Any:
+    return _load(_screen(content.encode(errors="replace"), param), param)
+
+
+def _screen(content: bytes, param: str | None) -> bytes:
+    """Refuses JSON that is past the limits, and repairs what orjson would refuse."""
+    content = content.removeprefix(codecs.BOM_UTF8)
     if too_much := excess(content):
-        raise RequestError(f"{subject} has {too_much}.", param)
+        raise RequestError(f"{_subject(param)} has {too_much}.", param)
+    return replace_lone_surrogates(content)
+
+
+def _load(content: bytes, param: str | None) -> Any:
     try:
-        return orjson.loads(replace_lone_surrogates(content))
+        return orjson.loads(content)
     except orjson.JSONDecodeError as error:
         near = error.doc[max(0, error.pos - 40) : error.pos + 12]
-        raise RequestError(f"{subject} is not valid JSON: {error.msg}, near {near!r}.", param) from None
+        raise RequestError(f"{_subject(param)} is not valid JSON: {error.msg}, near {near!r}.", param) from None
+
+
+def _subject(param: str | None) -> str:
+    return f"`{param}`" if param else "The body"
 
 
 def _explain(errors: list[ErrorDetails], data: Json, where: str) -> RequestError:

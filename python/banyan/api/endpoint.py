@@ -9,8 +9,9 @@ from starlette.datastructures import QueryParams
 
 from banyan.api.access import Access
 from banyan.api.answer import Answer, error_body
-from banyan.api.body import Body, Json, decode_json
+from banyan.api.body import Body, Json, decode_body, decode_json
 from banyan.api.service import Service
+from banyan.frontend.lanes import Lane
 from banyan.protocol.messages import RequestError
 
 B = TypeVar("B", bound=Body)
@@ -33,9 +34,9 @@ class Endpoint(Generic[B]):
     access: Access = "user"
     needs_body: bool = True  # if not, the fields may be in the query too
 
-    def fields(self, content: bytes, query: QueryParams) -> Any:
+    async def fields(self, content: bytes, query: QueryParams, lane: Lane) -> Any:
         """The body's JSON, with the query's fields added where the route takes them."""
-        data = decode_json(content) if content or self.needs_body else {}
+        data = await decode_body(content, lane) if content or self.needs_body else {}
         if self.needs_body or not isinstance(data, dict):
             return data
         for name, field in self.body.model_fields.items():

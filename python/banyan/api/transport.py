@@ -114,10 +114,11 @@ class EndpointResponse(Response):
     async def _work(self, service: Service, content: bytes, scope: Scope, receive: Receive, send: Send) -> None:
         try:
             service = service.in_lane(lane_for(weigh(content)))
-            data = await service.lane.run_or_inline(self._endpoint.fields, content, self._request.query_params)
-            del content
-            answer = await self._endpoint.open(service, data)
-            del data
+            with service.lane.holding_body():
+                data = await self._endpoint.fields(content, self._request.query_params, service.lane)
+                del content
+                answer = await self._endpoint.open(service, data)
+                del data
             if isinstance(answer, Answer):
                 # The queue is checked again, since others may have filled it during validation.
                 service.manager.check_queue()

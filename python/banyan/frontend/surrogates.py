@@ -10,7 +10,7 @@ _LONE_SURROGATE = re.compile(
     )""",
     re.VERBOSE,
 )
-_SEARCHED_BYTES = 1 << 20  # at a time, since a search holds the GIL
+_SEARCHED_BYTES = 1 << 17  # at a time, since a search holds the GIL
 _PAIR_BYTES = len(rb"\ud83d\ude00")
 
 
@@ -24,10 +24,11 @@ def replace_lone_surrogates(json_text: bytes) -> bytes:
     if not _ANY_SURROGATE.search(json_text):
         return json_text
     unambiguous = mask_escaped_backslashes(json_text)
-    repaired = bytearray(json_text)
+    repaired = None  # most texts with surrogates have only whole pairs, and need no copy
     for start in range(0, len(json_text), _SEARCHED_BYTES):
         stop = start + _SEARCHED_BYTES
         for found in _LONE_SURROGATE.finditer(unambiguous, start, stop + _PAIR_BYTES):
             if found.start() < stop:
+                repaired = repaired or bytearray(json_text)
                 repaired[found.start() : found.end()] = rb"\ufffd"
-    return bytes(repaired)
+    return bytes(repaired) if repaired else json_text

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import msgspec
 from llguidance import regex_to_lark
 
 _TRACKED_MEMBERS = 64  # the bits in the parameter of a rule
@@ -112,7 +113,8 @@ class Grammar:
         return Nonterminal(self._name("r", " ".join(items).strip() or '""'))
 
     def json(self, schema: dict[str, Any]) -> Nonterminal:
-        return Nonterminal(self._name("r", f"%json {json.dumps(schema, ensure_ascii=False)}"))
+        text = msgspec.json.encode(schema).decode()  # json.dumps would hold the GIL ten times as long
+        return Nonterminal(self._name("r", f"%json {text}"))
 
     def shortest(self, terminal: Terminal) -> Nonterminal:
         """Ends as soon as it matches."""

@@ -239,6 +239,13 @@ def test_large_body_pauses_nobody(server, index):
     assert_body_pauses_nobody(server, name, *request)
 
 
+@pytest.mark.slow
+def test_large_item_for_a_conversation_pauses_nobody(server):
+    path = f"/v1/conversations/{server.post('/v1/conversations')['id']}/items"
+    parts = [{"type": "input_text", "text": "a"}] * 199_000
+    assert_body_pauses_nobody(server, "a conversation's item", path, {"items": [{"role": "user", "content": parts}]})
+
+
 def test_clients_that_wait_for_one_slow_schema_delay_no_other(server):
     """The processes that try grammars are suspended, so the schema takes for as long as the test likes."""
     trials = [child for child in server.process.children() if child.cmdline()[-1].endswith("trial.py")]

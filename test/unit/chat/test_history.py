@@ -158,6 +158,12 @@ def test_lone_surrogate_becomes_a_replacement_character(escaped, text):
     assert json.loads(replace_lone_surrogates(f'"{escaped}"'.encode())) == text
 
 
+def test_long_text_keeps_its_pairs_wherever_a_search_ends():
+    """The 19 bytes are prime to the length of a search, so its end falls on each of them."""
+    escaped = rb"\ud83d\ude00\ud83d!" * 150_000
+    assert json.loads(replace_lone_surrogates(b'"%b"' % escaped)) == "😀\ufffd!" * 150_000
+
+
 @pytest.mark.parametrize(
     ("template", "message"),
     [

@@ -5,12 +5,13 @@ from typing import Annotated, Literal, TypeVar
 from fastapi import APIRouter, Query, Request, Response
 from pydantic import Field
 
-from banyan.api.body import Body, Items, Json, decode_json
+from banyan.api.body import Body, Items, Json, decode_body
 from banyan.api.endpoint import Endpoint
 from banyan.api.openai.objects import check_metadata, page
 from banyan.api.openai.responses.items import MAX_ITEMS, Item, give_ids, items_after, read_items
 from banyan.api.service import Service
 from banyan.api.transport import json_response, read_body, service_of
+from banyan.frontend.lanes import lane_for, weigh
 from banyan.storage.database import new_id
 
 B = TypeVar("B", bound=Body)
@@ -45,9 +46,13 @@ async def _stored(service: Service, given: list[Item]) -> list[Json]:
     return items
 
 
-async def _parse(request: Request, body: type[B]) -> B:
-    content = await read_body(request, service_of(request).config.http.max_body_bytes)
-    return body.parse(decode_json(content))
+async def _parse(request: Request, body: type[B]) -> tuple[Service, B]:
+    """The service is in the body's lane."""
+    service = service_of(request)
+    content = await read_body(request, service.config.http.max_body_bytes)
+    lane = lane_for(weigh(content))
+    data = await decode_body(content, lane)
+    return service.in_lane(lane), await lane.run_or_inline(body.parse, data)
 
 
 @router.get("")
@@ -59,9 +64,9 @@ async def retrieve_conversation(request: Request, conversation_id: str) -> Respo
 @router.post("")
 async def update_conversation(request: Request, conversation_id: str) -> Response:
     """Replaces a conversation's `metadata`."""
-    body = await _parse(request, MetadataBody)
+    service, body = await _parse(request, MetadataBody)
     check_metadata(body.metadata)
-    return json_response(await service_of(request).data.conversations.set_metadata(conversation_id, body.metadata))
+    return json_response(await service.data.conversations.set_metadata(conversation_id, body.metadata))
 
 
 @router.delete("")
@@ -74,8 +79,7 @@ async def delete_conversation(request: Request, conversation_id: str) -> Respons
 @router.post("/items")
 async def add_conversation_items(request: Request, conversation_id: str) -> Response:
     """Adds `items` to a conversation's end."""
-    service = service_of(request)
-    body = await _parse(request, ItemsBody)
+    service, body = await _parse(request, ItemsBody)
     added = await service.data.conversations.append(conversation_id, await _stored(service, body.items))
     return json_response(_list(added, len(added)))
 
