@@ -38,6 +38,7 @@ def cap_memory(server):
 def measure(server, path, body):
     """Sends the body, while a neighbour keeps asking for the server's health."""
     content = body if isinstance(body, bytes) else json.dumps(body).encode()
+    _touch_free_memory()
     front, detokenizer, _ = watched = processes(server)
     for process in watched:
         Path(f"/proc/{process.pid}/clear_refs").write_text("5")  # resets its peak
@@ -53,6 +54,14 @@ def measure(server, path, body):
             time.sleep(0.02)
     seconds = _seconds(front) + _seconds(detokenizer) - seconds_before
     return Cost(*reading.result(), seconds, sum(map(_peak_memory, watched)) - memory_before, longest_gap)
+
+
+def _touch_free_memory():
+    """A virtual machine may hand its free pages back, and the host's time to restore one counts as the toucher's.
+
+    So the test takes that cost, and not the server, whose own page faults still count.
+    """
+    bytearray(b"x") * (400 * MB)
 
 
 def _read(server, path, content):
