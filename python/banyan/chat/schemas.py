@@ -93,13 +93,23 @@ def allows_scalar(schema: Any, root: Any, value: Any) -> bool:
     kinds = {kind, "number"} if kind == "integer" else {kind}
 
     def allows(option: dict[str, Any]) -> bool:
-        choices = [option["const"]] if "const" in option else option.get("enum")
-        if kinds.isdisjoint(own_types(option)) or (isinstance(choices, list) and value not in choices):
+        if kinds.isdisjoint(own_types(option)):
             return False
-        limits = {key: limit for key, limit in option.items() if key in _LIMITS and type(limit) in (int, float)}
-        return "number" not in kinds or all(_LIMITS[key](value, limit) for key, limit in limits.items())
+        choices = [option["const"]] if "const" in option else option.get("enum")
+        if isinstance(choices, list) and value not in choices:
+            return False
+        return "number" not in kinds or _is_within_bounds(value, option)
 
     return any(map(allows, alternatives(schema, root) or [{}]))
+
+
+def _is_within_bounds(number: float, schema: dict[str, Any]) -> bool:
+    """A bound that is not a number is ignored."""
+    for key, holds in _LIMITS.items():
+        bound = schema.get(key)
+        if type(bound) in (int, float) and not holds(number, bound):
+            return False
+    return True
 
 
 def is_raw_text(allowed: frozenset[str]) -> bool:

@@ -131,9 +131,13 @@ class Weights(Parameters):
         if self._stand_ins:
             listed = [self._stand_ins.find(name, whole) for name in matrices[0]]
             formats = {format_for(inputs.size) if format_for else None for format_for in listed}
-            return any(listed), formats.pop() if len(formats) == 1 else None
+            agreed = formats.pop() if len(formats) == 1 else None
+            return any(listed), agreed
         fused = self.sources.get(whole or "")
-        sources = [[found for name in firsts if (found := fused or self.sources.get(name))] for firsts in matrices]
+        sources = []
+        for piece_names in matrices:
+            found = [fused or self.sources.get(name) for name in piece_names]
+            sources.append([source for source in found if source])
         if any(isinstance(source, Encoded) for pieces in sources for source in pieces):
             return True, common_format(sources, inputs)
         return False, None
