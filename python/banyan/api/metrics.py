@@ -1,4 +1,12 @@
-"""/metrics: Prometheus's text format. Names that start with `sglang:` are SGLang's, so its dashboards work."""
+"""/metrics: Prometheus's text format. Names that start with `sglang:` are SGLang's, so its dashboards work.
+
+A request is one choice of one prompt, and aborted ones are in every count. A batch's lines are counted, in the running
+and the waiting too, but stay out of the latencies. The token of /health_generate is not counted.
+
+The times to the first token and to the end start when the HTTP headers arrive. Tokens that come together share the
+time since the last one evenly. For any window, the accept length is the rate of spec_verified_tokens_total over that
+of spec_verifications_total. A 401 or an unknown path is counted under the route `other`.
+"""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping

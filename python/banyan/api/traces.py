@@ -1,4 +1,8 @@
-"""OpenTelemetry traces: one span for each request to the model, written when it ends. No text is ever in one."""
+"""OpenTelemetry traces: one span for each request to the model, written when it ends. No text is ever in one.
+
+With several choices, the latencies are those of the first to start. A request that was refused or failed has the
+status ERROR, and `error.type`. A batch's lines have no span.
+"""
 
 import contextlib
 import os

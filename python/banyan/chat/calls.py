@@ -1,4 +1,11 @@
-"""Reads groups of tool calls, in any CallFormat."""
+"""Reads groups of tool calls, in any CallFormat.
+
+A call counts without its opener if it names an offered tool and goes on to its arguments. A bare JSON object counts so
+only in a format whose calls have no tag, as Llama 3's.
+
+A call that breaks or is cut off after its name keeps the arguments written so far, and earlier calls are unaffected.
+A block that is malformed before its name comes back as text, and one that is cut off there is dropped.
+"""
 
 import re
 from collections.abc import Mapping

@@ -3,6 +3,28 @@
 Clients send their whole history with every request, so one refusal would end a conversation for good. Each repair
 follows from what the template's trials found, and depends on no later message where it can help it, so that the
 prompt of one request stays the cached prefix of the next.
+
+If the history has:
+
+- results in another order than their calls, they are matched by id and put in the calls' order;
+- a call with no result, it gets _NO_RESULT;
+- a result with no call, it becomes the user's text;
+- arguments that are not a JSON object, they stay text, or become {"invalid_json": TEXT} where an object is needed;
+- an image that the model cannot read, a note takes its place.
+
+If the template:
+
+- lists no tools, they are described in the system message (shown_tools.py mends a listing that loses fields);
+- shows no past calls, or has an unknown format, calls and results are written as text;
+- wants arguments as a string or content as parts, it gets that shape;
+- shows one call a message, parallel calls are split, and each is followed by its result;
+- hides or misplaces text that comes with a call, that text goes before the call;
+- does not name `developer`, it gets `system`;
+- has no place for a system message, or moves a late one, that joins the result or the user's message beside it;
+- needs alternating roles, neighbours of one role are joined, and _ACKNOWLEDGEMENT parts a result from the user;
+- needs a user to speak first, the user says _OPENING;
+- refuses a blank message, that is left out, or becomes _NO_TEXT;
+- still refuses, prompt.py hides the tags in the messages from it, and then gives it only text.
 """
 
 from collections import defaultdict, deque

@@ -1,4 +1,7 @@
-"""The grammar of a whole reply: reasoning, then prose, tool calls or a structured answer."""
+"""The grammar of a whole reply: reasoning, then prose, tool calls or a structured answer.
+
+A call's name comes before its arguments, even where the template sorts them the other way.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass

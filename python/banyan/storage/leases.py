@@ -2,6 +2,8 @@
 
 Every change that a replica makes to a batch checks its lease in the same transaction, and a line's answer is keyed by
 its number. So a replica that was killed or stalled can neither repeat an answer nor lose one.
+
+A replica that is suspended in the middle of a write holds up the others' writes, until it resumes or dies.
 """
 
 import asyncio

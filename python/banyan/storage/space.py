@@ -1,4 +1,10 @@
-"""Free space on the data folder's disk. Deleting a row is itself a write, so a reserve is set aside for a full disk."""
+"""Free space on the data folder's disk. Deleting a row is itself a write, so a reserve is set aside for a full disk.
+
+On a full disk nothing new is stored, but things can be read and deleted, and batches cancelled. Cancelling lists each
+line that did not run, at about 200 bytes a line, so with thousands of them it may have to wait for room too.
+
+A read-only disk can be read only if SQLite's -wal and -shm files are there, as they are after a kill.
+"""
 
 import contextlib
 import errno

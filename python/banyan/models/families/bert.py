@@ -1,4 +1,7 @@
-"""BERT and RoBERTa: learned positions and segments, attention in both directions, and a norm after each block."""
+"""BERT and RoBERTa: learned positions and segments, attention in both directions, and a norm after each block.
+
+RoBERTa's <pad> within a text takes a position like any other token, where transformers gives it none.
+"""
 
 from dataclasses import dataclass
 from typing import Literal

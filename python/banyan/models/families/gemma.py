@@ -1,4 +1,7 @@
-"""Gemma 2 and 3: sandwich norms, and windows in most layers."""
+"""Gemma 2 and 3: sandwich norms, and windows in most layers.
+
+Their norms scale by 1 + weight, and that sum is rounded to the model's dtype.
+"""
 
 from dataclasses import replace
 

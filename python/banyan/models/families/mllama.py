@@ -1,4 +1,8 @@
-"""The text model of Llama 3.2 Vision: Llama, with gated cross-attention layers among its own."""
+"""The text model of Llama 3.2 Vision: Llama, with gated cross-attention layers among its own.
+
+Text before the first image sees none, as in Meta's code. In transformers it attends to all of them, so the logits
+differ from transformers' unless an image comes first. The tests mask that attention in transformers.
+"""
 
 from dataclasses import dataclass, replace
 

@@ -1,4 +1,7 @@
-"""T5 and BART: an encoder reads the prompt, and a decoder writes the output while attending across to it."""
+"""T5 and BART: an encoder reads the prompt, and a decoder writes the output while attending across to it.
+
+The decoder starts with `decoder_start_token_id`, and then any `forced_bos_token_id`.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
