@@ -5,5 +5,5 @@ L - 3, and has the options `fc_norm` and `norm_output`. Its output rows are the 
 
 The model runs beside it as the teacher, so no hidden states are stored. The loss is the cross-entropy to the model's
 distribution on answer tokens, over three drafts in a row, weighted 1, 0.8 and 0.64. Muon trains the matrices, and AdamW
-the norms. Answers that repeat another answer, or that loop, are not trained on.
+the norms. Duplicate samples are dropped, and so are answers that loop.
 """
