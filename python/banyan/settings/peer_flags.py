@@ -113,7 +113,7 @@ PEER_FLAGS = (
     _ignored("enable-mixed-chunk enable-chunked-prefill", "Prompt chunks and decoding always share steps."),
     _ignored("max-prefill-tokens no-enable-chunked-prefill", "--chunked-prefill-size is a step's one budget."),
     _ignored("schedule-conservativeness", "Admission needs no tuning: a request that runs out of pages resumes later."),
-    _ignored("radix-eviction-policy", "The least recently used prefix is evicted first.", "lru"),
+    _ignored("radix-eviction-policy", "Old prefixes go first, unless they are about to be used.", "lru"),
     _ignored(
         "hicache-write-policy", "Pages go to the host tier as the pool evicts them.", "write_back", "write_through"
     ),
