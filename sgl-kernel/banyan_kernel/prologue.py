@@ -28,13 +28,13 @@ def evaluate(x: Input) -> Tensor:
     return x
 
 
-def operand_for(x: Input, weight: Weight) -> Tensor | Rounded:
+def operand_for(x: Input, weight: Weight, keeps_remainders: bool = False) -> Tensor | Rounded:
     """The input as this weight's format wants it. The prologue and any rounding to FP8 take one kernel."""
     if isinstance(x, Rounded):
         return x
     if not (isinstance(weight, Fp8) and weight.rounds_inputs):
         return evaluate(x)
-    rounded: Rounded = kernels_for(weight.codes).round_input(x, weight.span, weight.input_scale)
+    rounded: Rounded = kernels_for(weight.codes).round_input(x, weight.span, weight.input_scale, keeps_remainders)
     if isinstance(x, Normed):
         x.stream.pending = None
     return rounded

@@ -81,6 +81,7 @@ class DenseTiling(msgspec.Struct, frozen=True):
     tokens: int
     tile: MatmulTile
     max_splits: int = 8
+    keeps_remainders: bool = False  # of the inputs' rounding, which doubles the tensor cores' work
 
 
 class ExpertTiling(msgspec.Struct, frozen=True):

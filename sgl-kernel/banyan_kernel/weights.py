@@ -33,11 +33,16 @@ def fp4_values(codes: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class Rounded:
-    """A matmul's input in FP8, with a scale for each token, or for each FP8_BLOCK of its inputs."""
+    """A matmul's input in FP8, with a scale for each token, or for each FP8_BLOCK of its inputs.
+
+    A code keeps four bits of a value. Its remainder is what that rounding lost, rounded again under the same scale, so
+    the two together are about as exact as bf16.
+    """
 
     codes: Tensor  # [tokens, inputs]
     scales: Tensor  # [tokens, 1 or blocks]. On a GPU, those of one block are adjacent
     dtype: torch.dtype  # before rounding
+    remainders: Tensor | None = None  # like the codes
 
     def operand(self) -> Tensor:
         """The codes. Hopper's FP8 cores keep too few bits of a sum for float32, which therefore gets them widened."""
@@ -46,7 +51,10 @@ class Rounded:
     def dense(self) -> Tensor:
         blocked = self.scales.shape[-1] > 1
         scales = self.scales.repeat_interleave(FP8_BLOCK, -1)[..., : self.codes.shape[-1]] if blocked else self.scales
-        return self.codes.float().mul_(scales).to(self.dtype)
+        values = self.codes.float()
+        if self.remainders is not None:
+            values += self.remainders.float()
+        return values.mul_(scales).to(self.dtype)
 
 
 @dataclass(frozen=True)
@@ -54,7 +62,8 @@ class Fp8:
     """A weight is its code times its scale. `block_rows` rows share one scale, or one for each FP8_BLOCK inputs.
 
     Inputs are rounded to FP8 too: by `input_scale`, or else by a scale for each span of a token that weights share a
-    scale over. unpacking_linear.cu skips that rounding, which gains it nothing.
+    scale over. unpacking_linear.cu skips that rounding, which gains it nothing, and on short steps tiled_matmul.cu
+    undoes it with remainders.
     """
 
     codes: Tensor  # float8_e4m3fn

@@ -15,6 +15,7 @@ from weight_kinds import draw_weight
 pytestmark = pytest.mark.gpu
 
 BLOCKS = "fp8 square blocks"
+MOST_EXACT_TOKENS = 256  # in a step whose inputs keep their remainders
 MIXTURES = {  # format, experts, hidden size, width, routing, activation, biases, a shared expert
     "fp8": (BLOCKS, 24, 528, 256, Routing(3), "silu", False, True),
     "fp8, many": (BLOCKS, 256, 256, 256, Routing(8), "silu", False, True),
@@ -39,7 +40,7 @@ def exact_matmul(x, weight, bias):
 def draw_rounded(tokens, inputs, dtype):
     """Its scales differ by token and by block."""
     x = normal(tokens, inputs) * normal(tokens, inputs // 128 + 1).mul(0.5).exp().repeat_interleave(128, 1)[:, :inputs]
-    rounded = reference.round_input(x.to(dtype), 128, None)
+    rounded = reference.round_input(x.to(dtype), 128, None, keeps_remainders=tokens <= MOST_EXACT_TOKENS)
     return replace(rounded, scales=rounded.scales.T.contiguous().T)
 
 
@@ -93,7 +94,15 @@ def test_dense_block_fp8_with_a_gate(tokens, activation, may_round):
         return
     assert may_round
     torch.testing.assert_close(actual.scales, reference.round_input(expected, 128, None).scales, rtol=3e-2, atol=0)
-    assert row_errors(actual.dense(), expected).max() < 5e-2  # FP8 keeps four bits
+    assert row_errors(actual.dense(), expected).max() < (1e-2 if tokens <= MOST_EXACT_TOKENS else 5e-2)
+
+
+@pytest.mark.parametrize("tokens", [tokens for tokens in TOKENS if tokens <= MOST_EXACT_TOKENS])
+def test_short_steps_lose_nothing_by_rounding_their_inputs(tokens):
+    torch.manual_seed(tokens)
+    weight = draw_weight(BLOCKS, (328, 2064), "cuda", torch.bfloat16)
+    x = normal(tokens, 2064)
+    assert row_errors(linear(x, weight), x.float() @ weight.dense(torch.float32).T).max() < 6e-3
 
 
 def draw_mixture(name, tokens):

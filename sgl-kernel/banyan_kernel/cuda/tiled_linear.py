@@ -35,20 +35,21 @@ def supports(rows: InputRows, weight: Weight) -> bool:
 def run(matmul: Matmul) -> Tensor | Rounded | PartialSums:
     weight = matmul.weight
     epilogue = matmul.epilogue
-    x = operand_for(matmul.x, weight)
-    assert isinstance(x, Rounded) and isinstance(weight, Fp8)
-    tokens = len(x.codes)
-    outputs, inputs = weight.shape
-    device = x.codes.device
+    rows = InputRows.of(matmul.x)
+    tokens = rows.count
+    device = rows.device
     tilings = tuning(device).block_fp8
     tiling = next((tiling for tiling in tilings if tokens <= tiling.tokens), tilings[-1])
+    x = operand_for(matmul.x, weight, tiling.keeps_remainders)
+    assert isinstance(x, Rounded) and isinstance(weight, Fp8)
+    outputs, inputs = weight.shape
     splits = _choose_splits(tiling, outputs, inputs, multiprocessors(device)) if matmul.may_split else 1
 
     # The up rows must start a block of scales.
     gate = matmul.foldable_gate if outputs % (2 * FP8_BLOCK) == 0 else None
     if gate and isinstance(epilogue, Gate) and epilogue.may_round and tiling.tile.half == FP8_BLOCK:
-        rounded = new_rounded(tokens, outputs // 2, x.dtype, device)
-        _multiply(tiling.tile, x, matmul, rounded.codes, out_scales=rounded.scales, activation=ACTIVATIONS[gate])
+        rounded = new_rounded(tokens, outputs // 2, x.dtype, device, keeps_remainders=x.remainders is not None)
+        _multiply(tiling.tile, x, matmul, rounded, activation=ACTIVATIONS[gate])
         return rounded
     if gate:
         activated = x.codes.new_empty(tokens, outputs // 2, dtype=x.dtype)
@@ -66,8 +67,7 @@ def _multiply(
     tile: MatmulTile,
     x: Rounded,
     matmul: Matmul,
-    out: Tensor,
-    out_scales: Tensor | None = None,
+    out: Tensor | Rounded,
     activation: int = 0,
     splits: int = 1,
     adds_to_out: bool = False,
@@ -76,24 +76,26 @@ def _multiply(
     assert isinstance(weight, Fp8)
     tokens = len(x.codes)
     outputs, inputs = weight.shape
-    sms = multiprocessors(out.device)
+    device = x.codes.device
+    sms = multiprocessors(device)
     token_tiles = cdiv(tokens, tile.tokens)
-    blocks = blocks_for(token_tiles * cdiv(outputs, 2 * tile.half) * splits, out.device)
+    blocks = blocks_for(token_tiles * cdiv(outputs, 2 * tile.half) * splits, device)
     handed_sums = None
     streamed_steps = _steps_if_streamed(tile, tokens, outputs, inputs, sms)
     if splits == 1 and streamed_steps < _steps_in_whole_tiles(tile, tokens, outputs, inputs, sms, 1):
         blocks = sms // token_tiles * token_tiles
-        handed_sums = out.new_empty(blocks, tile.tokens, 2 * tile.half, dtype=torch.float32)
+        handed_sums = x.codes.new_empty(blocks, tile.tokens, 2 * tile.half, dtype=torch.float32)
     problem = Problem(
         x=x.codes,
         x_scales=x.scales,
         weight_scales=weight.scales,
         shared_scales=None,
         bias=matmul.bias,
-        out=out,
-        out_scales=out_scales,
+        out=out.codes if isinstance(out, Rounded) else out,
+        out_scales=out.scales if isinstance(out, Rounded) else None,
+        out_remainders=out.remainders if isinstance(out, Rounded) else None,
         handed_sums=handed_sums,
-        handed_flags=_handover_flags(out.device),
+        handed_flags=_handover_flags(device),
         tokens=tokens,
         x_rows=tokens,
         out_rows=tokens,
@@ -104,7 +106,9 @@ def _multiply(
         adds_to_out=adds_to_out,
     )
     maps = line_map(weight.codes, tile.half) + line_map(x.codes, tile.tokens)
-    launch(tile, Format.BLOCK_FP8, x.dtype, maps, problem, blocks)
+    if x.remainders is not None:
+        maps += line_map(x.remainders, tile.tokens)
+    launch(tile, Format.BLOCK_FP8, x.dtype, maps, problem, blocks, has_remainders=x.remainders is not None)
 
 
 @functools.cache

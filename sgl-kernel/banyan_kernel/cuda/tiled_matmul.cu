@@ -8,6 +8,9 @@
 // predecessor, and the tile is TRANSPOSED: weights take the side of the tensor cores that has 64 rows. Tensor cores
 // bound tiles of 128 tokens, which cost less the other way round, where a thread needs only two tokens' scales.
 //
+// Rounding x to FP8 errs by 3%, which changes many a greedy token. So on short steps, where the tensor cores have time
+// to spare, x comes with the REMAINDERS of that rounding, and they are multiplied too.
+//
 // The parts: tiled_matmul_schedule.cuh says which tile comes next, tiled_matmul_loads.cuh fills the ring,
 // tiled_matmul_steps.cuh multiplies a stage in each weight format, tiled_matmul_handover.cuh passes an unfinished tile
 // to another block, and tiled_matmul_epilogue.cuh writes a tile.

@@ -1,5 +1,6 @@
 """Launches tiled_matmul.cu, for the dense backend in tiled_linear.py and the experts' in tiled_experts.py."""
 
+import functools
 from collections.abc import Callable
 from enum import IntEnum
 from typing import NamedTuple
@@ -35,6 +36,7 @@ class Problem(NamedTuple):
     bias: Tensor | None
     out: Tensor
     out_scales: Tensor | None
+    out_remainders: Tensor | None = None
     chosen: Tensor | None = None
     route_weights: Tensor | None = None
     counts: Tensor | None = None
@@ -67,10 +69,12 @@ def takes_fp8(weight: object) -> bool:
     return weight.rounds_input_by_block and inputs % 16 == 0 and outputs % 8 == 0
 
 
-def new_rounded(rows: int, width: int, dtype: torch.dtype, device: torch.device) -> Rounded:
+def new_rounded(
+    rows: int, width: int, dtype: torch.dtype, device: torch.device, keeps_remainders: bool = False
+) -> Rounded:
     codes = torch.empty(rows, width, dtype=torch.float8_e4m3fn, device=device)
     scales = torch.empty(cdiv(width, FP8_BLOCK), rows, dtype=torch.float32, device=device)
-    return Rounded(codes, scales.T, dtype)
+    return Rounded(codes, scales.T, dtype, torch.empty_like(codes) if keeps_remainders else None)
 
 
 def line_map(tensor: Tensor, lines: int) -> bytes:
@@ -79,17 +83,20 @@ def line_map(tensor: Tensor, lines: int) -> bytes:
     return box_map(elements if elements.ndim == 3 else elements[None], lines)
 
 
-def macros(tile: MatmulTile, weight_format: Format, dtype: torch.dtype, grouped: bool) -> dict[str, int]:
+def macros(
+    tile: MatmulTile, weight_format: Format, dtype: torch.dtype, grouped: bool, has_remainders: bool = False
+) -> dict[str, int]:
     gathers_many = grouped and tile.tokens > 8
     moves_registers = tile.tokens * tile.half >= 128 * 64
     return {
         "fp16": dtype == torch.float16,
         "format": weight_format,
         "grouped": grouped,
+        "remainders": has_remainders,
         "tokens": tile.tokens,
         "half": tile.half,
         "transposed": tile.transposed,
-        "stages": RING_BYTES // _stage_bytes(tile, weight_format),
+        "stages": RING_BYTES // _stage_bytes(tile, weight_format, has_remainders),
         "producers": 128 if gathers_many or moves_registers else 32,
     }
 
@@ -101,18 +108,28 @@ def blocks_for(tiles: int, device: torch.device) -> int:
 
 
 def launch(
-    tile: MatmulTile, weight_format: Format, dtype: torch.dtype, maps: bytes, problem: Problem, blocks: int
+    tile: MatmulTile,
+    weight_format: Format,
+    dtype: torch.dtype,
+    maps: bytes,
+    problem: Problem,
+    blocks: int,
+    has_remainders: bool = False,
 ) -> None:
-    """`maps` are two TensorMaps: of the weight, and of x or the shared expert's weight."""
-    _kernel(tile, weight_format, dtype, grouped=problem.chosen is not None)(blocks, maps, as_struct(problem))
+    """`maps` are TensorMaps: of the weight, of x or the shared expert's weight, and of x's remainders if it has any."""
+    grouped = problem.chosen is not None
+    _kernel(tile, weight_format, dtype, grouped, has_remainders)(blocks, maps, as_struct(problem))
 
 
-def _stage_bytes(tile: MatmulTile, weight_format: Format) -> int:
-    x_lines = 4 if weight_format == Format.MXFP4 else 1
+def _stage_bytes(tile: MatmulTile, weight_format: Format, has_remainders: bool) -> int:
+    x_lines = 4 if weight_format == Format.MXFP4 else 1 + has_remainders
     return (2 * tile.half + x_lines * tile.tokens) * LINE_BYTES
 
 
-def _kernel(tile: MatmulTile, weight_format: Format, dtype: torch.dtype, grouped: bool) -> Callable[..., None]:
-    defined = macros(tile, weight_format, dtype, grouped)
-    shared_bytes = defined["stages"] * _stage_bytes(tile, weight_format)
+@functools.cache
+def _kernel(
+    tile: MatmulTile, weight_format: Format, dtype: torch.dtype, grouped: bool, has_remainders: bool
+) -> Callable[..., None]:
+    defined = macros(tile, weight_format, dtype, grouped, has_remainders)
+    shared_bytes = defined["stages"] * _stage_bytes(tile, weight_format, has_remainders)
     return kernel("tiled_matmul", CONSUMERS + defined["producers"], shared_bytes, True, **defined)

@@ -87,6 +87,20 @@ struct Columns {
     }
     return {words[0], words[1]};
   }
+  // What `codes` lack of the values times `factor`.
+  __device__ Columns remainders(uint2 codes, float factor) const {
+    Columns lost;
+#pragma unroll
+    for (int i = 0; i < 8; i += 2) {
+      const Element two_codes = (i < 4 ? codes.x : codes.y) >> i % 4 * 8;
+      float first, second;
+      asm("{.reg .b32 pair; .reg .b16 low, high; cvt.rn.f16x2.e4m3x2 pair, %2; mov.b32 {low, high}, pair;"
+          "cvt.f32.f16 %0, low; cvt.f32.f16 %1, high;}" : "=f"(first), "=f"(second) : "h"(two_codes));
+      lost.values[i] = values[i] * factor - first;
+      lost.values[i + 1] = values[i + 1] * factor - second;
+    }
+    return lost;
+  }
 };
 
 __device__ inline uint4 load_staged(Address from) {
@@ -123,8 +137,11 @@ __device__ inline void write_fp8(const Problem& problem, const Columns& result, 
   for (int distance = 1; distance < LANES_PER_TOKEN; distance *= 2)
     largest = fmaxf(largest, __shfl_xor_sync(~0u, largest, distance));
   if (!is_real) return;
-  char* const to = (char*)problem.out + (size_t)row * problem.width() + column;
-  *(uint2*)to = result.rounded_to_fp8(__fdividef(E4M3_MAX, largest));
+  const size_t offset = (size_t)row * problem.width() + column;
+  const float factor = __fdividef(E4M3_MAX, largest);
+  const uint2 codes = result.rounded_to_fp8(factor);
+  *(uint2*)((char*)problem.out + offset) = codes;
+  if (REMAINDERS) *(uint2*)(problem.out_remainders + offset) = result.remainders(codes, factor).rounded_to_fp8(1);
   if (column % SCALE_BLOCK) return;
   problem.out_scales[column / SCALE_BLOCK * problem.out_rows + row] = largest * (1 / E4M3_MAX);
 }

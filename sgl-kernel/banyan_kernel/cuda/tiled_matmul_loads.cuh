@@ -7,7 +7,7 @@
 #include "tiled_matmul_schedule.cuh"
 
 constexpr int COPIERS = GROUPED && TOKENS > 8 ? 128 : 32;
-constexpr int X_LINES = FORMAT == MXFP4 ? 4 : 1;  // of a token in a step
+constexpr int X_LINES = FORMAT == MXFP4 ? 4 : 1 + REMAINDERS;  // of a token in a step
 constexpr int HALF_BYTES = HALF * LINE_BYTES;
 constexpr int X_TILE_BYTES = TOKENS * LINE_BYTES;
 constexpr int STAGE_BYTES = 2 * HALF_BYTES + X_LINES * X_TILE_BYTES;
@@ -15,7 +15,11 @@ constexpr int STAGE_BYTES = 2 * HALF_BYTES + X_LINES * X_TILE_BYTES;
 struct Maps {
   TensorMap weight;
   TensorMap second;  // of x, or if GROUPED, of the shared expert's weight
+#if REMAINDERS
+  TensorMap remainders;  // of x
+#endif
 };
+static_assert(!REMAINDERS || (FORMAT == BLOCK_FP8 && !GROUPED));
 
 struct alignas(8) StageScales {
   float weights[2];  // of the halves
@@ -149,7 +153,7 @@ class WeightLoader {
 class TokenLoader {
  public:
   __device__ TokenLoader(const Maps& maps, const Problem& problem, const Tile& tile)
-      : map(maps.second), problem(problem), first(tile.first) {
+      : maps(maps), problem(problem), first(tile.first) {
     const unsigned copier = threadIdx.x - CONSUMERS;
 #pragma unroll
     for (int i = 0; i < SCALES; ++i) scale_rows[i] = row_of(tile, i * COPIERS + copier);
@@ -163,7 +167,10 @@ class TokenLoader {
     if (GROUPED) {
       gather(stage.x(), step);
     } else if (copier == 0) {
-      load_box(stage.x(), map, step * LINE, first, 0, filled, READ_AGAIN);
+      load_box(stage.x(), maps.second, step * LINE, first, 0, filled, READ_AGAIN);
+#if REMAINDERS
+      load_box(stage.x() + X_TILE_BYTES, maps.remainders, step * LINE, first, 0, filled, READ_AGAIN);
+#endif
     }
 #pragma unroll
     for (int i = 0; i < SCALES; ++i) {
@@ -179,7 +186,7 @@ class TokenLoader {
   static constexpr int CHUNKS = GROUPED ? TOKENS / TOKENS_AT_ONCE : 1;
   static constexpr int SCALES = (TOKENS + COPIERS - 1) / COPIERS;
 
-  const TensorMap& map;
+  const Maps& maps;
   const Problem& problem;
   const int first;
   int row_starts[CHUNKS];  // in chunks of 16 bytes; negative for a token that is not real

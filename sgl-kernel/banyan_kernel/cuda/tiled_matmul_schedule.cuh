@@ -19,6 +19,7 @@ struct Problem {
   const Element* bias;         // [experts, outputs], or null
   void* out;                   // [out_rows, width]
   float* out_scales;           // [width / 128, out_rows] if `out` is to be FP8, or null
+  char* out_remainders;        // like `out`, if that is to be FP8 and x has REMAINDERS
   const int* chosen;           // [tokens * top_k]: the expert of each pick
   const float* route_weights;  // [tokens * top_k]
   const int* counts;           // of each expert's picks, count_stride apart; if null, each pick is a tile of its own

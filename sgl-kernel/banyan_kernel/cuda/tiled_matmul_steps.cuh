@@ -21,12 +21,13 @@ struct Share {
 
   __device__ Share(const Tile& tile) : is_idle(!TRANSPOSED && tile.tokens <= 64 * group) {}
 
-  __device__ Wide left(const Stage& stage, int wave) const {
+  // `x_line` is 0, or 1 for the remainders of x.
+  __device__ Wide left(const Stage& stage, int wave, int x_line = 0) const {
     if (TRANSPOSED) return describe(stage.weights() + group * HALF_BYTES + wave * 64 * LINE_BYTES);
-    return describe(stage.x() + group * 64 * LINE_BYTES);
+    return describe(stage.x() + x_line * X_TILE_BYTES + group * 64 * LINE_BYTES);
   }
-  __device__ Wide right(const Stage& stage, int wave) const {
-    return describe(TRANSPOSED ? stage.x() : stage.weights() + wave * HALF_BYTES);
+  __device__ Wide right(const Stage& stage, int wave, int x_line = 0) const {
+    return describe(TRANSPOSED ? stage.x() + x_line * X_TILE_BYTES : stage.weights() + wave * HALF_BYTES);
   }
   __device__ void prepare(int step) {}
   __device__ void finish(Sums& sums) const {}
@@ -54,7 +55,8 @@ struct PlainMultiplier : Share {
 };
 
 // A step is one block of scales. Its sums start from zero, and join the total in float32, scaled. While one warpgroup
-// does that, the other has the tensor cores.
+// does that, the other has the tensor cores. Remainders share their codes' scales, and so their sums. They go first,
+// because the tensor cores cut off what is small beside the sum so far.
 struct BlockFp8Multiplier : Share {
   __device__ BlockFp8Multiplier(const Problem& problem, const Tile& tile) : Share(tile) {}
 
@@ -66,7 +68,11 @@ struct BlockFp8Multiplier : Share {
       float block[WAVE_SUMS];
       begin_products();
 #pragma unroll
-      for (int k = 0; k < 4; ++k) wgmma_fp8(block, left(stage, wave) + 2 * k, right(stage, wave) + 2 * k, k > 0);
+      for (int i = 0; i < 4 * X_LINES; ++i) {
+        const int x_line = X_LINES - 1 - i / 4;
+        const int k = i % 4;
+        wgmma_fp8(block, left(stage, wave, x_line) + 2 * k, right(stage, wave, x_line) + 2 * k, i > 0);
+      }
       end_batch();
       float factors[TRANSPOSED ? WAVE_SUMS / 2 : 2];
       load_factors(factors, scales, wave);

@@ -9,10 +9,10 @@ from torch import Tensor
 from banyan_kernel.experts import MX_SPAN
 from banyan_kernel.fusion import Gated, Normed
 from banyan_kernel.reference.pointwise import gated_activation, rms_norm
-from banyan_kernel.weights import E4M3_MAX, LEAST_RANGE, Foreign, Int4, Nvfp4, Rounded, Weight, narrowed
+from banyan_kernel.weights import E4M3_MAX, LEAST_RANGE, Foreign, Int4, Nvfp4, Rounded, Weight
 
 
-def round_input(x: Tensor | Normed | Gated, span: int, scale: Tensor | None) -> Rounded:
+def round_input(x: Tensor | Normed | Gated, span: int, scale: Tensor | None, keeps_remainders: bool = False) -> Rounded:
     """Runs the prologue, and rounds to FP8 by `scale`, or else so that each span of a token fills the range."""
     if isinstance(x, Normed):
         x = rms_norm(x.stream.total, x.stream.pending, x.weight, x.eps, x.bias)
@@ -22,8 +22,10 @@ def round_input(x: Tensor | Normed | Gated, span: int, scale: Tensor | None) -> 
     scales = spans.abs().amax(2).clamp(min=LEAST_RANGE) / E4M3_MAX
     if scale is not None:
         scales[:] = scale
-    codes = (spans * (1 / scales[..., None])).flatten(1)[:, : x.shape[1]]
-    return Rounded(narrowed(codes, torch.float8_e4m3fn).contiguous(), scales, x.dtype)
+    scaled = (spans * (1 / scales[..., None])).flatten(1)[:, : x.shape[1]].clamp(-E4M3_MAX, E4M3_MAX).contiguous()
+    codes = scaled.to(torch.float8_e4m3fn)
+    remainders = (scaled - codes.float()).to(torch.float8_e4m3fn) if keeps_remainders else None
+    return Rounded(codes, scales, x.dtype, remainders)
 
 
 def interleave(x: Tensor) -> Tensor:

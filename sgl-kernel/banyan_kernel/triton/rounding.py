@@ -19,7 +19,7 @@ LEAST = tl.constexpr(LEAST_RANGE)
 STRETCH = 1024  # inputs
 
 
-def round_input(x: Tensor | Normed | Gated, span: int, scale: Tensor | None) -> Rounded:
+def round_input(x: Tensor | Normed | Gated, span: int, scale: Tensor | None, keeps_remainders: bool = False) -> Rounded:
     """As `reference.round_input`, for a span that is the whole width or a power of two."""
     source = rows_of(x).contiguous()
     activation = x.activation if isinstance(x, Gated) else None
@@ -28,22 +28,23 @@ def round_input(x: Tensor | Normed | Gated, span: int, scale: Tensor | None) -> 
     pending = x.stream.pending if isinstance(x, Normed) else None
     norm = (x.weight, x.bias, x.eps) if isinstance(x, Normed) else (None, None, 0.0)
     codes = source.new_empty(tokens, width, dtype=torch.float8_e4m3fn)
+    remainders = torch.empty_like(codes) if keeps_remainders else None
     scales = source.new_empty(triton.cdiv(width, span), tokens, dtype=torch.float32)
     block = triton.next_power_of_2(width)
     if span < width and not isinstance(x, Normed):
         block = min(block, max(span, STRETCH))
     _round[tokens, triton.cdiv(width, block)](
-        source, *parts_of(pending), *norm, activation, scale, codes, scales, width, block,
+        source, *parts_of(pending), *norm, activation, scale, codes, remainders, scales, width, block,
         block if span >= width else span, num_warps=min(16, max(1, block // 256)), **chained(source),
     )  # fmt: skip
-    return Rounded(codes, scales.T, source.dtype)
+    return Rounded(codes, scales.T, source.dtype, remainders)
 
 
 @triton.jit
 def _round(
     source: tl.tensor, pending: tl.tensor, stride: int, PARTS: tl.constexpr, weight: tl.tensor, bias: tl.tensor,
-    eps: tl.float32, ACTIVATION: tl.constexpr, fixed: tl.tensor, codes: tl.tensor, scales: tl.tensor,
-    WIDTH: tl.constexpr, BLOCK: tl.constexpr, SPAN: tl.constexpr, CHAINED: tl.constexpr,
+    eps: tl.float32, ACTIVATION: tl.constexpr, fixed: tl.tensor, codes: tl.tensor, remainders: tl.tensor,
+    scales: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr, SPAN: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
     release(CHAINED)
     token = tl.program_id(0).to(tl.int64)
@@ -68,8 +69,11 @@ def _round(
     largest = tl.maximum(tl.max(tl.abs(spans), 1), LEAST)
     scale = tl.div_rn(largest, LARGEST) if fixed is None else tl.load(fixed + 0 * span)
     tl.store(scales + span * tl.num_programs(0) + token, scale, span * SPAN < WIDTH)
-    rounded = tl.clamp(spans * tl.div_rn(1.0, scale)[:, None], -LARGEST, LARGEST).reshape(BLOCK)
+    scaled = tl.clamp(spans * tl.div_rn(1.0, scale)[:, None], -LARGEST, LARGEST).reshape(BLOCK)
+    rounded = scaled.to(tl.float8e4nv)
     tl.store(codes + token * WIDTH + column, rounded, inside)
+    if remainders is not None:
+        tl.store(remainders + token * WIDTH + column, scaled - rounded.to(tl.float32), inside)
 
 
 def interleave(x: Tensor) -> Tensor:

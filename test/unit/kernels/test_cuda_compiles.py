@@ -39,7 +39,7 @@ KERNELS = {
         fp16=0, nvfp4=0, bits=4, group=128, rows=16, warpgroups=4, batch=4, stages=5, gate=0, biased=1,
     ),
     "tiled_matmul": dict(
-        fp16=0, format=1, grouped=0, tokens=128, half=128, transposed=0, stages=4, producers=128,
+        fp16=0, format=1, grouped=0, remainders=0, tokens=128, half=128, transposed=0, stages=4, producers=128,
     ),
     "narrow_linear": dict(fp16=0, inputs=6144, warps=16),
     "route_few": dict(
@@ -55,6 +55,7 @@ def assert_compiles_well(name, macros):
     assert code.startswith(b"\x7fELF") and name.encode() in code
     assert int(re.search(r"(\d+) bytes spill stores", report)[1]) <= MAX_SPILLED_BYTES, report
     assert "Potential Performance Loss" not in report, report  # such as products that are serialized
+    return code
 
 
 def test_every_kernel_is_listed():
@@ -94,16 +95,16 @@ def test_attention_compiles_for_wide_heads(shape):
     assert_compiles_well("paged_attention", attention_macros(**shape))
 
 
-@pytest.mark.parametrize("transposed", [0, 1])
-def test_block_fp8_loop_keeps_its_descriptors_in_uniform_registers(tmp_path, transposed):
+@pytest.mark.parametrize("tokens", [8, 96, 192, 256, 8192])
+def test_block_fp8_loop_keeps_its_descriptors_in_uniform_registers(tmp_path, tokens):
     """One branch that seems to diverge moves them out, and copying them back slows every step."""
     pytest.importorskip("cuda.bindings")
     nvdisasm = pytest.importorskip("triton").knobs.nvidia.nvdisasm.path
-    code, _ = nvrtc.compile_with_report(
-        "tiled_matmul",
-        KERNELS["tiled_matmul"] | dict(transposed=transposed, tokens=96 if transposed else 128),
-        "sm_90a",
+    [tiling] = [each for each in tuning._tables()["sm90"].block_fp8 if each.tokens == tokens]
+    macros = tiled_matmul.macros(
+        tiling.tile, tiled_matmul.Format.BLOCK_FP8, torch.bfloat16, False, tiling.keeps_remainders
     )
+    code = assert_compiles_well("tiled_matmul", macros)
     (tmp_path / "kernel.cubin").write_bytes(code)
     listing = subprocess.check_output([nvdisasm, "-c", tmp_path / "kernel.cubin"], text=True)
     assert "R2UR" not in listing[listing.index("QGMMA") : listing.rindex("QGMMA")]

@@ -51,6 +51,16 @@ def test_rounding_matches_its_twin(triton_kernels, device, dtype, prologue, span
     assert (codes == twin_codes).float().mean() > 0.9
 
 
+@pytest.mark.parametrize("width", [320, 2200])
+def test_remainders_restore_what_rounding_lost(triton_kernels, device, width):
+    torch.manual_seed(0)
+    x = (torch.randn(3, width) * torch.logspace(-2, 2, width)).to(device)
+    for kernels in triton_kernels, reference:
+        plain, kept = (kernels.round_input(x, 128, None, keeps_remainders) for keeps_remainders in (False, True))
+        assert torch.equal(plain.codes.float(), kept.codes.float())
+        assert ((kept.dense() - x) / x).abs().mean() < 2**-9 < ((plain.dense() - x) / x).abs().mean() / 8
+
+
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize(
     ("tokens", "inputs", "outputs"),
