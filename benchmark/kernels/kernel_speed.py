@@ -29,6 +29,7 @@ from banyan.scheduler.batch import Batch
 from banyan.scheduler.memory import Memory
 from banyan.scheduler.planner import Planner
 from banyan.scheduler.prompt import Prompt
+from banyan.scheduler.recent_outputs import RecentOutputs
 from banyan.scheduler.request import Allocation, Request
 from banyan.scheduler.speculation import DraftPolicy
 from banyan.settings.config import CacheConfig, Config, ModelConfig, RunnerConfig, SchedulerConfig
@@ -121,7 +122,7 @@ class Bench:
             allocation = self._allocate(memory, prefix + self._text(cached + new), len(prefix) + cached, sampling)
             allocation.count = new
             batch.add(allocation)
-        planned = Planner(capacity, batch, memory, DraftPolicy((), CONTEXT, adaptive=False)).plan(1)
+        planned = Planner(capacity, batch, memory, DraftPolicy(capacity, adaptive=False), RecentOutputs(0)).plan(1)
         plain_rows = [row._replace(checkpoints=()) for row in planned.plan.state_rows]
         return replace(planned.plan, state_rows=plain_rows)
 
