@@ -35,9 +35,10 @@ def draft_logits(model, layer, text, drafts):
     return model.lm_head(states[0, -1])
 
 
-def drafting(config, *tree):
+def drafting(config, *tree, **settings):
     """With the layer alone, so that what is accepted is its doing."""
-    return replace(config, speculation=SpeculationConfig("NEXTN", None, *tree, disable_speculative_copying=True))
+    speculation = SpeculationConfig("NEXTN", None, *tree, disable_speculative_copying=True, **settings)
+    return replace(config, speculation=speculation)
 
 
 def accept_length(outputs):
@@ -55,7 +56,7 @@ def assert_drafts_like(model, layer, folder, monkeypatch, width):
         branch(logits, columns, slots, beam, level)
 
     config = configure(folder, chunk=16, page_size=4, disable_cuda_graph=True)
-    runner = ModelRunner(drafting(config, 3, width, 7))
+    runner = ModelRunner(drafting(config, 3, width, 7, speculative_output_matrix="exact"))
     monkeypatch.setattr(banyan_kernel, "branch", record)
     request = GenerateRequest(0, list(range(50, 91)), Sampling(18, seed=1, logit_bias=FEW))
     [rows] = generate(config, [request], runner)
