@@ -33,6 +33,7 @@ class LoadedModel:
     limits: Limits
     speculation: Speculation
     vision: VisionEncoder | None
+    device: torch.device  # that it runs on. An outline's tensors lie elsewhere, and its GPU may be only imagined
     # As in Capacity:
     why_text_only: str
     weight_bound: bool
@@ -66,7 +67,7 @@ class LoadedModel:
         vision = load_vision(config, open_tower)
         if vision.loaded and bidirectional_layers(model):
             limits = limits.with_whole_images(vision.loaded.tower.layout.largest[1])
-        return cls(model, limits, speculation, vision.loaded, vision.why_text_only, weight_bound)
+        return cls(model, limits, speculation, vision.loaded, device, vision.why_text_only, weight_bound)
 
     def without_drafts(self, hindrance: str = "") -> "LoadedModel":
         """The limits stay, since tables may have been made for them. They suit plain steps too."""
@@ -106,7 +107,8 @@ class LoadedModel:
         head = self.speculation.head
         taps = len(head.taps) if head else 0
         total = activation_bytes(model, limits.tokens + limits.captured_tokens, limits.most_logits, taps)
-        total += attention_workspace_bytes(layout, model.embedding.device)
+        if torch.cuda.is_available():  # only a card's own kernels have a workspace, and only the card says which
+            total += attention_workspace_bytes(layout, self.device)
         # Under data-parallel attention, the feed-forward blocks also take the other ranks' tokens.
         gathered_tokens = (parallel.peers.size - 1) * limits.tokens
         total += gathered_tokens * (model.spec.top_k + 4) * model.spec.hidden_size * model.dtype.itemsize
