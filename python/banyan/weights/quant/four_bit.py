@@ -1,10 +1,9 @@
 """4-bit integer weights. The formats differ only in how they pack codes, zeros and scales."""
 
-import functools
 import math
 from abc import abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import ClassVar, Self
 
 import torch
@@ -63,9 +62,11 @@ class Int4Format:
         return cls(group, ordered) if group >= SMALLEST_GROUP else None
 
     def allocate(self, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Int4:
-        blank = _blank(self, *shape[-2:], dtype, device)
-        fields = {name: x.new_empty(*shape[:-2], *x.shape, device=device) for name, x in _tensors(blank).items()}
-        return replace(blank, **fields)
+        *experts, outputs, inputs = shape
+        words = torch.empty(*experts, outputs, inputs // 8, dtype=torch.int32, device=device)
+        groups = torch.empty(*experts, outputs, inputs // self.group, 2, dtype=dtype, device=device)
+        order = torch.empty(*experts, inputs, dtype=torch.int32, device=device) if self.ordered else None
+        return Int4(words, groups, order)
 
     def store(self, weight: Int4, pieces: dict[int, Tensor | Codes], afresh: bool) -> None:
         dtype = weight.groups.dtype
@@ -92,15 +93,6 @@ class Int4Format:
 
 def _tensors(weight: Int4) -> dict[str, Tensor]:
     return {name: field for name, field in vars(weight).items() if isinstance(field, Tensor)}
-
-
-@functools.cache
-def _blank(weight_format: Int4Format, outputs: int, inputs: int, dtype: torch.dtype, device: torch.device) -> Int4:
-    """The kernels' layout for a matrix of this shape, with no memory."""
-    zeros = torch.zeros(outputs, inputs // weight_format.group, dtype=torch.uint8, device=device)
-    order = torch.arange(inputs, dtype=torch.int32, device=device) if weight_format.ordered else None
-    packed = Int4.pack(zeros.new_zeros(outputs, inputs), zeros.to(dtype), zeros, order)
-    return replace(packed, **{name: x.to("meta") for name, x in _tensors(packed).items()})
 
 
 @dataclass(frozen=True)
