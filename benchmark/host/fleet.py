@@ -17,7 +17,7 @@ from banyan.kv_transfer.tier_size import size_tier
 from banyan.protocol.capacity import Capacity, GroupCapacity
 from banyan.protocol.messages import GenerateRequest, Sampling, Submit, TokenBatch
 from banyan.protocol.plan import TIMED_TOKENS, StepPlan, StepResult, TokenMasks
-from banyan.protocol.transfer import Done, HostCopy
+from banyan.protocol.transfer import Done, GrowTier, HostCopy
 from banyan.scheduler.scheduler import Scheduler
 from banyan.settings.config import Config, ModelConfig, SchedulerConfig
 from banyan.workers.loop import Loop
@@ -37,6 +37,7 @@ WEIGHTS_SECONDS = 10e-3
 TOKEN_SECONDS = 50e-6
 PREFILL_KEY_SECONDS = 0.65e-9  # for one token and one key
 MEMORY_BYTES_PER_SECOND = 2.8e12
+PINNED_BYTES_PER_SECOND = 2e9
 IDLE_POLL_SECONDS = 0.002
 
 
@@ -50,6 +51,8 @@ class Card:
         self._bus_bytes_per_second = bus_bytes_per_second
         self._steps: deque[tuple[StepPlan, float, float]] = deque()  # each with its end, and how long it takes
         self._copies: deque[tuple[int, float]] = deque()  # each id with its end
+        self._growths: deque[tuple[int, float]] = deque()
+        self._pinned_pages = 0
 
     def forward(self, plan: StepPlan) -> None:
         seconds = WEIGHTS_SECONDS
@@ -68,7 +71,15 @@ class Card:
         runs = [[7] if samples else [] for samples in plan.samples]
         return StepResult(plan.step, runs, seconds=seconds if sum(plan.counts) >= TIMED_TOKENS else None)
 
-    def start_transfer(self, copy: HostCopy) -> None:
+    def start_transfer(self, transfer: HostCopy | GrowTier) -> None:
+        if isinstance(transfer, HostCopy):
+            self._copy(transfer)
+            return
+        size = (transfer.host_pages - self._pinned_pages) * PAGE_BYTES
+        self._pinned_pages = transfer.host_pages
+        self._growths.append((transfer.id, self.now + size / PINNED_BYTES_PER_SECOND))
+
+    def _copy(self, copy: HostCopy) -> None:
         size = len(copy.pages) * PAGE_BYTES
         self.copied_bytes[copy.to_host] += size
         begin = max(self.now, self._copies[-1][1]) if self._copies else self.now
@@ -76,9 +87,10 @@ class Card:
 
     def poll_transfers(self, wait: bool = False) -> list[Done]:
         events = []
-        while self._copies and self._copies[0][1] <= self.now:
-            copy_id, _ = self._copies.popleft()
-            events.append(Done(copy_id))
+        for transfers in self._copies, self._growths:
+            while transfers and transfers[0][1] <= self.now:
+                transfer_id, _ = transfers.popleft()
+                events.append(Done(transfer_id))
         return events
 
 

@@ -57,6 +57,7 @@ class HostCache(PrefixCache):
 
     def __init__(self, device: Capacity, returns: Returns) -> None:
         super().__init__(_on_host(device), returns)
+        self.pool.resize(device.ready_host_pages)
         self._kv = _StoredKV(self.pool, self.tree)
 
     @property

@@ -80,6 +80,12 @@ class PagePool:
             pages = [page for page in pages if page not in self.outgoing]
         self.free.extend(reversed(pages))
 
+    def resize(self, num_pages: int) -> None:
+        """Adds free pages, or takes away the highest ones, which must be free."""
+        added = list(range(num_pages, self.num_pages, -1))
+        self.free = added + [page for page in self.free if page <= num_pages]
+        self.num_pages = num_pages
+
     def begin_copy(self, pages: list[int]) -> None:
         """Keeps pages that are about to be released from the free list, until `end_copy`."""
         self.outgoing.update(pages)

@@ -5,6 +5,7 @@ import json
 import logging
 from collections import deque
 from collections.abc import Sequence
+from concurrent import futures
 from concurrent.futures import Future
 from typing import Protocol
 
@@ -21,12 +22,11 @@ from banyan.kv_transfer.wire import Identity
 from banyan.process.memory import GIB, host_memory
 from banyan.protocol.capacity import SPARE_PAGES
 from banyan.protocol.messages import Finish
-from banyan.protocol.transfer import Done, HostCopy, Transfer, TransferEvent
+from banyan.protocol.transfer import Done, GrowTier, HostCopy, Transfer, TransferEvent
 from banyan.settings.config import Config, StartupError
 
 logger = logging.getLogger(__name__)
 
-PINNED_AHEAD_BYTES = 4 * GIB  # of the highest page in use. Nothing is pinned before the pool first evicts.
 SAMPLED_VALUES = 256  # of each weight
 
 
@@ -68,18 +68,18 @@ class Connector:
         self._link = link
         self._events: deque[TransferEvent | BaseException] = deque()  # any thread may add to it
         self._host = TierPages(size.pages, copier.page_bytes, copier.device, size.least_free_bytes)
-        self._pages_ahead = 0
-        if copier.device.type == "cuda":
-            self._pages_ahead = PINNED_AHEAD_BYTES // copier.page_bytes
-            if config.transfer.enable_hierarchical_cache:
-                self._host.grow(size.pages)
+        if config.transfer.enable_hierarchical_cache:
+            futures.wait([self._host.grow(size.pages)])  # if it fails, the scheduler asks again when it needs more
+        self.ready_host_pages = self._host.ready_pages
         if link:
             link.open(copier, _identity(config, pool.describe(), weights), self._events.append)
 
     def start_transfer(self, transfer: Transfer) -> None:
         if isinstance(transfer, HostCopy):
             self._copy(transfer)
-        elif self._link:  # without one, it is the Cancel of a HostCopy that has failed on another rank
+        elif isinstance(transfer, GrowTier):
+            self._grow(transfer)
+        elif self._link:  # without one, it is the Cancel of a GrowTier that has failed on another rank
             self._link.start(transfer)
 
     def poll_transfers(self, wait: bool = False) -> list[TransferEvent]:
@@ -93,15 +93,18 @@ class Connector:
             events.append(event)
         return events
 
+    def _grow(self, growth: GrowTier) -> None:
+        def report(growing: Future[None]) -> None:
+            error = growing.exception()
+            failure = Finish("error", message=str(error)) if error else None
+            self._events.append(Done(growth.id, failure))
+
+        self._host.grow(growth.host_pages).add_done_callback(report)
+
     def _copy(self, copy: HostCopy) -> None:
         def report(copying: Future[None]) -> None:
-            error = copying.exception()
-            if isinstance(error, MemoryError):
-                self._events.append(Done(copy.id, Finish("error", message=str(error))))
-            else:
-                self._events.append(error or Done(copy.id))
+            self._events.append(copying.exception() or Done(copy.id))
 
-        self._host.grow(max(copy.host_pages, default=0) + self._pages_ahead)
         host_pages = [page - 1 for page in copy.host_pages]
         self.copier.copy(copy.pages, self._host, host_pages, copy.to_host).add_done_callback(report)
 

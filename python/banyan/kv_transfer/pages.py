@@ -106,8 +106,6 @@ class PageCopier:
         self, pages: Sequence[int], host: HostPages, host_pages: Sequence[int], to_host: bool, after: torch.Event | None
     ) -> None:
         move = self._save if to_host else self._load
-        if host_pages:
-            host.runs([max(host_pages)])  # if the memory cannot be had, nothing has been launched
         if self._stream and after:
             self._stream.wait_event(after)
         with torch.cuda.stream(self._stream) if self._stream else contextlib.nullcontext():

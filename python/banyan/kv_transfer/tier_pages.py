@@ -1,4 +1,4 @@
-"""The host tier's memory. It is taken a slab at a time on a thread of its own, for as long as the host has some."""
+"""The host tier's memory. It is taken in slabs on threads of its own, for as long as the host has some."""
 
 import mmap
 import weakref
@@ -12,34 +12,37 @@ from banyan.kv_transfer.pages import HostPages
 from banyan.process.memory import host_memory
 from banyan.protocol.sizes import cdiv
 
+PINNING_THREADS = 4  # page faults take most of the time, and run in parallel
+
 
 class TierPages(HostPages):
-    """Once a slab could not be had, it and all later ones raise MemoryError."""
-
     def __init__(self, count: int, page_bytes: int, device: torch.device, least_free_bytes: int) -> None:
         super().__init__(count, page_bytes, device)
         self._least_free_bytes = least_free_bytes
-        self._thread = ThreadPoolExecutor(1, "pinning")
-        self._ordered: list[Future[Tensor]] = []
-        self._is_exhausted = False
+        self._thread = ThreadPoolExecutor(1, "growth")
 
-    def grow(self, count: int) -> None:
-        """Orders the memory for so many pages in all, and returns without waiting."""
-        for index in range(len(self._ordered), cdiv(min(count, self._count), self._slab_pages)):
-            self._ordered.append(self._thread.submit(self._take_slab, self._slab_shape(index)))
+    @property
+    def ready_pages(self) -> int:
+        return min(len(self._slabs) * self._slab_pages, self._count)
+
+    def grow(self, count: int) -> Future[None]:
+        """Takes the memory for so many pages in all. The future fails if the host has too little."""
+        return self._thread.submit(self._grow, count)
+
+    def _grow(self, count: int) -> None:
+        missing = range(len(self._slabs), cdiv(count, self._slab_pages))
+        with ThreadPoolExecutor(PINNING_THREADS, "pinning") as threads:
+            for index, slab in zip(missing, threads.map(self._take_slab, missing)):
+                self._slabs[index] = slab
 
     def _slab(self, index: int) -> Tensor:
-        return self._ordered[index].result()
+        return self._slabs[index]
 
-    def _take_slab(self, shape: tuple[int, int]) -> Tensor:
-        size = shape[0] * shape[1]
-        try:
-            if self._is_exhausted or host_memory().free - size < self._least_free_bytes:
-                raise MemoryError("Too little of the host's memory is free.")
-            return _new_memory(size, self._device).view(shape)
-        except (MemoryError, OSError, RuntimeError) as error:
-            self._is_exhausted = True
-            raise MemoryError(str(error)) from error
+    def _take_slab(self, index: int) -> Tensor:
+        pages, page_bytes = self._slab_shape(index)
+        if host_memory().free - pages * page_bytes < self._least_free_bytes:
+            raise MemoryError("Too little of the host's memory is free.")
+        return _new_memory(pages * page_bytes, self._device).view(pages, page_bytes)
 
 
 def _new_memory(size: int, device: torch.device) -> Tensor:

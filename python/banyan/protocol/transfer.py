@@ -11,11 +11,15 @@ from msgspec import Struct
 from banyan.protocol.messages import Finish, Handoff
 
 
-class HostCopy(Struct, frozen=True, tag=True):
-    """Copies pages to or from the host tier, whose pages are numbered from 1 too. Copies run in order.
+class GrowTier(Struct, frozen=True, tag=True):
+    """Takes the host's memory for so many pages of the tier in all. It fails if the host has too little."""
 
-    One fails only if the host cannot give the tier the memory for its highest page.
-    """
+    id: int
+    host_pages: int
+
+
+class HostCopy(Struct, frozen=True, tag=True):
+    """Copies pages to or from the host tier, whose pages are numbered from 1 too. Copies run in order."""
 
     id: int
     pages: list[int]
@@ -67,13 +71,13 @@ class Available(Struct, frozen=True, tag=True):
 
 
 class Done(Struct, frozen=True, tag=True):
-    """Each HostCopy, SendKV and ReceiveKV gets exactly one, after which no rank touches its pages."""
+    """Each GrowTier, HostCopy, SendKV and ReceiveKV gets exactly one, after which no rank touches its pages."""
 
     id: int
     failure: Finish | None = None
 
 
-Transfer = HostCopy | SendKV | ReceiveKV | Fetch | Cancel
+Transfer = GrowTier | HostCopy | SendKV | ReceiveKV | Fetch | Cancel
 TransferEvent = Available | Done
 
 

@@ -230,6 +230,7 @@ class ModelRunner:
             extra_pages=size.extra_pages,
             has_full_layers=bool(self.pool.layout.full),
             host_pages=self.connector.host_pages if self.connector else 0,
+            ready_host_pages=self.connector.ready_host_pages if self.connector else 0,
             disaggregation_mode=self._config.transfer.disaggregation_mode,
             lora_slots=self._config.lora.max_device_loras if self.adapters else 0,
             adapters=tuple(self.adapters.images) if self.adapters else (),

@@ -151,6 +151,7 @@ class Admissions:
             self.transfers.restores.prefetch()
             self.memory.evict_ahead()
         self.transfers.send_evicted()
+        self.transfers.grow_tier()
 
     def admit(self, allocation: Allocation) -> bool:
         """Returns whether the allocation has joined the batch. If not, it does when its KV has arrived."""
@@ -253,7 +254,7 @@ class Admissions:
     def _spare_pages(self) -> int:
         """How many pages a newcomer could take without any text leaving both levels."""
         tier = self.transfers.tier
-        return self.memory.cache.tree.free_pages + (tier.cache.spare_pages if tier else 0)
+        return self.memory.cache.tree.free_pages + (tier.spare_pages if tier else 0)
 
     def _fits_over_cold(self, pages: int) -> bool:
         tier = self.transfers.tier

@@ -2,21 +2,28 @@
 
 An evicted page is free once it is copied. The pool evicts ahead of need, so that requests seldom wait for that.
 The index changes when a copy is ordered, not when it ends. Copies run in order, so it needs no locks.
+
+The host's memory is taken ahead of need too, since pinning it is far slower than copying. Only what is pinned is used.
+If evictions outrun the pinning, the tier loses some text, and no request waits.
 """
 
 import logging
+import math
 from dataclasses import dataclass, field
-
-from msgspec import structs
 
 from banyan.cache.entry_cache import Entry, EntryCache
 from banyan.cache.host_cache import HostCache
 from banyan.cache.radix_cache import Node
 from banyan.protocol.capacity import Capacity
+from banyan.protocol.messages import Finish
 from banyan.scheduler.memory import Memory
 from banyan.scheduler.request import Request
 
 logger = logging.getLogger(__name__)
+
+# As shares of the device's pool:
+FREE_SHARE = 1 / 4  # the tier grows while the two levels together have less than this free
+GROWTH_SHARE = 1 / 32  # by so much at a time
 
 
 @dataclass(slots=True)
@@ -32,16 +39,21 @@ class HostTier:
 
     def __init__(self, memory: Memory, capacity: Capacity) -> None:
         self.cache = HostCache(capacity, memory.returns)
-        self._capacity = capacity
+        self._most_pages = capacity.host_pages
+        self._is_growing = False
         self._memory = memory
         self._device = memory.cache
         self._unsent = PagePairs()
-        self._proven_pages = 0  # the highest of the host's pages that a copy has filled
         # A text is evicted piece by piece. Meanwhile it is locked here, and has a name for each of the device's pages.
         self._text_end = self.cache.tree.root
         self._names: dict[int, int] = {}
         self._can_resume = False  # whether it has a window or a checkpoint further on, without which KV is of no use
         memory.cache.evict_to(self)
+
+    @property
+    def spare_pages(self) -> int:
+        """How many pages it could take without losing any, once it has grown."""
+        return self.cache.spare_pages + self._most_pages - self.cache.pool.num_pages
 
     def hit(self, request: Request) -> tuple[list[int], list[int]]:
         """The longest prefix that the two levels can resume together: the device's pages of it, and the host's names.
@@ -94,24 +106,32 @@ class HostTier:
             self._send(entry.pages, host_pages)
 
     def take_unsent(self) -> PagePairs:
-        """What has been evicted since the last call. The caller owes the copy, and then `sent` or `failed`."""
+        """What has been evicted since the last call. The caller owes the copy, and then `sent`."""
         self._close_text()
         unsent = self._unsent
         self._unsent = PagePairs()
         return unsent
 
     def sent(self, copied: PagePairs) -> None:
-        self._proven_pages = max(self._proven_pages, *copied.host_pages)
         self._device.pool.end_copy(copied.pages)
 
-    def failed(self, lost: PagePairs) -> None:
-        """The host had no more memory. The tier starts anew, within what it has been able to fill."""
-        self._device.pool.end_copy(lost.pages)
-        if self._proven_pages < self.cache.pool.num_pages:
-            logger.warning("The host has no more memory for its tier, which shrinks to %d pages.", self._proven_pages)
-        self._close_text()
-        self.cache = HostCache(structs.replace(self._capacity, host_pages=self._proven_pages), self._memory.returns)
-        self._text_end = self.cache.tree.root
+    def begin_growth(self) -> int | None:
+        """The size that the tier should grow to now, if any. The caller orders that, and then owes `end_growth`."""
+        device = self._device.pool
+        host = self.cache.pool
+        has_room = len(device.free) + len(host.free) >= FREE_SHARE * device.num_pages
+        if has_room or self._is_growing or host.num_pages == self._most_pages:
+            return None
+        self._is_growing = True
+        return min(host.num_pages + math.ceil(GROWTH_SHARE * device.num_pages), self._most_pages)
+
+    def end_growth(self, pages: int, failure: Finish | None) -> None:
+        self._is_growing = False
+        if failure is None:
+            self.cache.pool.resize(pages)
+            return
+        self._most_pages = self.cache.pool.num_pages
+        logger.warning("The host has no more memory for its tier, which stops growing: %s", failure.message)
 
     def _send(self, pages: list[int], host_pages: list[int]) -> None:
         self._device.pool.begin_copy(pages)

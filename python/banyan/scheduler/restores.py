@@ -32,7 +32,6 @@ class Restore:
     entries: list[dict[int, Entry]] = field(default_factory=list)  # by group, and by the index of their page
     copy: PagePairs = field(default_factory=PagePairs)
     passed: list[Request] = field(default_factory=list)  # those that have left the queue to wait for it
-    is_spoiled: bool = False  # the host's pages may not hold what its index said
 
 
 class Restores:
@@ -97,10 +96,6 @@ class Restores:
         """Puts what has arrived in the prefix cache."""
         self.in_flight.remove(restore)
         tree = self._device.tree
-        if restore.is_spoiled:
-            tree.free(restore.added)
-            self._let_go(restore)
-            return
         added_key = restore.key[len(restore.known) * tree.page_bytes :]
         restore.node, existing = tree.extend(restore.node, restore.namespace, added_key, restore.added)
         tree.free(restore.added[: len(existing)])

@@ -10,7 +10,18 @@ from itertools import count
 from banyan.cache.entry_cache import Entry, pages_of
 from banyan.protocol.capacity import Capacity
 from banyan.protocol.messages import Finish, Handoff
-from banyan.protocol.transfer import Available, Cancel, Fetch, HostCopy, KVConnector, ReceiveKV, SendKV
+from banyan.protocol.transfer import (
+    Available,
+    Cancel,
+    Done,
+    Fetch,
+    GrowTier,
+    HostCopy,
+    KVConnector,
+    ReceiveKV,
+    SendKV,
+    Transfer,
+)
 from banyan.scheduler.host_tier import HostTier, PagePairs
 from banyan.scheduler.memory import InTransfer, Memory
 from banyan.scheduler.request import Allocation, Request
@@ -55,6 +66,7 @@ class Transfers:
         self._claims: dict[Request, int] = {}  # the ids of the incoming transfers that come from a peer
         self._outgoing: dict[int, _Outgoing] = {}
         self._evicted: dict[int, PagePairs] = {}  # on their way to the host tier
+        self._growing: dict[int, int] = {}  # the size that the host tier will have
         self._restoring: dict[int, Restore] = {}
         self._prefilled: set[Allocation] = set()  # to be offered once they leave the batch
 
@@ -152,6 +164,12 @@ class Transfers:
             self._evicted[transfer_id] = evicted
             self._start(HostCopy(transfer_id, evicted.pages, evicted.host_pages, to_host=True))
 
+    def grow_tier(self) -> None:
+        if self.tier and (pages := self.tier.begin_growth()):
+            transfer_id = next(self._ids)
+            self._growing[transfer_id] = pages
+            self._start(GrowTier(transfer_id, pages))
+
     def poll(self, wait: bool) -> TransferOutcomes | None:
         if not self._pending:
             return None
@@ -172,19 +190,17 @@ class Transfers:
                 self._arrive(self._incoming.pop(event.id), event.failure, outcomes)
             elif event.id in self._outgoing:
                 self._depart(self._outgoing.pop(event.id), outcomes)
-            elif event.id in self._evicted:
-                self._end_eviction(self._evicted.pop(event.id), event.failure)
-            elif event.id in self._restoring:
-                outcomes.restored.append(self._end_restore(self._restoring.pop(event.id), event.failure))
+            elif self.tier:
+                self._end_on_host(event, outcomes)
         return outcomes
 
     def flush(self) -> None:
         if self.tier:
             self.tier.cache.clear()
 
-    def _start(self, transfer: HostCopy | SendKV | ReceiveKV | Fetch | Cancel) -> None:
+    def _start(self, transfer: Transfer) -> None:
         assert self._connector is not None
-        self._pending += isinstance(transfer, HostCopy | SendKV | ReceiveKV)
+        self._pending += isinstance(transfer, GrowTier | HostCopy | SendKV | ReceiveKV)
         self._connector.start_transfer(transfer)
 
     def _offer(self, allocation: Allocation, handoff: Handoff) -> None:
@@ -211,20 +227,16 @@ class Transfers:
         self._restoring[transfer_id] = restore
         self._start(HostCopy(transfer_id, restore.copy.pages, restore.copy.host_pages, to_host=False))
 
-    def _end_eviction(self, evicted: PagePairs, failure: Finish | None) -> None:
-        assert self.tier is not None
-        if failure is None:
-            self.tier.sent(evicted)
-            return
-        self.tier.failed(evicted)
-        for restore in self._restoring.values():
-            restore.is_spoiled = True
-
-    def _end_restore(self, restore: Restore, failure: Finish | None) -> Restore:
-        assert self.restores is not None
-        restore.is_spoiled |= failure is not None
-        self.restores.finish(restore)
-        return restore
+    def _end_on_host(self, done: Done, outcomes: TransferOutcomes) -> None:
+        assert self.tier is not None and self.restores is not None
+        if done.id in self._growing:
+            self.tier.end_growth(self._growing.pop(done.id), done.failure)
+        elif done.id in self._evicted:
+            self.tier.sent(self._evicted.pop(done.id))
+        elif done.id in self._restoring:
+            restore = self._restoring.pop(done.id)
+            self.restores.finish(restore)
+            outcomes.restored.append(restore)
 
     def _depart(self, outgoing: _Outgoing, outcomes: TransferOutcomes) -> None:
         for group, entries in zip(self._memory.cache.groups, outgoing.entries):

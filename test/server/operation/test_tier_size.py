@@ -100,13 +100,12 @@ def test_the_tier_stops_growing_when_others_take_the_memory(cgroups, monkeypatch
     pool = torch.randint(256, (1, 20, 1 << 16), dtype=torch.uint8, device=device)
     copier = PageCopier([pool])
     host = TierPages(64, copier.page_bytes, copier.device, least_free_bytes=4 * GIB)
-    host.grow(16)
+    host.grow(16).result()
     copier.copy([1, 2], host, [14, 15], to_host=True).result()
     assert host.runs([0])[0].is_pinned() == (device == "cuda")
 
     write_cgroup(cgroups, V2, 100 * GIB, usage=97 * GIB)
-    host.grow(17)
-    assert isinstance(copier.copy([3], host, [16], to_host=True).exception(), MemoryError)
+    assert isinstance(host.grow(17).exception(), MemoryError) and host.ready_pages == 16
     copier.copy([5, 6], host, [14, 15], to_host=False).result()
     assert torch.equal(pool[:, 5:7], pool[:, 1:3])
 
@@ -124,7 +123,7 @@ def test_a_default_tier_whose_buffers_cannot_be_allocated_is_left_out(tiny_model
 @pytest.mark.gpu
 def test_a_gpu_has_the_tier_without_a_flag(tiny_model):
     capacity = ModelRunner(configure(tiny_model, device="cuda", max_total_tokens=1024)).capacity
-    assert capacity.host_pages == 2 * capacity.pool_pages
+    assert (capacity.host_pages, capacity.ready_host_pages) == (2 * capacity.pool_pages, 0)
 
 
 def evict_and_ask_again(server):
@@ -134,7 +133,13 @@ def evict_and_ask_again(server):
     return usage["prompt_tokens_details"]["cached_tokens"]
 
 
-FLAGS = "--device", "cpu", "--max-total-tokens", 512, "--enable-hierarchical-cache"
+FLAGS = "--device", "cpu", "--max-total-tokens", 512
+
+
+def customize_servers(folder, monkeypatch, source):
+    """Each process of a server runs the source as it starts."""
+    (folder / "sitecustomize.py").write_text(source)
+    monkeypatch.setitem(serving.ENVIRONMENT, "PYTHONPATH", f"{folder}:{serving.ENVIRONMENT['PYTHONPATH']}")
 
 
 @pytest.mark.slow
@@ -142,12 +147,13 @@ def test_a_server_starts_with_the_tier_that_its_cgroup_allows(tiny_model, tmp_pa
     """The cgroup is a folder of made-up files, which the server's processes are told to read."""
     (tmp_path / "own").write_text("0::/")
     write_cgroup(tmp_path, V2, 4 * GIB, usage=4 * GIB - 400 * MIB)
-    (tmp_path / "sitecustomize.py").write_text(
+    customize_servers(
+        tmp_path,
+        monkeypatch,
         "from pathlib import Path\nfrom banyan.process import memory\n"
-        "memory.CGROUP_ROOT = Path(__file__).parent\nmemory.OWN_CGROUPS = memory.CGROUP_ROOT / 'own'\n"
+        "memory.CGROUP_ROOT = Path(__file__).parent\nmemory.OWN_CGROUPS = memory.CGROUP_ROOT / 'own'\n",
     )
-    monkeypatch.setitem(serving.ENVIRONMENT, "PYTHONPATH", f"{tmp_path}:{serving.ENVIRONMENT['PYTHONPATH']}")
-    with Server(tiny_model, *FLAGS, "--hicache-size", 100) as server:
+    with Server(tiny_model, *FLAGS, "--enable-hierarchical-cache", "--hicache-size", 100) as server:
         assert "in up to 0.29 GiB" in server.log()
         info = server.request("/server_info")[1]
         assert info["enable_hierarchical_cache"] and info["host_tier_tokens"] > 512
@@ -156,7 +162,10 @@ def test_a_server_starts_with_the_tier_that_its_cgroup_allows(tiny_model, tmp_pa
 
 
 @pytest.mark.slow
-def test_a_server_whose_kernel_refuses_it_the_tier_stays_alive(tiny_model):
+def test_a_server_whose_kernel_refuses_it_the_tier_stays_alive(tiny_model, tmp_path, monkeypatch):
+    """It has the tier that a GPU would have by default, whose memory is taken while it serves."""
+    source = "from banyan.kv_transfer import tier_size\ntier_size.wants_tier = lambda *_, **__: True\n"
+    customize_servers(tmp_path, monkeypatch, source)
     with Server(tiny_model, *FLAGS, "--hicache-size", 1) as server:
         server.post(COMPLETIONS, prompt=text(9, 193), max_tokens=1)
         scheduler = server.child("scheduler")

@@ -5,7 +5,7 @@ import random
 from msgspec.structs import replace
 
 from banyan.protocol.messages import Finish, Handoff, Sampling
-from banyan.protocol.transfer import Available, Cancel, Done, Fetch, HostCopy, ReceiveKV, SendKV
+from banyan.protocol.transfer import Available, Cancel, Done, Fetch, GrowTier, HostCopy, ReceiveKV, SendKV
 from scheduler.fake_model import cells_of, inputs
 from scheduler.simulation import Simulation
 
@@ -21,12 +21,16 @@ class FakeConnector:
         self._random, self._loss = random.Random(seed), loss
         self._events, self._claims = [], {}
         self.host_limit = None  # the pages that the host has memory for, if not all
+        self.growths, self.grown_pages, self.is_pinning = [], 0, True
 
     @property
     def _memory(self):
         return self._simulation.runner.memory
 
     def start_transfer(self, transfer):
+        if isinstance(transfer, GrowTier):
+            self.growths.append(transfer)
+            return
         self.started.append(transfer)
         (self.copies if isinstance(transfer, HostCopy) else self.remote).append(transfer)
         targets = transfer.pages if isinstance(transfer, HostCopy) and not transfer.to_host else []
@@ -44,6 +48,8 @@ class FakeConnector:
     def work(self, chance):
         if self.copies and self._random.random() < chance:
             self._copy(self.copies.pop(0))
+        if self.growths and self.is_pinning and self._random.random() < chance:
+            self._grow(self.growths.pop(0))
         if self.remote and self._random.random() < chance:
             id = self._random.choice(self.remote).id  # peers keep no order, but for that within a transfer
             self.remote.remove(transfer := next(transfer for transfer in self.remote if transfer.id == id))
@@ -52,11 +58,17 @@ class FakeConnector:
             assert self._simulation.loop.awaits_transfers, "an idle loop would sleep through this"
             self._simulation.submit()
 
-    def _copy(self, copy):
-        assert all(1 <= page <= self._simulation.capacity.host_pages for page in copy.host_pages)
-        if self.host_limit is not None and max(copy.host_pages, default=0) > self.host_limit:
-            self._events.append(Done(copy.id, Finish("error")))
+    def _grow(self, growth):
+        assert growth.host_pages <= self._simulation.capacity.host_pages
+        if self.host_limit is not None and growth.host_pages > self.host_limit:
+            self._events.append(Done(growth.id, Finish("error")))
             return
+        self.grown_pages = growth.host_pages
+        self._events.append(Done(growth.id))
+
+    def _copy(self, copy):
+        pinned_pages = max(self.grown_pages, self._simulation.capacity.ready_host_pages)
+        assert all(1 <= page <= pinned_pages for page in copy.host_pages)
         for page, host_page in zip(copy.pages, copy.host_pages, strict=True):
             if copy.to_host:
                 self._host[host_page] = self._memory[page].copy()
@@ -106,15 +118,18 @@ class FakeConnector:
 
 
 class MovingSimulation(Simulation):
-    """`pace` is the chance, in each turn, that a transfer advances."""
+    """`pace` is the chance, in each turn, that a transfer advances. A tier that `grows` starts with no memory."""
 
-    def __init__(self, role="null", host_ratio=0, loss=0.0, pace=0.4, **settings):
+    def __init__(self, role="null", host_ratio=0, loss=0.0, pace=0.4, grows=False, **settings):
         self.connector, self.pace, self.role = FakeConnector(self, settings.get("seed", 0), loss), pace, role
         self._host_ratio = 0 if settings.get("disable_radix_cache") else host_ratio
+        self._grows = grows
         super().__init__(**settings)
 
     def amend(self, capacity):
-        return replace(capacity, host_pages=int(self._host_ratio * capacity.pool_pages), disaggregation_mode=self.role)
+        pages = int(self._host_ratio * capacity.pool_pages)
+        ready_pages = 0 if self._grows else pages
+        return replace(capacity, host_pages=pages, ready_host_pages=ready_pages, disaggregation_mode=self.role)
 
     def submit(self, *requests):
         if self.role != "null":
@@ -133,7 +148,8 @@ class MovingSimulation(Simulation):
         """The loop is left asleep while only the connector has work."""
         self.turn()
         for _ in range(20_000):
-            if not (self._busy or self._inbox or self.compiler.jobs or self.connector.copies or self.connector.remote):
+            is_moving = self.connector.copies or self.connector.remote or self.connector.growths
+            if not (self._busy or self._inbox or self.compiler.jobs or is_moving):
                 break
             if self.compiler.jobs:
                 self.compiler.run_one()

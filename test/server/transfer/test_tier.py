@@ -83,6 +83,27 @@ def test_short_requests_are_admitted_into_a_full_pool_without_waiting_for_the_bu
     assert 100 in simulation.submit(request(100, text(100, 60), 20)).turn(25).ended
 
 
+@pytest.mark.parametrize("kind", KINDS)
+def test_no_request_waits_for_the_host_s_memory_to_be_pinned(kind):
+    simulation = new_simulation(kind, host_ratio=2, grows=True)
+    simulation.connector.is_pinning = False
+    simulation.submit(*(request(id, text(id, LENGTH), 1) for id in range(60))).turn(60)
+    assert len(simulation.ended) == 60 and simulation.connector.growths
+    simulation.connector.is_pinning = True
+    simulation.run()
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_tier_takes_memory_only_as_the_pool_fills_and_soon_enough_to_lose_nothing(kind):
+    simulation = new_simulation(kind, host_ratio=4, grows=True, pace=1)
+    hits_of_a_round(simulation, 4, at_once=1)
+    assert simulation.run().connector.grown_pages == 0
+    count = 2 * POOL // KINDS[kind][1]
+    hits_of_a_round(simulation, count, at_once=1)
+    assert POOL < simulation.connector.grown_pages < 1.5 * POOL
+    assert hits_of_a_round(simulation, count, at_once=1) == count
+
+
 def test_what_the_host_still_has_is_evicted_without_a_copy():
     simulation = new_simulation("full", host_ratio=4)
     for _ in range(4):
@@ -119,13 +140,13 @@ def test_a_full_tier_evicts_an_awaited_prefix_last(kind, awaited):
 
 
 def short_of_memory(**settings):
-    simulation = MovingSimulation(host_ratio=4, **settings)
+    simulation = MovingSimulation(host_ratio=4, grows=True, **settings)
     simulation.connector.host_limit = settings["seed"] % 4 * simulation.capacity.pool_pages // 3
     return simulation
 
 
 @pytest.mark.parametrize("first_seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (12, 24, 36))])
-def test_a_host_that_runs_out_of_memory_shrinks_the_tier_and_changes_no_reply(first_seed):
+def test_a_host_that_runs_out_of_memory_ends_the_tier_s_growth_and_changes_no_reply(first_seed):
     builds = short_of_memory, partial(with_groups, short_of_memory)
     runs = [simulate(seed, build=builds[seed % 3 == 0]) for seed in range(first_seed, first_seed + 12)]
     tiers = [(run.scheduler.admissions.transfers.tier, run) for run in runs if run.capacity.host_pages]
