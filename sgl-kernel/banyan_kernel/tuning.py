@@ -107,6 +107,7 @@ class Persistent(msgspec.Struct, frozen=True):
     ring_bytes: int
     sweep: int
     expansion_bytes: int  # for MLA's expanded keys and values, in a step with long chunks
+    widening_bytes: int  # likewise, for those of an FP8 cache
 
 
 class TritonTile(msgspec.Struct, frozen=True):

@@ -6,7 +6,7 @@ from typing import Protocol
 
 from torch import Tensor
 
-from banyan_kernel.attention.expansion import ExpandingPlanner, attend_expanded
+from banyan_kernel.attention.expansion import ExpandingPlanner, Workspace, attend_expanded, attend_widened
 from banyan_kernel.attention.variant import AttentionVariant
 from banyan_kernel.attention.worklist import KernelLane, WorkList, WorkPlanner, latent_bundles
 from banyan_kernel.cuda import paged_attention
@@ -78,27 +78,36 @@ class HopperAttention:
         rows = paged_attention.tiling_for(variant).rows
         if variant.latent_dim is None:
             portable = WorkPlanner.for_device(device, heads, variant.kv_heads)
-            return replace(portable, wide=lane_for(rows, variant.kv_heads), all_wide_from=settings.least_keys)
+            in_place = replace(portable, wide=lane_for(rows, variant.kv_heads), all_wide_from=settings.least_keys)
+        else:
+            wide = lane_for(rows, paged_attention.latent_bundles(heads, rows))
+            in_place = WorkPlanner(wide, narrow=wide, min_saving=tuning(device).min_saving, all_wide_from=0)
 
-        wide = lane_for(rows, paged_attention.latent_bundles(heads, rows))
-        latent = WorkPlanner(wide, narrow=wide, min_saving=tuning(device).min_saving, all_wide_from=0)
-        expanded_dims = self._expanded_dims(variant)
-        if expanded_dims is None:
-            return latent
-        expanded = paged_attention.tiling(*expanded_dims, fp8=False, ring_bytes=settings.ring_bytes)
-        return ExpandingPlanner.around(latent, lane_for(expanded.rows, heads), variant, settings.expansion_bytes)
+        workspace = self._workspace(variant)
+        if workspace is None:
+            return in_place
+        expanded = paged_attention.tiling(
+            workspace.key_dim, workspace.value_dim, fp8=False, ring_bytes=settings.ring_bytes
+        )
+        return ExpandingPlanner.around(in_place, lane_for(expanded.rows, workspace.heads), variant, workspace)
 
     def workspace_bytes(self, variant: AttentionVariant) -> int:
-        return paged_attention.settings(variant.device).expansion_bytes if self._expanded_dims(variant) else 0
+        workspace = self._workspace(variant)
+        return workspace.size if workspace else 0
 
-    def _expanded_dims(self, variant: AttentionVariant) -> tuple[int, int] | None:
-        """The widths of MLA's expanded keys and values, if its long chunks are expanded."""
+    def _workspace(self, variant: AttentionVariant) -> Workspace | None:
+        """Where long chunks are expanded, if they are."""
+        settings = paged_attention.settings(variant.device)
+        if variant.window:
+            return None
+        if variant.latent_dim is None and variant.kv_dtype.itemsize == 1:
+            return Workspace(settings.widening_bytes, variant.kv_heads, variant.head_dim, variant.head_dim)
         dims = variant.expanded_dims
-        if dims is None or variant.window or not paged_attention.takes_heads(*dims):
+        if dims is None or not paged_attention.takes_heads(*dims):
             return None
         key_dim, value_dim = dims
         # Keys wider than their values, as DeepSeek's are, compile but have never been checked on a card.
-        return dims if key_dim == value_dim else None
+        return Workspace(settings.expansion_bytes, variant.heads, *dims) if key_dim == value_dim else None
 
     def run(
         self,
@@ -115,14 +124,16 @@ class HopperAttention:
         gates: Tensor | None = None,
         expansion: Expansion | None = None,
     ) -> Tensor:
-        attend = partial(kernels_for(q).attention, wide=paged_attention.run)
-        out: Tensor = attend(q, keys, values, scale, window, work, cap, sinks, gates=gates)
+        settings = paged_attention.settings(q.device)
+        attend = partial(kernels_for(q).attention, cap=cap, sinks=sinks, gates=gates, wide=paged_attention.run)
+        out: Tensor = attend(q, keys, values, scale, window, work)
         if expansion is None:
+            if work.size.expanded_items:
+                attend_widened(attend, q, (keys, values), scale, work, out, settings.widening_bytes)
             return out
         out = project_heads(out, expansion.to_values.mT)
         if work.size.expanded_items:
-            workspace_bytes = paged_attention.settings(q.device).expansion_bytes
-            attend_expanded(attend, q, keys, scale, work, expansion, out, workspace_bytes)
+            attend_expanded(attend, q, keys, scale, work, expansion, out, settings.expansion_bytes)
         return out
 
 

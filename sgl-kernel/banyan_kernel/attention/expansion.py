@@ -1,8 +1,9 @@
-"""MLA's long chunks attend to keys and values that are expanded from the latents, in a workspace.
+"""Where a cache is compressed, long chunks attend to keys and values that are expanded from it, in a workspace.
 
-In the latent space a score and its value cost over twice the arithmetic. Expanding a key costs about as much as 400
-queries against it, so a row with more new tokens than that gains. The work list has two more kinds of item for such
-rows, and so one captured graph serves any mix of them:
+In MLA's latent space, a score and its value cost over twice the arithmetic. In an FP8 cache they cost a third more
+time, since every tile of queries widens the keys anew. Expanding a key once costs as much as some hundred queries save,
+so a row with more new tokens than that gains. The work list has two more kinds of item for such rows, and so one
+captured graph serves any mix of them:
 
 - An expanded row says that a slot's keys go to the workspace's pages START:END.
 - An expanded tile is an item over the workspace. Its SLOT is the first page of its row, and it is never cut.
@@ -11,6 +12,7 @@ rows, and so one captured graph serves any mix of them:
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -37,17 +39,37 @@ PAGE_SIZE = 128  # in the workspace
 LEAST_TOKENS = 384  # a row with fewer is never expanded, so graphs for smaller steps launch nothing for it
 
 
-def workspace_pages(workspace_bytes: int, heads: int, key_dim: int, value_dim: int) -> int:
-    return workspace_bytes // (heads * PAGE_SIZE * (key_dim + value_dim) * 2)
+class Workspace(NamedTuple):
+    size: int  # in bytes
+    heads: int
+    key_dim: int
+    value_dim: int
+
+    @property
+    def pages(self) -> int:
+        return self.size // (self.heads * PAGE_SIZE * (self.key_dim + self.value_dim) * 2)
 
 
 @dataclass(frozen=True)
 class Costs:
-    """Multiplications for one key and one head."""
+    """For one key and one head, in any one unit."""
 
-    latent: int  # with one query
+    in_place: int  # with one query
     expanded: int  # with one query
     expanding: int
+
+    @classmethod
+    def of(cls, variant: AttentionVariant) -> "Costs":
+        if variant.expanded_dims is None:  # an FP8 cache, whose widening is bound by memory
+            return cls(in_place=4, expanded=3, expanding=1300 * variant.kv_heads // variant.heads)
+        assert variant.latent_dim is not None
+        own_width = sum(variant.expanded_dims)
+        rotary = variant.head_dim - variant.latent_dim
+        return cls(  # in multiplications
+            in_place=variant.head_dim + variant.latent_dim,
+            expanded=own_width,
+            expanding=variant.latent_dim * (own_width - rotary),
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,19 +80,10 @@ class ExpandingPlanner(WorkPlanner):
 
     @classmethod
     def around(
-        cls, latent: WorkPlanner, expanded: KernelLane, variant: AttentionVariant, workspace_bytes: int
+        cls, in_place: WorkPlanner, expanded: KernelLane, variant: AttentionVariant, workspace: Workspace
     ) -> "WorkPlanner":
-        assert variant.latent_dim is not None and variant.expanded_dims is not None
-        own_width = sum(variant.expanded_dims)
-        rotary = variant.head_dim - variant.latent_dim
-        costs = Costs(
-            latent=variant.head_dim + variant.latent_dim,
-            expanded=own_width,
-            expanding=variant.latent_dim * (own_width - rotary),
-        )
-        pages = workspace_pages(workspace_bytes, variant.heads, *variant.expanded_dims)
-        inherited = {field.name: getattr(latent, field.name) for field in fields(WorkPlanner)}
-        return cls(**inherited, expanded=expanded, costs=costs, workspace_pages=pages)
+        inherited = {field.name: getattr(in_place, field.name) for field in fields(WorkPlanner)}
+        return cls(**inherited, expanded=expanded, costs=Costs.of(variant), workspace_pages=workspace.pages)
 
     def largest_size(self, tokens: int, rows: int) -> WorkSize:
         return super().largest_size(tokens, rows)._replace(expanded_items=self._most_expanded_items(tokens))
@@ -81,13 +94,13 @@ class ExpandingPlanner(WorkPlanner):
 
     def _most_expanded_items(self, tokens: int) -> int:
         rows = tokens // LEAST_TOKENS
-        return tokens // self.expanded.tokens + 2 * rows if rows else 0
+        return tokens // self.expanded.tokens + 2 * rows if rows and self.causal else 0
 
     def plan(self, slots: Ints, counts: Ints, ends: Ints, shared: list[int]) -> Schedule:
         expands = self._choose_rows(counts, ends)
-        if not expands.any():
+        if not (self.causal and expands.any()):
             return super().plan(slots, counts, ends, shared)
-        latent = self._plan_others(slots, counts, ends, shared, expands)
+        others = self._plan_others(slots, counts, ends, shared, expands)
 
         rows = np.full((expands.sum(), len(WorkItem)), -1, np.int64)
         pages = cdiv_each(ends[expands], PAGE_SIZE)
@@ -97,8 +110,8 @@ class ExpandingPlanner(WorkPlanner):
         rows[:, WorkItem.START] = pages.cumsum() - pages
         rows[:, WorkItem.END] = pages.cumsum()
         tiles = self._expanded_tiles(rows, ends[expands])
-        items = np.concatenate([latent.items, tiles, rows])
-        return latent._replace(items=items, expanded_tiles=len(tiles), expanded_rows=len(rows))
+        items = np.concatenate([others.items, tiles, rows])
+        return others._replace(items=items, expanded_tiles=len(tiles), expanded_rows=len(rows))
 
     def _choose_rows(self, counts: Ints, ends: Ints) -> Ints:
         """Marks the rows that gain by expansion, as far as the workspace holds them. The longest chunks come first."""
@@ -116,10 +129,10 @@ class ExpandingPlanner(WorkPlanner):
         wave = self.expanded.capacity * self.expanded.tokens
         padded_count = round_up(count, wave)  # expanded tiles are not cut, so their last wave takes its whole time
         expanded = end * self.costs.expanding + padded_count * keys_seen * self.costs.expanded
-        return expanded < count * keys_seen * self.costs.latent
+        return expanded < count * keys_seen * self.costs.in_place
 
     def _plan_others(self, slots: Ints, counts: Ints, ends: Ints, shared: list[int], expands: Ints) -> Schedule:
-        """Plans the rows that stay in the latent space, as if they were alone, and gives them back their tokens."""
+        """Plans the rows that stay in the cache, as if they were alone, and gives them back their tokens."""
         part_starts = np.zeros(counts.sum() + 1, np.int64)
         stays = ~expands
         if not stays.any():
@@ -156,19 +169,38 @@ def attend_expanded(
     rank = expansion.weight.shape[2]
     q = torch.cat([expansion.queries, absorbed[..., rank:]], 2)
     _, heads, key_dim = q.shape
-    keys, values, page_table = _workspace(workspace_bytes, heads, key_dim, out.shape[2], q.dtype, q.device)
+    keys, values, page_table = _allocate(Workspace(workspace_bytes, heads, key_dim, out.shape[2]), q.dtype, q.device)
     kernels_for(q).expand_latents(rows, expansion.weight, work, keys, values)
+    attend(q, keys, values, scale, None, _tiles_of(work, page_table), out=out)
+
+
+def attend_widened(
+    attend: Callable[..., Tensor],
+    q: Tensor,
+    cached: tuple[Tensor, Tensor],
+    scale: float,
+    work: WorkList,
+    out: Tensor,
+    workspace_bytes: int,
+) -> None:
+    """Fills `out` at the tokens of expanded rows, from the `cached` keys and values in FP8."""
+    _, kv_heads, _, head_dim = cached[0].shape
+    keys, values, page_table = _allocate(Workspace(workspace_bytes, kv_heads, head_dim, head_dim), q.dtype, q.device)
+    kernels_for(q).widen_pages(cached, work, keys, values)
+    attend(q, keys, values, scale, None, _tiles_of(work, page_table), out=out)
+
+
+def _tiles_of(work: WorkList, page_table: Tensor) -> WorkList:
+    """The expanded tiles, as the wide items of a list of their own."""
     size = WorkSize(work.size.expanded_items, narrow_items=0, parts=0)
-    tiles = replace(work, bounds=work.bounds[2:], pages=page_table, size=size, skips=None)
-    attend(q, keys, values, scale, None, tiles, out=out)
+    return replace(work, bounds=work.bounds[2:], pages=page_table, size=size, skips=None)
 
 
 @functools.cache
-def _workspace(
-    size: int, heads: int, key_dim: int, value_dim: int, dtype: torch.dtype, device: torch.device
-) -> tuple[Tensor, Tensor, Tensor]:
+def _allocate(workspace: Workspace, dtype: torch.dtype, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
     """Keys, values, and a page table whose row s counts up from s. Graphs and eager steps share them."""
-    pages = workspace_pages(size, heads, key_dim, value_dim)
+    _, heads, key_dim, value_dim = workspace
+    pages = workspace.pages
     keys = torch.empty(pages, heads, PAGE_SIZE, key_dim, dtype=dtype, device=device)
     values = torch.empty(pages, heads, PAGE_SIZE, value_dim, dtype=dtype, device=device)
     page_table = torch.arange(2 * pages, dtype=torch.int32, device=device).unfold(0, pages, 1)

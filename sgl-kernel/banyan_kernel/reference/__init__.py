@@ -1,7 +1,7 @@
 """Plain torch twins of the GPU kernels. They are the specification, and they serve on a CPU."""
 
 from banyan_kernel.reference.adapters import expand, expert_terms, shrink
-from banyan_kernel.reference.attention import attention
+from banyan_kernel.reference.attention import attention, widen_pages
 from banyan_kernel.reference.drafting import branch, continue_matches, copy_long_matches, prune
 from banyan_kernel.reference.experts import route, run_experts
 from banyan_kernel.reference.gated_delta_net import gated_delta_rule
@@ -46,4 +46,5 @@ __all__ = [
     "take_rows",
     "unpack_int4",
     "unpack_nvfp4",
+    "widen_pages",
 ]

@@ -71,6 +71,17 @@ def attention(
     return out
 
 
+def widen_pages(cached: tuple[Tensor, Tensor], work: WorkList, keys: Tensor, values: Tensor) -> None:
+    """Copies the `cached` keys and values of the work list's expanded rows to the pages that those rows name."""
+    wide_page_size = keys.shape[2]
+    for first, tokens, slot, first_page, _, _ in work.items[work.bounds[3] : work.bounds[4]].tolist():
+        length = int(work.positions[first + tokens - 1]) + 1
+        at = torch.arange(length, device=keys.device)
+        for source, target in zip(cached, (keys, values)):
+            read = _read_cache(source, work.pages[slot], 0, length)
+            target[first_page + at // wide_page_size, :, at % wide_page_size] = read.transpose(0, 1).to(target.dtype)
+
+
 def _read_cache(cache: Tensor, page_table: Tensor, start: int, end: int) -> Tensor:
     """Positions start:end of one slot, as [kv_heads, positions, head_dim]."""
     page_size = cache.shape[2]

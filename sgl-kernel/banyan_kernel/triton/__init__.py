@@ -16,6 +16,7 @@ from banyan_kernel.triton.rounding import interleave, round_input
 from banyan_kernel.triton.routing import route
 from banyan_kernel.triton.sampling import adjust_logits, sample
 from banyan_kernel.triton.tokens import accept, gather_paths, prepare_tokens
+from banyan_kernel.triton.widening import widen_pages
 
 __all__ = [
     "absorb_queries",
@@ -50,4 +51,5 @@ __all__ = [
     "take_rows",
     "unpack_int4",
     "unpack_nvfp4",
+    "widen_pages",
 ]

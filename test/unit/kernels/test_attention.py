@@ -3,6 +3,7 @@
 import os
 import random
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +11,7 @@ import pytest
 import torch
 
 from banyan_kernel import reference
+from banyan_kernel.attention import expansion
 from banyan_kernel.attention.backends import PortableAttention, choose_backend
 from banyan_kernel.attention.bidirectional import BidirectionalSpan, claimed_positions, claimed_window, plan_spans
 from banyan_kernel.attention.variant import AttentionVariant
@@ -222,6 +224,80 @@ def test_fp8_cache_stays_accurate_at_128k_keys(triton_kernels, device, assert_ne
     work = WorkList(*(torch.as_tensor(x).to(device, torch.int32) for x in arrays), schedule.size)
     expected = plain_attention(q, kv.float(), rows, None, [[]], None, None)
     assert_near(attention(q, *kv, 0.3, None, work), expected)
+
+
+def check_widened_chunks(planner, attend, shape, counts, device, dtype, assert_near):
+    """The rows share their first 128 keys. Returns how many of them were expanded."""
+    heads, kv_heads, head_dim, page_size, _, cap, sunk, _, _, gated = shape
+    torch.manual_seed(0)
+    numbers = iter((torch.randperm(20_000 // page_size) + 1).tolist())
+    prefix = [next(numbers) for _ in range(128 // page_size)]
+    lengths = [128 + count + 37 * row for row, count in enumerate(counts, 1)]
+    tables = [prefix + [next(numbers) for _ in range(-(-(length - 128) // page_size))] for length in lengths]
+    rows = list(zip(tables, counts, lengths))
+    kv = torch.full((2, 20_000 // page_size + 1, kv_heads, page_size, head_dim), torch.nan)
+    table = torch.zeros(len(rows), max(map(len, tables)), dtype=torch.int32)
+    for slot, (pages, _, length) in enumerate(rows):
+        table[slot, : len(pages)] = torch.tensor(pages)
+        at = torch.arange(length)
+        kv[:, table[slot, at // page_size], :, at % page_size] = torch.randn(length, 2, kv_heads, head_dim)
+    kv = kv.to(device, torch.float8_e4m3fn)
+
+    schedule = plan(replace(planner, min_saving=1, token_cost=0), rows, page_size, slack=20)
+    assert all(np.less_equal(schedule.size, planner.largest_size(sum(counts), len(rows))))
+    positions = np.concatenate([np.arange(length - count, length) for _, count, length in rows])
+    arrays = schedule.bounds, schedule.items, schedule.part_starts, positions, table
+    work = WorkList(*(torch.as_tensor(x).to(device, torch.int32) for x in arrays), schedule.size)
+    q = torch.randn(len(positions), heads, head_dim).to(device, dtype)
+    sinks = torch.linspace(2, 8, heads).to(device, dtype) if sunk else None
+    gates = torch.rand(q.shape).to(device, dtype) if gated else None
+    expected = plain_attention(q, kv.float(), rows, None, [[]] * len(rows), cap, sinks)
+    assert_near(attend(q, *kv, 0.3, None, work, cap, sinks, gates=gates), expected * gates if gated else expected)
+    return schedule.expanded_rows
+
+
+@pytest.mark.parametrize(("page_size", "workspace_pages", "expanded_rows"), [(8, 13, 2), (64, 8, 1)])
+@pytest.mark.parametrize("kernels", ["reference", "triton"])
+def test_long_chunks_attend_to_a_widened_copy_of_an_fp8_cache(
+    triton_kernels, device, dtype, assert_near, monkeypatch, kernels, page_size, workspace_pages, expanded_rows
+):
+    monkeypatch.setattr(expansion, "kernels_for", lambda _: reference if kernels == "reference" else triton_kernels)
+    shape = Shape(32, 2, 16, page_size, cap=3.0, sinks=True, fp8=True, gated=True)
+    workspace = expansion.Workspace(workspace_pages * 2 * expansion.PAGE_SIZE * 32 * 2, 2, 16, 16)
+    in_place = WorkPlanner(KernelLane(8, 6, 16), KernelLane(8, 6, 16), min_saving=1, all_wide_from=0)
+    planner = expansion.ExpandingPlanner.around(
+        in_place, KernelLane(64, 1, 16), shape.variant(device, dtype), workspace
+    )
+
+    def attend(q, keys, values, scale, window, work, cap, sinks, gates):
+        twin = partial(reference.attention, cap=cap, sinks=sinks, gates=gates)
+        out = twin(q, keys, values, scale, window, work)
+        expansion.attend_widened(twin, q, (keys, values), scale, work, out, workspace.size)
+        return out
+
+    counts = [1, 2, 440, 1, 500]
+    assert check_widened_chunks(planner, attend, shape, counts, device, dtype, assert_near) == expanded_rows
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "shape",
+    [
+        Shape(24, 4, 256, 64, fp8=True, gated=True),
+        Shape(32, 8, 128, 16, fp8=True),
+        Shape(64, 8, 64, 64, cap=3.0, sinks=True, fp8=True),
+        Shape(16, 2, 512, 64, fp8=True),
+    ],
+    ids=lambda shape: str(tuple(shape)),
+)
+def test_chosen_backend_widens_an_fp8_cache_for_long_chunks(device, assert_near, shape):
+    variant = shape.variant(device, torch.bfloat16)
+    backend = choose_backend(variant)
+    counts = [1, 1, 2040, 3, 100]
+    expanded_rows = check_widened_chunks(
+        backend.planner(variant), backend.run, shape, counts, device, torch.bfloat16, assert_near
+    )
+    assert bool(expanded_rows) == bool(backend.workspace_bytes(variant))
 
 
 def keys_read(schedule):

@@ -119,7 +119,9 @@ def test_expanded_rows_and_latent_rows_share_a_step(
     step = Step(variant, [1, 2, 400, 1, 1, 430], [300, 140, 540, 200, 129, 600], prefix=128)
     workspace_bytes = workspace_pages * 3 * expansion.PAGE_SIZE * 72 * 2
     latent = WorkPlanner(KernelLane(8, 6, 16), KernelLane(8, 6, 16), min_saving=1, all_wide_from=0, token_cost=0)
-    planner = expansion.ExpandingPlanner.around(latent, KernelLane(64, 1, 16), variant, workspace_bytes)
+    planner = expansion.ExpandingPlanner.around(
+        latent, KernelLane(64, 1, 16), variant, expansion.Workspace(workspace_bytes, 3, *variant.expanded_dims)
+    )
     schedule, work = step.work(planner, slack=20)
     assert schedule.expanded_rows == expanded_rows
 

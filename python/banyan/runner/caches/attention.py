@@ -98,8 +98,9 @@ class WorkListKernel:
 def plan_ranges(
     planner: WorkPlanner, slots: Ints, counts: Ints, starts: Ints, ends: Ints, shared: list[int]
 ) -> Schedule:
-    """Plans as the planner does, but row i reads only the keys from starts[i] on."""
-    schedule = planner.plan(slots, counts, ends - starts, np.maximum(np.array(shared) - starts, 0).tolist())
+    """Plans as the planner does, but row i reads only the keys from starts[i] on. So no row is expanded."""
+    own_shared = np.maximum(np.array(shared) - starts, 0).tolist()
+    schedule = WorkPlanner.plan(planner, slots, counts, ends - starts, own_shared)
     items = schedule.items
     shift = starts.repeat(counts)[items[:, WorkItem.FIRST_TOKEN]]
     items[:, WorkItem.START] += shift
