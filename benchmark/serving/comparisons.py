@@ -9,6 +9,7 @@ tools:   the `agents` traffic as chats behind 30 tools, against the yardstick's 
 import argparse
 import asyncio
 import contextlib
+import itertools
 import json
 import multiprocessing
 import os
@@ -31,8 +32,9 @@ sys.path.insert(0, str(YARDSTICK))
 from clients import PROCESSES, send  # noqa: E402
 from run import serving, summarize  # noqa: E402
 from shapes import SHAPES, words  # noqa: E402
-from workloads import WORKLOADS, Turn, Workload, Writer  # noqa: E402
+from workloads import WORKLOADS, Turn, User, Workload, Writer  # noqa: E402
 
+PATIENCE_SECONDS = 300  # for a start, and for a workload
 QUOTE = 1  # the id of '"' in the yardstick's tokenizer
 RECORD = {"name": {"type": "string"}, "note": {"type": "string"}, "kind": {"enum": ["fig", "oak", "elm"]}}
 RECORDS = {"type": "object", "properties": RECORD, "required": list(RECORD), "additionalProperties": False}
@@ -53,9 +55,9 @@ class Trial:
         return Writer(self._vocabulary, seed)
 
     def plain(self, make: Any, name: str) -> float:
-        send(make(self.writer(f"warm {name}")).warm_up(), self._url, self._model)
+        send(make(self.writer(f"warm {name}")).warm_up(), self._url, self._model, PATIENCE_SECONDS)
         workload = make(self.writer(f"0 {name}"))
-        return summarize(workload, send(workload, self._url, self._model), 0)["output_tok_s"]
+        return summarize(workload, send(workload, self._url, self._model, PATIENCE_SECONDS), 0)["output_tok_s"]
 
     def chats(self, make: Any, name: str) -> float:
         """As conversations of real messages, counted by the server's usage."""
@@ -94,7 +96,7 @@ def _chat_share(workload: Workload, url: str, model: str, start: float) -> tuple
     async def run() -> None:
         async with aiohttp.ClientSession(url, connector=aiohttp.TCPConnector(limit=0)) as http:
             await asyncio.sleep(start - time.monotonic())
-            await asyncio.gather(*(converse(http, turns) for turns in workload.users))
+            await asyncio.gather(*(converse(http, user.turns) for user in workload.users))
 
     asyncio.run(run())
     tokens = sum(usage["completion_tokens"] for usage in usages)
@@ -102,8 +104,12 @@ def _chat_share(workload: Workload, url: str, model: str, start: float) -> tuple
 
 
 def four_prompts(writer: Writer) -> Workload:
-    agents, prompts = WORKLOADS["agents"](writer), [writer.text(2048) for _ in range(4)]
-    users = [[replace(first, text=prompts[i % 4] + first.text), *rest] for i, (first, *rest) in enumerate(agents.users)]
+    agents = WORKLOADS["agents"](writer)
+    prompts = [writer.text(2048) for _ in range(4)]
+    users = []
+    for user, prompt in zip(agents.users, itertools.cycle(prompts)):
+        first, *later = user.turns
+        users.append(User([replace(first, text=prompt + first.text), *later]))
     return replace(agents, users=users, system="")
 
 
@@ -140,7 +146,7 @@ def trial(shape: str, workdir: Path, sharing: bool = True) -> Iterator[Trial]:
             tables = json.loads(table.read_text())
             table.write_text(json.dumps({device: entry | {"min_saving": 1 << 60} for device, entry in tables.items()}))
             command = f"PYTHONPATH={folder}{os.pathsep}{os.environ.get('PYTHONPATH', '')} {command}"
-        with serving(command, checkpoint, workdir / "server.log", 300) as (url, _):
+        with serving(command, checkpoint, workdir / "server.log", PATIENCE_SECONDS) as (url, _):
             yield Trial(url, checkpoint, words(SHAPES[shape]))
 
 
