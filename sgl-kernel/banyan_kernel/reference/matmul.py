@@ -9,7 +9,7 @@ from torch import Tensor
 from banyan_kernel.experts import MX_SPAN
 from banyan_kernel.fusion import Gated, Normed
 from banyan_kernel.reference.pointwise import gated_activation, rms_norm
-from banyan_kernel.weights import E4M3_MAX, LEAST_RANGE, Foreign, Int4, Nvfp4, Rounded, Weight
+from banyan_kernel.weights import E4M3_MAX, LEAST_RANGE, Foreign, Int4, Nvfp4, Rounded, Weight, narrowed
 
 
 def round_input(x: Tensor | Normed | Gated, span: int, scale: Tensor | None, keeps_remainders: bool = False) -> Rounded:
@@ -22,9 +22,9 @@ def round_input(x: Tensor | Normed | Gated, span: int, scale: Tensor | None, kee
     scales = spans.abs().amax(2).clamp(min=LEAST_RANGE) / E4M3_MAX
     if scale is not None:
         scales[:] = scale
-    scaled = (spans * (1 / scales[..., None])).flatten(1)[:, : x.shape[1]].clamp(-E4M3_MAX, E4M3_MAX).contiguous()
-    codes = scaled.to(torch.float8_e4m3fn)
-    remainders = (scaled - codes.float()).to(torch.float8_e4m3fn) if keeps_remainders else None
+    scaled = (spans * (1 / scales[..., None])).flatten(1)[:, : x.shape[1]].contiguous()
+    codes = narrowed(scaled, torch.float8_e4m3fn)
+    remainders = narrowed(scaled - codes.float(), torch.float8_e4m3fn) if keeps_remainders else None
     return Rounded(codes, scales, x.dtype, remainders)
 
 
