@@ -87,16 +87,18 @@ def _choose(
     offered = is_parent & (offer // PADDED < OFFERS) & (offer % PADDED < WIDTH)
     score = tl.load(values + first * PADDED + offer, offered, _NONE) - total
     score += tl.load(scores + row * NODES + first_parent + parent, is_parent & (level > 0), 0.0)
-    score = tl.reshape(score, [PADDED * BLOCKS * PADDED])
+    index = parent * (BLOCKS * PADDED) + offer
 
     child = tl.arange(0, PADDED)
     winners = tl.zeros([PADDED], tl.int32)
     bests = tl.zeros([PADDED], tl.float32)
     for rank in tl.static_range(WIDTH):
-        best, where = tl.max(score, 0, return_indices=True)
+        # An argmax would need the scores flat, and Triton's compiler shuffles a reshape that only feeds a reduction.
+        best = tl.max(score)
+        where = tl.min(tl.where(score == best, index, PADDED * BLOCKS * PADDED))
         winners = tl.where(child == rank, where, winners)
         bests = tl.where(child == rank, best, bests)
-        score = tl.where(tl.arange(0, PADDED * BLOCKS * PADDED) == where, _NONE, score)
+        score = tl.where(index == where, _NONE, score)
     real = child < WIDTH
     node = 1 + level * WIDTH + child
     above = winners // (BLOCKS * PADDED)

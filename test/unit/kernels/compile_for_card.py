@@ -3,6 +3,7 @@
 Each line of output is a case, and the shared memory that its largest kernel takes.
 """
 
+import re
 import sys
 
 import torch
@@ -17,7 +18,7 @@ from banyan_kernel.fusion import Rope
 from banyan_kernel.gated_delta_net import DeltaNetInputs, DeltaNetState, DeltaNetWeights, pending_width
 from banyan_kernel.mamba2 import Mamba2Weights
 from banyan_kernel.mla import LatentNorms, Rotation
-from banyan_kernel.slots import Slots, Trees
+from banyan_kernel.slots import Beam, Slots, Trees
 from banyan_kernel.state_rows import ROUTE_COLUMNS, StateRows
 from banyan_kernel.states import PagedState
 from banyan_kernel.weights import Fp8, Int4, Nvfp4
@@ -40,7 +41,17 @@ class Driver:
 
 
 def compile_only(kernel, *arguments, run=triton.JITFunction.run, **options):
-    shared.append(run(kernel, *arguments, **options | {"warmup": True}).metadata.shared)
+    compiled = run(kernel, *arguments, **options | {"warmup": True})
+    assert_indices_stay_with_their_values(compiled)
+    shared.append(compiled.metadata.shared)
+
+
+def assert_indices_stay_with_their_values(compiled):
+    """Triton lets a reshape that only feeds reductions shuffle its elements, even if one of them is an argmax."""
+    listing = compiled.asm["ttgir"]
+    shuffled = re.findall(r"(%\w+) = tt.reshape \S+ allow_reorder", listing)
+    indexed = re.findall(r'"tt.reduce"\((%\w+), %', listing)
+    assert not set(shuffled) & set(indexed), f"{compiled.name} takes the argmax of shuffled values"
 
 
 triton.runtime.driver.set_active(Driver())
@@ -144,11 +155,21 @@ def mamba2():
     kernels.selective_scan(new(64, 10304), weights, *recurrent_operands(6144, (64, 128, 64)))
 
 
-def matches():
+def new_slots():
     matrix = ints(4, 8192)
     trees = Trees(ints(4, 16), new(4, 16, dtype=torch.int64))
-    slots = Slots(matrix[:, :13], matrix[:, 16:32], matrix[:, 4128:], ints(4, 8), new(4, 8), trees, 64)
-    kernels.continue_matches(slots, ints(2), matrix[:, 32:])
+    return Slots(matrix[:, :13], matrix[:, 16:32], matrix[:, 4128:], ints(4, 8), new(4, 8), trees, 64)
+
+
+def drafts(width):
+    """With the vocabulary of Qwen 3.5."""
+    beam = Beam(ints(2), new(2, 16).float(), ints(2 * width))
+    kernels.branch(new(2 * width, 248320), ints(248320), new_slots(), beam, 1)
+
+
+def matches():
+    slots = new_slots()
+    kernels.continue_matches(slots, ints(2), ints(4, 8192)[:, 32:])
     kernels.copy_long_matches(slots, ints(2), 4, ints(2))
 
 
@@ -170,6 +191,7 @@ CASES = [
     (gated_delta_net,),
     (mamba2,),
     (matches,),
+    *((drafts, width) for width in (1, 4)),
 ]
 for case, *arguments in CASES:
     if case.__name__ in sys.argv[2:] or not sys.argv[2:]:

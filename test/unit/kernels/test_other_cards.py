@@ -42,6 +42,11 @@ def test_kernels_compile_and_fit_in_shared_memory(capability):
     assert [case for case in cases if int(case.split()[-1]) > SHARED_KIB[capability] << 10] == []
 
 
+def test_compiled_drafting_keeps_each_token_with_its_score():
+    """The interpreter cannot show this. The script fails if the compiler has parted them."""
+    assert len(run(Path(__file__).with_name("compile_for_card.py"), 90, "drafts").splitlines()) == 2
+
+
 @pytest.mark.parametrize(
     ("version", "cause"), [((12, 8), None), ((11, 8), "NVRTC is 11.8"), (None, "cuda-bindings is missing")]
 )

@@ -134,6 +134,15 @@ def test_drafting_matches_its_twin(triton_kernels, device, depth, width, kept, t
     assert grow(triton_kernels, *case) == grow(reference, *case)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("vocab", [32_000, 151_936, 248_320, 262_144])
+@pytest.mark.parametrize("width", [1, 4])
+def test_drafting_matches_its_twin_on_a_real_vocabulary(triton_kernels, device, vocab, width):
+    torch.manual_seed(0)
+    case = device, 3 * torch.randn(3, 8 * width, vocab), width, 4, torch.arange(vocab)
+    assert grow(triton_kernels, *case) == grow(reference, *case)
+
+
 @pytest.mark.parametrize(
     ("text", "drafts"),
     [
