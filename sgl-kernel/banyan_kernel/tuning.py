@@ -65,6 +65,7 @@ class Unpacking(msgspec.Struct, frozen=True):
     batch: int  # tensor-core instructions that are issued together
     least_inputs: int = 512  # in a split
     ring_bytes: int = 224 << 10
+    nvfp4_batch: int | None = None  # if it differs from `batch`
 
 
 class MatmulTile(msgspec.Struct, frozen=True):

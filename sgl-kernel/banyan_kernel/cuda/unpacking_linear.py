@@ -54,6 +54,9 @@ def run(matmul: Matmul) -> Tensor | PartialSums:
     x_lines = 16 // bits  # for each line of codes
     stage_bytes = (64 * warpgroups + x_lines * settings.rows) * LINE_BYTES
     stages = settings.ring_bytes // stage_bytes
+    batch = settings.batch
+    if isinstance(weight, Nvfp4) and settings.nvfp4_batch:
+        batch = settings.nvfp4_batch
     gate = matmul.foldable_gate
     launch = kernel(
         "unpacking_linear",
@@ -65,7 +68,7 @@ def run(matmul: Matmul) -> Tensor | PartialSums:
         group=group,
         rows=settings.rows,
         warpgroups=warpgroups,
-        batch=settings.batch,
+        batch=batch,
         stages=stages,
         gate=GATES[gate],
         biased=matmul.bias is not None,
