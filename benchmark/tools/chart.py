@@ -2,6 +2,7 @@
 """Draws the README's chart from the first table of docs/performance.md."""
 
 import itertools
+import math
 from pathlib import Path
 
 from matplotlib import pyplot
@@ -12,6 +13,7 @@ WORKLOADS = ["coding", "coding-cold", "agents", "single"]
 BANYAN_COLOUR = "#1a7f4b"
 VLLM_COLOUR = "#8a94a6"
 BAR_HEIGHT = 0.36
+PANELS_ACROSS = 3
 MISSING = "-"
 
 Row = dict[str, str]  # by heading
@@ -60,9 +62,12 @@ def draw_model(panel: Axes, model: str, rows: dict[str, Row]) -> None:
 
 def main() -> None:
     models = read_table()
-    figure, panels = pyplot.subplots(
-        1, len(models), figsize=(3.7 * len(models), 3.4), sharey=True, layout="constrained"
-    )
+    down = math.ceil(len(models) / PANELS_ACROSS)
+    size = 3.7 * PANELS_ACROSS, 3.0 * down
+    figure, grid = pyplot.subplots(down, PANELS_ACROSS, figsize=size, sharey=True, layout="constrained")
+    panels = list(grid.flat)
+    for spare in panels[len(models) :]:
+        spare.set_visible(False)
     for panel, (model, rows) in zip(panels, models.items()):
         draw_model(panel, model, rows)
     bars = panels[0].containers[:2]
