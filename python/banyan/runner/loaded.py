@@ -33,7 +33,7 @@ class LoadedModel:
     limits: Limits
     speculation: Speculation
     vision: VisionEncoder | None
-    device: torch.device  # that it runs on. An outline's tensors lie elsewhere, and its GPU may be only imagined
+    device: torch.device  # where the model would run. An outline's own tensors are on the meta device
     # As in Capacity:
     why_text_only: str
     weight_bound: bool
@@ -107,7 +107,8 @@ class LoadedModel:
         head = self.speculation.head
         taps = len(head.taps) if head else 0
         total = activation_bytes(model, limits.tokens + limits.captured_tokens, limits.most_logits, taps)
-        if torch.cuda.is_available():  # only a card's own kernels have a workspace, and only the card says which
+        # Only CUDA kernels have a workspace. Without a card, as in `banyan check`, it is unknown which would run.
+        if torch.cuda.is_available():
             total += attention_workspace_bytes(layout, self.device)
         # Under data-parallel attention, the feed-forward blocks also take the other ranks' tokens.
         gathered_tokens = (parallel.peers.size - 1) * limits.tokens

@@ -21,9 +21,8 @@ from banyan.scheduler.request import Request
 
 logger = logging.getLogger(__name__)
 
-# As shares of the device's pool:
-FREE_SHARE = 1 / 4  # the tier grows while the two levels together have less than this free
-GROWTH_SHARE = 1 / 32  # by so much at a time
+FREE_SHARE = 1 / 4  # of the device's pool. The tier grows while the two levels together have less than this free
+GROWTH_SHARE = 1 / 32  # of the device's pool, which the tier grows by at a time
 
 
 @dataclass(slots=True)
@@ -40,7 +39,6 @@ class HostTier:
     def __init__(self, memory: Memory, capacity: Capacity) -> None:
         self.cache = HostCache(capacity, memory.returns)
         self._most_pages = capacity.host_pages
-        self._is_growing = False
         self._memory = memory
         self._device = memory.cache
         self._unsent = PagePairs()
@@ -115,18 +113,17 @@ class HostTier:
     def sent(self, copied: PagePairs) -> None:
         self._device.pool.end_copy(copied.pages)
 
-    def begin_growth(self) -> int | None:
-        """The size that the tier should grow to now, if any. The caller orders that, and then owes `end_growth`."""
+    def next_size(self) -> int | None:
+        """The pages that the tier should grow to now, if any. The caller orders that, and then owes `end_growth`."""
         device = self._device.pool
         host = self.cache.pool
         has_room = len(device.free) + len(host.free) >= FREE_SHARE * device.num_pages
-        if has_room or self._is_growing or host.num_pages == self._most_pages:
+        if has_room or host.num_pages == self._most_pages:
             return None
-        self._is_growing = True
-        return min(host.num_pages + math.ceil(GROWTH_SHARE * device.num_pages), self._most_pages)
+        added_pages = math.ceil(GROWTH_SHARE * device.num_pages)
+        return min(host.num_pages + added_pages, self._most_pages)
 
     def end_growth(self, pages: int, failure: Finish | None) -> None:
-        self._is_growing = False
         if failure is None:
             self.cache.pool.resize(pages)
             return

@@ -165,7 +165,10 @@ class Transfers:
             self._start(HostCopy(transfer_id, evicted.pages, evicted.host_pages, to_host=True))
 
     def grow_tier(self) -> None:
-        if self.tier and (pages := self.tier.begin_growth()):
+        """Orders more of the host's memory if the tier needs it, one order at a time."""
+        if self.tier is None or self._growing:
+            return
+        if pages := self.tier.next_size():
             transfer_id = next(self._ids)
             self._growing[transfer_id] = pages
             self._start(GrowTier(transfer_id, pages))

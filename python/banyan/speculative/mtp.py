@@ -37,7 +37,7 @@ class MtpHead:
         self.caches = [cache]
         self.hidden_size = hidden
         self.taps: tuple[int, ...] = (num_layers,)
-        # Counting on an outline's meta device would import sympy, which is slow.
+        # On the meta device, torch.arange imports sympy, which would slow the start.
         self.vocabulary = torch.arange(spec.vocab_size, dtype=torch.int32, device="cpu").to(parameters.device)
         self.output = target.head
         self._embedding_norm = Norm.allocate(parameters, prefix + layout.embedding_norm, hidden, spec.norm_eps)

@@ -1,9 +1,9 @@
 """Where a cache is compressed, long chunks attend to keys and values that are expanded from it, in a workspace.
 
 In MLA's latent space, a score and its value cost over twice the arithmetic. In an FP8 cache they cost a third more
-time, since every tile of queries widens the keys anew. Expanding a key once costs as much as some hundred queries save,
-so a row with more new tokens than that gains. The work list has two more kinds of item for such rows, and so one
-captured graph serves any mix of them:
+time, since every tile of queries widens the keys anew. Expanding a key pays off after a few hundred queries, so rows
+with that many new tokens are expanded. The work list has two more kinds of item for such rows, and so one captured
+graph serves any mix of them:
 
 - An expanded row says that a slot's keys go to the workspace's pages START:END.
 - An expanded tile is an item over the workspace. Its SLOT is the first page of its row, and it is never cut.
@@ -38,6 +38,11 @@ from banyan_kernel.sizes import cdiv, round_up
 PAGE_SIZE = 128  # in the workspace
 LEAST_TOKENS = 384  # a row with fewer is never expanded, so graphs for smaller steps launch nothing for it
 
+# Estimated times for an FP8 cache on an H100, where attention over it runs at 3/4 of the 16-bit rate.
+FP8_SCORE_COST = 4  # of one query against one key in the cache
+WIDE_SCORE_COST = 3  # of the same against a widened key
+WIDENING_COST = 1300  # of copying one KV head's key and value to the workspace, at the memory's bandwidth
+
 
 class Workspace(NamedTuple):
     size: int  # in bytes
@@ -60,8 +65,9 @@ class Costs:
 
     @classmethod
     def of(cls, variant: AttentionVariant) -> "Costs":
-        if variant.expanded_dims is None:  # an FP8 cache, whose widening is bound by memory
-            return cls(in_place=4, expanded=3, expanding=1300 * variant.kv_heads // variant.heads)
+        if variant.expanded_dims is None:  # an FP8 cache
+            widening = WIDENING_COST * variant.kv_heads // variant.heads
+            return cls(in_place=FP8_SCORE_COST, expanded=WIDE_SCORE_COST, expanding=widening)
         assert variant.latent_dim is not None
         own_width = sum(variant.expanded_dims)
         rotary = variant.head_dim - variant.latent_dim
@@ -94,7 +100,9 @@ class ExpandingPlanner(WorkPlanner):
 
     def _most_expanded_items(self, tokens: int) -> int:
         rows = tokens // LEAST_TOKENS
-        return tokens // self.expanded.tokens + 2 * rows if rows and self.causal else 0
+        if not rows or not self.causal:
+            return 0
+        return tokens // self.expanded.tokens + 2 * rows
 
     def plan(self, slots: Ints, counts: Ints, ends: Ints, shared: list[int]) -> Schedule:
         expands = self._choose_rows(counts, ends)

@@ -85,15 +85,21 @@ def _multiply(
     if splits == 1 and streamed_steps < _steps_in_whole_tiles(tile, tokens, outputs, inputs, sms, 1):
         blocks = sms // token_tiles * token_tiles
         handed_sums = x.codes.new_empty(blocks, tile.tokens, 2 * tile.half, dtype=torch.float32)
+    out_scales = None
+    out_remainders = None
+    if isinstance(out, Rounded):
+        out_scales = out.scales
+        out_remainders = out.remainders
+        out = out.codes
     problem = Problem(
         x=x.codes,
         x_scales=x.scales,
         weight_scales=weight.scales,
         shared_scales=None,
         bias=matmul.bias,
-        out=out.codes if isinstance(out, Rounded) else out,
-        out_scales=out.scales if isinstance(out, Rounded) else None,
-        out_remainders=out.remainders if isinstance(out, Rounded) else None,
+        out=out,
+        out_scales=out_scales,
+        out_remainders=out_remainders,
         handed_sums=handed_sums,
         handed_flags=_handover_flags(device),
         tokens=tokens,

@@ -102,6 +102,21 @@ def plan(planner, rows, page_size, slack):
     return planner.plan(np.arange(len(rows)), np.array(counts), np.array(lengths) + slack, shared)
 
 
+def written_cache(rows, kv_heads, page_size, head_dim):
+    """Random keys and values, the page table, and the queries' positions.
+
+    Whatever no row has written is NaN, as another request may have left it.
+    """
+    kv = torch.full((2, max(max(p) for p, _, _ in rows) + 1, kv_heads, page_size, head_dim), torch.nan)
+    table = torch.zeros(len(rows), max(len(p) for p, _, _ in rows), dtype=torch.int32)
+    for slot, (pages, _, length) in enumerate(rows):
+        table[slot, : len(pages)] = torch.tensor(pages)
+        at = torch.arange(length)
+        kv[:, table[slot, at // page_size], :, at % page_size] = torch.randn(length, 2, kv_heads, head_dim)
+    positions = np.concatenate([np.arange(length - count, length) for _, count, length in rows])
+    return kv, table, positions
+
+
 def plain_attention(q, kv, rows, window, trees, cap, sinks):
     """`trees` has, for some rows, the parent of each query after the first."""
     results = []
@@ -160,14 +175,7 @@ def check_random_steps(triton_kernels, device, dtype, assert_near, shape, kernel
         unshared = plan(replace(planner, min_saving=1 << 40), rows, page_size, slack)
         shared_spans += keys_read(schedule) < keys_read(unshared)
 
-        # Whatever no row has written is NaN, as another request may have left it.
-        kv = torch.full((2, max(max(p) for p, _, _ in rows) + 1, kv_heads, page_size, head_dim), torch.nan)
-        table = torch.zeros(len(rows), max(len(p) for p, _, _ in rows), dtype=torch.int32)
-        for slot, (pages, _, length) in enumerate(rows):
-            table[slot, : len(pages)] = torch.tensor(pages)
-            at = torch.arange(length)
-            kv[:, table[slot, at // page_size], :, at % page_size] = torch.randn(length, 2, kv_heads, head_dim)
-        positions = np.concatenate([np.arange(length - count, length) for _, count, length in rows])
+        kv, table, positions = written_cache(rows, kv_heads, page_size, head_dim)
         q, kv = torch.randn(len(positions), heads, head_dim).to(device, dtype), kv.to(device, variant.kv_dtype)
         wide, total = schedule.wide_items, len(schedule.items)
         arrays = [0, wide, total], schedule.items, schedule.part_starts, positions, table
@@ -235,17 +243,11 @@ def check_widened_chunks(planner, attend, shape, counts, device, dtype, assert_n
     lengths = [128 + count + 37 * row for row, count in enumerate(counts, 1)]
     tables = [prefix + [next(numbers) for _ in range(-(-(length - 128) // page_size))] for length in lengths]
     rows = list(zip(tables, counts, lengths))
-    kv = torch.full((2, 20_000 // page_size + 1, kv_heads, page_size, head_dim), torch.nan)
-    table = torch.zeros(len(rows), max(map(len, tables)), dtype=torch.int32)
-    for slot, (pages, _, length) in enumerate(rows):
-        table[slot, : len(pages)] = torch.tensor(pages)
-        at = torch.arange(length)
-        kv[:, table[slot, at // page_size], :, at % page_size] = torch.randn(length, 2, kv_heads, head_dim)
+    kv, table, positions = written_cache(rows, kv_heads, page_size, head_dim)
     kv = kv.to(device, torch.float8_e4m3fn)
 
     schedule = plan(replace(planner, min_saving=1, token_cost=0), rows, page_size, slack=20)
     assert all(np.less_equal(schedule.size, planner.largest_size(sum(counts), len(rows))))
-    positions = np.concatenate([np.arange(length - count, length) for _, count, length in rows])
     arrays = schedule.bounds, schedule.items, schedule.part_starts, positions, table
     work = WorkList(*(torch.as_tensor(x).to(device, torch.int32) for x in arrays), schedule.size)
     q = torch.randn(len(positions), heads, head_dim).to(device, dtype)

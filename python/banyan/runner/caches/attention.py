@@ -98,8 +98,9 @@ class WorkListKernel:
 def plan_ranges(
     planner: WorkPlanner, slots: Ints, counts: Ints, starts: Ints, ends: Ints, shared: list[int]
 ) -> Schedule:
-    """Plans as the planner does, but row i reads only the keys from starts[i] on. So no row is expanded."""
+    """Plans as the planner does, but row i reads only the keys from starts[i] on."""
     own_shared = np.maximum(np.array(shared) - starts, 0).tolist()
+    # An expanded row always starts at key 0, so this bypasses an ExpandingPlanner's own `plan`.
     schedule = WorkPlanner.plan(planner, slots, counts, ends - starts, own_shared)
     items = schedule.items
     shift = starts.repeat(counts)[items[:, WorkItem.FIRST_TOKEN]]
