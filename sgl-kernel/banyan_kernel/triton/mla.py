@@ -10,12 +10,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from banyan_kernel.attention.worklist import WorkItem, WorkList
+from banyan_kernel.attention.worklist import WorkList
 from banyan_kernel.mla import LatentNorms, Rotation
+from banyan_kernel.triton.expanded_rows import expanded_range, expanded_row
 from banyan_kernel.triton.launch import chained, follow, release, wait
 from banyan_kernel.tuning import multiprocessors
-
-COLUMNS = tl.constexpr(len(WorkItem))
 
 
 def store_latents(
@@ -236,11 +235,9 @@ def _expand_latents(
     follow(CHAINED)
     offset = tl.arange(0, BLOCK_KEYS)[:, None]
     step = tl.arange(0, BLOCK_INPUTS)
-    for index in range(tl.load(bounds + 3), tl.load(bounds + 4)):
-        item = items + index * COLUMNS
-        length = tl.load(positions + tl.load(item) + tl.load(item + 1) - 1) + 1
-        page_table = pages + tl.load(item + 2).to(tl.int64) * pages_stride
-        first_page = tl.load(item + 3)
+    first_item, end_item = expanded_range(bounds)
+    for index in range(first_item, end_item):
+        length, page_table, first_page = expanded_row(items, index, positions, pages, pages_stride)
         for task in range(tl.program_id(0), tl.cdiv(length, BLOCK_KEYS) * OUTPUT_BLOCKS, tl.num_programs(0)):
             output_block = task % OUTPUT_BLOCKS
             key = tl.minimum(task // OUTPUT_BLOCKS * BLOCK_KEYS + offset, length - 1)
@@ -252,7 +249,7 @@ def _expand_latents(
                 latents = tl.load(cached + first + step[None, :]).to(matrix.dtype)
                 sums = tl.dot(latents, matrix, sums, input_precision="ieee")
 
-            page = (first_page + task // OUTPUT_BLOCKS).to(tl.int64)
+            page = first_page + task // OUTPUT_BLOCKS
             key_page = keys + page * (HEADS * BLOCK_KEYS * KEY_DIM)
             value_page = values + page * (HEADS * BLOCK_KEYS * VALUE_DIM)
             line = output // (PLAIN + VALUE_DIM) * BLOCK_KEYS + offset

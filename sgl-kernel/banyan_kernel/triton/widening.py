@@ -4,11 +4,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from banyan_kernel.attention.worklist import WorkItem, WorkList
+from banyan_kernel.attention.worklist import WorkList
+from banyan_kernel.triton.expanded_rows import expanded_range, expanded_row
 from banyan_kernel.triton.launch import chained, follow
 from banyan_kernel.tuning import multiprocessors
 
-COLUMNS = tl.constexpr(len(WorkItem))
 BLOCKS_PER_SM = 8
 TASK_KEYS = 16
 
@@ -38,11 +38,9 @@ def _widen(
     """A task is KEYS keys of one head, with their values."""
     follow(CHAINED)
     element = tl.arange(0, HEAD_DIM)[None, :]
-    for index in range(tl.load(bounds + 3), tl.load(bounds + 4)):
-        item = items + index * COLUMNS
-        length = tl.load(positions + tl.load(item) + tl.load(item + 1) - 1) + 1
-        page_table = pages + tl.load(item + 2).to(tl.int64) * pages_stride
-        first_page = tl.load(item + 3).to(tl.int64)
+    first_item, end_item = expanded_range(bounds)
+    for index in range(first_item, end_item):
+        length, page_table, first_page = expanded_row(items, index, positions, pages, pages_stride)
         for task in range(tl.program_id(0), tl.cdiv(length, KEYS) * KV_HEADS, tl.num_programs(0)):
             head = task % KV_HEADS
             key = task // KV_HEADS * KEYS + tl.arange(0, KEYS)[:, None]
