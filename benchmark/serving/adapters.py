@@ -24,6 +24,8 @@ from run import serving, summarize  # noqa: E402
 from shapes import SHAPES, words  # noqa: E402
 from workloads import WORKLOADS, Workload, Writer  # noqa: E402
 
+PATIENCE_SECONDS = 300  # for a start, and for a workload
+
 
 def write_adapter(folder: Path, shape: str, rank: int, seed: int) -> None:
     """In PEFT's format. Its term is about a tenth of a product's input in size."""
@@ -49,8 +51,9 @@ def measure(workload: Workload, url: str, models: list[str]) -> float:
     """Output tokens a second. The users are dealt among the models, each of which has a client process."""
     shares = [replace(workload, users=workload.users[i :: len(models)]) for i in range(len(models))]
     start = time.monotonic() + 0.3
+    jobs = [(share, url, model, start, PATIENCE_SECONDS) for share, model in zip(shares, models)]
     with multiprocessing.get_context("fork").Pool(len(models)) as pool:
-        done = pool.starmap(_send_share, [(share, url, model, start) for share, model in zip(shares, models)], 1)
+        done = pool.starmap(_send_share, jobs, chunksize=1)
     return summarize(workload, list(itertools.chain.from_iterable(done)), 0)["output_tok_s"]
 
 
@@ -80,12 +83,12 @@ def main() -> None:
         return measure(replace(timed, users=timed.users[: args.users]), url, models)
 
     plain, log = [str(checkpoint)] * len(folders), args.workdir / "server.log"
-    with serving(command + lora, checkpoint, log, 300) as (url, start_up):
+    with serving(command + lora, checkpoint, log, PATIENCE_SECONDS) as (url, start_up):
         adapted = chat(url, list(folders))
         print(f"With adapters: {adapted:.0f} tok/s, after a start of {start_up:.1f} s", flush=True)
         base = chat(url, plain) if args.one_server else None
     if base is None:
-        with serving(command, checkpoint, log, 300) as (url, _):
+        with serving(command, checkpoint, log, PATIENCE_SECONDS) as (url, _):
             base = chat(url, plain)
     print(f"chat, {args.adapters} adapters of rank {args.rank}: {adapted / base:.1%} of the base's {base:.0f} tok/s")
 
