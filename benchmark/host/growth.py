@@ -7,6 +7,7 @@ queues all its requests behind a pause, and then lets them run. It needs Linux, 
 
 import argparse
 import asyncio
+import math
 import multiprocessing
 import random
 import re
@@ -32,6 +33,9 @@ class Case(NamedTuple):
     requests: int
     words: int  # in a prompt, at about two tokens each. The first half is one of eight that are shared.
     cached: int  # prompts of that length that have been answered beforehand
+
+    def scaled(self, share: float) -> "Case":
+        return Case(math.ceil(share * self.requests), self.words, math.ceil(share * self.cached))
 
 
 GROWTHS = {
@@ -88,11 +92,13 @@ def report() -> None:
     parser.add_argument("model", help="Only its tokenizer is loaded.")
     parser.add_argument("--schedule-policy", default="fcfs")
     parser.add_argument("--runs", type=int, default=3, help="Of each case. The median is shown.")
+    parser.add_argument("--share", type=float, default=1.0, help="Of each case's requests, for a quick trial.")
     arguments = parser.parse_args()
     print(f"{'':16}{'requests':>9}{'words':>7}{'cached':>7} | CPU s: front, scheduler, detokenizer | MB: the same")
     for name, cases in GROWTHS.items():
         rows = []
-        for case in cases:
+        for whole_case in cases:
+            case = whole_case.scaled(arguments.share)
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as fresh:
                 runs = fresh.map(partial(measure, arguments.model, arguments.schedule_policy), [case] * arguments.runs)
                 rows.append(row := [statistics.median(figures) for figures in zip(*runs)])

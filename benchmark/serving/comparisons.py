@@ -48,28 +48,33 @@ SCHEMAS = {
 class Trial:
     """One server, and the output tokens per second of workloads on it."""
 
-    def __init__(self, url: str, checkpoint: Path, vocabulary: list[str]) -> None:
-        self._url, self._model, self._vocabulary = url, str(checkpoint), vocabulary
+    def __init__(self, url: str, checkpoint: Path, vocabulary: list[str], max_users: int | None) -> None:
+        self._url = url
+        self._model = str(checkpoint)
+        self._vocabulary = vocabulary
+        self._max_users = max_users
 
-    def writer(self, seed: str) -> Writer:
-        return Writer(self._vocabulary, seed)
+    def _workload(self, make: Any, seed: str) -> Workload:
+        workload = make(Writer(self._vocabulary, seed))
+        return replace(workload, users=workload.users[: self._max_users])
 
     def plain(self, make: Any, name: str) -> float:
-        send(make(self.writer(f"warm {name}")).warm_up(), self._url, self._model, PATIENCE_SECONDS)
-        workload = make(self.writer(f"0 {name}"))
+        send(self._workload(make, f"warm {name}").warm_up(), self._url, self._model, PATIENCE_SECONDS)
+        workload = self._workload(make, f"0 {name}")
         return summarize(workload, send(workload, self._url, self._model, PATIENCE_SECONDS), 0)["output_tok_s"]
 
     def chats(self, make: Any, name: str) -> float:
         """As conversations of real messages, counted by the server's usage."""
-        self._chats(make(self.writer(f"warm {name}")).warm_up())
-        ends, tokens, shortest_prompts = zip(*self._chats(make(self.writer(f"0 {name}"))))
+        self._chats(self._workload(make, f"warm {name}").warm_up())
+        ends, tokens, shortest_prompts = zip(*self._chats(self._workload(make, f"0 {name}")))
         print(f"  {name}: {sum(tokens)} output tokens; the shortest prompt has {min(shortest_prompts)}")
         return sum(tokens) / max(ends)
 
     def _chats(self, workload: Workload) -> list[tuple[float, int, int]]:
         start = time.monotonic() + 0.3
-        shares = [replace(workload, users=workload.users[i::PROCESSES]) for i in range(PROCESSES)]
-        with multiprocessing.get_context("fork").Pool(PROCESSES) as pool:
+        count = min(PROCESSES, len(workload.users))
+        shares = [replace(workload, users=workload.users[i::count]) for i in range(count)]
+        with multiprocessing.get_context("fork").Pool(count) as pool:
             return pool.starmap(_chat_share, [(share, self._url, self._model, start) for share in shares])
 
 
@@ -134,7 +139,7 @@ def tool_users(writer: Writer) -> Workload:
 
 
 @contextlib.contextmanager
-def trial(shape: str, workdir: Path, sharing: bool = True) -> Iterator[Trial]:
+def trial(shape: str, workdir: Path, max_users: int | None, sharing: bool = True) -> Iterator[Trial]:
     checkpoint = workdir / shape
     subprocess.run([sys.executable, YARDSTICK / "checkpoints.py", shape, checkpoint], check=True)
     command = f"{sys.executable} -m server --model-path {{model}} --port {{port}} --context-length 32768"
@@ -147,7 +152,7 @@ def trial(shape: str, workdir: Path, sharing: bool = True) -> Iterator[Trial]:
             table.write_text(json.dumps({device: entry | {"min_saving": 1 << 60} for device, entry in tables.items()}))
             command = f"PYTHONPATH={folder}{os.pathsep}{os.environ.get('PYTHONPATH', '')} {command}"
         with serving(command, checkpoint, workdir / "server.log", PATIENCE_SECONDS) as (url, _):
-            yield Trial(url, checkpoint, words(SHAPES[shape]))
+            yield Trial(url, checkpoint, words(SHAPES[shape]), max_users)
 
 
 def report(name: str, with_it: float, without: float) -> None:
@@ -158,11 +163,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("shape", choices=SHAPES)
     parser.add_argument("--only", default="sharing,schema,tools", help="comma-separated")
+    parser.add_argument("--users", type=int, help="fewer than the workloads', for a quick trial")
     parser.add_argument("--workdir", type=Path, default=Path("/tmp/yardstick"))
     args = parser.parse_args()
     shared = {"four prompts": four_prompts, "chat": WORKLOADS["chat"]} if "sharing" in args.only else {}
 
-    with trial(args.shape, args.workdir) as server:
+    with trial(args.shape, args.workdir, args.users) as server:
         with_sharing = {name: server.plain(make, name) for name, make in shared.items()}
         if "schema" in args.only:
             free = server.chats(partial(json_users, schema=None, quote_bias=-100), "json")
@@ -173,7 +179,7 @@ def main() -> None:
         if "tools" in args.only:
             report("tools", server.chats(tool_users, "agents"), server.plain(WORKLOADS["agents"], "agents"))
     if shared:
-        with trial(args.shape, args.workdir, sharing=False) as server:
+        with trial(args.shape, args.workdir, args.users, sharing=False) as server:
             for name, make in shared.items():
                 report(f"sharing, {name}", with_sharing[name], server.plain(make, name))
 

@@ -1,6 +1,7 @@
 #!/usr/bin/env python3
 """Draws the README's chart from the first table of docs/performance.md."""
 
+import argparse
 import itertools
 import math
 from pathlib import Path
@@ -61,6 +62,10 @@ def draw_model(panel: Axes, model: str, rows: dict[str, Row]) -> None:
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--output", type=Path, default=DOCS / "speed.png", help="by default, the README's picture")
+    args = parser.parse_args()
+
     models = read_table()
     down = math.ceil(len(models) / PANELS_ACROSS)
     size = 3.7 * PANELS_ACROSS, 3.0 * down
@@ -73,7 +78,7 @@ def main() -> None:
     bars = panels[0].containers[:2]
     figure.legend(bars, ["Banyan", "vLLM 0.36"], loc="outside lower center", ncols=2, frameon=False)
     figure.suptitle("Tokens per second on one H100")
-    figure.savefig(DOCS / "speed.png", dpi=120)
+    figure.savefig(args.output, dpi=120)
 
 
 if __name__ == "__main__":
