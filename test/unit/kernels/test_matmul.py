@@ -115,9 +115,10 @@ def test_square_blocks_scale_all_their_rows():
 def test_rounding_a_wide_row_in_stretches_matches_its_twin(triton_kernels, device, dtype):
     torch.manual_seed(0)
     x = (torch.randn(3, 2200) * torch.logspace(-2, 2, 2200)).to(device, dtype)
-    ours, twin = (kernels.round_input(x, 128, None) for kernels in (triton_kernels, reference))
-    torch.testing.assert_close(ours.scales, twin.scales)
-    assert torch.equal(ours.codes.float(), twin.codes.float())
+    ours = triton_kernels.round_input(x, 128, None)
+    twin = reference.round_input(x.cpu(), 128, None)  # on a GPU, torch divides by a number inexactly, which moves ties
+    assert torch.equal(ours.scales.cpu(), twin.scales)
+    assert torch.equal(ours.codes.float().cpu(), twin.codes.float())
 
 
 @pytest.mark.parametrize("kind", [kind for kind in KINDS if "int4" in kind])

@@ -15,7 +15,7 @@ from banyan.models.transformer import CrossKV
 from banyan.protocol.messages import Constraint, GenerateRequest, Logprobs, Sampling, Submit
 from banyan.runner.graphs import Graphs
 from banyan.runner.model_runner import ModelRunner
-from banyan.settings.config import SpeculationConfig, StartupError
+from banyan.settings.config import SpeculationConfig, StartupError, TransferConfig
 from banyan.text.tokenizer import Tokenizer
 from banyan_kernel.attention.worklist import KernelLane, WorkPlanner
 from checkpoints import EOS_ID, VOCAB_SIZE
@@ -86,6 +86,7 @@ def test_bfloat16_logprobs_are_nearly_transformers(tmp_path, variant):
 def test_retracted_request_whose_input_was_evicted_encodes_it_again(tmp_path, encoded):
     reference, start = write_paired(tmp_path, "t5")
     config, requests = configure(tmp_path, chunk=16, page_size=8, max_total_tokens=176), requests_for(PROMPTS[4:], 70)
+    config = replace(config, transfer=TransferConfig(disable_hierarchical_cache=True))  # or the input would come back
     runner = ModelRunner(config)
     encoded.clear()  # on a GPU, it has warmed the encoder up
     outputs = generate(config, requests, runner, [[Submit(requests)]])

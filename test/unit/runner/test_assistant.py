@@ -37,7 +37,7 @@ def write_pair(folder, variant, **own):
     return model, write_assistant(folder / "assistant", settings, **own)
 
 
-def assisted(config, *tree, algorithm=None):
+def assisted(config, *tree, algorithm=None, **settings):
     """Only the assistant drafts, and in every step."""
     speculation = SpeculationConfig(
         algorithm,
@@ -45,6 +45,7 @@ def assisted(config, *tree, algorithm=None):
         *tree,
         disable_adaptive_speculation=True,
         disable_speculative_copying=True,
+        **settings,
     )
     return replace(config, speculation=speculation)
 
@@ -56,7 +57,7 @@ def record_drafts(monkeypatch, favours_few=False):
     def record(logits, columns, slots, beam, level):
         calls.append([level, *(x.clone() for x in (logits, beam.slots, slots.settings, *slots.trees))])
         if favours_few:  # as the request does, so that some are accepted
-            logits[:, : len(FEW)] = logits.max() + torch.tensor([9.0, 8.0, 7.0], device=logits.device)
+            logits[:, : len(FEW)] = logits.max() + 9 - torch.arange(len(FEW), device=logits.device)
         branch(logits, columns, slots, beam, level)
 
     monkeypatch.setattr(banyan_kernel, "branch", record)
@@ -87,7 +88,8 @@ def assert_drafts_like(model, assistant, calls, text, width):
 def test_assistant_gives_the_logits_of_transformers(tmp_path, monkeypatch, variant, own, width):
     """After a prompt in chunks, behind a cached prefix, and after steps that accept drafts. Old windows are freed."""
     model, assistant = write_pair(tmp_path, variant, **own)
-    config = assisted(configure(tmp_path, chunk=16, page_size=4, disable_cuda_graph=True), 3, width, 7)
+    config = configure(tmp_path, chunk=16, page_size=4, disable_cuda_graph=True)
+    config = assisted(config, 3, width, 7, speculative_output_matrix="exact")
     runner = ModelRunner(config)
     assert runner.pool.layout.windows and runner.pool.layout.draft is None
     calls = record_drafts(monkeypatch, favours_few=True)
@@ -119,8 +121,7 @@ def test_assistant_reads_an_fp8_cache_with_the_models_scales(tmp_path, monkeypat
 
 def test_4_bit_copy_is_of_the_assistants_own_output_matrix(tmp_path):
     _, assistant = write_pair(tmp_path, LARGE)
-    config = assisted(configure(tmp_path, disable_cuda_graph=True))
-    config = replace(config, speculation=replace(config.speculation, speculative_output_matrix="int4"))
+    config = assisted(configure(tmp_path, disable_cuda_graph=True), speculative_output_matrix="int4")
     output = ModelRunner(config).loaded.speculation.head.output
     states = torch.randn(100, 32, generator=torch.Generator().manual_seed(0))
     assert isinstance(output.weight, Int4)

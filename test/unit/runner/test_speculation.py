@@ -29,8 +29,9 @@ def folder(tmp_path_factory):
     return write_checkpoint(tmp_path_factory.mktemp("model"), dtype=torch.bfloat16, **settings)
 
 
-def speculating(config, algorithm, head=None, steps=None, topk=None, nodes=None):
-    return replace(config, speculation=SpeculationConfig(algorithm, head and str(head), steps, topk, nodes))
+def speculating(config, algorithm, head=None, steps=None, topk=None, nodes=None, **settings):
+    speculation = SpeculationConfig(algorithm, head and str(head), steps, topk, nodes, **settings)
+    return replace(config, speculation=speculation)
 
 
 @pytest.fixture(params=[("NGRAM",), ("eagle", 3, 1), ("eagle3", 3, 3, 10), ("eagle", 4, 4, 8)], ids=str)
@@ -150,7 +151,8 @@ def assert_head_gives_the_logits_of_its_layout(folder, tmp_path, monkeypatch, na
         branch(logits, columns, slots, beam, level)
 
     config = configure(folder, chunk=16, page_size=4, disable_cuda_graph=True)
-    runner = ModelRunner(speculating(config, layout.algorithm, tmp_path, 3, width, 7))
+    config = speculating(config, layout.algorithm, tmp_path, 3, width, 7, speculative_output_matrix="exact")
+    runner = ModelRunner(config)
     monkeypatch.setattr(banyan_kernel, "branch", record)
     request = GenerateRequest(0, list(range(50, 91)), Sampling(16, seed=1, logit_bias=dict.fromkeys(few, 9.0)))
     [rows] = generate(config, [request], runner)
