@@ -165,7 +165,7 @@ def new_capacity(host_free_bytes: int) -> Capacity:
         page_size=PAGE_SIZE,
         num_pages=num_pages,
         max_running_requests=512,
-        weight_bound=True,
+        spreads_prompts=True,
         groups=(GroupCapacity(pool_pages // STATE_PAGES, None, STATE_PAGES),),
         extra_pages=extra_pages,
         host_pages=size_tier(Config(ModelConfig()), pool_pages, PAGE_BYTES, host_free_bytes).pages,

@@ -34,9 +34,7 @@ class LoadedModel:
     speculation: Speculation
     vision: VisionEncoder | None
     device: torch.device  # where the model would run. An outline's own tensors are on the meta device
-    # As in Capacity:
-    why_text_only: str
-    weight_bound: bool
+    why_text_only: str  # as in Capacity
 
     @classmethod
     def load(
@@ -52,7 +50,6 @@ class LoadedModel:
         known_traits = [compatibility.POOLING] if pools(config.model) else []
         compatibility.check(config, *known_traits)  # before any weights are read
         model = open_model(config.model, storage, parallel)
-        weight_bound = storage.type == "cuda" and torch.cuda.memory_allocated(device) >= HEAVY_WEIGHTS
         compatibility.check(config, *model.traits)
         if config.runner.enable_torch_compile:
             compile_model(model)
@@ -67,7 +64,7 @@ class LoadedModel:
         vision = load_vision(config, open_tower)
         if vision.loaded and bidirectional_layers(model):
             limits = limits.with_whole_images(vision.loaded.tower.layout.largest[1])
-        return cls(model, limits, speculation, vision.loaded, device, vision.why_text_only, weight_bound)
+        return cls(model, limits, speculation, vision.loaded, device, vision.why_text_only)
 
     def without_drafts(self, hindrance: str = "") -> "LoadedModel":
         """The limits stay, since tables may have been made for them. They suit plain steps too."""
@@ -88,6 +85,13 @@ class LoadedModel:
     @property
     def weight_bytes(self) -> int:
         return sum(tensor.nbytes for tensor in self.weights())
+
+    @property
+    def spreads_prompts(self) -> bool:
+        """As in Capacity. Experts each get few of a step's tokens, so they take a whole prompt as cheaply as a part."""
+        is_dense = self.model.spec.top_k == 0
+        is_heavy = sum(tensor.nbytes for tensor in self.model.weights) >= HEAVY_WEIGHTS
+        return self.device.type == "cuda" and is_dense and is_heavy
 
     def cache_layout(self, config: Config, device: torch.device) -> CacheLayout:
         head = self.speculation.head

@@ -219,7 +219,7 @@ class ModelRunner:
             drafter=drafter_traits(loaded, self.pool.layout.dtypes, self.device),
             hidden_size=spec.hidden_size,
             processors=self._processors.names,
-            weight_bound=loaded.weight_bound,
+            spreads_prompts=loaded.spreads_prompts,
             pooling=loaded.model.pooling.about if loaded.model.pooling else None,
             encoder_decoder=encoder.about if encoder else None,
             has_tower=loaded.vision is not None,

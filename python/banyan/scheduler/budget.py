@@ -114,7 +114,7 @@ class Budget:
         """Spreads a few prompts over several decode steps, where they cost less and stall nobody."""
         decodes = self._step_tokens - self._tokens_left
         waiting = len(requests) - len(self._running)
-        can_pace = self._capacity.weight_bound and self._splits_prompts
+        can_pace = self._capacity.spreads_prompts and self._splits_prompts
         if not can_pace or decodes not in PACED_DECODES or waiting > PACED_WAITING:
             return
         backlog = sum(allocation.request.length - allocation.planned_len for allocation in prefilling)

@@ -17,10 +17,14 @@ ONE_USER = Decodes(1, 256, 256)
 shape = runpy.run_path(Path(__file__).parents[3] / "benchmark/yardstick/shapes.py")["shape"]
 
 
-def costs_of(folder, name):
+def rank_of(folder, name):
     (folder / "config.json").write_text(json.dumps(shape(name)))
     config = config_from_settings({"model_path": folder, "speculative_algorithm": "NGRAM", "context_length": 4096})
-    rank = RankMemory.of(config, 0, GPU)
+    return RankMemory.of(config, 0, GPU)
+
+
+def costs_of(folder, name):
+    rank = rank_of(folder, name)
     return drafter_traits(rank.loaded, rank.layout.dtypes, GPU).costs
 
 
@@ -34,3 +38,8 @@ def test_drafts_read_more_experts(tmp_path):
     costs = costs_of(tmp_path, "qwen-moe")
     more_bytes = (29.1 - 8) * 12 * 3 * 2048 * 768 * 2
     assert costs.model(ONE_USER, drafts=3) - costs.model(ONE_USER) == pytest.approx(more_bytes / 3e12, rel=0.02)
+
+
+@pytest.mark.parametrize(("name", "spreads"), [("llama-8b", True), ("qwen-0.6b", False), ("qwen-moe", False)])
+def test_only_a_heavy_dense_model_spreads_prompts(tmp_path, name, spreads):
+    assert rank_of(tmp_path, name).loaded.spreads_prompts == spreads

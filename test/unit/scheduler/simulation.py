@@ -61,7 +61,7 @@ class Simulation:
         if extra_pages is None:
             extra_pages = sum(group.max_entries * group.pages_per_entry for group in groups)
         capacity = Capacity(
-            "fake", VOCAB_SIZE, context, page_size, pages, slots, offers, weight_bound=True, drafter=drafter
+            "fake", VOCAB_SIZE, context, page_size, pages, slots, offers, spreads_prompts=True, drafter=drafter
         )
         pool = {"groups": groups, "extra_pages": extra_pages, "has_full_layers": has_full_layers}
         self.capacity = self.amend(structs.replace(capacity, **self.adapters, **pool))
