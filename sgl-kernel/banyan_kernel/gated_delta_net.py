@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from banyan_kernel.fusion import Normed
@@ -54,6 +55,29 @@ class DeltaNetInputs(NamedTuple):
         if self.interleaved:
             return self.ba.unflatten(1, (key_heads, 2, -1)).unbind(2)
         return self.ba.unflatten(1, (2, key_heads, -1)).unbind(1)
+
+
+class KeptInputs(NamedTuple):
+    """Where a step leaves the inputs of the rows that have no last target, so that they can be run again."""
+
+    tokens: Tensor  # [kept] int32: ascending, and then zeros. Every token of those rows is among them.
+    max_row_tokens: int  # of those rows
+    qkv: Tensor  # [kept, q | k | v]
+    ba: Tensor  # [kept, b | a]
+
+    def as_inputs(self, key_heads: int, key_dim: int) -> DeltaNetInputs:
+        """They are only good for advancing states. v stands in for z, which is not kept."""
+        keys = key_heads * key_dim
+        parts = self.qkv.split([keys, keys, self.qkv.shape[1] - 2 * keys], 1)
+        q, k, v = (part.unflatten(1, (key_heads, -1)) for part in parts)
+        return DeltaNetInputs(q=q, k=k, v=v, z=v, ba=self.ba)
+
+    def copy_from(self, inputs: DeltaNetInputs) -> None:
+        kept = self.as_inputs(*inputs.q.shape[1:])
+        sources = inputs.q, inputs.k, inputs.v, *inputs.b_and_a()
+        targets = kept.q, kept.k, kept.v, *kept.b_and_a()
+        for source, target in zip(sources, targets):
+            torch.index_select(source, 0, self.tokens, out=target)
 
 
 @dataclass(frozen=True)

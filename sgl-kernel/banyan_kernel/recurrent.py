@@ -4,7 +4,7 @@ from torch import Tensor
 
 from banyan_kernel.cuda import gated_delta_net as cuda_kernel
 from banyan_kernel.devices import kernels_for
-from banyan_kernel.gated_delta_net import DeferredProjection, DeltaNetInputs, DeltaNetState, DeltaNetWeights
+from banyan_kernel.gated_delta_net import DeferredProjection, DeltaNetInputs, DeltaNetState, DeltaNetWeights, KeptInputs
 from banyan_kernel.mamba2 import Mamba2Weights
 from banyan_kernel.matmul import linear
 from banyan_kernel.state_rows import StateRows
@@ -21,7 +21,13 @@ def plan_state_rows(routes: Tensor, tokens: int, max_row_tokens: int | None = No
     return rows
 
 
-def gated_delta_rule(inputs: DeltaNetInputs, weights: DeltaNetWeights, state: DeltaNetState, rows: StateRows) -> Tensor:
+def gated_delta_rule(
+    inputs: DeltaNetInputs,
+    weights: DeltaNetWeights,
+    state: DeltaNetState,
+    rows: StateRows,
+    kept: KeptInputs | None = None,
+) -> Tensor:
     """Takes the rows' states past their tokens, and returns the outputs [tokens, value heads * value_dim].
 
     q, k and v go through a causal convolution and SiLU, and q and k get unit length. A token decays its head's state
@@ -30,7 +36,7 @@ def gated_delta_rule(inputs: DeltaNetInputs, weights: DeltaNetWeights, state: De
     ba = inputs.ba
     if isinstance(ba, DeferredProjection) and not cuda_kernel.projects(ba, inputs, state.ssm):
         inputs = inputs._replace(ba=linear(ba.x, ba.weight))
-    return kernels_for(inputs.q).gated_delta_rule(inputs, weights, state, rows)
+    return kernels_for(inputs.q).gated_delta_rule(inputs, weights, state, rows, kept)
 
 
 def selective_scan(

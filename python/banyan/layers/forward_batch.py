@@ -41,17 +41,24 @@ class KVCache:
 
 
 @dataclass(frozen=True, slots=True)
-class StateCache:
-    """One recurrent block's state in this step.
+class Kept:
+    """Under speculation, a recurrent block copies its inputs at `tokens` into `inputs`.
 
-    Under speculation the block copies its inputs at `kept_tokens` into `kept_inputs`. Once the drafts are verified, it
-    is run again on those, with rows that end at the last accepted token.
+    Once the drafts are verified, it is run again on those, with rows that end at the last accepted token.
     """
+
+    tokens: Tensor
+    max_row_tokens: int  # of a row with drafts
+    inputs: Sequence[Tensor]  # [kept tokens, width], for each of CacheSpec.input_widths
+
+
+@dataclass(frozen=True, slots=True)
+class StateCache:
+    """One recurrent block's state in this step."""
 
     tensors: Sequence[PagedState]  # in the order of its CacheSpec
     rows: StateRows
-    kept_tokens: Tensor | None = None
-    kept_inputs: Sequence[Tensor] = ()  # [kept tokens, width], for each of CacheSpec.input_widths
+    kept: Kept | None = None
 
 
 LayerCache = KVCache | StateCache

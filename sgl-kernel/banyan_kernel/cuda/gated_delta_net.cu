@@ -11,13 +11,14 @@
 //   finish  Each warp norms and gates whole tokens' outputs, and the first three write the conv state.
 //
 // Macros, beside those of recurrent_state.cuh: KEY_HEADS, GROUP, CONV_KERNEL, CONV_LANES, CONV_WIDTH and BLOCKS_PER_SM;
-// the strides of the inputs' key heads; and HIDDEN, which is not 0 if the kernel projects b and a itself.
+// the strides of the inputs' key heads; HIDDEN, which is not 0 if the kernel projects b and a itself; and KEEPS, if it
+// fills the KeptInputs of gated_delta_net.py.
 
 #include "hopper.cuh"
 #include "recurrent_state.cuh"
 
 constexpr int HEADS = KEY_HEADS * GROUP;
-constexpr int KEPT = CONV_KERNEL - 1;
+constexpr int EARLIER = CONV_KERNEL - 1;  // inputs in a conv state
 constexpr int CHANNELS = 2 * KEY_HEADS * KEY_DIM + HEADS * VALUE_DIM;
 constexpr float L2_NORM_EPS = 1e-6f;
 enum Line { Q, K, V, Z };  // each is read by the warp of that number
@@ -34,6 +35,7 @@ struct alignas(16) Token {
   uint2 z[32];
   float4 mixed[3][32];  // q, k and v after the convolution; the output then replaces v
   float4 projected[WARPS];  // each warp's part of b, a and the stream's sum of squares
+  float2 b_and_a;
   float beta, decay;
 };
 static_assert(sizeof(Token) == 2640, "the launcher knows this size");
@@ -116,11 +118,11 @@ struct Channels {
 
 // Where this lane's channels lie in a conv state, the oldest input first.
 struct Window {
-  uint2* at[KEPT];
+  uint2* at[EARLIER];
 
   __device__ Window(const ConvStates& states, int id, const Channels& channels) {
 #pragma unroll
-    for (int i = 0; i < KEPT; ++i)
+    for (int i = 0; i < EARLIER; ++i)
       at[i] = reinterpret_cast<uint2*>(states.locate(id, i * CHANNELS + (channels.exist ? channels.first : 0)));
   }
 };
@@ -132,7 +134,7 @@ struct History {
   int line;
 
   __device__ uint2& operator[](int offset) const {
-    Inputs& inputs = offset < 0 ? before[KEPT + offset] : tokens[offset].inputs;
+    Inputs& inputs = offset < 0 ? before[EARLIER + offset] : tokens[offset].inputs;
     return inputs[line][lane_index()];
   }
 };
@@ -143,7 +145,7 @@ __device__ inline void mix(const History& history, int offset, const ConvWeights
   Four mixed = {};
 #pragma unroll
   for (int tap = 0; tap < CONV_KERNEL; ++tap) {
-    const Four x = Four::of(history[offset - KEPT + tap]);
+    const Four x = Four::of(history[offset - EARLIER + tap]);
 #pragma unroll
     for (int c = 0; c < 4; ++c) {
       const int index = c * CONV_KERNEL + tap;
@@ -195,8 +197,32 @@ __device__ inline float2 projected_gates(const Token& token, float eps) {
 __device__ inline void set_gates(Token& token, float2 b_and_a, float A_log, float dt_bias) {
   const float dt = b_and_a.y + dt_bias;
   const float softplus = fmaxf(dt, 0) + log1pf(__expf(-fabsf(dt)));
+  if (KEEPS) token.b_and_a = b_and_a;
   token.beta = sigmoid(b_and_a.x);
   token.decay = __expf(-__expf(A_log) * softplus);
+}
+
+// ---- Kept inputs ----
+
+// The index of a token among the kept ones, or -1. It is at most the token's own number, and seldom far below.
+__device__ inline int find_kept(const int* kept_tokens, int num_kept, int token) {
+  for (int last = min(token, num_kept - 1); last >= 0; last -= 32) {
+    const int index = last - lane_index();
+    const unsigned matches = __ballot_sync(~0u, index >= 0 && kept_tokens[index] == token);
+    if (matches) return last + 1 - __ffs(matches);
+  }
+  return -1;
+}
+
+__device__ inline void keep_qkv(const History& history, int length, Element* to) {
+#pragma unroll 1
+  for (int t = 0; t < length; ++t) *reinterpret_cast<uint2*>(to + t * CHANNELS) = history[t];
+}
+
+__device__ inline void keep_gates(const Token& token, Element* to) {
+  const unsigned pair = pack(token.b_and_a.x, token.b_and_a.y);
+  to[0] = Element(pair);
+  to[HEADS] = Element(pair >> 16);
 }
 
 // ---- The output ----
@@ -219,12 +245,14 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) gated_delta
     char* conv_pool, const int* conv_page_lists, int conv_pages, int conv_offset,
     char* ssm_pool, const int* ssm_page_lists, int ssm_pages, int ssm_offset,
     char* pending_pool, const int* pending_page_lists, int pending_pages, int pending_offset,
+    Element* kept_qkv, Element* kept_ba, const int* kept_tokens, int num_kept,
     const int* routes, int rows, int* arrivals, int arrivals_stride, Element* out) {
   extern __shared__ Token tokens[];
-  __shared__ Inputs inputs_before[KEPT];
+  __shared__ Inputs inputs_before[EARLIER];
   __shared__ Pending pending;
   __shared__ float4 last_written[VALUE_DIM / 4];
   __shared__ bool arrived_last;
+  __shared__ int first_kept;
   const PendingLists pending_lists = {pending_pool, pending_page_lists, pending_pages, pending_offset};
   const ConvStates conv_states = {conv_pool, conv_page_lists, conv_pages, conv_offset};
   const SsmStates ssm_states = {ssm_pool, ssm_page_lists, ssm_pages, ssm_offset};
@@ -269,12 +297,16 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) gated_delta
       for (int i = 0; i < CONV_KERNEL; ++i)
         conv_weights[i] = load_four(conv_weight + channels.first * CONV_KERNEL + 4 * i);
 #pragma unroll
-      for (int i = 0; i < KEPT; ++i) {
-        if (source) fetch<8>(&history[i - KEPT], source_window.at[i]);
-        else history[i - KEPT] = {0, 0};
+      for (int i = 0; i < EARLIER; ++i) {
+        if (source) fetch<8>(&history[i - EARLIER], source_window.at[i]);
+        else history[i - EARLIER] = {0, 0};
       }
     }
     if (source) source_pending.fetch_into(pending);
+    if (KEEPS && warp == Z) {
+      const int found = route[TARGETS + SEGMENTS - 1] ? -1 : find_kept(kept_tokens, num_kept, first_token);
+      if (lane == 0) first_kept = found;
+    }
 
     // Only a block's first row can be ahead of the kernel before.
     const bool is_first = item == blockIdx.x;
@@ -348,7 +380,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) gated_delta
       if (!target || !channels.exist) continue;
       const Window window(conv_states, target, channels);
 #pragma unroll
-      for (int i = 0; i < KEPT; ++i) *window.at[i] = history[end - KEPT + i];
+      for (int i = 0; i < EARLIER; ++i) *window.at[i] = history[end - EARLIER + i];
+    }
+    if (KEEPS && first_kept >= 0) {
+      if (convolves) keep_qkv(history, length, kept_qkv + first_kept * CHANNELS + channels.first);
+      if (warp == Z && lane < length) keep_gates(tokens[lane], kept_ba + (first_kept + lane) * 2 * HEADS + head);
     }
     __syncthreads();
   }

@@ -10,6 +10,7 @@ from banyan_kernel.gated_delta_net import (
     DeltaNetInputs,
     DeltaNetState,
     DeltaNetWeights,
+    KeptInputs,
 )
 from banyan_kernel.state_rows import SHORT_ROW, StateRows
 from banyan_kernel.states import PagedState
@@ -48,6 +49,7 @@ def run(
     weights: DeltaNetWeights,
     state: DeltaNetState,
     rows: StateRows,
+    kept: KeptInputs | None,
     out: Tensor,
 ) -> None:
     q, k, v, z, ba, _ = inputs
@@ -91,6 +93,7 @@ def run(
         pending_lanes=len(pending.pool),
         pending_width=pending.pool.shape[2],
         hidden=hidden,
+        keeps=kept is not None,
         blocks_per_sm=blocks_per_sm,
     )
     routes = rows.short_routes
@@ -103,6 +106,7 @@ def run(
         *_paged(conv_state),
         *_paged(ssm_state),
         *_paged(pending),
+        *((kept.qkv, kept.ba, kept.tokens, len(kept.tokens)) if kept else (None, None, None, 0)),
         *(routes, len(routes), rows.arrivals, rows.arrivals.stride(0), out),
     )
 

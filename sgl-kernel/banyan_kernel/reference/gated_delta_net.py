@@ -11,13 +11,22 @@ from banyan_kernel.gated_delta_net import (
     DeltaNetInputs,
     DeltaNetState,
     DeltaNetWeights,
+    KeptInputs,
 )
 from banyan_kernel.reference.causal_conv import causal_conv
 from banyan_kernel.reference.state_rows import each_row
 from banyan_kernel.state_rows import StateRows
 
 
-def gated_delta_rule(inputs: DeltaNetInputs, weights: DeltaNetWeights, state: DeltaNetState, rows: StateRows) -> Tensor:
+def gated_delta_rule(
+    inputs: DeltaNetInputs,
+    weights: DeltaNetWeights,
+    state: DeltaNetState,
+    rows: StateRows,
+    kept: KeptInputs | None = None,
+) -> Tensor:
+    if kept:
+        kept.copy_from(inputs)
     heads, key_dim, value_dim = state.ssm.shape
     key_heads = inputs.q.shape[1]
     qkv = torch.cat([inputs.q.flatten(1), inputs.k.flatten(1), inputs.v.flatten(1)], 1)

@@ -15,6 +15,7 @@ from banyan_kernel.gated_delta_net import (
     DeltaNetInputs,
     DeltaNetState,
     DeltaNetWeights,
+    KeptInputs,
     pending_width,
 )
 from banyan_kernel.reference.gated_delta_net import read_matrices
@@ -154,23 +155,60 @@ def test_short_rows_whose_states_line_up_with_the_pages(sizes, width, interleave
     compare(step, *operands(step, sizes, dtype, interleaved), state_dtype, repeats=2)
 
 
+def room_to_keep(step, inputs, tokens):
+    """For these tokens, and three of padding."""
+    listed = torch.tensor([*tokens, 0, 0, 0], dtype=torch.int32, device=step.device)
+    qkv, ba = (inputs.q.new_zeros(len(listed), width) for width in (step.shapes[0][1], inputs.ba.shape[1]))
+    return KeptInputs(listed, max(row.tokens for row in step.rows if not row.target), qkv, ba)
+
+
+def side_by_side(*views):
+    return torch.cat([view.flatten(1) for view in views], 1)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "interleaved", "prompt", "drafts"),
+    [(Sizes(2, 3, 128, 128), False, 16, 4), (Sizes(2, 2, 64, 128), True, 70, 16), (Sizes(1, 2, 64, 64), False, 3, 20)],
+    ids=["short rows", "far behind a long row", "a long row of drafts"],
+)
+def test_rows_without_a_target_leave_their_inputs(sizes, interleaved, prompt, drafts, device, triton_kernels):
+    """As in a step, a prompt has only its last token among the kept ones."""
+    rows = [Row(2, source=1, target=0), Row(prompt, 2, 2), Row(drafts, 3, 0), Row(1, 4, 0)]
+    step = new_step(rows, sizes, device, width=32768, offset=1024)
+    dtype = torch.bfloat16 if device.type == "cuda" else torch.float16
+    inputs, weights = operands(step, sizes, dtype, interleaved)
+    tokens = step.real.nonzero().flatten().tolist()
+    del tokens[2 : 1 + prompt]
+    kept = room_to_keep(step, inputs, tokens)
+    state = DeltaNetState(*draw_states(step, dtype, torch.float32))
+    triton_kernels.gated_delta_rule(inputs, weights, state, step.plan(triton_kernels), kept)
+    without_target = [0, 1, *range(3, len(tokens))]
+    assert torch.equal(kept.qkv[without_target], side_by_side(inputs.q, inputs.k, inputs.v)[tokens][without_target])
+    assert torch.equal(kept.ba[without_target], side_by_side(*inputs.b_and_a())[tokens][without_target])
+
+
 @pytest.mark.parametrize("interleaved", [False, True])
 def test_deferred_projection_equals_the_product(interleaved, device, assert_near):
     sizes, hidden = Sizes(2, 2, 128, 128), 640
     dtype = torch.bfloat16
-    step = new_step(random_rows(4, [2]), sizes, device, width=32768, offset=1024)
+    step = new_step([Row(3, source=1, target=0)], sizes, device, width=32768, offset=1024)
     inputs, weights = operands(step, sizes, dtype, interleaved)
     states = draw_states(step, dtype, torch.float32)
     x = Normed(Residual(step.draw_tokens(hidden, dtype) * 3), step.draw(hidden, dtype=dtype), 1e-6)
     weight = step.draw(2 * sizes.key_heads * sizes.group, hidden, dtype=dtype) / 24
     product = F.rms_norm(x.stream.total.float(), [hidden], x.weight.float(), x.eps) @ weight.float().T
+    kept = room_to_keep(step, inputs, range(3))
 
-    def run(operations, ba):
+    def run(operations, ba, kept=None):
         copies = [state._replace(pool=state.pool.clone()) for state in states]
         rows = banyan_kernel.plan_state_rows(step.routes, step.tokens)
-        return operations.gated_delta_rule(inputs._replace(ba=ba), weights, DeltaNetState(*copies), rows)[step.real]
+        out = operations.gated_delta_rule(inputs._replace(ba=ba), weights, DeltaNetState(*copies), rows, kept)
+        return out[step.real]
 
-    assert_near(run(banyan_kernel, DeferredProjection(x, weight)), run(reference, product))
+    expected = run(reference, product)
+    assert_near(run(banyan_kernel, DeferredProjection(x, weight)), expected)
+    assert_near(run(banyan_kernel, DeferredProjection(x, weight), kept), expected)
+    assert_near(kept.ba[:3], side_by_side(*inputs._replace(ba=product).b_and_a())[:3])
 
 
 @pytest.mark.parametrize("seed", range(3))

@@ -24,6 +24,7 @@ from banyan_kernel.gated_delta_net import (
     DeltaNetInputs,
     DeltaNetState,
     DeltaNetWeights,
+    KeptInputs,
     pending_width,
 )
 
@@ -62,8 +63,8 @@ class GatedDeltaNetSpec(MixerSpec):
         conv_state = TensorSpec("conv", (self.conv_kernel - 1, self.channels), "model")
         ssm_state = TensorSpec("ssm", (self.value_heads, self.key_dim, self.value_dim), "state")
         pending = TensorSpec("pending", (self.value_heads, pending_width(self.key_dim, self.value_dim)), "float32")
-        qkvz_width = self.channels + self.value_heads * self.value_dim
-        return CacheSpec((conv_state, ssm_state, pending), Snapshot(), input_widths=(qkvz_width, 2 * self.value_heads))
+        input_widths = self.channels, 2 * self.value_heads
+        return CacheSpec((conv_state, ssm_state, pending), Snapshot(), input_widths=input_widths)
 
     def held(self, parallel: ParallelContext) -> Self:
         key_heads = sharding.heads(parallel, self.key_heads).size
@@ -106,38 +107,34 @@ class GatedDeltaNet:
 
     def __call__(self, x: Tensor | Normed, batch: ForwardBatch, output: Accumulator) -> None:
         assert isinstance(x, Normed)
-        self.output(self._advance(x, batch.state(self.cache_index)), output)
+        cache = batch.state(self.cache_index)
+        state = DeltaNetState(*cache.tensors)
+        read = gated_delta_rule(self._project(x), self.weights, state, cache.rows, _kept_inputs(cache))
+        self.output(read, output)
 
     def commit(self, cache: StateCache) -> None:
-        qkvz, ba = cache.kept_inputs
-        self._run([qkvz], ba, cache)
+        kept = _kept_inputs(cache)
+        assert kept is not None
+        inputs = kept.as_inputs(self.spec.key_heads, self.spec.key_dim)
+        gated_delta_rule(inputs, self.weights, DeltaNetState(*cache.tensors), cache.rows)
 
-    def _advance(self, x: Normed, cache: StateCache) -> Tensor:
-        """Takes the rows' states past their tokens, and returns what the tokens read on the way."""
-        if self._defers_ba(x, cache):
+    def _project(self, x: Normed) -> DeltaNetInputs:
+        ba: Tensor | DeferredProjection
+        if self._defers_ba(x):
             qkvz = [linear(x) for linear in self.in_proj_qkvz]
-            return self._run(qkvz, DeferredProjection(x, self.in_proj_ba.matrix), cache)
+            ba = DeferredProjection(x, self.in_proj_ba.matrix)
+        else:
+            normed = self._around.gather(norm(x))
+            qkvz = [linear(normed) for linear in self.in_proj_qkvz]
+            ba = self.in_proj_ba(normed)
+        q, k, v, z = self._split(qkvz)
+        return DeltaNetInputs(q=q, k=k, v=v, z=z, ba=ba, interleaved=self.spec.interleaved)
 
-        normed = self._around.gather(norm(x))
-        qkvz = [linear(normed) for linear in self.in_proj_qkvz]
-        ba = self.in_proj_ba(normed)
-        if cache.kept_tokens is not None:
-            kept_qkvz, kept_ba = cache.kept_inputs
-            kept_parts = kept_qkvz.split([part.shape[1] for part in qkvz], 1)
-            for source, kept in zip([*qkvz, ba], [*kept_parts, kept_ba]):
-                torch.index_select(source, 0, cache.kept_tokens, out=kept)
-        return self._run(qkvz, ba, cache)
-
-    def _defers_ba(self, x: Normed, cache: StateCache) -> bool:
+    def _defers_ba(self, x: Normed) -> bool:
         is_plain = isinstance(self.in_proj_ba.weight, Tensor) and self.in_proj_ba.lora_delta is None
         has_all_tokens = self._around.apart.size == 1
         is_few = len(x.stream.total) <= MAX_DEFERRED_TOKENS
-        return is_plain and has_all_tokens and is_few and cache.kept_tokens is None
-
-    def _run(self, qkvz: Sequence[Tensor], ba: Tensor | DeferredProjection, cache: StateCache) -> Tensor:
-        q, k, v, z = self._split(qkvz)
-        inputs = DeltaNetInputs(q=q, k=k, v=v, z=z, ba=ba, interleaved=self.spec.interleaved)
-        return gated_delta_rule(inputs, self.weights, DeltaNetState(*cache.tensors), cache.rows)
+        return is_plain and has_all_tokens and is_few
 
     def _split(self, qkvz: Sequence[Tensor]) -> Sequence[Tensor]:
         """Views [tokens, key heads, a key head's share] of q, k, v and z. The last may be a product of its own."""
@@ -149,3 +146,10 @@ class GatedDeltaNet:
         q, k, v = qkvz[0][:, : spec.channels].split(widths[:3], 1)
         z = qkvz[-1][:, -widths[3] :]
         return [part.unflatten(1, (spec.key_heads, -1)) for part in (q, k, v, z)]
+
+
+def _kept_inputs(cache: StateCache) -> KeptInputs | None:
+    if cache.kept is None:
+        return None
+    qkv, ba = cache.kept.inputs
+    return KeptInputs(cache.kept.tokens, cache.kept.max_row_tokens, qkv, ba)

@@ -89,13 +89,14 @@ class Mamba2:
     def __call__(self, x: Tensor | Normed, batch: ForwardBatch, output: Accumulator) -> None:
         cache = batch.state(self._cache_index)
         projected = self.in_proj(x)
-        if cache.kept_tokens is not None:
-            [kept] = cache.kept_inputs
-            torch.index_select(projected, 0, cache.kept_tokens, out=kept)
+        if cache.kept:
+            [kept] = cache.kept.inputs
+            torch.index_select(projected, 0, cache.kept.tokens, out=kept)
         self.output(self._scan(projected, cache), output)
 
     def commit(self, cache: StateCache) -> None:
-        [kept] = cache.kept_inputs
+        assert cache.kept is not None
+        [kept] = cache.kept.inputs
         self._scan(kept, cache)
 
     def _scan(self, projected: Tensor, cache: StateCache) -> Tensor:

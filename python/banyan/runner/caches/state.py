@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from banyan.layers.forward_batch import StateCache
+from banyan.layers.forward_batch import Kept, StateCache
 from banyan.protocol.plan import MAX_CHECKPOINTS_PER_STEP, STATE_ENTRIES, StateEntry, StateRow
 from banyan.runner.batch import StepBuffer
 from banyan.runner.caches.group import Accepted
@@ -44,6 +44,7 @@ class StateGroup:
         self._group = group
         self._slots = slots
         self._rerun = rerun
+        self._draft_nodes = limits.draft_nodes
         self._page_lists = slots.add_column(STATE_ENTRIES * group.pages_per_entry)
         self._tensors = _paged_states(group, pool, slots.cells)
         self._routes = buffer.add_section(limits.rows * ROUTE_COLUMNS)
@@ -84,8 +85,7 @@ class StateGroup:
         routes = inputs.sections[self._routes].view(-1, ROUTE_COLUMNS)[:num_tokens]
         max_row_tokens = num_tokens if launch.shape.long_rows else SHORT_ROW
         rows = plan_state_rows(routes, num_tokens, max_row_tokens)
-        kept_tokens = inputs.logit_tokens[:num_tokens] if self.commits else None
-        return self._caches(rows, kept_tokens, num_tokens)
+        return self._caches(rows, kept_tokens=inputs.logit_tokens[:num_tokens])
 
     def commit(self, accepted: Accepted) -> None:
         """Only the device knows how many tokens each row accepted, so it makes these routes itself."""
@@ -106,7 +106,7 @@ class StateGroup:
         routes[:, Route.LENGTH] = counts
         routes[:, LAST_TARGET] = live
         rows = plan_state_rows(routes, accepted.logit_rows, max_row_tokens=accepted.paths.shape[1])
-        self._rerun(self._caches(rows, None, accepted.logit_rows))
+        self._rerun(self._caches(rows, kept_tokens=inputs.logit_tokens[: accepted.logit_rows]))
 
     def _route(self, state_row: StateRow, slot: int, route: Ints, deferred: Ints) -> None:
         """Corrects a plain row's route, and fills in what `commit` needs of a deferred one."""
@@ -123,11 +123,12 @@ class StateGroup:
     def _state_ids(self, slots: Ints | int, entry: int) -> Ints:
         return self._page_lists.first_cells(slots) + entry * self._group.pages_per_entry
 
-    def _caches(self, rows: StateRows, kept_tokens: Tensor | None, num_kept: int) -> dict[int, StateCache]:
+    def _caches(self, rows: StateRows, kept_tokens: Tensor) -> dict[int, StateCache]:
         caches = {}
         for index, tensors in self._tensors.items():
-            kept_inputs = [inputs[:num_kept] for inputs in self._kept_inputs[index]]
-            caches[index] = StateCache(tensors, rows, kept_tokens, kept_inputs)
+            kept_inputs = [inputs[: len(kept_tokens)] for inputs in self._kept_inputs[index]]
+            kept = Kept(kept_tokens, self._draft_nodes, kept_inputs) if self.commits else None
+            caches[index] = StateCache(tensors, rows, kept)
         return caches
 
 
