@@ -3,12 +3,11 @@
 import json
 import os
 import subprocess
-import sys
-import sysconfig
 
 import pytest
 from huggingface_hub import snapshot_download
 
+from other_packages import environment_with
 from serving import SMOL, Server
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
@@ -32,16 +31,13 @@ METRICS = {"choices": "acc", "rolling": "word_perplexity", "writing": "exact_mat
 
 @pytest.fixture(scope="module")
 def run(pytestconfig, tmp_path_factory):
-    """Runs a tool. They have an environment of their own, which is kept, and which borrows this one's torch."""
-    folder, scratch = pytestconfig.cache.mkdir("harnesses"), tmp_path_factory.mktemp("tools")
-    if not (folder / "bin/pip").exists():
-        subprocess.run([sys.executable, "-m", "venv", folder], check=True)
-    next(folder.glob("lib/*/site-packages")).joinpath("project.pth").write_text(sysconfig.get_path("purelib"))
-    subprocess.run([folder / "bin/python", "-m", "pip", "install", "-q", *TOOLS], check=True)
+    """Runs a tool. They have an environment of their own, which is kept."""
+    programs = environment_with(TOOLS, pytestconfig.cache.mkdir("harnesses"))
+    scratch = tmp_path_factory.mktemp("tools")
     environment = os.environ | {"HF_HUB_OFFLINE": "1", "HF_DATASETS_CACHE": str(scratch), "no_proxy": "127.0.0.1"}
 
     def run(tool, *words):
-        subprocess.run([folder / "bin" / tool, *map(str, words)], check=True, env=environment, cwd=scratch)
+        subprocess.run([programs / tool, *map(str, words)], check=True, env=environment, cwd=scratch)
 
     return run
 
