@@ -103,6 +103,14 @@ def gather_paths(kv: Tensor, slots: Slots, row_slots: Tensor, paths: Tensor) -> 
     kernels_for(kv).gather_paths(kv, slots, row_slots, paths)
 
 
+def rescore_shortlist(logits: Tensor, x: Tensor, matrix: Tensor) -> None:
+    """Makes some of the rough `logits` of x @ matrix.T exact: the best of each class of token ids modulo SHORTLIST.
+
+    Unlike a top-k, that needs no sort. All three tensors are contiguous, and the vocabulary is a multiple of SHORTLIST.
+    """
+    kernels_for(logits).rescore_shortlist(logits, x, matrix)
+
+
 def branch(logits: Tensor, vocabulary: Tensor, slots: Slots, beam: Beam, level: int) -> None:
     """Adds a level to the slots' trees: the likeliest children of the level before, whose logits are given.
 

@@ -18,11 +18,11 @@ from banyan.models.options import allocating
 from banyan.models.transformer import HEAD, Transformer
 from banyan.settings.config import SpeculationConfig
 from banyan.weights.quant.four_bit import Int4Format
-from banyan_kernel import linear
+from banyan_kernel import linear, rescore_shortlist
 from banyan_kernel.fusion import Deferred, Epilogue, Input
+from banyan_kernel.reference.drafting import SHORTLIST
 from banyan_kernel.weights import Int4
 
-SHORTLIST = 64  # logits that are exact: the best of each class of token ids modulo this, which needs no sort
 ROWS_ROUNDED = 4096  # at once, since rounding works in float32
 
 
@@ -33,11 +33,7 @@ class _Shortlisting(Linear):
     def __call__(self, x: Input, epilogue: Epilogue | Deferred = None) -> Tensor:
         assert isinstance(x, Tensor) and epilogue is None
         logits = linear(x, self.weight)
-        by_class = logits.view(len(x), -1, SHORTLIST)
-        best = by_class.argmax(1, keepdim=True)
-        rows_by_class = self.exact.view(-1, SHORTLIST, x.shape[1])
-        rows = rows_by_class.gather(0, best.view(-1, SHORTLIST, 1).expand(-1, -1, x.shape[1]))
-        by_class.scatter_(1, best, torch.bmm(x[:, None], rows.mT))
+        rescore_shortlist(logits, x, self.exact)
         return logits
 
 

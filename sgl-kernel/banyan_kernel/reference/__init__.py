@@ -2,7 +2,7 @@
 
 from banyan_kernel.reference.adapters import expand, expert_terms, shrink
 from banyan_kernel.reference.attention import attention, widen_pages
-from banyan_kernel.reference.drafting import branch, continue_matches, copy_long_matches, prune
+from banyan_kernel.reference.drafting import branch, continue_matches, copy_long_matches, prune, rescore_shortlist
 from banyan_kernel.reference.experts import route, run_experts
 from banyan_kernel.reference.gated_delta_net import gated_delta_rule
 from banyan_kernel.reference.mamba2 import selective_scan
@@ -33,6 +33,7 @@ __all__ = [
     "prepare_tokens",
     "project_heads",
     "prune",
+    "rescore_shortlist",
     "rms_norm",
     "rope_and_store",
     "round_input",

@@ -8,6 +8,14 @@ from banyan_kernel.slots import Beam, Setting, Slots, Trees, ancestors, skips_of
 
 LONGEST_MATCH = 8  # tokens: NGRAM tells no longer matches apart
 LONG_MATCH = 12  # tokens: a match that is trusted over a head
+SHORTLIST = 64  # classes of token ids, by their remainder
+
+
+def rescore_shortlist(logits: Tensor, x: Tensor, matrix: Tensor) -> None:
+    by_class = logits.view(len(x), -1, SHORTLIST)
+    shortlist = by_class.argmax(1) * SHORTLIST + torch.arange(SHORTLIST, device=x.device)
+    exact = torch.bmm(matrix[shortlist], x[..., None])
+    logits.scatter_(1, shortlist, exact[..., 0])
 
 
 def branch(logits: Tensor, vocabulary: Tensor, slots: Slots, beam: Beam, level: int) -> None:

@@ -2,7 +2,7 @@
 
 from banyan_kernel.triton.adapters import expand, shrink
 from banyan_kernel.triton.attention import attention
-from banyan_kernel.triton.drafting import branch, continue_matches, copy_long_matches, prune
+from banyan_kernel.triton.drafting import branch, continue_matches, copy_long_matches, prune, rescore_shortlist
 from banyan_kernel.triton.expert_adapters import expert_terms
 from banyan_kernel.triton.experts import run_experts
 from banyan_kernel.triton.gated_delta_net import gated_delta_rule
@@ -38,6 +38,7 @@ __all__ = [
     "prepare_tokens",
     "project_heads",
     "prune",
+    "rescore_shortlist",
     "rms_norm",
     "rope_and_store",
     "round_input",

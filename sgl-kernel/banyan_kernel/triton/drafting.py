@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from banyan_kernel.reference.drafting import LONG_MATCH, LONGEST_MATCH
+from banyan_kernel.reference.drafting import LONG_MATCH, LONGEST_MATCH, SHORTLIST
 from banyan_kernel.reference.sampling import LIMIT
 from banyan_kernel.slots import Beam, Slots, Trees
 from banyan_kernel.triton.launch import chained, follow
@@ -16,6 +16,37 @@ _LIMIT = tl.constexpr(LIMIT)
 _NONE = tl.constexpr(-float("inf"))
 _LONGEST_MATCH = tl.constexpr(LONGEST_MATCH)
 _LONG_MATCH = tl.constexpr(LONG_MATCH)
+_SHORTLIST = tl.constexpr(SHORTLIST)
+CLASSES = tl.constexpr(4)  # of the shortlist, in a block
+
+
+def rescore_shortlist(logits: Tensor, x: Tensor, matrix: Tensor) -> None:
+    vocab, hidden = matrix.shape
+    members = vocab // SHORTLIST
+    _rescore_shortlist[len(x), SHORTLIST // CLASSES.value](
+        logits, x, matrix, members, hidden, triton.next_power_of_2(members), triton.next_power_of_2(hidden),
+        num_warps=16, **chained(logits),
+    )  # fmt: skip
+
+
+@triton.jit
+def _rescore_shortlist(
+    logits: tl.tensor, x: tl.tensor, matrix: tl.tensor, MEMBERS: tl.constexpr, HIDDEN: tl.constexpr,
+    BLOCK_MEMBERS: tl.constexpr, BLOCK_HIDDEN: tl.constexpr, CHAINED: tl.constexpr,
+) -> None:  # fmt: skip
+    follow(CHAINED)
+    row = tl.program_id(0).to(tl.int64)
+    logits += row * MEMBERS * _SHORTLIST
+    classes = tl.program_id(1) * CLASSES + tl.arange(0, CLASSES)
+    member = tl.arange(0, BLOCK_MEMBERS)[:, None]
+    rough = tl.load(logits + member * _SHORTLIST + classes[None, :], member < MEMBERS, _NONE).to(tl.float32)
+    best = tl.minimum(tl.argmax(rough, 0), MEMBERS - 1)  # among NaNs, it may pick the padding
+    tokens = best * _SHORTLIST + classes
+
+    column = tl.arange(0, BLOCK_HIDDEN)[None, :]
+    inputs = tl.load(x + row * HIDDEN + column, column < HIDDEN, 0.0).to(tl.float32)
+    weights = tl.load(matrix + tokens[:, None].to(tl.int64) * HIDDEN + column, column < HIDDEN, 0.0).to(tl.float32)
+    tl.store(logits + tokens, tl.sum(weights * inputs, 1))
 
 
 def branch(logits: Tensor, vocabulary: Tensor, slots: Slots, beam: Beam, level: int) -> None:

@@ -167,6 +167,10 @@ def drafts(width):
     kernels.branch(new(2 * width, 248320), ints(248320), new_slots(), beam, 1)
 
 
+def shortlist():
+    kernels.rescore_shortlist(new(2, 248320), new(2, 5120), new(248320, 5120))
+
+
 def matches():
     slots = new_slots()
     kernels.continue_matches(slots, ints(2), ints(4, 8192)[:, 32:])
@@ -192,6 +196,7 @@ CASES = [
     (mamba2,),
     (matches,),
     *((drafts, width) for width in (1, 4)),
+    (shortlist,),
 ]
 for case, *arguments in CASES:
     if case.__name__ in sys.argv[2:] or not sys.argv[2:]:

@@ -190,3 +190,17 @@ def test_long_match_replaces_a_tree_and_a_shorter_one_leaves_it(kernels, device,
     assert copied.tolist() == [0, matched == 12]
     assert trees.tokens[1, 1:].tolist() == tokens
     assert trees.skips[1].tolist() == skips_for(parents)
+
+
+@pytest.mark.parametrize(("members", "hidden"), [(5, 72), pytest.param(3880, 2048, marks=pytest.mark.gpu)])
+def test_best_logit_of_each_class_is_made_exact(kernels, device, dtype, assert_near, members, hidden):
+    torch.manual_seed(0)
+    x = torch.randn(4, hidden, device=device).to(dtype)
+    matrix = torch.randn(members * 64, hidden, device=device).to(dtype)
+    shortlist = torch.randint(members, (3, 64), device=device) * 64 + torch.arange(64, device=device)
+    rough = (-2 - torch.rand(4, members * 64, device=device)).scatter(1, shortlist, -1).to(dtype)
+    rough[3] = torch.nan  # as a row of padding may be
+    logits = rough.clone()
+    kernels.rescore_shortlist(logits, x, matrix)
+    assert_near(logits.gather(1, shortlist), (x.double() @ matrix.double().T).gather(1, shortlist))
+    assert torch.equal(logits.scatter(1, shortlist, -1)[:3], rough[:3])
