@@ -47,6 +47,9 @@ class DeltaNetInputs(NamedTuple):
     z: Tensor  # the output's gate, shaped as v
     ba: Tensor | DeferredProjection  # [tokens, b | a], which give beta and g
     interleaved: bool = False  # `ba` is [tokens, key heads, b | a] instead
+    # If they are older than the step's StateRows, a layer need not wait for the one before. Layers that run together
+    # in this way each need `arrivals` of their own.
+    are_ready: bool = False
 
     def b_and_a(self) -> tuple[Tensor, ...]:
         """Two views [tokens, key heads, group]."""
@@ -70,7 +73,7 @@ class KeptInputs(NamedTuple):
         keys = key_heads * key_dim
         parts = self.qkv.split([keys, keys, self.qkv.shape[1] - 2 * keys], 1)
         q, k, v = (part.unflatten(1, (key_heads, -1)) for part in parts)
-        return DeltaNetInputs(q=q, k=k, v=v, z=v, ba=self.ba)
+        return DeltaNetInputs(q=q, k=k, v=v, z=v, ba=self.ba, are_ready=True)
 
     def copy_from(self, inputs: DeltaNetInputs) -> None:
         kept = self.as_inputs(*inputs.q.shape[1:])

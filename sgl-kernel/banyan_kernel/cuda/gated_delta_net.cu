@@ -11,8 +11,8 @@
 //   finish  Each warp norms and gates whole tokens' outputs, and the first three write the conv state.
 //
 // Macros, beside those of recurrent_state.cuh: KEY_HEADS, GROUP, CONV_KERNEL, CONV_LANES, CONV_WIDTH and BLOCKS_PER_SM;
-// the strides of the inputs' key heads; HIDDEN, which is not 0 if the kernel projects b and a itself; and KEEPS, if it
-// fills the KeptInputs of gated_delta_net.py.
+// the strides of the inputs' key heads; HIDDEN, which is not 0 if the kernel projects b and a itself; KEEPS, if it
+// fills the KeptInputs of gated_delta_net.py; and INPUTS_READY, if it needs nothing from the kernel before.
 
 #include "hopper.cuh"
 #include "recurrent_state.cuh"
@@ -309,13 +309,13 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) gated_delta
     }
 
     // Only a block's first row can be ahead of the kernel before.
-    const bool is_first = item == blockIdx.x;
+    const bool must_wait = !INPUTS_READY && item == blockIdx.x;
     const auto fetch_inputs = [&] {
 #pragma unroll 1
       for (int t = 0; t < length && channels.exist; ++t)
         fetch<8>(warp == Z ? &tokens[t].z[lane] : &history[t], channels.inputs + t * channels.token_stride);
     };
-    if (!is_first) fetch_inputs();
+    if (!must_wait) fetch_inputs();
     State state;
     if (source) load_state(state, source_matrix);
     else clear_state(state);
@@ -325,7 +325,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) gated_delta
     const Element* a_weight = ba + a_index * HIDDEN;
     if (HIDDEN && threadIdx.x < 2) prefetch(lane ? a_weight : b_weight, HIDDEN * sizeof(Element));
 
-    if (is_first) {
+    if (must_wait) {
       await_predecessor();
       fetch_inputs();
     }

@@ -52,7 +52,7 @@ def run(
     kept: KeptInputs | None,
     out: Tensor,
 ) -> None:
-    q, k, v, z, ba, _ = inputs
+    q, k, v, z, ba, *_ = inputs
     conv_state, ssm_state, pending = state
     heads, key_dim, value_dim = ssm_state.shape
     key_heads = q.shape[1]
@@ -69,6 +69,8 @@ def run(
         blocks_per_sm = 3
         max_tokens = SHORT_ROW
 
+    # `out` may lie in memory that the last layer's kernels for long rows are still using.
+    may_overlap = inputs.are_ready and not len(rows.long_routes)
     launch = kernel(
         "gated_delta_net",
         THREADS,
@@ -94,6 +96,7 @@ def run(
         pending_width=pending.pool.shape[2],
         hidden=hidden,
         keeps=kept is not None,
+        inputs_ready=may_overlap,
         blocks_per_sm=blocks_per_sm,
     )
     routes = rows.short_routes

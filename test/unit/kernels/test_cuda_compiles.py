@@ -32,7 +32,8 @@ KERNELS = {
     "gated_delta_net": dict(
         fp16=0, state_format=0, key_heads=16, group=3, key_dim=128, value_dim=128, conv_kernel=4, qk_head_stride=128,
         v_head_stride=384, z_head_stride=384, ba_head_stride=3, a_offset=48, conv_lanes=32, conv_width=65536,
-        ssm_lanes=32, ssm_width=32768, pending_lanes=32, pending_width=32768, hidden=0, keeps=1, blocks_per_sm=3,
+        ssm_lanes=32, ssm_width=32768, pending_lanes=32, pending_width=32768, hidden=0, blocks_per_sm=3,
+        keeps=1, inputs_ready=0,
     ),
     "split_linear": dict(fp16=0, fp8=1, rows=64, panels=1, stages=9, gate=1, biased=0, late=0),
     "unpacking_linear": dict(

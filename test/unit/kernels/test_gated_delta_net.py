@@ -187,6 +187,29 @@ def test_rows_without_a_target_leave_their_inputs(sizes, interleaved, prompt, dr
     assert torch.equal(kept.ba[without_target], side_by_side(*inputs.b_and_a())[tokens][without_target])
 
 
+@pytest.mark.gpu
+def test_layers_whose_inputs_are_ready_overlap_in_a_graph_and_leave_the_same_states(device):
+    sizes = Sizes(4, 3, 128, 128)
+    step = new_step(COMMIT, sizes, device, width=32768, offset=1024)
+    dtype = torch.bfloat16
+    layers = [(*operands(step, sizes, dtype), draw_states(step, dtype, torch.float32)) for _ in range(12)]
+
+    def advance(are_ready):
+        copies = [[state._replace(pool=state.pool.clone()) for state in states] for *_, states in layers]
+        all_rows = [banyan_kernel.plan_state_rows(step.routes, step.tokens, max_row_tokens=4) for _ in layers]
+        for (inputs, weights, _), states, rows in zip(layers, copies, all_rows):
+            banyan_kernel.gated_delta_rule(inputs._replace(are_ready=are_ready), weights, DeltaNetState(*states), rows)
+        return [state.pool.clone() for states in copies for state in states]
+
+    expected = advance(are_ready=False)
+    advance(are_ready=True)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        found = advance(are_ready=True)
+    for _ in range(20):
+        graph.replay()
+        assert all(map(torch.equal, found, expected))
+
+
 @pytest.mark.parametrize("interleaved", [False, True])
 def test_deferred_projection_equals_the_product(interleaved, device, assert_near):
     sizes, hidden = Sizes(2, 2, 128, 128), 640

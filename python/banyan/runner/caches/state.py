@@ -18,7 +18,7 @@ from banyan.runner.step import Launch, Step
 from banyan_kernel import plan_state_rows
 from banyan_kernel.attention.worklist import Ints
 from banyan_kernel.slots import Setting
-from banyan_kernel.state_rows import ROUTE_COLUMNS, SEGMENTS, SHORT_ROW, Route, StateRows
+from banyan_kernel.state_rows import MAX_KEY_HEADS, ROUTE_COLUMNS, SEGMENTS, SHORT_ROW, Route, StateRows
 from banyan_kernel.states import NO_STATE, PagedState
 
 assert SEGMENTS == MAX_CHECKPOINTS_PER_STEP + 1
@@ -85,7 +85,8 @@ class StateGroup:
         routes = inputs.sections[self._routes].view(-1, ROUTE_COLUMNS)[:num_tokens]
         max_row_tokens = num_tokens if launch.shape.long_rows else SHORT_ROW
         rows = plan_state_rows(routes, num_tokens, max_row_tokens)
-        return self._caches(rows, kept_tokens=inputs.logit_tokens[:num_tokens])
+        kept_tokens = inputs.logit_tokens[:num_tokens]
+        return {index: self._cache(index, rows, kept_tokens) for index in self._tensors}
 
     def commit(self, accepted: Accepted) -> None:
         """Only the device knows how many tokens each row accepted, so it makes these routes itself."""
@@ -105,8 +106,13 @@ class StateGroup:
         routes[:, Route.TARGETS] = checkpoint * saves
         routes[:, Route.LENGTH] = counts
         routes[:, LAST_TARGET] = live
+        own_arrivals = counts.new_zeros(len(self._tensors), num_rows, MAX_KEY_HEADS)  # so that the layers may overlap
         rows = plan_state_rows(routes, accepted.logit_rows, max_row_tokens=accepted.paths.shape[1])
-        self._rerun(self._caches(rows, kept_tokens=inputs.logit_tokens[: accepted.logit_rows]))
+        kept_tokens = inputs.logit_tokens[: accepted.logit_rows]
+        caches = {}
+        for index, arrivals in zip(self._tensors, own_arrivals):
+            caches[index] = self._cache(index, rows._replace(arrivals=arrivals), kept_tokens)
+        self._rerun(caches)
 
     def _route(self, state_row: StateRow, slot: int, route: Ints, deferred: Ints) -> None:
         """Corrects a plain row's route, and fills in what `commit` needs of a deferred one."""
@@ -123,13 +129,10 @@ class StateGroup:
     def _state_ids(self, slots: Ints | int, entry: int) -> Ints:
         return self._page_lists.first_cells(slots) + entry * self._group.pages_per_entry
 
-    def _caches(self, rows: StateRows, kept_tokens: Tensor) -> dict[int, StateCache]:
-        caches = {}
-        for index, tensors in self._tensors.items():
-            kept_inputs = [inputs[: len(kept_tokens)] for inputs in self._kept_inputs[index]]
-            kept = Kept(kept_tokens, self._draft_nodes, kept_inputs) if self.commits else None
-            caches[index] = StateCache(tensors, rows, kept)
-        return caches
+    def _cache(self, index: int, rows: StateRows, kept_tokens: Tensor) -> StateCache:
+        kept_inputs = [inputs[: len(kept_tokens)] for inputs in self._kept_inputs[index]]
+        kept = Kept(kept_tokens, self._draft_nodes, kept_inputs) if self.commits else None
+        return StateCache(self._tensors[index], rows, kept)
 
 
 def kept_input_bytes(group: GroupLayout, limits: Limits, dtype: torch.dtype) -> int:
