@@ -3,6 +3,7 @@
 import json
 import random
 from dataclasses import replace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -17,6 +18,7 @@ from banyan.runner.graphs import Graphs
 from banyan.runner.model_runner import ModelRunner
 from banyan.settings.config import CacheConfig, SpeculationConfig, StartupError
 from banyan_kernel.attention.worklist import WorkPlanner
+from banyan_kernel.cuda import gated_delta_net as cuda_kernel
 from checkpoints import TINY, VOCAB_SIZE, load_reference, randomize, write_checkpoint
 from models.comparison import logprob_errors
 from models.variants import GEMMA3, GPT_OSS, HYBRID, HYBRID_MOE, SHARING
@@ -192,6 +194,29 @@ def test_drafts_change_no_token_of_a_recurrent_model_and_leave_a_checkpoint(with
     assert drafted[0].opening.cached_tokens == plain[0].opening.cached_tokens >= 30 + 40
     logprobs = [[entry.logprob for row in rows for entry in row.logprobs] for rows in (plain, drafted)]
     assert logprobs[1] == pytest.approx(logprobs[0], abs=2e-4)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("users", [1, 5])
+def test_cuda_kernel_keeps_and_commits_the_accepted_drafts(tmp_path, monkeypatch, users):
+    """For one user it also projects b and a itself. Errors in a state would show in the logprobs that follow."""
+    heads = {"linear_key_head_dim": 64, "linear_value_head_dim": 64}
+    folder = write_checkpoint(tmp_path, "qwen3_5_text", **HYBRID | LONG | heads)
+    speculation = SpeculationConfig("NGRAM", speculative_num_draft_tokens=4)
+    config = replace(configure(folder, "bfloat16", cuda_graph_max_bs=32), speculation=speculation)
+    monkeypatch.setattr(cuda_kernel, "run", run := Mock(wraps=cuda_kernel.run))
+    everything = Logprobs(0, tuple(range(VOCAB_SIZE)))
+    requests = [
+        GenerateRequest(i, [*range(60, 100 + i)], Sampling(90, seed=i, logit_bias=FAVOURED), logprobs=everything)
+        for i in range(users)
+    ]
+    logits_of = oracle(folder)
+    for request, rows in zip(requests, generate(config, requests)):
+        assert sum(len(row.token_ids) > 1 for row in rows) >= 5
+        ours = torch.tensor([[logprob for _, logprob in entry.chosen] for row in rows for entry in row.logprobs])
+        exact = logits_of(request.token_ids + tokens_of(rows)[:-1])[-len(ours) :].log_softmax(1)
+        assert (ours - exact).abs().amax(1).quantile(0.9) < 0.4  # with the wrong gates kept, it is over 1.7
+    assert any(call.args[0].are_ready for call in run.call_args_list)
 
 
 def test_ngram_on_a_recurrent_model_with_hits_chunks_grammars_and_retraction_changes_no_token(tmp_path):
