@@ -28,8 +28,8 @@ def make_batches(samples: list[Sample], batch_tokens: int, device: torch.device)
         rows = max(1, batch_tokens // width)
         members = ordered[first : first + rows]
         first += rows
-        tokens = np.zeros((rows, width), np.int32)
-        scored = np.zeros((rows, width), bool)
+        tokens = np.zeros((len(members), width), np.int32)
+        scored = np.zeros_like(tokens, bool)
         for row, sample in enumerate(members):
             tokens[row, : sample.length] = sample.prompt + sample.answer
             scored[row, len(sample.prompt) : sample.length - 1] = True

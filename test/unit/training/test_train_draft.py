@@ -289,3 +289,8 @@ def test_no_other_folder_is_overwritten(model, trained, tmp_path):
 def test_a_model_without_a_family_is_refused_before_anything_is_generated(tmp_path):
     status, _ = train(write_checkpoint(tmp_path / "model", "granite"), tmp_path / "head")
     assert "GraniteForCausalLM" in status and not (tmp_path / "head").exists()
+
+
+def test_last_batch_has_no_rows_of_padding():
+    samples = [Sample((1, 2), (3,) * length) for length in (70, 5, 6, 7)]
+    assert [batch.tokens.shape for batch in make_batches(samples, 256, CPU)] == [(2, 128), (2, 64)]
