@@ -27,7 +27,8 @@ class Media:
     def refusal(self) -> RequestError:
         """The error for a model that reads only text."""
         param = self.where if self.where.startswith(("image_data", "video_data")) else f"{self.where}.type"
-        return RequestError(f"`{param}` is {self.kind!r}, and this model reads only text.", param)
+        noun = "an image" if self.kind == "image" else "a video"
+        return RequestError(f"`{self.where}` is {noun}, and this model reads only text.", param)
 
 
 @dataclass(frozen=True)

@@ -149,7 +149,7 @@ IMAGE = {"type": "image", "source": {"type": "base64", "media_type": "image/png"
         ({"max_tokens": -1}, "`max_tokens` must be"),
         ({"messages": []}, "`messages` must hold"),
         ({"messages": [{"role": "tool", "content": "x"}]}, "`messages[0].role`"),
-        (user(IMAGE), "`messages[0].content[0].type` is 'image'"),
+        (user(IMAGE), "`messages[0].content[0]` is an image"),
         (user({"type": "tool_use", "id": "c", "name": "f", "input": {}}), "is 'tool_use'"),
         (user({"type": "document", "source": {"type": "file", "file_id": "x"}}), "content[0].source"),
         (user({"type": "text"}), "`messages[0].content[0].text` is required"),
