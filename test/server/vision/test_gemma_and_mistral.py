@@ -1,6 +1,7 @@
 """The images of Gemma 3, Gemma 4 and Mistral 3, under the real reader, scheduler and runner."""
 
 import functools
+import shutil
 from dataclasses import replace
 
 import pytest
@@ -11,7 +12,7 @@ from banyan_kernel.attention.backends import PortableAttention
 from banyan_kernel.attention.bidirectional import LEAD
 from gemma_mistral_checkpoints import MODELS, Reference, write_with_tower
 from runner.driving import configure
-from vision.test_vision_models import HALF, QUESTION, TALL, TOLERANCE, WIDE, Rig, cached, error
+from vision.test_vision_models import HALF, QUESTION, TALL, TOLERANCE, WIDE, Rig, cached, edit_config, error
 from vision_checkpoints import IMAGE_ID, noise
 from weights.writers import fp8_tensor, gptq, quantize_checkpoint
 
@@ -29,10 +30,24 @@ def submit_for(rig, reference, prompt, **options):
     return rig.requests(reference.spelled(text), *media, **options)
 
 
+def with_every_expert_chosen(folder, tmp_path):
+    """Rounding swaps experts that nearly tie, and one swap moves a tiny model's logprobs by more than 1."""
+
+    def choose_all(keys):
+        keys["text_config"]["top_k_experts"] = keys["text_config"]["num_experts"]
+
+    copied = shutil.copytree(folder, tmp_path / "model")
+    edit_config(copied, choose_all)
+    return copied
+
+
 @pytest.mark.parametrize("dtype", ["float32", HALF])
 @pytest.mark.parametrize("name", ALL)
-def test_logits_are_transformers_chunked_cached_and_beside_other_requests(name, dtype, checkpoint):
-    rig, reference = Rig(checkpoint(name), dtype, chunk=13), Reference(checkpoint(name))
+def test_logits_are_transformers_chunked_cached_and_beside_other_requests(name, dtype, checkpoint, tmp_path):
+    folder = checkpoint(name)
+    if dtype == "float16" and "experts" in name:
+        folder = with_every_expert_chosen(folder, tmp_path)
+    rig, reference = Rig(folder, dtype, chunk=13), Reference(folder)
     text = "Look at <image> and then at\n<image>\nwhich"
     prompts = [
         (text + " is tall.", [WIDE, TALL]),
