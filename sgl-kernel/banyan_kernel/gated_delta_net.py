@@ -47,8 +47,8 @@ class DeltaNetInputs(NamedTuple):
     z: Tensor  # the output's gate, shaped as v
     ba: Tensor | DeferredProjection  # [tokens, b | a], which give beta and g
     interleaved: bool = False  # `ba` is [tokens, key heads, b | a] instead
-    # If they are older than the step's StateRows, a layer need not wait for the one before. Layers that run together
-    # in this way each need `arrivals` of their own.
+    # Whether these inputs were written before the step's StateRows were planned. The kernel then need not wait for the
+    # layer before. Layers that overlap in this way each need their own `StateRows.arrivals`.
     are_ready: bool = False
 
     def b_and_a(self) -> tuple[Tensor, ...]:
@@ -61,7 +61,10 @@ class DeltaNetInputs(NamedTuple):
 
 
 class KeptInputs(NamedTuple):
-    """Where a step leaves the inputs of the rows that have no last target, so that they can be run again."""
+    """Where a step leaves the inputs of the rows that verify drafts, so that a commit can run the accepted ones again.
+
+    Those rows write no final state, so their routes have no last target.
+    """
 
     tokens: Tensor  # [kept] int32: ascending, and then zeros. Every token of those rows is among them.
     max_row_tokens: int  # of those rows
@@ -69,7 +72,7 @@ class KeptInputs(NamedTuple):
     ba: Tensor  # [kept, b | a]
 
     def as_inputs(self, key_heads: int, key_dim: int) -> DeltaNetInputs:
-        """They are only good for advancing states. v stands in for z, which is not kept."""
+        """Good for advancing states, but not for outputs: v stands in for the output gate z, which is not kept."""
         keys = key_heads * key_dim
         parts = self.qkv.split([keys, keys, self.qkv.shape[1] - 2 * keys], 1)
         q, k, v = (part.unflatten(1, (key_heads, -1)) for part in parts)

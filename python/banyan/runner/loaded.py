@@ -88,7 +88,10 @@ class LoadedModel:
 
     @property
     def spreads_prompts(self) -> bool:
-        """As in Capacity. Experts each get few of a step's tokens, so they take a whole prompt as cheaply as a part."""
+        """Whether prompts should be prefilled in small chunks beside decodes, whose time goes to reading the weights.
+
+        Not with experts: each gets few of a step's tokens, so a long chunk costs little more than a short one.
+        """
         is_dense = self.model.spec.top_k == 0
         is_heavy = sum(tensor.nbytes for tensor in self.model.weights) >= HEAVY_WEIGHTS
         return self.device.type == "cuda" and is_dense and is_heavy

@@ -17,16 +17,23 @@ _NONE = tl.constexpr(-float("inf"))
 _LONGEST_MATCH = tl.constexpr(LONGEST_MATCH)
 _LONG_MATCH = tl.constexpr(LONG_MATCH)
 _SHORTLIST = tl.constexpr(SHORTLIST)
-CLASSES = tl.constexpr(4)  # of the shortlist, in a block
+BLOCK_CLASSES = tl.constexpr(4)  # how many of the shortlist's classes one program rescores
 
 
 def rescore_shortlist(logits: Tensor, x: Tensor, matrix: Tensor) -> None:
     vocab, hidden = matrix.shape
-    members = vocab // SHORTLIST
-    _rescore_shortlist[len(x), SHORTLIST // CLASSES.value](
-        logits, x, matrix, members, hidden, triton.next_power_of_2(members), triton.next_power_of_2(hidden),
-        num_warps=16, **chained(logits),
-    )  # fmt: skip
+    members = vocab // SHORTLIST  # token ids in a class
+    _rescore_shortlist[len(x), SHORTLIST // BLOCK_CLASSES.value](
+        logits,
+        x,
+        matrix,
+        MEMBERS=members,
+        HIDDEN=hidden,
+        BLOCK_MEMBERS=triton.next_power_of_2(members),
+        BLOCK_HIDDEN=triton.next_power_of_2(hidden),
+        num_warps=16,
+        **chained(logits),
+    )
 
 
 @triton.jit
@@ -37,7 +44,7 @@ def _rescore_shortlist(
     follow(CHAINED)
     row = tl.program_id(0).to(tl.int64)
     logits += row * MEMBERS * _SHORTLIST
-    classes = tl.program_id(1) * CLASSES + tl.arange(0, CLASSES)
+    classes = tl.program_id(1) * BLOCK_CLASSES + tl.arange(0, BLOCK_CLASSES)
     member = tl.arange(0, BLOCK_MEMBERS)[:, None]
     rough = tl.load(logits + member * _SHORTLIST + classes[None, :], member < MEMBERS, _NONE).to(tl.float32)
     best = tl.minimum(tl.argmax(rough, 0), MEMBERS - 1)  # among NaNs, it may pick the padding

@@ -25,7 +25,8 @@ def gated_delta_rule(
         if not len(rows.long_routes):
             return out
 
-    if kept and (not in_cuda or kept.max_row_tokens > SHORT_ROW):  # the CUDA kernel keeps its own rows' inputs
+    # The CUDA kernel keeps the inputs of short rows itself. The Triton kernels keep none.
+    if kept and (not in_cuda or kept.max_row_tokens > SHORT_ROW):
         kept.copy_from(inputs)
     b, a = inputs.b_and_a()
     layer = new_layer(q=q, k=k, v=v, z=z, b=b, a=a, weights=weights, out=out)

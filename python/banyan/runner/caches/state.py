@@ -106,11 +106,13 @@ class StateGroup:
         routes[:, Route.TARGETS] = checkpoint * saves
         routes[:, Route.LENGTH] = counts
         routes[:, LAST_TARGET] = live
-        own_arrivals = counts.new_zeros(len(self._tensors), num_rows, MAX_KEY_HEADS)  # so that the layers may overlap
+
+        # The layers' kernels may run at the same time, so they cannot share their arrival counters.
+        arrivals_by_layer = counts.new_zeros(len(self._tensors), num_rows, MAX_KEY_HEADS)
         rows = plan_state_rows(routes, accepted.logit_rows, max_row_tokens=accepted.paths.shape[1])
         kept_tokens = inputs.logit_tokens[: accepted.logit_rows]
         caches = {}
-        for index, arrivals in zip(self._tensors, own_arrivals):
+        for index, arrivals in zip(self._tensors, arrivals_by_layer):
             caches[index] = self._cache(index, rows._replace(arrivals=arrivals), kept_tokens)
         self._rerun(caches)
 
