@@ -12,7 +12,18 @@ from banyan.media.settings import load_layout
 from banyan.runner.model_runner import ModelRunner
 from banyan.settings.config import MediaConfig
 from runner.driving import configure, generate, tokens_of
-from vision.test_vision_models import TALL, TOLERANCE, WIDE, Reference, Rig, cached, checkpoint, error  # noqa: F401
+from vision.test_vision_models import (  # noqa: F401
+    HALF,
+    HALF_TOLERANCE,
+    TALL,
+    TOLERANCE,
+    WIDE,
+    Reference,
+    Rig,
+    cached,
+    checkpoint,
+    error,
+)
 from vision_checkpoints import PUBLISHED_QWEN3_PROCESSOR, RECURRENT, noise, write_vision_checkpoint
 from weights.writers import fp8_block, quantize_checkpoint
 
@@ -26,15 +37,17 @@ def assert_answers_as(reference, rig, *prompt, **options):
     return request, rows
 
 
+@pytest.mark.parametrize("dtype", ["float32", HALF])
 @pytest.mark.parametrize("family", RECURRENT)
-def test_recurrent_model_has_transformers_logits_and_resumes_behind_its_images(family, checkpoint):  # noqa: F811
-    rig = Rig(checkpoint(family))
+def test_recurrent_model_has_transformers_logits_and_resumes_behind_its_images(family, dtype, checkpoint):  # noqa: F811
+    rig = Rig(checkpoint(family), dtype)
+    tolerance = TOLERANCE if dtype == "float32" else HALF_TOLERANCE
     reference = Reference(checkpoint(family))
     prompts = [(TEXT, [WIDE, TALL]), (TEXT + " And <image>?", [WIDE, TALL, noise(30, 30)])]
     submits = [rig.requests(*prompt, scored=index == 0) for index, prompt in enumerate(prompts)]
     outputs = rig.run(*submits)
     for prompt, [request], rows in zip(prompts, submits, outputs):
-        assert error(reference, reference.inputs(*prompt), request, rows) < TOLERANCE
+        assert error(reference, reference.inputs(*prompt), request, rows) < tolerance
     assert cached(outputs[1]) >= submits[0][0].spans[-1].stop and rig.encodes == 3
 
 
