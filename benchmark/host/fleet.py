@@ -153,9 +153,9 @@ def token_ids(text: str) -> list[int]:
     return list(map(int, text.split()))
 
 
-def new_capacity(host_free_bytes: int) -> Capacity:
+def new_capacity(pool_tokens: int, host_free_bytes: int) -> Capacity:
     """The tier has its default size."""
-    num_pages = POOL_TOKENS // PAGE_SIZE
+    num_pages = pool_tokens // PAGE_SIZE
     extra_pages = 3 * STATE_PAGES
     pool_pages = num_pages + extra_pages
     return Capacity(
@@ -172,8 +172,8 @@ def new_capacity(host_free_bytes: int) -> Capacity:
     )
 
 
-def simulate(workload: Workload, host_free_gb: float, bus_gb_per_second: float) -> str:
-    card = Card(new_capacity(int(host_free_gb * 1e9)), bus_gb_per_second * 1e9)
+def simulate(workload: Workload, pool_tokens: int, host_free_gb: float, bus_gb_per_second: float) -> str:
+    card = Card(new_capacity(pool_tokens, int(host_free_gb * 1e9)), bus_gb_per_second * 1e9)
     clients = Clients(card)
     if workload.primed:
         clients.send(workload.priming())
@@ -195,6 +195,7 @@ def simulate(workload: Workload, host_free_gb: float, bus_gb_per_second: float) 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workload", choices=["fleet", "coding", "agents"], default="fleet")
+    parser.add_argument("--pool-tokens", type=int, default=POOL_TOKENS)
     parser.add_argument("--host-free", type=float, nargs="+", default=[0, 45, 90], help="in GB")
     parser.add_argument("--bus", type=float, default=25, help="in GB a second")
     parser.add_argument("--seeds", type=int, default=1)
@@ -204,7 +205,8 @@ def main() -> None:
     for seed in range(args.seeds):
         workload = WORKLOADS[args.workload](Writer(vocabulary, f"{seed} {args.workload}"))
         for host_free_gb in args.host_free:
-            print(f"seed {seed}, {host_free_gb:3.0f} GB free,", simulate(workload, host_free_gb, args.bus), flush=True)
+            figures = simulate(workload, args.pool_tokens, host_free_gb, args.bus)
+            print(f"seed {seed}, {host_free_gb:3.0f} GB free, {figures}", flush=True)
 
 
 if __name__ == "__main__":
