@@ -12,7 +12,7 @@ from banyan_kernel.attention.backends import PortableAttention
 from banyan_kernel.attention.bidirectional import LEAD
 from gemma_mistral_checkpoints import MODELS, Reference, write_with_tower
 from runner.driving import configure
-from vision.test_vision_models import HALF, QUESTION, TALL, TOLERANCE, WIDE, Rig, cached, edit_config, error
+from vision.test_vision_models import HALF, QUESTION, TALL, TOLERANCE, TOLERANCES, WIDE, Rig, cached, edit_config, error
 from vision_checkpoints import IMAGE_ID, noise
 from weights.writers import fp8_tensor, gptq, quantize_checkpoint
 
@@ -59,7 +59,7 @@ def test_logits_are_transformers_chunked_cached_and_beside_other_requests(name, 
     submits = [submit_for(rig, reference, prompt, scored=index == 0) for index, prompt in enumerate(prompts)]
     outputs = rig.run(*submits, gap=[[]] * 5)
     for prompt, [request], rows in zip(prompts, submits, outputs):
-        assert error(reference, reference.inputs(*prompt), request, rows) < (TOLERANCE if dtype == "float32" else 0.2)
+        assert error(reference, reference.inputs(*prompt), request, rows) < TOLERANCES[dtype]
     assert cached(outputs[2]) >= submits[2][0].spans[-1].stop
 
 

@@ -14,9 +14,9 @@ from banyan.settings.config import MediaConfig
 from runner.driving import configure, generate, tokens_of
 from vision.test_vision_models import (  # noqa: F401
     HALF,
-    HALF_TOLERANCE,
     TALL,
     TOLERANCE,
+    TOLERANCES,
     WIDE,
     Reference,
     Rig,
@@ -41,13 +41,12 @@ def assert_answers_as(reference, rig, *prompt, **options):
 @pytest.mark.parametrize("family", RECURRENT)
 def test_recurrent_model_has_transformers_logits_and_resumes_behind_its_images(family, dtype, checkpoint):  # noqa: F811
     rig = Rig(checkpoint(family), dtype)
-    tolerance = TOLERANCE if dtype == "float32" else HALF_TOLERANCE
     reference = Reference(checkpoint(family))
     prompts = [(TEXT, [WIDE, TALL]), (TEXT + " And <image>?", [WIDE, TALL, noise(30, 30)])]
     submits = [rig.requests(*prompt, scored=index == 0) for index, prompt in enumerate(prompts)]
     outputs = rig.run(*submits)
     for prompt, [request], rows in zip(prompts, submits, outputs):
-        assert error(reference, reference.inputs(*prompt), request, rows) < tolerance
+        assert error(reference, reference.inputs(*prompt), request, rows) < TOLERANCES[dtype]
     assert cached(outputs[1]) >= submits[0][0].spans[-1].stop and rig.encodes == 3
 
 

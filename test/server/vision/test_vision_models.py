@@ -42,7 +42,7 @@ QUESTION = "Who is it?"  # reaches past the page in which an image ends
 ALONE = [[]] * 40  # turns in which a request ends
 TOLERANCE = 2e-3 if ON_GPU else 1e-4  # cuDNN's convolutions round to TF32
 HALF = pytest.param("float16", marks=pytest.mark.gpu)
-HALF_TOLERANCE = 0.2
+TOLERANCES = {"float32": TOLERANCE, "float16": 0.2}
 
 
 @pytest.fixture(scope="module")
@@ -121,9 +121,8 @@ def test_logits_are_transformers_chunked_cached_and_beside_other_requests(family
     ]
     submits = [rig.requests(*prompt, scored=index == 0) for index, prompt in enumerate(prompts)]
     outputs = rig.run(*submits, gap=[[]] * 5)
-    tolerance = TOLERANCE if dtype == "float32" else HALF_TOLERANCE
     for prompt, [request], rows in zip(prompts, submits, outputs):
-        assert error(reference, reference.inputs(*prompt), request, rows) < tolerance
+        assert error(reference, reference.inputs(*prompt), request, rows) < TOLERANCES[dtype]
     assert cached(outputs[2]) >= submits[2][0].spans[-1].stop and cached(outputs[3]) > submits[3][0].spans[0].start
 
 
