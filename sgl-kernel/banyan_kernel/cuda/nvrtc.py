@@ -40,8 +40,9 @@ def compile_with_report(name: str, macros: dict[str, int], architecture: str) ->
         )
     )
     options = [f"-arch={architecture}", "-std=c++17", "--ptxas-options=--verbose"]
+    # From 12.9 on, NVRTC has a cache of its own, and a hit there comes without the assembler's report.
     if tuple(_check(nvrtc.nvrtcVersion())) >= (12, 9):
-        options.append("--no-cache")  # a hit in the driver's cache comes without a report
+        options.append("--no-cache")
     options += [f"-D{key.upper()}={value:d}" for key, value in macros.items()]
     (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [option.encode() for option in options])
     log = bytes(_check(nvrtc.nvrtcGetProgramLogSize(program)))
