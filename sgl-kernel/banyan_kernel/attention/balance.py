@@ -29,6 +29,18 @@ class Pieces(NamedTuple):
     lengths: Ints
 
 
+class Cutting(NamedTuple):
+    """One way to cut tiles that have the same keys."""
+
+    size: int  # of every piece but a tile's last
+    time: int  # when they all have ended, if nothing else runs
+
+
+def most_alike_cuts(ranges: int, blocks: int) -> int:
+    """How many pieces the tiles that are cut alike may add. Halving a little over one wave of them adds over a wave."""
+    return 2 * blocks if ranges > blocks else blocks
+
+
 @dataclass(frozen=True)
 class Balancer:
     """Costs are counted in keys of a full tile."""
@@ -67,11 +79,13 @@ class Balancer:
         # Tiles that are cut alike cannot fill a block exactly, so they go first and the others even out the loads.
         for tiles in alike:
             length = lengths[tiles[0]]
-            size = self._even_size(length, len(tiles), share, most_extra=self.blocks // len(alike))
+            most_cuts = most_alike_cuts(len(lengths), self.blocks) // len(alike)
+            size = self._alike_size(length, len(tiles), share, most_cuts)
             for ordinal, offset in enumerate(range(0, length, size)):
+                keys = min(size, length - offset)
                 for tile in tiles:
-                    pieces.append((tile, ordinal, offset, min(size, length - offset)))
-                    heapq.heapreplace(loads, loads[0] + self.overhead + int(size * key_costs[tile]))
+                    pieces.append((tile, ordinal, offset, keys))
+                    heapq.heapreplace(loads, loads[0] + self.overhead + int(keys * key_costs[tile]))
 
         placed = {tile for tiles in alike for tile in tiles}
         waiting = [(-length * key_costs[tile], tile, 0, 0) for tile, length in enumerate(lengths) if tile not in placed]
@@ -90,12 +104,25 @@ class Balancer:
                 heapq.heappush(waiting, ((room - length) * key_cost, tile, ordinal + 1, offset + room))
         return pieces
 
-    def _even_size(self, length: int, tiles: int, share: int, most_extra: int) -> int:
-        """The largest size of piece with which these tiles end within a share, or else the one that ends soonest."""
+    def _alike_size(self, length: int, tiles: int, share: int, most_cuts: int) -> int:
+        """The size of piece that ends these tiles within a share in the fewest cuts, or else that ends them soonest."""
+        choices = []
+        for count in range(1, 2 + most_cuts // tiles):
+            choices.append(self._equal_pieces(length, tiles, count))
+            if 0 < tiles * (count - 1) < self.blocks:
+                choices.append(self._short_last_pieces(length, tiles, count))
+        best = min(choices, key=lambda choice: max(share, choice.time))
+        return round_up(best.size, self.alignment)
 
-        def time(count: int) -> int:
-            waves = cdiv(tiles * count, self.blocks)
-            return max(share, waves * (length // count + self.overhead))
+    def _equal_pieces(self, length: int, tiles: int, count: int) -> Cutting:
+        waves = cdiv(tiles * count, self.blocks)
+        size = cdiv(length, count)
+        return Cutting(size, time=waves * (size + self.overhead))
 
-        count = min(range(1, 2 + most_extra // tiles), key=time)
-        return round_up(cdiv(length, count), self.alignment)
+    def _short_last_pieces(self, length: int, tiles: int, count: int) -> Cutting:
+        """The other pieces have a block each. Meanwhile the remaining blocks get through the last ones, in waves."""
+        others = count - 1
+        waves = cdiv(tiles, self.blocks - tiles * others)
+        # This solves size + overhead = waves * (length - others * size + overhead).
+        size = cdiv(waves * length + (waves - 1) * self.overhead, 1 + waves * others)
+        return Cutting(size, time=size + self.overhead)

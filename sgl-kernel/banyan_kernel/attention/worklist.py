@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from banyan_kernel.attention.balance import Balancer, Pieces
+from banyan_kernel.attention.balance import Balancer, Pieces, most_alike_cuts
 from banyan_kernel.attention.balance import Ints as Ints
 from banyan_kernel.sizes import cdiv
 from banyan_kernel.tuning import Persistent, Tile, multiprocessors, tuning
@@ -127,7 +127,7 @@ class KernelLane:
         return balancer.pieces(lengths, np.where(is_light, light_key_cost, 1.0), alike)
 
     def most_items(self, ranges: int) -> int:
-        return ranges + 2 * self.capacity if ranges else 0
+        return ranges + self.capacity + most_alike_cuts(ranges, self.capacity) if ranges else 0
 
 
 @dataclass(frozen=True)

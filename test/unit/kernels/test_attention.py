@@ -331,16 +331,34 @@ def test_one_long_row_is_split_across_the_device():
     assert len(schedule.items) >= 24 and keys_read(schedule) == 16384
 
 
+def block_loads(schedule, lane):
+    """The keys that each block gets through, if they take the items in order, each when it is free."""
+    loads = np.zeros(lane.capacity)
+    for item in schedule.items:
+        loads[loads.argmin()] += item[WorkItem.END] - item[WorkItem.START] + lane.overhead
+    return loads
+
+
 @pytest.mark.parametrize("chunk", [1, 100, 300, 530, 1100, 2100])
 @pytest.mark.parametrize("prefix", [0, 12288])
 def test_blocks_end_together_whatever_the_chunk(chunk, prefix):
-    """Eleven rows decode beside a chunk. Blocks take the items in order, each when it is free."""
+    """Eleven rows decode beside a chunk."""
     counts, ends = np.array([1] * 11 + [chunk]), np.arange(20_000, 56_000, 3000)
     schedule = replace(H100, all_wide_from=0).plan(np.arange(12), counts, ends, [0] + [prefix] * 11)
-    loads = np.zeros(H100.wide.capacity)
-    for item in schedule.items:
-        loads[loads.argmin()] += item[WorkItem.END] - item[WorkItem.START] + H100.wide.overhead
+    loads = block_loads(schedule, H100.wide)
     assert loads.max() < 1.02 * loads.mean()
+
+
+@pytest.mark.parametrize("chunk", [1, 60, 160, 210, 460])
+def test_blocks_end_together_on_a_prefix_whose_tiles_fill_no_whole_wave(chunk):
+    """MLA's tiles hold 3 tokens. Those of 95 decoding rows and a chunk fill between 0.24 and 1.4 waves."""
+    lane = KernelLane(3, 132, 128, many_waves=12)
+    planner = WorkPlanner(lane, lane, 2048, all_wide_from=0)
+    counts = np.array([1] * 95 + [chunk])
+    schedule = planner.plan(np.arange(96), counts, 8192 + 400 + counts, [0] + [8192] * 95)
+    loads = block_loads(schedule, lane)
+    assert loads.max() < 1.1 * loads.mean()
+    assert all(np.less_equal(schedule.size, planner.usual_sizes(counts.sum(), 96)[-1]))
 
 
 @pytest.mark.parametrize("causal", [True, False])
