@@ -124,6 +124,10 @@ def box_map(tensor: Tensor, lines: int) -> bytes:
 
 @functools.lru_cache(4096)
 def _box_map(address: int, depth: int, height: int, width: int, lines: int) -> bytes:
+    # Fetching 256 bytes at a time brings a row's next line into L2 early. Where lines straddle those of the cache, it
+    # was slower: by an eighth on gpt-oss's experts, at 256 tokens.
+    promotions = driver.CUtensorMapL2promotion
+    is_aligned = width % LINE == 0
     encoded = driver.cuTensorMapEncodeTiled(
         driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16,
         3,
@@ -134,7 +138,7 @@ def _box_map(address: int, depth: int, height: int, width: int, lines: int) -> b
         [driver.cuuint32_t(1)] * 3,
         driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
         driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
-        driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+        promotions.CU_TENSOR_MAP_L2_PROMOTION_L2_256B if is_aligned else promotions.CU_TENSOR_MAP_L2_PROMOTION_NONE,
         driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
     )
     return ctypes.string_at(_check(encoded).getPtr(), 128)

@@ -113,7 +113,11 @@ class WeightLoader {
       const int block = min(tile.weight_row(problem, copier % 2) / SCALE_BLOCK, blocks_down - 1);
       scales = (const float*)scales_of(problem, tile.expert, 4 * blocks_down * blocks_across) + block * blocks_across;
     }
-    if (FORMAT == MXFP4) prefetch_exponents(problem, tile);
+    if (FORMAT == MXFP4) {  // the multiplying threads bound this format, and then find what they read themselves in L2
+      const int row_bytes = problem.inputs / 32;
+      prefetch_rows(problem, scales_of(problem, tile.expert, problem.outputs * row_bytes), row_bytes);
+      if (problem.bias) prefetch_rows(problem, problem.bias + (size_t)tile.expert * problem.outputs, sizeof(Element));
+    }
   }
 
   __device__ void fetch(const Stage& stage, int step) const {
@@ -136,16 +140,13 @@ class WeightLoader {
   const Wide policy;
   const float* scales;
 
-  // The multiplying threads read MXFP4's exponents themselves, and then find them in L2.
-  __device__ void prefetch_exponents(const Problem& problem, const Tile& tile) const {
-    const int row_bytes = problem.inputs / 32;
-    const int bytes = problem.outputs * row_bytes;
-    const char* const exponents = scales_of(problem, tile.expert, bytes);
+  // The tile's part of a table that has so many bytes for each row of the weight.
+  __device__ void prefetch_rows(const Problem& problem, const void* table, int row_bytes) const {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const int end = min((rows[half] + HALF) * row_bytes, bytes);
+      const int end = min(rows[half] + HALF, problem.outputs) * row_bytes;
       for (int at = rows[half] * row_bytes + (threadIdx.x - CONSUMERS) * 64; at < end; at += COPIERS * 64)
-        asm volatile("prefetch.global.L2 [%0];" ::"l"(exponents + at));
+        asm volatile("prefetch.global.L2 [%0];" ::"l"((const char*)table + at));
     }
   }
 };

@@ -102,6 +102,9 @@ struct BlockFp8Multiplier : Share {
 // Codes are widened to bf16 in registers, from where the tensor cores take them. Of each 128 inputs, lane c of a quad
 // takes the 32 that share exponent c. `interleave` in reference/matmul.py orders the inputs of x to match.
 class Mxfp4Multiplier : public Share {
+  using Codes = unsigned[2][4];      // a thread's share of a span, in each of its two rows
+  using Fragments = unsigned[4][4];  // its left operands for a line of x, which takes four instructions
+
  public:
   __device__ Mxfp4Multiplier(const Problem& problem, const Tile& tile) : Share(tile), blocks(problem.inputs / 32) {
     exponents = (const unsigned char*)scales_of(problem, tile.expert, problem.outputs * blocks);
@@ -122,19 +125,20 @@ class Mxfp4Multiplier : public Share {
   }
 
   __device__ void add(Sums& sums, const Stage& stage) const {
-    unsigned widened[2][8][4];  // one batch is widened while the tensor cores read the other
+    Fragments widened[2];  // one batch is widened while the tensor cores read the other
+    Codes codes;
 #pragma unroll
-    for (int batch = 0; batch < 2 * WAVES; ++batch) {
-      const int span = batch / WAVES;  // of 128 inputs
-      const int wave = batch % WAVES;
+    for (int batch = 0; batch < 4 * WAVES; ++batch) {
+      const int span = batch / 2 / WAVES;  // of 128 inputs
+      const int wave = batch / 2 % WAVES;
+      const int line = batch % 2;  // of x, within the span
+      if (line == 0) load_codes(codes, stage, wave, span);
       if (batch >= 2) finish_products<1>();
-      widen_span(widened[batch % 2], stage, wave, span);
+      widen_line(widened[line], codes, wave, span, line);
       begin_products();
+      const Wide x = describe(stage.x() + (2 * span + line) * X_TILE_BYTES);
 #pragma unroll
-      for (int k = 0; k < 8; ++k) {
-        const Wide x = describe(stage.x() + (2 * span + k / 4) * X_TILE_BYTES) + k % 4 * 2;
-        wgmma_registers(sums[wave], widened[batch % 2][k], x);
-      }
+      for (int k = 0; k < 4; ++k) wgmma_registers(sums[wave], widened[line][k], x + 2 * k);
       end_batch();
     }
     finish_products<0>();
@@ -182,23 +186,30 @@ class Mxfp4Multiplier : public Share {
     return pair;
   }
 
-  __device__ void widen_span(unsigned (&widened)[8][4], const Stage& stage, int wave, int span) const {
+  __device__ void load_codes(Codes& codes, const Stage& stage, int wave, int span) const {
 #pragma unroll
     for (int lower = 0; lower < 2; ++lower) {
       const int row = own_row(wave, lower);
       const int chunk = span * 4 + threadIdx.x % 4;
       const Address from = stage.weights() + group * HALF_BYTES + row * LINE_BYTES + (chunk ^ row % 8) * 16;
-      unsigned words[4];
+      unsigned (&words)[4] = codes[lower];
       asm volatile("ld.shared.v4.b32 {%0,%1,%2,%3}, [%4];"
                    : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3]) : "r"(from) : "memory");
+    }
+  }
+
+  __device__ void widen_line(Fragments& widened, const Codes& codes, int wave, int span, int line) const {
 #pragma unroll
-      for (int pair = 0; pair < 16; ++pair) {
-        const unsigned factor = factors[2 * wave + lower][span];
-        widened[pair / 2][pair % 2 * 2 + lower] = widen_pair(words[pair / 4], pair % 4, factor);
+    for (int lower = 0; lower < 2; ++lower) {
+      const unsigned factor = factors[2 * wave + lower][span];
+#pragma unroll
+      for (int pair = 0; pair < 8; ++pair) {
+        const unsigned word = codes[lower][2 * line + pair / 4];
+        widened[pair / 2][pair % 2 * 2 + lower] = widen_pair(word, pair % 4, factor);
       }
     }
 #pragma unroll
-    for (int i = 0; i < 32; ++i) asm volatile("" : "+r"(widened[i / 4][i % 4]));
+    for (int i = 0; i < 16; ++i) asm volatile("" : "+r"(widened[i / 4][i % 4]));
   }
 };
 
