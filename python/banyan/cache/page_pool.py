@@ -46,6 +46,7 @@ class PagePool:
     def __init__(self, num_pages: int, returns: Returns) -> None:
         self.num_pages = num_pages
         self.free = list(range(num_pages, 0, -1))
+        self.total_allocated = 0  # pages, since the start
         self.evicts_to_host = False
         self.outgoing: set[int] = set()  # evicted, and free once a copy to the host tier has read them
         self.tenants: list[Tenant] = []
@@ -73,6 +74,7 @@ class PagePool:
         pages = self.free[start:]
         del self.free[start:]
         pages.reverse()
+        self.total_allocated += num_pages
         return pages
 
     def release(self, pages: list[int]) -> None:
@@ -116,12 +118,11 @@ class PagePool:
 
     def has_cold(self, tenants: Sequence[Tenant], missing: int) -> bool:
         """Whether these tenants could give up so many pages that are unlikely to be used again."""
-        for tenant in tenants:
-            for use, pages in tenant.by_age():
-                if missing <= 0 or self._returns.is_warm(use.time):
-                    break
-                missing -= pages
-        return missing <= 0
+        return _oldest_suffice(tenants, missing, lambda time: not self._returns.is_warm(time))
+
+    def has_one_offs(self, missing: int) -> bool:
+        """Whether it could give up so many pages of traffic that never comes back."""
+        return _oldest_suffice(self.tenants, missing, self._returns.is_one_off)
 
 
 def eviction_order(uses: OrderedDict[Thing, Use], used_by: int | None) -> Iterator[Thing]:
@@ -129,6 +130,15 @@ def eviction_order(uses: OrderedDict[Thing, Use], used_by: int | None) -> Iterat
     if used_by is not None:
         yield from (thing for thing, use in reversed(uses.items()) if use.time <= used_by)
     yield from uses
+
+
+def _oldest_suffice(tenants: Sequence[Tenant], missing: int, is_old_enough: Callable[[int], bool]) -> bool:
+    for tenant in tenants:
+        for use, pages in tenant.by_age():
+            if missing <= 0 or not is_old_enough(use.time):
+                break
+            missing -= pages
+    return missing <= 0
 
 
 def _oldest_use(tenant: Tenant) -> Use:

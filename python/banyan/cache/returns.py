@@ -7,6 +7,7 @@ So this records how long after its end each request was continued, whether or no
 Time is counted in admitted requests, so it scales with the load and needs no clock.
 """
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -59,6 +60,7 @@ class Returns:
         self._chance = [0.0] * len(AGES)
         self._patience = LEAST_PATIENCE
         self._estimated_at = 0
+        self._reuse_began = math.inf  # no text from before this time has ever been asked for again
 
     def admitted(self, namespace: str, key_of: KeyOf, prompt_len: int) -> Continued:
         """Hears of a new request."""
@@ -67,9 +69,15 @@ class Returns:
         for end in range(last_end, max(0, last_end - BLOCKS_SEARCHED * BLOCK_TOKENS), -BLOCK_TOKENS):
             number = self._awaited.pop(_block_hash(namespace, key_of, end), None)
             if number is not None and number >= self._num_ended - HISTORY:
-                self._returned_after[number % HISTORY] = self.now - self._ended_at[number % HISTORY]
+                ended_at = int(self._ended_at[number % HISTORY])
+                self._returned_after[number % HISTORY] = self.now - ended_at
+                self._reuse_began = min(self._reuse_began, ended_at)
                 return Continued(number, end, int(self._own_from[number % HISTORY]))
         return Continued()
+
+    def found_cached(self) -> None:
+        """Hears that most of the newest request was cached, as a second question about a document is."""
+        self._reuse_began = min(self._reuse_began, self.now)
 
     def ended(self, namespace: str, key_of: KeyOf, prompt_len: int, own_from: int) -> int | None:
         """Returns the request's number, unless it is too short to be known again."""
@@ -102,6 +110,10 @@ class Returns:
         """Whether pages last used at that time are more likely than not to be used again."""
         self._estimate()
         return self._chance[self._range_of(last_use)] >= WARM_CHANCE
+
+    def is_one_off(self, last_use: int) -> bool:
+        """Whether pages last used at that time are of traffic that never comes back, such as a batch job's."""
+        return last_use < self._reuse_began and self.now - last_use > LEAST_PATIENCE
 
     def is_overdue(self, ended_at: int) -> bool:
         self._estimate()

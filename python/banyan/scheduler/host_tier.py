@@ -4,7 +4,8 @@ An evicted page is free once it is copied. The pool evicts ahead of need, so tha
 The index changes when a copy is ordered, not when it ends. Copies run in order, so it needs no locks.
 
 The host's memory is taken ahead of need too, since pinning it is far slower than copying. Only what is pinned is used.
-If evictions outrun the pinning, the tier loses some text, and no request waits.
+If evictions outrun the pinning, the tier loses some text, and no request waits. Pinning stalls the device, so the tier
+does not grow for text that nobody comes back to.
 """
 
 import logging
@@ -21,7 +22,7 @@ from banyan.scheduler.request import Request
 
 logger = logging.getLogger(__name__)
 
-FREE_SHARE = 1 / 4  # of the device's pool. The tier grows while the two levels together have less than this free
+FREE_SHARE = 1 / 4  # of the device's pool. The tier grows while the two levels together have less room than this
 GROWTH_SHARE = 1 / 32  # of the device's pool, which the tier grows by at a time
 
 
@@ -41,6 +42,8 @@ class HostTier:
         self._most_pages = capacity.host_pages
         self._memory = memory
         self._device = memory.cache
+        self._growth_pages = math.ceil(GROWTH_SHARE * self._device.pool.num_pages)
+        self._has_room_until = 0  # in pages that the device's pool has allocated
         self._unsent = PagePairs()
         # A text is evicted piece by piece. Meanwhile it is locked here, and has a name for each of the device's pages.
         self._text_end = self.cache.tree.root
@@ -115,13 +118,10 @@ class HostTier:
 
     def next_size(self) -> int | None:
         """The pages that the tier should grow to now, if any. The caller orders that, and then owes `end_growth`."""
-        device = self._device.pool
-        host = self.cache.pool
-        has_room = len(device.free) + len(host.free) >= FREE_SHARE * device.num_pages
-        if has_room or host.num_pages == self._most_pages:
+        pages = self.cache.pool.num_pages
+        if pages == self._most_pages or self._has_room():
             return None
-        added_pages = math.ceil(GROWTH_SHARE * device.num_pages)
-        return min(host.num_pages + added_pages, self._most_pages)
+        return min(pages + self._growth_pages, self._most_pages)
 
     def end_growth(self, pages: int, failure: Finish | None) -> None:
         if failure is None:
@@ -129,6 +129,17 @@ class HostTier:
             return
         self._most_pages = self.cache.pool.num_pages
         logger.warning("The host has no more memory for its tier, which stops growing: %s", failure.message)
+
+    def _has_room(self) -> bool:
+        """One-off text counts as room. Counting it takes a walk through the cache, so the answer is kept a while."""
+        device = self._device.pool
+        missing = math.ceil(FREE_SHARE * device.num_pages) - len(device.free) - len(self.cache.pool.free)
+        if missing <= 0 or device.total_allocated < self._has_room_until:
+            return True
+        if not device.has_one_offs(missing):
+            return False
+        self._has_room_until = device.total_allocated + self._growth_pages
+        return True
 
     def _send(self, pages: list[int], host_pages: list[int]) -> None:
         self._device.pool.begin_copy(pages)

@@ -38,6 +38,8 @@ class Upcoming:
         """For its first admission. Returns how much of its prompt an earlier turn is known to have computed."""
         request = allocation.request
         continued = self._memory.returns.admitted(request.namespace, request.key, request.num_prompt)
+        if request.is_mostly_cached(allocation.computed_len):
+            self._memory.returns.found_cached()
         request.own_from = self._first_own_position(allocation) if continued.number is None else continued.own_from
         for cache in self._caches():
             cache.awaited.expire_calls()

@@ -3,6 +3,7 @@
 from functools import partial
 
 import pytest
+from msgspec.structs import replace
 
 from banyan.protocol.capacity import GroupCapacity
 from scheduler.simulation import request, text
@@ -102,6 +103,47 @@ def test_the_tier_takes_memory_only_as_the_pool_fills_and_soon_enough_to_lose_no
     hits_of_a_round(simulation, count, at_once=1)
     assert POOL < simulation.connector.grown_pages < 1.5 * POOL
     assert hits_of_a_round(simulation, count, at_once=1) == count
+
+
+def after_a_batch_job(kind):
+    """The pool holds about 200 of its prompts, and has seen 600."""
+    settings = KINDS[kind][0] | {"pages": 10 * POOL}
+    if kind != "full":
+        settings["groups"] = tuple(replace(group, max_entries=10 * POOL) for group in settings["groups"])
+    simulation = MovingSimulation(page_size=PAGE, host_ratio=2, grows=True, pace=1, **settings)
+    return ask_in_turn(simulation, [text(1000 + number, LENGTH) for number in range(600)])
+
+
+def ask_in_turn(simulation, prompts):
+    for prompt in prompts:
+        simulation.submit(request(len(simulation.requests), prompt, 1)).turn(3)
+    return simulation.run()
+
+
+@pytest.mark.parametrize("kind", ["full", "state"])
+def test_a_batch_job_pins_nothing_and_the_conversations_after_it_lose_nothing(kind):
+    simulation = after_a_batch_job(kind)
+    assert simulation.connector.grown_pages == 0
+    hits_of_a_round(simulation, 20, at_once=1)
+    assert hits_of_a_round(simulation, 20, at_once=1) == 20 and simulation.connector.grown_pages == 0
+    hits_of_a_round(simulation, 300, at_once=1)
+    assert hits_of_a_round(simulation, 300, at_once=1) == 300
+
+
+def test_the_tier_grows_once_a_conversation_returns_to_find_its_text_gone():
+    simulation = after_a_batch_job("full")
+    rounds = [hits_of_a_round(simulation, 300, at_once=1) for _ in range(3)]
+    assert rounds[-1] == 300 and simulation.scheduler.totals.recomputed_tokens < 300 * LENGTH
+
+
+def test_the_tier_grows_for_documents_that_get_several_questions():
+    def asked(document, question):
+        return text(document, LENGTH) + text(2000 + 2 * document + question, 64)
+
+    simulation = ask_in_turn(after_a_batch_job("full"), [asked(0, 0), asked(0, 1)])
+    ask_in_turn(simulation, [asked(document, 0) for document in range(1, 250)])
+    ask_in_turn(simulation, [asked(1, 1)])
+    assert simulation.cached_tokens[len(simulation.requests) - 1] == LENGTH - 1
 
 
 def test_what_the_host_still_has_is_evicted_without_a_copy():
