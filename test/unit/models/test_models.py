@@ -5,6 +5,7 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
+from transformers import AutoConfig
 
 from banyan.layers.forward_batch import ForwardBatch, KVCache
 from banyan.models.load import load_model
@@ -198,6 +199,21 @@ def test_missing_expert_is_refused_by_name(tmp_path):
     edit_weights(tmp_path, {"model.layers.1.mlp.experts.7.up_proj.weight": None})
     with pytest.raises(StartupError, match=r"Missing: model.layers.1.mlp.experts.7.up_proj.weight\.$"):
         load(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("family", "architecture", "key"),
+    [
+        ("gemma4_text", "Gemma4ForCausalLM", "hidden_size_per_layer_input"),
+        ("gemma4_text", "Gemma4ForCausalLM", "vocab_size_per_layer_input"),
+        ("qwen3_next", "Qwen3NextForCausalLM", "linear_conv_kernel_dim"),
+        ("qwen3_next", "Qwen3NextForCausalLM", "shared_expert_intermediate_size"),
+    ],
+)
+def test_size_that_overflows_is_refused_by_name(tmp_path, family, architecture, key):
+    AutoConfig.for_model(family, architectures=[architecture]).save_pretrained(tmp_path)
+    with pytest.raises(StartupError, match=key):
+        load(tmp_path, model_impl="native", json_model_override_args={key: 1 << 64})
 
 
 def test_dummy_weights_need_only_the_config(llama, tmp_path):

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
 import msgspec
 
@@ -14,7 +14,7 @@ from banyan.models.draft_layer import DraftLayerSpec, DraftLayout
 from banyan.models.embedding import EMBEDDING
 from banyan.models.families.decoder import DecoderFamily, DecoderKeys
 from banyan.models.families.family import Keys
-from banyan.models.families.settings import NO_BIASES, Count, Natural, convert
+from banyan.models.families.settings import NO_BIASES, ConvKernel, Count, Natural, convert
 from banyan.settings.config import StartupError
 from banyan.weights.names import NameRule
 
@@ -36,7 +36,7 @@ class _NemotronKeys(msgspec.Struct, frozen=True):
     mamba_head_dim: Count = 64
     n_groups: Count = 8
     ssm_state_size: Count = 128
-    conv_kernel: Annotated[int, msgspec.Meta(gt=1)] = 4
+    conv_kernel: ConvKernel = 4
     use_conv_bias: bool = True
     use_bias: bool = False
     mamba_hidden_act: Literal["silu"] = "silu"

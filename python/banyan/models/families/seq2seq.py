@@ -34,13 +34,13 @@ NO_HEAD = LmHeadSpec(tied=True)  # an encoder's, which takes no memory
 class _T5Keys(msgspec.Struct, frozen=True):
     vocab_size: Count = 32128
     d_model: Count = 512
-    d_kv: Annotated[int, msgspec.Meta(gt=0, multiple_of=2)] = 64
+    d_kv: Annotated[int, msgspec.Meta(gt=0, lt=1 << 31, multiple_of=2)] = 64
     d_ff: Count = 2048
     num_layers: Few = 6
     num_decoder_layers: Few | None = None
     num_heads: Count = 8
     n_positions: Count = 512
-    relative_attention_num_buckets: Annotated[int, msgspec.Meta(ge=4)] = 32
+    relative_attention_num_buckets: Annotated[int, msgspec.Meta(ge=4, lt=1 << 31)] = 32
     relative_attention_max_distance: Count = 128
     layer_norm_epsilon: float = 1e-6
     feed_forward_proj: Literal["relu", "gelu", "gelu_new", "gated-gelu", "gated-gelu_new"] = "relu"

@@ -12,7 +12,8 @@ from banyan_kernel.fusion import Activation
 T = TypeVar("T")
 Count = Annotated[int, msgspec.Meta(gt=0, lt=1 << 31)]
 Few = Annotated[int, msgspec.Meta(gt=0, le=1 << 14)]  # of things that are made one by one
-Natural = Annotated[int, msgspec.Meta(ge=0)]
+Natural = Annotated[int, msgspec.Meta(ge=0, lt=1 << 31)]
+ConvKernel = Annotated[int, msgspec.Meta(gt=1, lt=1 << 31)]
 LayerType = Literal["full_attention", "sliding_attention"]
 ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",
@@ -43,7 +44,7 @@ class CommonKeys(msgspec.Struct, frozen=True):
     attention_bias: bool = False
     mlp_bias: bool = False
     layer_types: list[LayerType | Literal["linear_attention"]] | None = None
-    sliding_window: Natural | None = None
+    sliding_window: Annotated[int, msgspec.Meta(ge=0)] | None = None  # may be vast, to mean none
     rope_parameters: dict[str, Any] | None = None  # transformers 5; the next three are transformers 4
     rope_scaling: dict[str, Any] | None = None
     rope_theta: float = 10_000.0
@@ -108,7 +109,7 @@ class DeltaNetKeys(msgspec.Struct, frozen=True):
     linear_num_value_heads: Count
     linear_key_head_dim: Count
     linear_value_head_dim: Count
-    linear_conv_kernel_dim: Annotated[int, msgspec.Meta(gt=1)]
+    linear_conv_kernel_dim: ConvKernel
     full_attention_interval: Count  # where layer_types is absent, the last of each so many layers has attention
     interleaved_projections: bool = False
 
