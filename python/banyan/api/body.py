@@ -10,9 +10,9 @@ from pydantic_core import ErrorDetails
 
 from banyan.frontend.json_limits import excess
 from banyan.frontend.lanes import Lane
-from banyan.frontend.surrogates import replace_lone_surrogates
 from banyan.frontend.validator import check_size
 from banyan.protocol.messages import RequestError
+from banyan.text.surrogates import replace_lone_surrogates
 
 MAX_FIELDS = 1024
 MAX_LABEL_CHARACTERS = 1024

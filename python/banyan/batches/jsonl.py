@@ -11,7 +11,7 @@ from typing import Any
 import orjson
 
 from banyan.frontend.json_limits import excess
-from banyan.frontend.surrogates import replace_lone_surrogates
+from banyan.text.surrogates import replace_lone_surrogates
 
 PADDING = " \t\n\0\x1a\xa0\u200b\ufeff"  # with the marks that joining files or pasting from a page leaves around a line
 UNDECODABLE = "\udfff"  # no valid text holds a surrogate

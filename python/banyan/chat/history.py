@@ -41,9 +41,9 @@ from banyan.chat.marks import PromptMarks
 from banyan.chat.template import Json, as_parts
 from banyan.chat.tool_text import write_calls, write_result
 from banyan.frontend.json_limits import excess
-from banyan.frontend.surrogates import replace_lone_surrogates
 from banyan.media.parts import Media
 from banyan.protocol.messages import RequestError
+from banyan.text.surrogates import replace_lone_surrogates
 
 _INSTRUCTION_ROLES = ("system", "developer")
 _NO_TEXT = "(no text)"

@@ -1,6 +1,6 @@
 """How much one JSON text may hold. Parsing holds the GIL, and its time goes with the values far more than the bytes."""
 
-from banyan.frontend.surrogates import mask_escaped_backslashes
+from banyan.text.surrogates import mask_escaped_backslashes
 
 # Each mark begins a value. Those in strings count too, since telling them apart would take a parser.
 MARKS = {"opening braces and brackets": (b"{[", 200_000), "colons": (b":", 400_000), "commas": (b",", 2_200_000)}

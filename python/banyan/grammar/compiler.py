@@ -11,6 +11,7 @@ from llguidance.gbnf_to_lark import any_to_lark
 from banyan.grammar import lark
 from banyan.grammar.keywords import rewritten, variants
 from banyan.grammar.string_formats import STRING_FORMATS
+from banyan.text.surrogates import replace_lone_surrogates
 from banyan.text.tokenizer import Tokenizer
 
 MAX_SCHEMA_DEPTH = 64
@@ -115,8 +116,11 @@ def _compile_text_format(kind: str, spec: Any) -> str:
 
 
 def _parsed(schema: Any) -> Any:
+    if not isinstance(schema, str):
+        return schema
+    repaired = replace_lone_surrogates(schema.encode(errors="backslashreplace"))
     try:
-        return json.loads(schema.removeprefix("\ufeff")) if isinstance(schema, str) else schema
+        return json.loads(repaired.decode("utf-8-sig"))
     except (ValueError, RecursionError) as error:
         raise GrammarError(f"the schema is not valid JSON: {error}") from error
 

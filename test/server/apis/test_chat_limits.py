@@ -29,6 +29,12 @@ def test_lone_surrogate_reads_as_a_replacement_character(smol):
     assert (status, cut) == (200, smol.post("/tokenize", messages=user("cut \ufffd")))
 
 
+def test_lone_surrogate_in_a_schema_that_comes_as_text_reads_as_a_replacement_character(smol):
+    sampling = {"json_schema": r'{"const": "cut \ud83d"}', "max_new_tokens": 16}
+    reply = smol.post("/generate", text="Go.", sampling_params=sampling)
+    assert reply["text"] == '"cut \ufffd"'
+
+
 def test_schema_that_cannot_be_enforced_is_refused_unless_strict_is_false(smol):
     def status(**fields):
         schema = {"name": "tags", "schema": {"type": "array", "uniqueItems": True}, **fields}

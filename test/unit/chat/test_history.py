@@ -8,9 +8,9 @@ import re
 import pytest
 
 from banyan.chat.conversation import Conversation, Message, Reasoning, Text, Tool, ToolCall, ToolResult
-from banyan.frontend.surrogates import replace_lone_surrogates
 from banyan.media.parts import Media
 from banyan.protocol.messages import RequestError
+from banyan.text.surrogates import replace_lone_surrogates
 from chat.support import PUBLISHED, TOOLS, model, say
 
 IMAGE = Media("image", ("data:,",), "messages[0].content[0]")
