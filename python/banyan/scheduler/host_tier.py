@@ -43,7 +43,7 @@ class HostTier:
         self._memory = memory
         self._device = memory.cache
         self._growth_pages = math.ceil(GROWTH_SHARE * self._device.pool.num_pages)
-        self._has_room_until = 0  # in pages that the device's pool has allocated
+        self._has_room_until = 0  # the pool's `total_allocated` at which one-off text is counted again
         self._unsent = PagePairs()
         # A text is evicted piece by piece. Meanwhile it is locked here, and has a name for each of the device's pages.
         self._text_end = self.cache.tree.root

@@ -37,7 +37,10 @@ class Cutting(NamedTuple):
 
 
 def most_alike_cuts(ranges: int, blocks: int) -> int:
-    """How many pieces the tiles that are cut alike may add. Halving a little over one wave of them adds over a wave."""
+    """The most cuts in tiles that have the same keys. It bounds the size of a work list.
+
+    All such tiles get equally many cuts. So if they outnumber the blocks, even halving them takes more cuts than that.
+    """
     return 2 * blocks if ranges > blocks else blocks
 
 
@@ -77,10 +80,11 @@ class Balancer:
         pieces = []
         loads = [0] * self.blocks
         # Tiles that are cut alike cannot fill a block exactly, so they go first and the others even out the loads.
+        most_cuts = most_alike_cuts(len(lengths), self.blocks)
         for tiles in alike:
             length = lengths[tiles[0]]
-            most_cuts = most_alike_cuts(len(lengths), self.blocks) // len(alike)
-            size = self._alike_size(length, len(tiles), share, most_cuts)
+            cutting = self._best_cutting(length, len(tiles), share, most_cuts // len(alike))
+            size = round_up(cutting.size, self.alignment)
             for ordinal, offset in enumerate(range(0, length, size)):
                 keys = min(size, length - offset)
                 for tile in tiles:
@@ -104,25 +108,30 @@ class Balancer:
                 heapq.heappush(waiting, ((room - length) * key_cost, tile, ordinal + 1, offset + room))
         return pieces
 
-    def _alike_size(self, length: int, tiles: int, share: int, most_cuts: int) -> int:
-        """The size of piece that ends these tiles within a share in the fewest cuts, or else that ends them soonest."""
-        choices = []
-        for count in range(1, 2 + most_cuts // tiles):
-            choices.append(self._equal_pieces(length, tiles, count))
-            if 0 < tiles * (count - 1) < self.blocks:
-                choices.append(self._short_last_pieces(length, tiles, count))
-        best = min(choices, key=lambda choice: max(share, choice.time))
-        return round_up(best.size, self.alignment)
+    def _best_cutting(self, length: int, tiles: int, share: int, most_cuts: int) -> Cutting:
+        """The one with the fewest cuts that ends within a share. If there is none, the one that ends soonest."""
+        best = self._equal_pieces(length, tiles, cuts=0)
+        for cuts in range(1, most_cuts // tiles + 1):
+            candidates = [self._equal_pieces(length, tiles, cuts)]
+            if tiles * cuts < self.blocks:
+                candidates.append(self._short_last_pieces(length, tiles, cuts))
+            for candidate in candidates:
+                if best.time <= share:
+                    return best
+                if candidate.time < best.time:
+                    best = candidate
+        return best
 
-    def _equal_pieces(self, length: int, tiles: int, count: int) -> Cutting:
-        waves = cdiv(tiles * count, self.blocks)
-        size = cdiv(length, count)
+    def _equal_pieces(self, length: int, tiles: int, cuts: int) -> Cutting:
+        pieces = cuts + 1
+        waves = cdiv(tiles * pieces, self.blocks)
+        size = cdiv(length, pieces)
         return Cutting(size, time=waves * (size + self.overhead))
 
-    def _short_last_pieces(self, length: int, tiles: int, count: int) -> Cutting:
-        """The other pieces have a block each. Meanwhile the remaining blocks get through the last ones, in waves."""
-        others = count - 1
-        waves = cdiv(tiles, self.blocks - tiles * others)
-        # This solves size + overhead = waves * (length - others * size + overhead).
-        size = cdiv(waves * length + (waves - 1) * self.overhead, 1 + waves * others)
+    def _short_last_pieces(self, length: int, tiles: int, cuts: int) -> Cutting:
+        """Each cut gives a long piece, which has a block to itself. The spare blocks take the short rests, in waves."""
+        spare_blocks = self.blocks - tiles * cuts
+        waves = cdiv(tiles, spare_blocks)
+        # Both kinds of block end together if size + overhead = waves * (length - cuts * size + overhead).
+        size = cdiv(waves * length + (waves - 1) * self.overhead, 1 + waves * cuts)
         return Cutting(size, time=size + self.overhead)

@@ -124,8 +124,8 @@ def box_map(tensor: Tensor, lines: int) -> bytes:
 
 @functools.lru_cache(4096)
 def _box_map(address: int, depth: int, height: int, width: int, lines: int) -> bytes:
-    # Fetching 256 bytes at a time brings a row's next line into L2 early. Where lines straddle those of the cache, it
-    # was slower: by an eighth on gpt-oss's experts, at 256 tokens.
+    # L2 promotion widens each fetch to 256 bytes, which prefetches a row's next line.
+    # It slows rows that are not a multiple of 128 bytes, such as those of gpt-oss's experts.
     promotions = driver.CUtensorMapL2promotion
     is_aligned = width % LINE == 0
     encoded = driver.cuTensorMapEncodeTiled(

@@ -113,7 +113,8 @@ class WeightLoader {
       const int block = min(tile.weight_row(problem, copier % 2) / SCALE_BLOCK, blocks_down - 1);
       scales = (const float*)scales_of(problem, tile.expert, 4 * blocks_down * blocks_across) + block * blocks_across;
     }
-    if (FORMAT == MXFP4) {  // the multiplying threads bound this format, and then find what they read themselves in L2
+    // The multiplying threads read exponents and biases themselves. In MXFP4 they have no time to wait for memory.
+    if (FORMAT == MXFP4) {
       const int row_bytes = problem.inputs / 32;
       prefetch_rows(problem, scales_of(problem, tile.expert, problem.outputs * row_bytes), row_bytes);
       if (problem.bias) prefetch_rows(problem, problem.bias + (size_t)tile.expert * problem.outputs, sizeof(Element));
@@ -140,7 +141,7 @@ class WeightLoader {
   const Wide policy;
   const float* scales;
 
-  // The tile's part of a table that has so many bytes for each row of the weight.
+  // Brings the tile's part of a table into L2. The table has `row_bytes` for each row of the weight.
   __device__ void prefetch_rows(const Problem& problem, const void* table, int row_bytes) const {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {

@@ -5,7 +5,6 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
-from transformers import AutoConfig
 
 from banyan.layers.forward_batch import ForwardBatch, KVCache
 from banyan.models.load import load_model
@@ -211,7 +210,7 @@ def test_missing_expert_is_refused_by_name(tmp_path):
     ],
 )
 def test_size_that_overflows_is_refused_by_name(tmp_path, family, architecture, key):
-    AutoConfig.for_model(family, architectures=[architecture]).save_pretrained(tmp_path)
+    transformers.AutoConfig.for_model(family, architectures=[architecture]).save_pretrained(tmp_path)
     with pytest.raises(StartupError, match=key):
         load(tmp_path, model_impl="native", json_model_override_args={key: 1 << 64})
 
